@@ -1,0 +1,76 @@
+"""A task queue with persistent, stateful workers."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from callq.errors import (
+    CallqError,
+    MissingExtra,
+    QueueFull,
+    SerializationError,
+    StateLost,
+    TaskInterrupted,
+    TaskTimeout,
+    Unsupported,
+    WorkerCrashed,
+    WorkerStartError,
+)
+
+if TYPE_CHECKING:
+    from callq.controller import Controller, Outcome
+    from callq.jobs import JobQueue
+    from callq.pipeline import Pipeline
+    from callq.plugins import hookimpl
+    from callq.queue import Future, Session, Shared, Status, Stream, TaskQueue, View, WorkerStatus
+    from callq.scheduler import Retry
+    from callq.worker.context import current
+
+__all__ = [
+    "CallqError",
+    "Controller",
+    "Future",
+    "JobQueue",
+    "MissingExtra",
+    "Outcome",
+    "Pipeline",
+    "QueueFull",
+    "Retry",
+    "SerializationError",
+    "Session",
+    "Shared",
+    "StateLost",
+    "Status",
+    "Stream",
+    "TaskInterrupted",
+    "TaskQueue",
+    "TaskTimeout",
+    "Unsupported",
+    "View",
+    "WorkerCrashed",
+    "WorkerStartError",
+    "WorkerStatus",
+    "current",
+    "hookimpl",
+]
+
+# Every worker imports this package, so the rest loads on first use.
+_HOMES = {
+    "Controller": "callq.controller",
+    "JobQueue": "callq.jobs",
+    "Outcome": "callq.controller",
+    "Pipeline": "callq.pipeline",
+    "Retry": "callq.scheduler",
+    "current": "callq.worker.context",
+    "hookimpl": "callq.plugins",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name not in __all__:
+            raise AttributeError(f"module 'callq' has no attribute {name!r}")
+        value = globals()[name] = getattr(import_module(_HOMES.get(name, "callq.queue")), name)
+        return value
+
+    def __dir__() -> list[str]:
+        return __all__

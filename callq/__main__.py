@@ -1,0 +1,3 @@
+from callq.cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,76 @@
+"""Every error that callq raises on its own account."""
+
+import signal
+
+
+class CallqError(Exception):
+    """The base of callq's errors."""
+
+
+class WorkerCrashed(CallqError):
+    """The worker died, or was cut off, while it ran this task."""
+
+    def __init__(
+        self,
+        message: str,
+        worker: int | None = None,
+        pid: int | None = None,
+        exitcode: int | None = None,
+        stderr: str = "",
+    ) -> None:
+        super().__init__(message)
+        self.worker = worker
+        self.pid = pid
+        self.exitcode = exitcode
+        self.stderr = stderr
+
+    @property
+    def signal(self) -> int | None:
+        """The number of the signal that killed the worker, if one did."""
+        return -self.exitcode if self.exitcode is not None and self.exitcode < 0 else None
+
+
+class WorkerStartError(CallqError):
+    """A worker could not be launched or set up. `__cause__` is the reason."""
+
+
+class TaskTimeout(CallqError, TimeoutError):
+    """The task ran past its `timeout` and was stopped."""
+
+
+class TaskInterrupted(CallqError):
+    """The task was stopped on request."""
+
+
+class StateLost(CallqError):
+    """The worker that held this session's state is gone."""
+
+
+class SerializationError(CallqError):
+    """A value could not be pickled or unpickled. `__cause__` is the reason."""
+
+
+class QueueFull(CallqError):
+    """`max_pending` tasks are already waiting."""
+
+
+class Unsupported(CallqError):
+    """The queue's backend cannot do what was asked."""
+
+
+class MissingExtra(CallqError, ImportError):
+    """A feature needs a package that is not installed."""
+
+    def __init__(self, feature: str, extra: str) -> None:
+        super().__init__(
+            f'{feature} needs the extra callq[{extra}]: run pip install ".[{extra}]" '
+            "in a clone of callq"
+        )
+
+
+def describe_exit(exitcode: int) -> str:
+    """Say how a process ended, given its code as `subprocess` reports it."""
+    if exitcode >= 0:
+        return f"exited with code {exitcode}"
+    names = {known.value: known.name for known in signal.Signals}
+    return f"was killed by {names.get(-exitcode, f'signal {-exitcode}')}"
