@@ -1,0 +1,114 @@
+"""`callq make`, `outdated`, `graph` and `prune`."""
+
+import argparse
+import sys
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from callq.pipeline import Pipeline, Progress
+
+
+def add_commands(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
+    def add(run: Callable[[argparse.Namespace], int], targets: bool) -> argparse.ArgumentParser:
+        parser = commands.add_parser(run.__name__, help=run.__doc__, description=run.__doc__)
+        parser.set_defaults(run=run)
+        parser.add_argument(
+            "file",
+            nargs="?",
+            default="pipeline.py",
+            metavar="FILE",
+            help="the pipeline's file, or FILE:VARIABLE (default: pipeline.py)",
+        )
+        if targets:
+            parser.add_argument("targets", nargs="*", metavar="TARGET", help="default: all")
+        return parser
+
+    parser = add(make, targets=True)
+    parser.add_argument(
+        "--workers", type=_count, metavar="N", help="default: one a CPU; 0 runs in this process"
+    )
+    parser.add_argument("--backend", metavar="B", help="the queue's backend")
+    add(outdated, targets=True)
+    add(graph, targets=True)
+    add(prune, targets=False)
+
+
+def make(arguments: argparse.Namespace) -> int:
+    """build a pipeline's outdated targets"""
+    pipeline = _load(arguments)
+    display = _Display()
+    try:
+        report = pipeline.make(
+            *arguments.targets,
+            max_workers=arguments.workers,
+            backend=arguments.backend,
+            keep_going=True,
+            progress=display.show,
+        )
+    finally:
+        display.close()
+    if report.failed:
+        print(f"\n{report.describe_failures()}\n", file=sys.stderr)
+    print(f"{len(report.built)} built, {len(report.skipped)} skipped, {len(report.failed)} failed")
+    return 1 if report.failed else 0
+
+
+def outdated(arguments: argparse.Namespace) -> int:
+    """list the targets that a build might run, and why"""
+    reasons = _load(arguments).outdated(*arguments.targets)
+    for name, reason in reasons.items():
+        print(f"{name}: {reason}")
+    if not reasons:
+        print("everything is up to date", file=sys.stderr)
+    return 0
+
+
+def graph(arguments: argparse.Namespace) -> int:
+    """print a pipeline as a Mermaid flowchart, coloured by state"""
+    print(_load(arguments).graph(*arguments.targets))
+    return 0
+
+
+def prune(arguments: argparse.Namespace) -> int:
+    """delete stored values that a pipeline no longer uses"""
+    pruned = _load(arguments).prune()
+    print(f"values removed: {pruned.objects:,} ({pruned.bytes:,} bytes)")
+    return 0
+
+
+def _load(arguments: argparse.Namespace) -> "Pipeline":
+    from callq.pipeline.loading import load
+
+    return load(arguments.file)
+
+
+def _count(text: str) -> int:
+    if not text.strip().isdecimal():
+        raise argparse.ArgumentTypeError(f"expected a whole number from 0, not {text!r}")
+    return int(text)
+
+
+class _Display:
+    """A line as each target starts and ends, and on a terminal a bar of the tasks known so far."""
+
+    def __init__(self) -> None:
+        from tqdm import tqdm
+
+        self._bar = tqdm(total=0, unit="task", disable=None, leave=False)
+        self._latest: dict[str, Progress] = {}
+
+    def show(self, progress: "Progress") -> None:
+        before = self._latest.get(progress.target)
+        self._latest[progress.target] = progress
+        if before is None or progress.state != "running":
+            tasks = f" ({progress.total:,} branches)" if progress.total > 1 else ""
+            self._bar.write(f"{progress.state:8}{progress.target}{tasks}", file=sys.stdout)
+            sys.stdout.flush()
+        self._bar.total += 0 if before else progress.total
+        self._bar.update(progress.done - (before.done if before else 0))
+        if before is None:
+            self._bar.refresh()
+
+    def close(self) -> None:
+        self._bar.close()

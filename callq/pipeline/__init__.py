@@ -1,0 +1,29 @@
+"""Pipelines that rerun exactly what changed."""
+
+from callq.pipeline.errors import (
+    BuildFailed,
+    DefinitionError,
+    NotBuilt,
+    OutdatedWarning,
+    PipelineError,
+    StaleCode,
+    StoreError,
+)
+from callq.pipeline.pipeline import Pipeline
+from callq.pipeline.report import Failure, Progress, Report
+from callq.pipeline.store import Pruned
+
+__all__ = [
+    "BuildFailed",
+    "DefinitionError",
+    "Failure",
+    "NotBuilt",
+    "OutdatedWarning",
+    "Pipeline",
+    "PipelineError",
+    "Progress",
+    "Pruned",
+    "Report",
+    "StaleCode",
+    "StoreError",
+]

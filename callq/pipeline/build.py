@@ -1,0 +1,177 @@
+"""One run of `make`: start each target once its upstream has ended, and store what comes back."""
+
+import logging
+import os
+import reprlib
+import traceback
+from collections import Counter
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from graphlib import TopologicalSorter
+
+from callq.pipeline import sources
+from callq.pipeline.dispatch import Dispatcher, Ended
+from callq.pipeline.errors import PipelineError
+from callq.pipeline.plan import Branch, Planner, Step
+from callq.pipeline.report import Failure, Progress, Report, State
+from callq.pipeline.runner import Made, unpack
+from callq.pipeline.store import Attempt, Result
+from callq.pipeline.survey import parts_of
+
+# The workers that these start import the user's files for themselves, unchecked.
+_POOLS = {"TaskQueue", "Controller", "Pool", "ProcessPoolExecutor", "Parallel"}
+
+log = logging.getLogger("callq.pipeline")
+
+
+class Build:
+    def __init__(
+        self,
+        planner: Planner,
+        dispatcher: Dispatcher,
+        order: Mapping[str, list[str]],
+        owner: str,
+        progress: Callable[[Progress], object],
+    ) -> None:
+        self._planner = planner
+        self._store = planner.store
+        self._dispatcher = dispatcher
+        self._order = order
+        self._owner = owner
+        self._progress = progress
+        self._graph = TopologicalSorter(order)
+        self._done: Counter[str] = Counter()
+        self._states: dict[str, State] = {}
+        self._failures: dict[str, list[Failure]] = {}
+
+    def run(self) -> Report:
+        for name in self._order:  # Before a thread worker has the chance to alter any global.
+            with suppress(Exception):
+                self._planner.project.code(name, frozenset())
+        self._graph.prepare()
+        try:
+            while self._graph.is_active():
+                if ready := self._graph.get_ready():
+                    for name in ready:
+                        self._start(name)
+                else:
+                    self._receive(self._dispatcher.next())
+        finally:
+            for ended in self._dispatcher.abandon():
+                self._settle(ended)
+        return self._report()
+
+    def _start(self, name: str) -> None:
+        target, upstream = self._planner.project.targets[name], self._order[name]
+        if self._planner.lacking(target, upstream):
+            self._give_up(name, "blocked")
+            return
+        try:
+            step = self._planner.step(target, upstream)
+        except Exception as error:
+            self._fail(name, "", error)
+            self._give_up(name, "failed")
+        else:
+            (self._dispatch if step.todo else self._finish)(step)
+
+    def _dispatch(self, step: Step) -> None:
+        name, unknown = step.target.name, step.todo[0].code.reach.unknown
+        if unknown and step.target.cue == "changed":
+            log.warning("`%s` reruns every time, because %s", name, unknown[0])
+        self._note(step, finished=False)
+        self._dispatcher.add(step)
+        self._progress(Progress(name, "running", 0, len(step.todo)))
+
+    def _receive(self, ended: Ended) -> None:
+        self._settle(ended)
+        name, total = ended.step.target.name, len(ended.step.todo)
+        self._done[name] += 1
+        if self._done[name] < total:
+            self._progress(Progress(name, "running", self._done[name], total))
+        else:
+            self._dispatcher.release(name)
+            self._finish(ended.step)
+
+    def _settle(self, ended: Ended) -> None:
+        step, branch, outcome = ended
+        name = step.target.name
+        if isinstance(outcome, Made):
+            try:
+                branch.result = self._accept(step, branch, outcome)
+                self._store.set_result(name, branch.id, branch.result)
+                return
+            except (PipelineError, OSError) as error:
+                branch.result, outcome = None, error
+        if (earlier := self._store.result(name, branch.id)) and earlier.key == branch.key:
+            self._store.set_result(name, branch.id, None)  # Or it would pass for this run's value.
+        self._fail(name, self._describe(branch), outcome)
+
+    def _accept(self, step: Step, branch: Branch, made: Made) -> Result:
+        for each in (*step.whole.values(), *branch.elements.values()):
+            if trouble := self._planner.changed_file(each.files):
+                raise PipelineError(f"its input {trouble} while the pipeline ran")
+        if branch.code.reach.names & _POOLS:
+            sources.check(branch.code.reach)
+        files = {path: self._store.contents.of_path(path) or "" for path in made.paths}
+        if missing := [path for path, digest in files.items() if not digest]:
+            raise PipelineError(
+                f"it returned `{missing[0]}`, which cannot be read from {os.getcwd()}"
+            )
+        digest, needs = made.stamp
+        return Result(branch.key, self._store.save(made.data), digest, list(needs), files)
+
+    def _describe(self, branch: Branch) -> str:
+        planner, described = self._planner, []
+        for name, each in branch.elements.items():
+            with suppress(Exception):  # It may be the very reason for the failure.
+                value = unpack(planner.pack(name, each), planner.project.names)
+                described.append(f"{name}={reprlib.repr(value)}")
+        return ", ".join(described)
+
+    def _fail(self, name: str, branch: str, error: BaseException) -> None:
+        frames = error.__traceback__
+        while frames and _is_plumbing(frames.tb_frame.f_code.co_filename):
+            frames = frames.tb_next
+        text = "".join(traceback.format_exception(type(error), error, frames))
+        self._failures.setdefault(name, []).append(Failure(name, branch, error, text))
+
+    def _finish(self, step: Step) -> None:
+        name = step.target.name
+        self._planner.results[name] = step.results
+        is_complete = self._planner.is_complete(name)
+        if step.todo or step.target.cue != "never" or step.target.axes:
+            self._note(step, finished=is_complete)
+        success: State = "built" if step.todo else "skipped"
+        state = "failed" if name in self._failures else success if is_complete else "blocked"
+        self._end(name, state, len(step.todo))
+
+    def _give_up(self, name: str, state: State) -> None:
+        last = self._store.attempt(name) or Attempt(self._owner, False, [], {}, {})
+        self._store.set_attempt(name, last._replace(finished=False))
+        self._end(name, state, 0)
+
+    def _end(self, name: str, state: State, tasks: int) -> None:
+        self._states[name] = state
+        self._graph.done(name)
+        self._progress(Progress(name, state, tasks, tasks))
+
+    def _note(self, step: Step, finished: bool) -> None:
+        name = step.target.name
+        branches = [branch.id for branch in step.branches if branch]
+        inputs = self._planner.input_keys(self._order[name])
+        self._store.set_attempt(
+            name, Attempt(self._owner, finished, branches, parts_of(step), inputs)
+        )
+
+    def _report(self) -> Report:
+        def those(*states: State) -> list[str]:
+            return [name for name in self._order if self._states[name] in states]
+
+        failures = [failure for name in those("failed") for failure in self._failures[name]]
+        skipped = those("skipped", "blocked")
+        return Report(those("built"), skipped, those("failed"), those("blocked"), failures)
+
+
+def _is_plumbing(filename: str) -> bool:
+    callq = os.path.dirname(os.path.dirname(__file__))
+    return filename.startswith(callq + os.sep) or os.path.basename(filename) == "contextlib.py"

@@ -1,0 +1,155 @@
+"""What a code object does and names, whatever its layout, comments and docstrings."""
+
+import dis
+from bisect import bisect_left
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import lru_cache
+from itertools import takewhile
+from types import CodeType
+from typing import Any, NamedTuple
+
+from callq.pipeline.digest import checksum
+
+Chain = tuple[str, ...]
+"""The attributes taken from a name: `walk.rules.step` is the chain `("rules", "step")`."""
+
+# Whether the compiler pads or fuses instructions depends on where the lines break.
+_PADDING = {"NOP", "EXTENDED_ARG", "NOT_TAKEN"}
+_FUSED = {
+    "LOAD_FAST_LOAD_FAST": ("LOAD_FAST", "LOAD_FAST"),
+    "LOAD_FAST_BORROW_LOAD_FAST_BORROW": ("LOAD_FAST", "LOAD_FAST"),
+    "STORE_FAST_LOAD_FAST": ("STORE_FAST", "LOAD_FAST"),
+    "STORE_FAST_STORE_FAST": ("STORE_FAST", "STORE_FAST"),
+}
+_GLOBAL = {"LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS", "STORE_GLOBAL", "DELETE_GLOBAL"}
+_LOCAL = {
+    "LOAD_FAST",
+    "LOAD_FAST_CHECK",
+    "LOAD_DEREF",
+    "LOAD_CLASSDEREF",
+    "LOAD_FROM_DICT_OR_DEREF",
+}
+_ATTRIBUTE = {"LOAD_ATTR", "LOAD_METHOD"}
+_NO_DOCSTRING_FLAG = ~0x4000000  # CO_HAS_DOCSTRING, from 3.14
+
+
+class Import(NamedTuple):
+    """An import inside a function, which binds `variable` to `path` within `module`."""
+
+    module: str
+    level: int
+    fromlist: tuple[str, ...]
+    path: Chain
+    variable: str
+
+
+class _Step(NamedTuple):
+    offset: int
+    operation: str
+    argument: Any
+    is_jump: bool = False
+
+
+@dataclass
+class Reading:
+    """One code object, taken together with the functions and classes nested in it."""
+
+    digest: str = ""
+    globals: dict[str, set[Chain]] = field(default_factory=lambda: defaultdict(set))
+    locals: dict[str, set[Chain]] = field(default_factory=lambda: defaultdict(set))
+    imports: list[Import] = field(default_factory=list)
+    names: set[str] = field(default_factory=set)
+    strings: list[str] = field(default_factory=list)
+
+
+@lru_cache(maxsize=8192)
+def read(code: CodeType) -> Reading:
+    reading = Reading(digest(code))
+    for inner in nested(code):
+        steps = list(_steps(inner))
+        reading.names.update(inner.co_names)
+        reading.strings += [constant for constant in inner.co_consts if isinstance(constant, str)]
+        for index, step in enumerate(steps):
+            if step.operation in _GLOBAL:
+                reading.globals[step.argument].add(_chain(steps, index))
+            elif step.operation in _LOCAL:
+                reading.locals[step.argument].add(_chain(steps, index))
+            elif step.operation == "IMPORT_NAME":
+                reading.imports += _imports(steps, index)
+    return reading
+
+
+def nested(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from nested(constant)
+
+
+def _steps(code: CodeType) -> Iterator[_Step]:
+    """Instructions with names and values in place of table positions, which a docstring shifts."""
+    for each in dis.get_instructions(code):
+        if each.opname in _FUSED:
+            for operation, name in zip(_FUSED[each.opname], each.argval, strict=True):
+                yield _Step(each.offset, operation, name)
+        elif each.opcode in dis.hasconst:
+            yield _Step(each.offset, each.opname, code.co_consts[each.arg or 0])
+        elif each.opcode in dis.hasjrel:
+            yield _Step(each.offset, each.opname, each.argval, is_jump=True)
+        elif each.opname not in _PADDING:
+            argument = each.argval if isinstance(each.argval, str) else each.arg
+            yield _Step(each.offset, each.opname.removesuffix("_BORROW"), argument)
+
+
+@lru_cache(maxsize=8192)
+def digest(code: CodeType) -> str:
+    steps = list(_steps(code))
+    offsets = [step.offset for step in steps]
+    body: list[tuple[str, Any]] = []
+    for step in steps:
+        if step.operation == "STORE_NAME" and step.argument == "__firstlineno__":
+            body.pop()
+        argument = bisect_left(offsets, step.argument) if step.is_jump else step.argument
+        body.append((step.operation, _constant(argument)))
+    handlers = {
+        index: (bisect_left(offsets, entry.target), entry.depth, entry.lasti)
+        for entry in dis.Bytecode(code).exception_entries  # type: ignore[attr-defined]
+        for index in range(bisect_left(offsets, entry.start), bisect_left(offsets, entry.end))
+    }
+    counts = code.co_argcount, code.co_posonlyargcount, code.co_kwonlyargcount
+    flags = code.co_flags & _NO_DOCSTRING_FLAG
+    return checksum((code.co_name, counts, code.co_varnames, flags, body, handlers))
+
+
+def _constant(value: Any) -> Any:
+    match value:
+        case CodeType():
+            return ["code", digest(value)]
+        case tuple():
+            return tuple(map(_constant, value))
+        case frozenset():
+            return ["set", sorted(checksum(_constant(element)) for element in value)]
+        case slice():
+            return ["slice", value.start, value.stop, value.step]
+    return value
+
+
+def _chain(steps: list[_Step], index: int) -> Chain:
+    following = (steps[later] for later in range(index + 1, len(steps)))
+    return tuple(s.argument for s in takewhile(lambda s: s.operation in _ATTRIBUTE, following))
+
+
+def _imports(steps: list[_Step], index: int) -> Iterator[Import]:
+    level, fromlist, module = (step.argument for step in steps[index - 2 : index + 1])
+    path: Chain = ()
+    remaining = len(fromlist) if fromlist else 1
+    for step in steps[index + 1 :]:
+        if step.operation == "IMPORT_FROM":
+            path += (step.argument,)
+        elif step.operation.startswith("STORE_"):
+            yield Import(module, level, fromlist or (), path, step.argument)
+            path = ()
+            if not (remaining := remaining - 1):
+                return

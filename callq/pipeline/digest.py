@@ -1,0 +1,106 @@
+"""Digests that are equal for equal values, in any process.
+
+A pickle will not do: its bytes depend on the order of sets and on which objects are shared.
+"""
+
+import copyreg
+import hashlib
+import marshal
+import struct
+import sys
+from collections.abc import Iterable
+from functools import cached_property
+from types import MappingProxyType, MethodType
+from typing import Any
+
+_ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
+
+
+def checksum(plain: Any) -> str:
+    """The digest of atoms, or of lists, tuples and dicts of them."""
+    # Version 2 is the last that writes shared and interned objects like any others.
+    return hashlib.sha256(marshal.dumps(plain, 2)).hexdigest()[:32]
+
+
+def is_atom(value: object) -> bool:
+    return type(value) in _ATOMS
+
+
+class Digester:
+    """Digests data. A subclass says, in `describe`, what functions and classes stand for."""
+
+    def __init__(self) -> None:
+        # Each object is kept beside its digest so that its id is not used again.
+        self._finished: dict[int, tuple[str, object]] = {}
+        self._unfinished: dict[int, int] = {}
+
+    def digest(self, value: Any) -> str:
+        if is_atom(value):
+            return checksum(value)
+        if known := self._finished.get(id(value)):
+            return known[0]
+        if id(value) in self._unfinished:
+            return f"cycle of {len(self._unfinished) - self._unfinished[id(value)]}"
+        self._unfinished[id(value)] = len(self._unfinished)
+        try:
+            digest = checksum(self.describe(value))
+        finally:
+            del self._unfinished[id(value)]
+        self._finished[id(value)] = digest, value
+        return digest
+
+    def each(self, values: Iterable[Any]) -> list[Any]:
+        values = list(values)
+        if _ATOMS.issuperset(map(type, values)):
+            return values
+        return [value if is_atom(value) else (self.digest(value),) for value in values]
+
+    def describe(self, value: Any) -> Any:
+        """All that can be observed of `value`, in a form that `checksum` takes."""
+        kind = type(value)
+        if kind in (list, tuple):
+            return kind.__name__, self.each(value)
+        if kind in (dict, MappingProxyType):  # In order, because code can see the order.
+            return kind.__name__, self.each(value), self.each(value.values())
+        if isinstance(value, set | frozenset):
+            elements = sorted(map(self.digest, value))
+            return "set", elements, self.each([kind, getattr(value, "__dict__", None)])
+        return "object", self.digest(kind), self.each(_contents(value))
+
+
+def _contents(value: Any) -> Iterable[Any]:
+    kind = type(value)
+    if (numpy := sys.modules.get("numpy")) and kind is numpy.ndarray:
+        return value.dtype, value.shape, _cells(value)
+    if (pandas := sys.modules.get("pandas")) and kind is pandas.DataFrame:
+        # Column by column, since equal frames may group their columns differently in memory.
+        columns = [column.array for _, column in value.items()]
+        return value.columns, value.index, value.attrs, columns
+    match value:
+        case MethodType():
+            return value.__func__, value.__self__
+        case property():
+            return value.fget, value.fset, value.fdel, getattr(value, "__dict__", None)
+        case staticmethod() | classmethod():
+            return (value.__func__,)
+        case cached_property():
+            return (value.func,)
+        case struct.Struct():
+            return (value.format,)
+    if kind in (type({}.keys()), type({}.values()), type({}.items())):
+        return list(value)
+    return _reduced(value)
+
+
+def _cells(array: Any) -> Any:
+    if array.dtype.hasobject:
+        return array.tolist()
+    return hashlib.sha256(array.tobytes()).digest()
+
+
+def _reduced(value: Any) -> Iterable[Any]:
+    reducer = copyreg.dispatch_table.get(type(value))
+    reduced: Any = reducer(value) if reducer else value.__reduce_ex__(4)
+    if isinstance(reduced, str):
+        return reduced, getattr(value, "__module__", None), getattr(value, "__wrapped__", None)
+    return *reduced[:3], *(list(items or ()) for items in reduced[3:5])

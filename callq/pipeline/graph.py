@@ -1,0 +1,98 @@
+"""Targets, and the order that their parameters put them in."""
+
+import difflib
+import graphlib
+import inspect
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from callq.pipeline.errors import DefinitionError
+
+Cue = Literal["changed", "always", "never"]
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str
+    function: Callable[..., Any]
+    map: tuple[str, ...]
+    cross: tuple[str, ...]
+    file: bool
+    cue: Cue
+    timeout: float | None
+    retries: int
+
+    def __post_init__(self) -> None:
+        if problem := self._problem():
+            raise DefinitionError(f"target `{self.name}`: {problem}")
+
+    @property
+    def axes(self) -> tuple[str, ...]:
+        """The parameters that a branch gets one element of."""
+        return self.map + self.cross
+
+    def upstream(self, targets: Mapping[str, "Target"]) -> list[str]:
+        """A parameter with a default keeps it, unless another target has its name."""
+        return [
+            name
+            for name, parameter in self._parameters().items()
+            if parameter.default is parameter.empty
+            or name in self.axes
+            or (name in targets and name != self.name)
+        ]
+
+    def _parameters(self) -> dict[str, inspect.Parameter]:
+        return {
+            name: parameter
+            for name, parameter in inspect.signature(self.function).parameters.items()
+            if parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
+        }
+
+    def _problem(self) -> str | None:
+        parameters = self._parameters()
+        lazy = inspect.iscoroutinefunction, inspect.isgeneratorfunction, inspect.isasyncgenfunction
+        if any(test(self.function) for test in lazy):
+            return "it must return its value, so it cannot be async or a generator"
+        if any(each.kind is each.POSITIONAL_ONLY for each in parameters.values()):
+            return "upstream values are passed by name, so no parameter can be positional-only"
+        if strangers := [axis for axis in self.axes if axis not in parameters]:
+            return f"it branches over `{strangers[0]}`, which is not one of its parameters"
+        if len(set(self.axes)) < len(self.axes):
+            return "`map` and `cross` name a parameter twice"
+        if self.cue not in ("changed", "always", "never"):
+            return f'cue must be "changed", "always" or "never", not {self.cue!r}'
+        if self.timeout is not None and not (
+            isinstance(self.timeout, int | float) and self.timeout > 0
+        ):
+            return f"timeout must be a positive number of seconds, not {self.timeout!r}"
+        if not isinstance(self.retries, int) or self.retries < 0:
+            return f"retries must be a whole number from 0, not {self.retries!r}"
+        return None
+
+
+def in_order(targets: Mapping[str, Target], wanted: Iterable[str] = ()) -> dict[str, list[str]]:
+    """The wanted targets (default: all) and all they need, upstream first, each with its inputs."""
+    needs = {name: target.upstream(targets) for name, target in targets.items()}
+    for name, inputs in needs.items():
+        _check_known(inputs, targets, f"target `{name}` has a parameter that names no target:")
+    selected = set(_check_known(list(wanted), targets, "there is no target") or targets)
+    try:
+        order = list(graphlib.TopologicalSorter(needs).static_order())
+    except graphlib.CycleError as error:
+        raise DefinitionError(f"targets form a cycle: {' -> '.join(error.args[1])}") from None
+    for name in reversed(order):
+        if name in selected:
+            selected.update(needs[name])
+    return {name: needs[name] for name in order if name in selected}
+
+
+def _check_known(names: list[str], targets: Mapping[str, Target], complaint: str) -> list[str]:
+    for name in names:
+        if not isinstance(name, str):
+            raise DefinitionError(f"targets are named by strings, one an argument, not {name!r}")
+        if name not in targets:
+            close = difflib.get_close_matches(name.lower(), targets, n=1)
+            hint = f" (did you mean `{close[0]}`?)" if close else ""
+            raise DefinitionError(f"{complaint} `{name}`{hint}")
+    return names

@@ -1,0 +1,133 @@
+"""The kinds of Python object that a fingerprint has to treat in a way of their own."""
+
+import enum
+import functools
+import inspect
+import logging
+import os
+import sys
+import threading
+from importlib.machinery import EXTENSION_SUFFIXES
+from types import FunctionType, GetSetDescriptorType, MemberDescriptorType
+from typing import Any
+
+# These find code by a name that is only known at run time.
+DYNAMIC = (
+    *("builtins.eval", "builtins.exec", "builtins.globals", "builtins.__import__"),
+    *("importlib.import_module", "importlib.__import__", "importlib.reload", "importlib.util.spec"),
+    *("importlib.machinery", "_frozen_importlib", "pkgutil.", "pydoc.locate", "runpy."),
+    "sys.modules",
+)
+DYNAMIC_ATTRIBUTES = {"__subclasses__", "__globals__", "f_globals"}
+# Code that uses one of these names may read docstrings and annotations.
+INTROSPECTION = {
+    *("__doc__", "getdoc", "signature"),
+    *("__annotations__", "get_annotations", "get_type_hints"),
+}
+MODULE_BOOKKEEPING = {"__name__", "__builtins__", "__cached__", "__loader__", "__spec__"}
+LOCKS: dict[type, Any] = {
+    type(threading.Lock()): threading.Lock,
+    type(threading.RLock()): threading.RLock,
+}
+
+_INERT = (
+    *LOCKS,
+    *(threading.Barrier, threading.Condition, threading.Event, threading.Semaphore),
+    *(logging.Logger, logging.Handler),
+)
+_CACHE = type(functools.cache(len))
+_CLASS_BOOKKEEPING = {
+    *("__module__", "__doc__", "__firstlineno__", "__static_attributes__", "__slotnames__"),
+    *("__annotations__", "__annotate__", "__annotate_func__", "__annotations_cache__"),
+    *("__abstractmethods__", "_abc_impl", "__signature__", "_value2member_map_", "_member_map_"),
+    # pydantic derives these from the rest of the class, and puts memory addresses in them.
+    *("__pydantic_core_schema__", "__pydantic_validator__", "__pydantic_serializer__"),
+    *("__pydantic_decorators__", "__pydantic_parent_namespace__", "__pydantic_setattr_handlers__"),
+}
+_MUTABLE_TYPE_MASK, _MUTABLE_TYPE = 0x300, 0x200  # A heap type, not marked immutable.
+
+
+def is_inert(value: object) -> bool:
+    """Whether no result can depend on the object's state."""
+    return type(value) is object or isinstance(value, _INERT)
+
+
+def is_cache(value: object) -> bool:
+    return type(value) is _CACHE
+
+
+def is_dispatcher(value: object) -> bool:
+    """Whether `functools.singledispatch` made it."""
+    return (
+        isinstance(value, FunctionType)
+        and value.__globals__ is vars(functools)
+        and "registry" in vars(value)
+    )
+
+
+def is_compiled(module: object) -> bool:
+    return str(getattr(module, "__file__", "")).endswith(tuple(EXTENSION_SUFFIXES))
+
+
+def is_importable(value: Any) -> bool:
+    module = sys.modules.get(value.__module__)
+    return module is not None and find(vars(module), value.__qualname__) is value
+
+
+def is_generated(cls: type) -> bool:
+    """Whether a library made this class to order, as `make_dataclass` does."""
+    made_to_order = "<locals>" in cls.__qualname__ or cls.__module__ in sys.stdlib_module_names
+    mutable = cls.__flags__ & _MUTABLE_TYPE_MASK == _MUTABLE_TYPE
+    return made_to_order and mutable and not is_importable(cls)
+
+
+def find(namespace: dict[str, Any], qualname: str) -> Any:
+    first, *rest = qualname.split(".")
+    return functools.reduce(
+        lambda found, name: getattr(found, name, None), rest, namespace.get(first)
+    )
+
+
+def process_wide(value: object) -> tuple[str, str] | None:
+    """The module and name of an object of which each process must use its own."""
+    if value is os.environ:
+        return "os", "environ"
+    for name in ("stdin", "stdout", "stderr", "modules"):
+        if value is getattr(sys, name):
+            return "sys", name
+    if inspect.isroutine(value):  # `random.random` is a method of a hidden generator.
+        name = getattr(value, "__name__", "")
+        for module in ("random", "numpy.random"):
+            if getattr(sys.modules.get(module), name, None) is value:
+                return module, name
+    return None
+
+
+def public_globals(namespace: dict[str, Any]) -> list[str]:
+    return sorted(
+        name
+        for name, value in namespace.items()
+        if (not name.startswith("__") or name in ("__getattr__", "__all__", "__version__"))
+        and not str(type(value).__module__).startswith("callq.pipeline")
+    )
+
+
+def class_attributes(cls: type) -> list[str]:
+    return sorted(
+        name
+        for name, value in vars(cls).items()
+        if name not in _CLASS_BOOKKEEPING
+        and not isinstance(value, GetSetDescriptorType | MemberDescriptorType)
+    )
+
+
+def declarations(cls: type) -> list[Any]:
+    """What a class declares apart from its attributes."""
+    declared: list[Any] = [inspect.get_annotations(cls)]
+    if issubclass(cls, enum.Enum):
+        declared += [(name, vars(member)["_value_"]) for name, member in cls.__members__.items()]
+    if validators := vars(cls).get("__pydantic_decorators__"):
+        groups = (getattr(validators, name) for name in validators.__dataclass_fields__)
+        declared += [(name, each.info) for group in groups for name, each in group.items()]
+        declared.append(cls.__doc__)
+    return declared

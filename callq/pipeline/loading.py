@@ -1,0 +1,59 @@
+"""Finds the pipeline in a Python file."""
+
+import importlib
+import importlib.util
+import sys
+import traceback
+from importlib.machinery import SourceFileLoader
+from pathlib import Path
+from types import ModuleType
+
+from callq.pipeline.errors import DefinitionError
+from callq.pipeline.pipeline import Pipeline
+from callq.pipeline.sources import pin_bytecode
+
+
+def load(location: str) -> Pipeline:
+    """`location` is a file, followed by `:variable` if that defines more than one pipeline."""
+    file, variable = location, ""
+    if not Path(file).is_file() and ":" in location:
+        file, _, variable = location.rpartition(":")
+    if not Path(file).is_file():
+        raise DefinitionError(f"there is no file {file}")
+    try:
+        module = _import(Path(file).absolute())
+    except Exception as error:
+        frames = error.__traceback__
+        while frames and Path(frames.tb_frame.f_code.co_filename).name != Path(file).name:
+            frames = frames.tb_next
+        text = "".join(traceback.format_exception(type(error), error, frames))
+        raise DefinitionError(f"cannot load {file}:\n{text.rstrip()}") from error
+    found = {
+        value: name
+        for name, value in vars(module).items()
+        if isinstance(value, Pipeline) and variable in ("", name)
+    }
+    if len(found) > 1:
+        choices = " or ".join(f"{file}:{name}" for name in found.values())
+        raise DefinitionError(f"{file} has several pipelines: choose {choices}")
+    if not found:
+        raise DefinitionError(f"{file} defines no callq.Pipeline {variable}".rstrip())
+    return next(iter(found))
+
+
+def _import(path: Path) -> ModuleType:
+    """Run the file as `python FILE` would, but under another name than `__main__`."""
+    sys.path.insert(0, str(path.parent))
+    sys.argv = [str(path)]
+    for source in path.parent.glob("*.py"):
+        pin_bytecode(source)
+    if path.stem.isidentifier() and path.stem not in sys.modules:
+        spec = importlib.util.find_spec(path.stem)
+        if spec and spec.origin == str(path):
+            return importlib.import_module(path.stem)
+    loader = SourceFileLoader("__pipeline__", str(path))
+    spec = importlib.util.spec_from_loader(loader.name, loader)
+    assert spec
+    module = sys.modules[loader.name] = importlib.util.module_from_spec(spec)
+    loader.exec_module(module)
+    return module

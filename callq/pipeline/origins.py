@@ -1,0 +1,125 @@
+"""Which modules are the user's own, and which versions the others have."""
+
+import importlib.util
+import os
+import re
+import sys
+import sysconfig
+from collections.abc import Iterable
+from functools import cache, lru_cache
+from importlib.machinery import ModuleSpec, SourceFileLoader
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from importlib.metadata import Distribution
+
+_STANDARD_LIBRARY = Path(os.__file__).parent, Path(sysconfig.get_path("platstdlib"))
+_SITE_FOLDERS = {"site-packages", "dist-packages"}
+
+
+class Origins:
+    """Answers as of one moment. Make another to notice a newly installed package.
+
+    `home` is the module that made the pipeline. It is known by the empty name, so that running it
+    as a script and importing it give the same fingerprints.
+    """
+
+    def __init__(self, home: str, own: Iterable[str] = ()) -> None:
+        self.home = home
+        self._own = {home, "__main__", *own}
+        self.versions = cache(self._versions)
+        self._release = cache(_release)
+
+    def is_own(self, module: str) -> bool:
+        return module in self._own or self.versions(module.partition(".")[0]) is None
+
+    def short(self, module: str) -> str:
+        return "" if module == self.home else module
+
+    def title(self, module: str, name: str) -> str:
+        return f"`{self.short(module)}.{name}`" if self.short(module) else f"`{name}`"
+
+    def _versions(self, package: str) -> dict[str, str] | None:
+        """The releases that provide `package`, then all they require. None for the user's own."""
+        if package in ("callq", "callq_backends"):  # Even when installed from a clone.
+            return {}
+        if (spec := _spec(package)) is None:
+            return None
+        places = [Path(place) for place in spec.submodule_search_locations or ()]
+        if spec.origin in ("built-in", "frozen"):
+            return {}
+        folder = (places or [Path(spec.origin or "")])[0].parent
+        if folder in _STANDARD_LIBRARY or folder.name == "lib-dynload":
+            return {}
+        owners = _owners(folder, package, folder.stat().st_mtime_ns) if folder.is_dir() else []
+        return self._with_requirements(owners) or None
+
+    def _with_requirements(self, owners: list["Distribution"]) -> dict[str, str]:
+        versions: dict[str, str] = {}
+        pending: list[Distribution | str] = list(owners)
+        for each in pending:
+            name, version, requirements = self._release(each)
+            if name not in versions:
+                versions[name] = version
+                pending += requirements
+        return versions
+
+
+def travels_by_name(name: str) -> bool:
+    """Whether a fresh worker that imports `name` gets the module that this process has."""
+    spec = getattr(sys.modules.get(name), "__spec__", None)
+    if name == "__main__" or spec is None:
+        return False
+    # Another loader, such as pytest's, may have rewritten the code.
+    plain = spec.origin is None or not spec.origin.endswith(".py")
+    if not (plain or isinstance(spec.loader, SourceFileLoader)):
+        return False
+    parent = name.rpartition(".")[0]
+    if parent and not travels_by_name(parent):
+        return False
+    path = getattr(sys.modules[parent], "__path__", []) if parent else None
+    found = next(filter(None, (finder.find_spec(name, path) for finder in sys.meta_path)), None)
+    return found is not None and _real(found.origin) == _real(spec.origin)
+
+
+def _real(path: str | None) -> str | None:
+    return path and os.path.realpath(path)
+
+
+def _spec(package: str) -> ModuleSpec | None:
+    try:
+        return importlib.util.find_spec(package)
+    except (ImportError, ValueError):  # Made by hand, so it has no spec.
+        return None
+
+
+@lru_cache(maxsize=1024)
+def _owners(folder: Path, package: str, _modified: int) -> list["Distribution"]:
+    """What `packages_distributions` would say of one package, in a small part of its time."""
+    # An egg-info folder anywhere else is left over from building the user's own project.
+    pattern = "*.*-info" if folder.name in _SITE_FOLDERS else "*.dist-info"
+    listed = re.compile(rf"^{re.escape(package)}([/.](?!pth)|$)", re.MULTILINE)
+    owners: list[Distribution] = []
+    for info in sorted(folder.glob(pattern)):
+        from importlib.metadata import PathDistribution
+
+        distribution = PathDistribution(info)
+        listing = distribution.read_text("RECORD") or distribution.read_text("top_level.txt")
+        listing = listing or info.name.partition("-")[0]
+        if f"\n{package}" in f"\n{listing}" and listed.search(listing):
+            owners.append(distribution)
+    return owners
+
+
+def _release(source: "Distribution | str") -> tuple[str, str, list[str]]:
+    """A distribution's name, its version and the names of what it always requires."""
+    from importlib.metadata import PackageNotFoundError, distribution
+
+    try:
+        metadata = (distribution(source) if isinstance(source, str) else source).metadata
+    except PackageNotFoundError:
+        return str(source), "absent", []
+    required = [line for line in metadata.get_all("Requires-Dist") or () if "extra ==" not in line]
+    names = [re.split(r"[^\w.-]", line, maxsplit=1)[0] for line in required]
+    return metadata["Name"], metadata["Version"], names

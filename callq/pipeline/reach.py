@@ -1,0 +1,284 @@
+"""Follows a function to all the code and values that it can reach, and digests each of them."""
+
+import builtins
+import importlib
+import inspect
+import re
+import sys
+from collections import Counter, deque
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
+from typing import Any
+
+from callq.pipeline import bytecode, kinds
+from callq.pipeline.bytecode import Chain
+from callq.pipeline.digest import Digester, checksum
+from callq.pipeline.origins import Origins
+from callq.pipeline.slots import Slot
+
+_WHOLE: list[Chain] = [()]
+_FUNCTION_STATE = {
+    "__defaults__": "a default",
+    "__kwdefaults__": "a keyword default",
+    "__dict__": "an attribute",
+}
+
+
+class Reach(Digester):
+    """`parts` has a digest for each thing reached, under a label that a person can read.
+
+    One part refers to another by its label alone, so recursion needs no care and an edit shows
+    in just the part that it was made to. `name_of` lets the caller stop at things it can name.
+    """
+
+    def __init__(
+        self, origins: Origins, name_of: Callable[[Any], str | None] | None = None
+    ) -> None:
+        super().__init__()
+        self.origins = origins
+        self.parts: dict[str, str] = {}
+        self.modules: dict[str, str] = {}  # The module that each part belongs to.
+        self.slots: dict[str, Slot] = {}
+        self.definitions: dict[str, Any] = {}  # Functions, classes, and modules used whole.
+        self.packages: set[str] = set()
+        self.references: set[str] = set()
+        self.names: set[str] = set()
+        self.unknown: list[str] = []  # Why the parts may not tell the whole story.
+        self.caches: list[Any] = []
+        self.fixtures: list[Any] = []  # Objects that must never be copied.
+        self.unlisted: list[tuple[FunctionType, list[str]]] = []  # Globals not named in bytecode.
+        self._name_of = name_of
+        self._labels: dict[object, str] = {}
+        self._taken: Counter[str] = Counter()
+        self._pending: deque[tuple[str, Callable[[], Any]]] = deque()
+        self._current = ""
+
+    def follow(self, roots: list[Any]) -> "Reach":
+        self._add("roots", "its definition", "", partial(self.each, roots))
+        self._drain()
+        if self.names & kinds.INTROSPECTION:
+            for label, each in list(self.definitions.items()):
+                text = partial(self._documentation, each)
+                self._add((label,), f"the documentation of {label}", self.modules[label], text)
+            self._drain()
+        return self
+
+    def describe(self, value: Any) -> Any:
+        if self._name_of and (name := self._name_of(value)):
+            self.references.add(name)
+            return "named", name
+        if isinstance(value, ModuleType):
+            self.fixtures.append(value)
+            return "module", self._whole_module(value)
+        if isinstance(value, type):
+            return "class", self._class(value)
+        if isinstance(value, FunctionType):
+            return "function", self._function(value)
+        if isinstance(value, CodeType):
+            return "code", bytecode.read(value).digest
+        if kinds.is_cache(value):
+            self.caches.append(value)
+            return "cache", self.each([value.__wrapped__, value.cache_parameters()])
+        if address := kinds.process_wide(value):
+            self.fixtures.append(value)
+            self._library(address[0], [address[1:]])
+            return address
+        if kinds.is_inert(value):
+            self.fixtures.append(value)
+            return "inert", self.digest(type(value))
+        if isinstance(value, BuiltinFunctionType) and isinstance(value.__self__, ModuleType):
+            return "built-in", self._attributes(value.__self__, [(value.__name__,)]), value.__name__
+        if self._name_of is None and self.origins.is_own(str(type(value).__module__)):
+            # A constant's attributes matter even where its class leaves them out of a pickle.
+            return super().describe(value), self.digest(getattr(value, "__dict__", None))
+        return super().describe(value)
+
+    def _add(self, identity: object, label: str, module: str, content: Callable[[], Any]) -> str:
+        if identity not in self._labels:
+            self._taken[label] += 1
+            if self._taken[label] > 1:
+                label += f" #{self._taken[label]}"
+            self._labels[identity] = label
+            self.modules[label] = module
+            self._pending.append((label, content))
+        return self._labels[identity]
+
+    def _define(self, value: Any, label: str, module: str, content: Callable[[Any], Any]) -> str:
+        label = self._add(id(value), label, module, partial(content, value))
+        self.definitions[label] = value
+        return label
+
+    def _drain(self) -> None:
+        while self._pending:
+            self._current, content = self._pending.popleft()
+            try:
+                self.parts[self._current] = checksum(content())
+            except Exception as error:
+                self.parts[self._current] = "unknown"
+                self.unknown.append(f"{self._current} cannot be examined ({error})")
+
+    def _slot(self, slot: Slot, label: str, module: str, chains: Iterable[Chain] = _WHOLE) -> None:
+        value = slot.get()
+        if isinstance(value, ModuleType):
+            content = partial(self.origins.short, self._attributes(value, chains))
+        else:
+            content = partial(self.digest, value)
+        self.slots[self._add((id(slot.holder), slot.key), label, module, content)] = slot
+
+    def _global(self, namespace: dict[str, Any], name: str, chains: Iterable[Chain]) -> None:
+        module = str(namespace.get("__name__"))
+        if name not in kinds.MODULE_BOOKKEEPING:
+            label = f"value {self.origins.title(module, name)}"
+            self._slot(Slot(namespace, name), label, module, chains)
+
+    def _library(self, module: str, chains: Iterable[Chain] = ()) -> None:
+        self.packages.add(module.partition(".")[0])
+        for chain in sorted(chains):
+            self.names.update(chain[:1])
+            if (name := ".".join([module, *chain[:2]])).startswith(kinds.DYNAMIC):
+                self.unknown.append(f"{self._current} uses `{name.removeprefix('builtins.')}`")
+
+    def _attributes(self, module: ModuleType, chains: Iterable[Chain]) -> str:
+        """Reach only what is taken from a module, so that edits to the rest of it cost nothing."""
+        name, namespace = module.__name__, vars(module)
+        if not self.origins.is_own(name):
+            self._library(name, chains)
+        elif kinds.is_compiled(module):
+            self._whole_module(module)
+        else:
+            for chain in sorted(chains):
+                if not chain or chain[0] == "__dict__":
+                    self._whole_module(module)
+                    continue
+                if chain[0] not in namespace and "__path__" in namespace:
+                    with suppress(ModuleNotFoundError):
+                        importlib.import_module(f"{name}.{chain[0]}")
+                if chain[0] not in namespace:
+                    self._global(namespace, "__getattr__", _WHOLE)
+                self._global(namespace, chain[0], [chain[1:]])
+        return name
+
+    def _whole_module(self, module: ModuleType) -> str:
+        name = module.__name__
+        if self.origins.is_own(name):
+            label = f"module `{self.origins.short(name)}`"
+            return self._define(module, label, name, self._module_content)
+        self._library(name)
+        return name
+
+    def _module_content(self, module: ModuleType) -> Any:
+        if kinds.is_compiled(module):
+            return Path(str(module.__file__)).read_bytes()
+        names = kinds.public_globals(vars(module))
+        for name in names:
+            self._global(vars(module), name, _WHOLE)
+        # Which submodules a package has as attributes depends on what else was imported.
+        return [name for name in names if f"{module.__name__}.{name}" not in sys.modules]
+
+    def _class(self, cls: type) -> str:
+        module = str(cls.__module__)
+        if not self.origins.is_own(module) and not kinds.is_generated(cls):
+            self._library(module, [(cls.__name__,)])
+            return f"{module}.{cls.__qualname__}"
+        if kinds.is_compiled(sys.modules.get(module)):
+            return f"{cls.__qualname__} in {self._whole_module(sys.modules[module])}"
+        label = f"class {self.origins.title(module, cls.__qualname__)}"
+        return self._define(cls, label, module, self._class_content)
+
+    def _class_content(self, cls: type) -> Any:
+        attributes = kinds.class_attributes(cls)
+        for name in attributes:
+            label = f"attribute `{name}` of {self._current}"
+            self._slot(Slot(cls, name), label, self.modules[self._current])
+        return attributes, self.each([type(cls), *cls.__bases__, kinds.declarations(cls)])
+
+    def _function(self, function: FunctionType) -> str:
+        stated, module = str(function.__module__), str(function.__globals__.get("__name__"))
+        if not self.origins.is_own(stated) and kinds.is_importable(function):
+            self._library(stated, [(function.__name__,)])
+            return f"{stated}.{function.__qualname__}"
+        if self.origins.is_own(module):
+            label = f"helper {self.origins.title(module, function.__code__.co_qualname)}"
+            return self._define(function, label, module, self._function_content)
+        self._library(module)
+        label = f"the decorator of {self.origins.title(stated, function.__qualname__)}"
+        return self._define(function, label, stated, self._wrapper_content)
+
+    def _wrapper_content(self, function: FunctionType) -> Any:
+        """A function that a library made, most often around one of the user's."""
+        if kinds.is_dispatcher(function):
+            return self.digest(vars(function)["registry"])
+        cells = [Slot(cell, "cell_contents").get() for cell in function.__closure__ or ()]
+        state = [getattr(function, name) for name in _FUNCTION_STATE]
+        return self.each([function.__code__, *cells, *state])
+
+    def _function_content(self, function: FunctionType) -> Any:
+        label, module = self._current, self.modules[self._current]
+        reading = bytecode.read(function.__code__)
+        self.names |= reading.names
+        for name in sorted(reading.names & kinds.DYNAMIC_ATTRIBUTES):
+            self.unknown.append(f"{label} uses `{name}`")
+        for name, chains in reading.globals.items():
+            self._global(function.__globals__, name, chains)
+            if name not in function.__globals__ and hasattr(builtins, name):
+                self._attributes(builtins, [(name,)])
+        for name in self._unlisted_globals(function, reading):
+            self._global(function.__globals__, name, _WHOLE)
+        for statement in reading.imports:
+            self._import(statement, function, reading)
+        for name, part in _FUNCTION_STATE.items():
+            self._slot(Slot(function, name), f"{part} of {label}", module)
+        cells = function.__closure__ or ()
+        for name, cell in zip(function.__code__.co_freevars, cells, strict=True):
+            chains = reading.locals.get(name, set())
+            self._slot(Slot(cell, "cell_contents"), f"`{name}` in {label}", module, chains)
+        # Closures may share a cell, which then has the label that the first of them gave it.
+        labels = [self._labels[id(cell), "cell_contents"] for cell in cells]
+        return reading.digest, function.__name__, labels
+
+    def _unlisted_globals(self, function: FunctionType, reading: bytecode.Reading) -> list[str]:
+        namespace = function.__globals__
+        if reading.globals.keys() & {"globals", "eval", "exec"}:
+            names = kinds.public_globals(namespace)
+        elif reading.names & {"query", "eval"}:  # pandas finds "@name" in the caller's frame.
+            names = re.findall(r"@(\w+)", " ".join(reading.strings))
+        else:
+            return []
+        self.unlisted.append((function, [name for name in names if name in namespace]))
+        return names
+
+    def _import(
+        self, statement: bytecode.Import, function: FunctionType, reading: bytecode.Reading
+    ) -> None:
+        uses = (table.get(statement.variable, ()) for table in (reading.locals, reading.globals))
+        chains = [statement.path + chain for chain in set().union(*uses) or _WHOLE]
+        first = statement.module if statement.fromlist else statement.module.partition(".")[0]
+        if not statement.level and not self.origins.is_own(statement.module):
+            self._library(first, chains)  # Left unimported: that may be why it is in a function.
+            return
+        with suppress(ModuleNotFoundError):  # Parts appear, and so differ, once it can be found.
+            namespace, fromlist = function.__globals__, statement.fromlist
+            module = __import__(statement.module, namespace, {}, fromlist, statement.level)
+            self._attributes(module, chains)
+
+    def _documentation(self, definition: Any) -> Any:
+        if not isinstance(definition, FunctionType):
+            return self.digest(definition.__doc__)
+        strings = bytecode.read(definition.__code__).strings
+        return self.each([definition.__doc__, strings, inspect.get_annotations(definition)])
+
+
+def fingerprint(origins: Origins, roots: list[Any], packages: Iterable[str] = ()) -> Reach:
+    """The reach of `roots`, with a part for each installed package in it or in `packages`."""
+    loaded = len(sys.modules)
+    reach = Reach(origins).follow(roots)
+    if len(sys.modules) != loaded:  # A module imported on the way may have changed what was seen.
+        reach = Reach(origins).follow(roots)
+    reach.parts["Python's version"] = checksum(sys.version_info[:2])
+    reach.packages = {name for name in (*reach.packages, *packages) if origins.versions(name)}
+    for name in sorted(reach.packages):
+        reach.parts[f"package `{name}`"] = checksum(origins.versions(name))
+    return reach

@@ -1,0 +1,172 @@
+"""The worker's side: check the code against its fingerprint, then run one target or branch."""
+
+import importlib
+import os
+import random
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, chdir, contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from functools import lru_cache
+from itertools import chain
+from typing import Any, NamedTuple
+
+from callq.errors import SerializationError
+from callq.pipeline import values
+from callq.pipeline.files import paths_in
+from callq.pipeline.isolation import Borrowed, Mismatch, check_packages, tidy
+from callq.pipeline.origins import Origins
+from callq.pipeline.reach import Reach, fingerprint
+from callq.pipeline.recipe import Recipe
+from callq.pipeline.values import Names, Stamp
+
+Packed = bytes | list[bytes]
+"""A value, or the values of a target's branches."""
+
+borrowed: dict[str, Borrowed] = {}
+"""The caller's live code by job, which only inline and thread workers can see."""
+
+building: ContextVar[str | None] = ContextVar("building", default=None)
+"""The store that the running task belongs to."""
+
+
+@dataclass
+class Job:
+    """What the branches of one target have in common."""
+
+    id: str
+    build: str
+    store: str
+    file: bool
+    recipe: Recipe
+    inputs: dict[str, Packed]
+
+    @property
+    def size(self) -> int:
+        lists = (each if isinstance(each, list) else [each] for each in self.inputs.values())
+        return sum(map(len, chain([self.recipe.code, self.recipe.state], *lists)))
+
+
+class Made(NamedTuple):
+    data: bytes
+    stamp: Stamp
+    paths: list[str]
+
+
+def run(job: Job, inputs: dict[str, Packed], wary: bool) -> Made | Mismatch:
+    """A mismatch is returned, not raised, so that it uses up none of the target's retries."""
+    with ExitStack() as stack:
+        stack.callback(building.reset, building.set(job.store))
+        if os.path.isdir(job.recipe.folder):
+            stack.enter_context(chdir(job.recipe.folder))
+        try:
+            local = borrowed.get(job.id)
+            function, names = stack.enter_context(local.lend() if local else _checked(job, wary))
+        except Mismatch as mismatch:
+            return mismatch
+        arguments = {name: unpack(each, names) for name, each in (job.inputs | inputs).items()}
+        value = function(**arguments)
+        paths = paths_in(value) if job.file else []
+        try:
+            data = values.dump(value, names)
+        except Exception as error:
+            raise SerializationError(f"the target's value cannot be stored: {error}") from error
+        return Made(data, values.stamp(value, names), paths)
+
+
+def warm_up(path: list[str], modules: list[str]) -> None:
+    """Import ahead of a target, so that its time limit is spent on its own work."""
+    with _search_path(path):
+        for name in modules:
+            importlib.import_module(name)
+
+
+def unpack(packed: Packed, names: Names) -> Any:
+    if isinstance(packed, list):
+        return [values.load(data, names) for data in packed]
+    return values.load(packed, names)
+
+
+@contextmanager
+def _checked(job: Job, wary: bool) -> Iterator[tuple[Callable[..., Any], Names]]:
+    recipe = job.recipe
+    if recipe.problem:
+        raise SerializationError(recipe.problem)
+    with ExitStack() as stack:
+        stack.enter_context(_search_path(recipe.path))
+        origins = _origins(job.build, recipe.home, frozenset(recipe.copied))
+        with _keeping_random_state(origins, recipe.packages):
+            try:
+                roots, names = _load(recipe, origins)
+                reach = _reconcile(recipe, roots, names, stack)
+            except Mismatch:
+                raise
+            except Exception as error:
+                raise Mismatch(f"it cannot load the code ({error!r})") from error
+        check_packages(reach, wary)
+        with tidy(reach):
+            yield roots[0], names
+
+
+def _load(recipe: Recipe, origins: Origins) -> tuple[list[Any], Names]:
+    for name in recipe.imported:
+        importlib.import_module(name)
+    roots, table, unlisted = values.load(recipe.code, None)
+    for function, extra in unlisted:
+        function.__globals__.update(extra)
+    home = {} if recipe.home in recipe.copied else vars(sys.modules[recipe.home])
+    return roots, Names(origins, home, lambda: table)
+
+
+def _reconcile(recipe: Recipe, roots: list[Any], names: Names, undo: ExitStack) -> Reach:
+    """Put the caller's values where the worker has others. Different code cannot be mended."""
+    state: dict[str, Any] | None = None
+    mended: set[str] = set()
+    while True:
+        reach = fingerprint(names.origins, roots, recipe.packages)
+        wrong = [label for label, part in recipe.expected.items() if reach.parts.get(label) != part]
+        if not wrong:
+            return reach
+        state = values.load(recipe.state, names) if state is None else state
+        slots = {
+            label: reach.slots[label] for label in wrong if label in state and label in reach.slots
+        }
+        fresh = {label: slot for label, slot in slots.items() if slot.get() is not state[label]}
+        if not fresh or fresh.keys() <= mended:
+            # A value just copied from the caller is right, even if pickling altered its digest.
+            wrong = [x for x in wrong if x not in mended or x not in slots or x in fresh]
+            if wrong:
+                raise Mismatch(f"its {wrong[0]} is different")
+            return reach
+        for label, slot in fresh.items():
+            undo.callback(slot.set, slot.get())
+            slot.set(state[label])
+        mended.update(fresh)
+
+
+@lru_cache(maxsize=4)
+def _origins(_build: str, home: str, copied: frozenset[str]) -> Origins:
+    importlib.invalidate_caches()
+    return Origins(home, copied)
+
+
+@contextmanager
+def _search_path(entries: list[str]) -> Iterator[None]:
+    own = list(sys.path)
+    sys.path[:] = dict.fromkeys(entries + own)
+    try:
+        yield
+    finally:
+        sys.path[:] = own
+
+
+@contextmanager
+def _keeping_random_state(origins: Origins, packages: set[str]) -> Iterator[None]:
+    """A module that seeds or draws as it is imported would upset only a worker's first task."""
+    with ExitStack() as stack:
+        stack.callback(random.setstate, random.getstate())
+        if any("numpy" in (origins.versions(name) or ()) for name in packages):
+            generator = importlib.import_module("numpy.random")
+            stack.callback(generator.set_state, generator.get_state())
+        yield

@@ -1,0 +1,185 @@
+"""Notices when the code that this process holds is no longer what its files say."""
+
+import ast
+import importlib
+import marshal
+import py_compile
+import sys
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from functools import lru_cache
+from importlib.machinery import ModuleSpec, SourceFileLoader
+from importlib.util import MAGIC_NUMBER, cache_from_source
+from pathlib import Path
+from types import FunctionType, ModuleType
+
+from callq.pipeline import bytecode
+from callq.pipeline.errors import StaleCode
+from callq.pipeline.origins import Origins
+from callq.pipeline.reach import Reach
+
+
+@dataclass
+class _Loaded:
+    spec: ModuleSpec  # Reloading a module replaces its spec.
+    path: Path
+    source: bytes
+    from_stale_bytecode: bool
+
+
+_loaded: dict[str, _Loaded] = {}
+_imported_here: dict[str, ModuleType] = {}
+
+
+def read_source(path: Path) -> bytes:
+    try:
+        return path.read_bytes()
+    except OSError:
+        return b""
+
+
+def pin_bytecode(path: Path) -> bool:
+    """Have Python check this file's .pyc by content. Returns whether it was wrong until now.
+
+    By default it checks the size and the whole second of the last change, which a quick edit
+    leaves as they were. A .pyc that is checked by content stays so when Python rewrites it.
+    """
+    cached = read_source(Path(cache_from_source(str(path))))
+    if cached[:8] != MAGIC_NUMBER + bytes(4):
+        return False
+    wrong = False
+    with suppress(OSError, EOFError, ValueError, py_compile.PyCompileError), _quietly():
+        status = path.stat()
+        stamp = int(status.st_mtime) % 2**32 + (status.st_size << 32)
+        if cached[8:16] == stamp.to_bytes(8, "little"):
+            wrong = bytecode.digest(marshal.loads(cached[16:])) not in _digests(path.read_bytes())
+        checked = py_compile.PycInvalidationMode.CHECKED_HASH
+        py_compile.compile(str(path), doraise=True, invalidation_mode=checked)
+    return wrong
+
+
+def remember(origins: Origins) -> dict[str, _Loaded]:
+    """Note the source of each of the user's modules, the first time that it is seen."""
+    for name, module in list(sys.modules.items()):
+        spec = vars(module).get("__spec__") if type(module) is ModuleType else None
+        if spec is None or type(spec.loader) is not SourceFileLoader or name == "__main__":
+            _loaded.pop(name, None)
+        elif (name not in _loaded or _loaded[name].spec is not spec) and _is_own(spec, origins):
+            path = Path(spec.origin)
+            _loaded[name] = _Loaded(spec, path, read_source(path), pin_bytecode(path))
+    return {name: loaded for name, loaded in _loaded.items() if name in sys.modules}
+
+
+def _is_own(spec: ModuleSpec, origins: Origins) -> bool:
+    # Asking about every installed module would cost more than the rest of a small build.
+    return "-packages" not in str(spec.origin) and origins.is_own(spec.name)
+
+
+@contextmanager
+def importing(origins: Origins) -> Iterator[None]:
+    """Keep track of what a fingerprint imports, since the user would not think to reload that."""
+    before = set(sys.modules)
+    yield
+    if len(sys.modules) != len(before):
+        loaded = remember(origins)
+        _imported_here.update({n: sys.modules[n] for n in loaded if n not in before})
+
+
+def refresh(origins: Origins) -> None:
+    """Start a check: reload what earlier fingerprints imported, if any of it has been edited."""
+    importlib.invalidate_caches()
+    loaded = remember(origins)
+    ours = [name for name in loaded if _imported_here.get(name) is sys.modules[name]]
+    if any(_is_edited(loaded[name]) for name in ours):
+        for name in ours:  # In the order that their imports ended, so each follows what it needs.
+            try:
+                importlib.reload(sys.modules[name])
+            except Exception:  # The fingerprint imports it again, and reports what happens.
+                del sys.modules[name]
+
+
+def check(reach: Reach) -> None:
+    """Refuse a fingerprint of code or constants that have been edited but not reloaded."""
+    loaded = remember(reach.origins)
+    for label, definition in reach.definitions.items():
+        module = loaded.get(reach.modules[label])
+        if module and isinstance(definition, FunctionType) and _is_gone(definition, module.path):
+            raise _stale(label, module)
+    used = {slot.key: label for label, slot in reach.slots.items() if slot.is_global}
+    for module in loaded.values():
+        if module.from_stale_bytecode:
+            raise _stale(f"module `{module.spec.name}`", module)
+        if _is_edited(module):
+            for name in sorted(_reassigned(module.source, read_source(module.path)) & used.keys()):
+                label = used[name]
+                ours = vars(sys.modules[module.spec.name]).get(name)
+                if reach.modules[label] == module.spec.name or reach.slots[label].get() is ours:
+                    raise _stale(label, module)
+
+
+def _stale(label: str, module: _Loaded) -> StaleCode:
+    return StaleCode(
+        f"{label} changed in {module.path}, but this process holds the earlier version: "
+        "start Python again, or reload that module and those that import from it"
+    )
+
+
+def _is_edited(module: _Loaded) -> bool:
+    return module.from_stale_bytecode or read_source(module.path) != module.source
+
+
+def _is_gone(function: FunctionType, path: Path) -> bool:
+    code = function.__code__
+    return code.co_filename == str(path) and bytecode.digest(code) not in _digests(
+        read_source(path)
+    )
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """Python gave any syntax warnings when it imported the file."""
+    with warnings.catch_warnings(action="ignore"):
+        yield
+
+
+@lru_cache(maxsize=256)
+def _digests(source: bytes) -> set[str]:
+    with suppress(SyntaxError, ValueError), _quietly():
+        module = compile(source, "", "exec", dont_inherit=True)
+        return {bytecode.digest(code) for code in bytecode.nested(module)}
+    return set()
+
+
+@lru_cache(maxsize=32)
+def _reassigned(before: bytes, after: bytes) -> set[str]:
+    """The globals that two versions of a module set differently."""
+    old, new = _statements(before), _statements(after)
+    return {name for name in old if old[name] != new.get(name)}
+
+
+def _statements(source: bytes) -> dict[str, list[str]]:
+    """For each global, the top-level statements that bind or fill it, without function bodies."""
+    statements: dict[str, list[str]] = {}
+    with suppress(SyntaxError, ValueError), _quietly():
+        tree = ast.parse(source)
+        for node in ast.walk(tree):
+            if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
+                node.body = []
+        for statement in tree.body:
+            for name in _bound_by(statement):
+                statements.setdefault(name, []).append(ast.dump(statement))
+    return statements
+
+
+def _bound_by(statement: ast.stmt) -> Iterator[str]:
+    if isinstance(statement, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
+        yield statement.name
+        return
+    for node in ast.walk(statement):
+        match node:
+            case ast.Name(name, ast.Store()) | ast.Subscript(ast.Name(name), _, ast.Store()):
+                yield name
+            case ast.alias(name, alias):
+                yield alias or name

@@ -1,0 +1,69 @@
+"""Says which targets are outdated and why, without running any."""
+
+import inspect
+from collections.abc import Mapping
+
+from callq.pipeline.graph import Target
+from callq.pipeline.plan import DIFFERENT, NEW, Planner, Step
+from callq.pipeline.store import Attempt
+
+_MOST_NAMED = 3
+
+
+def survey(planner: Planner, order: Mapping[str, list[str]]) -> dict[str, str]:
+    reasons = {}
+    for name, upstream in order.items():
+        try:
+            reason = _reason(planner, planner.project.targets[name], upstream)
+        except Exception as error:  # A build would fail here, and show the traceback.
+            reason = f"it cannot be built: {error}"
+        if reason:
+            reasons[name] = reason
+    return reasons
+
+
+def parts_of(step: Step) -> dict[str, str]:
+    codes = {id(branch.code): branch.code for branch in step.branches if branch}
+    return {label: part for code in codes.values() for label, part in code.reach.parts.items()}
+
+
+def _reason(planner: Planner, target: Target, upstream: list[str]) -> str | None:
+    last = planner.store.attempt(target.name)
+    waiting = [name for name in upstream if not planner.is_complete(name)]
+    if (
+        waiting and target.cue == "never"
+    ):  # No input matters to it, except to say what to branch on.
+        upstream = list(target.axes)
+        waiting = [name for name in waiting if name in upstream]
+    if waiting:
+        parts = planner.project.code(target.name, frozenset()).reach.parts
+        own = _edits(planner, target, last, parts) if last else NEW
+        return own or f"upstream `{waiting[0]}` is outdated"
+    step = planner.step(target, upstream)
+    planner.results[target.name] = step.results
+    if step.reason not in (NEW, DIFFERENT) or last is None:
+        return step.reason
+    if not last.finished:
+        return "its last build failed or did not finish"
+    parts, inputs = parts_of(step), planner.input_keys(upstream)
+    changed = [f"upstream `{name}`" for name in inputs if inputs[name] != last.inputs.get(name)]
+    added = [label for label in parts if label not in last.parts]
+    vague = "part of its record is missing" if step.reason == NEW else DIFFERENT
+    return _edits(planner, target, last, parts) or _changed(changed or added) or vague
+
+
+def _edits(planner: Planner, target: Target, last: Attempt, now: Mapping[str, str]) -> str:
+    definitions = planner.project.code(target.name, frozenset()).reach.definitions
+    function = inspect.unwrap(target.function)
+    return _changed(
+        [
+            "its code" if definitions.get(label) is function else label
+            for label, part in now.items()
+            if last.parts.get(label, part) != part
+        ]
+    )
+
+
+def _changed(labels: list[str]) -> str:
+    more = f" and {len(labels) - _MOST_NAMED} more" if len(labels) > _MOST_NAMED else ""
+    return f"{', '.join(labels[:_MOST_NAMED])}{more} changed" if labels else ""
