@@ -1,0 +1,36 @@
+"""Durable job queues, kept in SQLite, in Redis or behind callq's server."""
+
+from callq.jobs.errors import (
+    DuplicateJob,
+    JobFailed,
+    JobNotFound,
+    LeaseLost,
+    PayloadError,
+    ResultLost,
+    StoreError,
+    StoreFull,
+    StoreUnavailable,
+    SubscriptionLost,
+)
+from callq.jobs.queue import JobQueue
+from callq.jobs.records import JobInfo, Stats
+from callq.jobs.results import JobFuture
+from callq.jobs.topics import Subscription
+
+__all__ = [
+    "DuplicateJob",
+    "JobFailed",
+    "JobFuture",
+    "JobInfo",
+    "JobNotFound",
+    "JobQueue",
+    "LeaseLost",
+    "PayloadError",
+    "ResultLost",
+    "Stats",
+    "StoreError",
+    "StoreFull",
+    "StoreUnavailable",
+    "Subscription",
+    "SubscriptionLost",
+]

@@ -1,0 +1,29 @@
+"""Ids for jobs, and tokens for takes and subscriptions."""
+
+import itertools
+import os
+import secrets
+import time
+from collections.abc import Iterator
+
+_tokens: Iterator[int]
+
+
+def new_job_ids(count: int) -> list[str]:
+    # Ids that sort by time keep inserts at one end of the store's index.
+    stem = f"{time.time_ns() // 1_000_000:011x}{secrets.token_hex(8)}-"
+    return [f"{stem}{index}" for index in range(count)]
+
+
+def new_token() -> str:
+    return f"{next(_tokens):x}"
+
+
+def _start_tokens() -> None:
+    # A token is also the offset of a locked byte, and the kernel merges neighbouring locks.
+    global _tokens
+    _tokens = itertools.count(1 + secrets.randbits(62))
+
+
+_start_tokens()
+os.register_at_fork(after_in_child=_start_tokens)

@@ -1,0 +1,133 @@
+"""Values to msgpack and back. Nothing is pickled, so reading a job runs no code of its sender's.
+
+Arrays, tensors and images directly under a top-level dict take zaku's form: a map with a `ztype`,
+announced by the key `_greedy`. Anywhere else that map is wrapped in a msgpack extension, so that
+no dict of the user's can be mistaken for one.
+"""
+
+from collections.abc import Iterable
+from typing import Any
+
+import msgpack
+
+from callq.jobs import forms
+from callq.jobs.errors import PayloadError
+
+MAX_BYTES = 500_000_000  # Redis takes 512 MiB.
+_MAX_DEPTH = 100
+_MARKER = "_greedy"
+_FORM, _LITERAL = 1, 2
+_SCALARS = (type(None), bool, int, float, str, bytes)
+
+
+def encode(value: Any, path: str = "value") -> bytes:
+    return encode_all([value], path)[0]
+
+
+def encode_all(values: Iterable[Any], path: str) -> list[bytes]:
+    """`path` names a value in errors; `{}` in it stands for the value's index."""
+    pack = msgpack.Packer(strict_types=True, buf_size=1024).pack
+    payloads: list[bytes] = []
+    for value in values:
+        try:
+            payload = None if type(value) is dict and _MARKER in value else pack(value)
+        except (TypeError, ValueError, OverflowError, BufferError):
+            payload = None  # Not plain data: the slower walk converts it, or finds the culprit.
+        payload = payload or msgpack.packb(_convert_top(value, path.format(len(payloads))))
+        if len(payload) > MAX_BYTES:
+            where = path.format(len(payloads))
+            raise PayloadError(f"{where} takes {len(payload):,} bytes; the limit is {MAX_BYTES:,}")
+        payloads.append(payload)
+    return payloads
+
+
+def decode(payload: bytes) -> Any:
+    try:
+        value = msgpack.unpackb(payload, strict_map_key=False, ext_hook=_open_extension)
+        if type(value) is dict and value.pop(_MARKER, False):
+            value = {key: forms.build(v) if _is_form(v) else v for key, v in value.items()}
+    except Exception as error:  # numpy, torch and PIL each have errors of their own.
+        raise PayloadError(f"the payload cannot be read here: {error!r}") from error
+    return value.value if type(value) is _Literal else _without_literals(value)
+
+
+class _Literal:
+    """A dict of the user's that only looks like one of zaku's conventions."""
+
+    def __init__(self, value: dict[Any, Any]) -> None:
+        self.value = value
+
+
+def _without_literals(value: Any) -> Any:
+    if type(value) is dict and _Literal in map(type, value.values()):
+        return {key: v.value if type(v) is _Literal else v for key, v in value.items()}
+    return value
+
+
+def _open_extension(code: int, data: bytes) -> Any:
+    if code not in (_FORM, _LITERAL):
+        return msgpack.ExtType(code, data)
+    content = msgpack.unpackb(data, strict_map_key=False, ext_hook=_open_extension)
+    return forms.build(content) if code == _FORM else _Literal(content)
+
+
+def _extension(code: int, content: Any) -> Any:
+    return msgpack.ExtType(code, msgpack.packb(content))
+
+
+def _is_form(value: Any) -> bool:
+    return type(value) is dict and "ztype" in value
+
+
+def _convert_top(value: Any, path: str) -> Any:
+    if not isinstance(value, dict):
+        return _convert(value, path, 0)
+    if _MARKER in value:
+        return _extension(_LITERAL, _convert(value, path, 0))
+    entries = {_key(key, path): _convert_entry(v, f"{path}[{key!r}]") for key, v in value.items()}
+    return entries | {_MARKER: True}
+
+
+def _convert_entry(value: Any, path: str) -> Any:
+    if form := _form(value, path):
+        return form if forms.zaku_reads(form) else _extension(_FORM, form)
+    converted = _convert(value, path, 1)
+    return _extension(_LITERAL, converted) if _is_form(converted) else converted
+
+
+def _convert(value: Any, path: str, depth: int) -> Any:
+    if depth > _MAX_DEPTH:
+        raise PayloadError(f"{path[:80]}... contains itself, or is over {_MAX_DEPTH} levels deep")
+    if isinstance(value, dict):
+        return {_key(k, path): _convert(v, f"{path}[{k!r}]", depth + 1) for k, v in value.items()}
+    if type(value) in (list, tuple):
+        return [_convert(item, f"{path}[{index}]", depth + 1) for index, item in enumerate(value)]
+    if type(value) not in _SCALARS and (form := _form(value, path)):
+        return _extension(_FORM, form)
+    return _scalar(bytes(value) if type(value) in (bytearray, memoryview) else value, path)
+
+
+def _form(value: Any, path: str) -> forms.Form | None:
+    try:
+        return forms.describe(value)
+    except Exception as error:
+        raise PayloadError(f"{path} cannot be stored: {error}") from error
+
+
+def _key(key: Any, path: str) -> Any:
+    return _scalar(key, f"the key {key!r} of {path}")
+
+
+def _scalar(value: Any, path: str) -> Any:
+    value = forms.unwrap_scalar(value)
+    if type(value) not in _SCALARS:
+        raise PayloadError(
+            f"{path} has the type {type(value).__name__}, which cannot be stored. Use None, bool, "
+            "int, float, str, bytes, list, dict, a numpy array, a torch tensor or a PIL image"
+        )
+    if type(value) in (int, str):
+        try:
+            msgpack.packb(value)
+        except (OverflowError, UnicodeError) as error:
+            raise PayloadError(f"{path} cannot be stored: {error}") from error
+    return value

@@ -1,0 +1,61 @@
+"""Putting the server together, and running it until a signal."""
+
+import asyncio
+import logging
+import signal
+from contextlib import AsyncExitStack
+
+from aiohttp import web
+
+from callq.errors import CallqError
+from callq.jobs.server import guards
+from callq.jobs.server.gateway import Gateway
+from callq.jobs.server.monitor import monitor_routes
+from callq.jobs.server.native import native_routes
+from callq.jobs.server.settings import Settings
+from callq.jobs.server.zaku import ZakuRoutes
+
+
+def serve(settings: Settings) -> None:
+    asyncio.run(_serve(settings))
+
+
+async def _serve(settings: Settings) -> None:
+    tls, stop = settings.tls(), asyncio.Event()
+    for number in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    async with AsyncExitStack() as cleanup:
+        gateway = await cleanup.enter_async_context(Gateway(settings.store))
+        runner = web.AppRunner(
+            _application(settings, gateway),
+            handler_cancellation=True,  # A subscriber that left must stop counting.
+            shutdown_timeout=1,
+            auto_decompress=False,
+            access_log=logging.getLogger("callq.server"),
+            access_log_format='%a "%r" %s %b %Tfs',
+        )
+        await runner.setup()
+        cleanup.push_async_callback(runner.cleanup)
+        try:
+            await web.TCPSite(
+                runner, settings.host, settings.port, ssl_context=tls, backlog=1024
+            ).start()
+        except (OSError, OverflowError) as error:
+            raise CallqError(
+                f"cannot listen on {settings.host}:{settings.port}: {error}"
+            ) from error
+        host = f"[{settings.host}]" if ":" in settings.host else settings.host
+        url = f"{'https' if tls else 'http'}://{host}:{runner.addresses[0][1]}"
+        print(f"Serving {settings.store} at {url}", flush=True)
+        await stop.wait()
+
+
+def _application(settings: Settings, gateway: Gateway) -> web.Application:
+    application = web.Application(
+        client_max_size=settings.max_request + 1,
+        middlewares=[guards.admission(settings), guards.explain_store_errors],
+    )
+    application.add_routes(native_routes(gateway))
+    application.add_routes(ZakuRoutes(gateway).routes())
+    application.add_routes(monitor_routes(gateway))
+    return application

@@ -1,0 +1,48 @@
+"""How the server is set up."""
+
+import ipaddress
+import ssl
+from dataclasses import dataclass, field
+
+from callq.errors import CallqError
+from callq.jobs.stores import Address
+
+
+@dataclass(frozen=True)
+class Settings:
+    store: Address
+    host: str
+    port: int
+    token: str = field(repr=False)
+    max_request: int
+    allowed_hosts: list[str]
+    cert: str | None
+    key: str | None
+
+    def __post_init__(self) -> None:
+        if not (self.token or is_loopback(self.host)):
+            raise CallqError(
+                f"listening on {self.host!r} lets other machines in, so it needs a token: "
+                "set CALLQ_TOKEN to a long random text, here and for each client"
+            )
+        if self.store.kind == "http":
+            raise CallqError("--store must be a SQLite file or redis://..., not another server")
+        if self.key and not self.cert:
+            raise CallqError("--key needs --cert")
+
+    def tls(self) -> ssl.SSLContext | None:
+        if not self.cert:
+            return None
+        context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+        try:
+            context.load_cert_chain(self.cert, self.key)
+        except OSError as error:
+            raise CallqError(f"cannot load --cert {self.cert} --key {self.key}: {error}") from error
+        return context
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host.lower().removesuffix(".") == "localhost"

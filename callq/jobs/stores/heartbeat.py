@@ -1,0 +1,72 @@
+"""The program of the process that keeper.py starts.
+
+Standard input brings `[parent's pid, address]`, then `[token, queue, lease]` to keep a token and
+`[token]` to drop it.
+"""
+
+import math
+import os
+import select
+import signal
+import time
+from collections import defaultdict
+from contextlib import suppress
+from typing import Any
+
+import msgpack
+
+from callq.jobs.errors import StoreError
+from callq.jobs.operations import BATCH_ITEMS
+from callq.jobs.stores import Address, Store, open_store
+
+_BEATS_PER_LEASE = 4
+
+
+def main() -> None:
+    # A service manager sends SIGTERM to every process, while the parent may still be draining.
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    messages = msgpack.Unpacker()
+    while (greeting := next(messages, None)) is None:
+        if not _read_into(messages):
+            return
+    parent, address = greeting
+    store = open_store(Address(*address))
+    with suppress(BrokenPipeError):
+        os.write(1, b"!")
+    _beat_while_alive(parent, store, messages)
+    store.close()
+
+
+def _beat_while_alive(parent: int, store: Store, messages: Any) -> None:
+    kept: dict[str, tuple[str, float]] = {}
+    next_beat = math.inf
+    # A fork made in C keeps the pipe open, so its end alone does not tell of the parent's.
+    while os.getppid() == parent:
+        if time.monotonic() >= next_beat:
+            shortest = min((lease for _, lease in kept.values()), default=math.inf)
+            next_beat = time.monotonic() + shortest / _BEATS_PER_LEASE
+            _renew(store, kept)
+        pause = min(max(next_beat - time.monotonic(), 0), 1)
+        if select.select([0], [], [], pause)[0] and not _read_into(messages):
+            return
+        for token, *terms in messages:
+            if terms:
+                kept[token] = (terms[0], terms[1])
+                next_beat = min(next_beat, time.monotonic() + terms[1] / _BEATS_PER_LEASE)
+            else:
+                kept.pop(token, None)
+
+
+def _read_into(messages: Any) -> bool:
+    messages.feed(data := os.read(0, 65536))
+    return bool(data)
+
+
+def _renew(store: Store, kept: dict[str, tuple[str, float]]) -> None:
+    by_queue = defaultdict(list)
+    for token, (queue, _) in kept.items():
+        by_queue[queue].append(token)
+    with suppress(StoreError):  # The next beat tries again.
+        for queue, tokens in by_queue.items():
+            for start in range(0, len(tokens), BATCH_ITEMS):
+                store.call("renew", queue, tokens[start : start + BATCH_ITEMS])

@@ -1,0 +1,131 @@
+"""A small child process that renews this process's leases on a remote store.
+
+A thread could not do it while a job holds the GIL. An open connection would show life then, but
+it also stays open through a stalled proxy and after a machine loses power, and nobody would
+reopen it after a restart of the server.
+"""
+
+import dataclasses
+import os
+import subprocess
+import sys
+import threading
+import weakref
+from contextlib import suppress
+from typing import Any
+
+import msgpack
+
+from callq.jobs.errors import StoreError
+from callq.jobs.stores.address import Address
+
+_COMMAND = ["-P", "-c", "from callq.jobs.stores.heartbeat import main; main()"]
+
+
+class Keeper:
+    """Shared by all of a process's users of one store, and stopped when the last is gone."""
+
+    def __init__(self, address: Address) -> None:
+        self._child = _Child(address)
+        weakref.finalize(self, self._child.stop).atexit = False
+
+    @classmethod
+    def shared(cls, address: Address) -> "Keeper":
+        return _keepers.get(address) or _keepers.setdefault(address, cls(address))
+
+    def keep(self, queue: str, token: str, lease: float) -> None:
+        with self._child.lock:
+            self._child.ensure_started()
+            self._child.kept[token] = [token, queue, lease]
+            self._child.send([token, queue, lease])
+
+    def drop(self, token: str) -> None:
+        with self._child.lock:
+            if self._child.kept.pop(token, None):
+                self._child.send([token])
+
+
+class _Child:
+    def __init__(self, address: Address) -> None:
+        self.lock = threading.RLock()
+        self.kept: dict[str, list[Any]] = {}
+        self._address = address
+        self._process: subprocess.Popen[bytes] | None = None
+        self._watcher: threading.Thread | None = None
+        _children.add(self)
+
+    def ensure_started(self) -> None:
+        if self._process is not None:
+            return
+        process = self._process = subprocess.Popen(
+            [sys.executable, *_COMMAND],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            bufsize=0,
+            env=os.environ | {"PYTHONPATH": os.pathsep.join(map(str, filter(None, sys.path)))},
+            start_new_session=True,  # Ctrl-C must not end the leases of a consumer that drains.
+        )
+        try:
+            self._greet(process)
+        except BaseException:
+            self._end_process()
+            raise
+        self._watcher = threading.Thread(
+            target=self._replace_if_killed, args=(process,), name="callq-keeper", daemon=True
+        )
+        self._watcher.start()
+
+    def send(self, message: list[Any]) -> None:
+        if self._process and self._process.stdin:
+            with suppress(BrokenPipeError):  # Its replacement will be told everything.
+                self._process.stdin.write(msgpack.packb(message))
+
+    def stop(self) -> None:
+        with self.lock:
+            self.kept.clear()
+            self._end_process()
+        if self._watcher and self._watcher is not threading.current_thread():
+            self._watcher.join(timeout=1)
+
+    def disown(self) -> None:
+        """In a fork: the child process is the parent's, and a lock may have been inherited held."""
+        self.lock = threading.RLock()
+        self.kept.clear()
+        if self._process:
+            self._process.returncode = 0
+        self._end_process()
+
+    def _greet(self, process: "subprocess.Popen[bytes]") -> None:
+        self.send([os.getpid(), dataclasses.astuple(self._address)])
+        if not (process.stdout and process.stdout.read(1)):
+            raise StoreError(f"the process that renews leases did not start with {sys.executable}")
+        for message in list(self.kept.values()):
+            self.send(message)
+
+    def _replace_if_killed(self, process: "subprocess.Popen[bytes]") -> None:
+        process.wait()
+        with self.lock:
+            if self._process is process:
+                self._end_process()
+                if self.kept:
+                    self.ensure_started()
+
+    def _end_process(self) -> None:
+        process, self._process = self._process, None
+        if process:
+            with process:  # Closes the pipes and waits.
+                if process.returncode is None:
+                    process.kill()
+
+
+_keepers: weakref.WeakValueDictionary[Address, Keeper] = weakref.WeakValueDictionary()
+_children: weakref.WeakSet[_Child] = weakref.WeakSet()
+
+
+def _disown_all() -> None:
+    for child in list(_children):
+        child.disown()
+    _keepers.clear()
+
+
+os.register_at_fork(after_in_child=_disown_all)

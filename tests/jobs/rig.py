@@ -1,0 +1,153 @@
+"""Real servers, consumers and network faults for the tests of job queues."""
+
+import os
+import select
+import socket
+import subprocess
+import sys
+import textwrap
+import threading
+from contextlib import suppress
+
+from support import free_port, require, wait_until
+
+CALLQ = [sys.executable, "-m", "callq"]
+
+
+class Service:
+    """A server process on a fixed loopback port, so that it can be killed and started again."""
+
+    def __init__(self, scheme, command, port, log, env=None):
+        self.uri = f"{scheme}://127.0.0.1:{port}"
+        self.port, self.log = port, log
+        self._command, self._env = [*map(str, command), "--port", str(port)], env or {}
+        self.start()
+
+    def start(self):
+        with self.log.open("a") as log:
+            self.process = subprocess.Popen(
+                self._command, stdout=log, stderr=log, env=clean_environment() | self._env
+            )
+        wait_until(self._is_listening)
+
+    def kill(self):
+        self.process.kill()
+        self.process.wait()
+
+    def _is_listening(self):
+        assert self.process.poll() is None, self.log.read_text()
+        with socket.socket() as probe:
+            return probe.connect_ex(("127.0.0.1", self.port)) == 0
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *details):
+        self.kill()
+
+
+def clean_environment():
+    return {name: value for name, value in os.environ.items() if not name.startswith("CALLQ_")}
+
+
+def redis_server(folder, *options):
+    # With everysec, Redis may put off a write while an earlier sync is slow.
+    durable = ["--appendonly", "yes", "--appendfsync", "no"]
+    command = [require("redis-server"), "--bind", "127.0.0.1", "--dir", folder, "--save", ""]
+    return Service("redis", [*command, *durable, *options], free_port(), folder / "redis.log")
+
+
+def callq_server(folder, *options, store=None, env=None):
+    command = [*CALLQ, "server", "--store", store or folder / "served.db", *options]
+    return Service("http", command, free_port(), folder / "server.log", env)
+
+
+class Program:
+    """A script with `queue` opened for it, which reports by printing lines."""
+
+    def __init__(self, source, name, uri, **options):
+        opening = f"queue = callq.JobQueue({name!r}, {uri!r}, **{options!r})"
+        script = (
+            f"import ctypes, os, signal, sys, time, callq\n{opening}\n{textwrap.dedent(source)}"
+        )
+        self.process = subprocess.Popen(
+            [sys.executable, "-u", "-c", script],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            text=True,
+        )
+
+    def hear(self):
+        return self.process.stdout.readline().strip()
+
+    def is_silent_for(self, seconds):
+        return not select.select([self.process.stdout], [], [], seconds)[0]
+
+    def tell(self):
+        print(file=self.process.stdin, flush=True)
+
+    def kill(self):
+        self.process.kill()
+        self.process.wait()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *details):
+        with self.process:
+            self.process.kill()
+
+
+class Proxy:
+    """A TCP relay in front of a service, which can stall or lose the reply to one request."""
+
+    def __init__(self, service):
+        self._target = ("127.0.0.1", service.port)
+        self._listener = socket.create_server(("127.0.0.1", 0))
+        self.uri = service.uri.replace(str(service.port), str(self._listener.getsockname()[1]))
+        self.flowing = threading.Event()
+        self.flowing.set()
+        self.lose_reply_to = None
+        self.replies_lost = 0
+        self._stopped = False
+        self._peers, self._doomed = {}, set()
+        self._thread = threading.Thread(target=self._relay)
+        self._thread.start()
+
+    def _relay(self):
+        while not self._stopped:
+            ready = select.select([self._listener, *self._peers], [], [], 0.02)[0]
+            self.flowing.wait()
+            for source in ready:
+                if source is self._listener:
+                    client, server = source.accept()[0], socket.create_connection(self._target)
+                    self._peers |= {client: server, server: client}
+                elif source in self._peers and not self._pass_on(source):
+                    self._hang_up(source)
+
+    def _pass_on(self, source):
+        with suppress(ConnectionError):
+            data = source.recv(1 << 20)
+            if source in self._doomed and not data.startswith(b"-NOSCRIPT"):
+                self.replies_lost += 1
+                return False
+            if self.lose_reply_to and self.lose_reply_to in data:
+                self.lose_reply_to = None
+                self._doomed.add(self._peers[source])
+            self._peers[source].sendall(data)
+            return bool(data)
+
+    def _hang_up(self, source):
+        peer = self._peers.pop(source)
+        self._peers.pop(peer).close()
+        peer.close()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *details):
+        self._stopped = True
+        self.flowing.set()
+        self._thread.join()
+        for each in [self._listener, *self._peers]:
+            each.close()

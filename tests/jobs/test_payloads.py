@@ -1,0 +1,142 @@
+import collections
+import datetime
+import enum
+import io
+import re
+
+import msgpack
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import callq
+from callq.jobs import PayloadError, payloads
+
+
+@pytest.fixture
+def uri(tmp_path):
+    return str(tmp_path / "jobs.db")
+
+
+@pytest.fixture
+def round_trip(queue):
+    def send(value):
+        queue.add_job(value)
+        with queue.pop() as job:
+            return job
+
+    return send
+
+
+keys = st.sampled_from(["ztype", "_greedy", "b", "image", 1, None, b"k"]) | st.text(max_size=3)
+scalars = keys | st.booleans() | st.integers(-(2**63), 2**64 - 1) | st.floats(allow_nan=False)
+data = st.recursive(
+    scalars, lambda inner: st.lists(inner, max_size=3) | st.dictionaries(keys, inner, max_size=3)
+)
+
+
+@settings(derandomize=True, deadline=None, database=None)
+@given(data, st.dictionaries(keys, data, max_size=3))
+def test_plain_data_comes_back_unchanged_even_if_it_looks_like_zakus(value, entries):
+    assert payloads.decode(payloads.encode(value)) == value
+    # A tuple sends the value down the path that arrays take.
+    assert payloads.decode(payloads.encode(entries | {"t": ()})) == entries | {"t": []}
+
+
+def test_a_dict_in_the_shape_of_an_array_stays_a_dict(round_trip):
+    lookalike = {"ztype": "numpy.ndarray", "b": b"\0", "dtype": "uint8", "shape": [1]}
+    back = round_trip({"fake": lookalike, "deep": [lookalike], "real": np.zeros(1)})
+    assert (back["fake"], back["deep"], type(back["real"])) == (lookalike, [lookalike], np.ndarray)
+
+
+@pytest.mark.parametrize(
+    "array",
+    [
+        np.arange(6, dtype="int16").reshape(2, 3).T,
+        np.arange(6, dtype=">i4")[::2],
+        np.array(1.5, dtype="float16"),
+        np.zeros((0, 3), dtype=bool),
+        np.array(["a", "bé"]),
+        np.array(["2026-01-01"], dtype="datetime64[ms]"),
+    ],
+    ids=lambda array: str(array.dtype),
+)
+def test_arrays_keep_their_type_and_shape_at_any_depth(round_trip, array):
+    back = round_trip({"top": array, "deep": [{"er": (array,)}]})
+    for copy in (back["top"], back["deep"][0]["er"][0], round_trip(array)):
+        np.testing.assert_array_equal(copy, array, strict=True)
+        assert copy.flags.writeable
+
+
+def test_numpy_scalars_and_dict_subclasses_become_plain(round_trip):
+    value = collections.OrderedDict(loss=np.float32(0.5), step=np.int64(3), ok=np.True_)
+    assert repr(round_trip(value)) == "{'loss': 0.5, 'step': 3, 'ok': True}"
+
+
+def test_tensors_keep_their_dtype(round_trip):
+    torch = pytest.importorskip("torch")
+    dtypes = [torch.int64, torch.bool, torch.float16, torch.bfloat16, torch.complex64]
+    tensors = [torch.arange(6).reshape(2, 3).T.to(dtype) for dtype in dtypes]
+    tensors += [torch.nn.Parameter(torch.ones(2)), torch.tensor(2**60 + 1), torch.empty(0, 2)]
+    for tensor in tensors:
+        back = round_trip({"top": tensor, "deep": [tensor]})
+        for copy in (back["top"], back["deep"][0]):
+            assert copy.dtype == tensor.dtype and torch.equal(copy, tensor)
+    with pytest.raises(PayloadError, match=r"value\['s'\].*dense"):
+        round_trip({"s": torch.eye(2).to_sparse()})
+
+
+@pytest.mark.parametrize("mode", ["RGB", "RGBA", "L", "1", "P", "F", "I", "CMYK", "jpeg"])
+def test_images_keep_their_pixels(round_trip, mode):
+    pil = pytest.importorskip("PIL.Image")
+    image = pil.fromarray(np.random.default_rng(0).integers(0, 256, (9, 7, 3), dtype="uint8"))
+    if mode == "jpeg":
+        image.save(file := io.BytesIO(), "JPEG")
+    image = pil.open(file) if mode == "jpeg" else image.convert(mode)
+    back = round_trip({"top": image, "deep": [image]})
+    for copy in (back["top"], back["deep"][0]):
+        assert (copy.mode, copy.size, copy.tobytes()) == (image.mode, image.size, image.tobytes())
+
+
+loop = []
+loop.append(loop)
+
+
+@pytest.mark.parametrize(
+    ("value", "message"),
+    [
+        ({"a": [0, {"b": {1}}]}, "value['a'][1]['b'] has the type set"),
+        ({"f": print}, "value['f'] has the type builtin_function"),
+        ([datetime.date.min], "value[0] has the type date"),
+        ([enum.IntEnum("Color", "RED").RED], "value[0] has the type Color"),
+        ({"m": {(1, 2): 3}}, "the key (1, 2) of value['m']"),
+        ({"n": 2**64}, "value['n'] cannot be stored"),
+        ({"s": "\udc80"}, "value['s'] cannot be stored"),
+        ({"o": np.array([None])}, "value['o'] cannot be stored: an array of dtype object"),
+        ({"m": np.ma.array([1], mask=True)}, "value['m'] has the type MaskedArray"),
+        ({"loop": loop}, "contains itself"),
+        (None, "value is None"),
+    ],
+    ids=lambda each: each if isinstance(each, str) else "",
+)
+def test_anything_else_is_refused_with_its_path(queue, value, message):
+    with pytest.raises(callq.SerializationError, match=re.escape(message)):
+        queue.add_job(value)
+    assert queue.count() == 0
+
+
+def test_a_payload_over_the_limit_is_refused(queue, monkeypatch):
+    monkeypatch.setattr(payloads, "MAX_BYTES", 1000)
+    with pytest.raises(PayloadError, match=r"values\[1\] takes 1,003 bytes; the limit is 1,000"):
+        queue.add_jobs([b"", bytes(1000)])
+
+
+def test_a_payload_that_cannot_be_read_costs_an_attempt_and_is_kept(connect):
+    queue = connect(max_attempts=1)
+    form = {"ztype": "numpy.ndarray", "b": bytes(8), "dtype": "object", "shape": [1]}
+    payload = msgpack.packb({"x": form, "_greedy": True})
+    queue._link.call("add", ["bad"], [payload], 0, 0, None, False)
+    with pytest.raises(PayloadError, match="cannot be read"):
+        queue.take()
+    assert [job.id for job in queue.jobs("dead")] == ["bad"]

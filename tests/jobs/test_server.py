@@ -1,0 +1,243 @@
+"""`callq server`: whom it lets in, what it refuses, and what it shows."""
+
+import base64
+import http.client
+import json
+import subprocess
+from contextlib import closing
+
+import msgpack
+import pytest
+from jobs.rig import CALLQ, callq_server
+from support import require, wait_until
+
+import callq
+from callq.jobs import StoreError
+
+pytest.importorskip("aiohttp")
+
+MARKUP = '<img src=x onerror="document.title=1">\\"\n</script>'
+
+
+@pytest.fixture
+def uri(shared_http):
+    return shared_http.uri
+
+
+@pytest.fixture(scope="module")
+def guarded(tmp_path_factory):
+    options = ["--verbose", "--max-request-mb", "1", "--allow-host", "Jobs.Test"]
+    folder = tmp_path_factory.mktemp("guarded")
+    with callq_server(folder, *options, env={"CALLQ_TOKEN": "s3cret\r\n"}) as service:
+        yield service
+
+
+def ask(service, method, path, body=None, headers=None):
+    with closing(http.client.HTTPConnection("127.0.0.1", service.port, timeout=30)) as connection:
+        connection.request(method, path, body, headers or {})
+        response = connection.getresponse()
+        return response.status, response.read().decode(errors="replace")
+
+
+def test_by_default_it_listens_on_loopback_only(shared_http):
+    import psutil
+
+    sockets = psutil.Process(shared_http.process.pid).net_connections()
+    assert {each.laddr.ip for each in sockets} == {"127.0.0.1"}
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (["--host", "0.0.0.0"], "CALLQ_TOKEN"),
+        (["--host", ""], "CALLQ_TOKEN"),
+        (["--cert", "missing.pem"], "cannot load --cert missing.pem"),
+        (["--store", "http://127.0.0.1:1"], "not another server"),
+    ],
+)
+def test_a_bad_setting_stops_it_before_it_listens(capsys, options, message):
+    from callq.cli import main
+
+    assert main(["server", "--port", "0", *options]) == 1
+    assert message in capsys.readouterr().err
+
+
+def test_a_busy_port_is_explained(shared_http, monkeypatch):
+    monkeypatch.setenv("CALLQ_URI", shared_http.uri)  # as set for clients in the same shell
+    command = [*CALLQ, "server", "--port", str(shared_http.port)]
+    finished = subprocess.run(command, capture_output=True, text=True, timeout=60)
+    assert finished.returncode == 1
+    assert finished.stderr.startswith(f"callq: cannot listen on 127.0.0.1:{shared_http.port}")
+
+
+@pytest.mark.parametrize(
+    ("headers", "status"),
+    [
+        ({"Origin": "https://elsewhere.test"}, 403),
+        ({"Origin": "http://127.0.0.1:1"}, 403),
+        ({"Origin": "null"}, 403),
+        ({"Sec-Fetch-Site": "cross-site"}, 403),
+        ({"Host": "rebound.test:9000", "Origin": "http://rebound.test:9000"}, 403),
+        ({"Host": "localhost.rebound.test"}, 403),
+        ({"Host": "[bad"}, 403),
+        ({"Host": "LOCALHOST:9000", "Origin": "http://localhost:9000"}, 200),
+        ({"Host": "[::1]:9000"}, 200),
+    ],
+)
+def test_a_foreign_page_takes_no_job(shared_http, queue, headers, status):
+    queue.add_job({})
+    assert (
+        ask(shared_http, "POST", "/tasks", json.dumps({"queue": queue.name}), headers)[0] == status
+    )
+    assert queue.count() == (status == 403)
+
+
+def test_every_route_needs_the_token(guarded):
+    def basic(text):
+        return "Basic " + base64.b64encode(text).decode()
+
+    for method, path in [("GET", "/"), ("GET", "/metrics"), ("POST", "/tasks"), ("GET", "/status")]:
+        for wrong in ("", "Bearer", "Bearer s3cre", "Bearer é", "Basic !", basic(b"s3cret:x")):
+            assert ask(guarded, method, path, headers={"Authorization": wrong})[0] == 401
+    for right in ("Bearer s3cret", "bearer  s3cret", basic(b"anyone:s3cret")):
+        assert (
+            ask(guarded, "GET", "/", headers={"Authorization": right, "Host": "jobs.test"})[0]
+            == 200
+        )
+
+
+def test_each_client_can_give_the_token(guarded, zaku, name, monkeypatch):
+    with pytest.raises(StoreError, match=r"401.*CALLQ_TOKEN"):
+        callq.JobQueue(name, guarded.uri)
+    with_password = guarded.uri.replace("//", "//user:s3cret@")
+    zaku.TaskQ(name=name, uri=with_password).add({})
+    with (
+        callq.JobQueue(name, guarded.uri, token="s3cret") as a,
+        callq.JobQueue(name, with_password) as b,
+    ):
+        monkeypatch.setenv("CALLQ_TOKEN", "s3cret\n")
+        with callq.JobQueue(name, guarded.uri) as c:
+            assert a.count() == b.count() == c.count() == 1
+    wait_until(lambda: "PUT /tasks" in guarded.log.read_text())
+    assert "s3cret" not in guarded.log.read_text()
+
+
+def test_tls(tmp_path, stack, monkeypatch):
+    cert, key = tmp_path / "cert.pem", tmp_path / "key.pem"
+    make = "req -x509 -nodes -newkey ed25519 -subj /CN=test -addext subjectAltName=IP:127.0.0.1"
+    subprocess.run([require("openssl"), *make.split(), "-out", cert, "-keyout", key], check=True)
+    server = stack.enter_context(callq_server(tmp_path, "--cert", cert, "--key", key))
+    uri = server.uri.replace("http", "https")
+    with pytest.raises(StoreError, match="SSL_CERT_FILE"):
+        callq.JobQueue("q", uri)
+    monkeypatch.setenv("SSL_CERT_FILE", str(cert))
+    with callq.JobQueue("q", uri) as queue:
+        assert queue.inspect(queue.add_job("secret")).value == "secret"
+    server.process.terminate()
+    assert server.process.wait() == 0
+
+
+def test_an_oversized_request_is_refused_before_its_body_is_sent(shared_http):
+    status, text = ask(shared_http, "PUT", "/tasks", headers={"Content-Length": "256000001"})
+    assert (status, "the limit is 256000000" in text) == (413, True)
+
+
+def test_the_limit_holds_for_real_bodies(guarded, name):
+    chunks, token = iter([bytes(600_000)] * 2), {"Authorization": "Bearer s3cret"}
+    assert ask(guarded, "PUT", "/tasks", chunks, token)[0] == 413
+    with callq.JobQueue(name, guarded.uri, token="s3cret") as queue:
+        with pytest.raises(StoreError, match=r"413.*the limit is 1000000"):
+            queue.add_job(bytes(20_000_000))
+        queue.add_job(bytes(900_000))
+        assert queue.count() == 1
+
+
+@pytest.mark.parametrize(
+    ("route", "body", "cause"),
+    [
+        ("POST /tasks", b"", "JSON"),
+        ("POST /tasks", b"\xff\xfe\xfd", "JSON"),
+        ("POST /tasks", b"[]", "found list"),
+        ("POST /tasks", b"[" * 50_000, "recursion"),
+        ("POST /tasks", b'{"queue": 5}', "queue must be a string"),
+        ("POST /tasks", b'{"queue": "\\ud800"}', "surrogate"),
+        ("DELETE /tasks", b'{"queue": "q"}', "job_id"),
+        ("PUT /tasks/unstale", b'{"queue": "q", "ttl": NaN}', "ttl"),
+        ("POST /subscribe_stream", b'{"queue": "q", "topic_id": "t", "timeout": -1}', "timeout"),
+        ("PUT /tasks", b"\xc1", "msgpack"),
+        ("PUT /tasks", b"\xdd\xff\xff\xff\xff", "exceeds"),
+        ("PUT /tasks", msgpack.packb([[[]] * 100] * 100), "too many lists"),
+        ("PUT /tasks", msgpack.packb({"queue": "q", "payload": "text"}), "payload must be binary"),
+        ("POST /callq/1/_remove", msgpack.packb([[], None]), "no operation"),
+        ("POST /callq/1/take", msgpack.packb([["q"], None]), "takes a list"),
+        ("POST /callq/1/take", msgpack.packb([["q", "f" * 16, 1, 1], None]), "token"),
+        ("POST /callq/1/clear", msgpack.packb([["q"], ["channel", "x"]]), "number"),
+        ("POST /callq/1/add", msgpack.packb([["q", ["a"], [], 0, 0, 1, False], None]), "as many"),
+        ("POST /callq/2/queues", msgpack.packb([[], None]), "format 1"),
+    ],
+    ids=lambda each: each if isinstance(each, str) else "",
+)
+def test_a_malformed_request_gets_a_400_that_names_the_cause(shared_http, route, body, cause):
+    status, text = ask(shared_http, *route.split(), body)
+    assert status == 400 and cause in text
+
+
+def test_payloads_are_never_decoded(shared_http, name):
+    body = msgpack.packb({"queue": name, "payload": b"\xc1 is not msgpack"})
+    assert ask(shared_http, "PUT", "/tasks", body) == (200, "OK")
+    assert ask(shared_http, "GET", "/status")[0] == 200
+    assert ask(shared_http, "POST", "/tasks", json.dumps({"queue": name}))[1].endswith(
+        "not msgpack"
+    )
+
+
+@pytest.mark.parametrize("path", ["/static/pyproject.toml", "/pyproject.toml", "/dashboard.html"])
+def test_no_file_is_served(shared_http, path):
+    assert ask(shared_http, "GET", path)[0] == 404
+
+
+def test_metrics(shared_http, connect, name):
+    from prometheus_client.parser import text_string_to_metric_families
+
+    queue = connect(name + MARKUP)
+    queue.add_jobs(range(4))
+    queue.mark_done(queue.take()[0])
+    queue.take()
+    samples = {
+        (sample.name, sample.labels.get("state")): sample.value
+        for family in text_string_to_metric_families(ask(shared_http, "GET", "/metrics")[1])
+        for sample in family.samples
+        if sample.labels["queue"] == queue.name
+    }
+    assert samples.pop(("callq_oldest_wait_seconds", None)) > 0
+    assert samples == {
+        ("callq_jobs", "waiting"): 2,
+        ("callq_jobs", "delayed"): 0,
+        ("callq_jobs", "held"): 1,
+        ("callq_jobs", "dead"): 0,
+        ("callq_jobs_done_total", None): 1,
+    }
+
+
+def test_the_dashboard_is_live_and_shows_markup_as_text(page, tmp_path, stack):
+    from playwright.sync_api import expect
+
+    expect.set_options(timeout=30_000)
+    server = stack.enter_context(callq_server(tmp_path, env={"CALLQ_TOKEN": "s3cret"}))
+    uri = server.uri.replace("//", "//user:s3cret@")
+    page.goto(uri)
+    expect(page.get_by_text("No queues yet")).to_be_visible()
+    queue = stack.enter_context(callq.JobQueue(MARKUP, uri, max_attempts=1))
+    queue.add_jobs(range(3), keys=["<b>key</b>", "b", "c"])
+    queue.take()
+    queue.mark_reset(error=f"first line\n{MARKUP}")
+    cells = page.locator("tbody td")
+    expect(cells.nth(4)).to_have_text("1")
+    *texts, oldest_wait = cells.all_text_contents()
+    assert texts == [MARKUP, "2", "0", "0", "1", "0"] and oldest_wait.endswith(" s")
+    page.get_by_text("<b>key</b>").click()
+    assert page.locator("pre").text_content() == f"first line\n{MARKUP}"
+    assert (page.locator("img").count(), page.title()) == (0, "callq job queues")
+    server.kill()
+    expect(page.get_by_role("alert")).to_contain_text("out of date")
+    expect(page.locator("pre")).to_be_visible()
