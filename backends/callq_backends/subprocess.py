@@ -1,0 +1,108 @@
+"""The default backend: child processes, each on a private socket pair, with send-ahead."""
+
+import selectors
+import socket
+from collections.abc import Sequence
+from contextlib import suppress
+
+from callq.backend import Backend, Event, Joined, Launch, Message, Spoke
+from callq.plugins import hookimpl
+from callq_backends.child import Child
+from callq_backends.framing import Reader, Writer
+from callq_backends.local import LocalBackend
+
+_BUFFER_BYTES = 1 << 20
+
+
+@hookimpl
+def callq_backend(name: str) -> Backend:
+    return SubprocessBackend()
+
+
+class _Line:
+    def __init__(self, end: socket.socket) -> None:
+        end.setblocking(False)
+        self.socket = end
+        self.reader, self.writer = Reader(end.fileno()), Writer(end.fileno())
+
+
+class SubprocessBackend(LocalBackend):
+    can_send_ahead = True
+
+    def open(self) -> None:
+        super().open()
+        self._lines: dict[int, _Line] = {}
+        self._backed_up: list[_Line] = []
+
+    def launch(self, launch: Launch) -> None:
+        ours, theirs = socket.socketpair()
+        with theirs:
+            try:
+                for end in (ours, theirs):
+                    end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _BUFFER_BYTES)
+                number = theirs.fileno()
+                child = Child(launch, "callq_backends.pipe_worker", [str(number)], [number])
+            except BaseException:
+                ours.close()
+                raise
+        line = self._lines[child.identity] = _Line(ours)
+        self._adopt(child)
+        self._watch(ours, lambda mask, events: self._on_ready(child, line, mask, events))
+        self._events.append(Joined(child.identity, child.pid))
+
+    def send(self, identity: int, messages: Sequence[Message]) -> None:
+        with self._lock:
+            if (child := self._children.get(identity)) is None:
+                return
+            line = self._lines[identity]
+            was_clear = not line.writer.unsent
+            try:
+                line.writer.write(messages)
+            except OSError:  # it has died, and `poll` will say so
+                line.writer.unsent.clear()
+            child.tokens.grant(messages)
+            if was_clear and line.writer.unsent:
+                self._backed_up.append(line)
+                self.wake()
+
+    def poll(self, timeout: float | None) -> Sequence[Event]:
+        while self._backed_up:
+            self._want(self._backed_up.pop(), selectors.EVENT_READ | selectors.EVENT_WRITE)
+        return super().poll(timeout)
+
+    def _want(self, line: _Line, mask: int) -> None:
+        with suppress(KeyError, ValueError):  # the worker has gone
+            self._selector.modify(line.socket, mask, self._selector.get_key(line.socket).data)
+
+    def _on_ready(self, child: Child, line: _Line, mask: int, events: list[Event]) -> None:
+        try:
+            if mask & selectors.EVENT_READ and (messages := line.reader.read()):
+                events += child.printed()
+                events.append(Spoke(child.identity, messages))
+        except BlockingIOError:
+            pass
+        except (EOFError, OSError):
+            self._unwatch(line.socket)
+            self.kill(child.identity)  # dead already, or of no more use
+        if mask & selectors.EVENT_WRITE:
+            self._flush(line)
+
+    def _flush(self, line: _Line) -> None:
+        with self._lock:
+            try:
+                line.writer.flush()
+            except OSError:
+                line.writer.unsent.clear()
+            if not line.writer.unsent:
+                self._want(line, selectors.EVENT_READ)
+
+    def _bury(self, child: Child, events: list[Event]) -> None:
+        line = self._lines[child.identity]
+        messages: list[Message] = []
+        with suppress(EOFError, OSError):  # what it said before it died still counts
+            while True:
+                messages += line.reader.read()
+        events += [*child.printed(), Spoke(child.identity, messages)]
+        super()._bury(child, events)
+        self._unwatch(line.socket)
+        self._lines.pop(child.identity).socket.close()

@@ -1,0 +1,69 @@
+"""Start tokens, which make sending revocable.
+
+A token is a message's number, in a pipe that both ends can read. A worker starts a message only
+once it has taken that token, so whatever the queue drains from the pipe will never start.
+"""
+
+import os
+import select
+import struct
+from collections import deque
+from collections.abc import Callable, Sequence
+from io import FileIO
+
+from callq.backend import Message
+
+_TOKEN = struct.Struct("<Q")
+
+
+class Tokens:
+    """The queue's end."""
+
+    def __init__(self) -> None:
+        reading, writing = os.pipe()
+        os.set_blocking(reading, False)
+        self.reading, self.writing = FileIO(reading), FileIO(writing, "w")
+        self._last_granted = 0
+
+    def grant(self, messages: Sequence[Message]) -> None:
+        # A window of tokens is smaller than PIPE_BUF, so it is written whole and never blocks.
+        if len(messages) == 1 and messages[0][0]:
+            self.writing.write(_TOKEN.pack(messages[0][0]))
+        else:
+            self.writing.write(b"".join([_TOKEN.pack(m[0]) for m in messages if m[0]]))
+        self._last_granted = messages[-1][0] or self._last_granted
+
+    def revoke(self) -> int:
+        """Returns the highest number that may have started."""
+        drained = self.reading.read(1 << 16)
+        return int(_TOKEN.unpack_from(drained)[0]) - 1 if drained else self._last_granted
+
+
+class Gate:
+    """The worker's end. `read` waits for more of the messages that were sent."""
+
+    def __init__(self, descriptor: int, read: Callable[[], Sequence[Message]]) -> None:
+        self._pipe, self._read = FileIO(descriptor, closefd=False), read
+        self._poll = select.poll()
+        self._poll.register(descriptor, select.POLLIN)
+        self._messages: deque[Message] = deque()
+        self._token = 0
+
+    def receive(self) -> Message:
+        messages, token = self._messages, self._token
+        while not token:
+            if not messages:
+                self._poll.poll()
+            if data := self._pipe.read(_TOKEN.size):
+                token = _TOKEN.unpack(data)[0]
+            elif data is not None:
+                raise EOFError
+            elif messages:
+                self._poll.poll()
+        while True:
+            while not messages:
+                messages += self._read()
+            message = messages.popleft()
+            if message[0] == token or not message[0]:
+                self._token = token - message[0]
+                return message

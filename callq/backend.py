@@ -1,0 +1,123 @@
+"""What a backend is: something that launches workers and moves their bytes."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple, Protocol, TypeAlias
+
+Frame: TypeAlias = bytes | bytearray | memoryview
+
+# A send number, a head and any large buffers. A backend reads only the number. It counts up
+# for each worker, except that 0 marks data for the next message, which is never taken back.
+Message: TypeAlias = tuple[int, Frame, Sequence[Frame]]
+
+
+class Launch(NamedTuple):
+    """A request for one worker. An identity is never reused; an index is."""
+
+    identity: int
+    worker: int
+    env: Mapping[str, str]  # to lay over the worker's environment
+    capture: bool  # whether to report what it prints, or let it inherit the streams
+
+
+class Joined(NamedTuple):
+    """The worker can now be sent to."""
+
+    identity: int
+    pid: int
+
+
+class Spoke(NamedTuple):
+    identity: int
+    messages: Sequence[Message]
+
+
+class Printed(NamedTuple):
+    """Report this before any message that the worker sent after printing it."""
+
+    identity: int
+    stream: int  # 1 or 2
+    data: bytes
+
+
+class Leaving(NamedTuple):
+    """The worker asks to be dismissed once its running task has ended."""
+
+    identity: int
+
+
+class Lost(NamedTuple):
+    """The last event of every launch, whether or not the worker joined."""
+
+    identity: int
+    exitcode: int | None = None  # as `subprocess` reports it
+    last_started: int | None = None  # later messages surely never started; None if unknown
+    reason: str = ""  # finishes "the worker ...", where the exit code does not say it
+
+
+Event: TypeAlias = Joined | Spoke | Printed | Leaving | Lost
+
+
+class Backend(ABC):
+    """One queue's workers.
+
+    The queue's driver thread calls `launch`, `poll`, `kill` and `close`. Any thread may call
+    `send`, `signal`, `revoke` and `wake`, even during `poll`, and they must not block. A call
+    that names a worker that is gone does nothing.
+    """
+
+    can_interrupt = False  # a stop signal raises inside the running task
+    can_kill = False
+    can_send_ahead = False  # `revoke` is implemented
+    local = True  # workers see the caller's files, and start promptly
+    launches = True  # False when someone else starts the workers, who may never come
+    in_process = False  # workers share the caller's interpreter
+    needs_driver = True  # False when `poll` itself runs the tasks
+
+    def open(self) -> None:  # noqa: B027
+        """Acquire what the backend needs. An error here reaches whoever made the queue."""
+
+    @abstractmethod
+    def launch(self, launch: Launch) -> None:
+        """Start a worker, without waiting for it."""
+
+    @abstractmethod
+    def send(self, identity: int, messages: Sequence[Message]) -> None:
+        """Deliver messages in order. Frames must arrive as the receiver's own, and writable."""
+
+    @abstractmethod
+    def signal(self, identity: int, data: bytes) -> None:
+        """Deliver a few bytes that must reach the worker even while it runs a task."""
+
+    def revoke(self, identity: int) -> int | None:
+        """Keep every message that has not started from ever starting.
+
+        Returns the highest number that may have started, or None if nothing was taken back.
+        """
+        return None
+
+    @abstractmethod
+    def poll(self, timeout: float | None) -> Sequence[Event]:
+        """Wait for events, for `wake` or for the timeout."""
+
+    @abstractmethod
+    def wake(self) -> None:
+        """Make the current or next `poll` return. Finalizers call this, also after `close`."""
+
+    @abstractmethod
+    def kill(self, identity: int, gently: bool = False) -> None:
+        """End a worker and its process group, or withdraw its launch. `Lost` must follow."""
+
+    @abstractmethod
+    def close(self) -> None:
+        """End every worker that is left, and release everything."""
+
+
+class Channel(Protocol):
+    """A worker's end of its private line to the queue."""
+
+    def receive(self) -> Message:
+        """Wait for the next message that may start. Raises EOFError once the queue is gone."""
+
+    def send(self, message: Message, /, final: bool) -> None:
+        """Send, and keep no hold on the frames. One that is not `final` must survive a crash."""

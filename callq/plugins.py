@@ -1,0 +1,41 @@
+"""Finding a backend by name, through pluggy and the entry point group "callq"."""
+
+from importlib.metadata import EntryPoint, entry_points
+
+import pluggy
+
+from callq.backend import Backend
+from callq.errors import CallqError, MissingExtra
+
+hookimpl = pluggy.HookimplMarker("callq")
+
+
+class Hooks:
+    @pluggy.HookspecMarker("callq")(firstresult=True)
+    def callq_backend(self, name: str) -> Backend | None:
+        """Make a new backend. Only the plugin whose entry point has this name is asked."""
+
+
+def find_plugin(name: str) -> EntryPoint:
+    plugins = entry_points(group="callq")
+    for entry in plugins:
+        if entry.name.lower() == name.strip().lower():
+            return entry
+    known = ", ".join(sorted(plugins.names))
+    raise ValueError(f"unknown backend {name!r}; the known ones are: {known}")
+
+
+def make_backend(name: str) -> Backend:
+    entry = find_plugin(name)
+    manager = pluggy.PluginManager("callq")
+    manager.add_hookspecs(Hooks)
+    try:
+        manager.register(entry.load())
+        backend = manager.hook.callq_backend(name=entry.name)
+    except MissingExtra:
+        raise
+    except Exception as error:
+        raise CallqError(f"backend {name!r} ({entry.value}) failed to load: {error!r}") from error
+    if not isinstance(backend, Backend):
+        raise CallqError(f"the callq_backend hook of {entry.value} gave {backend!r}, not a Backend")
+    return backend

@@ -1,0 +1,148 @@
+"""The thread that waits on the backend, or, for the inline backend, the caller doing its work."""
+
+import threading
+from time import monotonic
+
+from callq.errors import CallqError
+from callq.queue.engine import Engine
+from callq.queue.jobs import Job
+from callq.queue.lanes import PATIENCE, run_quietly
+from callq.queue.stream import stop_unread_streams
+from callq.scheduler.model import LAUNCHING
+
+# After an error has ended the program or the `with` block, tasks wait this long for a worker.
+LAST_CALL_SECONDS = 5.0
+
+
+class Driver:
+    give_up_at: float | None = None
+
+    def __init__(self, engine: Engine) -> None:
+        self.engine = engine
+        self.over = threading.Event()
+        self._thread: threading.Thread | None = None
+        self._turn = threading.Lock()
+        self._called_again = False
+        self._polling: int | None = None  # the thread that is running an inline task
+
+    def start(self) -> None:
+        engine = self.engine
+        if engine.backend.needs_driver:
+            engine.reports.start()
+            engine.completions.start()
+            self._thread = threading.Thread(target=self._run, name="callq-driver", daemon=True)
+            self._thread.start()
+        else:
+            engine.drive = self._take_turn
+            self._take_turn()
+
+    def wait(self, timeout: float | None = None) -> None:
+        """Until the queue has ended, unless this very thread is what it is waiting for."""
+        engine, me = self.engine, threading.current_thread()
+        with engine.lock:
+            inside = engine.changing or self._polling == me.ident
+        ours = [self._thread, *engine.reports.threads, *engine.completions.threads]
+        if inside or me in ours:
+            return
+        if self._thread is None:
+            engine.change(stop_unread_streams, engine, 0.0)
+        if self.over.wait(timeout) and self._thread is not None:
+            self._thread.join()
+
+    def _run(self) -> None:
+        engine = self.engine
+        try:
+            self._absorb(0.0)
+            while not engine.scheduler.closed and engine.broken is None:
+                self._absorb(self._timeout())
+        except BaseException as error:
+            engine.broken = engine.broken or error
+        self._finish()
+
+    def _timeout(self) -> float | None:
+        engine = self.engine
+        look_again = engine.completions.watch(monotonic())
+        if engine.scheduler.closing:
+            look_again |= engine.change_only(self._end_what_would_hang)
+        timeout = engine.seconds_until_due()
+        if engine.scheduler.closed:
+            return 0.0
+        return PATIENCE if look_again and (timeout is None or timeout > PATIENCE) else timeout
+
+    def _absorb(self, timeout: float | None) -> None:
+        engine = self.engine
+        events = engine.backend.poll(timeout)
+        engine.asleep_until = 0.0
+        for work, args in engine.under_lock(engine.absorb, (events,))[1]:
+            work(*args)
+        if engine.errands:
+            self._run_errands()
+
+    def _run_errands(self) -> None:
+        """For a while only: launching many workers must not hold up the results of others."""
+        errands, until = self.engine.errands, monotonic() + PATIENCE
+        while errands and monotonic() < until:
+            run_quietly(*errands.popleft())
+
+    def _end_what_would_hang(self) -> bool:
+        """Returns whether to look again soon."""
+        scheduler = self.engine.scheduler
+        if self.give_up_at is None or not scheduler.unfinished or scheduler.policy.prompt:
+            return stop_unread_streams(self.engine)
+        if any(
+            worker.state != LAUNCHING and worker.sent for worker in scheduler.roster.at.values()
+        ):
+            self.give_up_at = monotonic() + LAST_CALL_SECONDS
+        elif monotonic() > self.give_up_at:
+            scheduler.halt()
+        stop_unread_streams(self.engine)
+        return True
+
+    def _take_turn(self) -> None:
+        """Run what is waiting. If another thread or an outer call is doing so, leave it to them."""
+        engine = self.engine
+        self._called_again = True
+        while self._called_again and not self.over.is_set() and self._turn.acquire(False):
+            self._called_again = False
+            try:
+                self._polling = threading.get_ident()
+                self._run_errands()
+                wait = engine.seconds_until_due() if engine.scheduler.delayed else 0.0
+                events = engine.backend.poll(wait)
+                afterwards = engine.under_lock(engine.absorb, (events,))[1]
+                self._called_again |= bool(events or engine.errands or engine.scheduler.delayed)
+                if ended := engine.scheduler.closed or engine.broken is not None:
+                    self.over.set()
+            finally:
+                self._polling = None
+                self._turn.release()
+            for work, args in afterwards:  # a callback may submit, and wait for the result
+                work(*args)
+            if ended:
+                self._finish()
+
+    def _finish(self) -> None:
+        engine = self.engine
+        try:
+            if engine.broken is not None:
+                self._fail_everything(engine.broken)
+            engine.backend.close()
+        finally:
+            engine.reports.close()
+            engine.completions.close()
+            with engine.lock:
+                engine.scheduler.setups.replay.clear()
+                engine.errands.clear()
+            self.over.set()
+
+    def _fail_everything(self, cause: BaseException) -> None:
+        engine, scheduler = self.engine, self.engine.scheduler
+        with engine.lock:
+            scheduler.closing = scheduler.halted = True
+            jobs = [*scheduler.waiting(), *scheduler.in_flight(), *scheduler.awaiting_ready]
+            jobs += [scheduler.setups.pending, *scheduler.setups.held]  # type: ignore[list-item]
+        for job in dict.fromkeys(jobs):
+            if isinstance(job, Job) and not job.future.done():
+                error = CallqError(f"the queue stopped on an internal error: {cause!r}")
+                error.__cause__ = cause
+                engine.completions.put(job.settle, None, error)

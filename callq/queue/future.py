@@ -1,0 +1,187 @@
+"""A standard future that can also be awaited and interrupted, and that shows progress."""
+
+import concurrent.futures
+import logging
+import sys
+from _thread import LockType, RLock, allocate_lock
+from collections.abc import Callable, Generator, Sequence
+from concurrent.futures._base import CANCELLED, FINISHED, PENDING, RUNNING
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from callq.errors import Unsupported
+from callq.worker.control import uninterruptible
+
+if TYPE_CHECKING:
+    from callq.queue.jobs import Job
+
+T = TypeVar("T")
+
+
+class _Condition(RLock):  # type: ignore[misc]
+    """As much of `threading.Condition` as a future uses, at a fifth of the time and memory."""
+
+    sleepers: tuple[LockType, ...] = ()
+
+    def wait(self, timeout: float | None = None) -> None:
+        gate = allocate_lock()
+        gate.acquire()
+        self.sleepers += (gate,)
+        try:
+            self.release()
+            gate.acquire(True, -1 if timeout is None else min(max(timeout, 0), 1e9))
+        finally:
+            self.acquire()
+            if self.sleepers:
+                self.sleepers = tuple(other for other in self.sleepers if other is not gate)
+
+    def notify_all(self) -> None:
+        if sleepers := self.sleepers:
+            self.sleepers = ()
+            for gate in sleepers:
+                gate.release()
+
+
+class Future(concurrent.futures.Future[T]):
+    """The outcome of a task."""
+
+    progress: Any = None  # the last value that the task gave to `current().progress`
+    seed: int | None = None
+    worker: int | None = None  # with the next two, set once the task has ended
+    seconds: float | None = None
+    warnings: Sequence[Warning] = ()
+
+    _job: "Job | None" = None  # until it has ended
+    _has_progress = False
+    _progress_callbacks: tuple[Callable[[Any], object], ...] = ()
+    _done_callbacks: list[Callable[[Any], object]]
+
+    def __init__(self) -> None:
+        # The six attributes that `wait` and `as_completed` rely on.
+        self._condition = _Condition()  # type: ignore[assignment]
+        self._state = PENDING
+        self._result = None
+        self._exception = None
+        self._waiters = []
+        self._done_callbacks = []
+
+    def cancel(self) -> bool:
+        """Keep the task from ever running. False if it has started."""
+        if (job := self._job) is not None and self._state == PENDING:
+            job.engine.cancel(job)
+        return self.cancelled()
+
+    def interrupt(self) -> bool:
+        """Cancel the task, or stop it if it is running. False if it had already ended."""
+        job = self._job
+        return job is not None and job.engine.interrupt(job)
+
+    def running(self) -> bool:
+        job = self._job
+        if job is not None and self._state == PENDING and job.engine.has_started(job):
+            with self._condition:
+                if self._state == PENDING:
+                    self._state = RUNNING
+        return super().running()
+
+    def result(self, timeout: float | None = None) -> T:
+        try:
+            if self._state != FINISHED:
+                super().exception(timeout)
+            if self._exception is not None:  # the standard one overlooks a falsy exception
+                raise self._exception
+            return self._result  # type: ignore[return-value]
+        finally:
+            del self  # or the exception's traceback would form a cycle with it
+
+    def exception(self, timeout: float | None = None) -> BaseException | None:
+        error = super().exception(timeout)
+        if isinstance(error, StopIteration) and _caller_is_asyncio():
+            # It would refuse this class, and leave its own future pending for ever.
+            replacement = RuntimeError("the task raised StopIteration")
+            replacement.__cause__ = error
+            return replacement
+        return error
+
+    def add_progress_callback(self, fn: Callable[[Any], object]) -> None:
+        """Call `fn(value)` for each progress value, starting with the latest if there is one."""
+        with self._condition:
+            self._progress_callbacks += (fn,)
+            if self._has_progress:
+                _call_quietly(fn, self.progress)
+
+    def __await__(self) -> Generator[Any, None, T]:
+        import asyncio
+
+        bell = Doorbell()
+        with self._condition:
+            if not (done := self.done()):
+                self._waiters.append(bell)  # type: ignore[arg-type]
+        try:
+            if not done:
+                yield from bell.rung
+        except asyncio.CancelledError:
+            with suppress(Unsupported):
+                self.interrupt()
+            raise
+        if self.cancelled():
+            raise asyncio.CancelledError
+        return self.result()
+
+    def _show_progress(self, value: Any) -> None:
+        with self._condition:
+            self.progress, self._has_progress = value, True
+            callbacks = self._progress_callbacks
+        for callback in callbacks:
+            _call_quietly(callback, value)
+
+    def _finish_without_callbacks(self, value: Any) -> bool:
+        """Set the result, unless that would run the user's code."""
+        with self._condition:
+            if self._done_callbacks:
+                return False
+            if self._state != FINISHED:
+                self._result, self._state = value, FINISHED
+                for waiter in self._waiters:
+                    waiter.add_result(self)
+                self._condition.notify_all()
+        return True
+
+    @uninterruptible
+    def _mark_cancelled(self) -> None:
+        """The callbacks are left for `_invoke_callbacks`."""
+        with self._condition:
+            self._state = CANCELLED
+            self._condition.notify_all()
+            self.set_running_or_notify_cancel()
+
+
+def _caller_is_asyncio() -> bool:
+    return sys._getframe(2).f_globals.get("__name__") == "asyncio.futures"
+
+
+def _call_quietly(callback: Callable[[Any], object], value: Any) -> None:
+    try:
+        callback(value)
+    except Exception:
+        logging.getLogger("callq").exception("a progress callback raised")
+
+
+class Doorbell:
+    """Wakes a coroutine from any thread. It has the methods of a future's waiter."""
+
+    def __init__(self) -> None:
+        import asyncio
+
+        self._loop = asyncio.get_running_loop()
+        self.rung: asyncio.Future[None] = self._loop.create_future()
+
+    def ring(self, _: object = None) -> None:
+        with suppress(RuntimeError):  # the loop has closed
+            self._loop.call_soon_threadsafe(self._wake)
+
+    def _wake(self) -> None:
+        if not self.rung.done():
+            self.rung.set_result(None)
+
+    add_result = add_exception = add_cancelled = ring

@@ -1,0 +1,91 @@
+"""Threads for the user's code, so that it never holds up the driver."""
+
+import logging
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from queue import Empty, SimpleQueue
+from typing import Any
+
+PATIENCE = 0.02
+_MOST_THREADS = 64
+
+
+def run_quietly(work: Callable[..., object], args: tuple[Any, ...]) -> None:
+    try:
+        work(*args)
+    except BaseException:
+        logging.getLogger("callq").exception("an error escaped a callback")
+
+
+class Lane:
+    """Runs work in order on a thread, or, until `start`, at once in the calling thread."""
+
+    submitted = 0
+    finished = 0
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self._work: SimpleQueue[tuple[Callable[..., object], tuple[Any, ...]] | None] = (
+            SimpleQueue()
+        )
+        self.threads: list[threading.Thread] = []
+
+    def start(self, lasting: bool = True) -> None:
+        thread = threading.Thread(target=self._run, args=(lasting,), name=self._name, daemon=True)
+        thread.start()
+        self.threads = [*(other for other in self.threads if other.is_alive()), thread]
+
+    def put(self, work: Callable[..., object], *args: Any) -> None:
+        if self.threads:
+            self.submitted += 1
+            self._work.put((work, args))
+        else:
+            work(*args)
+
+    def _run(self, lasting: bool) -> None:
+        with suppress(Empty):
+            while (item := self._work.get(lasting)) is not None:
+                run_quietly(*item)
+                del item
+                self.finished += 1
+            self._work.put(None)  # for the other threads
+
+    def close(self) -> None:
+        self._work.put(None)
+        for thread in self.threads:
+            thread.join()
+        self.threads = []
+
+
+class WideningLane(Lane):
+    """Keeps no order, and gains a thread for as long as slow work blocks the rest."""
+
+    _watched = False
+    _progress = -1, 0.0
+
+    def __init__(self, name: str, wake_watcher: Callable[[], None]) -> None:
+        super().__init__(name)
+        self._wake_watcher = wake_watcher
+
+    def put(self, work: Callable[..., object], *args: Any) -> None:
+        super().put(work, *args)
+        if not self._watched and self.submitted - self.finished > 1:
+            self._watched = True
+            self._wake_watcher()
+
+    def watch(self, now: float) -> bool:
+        """Returns whether to call again within PATIENCE."""
+        self._watched = False
+        if self._work.empty():
+            return False
+        self._watched = True
+        finished, since = self._progress
+        if finished != self.finished:
+            self._progress = self.finished, now
+        elif now - since >= PATIENCE:
+            self._progress = finished, now
+            if sum(thread.is_alive() for thread in self.threads) < _MOST_THREADS:
+                with suppress(RuntimeError):  # the interpreter is exiting
+                    self.start(lasting=False)
+        return True

@@ -1,0 +1,165 @@
+"""Packing a call in the caller, with the script's globals and classes that it reaches.
+
+Code that travels by value names globals, which hold more code: a graph of nodes. Every message
+carries the version of each node that it reaches, and one pickle of their values, which a worker
+loads only if it is behind. So no message depends on an earlier one having started.
+"""
+
+import sys
+import threading
+from collections.abc import Sequence
+from types import BuiltinFunctionType, FunctionType, ModuleType
+from typing import Any, TypeAlias
+
+from callq.backend import Frame
+from callq.errors import SerializationError
+from callq.wire.changes import cell_values
+from callq.wire.messages import all_plain
+from callq.wire.modules import is_importable
+from callq.wire.parcels import Shared
+from callq.wire.pickling import Body
+from callq.wire.replies import unsendable
+from callq.wire.script import CallPickler, Class, Global, Node, Recipe, Script
+
+# A call, its frames, and what must stay alive until it has ended.
+Packed: TypeAlias = tuple[tuple[Any, ...], Sequence[Frame], Sequence[Any]]
+
+_NAMED = (FunctionType, BuiltinFunctionType, type)
+_TABLE_CACHE_BYTES = 1 << 28
+
+
+class Sender:
+    """Packs the calls of one queue."""
+
+    def __init__(self) -> None:
+        self.script = Script()
+        self.modules: dict[str, ModuleType] = {}  # whose functions were sent by name
+        self.replaced: list[str] = []  # those that have since been imported afresh
+        self._lock = threading.RLock()
+        self._tables: dict[tuple[Any, ...], tuple[tuple[Any, ...], list[Frame]]] = {}
+        self._cached_bytes = 0
+
+    def pack_call(
+        self,
+        fn: Any,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        seeded: bool,
+        needs: list[Node] | None = None,
+    ) -> Packed:
+        """`needs` is what values that were packed apart depend on. Raises SerializationError."""
+        needs = needs or []
+        plain = all_plain(args) and (not kwargs or all_plain([*kwargs, *kwargs.values()]))
+        target = self._target(fn, needs)
+        call: tuple[Any, ...]
+        frames: Sequence[Frame] = ()
+        if plain and target is not None:
+            if not needs:
+                return (None, target, args, kwargs), (), ()
+            call = target, args, kwargs
+        else:
+            body, frames = self.pack((fn, args, kwargs), needs, "the function or an argument")
+            call = None, body, None
+        return self._complete(call, frames, needs, seeded)
+
+    def pack(self, value: Any, needs: list[Node], what: str) -> tuple[Body, list[Frame]]:
+        try:
+            return CallPickler(self.script, needs).pack(value, copy=True)
+        except Exception as error:
+            raise unsendable(what, "pickled", error) from error
+
+    def _target(self, fn: Any, needs: list[Node]) -> tuple[Any, ...] | None:
+        """A plain description of the function, if there is one, to spare it the pickler."""
+        if type(fn) not in _NAMED:
+            return None
+        name, home = fn.__qualname__, fn.__module__
+        module = sys.modules.get(home)
+        if type(module) is ModuleType and module.__dict__.get(name) is fn:
+            if self.modules.get(home) is module:
+                return home, name
+            if home != "__main__" and is_importable(module):
+                if home in self.modules:
+                    self.replaced.append(home)
+                self.modules[home] = module
+                return home, name
+            origin = self.script.origin(module.__dict__)
+            needs.append(origin.node(name))
+            return origin.key, name
+        if type(fn) is not FunctionType or "<" not in name or fn.__dict__ or fn.__kwdefaults__:
+            return None
+        cells = cell_values(fn.__closure__) if fn.__closure__ else None
+        if (cells and not all_plain(cells.values())) or not all_plain(fn.__defaults__ or ()):
+            return None
+        recipe = self.script.recipe(fn)
+        if recipe.needs:
+            needs.append(recipe)
+        return *recipe.arguments, fn.__defaults__, cells
+
+    def _complete(
+        self, call: tuple[Any, ...], frames: Sequence[Frame], needs: list[Node], seeded: bool
+    ) -> Packed:
+        """Put the table of what a call needs in front of it."""
+        if not needs:
+            return (None, *call), frames, ()
+        reached: dict[Node, None] = {}
+        with self._lock:
+            _visit(needs, set(), reached)
+            versions = tuple([node.version for node in reached])
+            if (cached := self._tables.get(versions)) is None:
+                cached = self._remember(versions, *self._table(list(reached)))
+        if seeded:
+            _refuse_generators(reached)
+        kept = [node.kept for node in reached if node.kept is not None]
+        return (cached[0], *call), [*cached[1], *frames] if cached[1] else frames, kept
+
+    def _table(self, nodes: list[Node]) -> tuple[tuple[Any, ...], list[Frame]]:
+        named = [node for node in nodes if isinstance(node, Global) and node.version]
+        classes = [node for node in nodes if isinstance(node, Class)]
+        imports = {name for n in nodes if isinstance(n, Recipe) for name in n.submodules()}
+        # Functions, modules and constants first: unpickling the rest may call on them.
+        named.sort(key=lambda node: not node.immutable)
+        try:
+            pickler = CallPickler(self.script, [], defining=True)
+            body, frames = pickler.pack([*named, *(node.kept for node in classes)], copy=True)
+        except Exception as error:
+            raise unsendable("the globals of the function", "pickled", error) from error
+        names = tuple((node.origin.key, node.name, node.version) for node in named)
+        keys = tuple((node.key, node.version) for node in classes)
+        return (names, keys, tuple(sorted(imports)), body, len(frames)), frames
+
+    def _remember(
+        self, versions: tuple[Any, ...], table: tuple[Any, ...], frames: list[Frame]
+    ) -> tuple[tuple[Any, ...], list[Frame]]:
+        self._cached_bytes += sum(map(len, frames))
+        if len(self._tables) >= 256 or self._cached_bytes > _TABLE_CACHE_BYTES:
+            self._tables.clear()
+            self._cached_bytes = 0
+        self._tables[versions] = table, frames
+        return table, frames
+
+    def share(self, value: Any, in_shared_memory: bool) -> Shared[Any]:
+        needs: list[Node] = []
+        try:
+            body, frames = CallPickler(self.script, needs, threshold=0).pack(value, copy=False)
+        except Exception as error:
+            raise unsendable("the object to share", "pickled", error) from error
+        return Shared(self.script, body, frames, needs, in_shared_memory)
+
+
+def _visit(nodes: Sequence[Node], seen: set[Node], reached: dict[Node, None]) -> None:
+    """Refresh each node, and list it after those that it needs."""
+    for node in nodes:
+        if node not in seen:
+            seen.add(node)
+            if needs := node.refresh():
+                _visit(needs, seen, reached)
+            reached[node] = None
+
+
+def _refuse_generators(nodes: dict[Node, None]) -> None:
+    for node in nodes:
+        if isinstance(node, Global) and node.random:
+            raise SerializationError(
+                f"the global {node.name!r} is a random generator, so a seeded task's numbers "
+                "would depend on its worker; make one in the task from callq.current().seed"
+            )

@@ -1,0 +1,243 @@
+"""A worker's lasting copies of a script's globals and classes.
+
+1. Functions from one script share one namespace in each worker.
+2. A name that the worker has assigned is the worker's.
+3. Any other name takes the caller's value when its version differs from the last applied.
+
+Pickles from the caller call the functions at the foot of this file.
+"""
+
+import builtins
+import marshal
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from contextvars import ContextVar
+from functools import lru_cache
+from importlib import import_module
+from types import CellType, CodeType, FunctionType, ModuleType
+from typing import Any, TypeAlias
+
+from callq.backend import Frame
+from callq.wire import generators, identities
+from callq.wire.code import always_assigned
+from callq.wire.pickling import load
+
+# A module's name, and 0 or, for globals that are no module's own (as under `exec`), a serial.
+OriginKey: TypeAlias = tuple[str, int]
+
+# Code that is made afresh for each task must not pile up, so only this much is remembered.
+MOST_ORIGINS = 1024
+MOST_CLASSES = 1024
+
+receiver: ContextVar["Receiver"] = ContextVar("receiver")
+
+
+class Missing:
+    """The value of a name that is not bound."""
+
+
+class Ledger:
+    """What the caller last gave each name, which shows the names that the worker has taken."""
+
+    def __init__(self, values: Mapping[str, Any]) -> None:
+        self.given = {name: (0, value) for name, value in values.items()}
+        self.owned: set[str] = set()
+
+    def wants(self, name: str, version: int, values: Mapping[str, Any]) -> bool:
+        applied, given = self.given.get(name, (0, Missing))
+        if values.get(name, Missing) is not given:
+            self.owned.add(name)
+        return applied != version and name not in self.owned
+
+
+class Namespace(Ledger):
+    def __init__(self, name: str, values: dict[str, Any]) -> None:
+        values.update(__name__=name, __builtins__=builtins)
+        super().__init__(values)
+        self.values = values
+
+    def bind(self, name: str, version: int, value: Any) -> None:
+        self.given[name] = version, value
+        if value is Missing:
+            self.values.pop(name, None)
+        else:
+            self.values[name] = value
+
+
+class ClassCopy(Ledger):
+    version = 0
+
+    def __init__(self, cls: type) -> None:
+        super().__init__(vars(cls))
+        self.cls = cls
+
+
+class Receiver:
+    """Unpickles calls for one worker."""
+
+    def __init__(self, own_process: bool) -> None:
+        self._own_process = own_process
+        self._main = ModuleType("__main__")
+        if own_process:
+            sys.modules["__main__"] = self._main  # where plain pickle looks for a script's names
+        self._namespaces: dict[OriginKey, Namespace] = {}
+        self._as_imported: dict[str, dict[str, Any]] = {}
+        self.classes: dict[int, ClassCopy] = {}
+        self.sentinels: dict[int, object] = {}
+        self.parcels: dict[int, Callable[[], Any]] = {}
+
+    def namespace(self, key: OriginKey, package: str | None = None) -> Namespace:
+        if (namespace := self._namespaces.get(key)) is None:
+            if key[1]:
+                self._namespaces.pop((key[0], key[1] - MOST_ORIGINS), None)
+            values = vars(self._main) if key == ("__main__", 0) else {}
+            namespace = self._namespaces[key] = Namespace(key[0], values)
+        if package:
+            namespace.values["__package__"] = package  # for relative imports
+        return namespace
+
+    def load_call(self, call: tuple[Any, ...], frames: Sequence[Frame]) -> tuple[Any, Any, Any]:
+        table, target, args, kwargs = call
+        if table is not None:
+            frames = self.apply(table, frames)
+        if target is None:
+            fn, args, kwargs = load(args, frames)
+            self._note_import(getattr(fn, "__module__", None))
+        elif type(target[0]) is str:
+            fn = getattr(sys.modules.get(target[0]) or import_module(target[0]), target[1])
+            if target[0] not in self._as_imported:
+                self._note_import(target[0])
+            return fn, args, kwargs
+        elif type(target[0]) is tuple:
+            fn = self._namespaces[target[0]].values[target[1]]
+        else:
+            fn = new_function(*target[:3])
+            fn.__defaults__ = target[3]
+            if target[4]:
+                _fill_cells(fn, target[4])
+        if type(fn) is FunctionType and (assigned := _assigned_by(fn.__code__)):
+            self._claim(fn.__globals__, assigned)
+        return fn, args, kwargs
+
+    def _claim(self, values: dict[str, Any], names: tuple[str, ...]) -> None:
+        """Assigning the very object that a name already holds, such as 0, leaves no trace."""
+        for namespace in self._namespaces.values():
+            if namespace.values is values:
+                namespace.owned.update(names)
+
+    def apply(self, table: tuple[Any, ...], frames: Sequence[Frame]) -> Sequence[Frame]:
+        """Bring a call's globals up to date. Returns the frames that are not the table's."""
+        names, classes, imports, body, size = table
+        for module in imports:
+            if module not in sys.modules:
+                import_module(module)
+        stale = False
+        for key, version in classes:
+            stale |= key not in self.classes or self.classes[key].version != version
+        for key, name, version in names:
+            namespace = self.namespace(key)
+            stale |= namespace.wants(name, version, namespace.values)
+        if stale:
+            self._forget_old_classes()
+            load(body, [bytearray(frame) for frame in frames[:size]])
+        for key, name, _ in names:
+            if key[0] in self._as_imported and not key[1]:
+                self._mirror(key, name)
+        return frames[size:]
+
+    def _forget_old_classes(self) -> None:
+        if len(self.classes) > MOST_CLASSES:
+            local = [key for key, copy in self.classes.items() if "<" in copy.cls.__qualname__]
+            for key in local[: -MOST_CLASSES // 2]:
+                del self.classes[key]
+
+    def _note_import(self, name: Any) -> None:
+        if self._own_process and name not in self._as_imported and name != "__main__":
+            self._as_imported[name] = dict(getattr(sys.modules.get(name), "__dict__", {}))
+
+    def _mirror(self, key: OriginKey, name: str) -> None:
+        """Let a module's lambdas see what its importable functions have loaded in this worker."""
+        real = getattr(sys.modules.get(key[0]), "__dict__", {}).get(name, Missing)
+        namespace = self._namespaces[key]
+        version, given = namespace.given.get(name, (0, Missing))
+        if real is not self._as_imported[key[0]].get(name, Missing) and real is not Missing:
+            namespace.values[name] = real
+        elif type(given) is type(real) in (dict, list, set) and not given:
+            if name not in namespace.owned:
+                namespace.bind(name, version, real)  # a cache, filled here and empty there
+
+    def forget(self, parcel: int) -> None:
+        """Free a shared object, also from the globals that it was applied to."""
+        value = getattr(self.parcels.pop(parcel, None), "value", Missing)
+        for namespace in self._namespaces.values():
+            for name, (_, given) in list(namespace.given.items()):
+                if given is value and namespace.wants(name, -1, namespace.values):
+                    namespace.bind(name, 0, Missing)
+
+
+_code = lru_cache(4096)(marshal.loads)
+_assigned_by = lru_cache(4096)(always_assigned)
+
+
+def new_function(blob: bytes, key: OriginKey, package: str | None) -> FunctionType:
+    code: CodeType = _code(blob)
+    closure = tuple(CellType() for _ in code.co_freevars) if code.co_freevars else None
+    return FunctionType(code, receiver.get().namespace(key, package).values, None, None, closure)
+
+
+def fill_function(function: FunctionType, state: tuple[dict[str, Any], dict[int, Any]]) -> None:
+    for name, value in state[0].items():
+        setattr(function, name, value)
+    _fill_cells(function, state[1])
+
+
+def _fill_cells(function: Any, values: dict[int, Any]) -> None:
+    for position, value in values.items():
+        function.__closure__[position].cell_contents = value
+
+
+def new_class(key: int, make: Callable[..., type], args: tuple[Any, ...]) -> type:
+    classes = receiver.get().classes
+    if key not in classes:
+        cls = make(*args)
+        identities.copied_classes[cls] = key
+        classes[key] = ClassCopy(cls)
+    return classes[key].cls
+
+
+def fill_class(cls: Any, state: tuple[int, dict[str, tuple[int, Any]]]) -> None:
+    ledger = receiver.get().classes[identities.copied_classes[cls]]
+    for name, (version, value) in state[1].items():
+        if name == "_abc_impl":
+            for subclass in value:
+                cls.register(subclass)
+        elif ledger.wants(name, version, vars(cls)):
+            setattr(cls, name, value)
+            ledger.given[name] = version, vars(cls).get(name, Missing)
+    ledger.version = state[0]
+
+
+def bind_global(key: OriginKey, name: str, version: int, value: Any, random: bool) -> None:
+    namespace = receiver.get().namespace(key)
+    if namespace.wants(name, version, namespace.values):
+        for generator in generators.generators_in(value, key[0]) if random else ():
+            generators.reseed(generator)
+        namespace.bind(name, version, value)
+
+
+def find_global(key: OriginKey, name: str) -> Any:
+    return receiver.get().namespace(key).values[name]
+
+
+def find_class(key: int) -> type:
+    return receiver.get().classes[key].cls
+
+
+def find_sentinel(key: int) -> object:
+    sentinel = receiver.get().sentinels.setdefault(key, object())
+    identities.copied_sentinels[sentinel] = key
+    return sentinel
+
+
+def find_parcel(key: int) -> Any:
+    return receiver.get().parcels[key]()

@@ -1,0 +1,315 @@
+"""The caller's record of the code and globals that travel by value, and their pickler."""
+
+import itertools
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from types import FunctionType
+from typing import Any, Protocol
+
+from cloudpickle.cloudpickle import _dynamic_class_reduce
+
+from callq.wire import generators, identities, namespaces
+from callq.wire.changes import Fingerprint, Watch, cell_values, identical, outline
+from callq.wire.code import analyse, submodules
+from callq.wire.messages import LARGE
+from callq.wire.modules import goes_by_name
+from callq.wire.namespaces import MOST_CLASSES, MOST_ORIGINS, Missing
+from callq.wire.parcels import Shared
+from callq.wire.pickling import CachedFunction, Pickler, reduce_cached_function
+from callq.wire.replies import unsendable
+
+_MOST_RECIPES = 4096
+_FUNCTION_ATTRIBUTES = (
+    *("__name__", "__qualname__", "__module__", "__doc__"),
+    *("__defaults__", "__kwdefaults__", "__dict__"),
+)
+_IMMUTABLE_TYPE = 1 << 8
+_serials = itertools.count(1)
+
+
+class Node(Protocol):
+    """Something that a call depends on."""
+
+    @property
+    def version(self) -> Any: ...
+
+    @property
+    def kept(self) -> Any:
+        """What must stay alive until the call has ended."""
+
+    def refresh(self) -> Sequence["Node"]:
+        """Bring the version up to date, and return what this node needs in turn."""
+
+
+class Origin:
+    """One dict of globals: a script's, a notebook's, or that of a module's lambdas."""
+
+    def __init__(self, script: "Script", values: dict[str, Any], serial: Iterator[int]) -> None:
+        self.script, self.values = script, values
+        name = str(values.get("__name__"))
+        is_module = getattr(sys.modules.get(name), "__dict__", None) is values
+        self.key = name, 0 if is_module else next(serial)
+        self._nodes: dict[str, Global] = {}
+
+    def node(self, name: str) -> "Global":
+        return self._nodes.get(name) or self._nodes.setdefault(name, Global(self, name))
+
+
+class Global(Watch):
+    kept = None
+    random = False
+
+    def __init__(self, origin: Origin, name: str) -> None:
+        self.origin, self.name = origin, name
+        self._needs: list[Node] = []
+
+    def refresh(self) -> Sequence[Node]:
+        value = self.origin.values.get(self.name, Missing)
+        if value is Missing and not self.version:
+            return ()  # a built-in, or a name that only workers assign
+        self.observe(value, self._take)
+        if self.immutable:
+            return self._needs
+        needs, self._needs = self._needs, []  # found afresh each time, so hold on to nothing
+        return needs
+
+    def _take(self, value: Any) -> Fingerprint:
+        needs: list[Node] = []
+        pickler = CallPickler(self.origin.script, needs, subject=value)
+        fingerprint = pickler.fingerprint(value, f"the global {self.name!r}")
+        held = generators.generators_in(value, self.origin.key[0]) if pickler.random else ()
+        self.random = any(True for _ in held)
+        self._needs = needs
+        return fingerprint
+
+    def __reduce__(self) -> Any:
+        value = self.origin.values.get(self.name, Missing)
+        arguments = self.origin.key, self.name, self.version, value, self.random
+        return namespaces.bind_global, arguments
+
+
+class Recipe:
+    """A function's code, which is analysed once however many closures are made from it."""
+
+    kept = None
+
+    def __init__(self, origin: Origin, function: FunctionType) -> None:
+        self.origin, self.code = origin, function.__code__
+        self.version = "recipe", next(_serials)
+        blob, reads, self._names = analyse(self.code)
+        self.arguments = blob, origin.key, origin.values.get("__package__")
+        self.needs = [origin.node(name) for name in reads]
+
+    def refresh(self) -> Sequence[Node]:
+        return self.needs
+
+    def submodules(self) -> Iterator[str]:
+        for node in self.needs:
+            yield from submodules(self.origin.values.get(node.name), self._names)
+
+
+class Class:
+    """A class that travels by value. Its attributes follow the same rules as globals."""
+
+    version = 0
+
+    def __init__(self, script: "Script", cls: type) -> None:
+        self.kept, self.key = cls, identities.key_of_original(cls)
+        self._script = script
+        self._watches: dict[str, Watch] = {}
+        self._needs: dict[str, list[Node]] = {}
+        self._outline: list[Any] | None = None
+        self._versions: list[int] = []
+
+    def refresh(self) -> Sequence[Node]:
+        parts: list[Any] = []
+        immutable = all(
+            outline(value, parts) or name.startswith(("__", "_abc_"))
+            for name, value in list(vars(self.kept).items())
+            if name != "__slotnames__"
+        )
+        if not (immutable and identical(self._outline, parts)):
+            self._observe()
+            self._outline = parts if immutable else None
+        return [node for needs in self._needs.values() for node in needs]
+
+    def _observe(self) -> None:
+        _, args, attributes = self._parts()
+        for name, value in [("", args), *attributes.items()]:
+
+            def take(value: Any, name: str = name) -> Fingerprint:
+                needs = self._needs[name] = []
+                what = f"the class attribute {self.kept.__qualname__}.{name}"
+                return CallPickler(self._script, needs).fingerprint(value, what)
+
+            self._watches.setdefault(name, Watch()).observe(value, take)
+        versions = [self._watches[name].version for name in attributes if name != "_abc_impl"]
+        if versions != self._versions or not self.version:
+            self._versions, self.version = versions, -next(_serials)
+
+    def _parts(self) -> tuple[Any, tuple[Any, ...], dict[str, Any]]:
+        make, args, (attributes, _), *_ = _dynamic_class_reduce(self.kept)
+        attributes.pop("__slotnames__", None)  # pickle adds it on meeting the first instance
+        attributes["__qualname__"] = self.kept.__qualname__
+        # No tracking id: with one, cloudpickle would hand a thread worker the caller's class.
+        return make, (*args[:-2], None, None), attributes
+
+    def definition(self) -> Any:
+        make, args, attributes = self._parts()
+        versioned = {
+            name: (self._watches.setdefault(name, Watch()).version, value)
+            for name, value in attributes.items()
+        }
+        state = self.version, versioned
+        return (
+            namespaces.new_class,
+            (self.key, make, args),
+            state,
+            None,
+            None,
+            namespaces.fill_class,
+        )
+
+
+class Kept:
+    """A manager's proxy, whose object would be freed if the caller let go of it too soon."""
+
+    version = "kept"
+
+    def __init__(self, kept: Any) -> None:
+        self.kept = kept
+
+    def refresh(self) -> Sequence[Node]:
+        return ()
+
+
+class Script:
+    """The nodes of one queue. Each holds its subject, so that no id is reused while it is a key."""
+
+    def __init__(self) -> None:
+        self._modules: dict[int, Origin] = {}
+        self._loose: dict[int, Origin] = {}
+        self._loose_serials = itertools.count(1)
+        self._recipes: dict[int, Recipe] = {}
+        self._classes: dict[int, Class] = {}
+
+    def origin(self, values: dict[str, Any]) -> Origin:
+        origin = self._modules.get(id(values)) or self._loose.get(id(values))
+        if origin is None:
+            origin = Origin(self, values, self._loose_serials)
+            _store(self._loose if origin.key[1] else self._modules, values, origin, MOST_ORIGINS)
+        return origin
+
+    def recipe(self, function: FunctionType) -> Recipe:
+        recipe = self._recipes.get(id(function.__code__))
+        if recipe is None or recipe.origin.values is not function.__globals__:
+            recipe = Recipe(self.origin(function.__globals__), function)
+            _store(self._recipes, recipe.code, recipe, _MOST_RECIPES)
+        return recipe
+
+    def class_node(self, cls: type) -> Class:
+        if (node := self._classes.get(id(cls))) is None:
+            _store(self._classes, cls, node := Class(self, cls), MOST_CLASSES)
+        return node
+
+    def named(self, obj: Any) -> Global | None:
+        """The global that a function or class was defined as, if it still is."""
+        values = getattr(sys.modules.get(obj.__module__), "__dict__", {})
+        if values.get(obj.__qualname__) is obj:
+            return self.origin(values).node(obj.__qualname__)
+        return None
+
+    def holds(self, obj: Any) -> bool:
+        origins = [*self._modules.values(), *self._loose.values()]
+        return any(obj is value for origin in origins for value in list(origin.values.values()))
+
+
+def _store(cache: dict[int, Any], subject: object, node: object, limit: int) -> None:
+    if len(cache) >= limit:
+        cache.pop(next(iter(cache)), None)
+    cache[id(subject)] = node
+
+
+class CallPickler(Pickler):
+    """Refers to a script's functions and classes, and lists them in `needs`.
+
+    With `defining`, or for `subject` itself, it writes out their definitions instead.
+    """
+
+    random = False  # whether it met a random generator
+
+    def __init__(
+        self,
+        script: Script,
+        needs: list[Node],
+        *,
+        defining: bool = False,
+        subject: Any = Missing,
+        threshold: int = LARGE,
+    ) -> None:
+        super().__init__(threshold)
+        self._script, self._needs = script, needs
+        self._defining, self._subject = defining, subject
+
+    def fingerprint(self, value: Any, what: str) -> Fingerprint:
+        try:
+            self.dump(value)
+        except Exception as error:
+            raise unsendable(what, "pickled", error) from error
+        digests = []
+        if self.buffers:
+            import hashlib
+
+            digests = [hashlib.sha256(buffer).digest() for buffer in self.buffers]
+        return Fingerprint(b"".join(self.pieces), digests)
+
+    def reducer_override(self, obj: Any) -> Any:
+        kind = type(obj)
+        if kind is FunctionType or kind is CachedFunction:
+            return NotImplemented if goes_by_name(obj) else self._reduce_function(obj)
+        if issubclass(kind, type):
+            if obj.__flags__ & _IMMUTABLE_TYPE or goes_by_name(obj):
+                return super().reducer_override(obj)
+            return self._reduce_class(obj)
+        if kind is Shared:
+            self._needs.append(obj.parcel(self._script))
+            return namespaces.find_parcel, (obj.key,)
+        if kind is object and self._script.holds(obj):
+            return namespaces.find_sentinel, (identities.key_of_original(obj),)
+        if self._subject is not Missing and generators.is_generator(obj):
+            self.random = True
+        if isinstance(obj, getattr(sys.modules.get("multiprocessing.managers"), "BaseProxy", ())):
+            self._needs.append(Kept(obj))
+        return super().reducer_override(obj)
+
+    def _reduce_class(self, cls: type) -> Any:
+        node = self._script.class_node(cls)
+        if self._defining:
+            return node.definition()
+        self._needs.append(node)
+        if name := self._script.named(cls):
+            self._needs.append(name)  # so that plain pickle can find it in the worker
+        return namespaces.find_class, (node.key,)
+
+    def _reduce_function(self, function: Any) -> Any:
+        by_value = self._defining or function is self._subject
+        if not by_value and (name := self._script.named(function)):
+            self._needs.append(name)
+            return namespaces.find_global, (name.origin.key, name.name)
+        if type(function) is CachedFunction:
+            return reduce_cached_function(function)
+        recipe = self._script.recipe(function)
+        self._needs.append(recipe)
+        attributes = {name: getattr(function, name) for name in _FUNCTION_ATTRIBUTES}
+        with suppress(NameError):  # from 3.14 they are evaluated here, and may name nothing
+            attributes["__annotations__"] = function.__annotations__
+        state = attributes, cell_values(function.__closure__)
+        return (
+            namespaces.new_function,
+            recipe.arguments,
+            state,
+            None,
+            None,
+            namespaces.fill_function,
+        )

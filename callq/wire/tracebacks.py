@@ -1,0 +1,30 @@
+"""Carrying a traceback to another process, as a real one that every tool can print."""
+
+import sys
+from traceback import walk_tb
+from types import FunctionType, TracebackType
+
+Place = tuple[str, str, int]  # file, function, line
+
+
+def places(traceback: TracebackType | None) -> list[Place]:
+    """Where the error passed, from the first frame that is not the worker loop's own."""
+    found: list[Place] = []
+    for frame, line in walk_tb(traceback):
+        if not str(frame.f_globals.get("__name__")).startswith("callq.worker"):
+            found.append((frame.f_code.co_filename, frame.f_code.co_name, line or 0))
+    return found
+
+
+def _stand_in() -> object:
+    # A generator's frame has no caller, so the traceback keeps none of this thread's alive.
+    yield sys._getframe()
+
+
+def rebuild(passed: list[Place]) -> TracebackType | None:
+    traceback = None
+    for file, function, line in reversed(passed):
+        code = _stand_in.__code__.replace(co_filename=file, co_name=function, co_firstlineno=line)
+        frame = next(FunctionType(code, {"sys": sys})())
+        traceback = TracebackType(traceback, frame, -1, line)
+    return traceback

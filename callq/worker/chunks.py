@@ -1,0 +1,111 @@
+"""Running a chunk of a map's items."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import count, islice
+from time import perf_counter
+from types import CoroutineType
+from typing import TYPE_CHECKING, Any
+
+from callq.backend import Frame
+from callq.wire.buffers import snapshot
+from callq.wire.messages import SCALARS
+from callq.wire.pickling import load
+from callq.wire.replies import seal, unloadable, unseal_error
+from callq.worker.control import Interrupt
+from callq.worker.seeds import SeedSource
+
+if TYPE_CHECKING:
+    from callq.worker.loop import Result, Worker
+
+_BUDGET = 0.01  # seconds, after which the rest of the chunk goes back to be shared out
+
+
+def run(
+    worker: "Worker", call: Any, frames: Sequence[Frame], seed: SeedSource | None, timed: bool
+) -> "Result":
+    """The outcome is the items' sealed results, and whether all of them are plain."""
+    function, own_frames, columns, pickled, whole = call
+    fn, _, _ = worker.load(function, frames[:own_frames], timed)
+    worker.seed(None)
+    if pickled:
+        fn = _unpickling(fn, iter(frames[own_frames:]))
+    if seed is not None:
+        fn = _seeding(fn, worker, seed)
+    chunk = _Chunk(worker, float("inf") if whole else perf_counter() + _BUDGET)
+    rows = zip(*(range(*c) if type(c) is tuple else c for c in columns), strict=True)
+    while True:
+        try:
+            worker.control.call(chunk.run, (fn, rows), {})
+            break
+        except BaseException as error:
+            if isinstance(error, Interrupt) or worker.control.requested == worker.control.current:
+                raise
+            chunk.failure, _, sealed, _ = worker.failure(error)
+            chunk.results.append(sealed)
+            chunk.plain = False
+            if perf_counter() > chunk.deadline:
+                break
+    return chunk.failure, len(chunk.results), (chunk.results, chunk.plain), chunk.frames
+
+
+class _Chunk:
+    plain = True
+    failure: tuple[str, ...] | None = None
+
+    def __init__(self, worker: "Worker", deadline: float) -> None:
+        self.deadline = deadline
+        self.results: list[Any] = []
+        self.frames: list[Frame] = []
+        self._worker = worker
+
+    def run(self, fn: Callable[..., Any], rows: Iterable[tuple[Any, ...]]) -> None:
+        keep, deadline = self.results.append, self.deadline
+        for row in rows:
+            value = fn(*row)
+            if type(value) in SCALARS:
+                keep(value)
+            else:
+                self._keep_sealed(value)
+                deadline = self.deadline
+            if perf_counter() > deadline:
+                return
+
+    def _keep_sealed(self, value: Any) -> None:
+        if type(value) is CoroutineType:
+            value = self._worker.event_loop().run(value)
+        sealed, frames = seal(value)
+        self.results.append(sealed)
+        if type(sealed) is list:
+            self.plain = False
+        if frames and self.deadline == float("inf"):
+            self.frames += map(snapshot, frames)  # the next item may write to the same memory
+        elif frames:
+            self.frames += frames
+            self.deadline = 0.0  # so that no next item does
+
+
+def _unpickling(fn: Callable[..., Any], frames: Iterator[Frame]) -> Callable[..., Any]:
+    """Each item has a pickle of its own, so that it neither shares objects nor spreads faults."""
+
+    def call(item: Any) -> Any:
+        if type(item) is dict:
+            raise unseal_error(item)  # it could not be pickled
+        own = list(islice(frames, item[1]))
+        try:
+            args = load(item[0], own)
+        except Exception as error:
+            raise unloadable("the item", error) from error
+        return fn(*args)
+
+    return call
+
+
+def _seeding(fn: Callable[..., Any], worker: "Worker", first: SeedSource) -> Callable[..., Any]:
+    base, family, start = first
+    positions = count(start)
+
+    def call(*args: Any) -> Any:
+        worker.seed((base, family, next(positions)))
+        return fn(*args)
+
+    return call

@@ -1,0 +1,72 @@
+"""Finding the processes that the running task started. Linux only: it reads /proc."""
+
+import os
+import sys
+import time
+from contextlib import suppress
+from typing import NamedTuple
+
+# No process can be started in less time, so a mark this fresh still follows the last task's.
+_FRESH = 1e-4
+
+
+class _Process(NamedTuple):
+    parent: int
+    session: int
+    tick: int
+
+
+class Commands:
+    def __init__(self) -> None:
+        self._marked = 0.0
+        self._mark = 0.0, b""
+        self._loadavg: int | None = None
+        if sys.platform == "linux":
+            with suppress(OSError):
+                self._loadavg = os.open("/proc/loadavg", os.O_RDONLY)
+
+    def mark(self, now: float) -> None:
+        """A task is starting. Start times are coarse, so the newest pid is noted to break ties."""
+        if now - self._marked > _FRESH and self._loadavg is not None:
+            self._marked = now
+            self._mark = time.clock_gettime(time.CLOCK_BOOTTIME), os.pread(self._loadavg, 99, 0)
+
+    def started(self) -> list[int]:
+        """Our processes since the mark, but not the offspring of earlier ones, such as a server."""
+        if self._loadavg is None:
+            return []
+        mark = int(self._mark[0] * os.sysconf("SC_CLK_TCK")), int(self._mark[1].split()[-1])
+        me, processes = os.getpid(), _processes()
+
+        def is_new(pid: int) -> bool:
+            process = processes.get(pid)
+            if process is None or pid == me or (process.tick, pid) <= mark:
+                return False
+            if process.parent == me or is_new(process.parent):
+                return True
+            parent = processes.get(process.parent)
+            return process.session == me and (parent is None or parent.session != me)  # an orphan
+
+        return [pid for pid in processes if is_new(pid) and not _is_tracker(pid)]
+
+
+def _processes() -> dict[int, _Process]:
+    found = {}
+    for name in filter(str.isdigit, os.listdir("/proc")):
+        with suppress(OSError, IndexError), open(f"/proc/{name}/stat", "rb") as file:
+            fields = file.read().rpartition(b")")[2].split()
+            found[int(name)] = _Process(int(fields[1]), int(fields[3]), int(fields[19]))
+    return found
+
+
+def _is_tracker(pid: int) -> bool:
+    """multiprocessing's clean-up process serves the whole worker, whichever task started it."""
+    with suppress(OSError), open(f"/proc/{pid}/cmdline", "rb") as file:
+        return b"resource_tracker import main" in file.read()
+    return False
+
+
+def end(pids: list[int], signal: int) -> None:
+    for pid in pids:
+        with suppress(OSError):
+            os.kill(pid, signal)

@@ -1,0 +1,121 @@
+"""Signals from the queue: stopping the running task, and pacing a stream."""
+
+import signal
+import threading
+import time
+from collections.abc import Callable
+from types import CodeType, FrameType
+from typing import Any, TypeVar
+
+from callq.wire.messages import SIGNAL
+from callq.worker import commands
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+_protected: set[CodeType] = set()
+
+
+def uninterruptible(function: F) -> F:
+    """An interrupt waits until a task has left this function. Calls cost nothing extra."""
+    _protected.add(function.__code__)
+    return function
+
+
+class Interrupt(BaseException):
+    """Raised inside a task to stop it. Not an Exception, so that it is not swallowed."""
+
+
+class Control:
+    """Enough for a worker without a process of its own: it stops only between a stream's items."""
+
+    current = 0  # the send number of the order in hand
+    armed = 0  # the same, while the user's code runs and has not yet been interrupted
+    requested = 0  # the last number that was asked to stop
+    allowance = 0, 0  # a stream's number, and how many items it may have made
+    # Set while a coroutine is the task. Returns whether it could be cancelled instead.
+    cancel: Callable[[], bool] | None = None
+
+    def __init__(self) -> None:
+        self.signalled = threading.Event()
+
+    def receive(self, data: bytes) -> None:
+        number, allowed = SIGNAL.unpack(data)
+        if allowed:
+            self.allowance = max(self.allowance, (number, allowed))
+        else:
+            self.stop(number)
+        self.signalled.set()
+
+    def stop(self, number: int) -> None:
+        self.requested = number
+
+    def begin(self, number: int, now: float) -> None:
+        self.current = number
+
+    def clean_up(self) -> None:
+        """The task that was asked to stop has ended."""
+
+    def call(self, fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        """Run the user's code. Only here can an interrupt be raised."""
+        try:
+            self.armed = self.current
+            if self.requested == self.current:
+                raise Interrupt
+            return fn(*args, **kwargs)
+        finally:
+            self.armed = 0
+
+
+class SignalControl(Control):
+    """Raises in the main thread, from a signal that the thread that calls `receive` sends it."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._commands = commands.Commands()
+        self._lock = threading.Lock()
+        self._main = threading.get_ident()
+        self._ended: list[int] = []
+        signal.signal(signal.SIGUSR2, self._on_signal)
+
+    def begin(self, number: int, now: float) -> None:
+        self._commands.mark(now)
+        self.current = number
+
+    def stop(self, number: int) -> None:
+        with self._lock:
+            self.requested = number
+            if self.armed != number:
+                return  # it has ended, or will see the request as it starts
+            self._ended = self._commands.started()
+            signal.pthread_kill(self._main, signal.SIGUSR2)
+            # Now, not afterwards: `os.system` and `with Popen(...)` wait for their command.
+            commands.end(self._ended, signal.SIGTERM)
+        self.signalled.set()
+        pause = 0.001
+        while self.armed == number:  # the handler may have found a bad moment
+            time.sleep(pause)
+            pause = min(pause * 2, 0.02)
+            with self._lock:
+                if self.armed == number:
+                    signal.pthread_kill(self._main, signal.SIGUSR2)
+
+    def clean_up(self) -> None:
+        with self._lock:
+            commands.end([*self._ended, *self._commands.started()], signal.SIGKILL)
+            self._ended = []
+
+    def _on_signal(self, _: int, frame: FrameType | None) -> None:
+        if self.armed and self.armed == self.requested and not _is_protected(frame):
+            self.armed = 0
+            if self.cancel is None or not self.cancel():
+                raise Interrupt
+
+
+def _is_protected(frame: FrameType | None) -> bool:
+    """A module that is stopped half-imported, such as numpy, can never be imported again."""
+    while frame is not None:
+        code = frame.f_code
+        if code in _protected or code.co_filename == "<frozen importlib._bootstrap>":
+            return True
+        frame = frame.f_back
+    return False

@@ -1,0 +1,89 @@
+"""Running `async def` tasks on the one event loop that a worker keeps."""
+
+import asyncio
+from collections.abc import AsyncGenerator, Coroutine, Generator
+from contextlib import aclosing, suppress
+from typing import Any
+
+from callq.worker.control import Control
+
+
+class EventLoop:
+    def __init__(self, control: Control, own_process: bool) -> None:
+        self._control = control
+        self._loop = asyncio.new_event_loop()
+        if own_process:
+            asyncio.set_event_loop(self._loop)
+
+    def run(self, coroutine: Coroutine[Any, Any, Any]) -> Any:
+        task = self._loop.create_task(_outcome(coroutine))
+        try:
+            self._run_until(task, task)
+        finally:
+            self._finish(task)
+            coroutine.close()
+        return _unwrap(task)
+
+    def iterate(self, generator: AsyncGenerator[Any, None]) -> Generator[Any, None, None]:
+        """One asyncio task drives the whole generator, as its cancel scopes require."""
+        made: asyncio.Queue[Any] = asyncio.Queue()
+
+        async def pump() -> None:
+            async with aclosing(generator):
+                async for item in generator:
+                    made.put_nowait(item)
+                    await made.join()
+
+        task = self._loop.create_task(_outcome(pump()))
+        task.add_done_callback(made.put_nowait)
+        try:
+            while (item := self._run_until(self._loop.create_task(made.get()), task)) is not task:
+                yield item
+                made.task_done()
+        finally:
+            self._finish(task)
+        _unwrap(task)
+
+    def _run_until(self, awaited: asyncio.Task[Any], task: asyncio.Task[Any]) -> Any:
+        def cancel() -> bool:
+            # Raising while the loop's own code runs could corrupt it.
+            if asyncio.current_task(self._loop) is task:
+                return False
+            self._loop.call_soon_threadsafe(task.cancel)
+            return True
+
+        self._control.cancel = cancel
+        # An inline worker may have been called from the caller's own running loop.
+        outer = asyncio._get_running_loop()
+        asyncio._set_running_loop(None)
+        try:
+            return self._loop.run_until_complete(awaited)
+        finally:
+            asyncio._set_running_loop(outer)
+            self._control.cancel = None
+
+    def _finish(self, task: asyncio.Task[Any]) -> None:
+        if task.cancel():
+            with suppress(asyncio.CancelledError):
+                self._run_until(task, task)
+
+    def close(self) -> None:
+        for task in asyncio.all_tasks(self._loop):
+            with suppress(Exception):
+                self._finish(task)
+        self._loop.close()
+
+
+async def _outcome(coroutine: Coroutine[Any, Any, Any]) -> tuple[Any, BaseException | None]:
+    """SystemExit, left to asyncio, would break out of the loop's own code."""
+    try:
+        return await coroutine, None
+    except BaseException as error:
+        return None, error
+
+
+def _unwrap(task: asyncio.Task[Any]) -> Any:
+    value, error = task.result()
+    if error is not None:
+        raise error
+    return value

@@ -1,0 +1,145 @@
+"""What a worker tells the queue while a task runs: progress, log records and warnings."""
+
+import logging
+import sys
+import threading
+import time
+import warnings
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import suppress
+from types import FrameType
+from typing import Any
+
+from callq.backend import Channel, Frame
+from callq.errors import SerializationError
+from callq.wire.messages import LOG, PROGRESS, WARNING, encode
+from callq.wire.pickling import Pickler
+from callq.wire.replies import ReplyPickler, seal
+from callq.worker.control import uninterruptible
+
+_PROGRESS_INTERVAL = 0.05
+_MOST_REPEATS = 100  # of one warning in one task
+_NOTHING = object()
+
+
+class Reporter:
+    """The one way to the channel, since a task's own threads may report too."""
+
+    number = 0  # of the order in hand
+
+    def __init__(self, channel: Channel) -> None:
+        self.channel = channel
+        self.lock = threading.RLock()
+        self.used = False  # whether `flush` has anything to do
+        self._progress: Any = _NOTHING
+        self._quiet_until = 0.0
+        self._timer: threading.Timer | None = None
+        self._warnings: Counter[tuple[Any, ...]] = Counter()
+
+    @uninterruptible
+    def report(self, kind: int, content: Any, frames: Sequence[Frame] = ()) -> None:
+        with self.lock:
+            self.channel.send((self.number, encode((kind, content)), frames), False)
+
+    def progress(self, value: Any) -> None:
+        self._progress = value
+        if self._timer is None:
+            self._offer_progress()
+
+    @uninterruptible
+    def _offer_progress(self) -> None:
+        with self.lock:
+            self.used = True
+            wait = self._quiet_until - time.monotonic()
+            if wait <= 0 or sys.platform == "emscripten":
+                self._send_progress()
+            elif self._timer is None:
+                # The last value of a burst must arrive even if the task then works for an hour.
+                self._timer = threading.Timer(wait, self._send_late_progress)
+                self._timer.daemon = True
+                self._timer.start()
+
+    def _send_late_progress(self) -> None:
+        with self.lock:
+            self._timer = None
+            try:
+                self._send_progress()
+            except SerializationError:
+                logging.getLogger("callq").exception("a progress value was dropped")
+
+    def _send_progress(self) -> None:
+        value, self._progress = self._progress, _NOTHING
+        if value is not _NOTHING:
+            self._quiet_until = time.monotonic() + _PROGRESS_INTERVAL
+            self.report(PROGRESS, *seal(value, "the progress value"))
+
+    def flush(self) -> None:
+        """The task has ended."""
+        with self.lock:
+            if self._timer is not None:
+                self._timer.cancel()
+            self._send_late_progress()
+            self._quiet_until = 0.0
+            self._warnings.clear()
+            self.used = False
+
+    @uninterruptible
+    def show_warning(
+        self, message: Warning | str, category: type[Warning], file: str, line: int, *_: Any
+    ) -> None:
+        """Stands in for `warnings.showwarning`, so that the caller's filters decide."""
+        key = str(message), category, file, line
+        self.used = True
+        self._warnings[key] += 1
+        if self._warnings[key] <= _MOST_REPEATS:
+            plain = UserWarning(f"{category.__name__}: {message}")
+            self.report(WARNING, (_pickled(message), _pickled(plain), file, line, _module(file)))
+
+
+def _pickled(value: Any) -> bytes | None:
+    with suppress(Exception):
+        pickler: Pickler = ReplyPickler(threshold=float("inf"))
+        pickler.dump(value)
+        return b"".join(pickler.pieces)
+    return None
+
+
+def _module(file: str) -> str | None:
+    """The module that a warning is blamed on, which filters match against."""
+    frame: FrameType | None = sys._getframe()
+    while frame is not None and frame.f_code.co_filename != file:
+        frame = frame.f_back
+    return None if frame is None else str(frame.f_globals.get("__name__"))
+
+
+def forward_warnings(reporter: Reporter) -> None:
+    warnings.resetwarnings()
+    warnings.simplefilter("always")
+    warnings.showwarning = reporter.show_warning  # type: ignore[assignment]
+
+
+class LogForwarder(logging.Handler):
+    def __init__(self, reporter: Reporter) -> None:
+        super().__init__()
+        self._reporter = reporter
+
+    @uninterruptible
+    def handle(self, record: logging.LogRecord) -> bool:
+        try:
+            self._reporter.report(LOG, _fields(record))
+        except Exception:
+            self.handleError(record)
+        return True
+
+
+def _fields(record: logging.LogRecord) -> dict[str, tuple[bytes | None, Any]]:
+    """Each attribute as a pickle where it needs one, with a plain value to fall back on."""
+    fields = vars(record) | {"msg": record.getMessage(), "args": None, "exc_info": None}
+    if record.exc_info and not record.exc_text:
+        fields["exc_text"] = logging.Formatter().formatException(record.exc_info)
+    plain = (type(None), bool, int, float, str)
+    return {
+        str(name): (None, value) if type(value) in plain else (_pickled(value), repr(value))
+        for name, value in fields.items()
+    }
