@@ -46,7 +46,7 @@ class Feeder:
         self._jobs = jobs
         self._pool = pool
         self._submit = functools.partial(pool.options(timeout=timeout).submit, _run_job, function)
-        self._running: dict[callq.Future[Any], str] = {}
+        self._running: dict[callq.Future[Any], str | None] = {}
         self._wake: SimpleQueue[object] = SimpleQueue()  # Its put is safe in a signal handler.
         self._ready = pool.ready()
 
@@ -56,8 +56,11 @@ class Feeder:
         self._wake.put(None)
 
     def run(self) -> None:
-        quiet_since = time.monotonic()
+        quiet_since, announced = time.monotonic(), False
         while self._running or not self.draining:
+            if self.draining and not announced:
+                log.info("Draining: waiting for %d running", len(self._running))
+                announced = True
             try:
                 self._step()
             except (StoreUnavailable, StoreFull) as error:
@@ -72,7 +75,8 @@ class Feeder:
     def _step(self) -> None:
         for task, job_id in list(self._running.items()):
             if task.done():
-                self._settle(job_id, task)
+                if job_id is not None:
+                    self._settle(job_id, task)
                 del self._running[task]
             elif self.interrupting:
                 task.interrupt()
@@ -96,9 +100,8 @@ class Feeder:
         if taken is None:
             return False
         job_id, job = taken
-        # If it is this process's already, its lease lapsed, and the first run now has this take.
-        if job_id in self._running.values():
-            return True
+        # An earlier take of this id has lapsed or been cleared, and must not settle this one.
+        self._running |= {task: None for task, held in self._running.items() if held == job_id}
         if self.draining:
             self._jobs.release(job_id)
             return False

@@ -108,7 +108,7 @@ SIGNATURES = {
     "take": "queue token lease max_attempts",
     "finish": "queue id token result lifetime",
     "fail": "queue id token error",
-    "release": "queue id token",
+    "release": "queue token",
     "renew": "queue tokens",
     "grant_leases": "",
     "unstale": "queue age",

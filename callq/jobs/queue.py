@@ -10,10 +10,9 @@ from typing import Any, Self
 
 from callq.jobs import checks, payloads
 from callq.jobs.errors import DuplicateJob, JobNotFound, PayloadError
-from callq.jobs.ids import new_job_ids, new_token
+from callq.jobs.ids import new_job_ids
 from callq.jobs.link import Hold, Link
 from callq.jobs.operations import BATCH_BYTES, BATCH_ITEMS, RESULT_LIFETIME
-from callq.jobs.polling import poll
 from callq.jobs.records import STATES, JobInfo, State, Stats
 from callq.jobs.results import Collector, JobFuture
 from callq.jobs.stores import Address
@@ -103,7 +102,7 @@ class JobQueue:
         try:
             yield value
             if link.has(hold):
-                link.settle(hold, "finish", None, self.result_ttl)
+                link.finish(hold, None, self.result_ttl)
         except BaseException as error:
             if link.has(hold):
                 link.put_back(hold, _failure(error))
@@ -112,17 +111,17 @@ class JobQueue:
     def mark_done(self, job_id: str | int | None = None, result: Any = None) -> None:
         """Finish a held job. Raises LeaseLost if it is no longer this consumer's."""
         encoded = None if result is None else payloads.encode(result, "result")
-        self._settle(job_id, "finish", encoded, self.result_ttl)
+        self._link.finish(self._hold_of(job_id), encoded, self.result_ttl)
 
     def mark_reset(
         self, job_id: str | int | None = None, error: str | BaseException = "reset by its consumer"
     ) -> None:
         """Put a held job back as a failed attempt."""
-        self._settle(job_id, "fail", _describe(error))
+        self._link.fail(self._hold_of(job_id), _describe(error))
 
     def release(self, job_id: str | int | None = None) -> None:
         """Put a held job back as if it had not been taken."""
-        self._settle(job_id, "release")
+        self._link.release(self._hold_of(job_id))
 
     def count(self) -> int:
         """The number of jobs still to be taken, delayed ones included."""
@@ -224,34 +223,19 @@ class JobQueue:
         return ids
 
     def _take(self, link: Link, timeout: float | None) -> tuple[Hold, Any] | None:
-        limit, token, hold = checks.timeout(timeout, "timeout"), new_token(), None
-
-        def look() -> Any:
-            return link.closed or link.call("take", token, self.lease, self.max_attempts)
-
+        taken = link.take(self.lease, self.max_attempts, checks.timeout(timeout, "timeout"))
+        if taken is None:
+            return None
+        hold, payload = taken
         try:
-            # Life is shown first, so there is no moment in which the job is held without it.
-            link.store.keep(self.name, token, self.lease)
-            if (taken := poll(look, limit)) in (None, True):
-                return None
-            hold = link.hold(taken[0], token)
-            if link.closed:  # by another thread, which may have missed this job
-                link.put_back(hold)
-                return None
-            return hold, payloads.decode(taken[1])
+            return hold, payloads.decode(payload)
         except BaseException as error:
-            if hold:
-                link.put_back(hold, _failure(error))
-                error.add_note(f"Job {hold.job_id!r} was put back.")
+            link.put_back(hold, _failure(error))
+            error.add_note(f"Job {hold.job_id!r} was put back.")
             raise
-        finally:
-            if hold is None:
-                link.store.drop(token)
 
-    def _settle(self, job_id: str | int | None, operation: str, *arguments: Any) -> None:
-        link = self._link
-        hold = link.find(None if job_id is None else checks.job_id(job_id, "job_id"))
-        link.settle(hold, operation, *arguments)
+    def _hold_of(self, job_id: str | int | None) -> Hold:
+        return self._link.find(None if job_id is None else checks.job_id(job_id, "job_id"))
 
 
 def _encode(values: Iterable[Any], path: str) -> list[bytes]:

@@ -70,7 +70,11 @@ class Collector:
         for look in itertools.count():
             if not (ids := self._next_ids(look)):
                 return
-            if self._collect(ids) or self._news.wait(pause_after(time.monotonic() - quiet_since)):
+            start = time.monotonic()
+            collected = self._collect(ids)
+            if collected < _IDS_PER_LOOK / 2:  # Leave most of the store's time to the consumers.
+                time.sleep(min(4 * (time.monotonic() - start), 0.05))
+            if collected or self._news.wait(pause_after(time.monotonic() - quiet_since)):
                 self._news.clear()
                 quiet_since = time.monotonic()
 
@@ -83,7 +87,7 @@ class Collector:
             page = itertools.islice(self._pending, start, start + _IDS_PER_LOOK)
             return list(dict.fromkeys([*itertools.islice(self._pending, _IDS_PER_LOOK), *page]))
 
-    def _collect(self, ids: list[str]) -> bool:
+    def _collect(self, ids: list[str]) -> int:
         try:
             if self.link.closed:
                 raise StoreError("the queue was closed; future(job_id) waits for the job again")
@@ -92,9 +96,9 @@ class Collector:
             for job_id in list(self._pending):
                 if future := self._claim(job_id):
                     future.set_exception(error)
-            return True
+            return len(ids)
         self._deliver(outcomes)
-        return bool(outcomes)
+        return len(outcomes)
 
     def _deliver(self, outcomes: list[Any]) -> None:
         values, errors = {}, {}

@@ -193,6 +193,21 @@ def test_pop_puts_the_job_back_on_any_exception(queue, error, attempts):
     assert all(type(error).__name__ in text for text in job.errors)
 
 
+def test_ctrl_c_just_as_the_store_gives_a_job_costs_no_attempt(queue):
+    job_id, store = queue.add_job("job"), queue._link.store
+
+    def interrupted(*arguments):
+        del store.call
+        store.call(*arguments)
+        raise KeyboardInterrupt
+
+    store.call = interrupted
+    with pytest.raises(KeyboardInterrupt):
+        queue.take()
+    assert queue.take() == (job_id, "job")
+    assert queue.inspect(job_id).attempts == 1
+
+
 def test_pop_keeps_the_error_when_the_job_was_lost_meanwhile(queue):
     queue.add_job("job")
     with pytest.raises(SystemExit), queue.pop():

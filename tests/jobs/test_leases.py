@@ -14,6 +14,9 @@ from support import is_gone, wait_until
 import callq
 from callq.jobs import LeaseLost
 
+# Redis and HTTP share the code that shows life.
+one_store_of_each_kind = pytest.mark.parametrize("uri", ["sqlite", "http"], indirect=True)
+
 
 def test_a_consumer_keeps_its_job_while_it_holds_the_gil(queue, run):
     queue.add_job("long")
@@ -33,6 +36,7 @@ def test_a_consumer_keeps_its_job_while_it_holds_the_gil(queue, run):
     assert consumer.hear() == "done"
 
 
+@one_store_of_each_kind
 def test_a_delayed_job_and_a_long_one_each_run_once(connect):
     consumers, runs = [connect(lease=0.8) for _ in range(3)], []
     consumers[0].add_job({"name": "delayed", "takes": 0}, delay=1.2)
@@ -71,6 +75,7 @@ def test_a_killed_consumers_job_comes_back_though_its_fork_lives(queue, run):
     wait_until(lambda: all(map(is_gone, helpers)))
 
 
+@one_store_of_each_kind
 def test_a_fork_neither_settles_nor_drops_its_parents_job(queue, run):
     queue.add_jobs(["parent's", "fork's"])
     consumer = run(
@@ -108,7 +113,7 @@ def test_a_job_that_kills_its_consumers_dies_and_later_jobs_run(queue, run):
     assert [(job.id, len(job.errors)) for job in queue.jobs("dead")] == [("poison", 3)]
 
 
-@pytest.mark.parametrize("uri", ["sqlite", "http"], indirect=True)
+@one_store_of_each_kind
 @pytest.mark.parametrize(
     ("source", "attempts"),
     [

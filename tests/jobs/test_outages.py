@@ -5,7 +5,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from jobs.rig import Program, Proxy, callq_server
+from jobs.rig import Program, Proxy, callq_server, redis_server
 
 import callq
 from callq.jobs import StoreUnavailable
@@ -63,6 +63,24 @@ def test_a_pause_of_the_server_grants_holders_a_full_lease(tmp_path, stack):
         return ends
 
     assert_full_lease_after(pause, server, stack)
+
+
+def test_a_renewal_that_waits_for_a_stalled_redis_is_in_time(tmp_path, stack):
+    pytest.importorskip("redis")
+    server = stack.enter_context(redis_server(tmp_path))
+    queue = stack.enter_context(callq.JobQueue("q", server.uri))
+    queue.add_job("job")
+    queue.take(), queue.release()  # Starts the heartbeat process before the lease below runs.
+    store = queue._link.store
+    store.call("take", "q", "a", 1.0, None)
+    server.process.send_signal(signal.SIGSTOP)
+    with ThreadPoolExecutor() as threads:
+        taking = threads.submit(queue.take)
+        time.sleep(1.1)
+        server.process.send_signal(signal.SIGCONT)
+        assert taking.result() is None
+    store.call("renew", "q", ["a"])
+    assert queue.stats().held == 1
 
 
 @pytest.mark.parametrize("service", ["redis", "http", "http_redis"])

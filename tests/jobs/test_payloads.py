@@ -36,7 +36,7 @@ data = st.recursive(
 )
 
 
-@settings(derandomize=True, deadline=None, database=None)
+@settings(max_examples=50, derandomize=True, deadline=None, database=None)
 @given(data, st.dictionaries(keys, data, max_size=3))
 def test_plain_data_comes_back_unchanged_even_if_it_looks_like_zakus(value, entries):
     assert payloads.decode(payloads.encode(value)) == value

@@ -7,11 +7,13 @@ import subprocess
 from contextlib import closing
 
 import msgpack
+import psutil
 import pytest
 from jobs.rig import CALLQ, callq_server
 from support import require, wait_until
 
 import callq
+from callq.cli import main
 from callq.jobs import StoreError
 
 pytest.importorskip("aiohttp")
@@ -40,8 +42,6 @@ def ask(service, method, path, body=None, headers=None):
 
 
 def test_by_default_it_listens_on_loopback_only(shared_http):
-    import psutil
-
     sockets = psutil.Process(shared_http.process.pid).net_connections()
     assert {each.laddr.ip for each in sockets} == {"127.0.0.1"}
 
@@ -56,8 +56,6 @@ def test_by_default_it_listens_on_loopback_only(shared_http):
     ],
 )
 def test_a_bad_setting_stops_it_before_it_listens(capsys, options, message):
-    from callq.cli import main
-
     assert main(["server", "--port", "0", *options]) == 1
     assert message in capsys.readouterr().err
 

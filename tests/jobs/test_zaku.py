@@ -40,7 +40,8 @@ def test_jobs_return_on_unstale_only_and_all_at_once(client, connect):
     native.add_jobs([{"n": n} for n in range(13)])
     held, _ = native.take()
     native.release()
-    assert (keeper := connect()).take()[0] == held
+    keeper = connect()
+    assert keeper.take()[0] == held
     taken = [client.take() for _ in range(12)]
     assert native.take(timeout=0.2) is None
     assert client.unstale_tasks(ttl=300) and client.count() == 0

@@ -1,6 +1,7 @@
 """The Redis store. Each operation is one run of the script made of the redis_*.lua files."""
 
 import hashlib
+import time
 from importlib import resources
 from typing import Any
 
@@ -42,6 +43,7 @@ class RedisChannel(Channel):
         except (TypeError, ValueError) as error:
             raise StoreError(f"the URI of {address} has a bad option: {error}") from error
         self._checked = False
+        self._clock_offset: float | None = None
 
     def request(self, operation: str, arguments: tuple[Any, ...], receipt: Receipt | None) -> Any:
         # Redis's msgpack predates the binary type, so text and bytes both travel as raw strings.
@@ -52,9 +54,11 @@ class RedisChannel(Channel):
             ):  # On every connection: Redis may have restarted with new settings.
                 self._refuse_if_volatile()
                 self._checked = True
-            reply = self._run_script(operation, body, *(receipt or ()))
+            sent_at = "" if self._clock_offset is None else time.time() + self._clock_offset
+            clock, reply = self._run_script(operation, body, sent_at, *(receipt or ()))
         except redis.RedisError as error:
             raise self._explain(error) from error
+        self._clock_offset = int(clock) / 1000 - time.time()
         return _from_lua(msgpack.unpackb(reply, raw=True, strict_map_key=False))
 
     def close(self) -> None:

@@ -5,10 +5,10 @@ if format and tonumber(format) ~= FORMAT then
   return redis.error_reply('CALLQFORMAT ' .. format)
 end
 
-local receipt, number = ARGV[3] and 'callq:receipt:' .. ARGV[3], tonumber(ARGV[4])
+local receipt, number = ARGV[4] and 'callq:receipt:' .. ARGV[4], tonumber(ARGV[5])
 if receipt then
   local last = call('HMGET', receipt, 'number', 'reply')
-  if tonumber(last[1]) == number then return last[2] end
+  if tonumber(last[1]) == number then return {milliseconds(now), last[2]} end
   if last[1] and tonumber(last[1]) > number then
     return redis.error_reply('ERR a later request has overtaken this one')
   end
@@ -19,7 +19,7 @@ local reply = cmsgpack.pack((operations[ARGV[1]](unpack(arguments, 2, table.maxn
 
 if receipt then
   call('DEL', receipt)
-  call('HSET', receipt, 'number', ARGV[4], 'reply', reply)
+  call('HSET', receipt, 'number', ARGV[5], 'reply', reply)
   call('EXPIRE', receipt, RECEIPT_LIFETIME)
 end
-return reply
+return {milliseconds(now), reply}

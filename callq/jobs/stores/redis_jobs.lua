@@ -30,6 +30,11 @@ local function load_held(id, token)
   return job and job.token == token and job
 end
 
+local function load_by_token(token)
+  local id = call('HGET', TOKENS, token)
+  return id and load(id)
+end
+
 local function first_due(state, by)
   return call('ZRANGEBYSCORE', prefix .. state, '-inf', by, 'LIMIT', 0, BATCH_ITEMS)
 end
@@ -94,7 +99,8 @@ local function catch_up()
     leave(job)
     enter(job, 'waiting')
   end
-  for _, place in ipairs(first_due('held', now)) do
+  -- If this request waited for a stalled Redis, renewals may be waiting behind it.
+  for _, place in ipairs(first_due('held', math.min(now, sent_at))) do
     local job = load_place(place)
     local granted_until = call('HGET', 'callq:meta', 'granted') + job.lease
     if granted_until > now then hold_until(job, granted_until) else fail(job, LAPSED) end
@@ -116,8 +122,7 @@ local function oldest_wait()
 end
 
 local function renew_job(token)
-  local id = call('HGET', TOKENS, token)
-  local job = id and load(id)
+  local job = load_by_token(token)
   if job then hold_until(job, now + job.lease) end
 end
 
@@ -187,8 +192,8 @@ function operations.fail(id, token, reason)
   return job ~= false
 end
 
-function operations.release(id, token)
-  local job = load_held(id, token)
+function operations.release(token)
+  local job = load_by_token(token)
   if not job then return false end
   leave(job)
   job.attempts = job.attempts - 1

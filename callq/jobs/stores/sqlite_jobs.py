@@ -53,7 +53,7 @@ class JobOperations(Tables):
         self._catch_up(queue)
         row = self.sql(
             "SELECT id, seq FROM jobs INDEXED BY jobs_by_token WHERE token = ? AND queue = ?",
-            (lease and token, queue),
+            (token if lease else None, queue),  # zaku's takes all share one token.
         ).fetchone() or self._claim(queue, token, lease, max_attempts)
         return row and [row[0], self._payload(row[1])]
 
@@ -89,12 +89,12 @@ class JobOperations(Tables):
         self.sql(update, (state, turn, errors, queue, id))
         return True
 
-    def release(self, queue: str, id: str, token: str) -> bool:
+    def release(self, queue: str, token: str) -> bool:
         update = (
-            "UPDATE jobs SET state = 'waiting', turn = -priority, attempts = attempts - 1,"
-            f" token = NULL WHERE {_ONE_JOB} AND token = ?"
+            "UPDATE jobs INDEXED BY jobs_by_token SET state = 'waiting', turn = -priority,"
+            " attempts = attempts - 1, token = NULL WHERE token = ? AND queue = ? AND lease"
         )
-        return self.sql(update, (queue, id, token)).rowcount > 0
+        return self.sql(update, (token, queue)).rowcount > 0
 
     def renew_jobs(self, queue: str, tokens: list[str]) -> None:
         self.sql_many(

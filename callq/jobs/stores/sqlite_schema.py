@@ -82,9 +82,12 @@ def connect(path: str) -> sqlite3.Connection:
     connection = sqlite3.connect(path, timeout=30, isolation_level=None, check_same_thread=False)
     try:
         is_new = _check_format(connection, path)
+        if is_new:  # A commit logs each page that it touches in full, and most jobs are small.
+            connection.execute("PRAGMA page_size = 2048")
         connection.execute("PRAGMA journal_mode = WAL")
         connection.execute("PRAGMA synchronous = FULL")
         connection.execute("PRAGMA journal_size_limit = 16000000")
+        # Debian's default would write a finished payload a second time, as zeros.
         connection.execute("PRAGMA secure_delete = FAST")
         if is_new:
             connection.executescript(_TABLES)
