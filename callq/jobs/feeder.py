@@ -32,6 +32,8 @@ def work(
         signal.signal(signal.SIGINT, feeder.on_signal)
         log.info("Feeding %r to %s", jobs, function)
         feeder.run()
+        if any(worker.state == "starting" for worker in pool.status().workers):
+            pool.terminate_workers()  # Loading a model is not worth waiting for now.
     return 130 if feeder.interrupting else 0
 
 
@@ -89,7 +91,7 @@ class Feeder:
             self._ready.result()  # Raises if workers cannot be set up, rather than wait for ever.
             self._ready = self._pool.ready()
         idle = sum(worker.state == "idle" for worker in status.workers)
-        return bool(idle > status.pending)
+        return idle > status.pending and len(self._running) < len(status.workers)
 
     def _start_next(self) -> bool:
         try:

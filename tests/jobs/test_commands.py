@@ -146,6 +146,14 @@ def test_work_takes_jobs_only_for_idle_workers_and_sigterm_drains(queue, work, t
     assert all(map(is_gone, workers))
 
 
+def test_work_does_not_wait_for_a_set_up_before_it_stops(work, tmp_path):
+    process = work("--setup", "handlers:load_slowly")
+    worker = worker_at(tmp_path, "loading")
+    assert "Feeding" in process.stderr.readline()
+    process.terminate()
+    assert process.wait() == 0 and is_gone(worker)
+
+
 def test_work_does_not_answer_a_new_job_with_the_result_of_a_cleared_one(queue, work, tmp_path):
     queue.add_job({"gate": "old", "n": 1}, key="key")
     work("--workers", "2")

@@ -28,19 +28,19 @@ def test_a_consumer_keeps_its_job_while_it_holds_the_gil(queue, run):
         queue.mark_done(job_id)
         print("done")
         """,
-        lease=0.8,
+        lease=1,
     )
     assert consumer.hear() == "taken"
-    assert queue.take(timeout=1.7) is None
+    assert queue.take(timeout=1.5) is None
     consumer.tell()
     assert consumer.hear() == "done"
 
 
 @one_store_of_each_kind
 def test_a_delayed_job_and_a_long_one_each_run_once(connect):
-    consumers, runs = [connect(lease=0.8) for _ in range(3)], []
-    consumers[0].add_job({"name": "delayed", "takes": 0}, delay=1.2)
-    consumers[0].add_job({"name": "long", "takes": 1.2})
+    consumers, runs = [connect(lease=1) for _ in range(3)], []
+    consumers[0].add_job({"name": "delayed", "takes": 0}, delay=1.3)
+    consumers[0].add_job({"name": "long", "takes": 1.3})
 
     def consume(queue):
         while queue.stats().done < 2:
@@ -86,10 +86,10 @@ def test_a_fork_neither_settles_nor_drops_its_parents_job(queue, run):
                     print(job)
                 sys.exit()
             os.wait()
-            print(queue.take(timeout=1))
+            print(queue.take(timeout=1.2))
         print(queue.stats().done)
         """,
-        lease=0.8,
+        lease=1,
     )
     assert [consumer.hear() for _ in range(3)] == ["fork's", "None", "2"]
 

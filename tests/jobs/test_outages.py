@@ -4,11 +4,12 @@ import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import psutil
 import pytest
 from jobs.rig import Program, Proxy, callq_server, redis_server
 
 import callq
-from callq.jobs import StoreUnavailable
+from callq.jobs import StoreFull, StoreUnavailable
 
 
 def test_a_client_rides_out_a_restart(own_service, stack):
@@ -120,6 +121,21 @@ def test_a_repeated_add_does_not_revive_a_job_that_finished_meanwhile(uri, queue
     with pytest.raises(callq.jobs.StoreError, match="overtaken"):
         add(1)
     assert queue.count() == 0
+
+
+def test_a_full_disk_at_the_server_is_a_clear_error_that_loses_nothing(tmp_path, stack):
+    pytest.importorskip("aiohttp")
+    server = stack.enter_context(callq_server(tmp_path))
+    queue = stack.enter_context(callq.JobQueue("q", server.uri))
+    queue.add_job("before")
+    process = psutil.Process(server.process.pid)
+    usual = process.rlimit(psutil.RLIMIT_FSIZE)
+    process.rlimit(psutil.RLIMIT_FSIZE, (500_000, usual[1]))
+    with pytest.raises(StoreFull, match="disk is full"):
+        queue.add_job(bytes(1_000_000))
+    process.rlimit(psutil.RLIMIT_FSIZE, usual)
+    queue.add_job("after")
+    assert [queue.inspect(job.id).value for job in queue.jobs()] == ["before", "after"]
 
 
 def test_a_long_outage_is_an_error_and_the_job_can_still_be_finished(own_service, stack):

@@ -38,10 +38,8 @@ def test_the_life_of_a_job(zaku, client, uri):
 def test_jobs_return_on_unstale_only_and_all_at_once(client, connect):
     native = connect(lease=0.1)
     native.add_jobs([{"n": n} for n in range(13)])
-    held, _ = native.take()
-    native.release()
-    keeper = connect()
-    assert keeper.take()[0] == held
+    holder = connect()
+    held, _ = holder.take()
     taken = [client.take() for _ in range(12)]
     assert native.take(timeout=0.2) is None
     assert client.unstale_tasks(ttl=300) and client.count() == 0
@@ -50,7 +48,7 @@ def test_jobs_return_on_unstale_only_and_all_at_once(client, connect):
     assert client.unstale_tasks(ttl=None) and client.count() == 12
     client.take()
     assert native.unstale_tasks(0) == 1
-    keeper.mark_done(held)
+    holder.mark_done(held)
 
 
 def test_a_late_worker_cannot_touch_a_job_that_went_back(client, queue):

@@ -12,10 +12,12 @@ import sys
 import threading
 import weakref
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import msgpack
 
+import callq
 from callq.jobs.errors import StoreError
 from callq.jobs.stores.address import Address
 
@@ -62,7 +64,7 @@ class _Child:
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             bufsize=0,
-            env=os.environ | {"PYTHONPATH": os.pathsep.join(map(str, filter(None, sys.path)))},
+            env=os.environ | {"PYTHONPATH": _import_path()},
             start_new_session=True,  # Ctrl-C must not end the leases of a consumer that drains.
         )
         try:
@@ -116,6 +118,12 @@ class _Child:
             with process:  # Closes the pipes and waits.
                 if process.returncode is None:
                     process.kill()
+
+
+def _import_path() -> str:
+    """This process's, but for the current folder, which may have changed since callq was found."""
+    home = Path(callq.__file__).parents[1]
+    return os.pathsep.join(map(str, [*filter(None, sys.path), home]))
 
 
 _keepers: weakref.WeakValueDictionary[Address, Keeper] = weakref.WeakValueDictionary()

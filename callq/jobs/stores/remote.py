@@ -7,7 +7,7 @@ import time
 from abc import ABC, abstractmethod
 from typing import Any
 
-from callq.jobs.errors import StoreError, StoreUnavailable
+from callq.jobs.errors import StoreUnavailable
 from callq.jobs.operations import NEEDS_RECEIPT
 from callq.jobs.stores.address import Address
 from callq.jobs.stores.base import Receipt, Store
@@ -67,8 +67,8 @@ class RemoteStore(Store):
 
     def keep(self, queue: str, token: str, lease: float) -> None:
         with self._starting:
-            if self._closed:
-                raise StoreError("the queue was closed")
+            if self._closed:  # by another thread; a heartbeat started now would never be stopped
+                return
             keeper = self._keeper or Keeper.shared(dataclasses.replace(self._address, patience=0))
             self._keeper = keeper
         keeper.keep(queue, token, lease)
