@@ -46,7 +46,7 @@ class CallqBackend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[misc
         assert self._queue is not None
         future = self._queue.submit(func)
         self._unfinished.add(future)
-        future.add_done_callback(self._unfinished.discard)  # type: ignore[arg-type]
+        future.add_done_callback(self._unfinished.discard)
         if callback is not None:
             future.add_done_callback(callback)
         return future

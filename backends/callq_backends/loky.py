@@ -16,7 +16,7 @@ from loky.backend import get_context
 
 from callq.backend import Backend, Event, Joined, Launch, Lost, Message, Printed, Spoke
 from callq.plugins import hookimpl
-from callq_backends import loky_worker, system
+from callq_backends.processes import loky_worker, system
 
 
 @hookimpl

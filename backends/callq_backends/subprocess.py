@@ -7,9 +7,9 @@ from contextlib import suppress
 
 from callq.backend import Backend, Event, Joined, Launch, Message, Spoke
 from callq.plugins import hookimpl
-from callq_backends.child import Child
-from callq_backends.framing import Reader, Writer
-from callq_backends.local import LocalBackend
+from callq_backends.processes.child import Child
+from callq_backends.processes.framing import Reader, Writer
+from callq_backends.processes.local import LocalBackend
 
 _BUFFER_BYTES = 1 << 20
 
@@ -41,7 +41,9 @@ class SubprocessBackend(LocalBackend):
                 for end in (ours, theirs):
                     end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _BUFFER_BYTES)
                 number = theirs.fileno()
-                child = Child(launch, "callq_backends.pipe_worker", [str(number)], [number])
+                child = Child(
+                    launch, "callq_backends.processes.pipe_worker", [str(number)], [number]
+                )
             except BaseException:
                 ours.close()
                 raise

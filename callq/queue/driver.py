@@ -107,10 +107,10 @@ class Driver:
             try:
                 self._polling = threading.get_ident()
                 self._run_errands()
-                wait = engine.seconds_until_due() if engine.scheduler.delayed else 0.0
-                events = engine.backend.poll(wait)
+                backing_off = bool(engine.scheduler.delayed)
+                events = engine.backend.poll(engine.seconds_until_due() if backing_off else 0.0)
                 afterwards = engine.under_lock(engine.absorb, (events,))[1]
-                self._called_again |= bool(events or engine.errands or engine.scheduler.delayed)
+                self._called_again |= bool(events or engine.errands or backing_off)
                 if ended := engine.scheduler.closed or engine.broken is not None:
                     self.over.set()
             finally:

@@ -40,13 +40,15 @@ from callq.scheduler.model import (
 from callq.wire.messages import SIGNAL, STOP, STREAM, encode
 from callq.worker.control import uninterruptible
 
+UNLIMITED = 1 << 62
+
 T = TypeVar("T")
 Work = tuple[Callable[..., object], tuple[Any, ...]]
 
 
 class Engine:
     scheduler: Scheduler
-    max_pending: int | None = None
+    max_pending = UNLIMITED
     forked = False  # this is a copy, in a child of the process that made the queue
     broken: BaseException | None = None
     asleep_until = 0.0  # when the driver will next look by itself
@@ -81,6 +83,7 @@ class Engine:
             )
         held = signals.hold()
         afterwards: Sequence[Work] = ()
+        result: T
         try:
             result, afterwards = self.under_lock(fact, args)
         finally:
@@ -196,9 +199,9 @@ class Engine:
         if scheduler.closing:
             raise RuntimeError("cannot schedule new futures after shutdown")
         limit = self.max_pending
-        if limit is not None and scheduler.unfinished >= limit and job.role is USER:
-            if job.counts_as_pending and scheduler.count_pending() >= limit:
-                raise QueueFull(f"max_pending tasks ({limit}) are already waiting")
+        crowded = scheduler.unfinished >= limit and job.counts_as_pending and job.role is USER
+        if crowded and scheduler.count_pending() >= limit:
+            raise QueueFull(f"max_pending tasks ({limit}) are already waiting")
         if job.scope is not None:
             job.scope.enter(1 if job.items is None else len(job.items))
         scheduler.submit(job)

@@ -40,7 +40,7 @@ def chosen(env: Env | None, index: int) -> dict[str, str]:
 
 
 def with_thread_caps(variables: Mapping[str, str], workers: int) -> dict[str, str]:
-    """Hold each of this machine's `workers` to its share of the CPUs, unless the user has chosen."""
+    """Hold each of this machine's `workers` to its share of the CPUs, unless the user chose."""
     share = str(max(1, cpu_count() // workers))
     ours = os.environ.get(_OURS, "").split()
     users = {name: value for name, value in os.environ.items() if f"{name}={value}" not in ours}

@@ -5,11 +5,12 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Sequence, S
 from concurrent.futures import CancelledError
 from itertools import chain, islice, repeat
 from time import monotonic
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Self, cast
 
 from callq.backend import Frame
 from callq.errors import SerializationError
 from callq.queue.batches import Batch, ChunkJob
+from callq.queue.engine import UNLIMITED
 from callq.scheduler.model import Pace
 from callq.wire.replies import unseal, unseal_error
 
@@ -85,7 +86,7 @@ class MapRun:
         self._view._refuse_if_closed()
         if buffersize is not None:
             ahead = buffersize * (self._pace.fixed or 1)
-        elif limit is not None and not any(isinstance(each, Sized) for each in iterables):
+        elif limit != UNLIMITED and not any(isinstance(each, Sized) for each in iterables):
             ahead = limit
             self._engine.before_closing[self] = lambda: self._feed_rows(None)
         else:
@@ -125,7 +126,7 @@ class MapRun:
 
     def results(self, deadline: float | None, ordered: bool) -> Results:
         chunks = self._chunks(deadline, ordered)
-        results = Results.from_iterable(chunks)
+        results = cast(Results, Results.from_iterable(chunks))
         results.run, results.chunks = self, chunks
         return results
 

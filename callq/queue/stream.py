@@ -76,7 +76,7 @@ def stop_unread_streams(engine: "Engine", patience: float = _UNREAD_SECONDS) -> 
 
 
 class Stream(Generic[T]):
-    """Read it with `for` or `async for`. Leaving the loop, closing or dropping it stops the task."""
+    """Read it with `for` or `async for`. The task stops when the loop is left, or on `close`."""
 
     def __init__(self, job: StreamJob) -> None:
         self.future: Future[None] = job.future

@@ -2,7 +2,7 @@
 
 import os
 import weakref
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Iterable
 from functools import partial
 from types import MethodType, ModuleType
 from typing import Any, Literal, ParamSpec, TypeVar
@@ -252,7 +252,7 @@ def _inherited_seed() -> int | None:
     return derive(task.seed, "nested", task.queues_opened)
 
 
-def _identity(fn: Any) -> Hashable:
+def _identity(fn: Any) -> object:
     """What makes two set-ups calls of one function, even after a notebook has redefined it."""
     if isinstance(fn, partial):
         return _identity(fn.func)

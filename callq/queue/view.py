@@ -80,7 +80,7 @@ class View(concurrent.futures.Executor):
             view._seeds = Seeds(arguments.integer("seed", seed, 0), "view")
         return view
 
-    @overload  # type: ignore[override]
+    @overload
     def submit(
         self, fn: Callable[P, Awaitable[T]], /, *args: P.args, **kwargs: P.kwargs
     ) -> Future[T]: ...

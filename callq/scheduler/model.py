@@ -6,7 +6,6 @@ worker  LAUNCHING -> STARTING -> READY, and from any of those -> LEAVING
 """
 
 from collections import deque
-from collections.abc import Hashable
 from copy import copy
 from dataclasses import dataclass, field
 from enum import Enum, auto
@@ -68,7 +67,7 @@ class Task:
     items: range | None = None  # for a map: those still to run
     pace: Pace | None = None
     replaces = False  # for a set-up: whether it drops earlier ones with the same key
-    key: Hashable = None
+    key: object = None
 
     attempt = 1
     place = 0  # in its backlog

@@ -37,7 +37,7 @@ class Concatenation(io.RawIOBase):
     """Reads several frames as one file, without joining them first."""
 
     def __init__(self, frames: Iterable[Frame]) -> None:
-        self._unread = deque(map(memoryview, frames))
+        self._unread = deque(memoryview(frame) for frame in frames)
 
     def readable(self) -> bool:
         return True

@@ -107,8 +107,8 @@ def _steps(fingerprint: Fingerprint) -> Iterator[Any]:
         if opcode.name == "MEMOIZE":
             memo.append(step if type(step[1]) in TEXTS else ("GET", next(others)))
         elif opcode.name.endswith("GET"):
-            yield memo[argument or 0]  # type: ignore[index]
+            yield memo[argument or 0]
         elif opcode.name != "FRAME":
-            step = opcode.name, (argument.hex() if type(argument) is float else argument)  # type: ignore[comparison-overlap]
+            step = opcode.name, (argument.hex() if type(argument) is float else argument)
             yield step
     yield from fingerprint.digests

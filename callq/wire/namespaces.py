@@ -29,6 +29,8 @@ OriginKey: TypeAlias = tuple[str, int]
 MOST_ORIGINS = 1024
 MOST_CLASSES = 1024
 
+_CACHES = (dict, list, set)
+
 receiver: ContextVar["Receiver"] = ContextVar("receiver")
 
 
@@ -162,9 +164,8 @@ class Receiver:
         version, given = namespace.given.get(name, (0, Missing))
         if real is not self._as_imported[key[0]].get(name, Missing) and real is not Missing:
             namespace.values[name] = real
-        elif type(given) is type(real) in (dict, list, set) and not given:
-            if name not in namespace.owned:
-                namespace.bind(name, version, real)  # a cache, filled here and empty there
+        elif type(given) is type(real) in _CACHES and not given and name not in namespace.owned:
+            namespace.bind(name, version, real)  # filled here, and empty in the caller
 
     def forget(self, parcel: int) -> None:
         """Free a shared object, also from the globals that it was applied to."""

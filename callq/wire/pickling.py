@@ -80,7 +80,8 @@ def _merge_small(pieces: list[Any]) -> list[Frame]:
     frames: list[Frame] = []
     views = (piece.raw() if type(piece) is pickle.PickleBuffer else piece for piece in pieces)
     for large, run in groupby(views, lambda piece: len(piece) >= 4 * LARGE):
-        frames += run if large else [b"".join(run)]
+        group = list(run)
+        frames += group if large else [b"".join(group)]
     return frames
 
 

@@ -216,9 +216,8 @@ class Script:
     def named(self, obj: Any) -> Global | None:
         """The global that a function or class was defined as, if it still is."""
         values = getattr(sys.modules.get(obj.__module__), "__dict__", {})
-        if values.get(obj.__qualname__) is obj:
-            return self.origin(values).node(obj.__qualname__)
-        return None
+        name = obj.__qualname__
+        return self.origin(values).node(name) if values.get(name) is obj else None
 
     def holds(self, obj: Any) -> bool:
         origins = [*self._modules.values(), *self._loose.values()]

@@ -175,7 +175,8 @@ class Worker:
         self.control.signalled.clear()
         result: Result
         try:
-            return next(self.paused)
+            next(self.paused)
+            return
         except StopIteration:
             result = None, 0, None, ()
         except BaseException as error:

@@ -12,7 +12,7 @@ from typing import Any
 from callq.backend import Frame, Message
 from callq.wire.buffers import allocate
 from callq.worker import process
-from callq_backends import system
+from callq_backends.processes import system
 
 _PIECE = 1 << 20  # a connection buffers each piece whole before handing it over
 

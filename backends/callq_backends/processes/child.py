@@ -9,8 +9,8 @@ from contextlib import ExitStack, suppress
 from io import FileIO
 
 from callq.backend import Event, Launch, Lost, Printed
-from callq_backends import system
-from callq_backends.tokens import Tokens
+from callq_backends.processes import system
+from callq_backends.processes.tokens import Tokens
 
 # -P keeps the current folder off the path, and the caller's path goes behind the standard
 # library until the worker has loaded. Nothing here is text from the user: that comes as arguments.

@@ -3,9 +3,9 @@
 import os
 
 from callq.backend import Message
-from callq_backends import child_main
-from callq_backends.framing import Reader, Writer
-from callq_backends.tokens import Gate
+from callq_backends.processes import child_main
+from callq_backends.processes.framing import Reader, Writer
+from callq_backends.processes.tokens import Gate
 
 
 class PipeChannel:

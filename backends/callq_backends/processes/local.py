@@ -7,8 +7,8 @@ from io import FileIO
 from typing import Any
 
 from callq.backend import Backend, Event, Printed
-from callq_backends import system
-from callq_backends.child import Child
+from callq_backends.processes import system
+from callq_backends.processes.child import Child
 
 Handler = Callable[[int, list[Event]], None]
 

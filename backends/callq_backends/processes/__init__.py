@@ -1,0 +1,1 @@
+"""Owning worker processes on this machine: what the process backends are built from."""

@@ -1,0 +1,79 @@
+"""Importable pieces for the contract's tasks."""
+
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+import callq
+
+T = TypeVar("T")
+
+PATIENCE = 60.0
+
+
+def eventually(predicate: Callable[[], T]) -> T:
+    """For conditions that no event announces."""
+    deadline = time.monotonic() + PATIENCE
+    while not (value := predicate()):
+        if time.monotonic() > deadline:
+            raise AssertionError(f"still false after {PATIENCE} s: {predicate}")
+        time.sleep(0.002)
+    return value
+
+
+class Gate:
+    """Holds tasks until the test opens it. It is made of files, so it works on any backend."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        folder.mkdir()
+
+    def hold(self, name: str = "task") -> str:
+        self.mark(name)
+        eventually((self.folder / "open").exists)
+        return name
+
+    def mark(self, name: str) -> None:
+        (self.folder / f"{name}.mark").touch()
+
+    def is_marked(self, name: str) -> bool:
+        return (self.folder / f"{name}.mark").exists()
+
+    def wait_for(self, name: str = "task") -> None:
+        eventually(lambda: self.is_marked(name))
+
+    def open(self) -> None:
+        (self.folder / "open").touch()
+
+
+def load(model: Any) -> None:
+    callq.current().state.model = model
+
+
+def model() -> Any:
+    return callq.current().state.model
+
+
+def note(entry: Any) -> list[Any]:
+    """Add to this worker's log, and return all of it."""
+    log: list[Any] = vars(callq.current().state).setdefault("log", [])
+    log.append(entry)
+    return log
+
+
+def throw(error: BaseException) -> None:
+    raise error
+
+
+class PickyError(Exception):
+    """Its constructor does not match its `args`, which defeats plain pickle."""
+
+    def __init__(self, code: int, detail: str) -> None:
+        super().__init__(f"{code}: {detail}")
+        self.code = code
+
+
+class Unloadable:
+    def __reduce__(self) -> Any:
+        return throw, (OSError("cannot be loaded"),)
