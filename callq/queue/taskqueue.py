@@ -73,6 +73,8 @@ class TaskQueue(View):
         self.seed = _inherited_seed() if seed is None else arguments.integer("seed", seed, 0)
         self._seeds = None if self.seed is None else Seeds(self.seed, "queue")
         local = transport.local and not transport.in_process
+        if local:
+            environment.cpu_count()  # imports loky now: that fails once the program is exiting
         interpreter = Interpreter(local, ship, self._sender.replaced)
         self._engine = engine = Engine(transport, interpreter, shown)
         engine.variables = [environment.chosen(env, index) for index in range(size)]

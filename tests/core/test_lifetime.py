@@ -1,0 +1,258 @@
+"""Nothing outlives the program, and nothing grows while it runs."""
+
+import gc
+import os
+import signal
+import subprocess
+import threading
+import tracemalloc
+import weakref
+from contextlib import contextmanager
+
+import psutil
+import pytest
+from support import is_gone, run_script, script_command, wait_until
+
+import callq
+
+
+@contextmanager
+def program(folder, source, backend="subprocess"):
+    """A script in a process group of its own, as at a terminal."""
+    (folder / "t").mkdir()
+    with subprocess.Popen(
+        script_command(folder, source),
+        cwd=folder,
+        env=os.environ | {"CALLQ_BACKEND": backend, "TMPDIR": str(folder / "t")},
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+        start_new_session=True,
+    ) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+def test_nothing_outlives_a_killed_caller(tmp_path, backend, monkeypatch):
+    source = """
+        import callq, ctypes, os, subprocess, sys, time
+        def stuck():
+            print(subprocess.Popen(["sleep", "600"]).pid)
+            ctypes.PyDLL(None).sleep(600)  # in C, holding the GIL
+        q = callq.TaskQueue(2)
+        q.ready().result()
+        shared = q.share(bytes(20_000_000))
+        q.broadcast(len, shared)
+        if os.fork() == 0:  # a child of the caller must not keep its workers alive
+            sys.stdin.read()
+            os._exit(0)
+        print(*(worker.pid for worker in q.status().workers), flush=True)
+        q.submit(stuck).result()
+    """
+    with program(tmp_path, source, backend) as caller:
+        pids = [*caller.stdout.readline().split(), caller.stdout.readline().split()[-1]]
+        caller.kill()
+        assert len(pids) == 3
+        wait_until(lambda: all(is_gone(int(pid)) for pid in pids))
+        wait_until(lambda: not list((tmp_path / "t").iterdir()))
+
+
+@pytest.mark.parametrize(
+    "ending", ["with q:\n  futures[0].result()", "with q: pass", "futures[0].result()", "pass"]
+)
+def test_ctrl_c_drops_the_backlog(tmp_path, ending):
+    source = (
+        "import callq, time\n"
+        "def task(n):\n  open(f'started{n}', 'w').close(); print(n); time.sleep(600)\n"
+        "q = callq.TaskQueue(2)\n"
+        f"futures = [q.submit(task, n) for n in range(100)]\n{ending}"
+    )
+    with program(tmp_path, source) as caller:
+        caller.stdout.readline(), caller.stdout.readline()
+        workers = psutil.Process(caller.pid).children()
+        os.killpg(caller.pid, signal.SIGINT)
+        assert caller.communicate(timeout=30)[1].count("Traceback") == 1
+    assert len(list(tmp_path.glob("started*"))) == 2
+    assert [is_gone(worker.pid) for worker in workers] == [True, True]
+
+
+def test_a_caught_ctrl_c_harms_nothing_even_in_the_middle_of_submit(tmp_path):
+    run_script(
+        tmp_path,
+        """
+        import callq, os, random, signal, threading
+        from callq.testing.tasks import load, model
+        os.setsid()
+        q = callq.TaskQueue(2)
+        [future.result() for future in q.broadcast(load, "kept")]
+        futures = []
+        for _ in range(40):
+            delay = random.uniform(0, 0.003)
+            try:
+                threading.Timer(delay, os.killpg, (0, signal.SIGINT)).start()
+                while True:
+                    futures.append(q.submit(model))
+                    if len(futures) % 3:
+                        futures[-1].result()
+            except KeyboardInterrupt:
+                pass
+        assert {future.result() for future in futures + q.broadcast(model)} == {"kept"}
+        assert q.status().crashes == 0
+        """,
+    )
+
+
+def test_a_normal_exit_finishes_pending_work(tmp_path, backend):
+    source = f"""
+        import atexit, callq, pathlib
+        q = callq.TaskQueue(1, backend={backend!r}, max_tasks_per_child=2)
+        for n in range(3):
+            q.submit(pathlib.Path(f"done{{n}}").touch)
+        q.submit(atexit.register, pathlib.Path("done at exit").touch)
+    """
+    assert not run_script(tmp_path, source, env={"PYTHONDEVMODE": "1"}).stderr
+    assert len(list(tmp_path.glob("done*"))) == 4
+
+
+def test_a_fork_gets_a_clear_error_or_its_own_queue(tmp_path, backend):
+    source = f"""
+        import callq, os, sys
+        q = callq.TaskQueue(1, backend={backend!r})
+        pid = q.submit(os.getpid).result()
+        if (child := os.fork()) == 0:
+            try:
+                q.submit(abs, 1)
+            except callq.CallqError as error:
+                print(error, callq.TaskQueue(1).submit(abs, -7).result())
+            q.shutdown()
+            sys.exit()
+        assert os.waitpid(child, 0)[1] == 0
+        assert q.submit(os.getpid).result() == pid
+        q.restart()
+        assert q.submit(os.getpid).result() != pid
+    """
+    assert "after a fork 7" in run_script(tmp_path, source).stdout
+
+
+def test_a_queue_survives_the_thread_that_made_it(make):
+    made = []
+    thread = threading.Thread(
+        target=lambda: made.append((q := make(), q.submit(os.getpid).result()))
+    )
+    thread.start()
+    thread.join()
+    q, pid = made[0]
+    assert q.submit(os.getpid).result() == pid
+
+
+def test_a_dropped_queue_finishes_its_work_and_leaves():
+    future = callq.TaskQueue(1).submit(os.getpid)
+    wait_until(lambda: is_gone(future.result()))
+
+
+def test_many_queues_leave_nothing_behind(tmp_path, backend):
+    run_script(
+        tmp_path,
+        f"""
+        import callq, os, psutil, threading
+        def cycle():
+            with callq.TaskQueue(1, backend={backend!r}) as q:
+                q.submit(os._exit, 1)
+                q.submit(len, q.share(bytes(2_000_000))).result()
+            me = psutil.Process()
+            return me.num_fds(), threading.active_count(), len(me.children())
+        first = cycle()
+        assert first[1] == 1 and [cycle(), cycle()] == [first, first]
+        """,
+    )
+
+
+def test_a_finished_task_is_forgotten(make):
+    class Thing:
+        pass
+
+    q, argument = make(), Thing()
+    future = q.submit(lambda thing: thing, argument)
+    references = [weakref.ref(each) for each in (argument, future, future.result())]
+    del argument, future
+    wait_until(lambda: not any(reference() for reference in references))
+
+
+def test_memory_stays_flat_over_many_tasks(make):
+    def burst():
+        timed = q.options(timeout=3600)
+        futures = [view.submit(lambda n=n: [n]) for n in range(1500) for view in (q, timed)]
+        for future in futures[::3]:
+            future.cancel()
+        q.options(priority=-1).submit(abs, 0).result()
+        del futures
+        gc.collect()
+        return tracemalloc.get_traced_memory()[0], psutil.Process(pid).memory_info().rss
+
+    q = make()
+    pid = q.submit(os.getpid).result()
+    tracemalloc.start()
+    try:
+        first, _, last = burst(), burst(), burst()
+    finally:
+        tracemalloc.stop()
+    assert last[0] - first[0] < 100_000
+    assert last[1] - first[1] < 1_000_000
+
+
+def test_an_idle_queue_never_wakes(tmp_path, backend):
+    run_script(
+        tmp_path,
+        f"""
+        import callq, pathlib, time
+        def switches():
+            me = str(threading.get_native_id())
+            tasks = [t for pid in pids for t in pathlib.Path(f"/proc/{{pid}}/task").iterdir()]
+            return [(t / "schedstat").read_text() for t in tasks if t.name != me]
+        import os, threading
+        with callq.TaskQueue(2, backend={backend!r}) as q:
+            [future.result() for future in [q.submit(abs, n) for n in range(500)]]
+            q.ready().result()
+            pids = [os.getpid(), *(worker.pid for worker in q.status().workers)]
+            for _ in range(20):
+                before = switches()
+                time.sleep(0.4)
+                if switches() == before:
+                    break
+            else:
+                raise AssertionError("some thread keeps waking")
+        """,
+    )
+
+
+def test_inline_starts_nothing_and_imports_no_transport(tmp_path):
+    run_script(
+        tmp_path,
+        """
+        import _thread, sys, threading
+        threading.Thread.start = _thread.start_new_thread = None
+        import callq
+        with callq.TaskQueue(0) as q:
+            assert q.submit(abs, -1).result() == 1 and list(q.map(abs, [-2])) == [2]
+            assert sum(q.stream(range, 100)) == 4950
+        assert not {"loky", "zmq", "numpy"} & sys.modules.keys()
+        """,
+    )
+
+
+def test_ctrl_c_in_an_inline_task_reaches_the_caller(make):
+    q = make(0)
+    with pytest.raises(KeyboardInterrupt):
+        q.submit(signal.raise_signal, signal.SIGINT)
+    assert q.submit(abs, -1).result() == 1
+
+
+def test_an_unread_stream_does_not_hold_up_shutdown():
+    with callq.TaskQueue(1) as q:
+        stream = q.stream(range, 10**12)
+        assert next(stream) == 0
+    with pytest.raises(callq.TaskInterrupted):
+        list(stream)

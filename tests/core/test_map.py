@@ -1,0 +1,155 @@
+"""`map` chunks itself, and stays exact."""
+
+import concurrent.futures
+import itertools
+import os
+import threading
+import time
+
+import hypothesis.strategies as st
+import pytest
+from hypothesis import given, settings
+from support import wait_until
+
+import callq
+from callq.testing.tasks import Unloadable, note
+
+values = st.recursive(
+    st.none() | st.integers() | st.text() | st.binary() | st.floats(allow_nan=False),
+    lambda inner: st.lists(inner, max_size=3) | st.tuples(inner, inner),
+    max_leaves=4,
+)
+
+
+def test_it_agrees_with_the_built_in(make):
+    q = make(2)
+
+    @settings(max_examples=60, deadline=None, derandomize=True, database=None)
+    @given(
+        st.lists(st.lists(values, max_size=30) | st.builds(range, st.integers(0, 40)), max_size=2),
+        st.none() | st.integers(1, 5),
+        st.none() | st.integers(1, 20),
+    )
+    def check(columns, chunksize, buffersize):
+        results = q.map(lambda *row: row, *columns, chunksize=chunksize, buffersize=buffersize)
+        assert list(results) == list(zip(*columns, strict=False))
+
+    check()
+
+
+def test_quick_items_are_chunked_and_run_in_order_on_one_worker(make):
+    def work(n):
+        time.sleep(0.02 * (n % 1000 == 999))  # so that chunks are handed back
+        state = vars(callq.current().state)
+        state["count"] = state.get("count", -1) + 1
+        return state["count"]
+
+    q = make()
+    assert list(q.map(work, range(5000))) == list(range(5000))
+    assert q.status().workers[0].finished < 2500
+
+
+def test_slow_items_at_the_end_are_spread(make, gate):
+    def work(n):
+        if n >= 9998:
+            gate.mark(str(n))
+            gate.wait_for(str(9998 + 9999 - n))  # each needs the other to be running
+        return n
+
+    assert sum(make(2).map(work, range(10_000))) == sum(range(10_000))
+
+
+def test_a_map_runs_to_the_end_unread_or_after_an_error(make):
+    q = make()
+    q.map(note, range(3))
+    with pytest.raises(ZeroDivisionError):
+        list(q.map(lambda n: note(6 // n) and time.sleep(0.02), [0, 1, 2, 3]))
+    assert q.submit(note, None).result() == [0, 1, 2, 6, 3, 2, None]
+
+
+def test_closing_or_timing_out_cancels_the_rest(make, gate):
+    q = make()
+    results = q.map(lambda n: gate.hold() if n == 1 else note(n), range(50))
+    assert next(results) == [0]
+    gate.wait_for()
+    results.close()
+    assert list(results) == []
+    with pytest.raises(TimeoutError):
+        next(q.map(note, range(50), timeout=0.01))
+    gate.open()
+    assert q.submit(note, None).result() == [0, None]
+
+
+def test_items_are_captured_apart(make):
+    shared = []
+    results = make().map(lambda item: item.append(1) or item, [shared] * 200)
+    shared.append("later")
+    assert list(results) == [[1]] * 200
+
+
+def test_an_item_that_cannot_travel_fails_alone(make):
+    def work(item):
+        return {"unsendable": threading.Lock(), "unloadable": Unloadable()}.get(item, item)
+
+    items = [0, threading.Lock(), Unloadable(), "unsendable", "unloadable", 5]
+    results = make().map(work, items, chunksize=6)
+    assert next(results) == 0
+    for _ in range(4):
+        with pytest.raises(callq.SerializationError):
+            next(results)
+    assert list(results) == [5]
+
+
+def test_stop_iteration_does_not_cut_the_results_short(make):
+    with pytest.raises(RuntimeError, match="StopIteration"):
+        list(make().map(next, [iter([1]), iter([])]))
+
+
+@pytest.mark.parametrize(("options", "buffersize"), [({}, 4), ({"max_pending": 4}, None)])
+def test_endless_input_is_read_only_as_far_as_needed(make, options, buffersize):
+    numbers = itertools.count()
+    results = make(2, **options).map(str, numbers, buffersize=buffersize)
+    assert list(itertools.islice(results, 5)) == list("01234")
+    assert next(numbers) <= 5 + 4
+
+
+def test_a_paced_map_that_is_never_read_still_runs(tmp_path):
+    with callq.TaskQueue(1, max_pending=2) as q:
+        q.map(os.mkdir, (tmp_path / str(n) for n in range(10)))
+    assert len(list(tmp_path.iterdir())) == 10
+
+
+def test_bad_sizes_are_refused(make):
+    q = make(0)
+    with pytest.raises(TypeError, match="buffersize must be an integer or None"):
+        q.map(abs, [1], buffersize=2.0)
+    with pytest.raises(ValueError, match="buffersize must be None or > 0"):
+        q.map(abs, [1], buffersize=0)
+    with pytest.raises(ValueError, match="chunksize"):
+        q.map(abs, [1], chunksize=0)
+
+
+def test_unordered_results_come_as_they_finish(make, gate):
+    results = make(2).map(lambda n: n or gate.hold(), range(100), ordered=False)
+    assert sorted(itertools.islice(results, 99)) == list(range(1, 100))
+    gate.open()
+    assert list(results) == ["task"]
+
+
+def test_with_a_timeout_each_item_is_a_task(make):
+    results = make().options(timeout=1).map(time.sleep, [0, 600, 0])
+    assert next(results) is None
+    with pytest.raises(callq.TaskTimeout):
+        next(results)
+    assert list(results) == [None]
+
+
+def test_shutdown_can_cancel_a_map(make, gate):
+    q = make()
+    results = q.map(lambda _: gate.hold(), range(5))
+    wait_until(lambda: gate.is_marked("task"))
+    q.shutdown(wait=False, cancel_futures=True)
+    gate.open()
+    assert next(results) == "task"
+    with pytest.raises(concurrent.futures.CancelledError):
+        next(results)
