@@ -3,6 +3,7 @@
 import argparse
 import sys
 from collections.abc import Callable
+from contextlib import redirect_stdout
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -80,7 +81,8 @@ def prune(arguments: argparse.Namespace) -> int:
 def _load(arguments: argparse.Namespace) -> "Pipeline":
     from callq.pipeline.loading import load
 
-    return load(arguments.file)
+    with redirect_stdout(sys.stdout if arguments.run is make else sys.stderr):
+        return load(arguments.file)  # What the file prints must not end up in a graph.
 
 
 def _count(text: str) -> int:

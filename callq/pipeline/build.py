@@ -107,9 +107,8 @@ class Build:
         self._fail(name, self._describe(branch), outcome)
 
     def _accept(self, step: Step, branch: Branch, made: Made) -> Result:
-        for each in (*step.whole.values(), *branch.elements.values()):
-            if trouble := self._planner.changed_file(each.files):
-                raise PipelineError(f"its input {trouble} while the pipeline ran")
+        if trouble := self._planner.changed_file(step.input_files(branch)):
+            raise PipelineError(f"its input {trouble} while the pipeline ran")
         if branch.code.reach.names & _POOLS:
             sources.check(branch.code.reach)
         files = {path: self._store.contents.of_path(path) or "" for path in made.paths}

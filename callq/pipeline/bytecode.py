@@ -23,7 +23,7 @@ _FUSED = {
     "STORE_FAST_LOAD_FAST": ("STORE_FAST", "LOAD_FAST"),
     "STORE_FAST_STORE_FAST": ("STORE_FAST", "STORE_FAST"),
 }
-_GLOBAL = {"LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS", "STORE_GLOBAL", "DELETE_GLOBAL"}
+_GLOBAL = {"LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS", "LOAD_GLOBAL", "STORE_GLOBAL", "DELETE_GLOBAL"}
 _LOCAL = {
     "LOAD_FAST",
     "LOAD_FAST_CHECK",
@@ -68,12 +68,14 @@ class Reading:
 def read(code: CodeType) -> Reading:
     reading = Reading(digest(code))
     for inner in nested(code):
-        steps = list(_steps(inner))
+        steps, cells = list(_steps(inner)), inner.co_cellvars + inner.co_freevars
         reading.names.update(inner.co_names)
         reading.strings += [constant for constant in inner.co_consts if isinstance(constant, str)]
         for index, step in enumerate(steps):
             if step.operation in _GLOBAL:
                 reading.globals[step.argument].add(_chain(steps, index))
+            elif step.operation == "LOAD_FAST" and step.argument in cells:
+                pass  # From 3.13, how a variable is handed to a closure, where its uses are seen.
             elif step.operation in _LOCAL:
                 reading.locals[step.argument].add(_chain(steps, index))
             elif step.operation == "IMPORT_NAME":

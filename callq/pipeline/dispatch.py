@@ -1,6 +1,7 @@
 """Hands branches to a queue, a few at a time, and replaces workers that hold stale code."""
 
 import logging
+import sys
 import uuid
 from collections import deque
 from collections.abc import Callable
@@ -14,10 +15,11 @@ import callq
 from callq.pipeline import runner
 from callq.pipeline.digest import checksum
 from callq.pipeline.errors import StaleCode
-from callq.pipeline.isolation import Borrowed, Mismatch
+from callq.pipeline.isolation import Borrowed, Mismatch, class_attributes
 from callq.pipeline.plan import Branch, Planner, Step
 from callq.pipeline.recipe import pack
 from callq.pipeline.runner import Job, Made
+from callq.pipeline.slots import Slot
 
 _TASKS_PER_WORKER = 4  # Enough to keep it busy, without every branch's inputs in memory at once.
 _WORTH_SHARING = 1 << 18
@@ -60,7 +62,9 @@ class Dispatcher:
         self._ended: SimpleQueue[Future[Any]] = SimpleQueue()
         self._jobs: dict[str, dict[str, Any]] = {}  # A job, a handle on one, or an error.
         self._lent: list[str] = []
+        self._attributes: list[tuple[Slot, Any]] = []
         self._restarts = 0
+        self._imports: set[str] = set()  # What targets with a timeout need. Seeding needs numpy.
 
     def add(self, step: Step) -> None:
         self._waiting += (_Task(step, branch) for branch in step.todo)
@@ -94,6 +98,11 @@ class Dispatcher:
             del runner.borrowed[job]
         return [ended for ended in finished if isinstance(ended.outcome, Made)]
 
+    @property
+    def _is_wary(self) -> bool:
+        """Whether the workers may have run anything at all before this build."""
+        return not (self._fresh or self._restarts)
+
     @cached_property
     def _queue(self) -> "callq.TaskQueue":
         return self._open_queue()
@@ -110,12 +119,13 @@ class Dispatcher:
             raise job.with_traceback(None)
         inputs = {name: self._planner.pack(name, each) for name, each in branch.elements.items()}
         view = self._queue.options(
-            seed=int(checksum([target.name, branch.id]), 16),
+            seed=int(checksum([target.name, branch.id]), 16) % 2**63,
             timeout=target.timeout if self._queue.can_interrupt else None,
             retries=target.retries,
         )
         task.restarts = self._restarts
-        future = view.submit(runner.run, job, inputs, not (self._fresh or self._restarts))
+        files = list(task.step.input_files(branch))
+        future = view.submit(runner.run, job, inputs, files, self._is_wary)
         self._running[future] = task
         future.add_done_callback(self._ended.put)
 
@@ -127,10 +137,12 @@ class Dispatcher:
         job = Job(uuid.uuid4().hex, self._build, store, target.file, recipe, inputs)
         runner.borrowed[job.id] = Borrowed(roots, reach, planner.project.names)
         self._lent.append(job.id)
-        if reach.unknown and not (self._fresh or self._restarts):
+        self._attributes += class_attributes(reach)
+        if reach.unknown and self._is_wary:
             self._restart()  # A worker cannot vouch for code that the fingerprint does not cover.
         if target.timeout is not None and self._queue.can_interrupt:
-            self._queue.broadcast(runner.warm_up, recipe.path, [*recipe.imported, *recipe.packages])
+            self._imports.update(["numpy.random"], recipe.imported, recipe.packages)
+            self._warm_up()
         elif target.timeout is not None:
             log.warning(
                 "`%s` runs without its timeout: these workers cannot be stopped", target.name
@@ -144,6 +156,10 @@ class Dispatcher:
             outcome = future.exception() or future.result()
         except Exception as error:  # Cancelled by the queue's owner.
             outcome = error
+        if isinstance(outcome, BaseException):
+            # An error of a script's class arrives with a copy of the class, laid over the original.
+            for slot, value in self._attributes:
+                slot.set(value)
         if not isinstance(outcome, Mismatch):
             return Ended(task.step, task.branch, outcome)
         if task.was_refused:
@@ -160,6 +176,11 @@ class Dispatcher:
     def _restart(self) -> None:
         self._restarts += 1
         self._queue.restart()
+        if self._imports:
+            self._warm_up()
+
+    def _warm_up(self) -> None:
+        self._queue.broadcast(runner.warm_up, sys.path, sorted(self._imports))
 
 
 def _stop(future: Any, queue: "callq.TaskQueue") -> None:

@@ -4,10 +4,10 @@ import hashlib
 import os
 import time
 from collections.abc import Iterator
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import Any
 
-from callq.pipeline.digest import checksum
+from callq.pipeline.digest import checksum, is_atom
 from callq.pipeline.journal import Journal
 
 # A file changed this recently could change again without its timestamps moving.
@@ -16,14 +16,40 @@ _WORTH_REMEMBERING = 1 << 18
 
 
 def paths_in(value: Any) -> list[str]:
-    if isinstance(value, str | os.PathLike):
-        return [os.fsdecode(value)]
+    if isinstance(value, str | PurePath):
+        return [str(value)]
     if isinstance(value, list | tuple | dict):
         elements = value.values() if isinstance(value, dict) else value
         return [path for element in elements for path in paths_in(element)]
     raise TypeError(
         f"a target with file=True returns a path, or a list or dict of paths, not {value!r:.80}"
     )
+
+
+def mentioned(value: Any) -> Iterator[str]:
+    """Every string and path in a value's containers and attributes."""
+    pending, seen = [value], set()
+    for each in pending:
+        if isinstance(each, str | PurePath):
+            yield str(each)
+        elif not is_atom(each) and not callable(each) and id(each) not in seen:
+            seen.add(id(each))
+            if isinstance(each, list | tuple | set | frozenset | dict):
+                pending += each
+            attributes = each if isinstance(each, dict) else getattr(each, "__dict__", {})
+            pending += attributes.values()
+
+
+def passed_on(value: Any, declared: list[str]) -> list[str]:
+    """The paths in `value` that are declared files, or lie in declared folders.
+
+    A list of a folder's files stays equal when one is edited, but must not count as unchanged.
+    """
+    if not declared:
+        return []
+    roots = tuple(os.path.join(os.path.abspath(path), "") for path in declared)
+    inside = (x for x in set(mentioned(value)) if (os.path.abspath(x) + os.sep).startswith(roots))
+    return sorted(path for path in inside if os.path.isfile(path) or os.path.isdir(path))
 
 
 class Contents:

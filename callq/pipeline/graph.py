@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
+import callq
 from callq.pipeline.errors import DefinitionError
 
 Cue = Literal["changed", "always", "never"]
@@ -21,7 +22,7 @@ class Target:
     file: bool
     cue: Cue
     timeout: float | None
-    retries: int
+    retries: "int | callq.Retry"
 
     def __post_init__(self) -> None:
         if problem := self._problem():
@@ -66,8 +67,9 @@ class Target:
             isinstance(self.timeout, int | float) and self.timeout > 0
         ):
             return f"timeout must be a positive number of seconds, not {self.timeout!r}"
-        if not isinstance(self.retries, int) or self.retries < 0:
-            return f"retries must be a whole number from 0, not {self.retries!r}"
+        is_count = isinstance(self.retries, int) and self.retries >= 0
+        if not is_count and not isinstance(self.retries, callq.Retry):
+            return f"retries must be a whole number from 0 or a callq.Retry, not {self.retries!r}"
         return None
 
 

@@ -1,21 +1,29 @@
 """Keeps what one task leaves behind in a process away from the next."""
 
 import copy
+import os
 import sys
 import threading
+import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from functools import lru_cache
+from pathlib import Path
 from types import FunctionType, ModuleType
 from typing import Any
 from weakref import WeakKeyDictionary
 
+from callq.pipeline import sources
+from callq.pipeline.digest import is_atom
 from callq.pipeline.errors import StaleCode
+from callq.pipeline.origins import Origins
 from callq.pipeline.reach import Reach, fingerprint
-from callq.pipeline.recipe import holds_data
 from callq.pipeline.slots import ABSENT, Slot
 from callq.pipeline.values import Names
 
+_IMPORTED = time.time()
 _first_seen: WeakKeyDictionary[ModuleType, object] = WeakKeyDictionary()
 _loans: set["_Loan"] = set()
 _loans_lock = threading.Lock()
@@ -25,19 +33,46 @@ class Mismatch(Exception):
     """How a worker differs from the fingerprint, so that it will not run the task."""
 
 
-def check_packages(reach: Reach, wary: bool) -> None:
-    """Refuse a package that was upgraded on disk after this process had imported it."""
+def check_packages(reach: Reach) -> None:
+    """Refuse a package whose version on disk has changed since an earlier task used it."""
     for name, module, versions in _loaded_packages(reach):
-        own = vars(module).get("__version__")
-        # Some packages misstate their version, so that is only reason enough for one restart.
-        suspect = wary and isinstance(own, str) and own not in versions.values()
-        if _first_seen.setdefault(module, versions) != versions or suspect:
+        if _first_seen.setdefault(module, versions) != versions:
             raise Mismatch(f"it imported package `{name}` before that was upgraded")
+
+
+@lru_cache(maxsize=4)
+def check_age(origins: Origins) -> None:
+    """Refuse a worker that may have imported a package, for whatever task, before an upgrade."""
+    started = _process_start()
+    for name, module in list(sys.modules.items()):
+        file = vars(module).get("__file__") if type(module) is ModuleType else None
+        with suppress(FileNotFoundError):
+            if (
+                "." not in name
+                and file
+                and os.stat(file).st_ctime > started
+                and origins.versions(name)
+            ):
+                raise Mismatch(f"it is older than the installed package `{name}`")
+
+
+def _process_start() -> float:
+    try:
+        fields = Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()
+    except OSError:  # Not Linux: the best that is known is when a pipeline first came here.
+        return _IMPORTED
+    age = time.clock_gettime(time.CLOCK_BOOTTIME) - int(fields[19]) / os.sysconf("SC_CLK_TCK")
+    return time.time() - age
 
 
 def _loaded_packages(reach: Reach) -> Iterator[tuple[str, ModuleType, dict[str, str]]]:
     for name in reach.packages & sys.modules.keys():
         yield name, sys.modules[name], reach.origins.versions(name) or {}
+
+
+def class_attributes(reach: Reach) -> list[tuple[Slot, Any]]:
+    slots = (slot for slot in reach.slots.values() if isinstance(slot.holder, type))
+    return [(slot, slot.get()) for slot in slots]
 
 
 @contextmanager
@@ -73,21 +108,24 @@ class Borrowed:
     @contextmanager
     def lend(self) -> Iterator[tuple[Callable[..., Any], Names]]:
         with _loans_lock:
-            check_packages(self._reach, wary=False)
+            check_packages(self._reach)
+            if self._reach.unknown:
+                sources.check_all(self._reach.origins)
             if changed := self._changed():
                 raise Mismatch(f"{changed[0]} was changed while the pipeline ran")
             if self._backup is None:
                 self._backup = self._copy(self._originals)
-            loan = _Loan(self._reach, shared=bool(_loans))
+            loan = _Loan(set().union(*map(self._handles, self._reach.parts)))
             for other in _loans:
-                other.shared = True
+                other.contested |= other.handles & loan.handles
+                loan.contested |= other.handles & loan.handles
             _loans.add(loan)
         try:
             with tidy(self._reach):
                 yield self._roots[0], self._names
         finally:
             self._give_back(loan)
-        if loan.shared and loan.disturbed:
+        if loan.disturbed:
             raise StaleCode(
                 f"{loan.disturbed[0]} was changed while targets ran side by side in one process; "
                 "run them on worker processes, which have a copy each"
@@ -97,11 +135,16 @@ class Borrowed:
         with _loans_lock:
             changed = self._changed()
             for each in _loans:
-                each.disturbed += [label for label in changed if label in each.reach.parts]
+                each.disturbed += [x for x in changed if self._handles(x) & each.contested]
             _loans.remove(loan)
             backup = self._backup or {}
             for label, clean in self._copy({x: backup[x] for x in changed if x in backup}).items():
                 self._reach.slots[label].set(_refill(self._originals[label], clean))
+
+    def _handles(self, label: str) -> set[object]:
+        """How another task may get at this part: by the same name, or as the same object."""
+        value = self._originals.get(label)
+        return {label} if is_atom(value) else {label, id(value)}
 
     def _changed(self) -> list[str]:
         now = fingerprint(self._reach.origins, self._roots, self._reach.packages).parts
@@ -111,17 +154,18 @@ class Borrowed:
         memo = {id(each): each for each in self._reach.fixtures}
         copies = {}
         for label, value in originals.items():
-            if holds_data(self._reach.slots[label]):
+            if self._reach.slots[label].holds_data:
                 with suppress(Exception):  # If it then changes, the next task to use it is refused.
                     copies[label] = copy.deepcopy(value, memo)
         return copies
 
 
+@dataclass(eq=False)
 class _Loan:
-    def __init__(self, reach: Reach, shared: bool) -> None:
-        self.reach = reach
-        self.shared = shared
-        self.disturbed: list[str] = []
+    handles: set[object]
+    contested: set[object] = field(default_factory=set)
+    """Those that a task running at the same time also had."""
+    disturbed: list[str] = field(default_factory=list)
 
 
 def _refill(original: Any, clean: Any) -> Any:

@@ -4,11 +4,17 @@ import enum
 import functools
 import inspect
 import logging
-import os
 import sys
 import threading
+from collections.abc import Callable
 from importlib.machinery import EXTENSION_SUFFIXES
-from types import FunctionType, GetSetDescriptorType, MemberDescriptorType
+from types import (
+    BuiltinFunctionType,
+    FunctionType,
+    GetSetDescriptorType,
+    MemberDescriptorType,
+    ModuleType,
+)
 from typing import Any
 
 # These find code by a name that is only known at run time.
@@ -16,7 +22,7 @@ DYNAMIC = (
     *("builtins.eval", "builtins.exec", "builtins.globals", "builtins.__import__"),
     *("importlib.import_module", "importlib.__import__", "importlib.reload", "importlib.util.spec"),
     *("importlib.machinery", "_frozen_importlib", "pkgutil.", "pydoc.locate", "runpy."),
-    "sys.modules",
+    *("sys.modules", "sys.path", "site.addsitedir"),
 )
 DYNAMIC_ATTRIBUTES = {"__subclasses__", "__globals__", "f_globals"}
 # Code that uses one of these names may read docstrings and annotations.
@@ -35,10 +41,16 @@ _INERT = (
     *(threading.Barrier, threading.Condition, threading.Event, threading.Semaphore),
     *(logging.Logger, logging.Handler),
 )
+_PROCESS_WIDE = [
+    *(("sys", name) for name in ("stdin", "stdout", "stderr", "modules")),
+    *[("os", "environ"), ("random", "_inst"), ("numpy.random.mtrand", "_rand")],
+]
+_COMPILED_FUNCTIONS = {"cython_function_or_method", "fused_cython_function", "ufunc"}
 _CACHE = type(functools.cache(len))
 _CLASS_BOOKKEEPING = {
     *("__module__", "__doc__", "__firstlineno__", "__static_attributes__", "__slotnames__"),
     *("__annotations__", "__annotate__", "__annotate_func__", "__annotations_cache__"),
+    "__classdictcell__",
     *("__abstractmethods__", "_abc_impl", "__signature__", "_value2member_map_", "_member_map_"),
     # pydantic derives these from the rest of the class, and puts memory addresses in them.
     *("__pydantic_core_schema__", "__pydantic_validator__", "__pydantic_serializer__"),
@@ -49,7 +61,14 @@ _MUTABLE_TYPE_MASK, _MUTABLE_TYPE = 0x300, 0x200  # A heap type, not marked immu
 
 def is_inert(value: object) -> bool:
     """Whether no result can depend on the object's state."""
-    return type(value) is object or isinstance(value, _INERT)
+    return isinstance(value, _INERT)
+
+
+def is_marker(value: object, is_own: Callable[[str], bool]) -> bool:
+    """Whether it is a bare object, or an instance of the user's with nothing in it."""
+    kind = type(value)
+    plain = all(is_own(str(base.__module__)) for base in kind.__mro__[:-1])
+    return plain and object.__getstate__(value) is None
 
 
 def is_cache(value: object) -> bool:
@@ -66,7 +85,20 @@ def is_dispatcher(value: object) -> bool:
 
 
 def is_compiled(module: object) -> bool:
-    return str(getattr(module, "__file__", "")).endswith(tuple(EXTENSION_SUFFIXES))
+    file = vars(module).get("__file__") if type(module) is ModuleType else None
+    return str(file).endswith(tuple(EXTENSION_SUFFIXES))
+
+
+def compiled_in(value: Any) -> ModuleType | None:
+    """The module of a function written in C, in Cython or as a numpy ufunc."""
+    if isinstance(value, BuiltinFunctionType) and isinstance(value.__self__, ModuleType):
+        return value.__self__
+    if type(value).__name__ not in _COMPILED_FUNCTIONS:
+        return None
+    if module := getattr(value, "__module__", None):
+        return sys.modules.get(module)
+    compiled = (each for each in list(sys.modules.values()) if is_compiled(each))
+    return next((each for each in compiled if vars(each).get(value.__name__) is value), None)
 
 
 def is_importable(value: Any) -> bool:
@@ -90,11 +122,9 @@ def find(namespace: dict[str, Any], qualname: str) -> Any:
 
 def process_wide(value: object) -> tuple[str, str] | None:
     """The module and name of an object of which each process must use its own."""
-    if value is os.environ:
-        return "os", "environ"
-    for name in ("stdin", "stdout", "stderr", "modules"):
-        if value is getattr(sys, name):
-            return "sys", name
+    for module, name in _PROCESS_WIDE:
+        if value is getattr(sys.modules.get(module), name, _PROCESS_WIDE):
+            return module, name
     if inspect.isroutine(value):  # `random.random` is a method of a hidden generator.
         name = getattr(value, "__name__", "")
         for module in ("random", "numpy.random"):

@@ -44,6 +44,8 @@ class Origins:
         """The releases that provide `package`, then all they require. None for the user's own."""
         if package in ("callq", "callq_backends"):  # Even when installed from a clone.
             return {}
+        if package.startswith(("_cython_", "pybind11_builtins")):  # Made up by compiled modules.
+            return {}
         if (spec := _spec(package)) is None:
             return None
         places = [Path(place) for place in spec.submodule_search_locations or ()]

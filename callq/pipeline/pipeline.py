@@ -41,6 +41,7 @@ class Pipeline:
         self._is_script = False
         if runner.building.get() is None:
             sources.remember(Origins(str(self._home.get("__name__"))))
+            sources.pin_bytecode(file)  # A file that is loaded by path is not among the modules.
 
     @overload
     def target(self, function: F, /) -> F: ...
@@ -56,7 +57,7 @@ class Pipeline:
         file: bool = False,
         cue: Cue = "changed",
         timeout: float | None = None,
-        retries: int = 0,
+        retries: "int | callq.Retry" = 0,
     ) -> Callable[[F], F]: ...
 
     def target(
@@ -70,7 +71,7 @@ class Pipeline:
         file: bool = False,
         cue: Cue = "changed",
         timeout: float | None = None,
-        retries: int = 0,
+        retries: "int | callq.Retry" = 0,
     ) -> Any:
         """Add a function as a target, and return it unchanged. Its parameters name its inputs."""
         caller = sys._getframe(1)
@@ -112,7 +113,10 @@ class Pipeline:
             def open_queue() -> "callq.TaskQueue":
                 if executor is not None:
                     return executor
-                return stack.enter_context(callq.TaskQueue(max_workers, backend=backend))
+                try:
+                    return stack.enter_context(callq.TaskQueue(max_workers, backend=backend))
+                except ValueError as error:
+                    raise DefinitionError(str(error)) from error
 
             planner = Planner(Project(self._targets, self._home), store)
             dispatcher = Dispatcher(planner, open_queue, executor is None, self._is_script)

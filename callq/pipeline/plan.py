@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from callq.pipeline import values
 from callq.pipeline.digest import checksum
 from callq.pipeline.errors import DefinitionError
-from callq.pipeline.files import paths_in
+from callq.pipeline.files import mentioned
 from callq.pipeline.graph import Target
 from callq.pipeline.project import Code, Project
 from callq.pipeline.runner import Packed
@@ -53,6 +53,10 @@ class Step:
     """In order. None stands for one whose element is missing, because a branch upstream failed."""
     todo: list[Branch] = field(default_factory=list)
     reason: str = ""
+
+    def input_files(self, branch: Branch) -> dict[str, str]:
+        inputs = *self.whole.values(), *branch.elements.values()
+        return {path: digest for each in inputs for path, digest in each.files.items()}
 
     @property
     def results(self) -> list[Result | None]:
@@ -193,7 +197,9 @@ class Planner:
         return [self._element(element, files) for element in value]
 
     def _element(self, element: Any, files: dict[str, str]) -> Input:
-        own = {path: files[path] for path in paths_in(element)} if files else files
+        own = (
+            {path: files[path] for path in mentioned(element) if path in files} if files else files
+        )
         return Input(*values.stamp(element, self.project.names), own, None, element)
 
 

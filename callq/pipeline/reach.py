@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
+from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 from callq.pipeline import bytecode, kinds
@@ -19,6 +19,7 @@ from callq.pipeline.digest import Digester, checksum
 from callq.pipeline.origins import Origins
 from callq.pipeline.slots import Slot
 
+BROUGHT = "the code in its inputs"
 _WHOLE: list[Chain] = [()]
 _FUNCTION_STATE = {
     "__defaults__": "a default",
@@ -53,11 +54,13 @@ class Reach(Digester):
         self._name_of = name_of
         self._labels: dict[object, str] = {}
         self._taken: Counter[str] = Counter()
+        self._markers: Counter[str] = Counter()
         self._pending: deque[tuple[str, Callable[[], Any]]] = deque()
         self._current = ""
 
     def follow(self, roots: list[Any]) -> "Reach":
-        self._add("roots", "its definition", "", partial(self.each, roots))
+        self._add("roots", "its definition", "", partial(self.digest, roots[0]))
+        self._add("brought", BROUGHT, "", partial(self.each, roots[1:]))
         self._drain()
         if self.names & kinds.INTROSPECTION:
             for label, each in list(self.definitions.items()):
@@ -82,17 +85,27 @@ class Reach(Digester):
         if kinds.is_cache(value):
             self.caches.append(value)
             return "cache", self.each([value.__wrapped__, value.cache_parameters()])
+        if kinds.is_inert(value):
+            self.fixtures.append(value)
+            return "inert", self.digest(type(value))
+        if module := kinds.compiled_in(value):
+            self._attributes(module, [(value.__name__,)])
+            return "compiled", module.__name__.partition(".")[0], value.__name__
+        return super().describe(value) if self._name_of else self._describe_live(value)
+
+    def _describe_live(self, value: Any) -> Any:
+        """An object that a task uses as it is, whereas a stored one is only what its pickle has."""
         if address := kinds.process_wide(value):
             self.fixtures.append(value)
             self._library(address[0], [address[1:]])
             return address
-        if kinds.is_inert(value):
-            self.fixtures.append(value)
-            return "inert", self.digest(type(value))
-        if isinstance(value, BuiltinFunctionType) and isinstance(value.__self__, ModuleType):
-            return "built-in", self._attributes(value.__self__, [(value.__name__,)]), value.__name__
-        if self._name_of is None and self.origins.is_own(str(type(value).__module__)):
-            # A constant's attributes matter even where its class leaves them out of a pickle.
+        if kinds.is_marker(value, self.origins.is_own):
+            # These differ only in identity, so each is known by where it first turned up.
+            if type(value) is object:
+                self.fixtures.append(value)
+            self._markers[self._current] += 1
+            return self._current, self._markers[self._current], self.digest(type(value))
+        if self.origins.is_own(str(type(value).__module__)):
             return super().describe(value), self.digest(getattr(value, "__dict__", None))
         return super().describe(value)
 

@@ -5,7 +5,7 @@ import os
 import random
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, chdir, contextmanager
+from contextlib import ExitStack, chdir, contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import lru_cache
@@ -13,9 +13,9 @@ from itertools import chain
 from typing import Any, NamedTuple
 
 from callq.errors import SerializationError
-from callq.pipeline import values
-from callq.pipeline.files import paths_in
-from callq.pipeline.isolation import Borrowed, Mismatch, check_packages, tidy
+from callq.pipeline import sources, values
+from callq.pipeline.files import passed_on, paths_in
+from callq.pipeline.isolation import Borrowed, Mismatch, check_age, check_packages, tidy
 from callq.pipeline.origins import Origins
 from callq.pipeline.reach import Reach, fingerprint
 from callq.pipeline.recipe import Recipe
@@ -54,7 +54,7 @@ class Made(NamedTuple):
     paths: list[str]
 
 
-def run(job: Job, inputs: dict[str, Packed], wary: bool) -> Made | Mismatch:
+def run(job: Job, inputs: dict[str, Packed], files: list[str], wary: bool) -> Made | Mismatch:
     """A mismatch is returned, not raised, so that it uses up none of the target's retries."""
     with ExitStack() as stack:
         stack.callback(building.reset, building.set(job.store))
@@ -66,8 +66,9 @@ def run(job: Job, inputs: dict[str, Packed], wary: bool) -> Made | Mismatch:
         except Mismatch as mismatch:
             return mismatch
         arguments = {name: unpack(each, names) for name, each in (job.inputs | inputs).items()}
-        value = function(**arguments)
-        paths = paths_in(value) if job.file else []
+        with sources.importing(names.origins):
+            value = function(**arguments)
+        paths = paths_in(value) if job.file else passed_on(value, files)
         try:
             data = values.dump(value, names)
         except Exception as error:
@@ -79,7 +80,8 @@ def warm_up(path: list[str], modules: list[str]) -> None:
     """Import ahead of a target, so that its time limit is spent on its own work."""
     with _search_path(path):
         for name in modules:
-            importlib.import_module(name)
+            with suppress(ImportError):
+                importlib.import_module(name)
 
 
 def unpack(packed: Packed, names: Names) -> Any:
@@ -96,7 +98,7 @@ def _checked(job: Job, wary: bool) -> Iterator[tuple[Callable[..., Any], Names]]
     with ExitStack() as stack:
         stack.enter_context(_search_path(recipe.path))
         origins = _origins(job.build, recipe.home, frozenset(recipe.copied))
-        with _keeping_random_state(origins, recipe.packages):
+        with _keeping_random_state():
             try:
                 roots, names = _load(recipe, origins)
                 reach = _reconcile(recipe, roots, names, stack)
@@ -104,7 +106,9 @@ def _checked(job: Job, wary: bool) -> Iterator[tuple[Callable[..., Any], Names]]
                 raise
             except Exception as error:
                 raise Mismatch(f"it cannot load the code ({error!r})") from error
-        check_packages(reach, wary)
+        check_packages(reach)
+        if wary and recipe.packages:
+            check_age(origins)
         with tidy(reach):
             yield roots[0], names
 
@@ -162,11 +166,10 @@ def _search_path(entries: list[str]) -> Iterator[None]:
 
 
 @contextmanager
-def _keeping_random_state(origins: Origins, packages: set[str]) -> Iterator[None]:
+def _keeping_random_state() -> Iterator[None]:
     """A module that seeds or draws as it is imported would upset only a worker's first task."""
     with ExitStack() as stack:
         stack.callback(random.setstate, random.getstate())
-        if any("numpy" in (origins.versions(name) or ()) for name in packages):
-            generator = importlib.import_module("numpy.random")
+        if generator := sys.modules.get("numpy.random"):
             stack.callback(generator.set_state, generator.get_state())
         yield

@@ -2,6 +2,7 @@
 
 import enum
 from dataclasses import dataclass
+from types import ModuleType
 from typing import Any
 
 
@@ -20,6 +21,14 @@ class Slot:
     @property
     def is_global(self) -> bool:
         return isinstance(self.holder, dict)
+
+    @property
+    def holds_data(self) -> bool:
+        """Whether the value may be exchanged for a copy: methods and the like may not."""
+        if isinstance(self.holder, type):
+            special = self.key.startswith("__") or isinstance(self.holder, enum.EnumType)
+            return not special and not hasattr(type(self.get()), "__get__")
+        return not isinstance(self.get(), ModuleType)
 
     def get(self) -> Any:
         if self.is_global:

@@ -69,7 +69,7 @@ def remember(origins: Origins) -> dict[str, _Loaded]:
         elif (name not in _loaded or _loaded[name].spec is not spec) and _is_own(spec, origins):
             path = Path(spec.origin)
             _loaded[name] = _Loaded(spec, path, read_source(path), pin_bytecode(path))
-    return {name: loaded for name, loaded in _loaded.items() if name in sys.modules}
+    return {name: loaded for name, loaded in list(_loaded.items()) if name in sys.modules}
 
 
 def _is_own(spec: ModuleSpec, origins: Origins) -> bool:
@@ -79,7 +79,7 @@ def _is_own(spec: ModuleSpec, origins: Origins) -> bool:
 
 @contextmanager
 def importing(origins: Origins) -> Iterator[None]:
-    """Keep track of what a fingerprint imports, since the user would not think to reload that."""
+    """Note what a fingerprint or a target imports, since the user would not think to reload it."""
     before = set(sys.modules)
     yield
     if len(sys.modules) != len(before):
@@ -88,7 +88,7 @@ def importing(origins: Origins) -> Iterator[None]:
 
 
 def refresh(origins: Origins) -> None:
-    """Start a check: reload what earlier fingerprints imported, if any of it has been edited."""
+    """Start a check: reload what earlier builds imported, if any of it has been edited."""
     importlib.invalidate_caches()
     loaded = remember(origins)
     ours = [name for name in loaded if _imported_here.get(name) is sys.modules[name]]
@@ -117,6 +117,13 @@ def check(reach: Reach) -> None:
                 ours = vars(sys.modules[module.spec.name]).get(name)
                 if reach.modules[label] == module.spec.name or reach.slots[label].get() is ours:
                     raise _stale(label, module)
+
+
+def check_all(origins: Origins) -> None:
+    """For code that could use any module that this process holds."""
+    for name, module in remember(origins).items():
+        if _is_edited(module) and module.path.exists():
+            raise _stale(f"module `{name}`", module)
 
 
 def _stale(label: str, module: _Loaded) -> StaleCode:

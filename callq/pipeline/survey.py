@@ -5,6 +5,7 @@ from collections.abc import Mapping
 
 from callq.pipeline.graph import Target
 from callq.pipeline.plan import DIFFERENT, NEW, Planner, Step
+from callq.pipeline.reach import BROUGHT
 from callq.pipeline.store import Attempt
 
 _MOST_NAMED = 3
@@ -36,7 +37,8 @@ def _reason(planner: Planner, target: Target, upstream: list[str]) -> str | None
         upstream = list(target.axes)
         waiting = [name for name in waiting if name in upstream]
     if waiting:
-        parts = planner.project.code(target.name, frozenset()).reach.parts
+        parts = dict(planner.project.code(target.name, frozenset()).reach.parts)
+        del parts[BROUGHT]  # That is not known until upstream has run.
         own = _edits(planner, target, last, parts) if last else NEW
         return own or f"upstream `{waiting[0]}` is outdated"
     step = planner.step(target, upstream)

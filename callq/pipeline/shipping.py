@@ -1,0 +1,177 @@
+"""Pickles code so that a worker's copy behaves, and fingerprints, as the original does."""
+
+import builtins
+import enum
+import functools
+import importlib
+import io
+import marshal
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from types import CellType, CodeType, FunctionType, ModuleType
+from typing import Any
+
+import cloudpickle
+
+from callq.pipeline import bytecode, kinds
+from callq.pipeline.slots import Slot
+from callq.pipeline.values import Names, NamingPickler
+
+Links = dict[int, tuple[str, str]]
+"""Objects, by id, that the worker is to take from a module's global instead of from a copy."""
+
+_NAMESPACE_IDENTITY = ("__name__", "__package__", "__path__", "__file__")
+_FUNCTION_STATE = (
+    *("__name__", "__qualname__", "__module__", "__doc__", "__annotations__"),
+    *("__defaults__", "__kwdefaults__", "__dict__"),
+)
+_registry_lock = threading.Lock()
+
+
+@contextmanager
+def by_value(modules: set[str]) -> Iterator[None]:
+    with _registry_lock:
+        added = (modules & sys.modules.keys()) - cloudpickle.list_registry_pickle_by_value()
+        for name in added:
+            cloudpickle.register_pickle_by_value(sys.modules[name])
+        try:
+            yield
+        finally:
+            for name in added:
+                cloudpickle.unregister_pickle_by_value(sys.modules[name])
+
+
+def dump(value: Any, names: Names | None = None, links: Links | None = None) -> bytes:
+    buffer = io.BytesIO()
+    (_LinkingPickler(buffer, links) if links else _CodePickler(buffer, names)).dump(value)
+    return buffer.getvalue()
+
+
+class _CodePickler(NamingPickler):
+    """Takes over what cloudpickle refuses, or copies in a way that changes its meaning."""
+
+    def __init__(self, file: io.BytesIO, names: Names | None) -> None:
+        super().__init__(file, names)
+        self._copied = {"__main__", *cloudpickle.list_registry_pickle_by_value()}
+        self._namespaces: dict[int, dict[str, Any]] = {}
+
+    def reducer_override(self, value: Any) -> Any:
+        if self._names and self._names.name_of(value):
+            return super().reducer_override(value)
+        if address := kinds.process_wide(value):
+            return _fetch, address
+        match value:
+            case CodeType():  # cloudpickle drops the file name, which tracebacks need.
+                return marshal.loads, (marshal.dumps(value),)
+            case CellType():  # Closures that share a variable must go on sharing it.
+                return _cell, (), [Slot(value, "cell_contents").get()], None, None, _fill_cell
+            case FunctionType() if self._is_copied(value):
+                return self._reduce_function(value)
+            case type() if not isinstance(value, enum.EnumType):
+                return _with_layout(value, super().reducer_override(value))
+        if type(value) in kinds.LOCKS:
+            return kinds.LOCKS[type(value)], ()
+        if type(value) is functools.cached_property:
+            return _cached_property, (value.func, value.attrname)
+        if kinds.is_cache(value) and self._is_copied(value):
+            return _cache, (value.__wrapped__, value.cache_parameters())
+        return super().reducer_override(value)
+
+    def _is_copied(self, value: Any) -> bool:
+        return value.__module__ in self._copied or not kinds.is_importable(value)
+
+    def _reduce_function(self, function: FunctionType) -> Any:
+        """A closure from an importable module gets that module's globals, and no copy of them."""
+        if kinds.is_dispatcher(function):
+            return _dispatcher, (dict(vars(function)["registry"]),)
+        namespace, reading = function.__globals__, bytecode.read(function.__code__)
+        home: Any = sys.modules.get(str(namespace.get("__name__")))
+        used = {}
+        if getattr(home, "__dict__", None) is not namespace or home.__name__ in self._copied:
+            blank = {name: namespace[name] for name in _NAMESPACE_IDENTITY if name in namespace}
+            home = self._namespaces.setdefault(id(namespace), blank)
+            used = {name: namespace[name] for name in reading.globals if name in namespace}
+        attributes = {}
+        for name in _FUNCTION_STATE:
+            with suppress(NameError):  # From 3.14 an annotation is evaluated only now.
+                attributes[name] = getattr(function, name)
+        cells = [Slot(cell, "cell_contents").get() for cell in function.__closure__ or ()]
+        submodules = list(_submodules([*used.values(), *cells], reading.names))
+        skeleton = function.__code__, home, function.__closure__
+        return _function, skeleton, (used, attributes, submodules), None, None, _fill_function
+
+
+class _LinkingPickler(_CodePickler):
+    """Apart from its base because being asked about every object makes large values slow."""
+
+    def __init__(self, file: io.BytesIO, links: Links) -> None:
+        super().__init__(file, None)
+        self._links = links
+
+    def persistent_id(self, value: Any) -> tuple[str, str] | None:
+        return self._links.get(id(value))
+
+
+def _with_layout(cls: type, reduced: Any) -> Any:
+    """cloudpickle makes a class without its slots, so the caller could not load its instances."""
+    if reduced is not NotImplemented and len(reduced) > 2:
+        body = reduced[1][3]
+        body["__qualname__"] = cls.__qualname__
+        if "__slots__" in vars(cls):
+            body["__slots__"] = vars(cls)["__slots__"]
+    return reduced
+
+
+def _submodules(values: list[Any], attributes: set[str]) -> Iterator[ModuleType]:
+    """Having `scipy` as a global is not enough for `scipy.special`, which must be imported too."""
+    modules = [value for value in values if isinstance(value, ModuleType)]
+    for parent in modules:
+        for name in attributes:
+            module = sys.modules.get(f"{parent.__name__}.{name}")
+            if isinstance(module, ModuleType) and module not in modules:
+                modules.append(module)
+                yield module
+
+
+def _function(code: CodeType, home: Any, closure: tuple[CellType, ...] | None) -> FunctionType:
+    namespace = home if isinstance(home, dict) else vars(home)
+    namespace.setdefault("__builtins__", builtins)
+    return FunctionType(code, namespace, closure=closure)
+
+
+def _fill_function(function: FunctionType, state: tuple[Any, Any, Any]) -> None:
+    used, attributes, _ = state
+    function.__globals__.update(used)
+    for name, value in attributes.items():
+        setattr(function, name, value)
+
+
+def _cell() -> CellType:
+    return CellType()
+
+
+def _fill_cell(cell: CellType, state: list[Any]) -> None:
+    Slot(cell, "cell_contents").set(state[0])
+
+
+def _fetch(module: str, name: str) -> Any:
+    return getattr(importlib.import_module(module), name)
+
+
+def _cached_property(function: Callable[[Any], Any], name: str) -> Any:
+    made = functools.cached_property(function)
+    made.attrname = name
+    return made
+
+
+def _cache(function: Callable[..., Any], parameters: dict[str, Any]) -> Any:
+    return functools.lru_cache(**parameters)(function)
+
+
+def _dispatcher(registry: dict[type, Callable[..., Any]]) -> Any:
+    made = functools.singledispatch(registry[object])
+    for kind, function in registry.items():
+        made.register(kind, function)
+    return made

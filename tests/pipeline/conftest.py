@@ -1,0 +1,28 @@
+import sys
+
+import pytest
+from pipeline.workspace import Workspace
+
+import callq
+
+
+@pytest.fixture
+def project(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(sys, "dont_write_bytecode", False)
+    workspace = Workspace(tmp_path)
+    yield workspace
+    workspace.forget()
+
+
+@pytest.fixture
+def pipe(tmp_path):
+    return callq.Pipeline(tmp_path / "store")
+
+
+@pytest.fixture(scope="module")
+def queue():
+    """Long-lived workers, as a notebook would keep."""
+    with callq.TaskQueue(2) as queue:
+        yield queue

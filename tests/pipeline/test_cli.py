@@ -1,0 +1,105 @@
+"""`callq make`, `outdated`, `graph` and `prune`, run as a user runs them."""
+
+import os
+import pty
+import termios
+from contextlib import suppress
+from pathlib import Path
+
+import pytest
+
+from callq.pipeline import DefinitionError
+from callq.pipeline.loading import load
+
+FLOW = """
+import walk
+@pipe.target
+def n(): return [1, 2, 3]
+@pipe.target(map="n")
+def steps(n): return walk.step(n)
+@pipe.target
+def total(steps): return sum(steps)
+"""
+
+
+def test_make_outdated_graph_and_prune(project):
+    project.write(flow=FLOW, walk="def step(n): return 6 // (n + 1)")
+    output, _ = project.callq("make", "flow.py", "steps", "--workers", "1", "--backend", "thread")
+    assert output.splitlines() == [
+        "running n",
+        "built   n",
+        "running steps (3 branches)",
+        "built   steps (3 branches)",
+        "2 built, 0 skipped, 0 failed",
+    ]
+    project.edit("walk", "n + 1", "n - 1")
+    assert project.callq("outdated", "flow.py")[0].splitlines() == [
+        "steps: helper `walk.step` changed",
+        "total: it has never been built",
+    ]
+    output, errors = project.callq("make", "flow.py", "--workers", "1", status=1)
+    assert "blocked total" in output
+    assert "failed for n=1" in errors and "walk.py" in errors and "ZeroDivisionError" in errors
+    project.edit("flow", "import walk", "import walk; print('loading')")
+    assert project.callq("graph", "flow.py")[0].split("\n    ")[:6] == [
+        "flowchart LR",
+        't0["n"]:::current',
+        't1[["steps"]]:::failed',
+        't2["total"]:::outdated',
+        "t0 --> t1",
+        "t1 --> t2",
+    ]
+    assert "values removed: 2 " in project.callq("prune", "flow.py")[0]
+
+
+def test_a_terminal_gets_a_progress_bar(project):
+    project.write(flow=FLOW, walk="def step(n): return n")
+    ours, theirs = pty.openpty()
+    termios.tcsetwinsize(theirs, (24, 80))
+    process = project.start("-m", "callq", "make", "flow.py", "--workers", "0", stderr=theirs)
+    os.close(theirs)
+    shown = b""
+    with suppress(OSError), open(ours, "rb", buffering=0) as terminal:
+        while chunk := terminal.read(4096):
+            shown += chunk
+    process.communicate(timeout=60)
+    assert b"4/5" in shown
+
+
+@pytest.mark.parametrize("name", ["my flow.py", "v1.2.py", "pipeline.py"])
+def test_any_file_name_and_encoding_works_even_if_it_builds_on_import(project, name):
+    source = "import callq\npipe = callq.Pipeline()\n@pipe.target\ndef a(): return 1\n"
+    source += "pipe.make(max_workers=1)\n" * (name == "pipeline.py")
+    Path("sub").mkdir()
+    Path("sub", name).write_text(source, encoding="utf-8-sig", newline="\r\n")
+    assert project.callq("make", f"sub/{name}", "--workers", "1")[0].endswith(" 0 failed\n")
+    assert Path("sub/.callq/format").read_text() == "1\n"
+
+
+def test_mistakes_are_explained_without_a_traceback(project):
+    project.write(flow=FLOW, walk="")
+    _, errors = project.callq("make", "flow.py", "totl", status=1)
+    assert errors == "callq: there is no target `totl` (did you mean `total`?)\n"
+    _, errors = project.callq("make", "flow.py", "--backend", "pigeon", status=1)
+    assert errors.startswith("callq: unknown backend 'pigeon'")
+    assert "whole number" in project.callq("make", "flow.py", "--workers", "-1", status=2)[1]
+
+
+def test_choosing_the_pipeline_in_a_file(project, monkeypatch):
+    monkeypatch.setattr("sys.argv", ["callq"])
+    project.write(flow="alias = pipe\nother = callq.Pipeline('other')", empty="", broken="1 / 0")
+    assert load("flow.py:other").store.name == "other"
+    for location, complaint in [
+        ("flow.py", "choose flow.py:alias or flow.py:other"),
+        ("empty.py", "defines no callq.Pipeline"),
+        ("broken.py", r"(?s)line 1.*ZeroDivisionError"),
+        ("absent.py", "no file absent.py"),
+    ]:
+        project.forget()
+        with pytest.raises(DefinitionError, match=complaint):
+            load(location)
+
+
+def test_names_stay_text_in_a_graph(pipe):
+    pipe.target(name='end"] --> <b>\n')(lambda: 0)
+    assert 't0["end#34;#93; --#62; #60;b#62;#10;"]' in pipe.graph()
