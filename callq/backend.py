@@ -18,6 +18,7 @@ class Launch(NamedTuple):
     worker: int
     env: Mapping[str, str]  # to lay over the worker's environment
     capture: bool  # whether to report what it prints, or let it inherit the streams
+    pool_size: int = 1  # the most workers that the queue may have
 
 
 class Joined(NamedTuple):

@@ -182,7 +182,8 @@ class Engine:
             variables = self.variables[worker.index]
             if self.backend.local and not self.backend.in_process:
                 variables = environment.with_thread_caps(variables, self.scheduler.roster.size)
-            self.backend.launch(Launch(worker.identity, worker.index, variables, self._capture))
+            launch = Launch(worker.identity, worker.index, variables, self._capture)
+            self.backend.launch(launch._replace(pool_size=self.scheduler.roster.size))
         except Exception as error:
             lost = Lost(worker.identity, reason=f"could not be launched: {error}")
             self.change_only(self.absorb, [lost])
