@@ -57,7 +57,7 @@ class Engine:
 
     def __init__(self, backend: Backend, interpreter: Interpreter, output: str) -> None:
         self.backend, self.interpreter = backend, interpreter
-        self.show_output, self._capture = output == "prefix", output != "inherit"
+        self.show_output, self._capture = output != "discard", output != "inherit"
         self.lock = threading.RLock()
         self.links: dict[int, Link] = {}
         self.variables: list[dict[str, str]] = []  # the user's, by index
