@@ -28,6 +28,7 @@ class _Line:
 
 class SubprocessBackend(LocalBackend):
     can_send_ahead = True
+    worker_module = "callq_backends.processes.pipe_worker"
 
     def open(self) -> None:
         super().open()
