@@ -42,9 +42,7 @@ class SubprocessBackend(LocalBackend):
                 for end in (ours, theirs):
                     end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _BUFFER_BYTES)
                 number = theirs.fileno()
-                child = Child(
-                    launch, "callq_backends.processes.pipe_worker", [str(number)], [number]
-                )
+                child = Child(launch, self.worker_module, [str(number)], [number])
             except BaseException:
                 ours.close()
                 raise
