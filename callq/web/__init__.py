@@ -1,0 +1,1 @@
+"""Glue for web frameworks: import `callq.web.shiny` or `callq.web.fastapi`."""

@@ -1,0 +1,108 @@
+"""FastAPI: work stops when its client leaves, and the queue's errors become responses."""
+
+import asyncio
+import json
+import logging
+from collections.abc import AsyncIterator, Awaitable
+from typing import Any, TypeVar
+
+import callq
+from callq.web.notices import NOTICES, Notice, exits_as_errors, notice_for
+
+try:
+    from fastapi import FastAPI, HTTPException, Request, Response, WebSocket, status
+    from fastapi.encoders import jsonable_encoder
+    from fastapi.responses import JSONResponse, StreamingResponse
+    from starlette.types import Receive, Scope, Send
+except ModuleNotFoundError as error:
+    raise callq.MissingExtra("callq.web.fastapi", "fastapi") from error
+
+__all__ = ["JSONLines", "add_error_handlers", "while_connected"]
+
+T = TypeVar("T")
+
+_CLIENT_LEFT = 499  # nginx's code. Only middleware and logs see it.
+
+
+async def while_connected(request: Request, work: Awaitable[T]) -> T:
+    """Await `work`. If the client leaves first, stop it and end the handler with HTTPException.
+
+    Any part of the request's body that is still unread is discarded.
+    """
+    working = asyncio.create_task(_outcome(work))
+    leaving = asyncio.create_task(_departure(request.receive))
+    try:
+        await asyncio.wait((working, leaving), return_when=asyncio.FIRST_COMPLETED)
+        if working.done():
+            return working.result()
+        leaving.result()  # it may have failed instead, as on a body that is too large
+        raise HTTPException(_CLIENT_LEFT, "The client left.")
+    finally:
+        working.cancel()
+        leaving.cancel()
+
+
+async def _outcome(work: Awaitable[T]) -> T:
+    with exits_as_errors():
+        return await work
+
+
+async def _departure(receive: Receive) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass
+
+
+class JSONLines(StreamingResponse):
+    """Sends each item of a stream as a line of JSON, and stops the task if the client leaves.
+
+    The status has been sent by the time a task fails, so the last line is then `{"error": ...}`.
+    """
+
+    media_type = "application/jsonl"
+
+    def __init__(self, stream: "callq.Stream[Any]", status_code: int = 200) -> None:
+        super().__init__(_lines(stream), status_code)
+        self._stream = stream
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        # Starlette drops the body's generator without closing it.
+        with self._stream:
+            await super().__call__(scope, receive, send)
+
+
+async def _lines(stream: "callq.Stream[Any]") -> AsyncIterator[str]:
+    try:
+        with exits_as_errors():
+            async for item in stream:
+                yield _line(item)
+                await asyncio.sleep(0)  # a fast task must not keep other requests waiting
+    except Exception as error:
+        yield _line({"error": _report(error).text})
+
+
+def _line(item: object) -> str:
+    return json.dumps(item, default=jsonable_encoder, allow_nan=False) + "\n"
+
+
+def add_error_handlers(app: FastAPI) -> None:
+    """Answer a full queue or a lost worker with 503, a timeout with 504, lost state with 410."""
+    for kind in NOTICES:
+        app.exception_handler(kind)(_answer)
+
+
+async def _answer(connection: Request | WebSocket, error: Exception) -> Response | None:
+    notice = _report(error)
+    passing = notice.status == status.HTTP_503_SERVICE_UNAVAILABLE
+    if isinstance(connection, WebSocket):
+        code = status.WS_1013_TRY_AGAIN_LATER if passing else status.WS_1011_INTERNAL_ERROR
+        await connection.close(code, notice.text)
+        return None
+    headers = {"Retry-After": "1"} if passing else None
+    return JSONResponse({"detail": notice.text}, notice.status, headers)
+
+
+def _report(error: Exception) -> Notice:
+    """Log the cause, and return what the client may know of it."""
+    if not isinstance(error, callq.QueueFull):  # that would flood the log of a busy server
+        logging.getLogger("callq.web").error("a request's task failed", exc_info=error)
+    return notice_for(error) or Notice(500, "The task failed.")

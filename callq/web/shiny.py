@@ -1,0 +1,136 @@
+"""Shiny for Python: a task as a reactive value."""
+
+import asyncio
+import contextvars
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, Generic, Literal, TypeVar
+
+import callq
+from callq.web.notices import exits_as_errors, notice_for
+
+try:
+    from shiny import reactive
+    from shiny.types import SafeException, SilentException, SilentOperationInProgressException
+except ModuleNotFoundError as error:
+    raise callq.MissingExtra("callq.web.shiny", "shiny") from error
+
+__all__ = ["Background", "background"]
+
+T = TypeVar("T")
+Status = Literal["initial", "running", "success", "error", "cancelled"]
+
+_followers: set[asyncio.Task[None]] = set()  # the event loop holds its tasks only weakly
+
+
+def background(start: "Callable[[], callq.Future[T]]") -> "Background[T]":
+    """Decorate a function that reads reactive values, submits a task and returns its future.
+
+    It runs again when one of those values changes. That, or closing the tab, stops the task.
+    """
+    return Background(start)
+
+
+class Background(Generic[T]):
+    """The latest task that a function started. Reading it takes a reactive dependency."""
+
+    def __init__(self, start: "Callable[[], callq.Future[T]]") -> None:
+        self._start = start
+        self._future: callq.Future[T] | None = None
+        self._state: reactive.Value[tuple[Status, Any]] = reactive.value(("initial", None))
+        self._progress: reactive.Value[Any] = reactive.value(None)
+        # Ahead of the outputs, so that none shows an old result beside new inputs.
+        reactive.effect(priority=1)(self._restart)
+
+    def result(self) -> T:
+        """The task's value, or its error. Until there is one, the calling output waits."""
+        status, outcome = self._state()
+        if status == "success":
+            value: T = outcome
+            return value
+        if status != "error":
+            raise SilentOperationInProgressException if status == "running" else SilentException
+        if notice := notice_for(outcome):
+            raise SafeException(notice.text) from outcome
+        with exits_as_errors():
+            raise outcome
+
+    def status(self) -> Status:
+        """One of the words that Shiny's extended tasks use. "running" includes waiting to run."""
+        return self._state()[0]
+
+    def progress(self) -> Any:
+        """The last value that the task gave to `current().progress`, or None."""
+        return self._progress()
+
+    def cancel(self) -> None:
+        """Stop the task, if it has not ended. Call it from an effect."""
+        if self._future is not None:
+            self._stop()
+            self._state.set(("cancelled", None))
+
+    def _stop(self) -> None:
+        future, self._future = self._future, None
+        if future is not None:
+            with suppress(callq.Unsupported):  # it runs on, and its result is ignored
+                future.interrupt()
+
+    def _restart(self) -> None:
+        # Shiny invalidates an effect when an input changes, and also when its session ends.
+        reactive.get_current_context().on_invalidate(self._stop)  # type: ignore[attr-defined]
+        self._progress.set(None)
+        try:
+            self._future = _checked(self._start())
+        except SilentException:
+            self._state.set(("initial", None))
+        except Exception as error:  # raised from an effect, it would end the visitor's session
+            self._state.set(("error", error))
+        else:
+            self._state.set(("running", None))
+            follow = self._follow(self._future)
+            follower = asyncio.create_task(follow, context=contextvars.Context())
+            _followers.add(follower)
+            follower.add_done_callback(_followers.discard)
+
+    async def _follow(self, future: "callq.Future[T]") -> None:
+        """Never cancelled, because a flush also runs other visitors' effects."""
+        news = _news_of(future)
+        while self._future is future:
+            await news.wait()
+            async with reactive.lock():
+                news.clear()
+                if self._future is future:
+                    self._show(future)
+                    await reactive.flush()
+
+    def _show(self, future: "callq.Future[T]") -> None:
+        if future.done():
+            self._future = None
+            self._state.set(_ending(future))
+        self._progress.set(future.progress)
+
+
+def _checked(future: "callq.Future[T]") -> "callq.Future[T]":
+    if not isinstance(future, callq.Future):
+        kind = type(future).__name__
+        raise TypeError(f"a background function must return the future from submit, not {kind}")
+    return future
+
+
+def _news_of(future: "callq.Future[Any]") -> asyncio.Event:
+    """An event that is set on progress and at the end, which callq's threads report."""
+    loop, news = asyncio.get_running_loop(), asyncio.Event()
+
+    def announce(_: object) -> None:
+        with suppress(RuntimeError):  # the loop has closed
+            loop.call_soon_threadsafe(news.set)
+
+    future.add_progress_callback(announce)
+    future.add_done_callback(announce)
+    return news
+
+
+def _ending(future: "callq.Future[Any]") -> tuple[Status, Any]:
+    if future.cancelled() or isinstance(error := future.exception(), callq.TaskInterrupted):
+        return "cancelled", None
+    return ("success", future.result()) if error is None else ("error", error)

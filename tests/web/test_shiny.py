@@ -1,0 +1,60 @@
+"""callq.web.shiny, in a real browser."""
+
+from pathlib import Path
+
+import pytest
+from playwright.sync_api import expect
+from web.serving import serve
+
+
+@pytest.fixture(scope="module")
+def site(tmp_path_factory):
+    app = Path(__file__).parent / "apps" / "page.py"
+    with serve(tmp_path_factory.mktemp("site"), "shiny", "run", app) as server:
+        yield server
+
+
+@pytest.fixture
+def tab(site, page):
+    page.goto(site.url)
+    expect(page.locator("#state")).to_have_text("initial: None")
+    return page
+
+
+def test_a_task_is_followed_replaced_cancelled_and_stopped_with_its_tab(site, tab):
+    def start(name):
+        tab.fill("#what", name)
+        expect(state).to_have_text(f"running: holding {name}")
+        site.wait_for_file(f"{name}.started")
+
+    state, result = tab.locator("#state"), tab.locator("#result")
+    start("replaced")
+    start("<b>kept")
+    site.wait_for_file("replaced.ended")
+    (site.folder / "<b>kept.released").touch()
+    expect(result).to_have_text("released <b>kept")
+    expect(state).to_have_text("success: holding <b>kept")
+
+    start("cancelled")
+    tab.click("#cancel")
+    expect(state).to_contain_text("cancelled:")
+    expect(result).to_be_empty()
+    site.wait_for_file("cancelled.ended")
+
+    start("closed")
+    tab.close()
+    site.wait_for_file("closed.ended")
+
+
+def test_a_failure_shows_in_the_output_and_the_visit_goes_on(tab):
+    for what, shown in [
+        ("raise", "private words"),
+        ("crash", "The worker that ran this task died. Try again."),
+        ("exit", "the task raised SystemExit(3)"),
+        ("no future", "a background function must return the future from submit, not str"),
+    ]:
+        tab.fill("#what", what)
+        expect(tab.locator("#result")).to_have_text(shown)
+        expect(tab.locator("#state")).to_have_text("error: None")
+    tab.fill("#what", "pid")
+    expect(tab.locator("#state")).to_have_text("success: None")
