@@ -1,5 +1,77 @@
+"""The commands `callq keygen` and `callq worker`."""
+
 import argparse
+import os
+import signal
+import sys
+from contextlib import closing
+from typing import TYPE_CHECKING
+
+from callq.errors import CallqError
+
+if TYPE_CHECKING:
+    from callq_backends.zeromq.addresses import Address
 
 
 def add_commands(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
-    pass
+    keygen = commands.add_parser("keygen", help="make a key for a TaskQueue and its workers")
+    keygen.add_argument("file", metavar="FILE", help="a new file, which only you can read")
+    keygen.set_defaults(run=_keygen)
+
+    worker = commands.add_parser("worker", help="run workers for a TaskQueue that listens on TCP")
+    add = worker.add_argument
+    add("address", metavar="tcp://HOST:PORT", type=_address)
+    add("--key-file", metavar="FILE", required=True, help="the queue's key; - for standard input")
+    add("--workers", metavar="N", type=_count, default=1, help="the most to run (%(default)s)")
+    add("--launch", help=argparse.SUPPRESS)  # the token of the launcher's command
+    worker.set_defaults(run=_work)
+
+
+def _address(text: str) -> "Address":
+    from callq_backends.zeromq import addresses
+
+    try:
+        address = addresses.parse(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+    if address.host == "*" or not address.port:
+        raise argparse.ArgumentTypeError(f"a worker needs the queue's host and port, not {text!r}")
+    return address
+
+
+def _count(text: str) -> int:
+    if not text.strip().isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"must be a whole number above 0, not {text!r}")
+    return int(text)
+
+
+def _keygen(arguments: argparse.Namespace) -> int:
+    from callq_backends.zeromq.keys import Key, write_private
+
+    try:
+        write_private(os.path.expanduser(arguments.file), Key().text)
+    except OSError as error:
+        raise CallqError(f"cannot write a new key to {arguments.file}: {error.strerror}") from None
+    return 0
+
+
+def _work(arguments: argparse.Namespace) -> int:
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit())  # until there are workers to drain
+
+    import zmq
+
+    from callq_backends.remote.supervisor import Supervisor
+    from callq_backends.zeromq.dealer import dial
+    from callq_backends.zeromq.keys import Key
+
+    file, by_hand = arguments.key_file, arguments.launch is None
+    key = Key.read(sys.stdin.buffer, "standard input") if file == "-" else Key.load(file)
+    if by_hand:
+        print(f"callq: dialling the queue at {arguments.address}", file=sys.stderr)
+    # A launcher's queue was listening before the launch, so if it is not now, it never will be.
+    with zmq.Context() as context, closing(dial(context, arguments.address, key, by_hand)) as line:
+        if by_hand:
+            print("callq: connected", file=sys.stderr)
+        path = [os.getcwd()] if by_hand else []
+        Supervisor(line, arguments.workers, arguments.launch, path).run()
+    return 0

@@ -1,0 +1,89 @@
+"""Workers beside the workers of a Dask cluster, reached through Dask's own connections."""
+
+import asyncio
+import threading
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from callq.backend import Backend, Frame, Launch
+from callq.errors import CallqError, MissingExtra
+from callq.plugins import hookimpl
+from callq_backends.remote.relay import Relay
+from callq_backends.remote.seating import Post
+
+if TYPE_CHECKING:
+    from distributed import Client
+
+    from callq_backends.remote.dask_client import Conduit
+
+
+@hookimpl
+def callq_backend(name: str) -> Backend:
+    return DaskBackend()
+
+
+class DaskBackend(Relay):
+    """Uses the cluster of `client`, or of the current client. See docs/clusters.md."""
+
+    def __init__(self, client: "Client | None" = None, *, liveness: float = 60.0) -> None:
+        super().__init__(liveness)
+        try:
+            import distributed
+        except ImportError as error:
+            raise MissingExtra("the dask backend", "dask") from error
+        try:
+            self._client = distributed.get_client() if client is None else client
+        except ValueError:
+            raise CallqError("no Dask client is open: make a distributed.Client first") from None
+        if not isinstance(self._client, distributed.Client):
+            raise TypeError(f"client must be a distributed.Client, not {client!r}")
+
+    def open(self) -> None:
+        if self._client.status != "running":
+            raise CallqError(f"the Dask client is {self._client.status}, not running")
+        super().open()
+        self._conduits: dict[str, Conduit] = {}
+        # A loop of its own, since the client's may be the very thread that waits for a result.
+        self._runner = asyncio.Runner(loop_factory=asyncio.new_event_loop)
+        self._loop = self._runner.get_loop()
+        self._thread = threading.Thread(target=self._run_loop, name="callq-dask", daemon=True)
+        self._thread.start()
+
+    def _run_loop(self) -> None:
+        with self._runner:
+            self._loop.run_forever()
+
+    def _place(self, worker: int) -> int:
+        return worker
+
+    def _start(self, token: str, launch: Launch) -> None:
+        from callq_backends.remote.dask_client import Conduit
+
+        request = {"token": token, "pool_size": launch.pool_size, "liveness": self.liveness}
+        on_data = partial(self._later, self._on_data, token)
+        on_end = partial(self._later, self._on_end, token)
+        self._conduits[token] = Conduit(self._client, request, on_data, on_end)
+        self._loop.call_soon_threadsafe(self._conduits[token].start)
+
+    def _on_data(self, token: str, data: bytes) -> None:
+        if token in self._conduits:  # else it was given up for lost, and its news is stale
+            self._heard(token, data)
+
+    def _on_end(self, token: str, why: str) -> None:
+        self._failed(token, why)
+        self._closed(token)
+
+    def _transmit(self, line: Any, pieces: list[Frame]) -> None:
+        if conduit := self._conduits.get(line):
+            self._loop.call_soon_threadsafe(conduit.send, pieces)
+
+    def _release(self, post: Post) -> None:
+        if conduit := self._conduits.pop(post.token or str(post.line), None):
+            self._loop.call_soon_threadsafe(conduit.stop)
+
+    def close(self) -> None:
+        try:
+            super().close()
+        finally:
+            self._loop.call_soon_threadsafe(self._loop.stop)
+            self._thread.join()

@@ -1,0 +1,68 @@
+"""What a launcher is: something that runs a command somewhere, and can tell whether it ended."""
+
+import os
+import sys
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field
+from typing import BinaryIO, Protocol
+
+from callq.errors import Unsupported
+from callq_backends.zeromq.addresses import Address
+
+_TAIL_BYTES = 4096
+
+
+@dataclass(frozen=True)
+class Command:
+    """One `callq worker` to run, with `key` as a line on its standard input."""
+
+    place: int
+    workers: int  # how many it may come to run
+    address: Address  # of the queue, for other machines
+    local_address: Address  # the same for this machine, and so for a tunnel
+    key: str = field(repr=False)
+    token: str  # names this launch, and is no secret
+
+    def argv(self, python: str = sys.executable, address: Address | None = None) -> list[str]:
+        options = ["--key-file", "-", "--workers", str(self.workers), "--launch", self.token]
+        return [python, "-P", "-m", "callq", "worker", str(address or self.address), *options]
+
+
+class Running(Protocol):
+    """A command that has been started, or that waits its turn."""
+
+    def ended(self) -> str | None:
+        """How it ended, with its stderr, or None while it lasts. Asked ten times a second."""
+
+    def stop(self) -> None:
+        """End or withdraw it, and clean up. Called once, also if it has ended."""
+
+
+class Launcher(ABC):
+    """A queue calls `start`, `ended` and `stop` in one thread of their own, so they may block."""
+
+    listen = "tcp://127.0.0.1:0"  # where the queue listens, unless it is told
+
+    def place(self, worker: int) -> int:
+        """Workers whose indices give the same place share one command."""
+        return worker
+
+    @abstractmethod
+    def start(self, command: Command) -> Running:
+        """Start the command, without waiting for it to end."""
+
+
+class Manual(Launcher):
+    """Starts nothing. Run `callq worker` yourself, wherever and whenever you like."""
+
+    def start(self, command: Command) -> Running:
+        raise Unsupported("with Manual, you run `callq worker` yourself")
+
+
+def last_words(log: BinaryIO) -> str:
+    start = max(0, os.fstat(log.fileno()).st_size - _TAIL_BYTES)
+    return os.pread(log.fileno(), _TAIL_BYTES, start).decode(errors="replace").strip()
+
+
+def with_stderr(what_happened: str, stderr: str) -> str:
+    return f"{what_happened}:\n{stderr}" if stderr else what_happened

@@ -1,0 +1,47 @@
+"""A launch that lasts as long as a process on this machine."""
+
+import subprocess
+import tempfile
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
+
+from callq.errors import describe_exit
+from callq_backends.launchers.base import last_words, with_stderr
+from callq_backends.processes import system
+from callq_backends.remote.janitor import Janitor
+
+_GRACE_SECONDS = 1.0
+
+
+class Process:
+    """Runs `argv` with `key` on its standard input. It does not outlive this program."""
+
+    def __init__(self, argv: Sequence[str], key: str) -> None:
+        self._name = argv[0]
+        with ExitStack() as resources:
+            self._stderr = resources.enter_context(tempfile.TemporaryFile())
+            self._process = subprocess.Popen(
+                argv,
+                stdin=subprocess.PIPE,
+                stdout=subprocess.DEVNULL,
+                stderr=self._stderr,
+                bufsize=0,
+                start_new_session=True,  # out of reach of the terminal's Ctrl-C
+            )
+            resources.callback(self._process.wait)
+            resources.callback(system.kill_group, self._process.pid)
+            assert self._process.stdin is not None
+            with suppress(BrokenPipeError), self._process.stdin as stdin:
+                stdin.write(f"{key}\n".encode())
+            self._janitor = Janitor('kill -s TERM -- "-$1"', str(self._process.pid))
+            self._resources = resources.pop_all()
+
+    def ended(self) -> str | None:
+        if (exitcode := self._process.poll()) is None:
+            return None
+        return with_stderr(f"{self._name} {describe_exit(exitcode)}", last_words(self._stderr))
+
+    def stop(self) -> None:
+        with self._resources, suppress(subprocess.TimeoutExpired):
+            self._janitor.finish()
+            self._process.wait(_GRACE_SECONDS)

@@ -1,0 +1,196 @@
+"""Workers in batch jobs."""
+
+import os
+import shlex
+import subprocess
+import sys
+import tempfile
+import threading
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from pathlib import Path
+from time import monotonic
+
+from callq.errors import CallqError, describe_exit
+from callq.queue import arguments
+from callq_backends.launchers.base import Command, Launcher, Running, last_words, with_stderr
+from callq_backends.remote.janitor import Janitor
+from callq_backends.zeromq.keys import write_private
+
+Option = str | int | float | bool | os.PathLike[str] | None
+
+# A job that ran again by itself would find its launch gone. SIGTERM before the time limit drains.
+_DEFAULTS = {"job_name": "callq", "no_requeue": True, "signal": "B:TERM@60", "output": os.devnull}
+_UNSUPPORTED = {"array", "clusters", "test_only", "wait", "wrap"}
+_ENDED = {"BOOT_FAIL", "CANCELLED", "COMPLETED", "DEADLINE", "FAILED", "NODE_FAIL"}
+_ENDED |= {"OUT_OF_MEMORY", "PREEMPTED", "TIMEOUT"}
+_CLEAN_UP = 'set -- "$1" $(cat "$1"/*.job); d=$1; shift; [ $# = 0 ] || scancel "$@"; rm -rf -- "$d"'
+
+
+class Slurm(Launcher):
+    """Each keyword in `options` is a long option of sbatch: `cpus_per_task=4, exclusive=True`.
+
+    `setup` is shell code that each job runs first. Keys and logs wait in a private folder inside
+    `folder`, which the nodes must be able to see.
+    """
+
+    listen = "tcp://*:0"
+
+    def __init__(
+        self,
+        *,
+        workers_per_job: int = 1,
+        python: str | os.PathLike[str] = sys.executable,
+        setup: str = "",
+        folder: str | os.PathLike[str] = ".",
+        **options: Option,
+    ) -> None:
+        self._workers_per_job = arguments.integer("workers_per_job", workers_per_job, 1)
+        self._python = os.path.expanduser(python)
+        if not isinstance(setup, str):
+            raise TypeError(f"setup must be shell code in one string, not {setup!r}")
+        self._setup = setup.replace("\r\n", "\n")
+        self._flags = list(_flags(_DEFAULTS | options))
+        self._spool = _Spool(os.path.abspath(os.path.expanduser(folder)))
+
+    def place(self, worker: int) -> int:
+        return worker // self._workers_per_job
+
+    def start(self, command: Command) -> Running:
+        job = _Job(self._spool, command.token)
+        try:
+            write_private(job.key_file, command.key)
+            job.submit(self._flags, self._script(command, job.key_file))
+        except BaseException:
+            job.stop()
+            raise
+        return job
+
+    def _script(self, command: Command, key_file: Path) -> str:
+        """Slurm may keep a script in its database, so the key is not in it."""
+        key = shlex.quote(str(key_file))
+        lines = [
+            "#!/usr/bin/env bash",
+            self._setup,
+            'export LOKY_MAX_CPU_COUNT="$SLURM_CPUS_ON_NODE"',  # not every cluster pins its jobs
+            f"exec < {key} || exit",
+            f"rm -- {key}",
+            f"exec {shlex.join(command.argv(self._python))}",
+        ]
+        return "\n".join(lines) + "\n"
+
+
+class _Spool:
+    """The folder and the janitor that a launcher's jobs share, for as long as there are any."""
+
+    def __init__(self, parent: str) -> None:
+        self._parent, self._users = parent, 0
+        self._lock = threading.Lock()  # several queues may use one launcher
+        self.states: dict[str, str] = {}  # by job, from one squeue for them all
+        self.asked_at = self.known_at = 0.0
+
+    def acquire(self) -> Path:
+        with self._lock:
+            if not self._users:
+                self._folder = tempfile.mkdtemp(prefix=".callq-", dir=self._parent)
+                self._janitor = Janitor(_CLEAN_UP, self._folder, env=_without_filters())
+            self._users += 1
+            return Path(self._folder)
+
+    def release(self) -> None:
+        with self._lock:
+            self._users -= 1
+            if not self._users:
+                self._janitor.finish()
+
+    def refresh(self) -> None:
+        """While the controller does not answer, jobs stay as they were."""
+        self.asked_at = now = monotonic()
+        answer = _run("squeue", "--me", "--all", "--states=all", "--noheader", "--format=%i %T")
+        if answer.returncode == 0:
+            rows = (row.partition(" ") for row in answer.stdout.splitlines())
+            self.states, self.known_at = {job: state for job, _, state in rows}, now
+
+
+class _Job:
+    _id = ""
+
+    def __init__(self, spool: _Spool, name: str) -> None:
+        self._spool, stem = spool, spool.acquire() / name
+        self.key_file, self._log = stem.with_suffix(".key"), stem.with_suffix(".log")
+        self._record = stem.with_suffix(".job")  # tells the janitor what to cancel
+
+    def submit(self, flags: list[str], script: str) -> None:
+        argv = ["sbatch", "--parsable", f"--error={_literal(self._log)}", *flags]
+        with self._record.open("wb") as record:
+            answer = subprocess.run(
+                argv,
+                input=os.fsencode(script),
+                stdout=record,
+                stderr=subprocess.PIPE,
+                start_new_session=True,
+            )
+        if answer.returncode != 0:
+            stderr = answer.stderr.decode(errors="replace").strip()
+            raise CallqError(with_stderr(f"sbatch {describe_exit(answer.returncode)}", stderr))
+        self._id = self._record.read_text().split()[-1].partition(";")[0]
+        self._record.write_text(f"{self._id}\n")
+        self._submitted_at = monotonic()
+
+    def ended(self) -> str | None:
+        spool, now = self._spool, monotonic()
+        # The longer the wait has been, the less often the controller is bothered.
+        if now - spool.asked_at > min(max((now - self._submitted_at) / 4, 0.5), 30):
+            spool.refresh()
+        state = spool.states.get(self._id)
+        if spool.known_at < self._submitted_at or (state is not None and state not in _ENDED):
+            return None
+        ending = f"Slurm job {self._id} ended" + (f" as {state}" if state else "")
+        with suppress(FileNotFoundError), self._log.open("rb") as log:
+            return with_stderr(ending, last_words(log))
+        return f"{ending} and left no log. If it ran, can the nodes see {self._log.parent.parent}?"
+
+    def stop(self) -> None:
+        try:
+            self.key_file.unlink(missing_ok=True)
+            if not self._id or _run("scancel", self._id).returncode == 0:
+                self._record.unlink(missing_ok=True)  # else the janitor tries again
+            self._log.unlink(missing_ok=True)
+        finally:
+            self._spool.release()
+
+
+def _flags(options: Mapping[str, object]) -> Iterator[str]:
+    for name, value in options.items():
+        flag = "--" + name.replace("_", "-")
+        if name.replace("-", "_") in _UNSUPPORTED:
+            raise ValueError(f"callq cannot follow a job that is submitted with {flag}")
+        if not isinstance(value, str | int | float | os.PathLike | None):
+            raise TypeError(f"the value of {flag} must be text, a number or True, not {value!r}")
+        if value is True:
+            yield flag
+        elif value is not None and value is not False:
+            yield f"{flag}={value}"
+
+
+def _literal(path: Path) -> str:
+    """Slurm expands % in a file name, unless the name has a backslash, which it then removes."""
+    name = str(path)
+    return name.replace("\\", "\\\\") if "\\" in name else name.replace("%", "%%")
+
+
+def _without_filters() -> dict[str, str]:
+    """A user's defaults for these commands could hide a job from them."""
+    filters = "SQUEUE_", "SCANCEL_"
+    return {name: value for name, value in os.environ.items() if not name.startswith(filters)}
+
+
+def _run(*argv: str) -> "subprocess.CompletedProcess[str]":
+    return subprocess.run(
+        argv,
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        errors="replace",
+        env=_without_filters(),
+        start_new_session=True,
+    )

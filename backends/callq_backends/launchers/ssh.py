@@ -1,0 +1,59 @@
+"""Workers on machines that the system's ssh can reach."""
+
+import os
+import secrets
+import shlex
+import sys
+from collections.abc import Iterable
+
+from callq_backends.launchers.base import Command, Launcher, Running
+from callq_backends.launchers.process import Process
+from callq_backends.zeromq.addresses import Address
+
+# Below the ports that Linux hands out by itself. If one is taken, the next launch draws another.
+_TUNNEL_PORTS = range(20000, 32768)
+# These follow the user's options, and ssh keeps the first value that it is given.
+_DEFAULTS = ("BatchMode=yes", "ConnectTimeout=30", "ControlMaster=no", "RemoteCommand=none")
+
+
+class SSH(Launcher):
+    """Worker `i` runs on `hosts[i % len(hosts)]`. Each host gets one connection.
+
+    `options` are more arguments for ssh, and `python` is the interpreter on the hosts.
+    """
+
+    def __init__(
+        self,
+        hosts: str | Iterable[str],
+        *,
+        python: str | os.PathLike[str] = sys.executable,
+        options: Iterable[str | os.PathLike[str]] = (),
+    ) -> None:
+        self._hosts = [_host(host) for host in ([hosts] if isinstance(hosts, str) else hosts)]
+        if not self._hosts:
+            raise ValueError("SSH needs at least one host")
+        if isinstance(options, str):
+            raise TypeError(f'options must be a list, such as ["-p", "2222"], not {options!r}')
+        self._options = [str(option) for option in options]
+        # Quoting would hide a tilde from the remote shell, which starts in the home folder anyway.
+        python = os.fspath(python)
+        self._python = f".{python[1:]}" if python.startswith("~/") else python
+        first = {host: index for index, host in reversed(list(enumerate(self._hosts)))}
+        self._places = [first[host] for host in self._hosts]
+
+    def place(self, worker: int) -> int:
+        return self._places[worker % len(self._places)]
+
+    def start(self, command: Command) -> Running:
+        mouth, queue = Address("127.0.0.1", secrets.choice(_TUNNEL_PORTS)), command.local_address
+        tunnel = f"{mouth.host}:{mouth.port}:{queue.bracketed}:{queue.port}"
+        options = [*self._options, *(f"-o{option}" for option in _DEFAULTS), "-T", "-R", tunnel]
+        remote = "exec " + shlex.join(command.argv(self._python, mouth))
+        return Process(["ssh", *options, "--", self._hosts[command.place], remote], command.key)
+
+
+def _host(host: str) -> str:
+    words = host.split() if isinstance(host, str) else []
+    if len(words) != 1 or words[0].startswith("-"):
+        raise ValueError(f"{host!r} is not a host; arguments for ssh go in options=[...]")
+    return words[0]

@@ -1,0 +1,71 @@
+"""The caller's end of a line through a Dask scheduler."""
+
+import asyncio
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+from callq.backend import Frame
+from callq.errors import CallqError
+from callq.wire.replies import describe
+from callq_backends.remote import dask_cluster
+from callq_backends.remote.notes import take_chunk
+
+_RETRY_SECONDS = 0.5
+
+
+class Conduit:
+    """Carries the bytes of one supervisor. Its methods run in the backend's event loop."""
+
+    def __init__(
+        self,
+        client: Any,
+        request: dict[str, Any],
+        on_data: Callable[[bytes], None],
+        on_end: Callable[[str], None],
+    ) -> None:
+        self._client, self._request = client, request
+        self._on_data, self._on_end = on_data, on_end
+        self._unsent: deque[Frame] = deque()
+        self._has_unsent = asyncio.Event()
+
+    def start(self) -> None:
+        self._task = asyncio.ensure_future(self._run())
+
+    def send(self, pieces: list[Frame]) -> None:
+        self._unsent += pieces
+        self._has_unsent.set()
+
+    def stop(self) -> None:
+        self._task.cancel()
+
+    async def _run(self) -> None:
+        try:
+            while (why := await self._try_to_place()) is None:
+                await asyncio.sleep(_RETRY_SECONDS)
+        except Exception as error:
+            why = describe(error)
+        self._on_end(why)
+
+    async def _try_to_place(self) -> str | None:
+        """Returns how the supervisor ended, or None if no Dask worker could take it yet."""
+        client = self._client
+        if client.scheduler is None:
+            raise CallqError(f"the Dask client is {client.status}")
+        address, security = client.scheduler.address, client.connection_args
+        comm = await dask_cluster.ask_scheduler(address, security, self._request)
+        writing = asyncio.ensure_future(self._write(comm))
+        try:
+            while isinstance(data := await comm.read(), bytes):
+                self._on_data(data)
+            return None if data is None else str(data)
+        finally:
+            comm.abort()
+            await dask_cluster.cancel(writing)
+
+    async def _write(self, comm: Any) -> None:
+        while await self._has_unsent.wait():
+            self._has_unsent.clear()
+            while self._unsent:
+                await comm.write(take_chunk(self._unsent, dask_cluster.CHUNK_BYTES))
+                await asyncio.sleep(0)  # a write does not wait, and other lines have news too

@@ -1,0 +1,123 @@
+"""The process beside remote workers. It runs none of the user's code, so it always answers."""
+
+import json
+import os
+import select
+import signal
+import socket
+from collections.abc import Mapping, Sequence
+from time import monotonic
+from typing import Any, Protocol
+
+from callq.backend import Event, Frame, Joined, Launch, Lost, Printed, Spoke
+from callq.errors import CallqError
+from callq.queue.environment import cpu_count, with_thread_caps
+from callq_backends.remote import notes
+from callq_backends.remote.crew import Crew
+from callq_backends.remote.notes import BEATS, pack
+from callq_backends.remote.worker import PATH_VARIABLE
+
+_RETRY_SECONDS = 0.002
+
+
+class Line(Protocol):
+    """A supervisor's connection to its queue. Nothing here blocks."""
+
+    descriptors: list[int]  # one turns readable when there may be something to receive
+
+    def send(self, pieces: list[Frame]) -> None:
+        """Queue bytes for `flush`."""
+
+    def flush(self) -> bool:
+        """Returns whether everything has gone."""
+
+    def receive(self) -> list[bytes]:
+        """Some of what has arrived. Raises EOFError once the queue is gone."""
+
+
+class Supervisor:
+    """Runs workers as the queue orders, and passes on what they do."""
+
+    _liveness = 5.0  # until the queue says
+    _next_beat = 0.0
+    _asked_to_drain = False
+    _dismissed = False
+
+    def __init__(self, line: Line, workers: int, token: str | None, path: Sequence[str]) -> None:
+        self._line, self._workers, self._path = line, workers, list(path)
+        self._assembler = notes.Assembler()
+        cpu_count()  # its imports can be slow, and after hello a pause counts as silence
+        about = {"host": socket.gethostname(), "token": token, "workers": workers}
+        line.send(pack("hello", about | {"versions": notes.versions()}))
+
+    def run(self) -> None:
+        """Returns when dismissed. Raises CallqError if refused, or if the queue is lost."""
+        self._crew = Crew(self._line.descriptors)
+        try:
+            signal.signal(signal.SIGTERM, self._drain)
+            while not self._dismissed:
+                self._step()
+        except EOFError:
+            raise CallqError("the connection to the queue was lost") from None
+        finally:
+            self._crew.close()
+
+    def _drain(self, *_: object) -> None:
+        self._asked_to_drain = True
+        self._crew.wake()
+
+    def _step(self) -> None:
+        line = self._line
+        if self._asked_to_drain:
+            self._asked_to_drain = False
+            line.send(pack("draining"))
+        if (now := monotonic()) >= self._next_beat:
+            self._next_beat = now + self._liveness / BEATS
+            self._crew.kill_frozen(f"was frozen for {self._liveness:g} s")
+            line.send(pack("beat"))
+        is_clear = line.flush()
+        chunks = line.receive()
+        for chunk in chunks:
+            for fields, frames in self._assembler.feed(chunk):
+                self._obey(fields, frames)
+        if is_clear:
+            for event in self._crew.poll(0.0 if chunks else self._next_beat - now):
+                self._report(event)
+        elif not chunks:  # workers go unread meanwhile, so a slow link cannot fill the memory
+            select.select(line.descriptors, [], [], _RETRY_SECONDS)
+
+    def _obey(self, fields: list[Any], frames: list[memoryview]) -> None:
+        match fields:
+            case ["message", identity, number]:
+                self._crew.send(identity, [(number, frames[0], frames[1:])])
+            case ["signal", identity]:
+                self._crew.signal(identity, bytes(frames[0]))
+            case ["launch", identity, worker, env, capture]:
+                self._crew.launch(Launch(identity, worker, self._environment(env), capture))
+            case ["kill", identity, gently]:
+                self._crew.kill(identity, gently)
+            case ["welcome", liveness, folder, path]:
+                self._liveness, self._next_beat = liveness, 0.0
+                self._path += path
+                if folder is not None and os.access(folder, os.X_OK):
+                    os.chdir(folder)
+            case ["end", None]:
+                self._dismissed = True
+            case ["end", why]:
+                raise CallqError(f"refused: {why}")
+
+    def _environment(self, variables: Mapping[str, str]) -> dict[str, str]:
+        return with_thread_caps(variables, self._workers) | {PATH_VARIABLE: json.dumps(self._path)}
+
+    def _report(self, event: Event) -> None:
+        send = self._line.send
+        match event:
+            case Spoke(identity, messages):
+                for message in messages:
+                    send(notes.pack_message(identity, message))
+            case Printed(identity, stream, data):
+                send(pack("printed", identity, stream, frames=[data]))
+            case Joined():
+                send(pack("joined", *event))
+            case Lost():
+                send(pack("lost", *event))

@@ -1,0 +1,111 @@
+"""A supervisor's TCP connection to its queue."""
+
+import itertools
+import socket
+import time
+from typing import Any
+
+import zmq
+
+from callq.backend import Frame
+from callq.errors import CallqError
+from callq_backends.remote.notes import BEATS
+from callq_backends.zeromq import frames, wires
+from callq_backends.zeromq.addresses import Address
+from callq_backends.zeromq.keys import Key
+from callq_backends.zeromq.wires import DONT_WAIT, HANG_UP, KNOCK, MOST_CHUNKS, OPEN
+
+_ANSWER_SECONDS = 10.0
+_LONGEST_PAUSE = 2.0
+# A queue that closes in the middle of a handshake looks like a wrong key, but only once.
+_MOST_REJECTIONS = 2
+_ZEROMQ_GREETING = b"\xff"
+_A_WEEK_IN_MS = 7 * 86_400_000
+
+
+class Dealer:
+    """One connection, never made again: the queue may have given its tasks to others."""
+
+    def __init__(
+        self, context: "zmq.Context[Any]", address: Address, key: Key, liveness: float | None = None
+    ) -> None:
+        line = self._socket = wires.make_socket(context, zmq.DEALER)
+        line.curve_serverkey = key.pair("queue")[0]
+        line.curve_publickey, line.curve_secretkey = key.pair("worker")
+        line.ipv6 = address.is_ipv6
+        line.reconnect_ivl = _A_WEEK_IN_MS  # "never" would drop the queue's last words
+        if liveness is not None:
+            wires.keep_alive(line, liveness, liveness - liveness / BEATS)
+            # No heartbeat is sent, or missed, while the connection is clogged. The kernel sees it.
+            line.tcp_maxrt = int(2000 * liveness)
+        self._monitor = wires.Monitor(line, zmq.EVENT_DISCONNECTED | zmq.EVENT_CONNECT_RETRIED)
+        self.descriptors = [line.getsockopt(zmq.FD), self._monitor.socket.getsockopt(zmq.FD)]
+        self._outbox = wires.Outbox(lambda chunk: line.send(chunk, DONT_WAIT))
+        self._is_closed = False
+        line.connect(str(address))
+        line.send(KNOCK if liveness is None else OPEN)
+
+    def send(self, pieces: list[Frame]) -> None:
+        self._outbox.unsent += pieces
+
+    def flush(self) -> bool:
+        return self._outbox.flush()
+
+    def receive(self) -> list[bytes]:
+        self._is_closed |= any(list(self._monitor.events()))
+        chunks: list[bytes] = []
+        while len(chunks) < MOST_CHUNKS and frames.has_input(self._socket):
+            if (chunk := self._socket.recv()) == HANG_UP:
+                raise EOFError
+            chunks.append(chunk)
+        if self._is_closed and not chunks:
+            raise EOFError
+        return chunks
+
+    def wait(self, seconds: float) -> list[bytes]:
+        zmq.select([self._socket, self._monitor.socket], [], [], seconds)
+        return self.receive()
+
+    def close(self) -> None:
+        self._monitor.close()
+        self._socket.close()
+
+
+def dial(context: "zmq.Context[Any]", address: Address, key: Key, patient: bool) -> Dealer:
+    """Connect to a queue. If `patient`, wait for as long as nothing listens there."""
+    rejections = 0
+    for attempt in itertools.count(1):
+        try:
+            found = _find(address)
+            if answer := _knock(context, found, key):
+                break
+        except OSError as error:
+            if not patient:
+                raise CallqError(f"cannot reach the queue at {address}: {error}") from None
+            rejections = 0
+        except EOFError:
+            if (rejections := rejections + 1) > _MOST_REJECTIONS:
+                raise CallqError(
+                    f"authentication with the queue at {address} failed: wrong key. "
+                    "The queue and its workers need copies of the same key file"
+                ) from None
+        time.sleep(min(0.05 * (rejections or attempt), _LONGEST_PAUSE))
+    return Dealer(context, found, key, float(answer[0]))
+
+
+def _find(address: Address) -> Address:
+    """ZeroMQ cannot tell a wrong key from a tunnel with no queue behind it yet. This can."""
+    with socket.create_connection(address, _ANSWER_SECONDS) as probe:
+        found = address._replace(host=probe.getpeername()[0])
+        if probe.recv(1) != _ZEROMQ_GREETING:
+            raise ConnectionError("what answers there is not a callq queue")
+    return found
+
+
+def _knock(context: "zmq.Context[Any]", address: Address, key: Key) -> list[bytes]:
+    """Raises EOFError if turned away. Gives nothing if the queue's program is too busy."""
+    dealer = Dealer(context, address, key)
+    try:
+        return dealer.wait(_ANSWER_SECONDS)
+    finally:
+        dealer.close()

@@ -1,0 +1,52 @@
+"""The one secret that a queue and its workers share, and the CURVE keys that come from it."""
+
+import hmac
+import logging
+import os
+import re
+import secrets
+import stat
+from typing import BinaryIO, Self
+
+import zmq
+from zmq.utils import z85
+
+from callq.errors import CallqError
+
+_LONGEST_FILE = 4096
+
+
+class Key:
+    def __init__(self, text: str | None = None) -> None:
+        """A new key, unless `text` is one."""
+        self.text = secrets.token_hex(32) if text is None else text
+
+    @classmethod
+    def read(cls, file: BinaryIO, name: str) -> Self:
+        text = file.read(_LONGEST_FILE).decode("utf-8-sig", "replace").strip()
+        if not re.fullmatch(r"[0-9a-fA-F]{64}", text):
+            raise CallqError(f"{name} does not hold a callq key; `callq keygen FILE` makes one")
+        return cls(text)
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> Self:
+        path = os.path.expanduser(path)
+        try:
+            with open(path, "rb") as file:
+                key, mode = cls.read(file, path), os.fstat(file.fileno()).st_mode
+        except OSError as error:
+            raise CallqError(f"cannot read the key file {path}: {error.strerror}") from None
+        if mode & stat.S_IROTH:
+            logging.getLogger("callq").warning("anyone can read the key in %s: chmod 600 it", path)
+        return key
+
+    def pair(self, role: str) -> tuple[bytes, bytes]:
+        """The public and the secret key of "queue" or of "worker"."""
+        secret = z85.encode(hmac.digest(bytes.fromhex(self.text), role.encode(), "sha256"))
+        return zmq.curve_public(secret), secret
+
+
+def write_private(path: str | os.PathLike[str], text: str) -> None:
+    """A new file, which nobody else can read at any moment."""
+    with open(path, "x", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+        file.write(text + "\n")

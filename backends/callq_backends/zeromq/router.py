@@ -1,0 +1,139 @@
+"""The queue's TCP socket. It passes on only bytes from peers that hold the key."""
+
+import hmac
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import partial
+from math import inf
+
+import zmq
+from zmq.utils import z85
+
+from callq.backend import Frame
+from callq.errors import CallqError
+from callq_backends.zeromq import addresses, frames, wires
+from callq_backends.zeromq.addresses import Address
+from callq_backends.zeromq.keys import Key
+from callq_backends.zeromq.wires import DONT_WAIT, HANG_UP, KNOCK, OPEN, Monitor, Outbox
+
+# A ROUTER cannot say which peer has room again, so full ones are tried this often.
+_RETRY_SECONDS = 0.002
+_MOST_PER_CALL = 256
+
+
+class Router:
+    """Not thread-safe."""
+
+    has_unread = False  # and no descriptor will say so: they are edge-triggered
+
+    def __init__(self, address: Address, key: Key, liveness: float) -> None:
+        self._liveness = liveness
+        self._admitted = z85.decode(key.pair("worker")[0])
+        self._outboxes: dict[bytes, Outbox] = {}
+        self._backed_up: set[bytes] = set()
+        self._peers: dict[int, bytes] = {}  # by descriptor, which is all that the monitor tells
+        self._departed: list[bytes] = []
+        self._context = zmq.Context()
+        # Without someone to answer here, CURVE would admit any client that knows the public key.
+        self._doorman = frames.socket(self._context, zmq.REP)
+        self._doorman.bind("inproc://zeromq.zap.01")
+        self._socket = wires.make_socket(self._context, zmq.ROUTER)
+        self._monitor = Monitor(self._socket, zmq.EVENT_DISCONNECTED)
+        watched = self._doorman, self._socket, self._monitor.socket
+        self.descriptors: list[int] = [each.getsockopt(zmq.FD) for each in watched]
+        try:
+            self.bound = self._listen(address.bindable(), key)
+        except (OSError, zmq.ZMQError) as error:
+            self.close()
+            raise CallqError(f"cannot listen on {address}: {error.strerror}") from None
+
+    def _listen(self, address: Address, key: Key) -> Address:
+        socket = self._socket
+        socket.curve_server, socket.curve_secretkey = True, key.pair("queue")[1]
+        socket.zap_domain, socket.zap_enforce_domain = b"callq", True
+        socket.router_mandatory, socket.ipv6, socket.backlog = True, address.is_ipv6, 4096
+        wires.keep_alive(socket, self._liveness, 2 * self._liveness)  # the relay judges first
+        socket.bind(str(address))
+        return addresses.parse(socket.last_endpoint.decode())
+
+    def patience(self) -> float:
+        return 0.0 if self.has_unread else _RETRY_SECONDS if self._backed_up else inf
+
+    def send(self, peer: bytes, pieces: list[Frame]) -> None:
+        if outbox := self._outboxes.get(peer):
+            outbox.unsent += pieces
+            self._flush(peer)
+            self.has_unread = self.has_unread or frames.has_input(self._socket)
+
+    def hang_up(self, peer: bytes) -> None:
+        if self._outboxes.pop(peer, None):
+            self._backed_up.discard(peer)
+            self._answer(peer, HANG_UP)
+            self.has_unread = True  # the send may have swallowed an edge
+
+    def exchange(self) -> Iterator[tuple[bytes, bytes | None]]:
+        """Send what waits, and yield each peer's chunks, then None when it has gone."""
+        for peer in list(self._backed_up):
+            self._flush(peer)
+        while frames.has_input(self._doorman):
+            self._check_credentials()
+        self._note_departures()
+        for _ in range(_MOST_PER_CALL):
+            self.has_unread = frames.has_input(self._socket)
+            if not self.has_unread:
+                break
+            if (peer := self._socket.recv()) not in self._outboxes:
+                self._meet(peer)
+            else:
+                yield peer, self._socket.recv()
+        while self._departed and not self.has_unread:  # what it said before it went still counts
+            yield self._departed.pop(), None
+        self.has_unread |= bool(self._departed)
+
+    def _check_credentials(self) -> None:
+        version, request, _, _, _, mechanism, *credentials = self._doorman.recv_multipart()
+        known = mechanism == b"CURVE" and hmac.compare_digest(credentials[0], self._admitted)
+        self._doorman.send_multipart([version, request, b"200" if known else b"400", b"", b"", b""])
+
+    def _note_departures(self) -> None:
+        for _, descriptor in self._monitor.events():
+            if peer := self._peers.pop(descriptor, None):
+                self._departed.append(peer)
+
+    def _meet(self, peer: bytes) -> None:
+        first, *_ = self._socket.recv_multipart(copy=False)
+        if first.bytes == KNOCK:
+            self._answer(peer, repr(self._liveness).encode())
+        elif first.bytes == OPEN:
+            self._note_departures()  # of whoever had this descriptor before
+            self._peers[first.get(zmq.SRCFD)] = peer
+            self._outboxes[peer] = Outbox(partial(self._send_chunk, peer))
+        else:
+            self._answer(peer, HANG_UP)  # it was given up for lost, and its news is stale
+
+    def _flush(self, peer: bytes) -> None:
+        outbox = self._outboxes[peer]
+        try:
+            outbox.flush()
+        except zmq.ZMQError:  # it has gone
+            outbox.unsent.clear()
+            self._departed.append(peer)
+            self.has_unread = True
+        if outbox.unsent:
+            self._backed_up.add(peer)
+        else:
+            self._backed_up.discard(peer)
+
+    def _answer(self, peer: bytes, data: bytes) -> None:
+        with suppress(zmq.ZMQError):
+            self._send_chunk(peer, data)
+
+    def _send_chunk(self, peer: bytes, chunk: bytes) -> None:
+        self._socket.send(peer, frames.MORE | DONT_WAIT)
+        self._socket.send(chunk, DONT_WAIT)
+
+    def close(self) -> None:
+        self._monitor.close()
+        self._socket.close()
+        self._doorman.close()
+        self._context.term()

@@ -1,0 +1,143 @@
+"""Supervisors dial a ZeroMQ ROUTER over TCP."""
+
+import logging
+import os
+import selectors
+import shlex
+import site
+import socket
+import sys
+import tempfile
+from collections import Counter
+from contextlib import ExitStack
+from math import inf
+from pathlib import Path
+from typing import Any
+
+from callq.backend import Frame, Launch
+from callq_backends.launchers import Command, Launcher, Manual
+from callq_backends.remote.janitor import Janitor
+from callq_backends.remote.relay import Relay
+from callq_backends.remote.seating import Post
+from callq_backends.zeromq import addresses
+from callq_backends.zeromq.addresses import Address
+from callq_backends.zeromq.keys import Key, write_private
+from callq_backends.zeromq.launching import Launching
+from callq_backends.zeromq.router import Router
+
+
+class TcpBackend(Relay):
+    address: str  # that workers dial; known once the queue has been made
+
+    def __init__(
+        self,
+        listen: str | None,
+        key_file: str | os.PathLike[str] | None,
+        launcher: Launcher | None,
+        advertise: str | None,
+        liveness: float,
+    ) -> None:
+        super().__init__(liveness)
+        self._launcher = Manual() if launcher is None else launcher
+        if not isinstance(self._launcher, Launcher):
+            raise TypeError(f"launcher must be a Launcher, such as Manual(), not {launcher!r}")
+        self.launches = not isinstance(self._launcher, Manual)
+        self._listen = addresses.parse(self._launcher.listen if listen is None else listen)
+        self._advertise = None if advertise is None else addresses.parse(advertise)
+        self.key_file = key_file
+        self._key = Key() if key_file is None else Key.load(key_file)
+        self._crowds: Counter[int] = Counter()  # how many of the queue's workers each place has
+
+    def open(self) -> None:
+        self._project = os.getcwd(), _project_path()
+        with ExitStack() as resources:
+            self._router = Router(self._listen, self._key, self.liveness)
+            resources.callback(self._router.close)
+            self._local, self._public = self._addresses()
+            self.address = str(self._public)
+            if not self.launches and self.key_file is None:
+                self._publish_key(resources)
+            self._launching = Launching(self._launcher, self._on_failure)
+            resources.callback(self._launching.close)
+            super().open()
+            for descriptor in self._router.descriptors:
+                self._selector.register(descriptor, selectors.EVENT_READ)
+            self._resources = resources.pop_all()
+
+    def _addresses(self) -> tuple[Address, Address]:
+        """How to reach the socket from this machine, and from others."""
+        local = public = self._router.bound
+        if local.is_everywhere:
+            local = local._replace(host="::1" if local.is_ipv6 else "127.0.0.1")
+            public = public._replace(host=socket.gethostname())
+        if self._advertise is not None:
+            public = self._advertise._replace(port=self._advertise.port or local.port)
+        return local, public
+
+    def _publish_key(self, resources: ExitStack) -> None:
+        """Workers that are started by hand can only get a one-time key from a file."""
+        folder = tempfile.mkdtemp(prefix="callq-")
+        resources.callback(Janitor('rm -rf -- "$1"', folder).finish)
+        self.key_file = os.path.join(folder, "callq.key")
+        write_private(self.key_file, self._key.text)
+        command = shlex.join(["callq", "worker", self.address, "--key-file", self.key_file])
+        logging.getLogger("callq").warning("start workers for this queue with: %s", command)
+
+    def _on_failure(self, token: str, why: str) -> None:
+        self._later(self._failed, token, why)
+
+    def _place(self, worker: int) -> int | None:
+        return self._launcher.place(worker) if self.launches else None
+
+    def _start(self, token: str, launch: Launch) -> None:
+        if self._crowds.total() != launch.pool_size:
+            self._crowds = Counter(map(self._launcher.place, range(launch.pool_size)))
+        place = self._launcher.place(launch.worker)
+        crowd = self._crowds[place] or 1
+        command = Command(place, crowd, self._public, self._local, self._key.text, token)
+        self._launching.start(command)
+
+    def _admit(self, post: Post) -> tuple[str | None, list[str]]:
+        if post.token is None:
+            return None, []
+        self._launching.stop_watching(post.token)
+        return self._project
+
+    def _release(self, post: Post) -> None:
+        if isinstance(post.line, bytes):
+            self._router.hang_up(post.line)
+        if post.token is not None:
+            self._launching.stop(post.token)
+
+    def _transmit(self, line: Any, pieces: list[Frame]) -> None:
+        could_sleep = self._router.patience() == inf
+        self._router.send(line, pieces)
+        if could_sleep and self._router.patience() < inf:
+            self.wake()
+
+    def _patience(self) -> float:
+        return self._router.patience()
+
+    def _exchange(self) -> None:
+        for peer, chunk in self._router.exchange():
+            if chunk is None:
+                self._closed(peer)
+                self._router.hang_up(peer)  # in case it never said a word
+            else:
+                self._heard(peer, chunk)
+
+    def close(self) -> None:
+        with self._resources:
+            super().close()
+
+
+def _project_path() -> list[str]:
+    """Where the caller finds its own modules. The other machine brings its own installation."""
+    stdlib = os.path.dirname(os.__file__)
+    installed = [stdlib, *site.getsitepackages(), site.getusersitepackages()]
+    entries = (Path(os.path.abspath(entry)) for entry in sys.path)
+    return [
+        str(entry)
+        for entry in entries
+        if entry.exists() and not any(map(entry.is_relative_to, installed))
+    ]

@@ -1,0 +1,77 @@
+"""What the two ends of a TCP connection share.
+
+A supervisor sends KNOCK, and is told the liveness limit, which ZeroMQ must know before it dials.
+It then dials again and sends OPEN. After that both send chunks, or HANG_UP.
+"""
+
+import struct
+from collections import deque
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import zmq
+
+from callq.backend import Frame
+from callq_backends.remote.notes import BEATS, take_chunk
+from callq_backends.zeromq import frames
+
+KNOCK, OPEN, HANG_UP = b"knock", b"open", b""
+
+# Each chunk is a sign of life, so it must cross even a slow link well within the liveness limit.
+CHUNK_BYTES = 1 << 15
+MOST_CHUNKS = 128  # that ZeroMQ holds for one peer, and that one call moves
+DONT_WAIT = int(zmq.DONTWAIT)
+
+
+def make_socket(context: "zmq.Context[Any]", kind: int) -> Any:
+    made = frames.socket(context, kind)
+    made.sndhwm = MOST_CHUNKS
+    made.maxmsgsize = 2 * CHUNK_BYTES  # which also bounds what a stranger can make us hold
+    return made
+
+
+def keep_alive(line: Any, liveness: float, patience: float) -> None:
+    """ZeroMQ's own thread sends and answers these heartbeats, whoever holds the GIL."""
+    line.heartbeat_ivl = int(liveness * 1000 / BEATS)
+    line.heartbeat_timeout = int(patience * 1000)
+
+
+class Monitor:
+    """What happens to the connections of a socket."""
+
+    def __init__(self, line: Any, events: int) -> None:
+        endpoint = f"inproc://monitor-{line.underlying}-{id(self)}"
+        line.monitor(endpoint, events)
+        self._watched = line
+        self.socket = frames.socket(line.context, zmq.PAIR)
+        self.socket.connect(endpoint)
+
+    def events(self) -> Iterator[tuple[int, int]]:
+        """Each with its value, which for a disconnection is the descriptor."""
+        while frames.has_input(self.socket):
+            yield struct.unpack("=HI", self.socket.recv_multipart()[0])
+
+    def close(self) -> None:
+        self._watched.monitor(None, 0)  # first, or ZeroMQ's thread would wait to tell us more
+        self.socket.close()
+
+
+class Outbox:
+    """Bytes that ZeroMQ has no room for yet. They are not copied until it has."""
+
+    def __init__(self, send_chunk: Callable[[bytes], object]) -> None:
+        self._send_chunk = send_chunk
+        self.unsent: deque[Frame] = deque()
+
+    def flush(self) -> bool:
+        """Returns whether everything has gone."""
+        for _ in range(MOST_CHUNKS):
+            if not self.unsent:
+                break
+            chunk = take_chunk(self.unsent, CHUNK_BYTES)
+            try:
+                self._send_chunk(chunk)
+            except zmq.Again:
+                self.unsent.appendleft(chunk)
+                break
+        return not self.unsent

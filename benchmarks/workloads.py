@@ -1,0 +1,129 @@
+"""One measurement of one pool: `workloads.py WORK POOL` prints its figures as JSON."""
+
+import sys
+import warnings
+from collections.abc import Callable
+from time import perf_counter
+from typing import Any
+
+import tasks
+from adapters import WORKERS, Adapter, open_pool
+
+Figures = list[float | None]
+
+
+def run_all(pool: Adapter, fn: Any, items: Any) -> list[Any]:
+    submit = pool.submit
+    return list(map(pool.result, [submit(fn, item) for item in items]))
+
+
+def worker_pids(pool: Adapter) -> set[int]:
+    """Also makes sure that every worker is up."""
+    pids: set[int] = set()
+    while len(pids) < WORKERS:
+        pids.update(run_all(pool, tasks.pid_after, [0.05] * WORKERS))
+    return pids
+
+
+def timed(work: Callable[[], Any], expected: Any) -> float:
+    started = perf_counter()
+    result = work()
+    seconds = perf_counter() - started
+    assert result == expected
+    return seconds
+
+
+def rate(run: Callable[[range], list[Any]], most: int) -> float:
+    """Items a second, over `most` items or as many as take about two seconds."""
+    count = 100
+    while True:
+        seconds = timed(lambda: run(range(count)), list(range(count)))  # noqa: B023
+        if count == most or seconds > 1:
+            return count / seconds
+        count = min(most, count * 10, int(count * 2 / seconds))
+
+
+def pss(pids: set[int]) -> float:
+    import psutil
+
+    return float(sum(psutil.Process(pid).memory_full_info().pss for pid in pids))
+
+
+def round_trip(pool: Adapter) -> Figures:
+    times, until = [], perf_counter() + 3
+    while len(times) < 10_000 and perf_counter() < until:
+        started = perf_counter()
+        pool.result(pool.submit(tasks.no_op, 1))
+        times.append((perf_counter() - started) * 1e6)
+    times.sort()
+    return [times[len(times) // 2], times[len(times) * 99 // 100]]
+
+
+def submit(pool: Adapter) -> Figures:
+    return [rate(lambda items: run_all(pool, tasks.no_op, items), 50_000)]
+
+
+def submit_lambda(pool: Adapter) -> Figures:
+    if not pool.lambdas:
+        return [None]
+    return [rate(lambda items: run_all(pool, lambda value: value, items), 50_000)]
+
+
+def default_map(pool: Adapter) -> Figures:
+    return [rate(lambda items: list(pool.map(tasks.no_op, items)), 1_000_000)]
+
+
+def core_use(pool: Adapter) -> Figures:
+    def run(items: range) -> list[int]:
+        return [n for n, _ in enumerate(run_all(pool, tasks.spin, [1e-4] * len(items)))]
+
+    return [100 * rate(run, 20_000) * 1e-4 / WORKERS]
+
+
+def array(pool: Adapter) -> Figures:
+    import numpy
+
+    data = numpy.ones(12_500_000)
+    times = [
+        timed(lambda: pool.result(pool.submit(tasks.no_op, data)).sum(), len(data))
+        for _ in range(7)
+    ]
+    return [sorted(times)[3] * 1e3]
+
+
+def shared(pool: Adapter) -> Figures:
+    """A pool with no way to share is given the array with each task."""
+    import numpy
+
+    data, pids = numpy.ones(12_500_000), worker_pids(pool)
+    run_all(pool, tasks.no_op, [data[:1]] * 20)
+    while any("numpy" not in open(f"/proc/{pid}/maps").read() for pid in pids):  # noqa: SIM115
+        run_all(pool, tasks.no_op, [data[:1]] * 20)
+    before, started = pss(pids), perf_counter()
+    handle = pool.share(data)
+    futures = [pool.submit(tasks.read_slice, handle, part) for part in range(200)]
+    assert sum(map(pool.result, futures)) == len(data)
+    seconds = perf_counter() - started
+    return [seconds * 1e3, None if handle is data else (pss(pids) - before) / data.nbytes]
+
+
+def model(pool: Adapter) -> Figures:
+    texts = [f"Sentence number {n} describes a queue of tasks and its workers." for n in range(8)]
+    run_all(pool, tasks.embed, [texts] * 40)
+    return [400 / timed(lambda: len(run_all(pool, tasks.embed, [texts] * 400)), 400)]
+
+
+def main(work: str, name: str) -> Figures:
+    started = perf_counter()
+    pool = open_pool(name)
+    pool.result(pool.submit(tasks.no_op, 1))
+    first_result = perf_counter() - started
+    pids = worker_pids(pool)
+    figures = [first_result * 1e3, pss(pids) / 1e6] if work == "start" else globals()[work](pool)
+    pool.close()
+    return figures
+
+
+if __name__ == "__main__":
+    warnings.filterwarnings("ignore", "Sending large graph")
+    print(str(main(*sys.argv[1:])).replace("None", "null"))
