@@ -45,9 +45,7 @@ class Build:
         self._failures: dict[str, list[Failure]] = {}
 
     def run(self) -> Report:
-        for name in self._order:  # Before a thread worker has the chance to alter any global.
-            with suppress(Exception):
-                self._planner.project.code(name, frozenset())
+        self._planner.project.examine(self._order)
         self._graph.prepare()
         try:
             while self._graph.is_active():

@@ -23,6 +23,8 @@ DYNAMIC = (
     *("importlib.import_module", "importlib.__import__", "importlib.reload", "importlib.util.spec"),
     *("importlib.machinery", "_frozen_importlib", "pkgutil.", "pydoc.locate", "runpy."),
     *("sys.modules", "sys.path", "site.addsitedir"),
+    *("pickle.load", "_pickle.load", "pickle.Unpickler", "_pickle.Unpickler", "shelve.open"),
+    *("cloudpickle.load", "dill.load", "joblib.load", "joblib.numpy_pickle.load"),
 )
 DYNAMIC_ATTRIBUTES = {"__subclasses__", "__globals__", "f_globals"}
 # Code that uses one of these names may read docstrings and annotations.

@@ -1,7 +1,8 @@
 """A pipeline's code as it stands at the start of one build or check."""
 
+import sys
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -30,6 +31,16 @@ class Project:
         self.defines = cache(self._defines)
         self._reach = cache(self._follow)
         sources.refresh(self.origins)
+
+    def examine(self, targets: Collection[str]) -> None:
+        """Take the fingerprints now, before a task in this process can alter a global."""
+        for _ in range(2):
+            self._reach.cache_clear()
+            loaded = len(sys.modules)
+            for target in targets:
+                self._reach(target, frozenset())
+            if len(sys.modules) == loaded:  # Or an import may have changed what others had seen.
+                return
 
     def _code(self, target: str, needs: frozenset[str]) -> Code:
         roots, reach = self._reach(target, needs)

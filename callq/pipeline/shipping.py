@@ -69,7 +69,7 @@ class _CodePickler(NamingPickler):
                 return _cell, (), [Slot(value, "cell_contents").get()], None, None, _fill_cell
             case FunctionType() if self._is_copied(value):
                 return self._reduce_function(value)
-            case type() if not isinstance(value, enum.EnumType):
+            case type():
                 return _with_layout(value, super().reducer_override(value))
         if type(value) in kinds.LOCKS:
             return kinds.LOCKS[type(value)], ()
@@ -116,10 +116,10 @@ class _LinkingPickler(_CodePickler):
 
 def _with_layout(cls: type, reduced: Any) -> Any:
     """cloudpickle makes a class without its slots, so the caller could not load its instances."""
-    if reduced is not NotImplemented and len(reduced) > 2:
+    if reduced is not NotImplemented and len(reduced) > 2 and not issubclass(cls, enum.Enum):
         body = reduced[1][3]
         body["__qualname__"] = cls.__qualname__
-        if "__slots__" in vars(cls):
+        if "__slots__" in vars(cls) and not issubclass(cls, tuple):  # NamedTuple sets its own.
             body["__slots__"] = vars(cls)["__slots__"]
     return reduced
 

@@ -12,6 +12,7 @@ _MOST_NAMED = 3
 
 
 def survey(planner: Planner, order: Mapping[str, list[str]]) -> dict[str, str]:
+    planner.project.examine(order)
     reasons = {}
     for name, upstream in order.items():
         try:

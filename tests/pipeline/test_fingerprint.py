@@ -244,6 +244,27 @@ def test_code_found_at_run_time_reruns_and_says_why(project, source, culprit, ca
     assert pipe.read("answer") == 2
 
 
+def test_a_class_that_only_a_pickle_file_names_is_never_stale(project):
+    project.write(
+        walk="class Model:\n    def predict(self): return 1",
+        flow="""
+            import pathlib, pickle, walk
+            @pipe.target(file=True)
+            def saved():
+                pathlib.Path("model").write_bytes(pickle.dumps(walk.Model()))
+                return pathlib.Path("model")
+            @pipe.target
+            def model(saved): return pickle.loads(saved.read_bytes())
+            @pipe.target
+            def score(model): return model.predict()""",
+    )
+    build(project.load())
+    assert build(project.load()) == ["model"]
+    project.edit("walk", "1", "2")
+    pipe = project.load()
+    assert (build(pipe), pipe.read("score")) == (["saved", "model", "score"], 2)
+
+
 def test_an_object_that_cannot_be_examined_is_named(project):
     project.write(flow="NUMBERS = (n for n in [5])\ndef result(): return next(NUMBERS)" + TARGET)
     pipe = project.load()

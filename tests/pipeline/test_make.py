@@ -1,6 +1,7 @@
 """Graphs, branches, files, cues and failures."""
 
 import os
+import signal
 import time
 from pathlib import Path
 
@@ -259,6 +260,17 @@ def test_debugging_inline_goes_on_without_timeouts(pipe, caplog):
     build(pipe)
     assert pipe.read("pid") == os.getpid()
     assert "without its timeout" in caplog.text
+
+
+def test_ctrl_c_ends_an_inline_build(pipe):
+    constants(pipe, n=[1, 2, 3])
+    pipe.target(name="each", map="n")(lambda n: n == 2 and signal.raise_signal(signal.SIGINT))
+    with pytest.raises(KeyboardInterrupt):
+        build(pipe)
+    events = []
+    with pytest.raises(KeyboardInterrupt):
+        build(pipe, progress=events.append)
+    assert events[-1] == Progress("each", "running", 0, 2)
 
 
 def test_cues(project):

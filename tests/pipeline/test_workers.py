@@ -120,6 +120,23 @@ def test_a_scripts_classes_and_closures_pass_between_targets(project, queue):
     assert [each.x for each in pipe.read("moved")] == [3, 6]
 
 
+def test_a_plugin_that_one_target_imports_is_seen_by_all(project):
+    project.write(
+        registry="PLUGINS = []",
+        plugin="import registry\nregistry.PLUGINS.append(1)\nNAME = 'plugin'",
+        flow="""
+            import registry
+            @pipe.target
+            def count(): return len(registry.PLUGINS)
+            @pipe.target
+            def name():
+                import plugin
+                return plugin.NAME""",
+    )
+    pipe = project.load()
+    assert (build(pipe), pipe.read("count"), pipe.outdated()) == (["count", "name"], 1, {})
+
+
 def test_threads_that_disturb_each_other_are_refused(project):
     project.write(
         flow="""
