@@ -1,0 +1,39 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN = $(VENV)/bin
+PYTEST = $(BIN)/python -m pytest -n 3 --dist worksteal
+
+.PHONY: demo test test-slow test-core lint bench
+
+demo: $(VENV)/has-callq
+	$(BIN)/python examples/demo.py
+
+test: $(VENV)/has-test
+	$(PYTEST) -m "not slow"
+
+test-slow: $(VENV)/has-test
+	$(PYTEST) -m slow
+
+# The queue alone, which needs few packages: for trying another Python.
+test-core: $(VENV)/has-test-core
+	$(PYTEST) -m "not slow" tests/core
+
+lint: $(VENV)/has-test $(VENV)/has-lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: $(VENV)/has-benchmarks
+	for name in pools scaling web remote pipeline jobs; do $(BIN)/python benchmarks/$$name.py || exit; done
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/has-callq: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable .
+	touch $@
+
+$(VENV)/has-%: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable ".[$*]"
+	touch $@
