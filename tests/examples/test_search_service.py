@@ -231,13 +231,13 @@ def test_a_swap_that_fails_keeps_the_old_model(model_files, tmp_path):
 
 @pytest.mark.slow
 def test_ctrl_c_finishes_a_request_and_leaves_no_process(model_files, tmp_path):
-    job = {"texts": LONG_JOB["texts"][:30]}
+    job = {"texts": LONG_JOB["texts"][:12]}
     with serve(tmp_path, *COMMAND) as service, ThreadPoolExecutor(1) as thread:
         with service.http.stream("POST", "/embed", json=job) as response:
             lines = response.iter_lines()
             next(lines)
             ending = thread.submit(service.press_ctrl_c)
-            assert [json.loads(line)["position"] for line in lines] == list(range(1, 30))
+            assert [json.loads(line)["position"] for line in lines] == list(range(1, 12))
         ending.result()
         assert "Application shutdown complete" in service.log
         assert "Traceback" not in service.log

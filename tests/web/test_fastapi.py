@@ -105,7 +105,7 @@ def test_a_forced_kill_spares_the_server_and_no_worker_holds_its_socket(tmp_path
     def ports(pid):
         return [each.laddr.port for each in psutil.Process(pid).net_connections("tcp")]
 
-    with serve(tmp_path, *COMMAND, *flags) as api:
+    with serve(tmp_path, *COMMAND, *flags, env={"GRACE": "0.1"}) as api:
         first = api.http.get("/act/pid").json()
         assert api.port in ports(api.process.pid)
         assert ports(first) == []

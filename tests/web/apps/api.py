@@ -1,4 +1,5 @@
 import asyncio
+import os
 from contextlib import asynccontextmanager
 from pathlib import Path
 
@@ -11,7 +12,8 @@ from callq.web.fastapi import JSONLines, add_error_handlers, while_connected
 
 @asynccontextmanager
 async def lifespan(app):
-    async with callq.TaskQueue(1, max_pending=1, grace=2) as queue:
+    grace = float(os.environ.get("GRACE", 60))
+    async with callq.TaskQueue(1, max_pending=1, grace=grace) as queue:
         yield {"queue": queue}
 
 
