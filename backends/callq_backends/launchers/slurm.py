@@ -24,7 +24,7 @@ _DEFAULTS = {"job_name": "callq", "no_requeue": True, "signal": "B:TERM@60", "ou
 _UNSUPPORTED = {"array", "clusters", "test_only", "wait", "wrap"}
 _ENDED = {"BOOT_FAIL", "CANCELLED", "COMPLETED", "DEADLINE", "FAILED", "NODE_FAIL"}
 _ENDED |= {"OUT_OF_MEMORY", "PREEMPTED", "TIMEOUT"}
-_CLEAN_UP = 'set -- "$1" $(cat "$1"/*.job); d=$1; shift; [ $# = 0 ] || scancel "$@"; rm -rf -- "$d"'
+_CLEAN_UP = 'jobs=$(cat "$1"/*.job); [ -z "$jobs" ] || scancel $jobs; rm -rf -- "$1"'
 
 
 class Slurm(Launcher):

@@ -9,6 +9,7 @@ from callq.backend import Frame
 from callq.errors import CallqError
 from callq.wire.replies import describe
 from callq_backends.remote import dask_cluster
+from callq_backends.remote.dask_comms import CHUNK_BYTES, Paced, cancel
 from callq_backends.remote.notes import take_chunk
 
 _RETRY_SECONDS = 0.5
@@ -54,18 +55,18 @@ class Conduit:
             raise CallqError(f"the Dask client is {client.status}")
         address, security = client.scheduler.address, client.connection_args
         comm = await dask_cluster.ask_scheduler(address, security, self._request)
-        writing = asyncio.ensure_future(self._write(comm))
+        line = Paced(comm)
+        writing = asyncio.ensure_future(self._write(line))
         try:
-            while isinstance(data := await comm.read(), bytes):
+            while isinstance(data := await line.read(), bytes):
                 self._on_data(data)
-            return None if data is None else str(data)
+            return data
         finally:
             comm.abort()
-            await dask_cluster.cancel(writing)
+            await cancel(writing)
 
-    async def _write(self, comm: Any) -> None:
+    async def _write(self, line: Paced) -> None:
         while await self._has_unsent.wait():
             self._has_unsent.clear()
             while self._unsent:
-                await comm.write(take_chunk(self._unsent, dask_cluster.CHUNK_BYTES))
-                await asyncio.sleep(0)  # a write does not wait, and other lines have news too
+                await line.write(take_chunk(self._unsent, CHUNK_BYTES))

@@ -2,6 +2,7 @@
 
 A note is a JSON list that starts with its kind, followed by frames that neither of them reads.
 Every version must keep this framing, "hello" and "end", or it could not refuse another.
+A change to any other note needs a new `messages.PROTOCOL`.
 
 from a supervisor                           from the relay
 hello    about                              welcome  liveness, folder, path

@@ -56,8 +56,9 @@ class Dealer:
         chunks: list[bytes] = []
         while len(chunks) < MOST_CHUNKS and frames.has_input(self._socket):
             if (chunk := self._socket.recv()) == HANG_UP:
-                raise EOFError
-            chunks.append(chunk)
+                self._is_closed = True
+            else:
+                chunks.append(chunk)
         if self._is_closed and not chunks:
             raise EOFError
         return chunks

@@ -88,7 +88,6 @@ class Router:
                 yield peer, self._socket.recv()
         while self._departed and not self.has_unread:  # what it said before it went still counts
             yield self._departed.pop(), None
-        self.has_unread |= bool(self._departed)
 
     def _check_credentials(self) -> None:
         version, request, _, _, _, mechanism, *credentials = self._doorman.recv_multipart()

@@ -1,0 +1,173 @@
+"""Remote workers over loopback, beside local ones and plain Dask; and the scheduler at scale.
+
+Contestants take turns in short rounds, so that a busy moment hits them alike, and each figure
+is a median. Run `python benchmarks/remote.py`.
+"""
+
+import logging
+import statistics
+import time
+from collections import deque
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import dask
+import distributed
+import numpy as np
+import zmq
+
+import callq
+from callq.scheduler import Scheduler
+from callq.scheduler.dispatch import Policy
+from callq.scheduler.model import Send, Start, Task, Worker
+from callq_backends.dask import DaskBackend
+from callq_backends.launchers import Command, Launcher, Process
+from callq_backends.zmq import ZmqBackend
+
+WORKERS = 2
+ROUNDS = 7
+ROUND_TRIPS, BURST = 100, 500
+BULK_MB = 50
+SIMULATED_TASKS = 50_000
+DASK_SETTINGS = {"distributed.admin.large-graph-warning-threshold": "1 GB"}
+
+Submit = Callable[..., Any]
+
+
+class ThisMachine(Launcher):
+    def start(self, command: Command) -> Process:
+        return Process(command.argv(), command.key)
+
+
+def seconds(action: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    action()
+    return time.perf_counter() - start
+
+
+def round_trip_us(submit: Submit) -> float:
+    times = [seconds(lambda: submit(abs, -1).result()) for _ in range(ROUND_TRIPS)]
+    return statistics.median(times) * 1e6
+
+
+def tasks_per_second(submit: Submit) -> float:
+    def burst() -> None:
+        futures = [submit(abs, n) for n in range(BURST)]
+        if isinstance(futures[0], distributed.Future):
+            futures[0].client.gather(futures)  # far faster than asking for each
+        else:
+            for future in futures:
+                future.result()
+
+    return BURST / seconds(burst)
+
+
+def bulk_mb_per_second(submit: Submit) -> float:
+    array = np.random.default_rng().integers(0, 256, BULK_MB * 10**6, np.uint8)
+    return 2 * BULK_MB / seconds(lambda: submit(np.asarray, array).result())
+
+
+def compare_backends() -> None:
+    with ExitStack() as stack, dask.config.set(DASK_SETTINGS):
+        client = stack.enter_context(
+            distributed.Client(
+                n_workers=WORKERS,
+                threads_per_worker=1,
+                host="127.0.0.1",
+                dashboard_address=None,
+                silence_logs=logging.ERROR,
+            )
+        )
+        backends = {
+            "callq, local zmq": ZmqBackend(),
+            "callq, TCP with CURVE": ZmqBackend(launcher=ThisMachine()),
+            "callq on Dask": DaskBackend(client),
+        }
+        contestants: dict[str, Submit] = {}
+        for name, backend in backends.items():
+            queue = stack.enter_context(callq.TaskQueue(WORKERS, backend=backend))
+            queue.ready().result()
+            contestants[name] = queue.submit
+        contestants["plain Dask"] = partial(client.submit, pure=False)
+        measures = round_trip_us, tasks_per_second, bulk_mb_per_second
+        rounds = [
+            {name: [each(submit) for each in measures] for name, submit in contestants.items()}
+            for _ in range(ROUNDS)
+        ]
+    print(f"{'':24}{'round trip, µs':>16}{'submit/s':>16}{'bulk, MB/s':>16}")
+    for name in contestants:
+        columns = zip(*(results[name] for results in rounds), strict=True)
+        print(f"{name:24}" + "".join(f"{statistics.median(each):16,.0f}" for each in columns))
+
+
+def bare_mb_per_second(encrypted: bool) -> float:
+    """What ZeroMQ alone moves, with a thread for each end: the ceiling of the bulk rate."""
+    chunk = bytes(1 << 15)
+    count = BULK_MB * 10**6 // len(chunk)
+    with (
+        zmq.Context() as one,
+        zmq.Context() as other,
+        one.socket(zmq.PULL) as pull,
+        other.socket(zmq.PUSH) as push,
+    ):
+        pull.rcvhwm = push.sndhwm = 0
+        if encrypted:
+            push.curve_serverkey, pull.curve_secretkey = zmq.curve_keypair()
+            push.curve_publickey, push.curve_secretkey = zmq.curve_keypair()
+            pull.curve_server = True
+        push.connect(f"tcp://127.0.0.1:{pull.bind_to_random_port('tcp://127.0.0.1')}")
+
+        def move(chunks: int) -> None:
+            for _ in range(chunks):
+                push.send(chunk)
+            for _ in range(chunks):
+                pull.recv()
+
+        move(1)
+        return BULK_MB / seconds(partial(move, count))
+
+
+def scheduler_us_per_task(workers: int) -> float:
+    """Each task is submitted and finished in a plan of its own, with every worker kept busy."""
+    scheduler = Scheduler(Policy(workers, prompt=False), [])
+    busy: deque[Worker] = deque()
+
+    def plan() -> None:
+        for action in scheduler.plan():
+            if isinstance(action, Start):
+                scheduler.joined(action.worker)
+            elif isinstance(action, Send):
+                busy.append(action.worker)
+
+    def run() -> None:
+        for _ in range(SIMULATED_TASKS):
+            scheduler.submit(Task())
+            plan()
+            scheduler.finished(busy.popleft(), 1.0, None, 0)
+            plan()
+
+    plan()
+    for _ in range(2 * workers):
+        scheduler.submit(Task())
+    plan()
+    assert len(busy) == workers
+    return seconds(run) / SIMULATED_TASKS * 1e6
+
+
+def median_of(measure: Callable[..., float], *args: Any) -> float:
+    return statistics.median(measure(*args) for _ in range(ROUNDS))
+
+
+def main() -> None:
+    compare_backends()
+    clear, encrypted = (median_of(bare_mb_per_second, each) for each in (False, True))
+    print(f"\nZeroMQ alone: {clear:,.0f} MB/s in clear, {encrypted:,.0f} MB/s with CURVE\n")
+    for workers in (10, 1_000, 10_000):
+        cost = median_of(scheduler_us_per_task, workers)
+        print(f"scheduler with {workers:6,} simulated workers: {cost:.1f} µs a task")
+
+
+if __name__ == "__main__":
+    main()
