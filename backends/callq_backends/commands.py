@@ -65,7 +65,7 @@ def _work(arguments: argparse.Namespace) -> int:
     from callq_backends.zeromq.keys import Key
 
     file, by_hand = arguments.key_file, arguments.launch is None
-    key = Key.read(sys.stdin.buffer, "standard input") if file == "-" else Key.load(file)
+    key = Key.from_stdin() if file == "-" else Key.load(file)
     if by_hand:
         print(f"callq: dialling the queue at {arguments.address}", file=sys.stderr)
     # A launcher's queue was listening before the launch, so if it is not now, it never will be.

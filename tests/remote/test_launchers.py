@@ -42,6 +42,18 @@ def test_a_failed_launch_reports_its_stderr(queue_on):
     assert "sh exited with code 7:\nout of quota" in message
 
 
+def test_a_failure_is_logged_once_while_other_workers_carry_on(queue_on, caplog):
+    class Partly(Launcher):
+        def start(self, command):
+            failing = ["sh", "-c", "echo no room for $$ >&2; exit 1"]
+            return Process(failing if command.place else command.argv(), command.key)
+
+    q = queue_on(ZmqBackend(launcher=Partly()), 2)
+    assert isinstance(q.ready().exception(PATIENCE), callq.WorkerStartError)
+    assert q.submit(abs, -1).result(PATIENCE) == 1
+    assert caplog.text.count("a launch failed: sh exited with code 1:\nno room") == 1
+
+
 def test_a_launcher_that_raises_is_reported(queue_on):
     class Broken(Launcher):
         def start(self, command):

@@ -37,6 +37,25 @@ def test_a_killed_supervisor_costs_only_its_running_task(listen, worker, gate):
     assert waiting.result(PATIENCE) == 1
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("victim", ["worker", "supervisor"])
+@pytest.mark.parametrize("direction", ["argument", "result"])
+def test_a_death_in_the_middle_of_a_transfer_harms_no_other_task(
+    listen, worker, port, resources, victim, direction
+):
+    slow = resources.enter_context(closing(Proxy(port, 20_000_000)))
+    q, supervisor = listen(), worker(address=slow.address)
+    pid, blob = q.submit(os.getpid).result(PATIENCE), bytes(10_000_000)
+    large = q.submit(len, blob) if direction == "argument" else q.submit(bytes, len(blob))
+    following = q.submit(abs, -1)
+    wait_until(lambda: len(slow.carried) > 1_000_000)
+    os.kill(pid if victim == "worker" else supervisor.pid, signal.SIGKILL)
+    worker()
+    if not isinstance(large.exception(PATIENCE), callq.WorkerCrashed):
+        assert large.result() == (len(blob) if direction == "argument" else blob)
+    assert following.result(PATIENCE) == 1
+
+
 def test_a_frozen_worker_is_replaced(listen, worker):
     q = listen(liveness=LIVENESS)
     worker()

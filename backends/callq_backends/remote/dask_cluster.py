@@ -50,6 +50,8 @@ async def _place(scheduler: Any, caller: Any, token: str, pool_size: int, livene
         await _link(caller, chosen.address, scheduler.connection_args, request)
     finally:
         _placed[chosen.address] -= 1
+        if not _placed[chosen.address]:
+            del _placed[chosen.address]
 
 
 def _burden(quiet_since: float, worker: Any) -> tuple[bool, float, str]:

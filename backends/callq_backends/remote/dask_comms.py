@@ -77,10 +77,10 @@ class Paced:
         if self._unreceipted >= CHUNK_BYTES:
             await self._comm.write(self._unreceipted)
             self._unreceipted = 0
-        data: bytes | int | str | None
-        while isinstance(data := await self._comm.read(), int):
-            self._in_transit -= data
+        while isinstance(received := await self._comm.read(), int):
+            self._in_transit -= received
             self._receipt.set()
+        data: bytes | str | None = received
         self._unreceipted += len(data or "")
         return data
 

@@ -39,6 +39,13 @@ def versions() -> dict[str, str]:
     return {"callq protocol": str(messages.PROTOCOL), "Python": python}
 
 
+def mismatch(host: str, theirs: dict[str, str]) -> str | None:
+    for what, ours in versions().items():
+        if (other := theirs.get(what)) != ours:
+            return f"the queue runs {what} {ours}, but the worker on {host} runs {what} {other}"
+    return None
+
+
 def pack(*fields: Any, frames: Sequence[Frame] = ()) -> list[Frame]:
     text = json.dumps(fields).encode()
     lengths = struct.pack(f"<I{len(frames) + 1}Q", len(frames) + 1, len(text), *map(len, frames))

@@ -1,6 +1,5 @@
 """The queue's side of every remote backend. A subclass moves bytes and starts supervisors."""
 
-import logging
 import selectors
 import threading
 from abc import abstractmethod
@@ -26,6 +25,7 @@ from callq.errors import describe_exit
 from callq.queue import arguments
 from callq_backends.processes.system import Waker
 from callq_backends.remote import notes
+from callq_backends.remote.complaints import Complaints
 from callq_backends.remote.notes import BEATS, pack
 from callq_backends.remote.seating import Post, Seat, Seating
 
@@ -83,6 +83,7 @@ class Relay(Backend):
         self._idle_since: dict[Post, float] = {}
         self._events: list[Event] = []
         self._errands: deque[tuple[Callable[..., None], tuple[Any, ...]]] = deque()
+        self._complaints = Complaints()
         self._next_beat = 0.0
         self._waker = Waker()
         self._selector = selectors.DefaultSelector()
@@ -130,6 +131,7 @@ class Relay(Backend):
                 errand(*args)
             self._keep_time(monotonic())
             events, self._events = self._events, []
+        self._complaints.log()
         return events
 
     def close(self) -> None:
@@ -176,6 +178,7 @@ class Relay(Backend):
     def _failed(self, token: str, why: str) -> None:
         """What `_start` started has ended. Once it has connected, its line tells the rest."""
         if (post := self._seating.started.get(token)) and not post.name:
+            self._complaints.add(f"a launch failed: {why}", about=post.place)
             self._forget(post, f"could not be launched: {why}")
 
     # The rest runs under the lock.
@@ -194,8 +197,8 @@ class Relay(Backend):
             started.line, started.assembler = post.line, post.assembler
             post = self._lines[post.line] = started
         post.name = host or "its machine"
-        if refusal := _mismatch(post.name, versions):
-            logging.getLogger("callq").warning("refused a worker: %s", refusal)
+        if refusal := notes.mismatch(post.name, versions):
+            self._complaints.add(f"refused a worker: {refusal}")
             self._dismiss(post, refusal)
         elif token != post.token:
             self._dismiss(post, "the queue no longer wants this launch")
@@ -290,10 +293,3 @@ class Relay(Backend):
         for seat in list(post.seats):
             self._seating.remove(seat)
             self._events.append(Lost(seat.launch.identity, None, seat.last_sent, reason))
-
-
-def _mismatch(host: str, theirs: dict[str, str]) -> str | None:
-    for what, ours in notes.versions().items():
-        if (other := theirs.get(what)) != ours:
-            return f"the queue runs {what} {ours}, but the worker on {host} runs {what} {other}"
-    return None

@@ -6,7 +6,8 @@ import os
 import re
 import secrets
 import stat
-from typing import BinaryIO, Self
+import sys
+from typing import Self
 
 import zmq
 from zmq.utils import z85
@@ -22,20 +23,25 @@ class Key:
         self.text = secrets.token_hex(32) if text is None else text
 
     @classmethod
-    def read(cls, file: BinaryIO, name: str) -> Self:
-        text = file.read(_LONGEST_FILE).decode("utf-8-sig", "replace").strip()
+    def _parse(cls, data: bytes, name: str) -> Self:
+        text = data.decode("utf-8-sig", "replace").strip()
         if not re.fullmatch(r"[0-9a-fA-F]{64}", text):
             raise CallqError(f"{name} does not hold a callq key; `callq keygen FILE` makes one")
         return cls(text)
+
+    @classmethod
+    def from_stdin(cls) -> Self:
+        return cls._parse(sys.stdin.buffer.readline(_LONGEST_FILE), "standard input")
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:
         path = os.path.expanduser(path)
         try:
             with open(path, "rb") as file:
-                key, mode = cls.read(file, path), os.fstat(file.fileno()).st_mode
+                data, mode = file.read(_LONGEST_FILE), os.fstat(file.fileno()).st_mode
         except OSError as error:
             raise CallqError(f"cannot read the key file {path}: {error.strerror}") from None
+        key = cls._parse(data, path)
         if mode & stat.S_IROTH:
             logging.getLogger("callq").warning("anyone can read the key in %s: chmod 600 it", path)
         return key
