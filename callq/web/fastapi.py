@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator, Awaitable
 from typing import Any, TypeVar
 
 import callq
-from callq.web.notices import NOTICES, Notice, exits_as_errors, notice_for
+from callq.web.notices import NOTICES, Notice, notice_for
 
 try:
     from fastapi import FastAPI, HTTPException, Request, Response, WebSocket, status
@@ -29,7 +29,7 @@ async def while_connected(request: Request, work: Awaitable[T]) -> T:
 
     Any part of the request's body that is still unread is discarded.
     """
-    working = asyncio.create_task(_outcome(work))
+    working = asyncio.ensure_future(work)
     leaving = asyncio.create_task(_departure(request.receive))
     try:
         await asyncio.wait((working, leaving), return_when=asyncio.FIRST_COMPLETED)
@@ -40,11 +40,6 @@ async def while_connected(request: Request, work: Awaitable[T]) -> T:
     finally:
         working.cancel()
         leaving.cancel()
-
-
-async def _outcome(work: Awaitable[T]) -> T:
-    with exits_as_errors():
-        return await work
 
 
 async def _departure(receive: Receive) -> None:
@@ -72,10 +67,9 @@ class JSONLines(StreamingResponse):
 
 async def _lines(stream: "callq.Stream[Any]") -> AsyncIterator[str]:
     try:
-        with exits_as_errors():
-            async for item in stream:
-                yield _line(item)
-                await asyncio.sleep(0)  # a fast task must not keep other requests waiting
+        async for item in stream:
+            yield _line(item)
+            await asyncio.sleep(0)  # a fast task must not keep other requests waiting
     except Exception as error:
         yield _line({"error": _report(error).text})
 

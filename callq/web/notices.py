@@ -1,7 +1,5 @@
 """What a visitor is told when a task fails."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import NamedTuple
 
 import callq
@@ -24,12 +22,3 @@ NOTICES: dict[type[Exception], Notice] = {
 
 def notice_for(error: BaseException) -> Notice | None:
     return next((notice for kind, notice in NOTICES.items() if isinstance(error, kind)), None)
-
-
-@contextmanager
-def exits_as_errors() -> Iterator[None]:
-    """A task's `sys.exit()`, raised again on the event loop, would stop the whole server."""
-    try:
-        yield
-    except (SystemExit, KeyboardInterrupt) as error:
-        raise RuntimeError(f"the task raised {error!r}") from error

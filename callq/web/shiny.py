@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import Any, Generic, Literal, TypeVar
 
 import callq
-from callq.web.notices import exits_as_errors, notice_for
+from callq.web.notices import notice_for
 
 try:
     from shiny import reactive
@@ -52,8 +52,9 @@ class Background(Generic[T]):
             raise SilentOperationInProgressException if status == "running" else SilentException
         if notice := notice_for(outcome):
             raise SafeException(notice.text) from outcome
-        with exits_as_errors():
-            raise outcome
+        if not isinstance(outcome, Exception):  # a task's `sys.exit()` must not stop the server
+            raise RuntimeError(f"the task raised {outcome!r}") from outcome
+        raise outcome
 
     def status(self) -> Status:
         """One of the words that Shiny's extended tasks use. "running" includes waiting to run."""

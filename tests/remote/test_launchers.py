@@ -4,7 +4,7 @@ import os
 import subprocess
 import sys
 import threading
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 
 import psutil
 import pytest
@@ -136,8 +136,9 @@ def test_ssh_shares_workers_out_and_keeps_text_as_text(queue_on, sshd, tmp_path,
     assert psutil.Process(first).cmdline()[-4:-2] == ["--workers", "2"]
     ours = psutil.Process().children(recursive=True)
     assert {first, second} <= {each.pid for each in ours}
-    for process in filter(lambda each: not is_gone(each.pid), ours):
-        assert key.read_text().strip() not in repr((process.cmdline(), process.environ()))
+    for process in ours:
+        with suppress(psutil.NoSuchProcess):
+            assert key.read_text().strip() not in repr((process.cmdline(), process.environ()))
     q.shutdown()
     wait_until(lambda: is_gone(first) and is_gone(second))
     assert "ssh" not in [child.name() for child in psutil.Process().children()]

@@ -197,11 +197,9 @@ def test_a_queue_leaves_nothing_behind():
     with callq.TaskQueue(2, backend=ZmqBackend(launcher=Here())) as q:
         q.ready().result(PATIENCE)
     descriptors, threads, children = holdings()
-    assert (descriptors <= before[0], threads - before[1], children - before[2]) == (
-        True,
-        set(),
-        set(),
-    )
+    assert descriptors <= before[0]
+    assert threads <= before[1]
+    assert children <= before[2]
 
 
 @pytest.mark.parametrize(
