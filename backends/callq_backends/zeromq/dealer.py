@@ -36,7 +36,7 @@ class Dealer:
         line.reconnect_ivl = _A_WEEK_IN_MS  # "never" would drop the queue's last words
         if liveness is not None:
             wires.keep_alive(line, liveness, liveness - liveness / BEATS)
-            # No heartbeat is sent, or missed, while the connection is clogged. The kernel sees it.
+            # A heartbeat that finds no room in the socket is never missed, so the kernel helps.
             line.tcp_maxrt = int(2000 * liveness)
         self._monitor = wires.Monitor(line, zmq.EVENT_DISCONNECTED | zmq.EVENT_CONNECT_RETRIED)
         self.descriptors = [line.getsockopt(zmq.FD), self._monitor.socket.getsockopt(zmq.FD)]
