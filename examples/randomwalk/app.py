@@ -10,7 +10,6 @@ import base64
 import io
 import threading
 from concurrent.futures import ThreadPoolExecutor, wait
-from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -110,10 +109,7 @@ def draw(result: Result, paths: bool) -> str:
 # In the web process.
 
 
-@cache
-def runs() -> callq.TaskQueue:
-    """Made on first use, because the workers import this module too."""
-    return callq.TaskQueue(2, max_pending=8)
+runs = callq.TaskQueue(2, max_pending=8)
 
 
 def number(input: Inputs, name: str) -> int:
@@ -165,7 +161,7 @@ def server(input: Inputs, output: Outputs, session: Session) -> None:
         numbers = {name: number(input, name) for name in BOXES}
         workers, neighborhood = numbers.pop("workers"), int(input.neighborhood())
         simulation = Simulation(neighborhood=neighborhood, boundary=input.boundary(), **numbers)
-        return runs().submit(simulate, simulation, workers)
+        return runs.submit(simulate, simulation, workers)
 
     @reactive.effect
     @reactive.event(input.cancel)
