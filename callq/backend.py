@@ -73,6 +73,7 @@ class Backend(ABC):
     local = True  # workers see the caller's files, and start promptly
     launches = True  # False when someone else starts the workers, who may never come
     in_process = False  # workers share the caller's interpreter
+    polls_anywhere = False  # any one thread at a time may `poll`, which speeds up round trips
     needs_driver = True  # False when `poll` itself runs the tasks
 
     def open(self) -> None:  # noqa: B027

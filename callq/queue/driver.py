@@ -7,6 +7,7 @@ from callq.errors import CallqError
 from callq.queue.engine import Engine
 from callq.queue.jobs import Job
 from callq.queue.lanes import PATIENCE, run_quietly
+from callq.queue.standby import Standby
 from callq.queue.stream import stop_unread_streams
 from callq.scheduler.model import LAUNCHING
 
@@ -23,7 +24,7 @@ class Driver:
         self._thread: threading.Thread | None = None
         self._turn = threading.Lock()
         self._called_again = False
-        self._polling: int | None = None  # the thread that is running an inline task
+        self._standby = Standby(engine, self._absorb)
 
     def start(self) -> None:
         engine = self.engine
@@ -40,7 +41,7 @@ class Driver:
         """Until the queue has ended, unless this very thread is what it is waiting for."""
         engine, me = self.engine, threading.current_thread()
         with engine.lock:
-            inside = engine.changing or self._polling == me.ident
+            inside = engine.changing or engine.polling == me.ident
         ours = [self._thread, *engine.reports.threads, *engine.completions.threads]
         if inside or me in ours:
             return
@@ -51,10 +52,17 @@ class Driver:
 
     def _run(self) -> None:
         engine = self.engine
+        self._standby.turn.acquire()
+        engine.polling = threading.get_ident()
+        if engine.backend.polls_anywhere:
+            engine.poll_for = self._standby.poll_for
         try:
             self._absorb(0.0)
             while not engine.scheduler.closed and engine.broken is None:
                 self._absorb(self._timeout())
+                if engine.errands:
+                    self._run_errands()
+                self._standby.stand_by_if_wanted()
         except BaseException as error:
             engine.broken = engine.broken or error
         self._finish()
@@ -75,8 +83,6 @@ class Driver:
         engine.asleep_until = 0.0
         for work, args in engine.under_lock(engine.absorb, (events,))[1]:
             work(*args)
-        if engine.errands:
-            self._run_errands()
 
     def _run_errands(self) -> None:
         """For a while only: launching many workers must not hold up the results of others."""
@@ -105,7 +111,7 @@ class Driver:
         while self._called_again and not self.over.is_set() and self._turn.acquire(False):
             self._called_again = False
             try:
-                self._polling = threading.get_ident()
+                engine.polling = threading.get_ident()
                 self._run_errands()
                 backing_off = bool(engine.scheduler.delayed)
                 events = engine.backend.poll(engine.seconds_until_due() if backing_off else 0.0)
@@ -114,7 +120,7 @@ class Driver:
                 if ended := engine.scheduler.closed or engine.broken is not None:
                     self.over.set()
             finally:
-                self._polling = None
+                engine.polling = None
                 self._turn.release()
             for work, args in afterwards:  # a callback may submit, and wait for the result
                 work(*args)
@@ -133,13 +139,16 @@ class Driver:
             with engine.lock:
                 engine.scheduler.setups.replay.clear()
                 engine.errands.clear()
+                engine.poll_for = None
             self.over.set()
 
     def _fail_everything(self, cause: BaseException) -> None:
         engine, scheduler = self.engine, self.engine.scheduler
         with engine.lock:
             scheduler.closing = scheduler.halted = True
+            engine.saturated = False
             jobs = [*scheduler.waiting(), *scheduler.in_flight(), *scheduler.awaiting_ready]
+            jobs += engine.arrivals
             jobs += [scheduler.setups.pending, *scheduler.setups.held]  # type: ignore[list-item]
         for job in dict.fromkeys(jobs):
             if isinstance(job, Job) and not job.future.done():

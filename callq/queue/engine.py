@@ -38,9 +38,11 @@ from callq.scheduler.model import (
     Worker,
 )
 from callq.wire.messages import SIGNAL, STOP, STREAM, encode
+from callq.worker import context
 from callq.worker.control import uninterruptible
 
 UNLIMITED = 1 << 62
+_MOST_ARRIVALS = 1000  # so that admitting them never holds the driver up for long
 
 T = TypeVar("T")
 Work = tuple[Callable[..., object], tuple[Any, ...]]
@@ -54,6 +56,10 @@ class Engine:
     asleep_until = 0.0  # when the driver will next look by itself
     # With no driver thread, this runs the tasks after each change.
     drive: Callable[[], None] | None = None
+    poll_for: Callable[[Job], None] | None = None
+    polling: int | None = None  # the thread whose turn it is
+    # No new ordinary task could start now, and the driver will hear from a worker before one can.
+    saturated = False
 
     def __init__(self, backend: Backend, interpreter: Interpreter, output: str) -> None:
         self.backend, self.interpreter = backend, interpreter
@@ -66,6 +72,7 @@ class Engine:
         self.warner = Warner()
         self.afterwards: list[Work] = []  # for the same thread, once it has let go of the lock
         self.errands: deque[Work] = deque()  # for the driver
+        self.arrivals: deque[Job] = deque()  # submitted while saturated, without the lock
         self.before_closing: dict[object, Callable[[], None]] = {}
         self.changing = False
 
@@ -89,7 +96,7 @@ class Engine:
         finally:
             try:
                 if held:
-                    signals.release()
+                    signals.release(held)
             finally:
                 for work, arguments in afterwards:
                     work(*arguments)
@@ -107,8 +114,12 @@ class Engine:
             self.changing = True
             try:
                 scheduler.now = monotonic()
-                result = fact(*args)
-                self.carry_out_plan()
+                self._admit_arrivals()
+                try:
+                    result = fact(*args)
+                finally:
+                    self.carry_out_plan()
+                    self._note_saturation()
             except (CallqError, RuntimeError):
                 raise  # a refusal, before anything changed
             except BaseException as error:
@@ -124,6 +135,33 @@ class Engine:
                 return result, ()
             self.afterwards = []
             return result, afterwards
+
+    def submit_ordinary(self, job: Job) -> None:
+        """A task with no options. A burst of them needs neither the lock nor a plan for each."""
+        if not self.saturated or len(self.arrivals) > _MOST_ARRIVALS:
+            self.change(self.admit, job)
+            return
+        self.arrivals.append(job)
+        if not self.saturated:  # it has just changed, perhaps too soon to see this one
+            self.change(self._admit_if_missed, job)
+
+    def _admit_if_missed(self, job: Job) -> None:
+        if job in self.arrivals:
+            self.arrivals.remove(job)
+            self.admit(job)
+
+    def _admit_arrivals(self) -> None:
+        arrivals, scheduler = self.arrivals, self.scheduler
+        while arrivals and not scheduler.closing:
+            scheduler.submit(arrivals.popleft())
+
+    def _note_saturation(self) -> None:
+        """Clear the flag first and look second; a submitter appends first and looks second."""
+        limited = self.max_pending != UNLIMITED or self.drive is not None
+        self.saturated = not limited and self.scheduler.is_saturated()
+        if self.arrivals and not self.saturated and not self.scheduler.closing:
+            self._admit_arrivals()
+            self.carry_out_plan()
 
     def later(self, fact: Callable[..., object], *args: Any) -> None:
         """A change that the driver makes soon. Safe in a finalizer, since it takes no lock."""
@@ -164,7 +202,7 @@ class Engine:
                 self.errands.append((backend.kill, (worker.identity, gently)))
 
     def _after_cancelling(self, job: Job) -> None:
-        if threading.current_thread().name == "callq-driver":
+        if threading.get_ident() == self.polling:
             self.completions.put(job.after_cancelling)
         else:
             job.after_cancelling()
@@ -199,6 +237,8 @@ class Engine:
         scheduler = self.scheduler
         if scheduler.closing:
             raise RuntimeError("cannot schedule new futures after shutdown")
+        if scheduler.dormant and job.role is not SETUP:
+            self._wake_up()
         limit = self.max_pending
         crowded = scheduler.unfinished >= limit and job.counts_as_pending and job.role is USER
         if crowded and scheduler.count_pending() >= limit:
@@ -206,6 +246,15 @@ class Engine:
         if job.scope is not None:
             job.scope.enter(1 if job.items is None else len(job.items))
         scheduler.submit(job)
+
+    def _wake_up(self) -> None:
+        """A worker that imports an app's module makes its queue too, but must not start it."""
+        if context.is_loading():
+            raise CallqError(
+                "a module uses a TaskQueue while a worker imports it, which would start workers "
+                "without end; move its tasks to a module of their own, or that use into a function"
+            )
+        self.scheduler.dormant = False
 
     def follow_interpreter(self) -> None:
         chore = SettingsJob(self)
@@ -221,6 +270,10 @@ class Engine:
     def cancel_where(self, chosen: Callable[[Any], bool]) -> None:
         for job in filter(chosen, [*self.scheduler.in_flight(), *self.scheduler.waiting()]):
             self.scheduler.withdraw(job, Cause.CANCELLED)
+
+    def cancel_backlog(self) -> None:
+        spared = self.scheduler.first_for_booting_workers()
+        self.cancel_where(lambda job: job not in spared)
 
     # What a future asks.
 

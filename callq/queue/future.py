@@ -86,6 +86,9 @@ class Future(concurrent.futures.Future[T]):
 
     def result(self, timeout: float | None = None) -> T:
         try:
+            if (job := self._job) is not None and timeout != 0 and job.engine.poll_for:
+                job.engine.poll_for(job)
+            del job
             if self._state != FINISHED:
                 super().exception(timeout)
             if self._exception is not None:  # the standard one overlooks a falsy exception
@@ -96,12 +99,8 @@ class Future(concurrent.futures.Future[T]):
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
         error = super().exception(timeout)
-        if isinstance(error, StopIteration) and _caller_is_asyncio():
-            # It would refuse this class, and leave its own future pending for ever.
-            replacement = RuntimeError("the task raised StopIteration")
-            replacement.__cause__ = error
-            return replacement
-        return error
+        asking = sys._getframe(1).f_globals.get("__name__") if error is not None else None
+        return fit_for_asyncio(error) if error is not None and asking == "asyncio.futures" else error
 
     def add_progress_callback(self, fn: Callable[[Any], object]) -> None:
         """Call `fn(value)` for each progress value, starting with the latest if there is one."""
@@ -126,6 +125,8 @@ class Future(concurrent.futures.Future[T]):
             raise
         if self.cancelled():
             raise asyncio.CancelledError
+        if self._exception is not None:
+            raise fit_for_asyncio(self._exception)
         return self.result()
 
     def _show_progress(self, value: Any) -> None:
@@ -156,8 +157,13 @@ class Future(concurrent.futures.Future[T]):
             self.set_running_or_notify_cancel()
 
 
-def _caller_is_asyncio() -> bool:
-    return sys._getframe(2).f_globals.get("__name__") == "asyncio.futures"
+def fit_for_asyncio(error: BaseException) -> BaseException:
+    """A task's SystemExit would end the caller's loop, and its StopIteration would never arrive."""
+    if not isinstance(error, SystemExit | KeyboardInterrupt | StopIteration):
+        return error
+    replacement = RuntimeError(f"the task raised {error!r}")
+    replacement.__cause__ = error
+    return replacement
 
 
 def _call_quietly(callback: Callable[[Any], object], value: Any) -> None:

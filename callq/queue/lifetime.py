@@ -29,7 +29,7 @@ def close(driver: Driver, cancel: bool = False) -> None:
     if engine.forked or driver.over.is_set():
         return
     if cancel:
-        engine.change(engine.cancel_where, lambda _: True)
+        engine.change(engine.cancel_backlog)
     else:
         for feed_the_rest in list(engine.before_closing.values()):
             feed_the_rest()
@@ -78,7 +78,7 @@ def _at_exit() -> None:
 
 def _after_fork() -> None:
     for driver in list(_drivers):
-        driver.engine.forked = True
+        driver.engine.forked, driver.engine.saturated = True, False
     _drivers.clear()
 
 

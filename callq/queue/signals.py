@@ -1,30 +1,35 @@
-"""Holding back Ctrl-C while the main thread is halfway through a change to a queue."""
+"""Holding back signals whose handlers may raise, while the main thread changes a queue."""
 
 # The C module, because `signal` spends more on converting to enums than the calls take.
-from _signal import SIGINT, default_int_handler, getsignal, signal  # type: ignore[import-not-found]
+import _signal  # type: ignore[import-not-found]
+from _signal import getsignal, signal
+from collections.abc import Callable
 from threading import get_ident, main_thread
 from typing import Any
 
-_pressed: list[Any] = []
+Held = list[tuple[int, Callable[..., Any]]]
+
+_SIGNALS = [getattr(_signal, n) for n in ("SIGINT", "SIGTERM", "SIGALRM") if hasattr(_signal, n)]
+_arrived: dict[int, Any] = {}
+_remember = _arrived.__setitem__
 
 
-def _remember(*_: Any) -> None:
-    _pressed.append(True)
+def hold() -> Held:
+    """If the result is not empty, pass it to `release`."""
+    held: Held = []
+    if get_ident() == main_thread().ident:
+        for number in _SIGNALS:
+            if callable(handler := getsignal(number)) and handler is not _remember:
+                try:
+                    held.append((number, signal(number, _remember)))
+                except ValueError:  # an embedded interpreter, where no handler runs in this thread
+                    break
+    return held
 
 
-def hold() -> bool:
-    """Returns whether `release` must follow."""
-    if getsignal(SIGINT) is not default_int_handler or get_ident() != main_thread().ident:
-        return False
-    try:
-        signal(SIGINT, _remember)
-    except ValueError:  # not the main interpreter
-        return False
-    return True
-
-
-def release() -> None:
-    signal(SIGINT, default_int_handler)
-    if _pressed:
-        _pressed.clear()
-        raise KeyboardInterrupt
+def release(held: Held) -> None:
+    for number, handler in reversed(held):
+        signal(number, handler)
+    for number, handler in held if _arrived else ():
+        if number in _arrived:
+            handler(number, _arrived.pop(number))

@@ -137,6 +137,9 @@ class Stream(Generic[T]):
             except BaseException:
                 self._leave()
                 raise
+        if not self._feed.items and not self._over and not self._left:
+            self._over = True
+            await self.future
         return self._take(StopAsyncIteration)
 
     def __iter__(self) -> "Loop[T]":

@@ -81,6 +81,7 @@ class TaskQueue(View):
         if max_pending is not None:
             engine.max_pending = arguments.integer("max_pending", max_pending, 1)
         engine.scheduler = Scheduler(policy, [SettingsJob(engine)])
+        engine.scheduler.dormant = not transport.in_process and context.is_importing()
         if initializer is not None:
             self._add_initializer(initializer, tuple(initargs))
         self._driver = lifetime.start(engine)

@@ -172,7 +172,12 @@ class View(concurrent.futures.Executor):
             vars(job).update(self._terms, scope=self._scope)
         if engine.interpreter.may_have_changed() and engine.interpreter.update():
             engine.change_only(engine.follow_interpreter)
-        engine.change(self._admit_seeded if self._seeds else engine.admit, job)
+        if self._seeds:
+            engine.change(self._admit_seeded, job)
+        elif self._scope is None:
+            engine.submit_ordinary(job)
+        else:
+            engine.change(engine.admit, job)
 
     def _admit_seeded(self, job: Job) -> None:
         self._engine.admit(job)

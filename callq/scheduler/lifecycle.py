@@ -22,6 +22,7 @@ from callq.scheduler.model import (
 
 class Lifecycle(Dispatcher):
     unfinished = 0  # tasks, and items of maps
+    dormant = False  # no worker is launched
     closing = False
     halted = False  # closing, and nothing more may start
 
@@ -38,6 +39,12 @@ class Lifecycle(Dispatcher):
     def _has_work(self) -> bool:
         return bool(self.unfinished or self.setups.pending or self.awaiting_ready)
 
+    def is_saturated(self) -> bool:
+        """Whether one more task, last in the shared backlog, would lead to no action."""
+        return bool(self.shared.size) and not (
+            self.closing or self.roster.vacant or self.roster.failures
+        )
+
     def waiting(self) -> list[Task]:
         """The user's tasks that no worker holds."""
         tasks = [
@@ -45,6 +52,16 @@ class Lifecycle(Dispatcher):
         ]
         held = [task for task in self.setups.held if task.role is USER and task.state is WAITING]
         return [*tasks, *self.delayed, *held]
+
+    def first_for_booting_workers(self) -> set[Task]:
+        """Tasks that only an interpreter's start-up keeps from running.
+
+        The standard pools count these as started, so `cancel_futures` leaves them.
+        """
+        if not self.policy.prompt or len(self.setups.replay) > 1 or self.roster.ready:
+            return set()
+        first = self.shared.tasks()[: len(self.roster.coming)]
+        return {task for task in first if task.items is None}
 
     def in_flight(self) -> list[Task]:
         workers = self.roster.workers.values()
@@ -165,7 +182,7 @@ class Lifecycle(Dispatcher):
             for worker in list(self.roster.workers.values()):
                 if worker.state != LEAVING:
                     self.dismiss(worker)
-        elif not self.halted:
+        elif not self.halted and not self.dormant:
             self._launch()
 
     def _launch(self) -> None:
@@ -216,6 +233,10 @@ class Lifecycle(Dispatcher):
         setups, roster = self.setups, self.roster
         if setups.pending is None or self._earlier_tasks_may_come():
             return False
+        if self.dormant:
+            setups.commit()
+            self.conclude_setup(None)
+            return True
         for worker in roster.ready - setups.begun:
             if not worker.sent and not worker.unwanted:
                 setups.begun.add(worker)

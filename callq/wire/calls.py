@@ -37,6 +37,7 @@ class Sender:
         self.replaced: list[str] = []  # those that have since been imported afresh
         self._lock = threading.RLock()
         self._tables: dict[tuple[Any, ...], tuple[tuple[Any, ...], list[Frame]]] = {}
+        self._walks: dict[Node, tuple[tuple[Any, ...], list[tuple[Global, int]]]] = {}
         self._cached_bytes = 0
 
     def pack_call(
@@ -87,8 +88,11 @@ class Sender:
             return origin.key, name
         if type(fn) is not FunctionType or "<" not in name or fn.__dict__ or fn.__kwdefaults__:
             return None
-        cells = cell_values(fn.__closure__) if fn.__closure__ else None
-        if (cells and not all_plain(cells.values())) or not all_plain(fn.__defaults__ or ()):
+        closure = fn.__closure__
+        cells: Any = closure and tuple(cell_values(closure).values())
+        if closure and (len(cells) < len(closure) or not all_plain(cells)):
+            return None
+        if fn.__defaults__ and not all_plain(fn.__defaults__):
             return None
         recipe = self.script.recipe(fn)
         if recipe.needs:
@@ -103,14 +107,32 @@ class Sender:
             return (None, *call), frames, ()
         reached: dict[Node, None] = {}
         with self._lock:
+            if len(needs) == 1 and (table := self._unchanged_table(needs[0])):
+                return (table, *call), frames, ()
             _visit(needs, set(), reached)
             versions = tuple([node.version for node in reached])
             if (cached := self._tables.get(versions)) is None:
                 cached = self._remember(versions, *self._table(list(reached)))
+            if len(needs) == 1 and not cached[1]:
+                self._remember_walk(needs[0], reached, cached[0])
         if seeded:
             _refuse_generators(reached)
         kept = [node.kept for node in reached if node.kept is not None]
         return (cached[0], *call), [*cached[1], *frames] if cached[1] else frames, kept
+
+    def _unchanged_table(self, root: Node) -> tuple[Any, ...] | None:
+        table, watched = self._walks.get(root, (None, ()))
+        for node, version in watched:
+            if node.version != version or not node.is_unchanged():
+                return None
+        return table
+
+    def _remember_walk(self, root: Node, nodes: dict[Node, None], table: tuple[Any, ...]) -> None:
+        """Code and immutable values reach the same nodes for as long as none of them changes."""
+        named = [node for node in nodes if not isinstance(node, Recipe)]
+        watched = [(n, n.version) for n in named if isinstance(n, Global) and n.is_unchanged()]
+        if len(watched) == len(named):
+            self._walks[root] = table, watched
 
     def _table(self, nodes: list[Node]) -> tuple[tuple[Any, ...], list[Frame]]:
         named = [node for node in nodes if isinstance(node, Global) and node.version]
@@ -133,6 +155,7 @@ class Sender:
         self._cached_bytes += sum(map(len, frames))
         if len(self._tables) >= 256 or self._cached_bytes > _TABLE_CACHE_BYTES:
             self._tables.clear()
+            self._walks.clear()
             self._cached_bytes = 0
         self._tables[versions] = table, frames
         return table, frames

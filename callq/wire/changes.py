@@ -73,6 +73,10 @@ class Watch:
     def immutable(self) -> bool:
         return self._outline is not None
 
+    def is_same_immutable(self, value: Any) -> bool:
+        parts: list[Any] = []
+        return outline(value, parts) and identical(self._outline, parts)
+
     def observe(self, value: Any, take: Callable[[Any], Fingerprint]) -> None:
         parts: list[Any] = []
         immutable = outline(value, parts)

@@ -113,10 +113,9 @@ class Receiver:
         elif type(target[0]) is tuple:
             fn = self._namespaces[target[0]].values[target[1]]
         else:
-            fn = new_function(*target[:3])
-            fn.__defaults__ = target[3]
-            if target[4]:
-                _fill_cells(fn, target[4])
+            blob, key, package, defaults, cells = target
+            fn = new_function(blob, key, package, cells and tuple(map(CellType, cells)))
+            fn.__defaults__ = defaults
         if type(fn) is FunctionType and (assigned := _assigned_by(fn.__code__)):
             self._claim(fn.__globals__, assigned)
         return fn, args, kwargs
@@ -180,21 +179,25 @@ _code = lru_cache(4096)(marshal.loads)
 _assigned_by = lru_cache(4096)(always_assigned)
 
 
-def new_function(blob: bytes, key: OriginKey, package: str | None) -> FunctionType:
-    code: CodeType = _code(blob)
-    closure = tuple(CellType() for _ in code.co_freevars) if code.co_freevars else None
-    return FunctionType(code, receiver.get().namespace(key, package).values, None, None, closure)
+def new_function(
+    blob: bytes, key: OriginKey, package: str | None, closure: tuple[CellType, ...] | None
+) -> FunctionType:
+    values = receiver.get().namespace(key, package).values
+    return FunctionType(_code(blob), values, None, None, closure)
 
 
-def fill_function(function: FunctionType, state: tuple[dict[str, Any], dict[int, Any]]) -> None:
-    for name, value in state[0].items():
+def fill_function(function: FunctionType, attributes: dict[str, Any]) -> None:
+    for name, value in attributes.items():
         setattr(function, name, value)
-    _fill_cells(function, state[1])
 
 
-def _fill_cells(function: Any, values: dict[int, Any]) -> None:
-    for position, value in values.items():
-        function.__closure__[position].cell_contents = value
+def new_cell() -> CellType:
+    return CellType()
+
+
+def fill_cell(cell: CellType, contents: dict[int, Any]) -> None:
+    if contents:
+        cell.cell_contents = contents[0]
 
 
 def new_class(key: int, make: Callable[..., type], args: tuple[Any, ...]) -> type:

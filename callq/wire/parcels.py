@@ -3,6 +3,7 @@
 import itertools
 import mmap
 import os
+import sys
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, Generic, TypeVar
@@ -27,7 +28,7 @@ class Parcel:
         self._needs = needs
         self.frames: list[Frame] = []
         place = None
-        if mapped and hasattr(os, "memfd_create") and sum(map(len, frames)) >= _WORTH_MAPPING:
+        if mapped and sys.platform == "linux" and sum(map(len, frames)) >= _WORTH_MAPPING:
             place = self._store(frames)
         else:
             self.frames = [frame if type(frame) is bytes else snapshot(frame) for frame in frames]
@@ -35,7 +36,7 @@ class Parcel:
 
     def _store(self, frames: list[Frame]) -> tuple[str, list[tuple[int, int]]]:
         # A memfd has no name to leave behind, and the size of /dev/shm does not limit it.
-        descriptor = os.memfd_create("callq-shared")
+        descriptor = _new_memfd()
         weakref.finalize(self, os.close, descriptor).atexit = False
         spans = []
         with open(descriptor, "wb", closefd=False) as file:
@@ -51,6 +52,16 @@ class Parcel:
 
     def refresh(self) -> list[Any]:
         return self._needs
+
+
+def _new_memfd() -> int:
+    import ctypes  # because conda's builds of Python lack `os.memfd_create`
+
+    close_on_exec = 1
+    descriptor: int = ctypes.CDLL(None, use_errno=True).memfd_create(b"callq-shared", close_on_exec)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return descriptor
 
 
 class Shared(Generic[T]):

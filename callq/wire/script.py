@@ -4,7 +4,7 @@ import itertools
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from types import FunctionType
+from types import CellType, FunctionType
 from typing import Any, Protocol
 
 from cloudpickle.cloudpickle import _dynamic_class_reduce
@@ -73,6 +73,10 @@ class Global(Watch):
             return self._needs
         needs, self._needs = self._needs, []  # found afresh each time, so hold on to nothing
         return needs
+
+    def is_unchanged(self) -> bool:
+        value = self.origin.values.get(self.name, Missing)
+        return self.is_same_immutable(value) if self.version else value is Missing
 
     def _take(self, value: Any) -> Fingerprint:
         needs: list[Node] = []
@@ -271,6 +275,8 @@ class CallPickler(Pickler):
             if obj.__flags__ & _IMMUTABLE_TYPE or goes_by_name(obj):
                 return super().reducer_override(obj)
             return self._reduce_class(obj)
+        if kind is CellType:  # an object of its own, so that closures that share one still do
+            return namespaces.new_cell, (), cell_values((obj,)), None, None, namespaces.fill_cell
         if kind is Shared:
             self._needs.append(obj.parcel(self._script))
             return namespaces.find_parcel, (obj.key,)
@@ -303,12 +309,5 @@ class CallPickler(Pickler):
         attributes = {name: getattr(function, name) for name in _FUNCTION_ATTRIBUTES}
         with suppress(NameError):  # from 3.14 they are evaluated here, and may name nothing
             attributes["__annotations__"] = function.__annotations__
-        state = attributes, cell_values(function.__closure__)
-        return (
-            namespaces.new_function,
-            recipe.arguments,
-            state,
-            None,
-            None,
-            namespaces.fill_function,
-        )
+        arguments = *recipe.arguments, function.__closure__
+        return namespaces.new_function, arguments, attributes, None, None, namespaces.fill_function

@@ -1,8 +1,9 @@
 """What a task can learn about where it runs."""
 
+import sys
 from collections.abc import Callable
 from contextvars import ContextVar
-from types import SimpleNamespace
+from types import FrameType, SimpleNamespace
 from typing import Any
 
 from callq.errors import CallqError
@@ -15,6 +16,7 @@ class Context:
     seed: int | None = None
     session: Any = None  # a namespace in a session's task, else None
     queues_opened = 0
+    loading = False  # the task is still being unpickled, which imports its modules
 
     def __init__(self, worker: int, report_progress: Callable[[Any], None]) -> None:
         self.worker = worker
@@ -40,3 +42,15 @@ def current() -> Context:
     if (context := running()) is None:
         raise CallqError("callq.current() works only inside a task")
     return context
+
+
+def is_importing() -> bool:
+    """Whether this is a worker running the top level of a module."""
+    frame: FrameType | None = sys._getframe() if of_process is not None else None
+    while frame is not None and frame.f_code.co_filename != "<frozen importlib._bootstrap>":
+        frame = frame.f_back
+    return frame is not None
+
+
+def is_loading() -> bool:
+    return of_process is not None and of_process.loading

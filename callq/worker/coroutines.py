@@ -1,8 +1,8 @@
 """Running `async def` tasks on the one event loop that a worker keeps."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Coroutine, Generator
-from contextlib import aclosing, suppress
+from collections.abc import AsyncGenerator, Coroutine, Generator, Iterator
+from contextlib import aclosing, contextmanager, suppress
 from typing import Any
 
 from callq.worker.control import Control
@@ -53,13 +53,10 @@ class EventLoop:
             return True
 
         self._control.cancel = cancel
-        # An inline worker may have been called from the caller's own running loop.
-        outer = asyncio._get_running_loop()
-        asyncio._set_running_loop(None)
         try:
-            return self._loop.run_until_complete(awaited)
+            with _outside_any_loop():
+                return self._loop.run_until_complete(awaited)
         finally:
-            asyncio._set_running_loop(outer)
             self._control.cancel = None
 
     def _finish(self, task: asyncio.Task[Any]) -> None:
@@ -72,6 +69,22 @@ class EventLoop:
             with suppress(Exception):
                 self._finish(task)
         self._loop.close()
+
+
+@contextmanager
+def _outside_any_loop() -> Iterator[None]:
+    """An inline worker may have been called from a task of the caller's own loop."""
+    loop: Any = asyncio._get_running_loop()
+    task = loop and asyncio.current_task()
+    if task:
+        asyncio._leave_task(loop, task)
+    asyncio._set_running_loop(None)
+    try:
+        yield
+    finally:
+        asyncio._set_running_loop(loop)
+        if task:
+            asyncio._enter_task(loop, task)
 
 
 async def _outcome(coroutine: Coroutine[Any, Any, Any]) -> tuple[Any, BaseException | None]:

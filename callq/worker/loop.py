@@ -110,10 +110,13 @@ class Worker:
         return None, 0, None, ()
 
     def load(self, call: Any, frames: Sequence[Frame], timed: bool) -> tuple[Any, Any, Any]:
+        self.context.loading = True
         try:
             loaded = self.receiver.load_call(call, frames)
         except BaseException as error:
             raise unloadable("the function or an argument", error) from error
+        finally:
+            self.context.loading = False
         if timed:
             self.reporter.report(messages.STARTED, None)
         return loaded

@@ -4,6 +4,7 @@ import asyncio
 import concurrent.futures
 import multiprocessing
 import os
+import sys
 import threading
 import time
 import traceback
@@ -76,6 +77,13 @@ def test_wait_and_as_completed(make, gate):
     assert set(concurrent.futures.as_completed([held, failed])) == {held, failed}
 
 
+def test_cancelling_a_new_queue_runs_its_first_task_as_the_standard_pool_does(make):
+    q = make()
+    futures = [q.submit(time.sleep, 0.1) for _ in range(50)]
+    q.shutdown(cancel_futures=True)
+    assert (futures[0].result(0), futures[-1].cancelled()) == (None, True)
+
+
 def test_awkward_exceptions(make):
     class Falsy(Exception):
         def __bool__(self):
@@ -106,6 +114,8 @@ def test_asyncio(gate):
             for wrap in (asyncio.wrap_future, lambda future: future):
                 with pytest.raises(RuntimeError, match="StopIteration"):
                     await wrap(q.submit(next, iter([])))
+                with pytest.raises(RuntimeError, match="SystemExit"):
+                    await asyncio.gather(wrap(q.submit(sys.exit)))
             with pytest.raises(TimeoutError):
                 await asyncio.wait_for(q.submit(time.sleep, 600), 0.05)
             last = q.submit(gate.hold)

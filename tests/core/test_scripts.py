@@ -172,6 +172,21 @@ def test_identity_and_submodules_survive(script):
     """)
 
 
+def test_closures_share_their_cells_and_may_recurse(script):
+    script("""
+        def make():
+            total = 0
+            def add(n):
+                nonlocal total
+                total += n
+                return add(n - 1) if n else None
+            return add, lambda: total
+        add, get = make()
+        assert run(lambda: add(3) or get()) == 6
+        assert run(lambda pair: pair[0](2) or pair[1](), make()) == 3
+    """)
+
+
 def test_an_unpicklable_global_is_named(script):
     script("""
         import threading
@@ -238,6 +253,21 @@ def test_a_modules_lambdas_see_what_its_initializer_loaded(tmp_path):
         """)
     )
     run_script(tmp_path, "import app; assert app.main() == ('loaded', {'model': 'loaded'})")
+
+
+def test_a_queue_at_the_top_of_a_module_does_not_multiply(tmp_path):
+    app = """
+        import callq, psutil
+        def load(): ...
+        def children():
+            return psutil.Process().children()
+        q = callq.TaskQueue(1, initializer=load)
+        q.setup(load).result()
+    """
+    (tmp_path / "app.py").write_text(textwrap.dedent(app))
+    run_script(tmp_path, "import app; assert app.q.submit(app.children).result() == []")
+    (tmp_path / "eager.py").write_text(textwrap.dedent(app) + "q.submit(load).result()")
+    assert "a module of their own" in run_script(tmp_path, "import eager", check=False).stderr
 
 
 def test_a_reloaded_module_is_never_stale(tmp_path):

@@ -16,7 +16,7 @@ Handler = Callable[[int, list[Event]], None]
 class LocalBackend(Backend):
     """Watches children's exits and output. A subclass moves their messages."""
 
-    can_interrupt = can_kill = True
+    can_interrupt = can_kill = polls_anywhere = True
 
     def open(self) -> None:
         self._children: dict[int, Child] = {}

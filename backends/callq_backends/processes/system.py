@@ -42,19 +42,30 @@ def pipe() -> tuple[FileIO, FileIO]:
 
 def exit_notice(pid: int) -> FileIO:
     """Turns readable when a child exits, even while its own children hold its pipes."""
-    with suppress(AttributeError, OSError):  # only Linux has it, and a sandbox may forbid it
+    with suppress(AttributeError, OSError):  # not in every build or sandbox, even on Linux
         return FileIO(os.pidfd_open(pid))
-    reading, writing = pipe()
+    return _WatchedExit(pid)
 
-    def watch() -> None:
-        with private(writing), suppress(ChildProcessError):
-            if hasattr(os, "waitid"):
-                os.waitid(os.P_PID, pid, os.WEXITED | os.WNOWAIT)
-            else:
-                _wait_with_kqueue(pid)
 
-    threading.Thread(target=watch, name="callq-exit", daemon=True).start()
-    return reading
+class _WatchedExit(FileIO):
+    def __init__(self, pid: int) -> None:
+        reading, writing = os.pipe()
+        super().__init__(reading)
+        ends = pid, private(FileIO(writing, "w"))
+        self._watcher = threading.Thread(target=_watch, args=ends, name="callq-exit", daemon=True)
+        self._watcher.start()
+
+    def close(self) -> None:
+        self._watcher.join(1.0)  # the child has been reaped, so this is immediate
+        super().close()
+
+
+def _watch(pid: int, writing: FileIO) -> None:
+    with writing, suppress(ChildProcessError):
+        if hasattr(os, "waitid"):
+            os.waitid(os.P_PID, pid, os.WEXITED | os.WNOWAIT)
+        else:
+            _wait_with_kqueue(pid)
 
 
 def _wait_with_kqueue(pid: int) -> None:
