@@ -32,6 +32,7 @@ def read_slice(array: Any, part: int) -> float:
 @functools.cache
 def _model() -> Any:
     sys.path.append(os.path.join(os.path.dirname(__file__), "../examples/search_service"))
+    os.environ["OMP_NUM_THREADS"] = "1"  # the same in every pool; callq alone would set it
     import model
 
     model.load("full")

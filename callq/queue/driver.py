@@ -1,7 +1,7 @@
 """The thread that waits on the backend, or, for the inline backend, the caller doing its work."""
 
 import threading
-from time import monotonic
+from time import monotonic, sleep
 
 from callq.errors import CallqError
 from callq.queue.engine import Engine
@@ -13,6 +13,8 @@ from callq.scheduler.model import LAUNCHING
 
 # After an error has ended the program or the `with` block, tasks wait this long for a worker.
 LAST_CALL_SECONDS = 5.0
+# While workers are well supplied, replies gather for this long, and are not woken for one by one.
+_COAST_SECONDS = 0.0003
 
 
 class Driver:
@@ -62,6 +64,8 @@ class Driver:
                 self._absorb(self._timeout())
                 if engine.errands:
                     self._run_errands()
+                elif engine.coasting:
+                    sleep(_COAST_SECONDS)
                 self._standby.stand_by_if_wanted()
         except BaseException as error:
             engine.broken = engine.broken or error
@@ -79,7 +83,11 @@ class Driver:
 
     def _absorb(self, timeout: float | None) -> None:
         engine = self.engine
-        events = engine.backend.poll(timeout)
+        engine.inside_poll = threading.get_ident()
+        try:
+            events = engine.backend.poll(timeout)
+        finally:
+            engine.inside_poll = None
         engine.asleep_until = 0.0
         for work, args in engine.under_lock(engine.absorb, (events,))[1]:
             work(*args)

@@ -60,6 +60,8 @@ class Engine:
     polling: int | None = None  # the thread whose turn it is
     # No new ordinary task could start now, and the driver will hear from a worker before one can.
     saturated = False
+    coasting = False
+    inside_poll: int | None = None  # the thread, which may hold the backend's own lock
 
     def __init__(self, backend: Backend, interpreter: Interpreter, output: str) -> None:
         self.backend, self.interpreter = backend, interpreter
@@ -107,8 +109,8 @@ class Engine:
         self, fact: Callable[..., Any], args: tuple[Any, ...]
     ) -> tuple[Any, Sequence[Work]]:
         with self.lock:
-            if self.changing:  # a finalizer or a signal handler, in the middle of a change
-                self.later(fact, *args)
+            if self.changing or (self.inside_poll and self.inside_poll == threading.get_ident()):
+                self.later(fact, *args)  # from a finalizer or a signal handler, at a bad moment
                 return None, ()
             scheduler = self.scheduler
             self.changing = True
@@ -159,6 +161,7 @@ class Engine:
         """Clear the flag first and look second; a submitter appends first and looks second."""
         limited = self.max_pending != UNLIMITED or self.drive is not None
         self.saturated = not limited and self.scheduler.is_saturated()
+        self.coasting = self.saturated and self.scheduler.can_coast()
         if self.arrivals and not self.saturated and not self.scheduler.closing:
             self._admit_arrivals()
             self.carry_out_plan()

@@ -25,6 +25,12 @@ def cpu_count() -> int:
     return int(loky.cpu_count())
 
 
+def cpu_share(workers: int) -> int:
+    if (os.cpu_count() or 1) < 2 * workers:
+        return 1  # whatever the limits are, so loky need not be imported
+    return max(1, cpu_count() // workers)
+
+
 def chosen(env: Env | None, index: int) -> dict[str, str]:
     variables = env(index) if callable(env) else {} if env is None else env
     if not isinstance(variables, Mapping):
@@ -41,7 +47,7 @@ def chosen(env: Env | None, index: int) -> dict[str, str]:
 
 def with_thread_caps(variables: Mapping[str, str], workers: int) -> dict[str, str]:
     """Hold each of this machine's `workers` to its share of the CPUs, unless the user chose."""
-    share = str(max(1, cpu_count() // workers))
+    share = str(cpu_share(workers))
     ours = os.environ.get(_OURS, "").split()
     users = {name: value for name, value in os.environ.items() if f"{name}={value}" not in ours}
     users |= variables

@@ -100,7 +100,9 @@ class Future(concurrent.futures.Future[T]):
     def exception(self, timeout: float | None = None) -> BaseException | None:
         error = super().exception(timeout)
         asking = sys._getframe(1).f_globals.get("__name__") if error is not None else None
-        return fit_for_asyncio(error) if error is not None and asking == "asyncio.futures" else error
+        return (
+            fit_for_asyncio(error) if error is not None and asking == "asyncio.futures" else error
+        )
 
     def add_progress_callback(self, fn: Callable[[Any], object]) -> None:
         """Call `fn(value)` for each progress value, starting with the latest if there is one."""

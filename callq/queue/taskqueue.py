@@ -74,7 +74,7 @@ class TaskQueue(View):
         self._seeds = None if self.seed is None else Seeds(self.seed, "queue")
         local = transport.local and not transport.in_process
         if local:
-            environment.cpu_count()  # imports loky now: that fails once the program is exiting
+            environment.cpu_share(size)  # if it needs loky, now: no import works during exit
         interpreter = Interpreter(local, ship, self._sender.replaced)
         self._engine = engine = Engine(transport, interpreter, shown)
         engine.variables = [environment.chosen(env, index) for index in range(size)]
@@ -86,7 +86,7 @@ class TaskQueue(View):
             self._add_initializer(initializer, tuple(initargs))
         self._driver = lifetime.start(engine)
         _used_backends.add(transport)
-        weakref.finalize(self, engine.later, engine.scheduler.close).atexit = False
+        weakref.finalize(self, engine.later, engine.scheduler.wind_down).atexit = False
 
     def _add_initializer(self, fn: Callable[..., object], args: tuple[Any, ...]) -> None:
         scheduler = self._engine.scheduler
@@ -171,6 +171,8 @@ class TaskQueue(View):
         """Change the number of workers. One that leaves finishes its running task first."""
         size, engine = _size(arguments.integer("max_workers", max_workers, 1)), self._engine
         self._refuse_if_closed()
+        if engine.backend.local and not engine.backend.in_process:
+            environment.cpu_share(size)
         known = len(engine.variables)
         engine.variables[known:] = [environment.chosen(self._env, i) for i in range(known, size)]
         engine.change(engine.scheduler.resize, size if engine.backend.needs_driver else 1)

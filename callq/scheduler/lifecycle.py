@@ -45,6 +45,12 @@ class Lifecycle(Dispatcher):
             self.closing or self.roster.vacant or self.roster.failures
         )
 
+    def can_coast(self) -> bool:
+        """Whether every worker holds enough short tasks to go unheard for a moment."""
+        if len(self.ahead) < self.roster.size:
+            return False
+        return all(len(worker.sent) * 3 > worker.window >= 16 for worker in self.ahead)
+
     def waiting(self) -> list[Task]:
         """The user's tasks that no worker holds."""
         tasks = [
@@ -137,9 +143,13 @@ class Lifecycle(Dispatcher):
     def is_named(self, index: int) -> bool:
         return index in self.pinned or index in self.unbound
 
-    def close(self) -> None:
+    def wind_down(self) -> None:
         """Finish what was submitted, then dismiss the workers."""
         self.closing = True
+
+    def close(self) -> None:
+        """The same, without waiting for workers that may never come just to say they are ready."""
+        self.wind_down()
         if not self.policy.prompt:
             self._end_readiness(Cause.CANCELLED)
 

@@ -8,7 +8,7 @@ from contextlib import ExitStack, suppress
 from callq.errors import describe_exit
 from callq_backends.launchers.base import last_words, with_stderr
 from callq_backends.processes import system
-from callq_backends.remote.janitor import Janitor
+from callq_backends.processes.janitor import Janitor
 
 _GRACE_SECONDS = 1.0
 

@@ -14,7 +14,7 @@ from time import monotonic
 from callq.errors import CallqError, describe_exit
 from callq.queue import arguments
 from callq_backends.launchers.base import Command, Launcher, Running, last_words, with_stderr
-from callq_backends.remote.janitor import Janitor
+from callq_backends.processes.janitor import Janitor
 from callq_backends.zeromq.keys import write_private
 
 Option = str | int | float | bool | os.PathLike[str] | None

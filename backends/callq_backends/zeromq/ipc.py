@@ -1,34 +1,34 @@
 """Workers dial a ZeroMQ ROUTER, over ipc in a private folder."""
 
 import os
-import shutil
-import subprocess
 import tempfile
 from collections.abc import Sequence
-from typing import Any
+from contextlib import closing, suppress
 
 import zmq
 
 from callq.backend import Event, Joined, Launch, Message, Spoke
 from callq_backends.processes import system
 from callq_backends.processes.child import Child
+from callq_backends.processes.janitor import Janitor
 from callq_backends.processes.local import LocalBackend
-from callq_backends.zeromq import frames
-from callq_backends.zeromq.frames import ADDRESS, ORDERS, REPORTS
+from callq_backends.zeromq import frames, ipc_lines
+from callq_backends.zeromq.ipc_lines import ADDRESS, ORDERS, Journal
 
 # A socket's path must fit in about 100 bytes.
-_LONGEST_TEMP_FOLDER = 70
+_LONGEST_TEMP_FOLDER = 75
 _MOST_PER_POLL = 1000
+_WORKER_MODULE = "callq_backends.zeromq.ipc_worker"
 
 
 class IpcBackend(LocalBackend):
-    """One task in flight: ZeroMQ sends in the background, so a crash could lose earlier replies."""
+    can_send_ahead = True
 
     def open(self) -> None:
         super().open()
         short = len(os.fsencode(tempfile.gettempdir())) <= _LONGEST_TEMP_FOLDER
         self.folder = tempfile.mkdtemp(prefix="callq-", dir=None if short else "/tmp")
-        self._janitor = _start_janitor(self.folder)
+        self._janitor = Janitor('exec /bin/rm -rf -- "$1"', self.folder)
         self._endpoint = f"ipc://{self.folder}/queue"
         self._context = zmq.Context()
         self._router = frames.socket(self._context, zmq.ROUTER)
@@ -36,19 +36,23 @@ class IpcBackend(LocalBackend):
         self._router.bind(self._endpoint)
         self._watch(self._router.getsockopt(zmq.FD), lambda _, events: self._receive(events))
         self._unread = False
+        self._journals: dict[int, Journal] = {}
 
     def launch(self, launch: Launch) -> None:
-        arguments = [self._endpoint, str(launch.identity)]
-        self._adopt(Child(launch, "callq_backends.zeromq.ipc_worker", arguments))
+        with tempfile.TemporaryFile(dir=self.folder, buffering=0) as file:
+            file.write(bytes(Journal.SIZE))  # not sparse: a full disk must show now
+            arguments = [self._endpoint, str(launch.identity), str(file.fileno())]
+            journal = Journal(file.fileno())
+            self._adopt(Child(launch, _WORKER_MODULE, arguments, [file.fileno()]))
+            self._journals[launch.identity] = journal
 
     def send(self, identity: int, messages: Sequence[Message]) -> None:
         with self._lock:
             if (child := self._children.get(identity)) is None:
                 return
             try:
-                for message in messages:
-                    self._router.send(ADDRESS.pack(ORDERS, identity), frames.MORE)
-                    frames.send(self._router, message)
+                frames.send(self._router, ADDRESS.pack(ORDERS, identity), frames.MORE)
+                ipc_lines.send(self._router, messages)
             except zmq.ZMQError:
                 system.kill_group(child.pid)  # unreachable: its loss will return the task
             else:
@@ -64,51 +68,40 @@ class IpcBackend(LocalBackend):
         return super().poll(0 if self._unread else timeout)
 
     def _receive(self, events: list[Event]) -> None:
+        heard: dict[int, list[Message]] = {}
         with self._lock:
             for _ in range(_MOST_PER_POLL):
                 self._unread = frames.has_input(self._router)
                 if not self._unread:
                     break
-                self._receive_one(events)
+                self._receive_one(heard, events)
+        for identity, messages in heard.items():
+            events += self._children[identity].printed()
+            events.append(Spoke(identity, messages))
 
-    def _receive_one(self, events: list[Event]) -> None:
+    def _receive_one(self, heard: dict[int, list[Message]], events: list[Event]) -> None:
         address = self._router.recv()
         line, identity = ADDRESS.unpack(address)
-        message = frames.receive(self._router)
+        receipt, messages = ipc_lines.receive(self._router)
         if (child := self._children.get(identity)) is None:
             return
-        if not message[1]:
+        if line == ORDERS:
             events.append(Joined(identity, child.pid))
             return
-        events += child.printed()
-        events.append(Spoke(identity, [message]))
-        if line == REPORTS:
-            try:
+        heard.setdefault(identity, []).extend(messages)
+        if receipt:
+            with suppress(zmq.ZMQError):  # it has died, and `poll` will say so
                 self._router.send_multipart([address, b""])
-            except zmq.ZMQError:
-                system.kill_group(child.pid)
+        else:
+            self._journals[identity].count += 1
 
     def _bury(self, child: Child, events: list[Event]) -> None:
         self._receive(events)
+        with closing(self._journals.pop(child.identity)) as journal:
+            events += [*child.printed(), Spoke(child.identity, list(journal.unheard()))]
         super()._bury(child, events)
 
     def close(self) -> None:
         super().close()
         self._context.destroy()
-        shutil.rmtree(self.folder, ignore_errors=True)
-        self._janitor.communicate()
-
-
-def _start_janitor(folder: str) -> "subprocess.Popen[Any]":
-    """Removes the folder when its input closes, which even SIGKILL of this process brings about."""
-    janitor = subprocess.Popen(
-        ["/bin/sh", "-c", 'read _; exec /bin/rm -rf -- "$0"', folder],
-        stdin=subprocess.PIPE,
-        stdout=subprocess.DEVNULL,
-        stderr=subprocess.DEVNULL,
-        bufsize=0,
-        start_new_session=True,
-    )
-    assert janitor.stdin is not None
-    system.private(janitor.stdin)
-    return janitor
+        self._janitor.finish()

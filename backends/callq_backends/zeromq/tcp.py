@@ -16,7 +16,7 @@ from typing import Any
 
 from callq.backend import Frame, Launch
 from callq_backends.launchers import Command, Launcher, Manual
-from callq_backends.remote.janitor import Janitor
+from callq_backends.processes.janitor import Janitor
 from callq_backends.remote.relay import Relay
 from callq_backends.remote.seating import Post
 from callq_backends.zeromq import addresses
