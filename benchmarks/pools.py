@@ -30,6 +30,8 @@ WORKS = {
     "start": [("import to first result", "ms"), ("idle workers' PSS", "MB")],
     "model": [("ONNX batches", "/s")],
 }
+# These copy the array for each task, as loky does, and take half a minute a round to show it.
+LEFT_OUT = {"shared": ("Pool", "ProcessPoolExecutor", "pebble")}
 UNITS = dict(figure for figures in WORKS.values() for figure in figures)
 
 
@@ -65,9 +67,10 @@ def measure(work: str, pool: str) -> list[float | None]:
     return figures
 
 
-def run(works: list[str], pools: list[str], rounds: int) -> Table:
+def run(works: list[str], chosen: list[str], rounds: int) -> Table:
     table: Table = {}
     for work in works:
+        pools = [pool for pool in chosen if pool not in LEFT_OUT.get(work, ())]
         results = [{pool: measure(work, pool) for pool in pools} for _ in range(rounds)]
         for position, (title, _) in enumerate(WORKS[work]):
             samples = {pool: [result[pool][position] for result in results] for pool in pools}
@@ -124,7 +127,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("works", nargs="*", metavar="WORK", help=", ".join(WORKS))
     parser.add_argument("--pools", nargs="+", choices=POOLS, default=POOLS)
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--plot", type=Path, help="where to save a picture of the table")
     options = parser.parse_args()
     if unknown := set(options.works) - WORKS.keys():

@@ -109,8 +109,8 @@ def shared(pool: Adapter) -> Figures:
 
 def model(pool: Adapter) -> Figures:
     texts = [f"Sentence number {n} describes a queue of tasks and its workers." for n in range(8)]
-    run_all(pool, tasks.embed, [texts] * 40)
-    return [400 / timed(lambda: len(run_all(pool, tasks.embed, [texts] * 400)), 400)]
+    run_all(pool, tasks.embed, [texts] * 20)
+    return [100 / timed(lambda: len(run_all(pool, tasks.embed, [texts] * 100)), 100)]
 
 
 def main(work: str, name: str) -> Figures:
