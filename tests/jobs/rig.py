@@ -7,6 +7,7 @@ import subprocess
 import sys
 import textwrap
 import threading
+import time
 from contextlib import suppress
 
 from support import free_port, require, wait_until
@@ -99,7 +100,7 @@ class Program:
 
 
 class Proxy:
-    """A TCP relay in front of a service, which can stall or lose the reply to one request."""
+    """A TCP relay in front of a service, which can be slow, stall or lose one reply."""
 
     def __init__(self, service):
         self._target = ("127.0.0.1", service.port)
@@ -107,6 +108,7 @@ class Proxy:
         self.uri = service.uri.replace(str(service.port), str(self._listener.getsockname()[1]))
         self.flowing = threading.Event()
         self.flowing.set()
+        self.bytes_per_second = None
         self.lose_reply_to = None
         self.replies_lost = 0
         self._stopped = False
@@ -135,6 +137,8 @@ class Proxy:
                 self.lose_reply_to = None
                 self._doomed.add(self._peers[source])
             self._peers[source].sendall(data)
+            if self.bytes_per_second:
+                time.sleep(len(data) / self.bytes_per_second)
             return bool(data)
 
     def _hang_up(self, source):

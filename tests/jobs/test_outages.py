@@ -150,3 +150,15 @@ def test_a_long_outage_is_an_error_and_the_job_can_still_be_finished(own_service
     callq.JobQueue("q", own_service.uri).close()  # Waits until Redis has loaded its data.
     queue.mark_done(future.job_id, "result")
     assert queue.future(future.job_id).result(30) == "result"
+
+
+@pytest.mark.slow
+def test_a_job_may_take_longer_than_the_timeout_to_cross_a_slow_link(
+    remote, name, stack, monkeypatch
+):
+    monkeypatch.setattr("callq.jobs.stores.remote._LEAST_TIMEOUT", 3)
+    proxy = stack.enter_context(Proxy(remote))
+    queue = stack.enter_context(callq.JobQueue(name, proxy.uri, reconnect=0))
+    proxy.bytes_per_second = 15_000_000
+    queue.add_job(bytes(90_000_000))
+    assert queue.clear() == 1

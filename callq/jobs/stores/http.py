@@ -7,7 +7,7 @@ import http.client
 import ssl
 from contextlib import suppress
 from typing import Any
-from urllib.parse import urlsplit
+from urllib.parse import quote, urlsplit
 
 import msgpack
 
@@ -15,10 +15,10 @@ from callq.jobs.errors import StoreError, StoreFull, StoreUnavailable
 from callq.jobs.operations import FORMAT
 from callq.jobs.stores.address import Address
 from callq.jobs.stores.base import Receipt
-from callq.jobs.stores.remote import Channel
+from callq.jobs.stores.remote import Channel, in_pieces
 
 CONTENT_TYPE = "application/msgpack"
-_ERRORS = {502: StoreUnavailable, 503: StoreUnavailable, 504: StoreUnavailable, 507: StoreFull}
+_ERRORS = dict.fromkeys([408, 502, 503, 504], StoreUnavailable) | {507: StoreFull}
 
 
 class HttpChannel(Channel):
@@ -27,7 +27,7 @@ class HttpChannel(Channel):
         url = urlsplit(address.uri)
         kind = http.client.HTTPSConnection if url.scheme == "https" else http.client.HTTPConnection
         self._connection = kind(url.netloc.rpartition("@")[2], timeout=self.timeout)
-        self._prefix = f"{url.path}/callq/{FORMAT}"
+        self._prefix = f"{quote(url.path, safe='/%')}/callq/{FORMAT}"
         self._headers = {"Content-Type": CONTENT_TYPE.encode()}
         if address.token:
             self._headers["Authorization"] = f"Bearer {address.token}".encode()
@@ -55,7 +55,8 @@ class HttpChannel(Channel):
     def _post(self, operation: str, body: bytes) -> http.client.HTTPResponse:
         if self._connection.sock is None:
             self._connection.connect()
+        path, headers = f"{self._prefix}/{operation}", {"Content-Length": b"%d" % len(body)}
         # A server that refuses a large request may hang up before all of it is sent.
         with suppress(BrokenPipeError):
-            self._connection.request("POST", f"{self._prefix}/{operation}", body, self._headers)
+            self._connection.request("POST", path, in_pieces(body), self._headers | headers)
         return self._connection.getresponse()

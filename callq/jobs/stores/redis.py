@@ -12,7 +12,7 @@ from callq.jobs import operations
 from callq.jobs.errors import StoreError, StoreFull, StoreUnavailable
 from callq.jobs.stores.address import Address
 from callq.jobs.stores.base import Receipt, unknown_format
-from callq.jobs.stores.remote import Channel
+from callq.jobs.stores.remote import Channel, in_pieces
 
 
 def _assemble_script() -> str:
@@ -66,7 +66,8 @@ class RedisChannel(Channel):
         self._connection.disconnect()
 
     def _command(self, *words: Any) -> Any:
-        self._connection.send_command(*words)
+        parts = self._connection.pack_command(*words)
+        self._connection.send_packed_command([piece for part in parts for piece in in_pieces(part)])
         return self._connection.read_response()
 
     def _run_script(self, *arguments: Any) -> Any:

@@ -15,6 +15,14 @@ from callq.jobs.stores.keeper import Keeper
 
 # Long enough for a server that is restarting, and short enough for a mistyped address.
 _FIRST_CONTACT = 10
+_LEAST_TIMEOUT = 5
+_PIECE_BYTES = 1 << 18
+
+
+def in_pieces(data: bytes) -> list[memoryview]:
+    """A socket's timeout covers a whole `sendall`, so on a slow link a large one never ends."""
+    view = memoryview(data)
+    return [view[start : start + _PIECE_BYTES] for start in range(0, len(view), _PIECE_BYTES)]
 
 
 class Channel(ABC):
@@ -22,7 +30,7 @@ class Channel(ABC):
 
     def __init__(self, address: Address) -> None:
         self.address = address
-        self.timeout = min(max(address.patience / 2, 5), 30)
+        self.timeout = min(max(address.patience / 2, _LEAST_TIMEOUT), 30)
         self._id = secrets.token_hex(12)
         self._requests = 0
 
