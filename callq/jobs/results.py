@@ -1,8 +1,10 @@
 """Futures for the results of jobs."""
 
 import itertools
+import logging
 import threading
 import time
+from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
 from typing import Any
@@ -95,7 +97,7 @@ class Collector:
         except Exception as error:
             for job_id in list(self._pending):
                 if future := self._claim(job_id):
-                    future.set_exception(error)
+                    _settle(future.set_exception, error)
             return len(ids)
         self._deliver(outcomes)
         return len(outcomes)
@@ -114,13 +116,21 @@ class Collector:
             futures = [future for job_id in values | errors if (future := self._claim(job_id))]
         for future in futures:
             if future.job_id in values:
-                future.set_result(values[future.job_id])
+                _settle(future.set_result, values[future.job_id])
             else:
-                future.set_exception(errors[future.job_id])
+                _settle(future.set_exception, errors[future.job_id])
 
     def _claim(self, job_id: str) -> JobFuture | None:
         with self._lock:
             return self._pending.pop(job_id, None)
+
+
+def _settle(setter: Callable[[Any], None], outcome: Any) -> None:
+    """A callback may call sys.exit, or the future be set already. The others must still end."""
+    try:
+        setter(outcome)
+    except BaseException:
+        logging.getLogger("callq").exception("could not deliver the outcome of a job")
 
 
 def _value_of(job_id: str, kind: str, content: Any) -> Any:

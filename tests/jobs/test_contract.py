@@ -380,6 +380,15 @@ def test_every_future_ends(connect):
     assert queue.count() == 1
 
 
+def test_a_callback_that_exits_strands_no_other_future(queue, caplog):
+    exits, other = queue.submit("a"), queue.submit("b")
+    exits.add_done_callback(lambda _: sys.exit())
+    for result in "AB":
+        queue.mark_done(queue.take()[0], result)
+    assert (exits.result(30), other.result(30)) == ("A", "B")
+    assert "SystemExit" in caplog.text
+
+
 def test_cancel_removes_a_job_that_was_never_taken(queue):
     started, unstarted = queue.submit("a"), queue.submit("b")
     queue.take()
