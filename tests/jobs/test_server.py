@@ -51,13 +51,24 @@ def test_by_default_it_listens_on_loopback_only(shared_http):
     [
         (["--host", "0.0.0.0"], "CALLQ_TOKEN"),
         (["--host", ""], "CALLQ_TOKEN"),
-        (["--cert", "missing.pem"], "cannot load --cert missing.pem"),
+        (["--cert", "missing.pem"], "cannot load --cert missing.pem: "),
         (["--store", "http://127.0.0.1:1"], "not another server"),
     ],
 )
 def test_a_bad_setting_stops_it_before_it_listens(capsys, options, message):
     assert main(["server", "--port", "0", *options]) == 1
     assert message in capsys.readouterr().err
+
+
+def test_a_host_that_is_no_name_is_explained(capsys, monkeypatch):
+    monkeypatch.setenv("CALLQ_TOKEN", "s3cret")
+    assert main(["server", "--host", "a..b"]) == 1
+    assert capsys.readouterr().err.startswith("callq: cannot listen on a..b")
+
+
+def test_a_path_in_the_uri_is_sent_as_typed(shared_http):
+    with pytest.raises(StoreError, match="/é x answered 404"):
+        callq.JobQueue("q", f"{shared_http.uri}/é x")
 
 
 def test_a_busy_port_is_explained(shared_http, monkeypatch):
@@ -162,6 +173,7 @@ def test_the_limit_holds_for_real_bodies(guarded, name):
         ("DELETE /tasks", b'{"queue": "q"}', "job_id"),
         ("PUT /tasks/unstale", b'{"queue": "q", "ttl": NaN}', "ttl"),
         ("POST /subscribe_stream", b'{"queue": "q", "topic_id": "t", "timeout": -1}', "timeout"),
+        ("POST /subscribe_one", b'{"queue": "q", "topic_id": "t"}', "timeout is missing"),
         ("PUT /tasks", b"\xc1", "msgpack"),
         ("PUT /tasks", b"\xdd\xff\xff\xff\xff", "exceeds"),
         ("PUT /tasks", msgpack.packb([[[]] * 100] * 100), "too many lists"),
@@ -178,6 +190,18 @@ def test_the_limit_holds_for_real_bodies(guarded, name):
 def test_a_malformed_request_gets_a_400_that_names_the_cause(shared_http, route, body, cause):
     status, text = ask(shared_http, *route.split(), body)
     assert status == 400 and cause in text
+
+
+def test_what_is_not_http_gets_a_400_and_one_line_in_the_log(shared_http):
+    assert ask(shared_http, "PUT", "/tasks", headers={"Content-Length": "x"})[0] == 400
+    log = shared_http.log.read_text()
+    assert "Invalid character in Content-Length" in log and "Traceback" not in log
+
+
+@pytest.mark.slow
+def test_a_body_that_breaks_off_gets_a_408(shared_http):
+    status, text = ask(shared_http, "PUT", "/tasks", b"abc", {"Content-Length": "10"})
+    assert (status, "broke off after 3 bytes" in text) == (408, True)
 
 
 def test_payloads_are_never_decoded(shared_http, name):

@@ -17,6 +17,7 @@ from callq.jobs.server.zaku import ZakuRoutes
 
 
 def serve(settings: Settings) -> None:
+    logging.getLogger("aiohttp.server").addFilter(guards.without_traceback)
     asyncio.run(_serve(settings))
 
 
@@ -40,7 +41,7 @@ async def _serve(settings: Settings) -> None:
             await web.TCPSite(
                 runner, settings.host, settings.port, ssl_context=tls, backlog=1024
             ).start()
-        except (OSError, OverflowError) as error:
+        except (OSError, OverflowError, UnicodeError) as error:
             raise CallqError(
                 f"cannot listen on {settings.host}:{settings.port}: {error}"
             ) from error
@@ -52,7 +53,7 @@ async def _serve(settings: Settings) -> None:
 
 def _application(settings: Settings, gateway: Gateway) -> web.Application:
     application = web.Application(
-        client_max_size=settings.max_request + 1,
+        client_max_size=settings.max_request,
         middlewares=[guards.admission(settings), guards.explain_store_errors],
     )
     application.add_routes(native_routes(gateway))

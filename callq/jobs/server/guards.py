@@ -1,5 +1,6 @@
 """Which requests are let in, and how refusals are worded."""
 
+import asyncio
 import hmac
 import logging
 from base64 import b64decode
@@ -8,12 +9,14 @@ from contextlib import contextmanager, suppress
 from urllib.parse import urlsplit
 
 from aiohttp import web
+from aiohttp.http import HttpProcessingError
 from aiohttp.typedefs import Handler, Middleware
 
 from callq.jobs.errors import StoreError, StoreFull, StoreUnavailable
 from callq.jobs.server.settings import Settings, is_loopback
 
 _STATUSES = {StoreUnavailable: 503, StoreFull: 507}
+_STALL_SECONDS = 10
 
 
 def admission(settings: Settings) -> Middleware:
@@ -22,7 +25,7 @@ def admission(settings: Settings) -> Middleware:
         _refuse_foreign_host(request, settings)
         _refuse_foreign_page(request)
         _refuse_stranger(request, settings.token)
-        refuse_oversized(request, settings.max_request)
+        _refuse_oversized(request.content_length or 0, settings.max_request)
         return await handler(request)
 
     return admit
@@ -37,11 +40,27 @@ async def explain_store_errors(request: web.Request, handler: Handler) -> web.St
         return web.Response(status=_STATUSES.get(type(error), 500), text=str(error))
 
 
-def refuse_oversized(request: web.Request, limit: int) -> None:
-    """Before the body is read. aiohttp itself stops a body that declares no length."""
-    if (size := request.content_length or 0) > limit:
-        text = f"the request is too large: {size} bytes, and the limit is {limit}"
-        raise web.HTTPRequestEntityTooLarge(limit, size, text=text)
+async def read_body(request: web.Request, limit: int | None = None) -> bytearray:
+    """aiohttp's own `read` waits for ever on a body that stops short or has a broken chunk."""
+    body, limit = bytearray(), limit or request.client_max_size
+    _refuse_oversized(request.content_length or 0, limit)
+    try:
+        while not request.content.at_eof():
+            async with asyncio.timeout(_STALL_SECONDS):
+                body += await request.content.readany()
+            _refuse_oversized(len(body), limit)
+    except TimeoutError:
+        text = f"the body broke off after {len(body)} bytes, or one of its chunks is malformed"
+        raise web.HTTPRequestTimeout(text=text) from None
+    return body
+
+
+def without_traceback(record: logging.LogRecord) -> bool:
+    """Anyone can send what is not HTTP, and it is no fault of the server's."""
+    if record.exc_info and isinstance(error := record.exc_info[1], HttpProcessingError):
+        record.msg = f"{record.getMessage()}: {error.message!a:.200}"
+        record.args = record.exc_info = None
+    return True
 
 
 @contextmanager
@@ -54,6 +73,12 @@ def parsing(expected: str) -> Iterator[None]:
             (str(error) or type(error).__name__)[:500].encode(errors="backslashreplace").decode()
         )
         raise web.HTTPBadRequest(text=f"malformed request, expected {expected}: {cause}") from error
+
+
+def _refuse_oversized(size: int, limit: int) -> None:
+    if size > limit:
+        text = f"the request is too large: {size} bytes, and the limit is {limit}"
+        raise web.HTTPRequestEntityTooLarge(limit, size, text=text)
 
 
 def _refuse_foreign_host(request: web.Request, settings: Settings) -> None:

@@ -8,7 +8,7 @@ from aiohttp import web
 from callq.jobs import checks
 from callq.jobs.operations import BATCH_ITEMS, FORMAT, checked_arguments
 from callq.jobs.server.gateway import Gateway
-from callq.jobs.server.guards import parsing
+from callq.jobs.server.guards import parsing, read_body
 from callq.jobs.stores.http import CONTENT_TYPE
 
 
@@ -16,7 +16,7 @@ def native_routes(gateway: Gateway) -> list[web.RouteDef]:
     async def run(request: web.Request) -> web.Response:
         if request.match_info["format"] != str(FORMAT):
             raise web.HTTPBadRequest(text=f"this server has job format {FORMAT}; match its callq")
-        operation, body = request.match_info["operation"], await request.read()
+        operation, body = request.match_info["operation"], await read_body(request)
         with parsing("msgpack [arguments, receipt]"):
             arguments, receipt = unpack(body)
             arguments = checked_arguments(operation, arguments)
@@ -28,7 +28,7 @@ def native_routes(gateway: Gateway) -> list[web.RouteDef]:
     return [web.post("/callq/{format}/{operation}", run)]
 
 
-def unpack(body: bytes) -> Any:
+def unpack(body: bytearray) -> Any:
     """Read an envelope. Payloads inside it are binary, and stay so."""
     containers = iter(range(16))
 

@@ -37,7 +37,8 @@ class Settings:
         try:
             context.load_cert_chain(self.cert, self.key)
         except OSError as error:
-            raise CallqError(f"cannot load --cert {self.cert} --key {self.key}: {error}") from error
+            files = f"--cert {self.cert}" + (f" --key {self.key}" if self.key else "")
+            raise CallqError(f"cannot load {files}: {error}") from error
         return context
 
 

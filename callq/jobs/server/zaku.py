@@ -14,7 +14,7 @@ from callq.jobs.errors import StoreError
 from callq.jobs.ids import new_job_ids, new_token
 from callq.jobs.operations import NO_TOKEN, RESULT_LIFETIME, Check, binary
 from callq.jobs.server.gateway import Gateway
-from callq.jobs.server.guards import parsing, refuse_oversized
+from callq.jobs.server.guards import parsing, read_body
 from callq.jobs.server.native import packed, unpack
 
 _MAX_JSON = 100_000
@@ -143,14 +143,13 @@ class ZakuRoutes:
 
 
 async def _json(request: web.Request, **fields: Check) -> list[Any]:
-    refuse_oversized(request, _MAX_JSON)
-    body = await request.clone(client_max_size=_MAX_JSON).read()
+    body = await read_body(request, _MAX_JSON)
     with parsing(f"a JSON object with {', '.join(fields)}"):
         return _pick(json.loads(body), fields)
 
 
 async def _msgpack(request: web.Request, **fields: Check) -> list[Any]:
-    body = await request.read()
+    body = await read_body(request)
     with parsing(f"a msgpack map with {', '.join(fields)}"):
         return _pick(unpack(body), fields)
 
@@ -158,6 +157,9 @@ async def _msgpack(request: web.Request, **fields: Check) -> list[Any]:
 def _pick(body: Any, fields: dict[str, Check]) -> list[Any]:
     if not isinstance(body, dict):
         raise TypeError(f"found {type(body).__name__}")
+    for name, check in fields.items():
+        if name not in body and check not in (_key, _age):
+            raise ValueError(f"{name} is missing")
     return [check(body.get(name), name) for name, check in fields.items()]
 
 
