@@ -1,6 +1,7 @@
 """The `callq` command."""
 
 import argparse
+import os
 import sys
 from collections.abc import Sequence
 from importlib.metadata import entry_points
@@ -16,9 +17,14 @@ def main(argv: Sequence[str] | None = None) -> int:
         entry.load()(commands)
     arguments = parser.parse_args(argv)
     try:
-        return int(arguments.run(arguments))
+        status = int(arguments.run(arguments))
+        print(end="", flush=True)  # so that a closed pipe shows here
+        return status
     except CallqError as error:
         print(f"callq: {error}", file=sys.stderr)
         return 1
+    except BrokenPipeError:  # as under `| head`; Python would flush, and fail, again at exit
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
     except KeyboardInterrupt:
         return 130

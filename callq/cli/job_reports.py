@@ -1,5 +1,6 @@
 """The actions of `callq jobs`."""
 
+import os
 import pprint
 import time
 from argparse import Namespace
@@ -63,7 +64,10 @@ def _list_queues(arguments: Namespace) -> int:
 
 
 def _open(arguments: Namespace) -> Store:
-    return open_store(Address.parse(arguments.store, allow_volatile=arguments.allow_volatile))
+    address = Address.parse(arguments.store, allow_volatile=arguments.allow_volatile)
+    if arguments.store and address.kind == "sqlite" and not os.path.exists(address.uri):
+        raise CallqError(f"there is no store at {address}")  # Opening it would make one.
+    return open_store(address)
 
 
 def _existing_queue(arguments: Namespace) -> JobQueue:

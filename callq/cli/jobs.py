@@ -101,11 +101,13 @@ def _define_store(parser: argparse.ArgumentParser, default: str | None = None) -
 
 def _checked(check: str, convert: Callable[[str], Any] = str) -> Callable[[str], Any]:
     def parse(text: str) -> Any:
+        value = convert(text)
         try:
-            return getattr(import_module("callq.jobs.checks"), check)(convert(text), "it")
+            return getattr(import_module("callq.jobs.checks"), check)(value, "it")
         except ValueError as error:
             raise argparse.ArgumentTypeError(str(error)) from error
 
+    parse.__name__ = convert.__name__  # argparse then says "invalid int value"
     return parse
 
 

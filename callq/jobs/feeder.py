@@ -13,7 +13,7 @@ from queue import Empty, SimpleQueue
 from typing import Any
 
 import callq
-from callq.errors import WorkerCrashed
+from callq.errors import CallqError, WorkerCrashed
 from callq.jobs.errors import LeaseLost, PayloadError, StoreFull, StoreUnavailable
 from callq.jobs.polling import pause_after
 from callq.jobs.queue import JobQueue
@@ -26,7 +26,11 @@ def work(
 ) -> int:
     """Run jobs until a signal comes, and return the exit status."""
     terms = (os.getcwd(), function, setup)
-    with callq.TaskQueue(workers, initializer=_prepare_worker, initargs=terms) as pool:
+    try:
+        pool = callq.TaskQueue(workers, initializer=_prepare_worker, initargs=terms)
+    except ValueError as error:  # such as an unknown CALLQ_BACKEND
+        raise CallqError(str(error)) from error
+    with pool:
         feeder = Feeder(jobs, pool, function, timeout)
         signal.signal(signal.SIGTERM, feeder.on_signal)
         signal.signal(signal.SIGINT, feeder.on_signal)
@@ -45,7 +49,7 @@ class Feeder:
     ) -> None:
         self.draining = False
         self.interrupting = False
-        self._jobs = jobs
+        self._jobs, self._store = jobs, jobs._link.store
         self._pool = pool
         self._submit = functools.partial(pool.options(timeout=timeout).submit, _run_job, function)
         self._running: dict[callq.Future[Any], str | None] = {}
@@ -55,6 +59,8 @@ class Feeder:
     def on_signal(self, number: int, frame: object) -> None:
         self.interrupting = self.draining or number == signal.SIGINT
         self.draining = True
+        if self.interrupting or not self._running:  # Nothing is worth waiting out an outage for.
+            self._store.stop_waiting()
         self._wake.put(None)
 
     def run(self) -> None:
@@ -66,10 +72,11 @@ class Feeder:
             try:
                 self._step()
             except (StoreUnavailable, StoreFull) as error:
-                if self.draining:
-                    raise
-                log.warning("Trying again: %s", error)
-                time.sleep(1)
+                log.warning("%s", error)
+                if self.interrupting:  # Their leases bring back the jobs that cannot be settled.
+                    self._running = dict.fromkeys(self._running)
+                elif self._running or not self.draining:
+                    time.sleep(1)
             with suppress(Empty):
                 self._wake.get(timeout=pause_after(time.monotonic() - quiet_since))
                 quiet_since = time.monotonic()

@@ -50,6 +50,8 @@ def test_a_uri_works_as_typed_and_its_secret_is_not_shown(remote, name):
         (":memory:", "needs a file"),
         ("http://", "bad host or port"),
         ("http://user:hunter2@localhost:port", "bad host or port"),
+        ("http://a b:1", "bad host or port"),
+        ("redis://a..b:1", "bad host or port"),
         (".", "it is a folder"),
     ],
 )

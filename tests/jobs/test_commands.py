@@ -5,7 +5,7 @@ import signal
 import subprocess
 
 import pytest
-from jobs.rig import CALLQ
+from jobs.rig import CALLQ, callq_server
 from support import is_gone, wait_until
 
 import callq
@@ -91,12 +91,22 @@ def test_jobs_lists_inspects_and_requeues(connect, jobs):
     assert queue.count() == 4
 
 
-def test_jobs_explains_a_wrong_name_and_creates_nothing(connect, jobs):
+def test_jobs_explains_a_wrong_name_and_creates_nothing(connect, jobs, tmp_path):
     connect("renders")
     assert "no queue 'rendres'" in jobs("list", "rendres", status=1)
     assert "no job 'x'" in jobs("inspect", "renders", "x", status=1)
     assert "no dead job 'x'" in jobs("requeue", "renders", "x", status=1)
     assert "rendres" not in jobs()
+    assert "no store at" in jobs("--store", str(tmp_path / "jbos.db"), status=1)
+    assert not list(tmp_path.glob("jbos*"))
+
+
+def test_jobs_ends_quietly_when_its_reader_has_left(uri):
+    reading, writing = os.pipe()
+    os.close(reading)
+    with open(writing) as pipe:
+        finished = subprocess.run([*CALLQ, "jobs"], stdout=pipe, stderr=subprocess.PIPE)
+    assert (finished.returncode, finished.stderr) == (141, b"")
 
 
 def test_jobs_takes_the_store_before_or_after_its_action(shared_http, jobs, name):
@@ -107,12 +117,22 @@ def test_jobs_takes_the_store_before_or_after_its_action(shared_http, jobs, name
 
 @pytest.mark.parametrize(
     ("words", "message"),
-    [(["handlers"], "write module:function"), (["a:b", "--workers", "0"], "must be between 1")],
+    [
+        (["handlers"], "write module:function"),
+        (["a:b", "--workers", "0"], "must be between 1"),
+        (["a:b", "--workers", "many"], "invalid int value: 'many'"),
+    ],
 )
 def test_work_refuses_bad_arguments(capsys, words, message):
     with pytest.raises(SystemExit):
         main(["work", "q", *words])
     assert message in capsys.readouterr().err
+
+
+def test_work_names_an_unknown_backend(uri, monkeypatch, capsys):
+    monkeypatch.setenv("CALLQ_BACKEND", "pigeon")
+    assert main(["work", "q", "a:b"]) == 1
+    assert capsys.readouterr().err.startswith("callq: unknown backend 'pigeon'")
 
 
 def test_work_loads_once_and_a_bad_job_costs_only_itself(queue, work):
@@ -179,6 +199,23 @@ def test_work_that_is_cut_short_gives_the_attempt_back(queue, work, tmp_path, wa
     process.wait()
     job = queue.inspect(job_id)
     assert (job.state, job.attempts, job.errors) == ("waiting", 0, [])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("job", "number", "status"), [({"gate": "shut"}, signal.SIGINT, 130), ({}, signal.SIGTERM, 0)]
+)
+def test_work_can_be_stopped_while_its_store_is_away(
+    work, name, tmp_path, stack, job, number, status
+):
+    server = stack.enter_context(callq_server(tmp_path))
+    queue = stack.enter_context(callq.JobQueue(name, server.uri))
+    process = work("--store", server.uri, "--workers", "2")
+    queue.add_job(job)
+    queue.submit({}).result(60)
+    server.kill()
+    process.send_signal(number)
+    assert process.wait(30) == status  # It would wait 60 s for the store.
 
 
 @pytest.mark.parametrize(

@@ -75,7 +75,8 @@ def _file(path: str) -> str:
 def _secret_in(url: str) -> str:
     try:
         parts = urlsplit(url)
-        has_place = parts.port != 0 and (parts.hostname or parts.scheme == "unix")
+        host = (parts.hostname or "").encode("idna")  # as the resolver will
+        has_place = parts.scheme == "unix" or (parts.port != 0 and re.fullmatch(rb"[!-~]+", host))
     except ValueError:
         has_place = False
     if not has_place:  # The URI is not quoted, since it may hold a password.
