@@ -1,7 +1,9 @@
 """Importing this registers callq with joblib: `joblib.parallel_config(backend="callq")`."""
 
+import time
 from collections.abc import Callable
 from contextlib import suppress
+from types import SimpleNamespace
 from typing import Any
 
 import callq
@@ -18,6 +20,9 @@ class CallqBackend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[misc
 
     supports_retrieve_callback = True
     default_n_jobs = -1
+    # All that batching reads of the Parallel. The real one would form a cycle with this backend,
+    # and keep its workers until the garbage collector next ran.
+    parallel = SimpleNamespace(verbose=0)
 
     def __init__(self, queue: "callq.TaskQueue | None" = None, **options: Any) -> None:
         super().__init__(**options)
@@ -34,7 +39,6 @@ class CallqBackend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[misc
         return max(int(most) + 1 + (n_jobs or -1), 1 if self._own else 2)
 
     def configure(self, n_jobs: int = 1, parallel: Any = None, **_: Any) -> int:
-        self.parallel = parallel
         n_jobs = self.effective_n_jobs(n_jobs)
         if self._queue is None and n_jobs > 1:
             self._queue = callq.TaskQueue(n_jobs)
@@ -43,13 +47,25 @@ class CallqBackend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[misc
         return n_jobs
 
     def submit(self, func: Callable[[], Any], callback: Any = None) -> "callq.Future[Any]":
-        assert self._queue is not None
-        future = self._queue.submit(func)
+        future = self._submit_when_there_is_room(func)
         self._unfinished.add(future)
         future.add_done_callback(self._unfinished.discard)
         if callback is not None:
             future.add_done_callback(callback)
         return future
+
+    def _submit_when_there_is_room(self, func: Callable[[], Any]) -> "callq.Future[Any]":
+        """joblib submits from callbacks too, where an error would leave it waiting for ever."""
+        assert self._queue is not None
+        while True:
+            try:
+                return self._queue.submit(func)
+            except callq.QueueFull:
+                time.sleep(0.01)
+            except (RuntimeError, callq.CallqError) as error:
+                refused: callq.Future[Any] = callq.Future()
+                refused.set_exception(error)
+                return refused
 
     def retrieve_result_callback(self, future: "callq.Future[Any]") -> Any:
         return future.result()

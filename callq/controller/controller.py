@@ -6,6 +6,7 @@ import time
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack, suppress
+from functools import partial
 from itertools import count, islice
 from queue import SimpleQueue
 from typing import Any, Literal, Self, get_args
@@ -57,7 +58,7 @@ class Controller:
         with self._changed:
             self._unfinished[name] = future, on
             self._load[on] += 1
-        future.add_done_callback(lambda _: self._file(name, future))
+        future.add_done_callback(partial(self._file, name))
         return future
 
     def _queue_name(self, on: str | None) -> str:

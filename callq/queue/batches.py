@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from callq.backend import Frame
 from callq.errors import SerializationError
 from callq.queue.failures import Loss, Raised, explain
-from callq.queue.jobs import Job
+from callq.queue.jobs import UnwatchedJob
 from callq.scheduler.model import Cause
 from callq.wire import messages
 from callq.wire.calls import Sender
@@ -68,7 +68,7 @@ def _plain_size(column: Sequence[Any]) -> int | None:
     return sum(lengths) + 9 * len(column) if max(lengths) < LARGE else None
 
 
-class ChunkJob(Job):
+class ChunkJob(UnwatchedJob):
     """Some items of a batch. `items` counts from the start of the whole map."""
 
     kind = messages.CHUNK

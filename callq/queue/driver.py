@@ -8,8 +8,7 @@ from callq.queue.engine import Engine
 from callq.queue.jobs import Job
 from callq.queue.lanes import PATIENCE, run_quietly
 from callq.queue.standby import Standby
-from callq.queue.stream import stop_unread_streams
-from callq.scheduler.model import LAUNCHING
+from callq.queue.stream import wait_past_unread_streams
 
 # After an error has ended the program or the `with` block, tasks wait this long for a worker.
 LAST_CALL_SECONDS = 5.0
@@ -26,7 +25,7 @@ class Driver:
         self._thread: threading.Thread | None = None
         self._turn = threading.Lock()
         self._called_again = False
-        self._standby = Standby(engine, self._absorb)
+        self._standby = Standby(engine)
 
     def start(self) -> None:
         engine = self.engine
@@ -41,14 +40,10 @@ class Driver:
 
     def wait(self, timeout: float | None = None) -> None:
         """Until the queue has ended, unless this very thread is what it is waiting for."""
-        engine, me = self.engine, threading.current_thread()
-        with engine.lock:
-            inside = engine.changing or engine.polling == me.ident
-        ours = [self._thread, *engine.reports.threads, *engine.completions.threads]
-        if inside or me in ours:
+        if self.engine.waits_for_this_thread() or threading.current_thread() is self._thread:
             return
-        if self._thread is None:
-            engine.change(stop_unread_streams, engine, 0.0)
+        if timeout is None:
+            wait_past_unread_streams(self.engine, self.over)
         if self.over.wait(timeout) and self._thread is not None:
             self._thread.join()
 
@@ -59,9 +54,9 @@ class Driver:
         if engine.backend.polls_anywhere:
             engine.poll_for = self._standby.poll_for
         try:
-            self._absorb(0.0)
+            engine.poll(0.0)
             while not engine.scheduler.closed and engine.broken is None:
-                self._absorb(self._timeout())
+                engine.poll(self._timeout())
                 if engine.errands:
                     self._run_errands()
                 elif engine.coasting:
@@ -74,23 +69,12 @@ class Driver:
     def _timeout(self) -> float | None:
         engine = self.engine
         look_again = engine.completions.watch(monotonic())
-        if engine.scheduler.closing:
-            look_again |= engine.change_only(self._end_what_would_hang)
+        if self.give_up_at is not None and engine.scheduler.closing:
+            look_again |= engine.change_only(self._give_up_on_absent_workers, self.give_up_at)
         timeout = engine.seconds_until_due()
         if engine.scheduler.closed:
             return 0.0
         return PATIENCE if look_again and (timeout is None or timeout > PATIENCE) else timeout
-
-    def _absorb(self, timeout: float | None) -> None:
-        engine = self.engine
-        engine.inside_poll = threading.get_ident()
-        try:
-            events = engine.backend.poll(timeout)
-        finally:
-            engine.inside_poll = None
-        engine.asleep_until = 0.0
-        for work, args in engine.under_lock(engine.absorb, (events,))[1]:
-            work(*args)
 
     def _run_errands(self) -> None:
         """For a while only: launching many workers must not hold up the results of others."""
@@ -98,18 +82,15 @@ class Driver:
         while errands and monotonic() < until:
             run_quietly(*errands.popleft())
 
-    def _end_what_would_hang(self) -> bool:
+    def _give_up_on_absent_workers(self, when: float) -> bool:
         """Returns whether to look again soon."""
         scheduler = self.engine.scheduler
-        if self.give_up_at is None or not scheduler.unfinished or scheduler.policy.prompt:
-            return stop_unread_streams(self.engine)
-        if any(
-            worker.state != LAUNCHING and worker.sent for worker in scheduler.roster.at.values()
-        ):
+        if not scheduler.unfinished or scheduler.policy.prompt:
+            return False
+        if any(worker.sent for worker in scheduler.roster.at.values()):
             self.give_up_at = monotonic() + LAST_CALL_SECONDS
-        elif monotonic() > self.give_up_at:
+        elif monotonic() > when:
             scheduler.halt()
-        stop_unread_streams(self.engine)
         return True
 
     def _take_turn(self) -> None:
@@ -147,7 +128,8 @@ class Driver:
             with engine.lock:
                 engine.scheduler.setups.replay.clear()
                 engine.errands.clear()
-                engine.poll_for = None
+                engine.unread_maps.clear()
+                engine.poll_for = engine.drive = None
             self.over.set()
 
     def _fail_everything(self, cause: BaseException) -> None:

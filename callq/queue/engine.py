@@ -1,4 +1,4 @@
-"""The scheduler under one lock, and the carrying out of what it decides.
+"""The scheduler under one lock.
 
 Any thread may tell the scheduler a fact and act on the plan, so a task for an idle worker is
 written by the thread that submits it. The driver does the waiting.
@@ -8,38 +8,23 @@ import threading
 from collections import deque
 from collections.abc import Callable, Sequence
 from time import monotonic
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
-from callq.backend import Backend, Event, Launch, Lost
-from callq.errors import CallqError, QueueFull, Unsupported
-from callq.queue import environment, signals
+from callq.backend import Backend, Event
+from callq.errors import CallqError, QueueFull
+from callq.queue import actions, signals
 from callq.queue.interpreter import Interpreter
 from callq.queue.jobs import ForgetJob, Job, SettingsJob
 from callq.queue.lanes import Lane, WideningLane
 from callq.queue.links import Link
 from callq.queue.reports import Warner
 from callq.scheduler import Scheduler
-from callq.scheduler.model import (
-    ENDED,
-    LEAVING,
-    NEVER,
-    SENT,
-    SETUP,
-    USER,
-    Action,
-    Cause,
-    Dismiss,
-    End,
-    Interrupt,
-    Kill,
-    Revoke,
-    Send,
-    Start,
-    Worker,
-)
-from callq.wire.messages import SIGNAL, STOP, STREAM, encode
+from callq.scheduler.model import NEVER, SETUP, USER, Cause, Revoke, Send
 from callq.worker import context
 from callq.worker.control import uninterruptible
+
+if TYPE_CHECKING:
+    from callq.queue.map import MapRun
 
 UNLIMITED = 1 << 62
 _MOST_ARRIVALS = 1000  # so that admitting them never holds the driver up for long
@@ -56,40 +41,38 @@ class Engine:
     asleep_until = 0.0  # when the driver will next look by itself
     # With no driver thread, this runs the tasks after each change.
     drive: Callable[[], None] | None = None
-    poll_for: Callable[[Job], None] | None = None
+    poll_for: Callable[[Job], None] | None = None  # what a caller does before it waits
     polling: int | None = None  # the thread whose turn it is
     # No new ordinary task could start now, and the driver will hear from a worker before one can.
     saturated = False
-    coasting = False
+    coasting = False  # every worker holds enough to go unheard for a moment
     inside_poll: int | None = None  # the thread, which may hold the backend's own lock
 
     def __init__(self, backend: Backend, interpreter: Interpreter, output: str) -> None:
-        self.backend, self.interpreter = backend, interpreter
-        self.show_output, self._capture = output != "discard", output != "inherit"
+        self.backend, self.interpreter, self.output = backend, interpreter, output
         self.lock = threading.RLock()
         self.links: dict[int, Link] = {}
         self.variables: list[dict[str, str]] = []  # the user's, by index
         self.reports = Lane("callq-reports")
+        self.last_report: dict[int, int] = {}  # by worker's index: its latest place in that lane
         self.completions = WideningLane("callq-completions", backend.wake)
         self.warner = Warner()
         self.afterwards: list[Work] = []  # for the same thread, once it has let go of the lock
         self.errands: deque[Work] = deque()  # for the driver
         self.arrivals: deque[Job] = deque()  # submitted while saturated, without the lock
-        self.before_closing: dict[object, Callable[[], None]] = {}
+        self.unread_maps: dict[MapRun, None] = {}  # paced ones, whose input must still run
         self.changing = False
 
     def change(self, fact: Callable[..., T], *args: Any) -> T:
         """Tell the scheduler something, and do what follows."""
         result = self.change_only(fact, *args)
-        if self.drive is not None:
-            self.drive()
+        if (drive := self.drive) is not None:
+            drive()
         return result
 
     def change_only(self, fact: Callable[..., T], *args: Any) -> T:
         if self.forked:
-            raise CallqError(
-                "this queue belongs to the parent process; make a new one after a fork"
-            )
+            _refuse_the_fork()
         held = signals.hold()
         afterwards: Sequence[Work] = ()
         result: T
@@ -168,7 +151,7 @@ class Engine:
 
     def later(self, fact: Callable[..., object], *args: Any) -> None:
         """A change that the driver makes soon. Safe in a finalizer, since it takes no lock."""
-        if not self.forked:
+        if not self.forked and not self.scheduler.closed:
             self.errands.append((self.change_only, (fact, *args)))
             self.backend.wake()
 
@@ -181,53 +164,37 @@ class Engine:
                     self.links[action[0].identity].send(action[1])
                 else:
                     again |= type(action) is Revoke
-                    self._carry_out(action)
+                    actions.carry_out(self, action)
 
-    def _carry_out(self, action: Action) -> None:
-        backend = self.backend
-        match action:
-            case Revoke(worker):
-                self.scheduler.revoked(worker, backend.revoke(worker.identity))
-            case End(Job() as job, Cause.CANCELLED, _):
-                job.mark_cancelled()
-                self.afterwards.append((self._after_cancelling, (job,)))
-            case End(Job() as job, cause, detail):
-                self.afterwards.append((self._end, (job, cause, detail)))
-            case Start(worker):
-                self.links[worker.identity] = Link(self, worker)
-                self.errands.append((self._launch, (worker,)))
-            case Interrupt(worker, number):
-                backend.signal(worker.identity, SIGNAL.pack(number, 0))
-            case Dismiss(worker, number):
-                head = encode((STOP, 0, None, None, False, None))
-                backend.send(worker.identity, [(number, head, ())])
-            case Kill(worker, gently):
-                self.errands.append((backend.kill, (worker.identity, gently)))
-
-    def _after_cancelling(self, job: Job) -> None:
-        if threading.get_ident() == self.polling:
-            self.completions.put(job.after_cancelling)
-        else:
-            job.after_cancelling()
-
-    def _end(self, job: Job, cause: Cause | None, detail: Any) -> None:
-        if self.reports.submitted > self.reports.finished and cause is not Cause.TIMED_OUT:
-            self.reports.put(self.completions.put, job.end, cause, detail)
-        else:
-            self.completions.put(job.end, cause, detail)
-
-    def _launch(self, worker: Worker) -> None:
+    def poll(self, timeout: float | None) -> None:
+        """For the thread whose turn it is."""
+        self.inside_poll = threading.get_ident()
         try:
-            if worker.state == LEAVING:
-                raise CallqError("it is no longer wanted")
-            variables = self.variables[worker.index]
-            if self.backend.local and not self.backend.in_process:
-                variables = environment.with_thread_caps(variables, self.scheduler.roster.size)
-            launch = Launch(worker.identity, worker.index, variables, self._capture)
-            self.backend.launch(launch._replace(pool_size=self.scheduler.roster.size))
-        except Exception as error:
-            lost = Lost(worker.identity, reason=f"could not be launched: {error}")
-            self.change_only(self.absorb, [lost])
+            events = self.backend.poll(timeout)
+        finally:
+            self.inside_poll = None
+        self.asleep_until = 0.0
+        for work, args in self.under_lock(self.absorb, (events,))[1]:
+            work(*args)
+
+    def seconds_until_due(self) -> float | None:
+        """The driver is about to wait."""
+        with self.lock:
+            self.asleep_until = due = self.scheduler.timers.next
+            if self.errands:
+                return 0.0
+            return None if due == NEVER else min(max(due - monotonic(), 0.0), 86400.0)
+
+    def waits_for_this_thread(self) -> bool:
+        """Whether this is a callback or a finalizer, which must not wait for a shutdown."""
+        me = threading.current_thread()
+        with self.lock:
+            inside = self.changing or self.polling == me.ident
+        return inside or me in self.reports.threads or me in self.completions.threads
+
+    def disown(self) -> None:
+        """This is the child of a fork, where no thread will ever finish a task."""
+        self.forked, self.saturated, self.poll_for = True, False, _refuse_the_fork
 
     # Facts: these run under the lock.
 
@@ -237,6 +204,14 @@ class Engine:
                 link.absorb(event)
 
     def admit(self, job: Job) -> None:
+        try:
+            self._check_admission(job)
+        except Exception:
+            job.release()  # or it and its future would keep each other, and the arguments
+            raise
+        self.scheduler.submit(job)
+
+    def _check_admission(self, job: Job) -> None:
         scheduler = self.scheduler
         if scheduler.closing:
             raise RuntimeError("cannot schedule new futures after shutdown")
@@ -248,7 +223,6 @@ class Engine:
             raise QueueFull(f"max_pending tasks ({limit}) are already waiting")
         if job.scope is not None:
             job.scope.enter(1 if job.items is None else len(job.items))
-        scheduler.submit(job)
 
     def _wake_up(self) -> None:
         """A worker that imports an app's module makes its queue too, but must not start it."""
@@ -274,46 +248,22 @@ class Engine:
         for job in filter(chosen, [*self.scheduler.in_flight(), *self.scheduler.waiting()]):
             self.scheduler.withdraw(job, Cause.CANCELLED)
 
-    def cancel_backlog(self) -> None:
-        spared = self.scheduler.first_for_booting_workers()
-        self.cancel_where(lambda job: job not in spared)
+    def close(self, cancel: bool) -> None:
+        self._take_last_arrivals()
+        if cancel:
+            spared = self.scheduler.first_for_booting_workers()
+            self.cancel_where(lambda job: job not in spared)
+        self.scheduler.close()
 
-    # What a future asks.
+    def terminate(self, gently: bool) -> None:
+        self._take_last_arrivals()
+        self.scheduler.terminate(gently)
 
-    def cancel(self, job: Job) -> None:
-        if job.role is not SETUP and not self.forked:
-            self.change(self.scheduler.withdraw, job, Cause.CANCELLED)
+    def _take_last_arrivals(self) -> None:
+        """Whoever submits one after these finds the flag clear, and is refused under the lock."""
+        self.saturated = False
+        self._admit_arrivals()
 
-    def interrupt(self, job: Job) -> bool:
-        return bool(self.change(self.stop, job))
 
-    def stop(self, job: Job) -> bool:
-        if job.state is ENDED:
-            return False
-        if job.role is SETUP:
-            raise Unsupported("a set-up cannot be interrupted")
-        can_stop = self.backend.can_interrupt or job.kind == STREAM or job.state is not SENT
-        self.scheduler.withdraw(job, Cause.INTERRUPTED if can_stop else Cause.CANCELLED)
-        self.carry_out_plan()
-        if job.state is SENT and not can_stop:
-            raise Unsupported(f"{type(self.backend).__name__} cannot interrupt a running task")
-        return job.state is ENDED or job.stopping is not None
-
-    def has_started(self, job: Job) -> bool:
-        return not self.forked and bool(self.change_only(self._find_out_if_started, job))
-
-    def _find_out_if_started(self, job: Job) -> bool:
-        if job.worker is not None and job.worker.sent[0] is not job:
-            number = job.number
-            self.scheduler.recall(job.worker)  # only the tokens know
-            self.carry_out_plan()
-            return job.state is SENT and job.number == number
-        return job.state in (SENT, ENDED) or job.attempt > 1 or job.role is SETUP
-
-    def seconds_until_due(self) -> float | None:
-        """The driver is about to wait."""
-        with self.lock:
-            self.asleep_until = due = self.scheduler.timers.next
-            if self.errands:
-                return 0.0
-            return None if due == NEVER else min(max(due - monotonic(), 0.0), 86400.0)
+def _refuse_the_fork(job: Job | None = None) -> NoReturn:
+    raise CallqError("this queue belongs to the parent process; make a new one after a fork")

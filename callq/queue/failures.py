@@ -5,6 +5,7 @@ from typing import Any
 
 from callq.errors import (
     CallqError,
+    SerializationError,
     StateLost,
     TaskInterrupted,
     TaskTimeout,
@@ -14,6 +15,7 @@ from callq.errors import (
 )
 from callq.scheduler.model import Cause, Task
 from callq.wire.replies import describe, unseal_error
+from callq.wire.tracebacks import places, rebuild
 
 
 @dataclass(frozen=True)
@@ -68,4 +70,15 @@ def explain(task: Task, cause: Cause, detail: Loss | Raised | None) -> BaseExcep
         else:
             error = TaskInterrupted(f"the task was interrupted{killed}")
     error.__cause__ = origin  # for a stopped task, this shows where it had got to
+    return error
+
+
+def without_frames(error: SerializationError) -> SerializationError:
+    """Its causes still say where they arose, but keep neither the values nor the caller's state."""
+    chain: list[BaseException] = [error.with_traceback(None)]
+    for link in chain:
+        link.__traceback__ = rebuild(places(link.__traceback__))
+        earlier = link.__cause__
+        if earlier is not None and not any(earlier is known for known in chain):
+            chain.append(earlier)
     return error

@@ -53,7 +53,7 @@ class Future(concurrent.futures.Future[T]):
 
     _job: "Job | None" = None  # until it has ended
     _has_progress = False
-    _progress_callbacks: tuple[Callable[[Any], object], ...] = ()
+    _progress_callbacks: tuple[tuple[Callable[[Any], object], RLock], ...] = ()
     _done_callbacks: list[Callable[[Any], object]]
 
     def __init__(self) -> None:
@@ -67,20 +67,21 @@ class Future(concurrent.futures.Future[T]):
 
     def cancel(self) -> bool:
         """Keep the task from ever running. False if it has started."""
-        if (job := self._job) is not None and self._state == PENDING:
-            job.engine.cancel(job)
+        if (job := self._job) is not None and self._state == PENDING and not job.engine.forked:
+            job.engine.change(job.cancel)
         return self.cancelled()
 
     def interrupt(self) -> bool:
         """Cancel the task, or stop it if it is running. False if it had already ended."""
         job = self._job
-        return job is not None and job.engine.interrupt(job)
+        return job is not None and bool(job.engine.change(job.stop))
 
     def running(self) -> bool:
         job = self._job
-        if job is not None and self._state == PENDING and job.engine.has_started(job):
+        if job is not None and self._state == PENDING and not job.engine.forked:
+            started = job.engine.change_only(job.has_started)
             with self._condition:
-                if self._state == PENDING:
+                if started and self._state == PENDING:
                     self._state = RUNNING
         return super().running()
 
@@ -106,10 +107,13 @@ class Future(concurrent.futures.Future[T]):
 
     def add_progress_callback(self, fn: Callable[[Any], object]) -> None:
         """Call `fn(value)` for each progress value, starting with the latest if there is one."""
-        with self._condition:
-            self._progress_callbacks += (fn,)
-            if self._has_progress:
-                _call_quietly(fn, self.progress)
+        # A lock of its own keeps its values in order. The driver needs the future's.
+        with (order := RLock()):
+            with self._condition:
+                self._progress_callbacks += ((fn, order),)
+                has_progress, value = self._has_progress, self.progress
+            if has_progress:
+                _call_quietly(fn, value)
 
     def __await__(self) -> Generator[Any, None, T]:
         import asyncio
@@ -127,16 +131,20 @@ class Future(concurrent.futures.Future[T]):
             raise
         if self.cancelled():
             raise asyncio.CancelledError
-        if self._exception is not None:
-            raise fit_for_asyncio(self._exception)
-        return self.result()
+        try:
+            if self._exception is not None:
+                raise fit_for_asyncio(self._exception)
+            return self.result()
+        finally:
+            del self  # as in `result`
 
     def _show_progress(self, value: Any) -> None:
         with self._condition:
             self.progress, self._has_progress = value, True
             callbacks = self._progress_callbacks
-        for callback in callbacks:
-            _call_quietly(callback, value)
+        for callback, order in callbacks:
+            with order:
+                _call_quietly(callback, value)
 
     def _finish_without_callbacks(self, value: Any) -> bool:
         """Set the result, unless that would run the user's code."""

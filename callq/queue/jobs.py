@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from callq.backend import Frame
-from callq.errors import SerializationError
-from callq.queue.failures import Loss, Raised, explain
+from callq.errors import SerializationError, Unsupported
+from callq.queue.failures import Loss, Raised, explain, without_frames
 from callq.queue.future import Future
-from callq.scheduler.model import SETUP, Cause, Task
+from callq.scheduler.model import ENDED, SENT, SETUP, Cause, Task
 from callq.wire import messages
 from callq.wire.messages import encode
 from callq.wire.replies import unseal, unseal_error
@@ -24,6 +24,7 @@ class Job(Task):
     seed: SeedSource | None = None
     scope: "Scope | None" = None
     warning: Warning | None = None  # that the caller's filters turned into an error
+    progress_reports = 0
 
     def __init__(
         self,
@@ -62,7 +63,7 @@ class Job(Task):
             error = unseal_error(outcome) if failed else self.warning
             value = None if error is not None else unseal(outcome, frames)
         except SerializationError as problem:
-            value, error = None, problem.with_traceback(None)
+            value, error = None, without_frames(problem)
         self.settle(value, error)
 
     def mark_cancelled(self) -> None:
@@ -92,9 +93,51 @@ class Job(Task):
             if self.scope is not None:
                 self.scope.leave(1)
 
+    def fail_unsent(self, error: SerializationError) -> None:
+        """In place of being submitted."""
+        self.state = ENDED
+        self.settle(None, without_frames(error))
+
     def release(self) -> None:
         self.future._job = None
         self.call = self.frames = self.kept = ()
+
+    # What its future asks. These are facts: they run under the engine's lock.
+
+    def cancel(self) -> None:
+        if self.role is not SETUP:
+            self.engine.scheduler.withdraw(self, Cause.CANCELLED)
+
+    def stop(self) -> bool:
+        """Cancel or interrupt it. False if it had ended."""
+        engine = self.engine
+        if self.state is ENDED:
+            return False
+        if self.role is SETUP:
+            raise Unsupported("a set-up cannot be interrupted")
+        stoppable = engine.backend.can_interrupt or self.kind == messages.STREAM
+        can_stop = stoppable or self.state is not SENT
+        engine.scheduler.withdraw(self, Cause.INTERRUPTED if can_stop else Cause.CANCELLED)
+        engine.carry_out_plan()
+        if self.state is SENT and not can_stop:
+            raise Unsupported(f"{type(engine.backend).__name__} cannot interrupt a running task")
+        return self.state is ENDED or self.stopping is not None
+
+    def has_started(self) -> bool:
+        if self.worker is not None and self.worker.sent[0] is not self:
+            number = self.number
+            self.engine.scheduler.recall(self.worker)  # only the tokens know
+            self.engine.carry_out_plan()
+            return self.state is SENT and self.number == number
+        return self.state in (SENT, ENDED) or self.attempt > 1 or self.role is SETUP
+
+
+class UnwatchedJob(Job):
+    """Nobody holds its future, which would therefore never let go of it."""
+
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        self.future._job = None
 
 
 class SetupJob(Job):
@@ -105,7 +148,7 @@ class SetupJob(Job):
         self.future._job = None  # the call stays, to be replayed
 
 
-class SettingsJob(Job):
+class SettingsJob(UnwatchedJob):
     """Gives a worker its index and the caller's latest settings."""
 
     kind = messages.CONFIGURE
@@ -114,7 +157,7 @@ class SettingsJob(Job):
         return self.head(None, (worker, self.engine.interpreter.settings)), ()
 
 
-class ForgetJob(Job):
+class ForgetJob(UnwatchedJob):
     """Its call is the key of a session and that of a parcel, either of which may be None."""
 
     kind = messages.FORGET

@@ -5,6 +5,7 @@ import threading
 from collections.abc import Callable
 from contextlib import suppress
 from queue import Empty, SimpleQueue
+from time import monotonic, sleep
 from typing import Any
 
 PATIENCE = 0.02
@@ -19,7 +20,7 @@ def run_quietly(work: Callable[..., object], args: tuple[Any, ...]) -> None:
 
 
 class Lane:
-    """Runs work in order on a thread, or, until `start`, at once in the calling thread."""
+    """Runs work in order on a thread, or, before `start` and after `close`, at once."""
 
     submitted = 0
     finished = 0
@@ -40,6 +41,8 @@ class Lane:
         if self.threads:
             self.submitted += 1
             self._work.put((work, args))
+            if not self.threads:  # it closed meanwhile
+                self._run_what_is_left()
         else:
             work(*args)
 
@@ -56,6 +59,13 @@ class Lane:
         for thread in self.threads:
             thread.join()
         self.threads = []
+        self._run_what_is_left()
+
+    def _run_what_is_left(self) -> None:
+        with suppress(Empty):
+            while True:
+                if item := self._work.get_nowait():
+                    run_quietly(*item)
 
 
 class WideningLane(Lane):
@@ -89,3 +99,9 @@ class WideningLane(Lane):
                 with suppress(RuntimeError):  # the interpreter is exiting
                     self.start(lasting=False)
         return True
+
+    def close(self) -> None:
+        """Go on widening, since what blocks the lane may be waiting for what is behind it."""
+        while self.watch(monotonic()):
+            sleep(0.001)
+        super().close()

@@ -9,6 +9,7 @@ from weakref import WeakSet
 
 from callq.queue.driver import LAST_CALL_SECONDS, Driver
 from callq.queue.engine import Engine
+from callq.queue.map import feed_unread_maps
 
 _drivers: WeakSet[Driver] = WeakSet()
 _exiting = False
@@ -28,18 +29,15 @@ def close(driver: Driver, cancel: bool = False) -> None:
     engine = driver.engine
     if engine.forked or driver.over.is_set():
         return
-    if cancel:
-        engine.change(engine.cancel_backlog)
-    else:
-        for feed_the_rest in list(engine.before_closing.values()):
-            feed_the_rest()
-    engine.change(engine.scheduler.close)
+    if not cancel:
+        feed_unread_maps(engine)
+    engine.change(engine.close, cancel)
     engine.backend.wake()
 
 
 def terminate(driver: Driver, gently: bool) -> None:
     if not driver.engine.forked and not driver.over.is_set():
-        driver.engine.change(driver.engine.scheduler.terminate, gently)
+        driver.engine.change(driver.engine.terminate, gently)
         driver.engine.backend.wake()
 
 
@@ -78,7 +76,7 @@ def _at_exit() -> None:
 
 def _after_fork() -> None:
     for driver in list(_drivers):
-        driver.engine.forked, driver.engine.saturated = True, False
+        driver.engine.disown()
     _drivers.clear()
 
 

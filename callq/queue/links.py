@@ -16,12 +16,14 @@ from callq.wire.replies import unseal
 if TYPE_CHECKING:
     from callq.queue.engine import Engine
 
+# A slow callback misses older values, so that it does not fall ever further behind the task.
+_MOST_PROGRESS_BEHIND = 3
+
 
 class Link:
     """One worker, as its queue knows it. Public methods run under the engine's lock."""
 
     pid: int | None = None
-    last_report = 0  # its latest place in the reports lane
 
     def __init__(self, engine: "Engine", worker: Worker) -> None:
         self.engine, self.worker = engine, worker
@@ -83,8 +85,9 @@ class Link:
 
     def _complete(self, ended: list[tuple[Job, Any, Sequence[Frame]]]) -> None:
         index, lane = self.worker.index, self.engine.reports
+        last_report = self.engine.last_report.get(index, 0)
         for job, content, frames in ended:
-            if self.last_report > lane.finished:
+            if last_report > lane.finished:
                 lane.put(job.complete, index, content, frames)  # behind what it printed
             else:
                 job.complete(index, content, frames)
@@ -107,12 +110,12 @@ class Link:
         elif kind == ITEM:
             job.feed.add(content, frames)
         else:
-            self._report(_show_progress, job, content, frames)
+            job.progress_reports += 1
+            self._report(_show_progress, job, job.progress_reports, content, frames)
 
     def _warn(self, job: Job | None, content: Any) -> None:
         warning, is_error = self.engine.warner.warn(self.worker.index, content)
-        has_future = job is not None and job.future._job is job and job.items is None
-        if job is not None and has_future:
+        if job is not None and job.future._job is job:
             job.future.warnings = [*job.future.warnings, warning]
             if is_error and job.warning is None:
                 job.warning = warning
@@ -124,7 +127,7 @@ class Link:
         self._print(2, self._stderr.flush())
 
     def _print(self, stream: int, data: bytes) -> None:
-        if data and self.engine.show_output:
+        if data and self.engine.output != "discard":
             self._report(reports.write, stream, self.worker.index, data)
 
     def _report(self, work: Callable[..., object], *args: Any) -> None:
@@ -133,8 +136,9 @@ class Link:
     def _pass_on(self, work: Callable[..., object], args: tuple[Any, ...]) -> None:
         lane = self.engine.reports
         lane.put(work, *args)
-        self.last_report = lane.submitted
+        self.engine.last_report[self.worker.index] = lane.submitted
 
 
-def _show_progress(job: Job, sealed: Any, frames: Sequence[Frame]) -> None:
-    job.future._show_progress(unseal(sealed, frames, "the progress value"))
+def _show_progress(job: Job, serial: int, sealed: Any, frames: Sequence[Frame]) -> None:
+    if job.progress_reports - serial < _MOST_PROGRESS_BEHIND:
+        job.future._show_progress(unseal(sealed, frames, "the progress value"))

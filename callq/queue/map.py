@@ -1,6 +1,7 @@
 """`map`: feeding items in, and handing results out."""
 
 import threading
+from collections import OrderedDict
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence, Sized
 from concurrent.futures import CancelledError
 from itertools import chain, islice, repeat
@@ -10,7 +11,8 @@ from typing import TYPE_CHECKING, Any, Self, cast
 from callq.backend import Frame
 from callq.errors import SerializationError
 from callq.queue.batches import Batch, ChunkJob
-from callq.queue.engine import UNLIMITED
+from callq.queue.engine import UNLIMITED, Engine
+from callq.queue.scope import Scope, is_within
 from callq.scheduler.model import Pace
 from callq.wire.replies import unseal, unseal_error
 
@@ -26,7 +28,7 @@ class Inbox:
     """
 
     def __init__(self) -> None:
-        self._chunks: dict[int, tuple[int, Any]] = {}
+        self._chunks: OrderedDict[int, tuple[int, Any]] = OrderedDict()
         self._arrived = threading.Event()
 
     def put(self, items: range, outcome: Any) -> None:
@@ -40,12 +42,7 @@ class Inbox:
             if not self._arrived.wait(None if deadline is None else deadline - monotonic()):
                 raise TimeoutError("the map's next result was not ready in time")
             self._arrived.clear()
-        while start is None:
-            try:
-                start = next(iter(chunks))
-            except RuntimeError:  # one more arrived between the two calls
-                continue
-        return chunks.pop(start)
+        return chunks.popitem(last=False)[1] if start is None else chunks.pop(start)
 
 
 class Results(chain[Any]):
@@ -72,10 +69,11 @@ class MapRun:
     taken = 0
     in_hand = 0  # the size of the chunk that is being read
     raised = False  # an item's error has reached the reader
+    _cut_short: Exception | None = None  # why no more could be fed, for after the last result
 
     def __init__(self, view: "View", fn: Any, chunksize: int | None) -> None:
         self._view, self._fn = view, fn
-        self._engine = view._engine
+        self._engine, self.scope = view._engine, view._scope
         self._pace = Pace(chunksize)
         self._inbox = Inbox()
         self._rows: Iterator[tuple[Any, ...]] | None = None  # the input that is still unread
@@ -88,23 +86,41 @@ class MapRun:
             ahead = buffersize * (self._pace.fixed or 1)
         elif limit != UNLIMITED and not any(isinstance(each, Sized) for each in iterables):
             ahead = limit
-            self._engine.before_closing[self] = lambda: self._feed_rows(None)
+            self._engine.unread_maps[self] = None
         else:
             self._feed(_columns(iterables))
             return self
         # Fixed steps, so that which seed an item gets never depends on timing.
         self._step = max(ahead // 8, self._pace.fixed or 1)
         self._rows = zip(*iterables, strict=False)
-        self._feed_rows(ahead)
+        self.feed_rows(ahead)
+        self._raise_if_cut_short()
         return self
 
-    def _feed_rows(self, count: int | None) -> None:
-        if self._rows is not None:
-            rows = list(islice(self._rows, count))
-            if count is None or len(rows) < count:
-                self._rows = None
-                self._engine.before_closing.pop(self, None)
-            self._feed([list(column) for column in zip(*rows, strict=True)])
+    def feed_rows(self, count: int | None) -> None:
+        if self._rows is None:
+            return
+        rows: list[tuple[Any, ...]] = []
+        try:
+            try:
+                rows += islice(self._rows, count)
+            finally:
+                self._feed([list(column) for column in zip(*rows, strict=True)])
+        except Exception as error:
+            self._cut_short = error
+        if self._cut_short is not None or count is None or len(rows) < count:
+            self._stop_feeding()
+
+    def _raise_if_cut_short(self) -> None:
+        try:
+            if self._cut_short is not None:
+                raise self._cut_short
+        finally:
+            self._cut_short = None  # its traceback holds this
+
+    def _stop_feeding(self) -> None:
+        self._rows = None
+        self._engine.unread_maps.pop(self, None)
 
     def _feed(self, columns: list[Sequence[Any]]) -> None:
         if not columns or not columns[0]:
@@ -117,10 +133,10 @@ class MapRun:
             view._skip_seeds(len(items))
         else:
             job = ChunkJob(self._engine, *batch.packed)
-            job.future._job = None  # its outcomes go to the inbox
             job.batch, job.first, job.items, job.inbox = batch, items.start, items, self._inbox
             job.pace, self._pace.most = self._pace, batch.most
-            job.alone = self._pace.fixed is None or bool(batch.item_frames)
+            limited = self._engine.max_pending != UNLIMITED  # chunks sent ahead would count
+            job.alone = self._pace.fixed is None or bool(batch.item_frames) or limited
             view._enter(job)
         self.fed = items.stop
 
@@ -133,7 +149,7 @@ class MapRun:
     def _chunks(
         self, deadline: float | None, ordered: bool
     ) -> Generator[Iterable[Any], None, None]:
-        self._engine.before_closing.pop(self, None)
+        self._engine.unread_maps.pop(self, None)
         try:
             while self.taken < self.fed:
                 self.in_hand, outcome = self._inbox.take(self.taken if ordered else None, deadline)
@@ -146,7 +162,8 @@ class MapRun:
                     left -= count
                     yield islice(values, count) if type(values) is not map else _next(values, count)
                     if self._step and self.taken % self._step == 0:
-                        self._feed_rows(self._step)
+                        self.feed_rows(self._step)
+            self._raise_if_cut_short()
         except GeneratorExit:
             if not self.raised:  # else it was the error that ended the reader's loop
                 self.cancel()
@@ -173,16 +190,25 @@ class MapRun:
 
     def _raise(self, error: BaseException) -> None:
         self.raised = True
-        if isinstance(error, StopIteration):  # it would silently cut the results short
-            raise RuntimeError("an item of the map raised StopIteration") from error
-        raise error
+        try:
+            if isinstance(error, StopIteration):  # it would silently cut the results short
+                raise RuntimeError("an item of the map raised StopIteration") from error
+            raise error
+        finally:
+            del error  # or its traceback would form a cycle with it
 
     def cancel(self) -> None:
-        self._rows = None
+        self._stop_feeding()
         engine, inbox = self._engine, self._inbox
-        engine.before_closing.pop(self, None)
         if self.taken < self.fed and not engine.forked:
             engine.change(engine.cancel_where, lambda job: getattr(job, "inbox", None) is inbox)
+
+
+def feed_unread_maps(engine: Engine, scope: Scope | None = None) -> None:
+    """Before a shutdown: no reader has asked for the rest of their input, yet it must run."""
+    for run in list(engine.unread_maps):
+        if is_within(run.scope, scope):
+            run.feed_rows(None)
 
 
 def _next(values: Iterator[Any], count: int) -> Iterator[Any]:

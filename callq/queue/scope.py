@@ -16,9 +16,6 @@ class Scope:
         self._lock = threading.RLock()  # a finalizer may close it from inside `enter`
         self._waiting: list[threading.Event] = []
 
-    def is_within(self, other: "Scope") -> bool:
-        return self is other or (self.parent is not None and self.parent.is_within(other))
-
     @uninterruptible
     def enter(self, count: int) -> None:
         with self._lock:
@@ -49,3 +46,8 @@ class Scope:
             self._waiting.append(over)
             self.leave(0)
         return over
+
+
+def is_within(inner: Scope | None, outer: Scope | None) -> bool:
+    """None stands for the whole queue."""
+    return inner is outer or (inner is not None and is_within(inner.parent, outer))

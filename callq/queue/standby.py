@@ -5,7 +5,6 @@ by meanwhile, and takes over as soon as the pattern breaks.
 """
 
 import threading
-from collections.abc import Callable
 from time import monotonic
 
 from callq.queue import signals
@@ -19,9 +18,9 @@ _QUICK = 0.001  # the longest that a caller polls, and that nobody does
 
 
 class Standby:
-    def __init__(self, engine: Engine, absorb: Callable[[float], None]) -> None:
+    def __init__(self, engine: Engine) -> None:
         self.turn = threading.Lock()  # to poll; the driver holds it unless it is standing by
-        self._engine, self._absorb = engine, absorb
+        self._engine = engine
         self._streak = 0
         self._last_wait = 0.0
         self._relieve = threading.Event()
@@ -30,7 +29,7 @@ class Standby:
     def poll_for(self, job: Job) -> None:
         """In the caller, before it goes to sleep on the job's future."""
         engine, now = self._engine, monotonic()
-        lone = engine.scheduler.unfinished == 1 and not engine.arrivals and not engine.forked
+        lone = engine.scheduler.unfinished == 1 and not engine.arrivals
         self._streak = self._streak + 1 if lone and now - self._last_wait < _QUICK else 0
         self._last_wait = now
         if self.turn.locked() or engine.changing:
@@ -53,7 +52,7 @@ class Standby:
         engine.polling = threading.get_ident()
         try:
             while job.state is SENT and not engine.errands and monotonic() < until:
-                self._absorb(_QUICK)
+                engine.poll(_QUICK)
         except BaseException as error:
             engine.broken = engine.broken or error  # what had been read may be lost
             raise

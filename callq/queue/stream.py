@@ -11,6 +11,7 @@ from callq.backend import Frame
 from callq.errors import TaskInterrupted
 from callq.queue.future import Doorbell, Future
 from callq.queue.jobs import Job
+from callq.queue.scope import Scope, is_within
 from callq.wire import messages
 from callq.wire.messages import SIGNAL, STREAM_WINDOW
 from callq.wire.replies import unseal
@@ -20,7 +21,7 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-# At shutdown, a stream that is waiting for its reader is stopped after this long.
+# A stream that holds up a shutdown is stopped once its reader has taken nothing for this long.
 _UNREAD_SECONDS = 1.0
 
 
@@ -59,20 +60,26 @@ class StreamJob(Job):
         self.future._waiters.append(self.feed)  # type: ignore[arg-type]
 
     def allow(self, count: int) -> None:
-        self.feed.allowed, self.feed.stalled_since = count, None
+        self.feed.allowed = count
         if self.worker is not None:
             self.engine.backend.signal(self.worker.identity, SIGNAL.pack(self.number, count))
 
 
-def stop_unread_streams(engine: "Engine", patience: float = _UNREAD_SECONDS) -> bool:
-    """They would hold a shutdown up for ever. Returns whether any stream is running."""
-    jobs = [job for job in engine.scheduler.in_flight() if isinstance(job, StreamJob)]
-    for job in jobs:
-        if job.feed.made >= job.feed.allowed and job.stopping is None:
-            job.feed.stalled_since = job.feed.stalled_since or monotonic()
-            if monotonic() - job.feed.stalled_since >= patience:
-                engine.stop(job)
-    return bool(jobs)
+def wait_past_unread_streams(
+    engine: "Engine", over: threading.Event, scope: Scope | None = None
+) -> None:
+    """Wait for the end of a queue, or of one scope in it, which they would hold up for ever."""
+    patience = _UNREAD_SECONDS if engine.backend.needs_driver else 0.0
+    while not over.wait(patience / 10 or 0.001):
+        engine.change(_stop_unread_streams, engine, scope, patience)
+
+
+def _stop_unread_streams(engine: "Engine", scope: Scope | None, patience: float) -> None:
+    for job in engine.scheduler.in_flight():
+        if isinstance(job, StreamJob) and job.feed.made >= job.feed.allowed and not job.stopping:
+            since = job.feed.stalled_since = job.feed.stalled_since or monotonic()
+            if monotonic() - since >= patience and is_within(job.scope, scope):
+                job.stop()
 
 
 class Stream(Generic[T]):
@@ -84,7 +91,7 @@ class Stream(Generic[T]):
         self._taken = 0
         self._over = False
         self._left = False
-        self._stop = weakref.finalize(self, job.engine.later, job.engine.stop, job)
+        self._stop = weakref.finalize(self, job.engine.later, job.stop)
         self._stop.atexit = False
 
     def close(self) -> None:
@@ -117,6 +124,7 @@ class Stream(Generic[T]):
             raise end
         sealed, frames = self._feed.items.popleft()
         self._taken += 1
+        self._feed.stalled_since = None
         if self._taken % (STREAM_WINDOW // 2) == 0:
             self._job.engine.change(self._job.allow, self._taken + STREAM_WINDOW)
         item: T = unseal(sealed, frames, "an item of the stream")

@@ -96,6 +96,7 @@ class TaskQueue(View):
             scheduler.roster.condemn(Raised(0, 0.0, seal_error(error)))
         else:
             job.key = _identity(fn)
+            job.release()  # nobody holds its future
             scheduler.setups.replay.append(job)
 
     @property
@@ -148,7 +149,7 @@ class TaskQueue(View):
             job = SetupJob(self._engine, *self._sender.pack_call(fn, args, kwargs, False))
         except SerializationError as error:
             job = SetupJob(self._engine)
-            job.settle(None, error)
+            job.fail_unsent(error)
         else:
             job.key, job.replaces = _identity(fn), replace
             self._enter(job)

@@ -11,9 +11,9 @@ from callq.queue import arguments
 from callq.queue.engine import Engine
 from callq.queue.future import Future
 from callq.queue.jobs import ForgetJob, Job
-from callq.queue.map import MapRun
-from callq.queue.scope import Scope
-from callq.queue.stream import Stream, StreamJob
+from callq.queue.map import MapRun, feed_unread_maps
+from callq.queue.scope import Scope, is_within
+from callq.queue.stream import Stream, StreamJob, wait_past_unread_streams
 from callq.scheduler import Retry
 from callq.scheduler.model import USER
 from callq.wire.calls import Sender
@@ -127,11 +127,15 @@ class View(concurrent.futures.Executor):
         """Take no more tasks through this view. The queue goes on."""
         scope, engine = self._scope, self._engine
         assert scope is not None
+        if engine.forked:
+            return
+        if not cancel_futures:
+            feed_unread_maps(engine, scope)
         over = scope.close()
         if cancel_futures:
-            engine.change(engine.cancel_where, lambda job: job.scope and job.scope.is_within(scope))
-        if wait:
-            over.wait()
+            engine.change(engine.cancel_where, lambda job: is_within(job.scope, scope))
+        if wait and not engine.waits_for_this_thread():
+            wait_past_unread_streams(engine, over, scope)
 
     def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
         hurried = isinstance(error, KeyboardInterrupt)
@@ -159,7 +163,7 @@ class View(concurrent.futures.Executor):
             self._refuse_if_closed()
             job = kind(self._engine)
             job.future.seed = self._skip_seeds(1)
-            job.settle(None, error.with_traceback(None))
+            job.fail_unsent(error)
         else:
             self._enter(job)
         return job

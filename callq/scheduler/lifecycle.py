@@ -40,10 +40,10 @@ class Lifecycle(Dispatcher):
         return bool(self.unfinished or self.setups.pending or self.awaiting_ready)
 
     def is_saturated(self) -> bool:
-        """Whether one more task, last in the shared backlog, would lead to no action."""
-        return bool(self.shared.size) and not (
-            self.closing or self.roster.vacant or self.roster.failures
-        )
+        """Whether one more task of priority 0 for the shared backlog would lead to no action."""
+        if not self.shared.size or (self.ahead and self._lowest_ahead < 0):
+            return False
+        return not (self.closing or self.roster.vacant or self.roster.failures)
 
     def can_coast(self) -> bool:
         """Whether every worker holds enough short tasks to go unheard for a moment."""

@@ -168,3 +168,31 @@ def test_grid_search_through_joblib_gives_the_same_scores(tmp_path):
                 raise AssertionError
         """,
     )
+
+
+def test_joblibs_workers_leave_with_the_block(tmp_path):
+    pytest.importorskip("joblib")
+    source = """
+        import callq.joblib, callq.testing.tasks, gc, joblib, os, psutil
+        gc.disable()
+        with joblib.parallel_config(backend="callq"):
+            [pid] = joblib.Parallel(2)([joblib.delayed(os.getpid)()])
+        callq.testing.tasks.eventually(lambda: not psutil.pid_exists(pid))
+    """
+    run_script(tmp_path, source)
+
+
+def test_joblib_waits_for_room_and_hears_of_a_shutdown(make):
+    joblib = pytest.importorskip("joblib")
+    from callq.joblib import CallqBackend
+
+    def calls():
+        yield from map(joblib.delayed(abs), range(6))
+        q.shutdown(wait=False)
+        yield from map(joblib.delayed(abs), range(6))
+
+    q = make(max_pending=1)
+    parallel = joblib.Parallel(backend=CallqBackend(q), batch_size=1, pre_dispatch=2, timeout=30)
+    assert parallel(map(joblib.delayed(abs), range(20))) == list(range(20))
+    with pytest.raises(RuntimeError, match="after shutdown"):
+        parallel(calls())

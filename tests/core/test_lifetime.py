@@ -1,10 +1,12 @@
 """Nothing outlives the program, and nothing grows while it runs."""
 
+import asyncio
 import gc
 import os
 import signal
 import subprocess
 import threading
+import time
 import tracemalloc
 import weakref
 from contextlib import contextmanager
@@ -119,10 +121,15 @@ def test_a_normal_exit_finishes_pending_work(tmp_path, backend):
 
 def test_a_fork_gets_a_clear_error_or_its_own_queue(tmp_path, backend):
     source = f"""
-        import callq, os, sys
+        import callq, contextlib, os, sys, time
         q = callq.TaskQueue(1, backend={backend!r})
         pid = q.submit(os.getpid).result()
+        session = q.session()
+        unfinished = session.submit(time.sleep, 0.2)
         if (child := os.fork()) == 0:
+            session.shutdown()
+            with contextlib.suppress(callq.CallqError):
+                unfinished.result()
             try:
                 q.submit(abs, 1)
             except callq.CallqError as error:
@@ -179,6 +186,65 @@ def test_a_finished_task_is_forgotten(make):
     references = [weakref.ref(each) for each in (argument, future, future.result())]
     del argument, future
     wait_until(lambda: not any(reference() for reference in references))
+
+
+@pytest.fixture
+def no_collector():
+    gc.disable()
+    yield
+    gc.enable()
+
+
+class Model:
+    """Something whose release a test can watch."""
+
+
+def test_values_are_freed_without_the_garbage_collector(make, no_collector):
+    def fail(_):
+        error = ValueError()
+        error.model = Model()
+        raise error
+
+    def unsendable():
+        model = Model()
+        kept.append(q.submit(abs, [model, threading.Lock()]))
+        return weakref.ref(model)
+
+    def popped():
+        controller = callq.Controller(q)
+        controller.push(Model)
+        controller.wait()
+        return weakref.ref(controller.pop().result)
+
+    def raised_by_a_map():
+        try:
+            list(q.map(fail, [1]))
+        except ValueError as error:
+            return weakref.ref(error.model)
+
+    async def awaited():
+        try:
+            await q.submit(fail, 1)
+        except ValueError as error:
+            return weakref.ref(error.model)
+
+    q, kept = make(), []
+    references = [unsendable(), popped(), raised_by_a_map(), asyncio.run(awaited())]
+    wait_until(lambda: not any(reference() for reference in references))
+    assert "lock" in str(kept[0].exception().__cause__)
+
+
+def test_a_closed_queue_is_freed_without_the_garbage_collector(no_collector):
+    with callq.TaskQueue(1, initializer=len, initargs=("model",), max_pending=1) as q:
+        q.ready().result()
+        q.session().close()
+        q.setup(abs, 1).result()
+        with pytest.raises(callq.QueueFull):
+            for _ in range(3):
+                q.submit(time.sleep, 0.05)
+    engine = weakref.ref(q._engine)
+    del q
+    assert engine() is None
 
 
 def test_memory_stays_flat_over_many_tasks(make):
@@ -250,9 +316,32 @@ def test_ctrl_c_in_an_inline_task_reaches_the_caller(make):
     assert q.submit(abs, -1).result() == 1
 
 
-def test_an_unread_stream_does_not_hold_up_shutdown():
-    with callq.TaskQueue(1) as q:
-        stream = q.stream(range, 10**12)
+@pytest.mark.parametrize("owner", ["queue", "session"])
+def test_an_unread_stream_does_not_hold_up_shutdown(make, monkeypatch, owner):
+    monkeypatch.setattr("callq.queue.stream._UNREAD_SECONDS", 0.05)
+    q = make(2)
+    bystander = q.options(worker=1).stream(range, 100)
+    with q if owner == "queue" else q.session() as executor:
+        stream = executor.stream(range, 10**12)
         assert next(stream) == 0
     with pytest.raises(callq.TaskInterrupted):
         list(stream)
+    assert owner == "queue" or list(bystander) == list(range(100))
+
+
+def test_a_stream_outlasts_a_shutdown_that_nobody_waits_for(make, monkeypatch):
+    monkeypatch.setattr("callq.queue.stream._UNREAD_SECONDS", 0.0)
+    q = make(2)
+    stream = q.stream(range, 100)
+    assert next(stream) == 0
+    last = q.submit(time.sleep, 0.1)
+    q.shutdown(wait=False)
+    last.result()
+    assert list(stream) == list(range(1, 100))
+
+
+def test_a_stream_that_could_not_be_sent_leaves_the_queue_in_order(make):
+    q = make()
+    future = q.stream(iter, threading.Lock()).future  # the stream is dropped unread
+    q.shutdown()
+    assert isinstance(future.exception(), callq.SerializationError)

@@ -153,3 +153,26 @@ def test_shutdown_can_cancel_a_map(make, gate):
     assert next(results) == "task"
     with pytest.raises(concurrent.futures.CancelledError):
         next(results)
+
+
+def test_a_view_that_shuts_down_runs_its_unread_paced_map(make):
+    q = make(max_pending=2)
+    with q.options(priority=1) as view:
+        results = view.map(abs, iter(range(10)))
+    assert list(results) == list(range(10))
+
+
+def test_an_error_in_lazy_input_comes_after_the_results_before_it(make):
+    results = make().map(abs, (1 // (30 - n) + n for n in range(40)), buffersize=16)
+    assert list(itertools.islice(results, 30)) == [*range(29), 30]
+    with pytest.raises(ZeroDivisionError):
+        next(results)
+
+
+def test_a_map_of_single_items_leaves_room_under_max_pending(make, gate):
+    q = make(max_pending=3)
+    q.map(lambda n: n == 100 and gate.hold(), range(1000), chunksize=1)
+    counts = []
+    while not gate.is_marked("task"):
+        counts.append(q.status().pending)
+    assert max(counts, default=1) == 1

@@ -49,6 +49,18 @@ def test_a_kill_during_a_large_transfer_costs_at_most_that_task(make, backend, r
             assert other.submit(abs, -2).result() == 2
 
 
+@pytest.mark.parametrize("backend", ["subprocess", "zmq"])
+def test_replies_sent_just_before_a_crash_still_arrive(make, backend):
+    def work(n):
+        return n if n < 60 else os._exit(3)
+
+    q = make(backend=backend)
+    for _ in range(4):
+        futures = [q.submit(work, n) for n in range(61)]
+        assert [future.result() for future in futures[:60]] == list(range(60))
+        assert futures[60].exception().exitcode == 3
+
+
 def test_terminating_in_the_middle_of_large_results(make, backend):
     q = make(4, backend=backend)
     q.ready().result()
