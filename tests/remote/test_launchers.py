@@ -62,6 +62,19 @@ def test_a_launcher_that_raises_is_reported(queue_on):
     assert "No such file or directory: 'no-such-program'" in failure(queue_on, Broken())
 
 
+def test_a_launcher_that_exits_or_cannot_place_a_worker_is_reported(queue_on):
+    class Exits(Launcher):
+        def start(self, command):
+            sys.exit("no cluster today")
+
+    class Misplaces(Here):
+        def place(self, worker):
+            raise LookupError("no host for it")
+
+    assert "no cluster today" in failure(queue_on, Exits())
+    assert "no host for it" in failure(queue_on, Misplaces())
+
+
 @pytest.mark.slow
 def test_a_launched_worker_that_cannot_reach_the_queue_says_so(queue_on):
     nowhere = f"tcp://127.0.0.1:{free_port()}"

@@ -44,9 +44,11 @@ def test_a_worker_may_dial_before_the_queue_starts(worker, address, key):
 
 def test_a_tunnel_with_no_queue_behind_it_yet_is_waited_for(worker, listen, port, resources):
     tunnel = resources.enter_context(closing(Proxy(port)))
-    worker(address=tunnel.address)
+    supervisor = worker(address=tunnel.address)
     wait_until(lambda: tunnel.accepted > 4)
-    assert listen().submit(abs, -1).result(PATIENCE) == 1
+    with listen() as q:
+        assert q.submit(abs, -1).result(PATIENCE) == 1
+    assert outcome(supervisor)[1].count("what answers there is not a callq queue") == 1
 
 
 def test_late_workers_take_the_lowest_index_and_replay_the_setups(listen, worker):
@@ -246,6 +248,7 @@ def test_a_taken_port_is_named(listen, address):
     ("arguments", "cause"),
     [
         (["127.0.0.1:1"], "tcp://HOST:PORT"),
+        (["tcp://a..b:1"], "tcp://HOST:PORT"),
         (["tcp://*:1"], "host and port"),
         (["tcp://127.0.0.1:1", "--workers", "0"], "above 0"),
     ],

@@ -2,6 +2,7 @@
 
 import re
 import socket
+from contextlib import suppress
 from typing import NamedTuple
 
 _FORM = re.compile(r"tcp://(?:\[([0-9a-f:.]+)\]|([\w.-]{1,253}|\*)):([0-9]{1,5}|\*)/?", re.I)
@@ -42,6 +43,7 @@ class Address(NamedTuple):
 
 def parse(text: str) -> Address:
     found = _FORM.fullmatch(text.strip()) if isinstance(text, str) else None
-    if found is None or (port := int(found[3].replace("*", "0"))) > 65535:
-        raise ValueError(f"an address looks like tcp://HOST:PORT, not like {text!r:.300}")
-    return Address((found[1] or found[2]).lower(), port)
+    if found and (port := int(found[3].replace("*", "0"))) <= 65535:
+        with suppress(UnicodeError):  # a name that no resolver could be asked for, such as a..b
+            return Address((found[1] or found[2]).lower().encode("idna").decode(), port)
+    raise ValueError(f"an address looks like tcp://HOST:PORT, not like {text!r:.300}")

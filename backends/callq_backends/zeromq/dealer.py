@@ -9,6 +9,7 @@ import zmq
 
 from callq.backend import Frame
 from callq.errors import CallqError
+from callq_backends.remote.complaints import Complaints
 from callq_backends.remote.notes import BEATS
 from callq_backends.zeromq import frames, wires
 from callq_backends.zeromq.addresses import Address
@@ -74,7 +75,7 @@ class Dealer:
 
 def dial(context: "zmq.Context[Any]", address: Address, key: Key, patient: bool) -> Dealer:
     """Connect to a queue. If `patient`, wait for as long as nothing listens there."""
-    rejections = 0
+    rejections, obstacles = 0, Complaints()
     for attempt in itertools.count(1):
         try:
             found = _find(address)
@@ -84,6 +85,9 @@ def dial(context: "zmq.Context[Any]", address: Address, key: Key, patient: bool)
             if not patient:
                 raise CallqError(f"cannot reach the queue at {address}: {error}") from None
             rejections = 0
+            if not isinstance(error, ConnectionRefusedError):  # which only means "not yet"
+                obstacles.add(f"still waiting for the queue at {address}: {error}")
+                obstacles.log()
         except EOFError:
             if (rejections := rejections + 1) > _MOST_REJECTIONS:
                 raise CallqError(

@@ -58,7 +58,7 @@ class Launching:
             if command.token not in self._running:
                 self._running[command.token] = self._launcher.start(command)
             why = self._running[command.token].ended()
-        except Exception as error:
+        except BaseException as error:  # even sys.exit, or every launch would wait for ever
             why = describe(error)
         if why is not None:
             self._awaited.discard(command.token)
@@ -67,5 +67,5 @@ class Launching:
     def _stop(self, token: str) -> None:
         try:
             self._running.pop(token).stop()
-        except Exception:
+        except BaseException:
             logging.getLogger("callq").exception("%r could not stop a launch", self._launcher)

@@ -46,6 +46,7 @@ class TcpBackend(Relay):
         self._advertise = None if advertise is None else addresses.parse(advertise)
         self.key_file = key_file
         self._key = Key() if key_file is None else Key.load(key_file)
+        self._places: dict[int, int] = {}  # by worker
         self._crowds: Counter[int] = Counter()  # how many of the queue's workers each place has
 
     def open(self) -> None:
@@ -86,14 +87,20 @@ class TcpBackend(Relay):
     def _on_failure(self, token: str, why: str) -> None:
         self._later(self._failed, token, why)
 
+    def launch(self, launch: Launch) -> None:
+        # The launcher is asked here, where an error of its own fails a launch and not the queue.
+        if self.launches and launch.worker not in self._places:
+            workers = range(max(launch.pool_size, launch.worker + 1))
+            places = {worker: self._launcher.place(worker) for worker in workers}
+            self._places, self._crowds = places, Counter(places.values())
+        super().launch(launch)
+
     def _place(self, worker: int) -> int | None:
-        return self._launcher.place(worker) if self.launches else None
+        return self._places.get(worker)
 
     def _start(self, token: str, launch: Launch) -> None:
-        if self._crowds.total() != launch.pool_size:
-            self._crowds = Counter(map(self._launcher.place, range(launch.pool_size)))
-        place = self._launcher.place(launch.worker)
-        crowd = self._crowds[place] or 1
+        place = self._places[launch.worker]
+        crowd = self._crowds[place]
         command = Command(place, crowd, self._public, self._local, self._key.text, token)
         self._launching.start(command)
 
