@@ -76,7 +76,7 @@ def compare_backends() -> None:
                 n_workers=WORKERS,
                 threads_per_worker=1,
                 host="127.0.0.1",
-                dashboard_address=None,
+                dashboard_address="127.0.0.1:0",  # None would take port 8787
                 silence_logs=logging.ERROR,
             )
         )

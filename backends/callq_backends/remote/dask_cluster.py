@@ -94,6 +94,8 @@ async def _supervise(comm: Any, token: str, workers: int) -> None:
 
     ours, theirs = socket.socketpair()
     ours.setblocking(False)
+    for end in ours, theirs:  # Each read becomes a message, and Dask's cost is per message.
+        end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 2 * CHUNK_BYTES)
     with system.private(ours), tempfile.TemporaryFile() as stderr:
         with theirs:
             line = theirs.fileno()
