@@ -34,6 +34,11 @@ class Digester:
         self._finished: dict[int, tuple[str, object]] = {}
         self._unfinished: dict[int, int] = {}
 
+    @property
+    def objects(self) -> list[object]:
+        """All that was digested, each after what it holds."""
+        return [value for _, value in self._finished.values()]
+
     def digest(self, value: Any) -> str:
         if is_atom(value):
             return checksum(value)
@@ -76,6 +81,10 @@ def _contents(value: Any) -> Iterable[Any]:
         # Column by column, since equal frames may group their columns differently in memory.
         columns = [column.array for _, column in value.items()]
         return value.columns, value.index, value.attrs, columns
+    if (torch := sys.modules.get("torch")) and isinstance(value, torch.TypedStorage):
+        # A tensor's pickle names its storage by memory address.
+        raw = torch.empty(0, dtype=torch.uint8).set_(value._untyped_storage.cpu())
+        return value.dtype, value._untyped_storage.device, raw.numpy()
     match value:
         case MethodType():
             return value.__func__, value.__self__

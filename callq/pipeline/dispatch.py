@@ -6,9 +6,10 @@ import uuid
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 from typing import Any, NamedTuple
 
 import callq
@@ -23,6 +24,7 @@ from callq.pipeline.slots import Slot
 
 _TASKS_PER_WORKER = 4  # Enough to keep it busy, without every branch's inputs in memory at once.
 _WORTH_SHARING = 1 << 18
+_WAIT_FOR_ROOM = 0.05  # A queue that others have filled gives no sign when it has room again.
 
 log = logging.getLogger("callq.pipeline")
 
@@ -51,11 +53,13 @@ class Dispatcher:
         open_queue: Callable[[], "callq.TaskQueue"],
         fresh: bool,
         home_is_script: bool,
+        debugging: bool,
     ) -> None:
         self._planner = planner
         self._open_queue = open_queue
         self._fresh = fresh
         self._home_is_script = home_is_script
+        self._debugging = debugging
         self._build = uuid.uuid4().hex
         self._waiting: deque[_Task] = deque()
         self._running: dict[Future[Any], _Task] = {}
@@ -81,6 +85,10 @@ class Dispatcher:
                 task = self._waiting.popleft()
                 try:
                     self._submit(task)
+                except callq.QueueFull:
+                    self._waiting.appendleft(task)
+                    with suppress(Empty):
+                        self._ended.put(self._ended.get(timeout=_WAIT_FOR_ROOM))
                 except Exception as error:
                     return Ended(task.step, task.branch, error)
             elif ended := self._collect(self._ended.get()):
@@ -120,7 +128,7 @@ class Dispatcher:
         inputs = {name: self._planner.pack(name, each) for name, each in branch.elements.items()}
         view = self._queue.options(
             seed=int(checksum([target.name, branch.id]), 16) % 2**63,
-            timeout=target.timeout if self._queue.can_interrupt else None,
+            timeout=None if self._debugging else target.timeout,
             retries=target.retries,
         )
         task.restarts = self._restarts
@@ -140,13 +148,11 @@ class Dispatcher:
         self._attributes += class_attributes(reach)
         if reach.unknown and self._is_wary:
             self._restart()  # A worker cannot vouch for code that the fingerprint does not cover.
-        if target.timeout is not None and self._queue.can_interrupt:
+        if target.timeout is not None and self._debugging:
+            log.warning("`%s` runs without its timeout, because max_workers is 0", target.name)
+        elif target.timeout is not None and self._queue.can_interrupt:
             self._imports.update(["numpy.random"], recipe.imported, recipe.packages)
             self._warm_up()
-        elif target.timeout is not None:
-            log.warning(
-                "`%s` runs without its timeout: these workers cannot be stopped", target.name
-            )
         is_bulky = len(step.todo) > 1 and job.size > _WORTH_SHARING
         return self._queue.share(job) if is_bulky else job
 

@@ -18,7 +18,7 @@ _WORTH_REMEMBERING = 1 << 18
 def paths_in(value: Any) -> list[str]:
     if isinstance(value, str | PurePath):
         return [str(value)]
-    if isinstance(value, list | tuple | dict):
+    if isinstance(value, list | tuple | set | frozenset | dict):
         elements = value.values() if isinstance(value, dict) else value
         return [path for element in elements for path in paths_in(element)]
     raise TypeError(

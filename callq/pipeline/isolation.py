@@ -1,11 +1,9 @@
 """Keeps what one task leaves behind in a process away from the next."""
 
-import copy
 import os
 import sys
 import threading
 import time
-from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
@@ -21,6 +19,7 @@ from callq.pipeline.errors import StaleCode
 from callq.pipeline.origins import Origins
 from callq.pipeline.reach import Reach, fingerprint
 from callq.pipeline.slots import ABSENT, Slot
+from callq.pipeline.snapshot import Snapshot
 from callq.pipeline.values import Names
 
 _IMPORTED = time.time()
@@ -103,7 +102,7 @@ class Borrowed:
     def __init__(self, roots: list[Any], reach: Reach, names: Names) -> None:
         self._roots, self._reach, self._names = roots, reach, names
         self._originals = {label: slot.get() for label, slot in reach.slots.items()}
-        self._backup: dict[str, Any] | None = None
+        self._snapshot: Snapshot | None = None
 
     @contextmanager
     def lend(self) -> Iterator[tuple[Callable[..., Any], Names]]:
@@ -111,10 +110,10 @@ class Borrowed:
             check_packages(self._reach)
             if self._reach.unknown:
                 sources.check_all(self._reach.origins)
-            if changed := self._changed():
+            now, changed = self._examine()
+            if changed:
                 raise Mismatch(f"{changed[0]} was changed while the pipeline ran")
-            if self._backup is None:
-                self._backup = self._copy(self._originals)
+            self._snapshot = self._snapshot or Snapshot(now)
             loan = _Loan(set().union(*map(self._handles, self._reach.parts)))
             for other in _loans:
                 other.contested |= other.handles & loan.handles
@@ -133,31 +132,22 @@ class Borrowed:
 
     def _give_back(self, loan: "_Loan") -> None:
         with _loans_lock:
-            changed = self._changed()
+            now, changed = self._examine()
             for each in _loans:
                 each.disturbed += [x for x in changed if self._handles(x) & each.contested]
             _loans.remove(loan)
-            backup = self._backup or {}
-            for label, clean in self._copy({x: backup[x] for x in changed if x in backup}).items():
-                self._reach.slots[label].set(_refill(self._originals[label], clean))
+            if changed and self._snapshot:
+                self._snapshot.restore(changed, now)
 
     def _handles(self, label: str) -> set[object]:
         """How another task may get at this part: by the same name, or as the same object."""
         value = self._originals.get(label)
         return {label} if is_atom(value) else {label, id(value)}
 
-    def _changed(self) -> list[str]:
-        now = fingerprint(self._reach.origins, self._roots, self._reach.packages).parts
-        return [label for label, part in self._reach.parts.items() if now.get(label) != part]
-
-    def _copy(self, originals: dict[str, Any]) -> dict[str, Any]:
-        memo = {id(each): each for each in self._reach.fixtures}
-        copies = {}
-        for label, value in originals.items():
-            if self._reach.slots[label].holds_data:
-                with suppress(Exception):  # If it then changes, the next task to use it is refused.
-                    copies[label] = copy.deepcopy(value, memo)
-        return copies
+    def _examine(self) -> tuple[Reach, list[str]]:
+        """The objects as they are now, and the parts that differ from the fingerprint."""
+        now = fingerprint(self._reach.origins, self._roots, self._reach.packages)
+        return now, [x for x, part in self._reach.parts.items() if now.parts.get(x) != part]
 
 
 @dataclass(eq=False)
@@ -166,30 +156,3 @@ class _Loan:
     contested: set[object] = field(default_factory=set)
     """Those that a task running at the same time also had."""
     disturbed: list[str] = field(default_factory=list)
-
-
-def _refill(original: Any, clean: Any) -> Any:
-    """Mend in place where that can be done, because other names may share the object."""
-    numpy = sys.modules.get("numpy")
-    if original is clean:
-        return original
-    if isinstance(original, dict | set):
-        original.clear()
-        original.update(clean)
-    elif isinstance(original, list | deque | bytearray):
-        original.clear()
-        original.extend(clean)
-    elif numpy and type(original) is numpy.ndarray and original.shape == clean.shape:
-        with suppress(ValueError):  # Read-only, so it was rebound and not altered.
-            original[...] = clean
-    elif _is_plain_instance(original):
-        _refill(vars(original), vars(clean))
-    else:
-        return clean
-    return original
-
-
-def _is_plain_instance(value: Any) -> bool:
-    kind: Any = type(value)
-    ordinary = kind.__reduce__ is object.__reduce__ and not hasattr(kind, "__slots__")
-    return ordinary and hasattr(value, "__dict__")

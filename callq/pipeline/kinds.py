@@ -4,9 +4,10 @@ import enum
 import functools
 import inspect
 import logging
+import re
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from importlib.machinery import EXTENSION_SUFFIXES
 from types import (
     BuiltinFunctionType,
@@ -15,7 +16,9 @@ from types import (
     MemberDescriptorType,
     ModuleType,
 )
-from typing import Any
+from typing import Annotated, Any, Literal, get_args, get_origin
+
+from callq.pipeline.digest import is_atom
 
 # These find code by a name that is only known at run time.
 DYNAMIC = (
@@ -71,6 +74,18 @@ def is_marker(value: object, is_own: Callable[[str], bool]) -> bool:
     kind = type(value)
     plain = all(is_own(str(base.__module__)) for base in kind.__mro__[:-1])
     return plain and object.__getstate__(value) is None
+
+
+def has_identity(value: Any) -> bool:
+    """Whether a copy would differ from `value` where pickle makes one."""
+    named = callable(value) or isinstance(value, enum.Enum | ModuleType)
+    return not (named or is_atom(value) or isinstance(value, tuple))
+
+
+def is_patch(value: object, is_own: Callable[[str], bool]) -> bool:
+    """Whether an attribute of a library's module is a function of the user's."""
+    module = value.__globals__.get("__name__") if type(value) is FunctionType else None
+    return module in sys.modules and is_own(str(module))
 
 
 def is_cache(value: object) -> bool:
@@ -150,7 +165,23 @@ def class_attributes(cls: type) -> list[str]:
         for name, value in vars(cls).items()
         if name not in _CLASS_BOOKKEEPING
         and not isinstance(value, GetSetDescriptorType | MemberDescriptorType)
+        # A Protocol's subclass copies in its inherited `__init__` when it is first called.
+        and not (name == "__init__" and any(vars(x).get(name) is value for x in cls.__mro__[1:]))
     )
+
+
+def quoted_annotations(definition: Any) -> Iterator[tuple[dict[str, Any], list[str]]]:
+    """The dotted names in annotations that are still text, with the globals that have them."""
+    module = sys.modules.get(getattr(definition, "__module__", ""))
+    namespace = getattr(definition, "__globals__", None) or getattr(module, "__dict__", {})
+    pending = list(inspect.get_annotations(definition).values())
+    for each in pending:
+        if isinstance(text := getattr(each, "__forward_arg__", each), str):
+            for name in re.findall(r"\w+(?:\.\w+)*", re.sub(r"Literal\[.*?\]", "", text)):
+                if name.partition(".")[0] in namespace:
+                    yield namespace, name.split(".")
+        elif get_origin(each) not in (None, Literal):
+            pending += get_args(each)[: 1 if get_origin(each) is Annotated else None]
 
 
 def declarations(cls: type) -> list[Any]:

@@ -21,7 +21,9 @@ def load(location: str) -> Pipeline:
     if not Path(file).is_file():
         raise DefinitionError(f"there is no file {file}")
     try:
-        module = _import(Path(file).absolute())
+        # A target that uses `__file__` must find it the same from whichever folder it is built.
+        path = Path(file).resolve() if ".." in Path(file).parts else Path(file).absolute()
+        module = _import(path)
     except Exception as error:
         frames = error.__traceback__
         while frames and Path(frames.tb_frame.f_code.co_filename).name != Path(file).name:

@@ -119,7 +119,9 @@ class Pipeline:
                     raise DefinitionError(str(error)) from error
 
             planner = Planner(Project(self._targets, self._home), store)
-            dispatcher = Dispatcher(planner, open_queue, executor is None, self._is_script)
+            dispatcher = Dispatcher(
+                planner, open_queue, executor is None, self._is_script, debugging=max_workers == 0
+            )
             report = Build(planner, dispatcher, order, self._owner, progress).run()
         if report.failed and not keep_going:
             raise BuildFailed(report) from report.failures[0].error

@@ -51,6 +51,9 @@ class Reach(Digester):
         self.caches: list[Any] = []
         self.fixtures: list[Any] = []  # Objects that must never be copied.
         self.unlisted: list[tuple[FunctionType, list[str]]] = []  # Globals not named in bytecode.
+        self.indirect: set[str] = set()  # Parts that only documentation and annotations lead to.
+        self.sharing: dict[str, set[str]] = {}  # The parts that have objects in common with each.
+        self._holders: dict[int, str] = {}
         self._name_of = name_of
         self._labels: dict[object, str] = {}
         self._taken: Counter[str] = Counter()
@@ -62,12 +65,22 @@ class Reach(Digester):
         self._add("roots", "its definition", "", partial(self.digest, roots[0]))
         self._add("brought", BROUGHT, "", partial(self.each, roots[1:]))
         self._drain()
-        if self.names & kinds.INTROSPECTION:
+        direct, count = set(self.parts), 0
+        while count < len(self.parts):
+            count = len(self.parts)
             for label, each in list(self.definitions.items()):
-                text = partial(self._documentation, each)
-                self._add((label,), f"the documentation of {label}", self.modules[label], text)
+                self._declared(label, each)
             self._drain()
+        self.indirect = self.parts.keys() - direct
         return self
+
+    def digest(self, value: Any) -> str:
+        if kinds.has_identity(value):
+            first = self._holders.setdefault(id(value), self._current)
+            if first not in (group := self.sharing.get(self._current, {self._current})):
+                group = group | self.sharing.get(first, {first})
+                self.sharing |= dict.fromkeys(group, group)
+        return super().digest(value)
 
     def describe(self, value: Any) -> Any:
         if self._name_of and (name := self._name_of(value)):
@@ -159,6 +172,9 @@ class Reach(Digester):
         name, namespace = module.__name__, vars(module)
         if not self.origins.is_own(name):
             self._library(name, chains)
+            for chain in sorted(chains):
+                if chain and kinds.is_patch(namespace.get(chain[0]), self.origins.is_own):
+                    self._global(namespace, chain[0], _WHOLE)
         elif kinds.is_compiled(module):
             self._whole_module(module)
         else:
@@ -276,6 +292,20 @@ class Reach(Digester):
             namespace, fromlist = function.__globals__, statement.fromlist
             module = __import__(statement.module, namespace, {}, fromlist, statement.level)
             self._attributes(module, chains)
+
+    def _declared(self, label: str, definition: Any) -> None:
+        """A library may act on a class's annotations. The rest counts if the code asks for it."""
+        is_asked, module = self.names & kinds.INTROSPECTION, self.modules[label]
+        if is_asked:
+            title = f"the documentation of {label}"
+            self._add(title, title, module, partial(self._documentation, definition))
+        if is_asked or isinstance(definition, type):
+            title = f"the annotations of {label}"
+            self._add(title, title, module, partial(self._annotations, definition))
+
+    def _annotations(self, definition: Any) -> None:
+        for namespace, (name, *chain) in kinds.quoted_annotations(definition):
+            self._global(namespace, name, [tuple(chain)])
 
     def _documentation(self, definition: Any) -> Any:
         if not isinstance(definition, FunctionType):

@@ -1,14 +1,11 @@
 """A target's code, packed with all that a worker needs to prove that it runs that very code."""
 
-import enum
 import os
 import sys
 from dataclasses import dataclass, field
-from types import ModuleType
 from typing import Any
 
-from callq.pipeline import shipping
-from callq.pipeline.digest import is_atom
+from callq.pipeline import kinds, shipping
 from callq.pipeline.origins import travels_by_name
 from callq.pipeline.reach import Reach
 from callq.pipeline.values import Names
@@ -23,9 +20,12 @@ class Recipe:
     packages: set[str]
     expected: dict[str, str] = field(default_factory=dict)
     """The parts that the worker supplies itself, and so has to check."""
+    indirect: set[str] = field(default_factory=set)
+    """Those that it may lack, because a script's annotations lead to them only in the caller."""
     code: bytes = b""
     state: bytes = b""
     """The caller's values, for the slots where the worker finds others."""
+    sharing: dict[str, set[str]] = field(default_factory=dict)
     problem: str = ""
     path: list[str] = field(default_factory=lambda: list(sys.path))
     folder: str = field(default_factory=os.getcwd)
@@ -37,7 +37,14 @@ def pack(roots: list[Any], reach: Reach, names: Names, home_is_script: bool) -> 
     copied = {
         name for name in own if not travels_by_name(name) or (name == home and home_is_script)
     }
-    recipe = Recipe(home, copied, sorted(own - copied), reach.packages)
+    recipe = Recipe(
+        home,
+        copied,
+        sorted(own - copied),
+        reach.packages,
+        indirect=reach.indirect,
+        sharing=reach.sharing,
+    )
     links = _links(reach, copied)
     data = {label: slot.get() for label, slot in reach.slots.items() if slot.holds_data}
     recipe.expected = {
@@ -78,14 +85,8 @@ def _links(reach: Reach, copied: set[str]) -> shipping.Links:
         id(slot.get()): (reach.modules[label], slot.key)
         for label, slot in reach.slots.items()
         if slot.is_global and reach.modules[label] not in copied
-        if id(slot.get()) in held and _has_identity(slot.get())
+        if id(slot.get()) in held and kinds.has_identity(slot.get())
     }
-
-
-def _has_identity(value: Any) -> bool:
-    """Whether a copy would differ from `value` where pickle makes one."""
-    named = callable(value) or isinstance(value, enum.Enum | ModuleType)
-    return not (named or is_atom(value) or isinstance(value, tuple))
 
 
 def _picklable(values: dict[str, Any], names: Names | None = None) -> dict[str, Any]:

@@ -129,13 +129,18 @@ def _reconcile(recipe: Recipe, roots: list[Any], names: Names, undo: ExitStack) 
     mended: set[str] = set()
     while True:
         reach = fingerprint(names.origins, roots, recipe.packages)
-        wrong = [label for label, part in recipe.expected.items() if reach.parts.get(label) != part]
+        absent = recipe.indirect - reach.parts.keys()
+        wrong = [
+            label
+            for label, part in recipe.expected.items()
+            if reach.parts.get(label) != part and label not in absent
+        ]
         if not wrong:
             return reach
         state = values.load(recipe.state, names) if state is None else state
-        slots = {
-            label: reach.slots[label] for label in wrong if label in state and label in reach.slots
-        }
+        # Values that share an object are exchanged together, so that they go on sharing it.
+        linked = set(wrong).union(*(recipe.sharing.get(label, ()) for label in wrong))
+        slots = {x: slot for x, slot in reach.slots.items() if x in linked and x in state}
         fresh = {label: slot for label, slot in slots.items() if slot.get() is not state[label]}
         if not fresh or fresh.keys() <= mended:
             # A value just copied from the caller is right, even if pickling altered its digest.

@@ -7,6 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import pytest
+from pipeline.workspace import build
 
 from callq.pipeline import DefinitionError
 from callq.pipeline.loading import load
@@ -74,6 +75,13 @@ def test_any_file_name_and_encoding_works_even_if_it_builds_on_import(project, n
     Path("sub", name).write_text(source, encoding="utf-8-sig", newline="\r\n")
     assert project.callq("make", f"sub/{name}", "--workers", "1")[0].endswith(" 0 failed\n")
     assert Path("sub/.callq/format").read_text() == "1\n"
+
+
+def test_a_file_is_the_same_by_way_of_another_folder(project):
+    project.write(flow="@pipe.target\ndef here(): return __file__")
+    build(project.load())
+    Path("sub").mkdir()
+    assert project.callq("outdated", "sub/../flow.py")[0] == ""
 
 
 def test_mistakes_are_explained_without_a_traceback(project):

@@ -265,6 +265,62 @@ def test_a_class_that_only_a_pickle_file_names_is_never_stale(project):
     assert (build(pipe), pipe.read("score")) == (["saved", "model", "score"], 2)
 
 
+@pytest.mark.parametrize("annotation", ['"list[parts.Part]"', 'list["parts.Part"]'])
+def test_a_class_that_only_a_quoted_annotation_names_is_reached(project, annotation):
+    project.write(
+        parts="import dataclasses\n@dataclasses.dataclass\nclass Part:\n    k: int = 1\nSPARE = 7",
+        walk=f"""
+            import dataclasses, parts, pydantic
+            @dataclasses.dataclass
+            class Whole:
+                held: {annotation}
+            def result():
+                whole = pydantic.TypeAdapter(Whole).validate_python(dict(held=[dict()]))
+                return whole.held[0].k""",
+        flow="from walk import result" + TARGET,
+    )
+    build(project.load())
+    project.edit("parts", "7", "8")
+    assert project.load().outdated() == {}
+    project.edit("parts", "1", "2")
+    pipe = project.load()
+    assert (build(pipe), pipe.read("answer")) == (["answer"], 2)
+
+
+def test_a_scripts_quoted_annotations_need_not_resolve_in_a_worker(project, queue):
+    project.write(
+        parts="class Part: pass",
+        flow="import parts\nclass A:\n    held: 'parts.Part' = 1\ndef result(): return A.held"
+        + TARGET,
+    )
+    pipe = project.load_as_script()
+    assert (pipe.make(executor=queue).built, pipe.read("answer")) == (["answer"], 1)
+
+
+def test_a_function_put_into_a_library_is_reached(project, monkeypatch):
+    monkeypatch.setattr("colorsys.rgb_to_hls", None)  # To have it put back afterwards.
+    source = "import colorsys\ncolorsys.rgb_to_hls = lambda: 1\n"
+    project.write(flow=source + "def result(): return colorsys.rgb_to_hls()" + TARGET)
+    build(project.load())
+    project.edit("flow", "lambda: 1", "lambda: 2")
+    pipe = project.load()
+    assert (build(pipe), pipe.read("answer")) == (["answer"], 2)
+
+
+@pytest.mark.slow
+def test_tensors_count_by_their_contents(project):
+    pytest.importorskip("torch")
+    project.write(
+        flow="import torch\nT = torch.tensor([5, 10])\ndef result(): return int(T[1])" + TARGET
+    )
+    first = project.load()  # Kept, so that the next tensor lies at another address.
+    build(first)
+    assert project.load().outdated() == {}
+    project.edit("flow", "10", "20")
+    pipe = project.load()
+    assert (build(pipe), pipe.read("answer")) == (["answer"], 20)
+
+
 def test_an_object_that_cannot_be_examined_is_named(project):
     project.write(flow="NUMBERS = (n for n in [5])\ndef result(): return next(NUMBERS)" + TARGET)
     pipe = project.load()

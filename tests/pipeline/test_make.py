@@ -262,6 +262,14 @@ def test_debugging_inline_goes_on_without_timeouts(pipe, caplog):
     assert "without its timeout" in caplog.text
 
 
+def test_other_workers_that_cannot_be_stopped_refuse_a_timeout(pipe):
+    pipe.target(name="limited", timeout=5)(lambda: 1)
+    pipe.target(name="free")(lambda: 2)
+    report = pipe.make(backend="thread", keep_going=True)
+    assert (report.built, report.failed) == (["free"], ["limited"])
+    assert isinstance(report.failures[0].error, callq.Unsupported)
+
+
 def test_ctrl_c_ends_an_inline_build(pipe):
     constants(pipe, n=[1, 2, 3])
     pipe.target(name="each", map="n")(lambda n: n == 2 and signal.raise_signal(signal.SIGINT))
@@ -351,6 +359,15 @@ def test_paths_that_are_passed_on_are_still_tracked(pipe, tmp_path):
     (folder / "a").write_text("c")
     build(pipe)
     assert pipe.read("text") == [("c", 3), ("b", 2)]
+
+
+def test_a_set_of_paths_is_tracked(pipe, tmp_path):
+    path = tmp_path / "data"
+    path.write_text("old")
+    pipe.target(name="data", file=True)(lambda: {path})
+    build(pipe)
+    path.write_text("new")
+    assert pipe.outdated() == {"data": f"file `{path}` changed"}
 
 
 def test_a_large_file_is_read_again_after_any_write(pipe, tmp_path, monkeypatch):

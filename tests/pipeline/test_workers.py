@@ -29,6 +29,13 @@ LEAKS = {
     "cache": "import functools\n@functools.cache\ndef seen(): return []\n"
     "def step():\n    seen().append(0)\n    return len(seen())",
     "iterator": "I = iter([1, 2, 3])\ndef step(): return next(I)",
+    "alias": "L = [0]\nD = {'l': L}\ndef step():\n    L[0] += 1\n    return D['l'][0]",
+    "shared_part": "L = []\nD = {'l': L, 'n': 0}\n"
+    "def step():\n    D['n'] += D['l'] is L\n    return D['n']",
+    "beside_an_iterator": "L = []\nD = {'l': L, 'i': iter([1, 2])}\n"
+    "def step(): return next(D['i']) * (D['l'] is L)",
+    "protocol": "import typing\nclass P(typing.Protocol): pass\n"
+    "class A(P): n = 1\ndef step(): return A().n",
     "array": "import numpy\nA = numpy.zeros(1)\ndef step():\n    A[0] += 1\n    return A[0]",
 }
 
@@ -166,6 +173,14 @@ def test_a_worker_with_old_code_is_replaced_and_a_current_one_is_kept(project):
         importlib.reload(sys.modules["walk"])
         assert pipe.make(executor=queue).built == ["answer"]
     assert pipe.read("answer") == [2] * 6
+
+
+def test_a_full_queue_is_waited_for(project):
+    project.write(walk="def step(): return 1", flow=EACH)
+    pipe = project.load()
+    with callq.TaskQueue(1, max_pending=1) as queue:
+        pipe.make(executor=queue)
+    assert pipe.read("answer") == [1] * 6
 
 
 def test_a_workers_own_state_is_set_aside_and_given_back(project):
