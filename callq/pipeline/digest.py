@@ -14,6 +14,13 @@ from types import MappingProxyType, MethodType
 from typing import Any
 
 _ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
+_TYPE_NAMES = {
+    "NewType": ("__name__", "__supertype__"),
+    "TypeAliasType": ("__name__", "__value__"),
+    "TypeVar": ("__name__", "__bound__", "__constraints__"),
+    "ParamSpec": ("__name__",),
+    "TypeVarTuple": ("__name__",),
+}
 
 
 def checksum(plain: Any) -> str:
@@ -98,7 +105,13 @@ def _contents(value: Any) -> Iterable[Any]:
             return (value.format,)
     if kind in (type({}.keys()), type({}.values()), type({}.items())):
         return list(value)
-    return _reduced(value)
+    return type_name(value) or _reduced(value)
+
+
+def type_name(value: Any) -> tuple[Any, ...]:
+    """What a NewType or the like is made of. pickle has only its module, which may be a script."""
+    fields = _TYPE_NAMES.get(type(value).__name__) if type(value).__module__ == "typing" else None
+    return tuple(getattr(value, field) for field in fields or ())
 
 
 def _cells(array: Any) -> Any:

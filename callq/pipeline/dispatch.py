@@ -62,7 +62,7 @@ class Dispatcher:
         self._debugging = debugging
         self._build = uuid.uuid4().hex
         self._waiting: deque[_Task] = deque()
-        self._running: dict[Future[Any], _Task] = {}
+        self._running: dict[callq.Future[Any], _Task] = {}
         self._ended: SimpleQueue[Future[Any]] = SimpleQueue()
         self._jobs: dict[str, dict[str, Any]] = {}  # A job, a handle on one, or an error.
         self._lent: list[str] = []
@@ -99,7 +99,8 @@ class Dispatcher:
         finished = []
         for future, task in reversed(self._running.items()):
             if not future.done():
-                _stop(future, self._queue)
+                with suppress(callq.Unsupported):
+                    future.interrupt()
             elif not future.cancelled() and future.exception() is None:
                 finished.append(Ended(task.step, task.branch, future.result()))
         for job in self._lent:
@@ -156,7 +157,7 @@ class Dispatcher:
         is_bulky = len(step.todo) > 1 and job.size > _WORTH_SHARING
         return self._queue.share(job) if is_bulky else job
 
-    def _collect(self, future: Future[Any]) -> Ended | None:
+    def _collect(self, future: Any) -> Ended | None:
         task = self._running.pop(future)
         try:
             outcome = future.exception() or future.result()
@@ -187,8 +188,3 @@ class Dispatcher:
 
     def _warm_up(self) -> None:
         self._queue.broadcast(runner.warm_up, sys.path, sorted(self._imports))
-
-
-def _stop(future: Any, queue: "callq.TaskQueue") -> None:
-    if not future.cancel() and queue.can_interrupt:
-        future.interrupt()

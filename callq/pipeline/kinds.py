@@ -49,6 +49,7 @@ _INERT = (
 _PROCESS_WIDE = [
     *(("sys", name) for name in ("stdin", "stdout", "stderr", "modules")),
     *[("os", "environ"), ("random", "_inst"), ("numpy.random.mtrand", "_rand")],
+    ("dataclasses", "MISSING"),
 ]
 _COMPILED_FUNCTIONS = {"cython_function_or_method", "fused_cython_function", "ufunc"}
 _CACHE = type(functools.cache(len))
@@ -120,7 +121,8 @@ def compiled_in(value: Any) -> ModuleType | None:
 
 def is_importable(value: Any) -> bool:
     module = sys.modules.get(value.__module__)
-    return module is not None and find(vars(module), value.__qualname__) is value
+    name = getattr(value, "__qualname__", None) or value.__name__
+    return module is not None and find(vars(module), name) is value
 
 
 def is_generated(cls: type) -> bool:

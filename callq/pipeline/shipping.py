@@ -9,14 +9,16 @@ import marshal
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from types import CellType, CodeType, FunctionType, ModuleType
-from typing import Any
+from typing import Any, TypeVar
 
 import cloudpickle
 
 from callq.pipeline import bytecode, kinds
-from callq.pipeline.slots import Slot
+from callq.pipeline.digest import type_name
+from callq.pipeline.origins import Origins
+from callq.pipeline.slots import ABSENT, Slot
 from callq.pipeline.values import Names, NamingPickler
 
 Links = dict[int, tuple[str, str]]
@@ -55,6 +57,7 @@ class _CodePickler(NamingPickler):
     def __init__(self, file: io.BytesIO, names: Names | None) -> None:
         super().__init__(file, names)
         self._copied = {"__main__", *cloudpickle.list_registry_pickle_by_value()}
+        self._origins = Origins("__main__", self._copied)
         self._namespaces: dict[int, dict[str, Any]] = {}
 
     def reducer_override(self, value: Any) -> Any:
@@ -70,7 +73,9 @@ class _CodePickler(NamingPickler):
             case FunctionType() if self._is_copied(value):
                 return self._reduce_function(value)
             case type():
-                return _with_layout(value, super().reducer_override(value))
+                return self._reduce_class(value, super().reducer_override(value))
+        if type(value) is not TypeVar and type_name(value) and self._is_copied(value):
+            return type(value), type_name(value)
         if type(value) in kinds.LOCKS:
             return kinds.LOCKS[type(value)], ()
         if type(value) is functools.cached_property:
@@ -81,6 +86,25 @@ class _CodePickler(NamingPickler):
 
     def _is_copied(self, value: Any) -> bool:
         return value.__module__ in self._copied or not kinds.is_importable(value)
+
+    def _reduce_class(self, cls: Any, reduced: Any) -> Any:
+        """cloudpickle drops slots and enum members' attributes, and runs creation hooks again."""
+        if reduced is NotImplemented or len(reduced) <= 2:
+            return reduced
+        make, arguments, state, _, _, fill = reduced
+        members = {}
+        if issubclass(cls, enum.Enum):
+            for name, member in cls.__members__.items():  # Aliases too.
+                arguments[3][name], members[name] = member.value, dict(vars(member))
+                state[0].pop(name, None)
+        else:
+            arguments[3]["__qualname__"] = cls.__qualname__
+            if "__slots__" in vars(cls) and not issubclass(cls, tuple):  # NamedTuple sets its own.
+                arguments[3]["__slots__"] = vars(cls)["__slots__"]
+        hooks = [Slot(base, "__init_subclass__") for base in cls.__mro__[1:]]
+        hooks += [Slot(meta, x) for meta in type(cls).__mro__ for x in ("__new__", "__init__")]
+        own = [hook for hook in hooks if self._origins.is_own(hook.holder.__module__)]
+        return _class, (make, arguments, own), (fill, state, members), None, None, _fill_class
 
     def _reduce_function(self, function: FunctionType) -> Any:
         """A closure from an importable module gets that module's globals, and no copy of them."""
@@ -114,16 +138,6 @@ class _LinkingPickler(_CodePickler):
         return self._links.get(id(value))
 
 
-def _with_layout(cls: type, reduced: Any) -> Any:
-    """cloudpickle makes a class without its slots, so the caller could not load its instances."""
-    if reduced is not NotImplemented and len(reduced) > 2 and not issubclass(cls, enum.Enum):
-        body = reduced[1][3]
-        body["__qualname__"] = cls.__qualname__
-        if "__slots__" in vars(cls) and not issubclass(cls, tuple):  # NamedTuple sets its own.
-            body["__slots__"] = vars(cls)["__slots__"]
-    return reduced
-
-
 def _submodules(values: list[Any], attributes: set[str]) -> Iterator[ModuleType]:
     """Having `scipy` as a global is not enough for `scipy.special`, which must be imported too."""
     modules = [value for value in values if isinstance(value, ModuleType)]
@@ -133,6 +147,21 @@ def _submodules(values: list[Any], attributes: set[str]) -> Iterator[ModuleType]
             if isinstance(module, ModuleType) and module not in modules:
                 modules.append(module)
                 yield module
+
+
+def _class(make: Callable[..., type], arguments: tuple[Any, ...], hooks: list[Slot]) -> type:
+    with ExitStack() as stack:
+        for hook in hooks:
+            stack.callback(hook.set, hook.get())
+            hook.set(ABSENT)
+        return make(*arguments)
+
+
+def _fill_class(cls: Any, state: tuple[Any, Any, dict[str, Any]]) -> None:
+    fill, attributes, members = state
+    fill(cls, attributes)
+    for name, values in members.items():
+        cls[name].__dict__ = values
 
 
 def _function(code: CodeType, home: Any, closure: tuple[CellType, ...] | None) -> FunctionType:

@@ -66,6 +66,35 @@ ROUTES = {
     "named_tuple": "from typing import NamedTuple\n"
     "class A(NamedTuple):\n    k: int = $\ndef result(): return A().k",
     "enum": "import enum\nclass A(enum.Enum):\n    K = $\ndef result(): return A.K.value",
+    "enum_attribute": """
+        import enum
+        class A(enum.Enum):
+            K = ALIAS = 0, $
+            def __init__(self, _, k): self.k = k
+        def result(): return A["ALIAS"].k""",
+    "subclass_hook": """
+        SEEN = []
+        class A:
+            def __init_subclass__(cls, k): SEEN.append(cls.j * k)
+        class B(A, k=$): j = 1
+        def result(): return sum(SEEN) * B.j""",
+    "metaclass_hook": """
+        class M(type):
+            def __new__(cls, name, bases, body):
+                return super().__new__(cls, name, bases, body | {'k': body['j']})
+        class A(metaclass=M): j = $
+        def result(): return A.k""",
+    "missing_default": """
+        import dataclasses as d
+        @d.dataclass
+        class A: k: int
+        def result(): return $ * (d.fields(A)[0].default is d.MISSING)""",
+    "type_names": """
+        from typing import Callable, Generic, NewType, ParamSpec, TypeVar
+        Count, P, T = NewType('Count', int), ParamSpec('P'), TypeVar('T')
+        class A(Generic[T]):
+            def call(self, f: Callable[P, T], *args: P.args) -> T: return f(*args)
+        def result(): return A().call(Count, $)""",
     "flag": "import enum\nclass A(enum.IntFlag):\n    J = 8\n    K = $\n"
     "def result(): return int(A.J | A.K) - 8",
     "decorator": "def plus(f): return lambda: f() + $\n@plus\ndef result(): return 0",

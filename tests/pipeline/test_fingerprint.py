@@ -297,6 +297,16 @@ def test_a_scripts_quoted_annotations_need_not_resolve_in_a_worker(project, queu
     assert (pipe.make(executor=queue).built, pipe.read("answer")) == (["answer"], 1)
 
 
+@pytest.mark.skipif(sys.version_info < (3, 12), reason="needs the type statement")
+def test_a_scripts_type_alias_reaches_a_worker(project, queue):
+    project.write(
+        flow="type Row = list[int]\ndef result() -> Row: return str(Row.__value__)" + TARGET
+    )
+    pipe = project.load_as_script()
+    pipe.make(executor=queue)
+    assert (pipe.read("answer"), project.load().outdated()) == ("list[int]", {})
+
+
 def test_a_function_put_into_a_library_is_reached(project, monkeypatch):
     monkeypatch.setattr("colorsys.rgb_to_hls", None)  # To have it put back afterwards.
     source = "import colorsys\ncolorsys.rgb_to_hls = lambda: 1\n"
