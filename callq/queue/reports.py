@@ -7,6 +7,8 @@ import warnings
 from contextlib import suppress
 from typing import Any
 
+from callq.wire import records
+
 _TAIL_BYTES, _TAIL_LINES = 8192, 40
 _LONGEST_LINE = 1 << 16
 
@@ -58,12 +60,24 @@ def _loaded(blob: bytes | None, fallback: Any) -> Any:
     return fallback
 
 
-def log(worker: int, fields: dict[str, tuple[bytes | None, Any]]) -> None:
-    loaded = {name: _loaded(*field) for name, field in fields.items()}
-    record = logging.makeLogRecord({"worker": worker} | loaded)
+def log(worker: int, content: tuple[Any, ...]) -> None:
+    """The caller's settings decide. Where it has none, the worker's own do."""
+    logged = records.Logged(*content)
+    record = logging.makeLogRecord({name: _loaded(*field) for name, field in logged.fields.items()})
     logger = logging.getLogger(record.name)
-    if logger.isEnabledFor(record.levelno):
-        logger.handle(record)
+    handlers = records.handlers(logger, logged.last_logger)
+    due = [each for each in handlers if getattr(each, "baseFilename", None) not in logged.files]
+    if logged.handled and not handlers:
+        for stream, line in logged.lines:
+            write(stream, worker, f"{line}\n".encode(errors="backslashreplace"))
+    elif not logger.isEnabledFor(record.levelno):
+        return
+    elif due == records.handlers(logger):
+        logger.handle(record)  # the usual way, which error trackers hook into
+    elif logger.filter(record):
+        for handler in due:
+            if record.levelno >= handler.level:
+                handler.handle(record)
 
 
 class Warner:

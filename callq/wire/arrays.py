@@ -37,3 +37,21 @@ def _tensor(buffer: Any, dtype: Any, shape: tuple[int, ...]) -> Any:
         # torch has no read-only tensors. A shared one lies in copy-on-write memory instead.
         warnings.filterwarnings("ignore", "The given buffer is not writable")
         return torch.frombuffer(buffer, dtype=dtype).view(shape)
+
+
+def reduce_for_comparison(obj: Any) -> Any:
+    """What a pandas object holds, for a pickle that is compared and never loaded.
+
+    Merely reading one fills its caches and merges its blocks, which is not a change.
+    """
+    kind: Any = type(obj)
+    if not str(kind.__module__).startswith("pandas."):
+        return None
+    if hasattr(kind, "_ndarray"):
+        return tuple, ((obj._ndarray, obj.dtype, getattr(obj, "_freq", None)),)
+    if kind.__name__ == "BlockManager":
+        return obj.consolidate().__reduce__()
+    plain = kind.__reduce__ is object.__reduce__ and kind.__getstate__ is object.__getstate__
+    if plain and hasattr(obj, "__dict__"):
+        return kind, (), {name: value for name, value in vars(obj).items() if name != "_cache"}
+    return None

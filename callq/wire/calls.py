@@ -19,7 +19,7 @@ from callq.wire.modules import is_importable
 from callq.wire.parcels import Shared
 from callq.wire.pickling import Body
 from callq.wire.replies import unsendable
-from callq.wire.script import CallPickler, Class, Global, Node, Recipe, Script
+from callq.wire.script import CallPickler, Class, Global, Node, Recipe, Script, Variable
 
 # A call, its frames, and what must stay alive until it has ended.
 Packed: TypeAlias = tuple[tuple[Any, ...], Sequence[Frame], Sequence[Any]]
@@ -147,7 +147,8 @@ class Sender:
             raise unsendable("the globals of the function", "pickled", error) from error
         names = tuple((node.origin.key, node.name, node.version) for node in named)
         keys = tuple((node.key, node.version) for node in classes)
-        return (names, keys, tuple(sorted(imports)), body, len(frames)), frames
+        withheld = tuple((n.origin.key, n.name, n.withheld) for n in named if n.withheld)
+        return (names, keys, tuple(sorted(imports)), body, len(frames), withheld), frames
 
     def _remember(
         self, versions: tuple[Any, ...], table: tuple[Any, ...], frames: list[Frame]
@@ -181,8 +182,9 @@ def _visit(nodes: Sequence[Node], seen: set[Node], reached: dict[Node, None]) ->
 
 def _refuse_generators(nodes: dict[Node, None]) -> None:
     for node in nodes:
-        if isinstance(node, Global) and node.random:
-            raise SerializationError(
-                f"the global {node.name!r} is a random generator, so a seeded task's numbers "
-                "would depend on its worker; make one in the task from callq.current().seed"
-            )
+        for variable in node.variables.values() if isinstance(node, Class) else [node]:
+            if isinstance(variable, Variable) and variable.random:
+                raise SerializationError(
+                    f"{variable.title} is a random generator, so a seeded task's numbers would "
+                    "depend on its worker; make one in the task from callq.current().seed"
+                )

@@ -7,13 +7,13 @@ import itertools
 import operator
 import weakref
 from collections.abc import Callable, Iterator
-from types import BuiltinFunctionType, CellType, FunctionType, ModuleType
+from types import BuiltinFunctionType, CellType, FunctionType, MemberDescriptorType, ModuleType
 from typing import Any, NamedTuple
 
 from callq.wire.messages import SCALARS, TEXTS
 
 _versions = itertools.count(1)
-_ATOMS = SCALARS | TEXTS | {ModuleType, range, object}
+_ATOMS = SCALARS | TEXTS | {ModuleType, MemberDescriptorType, range, object}
 
 
 class Fingerprint(NamedTuple):
@@ -77,14 +77,17 @@ class Watch:
         parts: list[Any] = []
         return outline(value, parts) and identical(self._outline, parts)
 
-    def observe(self, value: Any, take: Callable[[Any], Fingerprint]) -> None:
+    def fingerprint(self, value: Any) -> Fingerprint:
+        raise NotImplementedError
+
+    def observe(self, value: Any) -> None:
         parts: list[Any] = []
         immutable = outline(value, parts)
         if immutable and identical(self._outline, parts):
             return
-        old, new = self._fingerprint, take(value)
+        old, new = self._fingerprint, self.fingerprint(value)
         rebound = value is not self._previous()
-        if rebound or old is None or (old != new and _differ(old, new, take(value))):
+        if rebound or old is None or (old != new and _differ(old, new, self.fingerprint(value))):
             self.version = next(_versions)
         self._outline = parts if immutable else None
         self._fingerprint = new

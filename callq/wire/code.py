@@ -13,14 +13,17 @@ _READS = {"LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS", "DELETE_GLOBA
 class Analysis(NamedTuple):
     blob: bytes
     reads: tuple[str, ...]
+    writes: frozenset[str]
     names: frozenset[str]  # attributes too
 
 
 def analyse(code: CodeType) -> Analysis:
     codes = list(_nested(code))
-    reads = (i.argval for c in codes for i in dis.get_instructions(c) if i.opname in _READS)
+    instructions = [instruction for c in codes for instruction in dis.get_instructions(c)]
+    reads = (i.argval for i in instructions if i.opname in _READS)
+    writes = frozenset(i.argval for i in instructions if i.opname == "STORE_GLOBAL")
     names = frozenset(name for nested in codes for name in nested.co_names)
-    return Analysis(marshal.dumps(code), tuple(dict.fromkeys(reads)), names)
+    return Analysis(marshal.dumps(code), tuple(dict.fromkeys(reads)), writes, names)
 
 
 def _nested(code: CodeType) -> Iterator[CodeType]:

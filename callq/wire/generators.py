@@ -3,8 +3,12 @@
 import os
 import sys
 from collections.abc import Iterator
+from functools import partial
 from importlib import import_module
+from types import FunctionType
 from typing import Any
+
+from callq.wire.changes import cell_values
 
 # The hidden instances behind `random.random` and `numpy.random.rand`.
 _DEFAULTS = {"Random": ("random", "_inst"), "RandomState": ("numpy.random.mtrand", "_rand")}
@@ -12,6 +16,7 @@ _KINDS = [
     ("random", "Random"),
     ("numpy.random", "RandomState"),
     ("numpy.random", "Generator"),
+    ("numpy.random", "BitGenerator"),
     ("torch", "Generator"),
 ]
 
@@ -50,13 +55,20 @@ def _parts(value: Any, module: str) -> list[Any]:
         return list(value.values())
     if isinstance(value, list | tuple):
         return list(value)
+    if type(value) is partial:
+        return [value.func, *value.args, *value.keywords.values()]
+    if type(value) is FunctionType and value.__module__ == module:
+        defaults = [*(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values()]
+        return [*defaults, *cell_values(value.__closure__).values()]
     if type(value).__module__ in (module, "types"):
         return list(getattr(value, "__dict__", {}).values())
     return [value.__self__] if hasattr(type(value), "__self__") else []
 
 
-def reseed(generator: Any) -> None:
-    if bits := getattr(generator, "bit_generator", None):
-        bits.state = type(bits)(int.from_bytes(os.urandom(16))).state
-    else:
-        generator.seed()
+def reseed_all(value: Any, module: str) -> None:
+    for generator in generators_in(value, module):
+        if hasattr(generator, "seed"):
+            generator.seed()
+        else:
+            bits = getattr(generator, "bit_generator", generator)
+            bits.state = type(bits)(int.from_bytes(os.urandom(16))).state

@@ -1,4 +1,4 @@
-"""Classes and sentinels that travel by value, and must come home as the caller's own."""
+"""Classes and sentinels that travel by value, and must come home as the originals."""
 
 import itertools
 from typing import Any
@@ -15,6 +15,9 @@ _sentinels: dict[int, object] = {}
 # In a worker.
 copied_classes: WeakKeyDictionary[type, int] = WeakKeyDictionary()
 copied_sentinels: dict[object, int] = {}
+
+# On both sides: classes that a worker made and sent, under cloudpickle's name for them.
+worker_classes: WeakKeyDictionary[type, str] = WeakKeyDictionary()
 
 
 def key_of_original(obj: Any) -> int:

@@ -17,8 +17,11 @@ from importlib import import_module
 from types import CellType, FunctionType, ModuleType
 from typing import Any, TypeAlias
 
+from cloudpickle.cloudpickle import _DYNAMIC_CLASS_TRACKER_BY_ID
+
 from callq.backend import Frame
-from callq.wire import generators, identities
+from callq.errors import SerializationError
+from callq.wire import classes, generators, identities
 from callq.wire.code import always_assigned
 from callq.wire.pickling import load
 
@@ -69,9 +72,19 @@ class Namespace(Ledger):
 class ClassCopy(Ledger):
     version = 0
 
-    def __init__(self, cls: type) -> None:
+    def __init__(self, cls: type, is_original: bool) -> None:
         super().__init__(vars(cls))
-        self.cls = cls
+        self.cls, self._is_original = cls, is_original
+
+    def bind(self, name: str, version: int, value: Any) -> bool:
+        if self._is_original or not self.wants(name, version, vars(self.cls)):
+            return False
+        if value is Missing:
+            classes.remove(self.cls, name)
+        else:
+            classes.assign(self.cls, name, value)
+        self.given[name] = version, vars(self.cls).get(name, Missing)
+        return True
 
 
 class Receiver:
@@ -118,7 +131,15 @@ class Receiver:
             fn.__defaults__ = defaults
         if type(fn) is FunctionType and (assigned := _assigned_by(fn.__code__)):
             self._claim(fn.__globals__, assigned)
+        if table is not None and table[-1]:
+            self._require_own(table[-1])
         return fn, args, kwargs
+
+    def _require_own(self, withheld: tuple[tuple[OriginKey, str, str], ...]) -> None:
+        """A value that the caller could not pickle is not missed by a worker that has its own."""
+        for key, name, reason in withheld:
+            if name not in self.namespace(key).owned:
+                raise SerializationError(reason)
 
     def _claim(self, values: dict[str, Any], names: tuple[str, ...]) -> None:
         """Assigning the very object that a name already holds, such as 0, leaves no trace."""
@@ -128,12 +149,12 @@ class Receiver:
 
     def apply(self, table: tuple[Any, ...], frames: Sequence[Frame]) -> Sequence[Frame]:
         """Bring a call's globals up to date. Returns the frames that are not the table's."""
-        names, classes, imports, body, size = table
+        names, class_versions, imports, body, size, _ = table
         for module in imports:
             if module not in sys.modules:
                 import_module(module)
         stale = False
-        for key, version in classes:
+        for key, version in class_versions:
             stale |= key not in self.classes or self.classes[key].version != version
         for key, name, version in names:
             namespace = self.namespace(key)
@@ -200,32 +221,37 @@ def fill_cell(cell: CellType, contents: dict[int, Any]) -> None:
         cell.cell_contents = contents[0]
 
 
-def new_class(key: int, make: Callable[..., type], args: tuple[Any, ...]) -> type:
-    classes = receiver.get().classes
-    if key not in classes:
-        cls = make(*args)
-        identities.copied_classes[cls] = key
-        classes[key] = ClassCopy(cls)
-    return classes[key].cls
+def new_class(key: int, workers_name: str | None, skeleton: tuple[Any, ...]) -> type:
+    copies = receiver.get().classes
+    if key not in copies:
+        original = _DYNAMIC_CLASS_TRACKER_BY_ID.get(workers_name)  # this worker made it
+        cls = classes.build(*skeleton) if original is None else original
+        if original is None:
+            identities.copied_classes[cls] = key
+        copies[key] = ClassCopy(cls, original is not None)
+    return copies[key].cls
 
 
-def fill_class(cls: Any, state: tuple[int, dict[str, tuple[int, Any]]]) -> None:
-    ledger = receiver.get().classes[identities.copied_classes[cls]]
-    for name, (version, value) in state[1].items():
-        if name == "_abc_impl":
-            for subclass in value:
-                cls.register(subclass)
-        elif ledger.wants(name, version, vars(cls)):
-            setattr(cls, name, value)
-            ledger.given[name] = version, vars(cls).get(name, Missing)
-    ledger.version = state[0]
+def bind_attribute(key: int, name: str, version: int, value: Any, random: bool) -> None:
+    copy = receiver.get().classes[key]
+    if copy.bind(name, version, value) and random:
+        generators.reseed_all(value, copy.cls.__module__)
+
+
+def finish_class(_: type, state: tuple[int, int, tuple[str, ...], object]) -> None:
+    key, version, names, _steps = state
+    copy = receiver.get().classes[key]
+    for name, (applied, _value) in list(copy.given.items()):
+        if applied and name not in names:  # the caller has deleted it
+            copy.bind(name, 0, Missing)
+    copy.version = version
 
 
 def bind_global(key: OriginKey, name: str, version: int, value: Any, random: bool) -> None:
     namespace = receiver.get().namespace(key)
     if namespace.wants(name, version, namespace.values):
-        for generator in generators.generators_in(value, key[0]) if random else ():
-            generators.reseed(generator)
+        if random:
+            generators.reseed_all(value, key[0])
         namespace.bind(name, version, value)
 
 

@@ -8,7 +8,6 @@ import io
 import marshal
 import pickle
 from collections.abc import Callable, Sequence
-from functools import lru_cache
 from itertools import groupby
 from types import CodeType, SimpleNamespace
 from typing import Any, TypeAlias
@@ -16,13 +15,11 @@ from typing import Any, TypeAlias
 import cloudpickle
 
 from callq.backend import Frame
-from callq.wire import arrays, generators
+from callq.wire import arrays, exceptions, generators, stdlib
 from callq.wire.buffers import Concatenation, snapshot
 from callq.wire.messages import LARGE
 
 Body: TypeAlias = bytes | int
-
-CachedFunction = type(lru_cache(len))
 
 # Keyed by name, so that no optional library has to be imported.
 _REDUCERS: dict[tuple[str, str], Callable[[Any], Any]] = {
@@ -30,6 +27,7 @@ _REDUCERS: dict[tuple[str, str], Callable[[Any], Any]] = {
     ("torch", "Tensor"): arrays.reduce_tensor,
     ("random", "Random"): generators.reduce_default,
     ("numpy.random.mtrand", "RandomState"): generators.reduce_default,
+    **stdlib.REDUCERS,
 }
 
 
@@ -72,7 +70,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if kind is CodeType:
             return marshal.loads, (marshal.dumps(obj),)  # cloudpickle drops the file's name
         if issubclass(kind, BaseException):
-            return _reduce_exception(obj)
+            return exceptions.reduce(obj)
         return super().reducer_override(obj)
 
 
@@ -89,41 +87,3 @@ def load(body: Body, frames: Sequence[Frame] = ()) -> Any:
     if isinstance(body, bytes):
         return pickle.loads(body, buffers=frames)
     return pickle.load(io.BufferedReader(Concatenation(frames[:body])), buffers=frames[body:])
-
-
-def reduce_cached_function(function: Any) -> Any:
-    """pickle would send an `lru_cache` function by name, which only a module's can go by."""
-    return _cached_function, (function.__wrapped__, function.cache_parameters())
-
-
-def _cached_function(function: Callable[..., Any], parameters: dict[str, Any]) -> Any:
-    return lru_cache(**parameters)(function)
-
-
-def _reduce_exception(error: BaseException) -> Any:
-    """Rebuild without the class's own constructor, whose parameters need not match `args`."""
-    kind = type(error)
-    owner = getattr(kind.__reduce__, "__objclass__", None)
-    if getattr(owner, "__module__", "") != "builtins" or (
-        kind.__reduce_ex__ is not object.__reduce_ex__
-    ):
-        return NotImplemented
-    reduced: Any = error.__reduce__()
-    state = dict(reduced[2] or {}) if len(reduced) > 2 else {}
-    if isinstance(with_slots := object.__getstate__(error), tuple):
-        state |= with_slots[1]
-    return _exception, (kind, reduced[1]), state or None, None, None, _fill_exception
-
-
-def _exception(kind: type[BaseException], args: tuple[Any, ...]) -> BaseException:
-    native: Any = kind
-    while native.__module__ != "builtins":
-        native = native.__base__
-    error: BaseException = native.__new__(kind, *args)
-    native.__init__(error, *args)
-    return error
-
-
-def _fill_exception(error: BaseException, state: dict[str, Any]) -> None:
-    for name, value in state.items():
-        object.__setattr__(error, name, value)  # a frozen dataclass refuses plain assignment

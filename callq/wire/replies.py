@@ -9,17 +9,22 @@ from types import FunctionType
 from typing import Any
 from weakref import WeakSet
 
-from cloudpickle.cloudpickle import _class_setstate
+from cloudpickle.cloudpickle import (
+    _DYNAMIC_CLASS_TRACKER_BY_ID,
+    _get_or_create_tracker_id,
+    _lookup_class_or_track,
+)
 
 from callq.backend import Frame
 from callq.errors import SerializationError
-from callq.wire import identities, tracebacks
+from callq.wire import classes, identities, tracebacks
 from callq.wire.messages import LARGE, SCALARS, TEXTS
 from callq.wire.modules import goes_by_name
-from callq.wire.pickling import CachedFunction, Pickler, load, reduce_cached_function
+from callq.wire.pickling import Pickler, load
+from callq.wire.stdlib import CachedFunction, reduce_decorated
 
 _LONGEST_CHAIN = 100
-_complete_classes: WeakSet[type] = WeakSet()
+_skeletons: WeakSet[type] = WeakSet()
 
 
 class ReplyPickler(Pickler):
@@ -29,20 +34,36 @@ class ReplyPickler(Pickler):
         if kind is object or issubclass(kind, type):
             if (key := identities.key_of_copy(obj)) is not None:
                 return identities.original, (key,)
-        elif kind is CachedFunction and not goes_by_name(obj):
-            return reduce_cached_function(obj)
-        reduced = super().reducer_override(obj)
-        if kind is not FunctionType and type(reduced) is tuple and reduced[-1] is _class_setstate:
-            _complete_classes.add(obj)
-            return *reduced[:-1], _complete_class
-        return reduced
+            if kind is not object and classes.goes_by_value(obj):
+                return _reduce_class(obj)
+        elif (kind is FunctionType or kind is CachedFunction) and not goes_by_name(obj):
+            return reduce_decorated(obj) or super().reducer_override(obj)
+        return super().reducer_override(obj)
 
 
-def _complete_class(cls: type, state: Any) -> None:
-    """cloudpickle would overwrite a class's attributes each time that it arrives."""
-    if cls not in _complete_classes:
-        _complete_classes.add(cls)
-        _class_setstate(cls, state)
+def _reduce_class(cls: type) -> Any:
+    """cloudpickle would overwrite the attributes of a class that the receiver already has."""
+    name = identities.worker_classes[cls] = _get_or_create_tracker_id(cls)
+    steps = [classes.Step(_assign, cls, *item) for item in classes.attributes(cls).items()]
+    return _find_or_build, (name, classes.skeleton(cls)), steps, None, None, _complete
+
+
+def _find_or_build(name: str, skeleton: tuple[Any, ...]) -> Any:
+    if (cls := _DYNAMIC_CLASS_TRACKER_BY_ID.get(name)) is not None:
+        return cls
+    cls = classes.build(*skeleton)
+    _skeletons.add(cls)
+    identities.worker_classes[cls] = name
+    return _lookup_class_or_track(name, cls)  # another thread may have been quicker
+
+
+def _assign(cls: type, name: str, value: Any) -> None:
+    if cls in _skeletons:
+        classes.assign(cls, name, value)
+
+
+def _complete(cls: type, _: object) -> None:
+    _skeletons.discard(cls)
 
 
 def unsendable(what: str, verb: str, cause: BaseException) -> SerializationError:
@@ -53,6 +74,8 @@ def unsendable(what: str, verb: str, cause: BaseException) -> SerializationError
 
 
 def unloadable(what: str, cause: BaseException) -> SerializationError:
+    if isinstance(cause, SerializationError):
+        return cause
     error = unsendable(what, "unpickled in the worker", cause)
     if isinstance(cause, ModuleNotFoundError) and cause.name:
         package = cause.name.partition(".")[0]
@@ -94,6 +117,20 @@ def unseal(sealed: Any, frames: Sequence[Frame] = (), what: str = "the result") 
         raise unsendable(what, "unpickled in the caller", error) from error
 
 
+def pickled(value: Any) -> bytes | None:
+    """For a detail that the receiver can do without."""
+    try:
+        return _in_one_piece(value)
+    except Exception:
+        return None
+
+
+def _in_one_piece(value: Any) -> bytes:
+    pickler = ReplyPickler(threshold=float("inf"))
+    pickler.dump(value)
+    return b"".join(pickler.pieces)
+
+
 def class_names(kind: type) -> tuple[str, ...]:
     """Lets the scheduler match an error against a retry policy without unpickling it."""
     return tuple(f"{base.__module__}.{base.__qualname__}" for base in kind.__mro__)
@@ -108,27 +145,22 @@ def seal_error(error: BaseException, chain: tuple[int, ...] = ()) -> dict[str, A
             return None
         return seal_error(other, chain)
 
+    members = error.exceptions if isinstance(error, BaseExceptionGroup) else ()
     sealed: dict[str, Any] = {
         "summary": describe(error),
         "places": tracebacks.places(error.__traceback__),
         "cause": link(error.__cause__),
         "context": None if error.__context__ is error.__cause__ else link(error.__context__),
         "suppress": error.__suppress_context__,
-        "members": [link(m) for m in error.exceptions] if _is_group(error) else [],  # type: ignore[attr-defined]
+        "members": [link(member) for member in members],
     }
     try:
-        pickler = ReplyPickler(threshold=float("inf"))
-        pickler.dump(error)
-        sealed["body"] = b"".join(pickler.pieces)
+        sealed["body"] = _in_one_piece(error)
     except BaseException as problem:
         problem.__context__ = None
         # Once only: the problem may be of the very class that cannot be pickled.
         sealed["problem"] = None if 0 in chain else seal_error(problem, (0,))
     return sealed
-
-
-def _is_group(error: BaseException) -> bool:
-    return isinstance(error, BaseExceptionGroup)
 
 
 def unseal_error(sealed: dict[str, Any], error: BaseException | None = None) -> BaseException:

@@ -7,24 +7,23 @@ from contextlib import suppress
 from types import CellType, FunctionType
 from typing import Any, Protocol
 
-from cloudpickle.cloudpickle import _dynamic_class_reduce
-
-from callq.wire import generators, identities, namespaces
+from callq.errors import SerializationError
+from callq.wire import arrays, classes, generators, identities, namespaces
 from callq.wire.changes import Fingerprint, Watch, cell_values, identical, outline
 from callq.wire.code import analyse, submodules
 from callq.wire.messages import LARGE
 from callq.wire.modules import goes_by_name
 from callq.wire.namespaces import MOST_CLASSES, MOST_ORIGINS, Missing
 from callq.wire.parcels import Shared
-from callq.wire.pickling import CachedFunction, Pickler, reduce_cached_function
+from callq.wire.pickling import Pickler
 from callq.wire.replies import unsendable
+from callq.wire.stdlib import CachedFunction, reduce_decorated
 
 _MOST_RECIPES = 4096
 _FUNCTION_ATTRIBUTES = (
     *("__name__", "__qualname__", "__module__", "__doc__"),
     *("__defaults__", "__kwdefaults__", "__dict__"),
 )
-_IMMUTABLE_TYPE = 1 << 8
 _serials = itertools.count(1)
 
 
@@ -50,45 +49,64 @@ class Origin:
         name = str(values.get("__name__"))
         is_module = getattr(sys.modules.get(name), "__dict__", None) is values
         self.key = name, 0 if is_module else next(serial)
+        self.written: set[str] = set()  # by the functions that have been sent
         self._nodes: dict[str, Global] = {}
 
     def node(self, name: str) -> "Global":
         return self._nodes.get(name) or self._nodes.setdefault(name, Global(self, name))
 
 
-class Global(Watch):
+class Variable(Watch):
+    """A global or a class attribute, with what its value needed when it was last pickled."""
+
+    random = False  # whether it holds a random generator
+
+    def __init__(self, script: "Script", module: str, title: str) -> None:
+        self._script, self._module, self.title = script, module, title
+        self.needs: list[Node] = []
+
+    def fingerprint(self, value: Any) -> Fingerprint:
+        needs: list[Node] = []
+        pickler = CallPickler(self._script, needs, subject=value)
+        fingerprint = pickler.fingerprint(value, self.title)
+        held = generators.generators_in(value, self._module) if pickler.random else ()
+        self.random = any(True for _ in held)
+        self.needs = needs
+        return fingerprint
+
+
+class Global(Variable):
     kept = None
-    random = False
+    withheld: str | None = None  # why the value is not being sent
 
     def __init__(self, origin: Origin, name: str) -> None:
+        super().__init__(origin.script, origin.key[0], f"the global {name!r}")
         self.origin, self.name = origin, name
-        self._needs: list[Node] = []
 
     def refresh(self) -> Sequence[Node]:
         value = self.origin.values.get(self.name, Missing)
         if value is Missing and not self.version:
             return ()  # a built-in, or a name that only workers assign
-        self.observe(value, self._take)
+        was_withheld, self.withheld = self.withheld, None
+        try:
+            self.observe(value)
+        except SerializationError as error:
+            if self.name not in self.origin.written:
+                raise
+            # Each worker may have a value of its own, such as a connection. The reason stands in.
+            self.withheld = was_withheld or str(error)
+            self.observe(self.withheld)
         if self.immutable:
-            return self._needs
-        needs, self._needs = self._needs, []  # found afresh each time, so hold on to nothing
+            return self.needs
+        needs, self.needs = self.needs, []  # found afresh each time, so hold on to nothing
         return needs
 
     def is_unchanged(self) -> bool:
         value = self.origin.values.get(self.name, Missing)
         return self.is_same_immutable(value) if self.version else value is Missing
 
-    def _take(self, value: Any) -> Fingerprint:
-        needs: list[Node] = []
-        pickler = CallPickler(self.origin.script, needs, subject=value)
-        fingerprint = pickler.fingerprint(value, f"the global {self.name!r}")
-        held = generators.generators_in(value, self.origin.key[0]) if pickler.random else ()
-        self.random = any(True for _ in held)
-        self._needs = needs
-        return fingerprint
-
     def __reduce__(self) -> Any:
-        value = self.origin.values.get(self.name, Missing)
+        value = Missing if self.withheld else self.origin.values.get(self.name, Missing)
         arguments = self.origin.key, self.name, self.version, value, self.random
         return namespaces.bind_global, arguments
 
@@ -101,7 +119,8 @@ class Recipe:
     def __init__(self, origin: Origin, function: FunctionType) -> None:
         self.origin, self.code = origin, function.__code__
         self.version = "recipe", next(_serials)
-        blob, reads, self._names = analyse(self.code)
+        blob, reads, writes, self._names = analyse(self.code)
+        origin.written |= writes
         self.arguments = blob, origin.key, origin.values.get("__package__")
         self.needs = [origin.node(name) for name in reads]
 
@@ -121,8 +140,8 @@ class Class:
     def __init__(self, script: "Script", cls: type) -> None:
         self.kept, self.key = cls, identities.key_of_original(cls)
         self._script = script
-        self._watches: dict[str, Watch] = {}
-        self._needs: dict[str, list[Node]] = {}
+        self._skeleton = Variable(script, cls.__module__, f"the class {cls.__qualname__}")
+        self.variables: dict[str, Variable] = {}
         self._outline: list[Any] | None = None
         self._versions: list[int] = []
 
@@ -131,49 +150,41 @@ class Class:
         immutable = all(
             outline(value, parts) or name.startswith(("__", "_abc_"))
             for name, value in list(vars(self.kept).items())
-            if name != "__slotnames__"
+            if name != "__slotnames__"  # pickle adds it on meeting the first instance
         )
         if not (immutable and identical(self._outline, parts)):
             self._observe()
             self._outline = parts if immutable else None
-        return [node for needs in self._needs.values() for node in needs]
+        return [node for part in (self._skeleton, *self.variables.values()) for node in part.needs]
 
     def _observe(self) -> None:
-        _, args, attributes = self._parts()
-        for name, value in [("", args), *attributes.items()]:
-
-            def take(value: Any, name: str = name) -> Fingerprint:
-                needs = self._needs[name] = []
-                what = f"the class attribute {self.kept.__qualname__}.{name}"
-                return CallPickler(self._script, needs).fingerprint(value, what)
-
-            self._watches.setdefault(name, Watch()).observe(value, take)
-        versions = [self._watches[name].version for name in attributes if name != "_abc_impl"]
+        if not self._skeleton.version:
+            self._skeleton.observe(classes.skeleton(self.kept))
+        attributes = classes.attributes(self.kept)
+        self.variables = {name: self._variable(name) for name in attributes}
+        for name, value in attributes.items():
+            self.variables[name].observe(value)
+        versions = [variable.version for variable in self.variables.values()]
         if versions != self._versions or not self.version:
             self._versions, self.version = versions, -next(_serials)
 
-    def _parts(self) -> tuple[Any, tuple[Any, ...], dict[str, Any]]:
-        make, args, (attributes, _), *_ = _dynamic_class_reduce(self.kept)
-        attributes.pop("__slotnames__", None)  # pickle adds it on meeting the first instance
-        attributes["__qualname__"] = self.kept.__qualname__
-        # No tracking id: with one, cloudpickle would hand a thread worker the caller's class.
-        return make, (*args[:-2], None, None), attributes
+    def _variable(self, name: str) -> Variable:
+        return self.variables.get(name) or Variable(
+            self._script,
+            self.kept.__module__,
+            f"the class attribute {self.kept.__qualname__}.{name}",
+        )
 
     def definition(self) -> Any:
-        make, args, attributes = self._parts()
-        versioned = {
-            name: (self._watches.setdefault(name, Watch()).version, value)
-            for name, value in attributes.items()
-        }
-        state = self.version, versioned
-        return (
-            namespaces.new_class,
-            (self.key, make, args),
-            state,
-            None,
-            None,
-            namespaces.fill_class,
-        )
+        attributes = classes.attributes(self.kept)
+        steps = []
+        for name, value in attributes.items():
+            variable = self._variable(name)
+            arguments = self.key, name, variable.version, value, variable.random
+            steps.append(classes.Step(namespaces.bind_attribute, *arguments))
+        new = self.key, identities.worker_classes.get(self.kept), classes.skeleton(self.kept)
+        state = self.key, self.version, tuple(attributes), steps
+        return namespaces.new_class, new, state, None, None, namespaces.finish_class
 
 
 class Kept:
@@ -272,9 +283,8 @@ class CallPickler(Pickler):
         if kind is FunctionType or kind is CachedFunction:
             return NotImplemented if goes_by_name(obj) else self._reduce_function(obj)
         if issubclass(kind, type):
-            if obj.__flags__ & _IMMUTABLE_TYPE or goes_by_name(obj):
-                return super().reducer_override(obj)
-            return self._reduce_class(obj)
+            by_value = classes.goes_by_value(obj)
+            return self._reduce_class(obj) if by_value else super().reducer_override(obj)
         if kind is CellType:  # an object of its own, so that closures that share one still do
             return namespaces.new_cell, (), cell_values((obj,)), None, None, namespaces.fill_cell
         if kind is Shared:
@@ -282,8 +292,10 @@ class CallPickler(Pickler):
             return namespaces.find_parcel, (obj.key,)
         if kind is object and self._script.holds(obj):
             return namespaces.find_sentinel, (identities.key_of_original(obj),)
-        if self._subject is not Missing and generators.is_generator(obj):
-            self.random = True
+        if self._subject is not Missing:
+            self.random = self.random or generators.is_generator(obj)
+            if contents := arrays.reduce_for_comparison(obj):
+                return contents
         if isinstance(obj, getattr(sys.modules.get("multiprocessing.managers"), "BaseProxy", ())):
             self._needs.append(Kept(obj))
         return super().reducer_override(obj)
@@ -302,8 +314,8 @@ class CallPickler(Pickler):
         if not by_value and (name := self._script.named(function)):
             self._needs.append(name)
             return namespaces.find_global, (name.origin.key, name.name)
-        if type(function) is CachedFunction:
-            return reduce_cached_function(function)
+        if decorated := reduce_decorated(function):
+            return decorated
         recipe = self._script.recipe(function)
         self._needs.append(recipe)
         attributes = {name: getattr(function, name) for name in _FUNCTION_ATTRIBUTES}

@@ -12,11 +12,19 @@ class EventLoop:
     def __init__(self, control: Control, own_process: bool) -> None:
         self._control = control
         self._loop = asyncio.new_event_loop()
+        self._earlier: set[asyncio.Task[Any]] = set()  # left running by set-ups and past tasks
         if own_process:
             asyncio.set_event_loop(self._loop)
 
+    def is_closed(self) -> bool:
+        return self._loop.is_closed()
+
+    def _start(self, coroutine: Coroutine[Any, Any, Any]) -> asyncio.Task[Any]:
+        self._earlier = asyncio.all_tasks(self._loop)
+        return self._loop.create_task(_outcome(coroutine))
+
     def run(self, coroutine: Coroutine[Any, Any, Any]) -> Any:
-        task = self._loop.create_task(_outcome(coroutine))
+        task = self._start(coroutine)
         try:
             self._run_until(task, task)
         finally:
@@ -34,7 +42,7 @@ class EventLoop:
                     made.put_nowait(item)
                     await made.join()
 
-        task = self._loop.create_task(_outcome(pump()))
+        task = self._start(pump())
         task.add_done_callback(made.put_nowait)
         try:
             while (item := self._run_until(self._loop.create_task(made.get()), task)) is not task:
@@ -46,11 +54,17 @@ class EventLoop:
 
     def _run_until(self, awaited: asyncio.Task[Any], task: asyncio.Task[Any]) -> Any:
         def cancel() -> bool:
-            # Raising while the loop's own code runs could corrupt it.
-            if asyncio.current_task(self._loop) is task:
+            running = asyncio.current_task(self._loop)
+            if running is task:
                 return False
-            self._loop.call_soon_threadsafe(task.cancel)
-            return True
+            if running is None or running is awaited or running in self._earlier:
+                # Raising while the loop's own code runs could corrupt it.
+                self._loop.call_soon_threadsafe(task.cancel)
+                return True
+            # One of the task's children has the thread, and may never await.
+            for own in asyncio.all_tasks(self._loop) - self._earlier - {awaited} | {task}:
+                own.cancel()
+            raise asyncio.CancelledError
 
         self._control.cancel = cancel
         try:

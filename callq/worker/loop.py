@@ -141,7 +141,7 @@ class Worker:
         return value
 
     def event_loop(self) -> "EventLoop":
-        if self._event_loop is None:
+        if self._event_loop is None or self._event_loop.is_closed():
             from callq.worker.coroutines import EventLoop
 
             self._event_loop = EventLoop(self.control, self._own_process)

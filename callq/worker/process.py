@@ -2,7 +2,6 @@
 
 import faulthandler
 import io
-import logging
 import os
 import signal
 import sys
@@ -12,10 +11,10 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from callq.backend import Channel
-from callq.worker import context
+from callq.worker import context, logs
 from callq.worker.control import Control, SignalControl
 from callq.worker.loop import Worker
-from callq.worker.reporting import LogForwarder, forward_warnings
+from callq.worker.reporting import forward_warnings
 
 
 def serve(channel: Channel, next_signal: Callable[[], bytes], lifeline: int | None) -> None:
@@ -32,12 +31,12 @@ def serve(channel: Channel, next_signal: Callable[[], bytes], lifeline: int | No
     context.of_process = worker.context
     threading.Thread(target=_listen, args=(next_signal, control), daemon=True).start()
 
-    show_warning, forwarder = warnings.showwarning, LogForwarder(worker.reporter)
+    show_warning = warnings.showwarning
     forward_warnings(worker.reporter)
-    logging.root.addHandler(forwarder)
+    logs.forward(worker.reporter, worker.context)
 
     def stop_forwarding() -> None:
-        logging.root.removeHandler(forwarder)
+        logs.stop_forwarding()
         warnings.showwarning = show_warning
         warnings.resetwarnings()
         for hidden in (DeprecationWarning, PendingDeprecationWarning, ResourceWarning):

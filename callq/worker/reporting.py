@@ -1,4 +1,4 @@
-"""What a worker tells the queue while a task runs: progress, log records and warnings."""
+"""What a worker tells the queue while a task runs: progress and warnings."""
 
 import logging
 import sys
@@ -7,15 +7,13 @@ import time
 import warnings
 from collections import Counter
 from collections.abc import Sequence
-from contextlib import suppress
 from types import FrameType
 from typing import Any
 
 from callq.backend import Channel, Frame
 from callq.errors import SerializationError
-from callq.wire.messages import LOG, PROGRESS, WARNING, encode
-from callq.wire.pickling import Pickler
-from callq.wire.replies import ReplyPickler, seal
+from callq.wire.messages import PROGRESS, WARNING, encode
+from callq.wire.replies import pickled, seal
 from callq.worker.control import uninterruptible
 
 _PROGRESS_INTERVAL = 0.05
@@ -94,15 +92,7 @@ class Reporter:
         self._warnings[key] += 1
         if self._warnings[key] <= _MOST_REPEATS:
             plain = UserWarning(f"{category.__name__}: {message}")
-            self.report(WARNING, (_pickled(message), _pickled(plain), file, line, _module(file)))
-
-
-def _pickled(value: Any) -> bytes | None:
-    with suppress(Exception):
-        pickler: Pickler = ReplyPickler(threshold=float("inf"))
-        pickler.dump(value)
-        return b"".join(pickler.pieces)
-    return None
+            self.report(WARNING, (pickled(message), pickled(plain), file, line, _module(file)))
 
 
 def _module(file: str) -> str | None:
@@ -117,29 +107,3 @@ def forward_warnings(reporter: Reporter) -> None:
     warnings.resetwarnings()
     warnings.simplefilter("always")
     warnings.showwarning = reporter.show_warning  # type: ignore[assignment]
-
-
-class LogForwarder(logging.Handler):
-    def __init__(self, reporter: Reporter) -> None:
-        super().__init__()
-        self._reporter = reporter
-
-    @uninterruptible
-    def handle(self, record: logging.LogRecord) -> bool:
-        try:
-            self._reporter.report(LOG, _fields(record))
-        except Exception:
-            self.handleError(record)
-        return True
-
-
-def _fields(record: logging.LogRecord) -> dict[str, tuple[bytes | None, Any]]:
-    """Each attribute as a pickle where it needs one, with a plain value to fall back on."""
-    fields = vars(record) | {"msg": record.getMessage(), "args": None, "exc_info": None}
-    if record.exc_info and not record.exc_text:
-        fields["exc_text"] = logging.Formatter().formatException(record.exc_info)
-    plain = (type(None), bool, int, float, str)
-    return {
-        str(name): (None, value) if type(value) in plain else (_pickled(value), repr(value))
-        for name, value in fields.items()
-    }

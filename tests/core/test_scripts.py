@@ -198,25 +198,77 @@ def test_an_unpicklable_global_is_named(script):
     """)
 
 
+def test_an_unpicklable_global_is_not_missed_by_a_worker_that_has_its_own(script):
+    script("""
+        import sqlite3
+        def connect():
+            global DB
+            DB = sqlite3.connect(":memory:")
+            DB.execute("create table t as select 7")
+        def query():
+            return DB.execute("select * from t").fetchone()
+        connect()
+        run(connect)
+        assert run(query) == (7,)
+        q.restart()
+        error = q.submit(query).exception()
+        assert isinstance(error, callq.SerializationError) and "'DB'" in str(error), error
+    """)
+
+
+def test_reading_a_table_is_not_a_change(make):
+    pandas = pytest.importorskip("pandas")
+    columns = {"n": [0], "day": pandas.to_datetime(["2020"]), "gaps": pandas.array([1])}
+    table = pandas.DataFrame(columns)
+    table["later"] = 1
+    script, q = {"__name__": "script", "TABLE": table}, make(0)
+    exec("def count(): TABLE.iloc[0, 0] += 1; return TABLE.iloc[0, 0], TABLE.day[0].year", script)
+    q.submit(script["count"])
+    table.to_numpy(), table.to_csv(), table._consolidate_inplace()
+    assert q.submit(script["count"]).result() == (2, 2020)
+    table.iloc[0, 1] = pandas.Timestamp("1999")
+    assert q.submit(script["count"]).result() == (1, 1999)
+
+
+def test_a_file_is_not_importable_because_a_folder_shares_its_packages_name(tmp_path):
+    (tmp_path / "checks").mkdir()
+    (tmp_path / "elsewhere.py").write_text("def value(): return 3")
+    run_script(
+        tmp_path,
+        """
+        import callq, importlib.util, sys
+        spec = importlib.util.spec_from_file_location("checks.test_it", "elsewhere.py")
+        module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(module)
+        assert callq.TaskQueue(1).submit(module.value).result() == 3
+        """,
+    )
+
+
 def test_generators_are_never_copied(tmp_path):
     run_script(
         tmp_path,
         """
-        import callq, numpy, random as library
+        import callq, functools, numpy, random as library
         from random import random, randint
         from numpy.random import rand
         PLAIN, MODERN = library.Random(1), {"rng": numpy.random.default_rng(1)}
         normal = numpy.random.RandomState(1).normal
         def draw():
             return random(), randint(0, 10**12), rand()
-        def draw_own():
-            return PLAIN.random(), MODERN["rng"].random(), normal()
+        bound, BITS = functools.partial(library.Random(1).random), numpy.random.PCG64(1)
+        class Walk:
+            rng = library.Random(1)
+        def draw_own(default=library.Random(1)):
+            held = bound(), BITS.random_raw(), Walk.rng.random(), default.random()
+            return PLAIN.random(), MODERN["rng"].random(), normal(), *held
         with callq.TaskQueue(2) as q:
             futures = [f for fn in (draw, draw, draw_own, draw_own) for f in q.broadcast(fn)]
-            assert len({x for f in futures for x in f.result()}) == 24
+            assert len({x for f in futures for x in f.result()}) == 40
         with callq.TaskQueue(1, seed=1) as q, callq.TaskQueue(0, seed=1) as inline:
             assert q.submit(draw).result() == inline.submit(draw).result()
             assert "current().seed" in str(q.submit(draw_own).exception())
+            assert "Walk.rng" in str(q.submit(lambda: Walk.rng.random()).exception())
         """,
     )
 

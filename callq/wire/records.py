@@ -1,0 +1,28 @@
+"""A log record on its way from a worker, and the handlers that it would reach on either side."""
+
+import logging
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+
+class Logged(NamedTuple):
+    fields: dict[
+        str, tuple[bytes | None, Any]
+    ]  # a pickle, if any, and a plain value to fall back on
+    last_logger: str  # the one at which it stopped propagating in the worker
+    files: list[str]  # that the worker's own handlers wrote it to
+    lines: list[tuple[int, str]]  # what its console handlers would have shown, by descriptor
+    handled: bool  # whether the worker had any handler for it
+
+
+def route(logger: logging.Logger, last: str | None = None) -> Iterator[logging.Logger]:
+    yield logger
+    while logger.propagate and logger.parent is not None and logger.name != last:
+        logger = logger.parent
+        yield logger
+
+
+def handlers(logger: logging.Logger, last: str | None = None) -> list[logging.Handler]:
+    """Those that do something."""
+    found = (handler for step in route(logger, last) for handler in step.handlers)
+    return [handler for handler in found if type(handler) is not logging.NullHandler]

@@ -1,0 +1,78 @@
+"""Sending every log record to the caller, so that each is shown once."""
+
+import logging
+import sys
+from typing import Any
+
+from callq.wire import records
+from callq.wire.messages import LOG
+from callq.wire.replies import pickled
+from callq.worker.context import Context
+from callq.worker.control import uninterruptible
+from callq.worker.reporting import Reporter
+
+_PLAIN = (type(None), bool, int, float, str)
+_call_handlers = logging.Logger.callHandlers
+# Makes `basicConfig` do nothing, or importing the caller's module could empty its log file.
+_placeholder = logging.NullHandler()
+
+
+def forward(reporter: Reporter, context: Context) -> None:
+    """A root handler would miss loggers that do not propagate, and `basicConfig` can remove it."""
+
+    def call_handlers(logger: logging.Logger, record: logging.LogRecord) -> None:
+        vars(record).setdefault("worker", context.worker)
+        handlers = records.handlers(logger)
+        files, consoles = [], []
+        for handler in handlers:
+            if record.levelno < handler.level:
+                continue
+            if (descriptor := _console(handler)) is None:
+                if handler.handle(record) and isinstance(handler, logging.FileHandler):
+                    files.append(handler.baseFilename)
+            elif handler.filter(record):
+                consoles.append((descriptor, handler))
+        *_, last = records.route(logger)
+        _send(reporter, record, last.name, files, consoles, bool(handlers))
+
+    logging.root.addHandler(_placeholder)
+    logging.Logger.callHandlers = call_handlers  # type: ignore[method-assign, assignment]
+
+
+def stop_forwarding() -> None:
+    logging.root.removeHandler(_placeholder)
+    logging.Logger.callHandlers = _call_handlers  # type: ignore[method-assign]
+
+
+def _console(handler: logging.Handler) -> int | None:
+    if not isinstance(handler, logging.StreamHandler):
+        return None
+    return (
+        1 if handler.stream is sys.__stdout__ else 2 if handler.stream is sys.__stderr__ else None
+    )
+
+
+@uninterruptible
+def _send(
+    reporter: Reporter,
+    record: logging.LogRecord,
+    last_logger: str,
+    files: list[str],
+    consoles: list[tuple[int, logging.Handler]],
+    handled: bool,
+) -> None:
+    try:
+        lines = [(descriptor, str(handler.format(record))) for descriptor, handler in consoles]
+        reporter.report(LOG, (_fields(record), last_logger, files, lines, handled))
+    except Exception:
+        _placeholder.handleError(record)
+
+
+def _fields(record: logging.LogRecord) -> dict[str, tuple[bytes | None, Any]]:
+    fields = vars(record) | {"msg": record.getMessage(), "args": None, "exc_info": None}
+    if record.exc_info and not record.exc_text:
+        fields["exc_text"] = logging.Formatter().formatException(record.exc_info)
+    return {
+        str(name): (None, value) if type(value) in _PLAIN else (pickled(value), repr(value))
+        for name, value in fields.items()
+    }

@@ -1,0 +1,73 @@
+"""Tasks that bring their own log handlers, or lean on the worker's event loop."""
+
+import asyncio
+import os
+import textwrap
+
+from support import run_script
+
+import callq
+
+
+def test_each_record_is_shown_once_whoever_adds_handlers(tmp_path):
+    library = """
+        import logging
+        log = logging.getLogger("library")
+        log.addHandler(logging.StreamHandler())
+        log.addHandler(logging.FileHandler("library.log"))
+        log.propagate = False
+        def work():
+            log.warning("from both sides")
+    """
+    (tmp_path / "library.py").write_text(textwrap.dedent(library))
+    finished = run_script(
+        tmp_path,
+        """
+        import callq, library, logging, sys
+        def configure():
+            logging.basicConfig(level="INFO", format="worker: %(message)s", force=True)
+            logging.info("before the caller has settings")
+        def apart():
+            log = logging.getLogger("apart")
+            log.addHandler(logging.FileHandler("apart.log"))
+            log.propagate = False
+            log.warning("for the file alone")
+        with callq.TaskQueue(1) as q:
+            q.submit(library.work).result()
+            q.submit(configure).result()
+            logging.basicConfig(format="caller %(worker)s: %(message)s", stream=sys.stdout)
+            q.submit(logging.warning, "after").result()
+            q.submit(apart).result()
+        """,
+    )
+    assert finished.stdout == "caller 0: after\n"
+    assert finished.stderr.splitlines() == [
+        "from both sides",
+        "[callq worker 0] worker: before the caller has settings",
+    ]
+    assert (tmp_path / "library.log").read_text() == "from both sides\n"
+    assert (tmp_path / "apart.log").read_text() == "for the file alone\n"
+
+
+def test_an_interrupt_reaches_the_busy_children_of_an_async_task(make, gate):
+    async def spin():
+        gate.mark("task")
+        while True:
+            pass
+
+    async def parent():
+        await asyncio.gather(spin(), spin())
+
+    q = make(grace=30)
+    pid, future = q.submit(os.getpid).result(), q.submit(parent)
+    gate.wait_for()
+    future.interrupt()
+    assert isinstance(future.exception(), callq.TaskInterrupted)
+    assert q.submit(os.getpid).result() == pid
+
+
+def test_a_task_that_closes_the_event_loop_harms_no_other(make):
+    q = make()
+    q.submit(asyncio.sleep, 0).result()
+    q.submit(lambda: asyncio.get_event_loop().close()).result()
+    assert q.submit(asyncio.sleep, 0, "awake").result() == "awake"
