@@ -4,7 +4,7 @@ import argparse
 import sys
 from collections.abc import Callable
 from contextlib import redirect_stdout
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from callq.pipeline import Pipeline, Progress
@@ -30,6 +30,7 @@ def add_commands(commands: "argparse._SubParsersAction[argparse.ArgumentParser]"
         "--workers", type=_count, metavar="N", help="default: one a CPU; 0 runs in this process"
     )
     parser.add_argument("--backend", metavar="B", help="the queue's backend")
+    _allow_late_targets(parser)
     add(outdated, targets=True)
     add(graph, targets=True)
     add(prune, targets=False)
@@ -83,6 +84,18 @@ def _load(arguments: argparse.Namespace) -> "Pipeline":
 
     with redirect_stdout(sys.stdout if arguments.run is make else sys.stderr):
         return load(arguments.file)  # What the file prints must not end up in a graph.
+
+
+def _allow_late_targets(parser: Any) -> None:
+    """Up to Python 3.12, argparse would refuse the last word of `FILE --workers 2 TARGET`."""
+    parse = parser.parse_known_args
+
+    def parse_all(*given: Any) -> tuple[argparse.Namespace, list[str]]:
+        arguments, rest = parse(*given)
+        arguments.targets += [word for word in rest if not word.startswith("-")]
+        return arguments, [word for word in rest if word.startswith("-")]
+
+    parser.parse_known_args = parse_all
 
 
 def _count(text: str) -> int:

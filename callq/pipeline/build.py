@@ -3,7 +3,6 @@
 import logging
 import os
 import reprlib
-import traceback
 from collections import Counter
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -13,7 +12,7 @@ from callq.pipeline import sources
 from callq.pipeline.dispatch import Dispatcher, Ended
 from callq.pipeline.errors import PipelineError
 from callq.pipeline.plan import Branch, Planner, Step
-from callq.pipeline.report import Failure, Progress, Report, State
+from callq.pipeline.report import Failure, Progress, Report, State, users_traceback
 from callq.pipeline.runner import Made, unpack
 from callq.pipeline.store import Attempt, Result
 from callq.pipeline.survey import parts_of
@@ -126,11 +125,8 @@ class Build:
         return ", ".join(described)
 
     def _fail(self, name: str, branch: str, error: BaseException) -> None:
-        frames = error.__traceback__
-        while frames and _is_plumbing(frames.tb_frame.f_code.co_filename):
-            frames = frames.tb_next
-        text = "".join(traceback.format_exception(type(error), error, frames))
-        self._failures.setdefault(name, []).append(Failure(name, branch, error, text))
+        failure = Failure(name, branch, error, users_traceback(error))
+        self._failures.setdefault(name, []).append(failure)
 
     def _finish(self, step: Step) -> None:
         name = step.target.name
@@ -167,8 +163,3 @@ class Build:
         failures = [failure for name in those("failed") for failure in self._failures[name]]
         skipped = those("skipped", "blocked")
         return Report(those("built"), skipped, those("failed"), those("blocked"), failures)
-
-
-def _is_plumbing(filename: str) -> bool:
-    callq = os.path.dirname(os.path.dirname(__file__))
-    return filename.startswith(callq + os.sep) or os.path.basename(filename) == "contextlib.py"

@@ -3,13 +3,13 @@
 import importlib
 import importlib.util
 import sys
-import traceback
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from types import ModuleType
 
 from callq.pipeline.errors import DefinitionError
 from callq.pipeline.pipeline import Pipeline
+from callq.pipeline.report import users_traceback
 from callq.pipeline.sources import pin_bytecode
 
 
@@ -25,11 +25,7 @@ def load(location: str) -> Pipeline:
         path = Path(file).resolve() if ".." in Path(file).parts else Path(file).absolute()
         module = _import(path)
     except Exception as error:
-        frames = error.__traceback__
-        while frames and Path(frames.tb_frame.f_code.co_filename).name != Path(file).name:
-            frames = frames.tb_next
-        text = "".join(traceback.format_exception(type(error), error, frames))
-        raise DefinitionError(f"cannot load {file}:\n{text.rstrip()}") from error
+        raise DefinitionError(f"cannot load {file}:\n{users_traceback(error).rstrip()}") from error
     found = {
         value: name
         for name, value in vars(module).items()

@@ -3,13 +3,13 @@
 import builtins
 import enum
 import functools
-import importlib
 import io
 import marshal
 import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from pkgutil import resolve_name
 from types import CellType, CodeType, FunctionType, ModuleType
 from typing import Any, TypeVar
 
@@ -64,12 +64,12 @@ class _CodePickler(NamingPickler):
         if self._names and self._names.name_of(value):
             return super().reducer_override(value)
         if address := kinds.process_wide(value):
-            return _fetch, address
+            return resolve_name, (":".join(address),)
         match value:
             case CodeType():  # cloudpickle drops the file name, which tracebacks need.
                 return marshal.loads, (marshal.dumps(value),)
             case CellType():  # Closures that share a variable must go on sharing it.
-                return _cell, (), [Slot(value, "cell_contents").get()], None, None, _fill_cell
+                return CellType, (), [Slot(value, "cell_contents").get()], None, None, _fill_cell
             case FunctionType() if self._is_copied(value):
                 return self._reduce_function(value)
             case type():
@@ -79,7 +79,7 @@ class _CodePickler(NamingPickler):
         if type(value) in kinds.LOCKS:
             return kinds.LOCKS[type(value)], ()
         if type(value) is functools.cached_property:
-            return _cached_property, (value.func, value.attrname)
+            return functools.cached_property, (value.func,), {"attrname": value.attrname}
         if kinds.is_cache(value) and self._is_copied(value):
             return _cache, (value.__wrapped__, value.cache_parameters())
         return super().reducer_override(value)
@@ -177,22 +177,8 @@ def _fill_function(function: FunctionType, state: tuple[Any, Any, Any]) -> None:
         setattr(function, name, value)
 
 
-def _cell() -> CellType:
-    return CellType()
-
-
 def _fill_cell(cell: CellType, state: list[Any]) -> None:
     Slot(cell, "cell_contents").set(state[0])
-
-
-def _fetch(module: str, name: str) -> Any:
-    return getattr(importlib.import_module(module), name)
-
-
-def _cached_property(function: Callable[[Any], Any], name: str) -> Any:
-    made = functools.cached_property(function)
-    made.attrname = name
-    return made
 
 
 def _cache(function: Callable[..., Any], parameters: dict[str, Any]) -> Any:

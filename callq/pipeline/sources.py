@@ -9,7 +9,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from importlib.machinery import ModuleSpec, SourceFileLoader
 from importlib.util import MAGIC_NUMBER, cache_from_source
 from pathlib import Path
@@ -31,6 +31,8 @@ class _Loaded:
 
 _loaded: dict[str, _Loaded] = {}
 _imported_here: dict[str, ModuleType] = {}
+# Python gave any syntax warnings when it imported the file.
+_quietly = partial(warnings.catch_warnings, action="ignore")
 
 
 def read_source(path: Path) -> bytes:
@@ -142,13 +144,6 @@ def _is_gone(function: FunctionType, path: Path) -> bool:
     return code.co_filename == str(path) and bytecode.digest(code) not in _digests(
         read_source(path)
     )
-
-
-@contextmanager
-def _quietly() -> Iterator[None]:
-    """Python gave any syntax warnings when it imported the file."""
-    with warnings.catch_warnings(action="ignore"):
-        yield
 
 
 @lru_cache(maxsize=256)

@@ -32,9 +32,7 @@ def parts_of(step: Step) -> dict[str, str]:
 def _reason(planner: Planner, target: Target, upstream: list[str]) -> str | None:
     last = planner.store.attempt(target.name)
     waiting = [name for name in upstream if not planner.is_complete(name)]
-    if (
-        waiting and target.cue == "never"
-    ):  # No input matters to it, except to say what to branch on.
+    if waiting and target.cue == "never":  # Only what it branches over matters to it.
         upstream = list(target.axes)
         waiting = [name for name in waiting if name in upstream]
     if waiting:

@@ -25,7 +25,7 @@ def total(steps): return sum(steps)
 
 def test_make_outdated_graph_and_prune(project):
     project.write(flow=FLOW, walk="def step(n): return 6 // (n + 1)")
-    output, _ = project.callq("make", "flow.py", "steps", "--workers", "1", "--backend", "thread")
+    output, _ = project.callq("make", "flow.py", "--workers", "1", "steps", "--backend", "thread")
     assert output.splitlines() == [
         "running n",
         "built   n",
@@ -44,11 +44,11 @@ def test_make_outdated_graph_and_prune(project):
     project.edit("flow", "import walk", "import walk; print('loading')")
     assert project.callq("graph", "flow.py")[0].split("\n    ")[:6] == [
         "flowchart LR",
-        't0["n"]:::current',
-        't1[["steps"]]:::failed',
-        't2["total"]:::outdated',
-        "t0 --> t1",
-        "t1 --> t2",
+        'n["n"]:::current',
+        'steps[["steps"]]:::failed',
+        'total["total"]:::outdated',
+        "n --> steps",
+        "steps --> total",
     ]
     assert "values removed: 2 " in project.callq("prune", "flow.py")[0]
 
@@ -110,4 +110,6 @@ def test_choosing_the_pipeline_in_a_file(project, monkeypatch):
 
 def test_names_stay_text_in_a_graph(pipe):
     pipe.target(name='end"] --> <b>\n')(lambda: 0)
-    assert 't0["end#34;#93; --#62; #60;b#62;#10;"]' in pipe.graph()
+    pipe.target(name="end")(lambda: 0)
+    assert '_0["end#34;#93; --#62; #60;b#62;#10;"]' in pipe.graph()
+    assert '_1["end"]' in pipe.graph()
