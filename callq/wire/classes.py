@@ -63,8 +63,8 @@ def attributes(cls: Any) -> dict[str, Any]:
     if vars(cls).get("__annotate_func__"):
         with suppress(NameError):  # from 3.14 they are evaluated here, and may name nothing
             found["__annotations__"] = cls.__annotations__
-    if isinstance(cls, abc.ABCMeta) and (registry := abc._get_dump(cls)[0]):  # type: ignore[attr-defined]
-        found[_REGISTERED] = tuple(subclass for ref in registry if (subclass := ref()))
+    if registered := virtual_subclasses(cls):
+        found[_REGISTERED] = registered
     if isinstance(cls, EnumType):
         members: Any = cls.__members__
         found = {n: v for n, v in found.items() if n not in members and n not in _ENUM_TABLES}
@@ -72,6 +72,13 @@ def attributes(cls: Any) -> dict[str, Any]:
             for key in vars(member).keys() - _MEMBER_BASICS:
                 found[f"{name}.{key}"] = vars(member)[key]
     return dict(sorted(found.items(), key=lambda item: not outline(item[1], [])))
+
+
+def virtual_subclasses(cls: type) -> tuple[type, ...]:
+    if not isinstance(cls, abc.ABCMeta):
+        return ()
+    references = abc._get_dump(cls)[0]  # type: ignore[attr-defined]
+    return tuple(subclass for reference in references if (subclass := reference()))
 
 
 def _is_slot(cls: type, value: Any) -> bool:

@@ -22,7 +22,7 @@ from cloudpickle.cloudpickle import _DYNAMIC_CLASS_TRACKER_BY_ID
 from callq.backend import Frame
 from callq.errors import SerializationError
 from callq.wire import classes, generators, identities
-from callq.wire.code import always_assigned
+from callq.wire.code import always_assigned, analyse
 from callq.wire.pickling import load
 
 # A module's name, and 0 or, for globals that are no module's own (as under `exec`), a serial.
@@ -97,6 +97,8 @@ class Receiver:
             sys.modules["__main__"] = self._main  # where plain pickle looks for a script's names
         self._namespaces: dict[OriginKey, Namespace] = {}
         self._as_imported: dict[str, dict[str, Any]] = {}
+        # The globals that a module's closures assign, and the value last passed on to the module.
+        self.published: dict[tuple[str, str], Any] = {}
         self.classes: dict[int, ClassCopy] = {}
         self.sentinels: dict[int, object] = {}
         self.parcels: dict[int, Callable[[], Any]] = {}
@@ -113,6 +115,8 @@ class Receiver:
 
     def load_call(self, call: tuple[Any, ...], frames: Sequence[Frame]) -> tuple[Any, Any, Any]:
         table, target, args, kwargs = call
+        if self.published:
+            self._publish()
         if table is not None:
             frames = self.apply(table, frames)
         if target is None:
@@ -176,6 +180,16 @@ class Receiver:
     def _note_import(self, name: Any) -> None:
         if self._own_process and name not in self._as_imported and name != "__main__":
             self._as_imported[name] = dict(getattr(sys.modules.get(name), "__dict__", {}))
+            self._publish()
+
+    def _publish(self) -> None:
+        """Let a module's importable functions see what its closures have assigned."""
+        for (module, name), last in list(self.published.items()):
+            namespace = self._namespaces[module, 0]
+            value = namespace.values.get(name, last)
+            assigned = value is not last and not namespace.wants(name, -1, namespace.values)
+            if assigned and module in self._as_imported and module in sys.modules:
+                vars(sys.modules[module])[name] = self.published[module, name] = value
 
     def _mirror(self, key: OriginKey, name: str) -> None:
         """Let a module's lambdas see what its importable functions have loaded in this worker."""
@@ -184,6 +198,7 @@ class Receiver:
         version, given = namespace.given.get(name, (0, Missing))
         if real is not self._as_imported[key[0]].get(name, Missing) and real is not Missing:
             namespace.values[name] = real
+            self._as_imported[key[0]].pop(name, None)  # going back to that value is a change too
         elif type(given) is type(real) in _CACHES and not given and name not in namespace.owned:
             namespace.bind(name, version, real)  # filled here, and empty in the caller
 
@@ -200,10 +215,19 @@ _code = lru_cache(4096)(marshal.loads)
 _assigned_by = lru_cache(4096)(always_assigned)
 
 
+@lru_cache(4096)
+def _written_by(blob: bytes) -> frozenset[str]:
+    return analyse(_code(blob)).writes
+
+
 def new_function(
     blob: bytes, key: OriginKey, package: str | None, closure: tuple[CellType, ...] | None
 ) -> FunctionType:
-    values = receiver.get().namespace(key, package).values
+    here = receiver.get()
+    values = here.namespace(key, package).values
+    if key[0] != "__main__" and not key[1]:
+        for name in _written_by(blob):
+            here.published.setdefault((key[0], name), Missing)
     return FunctionType(_code(blob), values, None, None, closure)
 
 

@@ -146,7 +146,7 @@ class Class:
         self._versions: list[int] = []
 
     def refresh(self) -> Sequence[Node]:
-        parts: list[Any] = []
+        parts: list[Any] = [*classes.virtual_subclasses(self.kept)]
         immutable = all(
             outline(value, parts) or name.startswith(("__", "_abc_"))
             for name, value in list(vars(self.kept).items())

@@ -22,9 +22,8 @@ def forward(reporter: Reporter, context: Context) -> None:
 
     def call_handlers(logger: logging.Logger, record: logging.LogRecord) -> None:
         vars(record).setdefault("worker", context.worker)
-        handlers = records.handlers(logger)
         files, consoles = [], []
-        for handler in handlers:
+        for handler in records.handlers(logger):
             if record.levelno < handler.level:
                 continue
             if (descriptor := _console(handler)) is None:
@@ -32,8 +31,9 @@ def forward(reporter: Reporter, context: Context) -> None:
                     files.append(handler.baseFilename)
             elif handler.filter(record):
                 consoles.append((descriptor, handler))
-        *_, last = records.route(logger)
-        _send(reporter, record, last.name, files, consoles, bool(handlers))
+        route = list(records.route(logger))
+        handled = any(each is not _placeholder for step in route for each in step.handlers)
+        _send(reporter, record, route[-1].name, files, consoles, handled)
 
     logging.root.addHandler(_placeholder)
     logging.Logger.callHandlers = call_handlers  # type: ignore[method-assign, assignment]

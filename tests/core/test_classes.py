@@ -106,6 +106,10 @@ CASES = {
         assert run(bump) == 0
         del Child.level
         assert run(bump) == 2
+        class Sized(abc.ABC): ...
+        assert not run(issubclass, str, Sized)
+        Sized.register(str)
+        assert run(issubclass, str, Sized)
     """,
     "instances in attributes": """
         class Key:

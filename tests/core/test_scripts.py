@@ -299,12 +299,38 @@ def test_a_modules_lambdas_see_what_its_initializer_loaded(tmp_path):
             def load():
                 global MODEL
                 MODEL = CACHE["model"] = "loaded"
+            def unload():
+                global MODEL
+                MODEL = None
             def main():
                 with callq.TaskQueue(1, initializer=load) as q:
-                    return q.submit(lambda: (MODEL, CACHE)).result()
+                    seen = q.submit(lambda: (MODEL, CACHE)).result()
+                    assert seen == ("loaded", {"model": "loaded"})
+                    q.setup(unload)
+                    assert q.submit(lambda: MODEL).result() is None
         """)
     )
-    run_script(tmp_path, "import app; assert app.main() == ('loaded', {'model': 'loaded'})")
+    run_script(tmp_path, "import app; app.main()")
+
+
+def test_a_modules_closures_and_functions_count_together(tmp_path):
+    app = """
+        import callq
+        COUNT = 0
+        def outer():
+            global COUNT
+            COUNT += 1
+            return COUNT
+        def main():
+            def inner():
+                global COUNT
+                COUNT += 1
+                return COUNT
+            with callq.TaskQueue(1) as q:
+                return [q.submit(fn).result() for fn in (inner, outer, outer, inner, inner, outer)]
+    """
+    (tmp_path / "app.py").write_text(textwrap.dedent(app))
+    run_script(tmp_path, "import app; assert app.main() == [1, 2, 3, 4, 5, 6]")
 
 
 def test_a_queue_at_the_top_of_a_module_does_not_multiply(tmp_path):

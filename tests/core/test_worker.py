@@ -24,6 +24,9 @@ def test_each_record_is_shown_once_whoever_adds_handlers(tmp_path):
         tmp_path,
         """
         import callq, library, logging, sys
+        def quiet():
+            logging.getLogger("quiet").addHandler(logging.NullHandler())
+            logging.getLogger("quiet").warning("for nobody")
         def configure():
             logging.basicConfig(level="INFO", format="worker: %(message)s", force=True)
             logging.info("before the caller has settings")
@@ -34,6 +37,7 @@ def test_each_record_is_shown_once_whoever_adds_handlers(tmp_path):
             log.warning("for the file alone")
         with callq.TaskQueue(1) as q:
             q.submit(library.work).result()
+            q.submit(quiet).result()
             q.submit(configure).result()
             logging.basicConfig(format="caller %(worker)s: %(message)s", stream=sys.stdout)
             q.submit(logging.warning, "after").result()
