@@ -16,11 +16,10 @@ import callq
 from callq.pipeline import runner
 from callq.pipeline.digest import checksum
 from callq.pipeline.errors import StaleCode
-from callq.pipeline.isolation import Borrowed, Mismatch, class_attributes
+from callq.pipeline.isolation import Borrowed, Mismatch
 from callq.pipeline.plan import Branch, Planner, Step
 from callq.pipeline.recipe import pack
 from callq.pipeline.runner import Job, Made
-from callq.pipeline.slots import Slot
 
 _TASKS_PER_WORKER = 4  # Enough to keep it busy, without every branch's inputs in memory at once.
 _WORTH_SHARING = 1 << 18
@@ -66,7 +65,6 @@ class Dispatcher:
         self._ended: SimpleQueue[Future[Any]] = SimpleQueue()
         self._jobs: dict[str, dict[str, Any]] = {}  # A job, a handle on one, or an error.
         self._lent: list[str] = []
-        self._attributes: list[tuple[Slot, Any]] = []
         self._restarts = 0
         self._imports: set[str] = set()  # What targets with a timeout need. Seeding needs numpy.
 
@@ -146,7 +144,6 @@ class Dispatcher:
         job = Job(uuid.uuid4().hex, self._build, store, target.file, recipe, inputs)
         runner.borrowed[job.id] = Borrowed(roots, reach, planner.project.names)
         self._lent.append(job.id)
-        self._attributes += class_attributes(reach)
         if reach.unknown and self._is_wary:
             self._restart()  # A worker cannot vouch for code that the fingerprint does not cover.
         if target.timeout is not None and self._debugging:
@@ -163,10 +160,6 @@ class Dispatcher:
             outcome = future.exception() or future.result()
         except Exception as error:  # Cancelled by the queue's owner.
             outcome = error
-        if isinstance(outcome, BaseException):
-            # An error of a script's class arrives with a copy of the class, laid over the original.
-            for slot, value in self._attributes:
-                slot.set(value)
         if not isinstance(outcome, Mismatch):
             return Ended(task.step, task.branch, outcome)
         if task.was_refused:

@@ -69,11 +69,6 @@ def _loaded_packages(reach: Reach) -> Iterator[tuple[str, ModuleType, dict[str, 
         yield name, sys.modules[name], reach.origins.versions(name) or {}
 
 
-def class_attributes(reach: Reach) -> list[tuple[Slot, Any]]:
-    slots = (slot for slot in reach.slots.values() if isinstance(slot.holder, type))
-    return [(slot, slot.get()) for slot in slots]
-
-
 @contextmanager
 def tidy(reach: Reach) -> Iterator[None]:
     """Empty `functools` caches, and afterwards drop the names that were added to classes."""

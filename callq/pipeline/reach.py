@@ -270,7 +270,10 @@ class Reach(Digester):
 
     def _unlisted_globals(self, function: FunctionType, reading: bytecode.Reading) -> list[str]:
         namespace = function.__globals__
-        if reading.globals.keys() & {"globals", "eval", "exec"}:
+        if (
+            reading.globals.keys() & {"globals", "eval", "exec"}
+            or {"sys", "modules"} <= reading.names
+        ):
             names = kinds.public_globals(namespace)
         elif reading.names & {"query", "eval"}:  # pandas finds "@name" in the caller's frame.
             names = re.findall(r"@(\w+)", " ".join(reading.strings))

@@ -8,6 +8,7 @@ from typing import Any
 from callq.pipeline import kinds, shipping
 from callq.pipeline.origins import travels_by_name
 from callq.pipeline.reach import Reach
+from callq.pipeline.slots import ABSENT
 from callq.pipeline.values import Names
 
 
@@ -75,7 +76,13 @@ def _code(
         for function, wanted in reach.unlisted
         if function.__globals__.get("__name__") in copied
     ]
-    return shipping.dump((roots, table, unlisted), links=links)
+    script = {each.__qualname__: each for each in table.values() if each.__module__ == "__main__"}
+    for label, slot in reach.slots.items():
+        if slot.is_global and reach.modules[label] == "__main__" and slot.get() is not ABSENT:
+            is_sent_anyway = not reach.unlisted and label not in reach.indirect
+            if is_sent_anyway or _can_dump(slot.get()):
+                script[slot.key] = slot.get()
+    return shipping.dump((roots, table, unlisted, script), links=links)
 
 
 def _links(reach: Reach, copied: set[str]) -> shipping.Links:

@@ -10,6 +10,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import chain
+from types import ModuleType
 from typing import Any, NamedTuple
 
 from callq.errors import SerializationError
@@ -100,7 +101,7 @@ def _checked(job: Job, wary: bool) -> Iterator[tuple[Callable[..., Any], Names]]
         origins = _origins(job.build, recipe.home, frozenset(recipe.copied))
         with _keeping_random_state():
             try:
-                roots, names = _load(recipe, origins)
+                roots, names, script = _load(recipe, origins)
                 reach = _reconcile(recipe, roots, names, stack)
             except Mismatch:
                 raise
@@ -109,18 +110,23 @@ def _checked(job: Job, wary: bool) -> Iterator[tuple[Callable[..., Any], Names]]
         check_packages(reach)
         if wary and recipe.packages:
             check_age(origins)
+        # pickle and `get_type_hints` look there for the names in a script.
+        stack.callback(sys.modules.__setitem__, "__main__", sys.modules["__main__"])
+        sys.modules["__main__"] = script
         with tidy(reach):
             yield roots[0], names
 
 
-def _load(recipe: Recipe, origins: Origins) -> tuple[list[Any], Names]:
+def _load(recipe: Recipe, origins: Origins) -> tuple[list[Any], Names, ModuleType]:
     for name in recipe.imported:
         importlib.import_module(name)
-    roots, table, unlisted = values.load(recipe.code, None)
+    roots, table, unlisted, script_globals = values.load(recipe.code, None)
     for function, extra in unlisted:
         function.__globals__.update(extra)
     home = {} if recipe.home in recipe.copied else vars(sys.modules[recipe.home])
-    return roots, Names(origins, home, lambda: table)
+    script = ModuleType("__main__")
+    vars(script).update(script_globals)
+    return roots, Names(origins, home, lambda: table), script
 
 
 def _reconcile(recipe: Recipe, roots: list[Any], names: Names, undo: ExitStack) -> Reach:

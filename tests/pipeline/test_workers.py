@@ -88,6 +88,29 @@ def test_a_script_shares_objects_with_the_module_it_imports_them_from(project):
     assert project.run()[1] == {"answer": "(True, {'caller': 1, 'task': 2})"}
 
 
+def test_libraries_find_a_scripts_names_in_a_worker(project):
+    project.write(
+        flow="""
+            import pickle, sys, typing
+            class Part: k = 1
+            class Whole: held: "typing.List[Part]"
+            def double(x): return 2 * x
+            @pipe.target
+            def saved(): return b"Whole" in pickle.dumps(Whole())
+            @pipe.target
+            def hinted(): return typing.get_type_hints(Whole)["held"].__args__[0].k
+            @pipe.target
+            def looked_up(): return getattr(sys.modules[__name__], "dou" + "ble")(3)
+            @pipe.target
+            def nested():
+                with callq.TaskQueue(1) as inner: return inner.submit(double, 2).result()"""
+    )
+    assert project.run()[1] == {"saved": "True", "hinted": "1", "looked_up": "6", "nested": "4"}
+    project.edit("flow", "k = 1", "k = 2")
+    built, values = project.run()
+    assert (built, values["hinted"]) == (["saved", "hinted", "looked_up"], "2")
+
+
 def test_a_closure_shares_the_globals_of_its_module(project, queue):
     project.write(
         flow="""
