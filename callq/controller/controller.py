@@ -24,7 +24,8 @@ class Controller:
         if not self.queues or not all(isinstance(q, callq.TaskQueue) for q in self.queues.values()):
             raise TypeError(f"a Controller needs a TaskQueue, or a dict of them, not {queues!r}")
         self._views = _with_distinct_seeds(self.queues)
-        self._changed = threading.Condition()
+        self._lock = threading.RLock()  # taken directly: Ctrl-C can leave a Condition's held
+        self._changed = threading.Condition(self._lock)
         self._in_use: set[str] = set()
         self._unfinished: dict[str, tuple[callq.Future[Any], str]] = {}  # with the queue's name
         self._finished: deque[Outcome] = deque()
@@ -55,7 +56,7 @@ class Controller:
         except BaseException:
             self._in_use.discard(name)
             raise
-        with self._changed:
+        with self._lock:
             self._unfinished[name] = future, on
             self._load[on] += 1
         future.add_done_callback(partial(self._file, name))
@@ -67,7 +68,7 @@ class Controller:
         return next(iter(self.queues)) if on is None else on
 
     def _claim(self, name: str | None) -> str:
-        with self._changed:
+        with self._lock:
             if name in self._in_use:
                 raise ValueError(f"the name {name!r} is in use until its outcome is popped")
             while name is None or name in self._in_use:
@@ -76,7 +77,7 @@ class Controller:
             return name
 
     def _file(self, name: str, future: "callq.Future[Any]") -> None:
-        with self._changed:
+        with self._lock:
             if name in self._unfinished and self._unfinished[name][0] is future:
                 self._load[self._unfinished.pop(name)[1]] -= 1
                 self._finished.append(self._count(name, future))
@@ -84,7 +85,7 @@ class Controller:
 
     def _count(self, name: str, future: "callq.Future[Any]") -> Outcome:
         outcome = outcome_of(name, future, self._terminated)
-        with self._changed:
+        with self._lock:
             self._verdicts[outcome.status] += 1
             self._seconds += outcome.seconds or 0.0
         return outcome
@@ -99,7 +100,7 @@ class Controller:
         """Wait until every task has finished, or until one can be popped. False if it has not."""
         if (wanted := str(mode).strip().lower()) not in ("all", "one"):
             raise ValueError(f'mode must be "all" or "one", not {mode!r}')
-        with self._changed:
+        with self._lock:
             self._catch_up()
             self._changed.wait_for(
                 lambda: not self._unfinished or (wanted == "one" and self._finished), timeout
@@ -108,7 +109,7 @@ class Controller:
 
     def pop(self) -> Outcome | None:
         """The outcome that finished first, or None. Never waits."""
-        with self._changed:
+        with self._lock:
             if not self._finished:
                 self._catch_up()
             if not self._finished:
@@ -118,7 +119,7 @@ class Controller:
 
     def collect(self) -> list[Outcome]:
         """Pop every outcome that is ready."""
-        with self._changed:
+        with self._lock:
             return list(iter(self.pop, None))
 
     def empty(self) -> bool:
@@ -128,13 +129,13 @@ class Controller:
     def saturated(self, on: str | None = None) -> bool:
         """Whether a queue has an unfinished task for each worker that it may have."""
         on = self._queue_name(on)
-        with self._changed:
+        with self._lock:
             self._catch_up()
             return self._load[on] >= self.queues[on].max_workers
 
     def cancel(self, name: str) -> bool:
         """Stop a task, queued or running. False if it had already finished."""
-        with self._changed:
+        with self._lock:
             if name not in self._in_use:
                 raise KeyError(f"no task is named {name!r}")
             entry = self._unfinished.get(name)
@@ -142,7 +143,7 @@ class Controller:
 
     def summary(self) -> dict[str, float]:
         """Counts of tasks: unfinished, and by status, popped or not. Also their total seconds."""
-        with self._changed:
+        with self._lock:
             self._catch_up()
             counts = {status: self._verdicts[status] for status in get_args(Verdict)}
             return {"unfinished": len(self._unfinished), **counts, "seconds": self._seconds}
@@ -178,7 +179,7 @@ class Controller:
 
     def terminate(self) -> None:
         """Stop every task and worker now. Unfinished tasks can be popped as cancelled."""
-        with self._changed:
+        with self._lock:
             self._catch_up()
             self._terminated = True
         for queue in self.queues.values():

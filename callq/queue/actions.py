@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from callq.backend import Launch, Lost
 from callq.errors import CallqError
 from callq.queue import environment
+from callq.queue.flag import Flag
 from callq.queue.jobs import Job
 from callq.queue.links import Link
 from callq.scheduler.model import (
@@ -25,7 +26,7 @@ from callq.wire.messages import SIGNAL, STOP, encode
 if TYPE_CHECKING:
     from callq.queue.engine import Engine
 
-# A timeout follows its task's output, but a slow callback or stream delays it only this long.
+# A timeout follows its task's output, but a slow stream or log handler delays it only this long.
 _OUTPUT_SECONDS = 0.5
 
 
@@ -63,17 +64,20 @@ def _end(engine: "Engine", job: Job, cause: Cause | None, detail: Any) -> None:
     """Behind what its worker reported. A set-up or `ready` concerns every worker."""
     reports, completions = engine.reports, engine.completions
     place = reports.submitted if detail is None else engine.last_report.get(detail.worker, 0)
-    if place <= reports.finished:
-        completions.put(job.end, cause, detail)
-    elif cause is Cause.TIMED_OUT:
-        shown = threading.Event()
-        reports.put(shown.set)
-        completions.put(_end_once_shown, shown, job, cause, detail)
-    else:
+    if cause is Cause.TIMED_OUT:
+        shown = Flag()
+        if place > reports.finished:
+            reports.put(shown.set)
+        else:
+            shown.set()
+        completions.put_first(_end_once_shown, shown, job, cause, detail)
+    elif place > reports.finished:
         reports.put(completions.put, job.end, cause, detail)
+    else:
+        completions.put(job.end, cause, detail)
 
 
-def _end_once_shown(shown: threading.Event, job: Job, cause: Cause, detail: Any) -> None:
+def _end_once_shown(shown: Flag, job: Job, cause: Cause, detail: Any) -> None:
     shown.wait(_OUTPUT_SECONDS)
     job.end(cause, detail)
 

@@ -5,6 +5,7 @@ from time import monotonic, sleep
 
 from callq.errors import CallqError
 from callq.queue.engine import Engine
+from callq.queue.flag import Flag
 from callq.queue.jobs import Job
 from callq.queue.lanes import PATIENCE, run_quietly
 from callq.queue.standby import Standby
@@ -21,7 +22,7 @@ class Driver:
 
     def __init__(self, engine: Engine) -> None:
         self.engine = engine
-        self.over = threading.Event()
+        self.over = Flag()
         self._thread: threading.Thread | None = None
         self._turn = threading.Lock()
         self._called_again = False
@@ -97,7 +98,7 @@ class Driver:
         """Run what is waiting. If another thread or an outer call is doing so, leave it to them."""
         engine = self.engine
         self._called_again = True
-        while self._called_again and not self.over.is_set() and self._turn.acquire(False):
+        while self._called_again and not self.over.is_set and self._turn.acquire(False):
             self._called_again = False
             try:
                 engine.polling = threading.get_ident()

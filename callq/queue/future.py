@@ -10,6 +10,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from callq.errors import Unsupported
+from callq.queue.flag import pass_gate
 from callq.worker.control import uninterruptible
 
 if TYPE_CHECKING:
@@ -29,7 +30,7 @@ class _Condition(RLock):  # type: ignore[misc]
         self.sleepers += (gate,)
         try:
             self.release()
-            gate.acquire(True, -1 if timeout is None else min(max(timeout, 0), 1e9))
+            pass_gate(gate, timeout)
         finally:
             self.acquire()
             if self.sleepers:

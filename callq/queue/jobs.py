@@ -4,9 +4,10 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from callq.backend import Frame
-from callq.errors import SerializationError, Unsupported
+from callq.errors import SerializationError, TaskTimeout, Unsupported
 from callq.queue.failures import Loss, Raised, explain, without_frames
 from callq.queue.future import Future
+from callq.queue.progress import Progress
 from callq.scheduler.model import ENDED, SENT, SETUP, Cause, Task
 from callq.wire import messages
 from callq.wire.messages import encode
@@ -24,7 +25,7 @@ class Job(Task):
     seed: SeedSource | None = None
     scope: "Scope | None" = None
     warning: Warning | None = None  # that the caller's filters turned into an error
-    progress_reports = 0
+    progress: Progress | None = None
 
     def __init__(
         self,
@@ -49,7 +50,8 @@ class Job(Task):
         _, seconds, failure, _, outcome = reply
         future = self.future
         future.worker, future.seconds = worker, seconds
-        if failure is None and self.warning is None and (type(outcome) is not list or outcome[2]):
+        uneventful = failure is None and self.warning is None and self.progress is None
+        if uneventful and (type(outcome) is not list or outcome[2]):
             value = unseal(outcome) if type(outcome) is list else outcome
             self.release()
             if future._finish_without_callbacks(value):
@@ -83,6 +85,8 @@ class Job(Task):
         self.settle(None, None if cause is None else explain(self, cause, detail))
 
     def settle(self, value: Any, error: BaseException | None) -> None:
+        if self.progress is not None:
+            self.progress.show(wait=not isinstance(error, TaskTimeout))
         self.release()
         try:
             if error is None:
@@ -92,11 +96,6 @@ class Job(Task):
         finally:
             if self.scope is not None:
                 self.scope.leave(1)
-
-    def fail_unsent(self, error: SerializationError) -> None:
-        """In place of being submitted."""
-        self.state = ENDED
-        self.settle(None, without_frames(error))
 
     def release(self) -> None:
         self.future._job = None

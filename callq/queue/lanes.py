@@ -32,8 +32,11 @@ class Lane:
         )
         self.threads: list[threading.Thread] = []
 
-    def start(self, lasting: bool = True) -> None:
-        thread = threading.Thread(target=self._run, args=(lasting,), name=self._name, daemon=True)
+    def start(self) -> None:
+        self._add_thread(self._run, True)
+
+    def _add_thread(self, target: Callable[..., object], *args: Any) -> None:
+        thread = threading.Thread(target=target, args=args, name=self._name, daemon=True)
         thread.start()
         self.threads = [*(other for other in self.threads if other.is_alive()), thread]
 
@@ -84,6 +87,11 @@ class WideningLane(Lane):
             self._watched = True
             self._wake_watcher()
 
+    def put_first(self, work: Callable[..., object], *args: Any) -> None:
+        """For the thread that polls: ahead of whatever waits."""
+        if self.submitted == self.finished or not self._widen(run_quietly, work, args):
+            self.put(work, *args)
+
     def watch(self, now: float) -> bool:
         """Returns whether to call again within PATIENCE."""
         self._watched = False
@@ -95,10 +103,15 @@ class WideningLane(Lane):
             self._progress = self.finished, now
         elif now - since >= PATIENCE:
             self._progress = finished, now
-            if sum(thread.is_alive() for thread in self.threads) < _MOST_THREADS:
-                with suppress(RuntimeError):  # the interpreter is exiting
-                    self.start(lasting=False)
+            self._widen(self._run, False)
         return True
+
+    def _widen(self, target: Callable[..., object], *args: Any) -> bool:
+        if sum(thread.is_alive() for thread in self.threads) < _MOST_THREADS:
+            with suppress(RuntimeError):  # the interpreter is exiting
+                self._add_thread(target, *args)
+                return True
+        return False
 
     def close(self) -> None:
         """Go on widening, since what blocks the lane may be waiting for what is behind it."""

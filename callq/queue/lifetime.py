@@ -7,6 +7,7 @@ from time import monotonic
 from typing import Any
 from weakref import WeakSet
 
+from callq.queue import signals
 from callq.queue.driver import LAST_CALL_SECONDS, Driver
 from callq.queue.engine import Engine
 from callq.queue.map import feed_unread_maps
@@ -27,7 +28,7 @@ def start(engine: Engine) -> Driver:
 
 def close(driver: Driver, cancel: bool = False) -> None:
     engine = driver.engine
-    if engine.forked or driver.over.is_set():
+    if engine.forked or driver.over.is_set:
         return
     if not cancel:
         feed_unread_maps(engine)
@@ -36,7 +37,7 @@ def close(driver: Driver, cancel: bool = False) -> None:
 
 
 def terminate(driver: Driver, gently: bool) -> None:
-    if not driver.engine.forked and not driver.over.is_set():
+    if not driver.engine.forked and not driver.over.is_set:
         driver.engine.change(driver.engine.terminate, gently)
         driver.engine.backend.wake()
 
@@ -75,6 +76,7 @@ def _at_exit() -> None:
 
 
 def _after_fork() -> None:
+    signals.after_fork()
     for driver in list(_drivers):
         driver.engine.disown()
     _drivers.clear()

@@ -8,16 +8,13 @@ from callq.backend import Event, Frame, Joined, Leaving, Lost, Message, Printed,
 from callq.queue import reports
 from callq.queue.failures import Loss, Raised
 from callq.queue.jobs import Job
+from callq.queue.progress import Progress
 from callq.scheduler.model import STARTUP, Worker
 from callq.wire.messages import ITEM, LOG, PARCEL, PROGRESS, REPLY, STARTED, decode, encode
 from callq.wire.parcels import Parcel
-from callq.wire.replies import unseal
 
 if TYPE_CHECKING:
     from callq.queue.engine import Engine
-
-# A slow callback misses older values, so that it does not fall ever further behind the task.
-_MOST_PROGRESS_BEHIND = 3
 
 
 class Link:
@@ -109,9 +106,10 @@ class Link:
             self.engine.scheduler.started(self.worker)
         elif kind == ITEM:
             job.feed.add(content, frames)
-        else:
-            job.progress_reports += 1
-            self._report(_show_progress, job, job.progress_reports, content, frames)
+        elif job.future._job is job:
+            job.progress = job.progress or Progress(job.future)
+            job.progress.unseen.append((content, frames))
+            self.engine.afterwards.append((self.engine.completions.put, (job.progress.show,)))
 
     def _warn(self, job: Job | None, content: Any) -> None:
         warning, is_error = self.engine.warner.warn(self.worker.index, content)
@@ -137,8 +135,3 @@ class Link:
         lane = self.engine.reports
         lane.put(work, *args)
         self.engine.last_report[self.worker.index] = lane.submitted
-
-
-def _show_progress(job: Job, serial: int, sealed: Any, frames: Sequence[Frame]) -> None:
-    if job.progress_reports - serial < _MOST_PROGRESS_BEHIND:
-        job.future._show_progress(unseal(sealed, frames, "the progress value"))

@@ -1,6 +1,5 @@
 """`map`: feeding items in, and handing results out."""
 
-import threading
 from collections import OrderedDict
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence, Sized
 from concurrent.futures import CancelledError
@@ -12,6 +11,7 @@ from callq.backend import Frame
 from callq.errors import SerializationError
 from callq.queue.batches import Batch, ChunkJob
 from callq.queue.engine import UNLIMITED, Engine
+from callq.queue.flag import Flag
 from callq.queue.scope import Scope, is_within
 from callq.scheduler.model import Pace
 from callq.wire.replies import unseal, unseal_error
@@ -29,7 +29,7 @@ class Inbox:
 
     def __init__(self) -> None:
         self._chunks: OrderedDict[int, tuple[int, Any]] = OrderedDict()
-        self._arrived = threading.Event()
+        self._arrived = Flag()
 
     def put(self, items: range, outcome: Any) -> None:
         self._chunks[items.start] = len(items), outcome

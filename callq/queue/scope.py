@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable
 
+from callq.queue.flag import Flag
 from callq.worker.control import uninterruptible
 
 
@@ -14,7 +15,7 @@ class Scope:
         self.parent = parent
         self._when_over = when_over
         self._lock = threading.RLock()  # a finalizer may close it from inside `enter`
-        self._waiting: list[threading.Event] = []
+        self._waiting: list[Flag] = []
 
     @uninterruptible
     def enter(self, count: int) -> None:
@@ -38,9 +39,9 @@ class Scope:
         if self.parent is not None and count:
             self.parent.leave(count)
 
-    def close(self) -> threading.Event:
-        """The event is set once the last task has ended."""
-        over = threading.Event()
+    def close(self) -> Flag:
+        """The flag is set once the last task has ended."""
+        over = Flag()
         with self._lock:
             self.closed = True
             self._waiting.append(over)

@@ -9,6 +9,7 @@ from time import monotonic
 
 from callq.queue import signals
 from callq.queue.engine import Engine
+from callq.queue.flag import Flag
 from callq.queue.jobs import Job
 from callq.scheduler.model import SENT
 from callq.worker.control import uninterruptible
@@ -23,7 +24,7 @@ class Standby:
         self._engine = engine
         self._streak = 0
         self._last_wait = 0.0
-        self._relieve = threading.Event()
+        self._relieve = Flag()
 
     @uninterruptible
     def poll_for(self, job: Job) -> None:

@@ -1,6 +1,5 @@
 """A generator's items, read in the caller while the worker makes them."""
 
-import threading
 import weakref
 from collections import deque
 from collections.abc import Sequence
@@ -9,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
 
 from callq.backend import Frame
 from callq.errors import TaskInterrupted
+from callq.queue.flag import Flag
 from callq.queue.future import Doorbell, Future
 from callq.queue.jobs import Job
 from callq.queue.scope import Scope, is_within
@@ -34,7 +34,7 @@ class Feed:
 
     def __init__(self) -> None:
         self.items: deque[tuple[Any, Sequence[Frame]]] = deque()
-        self.changed = threading.Event()
+        self.changed = Flag()
         self.bells: list[Doorbell] = []
 
     def add(self, sealed: Any, frames: Sequence[Frame]) -> None:
@@ -65,9 +65,7 @@ class StreamJob(Job):
             self.engine.backend.signal(self.worker.identity, SIGNAL.pack(self.number, count))
 
 
-def wait_past_unread_streams(
-    engine: "Engine", over: threading.Event, scope: Scope | None = None
-) -> None:
+def wait_past_unread_streams(engine: "Engine", over: Flag, scope: Scope | None = None) -> None:
     """Wait for the end of a queue, or of one scope in it, which they would hold up for ever."""
     patience = _UNREAD_SECONDS if engine.backend.needs_driver else 0.0
     while not over.wait(patience / 10 or 0.001):
@@ -183,7 +181,11 @@ class Loop(Generic[T]):
         return self
 
     def __next__(self) -> T:
-        return next(self._stream)
+        try:
+            return next(self._stream)
+        except KeyboardInterrupt:  # at a prompt its traceback is kept, and this with it
+            self._stream._leave()
+            raise
 
     async def __anext__(self) -> T:
         return await anext(self._stream)

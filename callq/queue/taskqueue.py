@@ -12,7 +12,7 @@ from callq.errors import SerializationError, Unsupported
 from callq.plugins import find_plugin, make_backend
 from callq.queue import arguments, environment, lifetime, status
 from callq.queue.engine import Engine
-from callq.queue.failures import Raised
+from callq.queue.failures import Raised, without_frames
 from callq.queue.future import Future
 from callq.queue.interpreter import Interpreter
 from callq.queue.jobs import Job, SettingsJob, SetupJob
@@ -149,7 +149,7 @@ class TaskQueue(View):
             job = SetupJob(self._engine, *self._sender.pack_call(fn, args, kwargs, False))
         except SerializationError as error:
             job = SetupJob(self._engine)
-            job.fail_unsent(error)
+            job.settle(None, without_frames(error))
         else:
             job.key, job.replaces = _identity(fn), replace
             self._enter(job)

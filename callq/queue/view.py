@@ -9,6 +9,7 @@ from typing import Any, ParamSpec, Self, TypeVar, overload
 from callq.errors import SerializationError, Unsupported
 from callq.queue import arguments
 from callq.queue.engine import Engine
+from callq.queue.failures import without_frames
 from callq.queue.future import Future
 from callq.queue.jobs import ForgetJob, Job
 from callq.queue.map import MapRun, feed_unread_maps
@@ -21,7 +22,6 @@ from callq.worker.seeds import derive
 
 P = ParamSpec("P")
 T = TypeVar("T")
-J = TypeVar("J", bound=Job)
 
 
 class Seeds:
@@ -90,7 +90,9 @@ class View(concurrent.futures.Executor):
 
     def submit(self, fn: Any, /, *args: Any, **kwargs: Any) -> Future[Any]:
         """Run `fn(*args, **kwargs)` in a worker, with the arguments as they are now."""
-        return self._submit(Job, fn, args, kwargs).future
+        job = Job(self._engine)
+        self._submit(job, fn, args, kwargs)
+        return job.future
 
     def stream(
         self, fn: Callable[P, Iterable[T] | AsyncIterable[T]], /, *args: P.args, **kwargs: P.kwargs
@@ -98,7 +100,14 @@ class View(concurrent.futures.Executor):
         """Run a generator function in a worker, and read its items as they are made."""
         if self._terms.get("retry"):
             raise ValueError("a stream cannot be retried: its reader would get items twice")
-        return Stream(self._submit(StreamJob, fn, args, kwargs))
+        job = StreamJob(self._engine)
+        stream: Stream[T] = Stream(job)
+        try:
+            self._submit(job, fn, args, kwargs)
+        except KeyboardInterrupt:  # it may have been sent, and nobody will read it
+            stream._leave()
+            raise
+        return stream
 
     def map(
         self,
@@ -156,17 +165,16 @@ class View(concurrent.futures.Executor):
             await asyncio.to_thread(self.__exit__, kind, KeyboardInterrupt(), None)
             raise
 
-    def _submit(self, kind: type[J], fn: Any, args: Any, kwargs: Any) -> J:
+    def _submit(self, job: Job, fn: Any, args: Any, kwargs: Any) -> None:
         try:
-            job = kind(self._engine, *self._sender.pack_call(fn, args, kwargs, bool(self._seeds)))
+            packed = self._sender.pack_call(fn, args, kwargs, bool(self._seeds))
         except SerializationError as error:
             self._refuse_if_closed()
-            job = kind(self._engine)
             job.future.seed = self._skip_seeds(1)
-            job.fail_unsent(error)
+            job.settle(None, without_frames(error))
         else:
+            job.call, job.frames, job.kept = packed
             self._enter(job)
-        return job
 
     def _enter(self, job: Job) -> None:
         engine = self._engine

@@ -60,6 +60,7 @@ class Scheduler(Lifecycle):
 
     def submit(self, task: Task) -> None:
         """Take a task, a map, a set-up or a wish to know when the workers are ready."""
+        task.state = WAITING
         if task.role is USER:
             task.place = self._places - task.priority * _PRIORITY_STEP
             self._places += 1 if task.items is None else len(task.items)

@@ -1,7 +1,8 @@
 """The scheduler's records, and the actions that it asks for.
 
-task    WAITING -> SENT -> ENDED     SENT -> WAITING when taken back, handed back or retried
-        WAITING -> ENDED             cancelled, or failed without running
+task    NEW -> WAITING -> SENT -> ENDED
+        SENT -> WAITING      taken back, handed back or retried
+        WAITING -> ENDED     cancelled, or failed without running
 worker  LAUNCHING -> STARTING -> READY, and from any of those -> LEAVING
 """
 
@@ -19,7 +20,7 @@ if TYPE_CHECKING:
 NEVER = float("inf")
 
 # Plain constants, because reading an Enum's member is slow on the fast path.
-WAITING, SENT, ENDED = "waiting", "sent", "ended"
+NEW, WAITING, SENT, ENDED = "new", "waiting", "sent", "ended"
 LAUNCHING, STARTING, READY, LEAVING = "launching", "starting", "ready", "leaving"
 USER, STARTUP, SETUP, CHORE, READINESS = "user", "startup", "setup", "chore", "readiness"
 
@@ -57,7 +58,7 @@ class Task:
     """Defaults live on the class, so that an ordinary task costs almost nothing to make."""
 
     role = USER
-    state = WAITING
+    state = NEW
     priority = 0
     pin: int | None = None
     timeout: float | None = None

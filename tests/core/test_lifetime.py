@@ -107,6 +107,26 @@ def test_a_caught_ctrl_c_harms_nothing_even_in_the_middle_of_submit(tmp_path):
     )
 
 
+@pytest.mark.slow
+def test_a_caught_ctrl_c_harms_nothing_in_the_middle_of_a_wait(tmp_path):
+    source = """
+        import callq, signal
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        with callq.TaskQueue(2) as q:
+            for n in range(8000):
+                try:
+                    # It repeats, since a finalizer may swallow the first.
+                    signal.setitimer(signal.ITIMER_REAL, 0.0002 + n % 97 * 7e-6, 0.5)
+                    while True:
+                        q.submit(abs, 1).result(), list(q.map(abs, [1]))
+                        list(q.stream(range, 10))
+                except KeyboardInterrupt:
+                    signal.setitimer(signal.ITIMER_REAL, 0)
+            print(q.submit(abs, -7).result(), signal.getsignal(signal.SIGINT).__name__)
+    """
+    assert run_script(tmp_path, source).stdout == "7 default_int_handler\n"
+
+
 def test_a_normal_exit_finishes_pending_work(tmp_path, backend):
     source = f"""
         import atexit, callq, pathlib
@@ -234,14 +254,15 @@ def test_values_are_freed_without_the_garbage_collector(make, no_collector):
     assert "lock" in str(kept[0].exception().__cause__)
 
 
-def test_a_closed_queue_is_freed_without_the_garbage_collector(no_collector):
+def test_a_closed_queue_is_freed_without_the_garbage_collector(no_collector, gate):
     with callq.TaskQueue(1, initializer=len, initargs=("model",), max_pending=1) as q:
         q.ready().result()
         q.session().close()
         q.setup(abs, 1).result()
         with pytest.raises(callq.QueueFull):
             for _ in range(3):
-                q.submit(time.sleep, 0.05)
+                q.submit(gate.hold)
+        gate.open()
     engine = weakref.ref(q._engine)
     del q
     assert engine() is None
@@ -338,6 +359,21 @@ def test_a_stream_outlasts_a_shutdown_that_nobody_waits_for(make, monkeypatch):
     q.shutdown(wait=False)
     last.result()
     assert list(stream) == list(range(1, 100))
+
+
+def test_ctrl_c_in_a_loop_stops_the_stream_though_its_traceback_is_kept(make, gate):
+    def work(caller):
+        yield "reading"
+        gate.wait_for("reading")
+        time.sleep(0.1)  # for the reader to wait again
+        os.kill(caller, signal.SIGINT)
+        time.sleep(600)
+
+    stream = make().stream(work, os.getpid())
+    with pytest.raises(KeyboardInterrupt) as kept:
+        list(map(gate.mark, stream))
+    assert isinstance(stream.future.exception(30), callq.TaskInterrupted)
+    assert kept.tb is not None
 
 
 def test_a_stream_that_could_not_be_sent_leaves_the_queue_in_order(make):

@@ -39,13 +39,14 @@ def test_a_task_submitted_during_a_shutdown_still_ends(make, gate, monkeypatch, 
 
 def test_a_task_goes_before_less_urgent_ones_that_were_sent_ahead(make, gate, monkeypatch):
     monkeypatch.setattr("callq.scheduler.dispatch.STALL_SECONDS", 600)
+    monkeypatch.setattr("callq.scheduler.core.AHEAD_SECONDS", 1e6)
     q = make()
-    wait_until(lambda: q.submit(abs, 1).result() and q._engine.scheduler.roster.at[0].window > 1)
+    q.submit(gate.wait_for, "submitted")
     q.submit(gate.hold)
-    gate.wait_for()
-    background = q.options(priority=-1)
     for _ in range(300):
-        background.submit(note, "later")
+        q.options(priority=-1).submit(note, "later")
+    gate.mark("submitted")
+    gate.wait_for()
     first = q.submit(note, "first")
     gate.open()
     assert first.result() == ["first"]
@@ -96,6 +97,26 @@ def test_a_slow_progress_callback_skips_to_the_latest_values(make, gate):
     gate.open()
     future.result()
     assert len(seen) <= 4 and seen[-1] == 5
+
+
+def test_a_slow_progress_callback_delays_no_other_task(make, gate):
+    q, over = make(), threading.Event()
+    future = q.submit(lambda: callq.current().progress(gate.hold()))
+    future.add_progress_callback(lambda _: over.wait(60))
+    gate.open()
+    assert q.submit(lambda: print("next") or [1]).result(30) == [1]
+    assert not future.done()
+    over.set()
+
+
+def test_a_timeout_goes_ahead_of_waiting_callbacks(make, gate, monkeypatch):
+    monkeypatch.setattr("callq.queue.lanes.PATIENCE", 600)  # so that no thread comes to help
+    q, over = make(), threading.Event()
+    q.submit(gate.hold).add_done_callback(lambda _: over.wait(60))
+    gate.open()
+    error = q.options(timeout=0.01).submit(time.sleep, 600).exception(30)
+    over.set()
+    assert isinstance(error, callq.TaskTimeout)
 
 
 def test_a_timeout_follows_its_tasks_output(make, monkeypatch):
