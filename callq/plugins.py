@@ -5,7 +5,7 @@ from importlib.metadata import EntryPoint, entry_points
 import pluggy
 
 from callq.backend import Backend
-from callq.errors import CallqError, MissingExtra
+from callq.errors import CallqError
 
 hookimpl = pluggy.HookimplMarker("callq")
 
@@ -32,7 +32,7 @@ def make_backend(name: str) -> Backend:
     try:
         manager.register(entry.load())
         backend = manager.hook.callq_backend(name=entry.name)
-    except MissingExtra:
+    except CallqError:
         raise
     except Exception as error:
         raise CallqError(f"backend {name!r} ({entry.value}) failed to load: {error!r}") from error

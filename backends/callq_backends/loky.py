@@ -92,7 +92,8 @@ class LokyBackend(Backend):
         self._events: SimpleQueue[Event | None] = SimpleQueue()
 
     def launch(self, launch: Launch) -> None:
-        worker = self._workers[launch.identity] = _Worker(launch, self._events)
+        with system.no_forks:
+            worker = self._workers[launch.identity] = _Worker(launch, self._events)
         self._events.put(Joined(launch.identity, worker.process.pid))
         worker.listener.start()
 

@@ -1,5 +1,6 @@
 """The thread that waits on the backend, or, for the inline backend, the caller doing its work."""
 
+import logging
 import threading
 from time import monotonic, sleep
 
@@ -131,10 +132,12 @@ class Driver:
                 engine.errands.clear()
                 engine.unread_maps.clear()
                 engine.poll_for = engine.drive = None
+            engine.clear_caches()
             self.over.set()
 
     def _fail_everything(self, cause: BaseException) -> None:
         engine, scheduler = self.engine, self.engine.scheduler
+        logging.getLogger("callq").error("a queue stopped on an internal error", exc_info=cause)
         with engine.lock:
             scheduler.closing = scheduler.halted = True
             engine.saturated = False

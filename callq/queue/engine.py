@@ -35,6 +35,7 @@ Work = tuple[Callable[..., object], tuple[Any, ...]]
 
 class Engine:
     scheduler: Scheduler
+    clear_caches: Callable[[], None]
     max_pending = UNLIMITED
     forked = False  # this is a copy, in a child of the process that made the queue
     broken: BaseException | None = None

@@ -97,7 +97,7 @@ class Link:
 
     def _take_report(self, job: Any, kind: int, content: Any, frames: Sequence[Frame]) -> None:
         if kind == LOG:
-            self._report(reports.log, self.worker.index, content)
+            self._report(reports.log, self.worker.index, content, self.engine.output != "discard")
         elif kind not in (STARTED, ITEM, PROGRESS):
             self._report(self._warn, job, content)
         elif job is None:

@@ -60,7 +60,7 @@ def _loaded(blob: bytes | None, fallback: Any) -> Any:
     return fallback
 
 
-def log(worker: int, content: tuple[Any, ...]) -> None:
+def log(worker: int, content: tuple[Any, ...], show_output: bool) -> None:
     """The caller's settings decide. Where it has none, the worker's own do."""
     logged = records.Logged(*content)
     record = logging.makeLogRecord({name: _loaded(*field) for name, field in logged.fields.items()})
@@ -68,7 +68,7 @@ def log(worker: int, content: tuple[Any, ...]) -> None:
     handlers = records.handlers(logger, logged.last_logger)
     due = [each for each in handlers if getattr(each, "baseFilename", None) not in logged.files]
     if logged.handled and not handlers:
-        for stream, line in logged.lines:
+        for stream, line in logged.lines if show_output else ():
             write(stream, worker, f"{line}\n".encode(errors="backslashreplace"))
     elif not logger.isEnabledFor(record.levelno):
         return

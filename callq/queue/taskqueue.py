@@ -69,14 +69,17 @@ class TaskQueue(View):
             raise Unsupported(f"{type(transport).__name__} has no processes to give env to")
         policy = _policy(transport, size, min_workers, idle_timeout, max_tasks_per_child, grace)
 
-        self._terms, self._env, self._sender = {}, env, Sender()
+        self._terms, self._env = {}, env
         self.seed = _inherited_seed() if seed is None else arguments.integer("seed", seed, 0)
         self._seeds = None if self.seed is None else Seeds(self.seed, "queue")
         local = transport.local and not transport.in_process
         if local:
             environment.cpu_share(size)  # if it needs loky, now: no import works during exit
-        interpreter = Interpreter(local, ship, self._sender.replaced)
-        self._engine = engine = Engine(transport, interpreter, shown)
+        replaced: list[str] = []
+        self._engine = engine = Engine(transport, Interpreter(local, ship, replaced), shown)
+        forget = partial(_forget_parcel, weakref.ref(engine))
+        self._sender = Sender(transport.local, replaced, forget)
+        engine.clear_caches = self._sender.clear
         engine.variables = [environment.chosen(env, index) for index in range(size)]
         if max_pending is not None:
             engine.max_pending = arguments.integer("max_pending", max_pending, 1)
@@ -162,11 +165,7 @@ class TaskQueue(View):
     def share(self, obj: T) -> Shared[T]:
         """A handle that tasks receive as `obj` itself, read-only, and sent to each worker once."""
         self._refuse_if_closed()
-        engine = self._engine
-        handle = self._sender.share(obj, engine.backend.local)
-        parcel = handle.parcel(self._sender.script)
-        weakref.finalize(parcel, _forget_parcel, weakref.ref(engine), parcel.key).atexit = False
-        return handle
+        return self._sender.share(obj)
 
     def resize(self, max_workers: int) -> None:
         """Change the number of workers. One that leaves finishes its running task first."""

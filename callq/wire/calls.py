@@ -5,18 +5,20 @@ carries the version of each node that it reaches, and one pickle of their values
 loads only if it is behind. So no message depends on an earlier one having started.
 """
 
+import pickle
 import sys
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import Any, TypeAlias
+from weakref import WeakValueDictionary, finalize
 
 from callq.backend import Frame
 from callq.errors import SerializationError
 from callq.wire.changes import cell_values
 from callq.wire.messages import all_plain
 from callq.wire.modules import is_importable
-from callq.wire.parcels import Shared
+from callq.wire.parcels import Parcel, Shared
 from callq.wire.pickling import Body
 from callq.wire.replies import unsendable
 from callq.wire.script import CallPickler, Class, Global, Node, Recipe, Script, Variable
@@ -25,18 +27,23 @@ from callq.wire.script import CallPickler, Class, Global, Node, Recipe, Script, 
 Packed: TypeAlias = tuple[tuple[Any, ...], Sequence[Frame], Sequence[Any]]
 
 _NAMED = (FunctionType, BuiltinFunctionType, type)
-_TABLE_CACHE_BYTES = 1 << 28
+_TABLE_CACHE_BYTES = 1 << 27
+_WORTH_A_DESCRIPTOR = 1 << 24  # a global may differ for each of thousands of waiting tasks
+_ONE_BUFFER = pickle.NEXT_BUFFER + pickle.STOP  # a pickle of its first frame, as it is
 
 
 class Sender:
     """Packs the calls of one queue."""
 
-    def __init__(self) -> None:
+    def __init__(self, local: bool, replaced: list[str], forget: Callable[[int], None]) -> None:
+        """`forget` is told the key of each parcel that is no longer needed."""
+        self._local, self._forget = local, forget
+        self._frame_parcels: WeakValueDictionary[bytes, Parcel] = WeakValueDictionary()
         self.script = Script()
         self.modules: dict[str, ModuleType] = {}  # whose functions were sent by name
-        self.replaced: list[str] = []  # those that have since been imported afresh
+        self.replaced = replaced  # those that have since been imported afresh
         self._lock = threading.RLock()
-        self._tables: dict[tuple[Any, ...], tuple[tuple[Any, ...], list[Frame]]] = {}
+        self._tables: dict[tuple[Any, ...], tuple[tuple[Any, ...], list[Parcel]]] = {}
         self._walks: dict[Node, tuple[tuple[Any, ...], list[tuple[Global, int]]]] = {}
         self._cached_bytes = 0
 
@@ -118,7 +125,7 @@ class Sender:
         if seeded:
             _refuse_generators(reached)
         kept = [node.kept for node in reached if node.kept is not None]
-        return (cached[0], *call), [*cached[1], *frames] if cached[1] else frames, kept
+        return (cached[0], *call), frames, kept + cached[1]
 
     def _unchanged_table(self, root: Node) -> tuple[Any, ...] | None:
         table, watched = self._walks.get(root, (None, ()))
@@ -134,7 +141,7 @@ class Sender:
         if len(watched) == len(named):
             self._walks[root] = table, watched
 
-    def _table(self, nodes: list[Node]) -> tuple[tuple[Any, ...], list[Frame]]:
+    def _table(self, nodes: list[Node]) -> tuple[tuple[Any, ...], list[Parcel]]:
         named = [node for node in nodes if isinstance(node, Global) and node.version]
         classes = [node for node in nodes if isinstance(node, Class)]
         imports = {name for n in nodes if isinstance(n, Recipe) for name in n.submodules()}
@@ -142,32 +149,53 @@ class Sender:
         named.sort(key=lambda node: not node.immutable)
         try:
             pickler = CallPickler(self.script, [], defining=True)
-            body, frames = pickler.pack([*named, *(node.kept for node in classes)], copy=True)
+            body, frames = pickler.pack([*named, *(node.kept for node in classes)], copy=False)
         except Exception as error:
             raise unsendable("the globals of the function", "pickled", error) from error
         names = tuple((node.origin.key, node.name, node.version) for node in named)
         keys = tuple((node.key, node.version) for node in classes)
         withheld = tuple((n.origin.key, n.name, n.withheld) for n in named if n.withheld)
-        return (names, keys, tuple(sorted(imports)), body, len(frames), withheld), frames
+        parcels = [self._parcel_of(frame) for frame in frames]
+        large = tuple(parcel.key for parcel in parcels)
+        return (names, keys, tuple(sorted(imports)), body, large, withheld), parcels
+
+    def _parcel_of(self, frame: Frame) -> Parcel:
+        """A large global goes to each worker once, however often the others change."""
+        import hashlib
+
+        digest = hashlib.sha256(frame).digest()
+        if (parcel := self._frame_parcels.get(digest)) is None:
+            mapped = self._local and len(frame) >= _WORTH_A_DESCRIPTOR
+            parcel = self._frame_parcels[digest] = self._parcel(_ONE_BUFFER, [frame], [], mapped)
+            self._cached_bytes += len(frame)
+        return parcel
+
+    def _parcel(self, body: Body, frames: list[Frame], needs: list[Node], mapped: bool) -> Parcel:
+        parcel = Parcel(body, frames, needs, mapped)
+        finalize(parcel, self._forget, parcel.key).atexit = False
+        return parcel
 
     def _remember(
-        self, versions: tuple[Any, ...], table: tuple[Any, ...], frames: list[Frame]
-    ) -> tuple[tuple[Any, ...], list[Frame]]:
-        self._cached_bytes += sum(map(len, frames))
+        self, versions: tuple[Any, ...], table: tuple[Any, ...], parcels: list[Parcel]
+    ) -> tuple[tuple[Any, ...], list[Parcel]]:
         if len(self._tables) >= 256 or self._cached_bytes > _TABLE_CACHE_BYTES:
-            self._tables.clear()
-            self._walks.clear()
-            self._cached_bytes = 0
-        self._tables[versions] = table, frames
-        return table, frames
+            self.clear()
+        self._tables[versions] = table, parcels
+        return table, parcels
 
-    def share(self, value: Any, in_shared_memory: bool) -> Shared[Any]:
+    def clear(self) -> None:
+        """Let go of the cached globals, whose parcels hold memory and descriptors."""
+        self._tables.clear()
+        self._walks.clear()
+        self._cached_bytes = 0
+
+    def share(self, value: Any) -> Shared[Any]:
         needs: list[Node] = []
         try:
             body, frames = CallPickler(self.script, needs, threshold=0).pack(value, copy=False)
         except Exception as error:
             raise unsendable("the object to share", "pickled", error) from error
-        return Shared(self.script, body, frames, needs, in_shared_memory)
+        return Shared(self.script, self._parcel(body, frames, needs, self._local))
 
 
 def _visit(nodes: Sequence[Node], seen: set[Node], reached: dict[Node, None]) -> None:

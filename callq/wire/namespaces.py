@@ -22,6 +22,7 @@ from cloudpickle.cloudpickle import _DYNAMIC_CLASS_TRACKER_BY_ID
 from callq.backend import Frame
 from callq.errors import SerializationError
 from callq.wire import classes, generators, identities
+from callq.wire.buffers import snapshot
 from callq.wire.code import always_assigned, analyse
 from callq.wire.pickling import load
 
@@ -118,7 +119,7 @@ class Receiver:
         if self.published:
             self._publish()
         if table is not None:
-            frames = self.apply(table, frames)
+            self._apply(table)
         if target is None:
             fn, args, kwargs = load(args, frames)
             self._note_import(getattr(fn, "__module__", None))
@@ -151,9 +152,9 @@ class Receiver:
             if namespace.values is values:
                 namespace.owned.update(names)
 
-    def apply(self, table: tuple[Any, ...], frames: Sequence[Frame]) -> Sequence[Frame]:
-        """Bring a call's globals up to date. Returns the frames that are not the table's."""
-        names, class_versions, imports, body, size, _ = table
+    def _apply(self, table: tuple[Any, ...]) -> None:
+        """Bring a call's globals up to date."""
+        names, class_versions, imports, body, large, _ = table
         for module in imports:
             if module not in sys.modules:
                 import_module(module)
@@ -165,11 +166,10 @@ class Receiver:
             stale |= namespace.wants(name, version, namespace.values)
         if stale:
             self._forget_old_classes()
-            load(body, [bytearray(frame) for frame in frames[:size]])
+            load(body, [snapshot(self.parcels[key]()) for key in large])
         for key, name, _ in names:
             if key[0] in self._as_imported and not key[1]:
                 self._mirror(key, name)
-        return frames[size:]
 
     def _forget_old_classes(self) -> None:
         if len(self.classes) > MOST_CLASSES:

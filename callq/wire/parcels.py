@@ -67,12 +67,9 @@ def _new_memfd() -> int:
 class Shared(Generic[T]):
     """The handle that `TaskQueue.share` returns. A task receives the object in its place."""
 
-    def __init__(
-        self, owner: object, body: Body, frames: list[Frame], needs: list[Any], mapped: bool
-    ) -> None:
-        self._owner = owner
-        self._parcel = Parcel(body, frames, needs, mapped)
-        self.key = self._parcel.key
+    def __init__(self, owner: object, parcel: Parcel) -> None:
+        self._owner, self._parcel = owner, parcel
+        self.key = parcel.key
 
     def parcel(self, owner: object) -> Parcel:
         if owner is not self._owner:

@@ -101,6 +101,10 @@ def shared_mappings(pid):
     return Path(f"/proc/{pid}/maps").read_text().count("callq-shared")
 
 
+def open_parcels():
+    return sum("callq-shared" in str(fd.resolve()) for fd in Path("/proc/self/fd").iterdir())
+
+
 def test_workers_map_one_copy_until_nothing_uses_it(make, backend):
     def total(array):
         with pytest.raises(ValueError, match="read-only"):
@@ -133,6 +137,19 @@ def test_a_setup_keeps_what_it_uses_and_a_global_does_not(make):
     assert shared_mappings(pid) == 2
     del script["GRID"]
     wait_until(lambda: shared_mappings(pid) == 1)
+
+
+def test_a_large_global_is_held_once_and_freed_with_the_queue(make):
+    script = {"__name__": "script", "DATA": np.ones(4_000_000)}
+    exec("def read():\n    DATA[0] += 1\n    return DATA[0] + OFFSET", script)
+    q, futures = make(), []
+    for script["OFFSET"] in (0, 10, 20):
+        futures.append(q.submit(script["read"]))
+    assert [future.result() for future in futures] == [2, 13, 24]
+    assert shared_mappings(q.status().workers[0].pid) == 1
+    held = open_parcels()
+    q.shutdown()
+    assert open_parcels() < held
 
 
 def test_a_handle_belongs_to_its_queue(make):

@@ -164,6 +164,23 @@ def test_a_fork_gets_a_clear_error_or_its_own_queue(tmp_path, backend):
     assert "after a fork 7" in run_script(tmp_path, source).stdout
 
 
+def test_forks_do_not_hold_up_a_launch(tmp_path, backend):
+    source = f"""
+        import callq, os, warnings
+        warnings.simplefilter("ignore", DeprecationWarning)
+        reading, writing = os.pipe()
+        with callq.TaskQueue(4, backend={backend!r}) as q:
+            for _ in range(40):
+                if os.fork() == 0:
+                    os.close(writing)
+                    os.read(reading, 1)
+                    os._exit(0)
+            q.ready().result(60)
+            os.close(writing)
+    """
+    run_script(tmp_path, source)
+
+
 def test_a_queue_survives_the_thread_that_made_it(make):
     made = []
     thread = threading.Thread(

@@ -20,13 +20,12 @@ class Process:
         self._name = argv[0]
         with ExitStack() as resources:
             self._stderr = resources.enter_context(tempfile.TemporaryFile())
-            self._process = subprocess.Popen(
+            self._process = system.spawn(
                 argv,
                 stdin=subprocess.PIPE,
                 stdout=subprocess.DEVNULL,
                 stderr=self._stderr,
                 bufsize=0,
-                start_new_session=True,  # out of reach of the terminal's Ctrl-C
             )
             resources.callback(self._process.wait)
             resources.callback(system.kill_group, self._process.pid)

@@ -14,6 +14,7 @@ from time import monotonic
 from callq.errors import CallqError, describe_exit
 from callq.queue import arguments
 from callq_backends.launchers.base import Command, Launcher, Running, last_words, with_stderr
+from callq_backends.processes import system
 from callq_backends.processes.janitor import Janitor
 from callq_backends.zeromq.keys import write_private
 
@@ -123,15 +124,12 @@ class _Job:
     def submit(self, flags: list[str], script: str) -> None:
         argv = ["sbatch", "--parsable", f"--error={_literal(self._log)}", *flags]
         with self._record.open("wb") as record:
-            answer = subprocess.run(
-                argv,
-                input=os.fsencode(script),
-                stdout=record,
-                stderr=subprocess.PIPE,
-                start_new_session=True,
+            answer = system.spawn(
+                argv, stdin=subprocess.PIPE, stdout=record, stderr=subprocess.PIPE
             )
+            complaint = answer.communicate(os.fsencode(script))[1]
         if answer.returncode != 0:
-            stderr = answer.stderr.decode(errors="replace").strip()
+            stderr = complaint.decode(errors="replace").strip()
             raise CallqError(with_stderr(f"sbatch {describe_exit(answer.returncode)}", stderr))
         self._id = self._record.read_text().split()[-1].partition(";")[0]
         self._record.write_text(f"{self._id}\n")
@@ -186,11 +184,13 @@ def _without_filters() -> dict[str, str]:
 
 
 def _run(*argv: str) -> "subprocess.CompletedProcess[str]":
-    return subprocess.run(
+    process = system.spawn(
         argv,
         stdin=subprocess.DEVNULL,
-        capture_output=True,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
         errors="replace",
         env=_without_filters(),
-        start_new_session=True,
     )
+    stdout, stderr = process.communicate()
+    return subprocess.CompletedProcess(argv, process.returncode, stdout, stderr)

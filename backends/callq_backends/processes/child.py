@@ -29,7 +29,7 @@ class Child:
         self.identity = launch.identity
         self.output: dict[int, FileIO] = {}
         self._printed = select.poll()
-        with ExitStack() as ours, ExitStack() as theirs:
+        with system.no_forks, ExitStack() as ours, ExitStack() as theirs:
             self.tokens = Tokens()
             ours.enter_context(self.tokens.reading)
             ours.enter_context(system.private(self.tokens.writing))
@@ -46,14 +46,13 @@ class Child:
                 os.set_blocking(reading.fileno(), False)
                 self._printed.register(reading, select.POLLIN)
             lines = [end.fileno() for end in (self.tokens.reading, signals, lifeline)]
-            self._process = subprocess.Popen(
+            self._process = system.spawn(
                 _command(module, [*map(str, lines), *arguments]),
                 stdin=subprocess.DEVNULL,
                 stdout=streams.get(1),
                 stderr=streams.get(2),
                 pass_fds=[*lines, *inherit],
                 env={**os.environ, **launch.env},
-                start_new_session=True,  # out of reach of the terminal's Ctrl-C
             )
             self.pid = self._process.pid
             self.exited = ours.enter_context(system.exit_notice(self.pid))

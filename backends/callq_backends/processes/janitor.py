@@ -11,14 +11,13 @@ class Janitor:
     """Runs a shell script on `finish`, or when this process ends, even by SIGKILL."""
 
     def __init__(self, script: str, *arguments: str, env: Mapping[str, str] | None = None) -> None:
-        self._shell = subprocess.Popen(
+        self._shell = system.spawn(
             ["/bin/sh", "-c", f"read _; {script}", "callq-janitor", *arguments],
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,
             bufsize=0,
             env=env,
-            start_new_session=True,
         )
         assert self._shell.stdin is not None
         self._trigger = system.private(self._shell.stdin)

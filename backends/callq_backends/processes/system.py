@@ -2,11 +2,13 @@
 
 import os
 import signal
+import subprocess
 import sys
 import threading
+from collections.abc import Sequence
 from contextlib import suppress
 from io import FileIO
-from typing import Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 from weakref import WeakSet
 
 
@@ -25,14 +27,28 @@ def private(end: C) -> C:
     return end
 
 
+# Held while a process is started. A fork then would inherit the pipe whose closing shows that
+# the new program is running, and the start would wait for as long as that fork lived.
+no_forks = threading.RLock()
+
+
+def spawn(command: Sequence[str], **options: Any) -> "subprocess.Popen[Any]":
+    """Start a process in a session of its own, out of reach of the terminal's Ctrl-C."""
+    with no_forks:
+        return subprocess.Popen(command, start_new_session=True, **options)
+
+
 def _close_private() -> None:
+    no_forks._at_fork_reinit()  # type: ignore[attr-defined]
     for end in list(_private):
         with suppress(OSError):
             end.close()
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_close_private)
+    os.register_at_fork(
+        before=no_forks.acquire, after_in_parent=no_forks.release, after_in_child=_close_private
+    )
 
 
 def pipe() -> tuple[FileIO, FileIO]:
