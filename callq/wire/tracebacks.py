@@ -1,6 +1,5 @@
 """Carrying a traceback to another process, as a real one that every tool can print."""
 
-import sys
 from traceback import walk_tb
 from types import FunctionType, TracebackType
 
@@ -17,14 +16,14 @@ def places(traceback: TracebackType | None) -> list[Place]:
 
 
 def _stand_in() -> object:
-    # A generator's frame has no caller, so the traceback keeps none of this thread's alive.
-    yield sys._getframe()
+    # A generator that never runs has a frame with no caller, which keeps no other frame alive.
+    yield
 
 
 def rebuild(passed: list[Place]) -> TracebackType | None:
     traceback = None
     for file, function, line in reversed(passed):
         code = _stand_in.__code__.replace(co_filename=file, co_name=function, co_firstlineno=line)
-        frame = next(FunctionType(code, {"sys": sys})())
-        traceback = TracebackType(traceback, frame, -1, line)
+        frame = FunctionType(code, {})().gi_frame
+        traceback = TracebackType(traceback, frame, 0, line)  # instruction 0 has no columns to mark
     return traceback
