@@ -115,7 +115,7 @@ def plot(table: Table, file: Path) -> None:
         bars = axes.barh(names, list(row.values()), color=colours)
         axes.bar_label(bars, [number(value) for value in row.values()], padding=2, fontsize=8)
         better = "higher" if higher_is_better(title) else "lower"
-        axes.set_title(f"{title} ({UNITS[title] or 'count'}; {better} is better)", fontsize=9)
+        axes.set_title(f"{title} ({UNITS[title] or 'count'})\n{better} is better", fontsize=9)
         axes.invert_yaxis()
         axes.margins(x=0.2)
         axes.tick_params(labelsize=8, bottom=False, labelbottom=False)

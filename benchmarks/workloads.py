@@ -86,9 +86,9 @@ def array(pool: Adapter) -> Figures:
     data = numpy.ones(12_500_000)
     times = [
         timed(lambda: pool.result(pool.submit(tasks.no_op, data)).sum(), len(data))
-        for _ in range(7)
+        for _ in range(21)
     ]
-    return [sorted(times)[3] * 1e3]
+    return [sorted(times)[10] * 1e3]
 
 
 def shared(pool: Adapter) -> Figures:
