@@ -88,8 +88,8 @@ def _launch(engine: "Engine", worker: Worker) -> None:
         if worker.state == LEAVING:
             raise CallqError("it is no longer wanted")
         variables = engine.variables[worker.index]
-        if backend.local and not backend.in_process:
-            variables = environment.with_thread_caps(variables, size)
+        if engine.cpu_share is not None:
+            variables = environment.with_thread_caps(variables, engine.cpu_share)
         capture = engine.output != "inherit"
         backend.launch(Launch(worker.identity, worker.index, variables, capture, size))
     except Exception as error:

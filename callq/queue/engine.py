@@ -37,6 +37,7 @@ class Engine:
     scheduler: Scheduler
     clear_caches: Callable[[], None]
     max_pending = UNLIMITED
+    cpu_share: int | None = None  # of each worker, if they are processes on this machine
     forked = False  # this is a copy, in a child of the process that made the queue
     broken: BaseException | None = None
     asleep_until = 0.0  # when the driver will next look by itself

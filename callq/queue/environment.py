@@ -45,9 +45,9 @@ def chosen(env: Env | None, index: int) -> dict[str, str]:
     return texts
 
 
-def with_thread_caps(variables: Mapping[str, str], workers: int) -> dict[str, str]:
-    """Hold each of this machine's `workers` to its share of the CPUs, unless the user chose."""
-    share = str(cpu_share(workers))
+def with_thread_caps(variables: Mapping[str, str], cpus: int) -> dict[str, str]:
+    """Hold a worker to its share of the CPUs, unless the user chose."""
+    share = str(cpus)
     ours = os.environ.get(_OURS, "").split()
     users = {name: value for name, value in os.environ.items() if f"{name}={value}" not in ours}
     users |= variables

@@ -73,13 +73,13 @@ class TaskQueue(View):
         self.seed = _inherited_seed() if seed is None else arguments.integer("seed", seed, 0)
         self._seeds = None if self.seed is None else Seeds(self.seed, "queue")
         local = transport.local and not transport.in_process
-        if local:
-            environment.cpu_share(size)  # if it needs loky, now: no import works during exit
         replaced: list[str] = []
         self._engine = engine = Engine(transport, Interpreter(local, ship, replaced), shown)
         forget = partial(_forget_parcel, weakref.ref(engine))
         self._sender = Sender(transport.local, replaced, forget)
         engine.clear_caches = self._sender.clear
+        # Not at launch: it may import loky, which fails once the program is exiting.
+        engine.cpu_share = environment.cpu_share(size) if local else None
         engine.variables = [environment.chosen(env, index) for index in range(size)]
         if max_pending is not None:
             engine.max_pending = arguments.integer("max_pending", max_pending, 1)
@@ -171,10 +171,10 @@ class TaskQueue(View):
         """Change the number of workers. One that leaves finishes its running task first."""
         size, engine = _size(arguments.integer("max_workers", max_workers, 1)), self._engine
         self._refuse_if_closed()
-        if engine.backend.local and not engine.backend.in_process:
-            environment.cpu_share(size)
         known = len(engine.variables)
         engine.variables[known:] = [environment.chosen(self._env, i) for i in range(known, size)]
+        if engine.cpu_share is not None:
+            engine.cpu_share = environment.cpu_share(size)
         engine.change(engine.scheduler.resize, size if engine.backend.needs_driver else 1)
 
     def restart(self) -> None:

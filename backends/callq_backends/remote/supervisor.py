@@ -11,7 +11,7 @@ from typing import Any, Protocol
 
 from callq.backend import Event, Frame, Joined, Launch, Lost, Printed, Spoke
 from callq.errors import CallqError
-from callq.queue.environment import cpu_count, with_thread_caps
+from callq.queue.environment import cpu_count, cpu_share, with_thread_caps
 from callq_backends.remote import notes
 from callq_backends.remote.crew import Crew
 from callq_backends.remote.notes import BEATS, pack
@@ -107,7 +107,9 @@ class Supervisor:
                 raise CallqError(f"refused: {why}")
 
     def _environment(self, variables: Mapping[str, str]) -> dict[str, str]:
-        return with_thread_caps(variables, self._workers) | {PATH_VARIABLE: json.dumps(self._path)}
+        return with_thread_caps(variables, cpu_share(self._workers)) | {
+            PATH_VARIABLE: json.dumps(self._path)
+        }
 
     def _report(self, event: Event) -> None:
         send = self._line.send
