@@ -16,7 +16,7 @@ test-slow: $(VENV)/has-test
 
 # The queue alone, which needs few packages: for trying another Python.
 test-core: $(VENV)/has-test-core
-	$(PYTEST) -m "not slow" tests/core
+	$(PYTEST) -m "not slow" tests/test_compat.py tests/test_children.py $(addprefix tests/,backends/test_contract.py controller pool queue scheduler shipping wire worker)
 
 lint: $(VENV)/has-test $(VENV)/has-lint
 	$(BIN)/ruff check .

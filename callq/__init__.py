@@ -1,8 +1,10 @@
 """A task queue with persistent, stateful workers."""
 
+import os
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from callq.backend import WORKER_VARIABLE
 from callq.errors import (
     CallqError,
     MissingExtra,
@@ -21,8 +23,17 @@ if TYPE_CHECKING:
     from callq.jobs import JobQueue
     from callq.pipeline import Pipeline
     from callq.plugins import hookimpl
-    from callq.queue import Future, Session, Shared, Status, Stream, TaskQueue, View, WorkerStatus
-    from callq.scheduler import Retry
+    from callq.queue import (
+        Future,
+        Retry,
+        Session,
+        Shared,
+        Status,
+        Stream,
+        TaskQueue,
+        View,
+        WorkerStatus,
+    )
     from callq.worker.context import current
 
 __all__ = [
@@ -53,13 +64,12 @@ __all__ = [
     "hookimpl",
 ]
 
-# Every worker imports this package, so the rest loads on first use.
+# These load on first use.
 _HOMES = {
     "Controller": "callq.controller",
     "JobQueue": "callq.jobs",
     "Outcome": "callq.controller",
     "Pipeline": "callq.pipeline",
-    "Retry": "callq.scheduler",
     "current": "callq.worker.context",
     "hookimpl": "callq.plugins",
 }
@@ -74,3 +84,9 @@ if not TYPE_CHECKING:
 
     def __dir__() -> list[str]:
         return __all__
+
+
+# Now, or making the first queue would block an event loop while this loads. A worker seldom needs
+# it, and must start quickly.
+if WORKER_VARIABLE not in os.environ:
+    import_module("callq.queue")

@@ -4,6 +4,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple, Protocol, TypeAlias
 
+# Set in the environment of every worker process.
+WORKER_VARIABLE = "CALLQ_WORKER"
+
 Frame: TypeAlias = bytes | bytearray | memoryview
 
 # A send number, a head and any large buffers. A backend reads only the number. It counts up
@@ -62,18 +65,17 @@ Event: TypeAlias = Joined | Spoke | Printed | Leaving | Lost
 class Backend(ABC):
     """One queue's workers.
 
-    The queue's driver thread calls `launch`, `poll`, `kill` and `close`. Any thread may call
-    `send`, `signal`, `revoke` and `wake`, even during `poll`, and they must not block. A call
-    that names a worker that is gone does nothing.
+    The pool calls everything here from one thread, and only `poll` may block. The exceptions are
+    `open`, which the thread that makes the queue calls first, and `wake`. A call that names a
+    worker that is gone does nothing.
     """
 
     can_interrupt = False  # a stop signal raises inside the running task
-    can_kill = False
+    can_kill = False  # workers are processes that `kill` really ends
     can_send_ahead = False  # `revoke` is implemented
     local = True  # workers see the caller's files, and start promptly
     launches = True  # False when someone else starts the workers, who may never come
     in_process = False  # workers share the caller's interpreter
-    polls_anywhere = False  # any one thread at a time may `poll`, which speeds up round trips
     needs_driver = True  # False when `poll` itself runs the tasks
 
     def open(self) -> None:  # noqa: B027
@@ -98,13 +100,26 @@ class Backend(ABC):
         """
         return None
 
+    def last_started(self, identity: int) -> int | None:
+        """The highest number that has started, or None if all that was sent must count as such."""
+        return None
+
+    def pause_output(self, identity: int, paused: bool) -> None:  # noqa: B027
+        """Stop reading what a worker prints, so that it has to wait, or start again.
+
+        What it printed before a message must still be reported with that message.
+        """
+
     @abstractmethod
     def poll(self, timeout: float | None) -> Sequence[Event]:
         """Wait for events, for `wake` or for the timeout."""
 
     @abstractmethod
     def wake(self) -> None:
-        """Make the current or next `poll` return. Finalizers call this, also after `close`."""
+        """Make the current or next `poll` return. Any thread calls this, also after `close`.
+
+        It must take no lock, because a Ctrl-C may stop it at any instruction.
+        """
 
     @abstractmethod
     def kill(self, identity: int, gently: bool = False) -> None:

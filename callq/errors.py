@@ -74,3 +74,11 @@ def describe_exit(exitcode: int) -> str:
         return f"exited with code {exitcode}"
     names = {known.value: known.name for known in signal.Signals}
     return f"was killed by {names.get(-exitcode, f'signal {-exitcode}')}"
+
+
+def describe(error: BaseException) -> str:
+    """An error's class and message, even if its `__str__` raises."""
+    try:
+        return f"{type(error).__name__}: {error}"
+    except Exception:
+        return type(error).__name__

@@ -1,6 +1,7 @@
 """Finding a backend by name, through pluggy and the entry point group "callq"."""
 
-from importlib.metadata import EntryPoint, entry_points
+from collections.abc import Iterator
+from importlib.metadata import EntryPoint, distributions, entry_points
 
 import pluggy
 
@@ -16,12 +17,18 @@ class Hooks:
         """Make a new backend. Only the plugin whose entry point has this name is asked."""
 
 
+def _plugins() -> Iterator[EntryPoint]:
+    """Our own first, because reading every installed package's is slow."""
+    for ours in distributions(name="callq"):
+        yield from ours.entry_points.select(group="callq")
+    yield from entry_points(group="callq")
+
+
 def find_plugin(name: str) -> EntryPoint:
-    plugins = entry_points(group="callq")
-    for entry in plugins:
+    for entry in _plugins():
         if entry.name.lower() == name.strip().lower():
             return entry
-    known = ", ".join(sorted(plugins.names))
+    known = ", ".join(sorted({entry.name for entry in _plugins()}))
     raise ValueError(f"unknown backend {name!r}; the known ones are: {known}")
 
 

@@ -1,6 +1,9 @@
 import pytest
 from support import require
 
+import callq
+from callq.testing.tasks import Gate
+
 
 @pytest.fixture
 def page():
@@ -14,3 +17,30 @@ def page():
         )
         yield browser.new_context(viewport={"width": 1200, "height": 850}).new_page()
         browser.close()
+
+
+@pytest.fixture
+def gate(tmp_path):
+    gate = Gate(tmp_path / "gate")
+    yield gate
+    gate.open()
+
+
+@pytest.fixture
+def make():
+    """Makes queues, and stops them after the test."""
+    queues = []
+
+    def make(workers=1, **options):
+        queues.append(callq.TaskQueue(workers, **options))
+        return queues[-1]
+
+    yield make
+    for queue in queues:
+        queue.kill_workers()
+        queue.shutdown()
+
+
+@pytest.fixture(params=["subprocess", "zmq", "loky"])
+def backend(request):
+    return request.param

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from callq.errors import CallqError
 
 if TYPE_CHECKING:
-    from callq_backends.zeromq.addresses import Address
+    from callq_backends.remote.addresses import Address
 
 
 def add_commands(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
@@ -28,7 +28,7 @@ def add_commands(commands: "argparse._SubParsersAction[argparse.ArgumentParser]"
 
 
 def _address(text: str) -> "Address":
-    from callq_backends.zeromq import addresses
+    from callq_backends.remote import addresses
 
     try:
         address = addresses.parse(text)

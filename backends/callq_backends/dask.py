@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 from callq.backend import Backend, Frame, Launch
 from callq.errors import CallqError, MissingExtra
 from callq.plugins import hookimpl
+from callq_backends.remote.placement import Post
 from callq_backends.remote.relay import Relay
-from callq_backends.remote.seating import Post
 
 if TYPE_CHECKING:
     from distributed import Client

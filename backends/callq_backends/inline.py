@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from callq.backend import Backend, Event, Joined, Launch, Lost, Message, Spoke
 from callq.plugins import hookimpl
-from callq.worker.guest import Guest, copied
+from callq.worker.in_process import InProcessWorker, copied
 
 
 @hookimpl
@@ -19,7 +19,7 @@ class _Line:
     def __init__(self, identity: int, events: deque[Event]) -> None:
         self.identity, self._events = identity, events
         self.orders: deque[Message] = deque()
-        self.worker = Guest(self, inline=True)
+        self.worker = InProcessWorker(self, inline=True)
 
     def receive(self) -> Message:
         return copied(self.orders.popleft())
@@ -57,9 +57,6 @@ class InlineBackend(Backend):
 
     def _work(self, line: _Line) -> None:
         worker = line.worker
-        if worker.ctrl_c:  # only now, so that the task's own failure was reported first
-            worker.ctrl_c = False
-            raise KeyboardInterrupt
         if worker.paused is not None:
             worker.resume()
         while line.orders and not self._events and worker.paused is None:

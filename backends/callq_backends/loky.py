@@ -14,6 +14,7 @@ from typing import Any
 
 from loky.backend import get_context
 
+from callq import children
 from callq.backend import Backend, Event, Joined, Launch, Lost, Message, Printed, Spoke
 from callq.plugins import hookimpl
 from callq_backends.processes import loky_worker, system
@@ -28,21 +29,28 @@ class _Worker:
     def __init__(self, launch: Launch, events: "SimpleQueue[Event | None]") -> None:
         self._identity, self._events = launch.identity, events
         self._line, line = Pipe()
-        (signals, self.signals), (lifeline, self._lifeline) = Pipe(False), Pipe(False)
+        signals, self.signals = Pipe(False)
         output = {stream: Pipe(False) for stream in ((1, 2) if launch.capture else ())}
         self._output: dict[Any, int] = {ends[0]: stream for stream, ends in output.items()}
-        theirs = [line, signals, lifeline, *(ends[1] for ends in output.values())]
-        for end in (self._line, self.signals, self._lifeline):
-            system.private(end)
+        theirs = [line, signals, *(ends[1] for ends in output.values())]
+        for end in (self._line, self.signals):
+            children.private(end)
         env = {"PYTHONSAFEPATH": "1", "PYTHONUNBUFFERED": "1", **launch.env}
         self.process = get_context("loky").Process(target=loky_worker.main, args=theirs, env=env)
         self.process.start()
+        self._tether = children.Tether(self.process.pid)
         for end in theirs:
             end.close()
         self.outbox: SimpleQueue[Message | None] = SimpleQueue()
         self.lock = threading.Lock()
-        self._last_started = 0
+        self.last_started = 0
+        self._paused, self._nudge = False, Pipe(False)
         self.listener = threading.Thread(target=self._listen, name="callq-loky", daemon=True)
+
+    def pause_output(self, paused: bool) -> None:
+        self._paused = paused
+        with self.lock, suppress(OSError):
+            self._nudge[1].send_bytes(b"")
 
     def _write(self) -> None:
         with suppress(OSError):
@@ -56,18 +64,34 @@ class _Worker:
         pid = self.process.pid
         exited: Any = self.process.sentinel if sys.platform == "win32" else system.exit_notice(pid)
         with suppress(EOFError, OSError):
-            while exited not in wait([self._line, exited, *self._output]) or self._line.poll():
-                self._pass_on(loky_worker.receive(self._line) if self._line.poll() else None)
-        system.kill_group(pid)
+            while exited not in self._wait(exited) or self._line.poll():
+                if self._line.poll():
+                    self._pass_on(loky_worker.receive(self._line))
+                elif not self._paused:
+                    self._pass_on(None)
+        children.kill_group(pid)
         self.process.join()
         self._pass_on(None)
         self.outbox.put(None)
         writer.join()
         with self.lock:
-            for end in (self._line, self.signals, self._lifeline, *self._output, exited):
-                if not isinstance(end, int):
+            for end in (
+                self._line,
+                self.signals,
+                self._tether,
+                *self._output,
+                exited,
+                *self._nudge,
+            ):
+                if hasattr(end, "close"):  # a Windows process handle is only a number
                     end.close()
-        self._events.put(Lost(self._identity, self.process.exitcode, self._last_started))
+        self._events.put(Lost(self._identity, self.process.exitcode, self.last_started))
+
+    def _wait(self, exited: Any) -> list[Any]:
+        ready = wait([self._line, exited, self._nudge[0], *(() if self._paused else self._output)])
+        if self._nudge[0] in ready:
+            self._nudge[0].recv_bytes()
+        return ready
 
     def _pass_on(self, message: Message | None) -> None:
         """Output first: whatever was printed before the message is in the pipes by now."""
@@ -80,7 +104,7 @@ class _Worker:
         if message is not None and message[1]:
             self._events.put(Spoke(self._identity, [message]))
         elif message is not None:
-            self._last_started = message[0]
+            self.last_started = message[0]
 
 
 class LokyBackend(Backend):
@@ -92,7 +116,7 @@ class LokyBackend(Backend):
         self._events: SimpleQueue[Event | None] = SimpleQueue()
 
     def launch(self, launch: Launch) -> None:
-        with system.no_forks:
+        with children.no_forks:
             worker = self._workers[launch.identity] = _Worker(launch, self._events)
         self._events.put(Joined(launch.identity, worker.process.pid))
         worker.listener.start()
@@ -106,6 +130,14 @@ class LokyBackend(Backend):
         if worker := self._workers.get(identity):
             with worker.lock, suppress(OSError):
                 worker.signals.send_bytes(data)
+
+    def last_started(self, identity: int) -> int | None:
+        worker = self._workers.get(identity)
+        return None if worker is None else worker.last_started
+
+    def pause_output(self, identity: int, paused: bool) -> None:
+        if worker := self._workers.get(identity):
+            worker.pause_output(paused)
 
     def poll(self, timeout: float | None) -> Sequence[Event]:
         try:
@@ -121,7 +153,7 @@ class LokyBackend(Backend):
 
     def kill(self, identity: int, gently: bool = False) -> None:
         if (worker := self._workers.get(identity)) and worker.listener.is_alive():
-            system.kill_group(worker.process.pid, gently)
+            children.kill_group(worker.process.pid, gently)
 
     def close(self) -> None:
         for identity, worker in self._workers.items():

@@ -7,9 +7,9 @@ from contextlib import suppress
 
 from callq.backend import Backend, Event, Joined, Launch, Message, Spoke
 from callq.plugins import hookimpl
-from callq_backends.processes.child import Child
-from callq_backends.processes.framing import Reader, Writer
+from callq_backends.processes.child import WorkerProcess
 from callq_backends.processes.local import LocalBackend
+from callq_backends.processes.streams import Reader, Writer
 
 _BUFFER_BYTES = 1 << 20
 
@@ -33,7 +33,6 @@ class SubprocessBackend(LocalBackend):
     def open(self) -> None:
         super().open()
         self._lines: dict[int, _Line] = {}
-        self._backed_up: list[_Line] = []
 
     def launch(self, launch: Launch) -> None:
         ours, theirs = socket.socketpair()
@@ -42,7 +41,7 @@ class SubprocessBackend(LocalBackend):
                 for end in (ours, theirs):
                     end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _BUFFER_BYTES)
                 number = theirs.fileno()
-                child = Child(launch, self.worker_module, [str(number)], [number])
+                child = WorkerProcess(launch, self.worker_module, [str(number)], [number])
             except BaseException:
                 ours.close()
                 raise
@@ -52,30 +51,22 @@ class SubprocessBackend(LocalBackend):
         self._events.append(Joined(child.identity, child.pid))
 
     def send(self, identity: int, messages: Sequence[Message]) -> None:
-        with self._lock:
-            if (child := self._children.get(identity)) is None:
-                return
-            line = self._lines[identity]
-            was_clear = not line.writer.unsent
-            try:
-                line.writer.write(messages)
-            except OSError:  # it has died, and `poll` will say so
-                line.writer.unsent.clear()
-            child.tokens.grant(messages)
-            if was_clear and line.writer.unsent:
-                self._backed_up.append(line)
-                self.wake()
-
-    def poll(self, timeout: float | None) -> Sequence[Event]:
-        while self._backed_up:
-            self._want(self._backed_up.pop(), selectors.EVENT_READ | selectors.EVENT_WRITE)
-        return super().poll(timeout)
+        if (child := self._children.get(identity)) is None:
+            return
+        line = self._lines[identity]
+        try:
+            line.writer.write(messages)
+        except OSError:  # it has died, and `poll` will say so
+            line.writer.unsent.clear()
+        child.tokens.grant(messages)
+        if line.writer.unsent:
+            self._want(line, selectors.EVENT_READ | selectors.EVENT_WRITE)
 
     def _want(self, line: _Line, mask: int) -> None:
         with suppress(KeyError, ValueError):  # the worker has gone
             self._selector.modify(line.socket, mask, self._selector.get_key(line.socket).data)
 
-    def _on_ready(self, child: Child, line: _Line, mask: int, events: list[Event]) -> None:
+    def _on_ready(self, child: WorkerProcess, line: _Line, mask: int, events: list[Event]) -> None:
         try:
             if mask & selectors.EVENT_READ and (messages := line.reader.read()):
                 events += child.printed()
@@ -89,15 +80,14 @@ class SubprocessBackend(LocalBackend):
             self._flush(line)
 
     def _flush(self, line: _Line) -> None:
-        with self._lock:
-            try:
-                line.writer.flush()
-            except OSError:
-                line.writer.unsent.clear()
-            if not line.writer.unsent:
-                self._want(line, selectors.EVENT_READ)
+        try:
+            line.writer.flush()
+        except OSError:
+            line.writer.unsent.clear()
+        if not line.writer.unsent:
+            self._want(line, selectors.EVENT_READ)
 
-    def _bury(self, child: Child, events: list[Event]) -> None:
+    def _bury(self, child: WorkerProcess, events: list[Event]) -> None:
         line = self._lines[child.identity]
         messages: list[Message] = []
         with suppress(EOFError, OSError):  # what it said before it died still counts

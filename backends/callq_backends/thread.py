@@ -7,7 +7,7 @@ from queue import Empty, SimpleQueue
 
 from callq.backend import Backend, Event, Joined, Launch, Lost, Message, Spoke
 from callq.plugins import hookimpl
-from callq.worker.guest import Guest, copied
+from callq.worker.in_process import InProcessWorker, copied
 
 
 @hookimpl
@@ -19,7 +19,7 @@ class _Line:
     def __init__(self, identity: int, events: "SimpleQueue[Event | None]") -> None:
         self._identity, self._events = identity, events
         self.orders: SimpleQueue[Message | None] = SimpleQueue()
-        self.worker = Guest(self, inline=False)
+        self.worker = InProcessWorker(self, inline=False)
         self.thread = threading.Thread(target=self._run, name="callq-worker", daemon=True)
 
     def _run(self) -> None:
@@ -58,6 +58,10 @@ class ThreadBackend(Backend):
     def signal(self, identity: int, data: bytes) -> None:
         if line := self._lines.get(identity):
             line.worker.control.receive(data)
+
+    def last_started(self, identity: int) -> int | None:
+        line = self._lines.get(identity)
+        return None if line is None else line.worker.control.current
 
     def poll(self, timeout: float | None) -> Sequence[Event]:
         try:

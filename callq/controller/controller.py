@@ -156,13 +156,17 @@ class Controller:
         on: str | None = None,
         **options: Any,
     ) -> list[Outcome]:
-        """Run `fn(item)` for each item, and return the outcomes in order, named by position."""
+        """Run `fn(item)` for each item, and return the outcomes in order, named by position.
+
+        If Ctrl-C or an error ends it early, the rest is stopped, and the outcomes of the items that
+        had finished are left for `collect`.
+        """
         view, items = self._views[self._queue_name(on)].options(**options), list(items)
         futures: list[callq.Future[Any]] = []
         done: SimpleQueue[int] = SimpleQueue()
         outcomes: dict[int, Outcome] = {}
         with progress_bar(len(items)) as advance, ExitStack() as on_error:
-            on_error.callback(_stop_all, futures)
+            on_error.callback(self._keep_finished, futures, outcomes)
             while len(outcomes) < len(items):
                 with suppress(callq.QueueFull):
                     while (position := len(futures)) < len(items) and done.empty():
@@ -176,6 +180,19 @@ class Controller:
                 advance(outcomes[position].status != "success")
             on_error.pop_all()
         return [outcomes[position] for position in range(len(items))]
+
+    def _keep_finished(
+        self, futures: "list[callq.Future[Any]]", counted: dict[int, Outcome]
+    ) -> None:
+        _stop_all(futures)
+        with self._lock:
+            for position, future in enumerate(futures):
+                if future.status not in (None, "cancel"):
+                    outcome = counted.get(position) or self._count(str(position), future)
+                    name = outcome.name
+                    while name in self._in_use:  # as after an earlier map that was cut short
+                        name += "'"
+                    self._finished.append(outcome._replace(name=self._claim(name)))
 
     def terminate(self) -> None:
         """Stop every task and worker now. Unfinished tasks can be popped as cancelled."""

@@ -24,13 +24,8 @@ class Outcome(NamedTuple):
 
 def outcome_of(name: str, future: "callq.Future[Any]", terminated: bool = False) -> Outcome:
     error = None if future.cancelled() else future.exception()
-    status: Verdict = "success" if error is None else "error"
-    if future.cancelled() or isinstance(error, callq.TaskInterrupted):
-        status = "cancel"
-    elif isinstance(error, callq.WorkerCrashed):
-        status = "cancel" if terminated else "crash"
-    elif isinstance(error, callq.TaskTimeout):
-        status = "timeout"
+    status = "cancel" if terminated and future.status == "crash" else future.status
+    assert status is not None
     return Outcome(
         name,
         status,

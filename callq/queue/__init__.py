@@ -1,10 +1,21 @@
-"""The queue as its caller sees it, and the machinery that acts on the scheduler's decisions."""
+"""The queue as its caller sees it: futures, maps and streams. `client.py` says how it works."""
 
 from callq.queue.future import Future
-from callq.queue.status import Status, WorkerStatus
+from callq.queue.retry import Retry
 from callq.queue.stream import Stream
 from callq.queue.taskqueue import TaskQueue
 from callq.queue.view import Session, View
-from callq.wire.parcels import Shared
+from callq.shipping.shared import Shared
+from callq.wire.notices import Status, WorkerStatus
 
-__all__ = ["Future", "Session", "Shared", "Status", "Stream", "TaskQueue", "View", "WorkerStatus"]
+__all__ = [
+    "Future",
+    "Retry",
+    "Session",
+    "Shared",
+    "Status",
+    "Stream",
+    "TaskQueue",
+    "View",
+    "WorkerStatus",
+]

@@ -1,8 +1,12 @@
-"""Checking the numbers that users pass."""
+"""Checking the values that users pass."""
 
 import operator
+import os
+from collections.abc import Callable, Mapping
 from numbers import Real
-from typing import Any
+from typing import Any, TypeAlias
+
+Env: TypeAlias = Mapping[str, str] | Callable[[int], Mapping[str, str]]
 
 
 def integer(name: str, value: Any, least: int | None = None) -> int:
@@ -21,3 +25,17 @@ def seconds(name: str, value: Any, zero: bool = True) -> float:
     if not (float(value) > 0 or (zero and value == 0)):
         raise ValueError(f"{name} must be {'0 or more' if zero else 'more than 0'}, not {value!r}")
     return float(value)
+
+
+def variables(env: Env | None, index: int) -> dict[str, str]:
+    chosen = env(index) if callable(env) else {} if env is None else env
+    if not isinstance(chosen, Mapping):
+        raise TypeError(f"env must be or return a mapping, not {chosen!r}")
+    texts = {}
+    for name, value in chosen.items():
+        if not isinstance(name, str) or not isinstance(value, str | int | os.PathLike):
+            raise TypeError(f"env needs text names and values, not {name!r}: {value!r}")
+        texts[name] = os.fspath(value) if isinstance(value, os.PathLike) else str(value)
+        if not name or "=" in name or "\0" in name + texts[name]:
+            raise ValueError(f"{name!r}: {value!r} cannot be an environment variable")
+    return texts

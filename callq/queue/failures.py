@@ -1,7 +1,4 @@
-"""Turning the scheduler's reasons into errors that name their cause."""
-
-from dataclasses import dataclass
-from typing import Any
+"""Turning the pool's reasons into errors that name their cause. This unpickles."""
 
 from callq.errors import (
     CallqError,
@@ -11,66 +8,47 @@ from callq.errors import (
     TaskTimeout,
     WorkerCrashed,
     WorkerStartError,
+    describe,
     describe_exit,
 )
-from callq.scheduler.model import Cause, Task
-from callq.wire.replies import describe, unseal_error
-from callq.wire.tracebacks import places, rebuild
+from callq.shipping.replies import decode_error
+from callq.shipping.tracebacks import places, rebuild
+from callq.wire.notices import Cause, Ended, Loss
+from callq.wire.requests import Terms
 
 
-@dataclass(frozen=True)
-class Loss:
-    """How a worker went."""
-
-    worker: int
-    pid: int | None
-    exitcode: int | None
-    reason: str
-    stderr: str
-
-    def error(self, task: Task | None = None) -> WorkerCrashed:
-        how = self.reason or ("was lost" if self.exitcode is None else describe_exit(self.exitcode))
-        message = f"worker {self.worker}{f' (pid {self.pid})' if self.pid else ''} {how}"
-        if task is not None and (items := task.items) is not None:
-            which = f"item {items[0]}" if len(items) == 1 else f"items {items[0]} to {items[-1]}"
-            message += f" while it ran {which} of the map"
-        if self.stderr:
-            message += f". Its last lines on stderr:\n{self.stderr}"
-        return WorkerCrashed(message, self.worker, self.pid, self.exitcode, self.stderr)
-
-
-@dataclass(frozen=True)
-class Raised:
-    """A worker's reply that held an error."""
-
-    worker: int
-    seconds: float
-    sealed: dict[str, Any]
-
-    def error(self) -> BaseException:
-        return unseal_error(self.sealed)
-
-
-def explain(task: Task, cause: Cause, detail: Loss | Raised | None) -> BaseException:
-    """Unpickles, so the driver thread must not call it."""
-    if cause is Cause.CRASHED and isinstance(detail, Loss):
-        return detail.error(task)
+def explain(ended: Ended, terms: Terms) -> BaseException:
+    _, _, cause, detail, items = ended
     if cause is Cause.STATE_LOST:
-        return StateLost(f"worker {task.pin} was replaced, and this session's state went with it")
-    origin = None if detail is None else detail.error()
+        return StateLost(f"worker {terms.pin} was replaced, and this session's state went with it")
+    origin: BaseException | None = None
+    if isinstance(detail, Loss):
+        origin = _crash(detail, items if cause is Cause.CRASHED else None)
+    elif detail is not None and type(detail.outcome) is dict:
+        origin = decode_error(detail.outcome)
     error: CallqError
-    if cause is Cause.SETUP_FAILED and origin is not None:
+    lost = ", and its worker was lost" if isinstance(detail, Loss) else ""
+    if origin is not None and cause in (None, Cause.CRASHED, Cause.SETUP_FAILED):
         return origin
-    if cause is Cause.NOT_STARTED and origin is not None and detail is not None:
+    if origin is not None and detail is not None and cause is Cause.NOT_STARTED:
         error = WorkerStartError(f"worker {detail.worker} could not start: {describe(origin)}")
+    elif cause is Cause.TIMED_OUT:
+        error = TaskTimeout(f"the task ran past its timeout of {terms.timeout:g} s{lost}")
     else:
-        killed = ", and its worker was lost" if isinstance(detail, Loss) else ""
-        if cause is Cause.TIMED_OUT:
-            error = TaskTimeout(f"the task ran past its timeout of {task.timeout:g} s{killed}")
-        else:
-            error = TaskInterrupted(f"the task was interrupted{killed}")
+        error = TaskInterrupted(f"the task was interrupted{lost}")
     error.__cause__ = origin  # for a stopped task, this shows where it had got to
     return error
+
+
+def _crash(loss: Loss, items: range | None) -> WorkerCrashed:
+    how = loss.reason or ("was lost" if loss.exitcode is None else describe_exit(loss.exitcode))
+    message = f"worker {loss.worker}{f' (pid {loss.pid})' if loss.pid else ''} {how}"
+    if items is not None:
+        which = f"item {items[0]}" if len(items) == 1 else f"items {items[0]} to {items[-1]}"
+        message += f" while it ran {which} of the map"
+    if loss.stderr:
+        message += f". Its last lines on stderr:\n{loss.stderr}"
+    return WorkerCrashed(message, loss.worker, loss.pid, loss.exitcode, loss.stderr)
 
 
 def without_frames(error: SerializationError) -> SerializationError:

@@ -1,98 +1,119 @@
-"""A standard future that can also be awaited and interrupted, and that shows progress."""
+"""A standard future that can also be awaited and interrupted, and that shows progress.
+
+Reading one takes no lock, and neither does waiting: a waiter adds itself and then looks at the
+state, while whoever ends the future sets the state and then wakes the waiters. So a Ctrl-C in
+`result` or `cancel` can leave nothing held that the pool's thread will need.
+"""
 
 import concurrent.futures
 import logging
-import sys
-from _thread import LockType, RLock, allocate_lock
+from _thread import RLock
 from collections.abc import Callable, Generator, Sequence
-from concurrent.futures._base import CANCELLED, FINISHED, PENDING, RUNNING
+from concurrent.futures import CancelledError, InvalidStateError
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, Literal, Protocol, Self, TypeAlias, TypeVar
 
+from callq import _compat
+from callq._compat import CANCELLED, FINISHED, PENDING, RUNNING
 from callq.errors import Unsupported
-from callq.queue.flag import pass_gate
-from callq.worker.control import uninterruptible
-
-if TYPE_CHECKING:
-    from callq.queue.jobs import Job
+from callq.queue.waiting import LoopWaker, SignalSafeEvent
 
 T = TypeVar("T")
+Verdict: TypeAlias = Literal["success", "error", "crash", "timeout", "cancel"]
+
+_DONE = (FINISHED, CANCELLED)
 
 
-class _Condition(RLock):  # type: ignore[misc]
-    """As much of `threading.Condition` as a future uses, at a fifth of the time and memory."""
+class Source(Protocol):
+    """The task behind a future, until it has ended."""
 
-    sleepers: tuple[LockType, ...] = ()
+    def withdraw(self, interrupt: bool) -> bool: ...
 
-    def wait(self, timeout: float | None = None) -> None:
-        gate = allocate_lock()
-        gate.acquire()
-        self.sleepers += (gate,)
-        try:
-            self.release()
-            pass_gate(gate, timeout)
-        finally:
-            self.acquire()
-            if self.sleepers:
-                self.sleepers = tuple(other for other in self.sleepers if other is not gate)
+    def has_started(self) -> bool: ...
 
-    def notify_all(self) -> None:
-        if sleepers := self.sleepers:
-            self.sleepers = ()
-            for gate in sleepers:
-                gate.release()
+    def refuse_a_fork(self) -> None: ...
 
 
 class Future(concurrent.futures.Future[T]):
-    """The outcome of a task."""
+    """The outcome of a task: a `concurrent.futures.Future` that can also be awaited.
 
-    progress: Any = None  # the last value that the task gave to `current().progress`
+    Cancelling the coroutine that awaits it interrupts the task. Callbacks run on the queue's own
+    threads, where a slow one delays no result and no timeout.
+
+    Attributes:
+        progress: The last value that the task gave to `current().progress`, or None.
+        seed: The task's seed, on a seeded queue or view.
+        status: How it ended: "success", "error", "crash", "timeout" or "cancel". Whatever the
+            task itself raised is an "error", even a nested queue's `WorkerCrashed`.
+        worker: The index of the worker that ran it, once it has ended.
+        seconds: How long it ran, once it has ended.
+        warnings: What it warned of.
+    """
+
+    progress: Any = None
     seed: int | None = None
-    worker: int | None = None  # with the next two, set once the task has ended
+    worker: int | None = None
     seconds: float | None = None
     warnings: Sequence[Warning] = ()
 
-    _job: "Job | None" = None  # until it has ended
+    _source: Source | None = None
+    _verdict: Verdict = "error"  # if it ends with an exception
     _has_progress = False
     _progress_callbacks: tuple[tuple[Callable[[Any], object], RLock], ...] = ()
-    _done_callbacks: list[Callable[[Any], object]]
+    _done_callbacks: Any = ()  # a list once there are any
 
     def __init__(self) -> None:
-        # The six attributes that `wait` and `as_completed` rely on.
-        self._condition = _Condition()  # type: ignore[assignment]
+        self._condition = RLock()  # type: ignore[assignment]  # nobody waits on it
         self._state = PENDING
-        self._result = None
-        self._exception = None
+        self._result = self._exception = None
         self._waiters = []
-        self._done_callbacks = []
 
-    def cancel(self) -> bool:
-        """Keep the task from ever running. False if it has started."""
-        if (job := self._job) is not None and self._state == PENDING and not job.engine.forked:
-            job.engine.change(job.cancel)
-        return self.cancelled()
+    @property
+    def status(self) -> Verdict | None:
+        if self._state != FINISHED:
+            return "cancel" if self._state == CANCELLED else None
+        return "success" if self._exception is None else self._verdict
 
-    def interrupt(self) -> bool:
-        """Cancel the task, or stop it if it is running. False if it had already ended."""
-        job = self._job
-        return job is not None and bool(job.engine.change(job.stop))
+    def done(self) -> bool:
+        """Whether the task has ended or was cancelled."""
+        return self._state in _DONE
+
+    def cancelled(self) -> bool:
+        """Whether the task was cancelled, in which case it never ran."""
+        return self._state == CANCELLED
 
     def running(self) -> bool:
-        job = self._job
-        if job is not None and self._state == PENDING and not job.engine.forked:
-            started = job.engine.change_only(job.has_started)
-            with self._condition:
-                if started and self._state == PENDING:
-                    self._state = RUNNING
-        return super().running()
+        """Whether the task has started and not yet ended. It can then no longer be cancelled."""
+        if (source := self._source) is not None and self._state == PENDING:
+            return source.has_started() and self._state not in _DONE
+        return self._state == RUNNING
+
+    def cancel(self) -> bool:
+        """Keep the task from ever running. Returns False if it has started."""
+        if (source := self._source) is not None:
+            source.withdraw(interrupt=False)
+        elif self._state == PENDING and self._end(CANCELLED):  # made by hand, not by a queue
+            self._invoke_callbacks()
+        return self._state == CANCELLED
+
+    def interrupt(self) -> bool:
+        """Cancel the task, or stop it if it is running. Returns False if it had already ended.
+
+        A running task gets an exception that `except Exception` does not catch, and its future
+        raises `TaskInterrupted`. Its worker stays, unless the task outlasts the queue's `grace`.
+        Raises `Unsupported` if the backend cannot stop a running task.
+        """
+        source = self._source
+        return source is not None and source.withdraw(interrupt=True)
 
     def result(self, timeout: float | None = None) -> T:
+        """Wait for the task, and return its value or raise its error.
+
+        Raises `TimeoutError` after `timeout` seconds, which does not stop the task.
+        """
         try:
-            if (job := self._job) is not None and timeout != 0 and job.engine.poll_for:
-                job.engine.poll_for(job)
-            del job
             if self._state != FINISHED:
-                super().exception(timeout)
+                self._wait(timeout)
             if self._exception is not None:  # the standard one overlooks a falsy exception
                 raise self._exception
             return self._result  # type: ignore[return-value]
@@ -100,44 +121,102 @@ class Future(concurrent.futures.Future[T]):
             del self  # or the exception's traceback would form a cycle with it
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
-        error = super().exception(timeout)
-        asking = sys._getframe(1).f_globals.get("__name__") if error is not None else None
-        return (
-            fit_for_asyncio(error) if error is not None and asking == "asyncio.futures" else error
-        )
+        """Wait as `result` does, and return the task's error, or None."""
+        if self._state != FINISHED:
+            self._wait(timeout)
+        error = self._exception
+        return _fit_for_asyncio(error) if error and _compat.called_by_asyncio() else error
+
+    def _wait(self, timeout: float | None) -> None:
+        if (source := self._source) is not None:
+            source.refuse_a_fork()
+            del source
+        ended: Any = SignalSafeEvent()
+        self._waiters.append(ended)
+        if self._state not in _DONE and not ended.wait(timeout):
+            self._waiters.remove(ended)
+            raise TimeoutError
+        if self._state == CANCELLED:
+            raise CancelledError
+
+    def __await__(self) -> Generator[Any, None, T]:
+        import asyncio
+
+        try:
+            if self._state not in _DONE:
+                waker: Any = LoopWaker()
+                self._waiters.append(waker)
+                if self._state not in _DONE:
+                    yield from waker.woken
+        except asyncio.CancelledError:
+            with suppress(Unsupported):
+                self.interrupt()
+            raise
+        if self._state == CANCELLED:
+            raise asyncio.CancelledError
+        try:
+            if self._exception is not None:
+                raise _fit_for_asyncio(self._exception)
+            return self.result()
+        finally:
+            del self  # as in `result`
+
+    def add_done_callback(self, fn: Callable[[Self], object]) -> None:
+        """Call `fn(future)` once the task has ended, or at once if it has."""
+        with self._condition:
+            if self._state not in _DONE:
+                self._done_callbacks = self._done_callbacks or []
+                self._done_callbacks.append(fn)
+                return
+        _call_quietly(fn, self)
 
     def add_progress_callback(self, fn: Callable[[Any], object]) -> None:
-        """Call `fn(value)` for each progress value, starting with the latest if there is one."""
-        # A lock of its own keeps its values in order. The driver needs the future's.
-        with (order := RLock()):
+        """Call `fn(value)` for each progress value, starting with the latest if there is one.
+
+        A slow callback misses older values. The last one arrives before the future ends.
+        """
+        with (order := RLock()):  # a lock of its own keeps its values in order
             with self._condition:
                 self._progress_callbacks += ((fn, order),)
                 has_progress, value = self._has_progress, self.progress
             if has_progress:
                 _call_quietly(fn, value)
 
-    def __await__(self) -> Generator[Any, None, T]:
-        import asyncio
+    def set_result(self, result: T) -> None:
+        """For a future made by hand. A queue ends its own."""
+        self._set(result, None)
 
-        bell = Doorbell()
+    def set_exception(self, exception: BaseException | None) -> None:
+        """For a future made by hand. A queue ends its own."""
+        self._set(None, exception)
+
+    def _set(self, value: Any, error: BaseException | None) -> None:
+        if not self._end(FINISHED, value, error):
+            raise InvalidStateError(f"{self._state}: {self!r}")
+        self._invoke_callbacks()
+
+    # For the queue.
+
+    def _end(self, state: str, value: Any = None, error: BaseException | None = None) -> bool:
+        """Wakes the waiters, and leaves the callbacks. False if it had ended."""
         with self._condition:
-            if not (done := self.done()):
-                self._waiters.append(bell)  # type: ignore[arg-type]
-        try:
-            if not done:
-                yield from bell.rung
-        except asyncio.CancelledError:
-            with suppress(Unsupported):
-                self.interrupt()
-            raise
-        if self.cancelled():
-            raise asyncio.CancelledError
-        try:
-            if self._exception is not None:
-                raise fit_for_asyncio(self._exception)
-            return self.result()
-        finally:
-            del self  # as in `result`
+            if self._state in _DONE:
+                return False
+            self._result, self._exception, self._state, self._source = value, error, state, None
+            for waiter in self._waiters.copy() if self._waiters else ():
+                if state == CANCELLED:
+                    waiter.add_cancelled(self)
+                elif error is None:
+                    waiter.add_result(self)
+                else:
+                    waiter.add_exception(self)
+        return True
+
+    def _invoke_callbacks(self) -> None:
+        """Each is taken from the list, so that none runs twice if two threads call this."""
+        with suppress(IndexError):
+            while self._done_callbacks:
+                _call_quietly(self._done_callbacks.pop(0), self)
 
     def _show_progress(self, value: Any) -> None:
         with self._condition:
@@ -147,28 +226,8 @@ class Future(concurrent.futures.Future[T]):
             with order:
                 _call_quietly(callback, value)
 
-    def _finish_without_callbacks(self, value: Any) -> bool:
-        """Set the result, unless that would run the user's code."""
-        with self._condition:
-            if self._done_callbacks:
-                return False
-            if self._state != FINISHED:
-                self._result, self._state = value, FINISHED
-                for waiter in self._waiters:
-                    waiter.add_result(self)
-                self._condition.notify_all()
-        return True
 
-    @uninterruptible
-    def _mark_cancelled(self) -> None:
-        """The callbacks are left for `_invoke_callbacks`."""
-        with self._condition:
-            self._state = CANCELLED
-            self._condition.notify_all()
-            self.set_running_or_notify_cancel()
-
-
-def fit_for_asyncio(error: BaseException) -> BaseException:
+def _fit_for_asyncio(error: BaseException) -> BaseException:
     """A task's SystemExit would end the caller's loop, and its StopIteration would never arrive."""
     if not isinstance(error, SystemExit | KeyboardInterrupt | StopIteration):
         return error
@@ -181,24 +240,4 @@ def _call_quietly(callback: Callable[[Any], object], value: Any) -> None:
     try:
         callback(value)
     except Exception:
-        logging.getLogger("callq").exception("a progress callback raised")
-
-
-class Doorbell:
-    """Wakes a coroutine from any thread. It has the methods of a future's waiter."""
-
-    def __init__(self) -> None:
-        import asyncio
-
-        self._loop = asyncio.get_running_loop()
-        self.rung: asyncio.Future[None] = self._loop.create_future()
-
-    def ring(self, _: object = None) -> None:
-        with suppress(RuntimeError):  # the loop has closed
-            self._loop.call_soon_threadsafe(self._wake)
-
-    def _wake(self) -> None:
-        if not self.rung.done():
-            self.rung.set_result(None)
-
-    add_result = add_exception = add_cancelled = ring
+        logging.getLogger("callq").exception("a future's callback raised")

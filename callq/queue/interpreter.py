@@ -3,79 +3,70 @@
 import logging
 import os
 import sys
-from collections import Counter
-from collections.abc import Iterable, Iterator
+import threading
+from collections.abc import Callable, Iterable, Iterator
 from importlib import import_module
+from multiprocessing.process import current_process
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from callq import _compat
+
 _MOST_SHIPPED_BYTES = 1 << 26
-_UNCHANGED = object()
 
-
-class _Changes:
-    """Counts reloads and changes of log level. As a finder, it only listens."""
-
-    def __init__(self) -> None:
-        self.count = 0
-        self.reloads: Counter[str] = Counter()
-        # logging empties this cache whenever any level is set, which takes our mark with it.
-        self.level_cache: dict[Any, bool] = logging.root._cache  # type: ignore[attr-defined]
-
-    def find_spec(self, name: str, path: Any = None, target: Any = None) -> None:
-        if target is not None:  # only `importlib.reload` passes one
-            self.reloaded(name)
-
-    def reloaded(self, name: str) -> None:
-        self.reloads[name] += 1
-        self.count += 1
-
-
-_changes = _Changes()
+_meta_path_lock = threading.RLock()
 
 
 class Interpreter:
-    def __init__(self, local: bool, ship: Iterable[ModuleType | str], replaced: list[str]) -> None:
-        if _changes not in sys.meta_path:
-            sys.meta_path.insert(0, _changes)
+    """While its queue is open it stands among the import system's finders, only to listen."""
+
+    def __init__(self, local: bool, ship: Iterable[ModuleType | str]) -> None:
         modules = [ship] if isinstance(ship, ModuleType | str) else ship
         self._ship = [import_module(m) if isinstance(m, str) else m for m in modules]
-        self._replaced = replaced
         self._fixed: dict[str, Any] | None = None
         if local:
-            from multiprocessing.process import current_process
-
             authkey = bytes(current_process().authkey)
             argv = [str(argument) for argument in sys.argv]
             self._fixed = {"folder": os.getcwd(), "argv": argv, "authkey": authkey}
-        self.settings: dict[str, Any] = {}
-        self.update()
+        self.reloaded: list[str] = []  # since the workers were last told
+        self._level_marks = _compat.emptied_when_levels_change()
+        self._mark = object()
+        self._path: list[str] | None = None
+        self._lock = threading.RLock()  # only callers take it
+        self.settings: dict[str, Any] = {"shipped": _sources(self._ship)}
+        self.update(lambda *_: None)
+
+    def watch(self) -> None:
+        with _meta_path_lock:
+            sys.meta_path.insert(0, self)
+
+    def unwatch(self) -> None:
+        self._level_marks.pop(self._mark, None)
+        with _meta_path_lock:
+            # A new list, since removing from one that an import is reading would skip a finder.
+            sys.meta_path = [finder for finder in sys.meta_path if finder is not self]
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> None:
+        if target is not None:  # only `importlib.reload` passes one
+            self.reloaded.append(name)
 
     def may_have_changed(self) -> bool:
-        return (
-            sys.path != self._path
-            or self._count != _changes.count
-            or _UNCHANGED not in _changes.level_cache
-            or bool(self._replaced)
-        )
+        return bool(sys.path != self._path or self._mark not in self._level_marks or self.reloaded)
 
-    def update(self) -> bool:
-        """Returns whether the workers need to be told."""
-        if _UNCHANGED not in _changes.level_cache:
-            _changes.level_cache[_UNCHANGED] = True
-            _changes.count += 1
-        while self._replaced:
-            _changes.reloaded(self._replaced.pop())
-        self._count: int = _changes.count
-        self._path: list[str] = list(sys.path)
-        old, reloads = self.settings, dict(_changes.reloads)
-        shipped = old["shipped"] if old.get("reloads") == reloads else _sources(self._ship)
-        new = {"levels": _levels(), "reloads": reloads, "shipped": shipped}
-        if self._fixed is not None:
-            new |= self._fixed | {"path": [str(entry) for entry in self._path]}
-        self.settings = new
-        return new != old
+    def update(self, tell_pool: Callable[[dict[str, Any], list[str]], None]) -> None:
+        """Nothing counts as told until it has been, in case a Ctrl-C or another thread comes."""
+        with self._lock:
+            self._path, path, reloaded = None, list(sys.path), list(self.reloaded)
+            self._level_marks[self._mark] = True
+            shipped = _sources(self._ship) if reloaded else self.settings["shipped"]
+            new = {"levels": _levels(), "shipped": shipped}
+            if self._fixed is not None:
+                new |= self._fixed | {"path": [str(entry) for entry in path]}
+            if reloaded or new != self.settings:
+                tell_pool(new, reloaded)
+            del self.reloaded[: len(reloaded)]
+            self.settings, self._path = new, path
 
 
 def _levels() -> dict[str, int]:

@@ -1,62 +1,57 @@
-"""What becomes of open queues when the program exits or forks."""
+"""Ending a queue, and what becomes of open ones when the program exits or forks."""
 
 import os
 import sys
-import threading
-from time import monotonic
 from typing import Any
 from weakref import WeakSet
 
-from callq.queue import signals
-from callq.queue.driver import LAST_CALL_SECONDS, Driver
-from callq.queue.engine import Engine
-from callq.queue.map import feed_unread_maps
+from callq import _compat
+from callq.queue.client import Client
+from callq.wire import requests
+from callq.wire.notices import Reply
+from callq.worker.control import Interrupt, uninterruptible
 
-_drivers: WeakSet[Driver] = WeakSet()
+_clients: WeakSet[Client] = WeakSet()
 _exiting = False
 
 
-def start(engine: Engine) -> Driver:
+@uninterruptible
+def start(
+    client: Client, queue: object, initializer: requests.SetUp | None, failure: Reply | None
+) -> None:
+    """Once the pool runs, either the caller holds the queue or dropping it closes the client."""
     if _exiting:
         raise RuntimeError("cannot start a queue after interpreter shutdown")
-    driver = Driver(engine)
-    engine.backend.open()
-    _drivers.add(driver)
-    driver.start()
-    return driver
+    client.backend.open()
+    client.mailbox.post_when_dropped(queue, requests.Close(client.id, dropped=True))
+    client.join(initializer, failure)
+    client.mailbox.start()
+    _clients.add(client)
 
 
-def close(driver: Driver, cancel: bool = False) -> None:
-    engine = driver.engine
-    if engine.forked or driver.over.is_set:
-        return
-    if not cancel:
-        feed_unread_maps(engine)
-    engine.change(engine.close, cancel)
-    engine.backend.wake()
+def close(client: Client, cancel: bool = False, failed: bool = False) -> None:
+    if not client.forked:
+        if not cancel:
+            client.feed_unread_maps(None)
+        client.close(requests.Close(client.id, cancel, failed=failed))
 
 
-def terminate(driver: Driver, gently: bool) -> None:
-    if not driver.engine.forked and not driver.over.is_set:
-        driver.engine.change(driver.engine.terminate, gently)
-        driver.engine.backend.wake()
+def terminate(client: Client, gently: bool) -> None:
+    if not client.forked:
+        client.close(requests.Terminate(client.id, gently))
 
 
-def finish(driver: Driver, error: BaseException | None) -> None:
+def finish(client: Client, error: BaseException | None) -> None:
     """End a queue because its `with` block or the program has ended, perhaps on `error`."""
-    if driver.engine.forked:
+    if isinstance(error, KeyboardInterrupt | Interrupt):
+        terminate(client, gently=False)
+        client.wait(1.0)
         return
-    if isinstance(error, KeyboardInterrupt):
-        terminate(driver, gently=False)
-        driver.wait(1.0)
-        return
-    if error is not None:
-        driver.give_up_at = monotonic() + LAST_CALL_SECONDS
     try:
-        close(driver)
-        driver.wait()
-    except KeyboardInterrupt as interrupt:
-        finish(driver, interrupt)
+        close(client, failed=error is not None)
+        client.wait()
+    except (KeyboardInterrupt, Interrupt) as interrupt:
+        finish(client, interrupt)
         raise
 
 
@@ -66,9 +61,9 @@ def _at_exit() -> None:
     # At a prompt, the last error did not end the program.
     error: Any = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
     interrupted = None
-    for driver in list(_drivers):
+    for client in list(_clients):
         try:
-            finish(driver, interrupted or error)
+            finish(client, interrupted or error)
         except KeyboardInterrupt as interrupt:
             interrupted = interrupt
     if interrupted is not None:
@@ -76,14 +71,12 @@ def _at_exit() -> None:
 
 
 def _after_fork() -> None:
-    signals.after_fork()
-    for driver in list(_drivers):
-        driver.engine.disown()
-    _drivers.clear()
+    """No thread has come along, so no task of these queues will ever end here."""
+    for client in list(_clients):
+        client.forked = client.closing = True
+    _clients.clear()
 
 
-# As the standard pools do: unlike `atexit`, this runs while threads can still work, and before
-# multiprocessing joins its children.
-threading._register_atexit(_at_exit)  # type: ignore[attr-defined]
+_compat.before_threads_are_joined(_at_exit)
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_after_fork)

@@ -1,48 +1,110 @@
-"""`map`: feeding items in, and handing results out."""
+"""`map`: feeding items in, and handing results out.
+
+A map's input goes to the pool in one piece or, if it is paced, a stretch at a time as results are
+read. The pool cuts each stretch into chunks, which end in any order and wait in an inbox.
+"""
 
 from collections import OrderedDict
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence, Sized
 from concurrent.futures import CancelledError
+from functools import partial
 from itertools import chain, islice, repeat
 from time import monotonic
-from typing import TYPE_CHECKING, Any, Self, cast
+from typing import Any, Protocol
 
 from callq.backend import Frame
-from callq.errors import SerializationError
-from callq.queue.batches import Batch, ChunkJob
-from callq.queue.engine import UNLIMITED, Engine
-from callq.queue.flag import Flag
-from callq.queue.scope import Scope, is_within
-from callq.scheduler.model import Pace
-from callq.wire.replies import unseal, unseal_error
+from callq.errors import SerializationError, TaskInterrupted
+from callq.queue.calls import Call
+from callq.queue.client import Client
+from callq.queue.failures import explain
+from callq.queue.items import capture
+from callq.queue.waiting import SignalSafeEvent
+from callq.shipping.replies import decode_error, decode_result
+from callq.wire import messages
+from callq.wire.notices import Cause, Ended, Reply
+from callq.wire.requests import Items
 
-if TYPE_CHECKING:
-    from callq.queue.view import View
+
+class Submitter(Protocol):
+    """The view that a map was made on."""
+
+    _seeds: Any
+
+    def _submit(self, call: Call, packed: Any, items: Items | None = None) -> None: ...
+
+    def _skip(self, count: int) -> int | None: ...
 
 
 class Inbox:
     """Finished chunks, by their first item.
 
-    An outcome is `(sealed results, whether all are plain, frames)`, a function that gives the
+    An outcome is `(encoded results, whether all are plain, frames)`, a function that gives the
     error of the whole chunk, or None if the chunk was cancelled.
     """
 
+    seconds = float("inf")  # that an item last took
+
     def __init__(self) -> None:
+        self.calls: dict[int, None] = {}  # the stretches that have not ended
         self._chunks: OrderedDict[int, tuple[int, Any]] = OrderedDict()
-        self._arrived = Flag()
+        self._arrived = SignalSafeEvent()
 
     def put(self, items: range, outcome: Any) -> None:
         self._chunks[items.start] = len(items), outcome
         self._arrived.set()
 
-    def take(self, start: int | None, deadline: float | None) -> tuple[int, Any]:
-        """The chunk that begins at `start`, or for None the first to have finished."""
-        chunks = self._chunks
-        while not (chunks if start is None else start in chunks):
+    def wait(self, start: int | None, deadline: float | None) -> None:
+        """For the chunk that begins at `start`, or with None for any."""
+        while not (self._chunks if start is None else start in self._chunks):
             if not self._arrived.wait(None if deadline is None else deadline - monotonic()):
                 raise TimeoutError("the map's next result was not ready in time")
             self._arrived.clear()
-        return chunks.popitem(last=False)[1] if start is None else chunks.pop(start)
+
+    def take(self, start: int | None) -> tuple[int, Any]:
+        return self._chunks.popitem(last=False)[1] if start is None else self._chunks.pop(start)
+
+
+class MapCall(Call):
+    """A stretch of a map's items."""
+
+    kind = messages.CHUNK
+
+    def __init__(self, client: Client, inbox: Inbox, items: range) -> None:
+        super().__init__(client)
+        self._inbox, self._items = inbox, items
+        self._delivered: list[range] = []
+        self._left = len(items)
+
+    def on_end(self, ended: Ended) -> None:
+        if ended.items is not None:
+            self._left -= len(ended.items)
+            super().on_end(ended._replace(items=self._items[ended.items.start : ended.items.stop]))
+        elif self._left:  # it never reached the pool
+            self.abort(None)
+
+    def complete(self, ended: Ended) -> None:
+        _, _, cause, detail, items = ended
+        assert items is not None
+        outcome: Any = None if cause is Cause.CANCELLED else partial(explain, ended, self.terms)
+        if cause is None and isinstance(detail, Reply) and type(detail.outcome) is not dict:
+            outcome = *detail.outcome, detail.frames
+            self._inbox.seconds = detail.seconds / len(items)
+        self._inbox.put(items, outcome)
+        self._delivered.append(items)
+        if not self._left and sum(map(len, self._delivered)) == len(self._items):
+            self.release()
+
+    def abort(self, error: BaseException | None) -> None:
+        start, end = self._items.start, range(self._items.stop, self._items.stop)
+        for items in (*sorted(self._delivered, key=lambda items: items.start), end):
+            if start < items.start:
+                self._inbox.put(range(start, items.start), error and (lambda: error))
+            start = items.stop
+        self.release()
+
+    def release(self) -> None:
+        self._inbox.calls.pop(self.id, None)
+        super().release()
 
 
 class Results(chain[Any]):
@@ -54,7 +116,7 @@ class Results(chain[Any]):
     def close(self) -> None:
         """Cancel the items that have not started."""
         self.chunks.close()
-        self.run.cancel()
+        self.run.cancel(wait=True)
         for _ in range(self.run.in_hand):
             try:
                 next(self)
@@ -65,51 +127,46 @@ class Results(chain[Any]):
 
 
 class MapRun:
-    fed = 0
-    taken = 0
     in_hand = 0  # the size of the chunk that is being read
-    raised = False  # an item's error has reached the reader
+    _fed = _taken = _step = 0
+    _ended = False  # the results have been read to their end, or were given up on purpose
+    _raised = False  # an item's error has reached the reader
     _cut_short: Exception | None = None  # why no more could be fed, for after the last result
 
-    def __init__(self, view: "View", fn: Any, chunksize: int | None) -> None:
-        self._view, self._fn = view, fn
-        self._engine, self.scope = view._engine, view._scope
-        self._pace = Pace(chunksize)
+    def __init__(self, client: Client, view: Submitter, fn: Any, chunksize: int | None) -> None:
+        self._client, self._chunksize = client, chunksize
         self._inbox = Inbox()
-        self._rows: Iterator[tuple[Any, ...]] | None = None  # the input that is still unread
-        self._step = 0
+        # The input that is still unread, and what it takes to submit it.
+        self._source: tuple[Submitter, Any, Iterator[tuple[Any, ...]]] | None = view, fn, iter(())
 
-    def start(self, iterables: Sequence[Iterable[Any]], buffersize: int | None) -> Self:
-        limit = self._engine.max_pending
-        self._view._refuse_if_closed()
-        if buffersize is not None:
-            ahead = buffersize * (self._pace.fixed or 1)
-        elif limit != UNLIMITED and not any(isinstance(each, Sized) for each in iterables):
-            ahead = limit
-            self._engine.unread_maps[self] = None
-        else:
-            self._feed(_columns(iterables))
-            return self
+    def start(self, iterables: Sequence[Iterable[Any]], ahead: int | None) -> None:
+        """Read `ahead` items at first, or with None all of them."""
+        assert self._source is not None
+        if ahead is None:
+            self._feed(*self._source[:2], _columns(iterables))
+            self._source = None
+            return
         # Fixed steps, so that which seed an item gets never depends on timing.
-        self._step = max(ahead // 8, self._pace.fixed or 1)
-        self._rows = zip(*iterables, strict=False)
+        self._step = max(ahead // 8, self._chunksize or 1)
+        self._source = *self._source[:2], zip(*iterables, strict=False)
         self.feed_rows(ahead)
         self._raise_if_cut_short()
-        return self
 
     def feed_rows(self, count: int | None) -> None:
-        if self._rows is None:
+        if self._source is None:
             return
+        view, fn, unread = self._source
         rows: list[tuple[Any, ...]] = []
         try:
             try:
-                rows += islice(self._rows, count)
+                rows += islice(unread, count)
             finally:
-                self._feed([list(column) for column in zip(*rows, strict=True)])
+                self._feed(view, fn, [list(column) for column in zip(*rows, strict=True)])
         except Exception as error:
             self._cut_short = error
         if self._cut_short is not None or count is None or len(rows) < count:
-            self._stop_feeding()
+            self._source = None
+            self._client.unread_maps.pop(self, None)
 
     def _raise_if_cut_short(self) -> None:
         try:
@@ -118,78 +175,90 @@ class MapRun:
         finally:
             self._cut_short = None  # its traceback holds this
 
-    def _stop_feeding(self) -> None:
-        self._rows = None
-        self._engine.unread_maps.pop(self, None)
-
-    def _feed(self, columns: list[Sequence[Any]]) -> None:
+    def _feed(self, view: Submitter, fn: Any, columns: list[Sequence[Any]]) -> None:
         if not columns or not columns[0]:
             return
-        view, items = self._view, range(self.fed, self.fed + len(columns[0]))
+        inbox, span = self._inbox, range(self._fed, self._fed + len(columns[0]))
+        needs: list[Any] = []
+        items = capture(self._client.sender, columns, needs)
         try:
-            batch = Batch(view._sender, self._fn, columns, view._seeds is not None)
+            packed = self._client.sender.pack_call(fn, (), {}, view._seeds is not None, needs)
         except SerializationError as error:
-            self._inbox.put(items, lambda error=error: error)
-            view._skip_seeds(len(items))
+            view._skip(len(span))
+            inbox.put(span, lambda error=error: error)
         else:
-            job = ChunkJob(self._engine, *batch.packed)
-            job.batch, job.first, job.items, job.inbox = batch, items.start, items, self._inbox
-            job.pace, self._pace.most = self._pace, batch.most
-            limited = self._engine.max_pending != UNLIMITED  # chunks sent ahead would count
-            job.alone = self._pace.fixed is None or bool(batch.item_frames) or limited
-            view._enter(job)
-        self.fed = items.stop
+            call = MapCall(self._client, inbox, span)
+            inbox.calls[call.id] = None
+            items = items._replace(chunksize=self._chunksize, seconds=inbox.seconds)
+            view._submit(call, packed, items)
+        self._fed = span.stop
 
     def results(self, deadline: float | None, ordered: bool) -> Results:
         chunks = self._chunks(deadline, ordered)
-        results = cast(Results, Results.from_iterable(chunks))
+        results = Results(chain.from_iterable(chunks), iter(self._check_whole, None))
         results.run, results.chunks = self, chunks
         return results
 
     def _chunks(
         self, deadline: float | None, ordered: bool
     ) -> Generator[Iterable[Any], None, None]:
-        self._engine.unread_maps.pop(self, None)
+        self._client.unread_maps.pop(self, None)
         try:
-            while self.taken < self.fed:
-                self.in_hand, outcome = self._inbox.take(self.taken if ordered else None, deadline)
-                values = self._open(outcome, self.in_hand)
+            while self._taken < self._fed:
+                start = self._taken if ordered else None
+                try:
+                    self._inbox.wait(start, deadline)
+                except KeyboardInterrupt as interrupt:  # the reader may catch it, and read on
+                    yield map(_throw, [interrupt])
+                    continue
+                self.in_hand, outcome = self._inbox.take(start)
+                values, left, step = self._open(outcome, self.in_hand), self.in_hand, self._step
                 del outcome
-                left = self.in_hand
                 while left:
-                    count = min(left, self._step - self.taken % self._step) if self._step else left
-                    self.taken += count
+                    count = min(left, step - self._taken % step) if step else left
+                    self._taken += count
                     left -= count
                     yield islice(values, count) if type(values) is not map else _next(values, count)
-                    if self._step and self.taken % self._step == 0:
-                        self.feed_rows(self._step)
+                    if step and self._taken % step == 0:
+                        self.feed_rows(step)
+            self._ended = True
             self._raise_if_cut_short()
         except GeneratorExit:
-            if not self.raised:  # else it was the error that ended the reader's loop
-                self.cancel()
+            if not self._raised:  # else it was the error that ended the reader's loop
+                self.cancel(wait=False)
             raise
         except TimeoutError:
-            self.cancel()
+            self.cancel(wait=True)
             raise
+        except CancelledError:
+            self._ended = True
+            raise
+
+    def _check_whole(self) -> None:
+        """A generator that an exception has passed through looks just like one that has ended."""
+        if not self._ended:
+            self.cancel(wait=True)
+            raise TaskInterrupted("the map's results were cut short by an earlier interrupt")
 
     def _open(self, outcome: Any, count: int) -> Iterator[Any]:
         if outcome is None:
             raise CancelledError
         if callable(outcome):
             return map(self._raise, repeat(outcome(), count))
-        sealed, plain, frames = outcome
-        return iter(sealed) if plain else map(self._unseal, sealed, repeat(iter(frames)))
+        encoded, plain, frames = outcome
+        return iter(encoded) if plain else map(self._decode, encoded, repeat(iter(frames)))
 
-    def _unseal(self, sealed: Any, frames: Iterator[Frame]) -> Any:
-        if type(sealed) is dict:
-            self._raise(unseal_error(sealed))
+    def _decode(self, encoded: Any, frames: Iterator[Frame]) -> Any:
+        if type(encoded) is dict:
+            self._raise(decode_error(encoded))
         try:
-            return unseal(sealed, list(islice(frames, sealed[1])) if type(sealed) is list else ())
+            own = list(islice(frames, encoded[1])) if type(encoded) is list else ()
+            return decode_result(encoded, own)
         except SerializationError as error:
             self._raise(error)
 
     def _raise(self, error: BaseException) -> None:
-        self.raised = True
+        self._raised = True
         try:
             if isinstance(error, StopIteration):  # it would silently cut the results short
                 raise RuntimeError("an item of the map raised StopIteration") from error
@@ -197,18 +266,19 @@ class MapRun:
         finally:
             del error  # or its traceback would form a cycle with it
 
-    def cancel(self) -> None:
-        self._stop_feeding()
-        engine, inbox = self._engine, self._inbox
-        if self.taken < self.fed and not engine.forked:
-            engine.change(engine.cancel_where, lambda job: getattr(job, "inbox", None) is inbox)
+    def cancel(self, wait: bool) -> None:
+        self._source, self._ended = None, True
+        self._client.unread_maps.pop(self, None)
+        if (ids := list(self._inbox.calls)) and not self._client.forked:
+            self._client.withdraw(ids, wait)
 
 
-def feed_unread_maps(engine: Engine, scope: Scope | None = None) -> None:
-    """Before a shutdown: no reader has asked for the rest of their input, yet it must run."""
-    for run in list(engine.unread_maps):
-        if is_within(run.scope, scope):
-            run.feed_rows(None)
+def is_lazy(iterables: Sequence[Iterable[Any]]) -> bool:
+    return not any(isinstance(each, Sized) for each in iterables)
+
+
+def _throw(error: BaseException) -> None:
+    raise error
 
 
 def _next(values: Iterator[Any], count: int) -> Iterator[Any]:

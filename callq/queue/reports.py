@@ -1,45 +1,73 @@
-"""Passing what workers print, log and warn to the caller's own streams and settings."""
+"""Passing what workers print, log and warn to the caller's own streams and settings.
+
+One thread does that, in order, and a task's future ends only behind its worker's reports. If that
+thread falls behind, as when stdout is a full pipe, the pool is told to pause the workers.
+"""
 
 import logging
 import pickle
 import sys
+import threading
 import warnings
+from collections import Counter
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
+from callq.queue.executors import DeferredExecutor
 from callq.wire import records
 
-_TAIL_BYTES, _TAIL_LINES = 8192, 40
-_LONGEST_LINE = 1 << 16
+_HIGH_WATER, _LOW_WATER = 1 << 22, 1 << 20  # bytes that wait to be shown
+_OVERHEAD = 512  # about what a waiting report costs besides its own bytes
 
 
-class Lines:
-    """Cuts one of a worker's streams into lines."""
+class Reports:
+    def __init__(self, executor: DeferredExecutor, tell_pool: Callable[[bool], None]) -> None:
+        self.executor, self._tell_pool = executor, tell_pool
+        self.pending: Counter[int] = Counter()  # by worker's index; only those with some
+        self._bytes = 0
+        self._congested = False
+        self._lock = threading.RLock()
+        self._registries: dict[str, dict[Any, Any]] = {}  # the warnings that were shown once
 
-    def __init__(self) -> None:
-        self.partial = b""
-        self.recent = b""
-        self._cut_short = False
+    def add(self, worker: int, size: int, show: Callable[..., object], *args: Any) -> None:
+        self._count(worker, 1, size)
+        self.executor.put(self._show, worker, size, show, args)
 
-    def feed(self, data: bytes) -> bytes:
-        """Returns the lines that are now complete."""
-        self.recent = (self.recent + data)[-_TAIL_BYTES:]
-        if self._cut_short:
-            data, self._cut_short = data.removeprefix(b"\n"), False
-        data = self.partial + data
-        end = data.rfind(b"\n") + 1
-        complete, self.partial = data[:end], data[end:]
-        if len(self.partial) > _LONGEST_LINE and self.partial[-1:].isascii():
-            complete += self.flush()
-        return complete
+    def _show(self, worker: int, size: int, show: Callable[..., object], args: Any) -> None:
+        try:
+            show(*args)
+        finally:
+            self._count(worker, -1, size)
 
-    def flush(self) -> bytes:
-        partial, self.partial = self.partial, b""
-        self._cut_short = self._cut_short or bool(partial)
-        return partial and partial + b"\n"
+    def _count(self, worker: int, sign: int, size: int) -> None:
+        with self._lock:
+            self.pending[worker] += sign
+            if not self.pending[worker]:
+                del self.pending[worker]
+            self._bytes += sign * (size + _OVERHEAD)
+            congested = self._bytes > (_LOW_WATER if self._congested else _HIGH_WATER)
+            if congested != self._congested:
+                self._congested = congested
+                self._tell_pool(congested)
 
-    def tail(self) -> str:
-        return "\n".join(self.recent.decode(errors="replace").splitlines()[-_TAIL_LINES:])
+    def warn(self, worker: int, content: tuple[Any, ...]) -> tuple[Warning, bool]:
+        """Returns the warning, and whether the caller's filters make it an error."""
+        blob, fallback, file, line, module = content
+        warning: Any = _loaded(blob, None) or _loaded(fallback, None)
+        vars(warning).setdefault("worker", worker)
+        registry = self._registries.setdefault(file, {})
+        try:
+            warnings.warn_explicit(warning, type(warning), file, line, module or file, registry)
+        except Warning:
+            return warning.with_traceback(None), True
+        return warning, False
+
+    def show_warning(self, worker: int, content: tuple[Any, ...]) -> None:
+        """For one that has no future to fail."""
+        warning, is_error = self.warn(worker, content)
+        if is_error:
+            warnings.showwarning(warning, type(warning), content[2], content[3])
 
 
 def write(stream: int, worker: int, data: bytes) -> None:
@@ -78,25 +106,3 @@ def log(worker: int, content: tuple[Any, ...], show_output: bool) -> None:
         for handler in due:
             if record.levelno >= handler.level:
                 handler.handle(record)
-
-
-class Warner:
-    def __init__(self) -> None:
-        self._registries: dict[str, dict[Any, Any]] = {}  # what "default" has already shown
-
-    def warn(self, worker: int, content: tuple[Any, ...]) -> tuple[Warning, bool]:
-        """Returns the warning, and whether the caller's filters make it an error."""
-        blob, fallback, file, line, module = content
-        warning: Any = _loaded(blob, None) or _loaded(fallback, None)
-        vars(warning).setdefault("worker", worker)
-        registry = self._registries.setdefault(file, {})
-        try:
-            warnings.warn_explicit(warning, type(warning), file, line, module or file, registry)
-        except Warning:
-            return warning.with_traceback(None), True
-        return warning, False
-
-
-def show_warning(warning: Warning, content: tuple[Any, ...]) -> None:
-    """For an error that has no future to go to."""
-    warnings.showwarning(warning, type(warning), content[2], content[3])

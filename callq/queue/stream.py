@@ -1,158 +1,152 @@
-"""A generator's items, read in the caller while the worker makes them."""
+"""A generator's items, read in the caller while the worker makes them.
+
+The reader tells the pool how many items it has taken, and the worker stays within a window of
+that. A stream that is dropped, or whose loop is left, is stopped by a request that the mailbox
+posts for it, so no finalizer of ours has to run.
+"""
 
 import weakref
 from collections import deque
 from collections.abc import Sequence
-from time import monotonic
-from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
+from typing import Any, Generic, Self, TypeVar
 
 from callq.backend import Frame
 from callq.errors import TaskInterrupted
-from callq.queue.flag import Flag
-from callq.queue.future import Doorbell, Future
-from callq.queue.jobs import Job
-from callq.queue.scope import Scope, is_within
-from callq.wire import messages
-from callq.wire.messages import SIGNAL, STREAM_WINDOW
-from callq.wire.replies import unseal
-
-if TYPE_CHECKING:
-    from callq.queue.engine import Engine
+from callq.queue.calls import FutureCall
+from callq.queue.client import Client
+from callq.queue.future import Future
+from callq.queue.waiting import LoopWaker, SignalSafeEvent
+from callq.shipping.replies import decode_result
+from callq.wire import messages, requests
+from callq.wire.messages import STREAM_WINDOW
+from callq.wire.notices import Reported
 
 T = TypeVar("T")
 
-# A stream that holds up a shutdown is stopped once its reader has taken nothing for this long.
-_UNREAD_SECONDS = 1.0
 
-
-class Feed:
-    """The items that have arrived. It has the methods of a future's waiter, to hear of the end."""
-
-    made = 0
-    allowed = STREAM_WINDOW
-    stalled_since: float | None = None
-
-    def __init__(self) -> None:
-        self.items: deque[tuple[Any, Sequence[Frame]]] = deque()
-        self.changed = Flag()
-        self.bells: list[Doorbell] = []
-
-    def add(self, sealed: Any, frames: Sequence[Frame]) -> None:
-        self.items.append((sealed, frames))
-        self.made += 1
-        self.ring()
-
-    def ring(self, _: object = None) -> None:
-        self.changed.set()
-        while self.bells:
-            self.bells.pop().ring()
-
-    add_result = add_exception = add_cancelled = ring
-
-
-class StreamJob(Job):
+class StreamCall(FutureCall):
     kind = messages.STREAM
-    alone = True
 
-    def __init__(self, *args: Any) -> None:
-        super().__init__(*args)
-        self.feed = Feed()
-        self.future._waiters.append(self.feed)  # type: ignore[arg-type]
+    def __init__(self, client: Client) -> None:
+        super().__init__(client)
+        self.items: deque[tuple[Any, Sequence[Frame]]] = deque()
+        self.made = 0
+        self.waiters: list[SignalSafeEvent | LoopWaker] = []
 
-    def allow(self, count: int) -> None:
-        self.feed.allowed = count
-        if self.worker is not None:
-            self.engine.backend.signal(self.worker.identity, SIGNAL.pack(self.number, count))
+    def on_report(self, report: Reported) -> None:
+        if report.kind != messages.ITEM:
+            super().on_report(report)
+            return
+        self.items.append((report.content, report.frames))
+        self.made += 1
+        self.wake_readers()
 
+    def settle(self, state: str, value: Any = None, error: BaseException | None = None) -> None:
+        super().settle(state, value, error)
+        self.wake_readers()
 
-def wait_past_unread_streams(engine: "Engine", over: Flag, scope: Scope | None = None) -> None:
-    """Wait for the end of a queue, or of one scope in it, which they would hold up for ever."""
-    patience = _UNREAD_SECONDS if engine.backend.needs_driver else 0.0
-    while not over.wait(patience / 10 or 0.001):
-        engine.change(_stop_unread_streams, engine, scope, patience)
-
-
-def _stop_unread_streams(engine: "Engine", scope: Scope | None, patience: float) -> None:
-    for job in engine.scheduler.in_flight():
-        if isinstance(job, StreamJob) and job.feed.made >= job.feed.allowed and not job.stopping:
-            since = job.feed.stalled_since = job.feed.stalled_since or monotonic()
-            if monotonic() - since >= patience and is_within(job.scope, scope):
-                job.stop()
+    def wake_readers(self) -> None:
+        while self.waiters:
+            try:
+                self.waiters.pop().set()
+            except IndexError:  # another thread took the last
+                break
 
 
 class Stream(Generic[T]):
-    """Read it with `for` or `async for`. The task stops when the loop is left, or on `close`."""
+    """The items of a generator that runs in a worker. Read it with `for` or `async for`.
 
-    def __init__(self, job: StreamJob) -> None:
-        self.future: Future[None] = job.future
-        self._job, self._feed = job, job.feed
-        self._taken = 0
-        self._over = False
-        self._left = False
-        self._stop = weakref.finalize(self, job.engine.later, job.stop)
-        self._stop.atexit = False
+    The generator runs at most 16 items ahead of the reader. Leaving a loop over the stream, closing
+    it or dropping it stops the task. The task's error is raised after the items before it.
+
+    Attributes:
+        future: The future of the task, for its progress and for how it ended.
+    """
+
+    def __init__(self, call: StreamCall) -> None:
+        self.future: Future[None] = call.future
+        self._call, self._client = call, call.client
+        self._stop = requests.Withdraw(call.client.id, [call.id], interrupt=True)
+        self._granted = 0  # the count of taken items that the pool last heard at once
+        self._over = self._left = False
+        self._loops: list[weakref.ref[Any]] = []
+        self._client.mailbox.post_when_dropped(self, self._stop)
 
     def close(self) -> None:
+        """Stop the task, and end the stream."""
         self._over = True
-        self._feed.ring()
-        if self._stop.detach():
-            self.future.interrupt()
+        self._call.wake_readers()
+        self.future.interrupt()
 
     async def aclose(self) -> None:
+        """The same as `close`."""
         self.close()
 
     def _leave(self) -> None:
-        self._left = not self._over
-        self._stop()
+        self._left = True
+        self._client.post(self._stop)
+
+    def _was_left(self) -> bool:
+        return self._left or any(loop() is None for loop in self._loops)
 
     def _has_news(self) -> bool:
-        return bool(self._over or self._left or self._feed.items or self.future.done())
+        return bool(self._call.items or self._over or self.future.done() or self._was_left())
+
+    def _acknowledge(self) -> None:
+        taken = self._call.made - len(self._call.items)
+        request = requests.Taken(self._client.id, self._call.id, taken)
+        if taken - self._granted >= STREAM_WINDOW // 2:
+            self._client.post(request)
+            self._granted = taken
+        elif not self.future.done():  # only a shutdown cares that the reader is still reading
+            self._client.mailbox.post_quietly(request)
 
     def _take(self, end: type[Exception]) -> T:
+        items = self._call.items
         if self._over:
             raise end
-        if self._left:
+        if self._was_left():
             raise TaskInterrupted("the stream was stopped when an earlier loop over it was left")
-        if not self._feed.items:
+        if not items:
             self._over = True
-            self._stop.detach()
             if isinstance(error := self.future.exception(), StopIteration | StopAsyncIteration):
                 raise RuntimeError("the task raised StopIteration") from error
             self.future.result()
             raise end
-        sealed, frames = self._feed.items.popleft()
-        self._taken += 1
-        self._feed.stalled_since = None
-        if self._taken % (STREAM_WINDOW // 2) == 0:
-            self._job.engine.change(self._job.allow, self._taken + STREAM_WINDOW)
-        item: T = unseal(sealed, frames, "an item of the stream")
+        encoded, frames = items.popleft()
+        self._acknowledge()
+        item: T = decode_result(encoded, frames, "an item of the stream")
         return item
 
     def __next__(self) -> T:
         while not self._has_news():
-            self._feed.changed.wait()
-            self._feed.changed.clear()
+            self._call.waiters.append(changed := SignalSafeEvent())
+            self._acknowledge()  # again, in case a Ctrl-C cut the last one short
+            if not self._has_news():
+                changed.wait()
         return self._take(StopIteration)
 
     async def __anext__(self) -> T:
         while not self._has_news():
-            self._feed.bells.append(bell := Doorbell())
+            self._call.waiters.append(waker := LoopWaker())
+            self._acknowledge()
             try:
                 if not self._has_news():
-                    await bell.rung
+                    await waker.woken
             except BaseException:
                 self._leave()
                 raise
-        if not self._feed.items and not self._over and not self._left:
+        if not self._call.items and not self._over and not self._was_left():
             self._over = True
             await self.future
         return self._take(StopAsyncIteration)
 
     def __iter__(self) -> "Loop[T]":
-        return Loop(self)
+        loop = Loop(self)
+        self._loops.append(self._client.mailbox.post_when_dropped(loop, self._stop))
+        return loop
 
-    def __aiter__(self) -> "Loop[T]":
-        return Loop(self)
+    __aiter__ = __iter__
 
     def __enter__(self) -> Self:
         return self
@@ -177,8 +171,7 @@ class Loop(Generic[T]):
     def __iter__(self) -> Self:
         return self
 
-    def __aiter__(self) -> Self:
-        return self
+    __aiter__ = __iter__
 
     def __next__(self) -> T:
         try:
@@ -189,6 +182,3 @@ class Loop(Generic[T]):
 
     async def __anext__(self) -> T:
         return await anext(self._stream)
-
-    def __del__(self) -> None:
-        self._stream._leave()

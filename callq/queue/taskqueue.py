@@ -7,22 +7,22 @@ from functools import partial
 from types import MethodType, ModuleType
 from typing import Any, Literal, ParamSpec, TypeVar
 
+from callq._compat import FINISHED
 from callq.backend import Backend
 from callq.errors import SerializationError, Unsupported
 from callq.plugins import find_plugin, make_backend
-from callq.queue import arguments, environment, lifetime, status
-from callq.queue.engine import Engine
-from callq.queue.failures import Raised, without_frames
+from callq.pool import InlineMailbox, Policy, Pool, ThreadMailbox, environment
+from callq.queue import arguments, lifetime
+from callq.queue.calls import FutureCall, SetupCall
+from callq.queue.client import Client
+from callq.queue.failures import without_frames
 from callq.queue.future import Future
-from callq.queue.interpreter import Interpreter
-from callq.queue.jobs import Job, SettingsJob, SetupJob
 from callq.queue.view import Seeds, Session, View
-from callq.scheduler import Scheduler
-from callq.scheduler.dispatch import Policy
-from callq.scheduler.model import READINESS
-from callq.wire.calls import Sender
-from callq.wire.parcels import Shared
-from callq.wire.replies import seal_error
+from callq.shipping.replies import encode_error
+from callq.shipping.shared import Shared
+from callq.wire import messages, requests
+from callq.wire.notices import Reply, Status
+from callq.wire.requests import SetUp, Submit, Terms
 from callq.worker import context
 from callq.worker.seeds import derive
 
@@ -35,7 +35,36 @@ _used_backends: weakref.WeakSet[Backend] = weakref.WeakSet()
 
 
 class TaskQueue(View):
-    """A pool of persistent workers. docs/reference.md describes the parameters."""
+    """A pool of persistent workers, and a `concurrent.futures.Executor`.
+
+    Workers are fresh interpreters that start in the background and stay, so what a task or a
+    set-up loads is there for the next task. A crash, a timeout or an interrupt costs one task.
+    Scripts need no `__main__` guard, and may submit lambdas, closures and their own classes.
+
+        with callq.TaskQueue(2, initializer=load_model) as q:
+            print(q.submit(predict, "text").result())
+
+    Args:
+        max_workers: How many workers; by default, one for each CPU. 0 runs tasks inline.
+        mp_context: Refused. Workers are never forks of the caller.
+        initializer: The first set-up of every worker, called with `initargs`.
+        backend: A name, such as "subprocess" or "zmq", or a `Backend`. By default, the variable
+            `CALLQ_BACKEND`, else "subprocess".
+        env: Environment variables for the workers, or a function of a worker's index that returns
+            them.
+        output: "prefix" shows what workers print with their index, "inherit" lets them write to
+            the caller's descriptors, and "discard" hides it.
+        grace: Seconds that a stopped task, or a leaving worker, gets before it is killed.
+        max_pending: `submit` raises `QueueFull` while this many tasks wait.
+        min_workers: How many workers stay in spite of `idle_timeout`.
+        idle_timeout: Start workers on demand, and let one leave after this many idle seconds.
+        max_tasks_per_child: Replace a worker after this many tasks.
+        seed: Give each task its own reproducible random stream.
+        ship: Modules whose source is sent to workers that cannot import them.
+
+    Attributes:
+        seed: The queue's seed, or None.
+    """
 
     def __init__(
         self,
@@ -45,7 +74,7 @@ class TaskQueue(View):
         initargs: Iterable[Any] = (),
         *,
         backend: str | Backend | None = None,
-        env: environment.Env | None = None,
+        env: arguments.Env | None = None,
         output: Literal["prefix", "inherit", "discard"] = "prefix",
         grace: float = 10.0,
         max_pending: int | None = None,
@@ -67,44 +96,39 @@ class TaskQueue(View):
         transport, size = _choose(backend, max_workers)
         if env and transport.in_process:
             raise Unsupported(f"{type(transport).__name__} has no processes to give env to")
-        policy = _policy(transport, size, min_workers, idle_timeout, max_tasks_per_child, grace)
-
-        self._terms, self._env = {}, env
+        limits = min_workers, idle_timeout, max_tasks_per_child, max_pending, grace
+        policy = _policy(transport, size, *limits)
         self.seed = _inherited_seed() if seed is None else arguments.integer("seed", seed, 0)
-        self._seeds = None if self.seed is None else Seeds(self.seed, "queue")
-        local = transport.local and not transport.in_process
-        replaced: list[str] = []
-        self._engine = engine = Engine(transport, Interpreter(local, ship, replaced), shown)
-        forget = partial(_forget_parcel, weakref.ref(engine))
-        self._sender = Sender(transport.local, replaced, forget)
-        engine.clear_caches = self._sender.clear
-        # Not at launch: it may import loky, which fails once the program is exiting.
-        engine.cpu_share = environment.cpu_share(size) if local else None
-        engine.variables = [environment.chosen(env, index) for index in range(size)]
-        if max_pending is not None:
-            engine.max_pending = arguments.integer("max_pending", max_pending, 1)
-        engine.scheduler = Scheduler(policy, [SettingsJob(engine)])
-        engine.scheduler.dormant = not transport.in_process and context.is_importing()
-        if initializer is not None:
-            self._add_initializer(initializer, tuple(initargs))
-        self._driver = lifetime.start(engine)
-        _used_backends.add(transport)
-        weakref.finalize(self, engine.later, engine.scheduler.wind_down).atexit = False
+        self._env, self._variables = env, [arguments.variables(env, index) for index in range(size)]
 
-    def _add_initializer(self, fn: Callable[..., object], args: tuple[Any, ...]) -> None:
-        scheduler = self._engine.scheduler
+        pool = Pool(transport, policy, shown, self._variables)
+        mailbox = ThreadMailbox(pool) if transport.needs_driver else InlineMailbox(pool)
+        client = Client(mailbox, transport, ship, shown != "discard")
+        client.size, client.max_pending, client.dormant = size, policy.most_pending, policy.dormant
+        super().__init__(client, Terms())
+        self._seeds = None if self.seed is None else Seeds(self.seed, "queue")
+        first = self._pack_initializer(initializer, tuple(initargs))
+        _used_backends.add(transport)
+        lifetime.start(client, self, *first)
+
+    def _pack_initializer(
+        self, fn: Any, args: tuple[Any, ...]
+    ) -> tuple[SetUp | None, Reply | None]:
         try:
-            job = SetupJob(self._engine, *self._sender.pack_call(fn, args, {}, False))
+            return fn and self._pack_setup(next(self._client.ids), fn, args, {}, False), None
         except SerializationError as error:
-            scheduler.roster.condemn(Raised(0, 0.0, seal_error(error)))
-        else:
-            job.key = _identity(fn)
-            job.release()  # nobody holds its future
-            scheduler.setups.replay.append(job)
+            return None, Reply(0, 0, 0, 0.0, (), 0, encode_error(error))
+
+    def _pack_setup(self, id: int, fn: Any, args: Any, kwargs: Any, replace: bool) -> SetUp:
+        client = self._client
+        call, frames, shared, client.kept[id] = client.sender.pack_call(fn, args, kwargs, False)
+        task = Submit(client.id, id, call, frames, shared, kind=messages.SETUP)
+        return SetUp(client.id, task, _identity(fn), replace)
 
     @property
     def max_workers(self) -> int:
-        return self._engine.scheduler.roster.size
+        """The most workers that the queue may have."""
+        return self._client.size
 
     @property
     def _max_workers(self) -> int:
@@ -114,28 +138,33 @@ class TaskQueue(View):
     @property
     def can_interrupt(self) -> bool:
         """Whether this backend can stop a running task, as `interrupt` and `timeout` need."""
-        return self._engine.backend.can_interrupt
+        return self._client.backend.can_interrupt
 
     def ready(self) -> Future[None]:
-        """A future that ends once every worker is up and set up."""
-        job = Job(self._engine)
-        job.role = READINESS
-        self._engine.change(self._engine.admit, job)
-        return job.future
+        """A future that ends once every worker is up and set up, or raises `WorkerStartError`."""
+        self._refuse_if_closed()
+        self._client.prepare()
+        call = FutureCall(self._client)
+        call.post(requests.AwaitReady(self._client.id, call.id))
+        return call.future
 
-    def status(self) -> status.Status:
-        return self._engine.change_only(status.snapshot, self._engine)
+    def status(self) -> Status:
+        """How many tasks wait and run, how many workers have crashed, and what each is doing."""
+        client = self._client
+        status: Status | None = client.ask(requests.GetStatus(client.id, next(client.ids)))
+        return status or Status(0, 0, client.closed.crashes if client.closed else 0, [])
 
     def broadcast(
         self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs
     ) -> list[Future[T]]:
-        """Run `fn` once on each present worker, ahead of the backlog. Later workers do not."""
-        engine = self._engine
+        """Run `fn` once on each present worker, ahead of the backlog. Later workers do not run it.
+
+        Returns a future for each worker, by index.
+        """
+        client, futures = self._client, []
         self._refuse_if_closed()
-        indices = engine.change(engine.scheduler.present, engine.backend.launches)
-        futures = []
-        for index in indices:
-            view = View(self, {"pin": index, "counts_as_pending": False})
+        for index in client.ask(requests.ListWorkers(client.id, next(client.ids))) or ():
+            view = View(self, Terms(pin=index, refusable=False))
             view._seeds = None
             futures.append(view.submit(fn, *args, **kwargs))
         return futures
@@ -143,64 +172,76 @@ class TaskQueue(View):
     def setup(
         self, fn: Callable[..., object], /, *args: Any, replace: bool = False, **kwargs: Any
     ) -> Future[None]:
-        """Run `fn` on every worker, present and future, before any task submitted after this.
+        """Run `fn(*args, **kwargs)` on every worker, present and future.
 
-        `replace` drops this function's earlier calls from what later workers replay.
+        It comes after the tasks submitted before it, and before those submitted after it. If it
+        fails on any worker, its future raises, and the workers that ran it are replaced.
+
+        Args:
+            replace: Drop this function's earlier calls from what later workers replay.
         """
         self._refuse_if_closed()
+        call = SetupCall(self._client)
         try:
-            job = SetupJob(self._engine, *self._sender.pack_call(fn, args, kwargs, False))
+            request = self._pack_setup(call.id, fn, args, kwargs, replace)
         except SerializationError as error:
-            job = SetupJob(self._engine)
-            job.settle(None, without_frames(error))
+            call.settle(FINISHED, None, without_frames(error))
         else:
-            job.key, job.replaces = _identity(fn), replace
-            self._enter(job)
-        return job.future
+            self._client.follow_interpreter()
+            call.post(request)
+        return call.future
 
     def session(self) -> Session:
-        """An Executor tied to the least loaded worker."""
+        """An Executor tied to the least loaded worker, with state of its own there."""
         return Session(self)
 
     def share(self, obj: T) -> Shared[T]:
-        """A handle that tasks receive as `obj` itself, read-only, and sent to each worker once."""
+        """A handle that this queue's tasks receive as `obj` itself, as it is now.
+
+        It is sent to each worker once, its buffers are read-only, and on Linux local workers map
+        one physical copy. It is freed when the handle, and every task that uses it, is gone.
+        """
         self._refuse_if_closed()
-        return self._sender.share(obj)
+        return self._client.sender.share(obj)
 
     def resize(self, max_workers: int) -> None:
         """Change the number of workers. One that leaves finishes its running task first."""
-        size, engine = _size(arguments.integer("max_workers", max_workers, 1)), self._engine
+        size, client = _size(arguments.integer("max_workers", max_workers, 1)), self._client
         self._refuse_if_closed()
-        known = len(engine.variables)
-        engine.variables[known:] = [environment.chosen(self._env, i) for i in range(known, size)]
-        if engine.cpu_share is not None:
-            engine.cpu_share = environment.cpu_share(size)
-        engine.change(engine.scheduler.resize, size if engine.backend.needs_driver else 1)
+        more = [arguments.variables(self._env, i) for i in range(len(self._variables), size)]
+        self._variables = [*self._variables, *more]
+        client.size = size if client.backend.needs_driver else 1
+        client.post(requests.Resize(client.id, client.size, self._variables))
 
     def restart(self) -> None:
         """Replace each worker once its running task has ended, and replay the set-ups."""
         self._refuse_if_closed()
-        self._engine.change(self._engine.scheduler.restart)
+        self._client.post(requests.Restart(self._client.id))
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
-        """Take no more tasks, and stop the workers once those submitted have ended."""
-        lifetime.close(self._driver, cancel_futures)
-        if wait and not self._engine.forked:
-            self._driver.wait()
+        """Take no more tasks, and stop the workers once those submitted have ended.
+
+        Args:
+            wait: Return only then. From a callback, it never waits.
+            cancel_futures: Cancel the tasks that have not started.
+        """
+        lifetime.close(self._client, cancel_futures)
+        if wait:
+            self._client.wait()
 
     def terminate_workers(self) -> None:
         """Shut down now: cancel waiting tasks, send SIGTERM, and kill what outlasts `grace`."""
-        lifetime.terminate(self._driver, gently=True)
+        lifetime.terminate(self._client, gently=True)
 
     def kill_workers(self) -> None:
         """Shut down now: cancel waiting tasks, and kill every worker."""
-        lifetime.terminate(self._driver, gently=False)
+        lifetime.terminate(self._client, gently=False)
 
     def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
-        lifetime.finish(self._driver, error)
+        lifetime.finish(self._client, error)
 
     def __repr__(self) -> str:
-        return f"<callq.TaskQueue of {self.max_workers} on {type(self._engine.backend).__name__}>"
+        return f"<callq.TaskQueue of {self.max_workers} on {type(self._client.backend).__name__}>"
 
     def __reduce__(self) -> Any:
         raise TypeError("a TaskQueue cannot be sent to a worker; a task can open one of its own")
@@ -233,7 +274,13 @@ def _size(workers: int) -> int:
 
 
 def _policy(
-    backend: Backend, size: int, minimum: int, idle: float | None, most: int | None, grace: float
+    backend: Backend,
+    size: int,
+    minimum: int,
+    idle: float | None,
+    most: int | None,
+    pending: int | None,
+    grace: float,
 ) -> Policy:
     if arguments.integer("min_workers", minimum, 0) > size and backend.needs_driver:
         raise ValueError(f"min_workers ({minimum}) is more than max_workers ({size})")
@@ -243,9 +290,15 @@ def _policy(
         minimum,
         idle_timeout=idle if backend.needs_driver else None,
         most_tasks=None if most is None else arguments.integer("max_tasks_per_child", most, 1),
+        most_pending=None if pending is None else arguments.integer("max_pending", pending, 1),
         grace=arguments.seconds("grace", grace),
+        # A worker that imports an app's module makes its queue too, but must not start it.
+        dormant=not backend.in_process and context.is_importing(),
         window=_MOST_SENT_AHEAD if backend.can_send_ahead and most is None else 1,
+        can_interrupt=backend.can_interrupt,
         prompt=backend.local,
+        launches=backend.launches,
+        inline=not backend.needs_driver,
     )
 
 
@@ -267,8 +320,3 @@ def _identity(fn: Any) -> object:
         return fn.__code__
     named = fn if hasattr(fn, "__qualname__") else type(fn)
     return getattr(named, "__module__", None), named.__qualname__
-
-
-def _forget_parcel(engine_reference: "weakref.ref[Engine]", key: int) -> None:
-    if engine := engine_reference():
-        engine.later(engine.forget_parcel, key)

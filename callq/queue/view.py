@@ -1,23 +1,27 @@
 """Executors that submit to a queue: with options, or as a session on one worker."""
 
 import concurrent.futures
-import weakref
-from collections.abc import AsyncIterable, Awaitable, Callable, Iterable, Iterator
+import threading
+from collections.abc import AsyncIterable, Awaitable, Callable, Iterable, Iterator, Sequence
 from time import monotonic
 from typing import Any, ParamSpec, Self, TypeVar, overload
 
-from callq.errors import SerializationError, Unsupported
+from callq._compat import FINISHED
+from callq.errors import QueueFull, SerializationError, Unsupported
 from callq.queue import arguments
-from callq.queue.engine import Engine
+from callq.queue.calls import Call, FutureCall, Scope
+from callq.queue.client import CLOSED, Client
 from callq.queue.failures import without_frames
 from callq.queue.future import Future
-from callq.queue.jobs import ForgetJob, Job
-from callq.queue.map import MapRun, feed_unread_maps
-from callq.queue.scope import Scope, is_within
-from callq.queue.stream import Stream, StreamJob, wait_past_unread_streams
-from callq.scheduler import Retry
-from callq.scheduler.model import USER
-from callq.wire.calls import Sender
+from callq.queue.map import MapRun, is_lazy
+from callq.queue.retry import Retry
+from callq.queue.stream import Stream, StreamCall
+from callq.shipping.calls import Packed
+from callq.wire import requests
+from callq.wire.messages import SeedSource
+from callq.wire.notices import Cause
+from callq.wire.requests import Items, Submit, Terms
+from callq.worker.control import Interrupt
 from callq.worker.seeds import derive
 
 P = ParamSpec("P")
@@ -27,26 +31,28 @@ T = TypeVar("T")
 class Seeds:
     """Hands out the positions in one family of streams."""
 
-    position = 0
-
     def __init__(self, base: int, family: str) -> None:
-        self.base, self.family = base, family
+        self.lock = threading.RLock()  # only callers take it
+        self.next: SeedSource = base, family, 0
+
+    def advance(self, count: int) -> None:
+        self.next = *self.next[:2], self.next[2] + count
 
 
 class View(concurrent.futures.Executor):
-    """The same queue, with options applied to every task that goes through it."""
+    """An Executor for a queue, which applies its options to every task. See `TaskQueue.options`.
 
-    _engine: Engine
-    _sender: Sender
-    _scope: Scope | None = None
-    _seeds: Seeds | None = None
-    _terms: dict[str, Any]  # attributes of each task
+    Shutting a view down waits for its own tasks, and leaves the queue running.
+    """
 
-    def __init__(self, parent: "View", terms: dict[str, Any]) -> None:
+    def __init__(self, parent: "View | Client", terms: Terms) -> None:
+        self._terms = terms
         self._parent = parent  # dropping a queue or a session must not end it while views remain
-        self._engine, self._sender, self._seeds = parent._engine, parent._sender, parent._seeds
-        self._terms = parent._terms | terms
-        self._scope = Scope(parent._scope)
+        self._client: Client = parent._client if isinstance(parent, View) else parent
+        self._seeds: Seeds | None = parent._seeds if isinstance(parent, View) else None
+        self._scopes: Sequence[Scope] = (
+            (Scope(), *parent._scopes) if isinstance(parent, View) else ()
+        )
 
     def options(
         self,
@@ -57,24 +63,34 @@ class View(concurrent.futures.Executor):
         priority: int | None = None,
         seed: int | None = None,
     ) -> "View":
-        """An Executor for this queue whose tasks have these options. None leaves one as it is."""
-        terms: dict[str, Any] = {}
+        """An Executor for this queue whose tasks have these options. None leaves one as it is.
+
+        Args:
+            worker: Run on the worker with this index, ahead of the shared backlog.
+            timeout: Stop a task this many seconds after its function starts.
+            retries: How many more times to run a task that fails, or a `Retry`.
+            priority: Higher runs first. A running task is never displaced.
+            seed: The view's first task gets this seed, and later ones get seeds derived from it.
+        """
+        terms, client = self._terms, self._client
         if worker is not None:
-            terms["pin"] = arguments.integer("worker", worker, 0)
-            if (session := self._terms.get("session")) and session.index != worker:
-                raise ValueError(f"this session is tied to worker {session.index}")
-            if not session and worker >= (size := self._engine.scheduler.roster.size):
-                raise ValueError(f"there is no worker {worker}: they are numbered 0 to {size - 1}")
+            index = arguments.integer("worker", worker, 0)
+            if terms.session is not None and terms.pin != index:
+                raise ValueError(f"this session is tied to worker {terms.pin}")
+            if terms.session is None and index >= client.size:
+                last = client.size - 1
+                raise ValueError(f"there is no worker {index}: they are numbered 0 to {last}")
+            terms = terms._replace(pin=index)
         if timeout is not None:
-            if not self._engine.backend.can_interrupt:
-                backend = type(self._engine.backend).__name__
+            if not client.backend.can_interrupt:
+                backend = type(client.backend).__name__
                 raise Unsupported(f"{backend} cannot interrupt a task, so it cannot time one out")
-            terms |= {"timeout": arguments.seconds("timeout", timeout, zero=False), "alone": True}
+            terms = terms._replace(timeout=arguments.seconds("timeout", timeout, zero=False))
         if retries is not None:
             retry = retries if isinstance(retries, Retry) else Retry(retries)
-            terms["retry"] = retry if retry.retries else None
+            terms = terms._replace(retry=retry._policy())
         if priority is not None:
-            terms["priority"] = arguments.integer("priority", priority)
+            terms = terms._replace(priority=arguments.integer("priority", priority))
         view = View(self, terms)
         if seed is not None:
             view._seeds = Seeds(arguments.integer("seed", seed, 0), "view")
@@ -89,23 +105,28 @@ class View(concurrent.futures.Executor):
     def submit(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]: ...
 
     def submit(self, fn: Any, /, *args: Any, **kwargs: Any) -> Future[Any]:
-        """Run `fn(*args, **kwargs)` in a worker, with the arguments as they are now."""
-        job = Job(self._engine)
-        self._submit(job, fn, args, kwargs)
-        return job.future
+        """Run `fn(*args, **kwargs)` in a worker, with the arguments as they are now.
+
+        `fn` may be `async def`. Every argument is the function's own; options go on a view.
+        Raises `QueueFull` if `max_pending` tasks are waiting, and `RuntimeError` after a shutdown.
+        Whatever else goes wrong, even in pickling, is the future's error.
+        """
+        call = FutureCall(self._client)
+        self._run(call, fn, args, kwargs)
+        return call.future
 
     def stream(
         self, fn: Callable[P, Iterable[T] | AsyncIterable[T]], /, *args: P.args, **kwargs: P.kwargs
     ) -> Stream[T]:
-        """Run a generator function in a worker, and read its items as they are made."""
-        if self._terms.get("retry"):
+        """Run a generator function, sync or async, in a worker, and read items as they are made."""
+        if self._terms.retry:
             raise ValueError("a stream cannot be retried: its reader would get items twice")
-        job = StreamJob(self._engine)
-        stream: Stream[T] = Stream(job)
+        call = StreamCall(self._client)
         try:
-            self._submit(job, fn, args, kwargs)
-        except KeyboardInterrupt:  # it may have been sent, and nobody will read it
-            stream._leave()
+            stream: Stream[T] = Stream(call)
+            self._run(call, fn, args, kwargs)
+        except KeyboardInterrupt:  # at a prompt its traceback is kept, and the stream with it
+            call.abandon()
             raise
         return stream
 
@@ -119,7 +140,17 @@ class View(concurrent.futures.Executor):
         buffersize: int | None = None,
         ordered: bool = True,
     ) -> Iterator[T]:
-        """As `Executor.map`. With no `chunksize`, chunks are sized by how long the items take."""
+        """Run `fn` on each item, as the built-in `map` does, and return an iterator of results.
+
+        An item's error is raised in its turn, and the results after it can still be read. Closing
+        the iterator, or dropping it halfway, cancels the items that have not started.
+
+        Args:
+            timeout: Raise `TimeoutError` if the results have not all come within this many seconds.
+            chunksize: How many items travel together. By default it follows how long they take.
+            buffersize: Read only this many items, or chunks of `chunksize`, ahead of the results.
+            ordered: If false, results come as they finish.
+        """
         deadline = None if timeout is None else monotonic() + timeout
         if buffersize is not None and not isinstance(buffersize, int):
             raise TypeError("buffersize must be an integer or None")
@@ -127,27 +158,47 @@ class View(concurrent.futures.Executor):
             raise ValueError("buffersize must be None or > 0")
         if chunksize is not None:
             chunksize = arguments.integer("chunksize", chunksize, 1)
-        recycles = self._engine.scheduler.policy.most_tasks is not None
-        if self._terms.get("timeout") or self._terms.get("retry") or recycles:
-            chunksize = 1
-        return MapRun(self, fn, chunksize).start(iterables, buffersize).results(deadline, ordered)
+        self._refuse_if_closed()
+        client = self._client
+        run, ahead = (
+            MapRun(client, self, fn, chunksize),
+            buffersize and buffersize * (chunksize or 1),
+        )
+        if ahead is None and client.max_pending is not None and is_lazy(iterables):
+            ahead, client.unread_maps[run] = client.max_pending, self._scopes
+        try:
+            run.start(iterables, ahead)
+            return run.results(deadline, ordered)
+        except (KeyboardInterrupt, Interrupt):
+            run.cancel(wait=False)
+            raise
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
-        """Take no more tasks through this view. The queue goes on."""
-        scope, engine = self._scope, self._engine
-        assert scope is not None
-        if engine.forked:
+        """Take no more tasks through this view. The queue goes on.
+
+        Args:
+            wait: Return only once the view's tasks have ended.
+            cancel_futures: Cancel those that have not started.
+        """
+        client, scope = self._client, self._scopes[0]
+        if client.forked:
             return
         if not cancel_futures:
-            feed_unread_maps(engine, scope)
-        over = scope.close()
-        if cancel_futures:
-            engine.change(engine.cancel_where, lambda job: is_within(job.scope, scope))
-        if wait and not engine.waits_for_this_thread():
-            wait_past_unread_streams(engine, over, scope)
+            client.feed_unread_maps(scope)
+        scope.closed = True
+        if (ids := list(scope.calls)) and cancel_futures:
+            client.withdraw(ids, wait=True)
+        self._on_closed()
+        if ids and wait and not client.waits_for_this_thread():
+            client.post(requests.Hurry(client.id, ids))
+            if scope.calls:
+                scope.emptied.wait()
+
+    def _on_closed(self) -> None:
+        pass
 
     def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
-        hurried = isinstance(error, KeyboardInterrupt)
+        hurried = isinstance(error, KeyboardInterrupt | Interrupt)
         self.shutdown(wait=not hurried, cancel_futures=hurried)
 
     async def __aenter__(self) -> Self:
@@ -165,67 +216,79 @@ class View(concurrent.futures.Executor):
             await asyncio.to_thread(self.__exit__, kind, KeyboardInterrupt(), None)
             raise
 
-    def _submit(self, job: Job, fn: Any, args: Any, kwargs: Any) -> None:
+    def _run(self, call: FutureCall, fn: Any, args: Any, kwargs: Any) -> None:
         try:
-            packed = self._sender.pack_call(fn, args, kwargs, bool(self._seeds))
+            packed = self._client.sender.pack_call(fn, args, kwargs, self._seeds is not None)
         except SerializationError as error:
-            self._refuse_if_closed()
-            job.future.seed = self._skip_seeds(1)
-            job.settle(None, without_frames(error))
+            call.future.seed = self._skip(1)
+            call.settle(FINISHED, None, without_frames(error))
         else:
-            job.call, job.frames, job.kept = packed
-            self._enter(job)
+            self._submit(call, packed)
 
-    def _enter(self, job: Job) -> None:
-        engine = self._engine
-        if job.frames:
-            job.alone = True  # too large to send twice
-        if self._scope is not None:
-            vars(job).update(self._terms, scope=self._scope)
-        if engine.interpreter.may_have_changed() and engine.interpreter.update():
-            engine.change_only(engine.follow_interpreter)
-        if self._seeds:
-            engine.change(self._admit_seeded, job)
-        elif self._scope is None:
-            engine.submit_ordinary(job)
-        else:
-            engine.change(engine.admit, job)
-
-    def _admit_seeded(self, job: Job) -> None:
-        self._engine.admit(job)
-        if job.role is USER and self._seeds is not None:
-            job.seed = self._seeds.base, self._seeds.family, self._seeds.position
-            job.future.seed = self._skip_seeds(1 if job.items is None else len(job.items))
-
-    def _skip_seeds(self, count: int) -> int | None:
-        """Use up positions, and return the first one's seed."""
+    def _skip(self, count: int) -> int | None:
+        """What could not be pickled still takes its turn among the seeds. Returns the first."""
+        self._refuse_if_closed()
         if (seeds := self._seeds) is None:
             return None
-        with self._engine.lock:
-            seeds.position += count
-            return derive(seeds.base, seeds.family, seeds.position - count)
+        with seeds.lock:
+            first = derive(*seeds.next)
+            seeds.advance(count)
+        return first
+
+    def _submit(self, call: Call, packed: Packed, items: Items | None = None) -> None:
+        if (seeds := self._seeds) is None:
+            self._post(call, packed, None, items)
+            return
+        with seeds.lock:  # a task that is refused takes no turn
+            if isinstance(call, FutureCall):
+                call.future.seed = derive(*seeds.next)
+            self._post(call, packed, seeds.next, items)
+            seeds.advance(1 if items is None else items.size)
+
+    def _post(
+        self, call: Call, packed: Packed, seed: SeedSource | None, items: Items | None
+    ) -> None:
+        client, terms = self._client, self._terms
+        body, frames, shared, kept = packed
+        if kept or self._scopes:
+            call.kept, call.terms, call.scopes = kept, terms, self._scopes
+        if client.dormant or client.interpreter.may_have_changed():
+            client.prepare()
+        call.post(Submit(client.id, call.id, body, frames, shared, terms, call.kind, seed, items))
+        if client.max_pending is not None and isinstance(call, FutureCall) and terms.refusable:
+            call.ask()
+            if call.ended is not None and call.ended.cause is Cause.REFUSED:
+                raise QueueFull(f"max_pending tasks ({client.max_pending}) are already waiting")
 
     def _refuse_if_closed(self) -> None:
-        if self._engine.scheduler.closing or (self._scope is not None and self._scope.closed):
-            raise RuntimeError("cannot schedule new futures after shutdown")
+        self._client.refuse_a_fork()
+        if self._client.closing or any(scope.closed for scope in self._scopes):
+            raise RuntimeError(CLOSED)
 
 
 class Session(View):
-    """Runs every task on one worker, where `current().session` holds its state."""
+    """An Executor whose tasks all run on one worker, where `current().session` holds their state.
+
+    The state is freed once the session is closed or dropped and its tasks have ended. If the worker
+    is replaced, its tasks fail with `StateLost`.
+
+    Attributes:
+        worker: The index of its worker.
+    """
 
     def __init__(self, queue: View) -> None:
-        engine, scheduler = queue._engine, queue._engine.scheduler
+        client = queue._client
         queue._refuse_if_closed()
-        record = engine.change(scheduler.open_session)
-        super().__init__(queue, {"pin": record.index, "session": record})
-        self.worker = record.index
-
-        def forget() -> None:
-            engine.later(scheduler.close_session, record, ForgetJob(engine, (record.key, None)))
-
-        self._scope = Scope(None, forget)
-        weakref.finalize(self, self._scope.close).atexit = False
+        self._closing = requests.CloseSession(client.id, id := next(client.ids))
+        client.mailbox.post_when_dropped(self, self._closing)
+        if (index := client.ask(requests.OpenSession(client.id, id))) is None:
+            raise RuntimeError(CLOSED)
+        super().__init__(queue, Terms(pin=index, session=id))
+        self.worker: int = index
 
     def close(self) -> None:
         """Take no more tasks, and free the state once those submitted have ended."""
         self.shutdown(wait=False)
+
+    def _on_closed(self) -> None:
+        self._client.post(self._closing)

@@ -1,9 +1,9 @@
-"""Every decision about what runs where and when. Facts and the time go in; actions come out.
+"""Every decision about what runs where and when. `scheduler.py` says how it works.
 
-Nothing here has a thread, a clock, a socket, a pickle or a Future.
+Nothing here has a thread, a clock, a socket, a pickle or a future.
 """
 
-from callq.scheduler.core import Scheduler
-from callq.scheduler.retry import Retry
+from callq.scheduler.model import Policy
+from callq.scheduler.scheduler import Scheduler
 
-__all__ = ["Retry", "Scheduler"]
+__all__ = ["Policy", "Scheduler"]

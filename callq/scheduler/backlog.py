@@ -1,15 +1,18 @@
-"""Tasks that wait for a worker, by priority and then by order of submission."""
+"""Tasks that wait for a worker, in order of their places."""
 
 import heapq
 from collections import deque
 
-from callq.scheduler.model import Pace, Task
+from callq.scheduler.model import WAITING, Map, Task
 
 _CHUNK_SECONDS = 0.004
 
 
 class Backlog:
-    """A deque for tasks that arrive in order, so that cost stays flat, and a heap for the rest."""
+    """A deque for tasks that arrive in order, so that cost stays flat, and a heap for the rest.
+
+    A task that ends while it waits keeps its entry until that comes up, or most are like it.
+    """
 
     def __init__(self) -> None:
         self.size = 0
@@ -19,7 +22,6 @@ class Backlog:
         self._removed = 0
 
     def add(self, task: Task) -> None:
-        task.backlog = self
         self.size += 1
         if task.items is not None:
             self.extra_items += len(task.items) - 1
@@ -29,63 +31,74 @@ class Backlog:
             heapq.heappush(self._others, (task.place, id(task), task))
 
     def remove(self, task: Task) -> None:
-        """For good. Its entry stays until it comes up, or until such entries are the majority."""
+        """It has just ended."""
         self._count_out(task)
         self._removed += 1
         if self._removed > self.size:
-            self._ordered = deque(task for task in self._ordered if task.backlog is self)
-            self._others = sorted(entry for entry in self._others if entry[2].backlog is self)
+            self._ordered = deque(task for task in self._ordered if task.state is WAITING)
+            self._others = sorted(entry for entry in self._others if entry[2].state is WAITING)
             self._removed = 0
 
     def _count_out(self, task: Task) -> None:
-        task.backlog = None
         self.size -= 1
         if task.items is not None:
             self.extra_items -= len(task.items) - 1
 
-    def take(self, workers: int, ahead: bool = False) -> Task | None:
-        """The next task or chunk. With `ahead`, only if it may be sent ahead."""
+    def peek(self) -> Task:
+        """The first task. There must be one."""
         ordered, others = self._ordered, self._others
-        while self.size:
+        while True:
             in_order = not others or (ordered and ordered[0].place < others[0][0])
             task = ordered[0] if in_order else others[0][2]
-            present = task.backlog is self
-            if present and ahead and task.alone:
-                break
-            if present and task.items is not None and (chunk := self._split(task, workers)):
-                return chunk
-            if in_order:
-                ordered.popleft()
-            else:
-                heapq.heappop(others)
-            if present:
-                self._count_out(task)
+            if task.state is WAITING:
                 return task
+            self._pop(task)
             self._removed -= 1
-        return None
 
-    def _split(self, task: Task, workers: int) -> Task | None:
-        """The rest keeps its entry, and a place just behind any of this chunk that comes back."""
-        assert task.items is not None and task.pace is not None
-        size = chunk_size(task.pace, len(task.items), workers)
-        if size >= len(task.items):
-            return None
-        chunk = task.part(items=task.items[:size])
-        task.items = task.items[size:]
-        task.place += size
-        self.extra_items -= size
-        if self._others and self._others[0][2] is task:
-            heapq.heapreplace(self._others, (task.place, id(task), task))
-        return chunk
+    def _pop(self, task: Task) -> None:
+        if self._ordered and self._ordered[0] is task:
+            self._ordered.popleft()
+        else:
+            heapq.heappop(self._others)
+
+    def take(self, workers: int) -> Task:
+        """The first task, or a chunk of it if it is a map that `workers` share."""
+        task = self.peek()
+        if task.map is not None and task.items is not None:
+            size = chunk_size(task.map, len(task.items), workers)
+            if size < len(task.items):
+                # The rest keeps its entry, just behind any of this chunk that comes back.
+                chunk = task.split(size)
+                self.extra_items -= size
+                if self._others and self._others[0][2] is task:
+                    heapq.heapreplace(self._others, (task.place, id(task), task))
+                return chunk
+        self._pop(task)
+        self._count_out(task)
+        return task
+
+    def take_ahead(self, most: int) -> list[Task]:
+        """The first tasks, up to the first that may not be sent ahead."""
+        tasks: list[Task] = []
+        ordered, plain = self._ordered, not (self._others or self._removed or self.extra_items)
+        for _ in range(min(most, self.size + self.extra_items)):
+            if plain and not ordered[0].exclusive:  # as `take`, at a fraction of the cost
+                tasks.append(ordered.popleft())
+                self.size -= 1
+            elif self.size and not self.peek().exclusive:
+                tasks.append(self.take(1))
+            else:
+                break
+        return tasks
 
     def tasks(self) -> list[Task]:
         entries = [*self._ordered, *(entry[2] for entry in self._others)]
-        return sorted((task for task in entries if task.backlog is self), key=lambda t: t.place)
+        return sorted((task for task in entries if task.state is WAITING), key=lambda t: t.place)
 
 
-def chunk_size(pace: Pace, left: int, workers: int) -> int:
+def chunk_size(run: Map, left: int, workers: int) -> int:
     """Chunks shrink towards the end, so that slow items there are spread over the workers."""
-    if pace.fixed is not None:
-        return pace.fixed
-    by_time = _CHUNK_SECONDS / max(pace.seconds, 1e-9)
-    return max(1, int(min(by_time, left / workers / (2 if workers > 1 else 1), pace.most)))
+    if run.fixed is not None:
+        return run.fixed
+    by_time = _CHUNK_SECONDS / max(run.seconds, 1e-9)
+    return max(1, int(min(by_time, left / workers / (2 if workers > 1 else 1), run.most)))

@@ -1,280 +1,213 @@
-"""Decisions about the pool as a whole: launching, retiring, set-ups, readiness and closing."""
+"""Decisions about the pool as a whole: launching, set-ups, readiness and closing.
 
-from typing import Any
+`review` looks at all of these after each round of events. Each is a question about the present
+state, so none depends on the order in which things happened.
+"""
 
-from callq.scheduler.dispatch import Dispatcher, Policy
+from callq.scheduler.dispatch import Dispatcher
+from callq.scheduler.events import Action
 from callq.scheduler.model import (
-    ENDED,
     LAUNCHING,
     LEAVING,
-    READY,
-    SETUP,
+    REPLAY,
+    STARTING,
     USER,
-    WAITING,
-    Cause,
-    End,
-    Session,
-    Start,
+    Policy,
     Task,
     Worker,
+    control_task,
 )
+from callq.scheduler.roster import Roster
+from callq.scheduler.stages import Stage, Stages
+from callq.scheduler.tasks import Tasks
+from callq.scheduler.timers import Alarm, Timers
+from callq.wire.notices import Cause, Closed, Loss, Released, Reply
+from callq.wire.requests import Submit
 
 
-class Lifecycle(Dispatcher):
-    unfinished = 0  # tasks, and items of maps
-    dormant = False  # no worker is launched
-    closing = False
-    halted = False  # closing, and nothing more may start
-
-    def __init__(self, policy: Policy, replay: list[Task]) -> None:
-        super().__init__(policy, replay)
-        self.awaiting_ready: list[Task] = []
-        self.delayed: set[Task] = set()  # between attempts
-        self.unbound: dict[int, set[Session]] = {}  # by index: sessions that await a worker
-
-    @property
-    def closed(self) -> bool:
-        return self.closing and not self.roster.workers and not self._has_work()
-
-    def _has_work(self) -> bool:
-        return bool(self.unfinished or self.setups.pending or self.awaiting_ready)
-
-    def is_saturated(self) -> bool:
-        """Whether one more task of priority 0 for the shared backlog would lead to no action."""
-        if not self.shared.size or (self.ahead and self._lowest_ahead < 0):
-            return False
-        return not (self.closing or self.roster.vacant or self.roster.failures)
-
-    def can_coast(self) -> bool:
-        """Whether every worker holds enough short tasks to go unheard for a moment."""
-        if len(self.ahead) < self.roster.size:
-            return False
-        return all(len(worker.sent) * 3 > worker.window >= 16 for worker in self.ahead)
-
-    def waiting(self) -> list[Task]:
-        """The user's tasks that no worker holds."""
-        tasks = [
-            task for backlog in (*self.pinned.values(), self.shared) for task in backlog.tasks()
-        ]
-        held = [task for task in self.setups.held if task.role is USER and task.state is WAITING]
-        return [*tasks, *self.delayed, *held]
-
-    def first_for_booting_workers(self) -> set[Task]:
-        """Tasks that only an interpreter's start-up keeps from running.
-
-        The standard pools count these as started, so `cancel_futures` leaves them.
-        """
-        if not self.policy.prompt or len(self.setups.replay) > 1 or self.roster.ready:
-            return set()
-        first = self.shared.tasks()[: len(self.roster.coming)]
-        return {task for task in first if task.items is None}
-
-    def in_flight(self) -> list[Task]:
-        workers = self.roster.workers.values()
-        return [task for worker in workers for task in worker.sent if task.role is USER]
-
-    def count_pending(self) -> int:
-        """Tasks that have not started. What is left of a map counts as one."""
-        queued = self.shared.size + sum(backlog.size for backlog in self.pinned.values())
-        ahead = sum(len(worker.sent) - 1 for worker in self.ahead)
-        held = sum(task.role is USER and task.state is WAITING for task in self.setups.held)
-        return queued + ahead + held + len(self.delayed)
-
-    def admit(self, task: Task) -> None:
-        if self.setups.pending is not None:
-            self.setups.held.append(task)
-        elif task.role is SETUP:
-            self.setups.pending = task
-        elif task.session is not None and task.session.lost:
-            self.end(task, Cause.STATE_LOST)
-        else:
-            self.enqueue(task)
-
-    def put_back(self, task: Task) -> None:
-        """A task that had been admitted waits for a worker again."""
-        withdrawn = task.withdrawn if task.attempt == 1 else None
-        if task.withdrawn is Cause.INTERRUPTED and task.attempt > 1:
-            self.end(task, Cause.INTERRUPTED)
-        elif withdrawn or self.halted:
-            self.end(task, Cause.CANCELLED if task.attempt == 1 else Cause.INTERRUPTED)
-        elif task.session is not None and task.session.lost:
-            self.end(task, Cause.STATE_LOST)
-        else:
-            self.enqueue(task)
-
-    def end(self, task: Task, cause: Cause | None, detail: Any = None) -> None:
-        self.dequeue(task)
-        self.delayed.discard(task)
-        if task.role is USER:
-            self.unfinished -= 1 if task.items is None else len(task.items)
-        task.state, task.worker = ENDED, None
-        self.actions.append(End(task, cause, detail))
-
-    def retire(self, worker: Worker) -> None:
-        """Replace a worker once its running task has ended."""
-        worker.unwanted = True
-        self.touched[worker] = None
-        self.recall(worker)
-
-    def consider_retiring(self, worker: Worker) -> None:
-        """It has been idle for the idle timeout."""
-        wait = self.policy.idle_timeout
-        if (
-            wait is None
-            or worker.sessions
-            or not (worker in self.idle or worker.state == LAUNCHING)
-        ):
-            return
-        needed = self.awaiting_ready or self.setups.pending or self.shared.size
-        if needed or self.is_named(worker.index) or worker.steps:
-            self.timers.watch(worker, self.now + max(wait, 0.01))
-        elif len(self.roster.ready) + (worker.state == LAUNCHING) > self.policy.minimum:
-            self.dismiss(worker)
-
-    def lose_sessions(self, worker: Worker) -> None:
-        for session in worker.sessions:
-            session.lost, session.worker = True, None
-        if worker.sessions and worker.index in self.pinned:
-            for task in self.pinned[worker.index].tasks():
-                if task.session in worker.sessions:
-                    self.end(task, Cause.STATE_LOST)
-        worker.sessions.clear()
-
-    def is_named(self, index: int) -> bool:
-        return index in self.pinned or index in self.unbound
-
-    def wind_down(self) -> None:
-        """Finish what was submitted, then dismiss the workers."""
-        self.closing = True
-
-    def close(self) -> None:
-        """The same, without waiting for workers that may never come just to say they are ready."""
-        self.wind_down()
-        if not self.policy.prompt:
-            self._end_readiness(Cause.CANCELLED)
-
-    def halt(self, cause: Cause = Cause.CANCELLED, detail: Any = None) -> None:
-        """Close, and start nothing more."""
-        self.closing = self.halted = True
-        self._end_readiness(cause, detail)
-        for task in self.waiting():
-            started = task.attempt > 1 and cause is Cause.CANCELLED
-            self.end(task, Cause.INTERRUPTED if started else cause, detail)
-        while self.setups.pending is not None:
-            self.conclude_setup(cause, detail)
-        for worker in self.roster.workers.values():
-            if worker.sent and worker.sent[-1].role is USER:
-                self.revoke(worker)
-
-    def terminate(self, gently: bool) -> None:
-        self.halt()
-        for worker in self.roster.workers.values():
-            self.kill(worker, gently)
+class Lifecycle:
+    def __init__(
+        self,
+        policy: Policy,
+        tasks: Tasks,
+        stages: Stages,
+        roster: Roster,
+        dispatcher: Dispatcher,
+        timers: Timers,
+        actions: list[Action],
+    ) -> None:
+        self._policy, self._tasks, self._stages, self._roster = policy, tasks, stages, roster
+        self._dispatcher, self._timers, self._actions = dispatcher, timers, actions
+        self.dormant = policy.dormant
+        self.clients: dict[int, Submit] = {}  # each one's settings, as a task for new workers
+        self.closing: set[int] = set()  # the clients that will submit no more
+        self.awaiting_ready: dict[Task, None] = {}
+        self.over = False  # the last client has closed, and the last worker has gone
 
     def needs_review(self) -> bool:
-        roster = self.roster
+        roster, stages = self._roster, self._stages
         return bool(
             roster.vacant
-            or self.pinned
+            or stages.first.pinned
+            or stages.first is not stages.last
             or self.closing
             or self.awaiting_ready
-            or self.setups.pending
             or roster.failures
         )
 
     def review(self) -> None:
-        while not self.revoking and (self._fail_the_hopeless() or self._advance_setup()):
-            if not self.revoking:
-                self.dispatch()
+        dispatcher = self._dispatcher
+        while not dispatcher.revoking and (self._fail_the_hopeless() or self._settle_setup()):
+            dispatcher.touched.update(dict.fromkeys(dispatcher.parked))
+            dispatcher.parked.clear()
+            dispatcher.dispatch()
         if self.awaiting_ready:
             self._check_readiness()
-        if self.closing and not self._has_work():
-            for worker in list(self.roster.workers.values()):
-                if worker.state != LEAVING:
-                    self.dismiss(worker)
-        elif not self.halted and not self.dormant:
+        if self.closing:
+            self._close_finished_clients()
+        if self._is_wanted() and not dispatcher.halted and not self.dormant:
             self._launch()
 
+    # Workers coming and going.
+
+    def _is_wanted(self) -> bool:
+        return bool(self._tasks.by_id) or len(self.closing) < len(self.clients)
+
     def _launch(self) -> None:
-        roster = self.roster
-        demand = self.shared.size + self.shared.extra_items
-        if self.setups.pending is not None and not roster.ready:
+        roster, first, last = self._roster, self._stages.first, self._stages.last
+        demand = sum(stage.shared.size + stage.shared.extra_items for stage in {first, last})
+        if first is not last and not roster.ready:
             demand = max(demand, 1)
-        on_demand = (self.closing or roster.minimum is not None) and not self.awaiting_ready
-        for index in roster.to_launch(demand, [*self.pinned, *self.unbound], on_demand):
-            self.actions.append(Start(worker := roster.add(index)))
-            if self.policy.idle_timeout is not None and not self.policy.prompt:
-                # It may wait in a batch system for longer than the demand lasts.
-                self.timers.watch(worker, self.now + self.policy.idle_timeout)
+        all_closing = len(self.closing) == len(self.clients)
+        elastic = all_closing or self._policy.idle_timeout is not None
+        named = [*first.pinned, *last.pinned, *roster.unbound]
+        roster.launch(demand, named, on_demand=elastic and not self.awaiting_ready)
+        stranded = first is not last and first.shared.size and not first.workers
+        if stranded and roster.ready and len(roster.ready) == len(roster.workers):
+            # Its worker is gone for good, and the others are past the set-up that it precedes.
+            self._dispatcher.drain(min(roster.ready, key=lambda worker: worker.index))
+            self._dispatcher.dispatch()
+
+    def welcome(self, worker: Worker, pid: int) -> None:
+        self._roster.move(worker, STARTING)
+        self._roster.bind_sessions(worker)
+        self._stages.enter(worker, self._stages.first)
+        steps = [*self.clients.values(), *(setup.task for setup in self._stages.replay)]
+        worker.pid = pid
+        worker.steps.extend(control_task(request, REPLAY) for request in steps)
+        self._dispatcher.touched[worker] = None
+
+    def is_named(self, index: int) -> bool:
+        """Whether some task or session waits for a worker at this very index."""
+        first, last = self._stages.first, self._stages.last
+        return index in first.pinned or index in last.pinned or index in self._roster.unbound
+
+    def check_idle(self, worker: Worker) -> None:
+        """The idle timeout has passed since it was launched, or last fell idle."""
+        roster, stages, absent = self._roster, self._stages, worker.state == LAUNCHING
+        if worker.sessions or not (absent or worker in self._dispatcher.idle):
+            return
+        needed = self.awaiting_ready or stages.first is not stages.last or stages.last.shared.size
+        if needed or self.is_named(worker.index) or worker.steps:
+            self._timers.set(worker, Alarm.IDLE, max(self._policy.idle_timeout or 0, 0.01))
+        elif len(roster.ready) + absent > self._policy.minimum:
+            self._dispatcher.stop(worker)
 
     def _fail_the_hopeless(self) -> bool:
         """End what waits for workers that will never start. Returns whether that was a set-up."""
-        roster = self.roster
+        roster, first = self._roster, self._stages.first
         if not roster.failures:
             return False
-        for index in list(self.pinned):
+        for index in list(first.pinned):
             if index not in roster.at and (failure := roster.failure(index)):
-                for task in self.pinned[index].tasks():
-                    self.end(task, Cause.NOT_STARTED, failure)
+                for task in first.pinned[index].tasks():
+                    self._tasks.end(task, Cause.NOT_STARTED, failure)
         if not roster.is_hopeless():
             return False
-        for task in self.shared.tasks():
-            self.end(task, Cause.NOT_STARTED, roster.failure(0))
-        if self.setups.pending is None:
+        for task in first.shared.tasks():
+            self._tasks.end(task, Cause.NOT_STARTED, roster.failure(0))
+        if first.setup is None:
             return False
-        self.conclude_setup(Cause.NOT_STARTED, roster.failure(0))
+        self.fail_setup(first, Cause.NOT_STARTED, roster.failure(0))
         return True
+
+    # Set-ups.
+
+    def _settle_setup(self) -> bool:
+        """Drop the first stage if nothing needs it any more. Returns whether it did."""
+        stage, roster = self._stages.first, self._roster
+        if stage is self._stages.last or stage.has_tasks or stage.workers:
+            return False
+        if stage.setup is not None:
+            expected = self._policy.prompt and any(w.state == LAUNCHING for w in roster.coming)
+            if expected or not (stage.proven or self.dormant):
+                return False
+            self._tasks.end(self._tasks.by_id[stage.setup.task.id], None)
+        for replaced in self._stages.drop_first():
+            self._actions.append(Released(replaced.client, replaced.task.id))
+        return True
+
+    def fail_setup(self, stage: Stage, cause: Cause, detail: Reply | Loss | None) -> None:
+        """Every worker that has run it, or begun to, is replaced: there is never a mix."""
+        if (setup := stage.setup) is None:
+            return
+        stage.setup = None
+        for worker in self._roster.ready:
+            runs_it = worker.sent and worker.first.request is setup.task
+            if runs_it or worker.stage > stage.number:
+                self._dispatcher.drain(worker)
+        self._tasks.end(self._tasks.by_id[setup.task.id], cause, detail)
+        self._actions.append(Released(setup.client, setup.task.id))
+
+    # Readiness.
 
     def _check_readiness(self) -> None:
-        self.awaiting_ready = [task for task in self.awaiting_ready if task.state is not ENDED]
-        if self.roster.failures:
-            self._end_readiness(Cause.NOT_STARTED, next(iter(self.roster.failures.values())))
-        elif self.setups.pending is None and self.roster.is_complete():
-            self._end_readiness(None)
+        roster = self._roster
+        if roster.failures:
+            self.end_readiness(Cause.NOT_STARTED, next(iter(roster.failures.values())))
+        elif self._stages.first is self._stages.last and roster.is_complete():
+            self.end_readiness(None)
 
-    def _end_readiness(self, cause: Cause | None, detail: Any = None) -> None:
-        tasks, self.awaiting_ready = self.awaiting_ready, []
+    def end_readiness(self, cause: Cause | None, detail: Reply | Loss | None = None) -> None:
+        tasks, self.awaiting_ready = self.awaiting_ready, {}
         for task in tasks:
-            if task.state is not ENDED:
-                self.end(task, cause, detail)
+            self._tasks.end(task, cause, detail)
 
-    def _advance_setup(self) -> bool:
-        """Run the pending set-up where it can run. Returns whether it is now on every worker."""
-        setups, roster = self.setups, self.roster
-        if setups.pending is None or self._earlier_tasks_may_come():
-            return False
-        if self.dormant:
-            setups.commit()
-            self.conclude_setup(None)
-            return True
-        for worker in roster.ready - setups.begun:
-            if not worker.sent and not worker.unwanted:
-                setups.begun.add(worker)
-                self.give(worker, setups.pending.part(alone=True))
-        joining = (w for w in roster.coming if self.policy.prompt or w.state != LAUNCHING)
-        if not setups.done or not setups.done >= roster.ready or any(joining):
-            return False
-        setups.commit()
-        self.conclude_setup(None)
-        return True
+    # Closing.
 
-    def _earlier_tasks_may_come(self) -> bool:
-        """They must run on the old set-up, so no worker may leave it yet."""
-        if self.setups.begun:
-            return False
-        if self.shared.size or self.pinned or self.ahead or self.delayed:
-            return True
-        running = (worker.sent[0] for worker in self.roster.ready if worker.sent)
-        return any(task.retry is not None or task.items is not None for task in running)
+    def spared(self) -> set[Task]:
+        """Tasks that only an interpreter's start-up keeps from running.
 
-    def conclude_setup(self, cause: Cause | None, detail: Any = None) -> None:
-        setup = self.setups.pending
-        assert setup is not None
-        for worker in self.setups.begun:
-            self.touched[worker] = None
-            if cause is not None and worker.state == READY:
-                self.retire(worker)
-        self.actions.append(End(setup, cause, detail))
-        for task in self.setups.clear():
-            if task.state is not ENDED:
-                self.admit(task)
+        The standard pools count these as started, so `cancel_futures` leaves them.
+        """
+        if not self._policy.prompt or self._stages.replay or self._roster.ready:
+            return set()
+        first = self._stages.first.shared.tasks()[: self._roster.size]
+        return {task for task in first if task.map is None}
+
+    def halt(self) -> None:
+        """Close every client, and start nothing more."""
+        self.closing.update(self.clients)
+        self._dispatcher.halted = True
+        self.end_readiness(Cause.CANCELLED)
+        for stage in self._stages.values():
+            for task in list(stage):
+                self._tasks.end(task, Cause.CANCELLED)
+            self.fail_setup(stage, Cause.CANCELLED, None)
+        for worker in self._roster.workers.values():
+            if worker.sent and worker.last.role is USER:
+                self._dispatcher.revoke(worker)
+
+    def _close_finished_clients(self) -> None:
+        """The last one to finish takes the workers with it, and hears only once they are gone."""
+        roster = self._roster
+        if not self._is_wanted():
+            for worker in list(roster.workers.values()):
+                if worker.state != LEAVING:
+                    self._dispatcher.stop(worker)
+            self.over = not roster.workers
+            return
+        for client in [client for client in self.closing if not self._tasks.count[client]]:
+            self.closing.remove(client)
+            del self.clients[client], self._tasks.count[client]
+            self._actions.append(Closed(client, roster.crashes))

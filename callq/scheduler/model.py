@@ -1,88 +1,125 @@
-"""The scheduler's records, and the actions that it asks for.
-
-task    NEW -> WAITING -> SENT -> ENDED
-        SENT -> WAITING      taken back, handed back or retried
-        WAITING -> ENDED     cancelled, or failed without running
-worker  LAUNCHING -> STARTING -> READY, and from any of those -> LEAVING
-"""
+"""The scheduler's records, and the only ways in which their states may change."""
 
 from collections import deque
-from copy import copy
 from dataclasses import dataclass, field
-from enum import Enum, auto
-from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeAlias
 
-from callq.scheduler.retry import Retry
-
-if TYPE_CHECKING:
-    from callq.scheduler.backlog import Backlog
+from callq.wire.notices import Cause
+from callq.wire.requests import Submit
 
 NEVER = float("inf")
 
 # Plain constants, because reading an Enum's member is slow on the fast path.
-NEW, WAITING, SENT, ENDED = "new", "waiting", "sent", "ended"
-LAUNCHING, STARTING, READY, LEAVING = "launching", "starting", "ready", "leaving"
-USER, STARTUP, SETUP, CHORE, READINESS = "user", "startup", "setup", "chore", "readiness"
+NEW, WAITING, SENT, DELAYED, ENDED = "new", "waiting", "sent", "delayed", "ended"
+TASK_TRANSITIONS = {
+    NEW: {WAITING, SENT, ENDED},  # a chunk or a control task is sent as soon as it is made
+    WAITING: {SENT, ENDED},
+    SENT: {WAITING, DELAYED, ENDED},  # it waits again when taken back, handed back or retried
+    DELAYED: {WAITING, ENDED},  # between two attempts
+    ENDED: set[str](),
+}
+
+LAUNCHING, STARTING, READY, LEAVING, GONE = "launching", "starting", "ready", "leaving", "gone"
+WORKER_TRANSITIONS = {
+    LAUNCHING: {STARTING, LEAVING, GONE},
+    STARTING: {READY, LEAVING, GONE},  # it has joined, and is replaying the set-ups
+    READY: {LEAVING, GONE},
+    LEAVING: {LEAVING, GONE},  # asked to stop, and perhaps killed later
+    GONE: set[str](),
+}
+
+# What a task is for. All but the first are control tasks: the pool's own business.
+USER = "user"
+READINESS = "readiness"  # runs nowhere, and ends once every worker is ready
+SETUP = "setup"  # a new set-up, or one worker's run of it
+REPLAY = "replay"  # one step of a worker's start
+UPKEEP = "upkeep"  # new settings, or something to forget; a worker that fails it is replaced
 
 
-class Cause(Enum):
-    """Why a task ended without a result of its own."""
+@dataclass(frozen=True)
+class Policy:
+    """What the user chose, and what the backend can do."""
 
-    CANCELLED = auto()
-    INTERRUPTED = auto()
-    TIMED_OUT = auto()
-    CRASHED = auto()
-    STATE_LOST = auto()
-    NOT_STARTED = auto()  # no worker could be started for it
-    SETUP_FAILED = auto()
+    size: int
+    minimum: int = 0
+    idle_timeout: float | None = None
+    most_tasks: int | None = None  # that one worker runs before it is replaced
+    most_pending: int | None = None
+    grace: float = 10.0
+    dormant: bool = False  # launch nobody until the first task
+    window: int = 1  # the most tasks that a worker may hold
+    can_interrupt: bool = True
+    prompt: bool = True  # a launched worker can be counted on to join soon
+    launches: bool = True  # false when someone else starts the workers, who may never come
+    inline: bool = False  # tasks run in the caller's own thread
 
 
 @dataclass(eq=False)
-class Session:
-    key: int
-    index: int
-    worker: "Worker | None" = None  # None until one joins at that index
-    lost: bool = False
+class Map:
+    """What the chunks of one map have in common."""
 
-
-@dataclass
-class Pace:
-    """What the chunks of one map have shown about its items."""
-
-    fixed: int | None = None  # the caller's chunk size
-    most: int = 1 << 16
-    seconds: float = NEVER  # for each item, in the last chunk
+    fixed: int | None  # the chunk size, unless it follows the items' speed
+    most: int
+    seconds: float  # for each item, in the last chunk
+    parts: set["Task"] = field(default_factory=set)  # that have not ended
 
 
 class Task:
     """Defaults live on the class, so that an ordinary task costs almost nothing to make."""
 
     role = USER
-    state = NEW
-    priority = 0
-    pin: int | None = None
-    timeout: float | None = None
-    retry: Retry | None = None
-    session: Session | None = None
-    alone = False  # never sent ahead, and nothing is sent ahead of its end
-    items: range | None = None  # for a map: those still to run
-    pace: Pace | None = None
-    replaces = False  # for a set-up: whether it drops earlier ones with the same key
-    key: object = None
-
+    exclusive = False  # never sent ahead, and nothing is sent ahead of its end
     attempt = 1
-    place = 0  # in its backlog
-    backlog: "Backlog | None" = None
-    worker: "Worker | None" = None
-    number = 0  # of its last send
+    started = False  # known to have begun, so it can no longer end as cancelled
     withdrawn: Cause | None = None  # asked for, and not yet known to be possible
-    stopping: Cause | None = None
+    stopping: Cause | None = None  # it has been told to stop, and will end with this cause
+    last_index: int | None = None  # where its previous attempt ran
 
-    def part(self, **changes: Any) -> Self:
-        """A chunk of this map, or one worker's run of this set-up."""
-        part = copy(self)
-        vars(part).update(changes, backlog=None)
+    map: Map | None = None
+    items: range | None = None  # of the map: those that this part stands for
+
+    made = 0  # for a stream: its items so far,
+    taken = 0  # those that its reader has had,
+    allowed = 0  # and the second count as the worker last heard it
+    hurried = False  # a shutdown is waiting for the stream
+
+    def __init__(self, request: Submit, stage: int = 0, place: int = 0) -> None:
+        self.request = request
+        self.stage = stage  # how many set-ups were submitted before it
+        self.place = place  # in its backlog: the lowest goes first
+        self.state = NEW
+        self.worker: Worker | None = None
+        self.number = 0  # of its last send
+
+    def move(self, state: str) -> None:
+        if state not in TASK_TRANSITIONS[self.state]:
+            raise AssertionError(f"a task cannot go from {self.state} to {state}")
+        self.state = state
+
+    def split(self, count: int) -> "Task":
+        """The first items of this part of a map, as a new task. This keeps the rest."""
+        assert self.map is not None and self.items is not None
+        part = Task(self.request, self.stage, self.place)
+        part.map, part.items, part.exclusive = self.map, self.items[:count], self.exclusive
+        self.map.parts.add(part)
+        self.items, self.place = self.items[count:], self.place + count
         return part
+
+
+def control_task(request: Submit, role: str) -> Task:
+    task = Task(request)
+    task.role, task.exclusive = role, True
+    return task
+
+
+@dataclass(eq=False)
+class SessionRecord:
+    client: int
+    id: int
+    index: int
+    worker: "Worker | None" = None  # None until one joins at that index
+    lost: bool = False
+    closed: bool = False
+    unfinished: int = 0
 
 
 @dataclass(eq=False)
@@ -90,53 +127,32 @@ class Worker:
     identity: int
     index: int
     state: str = LAUNCHING
-    sent: deque[Task] = field(default_factory=deque)  # the first is running, or about to
-    steps: deque[Task] = field(default_factory=deque)  # start-up and chores, which come first
-    sessions: set[Session] = field(default_factory=set)
+    pid: int = 0
+    stage: int = 0  # how many set-ups it has passed
+    sent: dict[int, Task] = field(default_factory=dict)  # by number; the first runs, or soon will
+    steps: deque[Task] = field(default_factory=deque)  # control tasks, which come first
+    sessions: set[SessionRecord] = field(default_factory=set)
     last_number: int = 0
+    last_reply: float = 0.0  # when it came
     window: int = 1  # how many tasks it may hold
     finished: int = 0
-    unwanted: bool = False  # to be dismissed before it takes another task
-    due: float = NEVER  # when its state next needs a look
-    alarm: float = NEVER  # its earliest entry among the timers
+    draining: bool = False  # to be stopped before it takes another task
 
+    def move(self, state: str) -> None:
+        if state not in WORKER_TRANSITIONS[self.state]:
+            raise AssertionError(f"a worker cannot go from {self.state} to {state}")
+        self.state = state
 
-class Send(NamedTuple):
-    worker: Worker
-    tasks: list[Task]
+    @property
+    def first(self) -> Task:
+        """The task that it is running, as far as we have heard."""
+        return next(iter(self.sent.values()))
 
+    @property
+    def last(self) -> Task:
+        return next(reversed(self.sent.values()))
 
-class Revoke(NamedTuple):
-    """Take back what has not started. Answer with `revoked` before any other fact."""
-
-    worker: Worker
-
-
-class Start(NamedTuple):
-    worker: Worker
-
-
-class Interrupt(NamedTuple):
-    worker: Worker
-    number: int
-
-
-class Dismiss(NamedTuple):
-    worker: Worker
-    number: int
-
-
-class Kill(NamedTuple):
-    worker: Worker
-    gently: bool
-
-
-class End(NamedTuple):
-    """Settle a task that has no reply to show. No cause means success."""
-
-    task: Task
-    cause: Cause | None
-    detail: Any = None  # whatever came with the fact that caused it
-
-
-Action: TypeAlias = Send | Revoke | Start | Interrupt | Dismiss | Kill | End
+    @property
+    def busy(self) -> bool:
+        """Whether it is running a task of the user's."""
+        return bool(self.sent) and self.first.role is USER

@@ -1,102 +1,185 @@
-"""Which workers there are, and which there should be."""
+"""Which workers there are, which there should be, and which sessions they hold."""
 
 import itertools
 from collections.abc import Iterable
-from typing import Any
 
-from callq.scheduler.model import LAUNCHING, READY, STARTING, Worker
+from callq.scheduler.events import Action, Kill, Start, Stop
+from callq.scheduler.model import (
+    GONE,
+    LAUNCHING,
+    LEAVING,
+    READY,
+    STARTING,
+    Policy,
+    SessionRecord,
+    Worker,
+)
+from callq.scheduler.timers import Alarm, Timers
+from callq.wire.notices import Loss, Reply
 
 # How often in a row a worker may die before it is ready. An error in its set-up is final at once.
 MOST_FAILED_LAUNCHES = 5
 
 
 class Roster:
-    def __init__(self, size: int, minimum: int | None) -> None:
-        self.size = size
-        self.minimum = minimum  # None: workers stay, whatever the demand
+    def __init__(self, policy: Policy, timers: Timers, actions: list[Action]) -> None:
+        self._policy, self._timers, self._actions = policy, timers, actions
+        self.size = policy.size
         self.workers: dict[int, Worker] = {}  # by identity
         self.at: dict[int, Worker] = {}  # by index
-        self.coming: set[Worker] = set()
+        self.coming: set[Worker] = set()  # launching or starting
         self.ready: set[Worker] = set()
-        self.vacant = set(range(size))
-        self.failures: dict[int, Any] = {}  # by index, why it is no longer launched
+        self.vacant = set(range(policy.size))
+        self.unbound: dict[int, set[SessionRecord]] = {}  # by index: those that await a worker
+        self.failures: dict[int, Reply | Loss] = {}  # by index: why it is no longer launched
+        self.crashes = 0
+        self.identities = itertools.count(1)
         self._deaths: dict[int, int] = {}
-        self._condemned = False
+        self._hopeless = False
         self._proven: set[int] = set()
-        self._identities = itertools.count(1)
+
+    # A worker's life.
+
+    def launch(self, demand: int, named: Iterable[int], on_demand: bool) -> None:
+        """Fill the indices that are asked for by name, and the other vacancies.
+
+        With `on_demand`, fill only enough of the others for `demand` more tasks.
+        """
+        chosen = {index for index in named if index not in self.at and not self.failure(index)}
+        count = len(self.vacant)
+        if on_demand:
+            minimum = 0 if self._policy.idle_timeout is None else self._policy.minimum
+            count = max(demand, min(minimum, self.size) - len(self.ready)) - len(self.coming)
+        if count > len(chosen):
+            free = (index for index in sorted(self.vacant - chosen) if not self.failure(index))
+            chosen.update(itertools.islice(free, count - len(chosen)))
+        for index in sorted(chosen):
+            self.add(worker := Worker(next(self.identities), index))
+            self._actions.append(Start(worker.identity, index, self.size))
+            if self._policy.idle_timeout is not None and not self._policy.prompt:
+                # It may wait in a batch system for longer than the demand lasts.
+                self._timers.set(worker, Alarm.IDLE, self._policy.idle_timeout)
+
+    def add(self, worker: Worker) -> None:
+        self.workers[worker.identity] = self.at[worker.index] = worker
+        self.vacant.discard(worker.index)
+        self._file(worker)
+
+    def move(self, worker: Worker, state: str) -> None:
+        worker.move(state)
+        self._file(worker)
+        if state == READY:
+            self._proven.add(worker.index)
+            self._deaths.pop(worker.index, None)
+
+    def _file(self, worker: Worker) -> None:
+        self.coming.discard(worker)
+        self.ready.discard(worker)
+        if worker.state == READY:
+            self.ready.add(worker)
+        elif worker.state in (LAUNCHING, STARTING):
+            self.coming.add(worker)
+
+    def stop(self, worker: Worker) -> None:
+        """Ask it to exit. It holds no task of the user's."""
+        if worker.state == LAUNCHING:
+            self.kill(worker)
+            return
+        self.move(worker, LEAVING)
+        worker.last_number += 1
+        self._actions.append(Stop(worker.identity, worker.last_number))
+        # An initializer whose work nobody will use is not worth the whole grace.
+        grace = min(self._policy.grace, 1.0) if worker.sent else max(self._policy.grace, 1.0)
+        self._timers.set(worker, Alarm.OVERDUE, grace)
+
+    def kill(self, worker: Worker, gently: bool = False) -> None:
+        self.move(worker, LEAVING)
+        self._actions.append(Kill(worker.identity, gently))
+        if gently:
+            self._timers.set(worker, Alarm.OVERDUE, self._policy.grace)
+
+    def remove(self, worker: Worker, loss: Loss) -> None:
+        index = worker.index
+        self.crashes += worker.state in (STARTING, READY)
+        if worker.state in (LAUNCHING, STARTING):
+            self._deaths[index] = self._deaths.get(index, 0) + 1
+            if self._deaths[index] >= MOST_FAILED_LAUNCHES:
+                self.failures[index] = loss
+        self.move(worker, GONE)
+        self._timers.clear(worker)
+        del self.workers[worker.identity], self.at[index]
+        if index < self.size:
+            self.vacant.add(index)
 
     def resize(self, size: int) -> None:
         self.size = size
         self.vacant = set(range(size)) - self.at.keys()
 
-    def condemn(self, detail: Any) -> None:
-        """No worker can ever start."""
-        self.failures[0], self._condemned = detail, True
+    # Workers that cannot start.
 
-    def forgive(self) -> None:
-        if not self._condemned:
+    def fail_launches(self, why: Reply) -> None:
+        """No worker can ever start."""
+        self.failures[0], self._hopeless = why, True
+
+    def reset_failures(self) -> None:
+        if not self._hopeless:
             self.failures.clear()
             self._deaths.clear()
 
-    def failure(self, index: int) -> Any:
+    def failure(self, index: int) -> Reply | Loss | None:
         """Why no worker may be launched here. After one failure, only places that have worked."""
         if not self.failures or (index in self._proven and index not in self.failures):
             return None
         return self.failures.get(index) or next(iter(self.failures.values()))
 
-    @property
-    def staying(self) -> int:
-        return len(self.ready) + len(self.coming)
+    def is_hopeless(self) -> bool:
+        """Whether no worker will ever take another task from the shared backlog."""
+        staying = self.ready | self.coming
+        return all(self.failure(i) and self.at.get(i) not in staying for i in range(self.size))
 
-    def to_launch(self, demand: int, named: Iterable[int], on_demand: bool) -> list[int]:
-        """The indices that are asked for by name, and enough others for `demand` more tasks."""
-        chosen = {index for index in named if index not in self.at and not self.failure(index)}
-        count = len(self.vacant)
-        if on_demand:
-            count = max(demand - len(self.coming), min(self.minimum or 0, self.size) - self.staying)
-        if count > len(chosen):
-            free = (index for index in sorted(self.vacant - chosen) if not self.failure(index))
-            chosen.update(itertools.islice(free, count - len(chosen)))
-        return sorted(chosen)
+    # Sessions.
 
-    def add(self, index: int) -> Worker:
-        worker = Worker(next(self._identities), index)
-        self.workers[worker.identity] = self.at[index] = worker
-        self.coming.add(worker)
-        self.vacant.discard(index)
-        return worker
+    def bind_sessions(self, worker: Worker) -> None:
+        for session in self.unbound.pop(worker.index, ()):
+            session.worker = worker
+            worker.sessions.add(session)
 
-    def move(self, worker: Worker, state: str) -> None:
-        worker.state = state
-        if state != STARTING:
-            self.coming.discard(worker)
-            self.ready.discard(worker)
-        if state == READY:
-            self.ready.add(worker)
-            self._proven.add(worker.index)
-            self._deaths.pop(worker.index, None)
+    def place_session(self, session: SessionRecord) -> None:
+        self.unbound.setdefault(session.index, set()).add(session)
+        worker = self.at.get(session.index)
+        if worker is not None and worker.state in (STARTING, READY) and not worker.draining:
+            self.bind_sessions(worker)
 
-    def remove(self, worker: Worker, detail: Any) -> None:
-        index = worker.index
-        if worker.state in (LAUNCHING, STARTING):
-            self._deaths[index] = self._deaths.get(index, 0) + 1
-            if self._deaths[index] >= MOST_FAILED_LAUNCHES:
-                self.failures[index] = detail
-        del self.workers[worker.identity], self.at[index]
-        self.coming.discard(worker)
-        self.ready.discard(worker)
-        if index < self.size:
-            self.vacant.add(index)
+    def drop_session(self, session: SessionRecord) -> None:
+        if session.worker is not None:
+            session.worker.sessions.discard(session)
+        elif session in (unbound := self.unbound.get(session.index, set())):
+            unbound.remove(session)
+            if not unbound:
+                del self.unbound[session.index]
+
+    # Questions.
 
     def is_complete(self) -> bool:
         return len(self.ready) >= self.size and all(
-            index in self.at and self.at[index] in self.ready and not self.at[index].unwanted
+            self.at.get(index) in self.ready and not self.at[index].draining
             for index in range(self.size)
         )
 
-    def is_hopeless(self) -> bool:
-        """Whether no worker will ever take another task from the shared backlog."""
-        return bool(self.failures) and all(
-            self.failure(index) and self.at.get(index) not in self.ready | self.coming
-            for index in range(self.size)
-        )
+    def present(self) -> list[int]:
+        """The indices that have a worker, or soon will."""
+        policy = self._policy
+        staying = self.ready | self.coming
+        here = {w.index for w in staying if policy.launches or w.state != LAUNCHING}
+        if policy.launches and policy.idle_timeout is None:
+            here.update(range(self.size))
+        return sorted(here)
+
+    def load(self, index: int, waiting: int) -> tuple[bool, int, bool]:
+        """Orders the indices by how well each would serve a new session."""
+        worker, count = self.at.get(index), waiting + len(self.unbound.get(index, ()))
+        if worker is None or worker.draining or worker.state in (LAUNCHING, LEAVING):
+            absent = worker is None or worker.state == LAUNCHING
+            doubtful = absent and (not self._policy.prompt or self.failure(index) is not None)
+            return doubtful, count, True
+        return False, count + len(worker.sessions) + len(worker.sent) * worker.busy, False

@@ -1,38 +1,69 @@
-"""Deadlines. A worker has one at a time, so a million timed tasks leave no million entries."""
+"""The time, as the scheduler was last told it, and the alarms that it has set."""
 
 import heapq
 import itertools
 from collections.abc import Iterator
+from enum import Enum, auto
+from typing import Any
 
-from callq.scheduler.model import NEVER, Task, Worker
+from callq.scheduler.model import NEVER
+
+
+class Alarm(Enum):
+    # For a task.
+    RETRY = auto()  # its backoff is over
+    TIMEOUT = auto()
+    DEAF = auto()  # it was told to stop, and has had its grace
+    UNREAD = auto()  # a stream that holds up a shutdown has not been read
+    # For a worker.
+    STALL = auto()  # it holds work that was sent ahead, and may have met a long task
+    IDLE = auto()
+    OVERDUE = auto()  # it was asked to exit, and has had its grace
+    # For a client.
+    GIVE_UP = auto()  # it ended on an error, and no worker has come for its tasks
 
 
 class Timers:
+    """A cleared alarm stays in the heap, emptied, until it comes up or most are like it."""
+
     def __init__(self) -> None:
-        self.next = NEVER
-        self._heap: list[tuple[float, int, Worker | Task]] = []
+        self.now = 0.0
+        self.next = NEVER  # when the first alarm is due
+        self.by_subject: dict[Any, dict[Alarm, list[Any]]] = {}
+        self._heap: list[list[Any]] = []  # [when, serial, alarm, subject]
         self._serials = itertools.count()
+        self._cleared = 0
 
-    def watch(self, worker: Worker, due: float) -> None:
-        worker.due = due
-        if due < worker.alarm:
-            worker.alarm = due
-            self.add(due, worker)
-
-    def add(self, due: float, subject: Worker | Task) -> None:
-        heapq.heappush(self._heap, (due, next(self._serials), subject))
+    def set(self, subject: Any, alarm: Alarm, delay: float) -> None:
+        self.clear(subject, alarm)
+        entry = [self.now + delay, next(self._serials), alarm, subject]
+        self.by_subject.setdefault(subject, {})[alarm] = entry
+        heapq.heappush(self._heap, entry)
         self.next = self._heap[0][0]
 
-    def expired(self, now: float) -> Iterator[Worker | Task]:
-        while self.next <= now:
-            when, _, subject = heapq.heappop(self._heap)
-            self.next = self._heap[0][0] if self._heap else NEVER
-            if isinstance(subject, Task):
-                yield subject
-            elif when == subject.alarm:
-                due, subject.alarm = subject.due, NEVER
-                if due <= now:
-                    subject.due = NEVER
-                    yield subject
-                else:
-                    self.watch(subject, due)
+    def is_set(self, subject: Any, alarm: Alarm) -> bool:
+        return alarm in self.by_subject.get(subject, ())
+
+    def clear(self, subject: Any, *alarms: Alarm) -> None:
+        """With no alarm named, all the subject's."""
+        if (entries := self.by_subject.get(subject)) is None:
+            return
+        for alarm in alarms or list(entries):
+            if entry := entries.pop(alarm, None):
+                entry[2:] = None, None
+                self._cleared += 1
+        if not entries:
+            del self.by_subject[subject]
+        if self._cleared * 2 > len(self._heap):
+            self._heap = sorted(entry for entry in self._heap if entry[2])
+            self._cleared = 0
+        while self._heap and not self._heap[0][2]:
+            heapq.heappop(self._heap)
+            self._cleared -= 1
+        self.next = self._heap[0][0] if self._heap else NEVER
+
+    def expired(self) -> Iterator[tuple[Alarm, Any]]:
+        while self.next <= self.now:
+            alarm, subject = self._heap[0][2:]
+            self.clear(subject, alarm)
+            yield alarm, subject

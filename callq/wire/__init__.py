@@ -1,1 +1,1 @@
-"""What crosses between a queue and its workers, and how it is pickled."""
+"""What crosses a thread or a process: typed messages and their framing. Nothing here pickles."""

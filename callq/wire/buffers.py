@@ -2,15 +2,21 @@
 
 import io
 import mmap
+import os
 import sys
+import weakref
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, ClassVar, TypeAlias
 
 from callq.backend import Frame
 
 _HUGE_PAGE = 1 << 21
+_ALIGNMENT = 64
+
+# Where another process finds shared memory: a path, and each frame's offset and size.
+Place: TypeAlias = tuple[str, list[tuple[int, int]]]
 
 
 def allocate(size: int) -> memoryview:
@@ -51,3 +57,61 @@ class Concatenation(io.RawIOBase):
         if size < len(frame):
             self._unread.appendleft(frame[size:])
         return size
+
+
+class SharedMemory:
+    """Frames in a file of memory, which workers on this machine map instead of copying.
+
+    It is a memfd, which leaves no name behind and is not limited by the size of /dev/shm. Workers
+    open it through this process's entry in /proc. Linux only.
+    """
+
+    _open: ClassVar["weakref.WeakSet[SharedMemory]"] = weakref.WeakSet()
+
+    def __init__(self, frames: Sequence[Frame]) -> None:
+        self.descriptor = _new_memfd()
+        weakref.finalize(self, os.close, self.descriptor).atexit = False
+        self._open.add(self)
+        self._spans = []
+        with open(self.descriptor, "wb", closefd=False) as file:
+            for frame in frames:
+                file.write(bytes(-file.tell() % _ALIGNMENT))
+                self._spans.append((file.tell(), len(frame)))
+                file.write(frame)
+
+    @classmethod
+    def has_room(cls) -> bool:
+        """Each takes a descriptor here and in every worker, and the program needs its own."""
+        return sys.platform == "linux" and len(cls._open) < os.sysconf("SC_OPEN_MAX") // 4
+
+    def place(self) -> Place | None:
+        """None once this process has dropped root, which closes its entry in /proc to others."""
+        folder = f"/proc/{os.getpid()}/fd"
+        with suppress(OSError):
+            if os.stat(folder).st_uid == os.geteuid():
+                return f"{folder}/{self.descriptor}", self._spans
+        return None
+
+    def frames(self) -> list[Frame]:
+        return _map(self.descriptor, self._spans)
+
+
+def map_frames(path: str, spans: list[tuple[int, int]]) -> list[Frame]:
+    with open(path, "rb") as file:
+        return _map(file.fileno(), spans)
+
+
+def _map(descriptor: int, spans: list[tuple[int, int]]) -> list[Frame]:
+    # Copy-on-write, so that C code that ignores the read-only flag harms no other worker.
+    memory = memoryview(mmap.mmap(descriptor, 0, access=mmap.ACCESS_COPY))
+    return [memory[start : start + size] for start, size in spans]
+
+
+def _new_memfd() -> int:
+    import ctypes  # because conda's builds of Python lack `os.memfd_create`
+
+    close_on_exec = 1
+    descriptor: int = ctypes.CDLL(None, use_errno=True).memfd_create(b"callq-shared", close_on_exec)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return descriptor

@@ -1,24 +1,34 @@
-"""The heads of messages: tuples of plain values, so that reading one runs no user code.
+"""What a pool and a worker say to each other.
 
-order   (kind, attempt, seed, session, timed, call)
-reply   (kind, seconds, failure, done, outcome), where `failure` names the error's classes
-report  (kind, content)
+The head of a message is a tuple of plain values, so reading one runs no user code:
+
+    order   (kind, client, attempt, seed, session, timed, call)
+    reply   (REPLY, seconds, failure, done, outcome)
+    report  (kind, content)
+
+`call`, `outcome` and `content` are between the client and the worker. `failure` names the classes
+of the error, if there was one, and `done` counts the items of a chunk that ran.
+
+A signal travels on a line of its own, so that it arrives while a task is running.
 """
 
 import marshal
 import struct
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, TypeAlias
 
-PROTOCOL = 1
+PROTOCOL = 2
 
 # Orders.
-CALL, CHUNK, STREAM, SETUP, CONFIGURE, PARCEL, FORGET, STOP = range(8)
+CALL, CHUNK, STREAM, SETUP, CONFIGURE, SHARE, FORGET, STOP = range(8)
 # The reply that ends an order, and reports on the way there.
-REPLY, STARTED, ITEM, PROGRESS, LOG, WARNING = range(8, 14)
+REPLY, STARTED, ITEM, PROGRESS, LOG, WARNING = range(20, 26)
 
-# A signal: a send number, and how many items that stream may have made. 0 stops the task.
-SIGNAL = struct.Struct("<QQ")
+# Signals: what to do, the number of the order that it concerns, and a count of items.
+SIGNAL = struct.Struct("<BQQ")
+INTERRUPT, ALLOW, PAUSE, RESUME = range(4)
+
+# How many items a stream may make ahead of its reader.
 STREAM_WINDOW = 16
 
 # From this size, data travels as a frame of its own and is not copied into a head.
@@ -26,6 +36,9 @@ LARGE = 1 << 16
 
 SCALARS = frozenset({type(None), bool, int, float, complex})
 TEXTS = frozenset({str, bytes})
+
+# A base seed, a family of streams, and a position in it.
+SeedSource: TypeAlias = tuple[int, str, int]
 
 decode = marshal.loads
 
@@ -42,3 +55,8 @@ def all_plain(values: Iterable[Any]) -> bool:
         if kind not in SCALARS and not (kind in TEXTS and len(value) < LARGE):
             return False
     return True
+
+
+def class_names(kind: type) -> tuple[str, ...]:
+    """Lets the scheduler match an error against a retry policy without unpickling it."""
+    return tuple(f"{base.__module__}.{base.__qualname__}" for base in kind.__mro__)

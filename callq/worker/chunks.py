@@ -1,29 +1,28 @@
 """Running a chunk of a map's items."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextvars import Context, copy_context
+from functools import partial
 from itertools import count, islice
 from time import perf_counter
 from types import CoroutineType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from callq.backend import Frame
+from callq.shipping.pickling import load
+from callq.shipping.replies import decode_error, encode_result, unloadable
 from callq.wire.buffers import snapshot
-from callq.wire.messages import SCALARS
-from callq.wire.pickling import load
-from callq.wire.replies import seal, unloadable, unseal_error
+from callq.wire.messages import SCALARS, SeedSource
 from callq.worker.control import Interrupt
-from callq.worker.seeds import SeedSource
-
-if TYPE_CHECKING:
-    from callq.worker.loop import Result, Worker
+from callq.worker.runner import Result, Runner
 
 _BUDGET = 0.01  # seconds, after which the rest of the chunk goes back to be shared out
 
 
 def run(
-    worker: "Worker", call: Any, frames: Sequence[Frame], seed: SeedSource | None, timed: bool
-) -> "Result":
-    """The outcome is the items' sealed results, and whether all of them are plain."""
+    worker: Runner, call: Any, frames: Sequence[Frame], seed: SeedSource | None, timed: bool
+) -> Result:
+    """The outcome is the items' encoded results, and whether all of them are plain."""
     function, own_frames, columns, pickled, whole = call
     fn, _, _ = worker.load(function, frames[:own_frames], timed)
     worker.seed(None)
@@ -32,16 +31,19 @@ def run(
     if seed is not None:
         fn = _seeding(fn, worker, seed)
     chunk = _Chunk(worker, float("inf") if whole else perf_counter() + _BUDGET)
-    rows = zip(*(range(*c) if type(c) is tuple else c for c in columns), strict=True)
+    columns = [range(*column) if type(column) is tuple else column for column in columns]
+    if len(columns) > 1:
+        fn, columns = partial(_spread, fn), [zip(*columns, strict=True)]
+    items = iter(columns[0])
     while True:
         try:
-            worker.control.call(chunk.run, (fn, rows), {})
+            worker.control.call(chunk.run, (fn, items), {})
             break
         except BaseException as error:
             if isinstance(error, Interrupt) or worker.control.requested == worker.control.current:
                 raise
-            chunk.failure, _, sealed, _ = worker.failure(error)
-            chunk.results.append(sealed)
+            chunk.failure, _, encoded, _ = worker.failure(error)
+            chunk.results.append(encoded)
             chunk.plain = False
             if perf_counter() > chunk.deadline:
                 break
@@ -52,30 +54,30 @@ class _Chunk:
     plain = True
     failure: tuple[str, ...] | None = None
 
-    def __init__(self, worker: "Worker", deadline: float) -> None:
+    def __init__(self, worker: Runner, deadline: float) -> None:
         self.deadline = deadline
         self.results: list[Any] = []
         self.frames: list[Frame] = []
         self._worker = worker
 
-    def run(self, fn: Callable[..., Any], rows: Iterable[tuple[Any, ...]]) -> None:
-        keep, deadline = self.results.append, self.deadline
-        for row in rows:
-            value = fn(*row)
+    def run(self, fn: Callable[..., Any], items: Iterable[Any]) -> None:
+        keep, deadline, copy = self.results.append, self.deadline, copy_context().copy
+        for item in items:
+            value = (variables := copy()).run(fn, item)
             if type(value) in SCALARS:
                 keep(value)
             else:
-                self._keep_sealed(value)
+                self._keep_encoded(value, variables)
                 deadline = self.deadline
             if perf_counter() > deadline:
                 return
 
-    def _keep_sealed(self, value: Any) -> None:
+    def _keep_encoded(self, value: Any, variables: Context) -> None:
         if type(value) is CoroutineType:
-            value = self._worker.event_loop().run(value)
-        sealed, frames = seal(value)
-        self.results.append(sealed)
-        if type(sealed) is list:
+            value = self._worker.event_loop().run(value, variables)
+        encoded, frames = encode_result(value)
+        self.results.append(encoded)
+        if type(encoded) is list:
             self.plain = False
         if frames and self.deadline == float("inf"):
             self.frames += map(snapshot, frames)  # the next item may write to the same memory
@@ -84,12 +86,16 @@ class _Chunk:
             self.deadline = 0.0  # so that no next item does
 
 
+def _spread(fn: Callable[..., Any], row: tuple[Any, ...]) -> Any:
+    return fn(*row)
+
+
 def _unpickling(fn: Callable[..., Any], frames: Iterator[Frame]) -> Callable[..., Any]:
     """Each item has a pickle of its own, so that it neither shares objects nor spreads faults."""
 
     def call(item: Any) -> Any:
         if type(item) is dict:
-            raise unseal_error(item)  # it could not be pickled
+            raise decode_error(item)  # it could not be pickled
         own = list(islice(frames, item[1]))
         try:
             args = load(item[0], own)
@@ -100,7 +106,7 @@ def _unpickling(fn: Callable[..., Any], frames: Iterator[Frame]) -> Callable[...
     return call
 
 
-def _seeding(fn: Callable[..., Any], worker: "Worker", first: SeedSource) -> Callable[..., Any]:
+def _seeding(fn: Callable[..., Any], worker: Runner, first: SeedSource) -> Callable[..., Any]:
     base, family, start = first
     positions = count(start)
 

@@ -6,11 +6,20 @@ from contextvars import ContextVar
 from types import FrameType, SimpleNamespace
 from typing import Any
 
+from callq import _compat
 from callq.errors import CallqError
 
 
 class Context:
-    """The running task, as `callq.current()` shows it."""
+    """The running task, as `callq.current()` shows it.
+
+    Attributes:
+        worker: The worker's index, from 0. A replacement takes over the index.
+        attempt: 1, or more on a retry.
+        seed: The task's seed, on a seeded queue or view.
+        state: A namespace that lasts as long as the worker.
+        session: A namespace that lasts as long as the session, or None outside one.
+    """
 
     attempt: int = 1
     seed: int | None = None
@@ -47,7 +56,7 @@ def current() -> Context:
 def is_importing() -> bool:
     """Whether this is a worker running the top level of a module."""
     frame: FrameType | None = sys._getframe() if of_process is not None else None
-    while frame is not None and frame.f_code.co_filename != "<frozen importlib._bootstrap>":
+    while frame is not None and not _compat.is_import(frame):
         frame = frame.f_back
     return frame is not None
 

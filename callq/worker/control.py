@@ -1,4 +1,4 @@
-"""Signals from the queue: stopping the running task, and pacing a stream."""
+"""Signals from the pool: stopping the running task, pacing a stream, and pausing reports."""
 
 import signal
 import threading
@@ -7,7 +7,8 @@ from collections.abc import Callable
 from types import CodeType, FrameType
 from typing import Any, TypeVar
 
-from callq.wire.messages import SIGNAL
+from callq import _compat
+from callq.wire.messages import ALLOW, INTERRUPT, PAUSE, SIGNAL
 from callq.worker import commands
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -31,6 +32,7 @@ class Control:
     current = 0  # the send number of the order in hand
     armed = 0  # the same, while the user's code runs and has not yet been interrupted
     requested = 0  # the last number that was asked to stop
+    paused = False  # the caller cannot show reports as fast as they come
     allowance = 0, 0  # a stream's number, and how many items it may have made
     # Set while a coroutine is the task. Returns whether it could be cancelled instead.
     cancel: Callable[[], bool] | None = None
@@ -39,12 +41,19 @@ class Control:
         self.signalled = threading.Event()
 
     def receive(self, data: bytes) -> None:
-        number, allowed = SIGNAL.unpack(data)
-        if allowed:
-            self.allowance = max(self.allowance, (number, allowed))
-        else:
+        what, number, items = SIGNAL.unpack(data)
+        if what == ALLOW:
+            self.allowance = max(self.allowance, (number, items))
+        elif what == INTERRUPT:
             self.stop(number)
+        else:
+            self.paused = what == PAUSE
         self.signalled.set()
+
+    def wait_while_paused(self) -> None:
+        """Any of a task's threads may wait here, and an interrupt must leave no lock held."""
+        while self.paused and self.requested != self.current:
+            time.sleep(0.01)
 
     def stop(self, number: int) -> None:
         self.requested = number
@@ -112,10 +121,8 @@ class SignalControl(Control):
 
 
 def _is_protected(frame: FrameType | None) -> bool:
-    """A module that is stopped half-imported, such as numpy, can never be imported again."""
     while frame is not None:
-        code = frame.f_code
-        if code in _protected or code.co_filename == "<frozen importlib._bootstrap>":
+        if frame.f_code in _protected or _compat.is_import(frame):
             return True
         frame = frame.f_back
     return False

@@ -1,10 +1,12 @@
 """Running `async def` tasks on the one event loop that a worker keeps."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Coroutine, Generator, Iterator
-from contextlib import aclosing, contextmanager, suppress
+from collections.abc import AsyncGenerator, Coroutine, Generator
+from contextlib import aclosing, suppress
+from contextvars import Context
 from typing import Any
 
+from callq import _compat
 from callq.worker.control import Control
 
 
@@ -19,12 +21,12 @@ class EventLoop:
     def is_closed(self) -> bool:
         return self._loop.is_closed()
 
-    def _start(self, coroutine: Coroutine[Any, Any, Any]) -> asyncio.Task[Any]:
+    def _start(self, coroutine: Coroutine[Any, Any, Any], variables: Context) -> asyncio.Task[Any]:
         self._earlier = asyncio.all_tasks(self._loop)
-        return self._loop.create_task(_outcome(coroutine))
+        return self._loop.create_task(_outcome(coroutine), context=variables)
 
-    def run(self, coroutine: Coroutine[Any, Any, Any]) -> Any:
-        task = self._start(coroutine)
+    def run(self, coroutine: Coroutine[Any, Any, Any], variables: Context) -> Any:
+        task = self._start(coroutine, variables)
         try:
             self._run_until(task, task)
         finally:
@@ -32,7 +34,9 @@ class EventLoop:
             coroutine.close()
         return _unwrap(task)
 
-    def iterate(self, generator: AsyncGenerator[Any, None]) -> Generator[Any, None, None]:
+    def iterate(
+        self, generator: AsyncGenerator[Any, None], variables: Context
+    ) -> Generator[Any, None, None]:
         """One asyncio task drives the whole generator, as its cancel scopes require."""
         made: asyncio.Queue[Any] = asyncio.Queue()
 
@@ -42,7 +46,7 @@ class EventLoop:
                     made.put_nowait(item)
                     await made.join()
 
-        task = self._start(pump())
+        task = self._start(pump(), variables)
         task.add_done_callback(made.put_nowait)
         try:
             while (item := self._run_until(self._loop.create_task(made.get()), task)) is not task:
@@ -68,7 +72,7 @@ class EventLoop:
 
         self._control.cancel = cancel
         try:
-            with _outside_any_loop():
+            with _compat.outside_any_loop():
                 return self._loop.run_until_complete(awaited)
         finally:
             self._control.cancel = None
@@ -83,22 +87,6 @@ class EventLoop:
             with suppress(Exception):
                 self._finish(task)
         self._loop.close()
-
-
-@contextmanager
-def _outside_any_loop() -> Iterator[None]:
-    """An inline worker may have been called from a task of the caller's own loop."""
-    loop: Any = asyncio._get_running_loop()
-    task = loop and asyncio.current_task()
-    if task:
-        asyncio._leave_task(loop, task)
-    asyncio._set_running_loop(None)
-    try:
-        yield
-    finally:
-        asyncio._set_running_loop(loop)
-        if task:
-            asyncio._enter_task(loop, task)
 
 
 async def _outcome(coroutine: Coroutine[Any, Any, Any]) -> tuple[Any, BaseException | None]:

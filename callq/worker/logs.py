@@ -2,23 +2,24 @@
 
 import logging
 import sys
+from collections.abc import Callable
 from typing import Any
 
+from callq import _compat
+from callq.shipping.replies import pickled
 from callq.wire import records
 from callq.wire.messages import LOG
-from callq.wire.replies import pickled
 from callq.worker.context import Context
 from callq.worker.control import uninterruptible
 from callq.worker.reporting import Reporter
 
 _PLAIN = (type(None), bool, int, float, str)
-_call_handlers = logging.Logger.callHandlers
 # Makes `basicConfig` do nothing, or importing the caller's module could empty its log file.
 _placeholder = logging.NullHandler()
 
 
-def forward(reporter: Reporter, context: Context) -> None:
-    """A root handler would miss loggers that do not propagate, and `basicConfig` can remove it."""
+def forward(reporter: Reporter, context: Context) -> Callable[[], None]:
+    """Returns the function that stops it."""
 
     def call_handlers(logger: logging.Logger, record: logging.LogRecord) -> None:
         vars(record).setdefault("worker", context.worker)
@@ -33,15 +34,16 @@ def forward(reporter: Reporter, context: Context) -> None:
                 consoles.append((descriptor, handler))
         route = list(records.route(logger))
         handled = any(each is not _placeholder for step in route for each in step.handlers)
+        reporter.wait_while_paused()
         _send(reporter, record, route[-1].name, files, consoles, handled)
 
+    def stop() -> None:
+        logging.root.removeHandler(_placeholder)
+        _compat.replace_call_handlers(original)
+
     logging.root.addHandler(_placeholder)
-    logging.Logger.callHandlers = call_handlers  # type: ignore[method-assign, assignment]
-
-
-def stop_forwarding() -> None:
-    logging.root.removeHandler(_placeholder)
-    logging.Logger.callHandlers = _call_handlers  # type: ignore[method-assign]
+    original = _compat.replace_call_handlers(call_handlers)
+    return stop
 
 
 def _console(handler: logging.Handler) -> int | None:

@@ -17,14 +17,17 @@ from callq.worker.loop import Worker
 from callq.worker.reporting import forward_warnings
 
 
-def serve(channel: Channel, next_signal: Callable[[], bytes], lifeline: int | None) -> None:
+def serve(channel: Channel, next_signal: Callable[[], bytes], lifeline: int | None = None) -> None:
     """Serve a queue until it says stop. The process must lead a session of its own.
 
     `next_signal` waits for what `Backend.signal` sent, and gives b"" or raises EOFError once the
-    queue is gone. `lifeline` is the reading end of a pipe that only the queue's process holds.
+    queue is gone. A backend that cannot put the process on a `Tether` may give `lifeline`: the
+    reading end of a pipe that only the queue's process can write to.
     """
     if lifeline is not None:
-        _die_with(lifeline)
+        from callq.children import kill_on_hangup
+
+        kill_on_hangup(lifeline, os.getpid())
     _prepare_streams()
     control = Control() if sys.platform == "win32" else SignalControl()
     worker = Worker(channel, control, own_process=True)
@@ -33,10 +36,10 @@ def serve(channel: Channel, next_signal: Callable[[], bytes], lifeline: int | No
 
     show_warning = warnings.showwarning
     forward_warnings(worker.reporter)
-    logs.forward(worker.reporter, worker.context)
+    stop_logs = logs.forward(worker.reporter, worker.context)
 
     def stop_forwarding() -> None:
-        logs.stop_forwarding()
+        stop_logs()
         warnings.showwarning = show_warning
         warnings.resetwarnings()
         for hidden in (DeprecationWarning, PendingDeprecationWarning, ResourceWarning):
@@ -53,16 +56,6 @@ def serve(channel: Channel, next_signal: Callable[[], bytes], lifeline: int | No
     stop_forwarding()
 
 
-def _die_with(lifeline: int) -> None:
-    """Have the kernel kill the process group when the pipe closes: no code of ours need run."""
-    if sys.platform == "linux":
-        import fcntl
-
-        fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpid())
-        fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
-        fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
-
-
 def _listen(next_signal: Callable[[], bytes], control: Control) -> None:
     if sys.platform != "win32":
         # Signals sent to the process must wake the main thread, where handlers run.
@@ -70,7 +63,7 @@ def _listen(next_signal: Callable[[], bytes], control: Control) -> None:
     with suppress(EOFError, OSError):
         while data := next_signal():
             control.receive(data)
-    # The queue went before `_die_with` could notice, or the platform has no such thing.
+    # The queue went before it had tethered us, or the platform has no tethers.
     if sys.platform != "win32":
         os.killpg(os.getpid(), signal.SIGKILL)
     os._exit(1)

@@ -12,9 +12,9 @@ from typing import Any
 
 from callq.backend import Channel, Frame
 from callq.errors import SerializationError
+from callq.shipping.replies import encode_result, pickled
 from callq.wire.messages import PROGRESS, WARNING, encode
-from callq.wire.replies import pickled, seal
-from callq.worker.control import uninterruptible
+from callq.worker.control import Control, uninterruptible
 
 _PROGRESS_INTERVAL = 0.05
 _MOST_REPEATS = 100  # of one warning in one task
@@ -26,8 +26,8 @@ class Reporter:
 
     number = 0  # of the order in hand
 
-    def __init__(self, channel: Channel) -> None:
-        self.channel = channel
+    def __init__(self, channel: Channel, control: Control) -> None:
+        self.channel, self.wait_while_paused = channel, control.wait_while_paused
         self.lock = threading.RLock()
         self.used = False  # whether `flush` has anything to do
         self._progress: Any = _NOTHING
@@ -70,7 +70,7 @@ class Reporter:
         value, self._progress = self._progress, _NOTHING
         if value is not _NOTHING:
             self._quiet_until = time.monotonic() + _PROGRESS_INTERVAL
-            self.report(PROGRESS, *seal(value, "the progress value"))
+            self.report(PROGRESS, *encode_result(value, "the progress value"))
 
     def flush(self) -> None:
         """The task has ended."""
@@ -82,7 +82,6 @@ class Reporter:
             self._warnings.clear()
             self.used = False
 
-    @uninterruptible
     def show_warning(
         self, message: Warning | str, category: type[Warning], file: str, line: int, *_: Any
     ) -> None:
@@ -91,6 +90,7 @@ class Reporter:
         self.used = True
         self._warnings[key] += 1
         if self._warnings[key] <= _MOST_REPEATS:
+            self.wait_while_paused()
             plain = UserWarning(f"{category.__name__}: {message}")
             self.report(WARNING, (pickled(message), pickled(plain), file, line, _module(file)))
 

@@ -2,10 +2,7 @@
 
 import threading
 from functools import cache
-from typing import Any, TypeAlias
-
-# A base seed, a family of streams, and a position in it.
-SeedSource: TypeAlias = tuple[int, str, int]
+from typing import Any
 
 
 def derive(base: int, family: str, position: int) -> int:

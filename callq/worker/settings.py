@@ -1,8 +1,9 @@
-"""Making a worker's interpreter match the caller's."""
+"""Making a worker's interpreter match that of the client whose task it runs."""
 
 import logging
 import os
 import sys
+from collections.abc import Sequence
 from importlib import invalidate_caches
 from importlib.machinery import ModuleSpec
 from types import ModuleType
@@ -13,40 +14,35 @@ from callq.errors import CallqError
 
 class Settings:
     def __init__(self) -> None:
-        self._reloads: dict[str, int] | None = None
-        self._levels: dict[str, int] = {}
         self._shipped = ShippedModules()
+        self._applied: dict[str, Any] = {"levels": {}}
 
-    def apply(self, settings: dict[str, Any]) -> None:
+    def apply(self, settings: dict[str, Any], reloaded: Sequence[str] = ()) -> None:
         """The first call comes before any of the user's code. A failure replaces the worker."""
-        if self._reloads is None:
-            self._apply_once(settings)
-        else:
-            for name, count in settings["reloads"].items():
-                if count != self._reloads.get(name) and name in sys.modules:
-                    raise CallqError(f"this worker's copy of {name} is stale")
-        self._reloads = settings["reloads"]
+        for name in reloaded:
+            if name in sys.modules:
+                raise CallqError(f"this worker's copy of {name} is stale")
+        old, self._applied = self._applied, settings
         self._shipped.sources = settings["shipped"]
-        if "path" in settings:
-            sys.path[:] = settings["path"]
-            invalidate_caches()
-        self._apply_levels(settings["levels"])
-
-    def _apply_once(self, settings: dict[str, Any]) -> None:
-        if settings["shipped"]:
+        if settings["shipped"] and self._shipped not in sys.meta_path:
             sys.meta_path.insert(0, self._shipped)
-        if "path" in settings:
+        changed = {name for name, value in settings.items() if value != old.get(name)}
+        if "folder" in changed:
+            os.chdir(settings["folder"])
+        if "argv" in changed:
+            sys.argv[:] = settings["argv"]
+        if "authkey" in changed:
             from multiprocessing.process import current_process
 
-            os.chdir(settings["folder"])
-            sys.argv[:] = settings["argv"]
             current_process().authkey = settings["authkey"]  # for a manager's proxies
-
-    def _apply_levels(self, levels: dict[str, int]) -> None:
-        for name in self._levels.keys() | levels.keys():
-            if levels.get(name) != self._levels.get(name):
+        if "path" in changed:
+            sys.path[:] = settings["path"]
+        if "path" in changed or reloaded:
+            invalidate_caches()
+        levels = settings["levels"]
+        for name in old["levels"].keys() | levels.keys() if "levels" in changed else ():
+            if levels.get(name) != old["levels"].get(name):
                 logging.getLogger(name).setLevel(levels.get(name, logging.NOTSET))
-        self._levels = levels
 
 
 class ShippedModules:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import BinaryIO, Protocol
 
 from callq.errors import Unsupported
-from callq_backends.zeromq.addresses import Address
+from callq_backends.remote.addresses import Address
 
 _TAIL_BYTES = 4096
 

@@ -5,10 +5,9 @@ import tempfile
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 
+from callq.children import Child, kill_group
 from callq.errors import describe_exit
 from callq_backends.launchers.base import last_words, with_stderr
-from callq_backends.processes import system
-from callq_backends.processes.janitor import Janitor
 
 _GRACE_SECONDS = 1.0
 
@@ -20,19 +19,12 @@ class Process:
         self._name = argv[0]
         with ExitStack() as resources:
             self._stderr = resources.enter_context(tempfile.TemporaryFile())
-            self._process = system.spawn(
-                argv,
-                stdin=subprocess.PIPE,
-                stdout=subprocess.DEVNULL,
-                stderr=self._stderr,
-                bufsize=0,
-            )
-            resources.callback(self._process.wait)
-            resources.callback(system.kill_group, self._process.pid)
+            streams = {"stdin": subprocess.PIPE, "stdout": subprocess.DEVNULL}
+            self._process = Child(argv, **streams, stderr=self._stderr, bufsize=0)
+            resources.callback(self._process.end)
             assert self._process.stdin is not None
             with suppress(BrokenPipeError), self._process.stdin as stdin:
                 stdin.write(f"{key}\n".encode())
-            self._janitor = Janitor('kill -s TERM -- "-$1"', str(self._process.pid))
             self._resources = resources.pop_all()
 
     def ended(self) -> str | None:
@@ -42,5 +34,6 @@ class Process:
 
     def stop(self) -> None:
         with self._resources, suppress(subprocess.TimeoutExpired):
-            self._janitor.finish()
+            if self._process.poll() is None:
+                kill_group(self._process.pid, gently=True)
             self._process.wait(_GRACE_SECONDS)

@@ -11,11 +11,10 @@ from contextlib import suppress
 from pathlib import Path
 from time import monotonic
 
+from callq.children import ExitCleaner, spawn
 from callq.errors import CallqError, describe_exit
 from callq.queue import arguments
 from callq_backends.launchers.base import Command, Launcher, Running, last_words, with_stderr
-from callq_backends.processes import system
-from callq_backends.processes.janitor import Janitor
 from callq_backends.zeromq.keys import write_private
 
 Option = str | int | float | bool | os.PathLike[str] | None
@@ -82,7 +81,7 @@ class Slurm(Launcher):
 
 
 class _Spool:
-    """The folder and the janitor that a launcher's jobs share, for as long as there are any."""
+    """The folder and the cleaner that a launcher's jobs share, for as long as there are any."""
 
     def __init__(self, parent: str) -> None:
         self._parent, self._users = parent, 0
@@ -94,7 +93,7 @@ class _Spool:
         with self._lock:
             if not self._users:
                 self._folder = tempfile.mkdtemp(prefix=".callq-", dir=self._parent)
-                self._janitor = Janitor(_CLEAN_UP, self._folder, env=_without_filters())
+                self._cleaner = ExitCleaner(_CLEAN_UP, self._folder, env=_without_filters())
             self._users += 1
             return Path(self._folder)
 
@@ -102,7 +101,7 @@ class _Spool:
         with self._lock:
             self._users -= 1
             if not self._users:
-                self._janitor.finish()
+                self._cleaner.finish()
 
     def refresh(self) -> None:
         """While the controller does not answer, jobs stay as they were."""
@@ -119,14 +118,12 @@ class _Job:
     def __init__(self, spool: _Spool, name: str) -> None:
         self._spool, stem = spool, spool.acquire() / name
         self.key_file, self._log = stem.with_suffix(".key"), stem.with_suffix(".log")
-        self._record = stem.with_suffix(".job")  # tells the janitor what to cancel
+        self._record = stem.with_suffix(".job")  # tells the cleaner what to cancel
 
     def submit(self, flags: list[str], script: str) -> None:
         argv = ["sbatch", "--parsable", f"--error={_literal(self._log)}", *flags]
         with self._record.open("wb") as record:
-            answer = system.spawn(
-                argv, stdin=subprocess.PIPE, stdout=record, stderr=subprocess.PIPE
-            )
+            answer = spawn(argv, stdin=subprocess.PIPE, stdout=record, stderr=subprocess.PIPE)
             complaint = answer.communicate(os.fsencode(script))[1]
         if answer.returncode != 0:
             stderr = complaint.decode(errors="replace").strip()
@@ -152,7 +149,7 @@ class _Job:
         try:
             self.key_file.unlink(missing_ok=True)
             if not self._id or _run("scancel", self._id).returncode == 0:
-                self._record.unlink(missing_ok=True)  # else the janitor tries again
+                self._record.unlink(missing_ok=True)  # else the cleaner tries again
             self._log.unlink(missing_ok=True)
         finally:
             self._spool.release()
@@ -184,7 +181,7 @@ def _without_filters() -> dict[str, str]:
 
 
 def _run(*argv: str) -> "subprocess.CompletedProcess[str]":
-    process = system.spawn(
+    process = spawn(
         argv,
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 
 from callq_backends.launchers.base import Command, Launcher, Running
 from callq_backends.launchers.process import Process
-from callq_backends.zeromq.addresses import Address
+from callq_backends.remote.addresses import Address
 
 # Below the ports that Linux hands out by itself. If one is taken, the next launch draws another.
 _TUNNEL_PORTS = range(20000, 32768)

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from io import FileIO
 
+from callq import _compat, children
 from callq.backend import Event, Launch, Lost, Printed
 from callq_backends.processes import system
 from callq_backends.processes.tokens import Tokens
@@ -20,8 +21,8 @@ _BOOT = (
 )
 
 
-class Child:
-    """Runs `module.main(tokens, signals, lifeline, *arguments)` in a fresh interpreter."""
+class WorkerProcess:
+    """Runs `module.main(tokens, signals, *arguments)` in a fresh interpreter."""
 
     def __init__(
         self, launch: Launch, module: str, arguments: Sequence[str], inherit: Sequence[int] = ()
@@ -29,24 +30,23 @@ class Child:
         self.identity = launch.identity
         self.output: dict[int, FileIO] = {}
         self._printed = select.poll()
-        with system.no_forks, ExitStack() as ours, ExitStack() as theirs:
+        with children.no_forks, ExitStack() as ours, ExitStack() as theirs:
             self.tokens = Tokens()
             ours.enter_context(self.tokens.reading)
-            ours.enter_context(system.private(self.tokens.writing))
-            (signals, self._signals), (lifeline, held) = system.pipe(), system.pipe()
-            for their_end, our_end in ((signals, self._signals), (lifeline, held)):
-                theirs.enter_context(their_end)
-                ours.enter_context(system.private(our_end))
+            ours.enter_context(children.private(self.tokens.writing))
+            signals, self._signals = children.pipe()
+            theirs.enter_context(signals)
+            ours.enter_context(children.private(self._signals))
             os.set_blocking(self._signals.fileno(), False)
             streams = {}
             for stream in (1, 2) if launch.capture else ():
-                reading, writing = system.pipe()
+                reading, writing = children.pipe()
                 self.output[stream] = ours.enter_context(reading)
                 streams[stream] = theirs.enter_context(writing)
                 os.set_blocking(reading.fileno(), False)
                 self._printed.register(reading, select.POLLIN)
-            lines = [end.fileno() for end in (self.tokens.reading, signals, lifeline)]
-            self._process = system.spawn(
+            lines = [self.tokens.reading.fileno(), signals.fileno()]
+            self._process = children.Child(
                 _command(module, [*map(str, lines), *arguments]),
                 stdin=subprocess.DEVNULL,
                 stdout=streams.get(1),
@@ -54,6 +54,7 @@ class Child:
                 pass_fds=[*lines, *inherit],
                 env={**os.environ, **launch.env},
             )
+            ours.callback(self._process.end)
             self.pid = self._process.pid
             self.exited = ours.enter_context(system.exit_notice(self.pid))
             self._resources = ours.pop_all()
@@ -71,15 +72,13 @@ class Child:
 
     def bury(self) -> list[Event]:
         """Kill whatever is left of it, and say how it went."""
-        system.kill_group(self.pid)  # before the wait frees its number
-        exitcode = self._process.wait()
+        exitcode = self._process.end()
         events = [*self.printed(), Lost(self.identity, exitcode, self.tokens.revoke())]
         self._resources.close()
         return events
 
 
 def _command(module: str, arguments: list[str]) -> list[str]:
-    flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
     path = [os.path.abspath(entry) for entry in sys.path]
     boot = ["-P", "-u", "-c", _BOOT, module, str(len(arguments))]
-    return [sys.executable, *flags, *boot, *arguments, *path]
+    return [sys.executable, *_compat.interpreter_flags(), *boot, *arguments, *path]

@@ -1,4 +1,4 @@
-"""The inside of a `Child`."""
+"""The inside of a `WorkerProcess`."""
 
 import os
 from functools import partial
@@ -8,7 +8,7 @@ from callq.wire.messages import SIGNAL
 from callq.worker import process
 
 
-def serve(channel: Channel, tokens: str, signals: str, lifeline: str) -> None:
-    for descriptor in (tokens, signals, lifeline):
+def serve(channel: Channel, tokens: str, signals: str) -> None:
+    for descriptor in (tokens, signals):
         os.set_inheritable(int(descriptor), False)
-    process.serve(channel, partial(os.read, int(signals), SIGNAL.size), int(lifeline))
+    process.serve(channel, partial(os.read, int(signals), SIGNAL.size))

@@ -1,14 +1,15 @@
 """What the backends that start their own processes on this machine share."""
 
 import selectors
-import threading
 from collections.abc import Callable, Sequence
+from functools import partial
 from io import FileIO
 from typing import Any
 
 from callq.backend import Backend, Event, Printed
+from callq.children import kill_group
 from callq_backends.processes import system
-from callq_backends.processes.child import Child
+from callq_backends.processes.child import WorkerProcess
 
 Handler = Callable[[int, list[Event]], None]
 
@@ -16,15 +17,14 @@ Handler = Callable[[int, list[Event]], None]
 class LocalBackend(Backend):
     """Watches children's exits and output. A subclass moves their messages."""
 
-    can_interrupt = can_kill = polls_anywhere = True
+    can_interrupt = can_kill = True
 
     def open(self) -> None:
-        self._children: dict[int, Child] = {}
+        self._children: dict[int, WorkerProcess] = {}
         self._events: list[Event] = []  # that arose outside `poll`
-        self._lock = threading.Lock()  # keeps senders off the descriptors that `poll` closes
         self._selector = selectors.DefaultSelector()
         self._waker = system.Waker()
-        self._watch(self._waker.reading, lambda *_: self._waker.clear())
+        self._watch(self._waker.reading, self._waker.clear)
 
     def _watch(self, file: Any, handler: Handler) -> None:
         self._selector.register(file, selectors.EVENT_READ, handler)
@@ -33,54 +33,60 @@ class LocalBackend(Backend):
         if file in self._selector.get_map():
             self._selector.unregister(file)
 
-    def _adopt(self, child: Child) -> None:
-        def on_output(stream: int, pipe: FileIO) -> Handler:
-            def handle(_: int, events: list[Event]) -> None:
-                if data := pipe.read(1 << 20):
-                    events.append(Printed(child.identity, stream, data))
-                elif data is not None:
-                    self._unwatch(pipe)
-
-            return handle
-
+    def _adopt(self, child: WorkerProcess) -> None:
         self._children[child.identity] = child
         system.allow_descriptors(len(self._children) + 1)
         self._watch(child.exited, lambda *_: self._dead.append(child))
-        for stream, pipe in child.output.items():
-            self._watch(pipe, on_output(stream, pipe))
+        self.pause_output(child.identity, False)
+
+    def pause_output(self, identity: int, paused: bool) -> None:
+        child = self._children.get(identity)
+        for stream, pipe in child.output.items() if child else ():
+            self._unwatch(pipe)
+            if not paused:
+                self._watch(pipe, partial(self._on_output, identity, stream, pipe))
+
+    def _on_output(
+        self, identity: int, stream: int, pipe: FileIO, _: int, events: list[Event]
+    ) -> None:
+        if data := pipe.read(1 << 20):
+            events.append(Printed(identity, stream, data))
+        elif data is not None:
+            self._unwatch(pipe)
 
     def poll(self, timeout: float | None) -> Sequence[Event]:
         events, self._events = self._events, []
-        self._dead: list[Child] = []
+        self._dead: list[WorkerProcess] = []
         for key, mask in self._selector.select(0 if events else timeout):
             key.data(mask, events)
         for child in self._dead:  # last, since its other descriptors may be in this batch
             self._bury(child, events)
         return events
 
-    def _bury(self, child: Child, events: list[Event]) -> None:
+    def _bury(self, child: WorkerProcess, events: list[Event]) -> None:
         for file in (child.exited, *child.output.values()):
             self._unwatch(file)
-        with self._lock:
-            del self._children[child.identity]
+        del self._children[child.identity]
         events += child.bury()
 
     def signal(self, identity: int, data: bytes) -> None:
-        with self._lock:
-            if child := self._children.get(identity):
-                child.signal(data)
+        if child := self._children.get(identity):
+            child.signal(data)
 
     def revoke(self, identity: int) -> int | None:
-        with self._lock:
-            child = self._children.get(identity)
-            return None if child is None else child.tokens.revoke()
+        child = self._children.get(identity)
+        return None if child is None else child.tokens.revoke()
+
+    def last_started(self, identity: int) -> int | None:
+        child = self._children.get(identity)
+        return None if child is None else child.tokens.last_started()
 
     def wake(self) -> None:
         self._waker.wake()
 
     def kill(self, identity: int, gently: bool = False) -> None:
         if child := self._children.get(identity):
-            system.kill_group(child.pid, gently)
+            kill_group(child.pid, gently)
 
     def close(self) -> None:
         for child in list(self._children.values()):

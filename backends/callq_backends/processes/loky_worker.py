@@ -2,39 +2,33 @@
 
 import multiprocessing
 import os
-import struct
 import sys
 import threading
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from callq.backend import Frame, Message
-from callq.wire.buffers import allocate
+from callq.backend import Message
+from callq.children import private
+from callq.wire import framing
 from callq.worker import process
-from callq_backends.processes import system
 
 _PIECE = 1 << 20  # a connection buffers each piece whole before handing it over
 
 
 def send(connection: Any, message: Message) -> None:
-    number, head, frames = message
-    header = struct.pack(f"<{len(frames) + 2}Q", number, len(frames), *map(len, frames))
-    connection.send_bytes(header + head)
-    for frame in frames:
-        for start in range(0, len(frame), _PIECE):
-            connection.send_bytes(memoryview(frame)[start : start + _PIECE])
+    for piece in framing.encode([message]):
+        for start in range(0, len(piece), _PIECE):
+            connection.send_bytes(memoryview(piece)[start : start + _PIECE])
 
 
 def receive(connection: Any, begun: Callable[[int], None] = lambda number: None) -> Message:
-    data = connection.recv_bytes()
-    number, count = struct.unpack_from("<2Q", data)
-    begun(number)
-    frames: list[Frame] = [allocate(size) for size in struct.unpack_from(f"<{count}Q", data, 16)]
-    for frame in frames:
-        for start in range(0, len(frame), _PIECE):
-            connection.recv_bytes_into(frame, start)
-    return number, data[16 + 8 * count :], frames
+    decoder = framing.Decoder()
+    whole = decoder.feed(connection.recv_bytes())
+    begun(whole[0][0] if whole else decoder.number)
+    while not whole:
+        whole = decoder.feed(connection.recv_bytes())
+    return whole[0]
 
 
 def read_output(pipe: Any) -> bytes:
@@ -64,7 +58,7 @@ class ConnectionChannel:
             send(self._connection, message)
 
 
-def main(line: Any, signals: Any, lifeline: Any, *output: Any) -> None:
+def main(line: Any, signals: Any, *output: Any) -> None:
     for stream, pipe in enumerate(output, 1):
         os.dup2(_descriptor(pipe), stream)
     if sys.platform != "win32":
@@ -75,8 +69,8 @@ def main(line: Any, signals: Any, lifeline: Any, *output: Any) -> None:
                 os.set_inheritable(int(name), int(name) <= 2)
     os.environ.pop("PYTHONSAFEPATH", None)
     multiprocessing.set_start_method(None, force=True)  # loky made itself the default
-    channel = ConnectionChannel(system.private(line))
-    process.serve(channel, signals.recv_bytes, lifeline.fileno())
+    channel = ConnectionChannel(private(line))
+    process.serve(channel, signals.recv_bytes)
 
 
 def _descriptor(pipe: Any) -> int:

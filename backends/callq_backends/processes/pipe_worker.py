@@ -4,7 +4,7 @@ import os
 
 from callq.backend import Message
 from callq_backends.processes import child_main
-from callq_backends.processes.framing import Reader, Writer
+from callq_backends.processes.streams import Reader, Writer
 from callq_backends.processes.tokens import Gate
 
 
@@ -19,6 +19,6 @@ class PipeChannel:
             self._writer.flush()
 
 
-def main(tokens: str, signals: str, lifeline: str, line: str) -> None:
+def main(tokens: str, signals: str, line: str) -> None:
     os.set_inheritable(int(line), False)
-    child_main.serve(PipeChannel(int(tokens), int(line)), tokens, signals, lifeline)
+    child_main.serve(PipeChannel(int(tokens), int(line)), tokens, signals)

@@ -1,59 +1,13 @@
-"""The operating system's part in owning a worker process."""
+"""The operating system's part in watching a worker process, and in waking its watcher."""
 
 import os
-import signal
-import subprocess
 import sys
 import threading
-from collections.abc import Sequence
+import weakref
 from contextlib import suppress
 from io import FileIO
-from typing import Any, Protocol, TypeVar
-from weakref import WeakSet
 
-
-class Closable(Protocol):
-    def close(self) -> None: ...
-
-
-C = TypeVar("C", bound=Closable)
-
-_private: WeakSet[Closable] = WeakSet()
-
-
-def private(end: C) -> C:
-    """Close this in any forked child, so that only this process keeps the other end waiting."""
-    _private.add(end)
-    return end
-
-
-# Held while a process is started. A fork then would inherit the pipe whose closing shows that
-# the new program is running, and the start would wait for as long as that fork lived.
-no_forks = threading.RLock()
-
-
-def spawn(command: Sequence[str], **options: Any) -> "subprocess.Popen[Any]":
-    """Start a process in a session of its own, out of reach of the terminal's Ctrl-C."""
-    with no_forks:
-        return subprocess.Popen(command, start_new_session=True, **options)
-
-
-def _close_private() -> None:
-    no_forks._at_fork_reinit()  # type: ignore[attr-defined]
-    for end in list(_private):
-        with suppress(OSError):
-            end.close()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=no_forks.acquire, after_in_parent=no_forks.release, after_in_child=_close_private
-    )
-
-
-def pipe() -> tuple[FileIO, FileIO]:
-    reading, writing = os.pipe()
-    return FileIO(reading), FileIO(writing, "w")
+from callq.children import private
 
 
 def exit_notice(pid: int) -> FileIO:
@@ -93,16 +47,6 @@ def _wait_with_kqueue(pid: int) -> None:
             select.kqueue().control([event], 1)
 
 
-def kill_group(pid: int, gently: bool = False) -> None:
-    """Signal a worker and what it started. It may not yet lead a group of its own."""
-    number = signal.SIGTERM if gently or sys.platform == "win32" else signal.SIGKILL
-    try:
-        os.killpg(pid, number)
-    except (AttributeError, OSError):
-        with suppress(OSError):
-            os.kill(pid, number)
-
-
 def allow_descriptors(workers: int) -> None:
     """Each worker takes about ten, and the usual soft limit of 1024 would stop a large machine."""
     with suppress(ImportError, OSError, ValueError):
@@ -113,24 +57,31 @@ def allow_descriptors(workers: int) -> None:
             resource.setrlimit(resource.RLIMIT_NOFILE, (min(wanted, hard % 2**63), hard))
 
 
+class _Pipe:
+    def __init__(self) -> None:
+        self.reading, self.writing = os.pipe()
+        for end in (self.reading, self.writing):
+            os.set_blocking(end, False)
+            weakref.finalize(self, os.close, end).atexit = False
+
+
 class Waker:
-    """A descriptor that any thread, or a finalizer, can make readable."""
+    """A descriptor that any thread can make readable, without a lock."""
 
     def __init__(self) -> None:
-        self.reading, self._writing = pipe()
-        os.set_blocking(self.reading.fileno(), False)
-        os.set_blocking(self._writing.fileno(), False)
-        self._lock = threading.RLock()  # a closed descriptor's number may be someone else's
+        # It closes once nobody holds it, so `wake` never writes to a number that has been reused.
+        self._pipe: _Pipe | None = _Pipe()
+        self.reading = self._pipe.reading
 
     def wake(self) -> None:
-        with self._lock:
-            if not self._writing.closed:
-                self._writing.write(b"\0")
+        if (pipe := self._pipe) is not None:
+            try:  # noqa: SIM105, which costs as much as the write
+                os.write(pipe.writing, b"\0")
+            except BlockingIOError:
+                pass
 
-    def clear(self) -> None:
-        self.reading.read(4096)
+    def clear(self, *_: object) -> None:
+        os.read(self.reading, 4096)
 
     def close(self) -> None:
-        with self._lock:
-            self._writing.close()
-            self.reading.close()
+        self._pipe = None

@@ -4,9 +4,12 @@ A token is a message's number, in a pipe that both ends can read. A worker start
 once it has taken that token, so whatever the queue drains from the pipe will never start.
 """
 
+import fcntl
 import os
 import select
 import struct
+import sys
+import termios
 from collections import deque
 from collections.abc import Callable, Sequence
 from io import FileIO
@@ -32,6 +35,11 @@ class Tokens:
         else:
             self.writing.write(b"".join([_TOKEN.pack(m[0]) for m in messages if m[0]]))
         self._last_granted = messages[-1][0] or self._last_granted
+
+    def last_started(self) -> int:
+        """Numbers count up by one, so the tokens that are left show it without being touched."""
+        size = fcntl.ioctl(self.reading, termios.FIONREAD, bytes(4))
+        return self._last_granted - int.from_bytes(size, sys.byteorder) // _TOKEN.size
 
     def revoke(self) -> int:
         """Returns the highest number that may have started."""

@@ -6,11 +6,10 @@ from collections.abc import Callable
 from typing import Any
 
 from callq.backend import Frame
-from callq.errors import CallqError
-from callq.wire.replies import describe
+from callq.errors import CallqError, describe
+from callq.wire import framing
 from callq_backends.remote import dask_cluster
 from callq_backends.remote.dask_comms import CHUNK_BYTES, Paced, cancel
-from callq_backends.remote.notes import take_chunk
 
 _RETRY_SECONDS = 0.5
 
@@ -69,4 +68,4 @@ class Conduit:
         while await self._has_unsent.wait():
             self._has_unsent.clear()
             while self._unsent:
-                await line.write(take_chunk(self._unsent, CHUNK_BYTES))
+                await line.write(framing.take(self._unsent, CHUNK_BYTES))

@@ -7,7 +7,6 @@ import asyncio
 import math
 import os
 import socket
-import subprocess
 import sys
 import tempfile
 import time
@@ -16,9 +15,9 @@ from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
+from callq.children import Child, private
 from callq.errors import describe_exit
 from callq_backends.launchers.base import last_words, with_stderr
-from callq_backends.processes import system
 from callq_backends.remote.dask_comms import CHUNK_BYTES, Paced, ask, copy, offer, until_either_ends
 
 _START_SECONDS, _EXIT_SECONDS = 120.0, 5.0
@@ -96,10 +95,10 @@ async def _supervise(comm: Any, token: str, workers: int) -> None:
     ours.setblocking(False)
     for end in ours, theirs:  # Each read becomes a message, and Dask's cost is per message.
         end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 2 * CHUNK_BYTES)
-    with system.private(ours), tempfile.TemporaryFile() as stderr:
+    with private(ours), tempfile.TemporaryFile() as stderr:
         with theirs:
             line = theirs.fileno()
-            process = subprocess.Popen(argv, stdin=line, stderr=stderr, start_new_session=True)
+            process = Child(argv, stdin=line, stderr=stderr)
         try:
             orders = copy(caller.read, partial(loop.sock_sendall, ours))
             await until_either_ends(orders, pass_on_all_that_it_says())
@@ -108,13 +107,12 @@ async def _supervise(comm: Any, token: str, workers: int) -> None:
             await _reap(process)
 
 
-async def _reap(process: "subprocess.Popen[bytes]") -> int:
+async def _reap(process: Child) -> int:
     """Its line has closed, so it is about to exit. Its workers die with it in any case."""
     deadline = time.monotonic() + _EXIT_SECONDS
     try:
         while process.poll() is None and time.monotonic() < deadline:
             await asyncio.sleep(0.01)
     finally:
-        process.kill()
-        exitcode = process.wait()
+        exitcode = process.end()
     return exitcode

@@ -15,8 +15,7 @@ from typing import Any
 from distributed.comm.core import connect
 from distributed.core import clean_exception, send_recv
 
-from callq.errors import CallqError
-from callq.wire.replies import describe
+from callq.errors import CallqError, describe
 
 CHUNK_BYTES = 1 << 20
 _WINDOW_BYTES = 8 * CHUNK_BYTES

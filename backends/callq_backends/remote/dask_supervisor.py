@@ -5,7 +5,7 @@ import sys
 
 from callq.backend import Frame
 from callq.errors import CallqError
-from callq_backends.processes.framing import Writer
+from callq_backends.processes.streams import Writer
 from callq_backends.remote.supervisor import Supervisor
 
 _STDIN = 0

@@ -1,7 +1,6 @@
 """The queue's side of every remote backend. A subclass moves bytes and starts supervisors."""
 
 import selectors
-import threading
 from abc import abstractmethod
 from collections import deque
 from collections.abc import Callable, Hashable, Sequence
@@ -25,9 +24,9 @@ from callq.errors import describe_exit
 from callq.queue import arguments
 from callq_backends.processes.system import Waker
 from callq_backends.remote import notes
-from callq_backends.remote.complaints import Complaints
+from callq_backends.remote.log_once import LogOnce
 from callq_backends.remote.notes import BEATS, pack
-from callq_backends.remote.seating import Post, Seat, Seating
+from callq_backends.remote.placement import Placement, Post, Seat
 
 # A supervisor outlasts its last worker by this long, so a replacement needs no new batch job.
 _LINGER_SECONDS = 1.0
@@ -61,7 +60,7 @@ class Relay(Backend):
 
     @abstractmethod
     def _transmit(self, line: Any, pieces: list[Frame]) -> None:
-        """Send without blocking. Any thread calls this, under the lock."""
+        """Send without blocking."""
 
     def _exchange(self) -> None:
         """Move the bytes that can be moved now."""
@@ -77,82 +76,76 @@ class Relay(Backend):
     # What the queue calls.
 
     def open(self) -> None:
-        self._lock = threading.Lock()
-        self._seating = Seating(self._place)
+        self._placement = Placement(self._place)
         self._lines: dict[Hashable, Post] = {}
         self._idle_since: dict[Post, float] = {}
         self._events: list[Event] = []
         self._errands: deque[tuple[Callable[..., None], tuple[Any, ...]]] = deque()
-        self._complaints = Complaints()
+        self._trouble = LogOnce()
         self._next_beat = 0.0
         self._waker = Waker()
         self._selector = selectors.DefaultSelector()
         self._selector.register(self._waker.reading, selectors.EVENT_READ, self._waker.clear)
 
     def launch(self, launch: Launch) -> None:
-        with self._lock:
-            self._seating.add(launch)
+        self._placement.add(launch)
 
     def send(self, identity: int, messages: Sequence[Message]) -> None:
         pieces = [piece for each in messages for piece in notes.pack_message(identity, each)]
-        with self._lock:
-            if seat := self._seating.seats.get(identity):
-                seat.last_sent = messages[-1][0] or seat.last_sent
-                self._tell(identity, pieces)
+        if seat := self._placement.seats.get(identity):
+            seat.last_sent = messages[-1][0] or seat.last_sent
+            self._tell(identity, pieces)
 
     def signal(self, identity: int, data: bytes) -> None:
-        # By way of the driver, since a Ctrl-C in the reader of a stream could cut a send in two.
-        self._later(self._tell, identity, pack("signal", identity, frames=[data]))
+        self._tell(identity, pack("signal", identity, frames=[data]))
+
+    def pause_output(self, identity: int, paused: bool) -> None:
+        self._tell(identity, pack("pause", identity, paused))
 
     def kill(self, identity: int, gently: bool = False) -> None:
-        with self._lock:
-            seat = self._seating.seats.get(identity)
-            if seat is not None and seat in self._seating.open:
-                self._vacate(seat, Lost(identity, reason="was no longer wanted"))
-            else:
-                self._tell(identity, pack("kill", identity, gently))
+        seat = self._placement.seats.get(identity)
+        if seat is not None and seat in self._placement.open:
+            self._vacate(seat, Lost(identity, reason="was no longer wanted"))
+        else:
+            self._tell(identity, pack("kill", identity, gently))
 
     def wake(self) -> None:
         self._waker.wake()
 
     def poll(self, timeout: float | None) -> Sequence[Event]:
-        with self._lock:
-            # Not at once when a worker is lost: its own index is about to be launched again.
-            if self._seating.changed:
-                self._fill_seats()
-            wait = 0.0 if self._events else min(self._next_duty() - monotonic(), self._patience())
+        # Not at once when a worker is lost: its own index is about to be launched again.
+        if self._placement.changed:
+            self._fill_seats()
+        wait = 0.0 if self._events else min(self._next_duty() - monotonic(), self._patience())
         for key, _ in self._selector.select(wait if timeout is None else min(wait, timeout)):
             if key.data is not None:
                 key.data()
-        with self._lock:
-            self._exchange()
-            for _ in range(len(self._errands)):
-                errand, args = self._errands.popleft()
-                errand(*args)
-            self._keep_time(monotonic())
-            events, self._events = self._events, []
-        self._complaints.log()
+        self._exchange()
+        for _ in range(len(self._errands)):
+            errand, args = self._errands.popleft()
+            errand(*args)
+        self._keep_time(monotonic())
+        events, self._events = self._events, []
+        self._trouble.log()
         return events
 
     def close(self) -> None:
-        with self._lock:
-            for seat in list(self._seating.seats.values()):
-                self._seating.remove(seat)
-            for post in self._posts():
-                self._dismiss(post)
+        for seat in list(self._placement.seats.values()):
+            self._placement.remove(seat)
+        for post in self._posts():
+            self._dismiss(post)
         deadline = monotonic() + _FAREWELL_SECONDS
         while self._lines and (left := deadline - monotonic()) > 0:
             self.poll(left)
-        with self._lock:
-            for post in self._posts():
-                self._forget(post, "")
+        for post in self._posts():
+            self._forget(post, "")
         self._selector.close()
         self._waker.close()
 
-    # What a subclass reports, under the lock or by way of `_later`.
+    # What a subclass reports, on the pool's thread or by way of `_later`.
 
     def _later(self, errand: Callable[..., None], *args: Any) -> None:
-        """Have the driver do something under the lock. Safe in any thread."""
+        """Have the pool's thread do something. Safe in any thread."""
         self._errands.append((errand, args))
         self.wake()
 
@@ -163,12 +156,14 @@ class Relay(Backend):
             return
         post.missed_beats = 0
         try:
-            for fields, frames in post.assembler.feed(data):
+            for fields, frames in notes.unpack(post.decoder, data):
                 if not post.name:
                     post = self._greet(post, **fields[1])
                 elif not post.dismissed:
                     self._take_note(post, fields, frames)
         except (LookupError, MemoryError, OSError, OverflowError, TypeError, ValueError) as error:
+            if not post.name:
+                self._trouble.add(f"refused a worker that made no sense: {error}")
             self._forget(post, f"was lost: its supervisor made no sense ({error!r})")
 
     def _closed(self, line: Hashable) -> None:
@@ -177,38 +172,36 @@ class Relay(Backend):
 
     def _failed(self, token: str, why: str) -> None:
         """What `_start` started has ended. Once it has connected, its line tells the rest."""
-        if (post := self._seating.started.get(token)) and not post.name:
-            self._complaints.add(f"a launch failed: {why}", about=post.place)
+        if (post := self._placement.started.get(token)) and not post.name:
+            self._trouble.add(f"a launch failed: {why}", about=post.place)
             self._forget(post, f"could not be launched: {why}")
 
-    # The rest runs under the lock.
-
     def _posts(self) -> set[Post]:
-        return {*self._lines.values(), *self._seating.started.values()}
+        return {*self._lines.values(), *self._placement.started.values()}
 
     def _tell(self, identity: int, pieces: list[Frame]) -> None:
-        if (seat := self._seating.seats.get(identity)) and seat.post and seat.post.name:
+        if (seat := self._placement.seats.get(identity)) and seat.post and seat.post.name:
             self._transmit(seat.post.line, pieces)
 
     def _greet(
         self, post: Post, host: str, versions: dict[str, str], token: str | None, **about: Any
     ) -> Post:
-        if (started := self._seating.started.get(token or "")) and not started.name:
-            started.line, started.assembler = post.line, post.assembler
+        if (started := self._placement.started.get(token or "")) and not started.name:
+            started.line, started.decoder = post.line, post.decoder
             post = self._lines[post.line] = started
         post.name = host or "its machine"
         if refusal := notes.mismatch(post.name, versions):
-            self._complaints.add(f"refused a worker: {refusal}")
+            self._trouble.add(f"refused a worker: {refusal}")
             self._dismiss(post, refusal)
         elif token != post.token:
             self._dismiss(post, "the queue no longer wants this launch")
         else:
             post.room = int(about["workers"])
             self._transmit(post.line, pack("welcome", self.liveness, *self._admit(post)))
-            self._seating.arrive(post)
+            self._placement.arrive(post)
         return post
 
-    def _take_note(self, post: Post, fields: list[Any], frames: list[memoryview]) -> None:
+    def _take_note(self, post: Post, fields: list[Any], frames: Sequence[Frame]) -> None:
         match fields:
             case ["message", identity, number] if self._holds(post, identity):
                 self._events.append(Spoke(identity, [(number, frames[0], frames[1:])]))
@@ -218,21 +211,23 @@ class Relay(Backend):
                 self._events.append(Joined(identity, pid))
             case ["lost", identity, exitcode, last, reason] if self._holds(post, identity):
                 reason = f"{reason or describe_exit(exitcode)} on {post.name}"
-                self._vacate(self._seating.seats[identity], Lost(identity, exitcode, last, reason))
+                self._vacate(
+                    self._placement.seats[identity], Lost(identity, exitcode, last, reason)
+                )
             case ["draining"]:
-                self._seating.close(post)
+                self._placement.close(post)
                 self._events += [Leaving(seat.launch.identity) for seat in post.seats]
                 self._note_if_idle(post)
 
     def _holds(self, post: Post, identity: int) -> bool:
-        return self._seating.seats.get(identity) in post.seats
+        return self._placement.seats.get(identity) in post.seats
 
     def _fill_seats(self) -> None:
-        for seat, post in self._seating.choose():
+        for seat, post in self._placement.choose():
             launch, passed_over = seat.launch, seat.post
             is_new = not post.seats and post not in self._idle_since
             self._idle_since.pop(post, None)
-            self._seating.give(seat, post)
+            self._placement.give(seat, post)
             if passed_over is not None:
                 self._note_if_idle(passed_over)
             if post.name:
@@ -244,13 +239,13 @@ class Relay(Backend):
                 self._start(post.token, launch)
 
     def _vacate(self, seat: Seat, lost: Lost) -> None:
-        self._seating.remove(seat)
+        self._placement.remove(seat)
         self._events.append(lost)
         if seat.post is not None:
             self._note_if_idle(seat.post)
 
     def _note_if_idle(self, post: Post) -> None:
-        if not post.seats and self._seating.is_closed(post):
+        if not post.seats and self._placement.is_closed(post):
             self._dismiss(post)
         elif not post.seats and post.token is not None:
             self._idle_since[post] = monotonic()
@@ -284,12 +279,12 @@ class Relay(Backend):
     def _forget(self, post: Post, reason: str) -> None:
         self._withdraw(post, reason)
         self._lines.pop(post.line, None)
-        self._seating.started.pop(post.token or "", None)
+        self._placement.started.pop(post.token or "", None)
         self._release(post)
 
     def _withdraw(self, post: Post, reason: str) -> None:
-        self._seating.close(post)
+        self._placement.close(post)
         self._idle_since.pop(post, None)
         for seat in list(post.seats):
-            self._seating.remove(seat)
+            self._placement.remove(seat)
             self._events.append(Lost(seat.launch.identity, None, seat.last_sent, reason))

@@ -11,9 +11,10 @@ from typing import Any, Protocol
 
 from callq.backend import Event, Frame, Joined, Launch, Lost, Printed, Spoke
 from callq.errors import CallqError
-from callq.queue.environment import cpu_count, cpu_share, with_thread_caps
+from callq.pool.environment import cpu_share, with_thread_caps
+from callq.wire.framing import Decoder
 from callq_backends.remote import notes
-from callq_backends.remote.crew import Crew
+from callq_backends.remote.local_workers import LocalWorkers
 from callq_backends.remote.notes import BEATS, pack
 from callq_backends.remote.worker import PATH_VARIABLE
 
@@ -45,14 +46,13 @@ class Supervisor:
 
     def __init__(self, line: Line, workers: int, token: str | None, path: Sequence[str]) -> None:
         self._line, self._workers, self._path = line, workers, list(path)
-        self._assembler = notes.Assembler()
-        cpu_count()  # its imports can be slow, and after hello a pause counts as silence
+        self._decoder = Decoder()
         about = {"host": socket.gethostname(), "token": token, "workers": workers}
         line.send(pack("hello", about | {"versions": notes.versions()}))
 
     def run(self) -> None:
         """Returns when dismissed. Raises CallqError if refused, or if the queue is lost."""
-        self._crew = Crew(self._line.descriptors)
+        self._local = LocalWorkers(self._line.descriptors)
         try:
             signal.signal(signal.SIGTERM, self._drain)
             while not self._dismissed:
@@ -60,11 +60,11 @@ class Supervisor:
         except EOFError:
             raise CallqError("the connection to the queue was lost") from None
         finally:
-            self._crew.close()
+            self._local.close()
 
     def _drain(self, *_: object) -> None:
         self._asked_to_drain = True
-        self._crew.wake()
+        self._local.wake()
 
     def _step(self) -> None:
         line = self._line
@@ -73,29 +73,31 @@ class Supervisor:
             line.send(pack("draining"))
         if (now := monotonic()) >= self._next_beat:
             self._next_beat = now + self._liveness / BEATS
-            self._crew.kill_frozen(f"was frozen for {self._liveness:g} s")
+            self._local.kill_frozen(f"was frozen for {self._liveness:g} s")
             line.send(pack("beat"))
         is_clear = line.flush()
         chunks = line.receive()
         for chunk in chunks:
-            for fields, frames in self._assembler.feed(chunk):
+            for fields, frames in notes.unpack(self._decoder, chunk):
                 self._obey(fields, frames)
         if is_clear:
-            for event in self._crew.poll(0.0 if chunks else self._next_beat - now):
+            for event in self._local.poll(0.0 if chunks else self._next_beat - now):
                 self._report(event)
         elif not chunks:  # workers go unread meanwhile, so a slow link cannot fill the memory
             select.select(line.descriptors, [], [], _RETRY_SECONDS)
 
-    def _obey(self, fields: list[Any], frames: list[memoryview]) -> None:
+    def _obey(self, fields: list[Any], frames: Sequence[Frame]) -> None:
         match fields:
             case ["message", identity, number]:
-                self._crew.send(identity, [(number, frames[0], frames[1:])])
+                self._local.send(identity, [(number, frames[0], frames[1:])])
             case ["signal", identity]:
-                self._crew.signal(identity, bytes(frames[0]))
+                self._local.signal(identity, bytes(frames[0]))
             case ["launch", identity, worker, env, capture]:
-                self._crew.launch(Launch(identity, worker, self._environment(env), capture))
+                self._local.launch(Launch(identity, worker, self._environment(env), capture))
             case ["kill", identity, gently]:
-                self._crew.kill(identity, gently)
+                self._local.kill(identity, gently)
+            case ["pause", identity, paused]:
+                self._local.pause_output(identity, paused)
             case ["welcome", liveness, folder, path]:
                 self._liveness, self._next_beat = liveness, 0.0
                 self._path += path

@@ -9,10 +9,10 @@ import zmq
 
 from callq.backend import Frame
 from callq.errors import CallqError
-from callq_backends.remote.complaints import Complaints
+from callq_backends.remote.addresses import Address
+from callq_backends.remote.log_once import LogOnce
 from callq_backends.remote.notes import BEATS
 from callq_backends.zeromq import frames, wires
-from callq_backends.zeromq.addresses import Address
 from callq_backends.zeromq.keys import Key
 from callq_backends.zeromq.wires import DONT_WAIT, HANG_UP, KNOCK, MOST_CHUNKS, OPEN
 
@@ -75,7 +75,7 @@ class Dealer:
 
 def dial(context: "zmq.Context[Any]", address: Address, key: Key, patient: bool) -> Dealer:
     """Connect to a queue. If `patient`, wait for as long as nothing listens there."""
-    rejections, obstacles = 0, Complaints()
+    rejections, obstacles = 0, LogOnce()
     for attempt in itertools.count(1):
         try:
             found = _find(address)

@@ -1,76 +1,67 @@
-"""What the two ends of the local zmq backend agree on.
+"""The sockets of the local zmq backend."""
 
-ZeroMQ sends in the background, so what a worker has just sent dies with it. A small reply is
-therefore also written to a journal, which the queue reads after a crash. For anything else the
-worker waits for a receipt.
-"""
-
-import marshal
-import mmap
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import partial
 from typing import Any
 
+import zmq
+
 from callq.backend import Message
+from callq.wire import framing
+from callq.wire.messages import LARGE
 from callq_backends.zeromq import frames
 
 # A worker dials twice, so that any of its threads can wait for a receipt.
 ADDRESS = struct.Struct("<BQ")
 ORDERS, REPLIES = 1, 2
-
-_ENTRY = struct.Struct("<QQH")  # its serial, the message's number, and the length of the head
-_SLOT = 1024
-_SLOTS = 512  # more than a worker is ever sent ahead
+# This message, in front of another, asks for a receipt.
+RECEIPT: Message = 0, b"", ()
 
 
-def send(line: Any, messages: Sequence[Message], receipt: bool = False) -> None:
-    """As one ZeroMQ message. Large frames are not copied."""
-    contents = [(number, head, len(large)) for number, head, large in messages]
-    parts = [frame for message in messages for frame in message[2]]
-    frames.send(line, marshal.dumps((receipt, contents), 2), frames.MORE if parts else 0)
-    for position, frame in enumerate(parts, 1):
-        frames.send(line, frame, frames.MORE if position < len(parts) else 0, False)
+def send(line: Any, messages: Sequence[Message]) -> None:
+    """As the rest of one ZeroMQ message. Large frames are not copied."""
+    *pieces, last = framing.encode(messages) or [b""]
+    for piece in pieces:
+        frames.send(line, piece, frames.MORE, False)
+    frames.send(line, last, 0, len(last) < LARGE)
 
 
-def receive(line: Any) -> tuple[bool, list[Message]]:
-    """Whether the sender waits for a receipt, and the messages."""
-    receipt, contents = marshal.loads(line.recv())
-    return receipt, [
-        (number, head, [line.recv(copy=False).buffer for _ in range(count)] if count else ())
-        for number, head, count in contents
-    ]
+def receive(line: Any, decoder: framing.Decoder) -> list[Message]:
+    messages = decoder.feed(line.recv())
+    while frames.has_more(line):
+        messages += decoder.adopt(line.recv(copy=False).buffer)
+    return messages
 
 
-class Journal:
-    """A ring of a worker's latest small replies, in a file that both ends map."""
+class Router:
+    """The pool's end."""
 
-    SIZE = _SLOT * _SLOTS
-    count = 0  # of the entries written, or of those whose message has arrived
+    def __init__(self, endpoint: str) -> None:
+        self._context = zmq.Context()
+        self._socket = frames.socket(self._context, zmq.ROUTER)
+        self._socket.router_mandatory = True
+        self._socket.bind(endpoint)
+        self._decoder = framing.Decoder()
+        self.descriptor = self._socket.getsockopt(zmq.FD)
+        self.has_input = partial(frames.has_input, self._socket)
+        self.close = self._context.destroy
 
-    def __init__(self, descriptor: int) -> None:
-        self._memory = mmap.mmap(descriptor, self.SIZE)
-
-    def record(self, message: Message) -> bool:
-        """False if it does not fit."""
-        number, head, large = message
-        if large or _ENTRY.size + len(head) > _SLOT:
+    def send(self, identity: int, messages: Sequence[Message]) -> bool:
+        """Returns whether the worker could be reached."""
+        try:
+            frames.send(self._socket, ADDRESS.pack(ORDERS, identity), frames.MORE)
+            send(self._socket, messages)
+        except zmq.ZMQError:
             return False
-        self.count += 1
-        start = self.count % _SLOTS * _SLOT
-        self._memory[start + _ENTRY.size : start + _ENTRY.size + len(head)] = head
-        # The serial last, since it marks the entry as whole.
-        _ENTRY.pack_into(self._memory, start, 0, number, len(head))
-        struct.pack_into("<Q", self._memory, start, self.count)
         return True
 
-    def unheard(self) -> Iterator[Message]:
-        while True:
-            self.count += 1
-            start = self.count % _SLOTS * _SLOT
-            serial, number, length = _ENTRY.unpack_from(self._memory, start)
-            if serial != self.count:
-                return
-            yield number, self._memory[start + _ENTRY.size : start + _ENTRY.size + length], ()
-
-    def close(self) -> None:
-        self._memory.close()
+    def receive(self) -> tuple[int, list[Message], bool]:
+        """Who spoke, what it said, and whether that is in its ring. Its greeting says nothing."""
+        address = self._socket.recv()
+        messages = receive(self._socket, self._decoder)
+        if wants_receipt := len(messages) > 1:
+            with suppress(zmq.ZMQError):  # it has died, and `poll` will say so
+                self._socket.send_multipart([address, b""])
+        return ADDRESS.unpack(address)[1], messages[-1:], not wants_receipt

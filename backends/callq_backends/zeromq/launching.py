@@ -4,7 +4,7 @@ import logging
 import threading
 from collections.abc import Callable
 
-from callq.wire.replies import describe
+from callq.errors import describe
 from callq_backends.launchers import Command, Launcher, Running
 
 _LOOK_SECONDS = 0.1

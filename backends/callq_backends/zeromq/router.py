@@ -11,8 +11,9 @@ from zmq.utils import z85
 
 from callq.backend import Frame
 from callq.errors import CallqError
-from callq_backends.zeromq import addresses, frames, wires
-from callq_backends.zeromq.addresses import Address
+from callq_backends.remote import addresses
+from callq_backends.remote.addresses import Address
+from callq_backends.zeromq import frames, wires
 from callq_backends.zeromq.keys import Key
 from callq_backends.zeromq.wires import DONT_WAIT, HANG_UP, KNOCK, OPEN, Monitor, Outbox
 

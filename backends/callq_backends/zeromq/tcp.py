@@ -10,17 +10,16 @@ import sys
 import tempfile
 from collections import Counter
 from contextlib import ExitStack
-from math import inf
 from pathlib import Path
 from typing import Any
 
 from callq.backend import Frame, Launch
+from callq.children import ExitCleaner
 from callq_backends.launchers import Command, Launcher, Manual
-from callq_backends.processes.janitor import Janitor
+from callq_backends.remote import addresses
+from callq_backends.remote.addresses import Address
+from callq_backends.remote.placement import Post
 from callq_backends.remote.relay import Relay
-from callq_backends.remote.seating import Post
-from callq_backends.zeromq import addresses
-from callq_backends.zeromq.addresses import Address
 from callq_backends.zeromq.keys import Key, write_private
 from callq_backends.zeromq.launching import Launching
 from callq_backends.zeromq.router import Router
@@ -78,7 +77,7 @@ class TcpBackend(Relay):
     def _publish_key(self, resources: ExitStack) -> None:
         """Workers that are started by hand can only get a one-time key from a file."""
         folder = tempfile.mkdtemp(prefix="callq-")
-        resources.callback(Janitor('rm -rf -- "$1"', folder).finish)
+        resources.callback(ExitCleaner('rm -rf -- "$1"', folder).finish)
         self.key_file = os.path.join(folder, "callq.key")
         write_private(self.key_file, self._key.text)
         command = shlex.join(["callq", "worker", self.address, "--key-file", self.key_file])
@@ -117,10 +116,7 @@ class TcpBackend(Relay):
             self._launching.stop(post.token)
 
     def _transmit(self, line: Any, pieces: list[Frame]) -> None:
-        could_sleep = self._router.patience() == inf
         self._router.send(line, pieces)
-        if could_sleep and self._router.patience() < inf:
-            self.wake()
 
     def _patience(self) -> float:
         return self._router.patience()

@@ -12,7 +12,8 @@ from typing import Any
 import zmq
 
 from callq.backend import Frame
-from callq_backends.remote.notes import BEATS, take_chunk
+from callq.wire import framing
+from callq_backends.remote.notes import BEATS
 from callq_backends.zeromq import frames
 
 KNOCK, OPEN, HANG_UP = b"knock", b"open", b""
@@ -68,7 +69,7 @@ class Outbox:
         for _ in range(MOST_CHUNKS):
             if not self.unsent:
                 break
-            chunk = take_chunk(self.unsent, CHUNK_BYTES)
+            chunk = framing.take(self.unsent, CHUNK_BYTES)
             try:
                 self._send_chunk(chunk)
             except zmq.Again:

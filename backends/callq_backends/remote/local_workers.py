@@ -1,0 +1,53 @@
+"""A supervisor's worker processes."""
+
+import os
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import suppress
+
+from callq.backend import Event, Launch, Lost
+from callq_backends.remote.notes import BEATS
+from callq_backends.subprocess import SubprocessBackend
+
+
+class LocalWorkers(SubprocessBackend):
+    """The default backend, with a `poll` that also returns when one of `descriptors` stirs."""
+
+    worker_module = "callq_backends.remote.worker"
+
+    def __init__(self, descriptors: Sequence[int]) -> None:
+        self.open()
+        for descriptor in descriptors:
+            self._watch(descriptor, lambda *_: None)
+        self._frozen_beats: Counter[int] = Counter()
+        self._reasons: dict[int, str] = {}
+
+    def launch(self, launch: Launch) -> None:
+        try:
+            super().launch(launch)
+        except OSError as error:
+            self._events.append(Lost(launch.identity, reason=f"could not be launched ({error})"))
+
+    def poll(self, timeout: float | None) -> Sequence[Event]:
+        events = super().poll(timeout)
+        return [self._explain(event) for event in events] if self._reasons else events
+
+    def _explain(self, event: Event) -> Event:
+        if isinstance(event, Lost) and event.identity in self._reasons:
+            return event._replace(reason=self._reasons.pop(event.identity))
+        return event
+
+    def kill_frozen(self, reason: str) -> None:
+        """Call once a beat. A worker that is only busy, even in C code, is left alone."""
+        frozen = (identity for identity, child in self._children.items() if _is_stopped(child.pid))
+        self._frozen_beats = Counter({each: self._frozen_beats[each] + 1 for each in frozen})
+        for identity, beats in self._frozen_beats.items():
+            if beats >= BEATS:
+                self._reasons[identity] = reason
+                self.kill(identity)
+
+
+def _is_stopped(pid: int) -> bool:
+    with suppress(AttributeError, ChildProcessError):  # macOS has no waitid before Python 3.13
+        return os.waitid(os.P_PID, pid, os.WSTOPPED | os.WNOHANG | os.WNOWAIT) is not None
+    return False

@@ -1,0 +1,143 @@
+"""Every private name of CPython or a dependency that callq relies on, and why.
+
+Each is used only through this file, and `tests/test_compat.py` checks each on the running
+interpreter. Workers import this, so anything slow is imported where it is used.
+"""
+
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from types import FrameType
+from typing import Any
+
+# A future's states. `concurrent.futures.wait` and `as_completed` read `_state`, `_condition` and
+# `_waiters` directly, so a subclass with its own way of waiting must keep those three true.
+PENDING, RUNNING, CANCELLED, FINISHED = "PENDING", "RUNNING", "CANCELLED_AND_NOTIFIED", "FINISHED"
+
+
+def before_threads_are_joined(hook: Callable[[], None]) -> None:
+    """Run `hook` at exit, as the standard pools do.
+
+    `atexit` is too late: threads can no longer start, and multiprocessing has already waited for
+    loky's workers.
+    """
+    threading._register_atexit(hook)  # type: ignore[attr-defined]
+
+
+def reset_after_fork(lock: Any) -> None:
+    """The thread that held it has not come along, and only its owner may release an RLock."""
+    lock._at_fork_reinit()
+
+
+def interpreter_flags() -> list[str]:
+    """Options such as -O and -X, which a worker must share to behave as the caller does."""
+    import subprocess
+
+    return subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined,no-any-return]
+
+
+def emptied_when_levels_change() -> dict[Any, bool]:
+    """A dict that `logging` clears whenever any logger's level is set.
+
+    It has no hook for that, and reading every logger at each `submit` would cost more than the
+    rest of the call. A key of ours in this cache is never looked up by `logging` itself.
+    """
+    import logging
+
+    return logging.root._cache  # type: ignore[attr-defined,no-any-return]
+
+
+def replace_call_handlers(replacement: Callable[[Any, Any], None]) -> Callable[[Any, Any], None]:
+    """Take over the delivery of every log record, in a worker only. Returns what did it before.
+
+    A handler on the root logger would miss loggers that do not propagate, could be removed by
+    `basicConfig(force=True)`, and could not keep a record from being shown in both processes.
+    """
+    import logging
+
+    original = logging.Logger.callHandlers
+    logging.Logger.callHandlers = replacement  # type: ignore[method-assign,assignment]
+    return original
+
+
+def is_import(frame: FrameType) -> bool:
+    """Whether this frame is importing a module.
+
+    Nothing public says that an import is under way in a thread. An interrupt must wait for one,
+    because a half-imported numpy can never be imported again; and a queue that is made during one
+    in a worker must not start, or workers would start workers without end.
+    """
+    return frame.f_code.co_filename == "<frozen importlib._bootstrap>"
+
+
+def came_from_raise_statement(error: BaseException) -> bool:
+    """Tells a task's own `raise KeyboardInterrupt` from the user's Ctrl-C, in an inline worker.
+
+    The only other way is a signal handler of our own, and the caller's must never be changed.
+    """
+    import dis
+
+    if (traceback := error.__traceback__) is None:
+        return False
+    while traceback.tb_next is not None:
+        traceback = traceback.tb_next
+    return dis.opname[traceback.tb_frame.f_code.co_code[traceback.tb_lasti]] == "RAISE_VARARGS"
+
+
+def called_by_asyncio() -> bool:
+    """Whether our caller's caller is `asyncio.wrap_future`, copying a future's outcome.
+
+    It passes on whatever `exception()` gives, and has no hook. A task's SystemExit would then end
+    the caller's event loop, and on 3.11 its StopIteration would leave the wrapper pending for ever.
+    """
+    return sys._getframe(2).f_globals.get("__name__") == "asyncio.futures"
+
+
+@contextmanager
+def outside_any_loop() -> Iterator[None]:
+    """Let an inline worker run its event loop, though a task of the caller's loop called it."""
+    import asyncio
+
+    loop: Any = asyncio._get_running_loop()
+    task = loop and asyncio.current_task()
+    if task:
+        asyncio._leave_task(loop, task)
+    asyncio._set_running_loop(None)
+    try:
+        yield
+    finally:
+        asyncio._set_running_loop(loop)
+        if task:
+            asyncio._enter_task(loop, task)
+
+
+def virtual_subclasses(cls: type) -> tuple[type, ...]:
+    """What `register` was given, which an abstract class's copy needs and nothing public lists."""
+    import abc
+
+    references = abc._get_dump(cls)[0]  # type: ignore[attr-defined]
+    return tuple(subclass for reference in references if (subclass := reference()))
+
+
+# cloudpickle gives each class that it sends by value a name. A task may load such a class itself,
+# as joblib's do, and only under that same name does it come home as the caller's original.
+
+
+def tracking_name(cls: type) -> str:
+    from cloudpickle.cloudpickle import _get_or_create_tracker_id
+
+    return str(_get_or_create_tracker_id(cls))
+
+
+def tracked_class(name: str | None) -> type | None:
+    from cloudpickle.cloudpickle import _DYNAMIC_CLASS_TRACKER_BY_ID
+
+    return _DYNAMIC_CLASS_TRACKER_BY_ID.get(name)  # type: ignore[no-any-return]
+
+
+def track_class(name: str, cls: type) -> type:
+    """Returns the class that has the name, which is another if some thread was quicker."""
+    from cloudpickle.cloudpickle import _lookup_class_or_track
+
+    return _lookup_class_or_track(name, cls)  # type: ignore[no-any-return]

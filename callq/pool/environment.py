@@ -1,0 +1,66 @@
+"""The environment variables that a worker starts with."""
+
+import math
+import os
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+
+from callq.backend import WORKER_VARIABLE, Backend
+
+_CGROUP = Path("/sys/fs/cgroup")
+_QUOTA_FILES = (
+    [_CGROUP / "cpu.max"],
+    [_CGROUP / "cpu/cpu.cfs_quota_us", _CGROUP / "cpu/cpu.cfs_period_us"],
+)
+_THREAD_CAPS = (
+    "OMP_NUM_THREADS",
+    "OPENBLAS_NUM_THREADS",
+    "MKL_NUM_THREADS",
+    "BLIS_NUM_THREADS",
+    "VECLIB_MAXIMUM_THREADS",
+    "NUMEXPR_NUM_THREADS",
+    "NUMBA_NUM_THREADS",
+)
+# Lists the caps that callq set, so that a queue inside a worker does not take them for the user's.
+_OURS = "CALLQ_THREAD_CAPS"
+
+
+def cpu_count() -> int:
+    """The CPUs that this process may use, by its affinity, its cgroup and `LOKY_MAX_CPU_COUNT`.
+
+    loky counts them in the same way, but importing it is slow, and patches `multiprocessing`.
+    """
+    limits = [os.cpu_count() or 1, int(os.environ.get("LOKY_MAX_CPU_COUNT", 1 << 30))]
+    if hasattr(os, "sched_getaffinity"):
+        limits.append(len(os.sched_getaffinity(0)))
+    for files in _QUOTA_FILES:
+        with suppress(OSError, ValueError):  # no such cgroup, or a quota of "max"
+            quota, period = map(int, " ".join(file.read_text() for file in files).split())
+            limits += [math.ceil(quota / period)] if quota > 0 else []
+    return max(1, min(limits))
+
+
+def cpu_share(workers: int) -> int:
+    return max(1, cpu_count() // workers)
+
+
+def with_thread_caps(variables: Mapping[str, str], cpus: int) -> dict[str, str]:
+    """Hold a worker to its share of the CPUs, unless the user chose."""
+    share = str(cpus)
+    ours = os.environ.get(_OURS, "").split()
+    users = {name: value for name, value in os.environ.items() if f"{name}={value}" not in ours}
+    users |= variables
+    # The other libraries fall back on OpenMP's variable, so a cap on them would overrule it.
+    cap = users.get("OMP_NUM_THREADS", "").partition(",")[0].strip() or share
+    caps = {name: cap for name in _THREAD_CAPS if not users.get(name)}
+    listed = " ".join(f"{name}={value}" for name, value in caps.items())
+    return {**caps, _OURS: listed, "LOKY_MAX_CPU_COUNT": share, **variables}
+
+
+def for_worker(backend: Backend, chosen: Mapping[str, str], pool_size: int) -> dict[str, str]:
+    """A remote worker's share of the CPUs is worked out on its own machine."""
+    if backend.in_process:
+        return {}
+    variables = with_thread_caps(chosen, cpu_share(pool_size)) if backend.local else chosen
+    return {WORKER_VARIABLE: "1", **variables}

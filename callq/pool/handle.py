@@ -1,0 +1,150 @@
+"""One worker as its pool knows it: orders become bytes, and bytes become events and notices.
+
+Backpressure is here too. While a client cannot show reports as fast as they come, each worker that
+makes one is paused: the backend stops reading its output, and the worker itself waits before it
+logs, warns or starts a task. Its replies and signals still travel, so a task can be stopped.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from callq.backend import Backend, Frame, Lost, Message
+from callq.pool.lines import Lines
+from callq.scheduler.events import Began, Event, Yielded
+from callq.scheduler.model import Task
+from callq.wire import messages
+from callq.wire.buffers import SharedMemory
+from callq.wire.messages import CALL, REPLY, SIGNAL, decode, encode
+from callq.wire.notices import Loss, Notice, Output, Reply, Reported
+from callq.wire.requests import Share, Submit
+
+# What a task that was told to stop may still report to a congested client, so that it can tidy up.
+_LEEWAY_BYTES = 1 << 20
+
+
+class WorkerHandle:
+    pid: int | None = None
+    _client = 0  # whose order it was last sent
+    _paused = False
+    _leeway = 0
+
+    def __init__(
+        self,
+        identity: int,
+        index: int,
+        backend: Backend,
+        show_output: bool,
+        request_of: Callable[[int, int | None], Submit | None],
+    ) -> None:
+        self.identity, self.index = identity, index
+        self.shared: dict[int, bool] = {}  # the ids of the shared objects that it has
+        self._backend, self._show_output, self._request_of = backend, show_output, request_of
+        self._lines = {1: Lines(), 2: Lines()}
+        self._has_partial_line = False
+
+    # Out.
+
+    def send(self, tasks: list[Task], shared: Mapping[int, Share]) -> None:
+        orders: list[Message] = []
+        for task in tasks:
+            client, _, call, frames, needs, terms, kind, seed, items = task.request
+            for id in needs:
+                if id not in self.shared and id in shared:
+                    self.shared[id] = True
+                    orders.append(_share_order(shared[id]))
+            if kind != CALL:
+                if items is not None:
+                    call, frames, seed = _chunk(task)
+                elif kind == messages.CONFIGURE:
+                    call = self.index, *call
+            timed = terms.timeout is not None
+            head = encode((kind, client, task.attempt, seed, terms.session, timed, call))
+            orders.append((task.number, head, frames))
+        self._client = client
+        self._backend.send(self.identity, orders)
+
+    def interrupt(self, number: int) -> None:
+        self._backend.signal(self.identity, SIGNAL.pack(messages.INTERRUPT, number, 0))
+        self._leeway = _LEEWAY_BYTES
+        self.set_paused(False)
+
+    def throttle(self, unwelcome: Sequence[Any]) -> None:
+        """It has just made these reports, for a client that is congested."""
+        for notice in unwelcome:
+            self._leeway -= len(notice.data) if isinstance(notice, Output) else notice.size
+        if unwelcome and self._leeway < 0:
+            self.set_paused(True)
+
+    def set_paused(self, paused: bool) -> None:
+        if paused != self._paused:
+            self._paused, what = paused, messages.PAUSE if paused else messages.RESUME
+            self._backend.signal(self.identity, SIGNAL.pack(what, 0, 0))
+            self._backend.pause_output(self.identity, paused)
+
+    # In.
+
+    def hear(self, said: Sequence[Message], happened: list[Event], told: list[Notice]) -> None:
+        identity, index = self.identity, self.index
+        for number, head, frames in said:
+            content = decode(head)
+            if content[0] == REPLY:
+                _, seconds, failure, done, outcome = content
+                reply = Reply(identity, index, number, seconds, failure, done, outcome, frames)
+                happened.append(reply)
+                self._leeway = 0
+            elif content[0] == messages.STARTED:
+                happened.append(Began(identity, number))
+            else:
+                if content[0] == messages.ITEM:
+                    happened.append(Yielded(identity, number))
+                task = self._request_of(identity, number)
+                client, id = (self._client, None) if task is None else task[:2]
+                told.append(Reported(client, id, index, content[0], content[1], frames, len(head)))
+        if self._has_partial_line:
+            self._end_lines(told)
+
+    def print(self, stream: int, data: bytes, told: list[Notice]) -> None:
+        self._has_partial_line = True
+        self._show(stream, self._lines[stream].feed(data), told)
+
+    def lose(self, lost: Lost, told: list[Notice]) -> Loss:
+        self._end_lines(told)
+        identity, exitcode, last_started, reason = lost
+        tail = self._lines[2].tail()
+        return Loss(identity, self.index, self.pid, exitcode, last_started, reason, tail)
+
+    def _end_lines(self, told: list[Notice]) -> None:
+        self._has_partial_line = False
+        for stream, lines in self._lines.items():
+            self._show(stream, lines.flush(), told)
+
+    def _show(self, stream: int, data: bytes, told: list[Notice]) -> None:
+        if data and self._show_output:
+            task = self._request_of(self.identity, None)
+            client = self._client if task is None else task.client
+            told.append(Output(client, self.index, stream, data))
+
+
+def _share_order(share: Share) -> Message:
+    """Number 0 marks it as data for the next order, which is never taken back."""
+    frames, place = share.frames, None
+    if isinstance(frames, SharedMemory):
+        place = frames.place()
+        frames = () if place else frames.frames()
+    content = share.id, share.body, place
+    return 0, encode((messages.SHARE, share.client, 0, None, None, False, content)), frames
+
+
+def _chunk(task: Task) -> tuple[Any, list[Frame], messages.SeedSource | None]:
+    """The call, the frames and the seed for some of a map's items."""
+    request, span = task.request, task.items
+    assert request.items is not None and span is not None and task.map is not None
+    frames = list(request.frames)
+    for position in span if request.items.frames else ():
+        frames += request.items.frames.get(position, ())
+    parts = [column[span.start : span.stop] for column in request.items.columns]
+    # A range goes as a tuple of its three numbers, and anything else as a list.
+    columns = [(p.start, p.stop, p.step) if isinstance(p, range) else p for p in parts]
+    whole = task.map.fixed is not None
+    seed = request.seed and (*request.seed[:2], request.seed[2] + span.start)
+    return (request.call, len(request.frames), columns, request.items.pickled, whole), frames, seed

@@ -1,0 +1,249 @@
+"""How requests reach a pool in the same process, and how its notices get back.
+
+A caller's whole part is to append a request to a deque and wake the backend. That takes no lock and
+changes nothing else, so it is right in a signal handler, and wherever a Ctrl-C lands.
+
+Dropping a queue, a session, a stream or a shared object must post a request too. A finalizer
+written in Python would lose it to a Ctrl-C at its first instruction, so the weak reference's
+callback is `SimpleQueue.put` itself, which is C, and the request is posted by whoever reads that.
+"""
+
+import logging
+import threading
+import weakref
+from abc import ABC, abstractmethod
+from collections import deque
+from collections.abc import Callable, Iterable, Sequence
+from queue import SimpleQueue
+from time import sleep
+from typing import Any, Protocol
+
+from callq.backend import Event
+from callq.pool.pool import Pool
+from callq.wire.notices import Closed, Notice, Reset
+from callq.wire.requests import Request, Submit
+
+_MOST_REQUESTS = 2000  # in one step, so that a burst of them never holds results up for long
+# While workers are well supplied, replies gather for this long, and are not woken for one by one.
+_COAST_SECONDS = 0.0003
+
+
+class Receiver(Protocol):
+    def receive(self, notice: Notice) -> None:
+        """Must not block, or run the user's code."""
+
+    def catch_up(self) -> None:
+        """Run what `receive` put off, if there is no other thread for it."""
+
+
+class Watch(weakref.ref[Any]):
+    """Posts its request once its object has been dropped."""
+
+    request: Request
+
+
+class Mailbox(ABC):
+    def __init__(self, pool: Pool) -> None:
+        self._pool = pool
+        self._requests: deque[Request] = deque()
+        self._receivers: dict[int, Receiver] = {}
+        self._watches: dict[int, Watch] = {}
+        self._dropped: SimpleQueue[Watch | None] = SimpleQueue()
+
+    def connect(self, client: int, receiver: Receiver) -> None:
+        """The client's first request must then be `Join`."""
+        self._receivers[client] = receiver
+
+    @abstractmethod
+    def start(self) -> None: ...
+
+    @abstractmethod
+    def post(self, request: Request) -> None: ...
+
+    def post_quietly(self, request: Request) -> None:
+        """For what can wait until the pool next has something else to do."""
+        if self._receivers:
+            self._requests.append(request)
+
+    def post_when_dropped(self, watched: object, request: Request) -> Watch:
+        watch = Watch(watched, self._dropped.put)
+        watch.request = request
+        self._watches[id(watch)] = watch
+        return watch
+
+    @abstractmethod
+    def is_own_thread(self) -> bool:
+        """Whether the pool is below us on this very stack, and so cannot answer."""
+
+    def is_busy_here(self) -> bool:
+        """Whether the pool cannot end until this thread has returned to it."""
+        return self.is_own_thread()
+
+    def join(self) -> None:  # noqa: B027
+        """Wait for the pool's threads, if it has ended."""
+
+    def _step(self, events: Sequence[Event]) -> list[Request]:
+        """Returns the requests that it took."""
+        requests, taken = self._requests, []
+        if requests:
+            taken = [requests.popleft() for _ in range(min(len(requests), _MOST_REQUESTS))]
+        self._deliver(self._pool.step(events, taken))
+        return taken
+
+    def _deliver(self, notices: Iterable[Notice]) -> None:
+        receivers = self._receivers
+        for notice in notices:
+            if (receiver := receivers.get(notice[0])) is not None:
+                receiver.receive(notice)
+                if type(notice) is Closed:
+                    del receivers[notice[0]]
+
+    def _close(self, error: BaseException | None = None) -> None:
+        try:
+            self._pool.close()
+        finally:
+            self._deliver([Closed(client, self._pool.crashes, error) for client in self._receivers])
+            self._requests.clear()
+            self._watches.clear()
+
+
+class ThreadMailbox(Mailbox):
+    """Runs the pool on a thread of its own. This is the one loop that polls a backend."""
+
+    _asleep = False
+
+    def __init__(self, pool: Pool) -> None:
+        super().__init__(pool)
+        self._wake = pool.backend.wake
+        self._threads: list[threading.Thread] = []
+
+    def start(self) -> None:
+        self._start("callq-pool", self._run)
+
+    def _start(self, name: str, target: Callable[[], None]) -> None:
+        self._threads.append(thread := threading.Thread(target=target, name=name, daemon=True))
+        thread.start()
+
+    def post(self, request: Request) -> None:
+        try:
+            self._requests.append(request)
+            if self._asleep:
+                self._asleep = False  # so that a burst wakes it once
+                self._wake()
+        except BaseException:
+            self._wake()
+            raise
+
+    def is_own_thread(self) -> bool:
+        return threading.current_thread() in self._threads
+
+    def join(self) -> None:
+        for thread in self._threads if self._pool.is_over else ():
+            thread.join()
+
+    def _run(self) -> None:
+        pool, requests, error = self._pool, self._requests, None
+        try:
+            self._start("callq-finalizers", self._post_for_the_dropped)
+            while not pool.is_over:
+                # The flag first and the deque second; a caller does the two the other way round.
+                self._asleep = True
+                events = pool.backend.poll(0.0 if requests else pool.seconds_until_due())
+                self._asleep = False
+                taken = self._step(events)
+                if pool.is_well_supplied() and not requests and _nobody_waits(taken):
+                    sleep(_COAST_SECONDS)
+                del events, taken  # or a large result would be held until the next
+        except BaseException as fault:
+            logging.getLogger("callq").error("a queue stopped on an internal error", exc_info=True)
+            error = fault
+        self._dropped.put(None)
+        self._close(error)
+
+    def _post_for_the_dropped(self) -> None:
+        while (watch := self._dropped.get()) is not None:
+            if self._watches.pop(id(watch), None) is not None:
+                self.post(watch.request)
+
+
+def _nobody_waits(taken: list[Request]) -> bool:
+    return not taken or type(taken[-1]) is Submit
+
+
+class InlineMailbox(Mailbox):
+    """Runs the pool, and so the tasks, in whichever thread posts. It starts no thread.
+
+    Here a Ctrl-C can land in the pool's own code. The pool then forgets its tasks and keeps its
+    worker, and the clients end whatever they were waiting for.
+    """
+
+    def __init__(self, pool: Pool) -> None:
+        super().__init__(pool)
+        self._lock = threading.RLock()
+        self._stepping: int | None = None  # the thread
+        self._turn: dict[None, list[int]] = {}  # who polls; `setdefault` takes it in one step
+        self._posted = False
+        self._closed = False
+
+    def start(self) -> None:
+        self.post(self._requests.pop())
+
+    def post(self, request: Request) -> None:
+        if self._stepping == threading.get_ident():  # a signal handler, or a finalizer
+            self.post_quietly(request)
+            return
+        ticket = [threading.get_ident()]
+        try:
+            self.post_quietly(request)
+            self._drive(ticket)
+        except BaseException:
+            self._recover(ticket)
+            raise
+
+    def is_own_thread(self) -> bool:
+        return self._stepping == threading.get_ident()
+
+    def is_busy_here(self) -> bool:
+        return self.is_own_thread() or self._turn.get(None) == [threading.get_ident()]
+
+    def _drive(self, ticket: list[int]) -> None:
+        """Run what can be run. If another thread or an outer call is doing so, leave it to them."""
+        receivers = list(self._receivers.values())
+        self._locked_step(())
+        self._posted = True
+        while self._posted and not self._closed and self._turn.setdefault(None, ticket) is ticket:
+            self._posted = False
+            wait = self._pool.seconds_until_due()  # as for a retry, with nobody else to wake us
+            events = self._pool.backend.poll(wait or 0.0)
+            self._locked_step(events)
+            self._posted |= bool(events or self._requests) or wait is not None
+            del self._turn[None]
+            _catch_up(receivers)  # a callback may submit, and wait for the result
+        _catch_up(receivers)
+
+    def _locked_step(self, events: Sequence[Event]) -> None:
+        with self._lock:
+            self._stepping = threading.get_ident()
+            while not self._dropped.empty():
+                if (watch := self._watches.pop(id(self._dropped.get()), None)) is not None:
+                    self._requests.append(watch.request)
+            if not self._closed:
+                self._step(events)
+            if self._pool.is_over and self._receivers:
+                self._closed = True
+                self._close()
+            self._stepping = None
+
+    def _recover(self, ticket: list[int]) -> None:
+        with self._lock:
+            self._stepping = None
+            if self._turn.get(None) is ticket:
+                del self._turn[None]
+            if not self._closed:
+                self._deliver([*self._pool.recover(), *map(Reset, self._receivers)])
+        self._drive(ticket)
+
+
+def _catch_up(receivers: list[Receiver]) -> None:
+    for receiver in receivers:
+        receiver.catch_up()

@@ -1,0 +1,197 @@
+"""The pool: it owns the scheduler and the backend, and serves any number of clients.
+
+One thread at a time calls `step`, with what the backend reported and what clients requested. The
+pool tells the scheduler, carries out its actions on the backend, and returns the notices for the
+clients. Nothing else touches the scheduler, so it needs no lock, and no Ctrl-C in a caller's
+thread can find it half changed.
+
+The pool sees only ids, bytes and plain values. It holds no future and unpickles nothing, so it
+runs none of the user's code: nothing that a client does can delay a timeout, or another client.
+It starts no thread either. A mailbox supplies that, and the way to and from the clients.
+"""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from time import monotonic
+from typing import Any
+
+from callq import backend as transport
+from callq.backend import Backend, Launch, Lost, Printed, Spoke
+from callq.pool import environment
+from callq.pool.handle import WorkerHandle
+from callq.scheduler import Policy, Scheduler, events
+from callq.scheduler.events import Action, Event
+from callq.scheduler.model import NEVER
+from callq.wire import messages, notices, requests
+from callq.wire.notices import Loss, Notice
+from callq.wire.requests import Request, Share, Submit
+
+# Launching many workers must not hold up the results of others for longer than this.
+_LAUNCHING_SECONDS = 0.02
+
+
+class Pool:
+    def __init__(
+        self,
+        backend: Backend,
+        policy: Policy,
+        output: str = "prefix",
+        variables: Sequence[Mapping[str, str]] = (),
+        clock: Callable[[], float] = monotonic,
+    ) -> None:
+        """`variables` is the user's environment for each worker, by index."""
+        self.backend, self._output, self._variables, self._clock = backend, output, variables, clock
+        self._scheduler = Scheduler(policy)
+        self._workers: dict[int, WorkerHandle] = {}  # by identity
+        self._unlaunched: dict[int, events.Start] = {}
+        self._shared: dict[int, Share] = {}
+        self._congested: set[int] = set()  # clients
+
+    @property
+    def is_over(self) -> bool:
+        return self._scheduler.is_over
+
+    @property
+    def crashes(self) -> int:
+        return self._scheduler.crashes
+
+    def is_well_supplied(self) -> bool:
+        return self._scheduler.is_well_supplied()
+
+    def seconds_until_due(self) -> float | None:
+        """How long the backend may be polled before `step` is needed anyway."""
+        if self._unlaunched:
+            return 0.0
+        due = self._scheduler.next_alarm
+        return None if due == NEVER else min(max(due - self._clock(), 0.0), 86400.0)
+
+    def step(self, reported: Iterable[transport.Event], asked: Iterable[Request]) -> list[Notice]:
+        happened: list[Event] = []
+        told: list[Notice] = []
+        for event in reported:
+            if (worker := self._workers.get(event[0])) is not None:
+                self._hear(worker, event, happened, told)
+        for request in asked:
+            if type(request) is Submit:
+                happened.append(request)
+            else:
+                self._take(request, happened)
+        self._decide(happened, told)
+        if self._unlaunched:
+            self._decide(self._launch_some(), told)
+        return told
+
+    def recover(self) -> list[Notice]:
+        """An exception has escaped from `step` or from the backend, at any instruction."""
+        told: list[Notice] = []
+        launched = self._workers.keys() - self._unlaunched.keys()
+        self._unlaunched.clear()
+        self._decide([events.Recover(launched)], told)
+        return told
+
+    def close(self) -> None:
+        self._shared.clear()
+        self.backend.close()
+
+    # In.
+
+    def _hear(
+        self, worker: WorkerHandle, event: Any, happened: list[Event], told: list[Notice]
+    ) -> None:
+        before = len(told)
+        if type(event) is Spoke:
+            worker.hear(event.messages, happened, told)
+        elif type(event) is Printed:
+            worker.print(event.stream, event.data, told)
+        elif type(event) is Lost:
+            happened.append(self._workers.pop(event.identity).lose(event, told))
+            return
+        else:
+            worker.pid = event.pid if type(event) is transport.Joined else worker.pid
+            happened.append(event)
+        if self._congested:
+            worker.throttle([notice for notice in told[before:] if notice[0] in self._congested])
+
+    def _take(self, request: Request, happened: list[Event]) -> None:
+        match request:
+            case Share():
+                self._shared[request.id] = request
+            case requests.Unshare(client, id):
+                self._shared.pop(id, None)
+                forget = Submit(client, 0, (None, id), kind=messages.FORGET)
+                for worker in self._workers.values():
+                    if worker.shared.pop(id, None):
+                        happened.append(events.Upkeep(worker.identity, forget))
+            case requests.Congested(client, True):
+                self._congested.add(client)
+            case requests.Congested(client, _):
+                self._congested.discard(client)
+                for worker in self._workers.values():
+                    worker.set_paused(False)
+            case requests.Resize():
+                self._variables = request.variables
+                happened.append(request)
+            case _:
+                happened.append(request)
+
+    # Out.
+
+    def _decide(self, happened: list[Event], told: list[Notice]) -> None:
+        """Until the scheduler has had the answer to all that it asked."""
+        while True:
+            actions = self._scheduler.handle(happened, self._clock())
+            happened = []
+            for action in actions:
+                if type(action) is notices.Ended:
+                    told.append(action)
+                elif type(action) is events.Send:
+                    self._workers[action.identity].send(action.tasks, self._shared)
+                else:
+                    self._carry_out(action, happened, told)
+            if not happened:
+                return
+
+    def _carry_out(self, action: Action, answers: list[Event], told: list[Notice]) -> None:
+        backend = self.backend
+        match action:
+            case events.Revoke(identity):
+                answers.append(events.Revoked(identity, backend.revoke(identity)))
+            case events.Probe(identity):
+                answers.append(events.Probed(identity, backend.last_started(identity)))
+            case events.Interrupt(identity, number):
+                if worker := self._workers.get(identity):
+                    worker.interrupt(number)
+            case events.Allow(identity, number, items):
+                backend.signal(identity, messages.SIGNAL.pack(messages.ALLOW, number, items))
+            case events.Stop(identity, number):
+                order = messages.encode((messages.STOP, 0, 0, None, None, False, None))
+                backend.send(identity, [(number, order, ())])
+            case events.Start(identity, index, _):
+                shown, requested = self._output != "discard", self._scheduler.request_of
+                self._workers[identity] = WorkerHandle(identity, index, backend, shown, requested)
+                self._unlaunched[identity] = action
+            case events.Kill(identity, _) if self._unlaunched.pop(identity, None):
+                answers.append(self._never_launched(identity, "it was no longer wanted"))
+            case events.Kill(identity, gently):
+                backend.kill(identity, gently)
+            case events.Send():
+                raise AssertionError("handled on the fast path")
+            case _:
+                told.append(action)
+
+    def _launch_some(self) -> list[Event]:
+        failures: list[Event] = []
+        until = self._clock() + _LAUNCHING_SECONDS
+        while self._unlaunched and self._clock() < until:
+            identity, index, size = self._unlaunched.pop(next(iter(self._unlaunched)))
+            chosen = self._variables[index] if index < len(self._variables) else {}
+            variables = environment.for_worker(self.backend, chosen, size)
+            try:
+                capture = self._output != "inherit"
+                self.backend.launch(Launch(identity, index, variables, capture, size))
+            except Exception as error:
+                failures.append(self._never_launched(identity, error))
+        return failures
+
+    def _never_launched(self, identity: int, why: object) -> Loss:
+        index = self._workers.pop(identity).index
+        return Loss(identity, index, reason=f"could not be launched: {why}")

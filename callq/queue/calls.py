@@ -1,0 +1,314 @@
+"""What a client remembers of each thing that it submitted, and how the outcome gets to its reader.
+
+The `on_` methods run on the pool's thread, so they pass anything that may run the user's code to
+one of the client's executors.
+"""
+
+import threading
+from collections import deque
+from collections.abc import Sequence
+from contextvars import copy_context
+from time import monotonic
+from typing import Any
+
+from callq._compat import CANCELLED, FINISHED, PENDING, RUNNING
+from callq.backend import Frame
+from callq.errors import SerializationError, Unsupported
+from callq.queue.client import CLOSED, Client
+from callq.queue.executors import run_quietly
+from callq.queue.failures import explain, without_frames
+from callq.queue.future import Future, Verdict
+from callq.queue.waiting import SignalSafeEvent
+from callq.shipping.replies import decode_result
+from callq.wire import messages, requests
+from callq.wire.notices import Cause, Ended, Reply, Reported
+from callq.wire.requests import Request, Terms
+
+# A stopped task ends behind its output, but a blocked stream or log handler delays it only so long.
+_OUTPUT_SECONDS = 0.5
+# A slow progress callback misses older values, so that it does not fall ever further behind.
+_MOST_BEHIND = 3
+
+_STOPPED = Cause.TIMED_OUT, Cause.INTERRUPTED
+_VERDICTS: dict[Cause | None, Verdict] = {
+    Cause.CRASHED: "crash",
+    Cause.TIMED_OUT: "timeout",
+    Cause.INTERRUPTED: "cancel",
+}
+
+
+class Scope:
+    """The unfinished calls of a view or a session, which its `shutdown` waits for."""
+
+    closed = False
+
+    def __init__(self) -> None:
+        self.calls: dict[int, None] = {}
+        self.emptied = SignalSafeEvent()
+
+    def remove(self, id: int) -> None:
+        self.calls.pop(id, None)
+        if self.closed and not self.calls:
+            self.emptied.set()
+
+
+class Call:
+    kind = messages.CALL
+    terms = Terms()
+    scopes: Sequence[Scope] = ()
+    kept: Sequence[Any] = ()  # what must stay alive until it has ended
+
+    def __init__(self, client: Client) -> None:
+        self.client, self.id = client, next(client.ids)
+        self.context = copy_context()  # which holds the warning filters, on some Pythons
+
+    def post(self, request: Request) -> None:
+        """File this, and post the request whose notices it is to get."""
+        client = self.client
+        try:
+            # Filed first and checked second; a shutdown does the two the other way round.
+            client.calls[self.id] = self
+            for scope in self.scopes:
+                scope.calls[self.id] = None
+                if scope.closed:
+                    raise RuntimeError(CLOSED)
+            if client.closing:
+                client.refuse_a_fork()
+                raise RuntimeError(CLOSED)
+            client.mailbox.post(request)
+        except RuntimeError:
+            self.abort(None)
+            raise
+        except BaseException:
+            self.abandon()
+            raise
+
+    def abandon(self) -> None:
+        """An exception keeps the caller from ever holding this, whether or not it was posted."""
+        if not self.client.forked:
+            self.client.post(requests.Abandon(self.client.id, self.id))
+
+    def release(self) -> None:
+        self.client.calls.pop(self.id, None)
+        if self.kept:
+            self.kept = ()
+        for scope in self.scopes:
+            scope.remove(self.id)
+
+    def on_started(self) -> None:
+        pass
+
+    def on_report(self, report: Reported) -> None:
+        if report.kind == messages.WARNING:
+            worker, content = report.worker, report.content
+            self.client.reports.add(
+                worker, report.size, self.context.run, self.warn, worker, content
+            )
+
+    def warn(self, worker: int, content: Any) -> None:
+        self.client.reports.show_warning(worker, content)
+
+    def on_end(self, ended: Ended) -> None:
+        """Pass it to `complete`, behind its worker's reports, or behind all if it ran on all."""
+        reports, detail = self.client.reports, ended.detail
+        behind = reports.pending and (detail is None or detail.worker in reports.pending)
+        if ended.cause in _STOPPED:
+            shown = SignalSafeEvent()
+            reports.executor.put(shown.set) if behind else shown.set()
+            self.client.stops.put(self._complete_soon, ended, shown, monotonic() + _OUTPUT_SECONDS)
+        elif behind and ended.cause is not Cause.CANCELLED:
+            reports.executor.put(self.complete, ended)
+        else:
+            self.complete(ended)
+
+    def _complete_soon(self, ended: Ended, shown: SignalSafeEvent, deadline: float) -> None:
+        shown.wait(deadline - monotonic())
+        self.complete(ended)
+
+    def complete(self, ended: Ended) -> None:
+        raise NotImplementedError
+
+    def abort(self, error: BaseException | None) -> None:
+        """The pool will say no more of it. With no error, it was cancelled or interrupted."""
+        raise NotImplementedError
+
+
+class FutureCall(Call):
+    """A call whose outcome goes to a future."""
+
+    ended: Ended | None = None
+    _warning: Warning | None = None  # that the caller's filters turned into an error
+    _progress: "_Progress | None" = None
+    _withdrawing = False  # a caller is in `withdraw`, and will run the callbacks if it succeeds
+
+    def __init__(self, client: Client) -> None:
+        self.client, self.id, self.context = client, next(client.ids), copy_context()
+        self.future: Future[Any] = Future()
+        self.future._source = self
+
+    # What its future asks, in the caller's threads.
+
+    def refuse_a_fork(self) -> None:
+        self.client.refuse_a_fork()
+
+    def has_started(self) -> bool:
+        if not self.client.forked and not self.client.mailbox.is_own_thread():
+            self.ask(probe=True)
+        if (ended := self.ended) is not None:  # and its outcome is still being unpickled
+            return ended.detail is not None and ended.cause is not Cause.NOT_STARTED
+        return self.future._state == RUNNING
+
+    def ask(self, probe: bool = False) -> bool:
+        """Returns once all that was posted has taken effect, with whether it is being stopped."""
+        client = self.client
+        return bool(client.ask(requests.GetTask(client.id, next(client.ids), self.id, probe)))
+
+    def withdraw(self, interrupt: bool) -> bool:
+        client, future = self.client, self.future
+        if self.ended is not None or (client.forked and not interrupt):
+            return False
+        request = requests.Withdraw(client.id, [self.id], interrupt)
+        if client.mailbox.is_own_thread():
+            client.post(request)
+            return False
+        try:
+            self._withdrawing = True
+            client.mailbox.post_quietly(request)
+            stopping = self.ask()
+            self._finish_withdrawing()
+        except BaseException:
+            client.post(request)
+            self._finish_withdrawing()
+            raise
+        if interrupt and not stopping and future._state == RUNNING and self.ended is None:
+            self._refuse_interrupt()
+        ended: Ended | None = self.ended
+        return stopping or (ended is not None and ended.cause in (Cause.CANCELLED, *_STOPPED))
+
+    def _finish_withdrawing(self) -> None:
+        """As with a standard future, the callbacks have run by the time `cancel` returns."""
+        self._withdrawing = False
+        if self.future.cancelled():
+            self.future._invoke_callbacks()
+
+    def _refuse_interrupt(self) -> None:
+        if not self.client.backend.can_interrupt and self.kind != messages.STREAM:
+            name = type(self.client.backend).__name__
+            raise Unsupported(f"{name} cannot interrupt a running task")
+
+    # What the pool says.
+
+    def on_started(self) -> None:
+        if self.ended is None and self.future._state == PENDING:
+            self.future._state = RUNNING
+
+    def on_report(self, report: Reported) -> None:
+        if report.kind != messages.PROGRESS:
+            super().on_report(report)
+            return
+        self._progress = self._progress or _Progress(self.future)
+        if self._progress.add(report.content, report.frames):
+            self.client.callbacks.put(self._progress.show)
+
+    def warn(self, worker: int, content: Any) -> None:
+        warning, is_error = self.client.reports.warn(worker, content)
+        vars(self.future).setdefault("warnings", []).append(warning)
+        if is_error and self._warning is None:
+            self._warning = warning
+
+    def on_end(self, ended: Ended) -> None:
+        if self.ended is None:
+            self.ended = ended
+            if ended.cause is None and not self.client.reports.pending:
+                self.complete(ended)
+            else:
+                super().on_end(ended)
+
+    def complete(self, ended: Ended) -> None:
+        _, _, cause, detail, _ = ended
+        future, client = self.future, self.client
+        if type(detail) is Reply:
+            future.worker, future.seconds = detail.worker, detail.seconds
+            outcome = detail.outcome
+            uneventful = not (cause or detail.failure or self._warning or self._progress)
+            if uneventful and (type(outcome) is not list or outcome[2]):  # plain data
+                self.settle(FINISHED, decode_result(outcome) if type(outcome) is list else outcome)
+                return
+        elif detail is not None:
+            future.worker = detail.worker
+        if cause in (Cause.CANCELLED, Cause.REFUSED):
+            self.settle(CANCELLED)
+        elif cause in _STOPPED:
+            self._load(ended)  # this is already a thread for that
+        else:
+            (client.loads if self._progress is None else client.callbacks).put(self._load, ended)
+
+    def _load(self, ended: Ended) -> None:
+        _, _, cause, detail, _ = ended
+        value: Any = None
+        error: BaseException | None = self._warning
+        if cause is not None or (isinstance(detail, Reply) and detail.failure is not None):
+            self.future._verdict = _VERDICTS.get(cause, "error")
+            error = explain(ended, self.terms)
+        elif error is None and isinstance(detail, Reply):
+            try:
+                value = decode_result(detail.outcome, detail.frames)
+            except SerializationError as problem:
+                error = without_frames(problem)
+        if self._progress is not None:
+            self._progress.show(wait=cause not in _STOPPED)
+        self.settle(FINISHED, value, error)
+
+    def abort(self, error: BaseException | None) -> None:
+        if error is None and (self.future._state == RUNNING or self.ended is not None):
+            self.future._verdict = "cancel"
+            error = explain(Ended(0, 0, Cause.INTERRUPTED), self.terms)
+        self.settle(CANCELLED if error is None else FINISHED, None, error)
+
+    def settle(self, state: str, value: Any = None, error: BaseException | None = None) -> None:
+        future = self.future
+        future._end(state, value, error)
+        if future._done_callbacks and not (state is CANCELLED and self._withdrawing):
+            self.client.callbacks.put(self._run_callbacks)
+        else:
+            self.release()
+
+    def _run_callbacks(self) -> None:
+        try:
+            self.future._invoke_callbacks()
+        finally:
+            self.release()
+
+
+class SetupCall(FutureCall):
+    kind = messages.SETUP
+
+    def _refuse_interrupt(self) -> None:
+        raise Unsupported("a set-up cannot be interrupted")
+
+
+class _Progress:
+    """One task's progress values on their way to its future: in order, and in no other's way."""
+
+    def __init__(self, future: Future[Any]) -> None:
+        self._future = future
+        self._unseen: deque[tuple[Any, Sequence[Frame]]] = deque(maxlen=_MOST_BEHIND)
+        self._turn = threading.RLock()
+
+    def add(self, encoded: Any, frames: Sequence[Frame]) -> bool:
+        """Returns whether `show` must be called. If older values wait, it has been."""
+        self._unseen.append((encoded, frames))
+        return len(self._unseen) == 1
+
+    def show(self, wait: bool = False) -> None:
+        """If another thread is showing values, it shows these too; `wait` is to wait for that."""
+        while (wait or self._unseen) and self._turn.acquire(wait):
+            wait = False
+            try:
+                while self._unseen:
+                    run_quietly(self._show, *self._unseen.popleft())
+            finally:
+                self._turn.release()
+
+    def _show(self, encoded: Any, frames: Sequence[Frame]) -> None:
+        self._future._show_progress(decode_result(encoded, frames, "the progress value"))

@@ -1,0 +1,255 @@
+"""The client: it owns the futures, the pickles and everything that runs the user's code.
+
+Any of the caller's threads may use it. Such a thread pickles the call, files a `Call` under a new
+id, and posts a request. It changes nothing else and takes no lock that the pool needs, which is why
+a Ctrl-C at any instruction is harmless, and why callq never touches a signal handler. What must be
+known at once, such as whether `cancel` was in time, is a question that the pool answers.
+
+Notices come back through `receive`, on the pool's thread, which must never wait. It ends a future
+itself only if the result is plain data. Anything that may run the user's code goes to an executor,
+and there is one for each kind, so that no kind can hold up another:
+
+    reports    output, log records and warnings, in order
+    loads      unpickling results and errors
+    stops      ending tasks that timed out or were interrupted
+    callbacks  futures' callbacks, and progress
+
+An inline queue has no threads, so there the posting thread runs all that before `post` returns.
+"""
+
+import itertools
+import logging
+import os
+import threading
+from collections.abc import Iterable, Sequence
+from functools import partial
+from types import ModuleType
+from typing import Any, Protocol
+
+from callq.backend import Backend
+from callq.errors import CallqError
+from callq.pool import Mailbox
+from callq.queue import reports
+from callq.queue.executors import DeferredExecutor, ElasticExecutor, SerialExecutor
+from callq.queue.interpreter import Interpreter
+from callq.queue.waiting import SignalSafeEvent
+from callq.shipping.calls import Sender
+from callq.shipping.shared import SharedObject
+from callq.wire import messages, notices, requests
+from callq.wire.notices import Ended, Notice, Reported
+from callq.wire.requests import Question, Request
+from callq.worker import context
+
+CLOSED = "cannot schedule new futures after shutdown"
+
+
+class Pending(Protocol):
+    """Something that was submitted, and awaits the pool's notices. See `calls.py`."""
+
+    def on_started(self) -> None: ...
+
+    def on_report(self, report: Reported) -> None: ...
+
+    def on_end(self, ended: Ended) -> None: ...
+
+    def abort(self, error: BaseException | None) -> None: ...
+
+
+class Client:
+    size = 1  # the pool's, as last set
+    max_pending: int | None = None
+    dormant = False  # the pool launches no worker until the first task
+    closing = False  # no more may be submitted
+    closed: notices.Closed | None = None
+    forked = False  # this is a copy, in a child of the process that made the queue
+
+    def __init__(
+        self,
+        mailbox: Mailbox,
+        backend: Backend,
+        ship: Iterable[ModuleType | str] = (),
+        show_output: bool = True,
+    ) -> None:
+        # Random, so that clients in different processes need not agree on anything.
+        self.id = int.from_bytes(os.urandom(6)) << 40
+        self.ids = itertools.count(self.id + 1)
+        self.mailbox, self.backend, self._show_output = mailbox, backend, show_output
+        self.calls: dict[int, Pending] = {}
+        self.kept: dict[int, Sequence[Any]] = {}  # what each set-up in the replay needs
+        self.unread_maps: dict[Any, Sequence[object]] = {}  # paced ones, with their views' scopes
+        self.over = SignalSafeEvent()
+        self._answers: dict[int, _Answer] = {}
+        self.interpreter = Interpreter(backend.local and not backend.in_process, ship)
+        publish = partial(_publish, mailbox, self.id)
+        self.sender = Sender(backend.local, self.ids, publish, self.interpreter.reloaded)
+        ordered = self.loads = self.stops = self.callbacks = self._deferred = DeferredExecutor()
+        if backend.needs_driver:
+            ordered = SerialExecutor("callq-reports")
+            self.loads, self.stops, self.callbacks = (
+                ElasticExecutor(f"callq-{name}") for name in ("loads", "stops", "callbacks")
+            )
+        self.reports = reports.Reports(ordered, partial(_congested, mailbox, self.id))
+        self._executors = self.stops, self.loads, self.callbacks, ordered
+
+    def join(self, initializer: requests.SetUp | None, failure: notices.Reply | None) -> None:
+        self.mailbox.connect(self.id, self)
+        settings = self.interpreter.settings
+        self.mailbox.post_quietly(requests.Join(self.id, settings, initializer, failure))
+        if not self.backend.in_process:
+            self.interpreter.watch()
+
+    # In the caller's threads.
+
+    def post(self, request: Request) -> None:
+        self.refuse_a_fork()
+        if self.closed is None:
+            self.mailbox.post(request)
+
+    def ask(self, question: Question) -> Any:
+        """Wait for the pool's answer. None if the queue has ended."""
+        if self.mailbox.is_own_thread():
+            raise CallqError("a finalizer or a log handler on the queue's own thread cannot use it")
+        answer = _Answer()
+        try:
+            self._answers[question.id] = answer
+            self.post(question)
+            if self.closed is None:
+                answer.wait()
+        finally:
+            self._answers.pop(question.id, None)
+        return answer.value
+
+    def refuse_a_fork(self) -> None:
+        if self.forked:
+            raise CallqError(
+                "this queue belongs to the parent process; make a new one after a fork"
+            )
+
+    def settle(self) -> None:
+        """Wait until all that was posted has taken effect, unless the pool is below us."""
+        if not self.mailbox.is_own_thread():
+            self.ask(requests.GetTask(self.id, next(self.ids), 0))
+
+    def withdraw(self, ids: Sequence[int], wait: bool) -> None:
+        """A finalizer must not wait: it may have stopped a thread that the pool is waiting for."""
+        self.post(requests.Withdraw(self.id, ids))
+        if wait:
+            self.settle()
+
+    def close(self, request: requests.Close | requests.Terminate) -> None:
+        self.closing = True
+        self.post(request)
+        self.settle()
+
+    def feed_unread_maps(self, scope: object) -> None:
+        """Before a shutdown: no reader has asked for the rest of their input, yet it must run."""
+        for run, scopes in list(self.unread_maps.items()):
+            if scope is None or scope in scopes:
+                run.feed_rows(None)
+
+    def prepare(self) -> None:
+        """Before a task: wake a dormant queue, and pass on changes to the caller's interpreter."""
+        if self.dormant and context.is_loading():
+            raise CallqError(
+                "a module uses a TaskQueue while a worker imports it, which would start workers "
+                "without end; move its tasks to a module of their own, or that use into a function"
+            )
+        self.dormant = False
+        self.follow_interpreter()
+
+    def follow_interpreter(self) -> None:
+        self.interpreter.update(lambda *news: self.post(requests.Configure(self.id, *news)))
+
+    def waits_for_this_thread(self) -> bool:
+        """Whether this is a callback or a finalizer, which must not wait for a shutdown."""
+        me = threading.current_thread()
+        return self.mailbox.is_busy_here() or any(me in each.threads for each in self._executors)
+
+    def wait(self, timeout: float | None = None) -> None:
+        """Until the queue has ended, and its threads with it."""
+        if self.forked or self.waits_for_this_thread():
+            return
+        self.post(requests.Hurry(self.id, list(self.calls)))
+        if self.over.wait(timeout):
+            for thread in list(self.reports.executor.threads):
+                thread.join()
+            self.mailbox.join()
+
+    # In the pool's thread.
+
+    def receive(self, notice: Notice) -> None:
+        if type(notice) is Ended:
+            if (call := self.calls.get(notice.id)) is not None:
+                call.on_end(notice)
+            return
+        match notice:
+            case Reported():
+                self._on_report(notice)
+            case notices.Output(_, worker, stream, data):
+                self.reports.add(worker, len(data), reports.write, stream, worker, data)
+            case notices.Answer(_, id, value):
+                if answer := self._answers.get(id):
+                    answer.value = value
+                    answer.set()
+            case notices.Started(_, id) if id in self.calls:
+                self.calls[id].on_started()
+            case notices.Released(_, id):
+                self.kept.pop(id, None)
+            case notices.StartFailed(_, reply):
+                message = f"worker {reply.worker} could not start: {reply.outcome['summary']}"
+                self.reports.add(reply.worker, 0, logging.getLogger("callq").error, "%s", message)
+            case notices.Reset():
+                self.reports.pending.clear()
+                self._abort_all(None)
+            case notices.Closed():
+                self.closing, self.closed = True, notice
+                self.reports.executor.put(self._wind_up, notice.error)
+                for answer in list(self._answers.values()):
+                    answer.set()
+
+    def _on_report(self, report: Reported) -> None:
+        _, id, worker, kind, content, _, size = report
+        if kind == messages.LOG:
+            self.reports.add(worker, size, reports.log, worker, content, self._show_output)
+        elif id is not None and (call := self.calls.get(id)) is not None:
+            call.on_report(report)
+        elif kind == messages.WARNING:  # from a control task, or a thread that outlived its task
+            self.reports.add(worker, size, self.reports.show_warning, worker, content)
+
+    def catch_up(self) -> None:
+        self._deferred.catch_up()
+
+    def _abort_all(self, error: BaseException | None) -> None:
+        for call in list(self.calls.values()):
+            call.abort(error)
+
+    def _wind_up(self, cause: BaseException | None) -> None:
+        """Behind the last report. Each executor passes work only to those that close after it."""
+        try:
+            self.stops.close()
+            self.loads.close()
+            error = cause and CallqError(f"the queue stopped on an internal error: {cause!r}")
+            if error is not None:
+                error.__cause__ = cause
+            self._abort_all(error)  # also those that were submitted just too late
+            self.callbacks.close()
+            self.reports.executor.close()
+        finally:
+            self.interpreter.unwatch()
+            self.sender.clear()
+            self.kept.clear()
+            self.unread_maps.clear()
+            self.over.set()
+
+
+class _Answer(SignalSafeEvent):
+    value: Any = None
+
+
+def _publish(mailbox: Mailbox, client: int, shared: SharedObject) -> None:
+    mailbox.post_when_dropped(shared, requests.Unshare(client, shared.id))
+    mailbox.post_quietly(requests.Share(client, shared.id, shared.body, shared.frames))
+
+
+def _congested(mailbox: Mailbox, client: int, congested: bool) -> None:
+    mailbox.post(requests.Congested(client, congested))

@@ -1,0 +1,59 @@
+"""Ways to wait that survive Ctrl-C. Each can also stand among a future's waiters.
+
+`threading.Event` takes a lock in Python code, so an exception from a signal handler can leave it
+held, and whichever of the queue's threads set the event next would wait for ever.
+"""
+
+from _thread import LockType, allocate_lock
+from contextlib import suppress
+
+
+class SignalSafeEvent:
+    is_set = False
+
+    def __init__(self) -> None:
+        self._sleepers: list[LockType] = []
+
+    def set(self, _: object = None) -> None:
+        self.is_set = True
+        while self._sleepers:
+            try:
+                self._sleepers.pop().release()
+            except IndexError:  # another thread took the last
+                break
+
+    add_result = add_exception = add_cancelled = set
+
+    def clear(self) -> None:
+        self.is_set = False
+
+    def wait(self, timeout: float | None = None) -> bool:
+        """Takes any timeout, even one that has passed or is infinite."""
+        gate = allocate_lock()
+        gate.acquire()
+        self._sleepers.append(gate)
+        if self.is_set or gate.acquire(True, -1 if timeout is None else min(max(timeout, 0), 1e9)):
+            return True
+        with suppress(ValueError):
+            self._sleepers.remove(gate)
+        return False
+
+
+class LoopWaker:
+    """Wakes a coroutine, which awaits `woken`, from any thread."""
+
+    def __init__(self) -> None:
+        import asyncio
+
+        self._loop = asyncio.get_running_loop()
+        self.woken: asyncio.Future[None] = self._loop.create_future()
+
+    def set(self, _: object = None) -> None:
+        with suppress(RuntimeError):  # the loop has closed
+            self._loop.call_soon_threadsafe(self._wake)
+
+    add_result = add_exception = add_cancelled = set
+
+    def _wake(self) -> None:
+        if not self.woken.done():
+            self.woken.set_result(None)

@@ -1,0 +1,111 @@
+"""What goes into the scheduler, and what comes out.
+
+In go the clients' requests, a worker's `Reply` and `Loss`, and the events here. Out come notices
+for the clients, and the actions here. A worker is named by its identity.
+"""
+
+from collections.abc import Collection
+from typing import NamedTuple, TypeAlias
+
+from callq.backend import Joined, Leaving
+from callq.scheduler.model import Task
+from callq.wire.notices import Loss, Notice, Reply
+from callq.wire.requests import PoolRequest, Question, Submit, TaskRequest
+
+
+class Began(NamedTuple):
+    """A task with a timeout has loaded, and its function begins."""
+
+    identity: int
+    number: int
+
+
+class Yielded(NamedTuple):
+    """A stream has made an item."""
+
+    identity: int
+    number: int
+
+
+class Revoked(NamedTuple):
+    """The answer to `Revoke`. None means that nothing could be taken back."""
+
+    identity: int
+    last_started: int | None
+
+
+class Probed(NamedTuple):
+    """The answer to `Probe`. None means that all it was sent counts as started."""
+
+    identity: int
+    last_started: int | None
+
+
+class Upkeep(NamedTuple):
+    """Have a worker run this before its next task."""
+
+    identity: int
+    request: Submit
+
+
+class Recover(NamedTuple):
+    """An exception cut a decision short. Forget the tasks, and keep what workers hold."""
+
+    launched: Collection[int]
+
+
+WorkerEvent: TypeAlias = Joined | Leaving | Began | Yielded | Reply | Revoked | Probed | Loss
+Event: TypeAlias = TaskRequest | PoolRequest | Question | WorkerEvent | Upkeep | Recover
+
+
+class Start(NamedTuple):
+    identity: int
+    worker: int
+    pool_size: int
+
+
+class Send(NamedTuple):
+    """The tasks are the scheduler's own records, to be read at once and never changed."""
+
+    identity: int
+    tasks: list[Task]
+
+
+class Revoke(NamedTuple):
+    """Take back what has not started, and answer before any other event."""
+
+    identity: int
+
+
+class Probe(NamedTuple):
+    """Find out what has started, without moving anything, and answer before any other event."""
+
+    identity: int
+
+
+class Interrupt(NamedTuple):
+    identity: int
+    number: int
+
+
+class Allow(NamedTuple):
+    """Let a stream go on until it has made this many items."""
+
+    identity: int
+    number: int
+    items: int
+
+
+class Stop(NamedTuple):
+    """Ask a worker to exit."""
+
+    identity: int
+    number: int
+
+
+class Kill(NamedTuple):
+    identity: int
+    gently: bool
+
+
+Action: TypeAlias = Start | Send | Revoke | Probe | Interrupt | Allow | Stop | Kill | Notice

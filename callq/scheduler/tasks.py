@@ -1,0 +1,121 @@
+"""Every unfinished task of the clients', from its admission to the one place where it ends."""
+
+from collections import Counter
+from collections.abc import Collection, Iterable
+
+from callq.errors import SerializationError, TaskTimeout, WorkerCrashed
+from callq.scheduler.events import Action
+from callq.scheduler.model import (
+    DELAYED,
+    ENDED,
+    USER,
+    WAITING,
+    Map,
+    Policy,
+    SessionRecord,
+    Task,
+)
+from callq.scheduler.stages import Stages
+from callq.scheduler.timers import Timers
+from callq.wire.messages import STREAM, class_names
+from callq.wire.notices import Cause, Ended, Loss, Reply
+from callq.wire.requests import Items, Submit
+
+# A task's place is its order of submission, less this for each step of priority.
+PRIORITY_STEP = 1 << 48
+# And less this if it was sent to one worker by name, which puts it ahead of the shared backlog.
+_PINNED_STEP = 1 << 128
+
+FAILURES = {Cause.TIMED_OUT: class_names(TaskTimeout), Cause.CRASHED: class_names(WorkerCrashed)}
+# It would fail in the same way again, perhaps after repeating all the work.
+_HOPELESS = class_names(SerializationError)[0]
+
+
+class Tasks:
+    def __init__(self, policy: Policy, stages: Stages, timers: Timers, actions: list[Action]):
+        self._policy, self._stages, self._timers, self._actions = policy, stages, timers, actions
+        self.by_id: dict[int, Task] = {}  # for a map, any one of its parts
+        self.count: Counter[int] = Counter()  # of those ids, by client
+        self.maps: set[Map] = set()
+        self.sessions: dict[int, SessionRecord] = {}
+        self.emptied_sessions: list[SessionRecord] = []  # closed, and their last task has ended
+        self._places = 0
+
+    def add(self, request: Submit, role: str = USER) -> Task:
+        terms = request.terms
+        task = self.by_id[request.id] = Task(request, self._stages.last.number, self._places)
+        self.count[request.client] += 1
+        self._places += 1
+        if terms.priority:
+            task.place -= terms.priority * PRIORITY_STEP
+        if terms.session is not None:
+            self.sessions[terms.session].unfinished += 1
+        elif terms.pin is not None:
+            task.place -= _PINNED_STEP
+        # Large data is not worth sending twice, and the others need the worker's attention.
+        if request.frames or request.kind == STREAM or terms.timeout is not None:
+            task.exclusive = True
+        if request.items is not None:
+            self._add_map(task, request.items)
+        if role is not USER:
+            task.role = role
+        return task
+
+    def _add_map(self, task: Task, items: Items) -> None:
+        terms, policy, size = task.request.terms, self._policy, items.chunksize
+        if terms.timeout is not None or terms.retry is not None or policy.most_tasks is not None:
+            size = 1  # these are promises about each item
+        task.map, task.items = Map(size, items.most, items.seconds, {task}), range(items.size)
+        # Chunks that were sent ahead would count against `max_pending`.
+        task.exclusive |= size is None or bool(items.frames) or policy.most_pending is not None
+        self.maps.add(task.map)
+        self._places += items.size
+
+    def parts(self, ids: Iterable[int]) -> list[Task]:
+        """The unfinished tasks with these ids, and every unfinished part of those that are maps."""
+        found = (task for id in ids if (task := self.by_id.get(id)))
+        return [part for task in found for part in (task.map.parts if task.map else (task,))]
+
+    def of_client(self, client: int) -> list[Task]:
+        return self.parts(id for id, task in self.by_id.items() if task.request.client == client)
+
+    def is_lost(self, task: Task) -> bool:
+        """Whether it belongs to a session whose worker has gone."""
+        session = task.request.terms.session
+        return session is not None and self.sessions[session].lost
+
+    def retry_delay(self, task: Task, failure: Collection[str]) -> float | None:
+        """How long to wait after this attempt's failure, or None if that was the last."""
+        retry = task.request.terms.retry
+        if retry is None or task.attempt > retry.retries or task.withdrawn is Cause.INTERRUPTED:
+            return None
+        if retry.on.isdisjoint(failure) or _HOPELESS in failure or self.is_lost(task):
+            return None
+        return min(retry.backoff * 2.0 ** min(task.attempt - 1, 64), retry.max_backoff)
+
+    def end(self, task: Task, cause: Cause | None, detail: Reply | Loss | None = None) -> None:
+        """The one way for a task to end. It must not be among a worker's."""
+        if task.started and cause is Cause.CANCELLED:
+            cause = Cause.INTERRUPTED
+        state, request = task.state, task.request
+        task.move(ENDED)
+        task.worker = None
+        if state is WAITING:
+            self._stages[task.stage].remove(task)
+        elif state is DELAYED:
+            self._stages[task.stage].delayed.remove(task)
+        if task in self._timers.by_subject:
+            self._timers.clear(task)
+        self._actions.append(Ended(request.client, request.id, cause, detail, task.items))
+        if task.map is not None:
+            task.map.parts.remove(task)
+            if task.map.parts:
+                return
+            self.maps.remove(task.map)
+        del self.by_id[request.id]
+        self.count[request.client] -= 1
+        if request.terms.session is not None:
+            session = self.sessions[request.terms.session]
+            session.unfinished -= 1
+            if session.closed and not session.unfinished:
+                self.emptied_sessions.append(session)

@@ -1,0 +1,1 @@
+"""How functions, classes, globals and results travel between processes."""

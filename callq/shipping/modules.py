@@ -1,0 +1,59 @@
+"""Which functions and classes a worker can import, and so can travel by name."""
+
+import sys
+from contextlib import suppress
+from importlib.machinery import ModuleSpec
+from itertools import accumulate
+from types import ModuleType
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from cloudpickle import list_registry_pickle_by_value
+
+_findable: WeakKeyDictionary[ModuleType, bool] = WeakKeyDictionary()
+
+
+def is_importable(module: ModuleType) -> bool:
+    """False for a script, and for a file that was loaded by its path, as pytest may do."""
+    by_value = list_registry_pickle_by_value()
+    if by_value and not by_value.isdisjoint(accumulate(module.__name__.split("."), "{}.{}".format)):
+        return False
+    if (findable := _findable.get(module)) is None:
+        findable = _findable[module] = _is_findable(module)
+    return findable
+
+
+def _is_findable(module: ModuleType) -> bool:
+    """Looks past namespace packages, since any folder named `tests` on the path makes one."""
+    parts = module.__name__.split(".")
+    if parts[0] in ("__main__", "__mp_main__"):
+        return False
+    folders = None
+    for name in accumulate(parts, "{}.{}".format):
+        loaded = getattr(sys.modules.get(name), "__spec__", None)
+        if str(getattr(loaded, "origin", "")).endswith((".so", ".pyd")):
+            return True  # compiled code has no other way to travel
+        if (found := _find(name, folders)) is None:
+            return False
+        if found.origin is not None or not found.submodule_search_locations:
+            return loaded is None or loaded.origin == found.origin
+        folders = list(found.submodule_search_locations)
+    return True
+
+
+def _find(name: str, folders: list[str] | None) -> ModuleSpec | None:
+    for finder in sys.meta_path:
+        with suppress(AttributeError, KeyError):  # an old finder; a parent that is not loaded
+            if found := finder.find_spec(name, folders):
+                return found
+    return None
+
+
+def goes_by_name(obj: Any) -> bool:
+    module = sys.modules.get(getattr(obj, "__module__", None) or "")
+    if not isinstance(module, ModuleType) or not is_importable(module):
+        return False
+    found: Any = module
+    for part in (getattr(obj, "__qualname__", None) or obj.__name__).split("."):
+        found = getattr(found, part, None)
+    return found is obj

@@ -1,0 +1,208 @@
+"""What a client asks of a pool.
+
+Every request names its client. A client numbers its own tasks, sessions, shared objects and
+questions from one counter that starts at its id, so no two clients ever use the same number.
+A `call` is the plain data that the client packed, which only a worker looks into.
+"""
+
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+from callq.backend import Frame
+from callq.wire.buffers import SharedMemory
+from callq.wire.messages import CALL, SeedSource
+from callq.wire.notices import Reply
+
+
+class RetryPolicy(NamedTuple):
+    retries: int
+    on: frozenset[str]  # qualified names of exception classes
+    backoff: float = 0.0
+    max_backoff: float = 60.0
+
+
+class Terms(NamedTuple):
+    """A view's options, which all its tasks share."""
+
+    priority: int = 0
+    pin: int | None = None  # the index of the only worker that may run it
+    session: int | None = None
+    timeout: float | None = None
+    retry: RetryPolicy | None = None
+    refusable: bool = True  # by `max_pending`
+
+
+class Items(NamedTuple):
+    """A stretch of a map's input, ready to be cut into chunks."""
+
+    size: int
+    columns: Sequence[Sequence[Any]]
+    pickled: bool  # the one column holds a pickle for each item
+    frames: Mapping[int, Sequence[Frame]]  # the large buffers of those pickles, by item
+    most: int  # the largest chunk that still makes a small message
+    chunksize: int | None = None  # as the caller fixed it
+    seconds: float = float("inf")  # that an item of this map last took
+
+
+class Submit(NamedTuple):
+    """Run a call, a stream or the items of a map. `Ended` follows, for a map once a chunk."""
+
+    client: int
+    id: int
+    call: Any = None
+    frames: Sequence[Frame] = ()
+    shared: Sequence[int] = ()  # the shared objects that it uses
+    terms: Terms = Terms()
+    kind: int = CALL
+    seed: SeedSource | None = None
+    items: Items | None = None
+
+
+class SetUp(NamedTuple):
+    """Run `task` on every worker, present and future."""
+
+    client: int
+    task: Submit
+    key: Hashable = None  # the same for calls of one function
+    replaces: bool = False  # whether later workers skip earlier set-ups with this key
+
+
+class Join(NamedTuple):
+    """A client's first request."""
+
+    client: int
+    settings: Any
+    initializer: SetUp | None = None
+    failure: Reply | None = None  # why there is no initializer, and so can be no worker
+
+
+class Configure(NamedTuple):
+    """The client's interpreter has changed. Workers that had imported `reloaded` are replaced."""
+
+    client: int
+    settings: Any
+    reloaded: Sequence[str] = ()
+
+
+class AwaitReady(NamedTuple):
+    """A task that ends once every worker is up and set up."""
+
+    client: int
+    id: int
+
+
+class Withdraw(NamedTuple):
+    """Cancel these tasks unless they have started. With `interrupt`, stop those that have."""
+
+    client: int
+    ids: Sequence[int]
+    interrupt: bool = False
+
+
+class Abandon(NamedTuple):
+    """Stop a task that nobody holds. `Ended` follows even if it was never submitted."""
+
+    client: int
+    id: int
+
+
+class Taken(NamedTuple):
+    """The reader of a stream has had this many items."""
+
+    client: int
+    id: int
+    items: int
+
+
+class Hurry(NamedTuple):
+    """A shutdown waits for these tasks, so stop any that is a stream which nobody reads."""
+
+    client: int
+    ids: Sequence[int]
+
+
+class CloseSession(NamedTuple):
+    client: int
+    id: int
+
+
+class Resize(NamedTuple):
+    client: int
+    size: int
+    variables: Sequence[Mapping[str, str]] = ()  # the user's environment, by worker's index
+
+
+class Restart(NamedTuple):
+    client: int
+
+
+class Close(NamedTuple):
+    """No more tasks will come. `Closed` follows once those submitted have ended."""
+
+    client: int
+    cancel: bool = False  # those that have not started
+    dropped: bool = False  # the queue was only dropped, so its `ready()` is still wanted
+    failed: bool = False  # the program is ending on an error, and will not wait long for workers
+
+
+class Terminate(NamedTuple):
+    client: int
+    gently: bool
+
+
+class Share(NamedTuple):
+    """Keep an object for the workers whose tasks will use it."""
+
+    client: int
+    id: int
+    body: bytes | int
+    frames: Sequence[Frame] | SharedMemory
+
+
+class Unshare(NamedTuple):
+    client: int
+    id: int
+
+
+class Congested(NamedTuple):
+    """The client cannot show what workers report as fast as they report it, or can again."""
+
+    client: int
+    congested: bool
+
+
+# Questions. Each gets an `Answer`, once all that was asked before it has taken effect.
+
+
+class GetTask(NamedTuple):
+    """Answered with whether the task is being stopped, and after `Started` if it has begun."""
+
+    client: int
+    id: int
+    task: int
+    probe: bool = False  # whether to ask the backend, which alone can tell for a task just sent
+
+
+class GetStatus(NamedTuple):
+    client: int
+    id: int
+
+
+class ListWorkers(NamedTuple):
+    """Answered with the indices that have a worker, or soon will."""
+
+    client: int
+    id: int
+
+
+class OpenSession(NamedTuple):
+    """Answered with the index of its worker. `id` goes on to name the session."""
+
+    client: int
+    id: int
+
+
+Question: TypeAlias = GetTask | GetStatus | ListWorkers | OpenSession
+TaskRequest: TypeAlias = Submit | SetUp | AwaitReady | Withdraw | Abandon | Taken | Hurry
+PoolRequest: TypeAlias = Join | Configure | CloseSession | Resize | Restart | Close | Terminate
+Request: TypeAlias = TaskRequest | PoolRequest | Question | Share | Unshare | Congested
