@@ -1,7 +1,7 @@
 """What a backend is: something that launches workers and moves their bytes."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple, Protocol, TypeAlias
 
 # Set in the environment of every worker process.
@@ -12,6 +12,7 @@ Frame: TypeAlias = bytes | bytearray | memoryview
 # A send number, a head and any large buffers. A backend reads only the number. It counts up
 # for each worker, except that 0 marks data for the next message, which is never taken back.
 Message: TypeAlias = tuple[int, Frame, Sequence[Frame]]
+Lender: TypeAlias = Callable[[int, bytes], Iterator[object]]
 
 
 class Launch(NamedTuple):
@@ -100,8 +101,16 @@ class Backend(ABC):
         """
         return None
 
-    def last_started(self, identity: int) -> int | None:
+    def last_started(self, identity: int, last_sent: int) -> int | None:
         """The highest number that has started, or None if all that was sent must count as such."""
+        return None
+
+    def lend(self, identity: int) -> Lender | None:
+        """A way for another thread to send one small message to this idle worker, if there is one.
+
+        Given a number and a head, it returns an iterator of two steps that send the message, and
+        run no Python code. It must stay safe to use until the second `poll` from now.
+        """
         return None
 
     def pause_output(self, identity: int, paused: bool) -> None:  # noqa: B027

@@ -131,7 +131,7 @@ class LokyBackend(Backend):
             with worker.lock, suppress(OSError):
                 worker.signals.send_bytes(data)
 
-    def last_started(self, identity: int) -> int | None:
+    def last_started(self, identity: int, last_sent: int) -> int | None:
         worker = self._workers.get(identity)
         return None if worker is None else worker.last_started
 

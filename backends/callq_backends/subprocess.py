@@ -1,11 +1,13 @@
 """The default backend: child processes, each on a private socket pair, with send-ahead."""
 
+import os
 import selectors
 import socket
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import partial
 
-from callq.backend import Backend, Event, Joined, Launch, Message, Spoke
+from callq.backend import Backend, Event, Joined, Launch, Lender, Message, Spoke
 from callq.plugins import hookimpl
 from callq_backends.processes.child import WorkerProcess
 from callq_backends.processes.local import LocalBackend
@@ -20,9 +22,9 @@ def callq_backend(name: str) -> Backend:
 
 
 class _Line:
-    def __init__(self, end: socket.socket) -> None:
+    def __init__(self, end: socket.socket, lender: Lender) -> None:
         end.setblocking(False)
-        self.socket = end
+        self.socket, self.lender = end, lender
         self.reader, self.writer = Reader(end.fileno()), Writer(end.fileno())
 
 
@@ -45,9 +47,10 @@ class SubprocessBackend(LocalBackend):
             except BaseException:
                 ours.close()
                 raise
-        line = self._lines[child.identity] = _Line(ours)
+        lender = self._lender(child, partial(os.write, ours.fileno()))
+        line = self._lines[child.identity] = _Line(ours, lender)
         self._adopt(child)
-        self._watch(ours, lambda mask, events: self._on_ready(child, line, mask, events))
+        self._watch(ours, partial(self._on_ready, child, line))
         self._events.append(Joined(child.identity, child.pid))
 
     def send(self, identity: int, messages: Sequence[Message]) -> None:
@@ -61,6 +64,10 @@ class SubprocessBackend(LocalBackend):
         child.tokens.grant(messages)
         if line.writer.unsent:
             self._want(line, selectors.EVENT_READ | selectors.EVENT_WRITE)
+
+    def lend(self, identity: int) -> Lender | None:
+        line = self._lines[identity]
+        return None if line.writer.unsent else line.lender
 
     def _want(self, line: _Line, mask: int) -> None:
         with suppress(KeyError, ValueError):  # the worker has gone
@@ -96,4 +103,7 @@ class SubprocessBackend(LocalBackend):
         events += [*child.printed(), Spoke(child.identity, messages)]
         super()._bury(child, events)
         self._unwatch(line.socket)
+
+    def _release(self, child: WorkerProcess) -> None:
+        super()._release(child)
         self._lines.pop(child.identity).socket.close()

@@ -59,7 +59,7 @@ class ThreadBackend(Backend):
         if line := self._lines.get(identity):
             line.worker.control.receive(data)
 
-    def last_started(self, identity: int) -> int | None:
+    def last_started(self, identity: int, last_sent: int) -> int | None:
         line = self._lines.get(identity)
         return None if line is None else line.worker.control.current
 

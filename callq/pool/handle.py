@@ -23,11 +23,6 @@ _LEEWAY_BYTES = 1 << 20
 
 
 class WorkerHandle:
-    pid: int | None = None
-    _client = 0  # whose order it was last sent
-    _paused = False
-    _leeway = 0
-
     def __init__(
         self,
         identity: int,
@@ -37,30 +32,34 @@ class WorkerHandle:
         request_of: Callable[[int, int | None], Submit | None],
     ) -> None:
         self.identity, self.index = identity, index
+        self.pid: int | None = None
+        self.client = 0  # whose order it was last sent
         self.shared: dict[int, bool] = {}  # the ids of the shared objects that it has
         self._backend, self._show_output, self._request_of = backend, show_output, request_of
         self._lines = {1: Lines(), 2: Lines()}
-        self._has_partial_line = False
+        self._has_partial_line = self._paused = False
+        self._leeway = 0
 
     # Out.
 
     def send(self, tasks: list[Task], shared: Mapping[int, Share]) -> None:
         orders: list[Message] = []
         for task in tasks:
-            client, _, call, frames, needs, terms, kind, seed, items = task.request
-            for id in needs:
+            request = task.request
+            kind, call, frames, seed = request.kind, request.call, request.frames, request.seed
+            for id in request.shared:
                 if id not in self.shared and id in shared:
                     self.shared[id] = True
                     orders.append(_share_order(shared[id]))
             if kind != CALL:
-                if items is not None:
+                if request.items is not None:
                     call, frames, seed = _chunk(task)
                 elif kind == messages.CONFIGURE:
                     call = self.index, *call
-            timed = terms.timeout is not None
-            head = encode((kind, client, task.attempt, seed, terms.session, timed, call))
+            session, timed = request.terms.session, request.terms.timeout is not None
+            head = encode((kind, request.client, task.attempt, seed, session, timed, call))
             orders.append((task.number, head, frames))
-        self._client = client
+        self.client = request.client
         self._backend.send(self.identity, orders)
 
     def interrupt(self, number: int) -> None:
@@ -98,7 +97,7 @@ class WorkerHandle:
                 if content[0] == messages.ITEM:
                     happened.append(Yielded(identity, number))
                 task = self._request_of(identity, number)
-                client, id = (self._client, None) if task is None else task[:2]
+                client, id = (self.client, None) if task is None else (task.client, task.id)
                 told.append(Reported(client, id, index, content[0], content[1], frames, len(head)))
         if self._has_partial_line:
             self._end_lines(told)
@@ -121,7 +120,7 @@ class WorkerHandle:
     def _show(self, stream: int, data: bytes, told: list[Notice]) -> None:
         if data and self._show_output:
             task = self._request_of(self.identity, None)
-            client = self._client if task is None else task.client
+            client = self.client if task is None else task.client
             told.append(Output(client, self.index, stream, data))
 
 

@@ -19,6 +19,7 @@ from time import sleep
 from typing import Any, Protocol
 
 from callq.backend import Event
+from callq.pool.loan import Loan
 from callq.pool.pool import Pool
 from callq.wire.notices import Closed, Notice, Reset
 from callq.wire.requests import Request, Submit
@@ -60,6 +61,9 @@ class Mailbox(ABC):
     @abstractmethod
     def post(self, request: Request) -> None: ...
 
+    def submit(self, request: Submit) -> None:
+        self.post(request)
+
     def post_quietly(self, request: Request) -> None:
         """For what can wait until the pool next has something else to do."""
         if self._receivers:
@@ -82,21 +86,16 @@ class Mailbox(ABC):
     def join(self) -> None:  # noqa: B027
         """Wait for the pool's threads, if it has ended."""
 
-    def _step(self, events: Sequence[Event]) -> list[Request]:
-        """Returns the requests that it took."""
-        requests, taken = self._requests, []
-        if requests:
-            taken = [requests.popleft() for _ in range(min(len(requests), _MOST_REQUESTS))]
-        self._deliver(self._pool.step(events, taken))
-        return taken
+    def _take_requests(self) -> list[Request]:
+        return [self._requests.popleft() for _ in range(min(len(self._requests), _MOST_REQUESTS))]
 
     def _deliver(self, notices: Iterable[Notice]) -> None:
         receivers = self._receivers
         for notice in notices:
-            if (receiver := receivers.get(notice[0])) is not None:
+            if (receiver := receivers.get(notice.client)) is not None:
                 receiver.receive(notice)
                 if type(notice) is Closed:
-                    del receivers[notice[0]]
+                    del receivers[notice.client]
 
     def _close(self, error: BaseException | None = None) -> None:
         try:
@@ -110,10 +109,10 @@ class Mailbox(ABC):
 class ThreadMailbox(Mailbox):
     """Runs the pool on a thread of its own. This is the one loop that polls a backend."""
 
-    _asleep = False
-
     def __init__(self, pool: Pool) -> None:
         super().__init__(pool)
+        self._asleep = False
+        self._loan: Loan | None = None
         self._wake = pool.backend.wake
         self._threads: list[threading.Thread] = []
 
@@ -134,6 +133,11 @@ class ThreadMailbox(Mailbox):
             self._wake()
             raise
 
+    def submit(self, request: Submit) -> None:
+        # The task must not overtake a request. The pool ends a loan before it takes any.
+        if (loan := self._loan) is None or self._requests or not loan.take(request):
+            self.post(request)
+
     def is_own_thread(self) -> bool:
         return threading.current_thread() in self._threads
 
@@ -142,18 +146,28 @@ class ThreadMailbox(Mailbox):
             thread.join()
 
     def _run(self) -> None:
-        pool, requests, error = self._pool, self._requests, None
+        pool, requests, coast, error = self._pool, self._requests, False, None
         try:
             self._start("callq-finalizers", self._post_for_the_dropped)
+            notices: list[Notice] = []
             while not pool.is_over:
                 # The flag first and the deque second; a caller does the two the other way round.
-                self._asleep = True
-                events = pool.backend.poll(0.0 if requests else pool.seconds_until_due())
-                self._asleep = False
-                taken = self._step(events)
-                if pool.is_well_supplied() and not requests and _nobody_waits(taken):
+                self._asleep, self._loan = True, (loan := pool.lend())
+                timeout = 0.0 if requests else pool.seconds_until_due()
+                # Last, so that a caller that this wakes does not have to wait for the GIL.
+                self._deliver(notices)
+                notices.clear()
+                if timeout != 0 and coast and pool.is_well_supplied():
                     sleep(_COAST_SECONDS)
-                del events, taken  # or a large result would be held until the next
+                events = pool.backend.poll(timeout)
+                self._asleep, self._loan = False, None
+                if loan is not None:
+                    pool.end_loan(loan)
+                taken = self._take_requests() if requests else ()
+                coast = not taken or type(taken[-1]) is Submit  # nobody is waiting for an answer
+                notices = pool.step(events, taken)
+                del events, taken, loan  # or a large value would be held until the next
+            self._deliver(notices)
         except BaseException as fault:
             logging.getLogger("callq").error("a queue stopped on an internal error", exc_info=True)
             error = fault
@@ -164,10 +178,6 @@ class ThreadMailbox(Mailbox):
         while (watch := self._dropped.get()) is not None:
             if self._watches.pop(id(watch), None) is not None:
                 self.post(watch.request)
-
-
-def _nobody_waits(taken: list[Request]) -> bool:
-    return not taken or type(taken[-1]) is Submit
 
 
 class InlineMailbox(Mailbox):
@@ -228,7 +238,7 @@ class InlineMailbox(Mailbox):
                 if (watch := self._watches.pop(id(self._dropped.get()), None)) is not None:
                     self._requests.append(watch.request)
             if not self._closed:
-                self._step(events)
+                self._deliver(self._pool.step(events, self._take_requests()))
             if self._pool.is_over and self._receivers:
                 self._closed = True
                 self._close()

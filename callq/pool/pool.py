@@ -18,6 +18,7 @@ from callq import backend as transport
 from callq.backend import Backend, Launch, Lost, Printed, Spoke
 from callq.pool import environment
 from callq.pool.handle import WorkerHandle
+from callq.pool.loan import Loan
 from callq.scheduler import Policy, Scheduler, events
 from callq.scheduler.events import Action, Event
 from callq.scheduler.model import NEVER
@@ -44,6 +45,7 @@ class Pool:
         self._workers: dict[int, WorkerHandle] = {}  # by identity
         self._unlaunched: dict[int, events.Start] = {}
         self._shared: dict[int, Share] = {}
+        self._lent: list[events.Lent] = []  # what the scheduler has yet to hear of
         self._congested: set[int] = set()  # clients
 
     @property
@@ -64,8 +66,25 @@ class Pool:
         due = self._scheduler.next_alarm
         return None if due == NEVER else min(max(due - self._clock(), 0.0), 86400.0)
 
+    def lend(self) -> Loan | None:
+        """End it before the next `step`, and before taking the requests for that."""
+        if (taker := self._scheduler.next_taker()) and (lender := self.backend.lend(taker[0])):
+            return Loan(*taker, lender)
+        return None
+
+    def end_loan(self, loan: Loan) -> None:
+        if (request := loan.end()) is not None:
+            self._workers[loan.identity].client = request.client
+            self._lent = [events.Lent(loan.identity, request)]
+
+    def _request_of(self, identity: int, number: int | None) -> Submit | None:
+        for lent in self._lent:
+            if lent.identity == identity:
+                return lent.request
+        return self._scheduler.request_of(identity, number)
+
     def step(self, reported: Iterable[transport.Event], asked: Iterable[Request]) -> list[Notice]:
-        happened: list[Event] = []
+        happened: list[Event] = [*self._lent]
         told: list[Notice] = []
         for event in reported:
             if (worker := self._workers.get(event[0])) is not None:
@@ -75,6 +94,7 @@ class Pool:
                 happened.append(request)
             else:
                 self._take(request, happened)
+        self._lent = []
         self._decide(happened, told)
         if self._unlaunched:
             self._decide(self._launch_some(), told)
@@ -109,7 +129,9 @@ class Pool:
             worker.pid = event.pid if type(event) is transport.Joined else worker.pid
             happened.append(event)
         if self._congested:
-            worker.throttle([notice for notice in told[before:] if notice[0] in self._congested])
+            worker.throttle(
+                [notice for notice in told[before:] if notice.client in self._congested]
+            )
 
     def _take(self, request: Request, happened: list[Event]) -> None:
         match request:
@@ -155,8 +177,8 @@ class Pool:
         match action:
             case events.Revoke(identity):
                 answers.append(events.Revoked(identity, backend.revoke(identity)))
-            case events.Probe(identity):
-                answers.append(events.Probed(identity, backend.last_started(identity)))
+            case events.Probe(identity, last_sent):
+                answers.append(events.Probed(identity, backend.last_started(identity, last_sent)))
             case events.Interrupt(identity, number):
                 if worker := self._workers.get(identity):
                     worker.interrupt(number)
@@ -166,7 +188,7 @@ class Pool:
                 order = messages.encode((messages.STOP, 0, 0, None, None, False, None))
                 backend.send(identity, [(number, order, ())])
             case events.Start(identity, index, _):
-                shown, requested = self._output != "discard", self._scheduler.request_of
+                shown, requested = self._output != "discard", self._request_of
                 self._workers[identity] = WorkerHandle(identity, index, backend, shown, requested)
                 self._unlaunched[identity] = action
             case events.Kill(identity, _) if self._unlaunched.pop(identity, None):

@@ -7,7 +7,7 @@ one of the client's executors.
 import threading
 from collections import deque
 from collections.abc import Sequence
-from contextvars import copy_context
+from contextvars import Context, copy_context
 from time import monotonic
 from typing import Any
 
@@ -22,7 +22,7 @@ from callq.queue.waiting import SignalSafeEvent
 from callq.shipping.replies import decode_result
 from callq.wire import messages, requests
 from callq.wire.notices import Cause, Ended, Reply, Reported
-from callq.wire.requests import Request, Terms
+from callq.wire.requests import NO_TERMS, Request, Submit
 
 # A stopped task ends behind its output, but a blocked stream or log handler delays it only so long.
 _OUTPUT_SECONDS = 0.5
@@ -53,14 +53,15 @@ class Scope:
 
 
 class Call:
+    __slots__ = ("client", "context", "id", "kept", "scopes", "terms")
     kind = messages.CALL
-    terms = Terms()
-    scopes: Sequence[Scope] = ()
-    kept: Sequence[Any] = ()  # what must stay alive until it has ended
 
     def __init__(self, client: Client) -> None:
         self.client, self.id = client, next(client.ids)
-        self.context = copy_context()  # which holds the warning filters, on some Pythons
+        self.context = copy_context() or None  # which holds the warning filters, on some Pythons
+        self.terms = NO_TERMS
+        self.scopes: Sequence[Scope] = ()
+        self.kept: Sequence[Any] = ()  # what must stay alive until it has ended
 
     def post(self, request: Request) -> None:
         """File this, and post the request whose notices it is to get."""
@@ -75,7 +76,7 @@ class Call:
             if client.closing:
                 client.refuse_a_fork()
                 raise RuntimeError(CLOSED)
-            client.mailbox.post(request)
+            client.mailbox.submit(request) if type(request) is Submit else client.post(request)
         except RuntimeError:
             self.abort(None)
             raise
@@ -90,8 +91,7 @@ class Call:
 
     def release(self) -> None:
         self.client.calls.pop(self.id, None)
-        if self.kept:
-            self.kept = ()
+        self.kept = ()
         for scope in self.scopes:
             scope.remove(self.id)
 
@@ -100,10 +100,8 @@ class Call:
 
     def on_report(self, report: Reported) -> None:
         if report.kind == messages.WARNING:
-            worker, content = report.worker, report.content
-            self.client.reports.add(
-                worker, report.size, self.context.run, self.warn, worker, content
-            )
+            worker, content, context = report.worker, report.content, self.context or Context()
+            self.client.reports.add(worker, report.size, context.run, self.warn, worker, content)
 
     def warn(self, worker: int, content: Any) -> None:
         self.client.reports.show_warning(worker, content)
@@ -136,15 +134,15 @@ class Call:
 class FutureCall(Call):
     """A call whose outcome goes to a future."""
 
-    ended: Ended | None = None
-    _warning: Warning | None = None  # that the caller's filters turned into an error
-    _progress: "_Progress | None" = None
-    _withdrawing = False  # a caller is in `withdraw`, and will run the callbacks if it succeeds
+    __slots__ = ("_progress", "_warning", "_withdrawing", "ended", "future")
 
     def __init__(self, client: Client) -> None:
-        self.client, self.id, self.context = client, next(client.ids), copy_context()
-        self.future: Future[Any] = Future()
-        self.future._source = self
+        Call.__init__(self, client)
+        self.future: Future[Any] = Future(self)
+        self.ended: Ended | None = None
+        self._warning: Warning | None = None  # that the caller's filters turned into an error
+        self._progress: _Progress | None = None
+        self._withdrawing = False  # a caller is in `withdraw`, and will run the callbacks
 
     # What its future asks, in the caller's threads.
 
@@ -217,34 +215,35 @@ class FutureCall(Call):
             self._warning = warning
 
     def on_end(self, ended: Ended) -> None:
-        if self.ended is None:
-            self.ended = ended
-            if ended.cause is None and not self.client.reports.pending:
-                self.complete(ended)
-            else:
-                super().on_end(ended)
+        if self.ended is not None:
+            return
+        self.ended, detail = ended, ended.detail
+        if detail is not None:
+            self.future.worker = detail.worker
+        if type(detail) is Reply:
+            self.future.seconds = detail.seconds
+        if ended.cause is None and not self.client.reports.pending:
+            self.complete(ended)
+        else:
+            super().on_end(ended)
 
     def complete(self, ended: Ended) -> None:
-        _, _, cause, detail, _ = ended
-        future, client = self.future, self.client
-        if type(detail) is Reply:
-            future.worker, future.seconds = detail.worker, detail.seconds
-            outcome = detail.outcome
-            uneventful = not (cause or detail.failure or self._warning or self._progress)
-            if uneventful and (type(outcome) is not list or outcome[2]):  # plain data
-                self.settle(FINISHED, decode_result(outcome) if type(outcome) is list else outcome)
-                return
-        elif detail is not None:
-            future.worker = detail.worker
+        cause, detail, client = ended.cause, ended.detail, self.client
+        if type(detail) is Reply and not (
+            cause or detail.failure or self._warning or self._progress
+        ):
+            if type(outcome := detail.outcome) is not list:
+                return self.settle(FINISHED, outcome)
+            if outcome[2]:  # only built-in containers, so loading it runs none of the user's code
+                return self.settle(FINISHED, decode_result(outcome))
         if cause in (Cause.CANCELLED, Cause.REFUSED):
-            self.settle(CANCELLED)
-        elif cause in _STOPPED:
-            self._load(ended)  # this is already a thread for that
-        else:
-            (client.loads if self._progress is None else client.callbacks).put(self._load, ended)
+            return self.settle(CANCELLED)
+        if cause in _STOPPED:  # this is already a thread for that
+            return self._load(ended)
+        return (client.loads if self._progress is None else client.callbacks).put(self._load, ended)
 
     def _load(self, ended: Ended) -> None:
-        _, _, cause, detail, _ = ended
+        cause, detail = ended.cause, ended.detail
         value: Any = None
         error: BaseException | None = self._warning
         if cause is not None or (isinstance(detail, Reply) and detail.failure is not None):

@@ -56,13 +56,6 @@ class Pending(Protocol):
 
 
 class Client:
-    size = 1  # the pool's, as last set
-    max_pending: int | None = None
-    dormant = False  # the pool launches no worker until the first task
-    closing = False  # no more may be submitted
-    closed: notices.Closed | None = None
-    forked = False  # this is a copy, in a child of the process that made the queue
-
     def __init__(
         self,
         mailbox: Mailbox,
@@ -74,6 +67,12 @@ class Client:
         self.id = int.from_bytes(os.urandom(6)) << 40
         self.ids = itertools.count(self.id + 1)
         self.mailbox, self.backend, self._show_output = mailbox, backend, show_output
+        self.size = 1  # the pool's, as last set
+        self.max_pending: int | None = None
+        self.dormant = False  # the pool launches no worker until the first task
+        self.closing = False  # no more may be submitted
+        self.closed: notices.Closed | None = None
+        self.forked = False  # this is a copy, in a child of the process that made the queue
         self.calls: dict[int, Pending] = {}
         self.kept: dict[int, Sequence[Any]] = {}  # what each set-up in the replay needs
         self.unread_maps: dict[Any, Sequence[object]] = {}  # paced ones, with their views' scopes

@@ -18,7 +18,7 @@ from callq.wire.requests import Terms
 
 
 def explain(ended: Ended, terms: Terms) -> BaseException:
-    _, _, cause, detail, items = ended
+    cause, detail, items = ended.cause, ended.detail, ended.items
     if cause is Cause.STATE_LOST:
         return StateLost(f"worker {terms.pin} was replaced, and this session's state went with it")
     origin: BaseException | None = None

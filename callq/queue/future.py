@@ -52,21 +52,21 @@ class Future(concurrent.futures.Future[T]):
 
     progress: Any = None
     seed: int | None = None
-    worker: int | None = None
-    seconds: float | None = None
     warnings: Sequence[Warning] = ()
 
-    _source: Source | None = None
     _verdict: Verdict = "error"  # if it ends with an exception
     _has_progress = False
     _progress_callbacks: tuple[tuple[Callable[[Any], object], RLock], ...] = ()
-    _done_callbacks: Any = ()  # a list once there are any
 
-    def __init__(self) -> None:
+    def __init__(self, source: Source | None = None) -> None:
         self._condition = RLock()  # type: ignore[assignment]  # nobody waits on it
         self._state = PENDING
         self._result = self._exception = None
         self._waiters = []
+        self._done_callbacks: Any = ()  # a list once there are any
+        self._source = source
+        self.worker: int | None = None
+        self.seconds: float | None = None
 
     @property
     def status(self) -> Verdict | None:

@@ -7,6 +7,7 @@ read. The pool cuts each stretch into chunks, which end in any order and wait in
 from collections import OrderedDict
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence, Sized
 from concurrent.futures import CancelledError
+from dataclasses import replace
 from functools import partial
 from itertools import chain, islice, repeat
 from time import monotonic
@@ -78,12 +79,12 @@ class MapCall(Call):
     def on_end(self, ended: Ended) -> None:
         if ended.items is not None:
             self._left -= len(ended.items)
-            super().on_end(ended._replace(items=self._items[ended.items.start : ended.items.stop]))
+            super().on_end(replace(ended, items=self._items[ended.items.start : ended.items.stop]))
         elif self._left:  # it never reached the pool
             self.abort(None)
 
     def complete(self, ended: Ended) -> None:
-        _, _, cause, detail, items = ended
+        cause, detail, items = ended.cause, ended.detail, ended.items
         assert items is not None
         outcome: Any = None if cause is Cause.CANCELLED else partial(explain, ended, self.terms)
         if cause is None and isinstance(detail, Reply) and type(detail.outcome) is not dict:

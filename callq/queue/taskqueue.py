@@ -22,7 +22,7 @@ from callq.shipping.replies import encode_error
 from callq.shipping.shared import Shared
 from callq.wire import messages, requests
 from callq.wire.notices import Reply, Status
-from callq.wire.requests import SetUp, Submit, Terms
+from callq.wire.requests import NO_TERMS, SetUp, Submit, Terms
 from callq.worker import context
 from callq.worker.seeds import derive
 
@@ -105,7 +105,7 @@ class TaskQueue(View):
         mailbox = ThreadMailbox(pool) if transport.needs_driver else InlineMailbox(pool)
         client = Client(mailbox, transport, ship, shown != "discard")
         client.size, client.max_pending, client.dormant = size, policy.most_pending, policy.dormant
-        super().__init__(client, Terms())
+        super().__init__(client, NO_TERMS)
         self._seeds = None if self.seed is None else Seeds(self.seed, "queue")
         first = self._pack_initializer(initializer, tuple(initargs))
         _used_backends.add(transport)

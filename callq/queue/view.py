@@ -3,6 +3,7 @@
 import concurrent.futures
 import threading
 from collections.abc import AsyncIterable, Awaitable, Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from time import monotonic
 from typing import Any, ParamSpec, Self, TypeVar, overload
 
@@ -80,17 +81,17 @@ class View(concurrent.futures.Executor):
             if terms.session is None and index >= client.size:
                 last = client.size - 1
                 raise ValueError(f"there is no worker {index}: they are numbered 0 to {last}")
-            terms = terms._replace(pin=index)
+            terms = replace(terms, pin=index)
         if timeout is not None:
             if not client.backend.can_interrupt:
                 backend = type(client.backend).__name__
                 raise Unsupported(f"{backend} cannot interrupt a task, so it cannot time one out")
-            terms = terms._replace(timeout=arguments.seconds("timeout", timeout, zero=False))
+            terms = replace(terms, timeout=arguments.seconds("timeout", timeout, zero=False))
         if retries is not None:
             retry = retries if isinstance(retries, Retry) else Retry(retries)
-            terms = terms._replace(retry=retry._policy())
+            terms = replace(terms, retry=retry._policy())
         if priority is not None:
-            terms = terms._replace(priority=arguments.integer("priority", priority))
+            terms = replace(terms, priority=arguments.integer("priority", priority))
         view = View(self, terms)
         if seed is not None:
             view._seeds = Seeds(arguments.integer("seed", seed, 0), "view")
@@ -222,6 +223,9 @@ class View(concurrent.futures.Executor):
         except SerializationError as error:
             call.future.seed = self._skip(1)
             call.settle(FINISHED, None, without_frames(error))
+            return
+        if self._seeds is None:
+            self._post(call, packed, None, None)
         else:
             self._submit(call, packed)
 

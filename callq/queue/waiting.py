@@ -9,9 +9,8 @@ from contextlib import suppress
 
 
 class SignalSafeEvent:
-    is_set = False
-
     def __init__(self) -> None:
+        self.is_set = False
         self._sleepers: list[LockType] = []
 
     def set(self, _: object = None) -> None:

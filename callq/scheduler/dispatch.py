@@ -9,7 +9,7 @@ urgent task has come, one of them is cancelled, or the worker has met a long tas
 says exactly which had started. Until it has, nothing is sent to anyone.
 """
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 
 from callq.scheduler.events import Action, Interrupt, Revoke, Send
 from callq.scheduler.model import (
@@ -44,8 +44,6 @@ LOADING_SECONDS = 300.0
 
 
 class Dispatcher:
-    halted = False  # nothing more may start
-
     def __init__(
         self,
         policy: Policy,
@@ -57,6 +55,7 @@ class Dispatcher:
     ) -> None:
         self._policy, self._tasks, self._stages = policy, tasks, stages
         self._roster, self._timers, self._actions = roster, timers, actions
+        self.halted = False  # nothing more may start
         self.touched: dict[Worker, None] = {}  # these need a decision
         self.idle: dict[Worker, None] = {}  # these would take a shared task; the newest goes first
         self.parked: set[Worker] = set()  # these wait for a set-up to be settled
@@ -69,9 +68,7 @@ class Dispatcher:
     def enqueue(self, task: Task) -> None:
         """A task waits for a worker, for the first time or again, unless it must end instead."""
         terms = task.request.terms
-        if task.withdrawn is Cause.INTERRUPTED or (task.withdrawn and not task.started):
-            return self._tasks.end(task, Cause.CANCELLED)
-        if self.halted:
+        if self.halted or task.withdrawn is not None:
             return self._tasks.end(task, Cause.CANCELLED)
         if terms.session is not None and self._tasks.is_lost(task):
             return self._tasks.end(task, Cause.STATE_LOST)
@@ -153,19 +150,21 @@ class Dispatcher:
         elif any(task.last_index == worker.index for task in stage.delayed):
             self.parked.add(worker)
         elif stage.setup is not None:
-            run = control_task(stage.setup.task, SETUP)
-            run.stage = stage.number
-            self._give(worker, run)
+            self._give(worker, control_task(stage.setup.task, SETUP, stage.number))
         else:
             self._stages.enter(worker, self._stages[stage.number + 1])
             self._direct(worker)
 
     def _give(self, worker: Worker, task: Task) -> None:
-        self._send(worker, [task])
+        self.assign(worker, task)
+        self._actions.append(Send(worker.identity, [task]))
+
+    def assign(self, worker: Worker, task: Task) -> None:
+        self._hand_over(worker, (task,))
         if (timeout := task.request.terms.timeout) is not None:
             self._timers.set(task, Alarm.TIMEOUT, timeout + LOADING_SECONDS)
 
-    def _send(self, worker: Worker, tasks: list[Task]) -> None:
+    def _hand_over(self, worker: Worker, tasks: Iterable[Task]) -> None:
         sent, number = worker.sent, worker.last_number
         for task in tasks:
             task.move(SENT)
@@ -173,7 +172,6 @@ class Dispatcher:
             task.number = number = number + 1
             sent[number] = task
         worker.last_number = number
-        self._actions.append(Send(worker.identity, tasks))
 
     def send_ahead(self) -> None:
         """Top up the busy workers, in batches, each with no more than its share of the backlog."""
@@ -199,7 +197,8 @@ class Dispatcher:
             lowest = self._lowest_ahead if self.ahead else NEVER
             self._lowest_ahead = min(lowest, tasks[-1].request.terms.priority)
             self.ahead[worker] = is_shared or self.ahead.get(worker, False)
-            self._send(worker, tasks)
+            self._hand_over(worker, tasks)
+            self._actions.append(Send(worker.identity, tasks))
             if not self._timers.is_set(worker, Alarm.STALL):
                 self._timers.set(worker, Alarm.STALL, STALL_SECONDS)
 

@@ -5,6 +5,7 @@ for the clients, and the actions here. A worker is named by its identity.
 """
 
 from collections.abc import Collection
+from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
 from callq.backend import Joined, Leaving
@@ -48,6 +49,14 @@ class Upkeep(NamedTuple):
     request: Submit
 
 
+@dataclass(slots=True)
+class Lent:
+    """A caller has itself sent this task to the worker that `Scheduler.next_taker` named."""
+
+    identity: int
+    request: Submit
+
+
 class Recover(NamedTuple):
     """An exception cut a decision short. Forget the tasks, and keep what workers hold."""
 
@@ -55,7 +64,7 @@ class Recover(NamedTuple):
 
 
 WorkerEvent: TypeAlias = Joined | Leaving | Began | Yielded | Reply | Revoked | Probed | Loss
-Event: TypeAlias = TaskRequest | PoolRequest | Question | WorkerEvent | Upkeep | Recover
+Event: TypeAlias = TaskRequest | PoolRequest | Question | WorkerEvent | Upkeep | Lent | Recover
 
 
 class Start(NamedTuple):
@@ -64,7 +73,8 @@ class Start(NamedTuple):
     pool_size: int
 
 
-class Send(NamedTuple):
+@dataclass(slots=True)
+class Send:
     """The tasks are the scheduler's own records, to be read at once and never changed."""
 
     identity: int
@@ -81,6 +91,7 @@ class Probe(NamedTuple):
     """Find out what has started, without moving anything, and answer before any other event."""
 
     identity: int
+    last_sent: int
 
 
 class Interrupt(NamedTuple):

@@ -40,7 +40,7 @@ class Lifecycle:
         self._dispatcher, self._timers, self._actions = dispatcher, timers, actions
         self.dormant = policy.dormant
         self.clients: dict[int, Submit] = {}  # each one's settings, as a task for new workers
-        self.closing: set[int] = set()  # the clients that will submit no more
+        self.closing: dict[int, list[int]] = {}  # by client: tasks that may not have ended
         self.awaiting_ready: dict[Task, None] = {}
         self.over = False  # the last client has closed, and the last worker has gone
 
@@ -185,9 +185,17 @@ class Lifecycle:
         first = self._stages.first.shared.tasks()[: self._roster.size]
         return {task for task in first if task.map is None}
 
+    def close(self, client: int) -> None:
+        if client in self.clients and client not in self.closing:
+            self.closing[client] = [task.request.id for task in self._tasks.of_client(client)]
+
+    def is_open(self, client: int) -> bool:
+        return client in self.clients and client not in self.closing
+
     def halt(self) -> None:
         """Close every client, and start nothing more."""
-        self.closing.update(self.clients)
+        for client in self.clients:
+            self.close(client)
         self._dispatcher.halted = True
         self.end_readiness(Cause.CANCELLED)
         for stage in self._stages.values():
@@ -207,7 +215,9 @@ class Lifecycle:
                     self._dispatcher.stop(worker)
             self.over = not roster.workers
             return
-        for client in [client for client in self.closing if not self._tasks.count[client]]:
-            self.closing.remove(client)
-            del self.clients[client], self._tasks.count[client]
-            self._actions.append(Closed(client, roster.crashes))
+        for client, ids in list(self.closing.items()):
+            while ids and ids[-1] not in self._tasks.by_id:
+                ids.pop()
+            if not ids and len(self.clients) > 1:
+                del self.closing[client], self.clients[client]
+                self._actions.append(Closed(client, roster.crashes))

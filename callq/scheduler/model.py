@@ -63,32 +63,35 @@ class Map:
     parts: set["Task"] = field(default_factory=set)  # that have not ended
 
 
+@dataclass
+class StreamRecord:
+    """Counts of a stream's items."""
+
+    made: int = 0
+    taken: int = 0  # by its reader
+    granted: int = 0  # `taken`, as the worker last heard it
+    hurried: bool = False  # a shutdown is waiting for it
+
+
+@dataclass(slots=True, eq=False)
 class Task:
-    """Defaults live on the class, so that an ordinary task costs almost nothing to make."""
-
-    role = USER
-    exclusive = False  # never sent ahead, and nothing is sent ahead of its end
-    attempt = 1
-    started = False  # known to have begun, so it can no longer end as cancelled
-    withdrawn: Cause | None = None  # asked for, and not yet known to be possible
-    stopping: Cause | None = None  # it has been told to stop, and will end with this cause
-    last_index: int | None = None  # where its previous attempt ran
-
+    request: Submit
+    stage: int = 0  # how many set-ups were submitted before it
+    place: int = 0  # in its backlog: the lowest goes first
+    role: str = USER
+    exclusive: bool = False  # never sent ahead, and nothing is sent ahead of its end
     map: Map | None = None
     items: range | None = None  # of the map: those that this part stands for
+    stream: StreamRecord | None = None
 
-    made = 0  # for a stream: its items so far,
-    taken = 0  # those that its reader has had,
-    allowed = 0  # and the second count as the worker last heard it
-    hurried = False  # a shutdown is waiting for the stream
-
-    def __init__(self, request: Submit, stage: int = 0, place: int = 0) -> None:
-        self.request = request
-        self.stage = stage  # how many set-ups were submitted before it
-        self.place = place  # in its backlog: the lowest goes first
-        self.state = NEW
-        self.worker: Worker | None = None
-        self.number = 0  # of its last send
+    state: str = NEW
+    worker: "Worker | None" = None
+    number: int = 0  # of its last send
+    attempt: int = 1
+    last_index: int | None = None  # where its previous attempt ran
+    started: bool = False  # known to have begun, so it can no longer end as cancelled
+    withdrawn: Cause | None = None  # asked for, and not yet known to be possible
+    stopping: Cause | None = None  # it has been told to stop, and will end with this cause
 
     def move(self, state: str) -> None:
         if state not in TASK_TRANSITIONS[self.state]:
@@ -98,17 +101,15 @@ class Task:
     def split(self, count: int) -> "Task":
         """The first items of this part of a map, as a new task. This keeps the rest."""
         assert self.map is not None and self.items is not None
-        part = Task(self.request, self.stage, self.place)
-        part.map, part.items, part.exclusive = self.map, self.items[:count], self.exclusive
+        first = self.items[:count]
+        part = Task(self.request, self.stage, self.place, USER, self.exclusive, self.map, first)
         self.map.parts.add(part)
         self.items, self.place = self.items[count:], self.place + count
         return part
 
 
-def control_task(request: Submit, role: str) -> Task:
-    task = Task(request)
-    task.role, task.exclusive = role, True
-    return task
+def control_task(request: Submit, role: str, stage: int = 0) -> Task:
+    return Task(request, stage, role=role, exclusive=True)
 
 
 @dataclass(eq=False)
@@ -122,7 +123,7 @@ class SessionRecord:
     unfinished: int = 0
 
 
-@dataclass(eq=False)
+@dataclass(slots=True, eq=False)
 class Worker:
     identity: int
     index: int

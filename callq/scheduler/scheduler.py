@@ -27,6 +27,7 @@ Its parts each own one piece of the state, and each uses only those listed befor
 """
 
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from typing import Any, Literal
 
 from callq.backend import Joined, Leaving
@@ -47,6 +48,7 @@ from callq.scheduler.model import (
     USER,
     Policy,
     SessionRecord,
+    StreamRecord,
     Task,
     Worker,
 )
@@ -55,7 +57,7 @@ from callq.scheduler.stages import Stages
 from callq.scheduler.tasks import Tasks
 from callq.scheduler.timers import Alarm, Timers
 from callq.wire import notices, requests
-from callq.wire.messages import CONFIGURE, FORGET, STREAM, STREAM_WINDOW
+from callq.wire.messages import CONFIGURE, FORGET, STREAM_WINDOW
 from callq.wire.notices import Cause, Loss, Reply, Status, WorkerStatus
 from callq.wire.requests import Submit
 
@@ -123,6 +125,13 @@ class Scheduler:
     def is_well_supplied(self) -> bool:
         return bool(self._dispatcher.ahead) and self._dispatcher.is_well_supplied()
 
+    def next_taker(self) -> tuple[int, int] | None:
+        """The worker that a task for the shared backlog would go to now, and its number there."""
+        if not self._dispatcher.idle or self._lifecycle.closing:
+            return None
+        worker = next(reversed(self._dispatcher.idle))
+        return worker.identity, worker.last_number + 1
+
     def request_of(self, identity: int, number: int | None = None) -> Submit | None:
         """What a worker was sent under this number, or else is running, if it has not ended."""
         worker = self._roster.workers[identity]
@@ -132,21 +141,28 @@ class Scheduler:
     # Clients' tasks.
 
     def _submit(self, request: Submit) -> None:
-        session = request.terms.session
-        known = session is None or session in self._tasks.sessions
-        if not known or request.client not in self._lifecycle.clients:
-            # It lost a race with the closing of its session or its queue.
-            self._actions.append(notices.Ended(request.client, request.id, Cause.CANCELLED))
-            return
-        limit = self._policy.most_pending
-        refusable = limit is not None and request.terms.refusable and request.items is None
-        full = refusable and limit is not None and self._is_full(limit)
-        task = self._tasks.add(request)
-        self._lifecycle.dormant = False
-        if full:
-            self._tasks.end(task, Cause.REFUSED)
+        lifecycle, session, limit = (
+            self._lifecycle,
+            request.terms.session,
+            self._policy.most_pending,
+        )
+        refusal = None
+        if not lifecycle.is_open(request.client) or (
+            session and session not in self._tasks.sessions
+        ):
+            refusal = Cause.CANCELLED  # it lost a race with the closing of its queue or session
+        elif limit and request.terms.refusable and request.items is None and self._is_full(limit):
+            refusal = Cause.REFUSED
+        if refusal is None:
+            lifecycle.dormant = False
+            self._dispatcher.enqueue(self._tasks.add(request))
         else:
-            self._dispatcher.enqueue(task)
+            self._actions.append(notices.Ended(request.client, request.id, refusal))
+
+    def _lent(self, event: events.Lent) -> None:
+        worker = self._roster.workers[event.identity]
+        del self._dispatcher.idle[worker]
+        self._dispatcher.assign(worker, self._tasks.add(event.request))
 
     def _is_full(self, limit: int) -> bool:
         if len(self._tasks.by_id) < limit:
@@ -184,7 +200,7 @@ class Scheduler:
             return
         if task.worker is not None:
             # Any backend can stop a stream, between two items.
-            if interrupt and (self._policy.can_interrupt or task.request.kind == STREAM):
+            if interrupt and (self._policy.can_interrupt or task.stream is not None):
                 task.withdrawn = Cause.INTERRUPTED
             elif task.started:
                 return
@@ -201,29 +217,30 @@ class Scheduler:
     # Streams.
 
     def _taken(self, request: requests.Taken) -> None:
-        if (task := self._tasks.by_id.get(request.id)) and task.worker is not None:
-            task.taken = max(task.taken, request.items)
-            if task.taken - task.allowed >= STREAM_WINDOW // 2:
-                task.allowed, limit = task.taken, task.taken + STREAM_WINDOW
+        if (task := self._tasks.by_id.get(request.id)) and task.worker and (stream := task.stream):
+            stream.taken = max(stream.taken, request.items)
+            if stream.taken - stream.granted >= STREAM_WINDOW // 2:
+                stream.granted, limit = stream.taken, stream.taken + STREAM_WINDOW
                 self._actions.append(events.Allow(task.worker.identity, task.number, limit))
-            self._watch_reader(task)
+            self._watch_reader(task, stream)
 
     def _yielded(self, event: events.Yielded) -> None:
-        if task := self._roster.workers[event.identity].sent.get(event.number):
-            task.made += 1
-            self._watch_reader(task)
+        task = self._roster.workers[event.identity].sent.get(event.number)
+        if task is not None and task.stream is not None:
+            task.stream.made += 1
+            self._watch_reader(task, task.stream)
 
     def _hurry(self, request: requests.Hurry) -> None:
         for task in self._tasks.parts(request.ids):
-            if task.request.kind == STREAM and not task.hurried:
-                task.hurried = True
-                self._watch_reader(task)
+            if task.stream is not None and not task.stream.hurried:
+                task.stream.hurried = True
+                self._watch_reader(task, task.stream)
 
-    def _watch_reader(self, task: Task) -> None:
-        if task.hurried and task.made >= task.allowed + STREAM_WINDOW:
+    def _watch_reader(self, task: Task, stream: StreamRecord) -> None:
+        if stream.hurried and stream.made >= stream.granted + STREAM_WINDOW:
             # An inline stream's reader can only be the thread that is waiting for it.
             self._timers.set(task, Alarm.UNREAD, 0.0 if self._policy.inline else UNREAD_SECONDS)
-        elif task.hurried:
+        elif stream.hurried:
             self._timers.clear(task, Alarm.UNREAD)
 
     # The pool as a whole.
@@ -239,7 +256,7 @@ class Scheduler:
         step = Submit(request.client, 0, (request.settings, ()), kind=CONFIGURE)
         self._lifecycle.clients[request.client] = step
         for worker in self._roster.workers.values():
-            change = step._replace(call=(request.settings, request.reloaded))
+            change = replace(step, call=(request.settings, request.reloaded))
             self._dispatcher.add_upkeep(worker, change)
 
     def _upkeep(self, event: events.Upkeep) -> None:
@@ -278,7 +295,7 @@ class Scheduler:
                 self._dispatcher.drain(worker)
 
     def _close(self, request: requests.Close) -> None:
-        self._lifecycle.closing.add(request.client)
+        self._lifecycle.close(request.client)
         if request.cancel or not (self._policy.prompt or request.dropped):
             self._dispatcher.dispatch()
             spared = self._lifecycle.spared()
@@ -454,7 +471,7 @@ class Scheduler:
         self._questions.append(question._replace(probe=False))
         if task.worker not in self._probing:
             self._probing.add(task.worker)
-            self._actions.append(events.Probe(task.worker.identity))
+            self._actions.append(events.Probe(task.worker.identity, task.worker.last_number))
 
     def _open_session(self, client: int, id: int) -> int:
         def load(index: int) -> tuple[bool, int, bool]:
@@ -489,7 +506,7 @@ class Scheduler:
 def _state(worker: Worker) -> Literal["starting", "idle", "busy", "stopping"]:
     if worker.state == STARTING:
         return "starting"
-    if worker.state == LEAVING:
+    if worker.state == LEAVING or worker.draining:
         return "stopping"
     return "busy" if worker.sent else "idle"
 
@@ -521,6 +538,7 @@ _HANDLERS: dict[type, Callable[[Scheduler, Any], None]] = {
     events.Yielded: Scheduler._yielded,
     events.Revoked: Scheduler._revoked,
     events.Probed: Scheduler._probed,
+    events.Lent: Scheduler._lent,
     events.Upkeep: Scheduler._upkeep,
     events.Recover: Scheduler._recover,
 }

@@ -1,6 +1,5 @@
 """Every unfinished task of the clients', from its admission to the one place where it ends."""
 
-from collections import Counter
 from collections.abc import Collection, Iterable
 
 from callq.errors import SerializationError, TaskTimeout, WorkerCrashed
@@ -13,13 +12,14 @@ from callq.scheduler.model import (
     Map,
     Policy,
     SessionRecord,
+    StreamRecord,
     Task,
 )
 from callq.scheduler.stages import Stages
 from callq.scheduler.timers import Timers
-from callq.wire.messages import STREAM, class_names
+from callq.wire.messages import CALL, STREAM, class_names
 from callq.wire.notices import Cause, Ended, Loss, Reply
-from callq.wire.requests import Items, Submit
+from callq.wire.requests import NO_TERMS, Items, Submit
 
 # A task's place is its order of submission, less this for each step of priority.
 PRIORITY_STEP = 1 << 48
@@ -35,7 +35,6 @@ class Tasks:
     def __init__(self, policy: Policy, stages: Stages, timers: Timers, actions: list[Action]):
         self._policy, self._stages, self._timers, self._actions = policy, stages, timers, actions
         self.by_id: dict[int, Task] = {}  # for a map, any one of its parts
-        self.count: Counter[int] = Counter()  # of those ids, by client
         self.maps: set[Map] = set()
         self.sessions: dict[int, SessionRecord] = {}
         self.emptied_sessions: list[SessionRecord] = []  # closed, and their last task has ended
@@ -43,9 +42,10 @@ class Tasks:
 
     def add(self, request: Submit, role: str = USER) -> Task:
         terms = request.terms
-        task = self.by_id[request.id] = Task(request, self._stages.last.number, self._places)
-        self.count[request.client] += 1
+        task = self.by_id[request.id] = Task(request, self._stages.last.number, self._places, role)
         self._places += 1
+        if terms is NO_TERMS and request.kind == CALL and not request.frames:
+            return task
         if terms.priority:
             task.place -= terms.priority * PRIORITY_STEP
         if terms.session is not None:
@@ -57,8 +57,8 @@ class Tasks:
             task.exclusive = True
         if request.items is not None:
             self._add_map(task, request.items)
-        if role is not USER:
-            task.role = role
+        elif request.kind == STREAM:
+            task.stream = StreamRecord()
         return task
 
     def _add_map(self, task: Task, items: Items) -> None:
@@ -113,7 +113,6 @@ class Tasks:
                 return
             self.maps.remove(task.map)
         del self.by_id[request.id]
-        self.count[request.client] -= 1
         if request.terms.session is not None:
             session = self.sessions[request.terms.session]
             session.unfinished -= 1

@@ -69,7 +69,8 @@ class Sender:
         frames: Sequence[Frame] = ()
         if plain and target is not None:
             if not needs:
-                return (None, target, args, kwargs), (), (), ()
+                # With no dict in it, the garbage collector soon stops looking at this.
+                return (None, target, args, kwargs or None), (), (), ()
             call = target, args, kwargs
         else:
             body, frames = self.pack((fn, args, kwargs), needs, "the function or an argument")

@@ -130,7 +130,7 @@ class Receiver:
             fn = getattr(sys.modules.get(target[0]) or import_module(target[0]), target[1])
             if target[0] not in self._as_imported:
                 self._note_import(target[0])
-            return fn, args, kwargs
+            return fn, args, kwargs or {}
         elif type(target[0]) is tuple:
             fn = self._namespaces[target[0]].values[target[1]]
         else:
@@ -141,7 +141,7 @@ class Receiver:
             self._claim(fn.__globals__, assigned)
         if table is not None and table[-1]:
             self._require_own(table[-1])
-        return fn, args, kwargs
+        return fn, args, kwargs or {}
 
     def _require_own(self, withheld: tuple[tuple[OriginKey, str, str], ...]) -> None:
         """A value that the caller could not pickle is not missed by a worker that has its own."""

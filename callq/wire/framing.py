@@ -15,8 +15,14 @@ from callq.wire.buffers import allocate
 from callq.wire.messages import LARGE
 
 _HEADER = struct.Struct("<QQI")
+_SIZE = _HEADER.size
 _MOST_FRAMES = 1 << 26  # more means that the bytes are not ours
 MOST_PIECES = 512  # for one system call
+
+
+def encode_small(number: int, head: Frame) -> bytes:
+    """A message with no frames, and a head under `LARGE`."""
+    return _HEADER.pack(number, len(head), 0) + head
 
 
 def encode(messages: Iterable[Message]) -> list[Frame]:
@@ -30,11 +36,11 @@ def encode(messages: Iterable[Message]) -> list[Frame]:
             continue
         small.append(struct.pack(f"<{len(frames)}Q", *map(len, frames)))
         for part in (head, *frames):
-            if len(part) < LARGE:
-                small.append(part)
-            else:
+            if len(part) >= LARGE:
                 pieces += (b"".join(small), part) if small else (part,)
                 small = []
+            elif len(part):
+                small.append(part)
     if small:
         pieces.append(b"".join(small))
     return pieces
@@ -80,14 +86,19 @@ class Decoder:
 
     def feed(self, data: Frame) -> list[Message]:
         """Returns the messages that are now whole. Raises ValueError on bytes that are not ours."""
+        if type(data) is bytes and len(data) >= _SIZE and not self._leftover and not self._unfilled:
+            number, length, count = _HEADER.unpack_from(data)
+            if _SIZE + length == len(data) and not count:  # the usual case, when tasks are few
+                return [(number, data[_SIZE:], ())]
         messages: list[Message] = []
         if self._unfilled:
             data = self._fill(memoryview(data), messages)
-        data = self._leftover + data
+        if self._leftover or type(data) is not bytes:
+            data = self._leftover + data
         position, size = 0, len(data)
-        while size - position >= _HEADER.size:
+        while size - position >= _SIZE:
             number, length, count = _HEADER.unpack_from(data, position)
-            start = position + _HEADER.size + 8 * count
+            start = position + _SIZE + 8 * count
             if not count and start + length <= size:
                 position = start + length
                 messages.append((number, data[start:position], ()))
@@ -96,7 +107,7 @@ class Decoder:
             elif start > size or (not count and length < LARGE):
                 break
             else:
-                lengths = struct.unpack_from(f"<{count}Q", data, position + _HEADER.size)
+                lengths = struct.unpack_from(f"<{count}Q", data, position + _SIZE)
                 self.number, self._parts = number, [allocate(n) for n in (length, *lengths)]
                 self._unfilled.extend(filter(len, self._parts))
                 position = size - len(self._fill(memoryview(data)[start:], messages))

@@ -21,7 +21,8 @@ class Cause(Enum):
     SETUP_FAILED = auto()
 
 
-class Reply(NamedTuple):
+@dataclass(slots=True)
+class Reply:
     """How a worker's run of one order ended."""
 
     identity: int
@@ -53,7 +54,8 @@ class Started(NamedTuple):
     id: int
 
 
-class Ended(NamedTuple):
+@dataclass(slots=True)
+class Ended:
     """A task is over. With no cause, `detail` is its own reply, if it needed one."""
 
     client: int

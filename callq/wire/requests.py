@@ -3,9 +3,12 @@
 Every request names its client. A client numbers its own tasks, sessions, shared objects and
 questions from one counter that starts at its id, so no two clients ever use the same number.
 A `call` is the plain data that the client packed, which only a worker looks into.
+
+The types that every task passes through have slots, which are quicker than named tuples.
 """
 
 from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
 from callq.backend import Frame
@@ -21,7 +24,8 @@ class RetryPolicy(NamedTuple):
     max_backoff: float = 60.0
 
 
-class Terms(NamedTuple):
+@dataclass(slots=True, frozen=True)
+class Terms:
     """A view's options, which all its tasks share."""
 
     priority: int = 0
@@ -30,6 +34,9 @@ class Terms(NamedTuple):
     timeout: float | None = None
     retry: RetryPolicy | None = None
     refusable: bool = True  # by `max_pending`
+
+
+NO_TERMS = Terms()
 
 
 class Items(NamedTuple):
@@ -44,7 +51,8 @@ class Items(NamedTuple):
     seconds: float = float("inf")  # that an item of this map last took
 
 
-class Submit(NamedTuple):
+@dataclass(slots=True)
+class Submit:
     """Run a call, a stream or the items of a map. `Ended` follows, for a map once a chunk."""
 
     client: int
@@ -52,7 +60,7 @@ class Submit(NamedTuple):
     call: Any = None
     frames: Sequence[Frame] = ()
     shared: Sequence[int] = ()  # the shared objects that it uses
-    terms: Terms = Terms()
+    terms: Terms = NO_TERMS
     kind: int = CALL
     seed: SeedSource | None = None
     items: Items | None = None

@@ -18,24 +18,23 @@ class _Process(NamedTuple):
 
 class Commands:
     def __init__(self) -> None:
-        self._marked = 0.0
-        self._mark = 0.0, b""
+        self._marked, self._newest = 0.0, b"0"
         self._loadavg: int | None = None
         if sys.platform == "linux":
             with suppress(OSError):
                 self._loadavg = os.open("/proc/loadavg", os.O_RDONLY)
 
     def mark(self, now: float) -> None:
-        """A task is starting. Start times are coarse, so the newest pid is noted to break ties."""
+        """A task has ended. Start times are coarse, so the newest pid is noted to break ties."""
         if now - self._marked > _FRESH and self._loadavg is not None:
-            self._marked = now
-            self._mark = time.clock_gettime(time.CLOCK_BOOTTIME), os.pread(self._loadavg, 99, 0)
+            self._marked, self._newest = now, os.pread(self._loadavg, 99, 0)
 
-    def started(self) -> list[int]:
-        """Our processes since the mark, but not the offspring of earlier ones, such as a server."""
+    def started(self, seconds_ago: float) -> list[int]:
+        """Our processes since then, but not the offspring of earlier ones, such as a server."""
         if self._loadavg is None:
             return []
-        mark = int(self._mark[0] * os.sysconf("SC_CLK_TCK")), int(self._mark[1].split()[-1])
+        since = time.clock_gettime(time.CLOCK_BOOTTIME) - seconds_ago
+        mark = int(since * os.sysconf("SC_CLK_TCK")), int(self._newest.split()[-1])
         me, processes = os.getpid(), _processes()
 
         def is_new(pid: int) -> bool:

@@ -21,14 +21,14 @@ class Context:
         session: A namespace that lasts as long as the session, or None outside one.
     """
 
-    attempt: int = 1
-    seed: int | None = None
-    session: Any = None  # a namespace in a session's task, else None
     queues_opened = 0
-    loading = False  # the task is still being unpickled, which imports its modules
 
     def __init__(self, worker: int, report_progress: Callable[[Any], None]) -> None:
         self.worker = worker
+        self.attempt = 1
+        self.seed: int | None = None
+        self.session: Any = None
+        self.loading = False  # the task is still being unpickled, which imports its modules
         self.state = SimpleNamespace()
         self._report_progress = report_progress
 

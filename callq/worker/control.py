@@ -29,15 +29,15 @@ class Interrupt(BaseException):
 class Control:
     """Enough for a worker without a process of its own: it stops only between a stream's items."""
 
-    current = 0  # the send number of the order in hand
-    armed = 0  # the same, while the user's code runs and has not yet been interrupted
-    requested = 0  # the last number that was asked to stop
-    paused = False  # the caller cannot show reports as fast as they come
-    allowance = 0, 0  # a stream's number, and how many items it may have made
-    # Set while a coroutine is the task. Returns whether it could be cancelled instead.
-    cancel: Callable[[], bool] | None = None
-
     def __init__(self) -> None:
+        self.current = 0  # the send number of the order in hand
+        self.began = 0.0  # when that was taken
+        self.armed = 0  # `current`, while the user's code runs and has not yet been interrupted
+        self.requested = 0  # the last number that was asked to stop
+        self.paused = False  # the caller cannot show reports as fast as they come
+        self.allowance = 0, 0  # a stream's number, and how many items it may have made
+        # Set while a coroutine is the task. Returns whether it could be cancelled instead.
+        self.cancel: Callable[[], bool] | None = None
         self.signalled = threading.Event()
 
     def receive(self, data: bytes) -> None:
@@ -58,8 +58,8 @@ class Control:
     def stop(self, number: int) -> None:
         self.requested = number
 
-    def begin(self, number: int, now: float) -> None:
-        self.current = number
+    def rest(self, now: float) -> None:
+        """The reply has gone, so nobody is waiting for what is done here."""
 
     def clean_up(self) -> None:
         """The task that was asked to stop has ended."""
@@ -86,16 +86,15 @@ class SignalControl(Control):
         self._ended: list[int] = []
         signal.signal(signal.SIGUSR2, self._on_signal)
 
-    def begin(self, number: int, now: float) -> None:
+    def rest(self, now: float) -> None:
         self._commands.mark(now)
-        self.current = number
 
     def stop(self, number: int) -> None:
         with self._lock:
             self.requested = number
             if self.armed != number:
                 return  # it has ended, or will see the request as it starts
-            self._ended = self._commands.started()
+            self._ended = self._commands_of_task()
             signal.pthread_kill(self._main, signal.SIGUSR2)
             # Now, not afterwards: `os.system` and `with Popen(...)` wait for their command.
             commands.end(self._ended, signal.SIGTERM)
@@ -110,8 +109,11 @@ class SignalControl(Control):
 
     def clean_up(self) -> None:
         with self._lock:
-            commands.end([*self._ended, *self._commands.started()], signal.SIGKILL)
+            commands.end([*self._ended, *self._commands_of_task()], signal.SIGKILL)
             self._ended = []
+
+    def _commands_of_task(self) -> list[int]:
+        return self._commands.started(time.perf_counter() - self.began)
 
     def _on_signal(self, _: int, frame: FrameType | None) -> None:
         if self.armed and self.armed == self.requested and not _is_protected(frame):

@@ -29,18 +29,16 @@ from callq.worker.settings import Settings
 class Worker(Runner):
     """Runs one order at a time. A stream that is ahead of its reader pauses until `resume`."""
 
-    stopped = False
-    paused: Generator[None, None, None] | None = None
-
     def __init__(self, channel: Channel, control: Control, own_process: bool) -> None:
         super().__init__(channel, control, own_process)
         self.channel = channel
+        self.stopped = False
+        self.paused: Generator[None, None, None] | None = None
         self._client: int | None = None
         self._receivers: dict[int, Receiver] = {}  # by client
         self._settings_of: dict[int, dict[str, Any]] = {}
         self._settings = Settings()
         self._sessions: dict[int, SimpleNamespace] = {}
-        self._started = 0.0
 
     def serve(self) -> None:
         with suppress(EOFError):
@@ -63,9 +61,8 @@ class Worker(Runner):
         if kind == messages.SHARE:
             self.receiver.shared[call[0]] = SharedCopy(call[1], call[2], frames)
             return
-        self.reporter.number = number
-        self._started = now = perf_counter()
-        self.control.begin(number, now)
+        self.control.began = perf_counter()
+        self.control.current = self.reporter.number = number
         context = self.context
         context.attempt = attempt
         context.session = session and self._sessions.setdefault(session, SimpleNamespace())
@@ -167,7 +164,7 @@ class Worker(Runner):
         if self.forked:
             os._exit(0)
         control, reporter = self.control, self.reporter
-        seconds = perf_counter() - self._started
+        now = perf_counter()
         if control.requested == control.current:
             control.clean_up()
         if reporter.used:
@@ -179,9 +176,10 @@ class Worker(Runner):
             except Exception:  # the task closed or replaced them
                 pass
         failure, done, outcome, frames = result
-        head = encode((REPLY, seconds, failure, done, outcome))
+        head = encode((REPLY, now - control.began, failure, done, outcome))
         with reporter.lock:
             self.channel.send((control.current, head, frames), True)
+        control.rest(now)
 
     def close(self) -> None:
         if self.paused is not None:

@@ -24,10 +24,9 @@ _NOTHING = object()
 class Reporter:
     """The one way to the channel, since a task's own threads may report too."""
 
-    number = 0  # of the order in hand
-
     def __init__(self, channel: Channel, control: Control) -> None:
         self.channel, self.wait_while_paused = channel, control.wait_while_paused
+        self.number = 0  # of the order in hand
         self.lock = threading.RLock()
         self.used = False  # whether `flush` has anything to do
         self._progress: Any = _NOTHING

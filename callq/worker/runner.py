@@ -28,12 +28,12 @@ Result: TypeAlias = tuple[tuple[str, ...] | None, int, Any, Sequence[Frame]]
 
 class Runner:
     receiver: Receiver  # of the client whose order is in hand
-    forked = False  # this is the child of a task's `os.fork`
 
     def __init__(self, channel: Channel, control: Control, own_process: bool) -> None:
         self.control, self.own_process = control, own_process
         self.reporter = Reporter(channel, control)
         self.context = Context(0, self.reporter.progress)
+        self.forked = False  # this is the child of a task's `os.fork`
         self._event_loop: EventLoop | None = None
 
     def load(self, call: Any, frames: Sequence[Frame], timed: bool) -> tuple[Any, Any, Any]:

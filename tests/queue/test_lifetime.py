@@ -16,6 +16,7 @@ import pytest
 from support import is_gone, run_script, script_command, wait_until
 
 import callq
+from callq_backends.thread import ThreadBackend
 
 
 @contextmanager
@@ -272,7 +273,8 @@ def test_values_are_freed_without_the_garbage_collector(make, no_collector):
 
 
 def test_a_closed_queue_is_freed_without_the_garbage_collector(no_collector, gate):
-    with callq.TaskQueue(1, initializer=len, initargs=("model",), max_pending=1) as q:
+    backend = ThreadBackend()
+    with callq.TaskQueue(1, None, len, ("model",), backend=backend, max_pending=1) as q:
         q.ready().result()
         q.session().close()
         q.setup(abs, 1).result()
@@ -280,9 +282,9 @@ def test_a_closed_queue_is_freed_without_the_garbage_collector(no_collector, gat
             for _ in range(3):
                 q.submit(gate.hold)
         gate.open()
-    engine = weakref.ref(q._engine)
-    del q
-    assert engine() is None
+    freed = weakref.ref(backend)
+    del q, backend
+    assert freed() is None
 
 
 def test_memory_stays_flat_over_many_tasks(make):
@@ -355,8 +357,7 @@ def test_ctrl_c_in_an_inline_task_reaches_the_caller(make):
 
 
 @pytest.mark.parametrize("owner", ["queue", "session"])
-def test_an_unread_stream_does_not_hold_up_shutdown(make, monkeypatch, owner):
-    monkeypatch.setattr("callq.queue.stream._UNREAD_SECONDS", 0.05)
+def test_an_unread_stream_does_not_hold_up_shutdown(make, owner):
     q = make(2)
     bystander = q.options(worker=1).stream(range, 100)
     with q if owner == "queue" else q.session() as executor:
@@ -367,12 +368,11 @@ def test_an_unread_stream_does_not_hold_up_shutdown(make, monkeypatch, owner):
     assert owner == "queue" or list(bystander) == list(range(100))
 
 
-def test_a_stream_outlasts_a_shutdown_that_nobody_waits_for(make, monkeypatch):
-    monkeypatch.setattr("callq.queue.stream._UNREAD_SECONDS", 0.0)
+def test_a_stream_outlasts_a_shutdown_that_nobody_waits_for(make):
     q = make(2)
     stream = q.stream(range, 100)
     assert next(stream) == 0
-    last = q.submit(time.sleep, 0.1)
+    last = q.submit(time.sleep, 1.2)  # longer than a shutdown waits for a reader
     q.shutdown(wait=False)
     last.result()
     assert list(stream) == list(range(1, 100))

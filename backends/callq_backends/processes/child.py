@@ -57,7 +57,7 @@ class WorkerProcess:
             ours.callback(self._process.end)
             self.pid = self._process.pid
             self.exited = ours.enter_context(system.exit_notice(self.pid))
-            self._resources = ours.pop_all()
+            self.close = ours.pop_all().close
 
     def signal(self, data: bytes) -> None:
         with suppress(BrokenPipeError):
@@ -73,9 +73,7 @@ class WorkerProcess:
     def bury(self) -> list[Event]:
         """Kill whatever is left of it, and say how it went."""
         exitcode = self._process.end()
-        events = [*self.printed(), Lost(self.identity, exitcode, self.tokens.revoke())]
-        self._resources.close()
-        return events
+        return [*self.printed(), Lost(self.identity, exitcode, self.tokens.revoke())]
 
 
 def _command(module: str, arguments: list[str]) -> list[str]:

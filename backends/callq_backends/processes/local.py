@@ -1,15 +1,18 @@
 """What the backends that start their own processes on this machine share."""
 
+import operator
 import selectors
 from collections.abc import Callable, Sequence
 from functools import partial
 from io import FileIO
 from typing import Any
 
-from callq.backend import Backend, Event, Printed
+from callq.backend import Backend, Event, Lender, Printed
 from callq.children import kill_group
+from callq.wire.framing import encode_small
 from callq_backends.processes import system
 from callq_backends.processes.child import WorkerProcess
+from callq_backends.processes.tokens import TOKEN
 
 Handler = Callable[[int, list[Event]], None]
 
@@ -22,6 +25,7 @@ class LocalBackend(Backend):
     def open(self) -> None:
         self._children: dict[int, WorkerProcess] = {}
         self._events: list[Event] = []  # that arose outside `poll`
+        self._dead: list[WorkerProcess] = []  # their descriptors may still be on loan
         self._selector = selectors.DefaultSelector()
         self._waker = system.Waker()
         self._watch(self._waker.reading, self._waker.clear)
@@ -56,7 +60,8 @@ class LocalBackend(Backend):
 
     def poll(self, timeout: float | None) -> Sequence[Event]:
         events, self._events = self._events, []
-        self._dead: list[WorkerProcess] = []
+        while self._dead:
+            self._release(self._dead.pop())
         for key, mask in self._selector.select(0 if events else timeout):
             key.data(mask, events)
         for child in self._dead:  # last, since its other descriptors may be in this batch
@@ -69,6 +74,9 @@ class LocalBackend(Backend):
         del self._children[child.identity]
         events += child.bury()
 
+    def _release(self, child: WorkerProcess) -> None:
+        child.close()
+
     def signal(self, identity: int, data: bytes) -> None:
         if child := self._children.get(identity):
             child.signal(data)
@@ -77,9 +85,16 @@ class LocalBackend(Backend):
         child = self._children.get(identity)
         return None if child is None else child.tokens.revoke()
 
-    def last_started(self, identity: int) -> int | None:
+    def last_started(self, identity: int, last_sent: int) -> int | None:
         child = self._children.get(identity)
-        return None if child is None else child.tokens.last_started()
+        return None if child is None else last_sent - child.tokens.untaken()
+
+    def _lender(self, child: WorkerProcess, send: Callable[[bytes], object]) -> Lender:
+        """`send` writes one small piece to the worker, and runs no Python code."""
+        writers = child.tokens.writing.write, send  # the worker wakes while the second is written
+        return lambda number, head: map(
+            operator.call, writers, (TOKEN.pack(number), encode_small(number, head))
+        )
 
     def wake(self) -> None:
         self._waker.wake()
@@ -91,5 +106,8 @@ class LocalBackend(Backend):
     def close(self) -> None:
         for child in list(self._children.values()):
             self._bury(child, [])
+            self._dead.append(child)
+        while self._dead:
+            self._release(self._dead.pop())
         self._selector.close()
         self._waker.close()

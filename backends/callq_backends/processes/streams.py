@@ -26,10 +26,7 @@ class Writer:
     def flush(self) -> None:
         unsent = self.unsent
         try:
-            if len(unsent) == 1:
-                count = os.write(self._descriptor, unsent[0])
-            else:
-                count = os.writev(self._descriptor, list(islice(unsent, framing.MOST_PIECES)))
+            count = os.writev(self._descriptor, list(islice(unsent, framing.MOST_PIECES)))
         except BlockingIOError:
             return
         framing.consume(unsent, count)

@@ -16,7 +16,7 @@ from io import FileIO
 
 from callq.backend import Message
 
-_TOKEN = struct.Struct("<Q")
+TOKEN = struct.Struct("<Q")
 
 
 class Tokens:
@@ -26,25 +26,19 @@ class Tokens:
         reading, writing = os.pipe()
         os.set_blocking(reading, False)
         self.reading, self.writing = FileIO(reading), FileIO(writing, "w")
-        self._last_granted = 0
 
     def grant(self, messages: Sequence[Message]) -> None:
         # A window of tokens is smaller than PIPE_BUF, so it is written whole and never blocks.
-        if len(messages) == 1 and messages[0][0]:
-            self.writing.write(_TOKEN.pack(messages[0][0]))
-        else:
-            self.writing.write(b"".join([_TOKEN.pack(m[0]) for m in messages if m[0]]))
-        self._last_granted = messages[-1][0] or self._last_granted
+        self.writing.write(b"".join([TOKEN.pack(message[0]) for message in messages if message[0]]))
 
-    def last_started(self) -> int:
-        """Numbers count up by one, so the tokens that are left show it without being touched."""
+    def untaken(self) -> int:
         size = fcntl.ioctl(self.reading, termios.FIONREAD, bytes(4))
-        return self._last_granted - int.from_bytes(size, sys.byteorder) // _TOKEN.size
+        return int.from_bytes(size, sys.byteorder) // TOKEN.size
 
-    def revoke(self) -> int:
-        """Returns the highest number that may have started."""
+    def revoke(self) -> int | None:
+        """Returns the highest number that may have started, or None if all may have."""
         drained = self.reading.read(1 << 16)
-        return int(_TOKEN.unpack_from(drained)[0]) - 1 if drained else self._last_granted
+        return int(TOKEN.unpack_from(drained)[0]) - 1 if drained else None
 
 
 class Gate:
@@ -62,8 +56,8 @@ class Gate:
         while not token:
             if not messages:
                 self._poll.poll()
-            if data := self._pipe.read(_TOKEN.size):
-                token = _TOKEN.unpack(data)[0]
+            if data := self._pipe.read(TOKEN.size):
+                token = TOKEN.unpack(data)[0]
             elif data is not None:
                 raise EOFError
             elif messages:

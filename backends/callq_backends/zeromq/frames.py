@@ -6,7 +6,6 @@ import zmq
 
 # Plain integers: arithmetic on pyzmq's enums costs more than the calls.
 MORE, _EVENTS, _POLLIN = int(zmq.SNDMORE), int(zmq.EVENTS), int(zmq.POLLIN)
-_RCVMORE = int(zmq.RCVMORE)
 _get: Any = zmq.backend.Socket.get
 send: Any = zmq.backend.Socket.send
 
@@ -16,10 +15,6 @@ def socket(context: "zmq.Context[Any]", kind: int) -> Any:
     made = context.socket(kind)
     made.linger = made.sndhwm = made.rcvhwm = 0
     return made
-
-
-def has_more(line: Any) -> bool:
-    return bool(_get(line, _RCVMORE))
 
 
 def has_input(line: Any) -> bool:

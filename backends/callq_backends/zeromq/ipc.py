@@ -3,11 +3,11 @@
 import os
 import tempfile
 from collections.abc import Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from typing import TYPE_CHECKING
 
-from callq.backend import Event, Joined, Launch, Message, Spoke
-from callq.children import ExitCleaner, kill_group
+from callq.backend import Event, Joined, Launch, Lender, Message, Spoke
+from callq.children import ExitCleaner
 from callq_backends.processes.child import WorkerProcess
 from callq_backends.processes.local import LocalBackend
 from callq_backends.zeromq.ipc_ring import ReplyRing
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from callq_backends.zeromq.ipc_lines import Router
 
 # A socket's path must fit in about 100 bytes.
-_LONGEST_TEMP_FOLDER = 75
+_LONGEST_TEMP_FOLDER = 70
 _MOST_PER_POLL = 1000
 _WORKER_MODULE = "callq_backends.zeromq.ipc_worker"
 
@@ -30,7 +30,7 @@ class IpcBackend(LocalBackend):
         short = len(os.fsencode(tempfile.gettempdir())) <= _LONGEST_TEMP_FOLDER
         self.folder = tempfile.mkdtemp(prefix="callq-", dir=None if short else "/tmp")
         self._cleaner = ExitCleaner('exec /bin/rm -rf -- "$1"', self.folder)
-        self._endpoint = f"ipc://{self.folder}/queue"
+        self._lenders: dict[int, Lender] = {}
         self._rings: dict[int, ReplyRing] = {}
 
     def launch(self, launch: Launch) -> None:
@@ -39,7 +39,7 @@ class IpcBackend(LocalBackend):
                 ring = ReplyRing.create(file)
             except OSError as error:
                 raise OSError(f"{error.strerror} in {self.folder}; TMPDIR can move it") from error
-            arguments = [self._endpoint, str(launch.identity), str(file.fileno())]
+            arguments = [self.folder, str(launch.identity), str(file.fileno())]
             self._adopt(WorkerProcess(launch, _WORKER_MODULE, arguments, [file.fileno()]))
             self._rings[launch.identity] = ring
 
@@ -47,16 +47,16 @@ class IpcBackend(LocalBackend):
         """Not in `open`: pyzmq is slow to import, and can load while the first workers start."""
         from callq_backends.zeromq.ipc_lines import Router
 
-        self._router = Router(self._endpoint)
+        self._router = Router(self.folder)
         self._watch(self._router.descriptor, lambda _, events: self._receive(events))
 
     def send(self, identity: int, messages: Sequence[Message]) -> None:
-        if (child := self._children.get(identity)) is None or self._router is None:
-            return
-        if self._router.send(identity, messages):
+        if (child := self._children.get(identity)) is not None and self._router is not None:
             child.tokens.grant(messages)
-        else:
-            kill_group(child.pid)  # unreachable: its loss will return the task
+            self._router.send(identity, messages)
+
+    def lend(self, identity: int) -> Lender | None:
+        return self._lenders[identity]
 
     def poll(self, timeout: float | None) -> Sequence[Event]:
         if self._router is None and self._children:
@@ -74,6 +74,7 @@ class IpcBackend(LocalBackend):
                 break
             identity, messages, in_ring = self._router.receive()
             if (child := self._children.get(identity)) and not messages:
+                self._lenders[identity] = self._lender(child, self._router.connect(identity))
                 events.append(Joined(identity, child.pid))
             elif child:
                 heard.setdefault(identity, []).extend(messages)
@@ -87,6 +88,14 @@ class IpcBackend(LocalBackend):
         with closing(self._rings.pop(child.identity)) as ring:
             events += [*child.printed(), Spoke(child.identity, list(ring.unheard()))]
         super()._bury(child, events)
+
+    def _release(self, child: WorkerProcess) -> None:
+        super()._release(child)
+        self._lenders.pop(child.identity, None)
+        if self._router is not None:
+            self._router.disconnect(child.identity)
+        with suppress(FileNotFoundError):
+            os.unlink(os.path.join(self.folder, str(child.identity)))
 
     def close(self) -> None:
         super().close()

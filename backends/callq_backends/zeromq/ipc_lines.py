@@ -1,7 +1,11 @@
-"""The sockets of the local zmq backend."""
+"""The sockets of the local zmq backend.
+
+Workers dial one ROUTER with what they say. Each takes its orders on a socket of its own, which can
+therefore be lent to a caller's thread while the pool's thread goes on reading.
+"""
 
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -13,15 +17,13 @@ from callq.wire import framing
 from callq.wire.messages import LARGE
 from callq_backends.zeromq import frames
 
-# A worker dials twice, so that any of its threads can wait for a receipt.
-ADDRESS = struct.Struct("<BQ")
-ORDERS, REPLIES = 1, 2
+IDENTITY = struct.Struct(">?Q")  # after a 1, because ZeroMQ keeps addresses that begin with 0
 # This message, in front of another, asks for a receipt.
 RECEIPT: Message = 0, b"", ()
 
 
 def send(line: Any, messages: Sequence[Message]) -> None:
-    """As the rest of one ZeroMQ message. Large frames are not copied."""
+    """As one ZeroMQ message. Large frames are not copied."""
     *pieces, last = framing.encode(messages) or [b""]
     for piece in pieces:
         frames.send(line, piece, frames.MORE, False)
@@ -30,7 +32,7 @@ def send(line: Any, messages: Sequence[Message]) -> None:
 
 def receive(line: Any, decoder: framing.Decoder) -> list[Message]:
     messages = decoder.feed(line.recv())
-    while frames.has_more(line):
+    while decoder.in_message:
         messages += decoder.adopt(line.recv(copy=False).buffer)
     return messages
 
@@ -38,24 +40,28 @@ def receive(line: Any, decoder: framing.Decoder) -> list[Message]:
 class Router:
     """The pool's end."""
 
-    def __init__(self, endpoint: str) -> None:
-        self._context = zmq.Context()
+    def __init__(self, folder: str) -> None:
+        self._folder, self._context = folder, zmq.Context()
         self._socket = frames.socket(self._context, zmq.ROUTER)
-        self._socket.router_mandatory = True
-        self._socket.bind(endpoint)
+        self._socket.bind(f"ipc://{folder}/queue")
         self._decoder = framing.Decoder()
+        self._orders: dict[int, Any] = {}
         self.descriptor = self._socket.getsockopt(zmq.FD)
         self.has_input = partial(frames.has_input, self._socket)
         self.close = self._context.destroy
 
-    def send(self, identity: int, messages: Sequence[Message]) -> bool:
-        """Returns whether the worker could be reached."""
-        try:
-            frames.send(self._socket, ADDRESS.pack(ORDERS, identity), frames.MORE)
-            send(self._socket, messages)
-        except zmq.ZMQError:
-            return False
-        return True
+    def connect(self, identity: int) -> Callable[[bytes], object]:
+        """Returns what sends one piece to that worker, without running Python code."""
+        line = self._orders[identity] = frames.socket(self._context, zmq.PUSH)
+        line.connect(f"ipc://{self._folder}/{identity}")
+        return partial(frames.send, line)
+
+    def disconnect(self, identity: int) -> None:
+        if (line := self._orders.pop(identity, None)) is not None:
+            line.close()
+
+    def send(self, identity: int, messages: Sequence[Message]) -> None:
+        send(self._orders[identity], messages)
 
     def receive(self) -> tuple[int, list[Message], bool]:
         """Who spoke, what it said, and whether that is in its ring. Its greeting says nothing."""
@@ -64,4 +70,4 @@ class Router:
         if wants_receipt := len(messages) > 1:
             with suppress(zmq.ZMQError):  # it has died, and `poll` will say so
                 self._socket.send_multipart([address, b""])
-        return ADDRESS.unpack(address)[1], messages[-1:], not wants_receipt
+        return IDENTITY.unpack(address)[1], messages[-1:], not wants_receipt

@@ -131,7 +131,7 @@ def test_a_launch_does_not_outlive_a_killed_program(resources, tmp_path):
     )
     host.stdout.readline()
     children = psutil.Process(host.pid).children()
-    assert len(children) == 2
+    assert len(children) == 1
     host.kill()
     wait_until(lambda: all(is_gone(child.pid) for child in children))
 

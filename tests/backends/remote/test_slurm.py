@@ -117,7 +117,7 @@ def test_the_warning_before_the_time_limit_moves_work_to_a_new_job(slurm, queue_
     held = q.submit(gate.hold)
     gate.wait_for()
     subprocess.run(["scancel", "--batch", "--signal=TERM", job], check=True)
-    wait_until(lambda: q._engine.scheduler.roster.at[0].unwanted)
+    wait_until(lambda: q.status().workers[0].state == "stopping")
     gate.open()
     assert q.submit(os.getenv, "SLURM_JOB_ID").result(PATIENCE) != job
     assert (held.result(), q.status().crashes) == ("task", 0)

@@ -71,7 +71,7 @@ def test_sigterm_lets_the_task_finish_and_a_spare_takes_over(listen, worker, gat
     spare = worker()
     first.terminate()
     assert "connected" in spare.stderr.readline() + spare.stderr.readline()
-    wait_until(lambda: q._engine.scheduler.roster.at[0].unwanted)
+    wait_until(lambda: q.status().workers[0].state == "stopping")
     gate.open()
     assert (running.result(), waiting.result(PATIENCE)) == ("task", spare.pid)
     assert (outcome(first)[0], q.status().crashes) == (0, 0)

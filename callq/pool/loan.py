@@ -1,0 +1,62 @@
+"""Lending an idle worker, so that a caller can write its task to it without waking the pool.
+
+That saves a thread switch in each round trip, and a task starts at once even if its caller goes on
+to hold the GIL. The scheduler still decides: it names the worker that would get the next task, and
+hears of the task before it hears of anything else.
+
+It must be right wherever a Ctrl-C stops the caller, so it rests on two steps that are each one call
+into C. `setdefault` settles whether a caller took the loan before the pool ended it. And the writes
+are an iterator, so each happens once, whichever of the two threads gets to it.
+"""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from time import sleep
+
+from callq.backend import Lender
+from callq.wire.messages import CALL, LARGE, encode
+from callq.wire.requests import Submit
+
+_LEFT = object()  # among the results of the writes: the caller has stopped making them
+
+
+class Loan:
+    __slots__ = ("_claim", "_lender", "_number", "identity")
+
+    def __init__(self, identity: int, number: int, lender: Lender) -> None:
+        self.identity, self._number, self._lender = identity, number, lender
+        self._claim: dict[None, tuple[Submit, Iterator[object], list[object]] | None] = {}
+
+    def take(self, request: Submit) -> bool:
+        """In a caller's thread. Returns whether the task has been sent."""
+        terms = request.terms
+        if self._claim or request.kind != CALL or request.frames or request.shared:
+            return False
+        timed = terms.timeout is not None
+        head = encode((CALL, request.client, 1, request.seed, None, timed, request.call))
+        if terms.pin is not None or len(head) >= LARGE:  # a small write to an idle worker is whole
+            return False
+        writes = self._lender(self._number, head)
+        results: list[object] = []
+        claim = request, writes, results
+        if self._claim.setdefault(None, claim) is not claim:
+            return False
+        try:
+            results.extend(writes)
+        except OSError:  # the worker has died, and its loss will return the task
+            pass
+        finally:
+            results.append(_LEFT)
+        return True
+
+    def end(self) -> Submit | None:
+        """In the pool's thread. Returns the task that was sent, once it has been."""
+        if (claim := self._claim.setdefault(None, None)) is None:
+            return None
+        request, writes, results = claim
+        if len(results) < 2:
+            with suppress(OSError):
+                results.extend(writes)
+                while len(results) < 2 and _LEFT not in results:  # the caller is inside a write
+                    sleep(0)
+        return request
