@@ -8,6 +8,7 @@ import weakref
 from collections import deque
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from functools import cache
 from typing import Any, ClassVar, TypeAlias
 
 from callq.backend import Frame
@@ -86,11 +87,9 @@ class SharedMemory:
 
     def place(self) -> Place | None:
         """None once this process has dropped root, which closes its entry in /proc to others."""
-        folder = f"/proc/{os.getpid()}/fd"
-        with suppress(OSError):
-            if os.stat(folder).st_uid == os.geteuid():
-                return f"{folder}/{self.descriptor}", self._spans
-        return None
+        path, get_dumpable = f"/proc/{os.getpid()}/fd/{self.descriptor}", 3
+        is_open = _libc().prctl(get_dumpable, 0, 0, 0, 0) == 1 and os.path.exists(path)
+        return (path, self._spans) if is_open else None
 
     def frames(self) -> list[Frame]:
         return _map(self.descriptor, self._spans)
@@ -107,11 +106,18 @@ def _map(descriptor: int, spans: list[tuple[int, int]]) -> list[Frame]:
     return [memory[start : start + size] for start, size in spans]
 
 
+@cache
+def _libc() -> Any:
+    import ctypes
+
+    return ctypes.CDLL(None, use_errno=True)
+
+
 def _new_memfd() -> int:
     import ctypes  # because conda's builds of Python lack `os.memfd_create`
 
     close_on_exec = 1
-    descriptor: int = ctypes.CDLL(None, use_errno=True).memfd_create(b"callq-shared", close_on_exec)
+    descriptor: int = _libc().memfd_create(b"callq-shared", close_on_exec)
     if descriptor < 0:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     return descriptor

@@ -3,6 +3,7 @@
 import os
 import pty
 import random
+import signal
 import subprocess
 import time
 import warnings
@@ -196,3 +197,33 @@ def test_joblib_waits_for_room_and_hears_of_a_shutdown(make):
     assert parallel(map(joblib.delayed(abs), range(20))) == list(range(20))
     with pytest.raises(RuntimeError, match="after shutdown"):
         parallel(calls())
+
+
+def test_a_nested_queues_crash_or_timeout_is_the_tasks_error(make):
+    def nested(fn, argument):
+        with callq.TaskQueue(1) as inner:
+            inner.options(timeout=0.05).submit(fn, argument).result()
+
+    controller = callq.Controller(make())
+    controller.push(nested, (os._exit, 1))
+    controller.push(nested, (time.sleep, 600))
+    controller.wait()
+    assert {(outcome.status, type(outcome.error)) for outcome in controller.collect()} == {
+        ("error", callq.WorkerCrashed),
+        ("error", callq.TaskTimeout),
+    }
+
+
+def test_ctrl_c_in_a_map_leaves_the_finished_outcomes(make):
+    def work(n, caller=os.getpid()):  # noqa: B008
+        if n == 3:
+            time.sleep(0.2)  # for the caller to be waiting
+            os.kill(caller, signal.SIGINT)
+            time.sleep(600)
+        return n
+
+    controller = callq.Controller(make())
+    with pytest.raises(KeyboardInterrupt):
+        controller.map(work, range(9))
+    assert [(o.name, o.result) for o in controller.collect()] == [("0", 0), ("1", 1), ("2", 2)]
+    assert controller.empty()

@@ -11,7 +11,7 @@ import traceback
 import warnings
 
 import pytest
-from support import wait_until
+from support import run_script, wait_until
 
 import callq
 from callq.testing.tasks import throw
@@ -254,3 +254,45 @@ def test_one_worker_that_cannot_start_leaves_the_others_working(make):
     assert isinstance(q.ready().exception().__cause__, ZeroDivisionError)
     assert q.submit(lambda: callq.current().worker).result() == 1
     assert isinstance(q.options(worker=0).submit(abs, 1).exception(), callq.WorkerStartError)
+
+
+def test_a_future_that_said_it_was_running_is_never_cancelled(make, backend):
+    q = make(backend=backend)
+    for _ in range(100):
+        future = q.submit(time.sleep, 600)
+        while not future.running():
+            pass
+        assert not future.cancel() and future.interrupt()
+        assert isinstance(future.exception(), callq.TaskInterrupted)
+
+
+def test_a_future_as_an_argument_says_to_resolve_it(make):
+    q = make()
+    for future in (q.submit(abs, 1), concurrent.futures.Future()):
+        with pytest.raises(callq.SerializationError, match="resolved first"):
+            q.submit(print, [future]).result()
+
+
+def test_making_a_queue_imports_next_to_nothing(tmp_path):
+    source = """
+        import sys, threading
+        import callq
+        loaded = []
+        def note(event, args):
+            if event == "import" and threading.current_thread() is threading.main_thread():
+                loaded.append(args[0].partition(".")[0])
+        sys.addaudithook(note)
+        for backend in ("subprocess", "zmq"):
+            callq.TaskQueue(backend=backend)
+        assert not {"callq", "cloudpickle", "loky", "pluggy", "zmq"} & set(loaded), loaded
+    """
+    run_script(tmp_path, source)
+
+
+def test_every_public_class_and_method_has_a_docstring():
+    classes = [callq.TaskQueue, callq.View, callq.Session, callq.Future, callq.Stream, callq.Retry]
+    for cls in (*classes, callq.Controller, callq.Shared, callq.Status, callq.WorkerStatus):
+        assert vars(cls).get("__doc__"), cls
+        for name, member in vars(cls).items():
+            if not name.startswith("_") and (callable(member) or isinstance(member, property)):
+                assert member.__doc__ or isinstance(member, type), (cls, name)

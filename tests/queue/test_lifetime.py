@@ -398,3 +398,42 @@ def test_a_stream_that_could_not_be_sent_leaves_the_queue_in_order(make):
     future = q.stream(iter, threading.Lock()).future  # the stream is dropped unread
     q.shutdown()
     assert isinstance(future.exception(), callq.SerializationError)
+
+
+def test_a_used_up_map_does_not_keep_its_queue():
+    q = callq.TaskQueue(1)
+    results = [q.map(lambda _: os.getpid(), [1], buffersize=size) for size in (None, 5)]
+    (pid,) = {*results[0], *results[1]}
+    del q
+    wait_until(lambda: is_gone(pid))
+
+
+def test_the_last_queue_takes_its_finder_along(tmp_path):
+    source = """
+        import callq, sys
+        before = list(sys.meta_path)
+        with callq.TaskQueue(1) as q, callq.TaskQueue(0):
+            q.submit(abs, 1)
+        assert sys.meta_path == before
+    """
+    run_script(tmp_path, source)
+
+
+def test_an_interrupt_while_a_task_makes_a_queue_leaks_no_worker(make, gate):
+    def make_queues():
+        gate.mark("task")
+        while True:
+            with callq.TaskQueue(2) as inner:
+                inner.submit(abs, 1)
+
+    q = make()
+    worker = psutil.Process(q.submit(os.getpid).result())
+    for n in range(12):
+        future = q.submit(make_queues)
+        wait_until(future.running)
+        time.sleep(n * 0.0007)
+        future.interrupt()
+        future.exception()
+        wait_until(lambda: not worker.children())
+    wait_until(lambda: q.submit(threading.active_count).result() <= 2)
+    assert q.submit(os.getpid).result() == worker.pid

@@ -1,58 +1,51 @@
-"""The scheduler against a model of workers, their token pipes and their delayed replies."""
+"""The scheduler against a model of workers, their token pipes and their delayed replies.
 
+The model sees only what a pool sees: the events that go in, and the actions that come out.
+"""
+
+import itertools
 from collections import Counter, deque
 
 import hypothesis.strategies as st
 from hypothesis import settings
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
-from callq.scheduler import Retry, Scheduler
-from callq.scheduler.dispatch import Policy
-from callq.scheduler.model import (
-    ENDED,
-    LEAVING,
-    READINESS,
-    READY,
-    SENT,
-    SETUP,
-    STARTUP,
-    USER,
-    WAITING,
-    Cause,
-    Dismiss,
-    End,
-    Interrupt,
-    Kill,
-    Pace,
-    Revoke,
-    Send,
-    Start,
-    Task,
-)
+from callq.backend import Joined
+from callq.scheduler import Policy, Scheduler, events
+from callq.wire import messages, notices, requests
+from callq.wire.notices import Cause, Loss, Reply
+from callq.wire.requests import Items, RetryPolicy, Submit, Terms
 
+CLIENT, GRACE = 1, 2.0
 pick = st.integers(0, 50)
 
 
 class Process:
     """Takes a token, then discards messages up to that token's."""
 
-    def __init__(self, worker):
-        self.worker = worker
-        self.joined = self.doomed = False
+    def __init__(self, identity, index):
+        self.identity, self.index = identity, index
+        self.joined = self.doomed = self.dismissed = False
         self.messages, self.tokens, self.replies = deque(), deque(), deque()
         self.granted = 0
         self.running = None
+        self.interrupted = {}  # by number: when
         self.applied = []  # the set-ups that it has run
+        self.settings = None
+        self.last_heard = 0.0
 
-    def send(self, number, task):
-        assert self.joined
-        assert number > self.granted
+    def send(self, number, request, items):
+        assert self.joined and not self.dismissed
+        assert number == self.granted + 1
         self.granted = number
-        self.messages.append((number, task, task and task.items))
+        self.messages.append((number, request, items))
         self.tokens.append(number)
 
+    def last_started(self):
+        return self.tokens[0] - 1 if self.tokens else self.granted
+
     def drain(self):
-        last_started = self.tokens[0] - 1 if self.tokens else self.granted
+        last_started = self.last_started()
         self.tokens.clear()
         return last_started
 
@@ -61,6 +54,12 @@ class Process:
         while (message := self.messages.popleft())[0] != token:
             pass
         return message
+
+    def unstarted(self):
+        return [request for number, request, _ in self.messages if number in self.tokens]
+
+    def holds(self):
+        return bool(self.running or self.tokens or self.replies)
 
 
 class Pool(RuleBasedStateMachine):
@@ -71,110 +70,163 @@ class Pool(RuleBasedStateMachine):
         most=st.sampled_from([None, None, None, 2]),
     )
     def start(self, size, window, idle, most):
-        first = Task()
-        first.name, first.key = "initializer", "initializer"
-        policy = Policy(size, 0, idle, most, grace=2.0, window=1 if most else window)
-        self.scheduler = Scheduler(policy, [first])
-        self.processes, self.tasks, self.sessions = [], [], []
-        self.units = set()  # (task name, item) of everything submitted
-        self.starts, self.ends = Counter(), {}
-        self.committed, self.setups = ["initializer"], []
-        self.act()
+        policy = Policy(size, 0, idle, most, grace=GRACE, window=1 if most else window)
+        self.scheduler, self.now, self.size = Scheduler(policy), 0.0, size
+        self.ids = itertools.count(1)
+        self.processes, self.sessions, self.answers = [], {}, {}
+        self.submitted, self.after = {}, {}  # by id: the request, and the set-ups before it
+        self.units = set()  # (id, item) of everything submitted
+        self.starts, self.ends, self.said_started = Counter(), {}, set()
+        self.setups, self.settings, self.settings_at = [0], 0, {}
+        self.closing = False
+        first = requests.SetUp(CLIENT, Submit(CLIENT, 0, kind=messages.SETUP))
+        self.tell(requests.Join(CLIENT, self.settings, first))
 
-    def act(self):
-        while actions := self.scheduler.plan():
+    def tell(self, *happened):
+        while True:
+            actions, happened = self.scheduler.handle(happened, self.now), []
             for action in actions:
-                self.carry_out(action)
+                happened += self.carry_out(action) or ()
+            if not happened:
+                return
+
+    def ask(self, kind, *args):
+        self.tell(kind(CLIENT, id := next(self.ids), *args))
+        return id, self.answers.pop(id)
 
     def carry_out(self, action):
-        process = next((p for p in self.processes if p.worker is action[0]), None)
+        identity = getattr(action, "identity", None)
+        process = next((p for p in self.processes if p.identity == identity), None)
         match action:
-            case Start(worker):
-                assert all(p.worker.index != worker.index for p in self.processes)
-                self.processes.append(Process(worker))
-            case Send(_, tasks):
+            case events.Start(identity, index, _):
+                assert all(p.index != index for p in self.processes)
+                self.processes.append(Process(identity, index))
+            case events.Send(_, tasks):
                 for task in tasks:
-                    process.send(task.number, task)
-            case Revoke(worker):
-                self.scheduler.revoked(worker, process.drain())
-            case Dismiss(_, number):
-                assert not process.worker.sessions or process.worker.unwanted or self.closing
-                process.send(number, None)
-            case Kill():
+                    process.send(task.number, task.request, task.items)
+                process.last_heard = self.now
+            case events.Revoke(identity):
+                return [events.Revoked(identity, process and process.drain())]
+            case events.Probe(identity, _):
+                return [events.Probed(identity, process.last_started())]
+            case events.Stop(_, number):
+                process.send(number, None, None)
+                process.dismissed = True
+            case events.Kill():
                 process.doomed = True
-            case Interrupt(_, number):
-                assert number not in process.tokens
-            case End(task, cause, _):
-                if task.role is SETUP and cause is None:
-                    self.committed.append(task.name)
-                self.record_end(task, cause)
+            case events.Interrupt(_, number):
+                process.interrupted[number] = self.now
+            case notices.Started(_, id):
+                assert self.starts[id, None] or self.submitted[id].kind == messages.SETUP
+                self.said_started.add(id)
+            case notices.Answer(_, id, value):
+                self.answers[id] = value
+            case notices.Ended():
+                self.record_end(action)
+        return None
 
-    @property
-    def closing(self):
-        return self.scheduler.closing
-
-    def record_end(self, task, cause):
-        for unit in units(task, task.items):
+    def record_end(self, ended):
+        request = self.submitted[ended.id]
+        for unit in units(ended.id, ended.items):
             assert unit not in self.ends
-            self.ends[unit] = cause
-            if task.role is USER and cause in (Cause.CANCELLED, Cause.STATE_LOST):
-                assert not self.starts[unit] or task.retry
-            if task.role is USER and cause is Cause.CRASHED:
+            self.ends[unit] = ended.cause
+            if request.kind == messages.SETUP:
+                continue
+            if ended.cause is Cause.CANCELLED:
+                assert not self.starts[unit] and ended.id not in self.said_started
+            if ended.cause is Cause.STATE_LOST:
+                assert not self.starts[unit] or request.terms.retry
+            if ended.cause is Cause.CRASHED:
                 assert self.starts[unit]
 
-    def enter(self, **attributes):
-        task = Task()
-        vars(task).update(attributes, name=len(self.tasks), after=list(self.setups))
-        self.tasks.append(task)
-        self.units.update(units(task, task.items))
-        self.scheduler.submit(task)
-        self.act()
-        return task
+    def record(self, items=None, kind=messages.CALL, **terms):
+        id = next(self.ids)
+        request = self.submitted[id] = Submit(CLIENT, id, terms=Terms(**terms), kind=kind)
+        if items is not None:
+            request.items = Items(items, [range(items)], False, {}, 100)
+        self.after[id], self.settings_at[id] = list(self.setups), self.settings
+        self.units.update(units(id, items and range(items)))
+        return request
+
+    # What clients do.
 
     @precondition(lambda self: not self.closing)
     @rule(count=st.sampled_from([1, 6]), priority=st.sampled_from([0, 0, 0, 1, -1]))
     def submit(self, count, priority):
-        for _ in range(count):
-            self.enter(priority=priority)
+        self.tell(*(self.record(priority=priority) for _ in range(count)))
+
+    @precondition(lambda self: not self.closing and self.scheduler.next_taker())
+    @rule()
+    def submit_to_a_lent_worker(self):
+        identity, number = self.scheduler.next_taker()
+        process = next(p for p in self.processes if p.identity == identity)
+        assert not process.holds()
+        process.send(number, request := self.record(), None)
+        self.tell(events.Lent(identity, request))
 
     @precondition(lambda self: not self.closing)
-    @rule(kind=st.sampled_from(["pin", "timeout", "retry", "map", "session", "ready"]), n=pick)
+    @rule(kind=st.sampled_from(["pin", "timeout", "retry", "map", "session"]), n=pick)
     def submit_special(self, kind, n):
-        if kind == "session":
-            if n % 2 or not self.sessions:
-                self.sessions.append(self.scheduler.open_session())
-            session = self.sessions[n % len(self.sessions)]
-            self.enter(session=session, pin=session.index)
-            return
-        attributes = {
-            "pin": {"pin": n % self.scheduler.roster.size},
-            "timeout": {"timeout": 1.0, "alone": True},
-            "retry": {"retry": Retry(1, backoff=n % 2)},
-            "map": {"items": range(1 + n), "pace": Pace(), "alone": True},
-            "ready": {"role": READINESS},
+        if kind == "session" and (n % 2 or not self.sessions):
+            self.sessions.update([self.ask(requests.OpenSession)])
+        session, index = list(self.sessions.items() or [(0, 0)])[n % (len(self.sessions) or 1)]
+        terms = {
+            "pin": {"pin": n % self.size},
+            "timeout": {"timeout": 1.0},
+            "retry": {"retry": RetryPolicy(1, frozenset(["builtins.Exception"]), n % 2)},
+            "map": {"items": 1 + n, "kind": messages.CHUNK},
+            "session": {"session": session, "pin": index},
         }
-        self.enter(**attributes[kind])
+        self.tell(self.record(**terms[kind]))
 
     @precondition(lambda self: not self.closing)
-    @rule(what=st.sampled_from(["setup", "setup", "restart", "resize"]), size=st.integers(1, 3))
-    def reshape(self, what, size):
+    @rule(
+        what=st.sampled_from(["setup", "setup", "restart", "resize", "configure", "ready", "end"]),
+        size=st.integers(1, 3),
+    )
+    def control(self, what, size):
         if what == "setup":
-            self.setups.append(self.enter(role=SETUP).name)
+            request = self.record(kind=messages.SETUP)
+            self.setups.append(request.id)
+            self.tell(requests.SetUp(CLIENT, request))
+        elif what == "configure":
+            self.settings += 1
+            self.tell(requests.Configure(CLIENT, self.settings))
+        elif what == "ready":
+            self.tell(requests.AwaitReady(CLIENT, self.record(kind=None).id))
+        elif what == "end" and self.sessions:
+            self.tell(requests.CloseSession(CLIENT, self.sessions.popitem()[0]))
         elif what == "restart":
-            self.scheduler.restart()
-        else:
-            self.scheduler.resize(size)
-        self.act()
+            self.tell(requests.Restart(CLIENT))
+        elif what == "resize":
+            self.size = size
+            self.tell(requests.Resize(CLIENT, size))
 
-    @precondition(lambda self: self.tasks)
-    @rule(n=pick, cause=st.sampled_from([Cause.CANCELLED, Cause.INTERRUPTED]))
-    def withdraw(self, n, cause):
-        task = self.tasks[-1 - n % len(self.tasks)]
-        if task.role is USER and task.items is None and (task.name, None) not in self.ends:
-            started = self.starts[task.name, None]
-            self.scheduler.withdraw(task, cause)
-            self.act()
-            assert (self.ends.get((task.name, None)) is Cause.CANCELLED) == (not started)
+    def unfinished_calls(self):
+        calls = (r for r in self.submitted.values() if r.kind == messages.CALL)
+        return [request for request in calls if (request.id, None) not in self.ends]
+
+    @precondition(lambda self: self.unfinished_calls())
+    @rule(n=pick, how=st.sampled_from(["cancel", "interrupt", "ask"]))
+    def withdraw_or_ask(self, n, how):
+        calls = self.unfinished_calls()
+        id = calls[n % len(calls)].id
+        started, tokens = self.starts[id, None], [list(p.tokens) for p in self.processes]
+        if how == "ask":
+            self.ask(requests.GetTask, id, True)
+            assert (id in self.said_started) == bool(started)
+            assert tokens == [list(p.tokens) for p in self.processes]  # asking moves no work
+        else:
+            self.tell(requests.Withdraw(CLIENT, [id], how == "interrupt"))
+            assert (self.ends.get((id, None)) is Cause.CANCELLED) == (not started)
+
+    @precondition(lambda self: len(self.submitted) > 25)
+    @rule(gently=st.booleans())
+    def terminate(self, gently):
+        self.closing = True
+        self.tell(requests.Terminate(CLIENT, gently))
+
+    # What workers do. One that no rule picks is slow.
 
     @precondition(lambda self: self.processes)
     @rule(n=pick, steps=st.integers(1, 8), fail=st.sampled_from([False] * 5 + [True]))
@@ -190,62 +242,75 @@ class Pool(RuleBasedStateMachine):
             for process in list(self.processes):
                 self.step(process, False)
                 self.hear(process)
-                self.act()
 
     def step(self, process, fail):
         if process.doomed:
             self.lose(process)
         elif not process.joined:
             process.joined = True
-            self.scheduler.joined(process.worker)
-            self.act()
+            self.tell(Joined(process.identity, 1000 + process.identity))
         elif process.running:
-            _, task, items = process.running
-            process.running = None
+            (number, request, items), process.running = process.running, None
             done = 0 if items is None else (len(items) + 1) // 2
-            self.starts.subtract(units(task, items[done:]) if items else ())  # handed back
-            if task.role in (SETUP, STARTUP):
-                process.applied.append(task.name)
-            process.replies.append((("builtins.Exception",) if fail else None, done))
+            self.starts.subtract(units(request.id, items[done:]) if items else ())  # handed back
+            failure = ("builtins.Exception",) if fail or number in process.interrupted else None
+            if request.kind == messages.SETUP:
+                process.applied.append(request.id)
+            elif request.kind == messages.CONFIGURE:
+                process.settings = request.call[0]
+            process.replies.append(
+                Reply(process.identity, process.index, number, 1e-6, failure, done, None)
+            )
         elif process.tokens:
             self.begin(process, process.take())
 
     def begin(self, process, message):
-        _, task, items = message
-        if task is None:
+        number, request, items = message
+        if request is None:
             self.lose(process)
             return
         process.running = message
-        if task.role is not USER:
-            return
-        assert task.pin in (None, process.worker.index)
-        assert task.session is None or task.session.worker is process.worker
-        assert process.applied == self.committed
-        assert all((name, None) in self.ends for name in task.after)
-        for unit in units(task, items):
+        if request.kind in (messages.CALL, messages.CHUNK):
+            self.check_start(process, request, items)
+        if request.terms.timeout:
+            self.tell(events.Began(process.identity, number))
+
+    def check_start(self, process, request, items):
+        terms, id = request.terms, request.id
+        assert terms.pin in (None, process.index)
+        # Control tasks: it sees just the set-ups before it that have not failed, in their order.
+        wanted = [setup for setup in self.after[id] if not self.ends.get((setup, None))]
+        assert [s for s in process.applied if not self.ends.get((s, None))] == wanted
+        assert process.settings >= self.settings_at[id]
+        for unit in units(id, items):
             assert unit not in self.ends
             self.starts[unit] += 1
-            assert self.starts[unit] <= (2 if task.retry else 1)
-        if task.timeout:
-            self.scheduler.started(process.worker)
+            assert self.starts[unit] <= (2 if terms.retry else 1)
+        # Priority: nothing more urgent, that this worker could run, still waits in the backlog.
+        sent = {r.id for p in self.processes for r in p.unstarted() if r is not None}
+        for other in self.unfinished_calls() if self.was_sent_ahead(process, id) else ():
+            waits = not self.starts[other.id, None] and other.id not in sent
+            if waits and other.terms.pin is None and self.after[other.id] == self.after[id]:
+                assert other.terms.priority <= terms.priority or process.index >= self.size
+
+    def was_sent_ahead(self, process, id):
+        """Whether this task was sent ahead, and so could still have been taken back."""
+        terms = self.submitted[id].terms
+        return terms.pin is None and any(r.number < process.running[0] for r in process.replies)
 
     def hear(self, process):
-        while process.replies:
-            failure, done = process.replies.popleft()
-            if task := self.scheduler.finished(process.worker, 1e-6, failure, done, "reply"):
-                self.record_end(task, None)
+        if process.replies:
+            replies, process.replies, process.last_heard = process.replies, deque(), self.now
+            self.tell(*replies)
 
     @precondition(lambda self: self.processes)
     @rule(n=pick)
     def replies_arrive(self, n):
         self.hear(self.processes[n % len(self.processes)])
-        self.act()
 
     def lose(self, process):
-        self.hear(process)
-        self.scheduler.lost(process.worker, process.drain(), "loss")
         self.processes.remove(process)
-        self.act()
+        self.tell(*process.replies, Loss(process.identity, process.index, 0, 1, process.drain()))
 
     @precondition(lambda self: self.processes)
     @rule(n=pick)
@@ -254,55 +319,50 @@ class Pool(RuleBasedStateMachine):
 
     @rule(seconds=st.sampled_from([0.03, 1.5]))
     def time_passes(self, seconds):
-        self.scheduler.now += seconds
-        self.act()
-
-    @precondition(lambda self: len(self.tasks) > 25)
-    @rule(gently=st.booleans())
-    def terminate(self, gently):
-        self.scheduler.terminate(gently)
-        self.act()
+        self.now += seconds
+        self.tell()
+        for process in self.processes:
+            if process.running and self.now - process.last_heard >= 0.03:
+                # Nothing waits behind a slow task, and one that will not stop costs its worker.
+                assert process.doomed or not any(process.unstarted())
+                asked = process.interrupted.get(process.running[0], self.now)
+                assert process.doomed or process.dismissed or self.now - asked < GRACE + 1e-9
 
     @invariant()
-    def is_consistent(self):
-        scheduler = self.scheduler
-        waiting, flying = scheduler.waiting(), scheduler.in_flight()
-        assert all(task.state is WAITING for task in waiting)
-        assert all(task.state is SENT for task in flying)
-        held = [unit for task in waiting + flying for unit in units(task, task.items)]
-        mine = {unit for unit in self.units if self.tasks[unit[0]].role is USER}
-        assert sorted(held, key=str) == sorted(mine - self.ends.keys(), key=str)
-        assert scheduler.unfinished == len(held)
-        assert all(worker.state == READY and not worker.sent for worker in scheduler.idle)
-        if scheduler.idle:  # nothing that it could run waits, in the backlog or at another worker
-            assert not scheduler.shared.size
-            for process in self.processes:
-                behind = list(process.worker.sent)[1:]
-                assert not any(t.pin is None and t.number in process.tokens for t in behind)
-        for worker in scheduler.roster.workers.values():
-            assert worker.state == LEAVING or len(worker.sent) <= scheduler.policy.window
+    def no_task_is_lost_or_kept_from_an_idle_worker(self):
+        _, status = self.ask(requests.GetStatus)
+        calls = len(self.unfinished_calls())
+        if not any(r.items for r in self.submitted.values()):
+            assert status.pending + status.running == calls
+        if taker := self.scheduler.next_taker():
+            assert not next(p for p in self.processes if p.identity == taker[0]).holds()
+            sent = {r.id: p for p in self.processes for r in p.unstarted() if r is not None}
+            for request in self.unfinished_calls():
+                current = self.after[request.id] == self.setups
+                if current and request.terms.pin is None and not self.starts[request.id, None]:
+                    assert sent[request.id].unstarted()[0] is request
+                    assert not sent[request.id].running
 
     def teardown(self):
         """Whatever has happened, every task ends and every worker leaves."""
         if not hasattr(self, "scheduler"):
             return
-        self.scheduler.close()
-        self.act()
+        self.closing = True
+        self.tell(requests.Close(CLIENT))
         for _ in range(3000):
-            if self.scheduler.closed:
+            if self.scheduler.is_over:
                 break
             self.everyone_works(1)
             self.time_passes(0.1)
-        assert self.scheduler.closed
+        assert self.scheduler.is_over and not self.processes
         assert self.ends.keys() == self.units
-        assert all(task.state is ENDED for task in self.tasks if task.role is USER)
 
 
-def units(task, items):
-    return [(task.name, item) for item in ([None] if items is None else items)]
+def units(id, items):
+    return [(id, item) for item in ([None] if items is None else items)]
 
 
 TestPool = Pool.TestCase
 TestPool.settings = settings(
-    max_examples=120, stateful_step_count=60, deadline=None, derandomize=True, database=None
+    max_examples=150, stateful_step_count=60, deadline=None, derandomize=True, database=None
 )

@@ -75,3 +75,38 @@ def test_a_task_that_closes_the_event_loop_harms_no_other(make):
     q.submit(asyncio.sleep, 0).result()
     q.submit(lambda: asyncio.get_event_loop().close()).result()
     assert q.submit(asyncio.sleep, 0, "awake").result() == "awake"
+
+
+def test_each_task_starts_from_the_context_that_the_setups_left(tmp_path, backend):
+    library = """
+        import contextvars
+        visitor, imported = contextvars.ContextVar("visitor"), contextvars.ContextVar("imported")
+        imported.set("at import")
+        def swap(name):
+            seen = visitor.get("nobody")
+            visitor.set(name)
+            return seen, imported.get()
+        async def swap_later(name):
+            return swap(name)
+        def stream(name):
+            yield from (swap(name), swap(name))
+        async def stream_later(name):
+            yield swap(name)
+            yield swap(name)
+    """
+    (tmp_path / "library.py").write_text(textwrap.dedent(library))
+    source = f"""
+        import callq
+        from library import *
+        with callq.TaskQueue(1, backend={backend!r}) as q:
+            for setup, base in [(None, "nobody"), (swap, "plain"), (swap_later, "async")]:
+                if setup:
+                    q.setup(setup, base)
+                clean = base, "at import"
+                for fn in (swap, swap_later):
+                    assert [q.submit(fn, name).result() for name in "ab"] == [clean] * 2
+                    assert list(q.map(fn, "abc", chunksize=3)) == [clean] * 3
+                for fn in (stream, stream_later) * 2:
+                    assert list(q.stream(fn, "own")) == [clean, ("own", "at import")]
+    """
+    run_script(tmp_path, source)

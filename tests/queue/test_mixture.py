@@ -1,0 +1,139 @@
+"""Every operation at once, from several threads and an event loop, while workers are killed."""
+
+import asyncio
+import concurrent.futures
+import itertools
+import os
+import random
+import signal
+import time
+from collections import Counter
+from contextlib import suppress
+
+import pytest
+
+import callq
+
+EXPECTED = (
+    callq.WorkerCrashed,
+    callq.TaskInterrupted,
+    callq.TaskTimeout,
+    callq.StateLost,
+    callq.WorkerStartError,
+    concurrent.futures.CancelledError,
+)
+
+
+def work(log, name, seconds=0.0):
+    descriptor = os.open(log, os.O_WRONLY | os.O_APPEND)
+    try:
+        os.write(descriptor, f"{name}\n".encode())
+    finally:
+        os.close(descriptor)
+    time.sleep(seconds)
+    return name
+
+
+def items(log, name):
+    yield from [work(log, name)] * 40
+
+
+class User:
+    def __init__(self, q, log, seed):
+        self.q, self.log, self.chance = q, log, random.Random(seed)
+        self.names = (f"{seed}-{n}" for n in itertools.count())
+        self.futures, self.states, self.retried = {}, {}, set()
+        self.session = q.session()
+
+    def submit(self):
+        chance, name = self.chance, next(self.names)
+        options = chance.choice(
+            [{}, {}, {}, {"priority": chance.randint(-1, 1)}, {"timeout": 0.005}, {"retries": 1}]
+        )
+        view = chance.choice([self.q, self.q, self.session, self.q.options(worker=0)])
+        if "retries" in options:
+            self.retried.add(name)
+        seconds = chance.choice([0, 0, 0, 0.001, 0.01])
+        self.futures[name] = view.options(**options).submit(work, self.log, name, seconds)
+        return self.futures[name]
+
+    def look(self):
+        name = self.chance.choice(list(self.futures)[-8:])
+        future, seen = self.futures[name], self.states.setdefault(name, [])
+        how = self.chance.choice(["running", "running", "cancel", "interrupt", "result"])
+        if how == "result":
+            with suppress(*EXPECTED, TimeoutError):
+                future.result(0.01)
+        elif how != "running":
+            getattr(future, how)()
+        running = future.running()
+        seen.append("running" if running else "done" if future.done() else "pending")
+
+    def read(self):
+        with suppress(*EXPECTED):
+            if self.chance.random() < 0.5:
+                names = list(itertools.islice(self.names, 12))
+                results = self.q.map(work, [self.log] * 12, names)
+                assert list(itertools.islice(results, 8)) == names[:8]
+            else:
+                stream = self.q.stream(items, self.log, name := next(self.names))
+                assert list(itertools.islice(stream, 20)) == [name] * 20
+
+    def disturb(self):
+        q, how = self.q, self.chance.randrange(6)
+        if how < 2 and (workers := q.status().workers):
+            with suppress(ProcessLookupError):
+                os.kill(self.chance.choice(workers).pid, signal.SIGKILL)
+        elif how == 2:
+            self.session = q.session()
+        elif how == 3:
+            q.setup(abs, 1, replace=True)
+        elif how == 4:
+            q.resize(self.chance.randint(1, 3))
+        else:
+            q.restart()
+
+    def step(self):
+        actions = [self.submit, self.look, self.read, self.disturb]
+        self.chance.choices(actions, [60, 36, 3, 1])[0]()
+
+    def run(self, steps):
+        self.submit()
+        for _ in range(steps):
+            self.step()
+
+    async def run_in_a_loop(self, steps):
+        for _ in range(steps // 4):
+            with suppress(*EXPECTED, TimeoutError, asyncio.CancelledError):
+                await asyncio.wait_for(self.submit(), self.chance.choice([0.0005, 0.02]))
+            self.step()
+
+
+@pytest.mark.parametrize(
+    "seed", [1, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(2, 6))]
+)
+def test_every_future_ends_legally_and_nothing_runs_unasked(tmp_path, backend, seed):
+    (log := tmp_path / "ran").touch()
+    with callq.TaskQueue(2, backend=backend) as q, concurrent.futures.ThreadPoolExecutor(4) as pool:
+        users = [User(q, str(log), seed * 10 + n) for n in range(4)]
+        runs = [pool.submit(user.run, 400) for user in users[1:]]
+        runs.append(pool.submit(asyncio.run, users[0].run_in_a_loop(400)))
+        for run in runs:
+            run.result()
+    ran = Counter(log.read_text().split())
+    retried = {name for user in users for name in user.retried}
+    assert all(count == 1 or (count == 2 and name in retried) for name, count in ran.items())
+    statuses = Counter()
+    for user in users:
+        for name, future in user.futures.items():
+            assert future.done()
+            statuses[future.status] += 1
+            seen = user.states.get(name, [])
+            assert seen == sorted(seen, key=["pending", "running", "done"].index)
+            if future.cancelled():
+                assert name not in ran and "running" not in seen
+            elif (error := future.exception()) is None:
+                assert future.result() == name and name in ran
+            else:
+                assert isinstance(error, EXPECTED)
+    assert statuses["success"] and statuses["cancel"]

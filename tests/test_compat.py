@@ -1,0 +1,116 @@
+"""Each private name that callq relies on still does what `_compat.py` says."""
+
+import abc
+import asyncio
+import concurrent.futures
+import logging
+import pickle
+import signal
+import sys
+import threading
+
+import cloudpickle
+import pytest
+from support import run_script
+
+from callq import _compat
+
+
+def test_a_futures_states_are_the_standard_ones():
+    future = concurrent.futures.Future()
+    states = [future._state]
+    future.set_running_or_notify_cancel()
+    states.append(future._state)
+    future.set_result(None)
+    (cancelled := concurrent.futures.Future()).cancel()
+    cancelled.set_running_or_notify_cancel()
+    states += [future._state, cancelled._state]
+    assert states == [_compat.PENDING, _compat.RUNNING, _compat.FINISHED, _compat.CANCELLED]
+
+
+def test_exit_hooks_and_flags(tmp_path):
+    source = """
+        import atexit
+        from callq import _compat
+        _compat.before_threads_are_joined(lambda: print(_compat.interpreter_flags()))
+        atexit.register(print, "atexit")
+    """
+    shown = run_script(tmp_path, source, env={"PYTHONOPTIMIZE": "1"}).stdout.splitlines()
+    assert "'-O'" in shown[0] and shown[1] == "atexit"
+
+
+def test_a_lock_is_free_after_a_reset():
+    lock = threading.RLock()
+    holder = threading.Thread(target=lock.acquire)
+    holder.start()
+    holder.join()
+    _compat.reset_after_fork(lock)
+    assert lock.acquire(False)
+
+
+def test_a_change_of_level_empties_the_cache():
+    _compat.emptied_when_levels_change()[mark := object()] = True
+    logging.getLogger("compat.levels").setLevel(logging.INFO)
+    assert mark not in _compat.emptied_when_levels_change()
+
+
+def test_every_record_reaches_the_replacement():
+    seen, logger = [], logging.getLogger("compat.apart")
+    logger.propagate = False
+    original = _compat.replace_call_handlers(lambda _, record: seen.append(record.msg))
+    try:
+        logger.error("heard")
+    finally:
+        _compat.replace_call_handlers(original)
+    assert seen == ["heard"]
+
+
+def test_an_import_shows_on_the_stack(tmp_path, monkeypatch):
+    (tmp_path / "compat_probe.py").write_text("import sys; frame = sys._getframe(1)")
+    monkeypatch.syspath_prepend(tmp_path)
+    assert _compat.is_import(__import__("compat_probe").frame)
+    assert not _compat.is_import(sys._getframe())
+
+
+def test_a_raise_statement_is_told_from_a_signal():
+    with pytest.raises(KeyboardInterrupt) as raised:
+        raise KeyboardInterrupt
+    with pytest.raises(KeyboardInterrupt) as signalled:
+        signal.raise_signal(signal.SIGINT)
+    assert _compat.came_from_raise_statement(raised.value)
+    assert not _compat.came_from_raise_statement(signalled.value)
+
+
+def test_asyncio_is_recognised_and_its_loop_can_be_stepped_out_of():
+    class Asked(concurrent.futures.Future):
+        def exception(self, timeout=None):
+            askers.append(_compat.called_by_asyncio())
+
+    async def main():
+        (future := Asked()).set_result(1)
+        future.exception()
+        await asyncio.wrap_future(future)
+        task = asyncio.current_task()
+        with _compat.outside_any_loop():
+            inner = asyncio.new_event_loop()
+            assert inner.run_until_complete(asyncio.sleep(0, "inner")) == "inner"
+            inner.close()
+        assert asyncio.current_task() is task
+
+    askers = []
+    asyncio.run(main())
+    assert askers == [False, True]
+
+
+def test_virtual_subclasses_are_listed():
+    base = abc.ABCMeta("Base", (), {})
+    base.register(dict)
+    assert _compat.virtual_subclasses(base) == (dict,)
+
+
+def test_classes_keep_cloudpickles_names():
+    local, other = type("Local", (), {}), type("Other", (), {})
+    name = _compat.tracking_name(local)
+    assert name.encode() in cloudpickle.dumps(local)
+    assert _compat.tracked_class(name) is _compat.track_class(name, other) is local
+    assert pickle.loads(cloudpickle.dumps(local)) is local
