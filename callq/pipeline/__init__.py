@@ -11,7 +11,7 @@ from callq.pipeline.errors import (
 )
 from callq.pipeline.pipeline import Pipeline
 from callq.pipeline.report import Failure, Progress, Report
-from callq.pipeline.store import Pruned
+from callq.pipeline.store.store import Pruned
 
 __all__ = [
     "BuildFailed",

@@ -7,10 +7,10 @@ from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from types import ModuleType
 
+from callq.pipeline.code.sources import pin_bytecode
 from callq.pipeline.errors import DefinitionError
 from callq.pipeline.pipeline import Pipeline
 from callq.pipeline.report import users_traceback
-from callq.pipeline.sources import pin_bytecode
 
 
 def load(location: str) -> Pipeline:

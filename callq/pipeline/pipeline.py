@@ -10,17 +10,19 @@ from types import CodeType
 from typing import Any, NoReturn, TypeVar, overload
 
 import callq
-from callq.pipeline import diagram, runner, sources
-from callq.pipeline.build import Build
-from callq.pipeline.dispatch import Dispatcher
+from callq.pipeline import diagram
+from callq.pipeline.building.build import Build
+from callq.pipeline.building.explain import explain_outdated
+from callq.pipeline.building.plan import Planner
+from callq.pipeline.building.project import Project
+from callq.pipeline.building.submitter import Submitter
+from callq.pipeline.code import sources
+from callq.pipeline.code.origins import Origins
 from callq.pipeline.errors import BuildFailed, DefinitionError, NotBuilt, OutdatedWarning
 from callq.pipeline.graph import Cue, Target, in_order
-from callq.pipeline.origins import Origins
-from callq.pipeline.plan import Planner
-from callq.pipeline.project import Project
 from callq.pipeline.report import Progress, Report
-from callq.pipeline.store import Pruned, Result, Store
-from callq.pipeline.survey import survey
+from callq.pipeline.store.store import Pruned, Result, ResultStore
+from callq.pipeline.worker import runner
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -108,7 +110,7 @@ class Pipeline:
         self._check_make(executor, max_workers, backend)
         # A worker could not import a module that builds as it is imported: it would build too.
         self._is_script |= getattr(self._home.get("__spec__"), "_initializing", False)
-        with Store.locked(self.store) as store, ExitStack() as stack:
+        with ResultStore.locked(self.store) as store, ExitStack() as stack:
 
             def open_queue() -> "callq.TaskQueue":
                 if executor is not None:
@@ -119,10 +121,10 @@ class Pipeline:
                     raise DefinitionError(str(error)) from error
 
             planner = Planner(Project(self._targets, self._home), store)
-            dispatcher = Dispatcher(
+            submitter = Submitter(
                 planner, open_queue, executor is None, self._is_script, debugging=max_workers == 0
             )
-            report = Build(planner, dispatcher, order, self._owner, progress).run()
+            report = Build(planner, submitter, order, self._owner, progress).run()
         if report.failed and not keep_going:
             raise BuildFailed(report) from report.failures[0].error
         return report
@@ -134,7 +136,7 @@ class Pipeline:
         """
         order = in_order(self._targets, [name])
         planner = self._planner(cues=False)
-        reason = survey(planner, order).get(name)
+        reason = explain_outdated(planner, order).get(name)
         results = self._last_results(planner.store, name) if reason else planner.results[name]
         if None in results or not (self._targets[name].axes or len(results) == 1):
             raise NotBuilt(f"target `{name}` has no value: {reason}")
@@ -146,13 +148,13 @@ class Pipeline:
     def outdated(self, *names: str) -> dict[str, str]:
         """The targets that `make` might run, each with the reason. Nothing is run."""
         order = in_order(self._targets, names)
-        return survey(self._planner(), order)
+        return explain_outdated(self._planner(), order)
 
     def graph(self, *names: str) -> str:
         """A Mermaid flowchart, with each target coloured as current, outdated or failed."""
         order, planner = in_order(self._targets, names), self._planner()
         states = dict.fromkeys(order, "current")
-        for name in survey(planner, order):
+        for name in explain_outdated(planner, order):
             last = planner.store.attempt(name)
             failed = last and not last.finished and all(map(planner.is_complete, order[name]))
             states[name] = "failed" if failed else "outdated"
@@ -162,17 +164,17 @@ class Pipeline:
         """Delete superseded values, and those of targets and branches that are gone."""
         if not self.store.exists():
             return Pruned(0, 0)
-        with Store.locked(self.store) as store:
+        with ResultStore.locked(self.store) as store:
             return store.prune(self._targets, self._owner)
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("a target cannot use its pipeline; name other targets as its parameters")
 
     def _planner(self, cues: bool = True) -> Planner:
-        store = Store(self.store)
+        store = ResultStore(self.store)
         return Planner(Project(self._targets, self._home), store, cues)
 
-    def _last_results(self, store: Store, name: str) -> list[Result | None]:
+    def _last_results(self, store: ResultStore, name: str) -> list[Result | None]:
         last = store.attempt(name)
         if last is None or not last.finished or last.pipeline != self._owner:
             return [None]

@@ -15,10 +15,10 @@ from typing import Any, TypeVar
 
 import cloudpickle
 
-from callq.pipeline import bytecode, kinds
-from callq.pipeline.digest import type_name
-from callq.pipeline.origins import Origins
-from callq.pipeline.slots import ABSENT, Slot
+from callq.pipeline.code import bytecode, kinds
+from callq.pipeline.code.digest import type_name
+from callq.pipeline.code.origins import Origins
+from callq.pipeline.code.slots import ABSENT, Slot
 from callq.pipeline.values import Names, NamingPickler
 
 Links = dict[int, tuple[str, str]]

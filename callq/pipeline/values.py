@@ -15,10 +15,10 @@ from typing import Any, NamedTuple
 
 import cloudpickle
 
-from callq.pipeline import kinds
-from callq.pipeline.digest import checksum, is_atom
-from callq.pipeline.origins import Origins
-from callq.pipeline.reach import Reach
+from callq.pipeline.code import kinds
+from callq.pipeline.code.digest import checksum, is_atom
+from callq.pipeline.code.fingerprint import Fingerprint
+from callq.pipeline.code.origins import Origins
 
 
 class Stamp(NamedTuple):
@@ -68,7 +68,7 @@ class Names:
 def stamp(value: Any, names: Names) -> Stamp:
     if is_atom(value):
         return Stamp(checksum(value), ())
-    reach = Reach(names.origins, names.name_of).follow([value])
+    reach = Fingerprint(names.origins, names.name_of).follow([value])
     packages = {package for package in reach.packages if names.origins.versions(package)}
     needs = tuple(sorted(reach.references | packages))
     if "unknown" in reach.parts.values():  # The pickle may differ without cause, but that is safe.

@@ -371,7 +371,7 @@ def test_a_set_of_paths_is_tracked(pipe, tmp_path):
 
 
 def test_a_large_file_is_read_again_after_any_write(pipe, tmp_path, monkeypatch):
-    monkeypatch.setattr("callq.pipeline.files._SETTLED_NS", 0)
+    monkeypatch.setattr("callq.pipeline.store.files._SETTLED_NS", 0)
     path = tmp_path / "large"
     path.write_bytes(bytes(1 << 20))
     pipe.target(name="large", file=True)(lambda: path)

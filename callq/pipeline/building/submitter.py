@@ -13,13 +13,13 @@ from queue import Empty, SimpleQueue
 from typing import Any, NamedTuple
 
 import callq
-from callq.pipeline import runner
-from callq.pipeline.digest import checksum
+from callq.pipeline.building.plan import Branch, Planner, TargetPlan
+from callq.pipeline.code.digest import checksum
 from callq.pipeline.errors import StaleCode
-from callq.pipeline.isolation import Borrowed, Mismatch
-from callq.pipeline.plan import Branch, Planner, Step
-from callq.pipeline.recipe import pack
-from callq.pipeline.runner import Job, Made
+from callq.pipeline.worker import runner
+from callq.pipeline.worker.bundle import pack
+from callq.pipeline.worker.isolation import Borrowed, Mismatch
+from callq.pipeline.worker.runner import Made, TargetPayload
 
 _TASKS_PER_WORKER = 4  # Enough to keep it busy, without every branch's inputs in memory at once.
 _WORTH_SHARING = 1 << 18
@@ -29,21 +29,21 @@ log = logging.getLogger("callq.pipeline")
 
 
 class Ended(NamedTuple):
-    step: Step
+    plan: TargetPlan
     branch: Branch
     outcome: Made | BaseException
 
 
 @dataclass(slots=True)
 class _Task:
-    step: Step
+    plan: TargetPlan
     branch: Branch
     restarts: int = 0
     """How often the workers had been replaced when it was submitted."""
     was_refused: bool = False
 
 
-class Dispatcher:
+class Submitter:
     """Opens its queue only if something has to run. A `fresh` queue has run nothing else."""
 
     def __init__(
@@ -63,17 +63,17 @@ class Dispatcher:
         self._waiting: deque[_Task] = deque()
         self._running: dict[callq.Future[Any], _Task] = {}
         self._ended: SimpleQueue[Future[Any]] = SimpleQueue()
-        self._jobs: dict[str, dict[str, Any]] = {}  # A job, a handle on one, or an error.
+        self._payloads: dict[str, dict[str, Any]] = {}  # A payload, a handle on one, or an error.
         self._lent: list[str] = []
         self._restarts = 0
         self._imports: set[str] = set()  # What targets with a timeout need. Seeding needs numpy.
 
-    def add(self, step: Step) -> None:
-        self._waiting += (_Task(step, branch) for branch in step.todo)
-        self._jobs[step.target.name] = {}
+    def add(self, plan: TargetPlan) -> None:
+        self._waiting += (_Task(plan, branch) for branch in plan.todo)
+        self._payloads[plan.target.name] = {}
 
     def release(self, name: str) -> None:
-        self._jobs.pop(name, None)
+        self._payloads.pop(name, None)
 
     def next(self) -> Ended:
         """Wait for a branch to end. Those that have ended come first, so that they get stored."""
@@ -88,7 +88,7 @@ class Dispatcher:
                     with suppress(Empty):
                         self._ended.put(self._ended.get(timeout=_WAIT_FOR_ROOM))
                 except Exception as error:
-                    return Ended(task.step, task.branch, error)
+                    return Ended(task.plan, task.branch, error)
             elif ended := self._collect(self._ended.get()):
                 return ended
 
@@ -100,9 +100,9 @@ class Dispatcher:
                 with suppress(callq.Unsupported):
                     future.interrupt()
             elif not future.cancelled() and future.exception() is None:
-                finished.append(Ended(task.step, task.branch, future.result()))
-        for job in self._lent:
-            del runner.borrowed[job]
+                finished.append(Ended(task.plan, task.branch, future.result()))
+        for payload in self._lent:
+            del runner.borrowed[payload]
         return [ended for ended in finished if isinstance(ended.outcome, Made)]
 
     @property
@@ -115,15 +115,15 @@ class Dispatcher:
         return self._open_queue()
 
     def _submit(self, task: _Task) -> None:
-        target, branch = task.step.target, task.branch
-        jobs = self._jobs[target.name]
-        if branch.code.digest not in jobs:
+        target, branch = task.plan.target, task.branch
+        payloads = self._payloads[target.name]
+        if branch.code.digest not in payloads:
             try:
-                jobs[branch.code.digest] = self._prepare(task.step, branch)
+                payloads[branch.code.digest] = self._prepare(task.plan, branch)
             except Exception as error:
-                jobs[branch.code.digest] = error
-        if isinstance(job := jobs[branch.code.digest], Exception):
-            raise job.with_traceback(None)
+                payloads[branch.code.digest] = error
+        if isinstance(payload := payloads[branch.code.digest], Exception):
+            raise payload.with_traceback(None)
         inputs = {name: self._planner.pack(name, each) for name, each in branch.elements.items()}
         view = self._queue.options(
             seed=int(checksum([target.name, branch.id]), 16) % 2**63,
@@ -131,28 +131,28 @@ class Dispatcher:
             retries=target.retries,
         )
         task.restarts = self._restarts
-        files = list(task.step.input_files(branch))
-        future = view.submit(runner.run, job, inputs, files, self._is_wary)
+        files = list(task.plan.input_files(branch))
+        future = view.submit(runner.run, payload, inputs, files, self._is_wary)
         self._running[future] = task
         future.add_done_callback(self._ended.put)
 
-    def _prepare(self, step: Step, branch: Branch) -> Any:
-        planner, target, (roots, reach, _) = self._planner, step.target, branch.code
-        recipe = pack(roots, reach, planner.project.names, self._home_is_script)
-        inputs = {name: planner.pack(name, each) for name, each in step.whole.items()}
+    def _prepare(self, plan: TargetPlan, branch: Branch) -> Any:
+        planner, target, (roots, reach, _) = self._planner, plan.target, branch.code
+        bundle = pack(roots, reach, planner.project.names, self._home_is_script)
+        inputs = {name: planner.pack(name, each) for name, each in plan.whole.items()}
         store = str(planner.store.folder)
-        job = Job(uuid.uuid4().hex, self._build, store, target.file, recipe, inputs)
-        runner.borrowed[job.id] = Borrowed(roots, reach, planner.project.names)
-        self._lent.append(job.id)
+        payload = TargetPayload(uuid.uuid4().hex, self._build, store, target.file, bundle, inputs)
+        runner.borrowed[payload.id] = Borrowed(roots, reach, planner.project.names)
+        self._lent.append(payload.id)
         if reach.unknown and self._is_wary:
             self._restart()  # A worker cannot vouch for code that the fingerprint does not cover.
         if target.timeout is not None and self._debugging:
             log.warning("`%s` runs without its timeout, because max_workers is 0", target.name)
         elif target.timeout is not None and self._queue.can_interrupt:
-            self._imports.update(["numpy.random"], recipe.imported, recipe.packages)
+            self._imports.update(["numpy.random"], bundle.imported, bundle.packages)
             self._warm_up()
-        is_bulky = len(step.todo) > 1 and job.size > _WORTH_SHARING
-        return self._queue.share(job) if is_bulky else job
+        is_bulky = len(plan.todo) > 1 and payload.size > _WORTH_SHARING
+        return self._queue.share(payload) if is_bulky else payload
 
     def _collect(self, future: Any) -> Ended | None:
         task = self._running.pop(future)
@@ -161,11 +161,11 @@ class Dispatcher:
         except Exception as error:  # Cancelled by the queue's owner.
             outcome = error
         if not isinstance(outcome, Mismatch):
-            return Ended(task.step, task.branch, outcome)
+            return Ended(task.plan, task.branch, outcome)
         if task.was_refused:
             refusal = StaleCode(f"a new worker does not match this process: {outcome}")
-            self._jobs[task.step.target.name][task.branch.code.digest] = refusal
-            return Ended(task.step, task.branch, refusal)
+            self._payloads[task.plan.target.name][task.branch.code.digest] = refusal
+            return Ended(task.plan, task.branch, refusal)
         if task.restarts == self._restarts:
             log.info("replacing the workers, as one does not match this process: %s", outcome)
             self._restart()

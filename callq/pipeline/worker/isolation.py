@@ -13,14 +13,14 @@ from types import FunctionType, ModuleType
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from callq.pipeline import sources
-from callq.pipeline.digest import is_atom
+from callq.pipeline.code import sources
+from callq.pipeline.code.digest import is_atom
+from callq.pipeline.code.fingerprint import Fingerprint, fingerprint
+from callq.pipeline.code.origins import Origins
+from callq.pipeline.code.slots import ABSENT, Slot
 from callq.pipeline.errors import StaleCode
-from callq.pipeline.origins import Origins
-from callq.pipeline.reach import Reach, fingerprint
-from callq.pipeline.slots import ABSENT, Slot
-from callq.pipeline.snapshot import Snapshot
 from callq.pipeline.values import Names
+from callq.pipeline.worker.snapshot import Snapshot
 
 _IMPORTED = time.time()
 _first_seen: WeakKeyDictionary[ModuleType, object] = WeakKeyDictionary()
@@ -32,7 +32,7 @@ class Mismatch(Exception):
     """How a worker differs from the fingerprint, so that it will not run the task."""
 
 
-def check_packages(reach: Reach) -> None:
+def check_packages(reach: Fingerprint) -> None:
     """Refuse a package whose version on disk has changed since an earlier task used it."""
     for name, module, versions in _loaded_packages(reach):
         if _first_seen.setdefault(module, versions) != versions:
@@ -64,13 +64,13 @@ def _process_start() -> float:
     return time.time() - age
 
 
-def _loaded_packages(reach: Reach) -> Iterator[tuple[str, ModuleType, dict[str, str]]]:
+def _loaded_packages(reach: Fingerprint) -> Iterator[tuple[str, ModuleType, dict[str, str]]]:
     for name in reach.packages & sys.modules.keys():
         yield name, sys.modules[name], reach.origins.versions(name) or {}
 
 
 @contextmanager
-def tidy(reach: Reach) -> Iterator[None]:
+def tidy(reach: Fingerprint) -> Iterator[None]:
     """Empty `functools` caches, and afterwards drop the names that were added to classes."""
     for cache in reach.caches:
         cache.cache_clear()
@@ -94,7 +94,7 @@ def tidy(reach: Reach) -> Iterator[None]:
 class Borrowed:
     """The caller's own objects, lent to an inline or thread worker and put back as they were."""
 
-    def __init__(self, roots: list[Any], reach: Reach, names: Names) -> None:
+    def __init__(self, roots: list[Any], reach: Fingerprint, names: Names) -> None:
         self._roots, self._reach, self._names = roots, reach, names
         self._originals = {label: slot.get() for label, slot in reach.slots.items()}
         self._snapshot: Snapshot | None = None
@@ -139,7 +139,7 @@ class Borrowed:
         value = self._originals.get(label)
         return {label} if is_atom(value) else {label, id(value)}
 
-    def _examine(self) -> tuple[Reach, list[str]]:
+    def _examine(self) -> tuple[Fingerprint, list[str]]:
         """The objects as they are now, and the parts that differ from the fingerprint."""
         now = fingerprint(self._reach.origins, self._roots, self._reach.packages)
         return now, [x for x, part in self._reach.parts.items() if now.parts.get(x) != part]

@@ -10,7 +10,7 @@ from itertools import takewhile
 from types import CodeType
 from typing import Any, NamedTuple
 
-from callq.pipeline.digest import checksum
+from callq.pipeline.code.digest import checksum
 
 Chain = tuple[str, ...]
 """The attributes taken from a name: `walk.rules.step` is the chain `("rules", "step")`."""
@@ -45,7 +45,7 @@ class Import(NamedTuple):
     variable: str
 
 
-class _Step(NamedTuple):
+class _Instruction(NamedTuple):
     offset: int
     operation: str
     argument: Any
@@ -90,19 +90,19 @@ def nested(code: CodeType) -> Iterator[CodeType]:
             yield from nested(constant)
 
 
-def _steps(code: CodeType) -> Iterator[_Step]:
+def _steps(code: CodeType) -> Iterator[_Instruction]:
     """Instructions with names and values in place of table positions, which a docstring shifts."""
     for each in dis.get_instructions(code):
         if each.opname in _FUSED:
             for operation, name in zip(_FUSED[each.opname], each.argval, strict=True):
-                yield _Step(each.offset, operation, name)
+                yield _Instruction(each.offset, operation, name)
         elif each.opcode in dis.hasconst:
-            yield _Step(each.offset, each.opname, code.co_consts[each.arg or 0])
+            yield _Instruction(each.offset, each.opname, code.co_consts[each.arg or 0])
         elif each.opcode in dis.hasjrel:
-            yield _Step(each.offset, each.opname, each.argval, is_jump=True)
+            yield _Instruction(each.offset, each.opname, each.argval, is_jump=True)
         elif each.opname not in _PADDING:
             argument = each.argval if isinstance(each.argval, str) else each.arg
-            yield _Step(each.offset, each.opname.removesuffix("_BORROW"), argument)
+            yield _Instruction(each.offset, each.opname.removesuffix("_BORROW"), argument)
 
 
 @lru_cache(maxsize=8192)
@@ -138,12 +138,12 @@ def _constant(value: Any) -> Any:
     return value
 
 
-def _chain(steps: list[_Step], index: int) -> Chain:
+def _chain(steps: list[_Instruction], index: int) -> Chain:
     following = (steps[later] for later in range(index + 1, len(steps)))
     return tuple(s.argument for s in takewhile(lambda s: s.operation in _ATTRIBUTE, following))
 
 
-def _imports(steps: list[_Step], index: int) -> Iterator[Import]:
+def _imports(steps: list[_Instruction], index: int) -> Iterator[Import]:
     level, fromlist, module = (step.argument for step in steps[index - 2 : index + 1])
     path: Chain = ()
     remaining = len(fromlist) if fromlist else 1

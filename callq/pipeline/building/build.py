@@ -8,14 +8,14 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from graphlib import TopologicalSorter
 
-from callq.pipeline import sources
-from callq.pipeline.dispatch import Dispatcher, Ended
+from callq.pipeline.building.explain import parts_of
+from callq.pipeline.building.plan import Branch, Planner, TargetPlan
+from callq.pipeline.building.submitter import Ended, Submitter
+from callq.pipeline.code import sources
 from callq.pipeline.errors import PipelineError
-from callq.pipeline.plan import Branch, Planner, Step
 from callq.pipeline.report import Failure, Progress, Report, State, users_traceback
-from callq.pipeline.runner import Made, unpack
-from callq.pipeline.store import Attempt, Result
-from callq.pipeline.survey import parts_of
+from callq.pipeline.store.store import Attempt, Result
+from callq.pipeline.worker.runner import Made, unpack
 
 # The workers that these start import the user's files for themselves, unchecked.
 _POOLS = {"TaskQueue", "Controller", "Pool", "ProcessPoolExecutor", "Parallel"}
@@ -27,14 +27,14 @@ class Build:
     def __init__(
         self,
         planner: Planner,
-        dispatcher: Dispatcher,
+        submitter: Submitter,
         order: Mapping[str, list[str]],
         owner: str,
         progress: Callable[[Progress], object],
     ) -> None:
         self._planner = planner
         self._store = planner.store
-        self._dispatcher = dispatcher
+        self._submitter = submitter
         self._order = order
         self._owner = owner
         self._progress = progress
@@ -52,9 +52,9 @@ class Build:
                     for name in ready:
                         self._start(name)
                 else:
-                    self._receive(self._dispatcher.next())
+                    self._receive(self._submitter.next())
         finally:
-            for ended in self._dispatcher.abandon():
+            for ended in self._submitter.abandon():
                 self._settle(ended)
         return self._report()
 
@@ -64,37 +64,37 @@ class Build:
             self._give_up(name, "blocked")
             return
         try:
-            step = self._planner.step(target, upstream)
+            plan = self._planner.plan(target, upstream)
         except Exception as error:
             self._fail(name, "", error)
             self._give_up(name, "failed")
         else:
-            (self._dispatch if step.todo else self._finish)(step)
+            (self._dispatch if plan.todo else self._finish)(plan)
 
-    def _dispatch(self, step: Step) -> None:
-        name, unknown = step.target.name, step.todo[0].code.reach.unknown
-        if unknown and step.target.cue == "changed":
+    def _dispatch(self, plan: TargetPlan) -> None:
+        name, unknown = plan.target.name, plan.todo[0].code.reach.unknown
+        if unknown and plan.target.cue == "changed":
             log.warning("`%s` reruns every time, because %s", name, unknown[0])
-        self._note(step, finished=False)
-        self._dispatcher.add(step)
-        self._progress(Progress(name, "running", 0, len(step.todo)))
+        self._note(plan, finished=False)
+        self._submitter.add(plan)
+        self._progress(Progress(name, "running", 0, len(plan.todo)))
 
     def _receive(self, ended: Ended) -> None:
         self._settle(ended)
-        name, total = ended.step.target.name, len(ended.step.todo)
+        name, total = ended.plan.target.name, len(ended.plan.todo)
         self._done[name] += 1
         if self._done[name] < total:
             self._progress(Progress(name, "running", self._done[name], total))
         else:
-            self._dispatcher.release(name)
-            self._finish(ended.step)
+            self._submitter.release(name)
+            self._finish(ended.plan)
 
     def _settle(self, ended: Ended) -> None:
-        step, branch, outcome = ended
-        name = step.target.name
+        plan, branch, outcome = ended
+        name = plan.target.name
         if isinstance(outcome, Made):
             try:
-                branch.result = self._accept(step, branch, outcome)
+                branch.result = self._accept(plan, branch, outcome)
                 self._store.set_result(name, branch.id, branch.result)
                 return
             except (PipelineError, OSError) as error:
@@ -103,8 +103,8 @@ class Build:
             self._store.set_result(name, branch.id, None)  # Or it would pass for this run's value.
         self._fail(name, self._describe(branch), outcome)
 
-    def _accept(self, step: Step, branch: Branch, made: Made) -> Result:
-        if trouble := self._planner.changed_file(step.input_files(branch)):
+    def _accept(self, plan: TargetPlan, branch: Branch, made: Made) -> Result:
+        if trouble := self._planner.changed_file(plan.input_files(branch)):
             raise PipelineError(f"its input {trouble} while the pipeline ran")
         if branch.code.reach.names & _POOLS:
             sources.check(branch.code.reach)
@@ -128,15 +128,15 @@ class Build:
         failure = Failure(name, branch, error, users_traceback(error))
         self._failures.setdefault(name, []).append(failure)
 
-    def _finish(self, step: Step) -> None:
-        name = step.target.name
-        self._planner.results[name] = step.results
+    def _finish(self, plan: TargetPlan) -> None:
+        name = plan.target.name
+        self._planner.results[name] = plan.results
         is_complete = self._planner.is_complete(name)
-        if step.todo or step.target.cue != "never" or step.target.axes:
-            self._note(step, finished=is_complete)
-        success: State = "built" if step.todo else "skipped"
+        if plan.todo or plan.target.cue != "never" or plan.target.axes:
+            self._note(plan, finished=is_complete)
+        success: State = "built" if plan.todo else "skipped"
         state = "failed" if name in self._failures else success if is_complete else "blocked"
-        self._end(name, state, len(step.todo))
+        self._end(name, state, len(plan.todo))
 
     def _give_up(self, name: str, state: State) -> None:
         last = self._store.attempt(name) or Attempt(self._owner, False, [], {}, {})
@@ -148,12 +148,12 @@ class Build:
         self._graph.done(name)
         self._progress(Progress(name, state, tasks, tasks))
 
-    def _note(self, step: Step, finished: bool) -> None:
-        name = step.target.name
-        branches = [branch.id for branch in step.branches if branch]
+    def _note(self, plan: TargetPlan, finished: bool) -> None:
+        name = plan.target.name
+        branches = [branch.id for branch in plan.branches if branch]
         inputs = self._planner.input_keys(self._order[name])
         self._store.set_attempt(
-            name, Attempt(self._owner, finished, branches, parts_of(step), inputs)
+            name, Attempt(self._owner, finished, branches, parts_of(plan), inputs)
         )
 
     def _report(self) -> Report:

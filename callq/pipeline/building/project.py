@@ -6,11 +6,11 @@ from collections.abc import Collection, Mapping
 from functools import cache
 from typing import Any, NamedTuple
 
-from callq.pipeline import sources
-from callq.pipeline.digest import checksum
+from callq.pipeline.code import sources
+from callq.pipeline.code.digest import checksum
+from callq.pipeline.code.fingerprint import Fingerprint, fingerprint
+from callq.pipeline.code.origins import Origins
 from callq.pipeline.graph import Target
-from callq.pipeline.origins import Origins
-from callq.pipeline.reach import Reach, fingerprint
 from callq.pipeline.values import Names
 
 
@@ -18,7 +18,7 @@ class Code(NamedTuple):
     """A target's function, and the classes and functions that its inputs bring along."""
 
     roots: list[Any]
-    reach: Reach
+    reach: Fingerprint
     digest: str
 
 
@@ -49,7 +49,7 @@ class Project:
             roots, reach, checksum([self.targets[target].file, sorted(reach.parts.items())])
         )
 
-    def _follow(self, target: str, needs: frozenset[str]) -> tuple[list[Any], Reach]:
+    def _follow(self, target: str, needs: frozenset[str]) -> tuple[list[Any], Fingerprint]:
         with sources.importing(self.origins):
             brought = [self.names.resolve(name) for name in sorted(needs) if ":" in name]
             roots = [self.targets[target].function, *brought]

@@ -15,10 +15,10 @@ from importlib.util import MAGIC_NUMBER, cache_from_source
 from pathlib import Path
 from types import FunctionType, ModuleType
 
-from callq.pipeline import bytecode
+from callq.pipeline.code import bytecode
+from callq.pipeline.code.fingerprint import Fingerprint
+from callq.pipeline.code.origins import Origins
 from callq.pipeline.errors import StaleCode
-from callq.pipeline.origins import Origins
-from callq.pipeline.reach import Reach
 
 
 @dataclass
@@ -102,7 +102,7 @@ def refresh(origins: Origins) -> None:
                 del sys.modules[name]
 
 
-def check(reach: Reach) -> None:
+def check(reach: Fingerprint) -> None:
     """Refuse a fingerprint of code or constants that have been edited but not reloaded."""
     loaded = remember(reach.origins)
     for label, definition in reach.definitions.items():
@@ -181,7 +181,9 @@ def _bound_by(statement: ast.stmt) -> Iterator[str]:
         return
     for node in ast.walk(statement):
         match node:
-            case ast.Name(name, ast.Store()) | ast.Subscript(ast.Name(name), _, ast.Store()):
+            case ast.Name(name, ast.ResultStore()) | ast.Subscript(
+                ast.Name(name), _, ast.ResultStore()
+            ):
                 yield name
             case ast.alias(name, alias):
                 yield alias or name

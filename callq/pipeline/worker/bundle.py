@@ -5,15 +5,16 @@ import sys
 from dataclasses import dataclass, field
 from typing import Any
 
-from callq.pipeline import kinds, shipping
-from callq.pipeline.origins import travels_by_name
-from callq.pipeline.reach import Reach
-from callq.pipeline.slots import ABSENT
+from callq.pipeline import shipping
+from callq.pipeline.code import kinds
+from callq.pipeline.code.fingerprint import Fingerprint
+from callq.pipeline.code.origins import travels_by_name
+from callq.pipeline.code.slots import ABSENT
 from callq.pipeline.values import Names
 
 
 @dataclass
-class Recipe:
+class CodeBundle:
     home: str
     copied: set[str]
     """The user's modules that a worker cannot import. Their code comes anew with every task."""
@@ -32,13 +33,13 @@ class Recipe:
     folder: str = field(default_factory=os.getcwd)
 
 
-def pack(roots: list[Any], reach: Reach, names: Names, home_is_script: bool) -> Recipe:
+def pack(roots: list[Any], reach: Fingerprint, names: Names, home_is_script: bool) -> CodeBundle:
     home = reach.origins.home
     own = {name for name in (*reach.modules.values(), home) if name and reach.origins.is_own(name)}
     copied = {
         name for name in own if not travels_by_name(name) or (name == home and home_is_script)
     }
-    recipe = Recipe(
+    bundle = CodeBundle(
         home,
         copied,
         sorted(own - copied),
@@ -48,26 +49,26 @@ def pack(roots: list[Any], reach: Reach, names: Names, home_is_script: bool) -> 
     )
     links = _links(reach, copied)
     data = {label: slot.get() for label, slot in reach.slots.items() if slot.holds_data}
-    recipe.expected = {
+    bundle.expected = {
         label: digest
         for label, digest in reach.parts.items()
         if reach.modules.get(label) not in (*copied, "") or (links and label in data)
     }
-    state = {label: value for label, value in data.items() if label in recipe.expected}
+    state = {label: value for label, value in data.items() if label in bundle.expected}
     with shipping.by_value(copied):
         try:
-            recipe.code = _code(roots, reach, names, copied, links)
+            bundle.code = _code(roots, reach, names, copied, links)
         except Exception as error:
-            recipe.problem = f"{_culprit(reach, copied)} cannot be sent to a worker: {error}"
+            bundle.problem = f"{_culprit(reach, copied)} cannot be sent to a worker: {error}"
         try:
-            recipe.state = shipping.dump(state, names)
+            bundle.state = shipping.dump(state, names)
         except Exception:
-            recipe.state = shipping.dump(_picklable(state, names), names)
-    return recipe
+            bundle.state = shipping.dump(_picklable(state, names), names)
+    return bundle
 
 
 def _code(
-    roots: list[Any], reach: Reach, names: Names, copied: set[str], links: shipping.Links
+    roots: list[Any], reach: Fingerprint, names: Names, copied: set[str], links: shipping.Links
 ) -> bytes:
     definitions = *reach.definitions.values(), *reach.caches
     table = {name: each for each in definitions if (name := names.name_of(each))}
@@ -85,7 +86,7 @@ def _code(
     return shipping.dump((roots, table, unlisted, script), links=links)
 
 
-def _links(reach: Reach, copied: set[str]) -> shipping.Links:
+def _links(reach: Fingerprint, copied: set[str]) -> shipping.Links:
     """Objects that a script imported from a module, and that must still be that module's own."""
     held = {id(slot.get()) for label, slot in reach.slots.items() if reach.modules[label] in copied}
     return {
@@ -108,7 +109,7 @@ def _can_dump(value: Any, names: Names | None = None) -> bool:
     return True
 
 
-def _culprit(reach: Reach, copied: set[str]) -> str:
+def _culprit(reach: Fingerprint, copied: set[str]) -> str:
     """The last that fails to pickle, since a helper fails along with any value that it uses."""
     suspects = (label for label in reversed(reach.slots) if reach.modules[label] in copied)
     return next(

@@ -7,13 +7,13 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from callq.pipeline import values
-from callq.pipeline.digest import checksum
+from callq.pipeline.building.project import Code, Project
+from callq.pipeline.code.digest import checksum
 from callq.pipeline.errors import DefinitionError
-from callq.pipeline.files import mentioned
 from callq.pipeline.graph import Target
-from callq.pipeline.project import Code, Project
-from callq.pipeline.runner import Packed
-from callq.pipeline.store import Result, Store
+from callq.pipeline.store.files import mentioned
+from callq.pipeline.store.store import Result, ResultStore
+from callq.pipeline.worker.runner import Packed
 
 MOST_BRANCHES = 1_000_000
 NEW = "it has never been built"
@@ -46,7 +46,7 @@ class Branch:
 
 
 @dataclass
-class Step:
+class TargetPlan:
     target: Target
     whole: dict[str, Input]
     branches: list[Branch | None] = field(default_factory=list)
@@ -66,7 +66,7 @@ class Step:
 class Planner:
     """`cues` off, it takes a value that was once made from today's code and inputs as current."""
 
-    def __init__(self, project: Project, store: Store, cues: bool = True) -> None:
+    def __init__(self, project: Project, store: ResultStore, cues: bool = True) -> None:
         self.project = project
         self.store = store
         self.results: dict[str, list[Result | None]] = {}
@@ -85,16 +85,16 @@ class Planner:
             and not (name in target.axes and name in self.results and self._is_branched(name))
         ]
 
-    def step(self, target: Target, upstream: list[str]) -> Step:
-        step = Step(
+    def plan(self, target: Target, upstream: list[str]) -> TargetPlan:
+        plan = TargetPlan(
             target, {name: self._whole(name) for name in upstream if name not in target.axes}
         )
-        common = checksum([(name, each.key) for name, each in sorted(step.whole.items())])
-        needs = frozenset().union(*(each.needs for each in step.whole.values()))
+        common = checksum([(name, each.key) for name, each in sorted(plan.whole.items())])
+        needs = frozenset().union(*(each.needs for each in plan.whole.values()))
         known: dict[str, Branch] = {}  # Equal elements make one branch, with one seed.
         for elements in self._combinations(target):
             if elements is None:
-                step.branches.append(None)
+                plan.branches.append(None)
                 continue
             identity = checksum([(name, each.digest) for name, each in elements.items()])
             if identity not in known:
@@ -103,10 +103,10 @@ class Planner:
                 key = checksum([code.digest, common, [each.key for each in elements.values()]])
                 known[identity] = branch = Branch(identity, key, code, elements)
                 if trouble := self._adopt(target, branch):
-                    step.todo.append(branch)
-                    step.reason = step.reason or trouble
-            step.branches.append(known[identity])
-        return step
+                    plan.todo.append(branch)
+                    plan.reason = plan.reason or trouble
+            plan.branches.append(known[identity])
+        return plan
 
     def pack(self, name: str, each: Input) -> Packed:
         if each.objects is None:

@@ -3,15 +3,15 @@
 import inspect
 from collections.abc import Mapping
 
+from callq.pipeline.building.plan import DIFFERENT, NEW, Planner, TargetPlan
+from callq.pipeline.code.fingerprint import BROUGHT
 from callq.pipeline.graph import Target
-from callq.pipeline.plan import DIFFERENT, NEW, Planner, Step
-from callq.pipeline.reach import BROUGHT
-from callq.pipeline.store import Attempt
+from callq.pipeline.store.store import Attempt
 
 _MOST_NAMED = 3
 
 
-def survey(planner: Planner, order: Mapping[str, list[str]]) -> dict[str, str]:
+def explain_outdated(planner: Planner, order: Mapping[str, list[str]]) -> dict[str, str]:
     planner.project.examine(order)
     reasons = {}
     for name, upstream in order.items():
@@ -24,8 +24,8 @@ def survey(planner: Planner, order: Mapping[str, list[str]]) -> dict[str, str]:
     return reasons
 
 
-def parts_of(step: Step) -> dict[str, str]:
-    codes = {id(branch.code): branch.code for branch in step.branches if branch}
+def parts_of(plan: TargetPlan) -> dict[str, str]:
+    codes = {id(branch.code): branch.code for branch in plan.branches if branch}
     return {label: part for code in codes.values() for label, part in code.reach.parts.items()}
 
 
@@ -40,16 +40,16 @@ def _reason(planner: Planner, target: Target, upstream: list[str]) -> str | None
         del parts[BROUGHT]  # That is not known until upstream has run.
         own = _edits(planner, target, last, parts) if last else NEW
         return own or f"upstream `{waiting[0]}` is outdated"
-    step = planner.step(target, upstream)
-    planner.results[target.name] = step.results
-    if step.reason not in (NEW, DIFFERENT) or last is None:
-        return step.reason
+    plan = planner.plan(target, upstream)
+    planner.results[target.name] = plan.results
+    if plan.reason not in (NEW, DIFFERENT) or last is None:
+        return plan.reason
     if not last.finished:
         return "its last build failed or did not finish"
-    parts, inputs = parts_of(step), planner.input_keys(upstream)
+    parts, inputs = parts_of(plan), planner.input_keys(upstream)
     changed = [f"upstream `{name}`" for name in inputs if inputs[name] != last.inputs.get(name)]
     added = [label for label in parts if label not in last.parts]
-    vague = "part of its record is missing" if step.reason == NEW else DIFFERENT
+    vague = "part of its record is missing" if plan.reason == NEW else DIFFERENT
     return _edits(planner, target, last, parts) or _changed(changed or added) or vague
 
 

@@ -6,11 +6,11 @@ from collections import deque
 from contextlib import suppress
 from typing import Any
 
-from callq.pipeline.reach import Reach
+from callq.pipeline.code.fingerprint import Fingerprint
 
 
 class Snapshot:
-    def __init__(self, reach: Reach) -> None:
+    def __init__(self, reach: Fingerprint) -> None:
         self._reach = reach
         self._values = {}
         copies = {id(each): each for each in reach.fixtures}
@@ -20,7 +20,7 @@ class Snapshot:
                     self._values[label] = copy.deepcopy(slot.get(), copies)
         self._pairs = [(each, copies[id(each)]) for each in reach.objects if id(each) in copies]
 
-    def restore(self, labels: list[str], now: Reach) -> None:
+    def restore(self, labels: list[str], now: Fingerprint) -> None:
         """Mend in place where that can be done, because other names may share an object."""
         originals, altered = {id(each): each for each in self._reach.fixtures}, []
         for original, clean in self._pairs:
@@ -34,7 +34,7 @@ class Snapshot:
         for label in self._values.keys() & labels:
             self._reach.slots[label].set(copy.deepcopy(self._values[label], originals))
 
-    def _is_intact(self, value: Any, now: Reach) -> bool:
+    def _is_intact(self, value: Any, now: Fingerprint) -> bool:
         try:
             return now.digest(value) == self._reach.digest(value)
         except Exception:  # The task put something in it that cannot be examined.

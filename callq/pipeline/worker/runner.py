@@ -14,39 +14,40 @@ from types import ModuleType
 from typing import Any, NamedTuple
 
 from callq.errors import SerializationError
-from callq.pipeline import sources, values
-from callq.pipeline.files import passed_on, paths_in
-from callq.pipeline.isolation import Borrowed, Mismatch, check_age, check_packages, tidy
-from callq.pipeline.origins import Origins
-from callq.pipeline.reach import Reach, fingerprint
-from callq.pipeline.recipe import Recipe
+from callq.pipeline import values
+from callq.pipeline.code import sources
+from callq.pipeline.code.fingerprint import Fingerprint, fingerprint
+from callq.pipeline.code.origins import Origins
+from callq.pipeline.store.files import passed_on, paths_in
 from callq.pipeline.values import Names, Stamp
+from callq.pipeline.worker.bundle import CodeBundle
+from callq.pipeline.worker.isolation import Borrowed, Mismatch, check_age, check_packages, tidy
 
 Packed = bytes | list[bytes]
 """A value, or the values of a target's branches."""
 
 borrowed: dict[str, Borrowed] = {}
-"""The caller's live code by job, which only inline and thread workers can see."""
+"""The caller's live code by payload, which only inline and thread workers can see."""
 
 building: ContextVar[str | None] = ContextVar("building", default=None)
 """The store that the running task belongs to."""
 
 
 @dataclass
-class Job:
+class TargetPayload:
     """What the branches of one target have in common."""
 
     id: str
     build: str
     store: str
     file: bool
-    recipe: Recipe
+    bundle: CodeBundle
     inputs: dict[str, Packed]
 
     @property
     def size(self) -> int:
         lists = (each if isinstance(each, list) else [each] for each in self.inputs.values())
-        return sum(map(len, chain([self.recipe.code, self.recipe.state], *lists)))
+        return sum(map(len, chain([self.bundle.code, self.bundle.state], *lists)))
 
 
 class Made(NamedTuple):
@@ -55,21 +56,25 @@ class Made(NamedTuple):
     paths: list[str]
 
 
-def run(job: Job, inputs: dict[str, Packed], files: list[str], wary: bool) -> Made | Mismatch:
+def run(
+    payload: TargetPayload, inputs: dict[str, Packed], files: list[str], wary: bool
+) -> Made | Mismatch:
     """A mismatch is returned, not raised, so that it uses up none of the target's retries."""
     with ExitStack() as stack:
-        stack.callback(building.reset, building.set(job.store))
-        if os.path.isdir(job.recipe.folder):
-            stack.enter_context(chdir(job.recipe.folder))
+        stack.callback(building.reset, building.set(payload.store))
+        if os.path.isdir(payload.bundle.folder):
+            stack.enter_context(chdir(payload.bundle.folder))
         try:
-            local = borrowed.get(job.id)
-            function, names = stack.enter_context(local.lend() if local else _checked(job, wary))
+            local = borrowed.get(payload.id)
+            function, names = stack.enter_context(
+                local.lend() if local else _checked(payload, wary)
+            )
         except Mismatch as mismatch:
             return mismatch
-        arguments = {name: unpack(each, names) for name, each in (job.inputs | inputs).items()}
+        arguments = {name: unpack(each, names) for name, each in (payload.inputs | inputs).items()}
         with sources.importing(names.origins):
             value = function(**arguments)
-        paths = paths_in(value) if job.file else passed_on(value, files)
+        paths = paths_in(value) if payload.file else passed_on(value, files)
         try:
             data = values.dump(value, names)
         except Exception as error:
@@ -92,23 +97,23 @@ def unpack(packed: Packed, names: Names) -> Any:
 
 
 @contextmanager
-def _checked(job: Job, wary: bool) -> Iterator[tuple[Callable[..., Any], Names]]:
-    recipe = job.recipe
-    if recipe.problem:
-        raise SerializationError(recipe.problem)
+def _checked(payload: TargetPayload, wary: bool) -> Iterator[tuple[Callable[..., Any], Names]]:
+    bundle = payload.bundle
+    if bundle.problem:
+        raise SerializationError(bundle.problem)
     with ExitStack() as stack:
-        stack.enter_context(_search_path(recipe.path))
-        origins = _origins(job.build, recipe.home, frozenset(recipe.copied))
+        stack.enter_context(_search_path(bundle.path))
+        origins = _origins(payload.build, bundle.home, frozenset(bundle.copied))
         with _keeping_random_state():
             try:
-                roots, names, script = _load(recipe, origins)
-                reach = _reconcile(recipe, roots, names, stack)
+                roots, names, script = _load(bundle, origins)
+                reach = _reconcile(bundle, roots, names, stack)
             except Mismatch:
                 raise
             except Exception as error:
                 raise Mismatch(f"it cannot load the code ({error!r})") from error
         check_packages(reach)
-        if wary and recipe.packages:
+        if wary and bundle.packages:
             check_age(origins)
         # pickle and `get_type_hints` look there for the names in a script.
         stack.callback(sys.modules.__setitem__, "__main__", sys.modules["__main__"])
@@ -117,35 +122,35 @@ def _checked(job: Job, wary: bool) -> Iterator[tuple[Callable[..., Any], Names]]
             yield roots[0], names
 
 
-def _load(recipe: Recipe, origins: Origins) -> tuple[list[Any], Names, ModuleType]:
-    for name in recipe.imported:
+def _load(bundle: CodeBundle, origins: Origins) -> tuple[list[Any], Names, ModuleType]:
+    for name in bundle.imported:
         importlib.import_module(name)
-    roots, table, unlisted, script_globals = values.load(recipe.code, None)
+    roots, table, unlisted, script_globals = values.load(bundle.code, None)
     for function, extra in unlisted:
         function.__globals__.update(extra)
-    home = {} if recipe.home in recipe.copied else vars(sys.modules[recipe.home])
+    home = {} if bundle.home in bundle.copied else vars(sys.modules[bundle.home])
     script = ModuleType("__main__")
     vars(script).update(script_globals)
     return roots, Names(origins, home, lambda: table), script
 
 
-def _reconcile(recipe: Recipe, roots: list[Any], names: Names, undo: ExitStack) -> Reach:
+def _reconcile(bundle: CodeBundle, roots: list[Any], names: Names, undo: ExitStack) -> Fingerprint:
     """Put the caller's values where the worker has others. Different code cannot be mended."""
     state: dict[str, Any] | None = None
     mended: set[str] = set()
     while True:
-        reach = fingerprint(names.origins, roots, recipe.packages)
-        absent = recipe.indirect - reach.parts.keys()
+        reach = fingerprint(names.origins, roots, bundle.packages)
+        absent = bundle.indirect - reach.parts.keys()
         wrong = [
             label
-            for label, part in recipe.expected.items()
+            for label, part in bundle.expected.items()
             if reach.parts.get(label) != part and label not in absent
         ]
         if not wrong:
             return reach
-        state = values.load(recipe.state, names) if state is None else state
+        state = values.load(bundle.state, names) if state is None else state
         # Values that share an object are exchanged together, so that they go on sharing it.
-        linked = set(wrong).union(*(recipe.sharing.get(label, ()) for label in wrong))
+        linked = set(wrong).union(*(bundle.sharing.get(label, ()) for label in wrong))
         slots = {x: slot for x, slot in reach.slots.items() if x in linked and x in state}
         fresh = {label: slot for label, slot in slots.items() if slot.get() is not state[label]}
         if not fresh or fresh.keys() <= mended:

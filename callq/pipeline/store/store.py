@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from callq.pipeline.errors import NotBuilt, StoreError
-from callq.pipeline.files import Contents
-from callq.pipeline.journal import Journal, Key, replace
+from callq.pipeline.store.files import Contents
+from callq.pipeline.store.journal import AppendOnlyMap, Key, replace
 
 FORMAT = 1
 _OBJECT = re.compile(r"[0-9a-f]{64}(\.partial)?")
@@ -47,20 +47,20 @@ class Pruned(NamedTuple):
     bytes: int
 
 
-class Store:
+class ResultStore:
     """The store as it was when opened. Reading takes no lock and writes nothing."""
 
     def __init__(self, folder: Path, writable: bool = False) -> None:
         _check_format(folder)
         self.folder = folder
         self._objects = str(folder / "objects")
-        self._journal = Journal(folder / "journal", writable)
+        self._journal = AppendOnlyMap(folder / "journal", writable)
         self._sound: set[str] = set()
         self.contents = Contents(self._journal, folder)
 
     @classmethod
     @contextmanager
-    def locked(cls, folder: Path) -> Iterator["Store"]:
+    def locked(cls, folder: Path) -> Iterator["ResultStore"]:
         from filelock import FileLock, Timeout
 
         _check_format(folder)

@@ -18,7 +18,7 @@ from types import (
 )
 from typing import Annotated, Any, Literal, get_args, get_origin
 
-from callq.pipeline.digest import is_atom
+from callq.pipeline.code.digest import is_atom
 
 # These find code by a name that is only known at run time.
 DYNAMIC = (

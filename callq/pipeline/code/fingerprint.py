@@ -13,11 +13,11 @@ from pathlib import Path
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
-from callq.pipeline import bytecode, kinds
-from callq.pipeline.bytecode import Chain
-from callq.pipeline.digest import Digester, checksum
-from callq.pipeline.origins import Origins
-from callq.pipeline.slots import Slot
+from callq.pipeline.code import bytecode, kinds
+from callq.pipeline.code.bytecode import Chain
+from callq.pipeline.code.digest import Digester, checksum
+from callq.pipeline.code.origins import Origins
+from callq.pipeline.code.slots import Slot
 
 BROUGHT = "the code in its inputs"
 _WHOLE: list[Chain] = [()]
@@ -28,7 +28,7 @@ _FUNCTION_STATE = {
 }
 
 
-class Reach(Digester):
+class Fingerprint(Digester):
     """`parts` has a digest for each thing reached, under a label that a person can read.
 
     One part refers to another by its label alone, so recursion needs no care and an edit shows
@@ -61,7 +61,7 @@ class Reach(Digester):
         self._pending: deque[tuple[str, Callable[[], Any]]] = deque()
         self._current = ""
 
-    def follow(self, roots: list[Any]) -> "Reach":
+    def follow(self, roots: list[Any]) -> "Fingerprint":
         self._add("roots", "its definition", "", partial(self.digest, roots[0]))
         self._add("brought", BROUGHT, "", partial(self.each, roots[1:]))
         self._drain()
@@ -317,12 +317,12 @@ class Reach(Digester):
         return self.each([definition.__doc__, strings, inspect.get_annotations(definition)])
 
 
-def fingerprint(origins: Origins, roots: list[Any], packages: Iterable[str] = ()) -> Reach:
+def fingerprint(origins: Origins, roots: list[Any], packages: Iterable[str] = ()) -> Fingerprint:
     """The reach of `roots`, with a part for each installed package in it or in `packages`."""
     loaded = len(sys.modules)
-    reach = Reach(origins).follow(roots)
+    reach = Fingerprint(origins).follow(roots)
     if len(sys.modules) != loaded:  # A module imported on the way may have changed what was seen.
-        reach = Reach(origins).follow(roots)
+        reach = Fingerprint(origins).follow(roots)
     reach.parts["Python's version"] = checksum(sys.version_info[:2])
     reach.packages = {name for name in (*reach.packages, *packages) if origins.versions(name)}
     for name in sorted(reach.packages):

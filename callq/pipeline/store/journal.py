@@ -11,7 +11,7 @@ from typing import Any
 Key = tuple[str, str, str]
 
 
-class Journal:
+class AppendOnlyMap:
     """Changes reach the disk only if it is `writable`, which takes the store's lock."""
 
     def __init__(self, path: Path, writable: bool) -> None:

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from pathlib import Path, PurePath
 from typing import Any
 
-from callq.pipeline.digest import checksum, is_atom
-from callq.pipeline.journal import Journal
+from callq.pipeline.code.digest import checksum, is_atom
+from callq.pipeline.store.journal import AppendOnlyMap
 
 # A file changed this recently could change again without its timestamps moving.
 _SETTLED_NS = 2_000_000_000
@@ -55,7 +55,7 @@ def passed_on(value: Any, declared: list[str]) -> list[str]:
 class Contents:
     """Digests files. A large one is read again only once the system says that it was touched."""
 
-    def __init__(self, journal: Journal, store: Path) -> None:
+    def __init__(self, journal: AppendOnlyMap, store: Path) -> None:
         self._journal = journal
         self._store = os.path.realpath(store)
 
