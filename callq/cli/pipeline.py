@@ -1,7 +1,9 @@
-"""`callq make`, `outdated`, `graph` and `prune`."""
+"""`callq make`, `outdated`, `read`, `log`, `graph` and `prune`."""
 
 import argparse
+import os
 import sys
+import warnings
 from collections.abc import Callable
 from contextlib import redirect_stdout
 from typing import TYPE_CHECKING, Any
@@ -9,31 +11,35 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from callq.pipeline import Pipeline, Progress
 
+_DEFAULT_FILE = "pipeline.py"
+
 
 def add_commands(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
-    def add(run: Callable[[argparse.Namespace], int], targets: bool) -> argparse.ArgumentParser:
+    def add(run: Callable[[argparse.Namespace], int], targets: str) -> argparse.ArgumentParser:
         parser = commands.add_parser(run.__name__, help=run.__doc__, description=run.__doc__)
         parser.set_defaults(run=run)
         parser.add_argument(
             "file",
             nargs="?",
-            default="pipeline.py",
             metavar="FILE",
-            help="the pipeline's file, or FILE:VARIABLE (default: pipeline.py)",
+            help=f"the pipeline's file, or FILE:VARIABLE (default: {_DEFAULT_FILE})",
         )
         if targets:
-            parser.add_argument("targets", nargs="*", metavar="TARGET", help="default: all")
+            parser.add_argument("targets", nargs="*", metavar="TARGET", help=targets)
+            _sort_words(parser)
         return parser
 
-    parser = add(make, targets=True)
+    parser = add(make, "default: all")
     parser.add_argument(
         "--workers", type=_count, metavar="N", help="default: one a CPU; 0 runs in this process"
     )
     parser.add_argument("--backend", metavar="B", help="the queue's backend")
-    _allow_late_targets(parser)
-    add(outdated, targets=True)
-    add(graph, targets=True)
-    add(prune, targets=False)
+    parser.add_argument("--force", action="store_true", help="run the targets even if up to date")
+    add(outdated, "default: all")
+    add(read, "the one whose value to print")
+    add(log, "default: all")
+    add(graph, "default: all")
+    add(prune, "")
 
 
 def make(arguments: argparse.Namespace) -> int:
@@ -46,6 +52,7 @@ def make(arguments: argparse.Namespace) -> int:
             max_workers=arguments.workers,
             backend=arguments.backend,
             keep_going=True,
+            force=arguments.force,
             progress=display.show,
         )
     finally:
@@ -66,6 +73,30 @@ def outdated(arguments: argparse.Namespace) -> int:
     return 0
 
 
+def read(arguments: argparse.Namespace) -> int:
+    """print a target's stored value"""
+    from pprint import pformat
+
+    from callq.pipeline import DefinitionError, OutdatedWarning
+
+    if len(arguments.targets) != 1:
+        raise DefinitionError("name the one target to read")
+    pipeline = _load(arguments)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", OutdatedWarning)
+        value = pipeline.read(*arguments.targets)
+    for each in caught:
+        print(f"callq: {each.message}", file=sys.stderr)
+    print(value if isinstance(value, str | os.PathLike) else pformat(value, sort_dicts=False))
+    return 0
+
+
+def log(arguments: argparse.Namespace) -> int:
+    """show when and why each target last ran, how it ended and what it read"""
+    print(_load(arguments).log(*arguments.targets))
+    return 0
+
+
 def graph(arguments: argparse.Namespace) -> int:
     """print a pipeline as a Mermaid flowchart, coloured by state"""
     print(_load(arguments).graph(*arguments.targets))
@@ -82,20 +113,36 @@ def prune(arguments: argparse.Namespace) -> int:
 def _load(arguments: argparse.Namespace) -> "Pipeline":
     from callq.pipeline.loading import load
 
+    # What the file prints must not end up in a graph or a value.
     with redirect_stdout(sys.stdout if arguments.run is make else sys.stderr):
-        return load(arguments.file)  # What the file prints must not end up in a graph.
+        return load(arguments.file or _DEFAULT_FILE)
 
 
-def _allow_late_targets(parser: Any) -> None:
-    """Up to Python 3.12, argparse would refuse the last word of `FILE --workers 2 TARGET`."""
+def _sort_words(parser: Any) -> None:
+    """The first word is a target unless it looks like a file, and options may come between words.
+
+    Up to Python 3.12, argparse would refuse the last word of `FILE --workers 2 TARGET`.
+    """
     parse = parser.parse_known_args
 
     def parse_all(*given: Any) -> tuple[argparse.Namespace, list[str]]:
         arguments, rest = parse(*given)
-        arguments.targets += [word for word in rest if not word.startswith("-")]
+        late = [word for word in rest if not word.startswith("-")]
+        words = [*filter(None, [arguments.file]), *arguments.targets, *late]
+        arguments.file = words.pop(0) if words and _is_file(words[0]) else None
+        arguments.targets = words
         return arguments, [word for word in rest if word.startswith("-")]
 
     parser.parse_known_args = parse_all
+
+
+def _is_file(word: str) -> bool:
+    """A target may well share its name with a data file or a folder."""
+    paths = word, word.rpartition(":")[0]
+    if any(path.lower().endswith(".py") for path in paths):
+        return True
+    is_certain = os.sep in word or not os.path.exists(_DEFAULT_FILE)
+    return is_certain and any(map(os.path.isfile, paths))
 
 
 def _count(text: str) -> int:

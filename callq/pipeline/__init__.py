@@ -10,10 +10,11 @@ from callq.pipeline.errors import (
     StoreError,
 )
 from callq.pipeline.pipeline import Pipeline
-from callq.pipeline.report import Failure, Progress, Report
+from callq.pipeline.report import Branch, Failure, Progress, Report
 from callq.pipeline.store.store import Pruned
 
 __all__ = [
+    "Branch",
     "BuildFailed",
     "DefinitionError",
     "Failure",

@@ -40,4 +40,4 @@ class BuildFailed(PipelineError):
 
 
 class OutdatedWarning(UserWarning):
-    """`read` gave the last build's value, and a build now might give another."""
+    """What was read is from an earlier build, and a build now might give another."""

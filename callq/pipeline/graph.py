@@ -3,14 +3,20 @@
 import difflib
 import graphlib
 import inspect
-from collections.abc import Callable, Iterable, Mapping
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
 import callq
+from callq.pipeline.elements import elements_of
 from callq.pipeline.errors import DefinitionError
 
 Cue = Literal["changed", "always", "never"]
+OnError = Literal["block", "skip"]
+Axes = str | Mapping[str, Iterable[Any]] | Iterable[str | Mapping[str, Iterable[Any]]]
+"""Parameters to branch over: each names a target, or comes with its own values."""
+Ignore = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
 
 @dataclass(frozen=True)
@@ -23,6 +29,11 @@ class Target:
     cue: Cue
     timeout: float | None
     retries: "int | callq.Retry"
+    on_error: OnError
+    ignore: tuple[str, ...]
+    trace: bool
+    literals: Mapping[str, Sequence[Any]]
+    """The elements of the axes that name no target."""
 
     def __post_init__(self) -> None:
         if problem := self._problem():
@@ -37,13 +48,14 @@ class Target:
         """A parameter with a default keeps it, unless another target has its name."""
         return [
             name
-            for name, parameter in self._parameters().items()
+            for name, parameter in self.parameters().items()
+            if name not in self.literals
             if parameter.default is parameter.empty
             or name in self.axes
             or (name in targets and name != self.name)
         ]
 
-    def _parameters(self) -> dict[str, inspect.Parameter]:
+    def parameters(self) -> dict[str, inspect.Parameter]:
         return {
             name: parameter
             for name, parameter in inspect.signature(self.function).parameters.items()
@@ -51,7 +63,7 @@ class Target:
         }
 
     def _problem(self) -> str | None:
-        parameters = self._parameters()
+        parameters = self.parameters()
         lazy = inspect.iscoroutinefunction, inspect.isgeneratorfunction, inspect.isasyncgenfunction
         if any(test(self.function) for test in lazy):
             return "it must return its value, so it cannot be async or a generator"
@@ -63,6 +75,10 @@ class Target:
             return "`map` and `cross` name a parameter twice"
         if self.cue not in ("changed", "always", "never"):
             return f'cue must be "changed", "always" or "never", not {self.cue!r}'
+        if self.on_error not in ("block", "skip"):
+            return f'on_error must be "block" or "skip", not {self.on_error!r}'
+        if self.on_error == "skip" and not self.axes:
+            return 'on_error="skip" leaves out failed branches, so it needs `map` or `cross`'
         if self.timeout is not None and not (
             isinstance(self.timeout, int | float) and self.timeout > 0
         ):
@@ -71,6 +87,28 @@ class Target:
         if not is_count and not isinstance(self.retries, callq.Retry):
             return f"retries must be a whole number from 0 or a callq.Retry, not {self.retries!r}"
         return None
+
+
+def split_axes(title: str, given: Axes, literals: dict[str, Sequence[Any]]) -> tuple[str, ...]:
+    """The parameters' names. Values that come with them are added to `literals`."""
+    names: list[str] = []
+    for axis in [given] if isinstance(given, str | Mapping) else given:
+        if isinstance(axis, Mapping):
+            names += axis
+            for name, value in axis.items():
+                literals[name] = elements_of(value, f"target `{title}`: `{name}` must be")
+        else:
+            names.append(axis)
+    return tuple(names)
+
+
+def ignored_entries(title: str, given: Any) -> tuple[str, ...]:
+    entries = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+    if wrong := [each for each in entries if not isinstance(each, str | os.PathLike) or not each]:
+        raise DefinitionError(
+            f'target `{title}`: ignore takes paths, variables and "network", not {wrong[0]!r}'
+        )
+    return tuple(sorted(map(os.fspath, entries)))
 
 
 def in_order(targets: Mapping[str, Target], wanted: Iterable[str] = ()) -> dict[str, list[str]]:

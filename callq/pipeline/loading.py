@@ -7,7 +7,6 @@ from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from types import ModuleType
 
-from callq.pipeline.code.sources import pin_bytecode
 from callq.pipeline.errors import DefinitionError
 from callq.pipeline.pipeline import Pipeline
 from callq.pipeline.report import users_traceback
@@ -43,8 +42,6 @@ def _import(path: Path) -> ModuleType:
     """Run the file as `python FILE` would, but under another name than `__main__`."""
     sys.path.insert(0, str(path.parent))
     sys.argv = [str(path)]
-    for source in path.parent.glob("*.py"):
-        pin_bytecode(source)
     if path.stem.isidentifier() and path.stem not in sys.modules:
         spec = importlib.util.find_spec(path.stem)
         if spec and spec.origin == str(path):
@@ -53,5 +50,5 @@ def _import(path: Path) -> ModuleType:
     spec = importlib.util.spec_from_loader(loader.name, loader)
     assert spec
     module = sys.modules[loader.name] = importlib.util.module_from_spec(spec)
-    loader.exec_module(module)
+    exec(loader.source_to_code(path.read_bytes(), str(path)), vars(module))  # Never from a .pyc.
     return module

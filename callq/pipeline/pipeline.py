@@ -3,7 +3,7 @@
 import os
 import sys
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from types import CodeType
@@ -13,16 +13,36 @@ import callq
 from callq.pipeline import diagram
 from callq.pipeline.building.build import Build
 from callq.pipeline.building.explain import explain_outdated
-from callq.pipeline.building.plan import Planner
+from callq.pipeline.building.history import History
+from callq.pipeline.building.plan import Planner, Purpose, branch_id
 from callq.pipeline.building.project import Project
 from callq.pipeline.building.submitter import Submitter
 from callq.pipeline.code import sources
 from callq.pipeline.code.origins import Origins
-from callq.pipeline.errors import BuildFailed, DefinitionError, NotBuilt, OutdatedWarning
-from callq.pipeline.graph import Cue, Target, in_order
-from callq.pipeline.report import Progress, Report
-from callq.pipeline.store.store import Pruned, Result, ResultStore
+from callq.pipeline.debugging import call_here
+from callq.pipeline.errors import (
+    BuildFailed,
+    DefinitionError,
+    NotBuilt,
+    OutdatedWarning,
+    PipelineError,
+)
+from callq.pipeline.graph import (
+    Axes,
+    Cue,
+    Ignore,
+    OnError,
+    Target,
+    ignored_entries,
+    in_order,
+    split_axes,
+)
+from callq.pipeline.observed import variables
+from callq.pipeline.report import Branch, Progress, Report
+from callq.pipeline.store.store import Pruned, ResultStore
 from callq.pipeline.worker import runner
+from callq.pipeline.worker.isolation import Borrowed
+from callq.pipeline.worker.seeding import derive_seed
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -38,12 +58,13 @@ class Pipeline:
         file = Path(self._home.get("__file__") or "<interactive>").absolute()
         self.store = (file.parent / Path(store).expanduser()).resolve()
         self._owner = os.path.relpath(file.resolve(), self.store)
+        self._roots = tuple(dict.fromkeys([str(file.parent), str(file.parent.resolve())]))
         self._targets: dict[str, Target] = {}
         self._defined_by: dict[str, tuple[object, CodeType]] = {}
         self._is_script = False
         if runner.building.get() is None:
             sources.remember(Origins(str(self._home.get("__name__"))))
-            sources.pin_bytecode(file)  # A file that is loaded by path is not among the modules.
+            variables.changes()  # To know the values that a queue started from now on inherits.
 
     @overload
     def target(self, function: F, /) -> F: ...
@@ -54,12 +75,15 @@ class Pipeline:
         /,
         *,
         name: str | None = None,
-        map: str | Iterable[str] = (),
-        cross: str | Iterable[str] = (),
+        map: Axes = (),
+        cross: Axes = (),
         file: bool = False,
         cue: Cue = "changed",
         timeout: float | None = None,
         retries: "int | callq.Retry" = 0,
+        on_error: OnError = "block",
+        ignore: Ignore = (),
+        trace: bool = True,
     ) -> Callable[[F], F]: ...
 
     def target(
@@ -68,14 +92,27 @@ class Pipeline:
         /,
         *,
         name: str | None = None,
-        map: str | Iterable[str] = (),
-        cross: str | Iterable[str] = (),
+        map: Axes = (),
+        cross: Axes = (),
         file: bool = False,
         cue: Cue = "changed",
         timeout: float | None = None,
         retries: "int | callq.Retry" = 0,
+        on_error: OnError = "block",
+        ignore: Ignore = (),
+        trace: bool = True,
     ) -> Any:
-        """Add a function as a target, and return it unchanged. Its parameters name its inputs."""
+        """Add a function as a target, and return it unchanged. Its parameters name its inputs.
+
+        `map` zips, and `cross` combines, the parameters to branch over. Each names a target, or
+        comes with its values: `cross={"rate": [0.1, 0.2]}`. With `on_error="skip"`, those below go
+        on without the branches that fail. `file` says that it returns paths. `cue` is "changed",
+        "always" or "never". `timeout` and `retries` are for each task.
+
+        The files and environment variables that it reads are tracked, and it reruns every time if
+        it uses the network. `ignore` lists paths, patterns, variables or "network" to leave out.
+        `trace=False` keeps the kernel's filter off its worker, as a setuid command needs.
+        """
         caller = sys._getframe(1)
         place = caller.f_globals.get("__name__"), caller.f_code
 
@@ -83,8 +120,11 @@ class Pipeline:
             title = name or getattr(function, "__name__", "")
             if not callable(function) or not isinstance(title, str) or title in ("", "<lambda>"):
                 raise DefinitionError(f"a target is a function, with a name or name=: {function!r}")
+            literals: dict[str, Sequence[Any]] = {}
+            axes = split_axes(title, map, literals), split_axes(title, cross, literals)
+            watching = ignored_entries(title, ignore), trace
             target = Target(
-                title, function, _names(map), _names(cross), file, cue, timeout, retries
+                title, function, *axes, file, cue, timeout, retries, on_error, *watching, literals
             )
             self._claim(title, place)
             self._targets[title] = target
@@ -99,12 +139,14 @@ class Pipeline:
         max_workers: int | None = None,
         backend: str | None = None,
         keep_going: bool = False,
+        force: bool = False,
         progress: Callable[[Progress], object] = lambda progress: None,
     ) -> Report:
         """Bring the named targets (default: all), and what they need, up to date.
 
         They run on `executor`, or else on a new `TaskQueue(max_workers, backend=backend)`. If any
         fails, the rest still run, and then `BuildFailed` is raised unless `keep_going` is set.
+        With `force`, the named targets run even if they are up to date.
         """
         order = in_order(self._targets, names)
         self._check_make(executor, max_workers, backend)
@@ -120,11 +162,13 @@ class Pipeline:
                 except ValueError as error:
                     raise DefinitionError(str(error)) from error
 
-            planner = Planner(Project(self._targets, self._home), store)
+            forced = (names or order) if force else ()
+            planner = Planner(self._project(), store, Purpose.BUILD, forced)
             submitter = Submitter(
                 planner, open_queue, executor is None, self._is_script, debugging=max_workers == 0
             )
             report = Build(planner, submitter, order, self._owner, progress).run()
+        sources.outlast_timestamps()
         if report.failed and not keep_going:
             raise BuildFailed(report) from report.failures[0].error
         return report
@@ -132,33 +176,64 @@ class Pipeline:
     def read(self, name: str) -> Any:
         """A target's value, or the list of its branches' values.
 
-        Raises `NotBuilt` if its last build gave none. Warns if it has been outdated since.
+        If the target is outdated or has failed since, this is its last good value, with an
+        `OutdatedWarning`. Raises `NotBuilt` if it has never had one.
         """
-        order = in_order(self._targets, [name])
-        planner = self._planner(cues=False)
+        order, planner = in_order(self._targets, [name]), self._planner(Purpose.READ)
         reason = explain_outdated(planner, order).get(name)
-        results = self._last_results(planner.store, name) if reason else planner.results[name]
-        if None in results or not (self._targets[name].axes or len(results) == 1):
-            raise NotBuilt(f"target `{name}` has no value: {reason}")
-        loaded = [planner.load(name, result) for result in results if result]
+        last = planner.store.attempt(name)
+        objects = last.value if last and last.pipeline == self._owner else None
+        if not reason and planner.is_complete(name):
+            objects = planner.whole(name).objects
+        elif not reason:
+            reason = "all of its branches failed"
+        if objects is None:
+            hint = "; `branches` has those that succeeded" * bool(last and self._targets[name].axes)
+            raise NotBuilt(f"target `{name}` has no value: {reason}{hint}")
+        value = planner.load(name, objects)
         if reason:
             warnings.warn(f"target `{name}` is outdated: {reason}", OutdatedWarning, stacklevel=2)
-        return loaded if self._targets[name].axes else loaded[0]
+        return value
+
+    def branches(self, name: str) -> list[Branch]:
+        """How each of a target's branches last ended, in order, whether or not others failed.
+
+        Warns if any of that is outdated. Raises `NotBuilt` if there is nothing to branch over yet.
+        """
+        history = self._history(name)
+        branches = history.branches(name)
+        if history.is_outdated():
+            message = f"target `{name}` is outdated: {self.outdated(name).get(name, 'see its log')}"
+            warnings.warn(message, OutdatedWarning, stacklevel=2)
+        return branches
+
+    def log(self, *names: str) -> str:
+        """For each branch's last run: when, how long, why, its warnings or error, what it read."""
+        history = self._history(*names)
+        wanted = names or in_order(self._targets)
+        return "\n".join(line for name in wanted for line in history.log(name))
+
+    def debug(self, name: str, /, **inputs: Any) -> Any:
+        """Call a target's function in this process, on its stored inputs, and store nothing.
+
+        `inputs` pick a branch, by default the first that failed, or replace any argument. The call
+        has the branch's seed, and an exception keeps its frames for `pdb.pm()` or `%debug`.
+        """
+        planner = self._planner(Purpose.INSPECT)
+        history = History(planner, in_order(self._targets, [name]))
+        elements, arguments = history.arguments(name, inputs)
+        roots, reach, *_ = planner.project.code(name, frozenset())
+        code = Borrowed(roots, reach, planner.project.names)
+        return call_here(code, arguments, derive_seed(name, branch_id(elements)))
 
     def outdated(self, *names: str) -> dict[str, str]:
         """The targets that `make` might run, each with the reason. Nothing is run."""
         order = in_order(self._targets, names)
-        return explain_outdated(self._planner(), order)
+        return explain_outdated(self._planner(Purpose.BUILD), order)
 
     def graph(self, *names: str) -> str:
         """A Mermaid flowchart, with each target coloured as current, outdated or failed."""
-        order, planner = in_order(self._targets, names), self._planner()
-        states = dict.fromkeys(order, "current")
-        for name in explain_outdated(planner, order):
-            last = planner.store.attempt(name)
-            failed = last and not last.finished and all(map(planner.is_complete, order[name]))
-            states[name] = "failed" if failed else "outdated"
-        return diagram.mermaid(self._targets, order, states)
+        return diagram.mermaid(self._nodes(names))
 
     def prune(self) -> Pruned:
         """Delete superseded values, and those of targets and branches that are gone."""
@@ -170,15 +245,35 @@ class Pipeline:
     def __reduce__(self) -> NoReturn:
         raise TypeError("a target cannot use its pipeline; name other targets as its parameters")
 
-    def _planner(self, cues: bool = True) -> Planner:
-        store = ResultStore(self.store)
-        return Planner(Project(self._targets, self._home), store, cues)
+    def __repr__(self) -> str:
+        return f"<Pipeline of {', '.join(self._targets) or 'no targets'} in {self.store}>"
 
-    def _last_results(self, store: ResultStore, name: str) -> list[Result | None]:
-        last = store.attempt(name)
-        if last is None or not last.finished or last.pipeline != self._owner:
-            return [None]
-        return [store.result(name, branch) for branch in last.branches]
+    def _repr_html_(self) -> str:
+        """What a notebook shows."""
+        try:
+            return diagram.html(self._nodes(()))
+        except PipelineError as error:  # As while a cell that it needs has not been run yet.
+            return diagram.notice(str(error))
+
+    def _project(self) -> Project:
+        return Project(self._targets, self._home, self._roots)
+
+    def _planner(self, purpose: Purpose) -> Planner:
+        store = ResultStore(self.store)
+        return Planner(self._project(), store, purpose)
+
+    def _history(self, *names: str) -> History:
+        return History(self._planner(Purpose.INSPECT), in_order(self._targets, names))
+
+    def _nodes(self, names: Iterable[str]) -> list[diagram.Node]:
+        order, planner = in_order(self._targets, names), self._planner(Purpose.BUILD)
+        reasons, nodes = explain_outdated(planner, order), []
+        for name, upstream in order.items():
+            last = planner.store.attempt(name)
+            failed = last and not last.finished and all(map(planner.is_complete, upstream))
+            state = "current" if name not in reasons else "failed" if failed else "outdated"
+            nodes.append(diagram.Node(self._targets[name], upstream, state, reasons.get(name, "")))
+        return nodes
 
     def _claim(self, name: str, place: tuple[object, CodeType]) -> None:
         """A notebook cell that is run again replaces its target. Any other repeat is a mistake."""
@@ -199,7 +294,3 @@ class Pipeline:
             raise DefinitionError(
                 "give either an executor, or max_workers and backend for a new one"
             )
-
-
-def _names(given: str | Iterable[str]) -> tuple[str, ...]:
-    return (given,) if isinstance(given, str) else tuple(given)

@@ -3,7 +3,9 @@
 import os
 import traceback
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal, NamedTuple
+
+from callq.pipeline.store.records import Status
 
 State = Literal["running", "built", "skipped", "failed", "blocked"]
 
@@ -26,6 +28,19 @@ class Failure:
     branch: str
     error: BaseException
     traceback: str
+
+
+class Branch(NamedTuple):
+    """How one branch last ended. A list of these goes straight into `pandas.DataFrame`."""
+
+    inputs: dict[str, Any]
+    """The element that it gets for each parameter that the target branches over."""
+    status: Status
+    """As an `Outcome`'s. It is "cancel" for a branch that has not run."""
+    value: Any
+    error: BaseException | None
+    seconds: float | None
+    warnings: list[str]
 
 
 @dataclass

@@ -15,8 +15,9 @@ from typing import Any, TypeVar
 
 import cloudpickle
 
-from callq.pipeline.code import bytecode, kinds
-from callq.pipeline.code.digest import type_name
+from callq.pipeline.code import bytecode, jit, kinds
+from callq.pipeline.code.digest import checksum, type_name
+from callq.pipeline.code.fingerprint import fingerprint
 from callq.pipeline.code.origins import Origins
 from callq.pipeline.code.slots import ABSENT, Slot
 from callq.pipeline.values import Names, NamingPickler
@@ -30,6 +31,7 @@ _FUNCTION_STATE = (
     *("__defaults__", "__kwdefaults__", "__dict__"),
 )
 _registry_lock = threading.Lock()
+_kept_jitted: dict[str, Any] = {}
 
 
 @contextmanager
@@ -78,6 +80,10 @@ class _CodePickler(NamingPickler):
             return type(value), type_name(value)
         if type(value) in kinds.LOCKS:
             return kinds.LOCKS[type(value)], ()
+        if isinstance(value, threading.local):  # As a rich console has.
+            return type(value).__new__, (type(value),), dict(vars(value))
+        if jit.is_jitted(value):
+            return self._reduce_jitted(value)
         if type(value) is functools.cached_property:
             return functools.cached_property, (value.func,), {"attrname": value.attrname}
         if kinds.is_cache(value) and self._is_copied(value):
@@ -86,6 +92,12 @@ class _CodePickler(NamingPickler):
 
     def _is_copied(self, value: Any) -> bool:
         return value.__module__ in self._copied or not kinds.is_importable(value)
+
+    def _reduce_jitted(self, jitted: Any) -> Any:
+        if not self._is_copied(jitted):
+            return resolve_name, (f"{jitted.__module__}:{jitted.__qualname__}",)
+        parts = fingerprint(self._origins, [jitted]).parts
+        return _jitted, (checksum(parts), *jit.definition(jitted))
 
     def _reduce_class(self, cls: Any, reduced: Any) -> Any:
         """cloudpickle drops slots and enum members' attributes, and runs creation hooks again."""
@@ -183,6 +195,13 @@ def _fill_cell(cell: CellType, state: list[Any]) -> None:
 
 def _cache(function: Callable[..., Any], parameters: dict[str, Any]) -> Any:
     return functools.lru_cache(**parameters)(function)
+
+
+def _jitted(digest: str, *definition: Any) -> Any:
+    """Kept from one task to the next, since compiling takes longer than many a task."""
+    if digest not in _kept_jitted:
+        _kept_jitted[digest] = jit.rebuild(*definition)
+    return _kept_jitted[digest]
 
 
 def _dispatcher(registry: dict[type, Callable[..., Any]]) -> Any:

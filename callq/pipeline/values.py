@@ -6,26 +6,57 @@ therefore has today's methods, and whoever takes it as input depends on their co
 
 import hashlib
 import importlib
-import io
+import os
 import pickle
+import re
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import PurePath
 from types import FunctionType
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
 
 import cloudpickle
 
 from callq.pipeline.code import kinds
-from callq.pipeline.code.digest import checksum, is_atom
+from callq.pipeline.code.digest import atom_digest, checksum, is_atom
 from callq.pipeline.code.fingerprint import Fingerprint
 from callq.pipeline.code.origins import Origins
+from callq.pipeline.store.objects import Blob, Spool, reader
+from callq.shipping import strings
+
+_MOST_SEARCHED = 1 << 26  # Any larger piece of a pickle is an array's numbers.
 
 
 class Stamp(NamedTuple):
-    """A value's digest, and the definitions ("module:name") and packages that it needs."""
+    """A value's digest, and what the code that takes the value has to reach because of it."""
 
     digest: str
     needs: tuple[str, ...]
+
+
+class Needs(NamedTuple):
+    """A stamp's needs, which it spells `module:name`, `package` and `~name`, by kind."""
+
+    definitions: list[str]
+    packages: list[str]
+    names: list[strings.Name]
+    """What a formula or a query in the value may look up."""
+
+    @classmethod
+    def of(cls, spelled: Iterable[str]) -> "Needs":
+        needs = cls([], [], [])
+        for need in sorted(spelled):
+            if need.startswith("~"):
+                needs.names.append(tuple(need[1:].split(".")))
+            else:
+                (needs.definitions if ":" in need else needs.packages).append(need)
+        return needs
+
+
+class Dumped(NamedTuple):
+    blob: Blob
+    holds_root: bool
+    """Whether it has a path into the project, which a copy of the project must not go on using."""
 
 
 class Names:
@@ -66,33 +97,42 @@ class Names:
 
 
 def stamp(value: Any, names: Names) -> Stamp:
+    found = (name for text in strings.strings_in(value) for name in strings.names_in([text]))
+    named = {"~" + ".".join(name) for name in found}
     if is_atom(value):
-        return Stamp(checksum(value), ())
+        return Stamp(atom_digest(value), tuple(sorted(named)))
     reach = Fingerprint(names.origins, names.name_of).follow([value])
     packages = {package for package in reach.packages if names.origins.versions(package)}
-    needs = tuple(sorted(reach.references | packages))
+    needs = tuple(sorted(reach.references | packages | named))
     if "unknown" in reach.parts.values():  # The pickle may differ without cause, but that is safe.
-        return Stamp(hashlib.sha256(dump(value, names)).hexdigest(), needs)
+        with reader(dump(value, names).blob) as file:
+            return Stamp(hashlib.sha256(file.read()).hexdigest(), needs)
     return Stamp(checksum(reach.parts), needs)
 
 
-def dump(value: Any, names: Names) -> bytes:
-    buffer = io.BytesIO()
-    NamingPickler(buffer, names).dump(value)
-    return buffer.getvalue()
+def dump(value: Any, names: Names, folder: str | None = None) -> Dumped:
+    """A large pickle goes to a file in `folder`, if there is one."""
+    spool = _SearchedSpool(folder, names.origins.roots)
+    try:
+        _ValuePickler(spool, names).dump(value)
+    finally:
+        blob = spool.close()
+    return Dumped(blob, spool.holds_root)
 
 
-def load(data: bytes, names: Names | None) -> Any:
-    return _Unpickler(data, names).load()
+def load(blob: Blob, names: Names | None, types: set[str] | None = None) -> Any:
+    """The names of the classes in the value are added to `types`."""
+    with reader(blob) as file:
+        return _Unpickler(file, names, set() if types is None else types).load()
 
 
 def definition(name: str) -> Any:
-    """Stands in a pickle for `Names.resolve`."""
+    """Stands in a pickle for `Names.resolve`. Stores name it, so it must stay in this module."""
     raise pickle.UnpicklingError(f"only its pipeline can load a value that uses `{name}`")
 
 
 class NamingPickler(cloudpickle.Pickler):  # type: ignore[misc]
-    def __init__(self, file: io.BytesIO, names: Names | None) -> None:
+    def __init__(self, file: Any, names: Names | None) -> None:
         super().__init__(file, protocol=5)
         self._names = names
 
@@ -102,12 +142,40 @@ class NamingPickler(cloudpickle.Pickler):  # type: ignore[misc]
         return super().reducer_override(value)
 
 
+class _SearchedSpool(Spool):
+    def __init__(self, folder: str | None, roots: Iterable[str]) -> None:
+        super().__init__(folder)
+        self._roots = [re.escape(os.fsencode(root)) for root in roots if len(root) > 1]
+        self.holds_root = False
+
+    def search(self, data: Any) -> None:
+        self.holds_root = self.holds_root or any(re.search(root, data) for root in self._roots)
+
+    def write(self, data: Any) -> None:
+        data = data.raw() if isinstance(data, pickle.PickleBuffer) else data
+        if len(data) <= _MOST_SEARCHED:
+            self.search(data)
+        super().write(data)
+
+
+class _ValuePickler(NamingPickler):
+    def __init__(self, spool: _SearchedSpool, names: Names) -> None:
+        super().__init__(spool, names)
+        self._spool = spool
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, PurePath):  # Its pickle has only its parts.
+            self._spool.search(os.fsencode(value))
+        return super().reducer_override(value)
+
+
 class _Unpickler(pickle.Unpickler):
-    def __init__(self, data: bytes, names: Names | None) -> None:
-        super().__init__(io.BytesIO(data))
-        self._names = names
+    def __init__(self, file: IO[bytes], names: Names | None, types: set[str]) -> None:
+        super().__init__(file)
+        self._names, self._types = names, types
 
     def find_class(self, module: str, name: str) -> Any:
+        self._types.add(name)
         found = super().find_class(module, name)
         return self._names.resolve if found is definition and self._names else found
 

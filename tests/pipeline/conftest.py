@@ -10,7 +10,8 @@ import callq
 def project(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.setattr(sys, "dont_write_bytecode", False)
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    monkeypatch.setenv("PYTHONDONTWRITEBYTECODE", "1")
     workspace = Workspace(tmp_path)
     yield workspace
     workspace.forget()
@@ -24,5 +25,5 @@ def pipe(tmp_path):
 @pytest.fixture(scope="module")
 def queue():
     """Long-lived workers, as a notebook would keep."""
-    with callq.TaskQueue(2) as queue:
+    with callq.TaskQueue(2, env={"PYTHONDONTWRITEBYTECODE": "1"}) as queue:
         yield queue

@@ -50,7 +50,9 @@ def test_make_outdated_graph_and_prune(project):
         "n --> steps",
         "steps --> total",
     ]
-    assert "values removed: 2 " in project.callq("prune", "flow.py")[0]
+    project.edit("walk", "n - 1", "n + 5")
+    project.callq("make", "flow.py", "--workers", "0")
+    assert "values removed: 4 " in project.callq("prune", "flow.py")[0]
 
 
 def test_a_terminal_gets_a_progress_bar(project):
@@ -74,7 +76,7 @@ def test_any_file_name_and_encoding_works_even_if_it_builds_on_import(project, n
     Path("sub").mkdir()
     Path("sub", name).write_text(source, encoding="utf-8-sig", newline="\r\n")
     assert project.callq("make", f"sub/{name}", "--workers", "1")[0].endswith(" 0 failed\n")
-    assert Path("sub/.callq/format").read_text() == "1\n"
+    assert Path("sub/.callq/format").read_text() == "2\n"
 
 
 def test_a_file_is_the_same_by_way_of_another_folder(project):

@@ -259,7 +259,7 @@ def test_a_class_that_only_a_pickle_file_names_is_never_stale(project):
             def score(model): return model.predict()""",
     )
     build(project.load())
-    assert build(project.load()) == ["model"]
+    assert build(project.load()) == []
     project.edit("walk", "1", "2")
     pipe = project.load()
     assert (build(pipe), pipe.read("score")) == (["saved", "model", "score"], 2)
@@ -450,9 +450,23 @@ def test_a_module_that_only_a_target_imports_needs_no_reload(project):
     assert (build(pipe), pipe.read("answer")) == (["answer"], 2)
 
 
-def test_bytecode_that_was_already_stale_is_refused_once_and_repaired(project):
+def test_stale_bytecode_is_refused_and_left_alone(project, monkeypatch):
+    monkeypatch.delenv("PYTHONDONTWRITEBYTECODE")
     project.write(walk="N = 1", flow="from walk import N\ndef result(): return N" + TARGET)
     project.python("-c", "import walk")
+    (cached,) = project.folder.glob("__pycache__/walk.*")
+    before = cached.read_bytes()
+    assert project.run()[1] == {"answer": "1"}
     project.edit("walk", "1", "2")
-    assert "module `walk` changed" in project.python("flow.py", status=1)[1]
+    assert "save the file again" in project.python("flow.py", status=1)[1]
+    assert cached.read_bytes() == before
+    (project.folder / "walk.py").touch()
     assert project.run()[1] == {"answer": "2"}
+
+
+def test_an_edit_right_after_a_build_is_not_hidden_by_bytecode(project, monkeypatch):
+    monkeypatch.delenv("PYTHONDONTWRITEBYTECODE")
+    project.write(flow="from walk import N\ndef result(): return N" + TARGET)
+    for number in "123":
+        (project.folder / "walk.py").write_text(f"N = {number}")
+        assert project.run()[1] == {"answer": number}

@@ -138,10 +138,11 @@ def test_targets_and_branches_run_side_by_side(pipe, queue, tmp_path):
             time.sleep(0.01)
         return os.getpid()
 
-    pipe.target(name="a", timeout=60)(lambda: meet("targets", "a"))
-    pipe.target(name="b", timeout=60)(lambda: meet("targets", "b"))
+    waits = {"timeout": 60, "ignore": tmp_path}
+    pipe.target(name="a", **waits)(lambda: meet("targets", "a"))
+    pipe.target(name="b", **waits)(lambda: meet("targets", "b"))
     pipe.target(name="n")(lambda a, b: [a, b])
-    pipe.target(name="c", map="n", timeout=60)(lambda n: meet("branches", n))
+    pipe.target(name="c", map="n", **waits)(lambda n: meet("branches", n))
     pipe.make(executor=queue)
     assert len({os.getpid(), *pipe.read("c")}) == 3
 
@@ -205,7 +206,7 @@ def test_an_error_of_the_users_class_leaves_that_class_alone(pipe, queue):
 
 
 @pytest.mark.parametrize("cue", ["changed", "always"])
-def test_read_never_gives_the_value_from_before_a_failure(project, cue):
+def test_a_failure_leaves_the_last_good_value_with_a_warning(project, cue):
     project.write(
         flow=f"""
             @pipe.target(file=True)
@@ -222,8 +223,11 @@ def test_read_never_gives_the_value_from_before_a_failure(project, cue):
     Path("number").write_text("one")
     build(pipe, keep_going=True)
     for name in "ab":
-        with pytest.raises(NotBuilt):
-            pipe.read(name)
+        with pytest.warns(OutdatedWarning, match="failed|upstream `a`"):
+            assert pipe.read(name) == 1
+    pipe.prune()
+    with pytest.warns(OutdatedWarning):
+        assert pipe.read("a") == 1
 
 
 def test_read_warns_of_an_outdated_value(project):

@@ -28,11 +28,13 @@ import os, shutil, signal, sys
 import callq.pipeline, filelock
 from flow import pipe
 
+WRITERS = "journal.py", "objects.py"
+
 def die_at(moment):
     def watch(frame, event, function):
         nonlocal moment
-        if event == "c_return" and function.__name__ in ("open", "write", "replace", "__exit__"):
-            while frame and not frame.f_code.co_filename.endswith("journal.py"):
+        if event == "c_return" and function.__name__ in ("open", "write", "flush", "replace"):
+            while frame and not frame.f_code.co_filename.endswith(WRITERS):
                 frame = frame.f_back
             if frame and (moment := moment - 1) < 0:
                 os.kill(os.getpid(), signal.SIGKILL)
@@ -118,7 +120,7 @@ def test_four_builds_at_once_run_each_branch_once(project):
     assert Path("log").read_text().split() == ["0", "1", "2", "3"]
 
 
-@pytest.mark.parametrize("version", ["2\n", "\ufeff2\r\n"])
+@pytest.mark.parametrize("version", ["3\n", "\ufeff3\r\n"])
 def test_a_newer_store_is_refused_untouched(project, version):
     project.write(flow=SQUARES)
     pipe = project.load()
@@ -127,7 +129,7 @@ def test_a_newer_store_is_refused_untouched(project, version):
     (project.store / "lock").unlink(missing_ok=True)
     before = project.snapshot()
     for action in (pipe.make, pipe.outdated, pipe.graph, pipe.prune, lambda: pipe.read("n")):
-        with pytest.raises(StoreError, match="format 2, which is newer"):
+        with pytest.raises(StoreError, match="format 3, which is newer"):
             action()
     assert project.snapshot() == before
 

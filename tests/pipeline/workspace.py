@@ -59,11 +59,10 @@ class Workspace:
         return module.pipe
 
     def start(self, *arguments, **options):
-        env = {k: v for k, v in os.environ.items() if k != "PYTHONDONTWRITEBYTECODE"}
         return subprocess.Popen(
             [sys.executable, *arguments],
             cwd=self.folder,
-            env=env | {"PYTHONHASHSEED": "random"},
+            env=os.environ | {"PYTHONHASHSEED": "random"},
             **{"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True} | options,
         )
 

@@ -1,29 +1,24 @@
 """One run of `make`: start each target once its upstream has ended, and store what comes back."""
 
-import logging
-import os
 import reprlib
 from collections import Counter
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from graphlib import TopologicalSorter
 
-from callq.pipeline.building.explain import parts_of
-from callq.pipeline.building.plan import Branch, Planner, TargetPlan
+from callq.pipeline.building.explain import parts_of, sharpen_reasons
+from callq.pipeline.building.plan import Gap, Input, Planner, TargetPlan
+from callq.pipeline.building.recorder import Recorder
 from callq.pipeline.building.submitter import Ended, Submitter
-from callq.pipeline.code import sources
 from callq.pipeline.errors import PipelineError
 from callq.pipeline.report import Failure, Progress, Report, State, users_traceback
-from callq.pipeline.store.store import Attempt, Result
-from callq.pipeline.worker.runner import Made, unpack
-
-# The workers that these start import the user's files for themselves, unchecked.
-_POOLS = {"TaskQueue", "Controller", "Pool", "ProcessPoolExecutor", "Parallel"}
-
-log = logging.getLogger("callq.pipeline")
+from callq.pipeline.store.records import Attempt, Result
+from callq.pipeline.worker.runner import Made
 
 
 class Build:
+    """`owner` is the pipeline's file, by which the pipelines that share a store are told apart."""
+
     def __init__(
         self,
         planner: Planner,
@@ -35,6 +30,7 @@ class Build:
         self._planner = planner
         self._store = planner.store
         self._submitter = submitter
+        self._recorder = Recorder(planner, submitter.is_fresh)
         self._order = order
         self._owner = owner
         self._progress = progress
@@ -68,13 +64,21 @@ class Build:
         except Exception as error:
             self._fail(name, "", error)
             self._give_up(name, "failed")
-        else:
-            (self._dispatch if plan.todo else self._finish)(plan)
+            return
+        for branch in plan.planned if target.cue != "never" else ():
+            # An earlier result that holds again becomes the latest, and ends any failure since.
+            if isinstance(result := branch.result, Result) and (
+                result != self._store.result(name, branch.id)
+                or self._store.failure(name, branch.id)
+            ):
+                self._store.set_result(name, branch.id, result, keep_earlier=True)
+        (self._dispatch if plan.todo else self._finish)(plan)
 
     def _dispatch(self, plan: TargetPlan) -> None:
-        name, unknown = plan.target.name, plan.todo[0].code.reach.unknown
-        if unknown and plan.target.cue == "changed":
-            log.warning("`%s` reruns every time, because %s", name, unknown[0])
+        name = plan.target.name
+        if unknown := plan.todo[0].code.reach.unknown:
+            self._recorder.warn_of_reruns(plan, unknown[0])
+        sharpen_reasons(self._planner, plan, self._order[name])
         self._note(plan, finished=False)
         self._submitter.add(plan)
         self._progress(Progress(name, "running", 0, len(plan.todo)))
@@ -90,39 +94,16 @@ class Build:
             self._finish(ended.plan)
 
     def _settle(self, ended: Ended) -> None:
-        plan, branch, outcome = ended
-        name = plan.target.name
+        target, branch, outcome = ended.plan.target, ended.branch, ended.outcome
         if isinstance(outcome, Made):
             try:
-                branch.result = self._accept(plan, branch, outcome)
-                self._store.set_result(name, branch.id, branch.result)
+                branch.result = self._recorder.succeed(ended, outcome)
                 return
             except (PipelineError, OSError) as error:
-                branch.result, outcome = None, error
-        if (earlier := self._store.result(name, branch.id)) and earlier.key == branch.key:
-            self._store.set_result(name, branch.id, None)  # Or it would pass for this run's value.
-        self._fail(name, self._describe(branch), outcome)
-
-    def _accept(self, plan: TargetPlan, branch: Branch, made: Made) -> Result:
-        if trouble := self._planner.changed_file(plan.input_files(branch)):
-            raise PipelineError(f"its input {trouble} while the pipeline ran")
-        if branch.code.reach.names & _POOLS:
-            sources.check(branch.code.reach)
-        files = {path: self._store.contents.of_path(path) or "" for path in made.paths}
-        if missing := [path for path, digest in files.items() if not digest]:
-            raise PipelineError(
-                f"it returned `{missing[0]}`, which cannot be read from {os.getcwd()}"
-            )
-        digest, needs = made.stamp
-        return Result(branch.key, self._store.save(made.data), digest, list(needs), files)
-
-    def _describe(self, branch: Branch) -> str:
-        planner, described = self._planner, []
-        for name, each in branch.elements.items():
-            with suppress(Exception):  # It may be the very reason for the failure.
-                value = unpack(planner.pack(name, each), planner.project.names)
-                described.append(f"{name}={reprlib.repr(value)}")
-        return ", ".join(described)
+                outcome = error
+        branch.result = Gap.SKIPPED if target.on_error == "skip" else Gap.MISSING
+        self._recorder.fail(ended, outcome)
+        self._fail(target.name, describe_branch(self._planner, branch.elements), outcome)
 
     def _fail(self, name: str, branch: str, error: BaseException) -> None:
         failure = Failure(name, branch, error, users_traceback(error))
@@ -131,30 +112,34 @@ class Build:
     def _finish(self, plan: TargetPlan) -> None:
         name = plan.target.name
         self._planner.results[name] = plan.results
-        is_complete = self._planner.is_complete(name)
+        is_complete, has_failed = self._planner.is_complete(name), name in self._failures
         if plan.todo or plan.target.cue != "never" or plan.target.axes:
-            self._note(plan, finished=is_complete)
+            self._note(plan, finished=is_complete and not has_failed)
         success: State = "built" if plan.todo else "skipped"
-        state = "failed" if name in self._failures else success if is_complete else "blocked"
-        self._end(name, state, len(plan.todo))
+        self._end(name, "failed" if has_failed else success if is_complete else "blocked", plan)
 
     def _give_up(self, name: str, state: State) -> None:
-        last = self._store.attempt(name) or Attempt(self._owner, False, [], {}, {})
+        last = self._store.attempt(name) or Attempt(self._owner, False, [], {}, {}, None)
         self._store.set_attempt(name, last._replace(finished=False))
-        self._end(name, state, 0)
+        self._end(name, state, None)
 
-    def _end(self, name: str, state: State, tasks: int) -> None:
+    def _end(self, name: str, state: State, plan: TargetPlan | None) -> None:
         self._states[name] = state
         self._graph.done(name)
+        tasks = len(plan.todo) if plan else 0
         self._progress(Progress(name, state, tasks, tasks))
 
     def _note(self, plan: TargetPlan, finished: bool) -> None:
-        name = plan.target.name
-        branches = [branch.id for branch in plan.branches if branch]
-        inputs = self._planner.input_keys(self._order[name])
-        self._store.set_attempt(
-            name, Attempt(self._owner, finished, branches, parts_of(plan), inputs)
-        )
+        """Until there is a whole new value, the target keeps its last one."""
+        planner, name = self._planner, plan.target.name
+        last = self._store.attempt(name)
+        value = last.value if last and last.pipeline == self._owner else None
+        if planner.is_complete(name):
+            value = planner.whole(name).objects
+        branches = [branch.id for branch in plan.planned]
+        inputs = planner.input_keys(self._order[name])
+        attempt = Attempt(self._owner, finished, branches, parts_of(plan), inputs, value)
+        self._store.set_attempt(name, attempt)
 
     def _report(self) -> Report:
         def those(*states: State) -> list[str]:
@@ -163,3 +148,11 @@ class Build:
         failures = [failure for name in those("failed") for failure in self._failures[name]]
         skipped = those("skipped", "blocked")
         return Report(those("built"), skipped, those("failed"), those("blocked"), failures)
+
+
+def describe_branch(planner: Planner, elements: Mapping[str, Input]) -> str:
+    described = []
+    for name, each in elements.items():
+        with suppress(Exception):  # It may be the very reason for a failure.
+            described.append(f"{name}={reprlib.repr(planner.value(name, each))}")
+    return ", ".join(described)

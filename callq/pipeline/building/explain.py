@@ -3,10 +3,11 @@
 import inspect
 from collections.abc import Mapping
 
-from callq.pipeline.building.plan import DIFFERENT, NEW, Planner, TargetPlan
+from callq.pipeline.building.freshness import DIFFERENT, NEW
+from callq.pipeline.building.plan import FAILED, Planner, TargetPlan
 from callq.pipeline.code.fingerprint import BROUGHT
 from callq.pipeline.graph import Target
-from callq.pipeline.store.store import Attempt
+from callq.pipeline.store.records import Attempt
 
 _MOST_NAMED = 3
 
@@ -25,8 +26,28 @@ def explain_outdated(planner: Planner, order: Mapping[str, list[str]]) -> dict[s
 
 
 def parts_of(plan: TargetPlan) -> dict[str, str]:
-    codes = {id(branch.code): branch.code for branch in plan.branches if branch}
-    return {label: part for code in codes.values() for label, part in code.reach.parts.items()}
+    codes = {id(branch.code): branch.code for branch in plan.planned}
+    return {label: part for code in codes.values() for label, part in code.parts.items()}
+
+
+def sharpen_reasons(planner: Planner, plan: TargetPlan, upstream: list[str]) -> None:
+    """Where a branch knows only that its key is new, say what differs from the last build."""
+    vague = [branch for branch in plan.todo if branch.reason in (NEW, DIFFERENT)]
+    if not vague or (last := planner.store.attempt(plan.target.name)) is None:
+        return
+    parts, inputs = parts_of(plan), planner.input_keys(upstream)
+    changed = [f"upstream `{name}`" for name in inputs if inputs[name] != last.inputs.get(name)]
+    added = [label for label in parts if label not in last.parts]
+    cause = _edits(planner, plan.target, last, parts) or _changed(changed or added)
+    known = set(last.branches)
+    for branch in vague:
+        if not last.finished and not (last.parts and cause):
+            branch.reason = FAILED
+        elif cause or branch.reason == DIFFERENT:
+            branch.reason = cause or DIFFERENT
+        else:
+            is_lost = branch.id in known
+            branch.reason = "part of its record is missing" if is_lost else "it has a new branch"
 
 
 def _reason(planner: Planner, target: Target, upstream: list[str]) -> str | None:
@@ -36,21 +57,14 @@ def _reason(planner: Planner, target: Target, upstream: list[str]) -> str | None
         upstream = list(target.axes)
         waiting = [name for name in waiting if name in upstream]
     if waiting:
-        parts = dict(planner.project.code(target.name, frozenset()).reach.parts)
+        parts = dict(planner.project.code(target.name, frozenset()).parts)
         del parts[BROUGHT]  # That is not known until upstream has run.
         own = _edits(planner, target, last, parts) if last else NEW
         return own or f"upstream `{waiting[0]}` is outdated"
     plan = planner.plan(target, upstream)
     planner.results[target.name] = plan.results
-    if plan.reason not in (NEW, DIFFERENT) or last is None:
-        return plan.reason
-    if not last.finished:
-        return "its last build failed or did not finish"
-    parts, inputs = parts_of(plan), planner.input_keys(upstream)
-    changed = [f"upstream `{name}`" for name in inputs if inputs[name] != last.inputs.get(name)]
-    added = [label for label in parts if label not in last.parts]
-    vague = "part of its record is missing" if plan.reason == NEW else DIFFERENT
-    return _edits(planner, target, last, parts) or _changed(changed or added) or vague
+    sharpen_reasons(planner, plan, upstream)
+    return plan.todo[0].reason if plan.todo else None
 
 
 def _edits(planner: Planner, target: Target, last: Attempt, now: Mapping[str, str]) -> str:

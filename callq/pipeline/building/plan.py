@@ -1,27 +1,45 @@
-"""Decides, for one target at a time, what can be kept, what must run, and why."""
+"""Works out a target's branches from what lies upstream, and which of them have to run."""
 
+import enum
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from callq.pipeline import values
+from callq.pipeline.building.freshness import Checker
 from callq.pipeline.building.project import Code, Project
 from callq.pipeline.code.digest import checksum
+from callq.pipeline.elements import MOST_BRANCHES, elements_of
 from callq.pipeline.errors import DefinitionError
 from callq.pipeline.graph import Target
-from callq.pipeline.store.files import mentioned
-from callq.pipeline.store.store import Result, ResultStore
-from callq.pipeline.worker.runner import Packed
+from callq.pipeline.store.files import paths_in
+from callq.pipeline.store.records import Result
+from callq.pipeline.store.store import ResultStore
+from callq.pipeline.worker.runner import Packed, unpack
 
-MOST_BRANCHES = 1_000_000
-NEW = "it has never been built"
-DIFFERENT = "its code or inputs changed"
+FAILED = "its last build failed or did not finish"
+
+
+class Purpose(enum.Enum):
+    BUILD = enum.auto()
+    READ = enum.auto()
+    """A value that was once made from today's code and inputs is current, whatever its cue."""
+    INSPECT = enum.auto()
+    """A branch has the value that it had last, even if that is outdated."""
+
+
+class Gap(enum.Enum):
+    """Stands for a branch without a value. It keeps its place, so that `map` stays in step."""
+
+    MISSING = enum.auto()
+    SKIPPED = enum.auto()
+    """It failed under `on_error="skip"`, or lies below one that did."""
 
 
 class Input(NamedTuple):
-    """An argument: a stored value, a list of them, or one element of a stored value."""
+    """An argument: a stored value, a list of them, or one element of a value."""
 
     digest: str
     needs: Sequence[str]
@@ -35,46 +53,63 @@ class Input(NamedTuple):
 
 
 @dataclass(slots=True)
-class Branch:
+class BranchPlan:
     """One call of a target's function. A target without branches has one, with no elements."""
 
     id: str
     key: str
     code: Code
     elements: dict[str, Input]
-    result: Result | None = None
+    result: Result | Gap = Gap.MISSING
+    reason: str = ""
+    """Why it has to run."""
+    was_current: bool = False
+    """Whether it runs although the store has a value from this code and these inputs."""
+
+
+class Unplanned(NamedTuple):
+    """A branch that lacks an element, with those that it has."""
+
+    result: Gap
+    elements: dict[str, Input]
 
 
 @dataclass
 class TargetPlan:
     target: Target
     whole: dict[str, Input]
-    branches: list[Branch | None] = field(default_factory=list)
-    """In order. None stands for one whose element is missing, because a branch upstream failed."""
-    todo: list[Branch] = field(default_factory=list)
-    reason: str = ""
+    branches: list[BranchPlan | Unplanned] = field(default_factory=list)
+    todo: list[BranchPlan] = field(default_factory=list)
 
-    def input_files(self, branch: Branch) -> dict[str, str]:
+    @property
+    def planned(self) -> list[BranchPlan]:
+        return [each for each in self.branches if isinstance(each, BranchPlan)]
+
+    @property
+    def results(self) -> list[Result | Gap]:
+        """With not one success, there is nothing for those below to go on with."""
+        results = [branch.result for branch in self.branches]
+        return [Gap.MISSING] * len(results) if all(x is Gap.SKIPPED for x in results) else results
+
+    def input_files(self, branch: BranchPlan) -> dict[str, str]:
         inputs = *self.whole.values(), *branch.elements.values()
         return {path: digest for each in inputs for path, digest in each.files.items()}
 
-    @property
-    def results(self) -> list[Result | None]:
-        return [branch.result if branch else None for branch in self.branches]
-
 
 class Planner:
-    """`cues` off, it takes a value that was once made from today's code and inputs as current."""
+    """Plans targets one at a time, upstream first. `forced` are to run in any case."""
 
-    def __init__(self, project: Project, store: ResultStore, cues: bool = True) -> None:
+    def __init__(
+        self, project: Project, store: ResultStore, purpose: Purpose, forced: Collection[str] = ()
+    ) -> None:
         self.project = project
         self.store = store
-        self.results: dict[str, list[Result | None]] = {}
+        self.results: dict[str, list[Result | Gap]] = {}
         """Of the targets dealt with so far. One that could not be planned has no entry."""
-        self._cues = cues
+        self._purpose, self._forced = purpose, forced
 
     def is_complete(self, name: str) -> bool:
-        return None not in self.results.get(name, [None])
+        return name in self.results and Gap.MISSING not in self.results[name]
 
     def lacking(self, target: Target, upstream: list[str]) -> list[str]:
         """The upstream targets without which not even one branch can be planned."""
@@ -86,76 +121,32 @@ class Planner:
         ]
 
     def plan(self, target: Target, upstream: list[str]) -> TargetPlan:
-        plan = TargetPlan(
-            target, {name: self._whole(name) for name in upstream if name not in target.axes}
-        )
+        plan = TargetPlan(target, {x: self.whole(x) for x in upstream if x not in target.axes})
         common = checksum([(name, each.key) for name, each in sorted(plan.whole.items())])
         needs = frozenset().union(*(each.needs for each in plan.whole.values()))
-        known: dict[str, Branch] = {}  # Equal elements make one branch, with one seed.
+        checker = Checker(self.project, self.store, target)
+        known: dict[str, BranchPlan] = {}  # Equal elements make one branch, with one seed.
+        codes: dict[frozenset[str], Code] = {}
         for elements in self._combinations(target):
-            if elements is None:
-                plan.branches.append(None)
+            if isinstance(elements, Unplanned):
+                plan.branches.append(elements)
                 continue
-            identity = checksum([(name, each.digest) for name, each in elements.items()])
+            identity = branch_id(elements)
             if identity not in known:
-                brought = needs.union(*(each.needs for each in elements.values()))
-                code = self.project.code(target.name, brought)
+                brought = frozenset().union(*(each.needs for each in elements.values()))
+                if brought not in codes:
+                    codes[brought] = self.project.code(target.name, needs | brought)
+                code = codes[brought]
                 key = checksum([code.digest, common, [each.key for each in elements.values()]])
-                known[identity] = branch = Branch(identity, key, code, elements)
-                if trouble := self._adopt(target, branch):
+                known[identity] = branch = BranchPlan(identity, key, code, elements)
+                self._decide(target, branch, checker)
+                if branch.result is Gap.MISSING:
                     plan.todo.append(branch)
-                    plan.reason = plan.reason or trouble
             plan.branches.append(known[identity])
         return plan
 
-    def pack(self, name: str, each: Input) -> Packed:
-        if each.objects is None:
-            return values.dump(each.element, self.project.names)
-        if isinstance(each.objects, list):
-            return [self.store.load(one, name) for one in each.objects]
-        return self.store.load(each.objects, name)
-
-    def load(self, name: str, result: Result) -> Any:
-        return values.load(self.store.load(result.object, name), self.project.names)
-
-    def input_keys(self, upstream: list[str]) -> dict[str, str]:
-        return {name: self._whole(name).key for name in upstream if self.is_complete(name)}
-
-    def changed_file(self, files: dict[str, str]) -> str | None:
-        """Says which of `files` no longer has its recorded contents, if any."""
-        for path, digest in files.items():
-            if (now := self.store.contents.of_path(path)) != digest:
-                return f"file `{path}` {'changed' if now else 'is missing'}"
-        return None
-
-    def _adopt(self, target: Target, branch: Branch) -> str | None:
-        """Give the branch its stored result, or return why not."""
-        result = self.store.result(target.name, branch.id)
-        if self._cues and target.cue == "always":
-            return 'its cue is "always"'
-        if self._cues and target.cue != "never" and (unknown := branch.code.reach.unknown):
-            return f"it always reruns, because {unknown[0]}"
-        if result is None:
-            return NEW
-        if result.key != branch.key and target.cue != "never":
-            return DIFFERENT
-        if not self.store.has(result.object):
-            return "its stored value is damaged or missing"
-        if not all(map(self.project.defines, result.needs)):
-            return "its stored value uses a class or function that is gone"
-        if result.files and target.cue == "never":  # Those downstream must still see an edit.
-            now = {path: self.store.contents.of_path(path) or "" for path in result.files}
-            result = result._replace(files=now)
-        if trouble := self.changed_file(result.files):
-            return trouble
-        branch.result = result
-        return None
-
-    def _is_branched(self, name: str) -> bool:
-        return bool(self.project.targets[name].axes)
-
-    def _whole(self, name: str) -> Input:
-        parts = [_as_input(result) for result in self.results[name] if result]
+    def whole(self, name: str) -> Input:
+        parts = [_as_input(each) for each in self.results[name] if isinstance(each, Result)]
         if not self._is_branched(name):
             return parts[0]
         return Input(
@@ -165,8 +156,59 @@ class Planner:
             [str(part.objects) for part in parts],
         )
 
-    def _combinations(self, target: Target) -> Iterator[dict[str, Input] | None]:
-        columns = {name: self._elements(name) for name in target.axes}
+    def element(self, value: Any, files: dict[str, str] | None = None) -> Input:
+        """Of the `files` that its target declared, an element has those that it names."""
+        own = {path: files[path] for path in paths_in(value) if path in files} if files else {}
+        return Input(*values.stamp(value, self.project.names), own, None, value)
+
+    def pack(self, name: str, each: Input, in_place: bool = True) -> Packed:
+        if each.objects is None:
+            return values.dump(each.element, self.project.names).blob
+        if isinstance(each.objects, list):
+            return [self.store.objects.load(one, name, in_place) for one in each.objects]
+        return self.store.objects.load(each.objects, name, in_place)
+
+    def value(self, name: str, each: Input) -> Any:
+        """A copy, as a task would get."""
+        return unpack(self.pack(name, each), self.project.names)
+
+    def load(self, name: str, objects: str | list[str]) -> Any:
+        return self.value(name, Input("", (), {}, objects))
+
+    def input_keys(self, upstream: list[str]) -> dict[str, str]:
+        return {name: self.whole(name).key for name in upstream if self.is_complete(name)}
+
+    def _decide(self, target: Target, branch: BranchPlan, checker: Checker) -> None:
+        """Give the branch a stored result, or the reason why it has to run."""
+        failure = self.store.failure(target.name, branch.id)
+        result, reason = checker.find(branch.id, branch.key, after_failure=failure is not None)
+        branch.was_current = result is not None
+        if failure and (failure.was_current if result else failure.key == branch.key):
+            result, reason = None, FAILED
+        if self._purpose is Purpose.BUILD:
+            reason = self._compulsion(target, branch, result and checker.unknown(result)) or reason
+        branch.reason = reason
+        if result and not reason:
+            branch.result = result
+        elif reason == FAILED and target.on_error == "skip" and self._purpose is not Purpose.BUILD:
+            branch.result = Gap.SKIPPED
+        elif self._purpose is Purpose.INSPECT:
+            branch.result = self.store.result(target.name, branch.id) or Gap.MISSING
+
+    def _compulsion(self, target: Target, branch: BranchPlan, unseen: str | None) -> str:
+        """Why a build runs the branch whatever the store holds."""
+        if target.name in self._forced:
+            return "it was forced"
+        if target.cue == "always":
+            return 'its cue is "always"'
+        cause = next(iter(branch.code.reach.unknown), unseen)
+        return f"it always reruns, because {cause}" if cause and target.cue != "never" else ""
+
+    def _is_branched(self, name: str) -> bool:
+        return bool(self.project.targets[name].axes)
+
+    def _combinations(self, target: Target) -> Iterator[dict[str, Input] | Unplanned]:
+        columns = {name: self._elements(target, name) for name in target.axes}
         lengths = {name: len(columns[name]) for name in target.map}
         if len(set(lengths.values())) > 1:
             found = ", ".join(f"`{name}` has {length}" for name, length in lengths.items())
@@ -176,31 +218,30 @@ class Planner:
         if (count := math.prod(map(len, groups))) > MOST_BRANCHES:
             raise DefinitionError(f"it has {count:,} branches, and the limit is {MOST_BRANCHES:,}")
         for combination in itertools.product(*groups):
-            row: list[Any] = [element for group in combination for element in group]
-            # By name, so that the order in which the axes are listed changes no branch.
-            yield None if None in row else dict(sorted(zip(target.axes, row, strict=True)))
+            row = [element for group in combination for element in group]
+            pairs = zip(target.axes, row, strict=True)
+            elements = {name: each for name, each in pairs if isinstance(each, Input)}
+            if len(elements) < len(row):
+                yield Unplanned(Gap.MISSING if Gap.MISSING in row else Gap.SKIPPED, elements)
+            else:  # By name, so that the order in which the axes are listed changes no branch.
+                yield dict(sorted(elements.items()))
 
-    def _elements(self, name: str) -> list[Input | None]:
+    def _elements(self, target: Target, name: str) -> list[Input | Gap]:
+        if name in target.literals:
+            return [self.element(each) for each in target.literals[name]]
         results = self.results[name]
         if self._is_branched(name):
-            return [result and _as_input(result) for result in results]
-        assert results[0]
-        value, files = self.load(name, results[0]), results[0].files
-        is_array = getattr(value, "ndim", 0) > 0 and not hasattr(value, "columns")
-        if isinstance(value, str | bytes) or not (isinstance(value, Sequence) or is_array):
-            raise DefinitionError(
-                f"to be branched over, `{name}` must return a list, tuple, range or array, "
-                f"not {type(value).__name__}"
-            )
-        if len(value) > MOST_BRANCHES:
-            raise DefinitionError(f"`{name}` has more than the limit of {MOST_BRANCHES:,} elements")
-        return [self._element(element, files) for element in value]
+            return [each if isinstance(each, Gap) else _as_input(each) for each in results]
+        whole = self.whole(name)
+        value = self.value(name, whole)
+        files = whole.files if self.project.targets[name].file else None
+        subject = f"to be branched over, the value of `{name}` must be"
+        return [self.element(each, files) for each in elements_of(value, subject)]
 
-    def _element(self, element: Any, files: dict[str, str]) -> Input:
-        own = (
-            {path: files[path] for path in mentioned(element) if path in files} if files else files
-        )
-        return Input(*values.stamp(element, self.project.names), own, None, element)
+
+def branch_id(elements: dict[str, Input]) -> str:
+    """`elements` are in the order of their names."""
+    return checksum([(name, each.digest) for name, each in elements.items()])
 
 
 def _as_input(result: Result) -> Input:

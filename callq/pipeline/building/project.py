@@ -11,7 +11,7 @@ from callq.pipeline.code.digest import checksum
 from callq.pipeline.code.fingerprint import Fingerprint, fingerprint
 from callq.pipeline.code.origins import Origins
 from callq.pipeline.graph import Target
-from callq.pipeline.values import Names
+from callq.pipeline.values import Names, Needs
 
 
 class Code(NamedTuple):
@@ -19,15 +19,19 @@ class Code(NamedTuple):
 
     roots: list[Any]
     reach: Fingerprint
+    parts: dict[str, str]
     digest: str
 
 
 class Project:
-    def __init__(self, targets: Mapping[str, Target], home: dict[str, Any]) -> None:
+    def __init__(
+        self, targets: Mapping[str, Target], home: dict[str, Any], roots: tuple[str, ...]
+    ) -> None:
         self.targets = dict(targets)
-        self.origins = Origins(str(home.get("__name__")))
+        self.origins = Origins(str(home.get("__name__")), roots=roots)
         self.names = Names(self.origins, home, cache(self._local_definitions))
-        self.code = cache(self._code)
+        self.unpickled = cache(self._unpickled)
+        self._code = cache(self._examine_code)
         self.defines = cache(self._defines)
         self._reach = cache(self._follow)
         sources.refresh(self.origins)
@@ -42,19 +46,38 @@ class Project:
             if len(sys.modules) == loaded:  # Or an import may have changed what others had seen.
                 return
 
-    def _code(self, target: str, needs: frozenset[str]) -> Code:
-        roots, reach = self._reach(target, needs)
+    def code(self, target: str, needs: frozenset[str]) -> Code:
+        """Branches share one unless their inputs bring different code."""
+        if any(need.startswith("~") for need in needs):
+            spaces = [each.__globals__ for each in self._reach(target, frozenset())[1].functions]
+            needs = frozenset(
+                need
+                for need in needs
+                if not need.startswith("~") or any(need[1:].partition(".")[0] in x for x in spaces)
+            )
+        return self._code(target, needs)
+
+    def _examine_code(self, name: str, needs: frozenset[str]) -> Code:
+        target = self.targets[name]
+        roots, reach = self._reach(name, needs)
         sources.check(reach)
-        return Code(
-            roots, reach, checksum([self.targets[target].file, sorted(reach.parts.items())])
-        )
+        ignore = [self.origins.relocate(each) for each in target.ignore]
+        parts = reach.parts | {"its `ignore`": checksum(ignore)}
+        return Code(roots, reach, parts, checksum([target.file, sorted(parts.items())]))
+
+    def _unpickled(self, spelled: tuple[str, ...]) -> tuple[str, list[str]]:
+        """The digest of what a task loaded from a pickle, and why that may not be all of it."""
+        _, reach = self._fingerprint(None, Needs.of(spelled))
+        sources.check(reach)
+        return checksum(sorted(reach.parts.items())), reach.unknown
 
     def _follow(self, target: str, needs: frozenset[str]) -> tuple[list[Any], Fingerprint]:
+        return self._fingerprint(self.targets[target].function, Needs.of(needs))
+
+    def _fingerprint(self, function: Any, needs: Needs) -> tuple[list[Any], Fingerprint]:
         with sources.importing(self.origins):
-            brought = [self.names.resolve(name) for name in sorted(needs) if ":" in name]
-            roots = [self.targets[target].function, *brought]
-            packages = [name for name in needs if ":" not in name]
-            return roots, fingerprint(self.origins, roots, packages)
+            roots = [function, *map(self.names.resolve, needs.definitions)]
+            return roots, fingerprint(self.origins, roots, needs.packages, needs.names)
 
     def _defines(self, need: str) -> bool:
         try:

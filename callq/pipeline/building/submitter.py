@@ -4,7 +4,7 @@ import logging
 import sys
 import uuid
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass
@@ -13,13 +13,15 @@ from queue import Empty, SimpleQueue
 from typing import Any, NamedTuple
 
 import callq
-from callq.pipeline.building.plan import Branch, Planner, TargetPlan
-from callq.pipeline.code.digest import checksum
+from callq.pipeline.building.plan import BranchPlan, Input, Planner, TargetPlan
 from callq.pipeline.errors import StaleCode
+from callq.pipeline.observed import variables
+from callq.pipeline.observed.watch import Scope
 from callq.pipeline.worker import runner
 from callq.pipeline.worker.bundle import pack
 from callq.pipeline.worker.isolation import Borrowed, Mismatch
-from callq.pipeline.worker.runner import Made, TargetPayload
+from callq.pipeline.worker.runner import Made, StoreOutOfSight, TargetPayload
+from callq.pipeline.worker.seeding import derive_seed
 
 _TASKS_PER_WORKER = 4  # Enough to keep it busy, without every branch's inputs in memory at once.
 _WORTH_SHARING = 1 << 18
@@ -30,36 +32,49 @@ log = logging.getLogger("callq.pipeline")
 
 class Ended(NamedTuple):
     plan: TargetPlan
-    branch: Branch
+    branch: BranchPlan
     outcome: Made | BaseException
+    seconds: float | None = None
+    warnings: Sequence[str] = ()
 
 
 @dataclass(slots=True)
 class _Task:
     plan: TargetPlan
-    branch: Branch
+    branch: BranchPlan
     restarts: int = 0
     """How often the workers had been replaced when it was submitted."""
     was_refused: bool = False
 
+    def end(self, outcome: Made | BaseException, future: "callq.Future[Any] | None") -> Ended:
+        if future is None:
+            return Ended(self.plan, self.branch, outcome)
+        warnings = [str(each) for each in future.warnings]
+        return Ended(self.plan, self.branch, outcome, future.seconds, warnings)
+
 
 class Submitter:
-    """Opens its queue only if something has to run. A `fresh` queue has run nothing else."""
+    """Opens its queue only if something has to run.
+
+    A queue that `is_fresh` is the build's own and has run nothing else. No other is traced.
+    """
 
     def __init__(
         self,
         planner: Planner,
         open_queue: Callable[[], "callq.TaskQueue"],
-        fresh: bool,
+        is_fresh: bool,
         home_is_script: bool,
         debugging: bool,
     ) -> None:
         self._planner = planner
         self._open_queue = open_queue
-        self._fresh = fresh
+        self.is_fresh = is_fresh
         self._home_is_script = home_is_script
         self._debugging = debugging
-        self._build = uuid.uuid4().hex
+        self._environment = variables.changes()
+        self._is_tracing = False  # Whether the workers of the moment may have been given a filter.
+        self._in_place = True  # Whether they are taken to see the store.
         self._waiting: deque[_Task] = deque()
         self._running: dict[callq.Future[Any], _Task] = {}
         self._ended: SimpleQueue[Future[Any]] = SimpleQueue()
@@ -79,7 +94,7 @@ class Submitter:
         """Wait for a branch to end. Those that have ended come first, so that they get stored."""
         while True:
             has_room = len(self._running) < _TASKS_PER_WORKER * max(self._queue.max_workers, 1)
-            if self._waiting and has_room and self._ended.empty():
+            if self._waiting and has_room and self._ended.empty() and self._can_start_next():
                 task = self._waiting.popleft()
                 try:
                     self._submit(task)
@@ -88,31 +103,51 @@ class Submitter:
                     with suppress(Empty):
                         self._ended.put(self._ended.get(timeout=_WAIT_FOR_ROOM))
                 except Exception as error:
-                    return Ended(task.plan, task.branch, error)
+                    return task.end(error, None)
             elif ended := self._collect(self._ended.get()):
                 return ended
 
     def abandon(self) -> list[Ended]:
-        """Stop what is still running. Returns the branches that had just succeeded."""
+        """Stop what is still running. Returns those branches, and any that had just ended."""
         finished = []
         for future, task in reversed(self._running.items()):
             if not future.done():
                 with suppress(callq.Unsupported):
                     future.interrupt()
-            elif not future.cancelled() and future.exception() is None:
-                finished.append(Ended(task.plan, task.branch, future.result()))
-        for payload in self._lent:
-            del runner.borrowed[payload]
-        return [ended for ended in finished if isinstance(ended.outcome, Made)]
+                outcome: Any = callq.TaskInterrupted("the build was stopped")
+            else:
+                outcome = _outcome(future)
+            if not isinstance(outcome, Mismatch | StoreOutOfSight):
+                finished.append(task.end(outcome, future))
+        for bundle in self._lent:
+            del runner.borrowed[bundle]
+        return finished
 
     @property
     def _is_wary(self) -> bool:
         """Whether the workers may have run anything at all before this build."""
-        return not (self._fresh or self._restarts)
+        return not (self.is_fresh or self._restarts)
 
     @cached_property
     def _queue(self) -> "callq.TaskQueue":
         return self._open_queue()
+
+    @cached_property
+    def _inbox(self) -> str:
+        return self._planner.store.open_inbox(uuid.uuid4().hex)
+
+    def _traces(self, plan: TargetPlan) -> bool:
+        return self.is_fresh and plan.target.trace
+
+    def _can_start_next(self) -> bool:
+        """A filter stays on its worker, so targets that must have none wait for new workers."""
+        if (traces := self._traces(self._waiting[0].plan)) != self._is_tracing:
+            if self._running:
+                return False
+            was_tracing, self._is_tracing = self._is_tracing, traces
+            if was_tracing:
+                self._restart()
+        return True
 
     def _submit(self, task: _Task) -> None:
         target, branch = task.plan.target, task.branch
@@ -124,26 +159,26 @@ class Submitter:
                 payloads[branch.code.digest] = error
         if isinstance(payload := payloads[branch.code.digest], Exception):
             raise payload.with_traceback(None)
-        inputs = {name: self._planner.pack(name, each) for name, each in branch.elements.items()}
+        inputs = self._pack(branch.elements)
         view = self._queue.options(
-            seed=int(checksum([target.name, branch.id]), 16) % 2**63,
+            seed=derive_seed(target.name, branch.id),
             timeout=None if self._debugging else target.timeout,
             retries=target.retries,
         )
         task.restarts = self._restarts
-        files = list(task.plan.input_files(branch))
-        future = view.submit(runner.run, payload, inputs, files, self._is_wary)
+        future = view.submit(runner.run, payload, inputs, self._is_wary)
         self._running[future] = task
         future.add_done_callback(self._ended.put)
 
-    def _prepare(self, plan: TargetPlan, branch: Branch) -> Any:
-        planner, target, (roots, reach, _) = self._planner, plan.target, branch.code
+    def _prepare(self, plan: TargetPlan, branch: BranchPlan) -> Any:
+        planner, target, (roots, reach, *_) = self._planner, plan.target, branch.code
         bundle = pack(roots, reach, planner.project.names, self._home_is_script)
-        inputs = {name: planner.pack(name, each) for name, each in plan.whole.items()}
-        store = str(planner.store.folder)
-        payload = TargetPayload(uuid.uuid4().hex, self._build, store, target.file, bundle, inputs)
-        runner.borrowed[payload.id] = Borrowed(roots, reach, planner.project.names)
-        self._lent.append(payload.id)
+        scope = Scope(str(planner.store.folder), target.ignore, self._traces(plan))
+        environment = {} if self.is_fresh else self._environment
+        inputs = self._pack(plan.whole)
+        payload = TargetPayload(self._inbox, target.file, scope, environment, bundle, inputs)
+        runner.borrowed[bundle.id] = Borrowed(roots, reach, planner.project.names)
+        self._lent.append(bundle.id)
         if reach.unknown and self._is_wary:
             self._restart()  # A worker cannot vouch for code that the fingerprint does not cover.
         if target.timeout is not None and self._debugging:
@@ -154,24 +189,38 @@ class Submitter:
         is_bulky = len(plan.todo) > 1 and payload.size > _WORTH_SHARING
         return self._queue.share(payload) if is_bulky else payload
 
+    def _pack(self, inputs: dict[str, Input]) -> dict[str, runner.Packed]:
+        return {x: self._planner.pack(x, each, self._in_place) for x, each in inputs.items()}
+
     def _collect(self, future: Any) -> Ended | None:
-        task = self._running.pop(future)
-        try:
-            outcome = future.exception() or future.result()
-        except Exception as error:  # Cancelled by the queue's owner.
-            outcome = error
+        task, outcome = self._running.pop(future), _outcome(future)
+        if isinstance(outcome, StoreOutOfSight):
+            if self._in_place:
+                self._in_place = False
+                self._payloads = {name: {} for name in self._payloads}
+            self._waiting.appendleft(task)
+            return None
+        if isinstance(outcome, Made) and (name := self._stale_class(outcome)):
+            outcome = Mismatch(f"it unpickled another version of `{name}`")
         if not isinstance(outcome, Mismatch):
-            return Ended(task.plan, task.branch, outcome)
+            return task.end(outcome, future)
         if task.was_refused:
             refusal = StaleCode(f"a new worker does not match this process: {outcome}")
             self._payloads[task.plan.target.name][task.branch.code.digest] = refusal
-            return Ended(task.plan, task.branch, refusal)
+            return task.end(refusal, None)
         if task.restarts == self._restarts:
             log.info("replacing the workers, as one does not match this process: %s", outcome)
             self._restart()
         task.was_refused = True
         self._waiting.appendleft(task)
         return None
+
+    def _stale_class(self, made: Made) -> str | None:
+        if not (theirs := made.unpickled_digests):
+            return None
+        project = self._planner.project
+        ours = runner.definition_digests(list(filter(project.defines, theirs)), project.names)
+        return next((name for name in ours if ours[name] != theirs[name]), None)
 
     def _restart(self) -> None:
         self._restarts += 1
@@ -180,4 +229,11 @@ class Submitter:
             self._warm_up()
 
     def _warm_up(self) -> None:
-        self._queue.broadcast(runner.warm_up, sys.path, sorted(self._imports))
+        self._queue.broadcast(runner.warm_up, sys.path, sorted(self._imports), self._is_tracing)
+
+
+def _outcome(future: "Future[Any]") -> Any:
+    if future.cancelled():  # By the queue's owner.
+        return callq.TaskInterrupted("the task was cancelled")
+    error = future.exception()
+    return future.result() if error is None else error

@@ -45,7 +45,7 @@ class Import(NamedTuple):
     variable: str
 
 
-class _Instruction(NamedTuple):
+class Instruction(NamedTuple):
     offset: int
     operation: str
     argument: Any
@@ -68,7 +68,7 @@ class Reading:
 def read(code: CodeType) -> Reading:
     reading = Reading(digest(code))
     for inner in nested(code):
-        steps, cells = list(_steps(inner)), inner.co_cellvars + inner.co_freevars
+        steps, cells = instructions(inner), inner.co_cellvars + inner.co_freevars
         reading.names.update(inner.co_names)
         reading.strings += [constant for constant in inner.co_consts if isinstance(constant, str)]
         for index, step in enumerate(steps):
@@ -90,24 +90,29 @@ def nested(code: CodeType) -> Iterator[CodeType]:
             yield from nested(constant)
 
 
-def _steps(code: CodeType) -> Iterator[_Instruction]:
+@lru_cache(maxsize=512)
+def instructions(code: CodeType) -> list[Instruction]:
+    return list(_decode(code))
+
+
+def _decode(code: CodeType) -> Iterator[Instruction]:
     """Instructions with names and values in place of table positions, which a docstring shifts."""
     for each in dis.get_instructions(code):
         if each.opname in _FUSED:
             for operation, name in zip(_FUSED[each.opname], each.argval, strict=True):
-                yield _Instruction(each.offset, operation, name)
+                yield Instruction(each.offset, operation, name)
         elif each.opcode in dis.hasconst:
-            yield _Instruction(each.offset, each.opname, code.co_consts[each.arg or 0])
+            yield Instruction(each.offset, each.opname, code.co_consts[each.arg or 0])
         elif each.opcode in dis.hasjrel:
-            yield _Instruction(each.offset, each.opname, each.argval, is_jump=True)
+            yield Instruction(each.offset, each.opname, each.argval, is_jump=True)
         elif each.opname not in _PADDING:
             argument = each.argval if isinstance(each.argval, str) else each.arg
-            yield _Instruction(each.offset, each.opname.removesuffix("_BORROW"), argument)
+            yield Instruction(each.offset, each.opname.removesuffix("_BORROW"), argument)
 
 
 @lru_cache(maxsize=8192)
 def digest(code: CodeType) -> str:
-    steps = list(_steps(code))
+    steps = instructions(code)
     offsets = [step.offset for step in steps]
     body: list[tuple[str, Any]] = []
     for step in steps:
@@ -138,12 +143,12 @@ def _constant(value: Any) -> Any:
     return value
 
 
-def _chain(steps: list[_Instruction], index: int) -> Chain:
+def _chain(steps: list[Instruction], index: int) -> Chain:
     following = (steps[later] for later in range(index + 1, len(steps)))
     return tuple(s.argument for s in takewhile(lambda s: s.operation in _ATTRIBUTE, following))
 
 
-def _imports(steps: list[_Instruction], index: int) -> Iterator[Import]:
+def _imports(steps: list[Instruction], index: int) -> Iterator[Import]:
     level, fromlist, module = (step.argument for step in steps[index - 2 : index + 1])
     path: Chain = ()
     remaining = len(fromlist) if fromlist else 1

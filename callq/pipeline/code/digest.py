@@ -13,7 +13,10 @@ from functools import cached_property
 from types import MappingProxyType, MethodType
 from typing import Any
 
-_ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
+_NUMBERS = frozenset({type(None), bool, int, float, complex})
+_ATOMS = _NUMBERS | {str, bytes}
+# Anything larger is digested piece by piece, so that it is never in memory twice.
+_PIECE = 1 << 24
 _TYPE_NAMES = {
     "NewType": ("__name__", "__supertype__"),
     "TypeAliasType": ("__name__", "__value__"),
@@ -33,6 +36,16 @@ def is_atom(value: object) -> bool:
     return type(value) in _ATOMS
 
 
+def atom_digest(value: Any) -> str:
+    if not _is_large(value):
+        return checksum(value)
+    return checksum([checksum(value[at : at + _PIECE]) for at in range(0, len(value), _PIECE)])
+
+
+def _is_large(atom: Any) -> bool:
+    return type(atom) not in _NUMBERS and len(atom) > _PIECE
+
+
 class Digester:
     """Digests data. A subclass says, in `describe`, what functions and classes stand for."""
 
@@ -48,7 +61,7 @@ class Digester:
 
     def digest(self, value: Any) -> str:
         if is_atom(value):
-            return checksum(value)
+            return atom_digest(value)
         if known := self._finished.get(id(value)):
             return known[0]
         if id(value) in self._unfinished:
@@ -63,9 +76,9 @@ class Digester:
 
     def each(self, values: Iterable[Any]) -> list[Any]:
         values = list(values)
-        if _ATOMS.issuperset(map(type, values)):
+        if _NUMBERS.issuperset(map(type, values)):
             return values
-        return [value if is_atom(value) else (self.digest(value),) for value in values]
+        return [x if is_atom(x) and not _is_large(x) else (self.digest(x),) for x in values]
 
     def describe(self, value: Any) -> Any:
         """All that can be observed of `value`, in a form that `checksum` takes."""
@@ -101,6 +114,8 @@ def _contents(value: Any) -> Iterable[Any]:
             return (value.__func__,)
         case cached_property():
             return (value.func,)
+        case bytearray() if kind is bytearray and len(value) > _PIECE:
+            return (hashlib.sha256(value).digest(),)
         case struct.Struct():
             return (value.format,)
     if kind in (type({}.keys()), type({}.values()), type({}.items())):
@@ -117,7 +132,18 @@ def type_name(value: Any) -> tuple[Any, ...]:
 def _cells(array: Any) -> Any:
     if array.dtype.hasobject:
         return array.tolist()
-    return hashlib.sha256(array.tobytes()).digest()
+    digest = hashlib.sha256()
+    for piece in _pieces(array):
+        digest.update(piece.tobytes())
+    return digest.digest()
+
+
+def _pieces(array: Any) -> Iterable[Any]:
+    if array.nbytes <= _PIECE or not array.ndim:
+        return [array]
+    if rows := _PIECE * len(array) // array.nbytes:
+        return (array[at : at + rows] for at in range(0, len(array), rows))
+    return (piece for row in array for piece in _pieces(row))
 
 
 def _reduced(value: Any) -> Iterable[Any]:

@@ -3,24 +3,25 @@
 import builtins
 import importlib
 import inspect
-import re
 import sys
 from collections import Counter, deque
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import partial
-from pathlib import Path
-from types import CodeType, FunctionType, ModuleType
+from pathlib import Path, PurePath
+from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
 from typing import Any
 
-from callq.pipeline.code import bytecode, kinds
+from callq.pipeline.code import bytecode, jit, kinds
 from callq.pipeline.code.bytecode import Chain
 from callq.pipeline.code.digest import Digester, checksum
 from callq.pipeline.code.origins import Origins
 from callq.pipeline.code.slots import Slot
+from callq.shipping import strings
 
 BROUGHT = "the code in its inputs"
 _WHOLE: list[Chain] = [()]
+_FUNCTIONS = FunctionType, BuiltinFunctionType
 _FUNCTION_STATE = {
     "__defaults__": "a default",
     "__kwdefaults__": "a keyword default",
@@ -53,6 +54,8 @@ class Fingerprint(Digester):
         self.unlisted: list[tuple[FunctionType, list[str]]] = []  # Globals not named in bytecode.
         self.indirect: set[str] = set()  # Parts that only documentation and annotations lead to.
         self.sharing: dict[str, set[str]] = {}  # The parts that have objects in common with each.
+        self.held: set[Any] = set()  # Functions in containers, which could be called any way.
+        self.passed: frozenset[strings.Name] = frozenset()  # Globals that its inputs may name.
         self._holders: dict[int, str] = {}
         self._name_of = name_of
         self._labels: dict[object, str] = {}
@@ -61,10 +64,26 @@ class Fingerprint(Digester):
         self._pending: deque[tuple[str, Callable[[], Any]]] = deque()
         self._current = ""
 
-    def follow(self, roots: list[Any]) -> "Fingerprint":
+    @property
+    def functions(self) -> list[FunctionType]:
+        """The user's."""
+        return [x for label, x in self.definitions.items() if label.startswith("helper ")]
+
+    @property
+    def has_compiled_code(self) -> bool:
+        return any(map(kinds.is_compiled, self.definitions.values()))
+
+    @property
+    def starts_workers(self) -> bool:
+        return not kinds.POOLS.isdisjoint(self.names)
+
+    def follow(self, roots: list[Any], passed: Iterable[strings.Name] = ()) -> "Fingerprint":
+        self.passed = frozenset(passed)
         self._add("roots", "its definition", "", partial(self.digest, roots[0]))
         self._add("brought", BROUGHT, "", partial(self.each, roots[1:]))
         self._drain()
+        while self._reach_passed_names():
+            self._drain()
         direct, count = set(self.parts), 0
         while count < len(self.parts):
             count = len(self.parts)
@@ -74,8 +93,19 @@ class Fingerprint(Digester):
         self.indirect = self.parts.keys() - direct
         return self
 
+    def each(self, values: Iterable[Any]) -> list[Any]:
+        values = list(values)
+        present = set(map(type, values))
+        if not present.isdisjoint(_FUNCTIONS):
+            self.held.update(each for each in values if type(each) in _FUNCTIONS)
+        if str in present and not self._name_of:
+            values = [self.origins.relocate(x) if type(x) is str else x for x in values]
+        return super().each(values)
+
     def digest(self, value: Any) -> str:
-        if kinds.has_identity(value):
+        if type(value) is str and not self._name_of:
+            value = self.origins.relocate(value)
+        elif kinds.has_identity(value):
             first = self._holders.setdefault(id(value), self._current)
             if first not in (group := self.sharing.get(self._current, {self._current})):
                 group = group | self.sharing.get(first, {first})
@@ -98,6 +128,9 @@ class Fingerprint(Digester):
         if kinds.is_cache(value):
             self.caches.append(value)
             return "cache", self.each([value.__wrapped__, value.cache_parameters()])
+        if jit.is_jitted(value) or jit.is_vectorized(value):
+            self.fixtures.append(value)
+            return "jitted", self.each([type(value), *jit.description(value)])
         if kinds.is_inert(value):
             self.fixtures.append(value)
             return "inert", self.digest(type(value))
@@ -112,6 +145,8 @@ class Fingerprint(Digester):
             self.fixtures.append(value)
             self._library(address[0], [address[1:]])
             return address
+        if isinstance(value, PurePath) and type(value).__module__.startswith("pathlib"):
+            return "path", self.each([type(value), str(value)])
         if kinds.is_marker(value, self.origins.is_own):
             # These differ only in identity, so each is known by where it first turned up.
             if type(value) is object:
@@ -219,6 +254,7 @@ class Fingerprint(Digester):
 
     def _class_content(self, cls: type) -> Any:
         attributes = kinds.class_attributes(cls)
+        self.held.update(x for name in attributes if type(x := vars(cls)[name]) in _FUNCTIONS)
         for name in attributes:
             label = f"attribute `{name}` of {self._current}"
             self._slot(Slot(cls, name), label, self.modules[self._current])
@@ -254,8 +290,7 @@ class Fingerprint(Digester):
             self._global(function.__globals__, name, chains)
             if name not in function.__globals__ and hasattr(builtins, name):
                 self._attributes(builtins, [(name,)])
-        for name in self._unlisted_globals(function, reading):
-            self._global(function.__globals__, name, _WHOLE)
+        self._reach_unlisted(function, _unlisted_globals(function, reading))
         for statement in reading.imports:
             self._import(statement, function, reading)
         for name, part in _FUNCTION_STATE.items():
@@ -268,19 +303,22 @@ class Fingerprint(Digester):
         labels = [self._labels[id(cell), "cell_contents"] for cell in cells]
         return reading.digest, function.__name__, labels
 
-    def _unlisted_globals(self, function: FunctionType, reading: bytecode.Reading) -> list[str]:
+    def _reach_unlisted(self, function: FunctionType, names: Iterable[strings.Name]) -> None:
         namespace = function.__globals__
-        if (
-            reading.globals.keys() & {"globals", "eval", "exec"}
-            or {"sys", "modules"} <= reading.names
-        ):
-            names = kinds.public_globals(namespace)
-        elif reading.names & {"query", "eval"}:  # pandas finds "@name" in the caller's frame.
-            names = re.findall(r"@(\w+)", " ".join(reading.strings))
-        else:
-            return []
-        self.unlisted.append((function, [name for name in names if name in namespace]))
-        return names
+        if names := [each for each in names if not kinds.is_pipeline(namespace[each[0]])]:
+            self.unlisted.append((function, [each[0] for each in names]))
+        for name, *chain in names:
+            self._global(namespace, name, [tuple(chain)])
+
+    def _reach_passed_names(self) -> bool:
+        """A formula is looked up where it is used, which need not be where it was written."""
+        functions = self.functions
+        names = self.passed.union(*(strings.names_in(strings.strings_of(x)) for x in functions))
+        variables = {name for each in functions for name in each.__code__.co_varnames}
+        for each in functions if names else ():
+            found = (x for x in names if x[0] in each.__globals__ and x[0] not in variables)
+            self._reach_unlisted(each, sorted(found))
+        return bool(self._pending)
 
     def _import(
         self, statement: bytecode.Import, function: FunctionType, reading: bytecode.Reading
@@ -307,22 +345,34 @@ class Fingerprint(Digester):
             self._add(title, title, module, partial(self._annotations, definition))
 
     def _annotations(self, definition: Any) -> None:
-        for namespace, (name, *chain) in kinds.quoted_annotations(definition):
+        for namespace, (name, *chain) in strings.annotation_globals(definition):
             self._global(namespace, name, [tuple(chain)])
 
     def _documentation(self, definition: Any) -> Any:
         if not isinstance(definition, FunctionType):
             return self.digest(definition.__doc__)
-        strings = bytecode.read(definition.__code__).strings
-        return self.each([definition.__doc__, strings, inspect.get_annotations(definition)])
+        texts = bytecode.read(definition.__code__).strings
+        return self.each([definition.__doc__, texts, inspect.get_annotations(definition)])
 
 
-def fingerprint(origins: Origins, roots: list[Any], packages: Iterable[str] = ()) -> Fingerprint:
+def _unlisted_globals(function: FunctionType, reading: bytecode.Reading) -> list[strings.Name]:
+    """The globals that a function may use although its bytecode does not name them."""
+    if reading.globals.keys() & {"globals", "eval", "exec"} or {"sys", "modules"} <= reading.names:
+        return [(name,) for name in kinds.public_globals(function.__globals__)]
+    return strings.named_globals(function)
+
+
+def fingerprint(
+    origins: Origins,
+    roots: list[Any],
+    packages: Iterable[str] = (),
+    passed: Iterable[strings.Name] = (),
+) -> Fingerprint:
     """The reach of `roots`, with a part for each installed package in it or in `packages`."""
     loaded = len(sys.modules)
-    reach = Fingerprint(origins).follow(roots)
+    reach = Fingerprint(origins).follow(roots, passed)
     if len(sys.modules) != loaded:  # A module imported on the way may have changed what was seen.
-        reach = Fingerprint(origins).follow(roots)
+        reach = Fingerprint(origins).follow(roots, passed)
     reach.parts["Python's version"] = checksum(sys.version_info[:2])
     reach.packages = {name for name in (*reach.packages, *packages) if origins.versions(name)}
     for name in sorted(reach.packages):

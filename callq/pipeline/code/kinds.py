@@ -4,10 +4,9 @@ import enum
 import functools
 import inspect
 import logging
-import re
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from importlib.machinery import EXTENSION_SUFFIXES
 from types import (
     BuiltinFunctionType,
@@ -16,7 +15,7 @@ from types import (
     MemberDescriptorType,
     ModuleType,
 )
-from typing import Annotated, Any, Literal, get_args, get_origin
+from typing import Any
 
 from callq.pipeline.code.digest import is_atom
 
@@ -26,10 +25,11 @@ DYNAMIC = (
     *("importlib.import_module", "importlib.__import__", "importlib.reload", "importlib.util.spec"),
     *("importlib.machinery", "_frozen_importlib", "pkgutil.", "pydoc.locate", "runpy."),
     *("sys.modules", "sys.path", "site.addsitedir"),
-    *("pickle.load", "_pickle.load", "pickle.Unpickler", "_pickle.Unpickler", "shelve.open"),
-    *("cloudpickle.load", "dill.load", "joblib.load", "joblib.numpy_pickle.load"),
+    *("cloudpickle.load", "dill.load"),  # Their functions bring modules that no class names.
 )
 DYNAMIC_ATTRIBUTES = {"__subclasses__", "__globals__", "f_globals"}
+# The workers that these start import the user's files, and read others, for themselves.
+POOLS = {"TaskQueue", "Controller", "Pool", "Process", "ProcessPoolExecutor", "Parallel"}
 # Code that uses one of these names may read docstrings and annotations.
 INTROSPECTION = {
     *("__doc__", "getdoc", "signature"),
@@ -46,10 +46,11 @@ _INERT = (
     *(threading.Barrier, threading.Condition, threading.Event, threading.Semaphore),
     *(logging.Logger, logging.Handler),
 )
+_INERT_IN_LIBRARIES = {("rich.console", "Console"), ("loguru._logger", "Logger")}
 _PROCESS_WIDE = [
     *(("sys", name) for name in ("stdin", "stdout", "stderr", "modules")),
     *[("os", "environ"), ("random", "_inst"), ("numpy.random.mtrand", "_rand")],
-    ("dataclasses", "MISSING"),
+    *[("dataclasses", "MISSING"), ("loguru", "logger"), ("torch", "default_generator")],
 ]
 _COMPILED_FUNCTIONS = {"cython_function_or_method", "fused_cython_function", "ufunc"}
 _CACHE = type(functools.cache(len))
@@ -67,7 +68,8 @@ _MUTABLE_TYPE_MASK, _MUTABLE_TYPE = 0x300, 0x200  # A heap type, not marked immu
 
 def is_inert(value: object) -> bool:
     """Whether no result can depend on the object's state."""
-    return isinstance(value, _INERT)
+    kind = type(value)
+    return isinstance(value, _INERT) or (kind.__module__, kind.__name__) in _INERT_IN_LIBRARIES
 
 
 def is_marker(value: object, is_own: Callable[[str], bool]) -> bool:
@@ -157,8 +159,12 @@ def public_globals(namespace: dict[str, Any]) -> list[str]:
         name
         for name, value in namespace.items()
         if (not name.startswith("__") or name in ("__getattr__", "__all__", "__version__"))
-        and not str(type(value).__module__).startswith("callq.pipeline")
+        and not is_pipeline(value)
     )
+
+
+def is_pipeline(value: object) -> bool:
+    return str(type(value).__module__).startswith("callq.pipeline")
 
 
 def class_attributes(cls: type) -> list[str]:
@@ -170,20 +176,6 @@ def class_attributes(cls: type) -> list[str]:
         # A Protocol's subclass copies in its inherited `__init__` when it is first called.
         and not (name == "__init__" and any(vars(x).get(name) is value for x in cls.__mro__[1:]))
     )
-
-
-def quoted_annotations(definition: Any) -> Iterator[tuple[dict[str, Any], list[str]]]:
-    """The dotted names in annotations that are still text, with the globals that have them."""
-    module = sys.modules.get(getattr(definition, "__module__", ""))
-    namespace = getattr(definition, "__globals__", None) or getattr(module, "__dict__", {})
-    pending = list(inspect.get_annotations(definition).values())
-    for each in pending:
-        if isinstance(text := getattr(each, "__forward_arg__", each), str):
-            for name in re.findall(r"\w+(?:\.\w+)*", re.sub(r"Literal\[.*?\]", "", text)):
-                if name.partition(".")[0] in namespace:
-                    yield namespace, name.split(".")
-        elif get_origin(each) not in (None, Literal):
-            pending += get_args(each)[: 1 if get_origin(each) is Annotated else None]
 
 
 def declarations(cls: type) -> list[Any]:

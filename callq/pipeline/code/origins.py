@@ -22,11 +22,12 @@ class Origins:
     """Answers as of one moment. Make another to notice a newly installed package.
 
     `home` is the module that made the pipeline. It is known by the empty name, so that running it
-    as a script and importing it give the same fingerprints.
+    as a script and importing it give the same fingerprints. `roots` spell the folder of its file.
     """
 
-    def __init__(self, home: str, own: Iterable[str] = ()) -> None:
+    def __init__(self, home: str, own: Iterable[str] = (), roots: tuple[str, ...] = ()) -> None:
         self.home = home
+        self.roots = roots
         self._own = {home, "__main__", *own}
         self.versions = cache(self._versions)
         self._release = cache(_release)
@@ -36,6 +37,14 @@ class Origins:
 
     def short(self, module: str) -> str:
         return "" if module == self.home else module
+
+    def relocate(self, text: str) -> str:
+        """A path into the project, spelled as it is in every copy of the project."""
+        if text.startswith(self.roots):
+            for root in self.roots:
+                if (text + os.sep).startswith(root + os.sep):
+                    return "\0project" + text.removeprefix(root)
+        return text
 
     def title(self, module: str, name: str) -> str:
         return f"`{self.short(module)}.{name}`" if self.short(module) else f"`{name}`"

@@ -3,8 +3,8 @@
 import ast
 import importlib
 import marshal
-import py_compile
 import sys
+import time
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -29,6 +29,8 @@ class _Loaded:
     from_stale_bytecode: bool
 
 
+_SECOND_AND_A_TICK = 1.02  # Files are stamped by a clock that lags a little.
+
 _loaded: dict[str, _Loaded] = {}
 _imported_here: dict[str, ModuleType] = {}
 # Python gave any syntax warnings when it imported the file.
@@ -42,24 +44,33 @@ def read_source(path: Path) -> bytes:
         return b""
 
 
-def pin_bytecode(path: Path) -> bool:
-    """Have Python check this file's .pyc by content. Returns whether it was wrong until now.
-
-    By default it checks the size and the whole second of the last change, which a quick edit
-    leaves as they were. A .pyc that is checked by content stays so when Python rewrites it.
-    """
-    cached = read_source(Path(cache_from_source(str(path))))
-    if cached[:8] != MAGIC_NUMBER + bytes(4):
-        return False
-    wrong = False
-    with suppress(OSError, EOFError, ValueError, py_compile.PyCompileError), _quietly():
+def _trusted_bytecode(path: Path) -> bytes:
+    """The code in the file's .pyc, if Python would take it on the strength of a timestamp."""
+    with suppress(OSError):
         status = path.stat()
-        stamp = int(status.st_mtime) % 2**32 + (status.st_size << 32)
-        if cached[8:16] == stamp.to_bytes(8, "little"):
-            wrong = bytecode.digest(marshal.loads(cached[16:])) not in _digests(path.read_bytes())
-        checked = py_compile.PycInvalidationMode.CHECKED_HASH
-        py_compile.compile(str(path), doraise=True, invalidation_mode=checked)
-    return wrong
+        stamp = int(status.st_mtime) % 2**32 + (status.st_size % 2**32 << 32)
+        cached = read_source(Path(cache_from_source(str(path))))
+        if cached[:16] == MAGIC_NUMBER + bytes(4) + stamp.to_bytes(8, "little"):
+            return cached[16:]
+    return b""
+
+
+def _has_stale_bytecode(path: Path) -> bool:
+    """Python checks a file's size and the whole second of its last change, which may not move."""
+    with suppress(EOFError, ValueError, SyntaxError), _quietly():
+        cached = marshal.loads(_trusted_bytecode(path))
+        fresh = compile(read_source(path), str(path), "exec", dont_inherit=True)
+        return cached != fresh and bytecode.digest(cached) != bytecode.digest(fresh)
+    return False
+
+
+def outlast_timestamps() -> None:
+    """If a module was written this very second, wait for the next, so that a later edit shows."""
+    for module in list(_loaded.values()):
+        with suppress(OSError):
+            left = int(module.path.stat().st_mtime) + _SECOND_AND_A_TICK - time.time()
+            if 0 < left <= _SECOND_AND_A_TICK and _trusted_bytecode(module.path):
+                time.sleep(left)
 
 
 def remember(origins: Origins) -> dict[str, _Loaded]:
@@ -70,7 +81,7 @@ def remember(origins: Origins) -> dict[str, _Loaded]:
             _loaded.pop(name, None)
         elif (name not in _loaded or _loaded[name].spec is not spec) and _is_own(spec, origins):
             path = Path(spec.origin)
-            _loaded[name] = _Loaded(spec, path, read_source(path), pin_bytecode(path))
+            _loaded[name] = _Loaded(spec, path, read_source(path), _has_stale_bytecode(path))
     return {name: loaded for name, loaded in list(_loaded.items()) if name in sys.modules}
 
 
@@ -129,6 +140,11 @@ def check_all(origins: Origins) -> None:
 
 
 def _stale(label: str, module: _Loaded) -> StaleCode:
+    if _has_stale_bytecode(module.path):
+        return StaleCode(
+            f"{label} changed in {module.path} without a new size or time, so Python loads the "
+            "earlier version: save the file again, then start Python again or reload that module"
+        )
     return StaleCode(
         f"{label} changed in {module.path}, but this process holds the earlier version: "
         "start Python again, or reload that module and those that import from it"
@@ -181,9 +197,7 @@ def _bound_by(statement: ast.stmt) -> Iterator[str]:
         return
     for node in ast.walk(statement):
         match node:
-            case ast.Name(name, ast.ResultStore()) | ast.Subscript(
-                ast.Name(name), _, ast.ResultStore()
-            ):
+            case ast.Name(name, ast.Store()) | ast.Subscript(ast.Name(name), _, ast.Store()):
                 yield name
             case ast.alias(name, alias):
                 yield alias or name

@@ -6,7 +6,7 @@ import zlib
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 Key = tuple[str, str, str]
 
@@ -17,6 +17,7 @@ class AppendOnlyMap:
     def __init__(self, path: Path, writable: bool) -> None:
         self._path = path
         self._writable = writable
+        self._file: IO[bytes] | None = None
         self.entries: dict[Key, Any] = {}
         lines = []
         with suppress(FileNotFoundError):
@@ -37,10 +38,17 @@ class AppendOnlyMap:
             return
         self.entries[key] = value
         if self._writable:
-            with self._path.open("ab") as file:
-                file.write(_line(key, value))
+            self._file = self._file or self._path.open("ab")
+            self._file.write(_line(key, value))
+            self._file.flush()
+
+    def close(self) -> None:
+        file, self._file = self._file, None
+        if file:
+            file.close()
 
     def keep(self, wanted: Callable[[Key], bool]) -> None:
+        self.close()
         self.entries = {k: v for k, v in self.entries.items() if v is not None and wanted(k)}
         replace(self._path, b"".join(_line(key, value) for key, value in self.entries.items()))
 

@@ -1,43 +1,35 @@
-"""The folder that keeps values between builds. Nothing in it is believed without a checksum."""
+"""The folder that keeps values between builds. Nothing in it is believed without a checksum.
 
-import hashlib
+The journal's keys are a kind, a target and a branch:
+
+    result    the value that the branch had last
+    earlier   one that it had before, for when its inputs come back; kept until `prune`
+    failure   its latest run, if that failed
+    attempt   the target's latest build
+    inputs    what a task was seen to read, under an id that all who read the same share
+    file      a path's digest, with the signature for which it holds
+"""
+
 import logging
 import os
-import re
+import shutil
 from collections.abc import Container, Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
+from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from callq.pipeline.errors import NotBuilt, StoreError
+from callq.pipeline.code.digest import checksum
+from callq.pipeline.errors import StoreError
 from callq.pipeline.store.files import Contents
 from callq.pipeline.store.journal import AppendOnlyMap, Key, replace
+from callq.pipeline.store.migration import migrate
+from callq.pipeline.store.objects import Objects
+from callq.pipeline.store.records import Attempt, FailedRun, Result
 
-FORMAT = 1
-_OBJECT = re.compile(r"[0-9a-f]{64}(\.partial)?")
+FORMAT = 2
 
 log = logging.getLogger("callq.pipeline")
-
-
-class Result(NamedTuple):
-    """The latest value of a target or of one branch."""
-
-    key: str
-    """The digest of the code and inputs that it was made from."""
-    object: str
-    digest: str
-    needs: list[str]
-    files: dict[str, str]
-
-
-class Attempt(NamedTuple):
-    """The latest build of a target, kept to explain what has changed since."""
-
-    pipeline: str
-    finished: bool
-    branches: list[str]
-    parts: dict[str, str]
-    inputs: dict[str, str]
 
 
 class Pruned(NamedTuple):
@@ -53,10 +45,11 @@ class ResultStore:
     def __init__(self, folder: Path, writable: bool = False) -> None:
         _check_format(folder)
         self.folder = folder
-        self._objects = str(folder / "objects")
         self._journal = AppendOnlyMap(folder / "journal", writable)
-        self._sound: set[str] = set()
+        if migrate(self._journal.entries) and writable:
+            self._journal.keep(lambda key: True)
         self.contents = Contents(self._journal, folder)
+        self.objects = Objects(folder / "objects", self.contents)
 
     @classmethod
     @contextmanager
@@ -76,45 +69,60 @@ class ResultStore:
         try:
             if _check_format(folder) != FORMAT:
                 replace(folder / "format", b"%d\n" % FORMAT)
-            yield cls(folder, writable=True)
+            store = cls(folder, writable=True)
+            with closing(store._journal):
+                yield store
         finally:
+            shutil.rmtree(folder / "incoming", ignore_errors=True)
             lock.release()
+
+    def open_inbox(self, build: str) -> str:
+        """A new folder for workers' large values. One who sees it shares this process's files."""
+        inbox = self.folder / "incoming" / build
+        inbox.mkdir(parents=True)
+        return str(inbox)
 
     def result(self, target: str, branch: str) -> Result | None:
         entry = self._journal.get(("result", target, branch))
-        return Result(*entry) if entry else None
+        return Result._make(entry) if entry else None
 
-    def set_result(self, target: str, branch: str, result: Result | None) -> None:
-        self._journal.put(("result", target, branch), result and list(result))
+    def earlier_results(self, target: str, branch: str, key: str) -> list[Result]:
+        """Those made from this code and these arguments, whatever else they read."""
+        return self._earlier.get((target, branch, key), [])
+
+    def set_result(self, target: str, branch: str, result: Result, keep_earlier: bool) -> None:
+        before = self.result(target, branch)
+        is_rival = before and (before.key, before.inputs) != (result.key, result.inputs)
+        if before and is_rival and keep_earlier and before.inputs:
+            version = f"{branch} {before.key} {before.inputs}"
+            self._journal.put(("earlier", target, version), list(before))
+        self._journal.put(("result", target, branch), list(result))
+        self._journal.put(("earlier", target, f"{branch} {result.key} {result.inputs}"), None)
+        self._journal.put(("failure", target, branch), None)
+
+    def failure(self, target: str, branch: str) -> FailedRun | None:
+        entry = self._journal.get(("failure", target, branch))
+        return FailedRun._make(entry) if entry else None
+
+    def set_failure(self, target: str, branch: str, failure: FailedRun) -> None:
+        self._journal.put(("failure", target, branch), list(failure))
 
     def attempt(self, target: str) -> Attempt | None:
         entry = self._journal.get(("attempt", target, ""))
-        return Attempt(*entry) if entry else None
+        return Attempt._make(entry) if entry else None
 
     def set_attempt(self, target: str, attempt: Attempt) -> None:
         self._journal.put(("attempt", target, ""), list(attempt))
 
-    def has(self, name: str) -> bool:
-        if name not in self._sound and self.contents.of_file(f"{self._objects}/{name}") == name:
-            self._sound.add(name)
-        return name in self._sound
+    def inputs(self, identity: str) -> list[Any] | None:
+        entry: list[Any] | None = self._journal.get(("inputs", identity, ""))
+        return entry
 
-    def save(self, data: bytes) -> str:
-        name = hashlib.sha256(data).hexdigest()
-        if not self.has(name):
-            replace(Path(self._objects, name), data)
-        return name
-
-    def load(self, name: str, target: str) -> bytes:
-        path = Path(self._objects, name)
-        try:
-            data = path.read_bytes()
-        except OSError as error:
-            raise NotBuilt(f"the value of `{target}` is lost; `make` rebuilds it") from error
-        if hashlib.sha256(data).hexdigest() != name:
-            self._journal.put(("file", str(path), ""), None)
-            raise NotBuilt(f"the value of `{target}` is damaged; `make` rebuilds it")
-        return data
+    def add_inputs(self, entry: list[Any]) -> str:
+        identity = checksum(entry)
+        if self.inputs(identity) is None:
+            self._journal.put(("inputs", identity, ""), entry)
+        return identity
 
     def prune(self, targets: Container[str], pipeline: str) -> Pruned:
         """Drop the targets and branches that `pipeline` no longer has, then what nothing uses."""
@@ -129,23 +137,33 @@ class ResultStore:
 
         def is_wanted(key: Key) -> bool:
             kind, name, branch = key
-            if kind == "file":
-                return os.path.exists(name)
+            if kind in ("file", "inputs"):
+                return kind == "inputs" or os.path.exists(name)
             current = kind == "attempt" or name not in branches or branch in branches[name]
-            return current and (name in targets or name in others)
+            return kind != "earlier" and current and (name in targets or name in others)
 
         self._journal.keep(is_wanted)
-        return self._sweep()
-
-    def _sweep(self) -> Pruned:
-        entries = self._journal.entries.items()
-        used = {Result(*entry).object for key, entry in entries if key[0] == "result"}
-        sizes = []
-        for path in Path(self._objects).iterdir():
-            if path.name not in used and _OBJECT.fullmatch(path.name):
-                sizes.append(path.stat().st_size)
-                path.unlink()
+        results = [Result._make(entry) for entry in self._entries("result")]
+        read = {result.inputs for result in results}
+        self._journal.keep(lambda key: key[0] != "inputs" or key[1] in read)
+        used = {result.object for result in results}
+        used.update(FailedRun._make(entry).error for entry in self._entries("failure"))
+        for value in (Attempt._make(entry).value for entry in self._entries("attempt")):
+            used.update([value] if isinstance(value, str) else value or ())
+        sizes = self.objects.sweep(used)
         return Pruned(len(sizes), sum(sizes))
+
+    def _entries(self, kind: str) -> list[Any]:
+        return [entry for key, entry in self._journal.entries.items() if key[0] == kind and entry]
+
+    @cached_property
+    def _earlier(self) -> dict[tuple[str, str, str], list[Result]]:
+        index: dict[tuple[str, str, str], list[Result]] = {}
+        for (kind, target, version), entry in self._journal.entries.items():
+            if kind == "earlier" and entry:
+                branch, key, _ = version.split()
+                index.setdefault((target, branch, key), []).append(Result._make(entry))
+        return index
 
 
 def _check_format(folder: Path) -> int | None:

@@ -2,6 +2,7 @@
 
 import os
 import sys
+import uuid
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,6 +12,7 @@ from callq.pipeline.code.fingerprint import Fingerprint
 from callq.pipeline.code.origins import travels_by_name
 from callq.pipeline.code.slots import ABSENT
 from callq.pipeline.values import Names
+from callq.shipping.strings import Name
 
 
 @dataclass
@@ -20,6 +22,8 @@ class CodeBundle:
     """The user's modules that a worker cannot import. Their code comes anew with every task."""
     imported: list[str]
     packages: set[str]
+    passed: frozenset[Name]
+    roots: tuple[str, ...]
     expected: dict[str, str] = field(default_factory=dict)
     """The parts that the worker supplies itself, and so has to check."""
     indirect: set[str] = field(default_factory=set)
@@ -29,6 +33,7 @@ class CodeBundle:
     """The caller's values, for the slots where the worker finds others."""
     sharing: dict[str, set[str]] = field(default_factory=dict)
     problem: str = ""
+    id: str = field(default_factory=lambda: uuid.uuid4().hex)
     path: list[str] = field(default_factory=lambda: list(sys.path))
     folder: str = field(default_factory=os.getcwd)
 
@@ -44,6 +49,8 @@ def pack(roots: list[Any], reach: Fingerprint, names: Names, home_is_script: boo
         copied,
         sorted(own - copied),
         reach.packages,
+        reach.passed,
+        reach.origins.roots,
         indirect=reach.indirect,
         sharing=reach.sharing,
     )

@@ -5,12 +5,12 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from functools import lru_cache
 from pathlib import Path
 from types import FunctionType, ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 from callq.pipeline.code import sources
@@ -21,15 +21,25 @@ from callq.pipeline.code.slots import ABSENT, Slot
 from callq.pipeline.errors import StaleCode
 from callq.pipeline.values import Names
 from callq.pipeline.worker.snapshot import Snapshot
+from callq.shipping.generators import is_generator
 
 _IMPORTED = time.time()
 _first_seen: WeakKeyDictionary[ModuleType, object] = WeakKeyDictionary()
 _loans: set["_Loan"] = set()
 _loans_lock = threading.Lock()
+_generators_lock = threading.RLock()
 
 
 class Mismatch(Exception):
     """How a worker differs from the fingerprint, so that it will not run the task."""
+
+
+class Loaded(NamedTuple):
+    """A target's function, ready to be called in this process."""
+
+    function: Callable[..., Any]
+    names: Names
+    reach: Fingerprint
 
 
 def check_packages(reach: Fingerprint) -> None:
@@ -100,7 +110,14 @@ class Borrowed:
         self._snapshot: Snapshot | None = None
 
     @contextmanager
-    def lend(self) -> Iterator[tuple[Callable[..., Any], Names]]:
+    def lend(self) -> Iterator[Loaded]:
+        """Tasks that draw from one generator take turns, since each seeds it for itself."""
+        has_generators = any(map(is_generator, self._reach.objects))
+        with _generators_lock if has_generators else nullcontext(), self._lend() as loaded:
+            yield loaded
+
+    @contextmanager
+    def _lend(self) -> Iterator[Loaded]:
         with _loans_lock:
             check_packages(self._reach)
             if self._reach.unknown:
@@ -116,7 +133,7 @@ class Borrowed:
             _loans.add(loan)
         try:
             with tidy(self._reach):
-                yield self._roots[0], self._names
+                yield Loaded(self._roots[0], self._names, now)
         finally:
             self._give_back(loan)
         if loan.disturbed:
@@ -141,7 +158,9 @@ class Borrowed:
 
     def _examine(self) -> tuple[Fingerprint, list[str]]:
         """The objects as they are now, and the parts that differ from the fingerprint."""
-        now = fingerprint(self._reach.origins, self._roots, self._reach.packages)
+        now = fingerprint(
+            self._reach.origins, self._roots, self._reach.packages, self._reach.passed
+        )
         return now, [x for x, part in self._reach.parts.items() if now.parts.get(x) != part]
 
 

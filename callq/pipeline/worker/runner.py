@@ -1,33 +1,35 @@
-"""The worker's side: check the code against its fingerprint, then run one target or branch."""
+"""One task: get the target's code, call it under watch, and pack what it returns."""
 
 import importlib
 import os
-import random
-import sys
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, chdir, contextmanager, suppress
+from contextlib import ExitStack, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import lru_cache
-from itertools import chain
-from types import ModuleType
 from typing import Any, NamedTuple
 
+import callq
 from callq.errors import SerializationError
 from callq.pipeline import values
 from callq.pipeline.code import sources
-from callq.pipeline.code.fingerprint import Fingerprint, fingerprint
-from callq.pipeline.code.origins import Origins
-from callq.pipeline.store.files import passed_on, paths_in
-from callq.pipeline.values import Names, Stamp
+from callq.pipeline.code.digest import checksum
+from callq.pipeline.code.fingerprint import fingerprint
+from callq.pipeline.observed import variables
+from callq.pipeline.observed.watch import Observation, Scope, Watch, tracer
+from callq.pipeline.store.files import paths_in
+from callq.pipeline.store.objects import Blob
+from callq.pipeline.values import Dumped, Names, Needs, Stamp
 from callq.pipeline.worker.bundle import CodeBundle
-from callq.pipeline.worker.isolation import Borrowed, Mismatch, check_age, check_packages, tidy
+from callq.pipeline.worker.isolation import Borrowed, Loaded, Mismatch
+from callq.pipeline.worker.loader import loaded, search_path
+from callq.pipeline.worker.seeding import seeded
+from callq.pipeline.worker.state import tracked_state
 
-Packed = bytes | list[bytes]
+Packed = Blob | list[Blob]
 """A value, or the values of a target's branches."""
 
 borrowed: dict[str, Borrowed] = {}
-"""The caller's live code by payload, which only inline and thread workers can see."""
+"""The caller's live code by bundle, which only inline and thread workers can see."""
 
 building: ContextVar[str | None] = ContextVar("building", default=None)
 """The store that the running task belongs to."""
@@ -37,155 +39,134 @@ building: ContextVar[str | None] = ContextVar("building", default=None)
 class TargetPayload:
     """What the branches of one target have in common."""
 
-    id: str
-    build: str
-    store: str
+    inbox: str
+    """The build's folder in the store."""
     file: bool
+    scope: Scope
+    environment: variables.Changes
     bundle: CodeBundle
     inputs: dict[str, Packed]
 
     @property
     def size(self) -> int:
-        lists = (each if isinstance(each, list) else [each] for each in self.inputs.values())
-        return sum(map(len, chain([self.bundle.code, self.bundle.state], *lists)))
+        blobs = [self.bundle.code, self.bundle.state, *_blobs(self.inputs)]
+        return sum(len(each) for each in blobs if isinstance(each, bytes))
 
 
 class Made(NamedTuple):
-    data: bytes
+    dumped: Dumped
     stamp: Stamp
     paths: list[str]
+    seen: Observation
+    is_local: bool
+    unpickled: list[str]
+    unpickled_digests: dict[str, str]
+    """The worker's version of what it unpickled, if it is wary."""
+
+
+class StoreOutOfSight(Exception):
+    """The worker is on another machine, so it needs its inputs as bytes."""
 
 
 def run(
-    payload: TargetPayload, inputs: dict[str, Packed], files: list[str], wary: bool
-) -> Made | Mismatch:
-    """A mismatch is returned, not raised, so that it uses up none of the target's retries."""
+    payload: TargetPayload, inputs: dict[str, Packed], wary: bool
+) -> Made | Mismatch | StoreOutOfSight:
+    """A refusal is returned, not raised, so that it uses up none of the target's retries."""
+    bundle, local = payload.bundle, borrowed.get(payload.bundle.id)
+    inputs, is_local = payload.inputs | inputs, _can_write(payload.inbox)
+    if not is_local and not all(isinstance(each, bytes) for each in _blobs(inputs)):
+        return StoreOutOfSight()
     with ExitStack() as stack:
-        stack.callback(building.reset, building.set(payload.store))
-        if os.path.isdir(payload.bundle.folder):
-            stack.enter_context(chdir(payload.bundle.folder))
+        stack.callback(building.reset, building.set(payload.scope.store))
+        stack.callback(_move_to, _current_folder())
+        _move_to(bundle.folder)
+        if is_local and not local:
+            stack.callback(variables.assign, variables.catch_up(payload.environment))
         try:
-            local = borrowed.get(payload.id)
-            function, names = stack.enter_context(
-                local.lend() if local else _checked(payload, wary)
+            code = stack.enter_context(
+                local.lend() if local else loaded(bundle, payload.inbox, wary)
             )
         except Mismatch as mismatch:
             return mismatch
-        arguments = {name: unpack(each, names) for name, each in (payload.inputs | inputs).items()}
-        with sources.importing(names.origins):
-            value = function(**arguments)
-        paths = paths_in(value) if payload.file else passed_on(value, files)
+        value, seen = _call(payload.scope, code, inputs, is_alone=not local)
+        paths = paths_in(value) if payload.file else []
         try:
-            data = values.dump(value, names)
+            dumped = values.dump(value, code.names, payload.inbox if is_local else None)
         except Exception as error:
             raise SerializationError(f"the target's value cannot be stored: {error}") from error
-        return Made(data, values.stamp(value, names), paths)
+        unpickled = _needs_of(seen.unpickled, code.names)
+        digests = definition_digests(unpickled, code.names) if wary and not local else {}
+        return Made(
+            dumped, values.stamp(value, code.names), paths, seen, is_local, unpickled, digests
+        )
 
 
-def warm_up(path: list[str], modules: list[str]) -> None:
-    """Import ahead of a target, so that its time limit is spent on its own work."""
-    with _search_path(path):
+def _call(
+    scope: Scope, code: Loaded, inputs: dict[str, Packed], is_alone: bool
+) -> tuple[Any, Observation]:
+    types: set[str] = set()
+    arguments = {name: unpack(each, code.names, types) for name, each in inputs.items()}
+    with ExitStack() as stack:
+        stack.enter_context(seeded(code.reach, callq.current().seed or 0, is_alone))
+        stack.enter_context(sources.importing(code.names.origins))
+        uses_state = {"current", "state"} <= code.reach.names
+        carried = stack.enter_context(tracked_state()) if uses_state else None
+        value, seen = Watch(scope, code.reach, is_alone).call(code.function, arguments, types)
+        if carried:
+            carried.add(seen)
+            seen.add(carried)
+        return value, seen
+
+
+def warm_up(path: list[str], modules: list[str], trace: bool) -> None:
+    """Prepare ahead of a target, so that its time limit is spent on its own work."""
+    with search_path(path):
         for name in modules:
             with suppress(ImportError):
                 importlib.import_module(name)
+    if trace:
+        tracer()
 
 
-def unpack(packed: Packed, names: Names) -> Any:
+def unpack(packed: Packed, names: Names, types: set[str] | None = None) -> Any:
     if isinstance(packed, list):
-        return [values.load(data, names) for data in packed]
-    return values.load(packed, names)
+        return [values.load(blob, names, types) for blob in packed]
+    return values.load(packed, names, types)
 
 
-@contextmanager
-def _checked(payload: TargetPayload, wary: bool) -> Iterator[tuple[Callable[..., Any], Names]]:
-    bundle = payload.bundle
-    if bundle.problem:
-        raise SerializationError(bundle.problem)
-    with ExitStack() as stack:
-        stack.enter_context(_search_path(bundle.path))
-        origins = _origins(payload.build, bundle.home, frozenset(bundle.copied))
-        with _keeping_random_state():
-            try:
-                roots, names, script = _load(bundle, origins)
-                reach = _reconcile(bundle, roots, names, stack)
-            except Mismatch:
-                raise
-            except Exception as error:
-                raise Mismatch(f"it cannot load the code ({error!r})") from error
-        check_packages(reach)
-        if wary and bundle.packages:
-            check_age(origins)
-        # pickle and `get_type_hints` look there for the names in a script.
-        stack.callback(sys.modules.__setitem__, "__main__", sys.modules["__main__"])
-        sys.modules["__main__"] = script
-        with tidy(reach):
-            yield roots[0], names
+def _needs_of(unpickled: set[tuple[str, str]], names: Names) -> list[str]:
+    origins = names.origins
+    own = {
+        f"{origins.short(module)}:{name}" for module, name in unpickled if origins.is_own(module)
+    }
+    packages = {module.partition(".")[0] for module, _ in unpickled if not origins.is_own(module)}
+    return sorted(own | set(filter(origins.versions, packages)))
 
 
-def _load(bundle: CodeBundle, origins: Origins) -> tuple[list[Any], Names, ModuleType]:
-    for name in bundle.imported:
-        importlib.import_module(name)
-    roots, table, unlisted, script_globals = values.load(bundle.code, None)
-    for function, extra in unlisted:
-        function.__globals__.update(extra)
-    home = {} if bundle.home in bundle.copied else vars(sys.modules[bundle.home])
-    script = ModuleType("__main__")
-    vars(script).update(script_globals)
-    return roots, Names(origins, home, lambda: table), script
+def definition_digests(unpickled: list[str], names: Names) -> dict[str, str]:
+    """A script's classes come anew with each task, so only those of modules can be old."""
+    wanted = [each for each in Needs.of(unpickled).definitions if not each.startswith(":")]
+    return {
+        name: checksum(fingerprint(names.origins, [names.resolve(name)]).parts) for name in wanted
+    }
 
 
-def _reconcile(bundle: CodeBundle, roots: list[Any], names: Names, undo: ExitStack) -> Fingerprint:
-    """Put the caller's values where the worker has others. Different code cannot be mended."""
-    state: dict[str, Any] | None = None
-    mended: set[str] = set()
-    while True:
-        reach = fingerprint(names.origins, roots, bundle.packages)
-        absent = bundle.indirect - reach.parts.keys()
-        wrong = [
-            label
-            for label, part in bundle.expected.items()
-            if reach.parts.get(label) != part and label not in absent
-        ]
-        if not wrong:
-            return reach
-        state = values.load(bundle.state, names) if state is None else state
-        # Values that share an object are exchanged together, so that they go on sharing it.
-        linked = set(wrong).union(*(bundle.sharing.get(label, ()) for label in wrong))
-        slots = {x: slot for x, slot in reach.slots.items() if x in linked and x in state}
-        fresh = {label: slot for label, slot in slots.items() if slot.get() is not state[label]}
-        if not fresh or fresh.keys() <= mended:
-            # A value just copied from the caller is right, even if pickling altered its digest.
-            wrong = [x for x in wrong if x not in mended or x not in slots or x in fresh]
-            if wrong:
-                raise Mismatch(f"its {wrong[0]} is different")
-            return reach
-        for label, slot in fresh.items():
-            undo.callback(slot.set, slot.get())
-            slot.set(state[label])
-        mended.update(fresh)
+def _blobs(inputs: dict[str, Packed]) -> list[Blob]:
+    return [x for each in inputs.values() for x in (each if isinstance(each, list) else [each])]
 
 
 @lru_cache(maxsize=4)
-def _origins(_build: str, home: str, copied: frozenset[str]) -> Origins:
-    importlib.invalidate_caches()
-    return Origins(home, copied)
+def _can_write(folder: str) -> bool:
+    return os.access(folder, os.W_OK)
 
 
-@contextmanager
-def _search_path(entries: list[str]) -> Iterator[None]:
-    own = list(sys.path)
-    sys.path[:] = dict.fromkeys(entries + own)
+def _current_folder() -> str | None:
     try:
-        yield
-    finally:
-        sys.path[:] = own
+        return os.getcwd()
+    except FileNotFoundError:
+        return None
 
 
-@contextmanager
-def _keeping_random_state() -> Iterator[None]:
-    """A module that seeds or draws as it is imported would upset only a worker's first task."""
-    with ExitStack() as stack:
-        stack.callback(random.setstate, random.getstate())
-        if generator := sys.modules.get("numpy.random"):
-            stack.callback(generator.set_state, generator.get_state())
-        yield
+def _move_to(folder: str | None) -> None:
+    if folder and _current_folder() != folder and os.path.isdir(folder):
+        os.chdir(folder)

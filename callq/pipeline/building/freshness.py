@@ -1,0 +1,97 @@
+"""Whether a stored result still holds, given that its code and arguments are known."""
+
+import os
+from functools import cache
+
+from callq.pipeline.building.project import Project
+from callq.pipeline.graph import Target
+from callq.pipeline.observed.access import signature_of
+from callq.pipeline.observed.inputs import Inputs, Inspector
+from callq.pipeline.store.files import Contents
+from callq.pipeline.store.records import Result
+from callq.pipeline.store.store import ResultStore
+
+NEW = "it has never been built"
+DIFFERENT = "its code or inputs changed"
+
+
+class Checker:
+    """For one target at one moment: what its branches read in common is checked once."""
+
+    def __init__(self, project: Project, store: ResultStore, target: Target) -> None:
+        self._project, self._store, self._target = project, store, target
+        self._inspector = inspector_for(project, store, target)
+        self._inputs = cache(lambda identity: inputs_of(store, identity))
+        self._input_change = cache(self._check_inputs)
+
+    def find(self, branch: str, key: str, after_failure: bool) -> tuple[Result | None, str]:
+        """The branch's latest result if it holds, or else an earlier one, or else why not."""
+        name = self._target.name
+        if (latest := self._store.result(name, branch)) is None:
+            return None, NEW
+        if self._target.cue == "never":  # Those downstream must still see an edit.
+            now = {path: self._store.contents.of_path(path) or "" for path in latest.files}
+            latest = latest._replace(files=now)
+            trouble = self._loss(latest)
+            return None if trouble else latest, trouble
+        trouble = DIFFERENT if latest.key != key else self._loss(latest) or self._change(latest)
+        if not trouble and after_failure and not self._left_its_files(latest):
+            trouble = "a run that failed may have overwritten its files"
+        if not trouble:
+            return latest, ""
+        for each in self._store.earlier_results(name, branch, key):
+            if self._left_its_files(each) and not (self._change(each) or self._loss(each)):
+                return each, ""
+        return None, trouble
+
+    def unknown(self, result: Result) -> str:
+        """Why the result cannot be vouched for, even if nothing is known to have changed."""
+        inputs = self._inputs(result.inputs)
+        return inputs.unknown if inputs else ""
+
+    def _loss(self, result: Result) -> str:
+        if not self._store.objects.has(result.object):
+            return "its stored value is damaged or missing"
+        if not all(map(self._project.defines, result.needs)):
+            return "its stored value uses a class or function that is gone"
+        return changed_file(self._store.contents, result.files)
+
+    def _change(self, result: Result) -> str:
+        return self._input_change(result.inputs)
+
+    def _check_inputs(self, identity: str) -> str:
+        if (inputs := self._inputs(identity)) is None:
+            return "there is no record of what it read"
+        if trouble := self._inspector.change(inputs):
+            return trouble
+        if inputs.unpickled and not (
+            all(map(self._project.defines, inputs.unpickled))
+            and self._project.unpickled(tuple(inputs.unpickled))[0] == inputs.unpickled_digest
+        ):
+            return "the code of something that it unpickled changed"
+        return ""
+
+    def _left_its_files(self, result: Result) -> bool:
+        """Whether what the run wrote is still there. A later run may have written over it."""
+        root = self._project.origins.roots[-1]
+        return result.outputs is not None and all(
+            list(signature_of(os.path.join(root, path))) == signature
+            for path, signature in result.outputs.items()
+        )
+
+
+def inspector_for(project: Project, store: ResultStore, target: Target) -> Inspector:
+    return Inspector(store.contents, store.folder, project.origins.roots, target.ignore)
+
+
+def inputs_of(store: ResultStore, identity: str) -> Inputs | None:
+    entry = store.inputs(identity)
+    return Inputs.from_json(entry) if entry else None
+
+
+def changed_file(contents: Contents, files: dict[str, str]) -> str:
+    """Says which of the declared `files` no longer has its recorded contents, if any."""
+    for path, digest in files.items():
+        if (now := contents.of_path(path)) != digest:
+            return f"file `{path}` {'changed' if now else 'is missing'}"
+    return ""

@@ -1,0 +1,119 @@
+"""Turns a task that has ended into an entry of the store."""
+
+import logging
+import os
+import time
+from contextlib import suppress
+
+import callq
+from callq.pipeline import values
+from callq.pipeline.building.freshness import changed_file, inspector_for
+from callq.pipeline.building.plan import BranchPlan, Planner, TargetPlan
+from callq.pipeline.building.submitter import Ended
+from callq.pipeline.code import sources
+from callq.pipeline.errors import PipelineError
+from callq.pipeline.observed.inputs import Inputs, Inspector
+from callq.pipeline.observed.places import is_within
+from callq.pipeline.report import users_traceback
+from callq.pipeline.store.records import FailedRun, Result, Run, Status
+from callq.pipeline.worker.runner import Made
+
+_STATUSES: dict[type, Status] = {
+    callq.WorkerCrashed: "crash",
+    callq.TaskTimeout: "timeout",
+    callq.TaskInterrupted: "cancel",
+}
+
+log = logging.getLogger("callq.pipeline")
+
+
+class Recorder:
+    """`is_fresh` says that the workers were started for this build."""
+
+    def __init__(self, planner: Planner, is_fresh: bool) -> None:
+        self._project, self._store, self._is_fresh = planner.project, planner.store, is_fresh
+        self._inspectors: dict[str, Inspector] = {}
+        self._warned: set[str] = set()
+
+    def succeed(self, ended: Ended, made: Made) -> Result:
+        """Raises `PipelineError` if the value cannot be trusted."""
+        plan, branch, contents = ended.plan, ended.branch, self._store.contents
+        if trouble := changed_file(contents, plan.input_files(branch)):
+            raise PipelineError(f"its input {trouble} while the pipeline ran")
+        if branch.code.reach.starts_workers:
+            sources.check(branch.code.reach)
+        files = {path: contents.of_path(path) or "" for path in made.paths}
+        if missing := [path for path, digest in files.items() if not digest]:
+            raise PipelineError(
+                f"it returned `{missing[0]}`, which cannot be read from {os.getcwd()}"
+            )
+        inputs = self._inputs(plan, branch, made)
+        if inputs.unknown:
+            self.warn_of_reruns(plan, inputs.unknown)
+        result = Result(
+            branch.key,
+            self._store.objects.save(made.dumped.blob),
+            made.stamp.digest,
+            list(made.stamp.needs),
+            files,
+            self._store.add_inputs(inputs.to_json()),
+            self._outputs(made),
+            list(_run(ended)),
+        )
+        keep_earlier = plan.target.cue != "always" and not inputs.unknown
+        self._store.set_result(plan.target.name, branch.id, result, keep_earlier)
+        return result
+
+    def fail(self, ended: Ended, error: BaseException) -> None:
+        branch, names = ended.branch, self._project.names
+        special = [status for kind, status in _STATUSES.items() if isinstance(error, kind)]
+        status: Status = special[0] if special else "error"
+        try:
+            blob = values.dump(error, names).blob
+            values.load(blob, names)
+        except Exception:
+            blob = values.dump(PipelineError(repr(error)), names).blob
+        with suppress(OSError):  # A full disk may be the very failure. The report still has it.
+            saved, text = self._store.objects.save(blob), users_traceback(error)
+            failure = FailedRun(branch.key, status, saved, text, branch.was_current, [*_run(ended)])
+            self._store.set_failure(ended.plan.target.name, branch.id, failure)
+
+    def warn_of_reruns(self, plan: TargetPlan, cause: str) -> None:
+        name = plan.target.name
+        if plan.target.cue == "changed" and name not in self._warned:
+            self._warned.add(name)
+            log.warning("`%s` reruns every time, because %s", name, cause)
+
+    def _inputs(self, plan: TargetPlan, branch: BranchPlan, made: Made) -> Inputs:
+        name, seen = plan.target.name, made.seen
+        if name not in self._inspectors:
+            self._inspectors[name] = inspector_for(self._project, self._store, plan.target)
+        if not made.is_local:  # For declared files, the user vouches that the copies are the same.
+            declared = [os.path.abspath(path) for path in (*plan.input_files(branch), *made.paths)]
+            seen.files.uses = [x for x in seen.files.uses if not is_within(x.access.path, declared)]
+        holds_root = made.dumped.holds_root
+        inputs = self._inspectors[name].record(seen, holds_root, made.is_local, self._is_fresh)
+        if not made.unpickled:
+            return inputs
+        if gone := [each for each in made.unpickled if not self._project.defines(each)]:
+            return inputs._replace(unknown=f"it unpickled `{gone[0]}`, which callq cannot find")
+        digest, unknown = self._project.unpickled(tuple(made.unpickled))
+        return inputs._replace(
+            unpickled=made.unpickled,
+            unpickled_digest=digest,
+            unknown=next(iter(unknown), inputs.unknown),
+        )
+
+    def _outputs(self, made: Made) -> dict[str, list[object]] | None:
+        if made.seen.writes_unseen:
+            return None
+        root = self._project.origins.roots[-1]
+        return {
+            os.path.relpath(path, root) if is_within(path, [root]) else path: list(signature)
+            for path, signature in made.seen.files.outputs.items()
+        }
+
+
+def _run(ended: Ended) -> Run:
+    seconds = ended.seconds and round(ended.seconds, 6)
+    return Run(round(time.time(), 3), seconds, ended.branch.reason, list(ended.warnings))

@@ -1,0 +1,11 @@
+"""What a task read from the world outside its code, and whether that has changed since.
+
+In the worker, `watch` gathers accesses while the target's function runs, from up to three sources:
+
+    hooks     what Python shows: files, listings, variables, sockets, commands, unpickled classes
+    tracer    every path that the process and its commands use, from the kernel (Linux)
+    readers   without a tracer, the paths that the code can be seen to give to native readers
+
+`summary` reduces them to an `Observation`. The caller turns that into `inputs.Inputs`, which is
+stored with the result and checked by every later build.
+"""

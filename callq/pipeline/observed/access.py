@@ -1,0 +1,73 @@
+"""One use of a path, with what was there at that moment. The listener imports this too."""
+
+import os
+import stat
+from typing import Literal, NamedTuple
+
+Action = Literal["probe", "read", "list", "update", "write", "append", "mkdir", "bind", "connect"]
+"""A probe asks whether something is there. An update opens a file to both read and write it."""
+
+Signature = tuple[str, int, int, int, int]
+"""A kind, then the size, inode and times, of which one moves with any write."""
+
+ABSENT: Signature = ("absent", 0, 0, 0, 0)
+
+_stat = os.stat  # As it is before `hooks` wraps it.
+
+
+class Access(NamedTuple):
+    action: Action
+    path: str
+    """Absolute. For a connection, an address or the path of a socket."""
+    folder: str
+    """The current folder, if the path was given relative to it."""
+    signature: Signature
+    names: tuple[str, ...] = ()
+    """What a listing found."""
+    patterns: tuple[str, ...] = ("*",)
+    """Those of the names that the code asked for."""
+
+
+def signature_of(path: str) -> Signature:
+    try:
+        status = _stat(path)
+    except (OSError, ValueError):
+        return ABSENT
+    kind = {stat.S_IFREG: "file", stat.S_IFDIR: "folder"}.get(stat.S_IFMT(status.st_mode), "other")
+    return kind, status.st_size, status.st_ino, status.st_mtime_ns, status.st_ctime_ns
+
+
+def names_in(folder: str) -> tuple[str, ...]:
+    """Sorted, and each folder's with a slash at its end."""
+    try:
+        with os.scandir(folder) as entries:
+            return tuple(sorted(each.name + "/" * each.is_dir() for each in entries))
+    except OSError:
+        return ()
+
+
+def absolute(path: str, folder: str) -> str:
+    """Links are kept, since they may be pointed elsewhere, except where `..` leads out of one."""
+    head, parent, tail = os.path.join(folder, path, "").rpartition(f"{os.sep}..{os.sep}")
+    return os.path.normpath(os.path.realpath(head + parent) + os.sep + tail if parent else tail)
+
+
+def accessed(action: Action, path: str, folder: str) -> Access:
+    """`folder` is what a relative path starts from."""
+    full = absolute(path, folder)
+    names = names_in(full) if action == "list" else ()
+    return Access(action, full, "" if os.path.isabs(path) else folder, signature_of(full), names)
+
+
+def opened(path: str, folder: str, flags: int) -> Access:
+    """The access that an `open` with these flags is about to make."""
+    access = accessed("probe", path, folder)
+    kind = access.signature[0]
+    is_created = kind == "absent" and flags & os.O_CREAT
+    if (kind != "file" and not is_created) or flags & getattr(os, "O_PATH", 0):
+        return access
+    if flags & os.O_APPEND:
+        return access._replace(action="append")
+    if is_created or flags & (os.O_WRONLY | os.O_TRUNC):
+        return access._replace(action="write")
+    return access._replace(action="update" if flags & os.O_RDWR else "read")

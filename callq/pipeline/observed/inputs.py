@@ -1,0 +1,199 @@
+"""The record of what a result was made from, beyond its code and arguments, and the check of it.
+
+A path is kept in the way that lets a copy of the project find its own file: relative to the current
+folder if the task gave it so, relative to the project if it lies there, and otherwise whole.
+"""
+
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from fnmatch import fnmatch
+from functools import cache
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from callq.pipeline.code.digest import checksum
+from callq.pipeline.observed import variables
+from callq.pipeline.observed.access import Signature, absolute, names_in, signature_of
+from callq.pipeline.observed.places import Ignored, is_within
+from callq.pipeline.observed.summary import WRITE_AHEAD_LOGS, Aspect, Summary, Use, written_in
+from callq.pipeline.observed.watch import Observation
+from callq.pipeline.store.files import Contents
+
+_ABSENT = "absent"
+_UNSETTLED = "changed while it was read"
+_SMALL_FILE = 1 << 16
+
+
+class PathInput(NamedTuple):
+    aspect: Aspect
+    path: str
+    in_project: bool
+    state: str
+    patterns: Sequence[str] = ()
+    besides: Sequence[str] = ()
+    """The names that the task itself wrote in a folder that it listed."""
+
+
+class Inputs(NamedTuple):
+    paths: list[PathInput]
+    variables: dict[str, str]
+    unpickled: list[str]
+    """Definitions and packages, as in a value's needs."""
+    unpickled_digest: str
+    unknown: str
+    """Why callq cannot vouch for the result."""
+    folder: str
+    """The current folder, relative to the project, if a path may have been derived from it."""
+    root: str
+    """The project's folder, if the result holds only while the project stays there."""
+
+    @classmethod
+    def from_json(cls, entry: list[Any]) -> "Inputs":
+        return cls([PathInput(*each) for each in entry[0]], *entry[1:])
+
+    def to_json(self) -> list[Any]:
+        return [[list(each) for each in self.paths], *self[1:]]
+
+    def describe(self) -> Iterator[str]:
+        for each in self.paths:
+            is_probe = each.aspect == "presence" or each.state == _ABSENT
+            verb = "looked for" if is_probe else "listed" if each.aspect == "names" else "read"
+            yield f"{verb} {each.path}"
+        yield from (f"read ${name}" for name in self.variables)
+        yield from (f"unpickled {name.replace(':', '.').lstrip('.')}" for name in self.unpickled)
+
+
+class Inspector:
+    """Records and checks the inputs of one target. It looks at each path once."""
+
+    def __init__(
+        self, contents: Contents, store: Path, roots: Sequence[str], ignore: Sequence[str]
+    ) -> None:
+        self._contents, self._store, self._roots = contents, str(store), roots
+        self._folder = os.getcwd()
+        self._ignored = Ignored(ignore, [self._folder, *roots])
+        self._cached_state = cache(self._state)
+        self._spells_root = cache(self._file_spells_root)
+
+    def record(self, seen: Observation, holds_root: bool, is_local: bool, is_fresh: bool) -> Inputs:
+        """`is_local`: the worker shares our files. `is_fresh`: it began with our environment."""
+        paths = [self._record(use, seen.files) for use in seen.files.uses]
+        now = {name: variables.current_digest(name, self._ignored) for name in seen.variables}
+        unknown = seen.unknown
+        if not is_local and paths:
+            unknown = f"it read `{paths[0].path}` on a worker whose files this process cannot see"
+            paths = []
+        own = [name for name, digest in seen.variables.items() if digest not in (None, now[name])]
+        if own and not (is_local and is_fresh):
+            unknown = f"its worker has another value for environment variable `{own[0]}`"
+        whole = [use.access.path for use in seen.files.uses if not use.access.folder]
+        is_ambiguous = any(is_within(path, [self._folder]) for path in whole)
+        if any(each.in_project for each in paths):
+            read = (x.access for x in seen.files.uses if x.aspect == "contents")
+            holds_root |= seen.spells_root or any(
+                self._spells_root(x.path, x.signature) for x in read
+            )
+        folder = self._relative(self._folder, self._roots[-1]) if is_ambiguous else ""
+        root = self._roots[-1] if holds_root else ""
+        return Inputs(paths, dict(sorted(now.items())), [], "", unknown, folder, root)
+
+    def change(self, inputs: Inputs) -> str | None:
+        """Names the first input that is no longer as it was."""
+        if inputs.root and inputs.root != self._roots[-1]:
+            return f"it holds a path into {inputs.root}, from where the project has moved"
+        for each in inputs.paths:
+            path = self._locate(each)
+            if trouble := self._compare(each, path):
+                return trouble
+            # A library may have made this path absolute, and would now start it from elsewhere.
+            before = absolute(inputs.folder, self._roots[-1]) if inputs.folder else self._folder
+            if before != self._folder and is_within(path, [before]):
+                other = os.path.join(self._folder, os.path.relpath(path, before))
+                if os.path.exists(other) and self._compare(each, other):
+                    return f"the current folder has another `{os.path.relpath(path, before)}`"
+        for name, digest in inputs.variables.items():
+            if variables.current_digest(name, self._ignored) != digest:
+                one = f"environment variable `{name}`"
+                return f"{'the environment' if name == variables.EVERY else one} changed"
+        return None
+
+    def _compare(self, each: PathInput, path: str) -> str | None:
+        now = self._cached_state(each.aspect, path, tuple(each.patterns), tuple(each.besides))
+        if now == each.state:
+            return None
+        noun = "folder" if each.aspect == "names" or "folder" in (now, each.state) else "file"
+        verb = (
+            "is missing" if now == _ABSENT else "appeared" if each.state == _ABSENT else "changed"
+        )
+        return f"{noun} `{each.path}` {_UNSETTLED if each.state == _UNSETTLED else verb}"
+
+    def _record(self, use: Use, summary: Summary) -> PathInput:
+        aspect, access = use
+        patterns = access.patterns if aspect == "names" else ()
+        besides = written_in(access.path, summary) if aspect == "names" else []
+        if aspect == "names":
+            state = self._listing(access.path, access.names, patterns, besides)
+        elif aspect != "contents":
+            state = _status(aspect, access.signature)
+        else:
+            # The digest is of what the task read only if the file is as it was then.
+            state = self._state(aspect, access.path, (), ())
+            is_same = signature_of(access.path) == access.signature
+            state = state if is_same or access.path.endswith(WRITE_AHEAD_LOGS) else _UNSETTLED
+        root = next((each for each in self._roots if is_within(access.path, [each])), "")
+        start = self._folder if access.folder == self._folder else root
+        path = self._relative(access.path, start) if start else access.path
+        in_project = bool(root) and access.folder != self._folder
+        return PathInput(aspect, path, in_project, state, patterns, besides)
+
+    def _locate(self, each: PathInput) -> str:
+        return absolute(each.path, self._roots[-1] if each.in_project else self._folder)
+
+    def _state(
+        self, aspect: Aspect, path: str, patterns: Sequence[str], besides: Sequence[str]
+    ) -> str:
+        signature = signature_of(path)
+        if aspect == "names" and signature[0] == "folder":
+            return self._listing(path, names_in(path), patterns, besides)
+        if aspect == "contents" and signature[0] == "file":
+            is_empty_log = path.endswith(WRITE_AHEAD_LOGS) and not signature[1]
+            return _ABSENT if is_empty_log else self._contents.of_file(path) or "unreadable"
+        return _status(aspect, signature)
+
+    def _listing(
+        self, folder: str, names: Sequence[str], patterns: Sequence[str], besides: Sequence[str]
+    ) -> str:
+        left_out = {*besides, "__pycache__"}
+        if os.path.dirname(self._store) == os.path.realpath(folder):
+            left_out.add(os.path.basename(self._store))
+        return checksum(
+            [
+                name
+                for name in names
+                if (bare := name.rstrip("/")) not in left_out
+                and any(fnmatch(bare, each) or fnmatch(name, each) for each in patterns)
+                and not self._ignored.has_path(os.path.join(folder, bare))
+            ]
+        )
+
+    def _file_spells_root(self, path: str, signature: Signature) -> bool:
+        """A path that came from a settings file stays as it is in a copy of the project."""
+        with suppress(OSError):
+            if signature[1] <= _SMALL_FILE:
+                return any(os.fsencode(root) in Path(path).read_bytes() for root in self._roots)
+        return False
+
+    @staticmethod
+    def _relative(path: str, start: str) -> str:
+        try:
+            return os.path.relpath(path, start)
+        except ValueError:  # On another drive.
+            return path
+
+
+def _status(aspect: Aspect, signature: Signature) -> str:
+    kind, size, _, modified, _ = signature
+    if kind != "file" or aspect not in ("size", "time"):
+        return kind
+    return f"{size} bytes" if aspect == "size" else f"{size} bytes at {modified}"

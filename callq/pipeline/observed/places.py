@@ -1,0 +1,119 @@
+"""Which paths hold the user's data, and which a target has asked to leave out."""
+
+import os
+import re
+import sys
+from collections.abc import Iterable
+from fnmatch import fnmatch
+from functools import cache, lru_cache
+from importlib.machinery import EXTENSION_SUFFIXES
+
+import platformdirs
+
+import callq
+
+NETWORK, NATIVE = "network", "native"
+"""The two entries of `ignore` that are neither a path nor a variable."""
+
+_PACKAGE_FOLDER = re.compile(r"[/\\]((site|dist)-packages|__pycache__|[^/\\]*\.(dist|egg)-info)\b")
+# A bare ".so" may be a library that the task loads with ctypes.
+_EXTENSIONS = [suffix for suffix in EXTENSION_SUFFIXES if suffix != ".so"]
+_UNDER_A_PREFIX = (
+    *("bin", "sbin", "lib", "lib32", "lib64", "libexec", "include", "share", "etc", "ssl"),
+    *("pyvenv.cfg", "conda-meta", "Lib", "DLLs", "Scripts", "Library"),
+)
+_LIBRARY_SCRATCH = re.compile(r"/tmp/(polars-|torchinductor_)")
+_SYSTEM = (
+    *("/var/cache", "/var/run", "/var/lib/sss", "/run/systemd", "/run/dbus", "/run/nscd"),
+    *("/run/nvidia-persistenced", "/nix/store", "/snap", "/System", "/private/etc"),
+    *("/usr/X11", "/usr/X11R6", "/opt/homebrew", "/usr/local/cuda", "/tmp/.X11-unix"),
+)
+_CACHES_AT_HOME = (
+    *(".cache", ".config/matplotlib", ".config/fontconfig", ".matplotlib", ".fonts", ".duckdb"),
+    *(".local/share/fonts", ".nv", ".triton", ".keras", ".ipython"),
+    *(".fontconfig", ".fonts.conf", ".fonts.conf.d", ".pyenv"),
+)
+
+
+def is_within(path: str, folders: Iterable[str]) -> bool:
+    return (path + os.sep).startswith(tuple(os.path.join(each, "") for each in folders))
+
+
+def is_installed(path: str) -> bool:
+    """Whether it is part of Python, of a package or of callq, which count by their versions."""
+    return bool(_PACKAGE_FOLDER.search(path)) or (path + os.sep).startswith(_installations())
+
+
+def is_code(path: str) -> bool:
+    """Whether it is a file that an import would load."""
+    return path.endswith((".py", ".pyc", *_EXTENSIONS)) or "__init__." in os.path.basename(path)
+
+
+def is_pseudo(path: str) -> bool:
+    """Whether the kernel makes it up."""
+    return is_within(path, ("/proc", "/sys", "/dev")) and not path.startswith("/dev/shm/")
+
+
+def is_system(path: str) -> bool:
+    """Whether it belongs to the system or to a library's cache."""
+    return (path + os.sep).startswith(_system()) or bool(_LIBRARY_SCRATCH.search(path))
+
+
+def is_searched(path: str) -> bool:
+    """Whether starting a command or Python probes it on the way, whatever the task is for."""
+    commands = os.environ.get("PATH", "").split(os.pathsep)
+    is_above = any(is_within(each, [path]) for each in (*_installations(), *_system()))
+    is_archive = bool(re.search(r"python\d+\.zip$", path))
+    return is_above or is_archive or path in sys.path or os.path.dirname(path) in commands
+
+
+@lru_cache(maxsize=4096)
+def is_users_code(file: str) -> bool:
+    return not (file.startswith("<frozen") or is_installed(file))
+
+
+@cache
+def _installations() -> tuple[str, ...]:
+    prefixes = {sys.prefix, sys.base_prefix} - {"/", "/usr", "/usr/local"}
+    folders = [os.path.join(prefix, name) for prefix in prefixes for name in _UNDER_A_PREFIX]
+    folders += os.path.dirname(os.__file__), os.path.dirname(callq.__file__)
+    folders += getattr(sys.modules.get("callq_backends"), "__path__", ())
+    return _spellings(folders)
+
+
+@cache
+def _system() -> tuple[str, ...]:
+    folders = [f"{top}/{name}" for top in ("", "/usr", "/usr/local") for name in _UNDER_A_PREFIX]
+    folders += [os.path.expanduser(f"~/{name}") for name in _CACHES_AT_HOME]
+    if sys.platform == "win32":
+        return _spellings([*folders, os.environ.get("SYSTEMROOT", r"C:\Windows")])
+    return _spellings([*folders, *_SYSTEM, platformdirs.user_cache_dir()])
+
+
+def _spellings(folders: list[str]) -> tuple[str, ...]:
+    both = (spell(each) for each in folders for spell in (os.path.abspath, os.path.realpath))
+    return tuple({os.path.join(each, "") for each in both})
+
+
+class Ignored:
+    """A target's `ignore`. A relative entry is tried from each of `folders`."""
+
+    def __init__(self, entries: Iterable[str], folders: Iterable[str]) -> None:
+        self._entries = list(entries)
+        self._patterns = [
+            os.path.normpath(os.path.join(folder, os.path.expanduser(entry)))
+            for folder in folders
+            for entry in self._entries
+        ]
+
+    def has_word(self, word: str) -> bool:
+        return word in (entry.lower() for entry in self._entries)
+
+    def has_variable(self, name: str) -> bool:
+        return any(fnmatch(name, entry.removeprefix("$")) for entry in self._entries)
+
+    def has_path(self, path: str) -> bool:
+        return any(
+            is_within(path, [each]) or fnmatch(path, each) or fnmatch(path, each + os.sep + "*")
+            for each in self._patterns
+        )

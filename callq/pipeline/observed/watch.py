@@ -1,0 +1,190 @@
+"""Watches one task in its worker, and says what it read."""
+
+import os
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cache, cached_property
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from callq.pipeline.code import bytecode
+from callq.pipeline.code.fingerprint import Fingerprint
+from callq.pipeline.observed import hooks, places, variables
+from callq.pipeline.observed.access import ABSENT, Access, absolute
+from callq.pipeline.observed.events import task_accesses
+from callq.pipeline.observed.readers import Readers
+from callq.pipeline.observed.summary import Aspect, Summary, summarise
+from callq.shipping.strings import strings_in, strings_of
+
+if TYPE_CHECKING:
+    from callq.pipeline.observed.tracer import Tracer
+
+_ASKS_SIZE = {"getsize", "st_size"}
+_ASKS_TIME = {"getmtime", "st_mtime", "st_mtime_ns"}
+
+
+class Scope(NamedTuple):
+    """How to watch the tasks of one target."""
+
+    store: str
+    ignore: tuple[str, ...]
+    trace: bool
+
+
+@dataclass
+class Observation:
+    files: Summary = field(default_factory=Summary)
+    variables: dict[str, str | None] = field(default_factory=dict)
+    """The digest of what the task got, or None where that was not seen."""
+    unpickled: set[tuple[str, str]] = field(default_factory=set)
+    unknown: str = ""
+    """Why this may not be all that the result depends on."""
+    writes_unseen: bool = False
+    spells_root: bool = False
+    """Whether the project's folder is written out in the code or in a variable."""
+
+    def add(self, other: "Observation") -> None:
+        """Depend on what another task read, too."""
+        known = {use.access.path for use in self.files.uses}
+        self.files.uses += [use for use in other.files.uses if use.access.path not in known]
+        self.variables = other.variables | self.variables
+        self.unpickled |= other.unpickled
+        self.unknown = self.unknown or other.unknown
+        self.spells_root |= other.spells_root
+
+
+@cache
+def tracer() -> "Tracer | None":
+    """This process's tracer, started on first use. None where there can be none."""
+    if sys.platform != "linux":
+        return None
+    from callq.pipeline.observed.tracer import Tracer
+
+    try:
+        return Tracer()
+    except OSError:
+        return None
+
+
+class Watch:
+    """Calls a target's function. `is_alone` says that nothing else runs in this process."""
+
+    def __init__(self, scope: Scope, reach: Fingerprint, is_alone: bool) -> None:
+        self._scope, self._reach = scope, reach
+        self._folder = os.getcwd()
+        self._tracer = tracer() if scope.trace and is_alone else None
+        self._notes = hooks.Notes(self._tracer is not None, is_alone)
+        self._arguments: Mapping[str, Any] = {}
+
+    def call(
+        self, function: Any, arguments: Mapping[str, Any], input_types: set[str]
+    ) -> tuple[Any, Observation]:
+        notes, self._arguments = self._notes, arguments
+        readers = None if self._tracer else Readers(self._reach, function, arguments, self._folder)
+        if self._tracer:
+            self._tracer.clear()
+        try:
+            with hooks.noting(notes):
+                value = function(**arguments)
+        finally:
+            variables.assign(notes.assigned)  # So that the next task does not find them set.
+        observation = Observation(variables=self._variables(), unpickled=notes.unpickled)
+        if readers:
+            accesses = self._guessed(readers, input_types, observation)
+        else:
+            accesses = self._traced(observation) + notes.accesses
+        if accesses:
+            observation.files = summarise(accesses, self._probed, self._counts)
+            observation.files.uses = [x for x in observation.files.uses if not self._is_moot(*x)]
+            observation.spells_root = self._spells_root()
+        addresses = [*sorted(notes.addresses), *observation.files.sockets]
+        if addresses and not self._ignored.has_word(places.NETWORK):
+            observation.unknown = f"it uses the network ({addresses[0]})"
+        return value, observation
+
+    def _traced(self, observation: Observation) -> list[Access]:
+        assert self._tracer
+        if not (events := self._tracer.events()):
+            return []
+        if any(each.access is None for each in events):
+            self._cannot_see("a command of its", observation)
+        accesses = list(task_accesses(events, self._notes, self._strings))
+        self._notes.addresses.update(x.path for x in accesses if not os.path.isabs(x.path))
+        return [each for each in accesses if os.path.isabs(each.path)]
+
+    def _guessed(self, readers: Readers, types: set[str], observation: Observation) -> list[Access]:
+        guess = readers.finish(self._notes, types)
+        if guess.unknown:
+            self._cannot_see(guess.unknown, observation)
+        self._notes.addresses.update(guess.addresses)
+        observation.writes_unseen = guess.may_write
+        return guess.written + self._notes.accesses + guess.accesses
+
+    def _cannot_see(self, reader: str, observation: Observation) -> None:
+        if not self._ignored.has_word(places.NATIVE):
+            observation.unknown = f"callq cannot tell which files {reader} reads"
+
+    def _variables(self) -> dict[str, str | None]:
+        notes, reach = self._notes, self._reach
+        names = set()
+        if notes.commands or reach.starts_workers:
+            # Other processes read them unseen. A copy of the environment is made for their sake.
+            texts = self._strings + [word for words in notes.commands for word in words]
+            names = variables.named_in(texts, bare=bool(reach.names & {"environ", "getenv"}))
+        elif notes.read_all_variables:
+            names = {variables.EVERY}
+        seen = {name: variables.digest(name, value) for name, value in notes.variables.items()}
+        found: dict[str, str | None] = dict.fromkeys(names) | seen
+        return {name: each for name, each in found.items() if not self._ignored.has_variable(name)}
+
+    def _counts(self, path: str) -> bool:
+        """A system file counts if it is in the project, or if the code names it."""
+        if places.is_installed(path) or places.is_pseudo(path):
+            return False
+        if places.is_within(path, [self._scope.store]) or self._ignored.has_path(path):
+            return False
+        return not places.is_system(path) or places.is_within(path, self._named_places)
+
+    def _is_moot(self, aspect: Aspect, access: Access) -> bool:
+        """Resolving a path probes every folder above it."""
+        if aspect != "presence":
+            return False
+        is_above = any(places.is_within(each, [access.path]) for each in self._homes)
+        return (is_above and access.signature != ABSENT) or places.is_searched(access.path)
+
+    def _spells_root(self) -> bool:
+        written = [
+            text for each in self._reach.functions for text in bytecode.read(each.__code__).strings
+        ]
+        written += filter(None, self._notes.variables.values())
+        paths = [x for x in map(os.path.expanduser, written) if os.path.isabs(x) and len(x) > 1]
+        roots = self._reach.origins.roots
+        return any(root in text for root in roots for text in written + paths) or any(
+            places.is_within(root, paths) for root in roots
+        )
+
+    @property
+    def _probed(self) -> Aspect:
+        names = self._reach.names
+        return "time" if names & _ASKS_TIME else "size" if names & _ASKS_SIZE else "presence"
+
+    @cached_property
+    def _homes(self) -> list[str]:
+        return [self._folder, *self._reach.origins.roots]
+
+    @cached_property
+    def _ignored(self) -> places.Ignored:
+        return places.Ignored(self._scope.ignore, self._homes)
+
+    @cached_property
+    def _strings(self) -> list[str]:
+        given = [text for value in self._arguments.values() for text in strings_in(value)]
+        return given + [text for each in self._reach.functions for text in strings_of(each)]
+
+    @cached_property
+    def _named_places(self) -> list[str]:
+        texts = [*self._strings, *filter(None, self._notes.variables.values())]
+        paths = [x for x in map(os.path.expanduser, texts) if os.path.isabs(x) and "\0" not in x]
+        # A folder as high as `/usr` or the home folder would take in the whole system.
+        named = [absolute(each, "") for each in paths + self._homes]
+        return [each for each in named if places.is_system(each)]

@@ -1,0 +1,114 @@
+"""Pickles in files that are named by their SHA-256.
+
+A small one travels to and from a worker as bytes. A large one is read and written in place by any
+worker that can see the store, so that no process holds both a value and its pickle.
+"""
+
+import hashlib
+import io
+import os
+import re
+import uuid
+from contextlib import suppress
+from pathlib import Path
+from typing import IO, NamedTuple
+
+from callq.pipeline.errors import NotBuilt
+from callq.pipeline.store.files import Contents
+
+_LARGE = 1 << 16
+_NAME = re.compile(r"[0-9a-f]{64}(\.partial)?")
+
+
+class OnDisk(NamedTuple):
+    path: str
+    name: str
+
+
+Blob = bytes | OnDisk
+
+
+def reader(blob: Blob) -> IO[bytes]:
+    return io.BytesIO(blob) if isinstance(blob, bytes) else open(blob.path, "rb")
+
+
+class Spool:
+    """A file to pickle into, which moves from memory to `folder`, if there is one, once large."""
+
+    def __init__(self, folder: str | None) -> None:
+        self._folder, self._path = folder, ""
+        self._memory = io.BytesIO()
+        self._file: IO[bytes] = self._memory
+        self._digest = hashlib.sha256()
+
+    def write(self, data: bytes | memoryview) -> None:
+        if self._folder and not self._path and self._memory.tell() + len(data) >= _LARGE:
+            self._path = os.path.join(self._folder, uuid.uuid4().hex)
+            self._file = open(self._path, "wb")  # noqa: SIM115
+            self._file.write(self._memory.getvalue())
+        self._digest.update(data)
+        self._file.write(data)
+
+    def close(self) -> Blob:
+        if not self._path:
+            return self._memory.getvalue()
+        self._file.close()
+        return OnDisk(self._path, self._digest.hexdigest())
+
+
+class Objects:
+    def __init__(self, folder: Path, contents: Contents) -> None:
+        self._folder, self._contents = str(folder), contents
+        self._sound: set[str] = set()
+        self._read_through: set[str] = set()
+
+    def has(self, name: str) -> bool:
+        if name not in self._sound and self._contents.of_object(self._path(name)) == name:
+            self._sound.add(name)
+        return name in self._sound
+
+    def save(self, blob: Blob) -> str:
+        """A file that a kill leaves half written fails its checksum, and no entry names it."""
+        if isinstance(blob, OnDisk):
+            os.replace(blob.path, self._path(blob.name))
+            self._read_through.add(blob.name)
+            return blob.name
+        name = hashlib.sha256(blob).hexdigest()
+        if not self.has(name):
+            with open(self._path(name), "wb") as file:
+                file.write(blob)
+        return name
+
+    def load(self, name: str, target: str, in_place: bool = True) -> Blob:
+        """Checked against its name. Without `in_place`, even a large one comes as bytes."""
+        blob: Blob = OnDisk(self._path(name), name)
+        try:
+            with open(self._path(name), "rb") as file:
+                if not in_place or os.fstat(file.fileno()).st_size < _LARGE:
+                    blob = file.read()
+                    digest = hashlib.sha256(blob).hexdigest()
+                elif name in self._read_through:
+                    digest = name
+                else:
+                    digest = hashlib.file_digest(file, "sha256").hexdigest()
+        except OSError as error:
+            raise NotBuilt(f"the value of `{target}` is lost; `make` rebuilds it") from error
+        if digest != name:
+            self._contents.forget(self._path(name))
+            raise NotBuilt(f"the value of `{target}` is damaged; `make` rebuilds it")
+        self._read_through.add(name)
+        return blob
+
+    def sweep(self, used: set[str]) -> list[int]:
+        """Delete all others. Returns their sizes."""
+        sizes = []
+        for path in Path(self._folder).iterdir():
+            if path.name not in used and _NAME.fullmatch(path.name):
+                with suppress(FileNotFoundError):
+                    size = path.stat().st_size
+                    path.unlink()
+                    sizes.append(size)
+        return sizes
+
+    def _path(self, name: str) -> str:
+        return f"{self._folder}{os.sep}{name}"

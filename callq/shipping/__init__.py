@@ -1,0 +1,1 @@
+"""How functions, classes and globals travel to a worker. It imports nothing else of callq."""

@@ -1,0 +1,142 @@
+"""Which globals a function names in its strings, where its bytecode does not show them.
+
+Some libraries look names up in their caller's frame: pandas for `df.query("x > @CUTOFF")`, patsy
+and formulaic for `"y ~ dose(x)"`, duckdb for `"select * from RATES"`, and `typing` for a postponed
+annotation. A word counts only where one of these languages would look it up, so a message that
+happens to mention a global does not bring it along.
+"""
+
+import dis
+import inspect
+import os
+import re
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from functools import lru_cache
+from types import CodeType, FunctionType, ModuleType
+from typing import Annotated, Any, Literal, NamedTuple, get_args, get_origin
+
+Name = tuple[str, ...]
+"""A dotted name, split: `np.log` is `("np", "log")`."""
+
+_DOTTED = r"[^\W\d]\w*(?:\.\w+)*"
+_WORD = re.compile(rf"(?<![\w.])({_DOTTED})")
+_MARKED = re.compile(rf"(?<!\w)@({_DOTTED})")
+_FORMULA = re.compile(r"~(?![/\\])")  # Not a home folder.
+_SQL = re.compile(r"(?is)\bselect\b|^\s*(from|join|describe|summarize|(un)?pivot|copy|table)\b")
+_TABLE = re.compile(
+    r'(?i)(?:\b(?:from|join|using|describe|summarize|pivot|unpivot|copy|table)\s|,)[\s("]*(\w+)'
+)
+# Any string that these are given is an expression, even a formula that has no `~`.
+_EVALUATORS = {"eval", "evaluate", "dmatrix", "dmatrices", "model_matrix", "Formula"}
+_TAKE_TABLES = {"sql", "table"}
+# Anything larger is data, not a formula or a path.
+_LONGEST = 100_000
+_MOST_ITEMS = 1000
+_DEEPEST = 3
+
+
+class _Mentions(NamedTuple):
+    strings: tuple[str, ...]
+    names: frozenset[str]
+    variables: frozenset[str]
+
+
+def named_globals(function: FunctionType) -> list[Name]:
+    """The globals that the function's strings name, other than those that its variables hide."""
+    namespace, mentions = function.__globals__, _mentions(function.__code__)
+    expressions, tables = _parse(tuple(strings_of(function)), mentions.names)
+    data = {name for name in tables if not _is_code(namespace.get(name[0]))}
+    return sorted(
+        name
+        for name in expressions | data
+        if name[0] in namespace and name[0] not in mentions.variables
+    )
+
+
+def names_in(texts: Iterable[str]) -> set[Name]:
+    """What these strings would look up, in whichever function they are handed to."""
+    expressions, tables = _parse(tuple(texts), frozenset())
+    return expressions | tables
+
+
+def strings_of(function: FunctionType) -> list[str]:
+    """The strings and paths in its code, and in the globals, defaults and cells that it uses."""
+    mentions = _mentions(function.__code__)
+    values = [function.__globals__.get(name) for name in sorted(mentions.names)]
+    modules = [vars(each) for each in values if isinstance(each, ModuleType)]
+    values += [
+        module[name]
+        for module in modules
+        for name in sorted(mentions.names)
+        if isinstance(module.get(name), str)
+    ]
+    values += function.__defaults__, function.__kwdefaults__
+    for cell in function.__closure__ or ():
+        with suppress(ValueError):  # An empty cell.
+            values.append(cell.cell_contents)
+    return [*mentions.strings, *(text for value in values for text in strings_in(value))]
+
+
+def strings_in(value: Any, depth: int = _DEEPEST) -> Iterator[str]:
+    """The strings and paths that a value is, or holds in small containers."""
+    kind = type(value)
+    if issubclass(kind, str):
+        yield from [value] if len(value) <= _LONGEST else ()
+    elif kind in (list, tuple, set, frozenset, dict):
+        if depth and len(value) <= _MOST_ITEMS:
+            for each in list(value.values() if kind is dict else value):
+                yield from strings_in(each, depth - 1)
+    elif str(kind.__module__).startswith("pathlib") and hasattr(kind, "__fspath__"):
+        yield os.fspath(value)
+
+
+def annotation_globals(definition: Any) -> Iterator[tuple[dict[str, Any], Name]]:
+    """The names in a function's or class's annotations that are still text, with their globals."""
+    module = sys.modules.get(getattr(definition, "__module__", ""))
+    namespace = getattr(definition, "__globals__", None) or getattr(module, "__dict__", {})
+    pending = list(inspect.get_annotations(definition).values())
+    for each in pending:
+        if isinstance(text := getattr(each, "__forward_arg__", each), str):
+            names = _find(_WORD, re.sub(r"Literal\[.*?\]", "", text))
+            yield from ((namespace, name) for name in names if name[0] in namespace)
+        elif get_origin(each) not in (None, Literal):
+            pending += get_args(each)[: 1 if get_origin(each) is Annotated else None]
+
+
+@lru_cache(maxsize=256)
+def _parse(texts: tuple[str, ...], used: frozenset[str]) -> tuple[set[Name], set[Name]]:
+    """The names in expressions, and those of tables. An f-string arrives in pieces."""
+    is_formula = not _EVALUATORS.isdisjoint(used) or any(map(_FORMULA.search, texts))
+    is_sql = not _TAKE_TABLES.isdisjoint(used) or any(map(_SQL.search, texts))
+    expressions: set[Name] = set()
+    tables: set[Name] = set()
+    for text in texts:
+        expressions.update(_find(_WORD if is_formula else _MARKED, text))
+        if is_sql:
+            tables.update([(text,)] if text.isidentifier() else _find(_TABLE, text))
+    return expressions, tables
+
+
+def _find(pattern: re.Pattern[str], text: str) -> list[Name]:
+    return [tuple(name.split(".")) for name in pattern.findall(text)]
+
+
+def _is_code(value: object) -> bool:
+    return callable(value) or isinstance(value, ModuleType)
+
+
+@lru_cache(maxsize=8192)
+def _mentions(code: CodeType) -> _Mentions:
+    """Only constants that an instruction loads, which leaves out the docstring."""
+    strings: list[str] = []
+    names, variables = set(code.co_names), {*code.co_varnames, *code.co_cellvars}
+    for each in dis.get_instructions(code):
+        if isinstance(each.argval, CodeType):
+            inner = _mentions(each.argval)
+            strings += inner.strings
+            names |= inner.names
+        elif each.opname == "LOAD_CONST":
+            strings += strings_in(each.argval)
+    return _Mentions(tuple(strings), frozenset(names), frozenset(variables))
