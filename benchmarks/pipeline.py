@@ -1,34 +1,38 @@
-"""Checking an up-to-date pipeline, beside joblib.Memory serving as many hits.
+"""Building and checking a pipeline beside joblib.Memory, and what watching and large values cost.
 
     python benchmarks/pipeline.py
 
 Every branch has a value of its own, so the check reads and verifies one stored object for each.
+callq and joblib take turns, each round in a new folder, and the medians are shown.
 """
 
+import importlib
+import resource
+import statistics
 import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
 
 import joblib
+import numpy as np
 
 import callq
 
 SIZES = (1_000, 10_000)
-REPEATS = 5
+ROUNDS = 5
+OPENS = 10_000
+LARGE = 10**9
 
 
 def square(number: int) -> int:
     return number * number
 
 
-def best(action: Callable[[], object], repeats: int = REPEATS) -> float:
-    times = []
-    for _ in range(repeats):
-        started = time.perf_counter()
-        action()
-        times.append(time.perf_counter() - started)
-    return min(times)
+def timed(action: Callable[[], object]) -> float:
+    started = time.perf_counter()
+    action()
+    return time.perf_counter() - started
 
 
 def make(store: Path, size: int, expected: list[str]) -> None:
@@ -38,31 +42,75 @@ def make(store: Path, size: int, expected: list[str]) -> None:
     assert pipe.make().built == expected
 
 
-def measure(folder: Path, size: int) -> dict[str, float]:
+def branches(folder: Path, size: int) -> dict[str, float]:
     cached = joblib.Memory(folder / "joblib", verbose=0).cache(square)
 
     def call_all() -> None:
         assert sum(map(cached, range(size))) == sum(map(square, range(size)))
 
     return {
-        "callq, first build": best(lambda: make(folder / "callq", size, ["number", "square"]), 1),
-        "joblib, misses": best(call_all, 1),
-        "callq, up to date": best(lambda: make(folder / "callq", size, [])),
-        "joblib, hits": best(call_all),
+        "callq, first build": timed(lambda: make(folder / "callq", size, ["number", "square"])),
+        "joblib, misses": timed(call_all),
+        "callq, up to date": timed(lambda: make(folder / "callq", size, [])),
+        "joblib, hits": timed(call_all),
     }
 
 
+def watching(folder: Path) -> dict[str, float]:
+    """Inside a task, in a new worker, with and without the kernel's filter."""
+    data = folder / "data"
+    data.write_text("x")
+
+    def costs() -> tuple[float, float]:
+        opening = timed(lambda: [open(data, "rb").close() for _ in range(OPENS)])
+        return opening / OPENS * 1e6, timed(lambda: importlib.import_module("pandas"))
+
+    pipe = callq.Pipeline(folder / "store")
+    pipe.target(name="traced", cue="always")(costs)
+    pipe.make(max_workers=1)
+    with callq.TaskQueue(1) as queue:
+        queue.submit(importlib.import_module, "numpy.random").exception()  # As seeding does.
+        plain = queue.submit(costs).result()
+    figures = *pipe.read("traced"), *plain
+    names = "open, traced (µs)", "import pandas, traced (s)", "open (µs)", "import pandas (s)"
+    return dict(sorted(zip(names, figures, strict=True)))
+
+
+def peak() -> float:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / LARGE
+
+
+def memory(folder: Path) -> dict[str, float]:
+    """One worker makes the value and then takes it as input, so its peak covers both."""
+    pipe = callq.Pipeline(folder / "store")
+    pipe.target(name="large")(lambda: np.ones(LARGE // 8))
+    pipe.target(name="worker")(lambda large: (large.sum(), peak()))
+    pipe.make(max_workers=1)
+    building = peak()
+    assert pipe.read("large").sum() == LARGE // 8
+    return {"worker": pipe.read("worker")[1], "caller": building, "caller, after read": peak()}
+
+
+def medians(measure: Callable[[Path], dict[str, float]], rounds: int = ROUNDS) -> dict[str, float]:
+    with tempfile.TemporaryDirectory() as top:
+        results = [measure(Path(tempfile.mkdtemp(dir=top))) for _ in range(rounds)]
+    return {name: statistics.median(each[name] for each in results) for name in results[0]}
+
+
 def main() -> None:
-    with tempfile.TemporaryDirectory() as folder:
-        small, large = (measure(Path(folder, str(size)), size) for size in SIZES)
-    print(f"{'seconds':20}{SIZES[0]:>10,}{SIZES[1]:>10,}")
+    print("peak memory with a value of 1 GB, in GB (under 1.5)")
+    for name, size in medians(memory, rounds=1).items():
+        print(f"{name:26}{size:10.2f}")
+    small, large = (medians(lambda folder, size=size: branches(folder, size)) for size in SIZES)
+    print(f"\n{'seconds':26}{SIZES[0]:>10,}{SIZES[1]:>10,}")
     for name in small:
-        print(f"{name:20}{small[name]:10.3f}{large[name]:10.3f}")
-    check = large["callq, up to date"]
-    print(
-        f"\ncheck / joblib's hits at {SIZES[1]:,}: {check / large['joblib, hits']:.2f} (at most 1)"
-    )
-    print(f"growth of the check: {check / small['callq, up to date']:.1f} (linear is 10)")
+        print(f"{name:26}{small[name]:10.3f}{large[name]:10.3f}")
+    check, build = large["callq, up to date"], large["callq, first build"]
+    print(f"\ncheck / joblib's hits: {check / large['joblib, hits']:.2f} (under 0.5)")
+    print(f"first build / joblib's misses: {build / large['joblib, misses']:.2f} (at most 1.5)")
+    print(f"growth of the check: {check / small['callq, up to date']:.1f} (linear is 10)\n")
+    for name, cost in medians(watching).items():
+        print(f"{name:26}{cost:10.2f}")
 
 
 if __name__ == "__main__":

@@ -112,6 +112,8 @@ def stamp(value: Any, names: Names) -> Stamp:
 
 def dump(value: Any, names: Names, folder: str | None = None) -> Dumped:
     """A large pickle goes to a file in `folder`, if there is one."""
+    if type(value) in (int, float):  # The elements of most sweeps, at a tenth of the cost.
+        return Dumped(pickle.dumps(value, 5), False)
     spool = _SearchedSpool(folder, names.origins.roots)
     try:
         _ValuePickler(spool, names).dump(value)

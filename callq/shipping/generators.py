@@ -1,6 +1,7 @@
 """Random generators, of which every copy would draw the same numbers until it is seeded anew."""
 
 import sys
+from functools import lru_cache
 from typing import Any
 
 _KINDS = [
@@ -16,10 +17,8 @@ _DEFAULTS = [("random", "_inst"), ("numpy.random.mtrand", "_rand"), ("torch", "d
 
 def is_generator(value: object) -> bool:
     """Whether this is a generator with a state of its own, other than a library's default one."""
-    if type(value).__name__ == "SystemRandom":
-        return False
-    is_one = any(issubclass(type(value), _loaded(*kind, ())) for kind in _KINDS)
-    return is_one and not any(value is _loaded(*default, None) for default in _DEFAULTS)
+    kind: type = type(value)
+    return _has_state(kind) and not any(value is _loaded(*each, None) for each in _DEFAULTS)
 
 
 def reseed(generator: Any, seed: int) -> None:
@@ -35,6 +34,13 @@ def reseed(generator: Any, seed: int) -> None:
         # Unlike `.state`, the pickled state has the seed sequence, from which `spawn` derives.
         bits = getattr(generator, "bit_generator", generator)
         bits.__setstate__(type(bits)(seed).__getstate__())
+
+
+@lru_cache(maxsize=256)
+def _has_state(kind: type) -> bool:
+    return kind.__name__ != "SystemRandom" and any(
+        issubclass(kind, _loaded(*x, ())) for x in _KINDS
+    )
 
 
 def _loaded(module: str, name: str, otherwise: Any) -> Any:

@@ -2,8 +2,10 @@ import sys
 
 import pytest
 from pipeline.workspace import Workspace
+from support import unavailable
 
 import callq
+from callq.pipeline.observed import seccomp
 
 
 @pytest.fixture
@@ -27,3 +29,9 @@ def queue():
     """Long-lived workers, as a notebook would keep."""
     with callq.TaskQueue(2, env={"PYTHONDONTWRITEBYTECODE": "1"}) as queue:
         yield queue
+
+
+@pytest.fixture(scope="module")
+def tracing():
+    if not seccomp.is_supported():
+        unavailable("this system has no seccomp notifications")

@@ -2,6 +2,7 @@
 
 import os
 import pty
+import re
 import termios
 from contextlib import suppress
 from pathlib import Path
@@ -115,3 +116,47 @@ def test_names_stay_text_in_a_graph(pipe):
     pipe.target(name="end")(lambda: 0)
     assert '_0["end#34;#93; --#62; #60;b#62;#10;"]' in pipe.graph()
     assert '_1["end"]' in pipe.graph()
+
+
+def test_read_log_and_force_with_the_default_file(project):
+    project.write(
+        pipeline="""
+            import callq, os, pathlib, warnings
+            pipe = callq.Pipeline()
+            @pipe.target
+            def data(): return pathlib.Path("data").read_text() + os.getenv("SITE", "")
+            @pipe.target(map={"n": [1, 0]})
+            def fit(data, n):
+                warnings.warn("careful")
+                return len(data) / n"""
+    )
+    Path("data").write_text("text")
+    assert project.callq("make", "data", "--workers", "1")[0].endswith(
+        "1 built, 0 skipped, 0 failed\n"
+    )
+    assert "built   data" in project.callq("make", "--force", "data", "--workers", "0")[0]
+    assert (
+        project.callq("read", "data")
+        == project.callq("read", "pipeline.py", "data")
+        == ("text\n", "")
+    )
+    assert "ran because it was forced" in project.callq("log", "data")[0]
+    Path("data").write_text("other")
+    assert project.callq("read", "data")[1].endswith("is outdated: file `data` changed\n")
+    project.callq("make", "--workers", "1", status=1)
+    log = re.sub(r"at \d{4}-\d\d-\d\d [\d:]{8} after [\d.]+ s", "*", project.callq("log")[0])
+    assert log.splitlines()[:10] == [
+        "data: success *",
+        "  ran because file `data` changed",
+        "  read data",
+        "  read $SITE",
+        "fit (n=1): success *",
+        "  ran because it has never been built",
+        "  warning: careful",
+        "fit (n=0): error *",
+        "  ran because it has never been built",
+        "  warning: careful",
+    ]
+    assert log.endswith("  ZeroDivisionError: division by zero\n")
+    assert "name the one target" in project.callq("read", status=1)[1]
+    assert "has no value" in project.callq("read", "fit", status=1)[1]

@@ -1,5 +1,6 @@
 """Graphs, branches, files, cues and failures."""
 
+import itertools
 import os
 import signal
 import time
@@ -113,6 +114,13 @@ def test_cycles_and_unknown_names_are_refused_before_anything_runs(pipe):
         ({"cue": "sometimes"}, "cue must be"),
         ({"timeout": 0}, "timeout must be"),
         ({"retries": -1}, "retries must be"),
+        ({"map": {"x": {1, 2}}}, "`x` must be a list, .* not set"),
+        ({"map": {"x": "ab"}}, "not str"),
+        ({"cross": {"x": itertools.count()}}, "limit"),
+        ({"cross": {"y": [1]}}, "not one of its parameters"),
+        ({"on_error": "skip"}, "needs `map` or `cross`"),
+        ({"on_error": "ignore"}, "on_error must be"),
+        ({"ignore": [3]}, "ignore takes"),
         ({"name": None}, "with a name"),
     ],
 )

@@ -4,96 +4,16 @@ import os
 import shutil
 import socket
 import sqlite3
-import sys
-from contextlib import closing, suppress
+from contextlib import closing
 from pathlib import Path
 
-import pandas as pd
-import psutil
 import pytest
+from pipeline.reads import HIDDEN_READS, IMPORTS, READS, targets, write_data
 from pipeline.workspace import build
-from support import is_gone, unavailable, wait_until
+from support import unavailable, wait_until
 
 import callq
 from callq.pipeline import OutdatedWarning
-from callq.pipeline.observed import seccomp
-
-IMPORTS = """
-import duckdb, glob, os, pathlib, shutil, sqlite3, subprocess, sys, tempfile
-import numpy as np, pandas as pd, polars as pl, pyarrow.parquet as pq
-from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
-ROOT, NAME = Path(__file__).parent, "a"
-def load(path): return pl.read_parquet(path)
-def output(*words, **options): return subprocess.check_output(words, text=True, **options)
-"""
-# Each gives the number in the data, and can be vouched for without a tracer.
-READS = {
-    "open": "int(open('d/a.csv').read().split()[1])",
-    "path": "int((ROOT / 'd/a.csv').read_text().split()[1])",
-    "thread": "int(ThreadPoolExecutor().submit(Path('d/a.csv').read_text).result().split()[1])",
-    "numpy": "int(np.loadtxt('d/a.csv', skiprows=1))",
-    "pandas": "int(pd.read_csv('d/a.csv').x[0])",
-    "parquet": "int(pd.read_parquet('d/a.parquet').x[0])",
-    "arrow": "pq.read_table('d/a.parquet', columns=['x'])['x'][0].as_py()",
-    "polars": "pl.read_csv(f'd/{NAME}.csv')['x'][0]",
-    "lazy": "pl.scan_parquet(ROOT / 'd' / 'a.parquet').collect()['x'][0]",
-    "helper": "load(os.path.join('d', NAME + '.parquet'))['x'][0]",
-    "pattern": "pl.read_csv('d/*.csv')['x'][0]",
-    "duckdb": "duckdb.sql(\"select x from 'd/a.parquet'\").fetchall()[0][0]",
-    "sqlite": "sqlite3.connect('d/a.db').execute('select x from t').fetchone()[0]",
-    "cat": "int(output('cat', 'd/a.csv').split()[1])",
-    "copied": "int(open(shutil.copy2('d/a.csv', tempfile.mkdtemp(dir='.'))).read().split()[1])",
-    "link": "int(open('latest').read().split()[1])",
-    "listing": "len(os.listdir('many'))",
-    "glob": "len(glob.glob('many/*.txt'))",
-    "rglob": "len(list(Path('many').rglob('*.txt')))",
-    "absent": "1 + os.path.exists('many/2.txt')",
-    "size": "os.path.getsize('sized')",
-    "variable": "int(os.environ['NUMBER'])",
-    "unset": "1 + ('SECOND' in os.environ)",
-    "expanded": "int(os.path.expandvars('$NUMBER'))",
-}
-# These need one.
-HIDDEN_READS = {
-    "computed": "pl.read_parquet('teuqrap.a/d'[::-1])['x'][0]",
-    "one_of_two": "pl.read_csv('fixed.csv').height * load(min(glob.glob('d/*.parquet')))['x'][0]",
-    "table": "{'csv': pl.read_csv}['csv']('d/a.csv')['x'][0]",
-    "parameter": "duckdb.execute('from read_csv(?)', ['d/a' + os.extsep + 'csv']).df().x[0]",
-    "shell": "int(output('cd d && tail -n 1 a.csv', shell=True))",
-    "shell_variable": "int(output('echo $NUMBER', shell=True))",
-    "script": "int(output(sys.executable, 'tool.py'))",
-}
-
-
-def write_data(number, monkeypatch):
-    for folder in ("d", "many"):
-        Path(folder).mkdir(exist_ok=True)
-    frame = pd.DataFrame({"x": [number]})
-    frame.to_csv("d/a.csv", index=False)
-    frame.to_parquet("d/a.parquet")
-    with closing(sqlite3.connect("d/a.db")) as database:
-        frame.to_sql("t", database, if_exists="replace")
-    Path(f"many/{number}.txt").touch()
-    Path("sized").write_text("x" * number)
-    Path("fixed.csv").write_text("x\n0\n")
-    Path("tool.py").write_text("import part; print(part.N)")
-    Path("part.py").write_text(f"N = {number}")
-    with suppress(FileExistsError):
-        Path("latest").symlink_to("d/a.csv")
-    monkeypatch.setenv("NUMBER", str(number))
-    if number == 2:
-        monkeypatch.setenv("SECOND", "")
-
-
-def targets(expressions):
-    return "".join(f"pipe.target(name={x!r})(lambda: {e})\n" for x, e in expressions.items())
-
-
-@pytest.fixture(scope="module")
-def tracing():
-    if not seccomp.is_supported():
-        unavailable("this system has no seccomp notifications")
 
 
 @pytest.fixture(params=["traced", "lent", "inline"])
@@ -303,6 +223,65 @@ def test_a_copy_of_the_project_follows_its_own_files(project, make, tmp_path_fac
     assert outdated() == [*reads, *rerun]
 
 
+def test_a_copy_follows_its_own_files_beside_the_project_too(project):
+    body = "(pathlib.Path(__file__).parent.parent / 'data').read_text()"
+    project.write(
+        **{
+            "one/src/flow": "import callq, pathlib\npipe = callq.Pipeline()\n"
+            + targets({"a": body})
+        }
+    )
+    Path("one/data").write_text("a")
+    project.callq("make", "one/src/flow.py", "--workers", "0")
+    shutil.copytree("one", "two")
+    assert project.callq("outdated", "two/src/flow.py")[0] == ""
+    Path("two/data").write_text("b")
+    assert "two/data" in project.callq("outdated", "two/src/flow.py")[0]
+
+
+def test_an_input_is_not_taken_for_the_tasks_own_file(project, make):
+    project.write(
+        flow="""
+            import contextlib, pathlib, tempfile
+            @pipe.target
+            def created_if_new():
+                with contextlib.suppress(FileExistsError): open("data", "x").close()
+                return pathlib.Path("data").read_text()
+            @pipe.target
+            def namesake():
+                with tempfile.TemporaryDirectory() as folder: pathlib.Path(folder, "data").touch()
+                return pathlib.Path("data").read_text()
+            @pipe.target
+            def appendable():
+                with open("data", "a+") as file: return file.seek(0) or file.read()"""
+    )
+    Path("data").write_text("a")
+    pipe = project.load()
+    names = make(pipe)
+    assert pipe.outdated() == {}
+    Path("data").write_text("b")
+    assert pipe.outdated() == dict.fromkeys(names, "file `data` changed")
+
+
+def test_tasks_on_threads_keep_their_reads_apart(project):
+    project.write(
+        flow="""
+            import pathlib, threading
+            both = threading.Barrier(2)
+            @pipe.target(map={"name": ["a", "b"]})
+            def text(name):
+                both.wait(30)
+                text = pathlib.Path(name).read_text()
+                both.wait(30)
+                return text"""
+    )
+    for name in "ab":
+        Path(name).touch()
+    pipe = project.load()
+    pipe.make(max_workers=2, backend="thread")
+    assert [x for x in pipe.log().splitlines() if "read" in x] == ["  read a", "  read b"]
+
+
 def test_a_build_from_the_wrong_folder_loses_nothing(project, make, monkeypatch):
     project.write(
         flow="""
@@ -475,112 +454,6 @@ def test_a_file_behind_a_workers_state_counts_for_every_task_that_uses_it(projec
         Path("model").write_text(text)
         make(pipe)
         assert pipe.read("a") == [text, text * 2]
-
-
-def privileges():
-    lines = Path("/proc/self/status").read_text().splitlines()
-    return [x for x in lines if x.startswith(("NoNewPrivs", "Seccomp"))]
-
-
-@pytest.mark.usefixtures("tracing")
-def test_a_lent_queue_and_the_caller_are_left_as_they_were(pipe):
-    def state():
-        wrapped = os.stat, type(os.environ).__getitem__, socket.socket.send
-        return os.getpid(), privileges(), str(wrapped), len(os.supports_fd)
-
-    pipe.target(name="a", cue="always")(lambda: os.path.exists("data"))
-    with callq.TaskQueue(1) as queue:
-        before = state(), queue.submit(state).result()
-        pipe.make(executor=queue)
-        build(pipe)
-        assert (state(), queue.submit(state).result()) == before
-
-
-@pytest.mark.usefixtures("tracing")
-def test_a_target_that_opts_out_gets_a_worker_without_the_filter(pipe):
-    pipe.target(name="first")(lambda: privileges())
-    pipe.target(name="plain", trace=False)(lambda first: privileges())
-    pipe.target(name="last")(lambda plain: privileges())
-    pipe.make(max_workers=1)
-    assert pipe.read("first") == pipe.read("last") != pipe.read("plain") == privileges()
-
-
-@pytest.mark.usefixtures("tracing")
-def test_where_the_filter_is_refused_a_build_falls_back(project, monkeypatch):
-    """A process tree can have one listener, as under some container runtimes."""
-    reads = {"polars": READS["polars"], "computed": HIDDEN_READS["computed"]}
-    project.write(flow=IMPORTS + targets(reads))
-    write_data(1, monkeypatch)
-    taken = "from callq.pipeline.observed.watch import tracer; assert tracer()"
-    project.python("-c", f"{taken}; import flow; flow.pipe.make(max_workers=1)")
-    pipe = project.load()
-    assert list(pipe.outdated()) == ["computed"]
-    write_data(2, monkeypatch)
-    assert pipe.outdated()["polars"] == "file `d/a.csv` changed"
-
-
-@pytest.mark.usefixtures("tracing")
-def test_commands_are_seen_where_the_listener_may_read_only_the_worker(project):
-    """That is Yama's rule, for which the listener's reads are made to fail here."""
-    project.write(
-        yama="""
-            import subprocess
-            from callq.pipeline.observed import tracer
-            tracer._BOOT = tracer._BOOT.replace("main(*", '''
-            from callq.pipeline.observed import seccomp
-            def refuse(pid, *rest, read=seccomp.read_memory):
-                if pid != int(sys.argv[-1]): raise PermissionError
-                return read(pid, *rest)
-            seccomp.read_memory = refuse
-            main(*''')
-            mine = tracer.Tracer()
-            subprocess.run(["cat", "flow.py"], stdout=subprocess.DEVNULL)
-            print(*(x.access.path for x in mine.events() if not x.is_worker))""",
-        flow="",
-    )
-    assert str(project.folder / "flow.py") in project.python("yama.py")[0].split()
-
-
-def listener_of(worker):
-    for each in psutil.process_iter(["cmdline"]):
-        words = each.info["cmdline"] or [""]
-        if words[-1] == str(worker) and "observed.listener" in "".join(words):
-            return each.pid
-    return None
-
-
-@pytest.mark.usefixtures("tracing")
-def test_the_listener_outlasts_a_timeout_and_ends_with_its_worker(project):
-    project.write(
-        flow="""
-            import os, pathlib, time
-            pipe.target(name="slow", timeout=0.2)(lambda: time.sleep(100))
-            pipe.target(name="a")(lambda: (os.getpid(), pathlib.Path("data").read_text()))"""
-    )
-    Path("data").write_text("x")
-    pipe, listeners = project.load(), []
-
-    def note(progress):
-        if (progress.target, progress.state) == ("a", "built"):
-            listeners.append(listener_of(pipe.read("a")[0]))
-
-    assert pipe.make(max_workers=1, keep_going=True, progress=note).built == ["a"]
-    assert "read data" in pipe.log("a") and listeners[0]
-    wait_until(lambda: is_gone(listeners[0]))
-
-
-@pytest.mark.usefixtures("tracing")
-def test_a_worker_whose_listener_was_killed_is_replaced(pipe):
-    pipe.target(name="a")(lambda: os.getpid())
-    pipe.target(name="b")(lambda a: os.getpid() != a and os.path.exists(sys.executable))
-
-    def kill(progress):
-        if (progress.target, progress.state) == ("a", "built"):
-            psutil.Process(listener_of(worker := pipe.read("a"))).kill()
-            wait_until(lambda: is_gone(worker))
-
-    pipe.make(max_workers=1, progress=kill)
-    assert pipe.read("b") is True
 
 
 def test_a_worker_that_has_other_files_cannot_be_vouched_for(project, tmp_path_factory):

@@ -1,16 +1,19 @@
-"""Damaged or locked stores."""
+"""Damaged, locked and older stores, and large values."""
 
 import json
+import shutil
 import signal
 from pathlib import Path
 
+import numpy as np
 import pytest
 from pipeline.workspace import build
 from support import wait_until
 
 import callq
-from callq.pipeline import NotBuilt, StoreError
+from callq.pipeline import NotBuilt, OutdatedWarning, StoreError
 
+POINTS = [1277, 2214]  # As callq 0.1.0 read them from the store in format_1.
 SQUARES = """
 @pipe.target
 def n(): return list(range(4))
@@ -172,3 +175,51 @@ def test_the_journal_does_not_grow_without_end(pipe):
     for _ in range(80):
         build(pipe)
     assert len((pipe.store / "journal").read_text().splitlines()) < 120
+
+
+@pytest.fixture
+def old(project):
+    """A project with a store of format 1, whose last build failed."""
+    shutil.copytree(Path(__file__).with_name("format_1"), project.folder, dirs_exist_ok=True)
+    return project.load()
+
+
+@pytest.mark.parametrize("first", ["read", "prune"])
+def test_every_value_in_a_store_of_format_1_can_be_read(old, first):
+    if first == "prune":
+        old.prune()
+    with pytest.warns(OutdatedWarning):
+        found = [old.read(name) for name in ("sizes", "costly", "source", "number", "blocked")]
+        assert [point.x for point in old.read("points")] == POINTS
+    assert found == [[1, 2], [10, 20], "number.txt", 1, 2]
+    assert (old.store / "format").read_text() == ("1\n" if first == "read" else "2\n")
+
+
+def test_results_of_format_1_rebuild_once_with_their_seeds_unless_their_cue_is_never(old):
+    Path("number.txt").write_text("1\n")
+    assert set(build(old)) == {"sizes", "points", "source", "number", "blocked"}
+    assert [point.x for point in old.read("points")] == POINTS
+    assert (build(old), old.read("costly")) == ([], [10, 20])
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_large_values_pass_through_files_and_leave_none_behind(pipe, workers):
+    def large():
+        return np.arange(5e6).reshape(2, -1).T, bytes(20_000_000), bytearray(20_000_000)
+
+    pipe.target(large)
+    pipe.target(name="sizes")(lambda large: [large[0].sum(), *map(len, large)])
+    pipe.target(name="broken")(lambda: [bytes(1_000_000), (n for n in ())])
+    pipe.make(max_workers=workers, keep_going=True)
+    assert pipe.read("sizes") == [np.arange(5e6).sum(), 2_500_000, 20_000_000, 20_000_000]
+    assert pipe.read("large")[0].flags.writeable and not (pipe.store / "incoming").exists()
+
+
+@pytest.mark.parametrize("kind", [bytes, bytearray, np.array, lambda x: np.array([x, x])])
+def test_the_last_byte_of_a_large_value_counts(pipe, kind):
+    data = bytearray(17_000_000)
+    pipe.target(name="size")(lambda: len(value[0]))
+    for last, runs in [(0, 1), (0, 0), (1, 1)]:
+        data[-1] = last
+        value = [kind(data)]
+        assert len(build(pipe)) == runs

@@ -27,7 +27,7 @@ class Workspace:
         """Every file gets one timestamp, as if each edit came within the same second."""
         for name, source in modules.items():
             path = self.folder / f"{name}.py"
-            path.parent.mkdir(exist_ok=True)
+            path.parent.mkdir(parents=True, exist_ok=True)
             source = textwrap.dedent(source)
             path.write_text(HEADER + source + MAIN if name == "flow" else source)
             os.utime(path, (1_700_000_000, 1_700_000_000))

@@ -1,6 +1,7 @@
 """Hands branches to a queue, a few at a time, and replaces workers that hold stale code."""
 
 import logging
+import pickle
 import sys
 import uuid
 from collections import deque
@@ -24,7 +25,6 @@ from callq.pipeline.worker.runner import Made, StoreOutOfSight, TargetPayload
 from callq.pipeline.worker.seeding import derive_seed
 
 _TASKS_PER_WORKER = 4  # Enough to keep it busy, without every branch's inputs in memory at once.
-_WORTH_SHARING = 1 << 18
 _WAIT_FOR_ROOM = 0.05  # A queue that others have filled gives no sign when it has room again.
 
 log = logging.getLogger("callq.pipeline")
@@ -186,8 +186,9 @@ class Submitter:
         elif target.timeout is not None and self._queue.can_interrupt:
             self._imports.update(["numpy.random"], bundle.imported, bundle.packages)
             self._warm_up()
-        is_bulky = len(plan.todo) > 1 and payload.size > _WORTH_SHARING
-        return self._queue.share(payload) if is_bulky else payload
+        data = pickle.dumps(payload, 5)
+        is_bulky = len(plan.todo) > 1 and len(data) >= runner.WORTH_SHARING
+        return self._queue.share(data) if is_bulky else data
 
     def _pack(self, inputs: dict[str, Input]) -> dict[str, runner.Packed]:
         return {x: self._planner.pack(x, each, self._in_place) for x, each in inputs.items()}
@@ -236,4 +237,4 @@ def _outcome(future: "Future[Any]") -> Any:
     if future.cancelled():  # By the queue's owner.
         return callq.TaskInterrupted("the task was cancelled")
     error = future.exception()
-    return future.result() if error is None else error
+    return pickle.loads(future.result()) if error is None else error

@@ -4,8 +4,10 @@ import os
 import stat
 from typing import Literal, NamedTuple
 
-Action = Literal["probe", "read", "list", "update", "write", "append", "mkdir", "bind", "connect"]
-"""A probe asks whether something is there. An update opens a file to both read and write it."""
+Action = Literal[
+    "probe", "read", "list", "update", "write", "append", "read-append", "mkdir", "bind", "connect"
+]
+"""A probe asks whether something is there. An update may change a file, but does not empty it."""
 
 Signature = tuple[str, int, int, int, int]
 """A kind, then the size, inode and times, of which one moves with any write."""
@@ -64,10 +66,11 @@ def opened(path: str, folder: str, flags: int) -> Access:
     access = accessed("probe", path, folder)
     kind = access.signature[0]
     is_created = kind == "absent" and flags & os.O_CREAT
-    if (kind != "file" and not is_created) or flags & getattr(os, "O_PATH", 0):
+    is_opened = kind == "file" and not flags & (os.O_EXCL | getattr(os, "O_PATH", 0))
+    if not (is_created or is_opened):
         return access
     if flags & os.O_APPEND:
-        return access._replace(action="append")
-    if is_created or flags & (os.O_WRONLY | os.O_TRUNC):
+        return access._replace(action="read-append" if flags & os.O_RDWR else "append")
+    if is_created or flags & os.O_TRUNC:
         return access._replace(action="write")
-    return access._replace(action="update" if flags & os.O_RDWR else "read")
+    return access._replace(action="update" if flags & (os.O_RDWR | os.O_WRONLY) else "read")

@@ -46,7 +46,8 @@ class Named(NamedTuple):
 class Call(NamedTuple):
     """`arguments` is None where a function is mentioned but not seen to be called."""
 
-    callee: Named | FunctionType
+    callee: Any
+    """A `Named`, or a function of the user's."""
     arguments: list[Any] | None
     keywords: tuple[str, ...] = ()
     """The names of the last arguments."""

@@ -51,27 +51,29 @@ def _imports(events: list["Event"]) -> set[int]:
             threads.setdefault(event.thread, []).append((id(event), event.access))
     found = set()
     for history in threads.values():
-        for index, (identity, access) in enumerate(history[:-1]):
-            following = history[index + 1][1]
-            if access.path.endswith(".py") and following.path.endswith(".pyc"):
+        accesses = [access for _, access in history]
+        for index, (identity, access) in enumerate(history):
+            before, after = accesses[max(index - 3, 0) : index], accesses[index + 1 : index + 2]
+            is_cached = access.path.endswith(".py") and any(x.path.endswith(".pyc") for x in after)
+            if is_cached or (access.action == "list" and _is_search(access, before, after)):
                 found.add(identity)
-            elif access.action == "list" and index > 1 and not access.folder:
-                # A finder checks the folder's time, opens it, lists it, and goes on searching.
-                was_checked = (
-                    history[index - 2][1].path == history[index - 1][1].path == access.path
-                )
-                if was_checked and _is_searching(following, access):
-                    found.add(identity)
     return found
 
 
-def _is_searching(following: Access, listing: Access) -> bool:
-    path = following.path
-    is_next_folder = path != listing.path and (is_installed(path) or path in sys.path)
-    has_code = any(name.endswith((".py", "/")) for name in listing.names)
-    is_candidate = has_code or listing.path in sys.path
-    is_lookup = following.action == "probe" or "-info" in path  # A package's description.
-    return is_lookup and is_candidate and (is_code(path) or is_next_folder)
+def _is_search(listing: Access, before: list[Access], after: list[Access]) -> bool:
+    """A finder checks a folder's time, opens and lists it, and goes on to a module or a folder."""
+    if listing.folder or [each.path for each in before[-2:]] != [listing.path] * 2:
+        return False
+    others = [each for each in after if each.path != listing.path]
+    if listing.path in sys.path:  # If it is the last on the path, only what came before can tell.
+        others += (each for each in before if each.path != listing.path and not is_code(each.path))
+    elif not any(name.endswith((".py", "/")) for name in listing.names):
+        return False
+    return any(
+        (each.action != "read" or "-info" in each.path)  # Or it reads a package's description.
+        and (is_code(each.path) or is_installed(each.path) or each.path in sys.path)
+        for each in others
+    )
 
 
 def _patterns(listing: Access, strings: list[str]) -> tuple[str, ...]:

@@ -142,15 +142,20 @@ def _as(action: Action) -> Handler:
     return lambda notes, frame, path, *_: notes.on_path(frame, action, path)
 
 
+def _unless_in_folder(handler: Handler) -> Handler:
+    """The event's last argument may be an open folder, from which no path can be worked out."""
+    return lambda *arguments: arguments[-1] in (-1, None) and handler(*arguments)
+
+
 _PROBE = _as("probe")
 _EVENTS: dict[str, Handler] = {
     "open": Notes.on_open,
     "os.listdir": Notes.on_listing,
     "os.scandir": Notes.on_listing,
-    "os.rename": Notes.on_rename,
-    "os.mkdir": _as("mkdir"),
-    "os.remove": _as("write"),
-    "os.rmdir": _as("write"),
+    "os.rename": _unless_in_folder(Notes.on_rename),
+    "os.mkdir": _unless_in_folder(_as("mkdir")),
+    "os.remove": _unless_in_folder(_as("write")),
+    "os.rmdir": _unless_in_folder(_as("write")),
     "ctypes.dlopen": _as("read"),
     "sqlite3.connect": Notes.on_database,
     "glob.glob": lambda notes, _, pattern, recursive: notes.on_glob(pattern),

@@ -16,7 +16,7 @@ from callq.pipeline.code.digest import checksum
 from callq.pipeline.observed import variables
 from callq.pipeline.observed.access import Signature, absolute, names_in, signature_of
 from callq.pipeline.observed.places import Ignored, is_within
-from callq.pipeline.observed.summary import WRITE_AHEAD_LOGS, Aspect, Summary, Use, written_in
+from callq.pipeline.observed.summary import WRITE_AHEAD_LOGS, Aspect, Use
 from callq.pipeline.observed.watch import Observation
 from callq.pipeline.store.files import Contents
 
@@ -43,10 +43,10 @@ class Inputs(NamedTuple):
     unpickled_digest: str
     unknown: str
     """Why callq cannot vouch for the result."""
-    folder: str
-    """The current folder, relative to the project, if a path may have been derived from it."""
-    root: str
-    """The project's folder, if the result holds only while the project stays there."""
+    origins: list[str]
+    """The project's folder and the current one, if an absolute path may have come from them."""
+    is_pinned: bool
+    """Whether the result holds only while the project stays where it was."""
 
     @classmethod
     def from_json(cls, entry: list[Any]) -> "Inputs":
@@ -72,13 +72,17 @@ class Inspector:
     ) -> None:
         self._contents, self._store, self._roots = contents, str(store), roots
         self._folder = os.getcwd()
+        self._origins = [roots[-1], self._folder]
         self._ignored = Ignored(ignore, [self._folder, *roots])
         self._cached_state = cache(self._state)
         self._spells_root = cache(self._file_spells_root)
 
     def record(self, seen: Observation, holds_root: bool, is_local: bool, is_fresh: bool) -> Inputs:
         """`is_local`: the worker shares our files. `is_fresh`: it began with our environment."""
-        paths = [self._record(use, seen.files) for use in seen.files.uses]
+        written: dict[str, list[str]] = {}
+        for folder, name in map(os.path.split, sorted(seen.files.written)):
+            written.setdefault(folder, []).append(name)
+        paths = [self._record(use, written.get(use.access.path, [])) for use in seen.files.uses]
         now = {name: variables.current_digest(name, self._ignored) for name in seen.variables}
         unknown = seen.unknown
         if not is_local and paths:
@@ -87,36 +91,38 @@ class Inspector:
         own = [name for name, digest in seen.variables.items() if digest not in (None, now[name])]
         if own and not (is_local and is_fresh):
             unknown = f"its worker has another value for environment variable `{own[0]}`"
-        whole = [use.access.path for use in seen.files.uses if not use.access.folder]
-        is_ambiguous = any(is_within(path, [self._folder]) for path in whole)
         if any(each.in_project for each in paths):
             read = (x.access for x in seen.files.uses if x.aspect == "contents")
             holds_root |= seen.spells_root or any(
                 self._spells_root(x.path, x.signature) for x in read
             )
-        folder = self._relative(self._folder, self._roots[-1]) if is_ambiguous else ""
-        root = self._roots[-1] if holds_root else ""
-        return Inputs(paths, dict(sorted(now.items())), [], "", unknown, folder, root)
+        has_absolute = any(each.in_project or os.path.isabs(each.path) for each in paths)
+        origins = self._origins if holds_root or has_absolute else []
+        return Inputs(paths, dict(sorted(now.items())), [], "", unknown, origins, holds_root)
 
     def change(self, inputs: Inputs) -> str | None:
         """Names the first input that is no longer as it was."""
-        if inputs.root and inputs.root != self._roots[-1]:
-            return f"it holds a path into {inputs.root}, from where the project has moved"
+        if inputs.is_pinned and inputs.origins[0] != self._origins[0]:
+            return f"it holds a path into {inputs.origins[0]}, from where the project has moved"
         for each in inputs.paths:
-            path = self._locate(each)
-            if trouble := self._compare(each, path):
+            if trouble := self._compare(each, self._locate(each)):
                 return trouble
-            # A library may have made this path absolute, and would now start it from elsewhere.
-            before = absolute(inputs.folder, self._roots[-1]) if inputs.folder else self._folder
-            if before != self._folder and is_within(path, [before]):
-                other = os.path.join(self._folder, os.path.relpath(path, before))
+            for other in self._counterparts(each, inputs.origins):
                 if os.path.exists(other) and self._compare(each, other):
-                    return f"the current folder has another `{os.path.relpath(path, before)}`"
+                    return f"from here it may read `{other}` in place of `{each.path}`"
         for name, digest in inputs.variables.items():
             if variables.current_digest(name, self._ignored) != digest:
                 one = f"environment variable `{name}`"
                 return f"{'the environment' if name == variables.EVERY else one} changed"
         return None
+
+    def _counterparts(self, each: PathInput, origins: list[str]) -> Iterator[str]:
+        """Where an absolute path leads now, if it was made from a folder that has since changed."""
+        if origins != self._origins and (each.in_project or os.path.isabs(each.path)):
+            path = os.path.join(origins[0], each.path)
+            for then, now in zip(origins, self._origins, strict=True):
+                if then != now:
+                    yield absolute(self._relative(path, then), now)
 
     def _compare(self, each: PathInput, path: str) -> str | None:
         now = self._cached_state(each.aspect, path, tuple(each.patterns), tuple(each.besides))
@@ -128,10 +134,10 @@ class Inspector:
         )
         return f"{noun} `{each.path}` {_UNSETTLED if each.state == _UNSETTLED else verb}"
 
-    def _record(self, use: Use, summary: Summary) -> PathInput:
+    def _record(self, use: Use, written: list[str]) -> PathInput:
         aspect, access = use
         patterns = access.patterns if aspect == "names" else ()
-        besides = written_in(access.path, summary) if aspect == "names" else []
+        besides = written if aspect == "names" else []
         if aspect == "names":
             state = self._listing(access.path, access.names, patterns, besides)
         elif aspect != "contents":

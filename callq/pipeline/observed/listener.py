@@ -95,12 +95,14 @@ class _Listener:
             if len(table) > _MOST_REMEMBERED:
                 del table[next(iter(table))]
 
-    def _program(self, thread: int) -> Iterator[Access]:
+    def _program(self, thread: int) -> Iterator[Access | None]:
         """The kernel reads a command's own file without an `open`."""
         program = os.readlink(f"/proc/{thread}/exe")
         if self._programs.get(thread) != program:
             self._programs[thread] = program
-            yield accessed("read", program, "")
+            # In a container of its own, its paths are not ours.
+            is_apart = _view_of(thread) != _view_of(os.getpid())
+            yield None if is_apart else accessed("read", program, "")
 
     def _decode(self, call: seccomp.Syscall) -> Iterator[Access]:
         thread, name, arguments = call.thread, str(call.name), call.arguments
@@ -176,3 +178,7 @@ class _Listener:
         if len(reply) <= REQUEST.size:
             raise PermissionError
         return reply[REQUEST.size :]
+
+
+def _view_of(thread: int) -> list[str]:
+    return [os.readlink(f"/proc/{thread}/{link}") for link in ("root", "ns/mnt")]

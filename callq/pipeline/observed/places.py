@@ -3,7 +3,7 @@
 import os
 import re
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from fnmatch import fnmatch
 from functools import cache, lru_cache
 from importlib.machinery import EXTENSION_SUFFIXES
@@ -24,7 +24,15 @@ _UNDER_A_PREFIX = (
 )
 _LIBRARY_SCRATCH = re.compile(r"/tmp/(polars-|torchinductor_)")
 _SYSTEM = (
-    *("/var/cache", "/var/run", "/var/lib/sss", "/run/systemd", "/run/dbus", "/run/nscd"),
+    *(
+        "/var/cache",
+        "/var/run/nscd",
+        "/var/run/dbus",
+        "/var/lib/sss",
+        "/run/systemd",
+        "/run/dbus",
+        "/run/nscd",
+    ),
     *("/run/nvidia-persistenced", "/nix/store", "/snap", "/System", "/private/etc"),
     *("/usr/X11", "/usr/X11R6", "/opt/homebrew", "/usr/local/cuda", "/tmp/.X11-unix"),
 )
@@ -37,6 +45,13 @@ _CACHES_AT_HOME = (
 
 def is_within(path: str, folders: Iterable[str]) -> bool:
     return (path + os.sep).startswith(tuple(os.path.join(each, "") for each in folders))
+
+
+def lineage(path: str) -> Iterator[str]:
+    """The path, and each folder above it."""
+    yield path
+    while path != (path := os.path.dirname(path)):
+        yield path
 
 
 def is_installed(path: str) -> bool:
@@ -62,7 +77,7 @@ def is_system(path: str) -> bool:
 def is_searched(path: str) -> bool:
     """Whether starting a command or Python probes it on the way, whatever the task is for."""
     commands = os.environ.get("PATH", "").split(os.pathsep)
-    is_above = any(is_within(each, [path]) for each in (*_installations(), *_system()))
+    is_above = path in _above_the_system()
     is_archive = bool(re.search(r"python\d+\.zip$", path))
     return is_above or is_archive or path in sys.path or os.path.dirname(path) in commands
 
@@ -70,6 +85,11 @@ def is_searched(path: str) -> bool:
 @lru_cache(maxsize=4096)
 def is_users_code(file: str) -> bool:
     return not (file.startswith("<frozen") or is_installed(file))
+
+
+@cache
+def _above_the_system() -> set[str]:
+    return {above for each in (*_installations(), *_system()) for above in lineage(each)}
 
 
 @cache

@@ -100,7 +100,7 @@ class Readers:
         return guess
 
     def _follow_all(self, function: Any, arguments: Mapping[str, Any]) -> None:
-        if type(function) is FunctionType:
+        if isinstance(function, FunctionType):
             self._follow(function, [*arguments.values()], tuple(arguments))
         for each in self._reach.functions:  # Methods, callbacks and the like.
             if each not in self._followed or each in self._reach.held:
@@ -122,7 +122,7 @@ class Readers:
         self._followed.append(function)
         for call in calls(function, _bind(function, given, keys), self._reach.origins.is_own):
             if not isinstance(call.callee, Named):
-                if type(call.callee) is FunctionType and call.callee in self._reach.functions:
+                if call.callee in self._reach.functions:
                     self._follow(call.callee, call.arguments, call.keywords)
             elif self._is_reader(call.callee):
                 self._read(call.callee, call)

@@ -1,12 +1,11 @@
 """Reduces a task's accesses, in order, to the paths that it depends on and those that it wrote."""
 
-import os
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from callq.pipeline.observed.access import ABSENT, Access, Signature, signature_of
-from callq.pipeline.observed.places import is_within
+from callq.pipeline.observed.places import lineage
 
 Aspect = Literal["contents", "names", "presence", "size", "time"]
 """What about a path a result depends on."""
@@ -37,14 +36,16 @@ def summarise(accesses: Iterable[Access], probed: Aspect, counts: Callable[[str]
     by_path: dict[str, list[Access]] = {}
     for access in accesses:
         by_path.setdefault(access.path, []).append(access)
-    by_path = {path: history for path, history in by_path.items() if counts(path)}
+    by_path = {path: _settled(by_path[path]) for path in sorted(by_path) if counts(path)}
     summary = Summary(written={path for path, history in by_path.items() if _changes(history)})
     # A folder that the task moved into place, or made and removed, is the task's with all in it.
-    own_folders = [path for path in summary.written if _is_own_folder(by_path[path])]
+    own_folders = {path for path in summary.written if _is_own_folder(by_path[path])}
     for path, history in by_path.items():
         actions = {each.action for each in history}
-        is_linked = "read" in actions and signature_of(path) == ABSENT
-        if path.endswith(_DATABASE_SCRATCH) or (is_within(path, own_folders) and not is_linked):
+        is_own = bool(own_folders) and not own_folders.isdisjoint(lineage(path))
+        # What it read there without having written it came through a link, and is not its own.
+        is_own = is_own and not ("read" in actions and signature_of(path) == ABSENT)
+        if not history or is_own or path.endswith(_DATABASE_SCRATCH):
             continue
         if "connect" in actions and "bind" not in actions and history[0].signature != ABSENT:
             summary.sockets.append(path)
@@ -54,6 +55,19 @@ def summarise(accesses: Iterable[Access], probed: Aspect, counts: Callable[[str]
         if is_output and (now := signature_of(path))[0] == "file":
             summary.outputs[path] = now
     return summary
+
+
+def _settled(history: list[Access]) -> list[Access]:
+    """Opening a file to append to it is a write only if something was added."""
+    settled = []
+    for each in history:
+        if each.action not in ("append", "read-append"):
+            settled.append(each)
+        elif each.signature != signature_of(each.path) or each.signature == ABSENT:
+            settled.append(each._replace(action="append"))
+        elif each.action == "read-append":
+            settled.append(each._replace(action="read"))
+    return settled
 
 
 def _changes(history: list[Access]) -> bool:
@@ -85,7 +99,3 @@ def _use(history: list[Access], probed: Aspect, is_written: bool) -> Use | None:
     if is_written or any(each.action != "probe" for each in history):
         return None
     return Use(probed if first.signature[0] == "file" else "presence", first)
-
-
-def written_in(folder: str, summary: Summary) -> list[str]:
-    return sorted(os.path.basename(x) for x in summary.written if os.path.dirname(x) == folder)

@@ -74,9 +74,11 @@ class Objects:
             self._read_through.add(blob.name)
             return blob.name
         name = hashlib.sha256(blob).hexdigest()
-        if not self.has(name):
-            with open(self._path(name), "wb") as file:
-                file.write(blob)
+        try:
+            self._write(name, blob, "xb")
+        except FileExistsError:
+            if not self.has(name):
+                self._write(name, blob, "wb")
         return name
 
     def load(self, name: str, target: str, in_place: bool = True) -> Blob:
@@ -109,6 +111,10 @@ class Objects:
                     path.unlink()
                     sizes.append(size)
         return sizes
+
+    def _write(self, name: str, data: bytes, mode: str) -> None:
+        with open(self._path(name), mode, buffering=io.DEFAULT_BUFFER_SIZE) as file:
+            file.write(data)
 
     def _path(self, name: str) -> str:
         return f"{self._folder}{os.sep}{name}"

@@ -13,8 +13,8 @@ from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
-from callq.pipeline.code import sources
-from callq.pipeline.code.digest import is_atom
+from callq.pipeline.code import jit, sources
+from callq.pipeline.code.digest import checksum, is_atom
 from callq.pipeline.code.fingerprint import Fingerprint, fingerprint
 from callq.pipeline.code.origins import Origins
 from callq.pipeline.code.slots import ABSENT, Slot
@@ -79,6 +79,12 @@ def _loaded_packages(reach: Fingerprint) -> Iterator[tuple[str, ModuleType, dict
         yield name, sys.modules[name], reach.origins.versions(name) or {}
 
 
+def recompile(reach: Fingerprint, is_suspect: bool) -> None:
+    """Bring jitted functions up to date, helpers before the callers that take their code in."""
+    for each in filter(jit.is_jitted, reversed(reach.fixtures)):
+        jit.refresh(each, checksum(fingerprint(reach.origins, [each]).parts), is_suspect)
+
+
 @contextmanager
 def tidy(reach: Fingerprint) -> Iterator[None]:
     """Empty `functools` caches, and afterwards drop the names that were added to classes."""
@@ -125,6 +131,7 @@ class Borrowed:
             now, changed = self._examine()
             if changed:
                 raise Mismatch(f"{changed[0]} was changed while the pipeline ran")
+            recompile(now, is_suspect=True)
             self._snapshot = self._snapshot or Snapshot(now)
             loan = _Loan(set().union(*map(self._handles, self._reach.parts)))
             for other in _loans:

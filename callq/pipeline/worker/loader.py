@@ -3,24 +3,37 @@
 import importlib
 import random
 import sys
-from collections import deque
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from functools import lru_cache
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 from callq.errors import SerializationError
 from callq.pipeline import values
-from callq.pipeline.code import jit
-from callq.pipeline.code.digest import checksum
 from callq.pipeline.code.fingerprint import Fingerprint, fingerprint
 from callq.pipeline.code.origins import Origins
 from callq.pipeline.values import Names
 from callq.pipeline.worker.bundle import CodeBundle
-from callq.pipeline.worker.isolation import Loaded, Mismatch, check_age, check_packages, tidy
+from callq.pipeline.worker.frozen import Frozen
+from callq.pipeline.worker.isolation import (
+    Loaded,
+    Mismatch,
+    check_age,
+    check_packages,
+    recompile,
+    tidy,
+)
 
-_imported: deque[str] = deque(maxlen=8)  # The bundles whose modules this process has imported.
+
+class _Checked(NamedTuple):
+    code: Loaded
+    script: ModuleType
+    frozen: Frozen | None
+
+
+# The bundle of the last task, with its code if the next task can use that as it is.
+_last: dict[str, _Checked | None] = {}
 
 
 @contextmanager
@@ -31,23 +44,32 @@ def loaded(bundle: CodeBundle, build: str, wary: bool) -> Iterator[Loaded]:
     with ExitStack() as stack:
         stack.enter_context(search_path(bundle.path))
         origins = _origins(build, bundle.home, frozenset(bundle.copied), bundle.roots)
-        with nullcontext() if bundle.id in _imported else _keeping_random_state():
-            try:
-                roots, names, script = _load(bundle, origins)
-                reach = _reconcile(bundle, roots, names, stack)
-            except Mismatch:
-                raise
-            except Exception as error:
-                raise Mismatch(f"it cannot load the code ({error!r})") from error
-        _imported.append(bundle.id)
-        check_packages(reach)
+        checked = _last.get(bundle.id)
+        if not (checked and checked.frozen and checked.frozen.is_untouched()):
+            with nullcontext() if bundle.id in _last else _keeping_random_state():
+                checked = _check(bundle, origins, wary, stack)
+            _last.clear()
+            _last[bundle.id] = checked if checked.frozen else None
+        check_packages(checked.code.reach)
         if wary and bundle.packages:
             check_age(origins)
         # pickle and `get_type_hints` look there for the names in a script.
         stack.callback(sys.modules.__setitem__, "__main__", sys.modules["__main__"])
-        sys.modules["__main__"] = script
-        with tidy(reach):
-            yield Loaded(roots[0], names, reach)
+        sys.modules["__main__"] = checked.script
+        with tidy(checked.code.reach):
+            yield checked.code
+
+
+def _check(bundle: CodeBundle, origins: Origins, wary: bool, undo: ExitStack) -> _Checked:
+    try:
+        roots, names, script = _load(bundle, origins)
+        reach, was_mended = _reconcile(bundle, roots, names, undo)
+    except Mismatch:
+        raise
+    except Exception as error:
+        raise Mismatch(f"it cannot load the code ({error!r})") from error
+    recompile(reach, is_suspect=wary or was_mended)
+    return _Checked(Loaded(roots[0], names, reach), script, Frozen.of(reach))
 
 
 def _load(bundle: CodeBundle, origins: Origins) -> tuple[list[Any], Names, ModuleType]:
@@ -62,8 +84,13 @@ def _load(bundle: CodeBundle, origins: Origins) -> tuple[list[Any], Names, Modul
     return roots, Names(origins, home, lambda: table), script
 
 
-def _reconcile(bundle: CodeBundle, roots: list[Any], names: Names, undo: ExitStack) -> Fingerprint:
-    """Put the caller's values where the worker has others. Different code cannot be mended."""
+def _reconcile(
+    bundle: CodeBundle, roots: list[Any], names: Names, undo: ExitStack
+) -> tuple[Fingerprint, bool]:
+    """Put the caller's values where the worker has others. Different code cannot be mended.
+
+    Returns the fingerprint as it then is, and whether anything was mended.
+    """
     state: dict[str, Any] | None = None
     mended: set[str] = set()
     while True:
@@ -75,7 +102,7 @@ def _reconcile(bundle: CodeBundle, roots: list[Any], names: Names, undo: ExitSta
             if reach.parts.get(label) != part and label not in absent
         ]
         if not wrong:
-            return _recompiled(reach, bool(mended))
+            return reach, bool(mended)
         state = values.load(bundle.state, names) if state is None else state
         # Values that share an object are exchanged together, so that they go on sharing it.
         linked = set(wrong).union(*(bundle.sharing.get(label, ()) for label in wrong))
@@ -86,18 +113,11 @@ def _reconcile(bundle: CodeBundle, roots: list[Any], names: Names, undo: ExitSta
             wrong = [x for x in wrong if x not in mended or x not in slots or x in fresh]
             if wrong:
                 raise Mismatch(f"its {wrong[0]} is different")
-            return _recompiled(reach, True)
+            return reach, True
         for label, slot in fresh.items():
             undo.callback(slot.set, slot.get())
             slot.set(state[label])
         mended.update(fresh)
-
-
-def _recompiled(reach: Fingerprint, was_mended: bool) -> Fingerprint:
-    """Helpers come before those who call them, whose machine code takes theirs in."""
-    for each in filter(jit.is_jitted, reversed(reach.fixtures)):
-        jit.refresh(each, checksum(fingerprint(reach.origins, [each]).parts), was_mended)
-    return reach
 
 
 @lru_cache(maxsize=4)

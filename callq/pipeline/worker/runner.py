@@ -2,6 +2,7 @@
 
 import importlib
 import os
+import pickle
 from contextlib import ExitStack, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -25,6 +26,8 @@ from callq.pipeline.worker.loader import loaded, search_path
 from callq.pipeline.worker.seeding import seeded
 from callq.pipeline.worker.state import tracked_state
 
+WORTH_SHARING = 1 << 18
+
 Packed = Blob | list[Blob]
 """A value, or the values of a target's branches."""
 
@@ -47,11 +50,6 @@ class TargetPayload:
     bundle: CodeBundle
     inputs: dict[str, Packed]
 
-    @property
-    def size(self) -> int:
-        blobs = [self.bundle.code, self.bundle.state, *_blobs(self.inputs)]
-        return sum(len(each) for each in blobs if isinstance(each, bytes))
-
 
 class Made(NamedTuple):
     dumped: Dumped
@@ -68,10 +66,22 @@ class StoreOutOfSight(Exception):
     """The worker is on another machine, so it needs its inputs as bytes."""
 
 
-def run(
+def run(payload: bytes, inputs: dict[str, Packed], wary: bool) -> bytes:
+    """Takes a pickled `TargetPayload`, and gives a pickled `Made`, `Mismatch` or `StoreOutOfSight`.
+
+    Neither holds the user's objects, so plain pickle will do, and the first is pickled only once.
+    A refusal is returned, not raised, so that it uses up none of the target's retries.
+    """
+    load = _small_payload if len(payload) < WORTH_SHARING else pickle.loads
+    return pickle.dumps(_run(load(payload), inputs, wary), 5)
+
+
+_small_payload = lru_cache(maxsize=4)(pickle.loads)
+
+
+def _run(
     payload: TargetPayload, inputs: dict[str, Packed], wary: bool
 ) -> Made | Mismatch | StoreOutOfSight:
-    """A refusal is returned, not raised, so that it uses up none of the target's retries."""
     bundle, local = payload.bundle, borrowed.get(payload.bundle.id)
     inputs, is_local = payload.inputs | inputs, _can_write(payload.inbox)
     if not is_local and not all(isinstance(each, bytes) for each in _blobs(inputs)):
@@ -124,7 +134,7 @@ def warm_up(path: list[str], modules: list[str], trace: bool) -> None:
         for name in modules:
             with suppress(ImportError):
                 importlib.import_module(name)
-    if trace:
+    if trace and not borrowed:  # Never the caller's own process.
         tracer()
 
 

@@ -1,0 +1,44 @@
+"""Code that holds only immutable values need not be fingerprinted again for each branch.
+
+It is unchanged if each place that it reaches still holds the very same object.
+"""
+
+from pathlib import PurePath
+from types import BuiltinFunctionType, FunctionType, ModuleType
+from typing import Any
+
+from callq.pipeline.code.digest import is_atom
+from callq.pipeline.code.fingerprint import Fingerprint
+from callq.pipeline.code.slots import ABSENT
+
+# What the user's own of these hold is in slots of its own.
+_NAMED = FunctionType, ModuleType, type
+
+
+class Frozen:
+    def __init__(self, reach: Fingerprint) -> None:
+        self._values = [(slot, slot.get()) for slot in reach.slots.values()]
+        self._code = [(each, each.__code__) for each in reach.functions]
+
+    @classmethod
+    def of(cls, reach: Fingerprint) -> "Frozen | None":
+        """None if the code has a class or a mutable value, which a task could change unseen."""
+        is_plain = len(reach.functions) == len(reach.definitions) and not reach.unknown
+        slots = (slot for slot in reach.slots.values() if slot.key != "__dict__")
+        if is_plain and all(_is_immutable(slot.get()) for slot in slots):
+            frozen = cls(reach)
+            return frozen if frozen.is_untouched() else None
+        return None
+
+    def is_untouched(self) -> bool:
+        return all(slot.get() is value for slot, value in self._values) and all(
+            function.__code__ is code and not vars(function) for function, code in self._code
+        )
+
+
+def _is_immutable(value: Any) -> bool:
+    if type(value) in (tuple, frozenset):
+        return all(map(_is_immutable, value))
+    if isinstance(value, BuiltinFunctionType):  # A method, such as a list's, has its object.
+        return isinstance(value.__self__, ModuleType | None)
+    return is_atom(value) or value is ABSENT or isinstance(value, (*_NAMED, PurePath))
