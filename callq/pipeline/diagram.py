@@ -20,7 +20,7 @@ _KEYWORDS = {
 _LETTER, _PADDING, _HEIGHT, _ROW, _GAP = 8, 10, 28, 44, 48  # Pixels.
 
 
-class Node(NamedTuple):
+class DiagramNode(NamedTuple):
     target: Target
     upstream: list[str]
     state: str
@@ -33,7 +33,7 @@ class _Box(NamedTuple):
     width: int
 
 
-def mermaid(nodes: list[Node]) -> str:
+def mermaid(nodes: list[DiagramNode]) -> str:
     names = [node.target.name for node in nodes]
     ids = {name: name if _is_an_id(name) else f"_{index}" for index, name in enumerate(names)}
     lines = []
@@ -48,7 +48,7 @@ def mermaid(nodes: list[Node]) -> str:
     return "\n    ".join(["flowchart LR", *lines])
 
 
-def html(nodes: list[Node]) -> str:
+def html(nodes: list[DiagramNode]) -> str:
     """A drawing, and below it each target's state in words. `nodes` come upstream first."""
     if not nodes:
         return notice("a pipeline with no targets")
@@ -70,7 +70,7 @@ def notice(text: str) -> str:
     return f"<pre>{escape(text)}</pre>"
 
 
-def _layout(nodes: list[Node]) -> dict[str, _Box]:
+def _layout(nodes: list[DiagramNode]) -> dict[str, _Box]:
     """Each target stands one column to the right of the furthest that it needs."""
     columns: dict[str, int] = {}
     for node in nodes:
@@ -94,7 +94,7 @@ def _edge(source: _Box, destination: _Box) -> str:
     return f'<path d="{curve} m-6,-4 l6,4 l-6,4" fill="none" stroke="#888"/>'
 
 
-def _shape(node: Node, box: _Box) -> str:
+def _shape(node: DiagramNode, box: _Box) -> str:
     """A target with branches is a stack of two."""
     fill, outline = _COLOURS[node.state]
     sheets = "".join(

@@ -38,6 +38,7 @@ from callq.pipeline.graph import (
     split_axes,
 )
 from callq.pipeline.observed import variables
+from callq.pipeline.observed.access import relative
 from callq.pipeline.report import Branch, Progress, Report
 from callq.pipeline.store.store import Pruned, ResultStore
 from callq.pipeline.worker import runner
@@ -57,7 +58,7 @@ class Pipeline:
         self._home = sys._getframe(1).f_globals
         file = Path(self._home.get("__file__") or "<interactive>").absolute()
         self.store = (file.parent / Path(store).expanduser()).resolve()
-        self._owner = os.path.relpath(file.resolve(), self.store)
+        self._owner = relative(str(file.resolve()), str(self.store))
         self._roots = tuple(dict.fromkeys([str(file.parent), str(file.parent.resolve())]))
         self._targets: dict[str, Target] = {}
         self._defined_by: dict[str, tuple[object, CodeType]] = {}
@@ -265,14 +266,16 @@ class Pipeline:
     def _history(self, *names: str) -> History:
         return History(self._planner(Purpose.INSPECT), in_order(self._targets, names))
 
-    def _nodes(self, names: Iterable[str]) -> list[diagram.Node]:
+    def _nodes(self, names: Iterable[str]) -> list[diagram.DiagramNode]:
         order, planner = in_order(self._targets, names), self._planner(Purpose.BUILD)
         reasons, nodes = explain_outdated(planner, order), []
         for name, upstream in order.items():
             last = planner.store.attempt(name)
             failed = last and not last.finished and all(map(planner.is_complete, upstream))
             state = "current" if name not in reasons else "failed" if failed else "outdated"
-            nodes.append(diagram.Node(self._targets[name], upstream, state, reasons.get(name, "")))
+            nodes.append(
+                diagram.DiagramNode(self._targets[name], upstream, state, reasons.get(name, ""))
+            )
         return nodes
 
     def _claim(self, name: str, place: tuple[object, CodeType]) -> None:

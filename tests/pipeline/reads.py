@@ -13,6 +13,10 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 ROOT, NAME = Path(__file__).parent, "a"
 def load(path): return pl.read_parquet(path)
+def gathered():
+    paths = ["fixed.csv"]
+    paths.extend(glob.glob("d/*.csv"))
+    return pl.read_csv(paths)
 def output(*words, **options): return subprocess.check_output(words, text=True, **options)
 """
 # Each gives the number in the data, and can be vouched for without a tracer.
@@ -30,6 +34,7 @@ READS = {
     "pattern": "pl.read_csv('d/*.csv')['x'][0]",
     "duckdb": "duckdb.sql(\"select x from 'd/a.parquet'\").fetchall()[0][0]",
     "sqlite": "sqlite3.connect('d/a.db').execute('select x from t').fetchone()[0]",
+    "sql": "int(pd.read_sql('select x from t', sqlite3.connect('d/a.db')).x[0])",
     "cat": "int(output('cat', 'd/a.csv').split()[1])",
     "copied": "int(open(shutil.copy2('d/a.csv', tempfile.mkdtemp(dir='.'))).read().split()[1])",
     "touched": "open('d/a.csv', 'a').close() or int(open('d/a.csv').read().split()[1])",
@@ -47,6 +52,7 @@ READS = {
 HIDDEN_READS = {
     "computed": "pl.read_parquet('teuqrap.a/d'[::-1])['x'][0]",
     "one_of_two": "pl.read_csv('fixed.csv').height * load(min(glob.glob('d/*.parquet')))['x'][0]",
+    "gathered": "gathered()['x'].sum()",
     "table": "{'csv': pl.read_csv}['csv']('d/a.csv')['x'][0]",
     "parameter": "duckdb.execute('from read_csv(?)', ['d/a' + os.extsep + 'csv']).df().x[0]",
     "shell": "int(output('cd d && tail -n 1 a.csv', shell=True))",

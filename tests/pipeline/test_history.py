@@ -137,7 +137,7 @@ def test_debug_repeats_a_failure_with_its_seed_and_its_frames(pipe):
     before = {path: path.read_bytes() for path in pipe.store.rglob("*") if path.is_file()}
     with pytest.raises(ZeroDivisionError) as info:
         pipe.debug("fit")
-    assert info.traceback[-1].locals.keys() >= {"n", "scale", "drawn"}
+    assert set(info.traceback[-1].locals) >= {"n", "scale", "drawn"}
     assert pipe.debug("fit", n=5) == pipe.branches("fit")[2].value
     assert pipe.debug("fit", n=3, scale=30)[0] == pipe.debug("scale") == 10
     with pytest.raises(DefinitionError, match="no parameter `m`"):

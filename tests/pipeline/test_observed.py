@@ -358,6 +358,13 @@ def test_variables_are_stored_as_digests_and_libraries_own_do_not_count(project,
     assert (make(pipe), pipe.read("every")) == (["every"], ["APP_MODE"])
 
 
+def test_a_workers_thousandth_task_is_watched_like_its_first(pipe, monkeypatch):
+    pipe.target(name="a", map={"n": range(1200)})(lambda n: f"FLAG_{n}" in os.environ)
+    pipe.make(max_workers=1)
+    monkeypatch.setenv("FLAG_1199", "")
+    assert pipe.outdated() == {"a": "environment variable `FLAG_1199` changed"}
+
+
 def test_a_kept_queue_gets_the_callers_variables_but_keeps_its_own(pipe, monkeypatch):
     pipe.target(name="site", cue="always")(lambda: os.environ["SITE"])
     pipe.target(name="device")(lambda: os.environ["DEVICE"])

@@ -17,7 +17,7 @@ import callq
 from callq.pipeline.building.plan import BranchPlan, Input, Planner, TargetPlan
 from callq.pipeline.errors import StaleCode
 from callq.pipeline.observed import variables
-from callq.pipeline.observed.watch import Scope
+from callq.pipeline.observed.watch import WatchSettings
 from callq.pipeline.worker import runner
 from callq.pipeline.worker.bundle import pack
 from callq.pipeline.worker.isolation import Borrowed, Mismatch
@@ -173,7 +173,7 @@ class Submitter:
     def _prepare(self, plan: TargetPlan, branch: BranchPlan) -> Any:
         planner, target, (roots, reach, *_) = self._planner, plan.target, branch.code
         bundle = pack(roots, reach, planner.project.names, self._home_is_script)
-        scope = Scope(str(planner.store.folder), target.ignore, self._traces(plan))
+        scope = WatchSettings(str(planner.store.folder), target.ignore, self._traces(plan))
         environment = {} if self.is_fresh else self._environment
         inputs = self._pack(plan.whole)
         payload = TargetPayload(self._inbox, target.file, scope, environment, bundle, inputs)

@@ -54,6 +54,13 @@ def absolute(path: str, folder: str) -> str:
     return os.path.normpath(os.path.realpath(head + parent) + os.sep + tail if parent else tail)
 
 
+def relative(path: str, folder: str) -> str:
+    try:
+        return os.path.relpath(path, folder)
+    except ValueError:  # On another drive.
+        return path
+
+
 def accessed(action: Action, path: str, folder: str) -> Access:
     """`folder` is what a relative path starts from."""
     full = absolute(path, folder)

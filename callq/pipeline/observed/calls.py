@@ -43,7 +43,7 @@ class Named(NamedTuple):
     name: str
 
 
-class Call(NamedTuple):
+class CallSite(NamedTuple):
     """`arguments` is None where a function is mentioned but not seen to be called."""
 
     callee: Any
@@ -55,7 +55,7 @@ class Call(NamedTuple):
 
 def calls(
     function: FunctionType, given: Mapping[str, Any], is_own: Callable[[str], bool]
-) -> Iterator[Call]:
+) -> Iterator[CallSite]:
     """`given` are the parameters whose values are known."""
     variables = dict(given)
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
@@ -74,11 +74,13 @@ class _Evaluator:
     ) -> None:
         self._function, self._code, self._is_own = function, code, is_own
         reading = bytecode.read(function.__code__)
-        self._may_mutate = not _MUTATORS.isdisjoint(reading.names)
+        instructions = [x for inner in bytecode.nested(code) for x in bytecode.instructions(inner)]
+        self._may_mutate = not _MUTATORS.isdisjoint(reading.names) or any(
+            each.operation == "STORE_SUBSCR" for each in instructions
+        )
         self._stores = Counter(
             each.argument
-            for inner in bytecode.nested(code)
-            for each in bytecode.instructions(inner)
+            for each in instructions
             if each.operation in ("STORE_FAST", "STORE_DEREF", "STORE_GLOBAL")
         )
         self._stores.update(code.co_varnames[: code.co_argcount + code.co_kwonlyargcount])
@@ -87,9 +89,9 @@ class _Evaluator:
         self._imported = {each.variable: self._import(each) for each in reading.imports}
         self._stack: list[Any] = []
         self._keywords: tuple[str, ...] = ()
-        self._calls: list[Call] = []
+        self._calls: list[CallSite] = []
 
-    def run(self) -> Iterator[Call]:
+    def run(self) -> Iterator[CallSite]:
         instructions = bytecode.instructions(self._code)
         joins = {each.argument for each in instructions if each.is_jump}
         for each in instructions:
@@ -128,10 +130,12 @@ class _Evaluator:
                 self._apply(format, 2)
             case "BUILD_STRING":
                 self._apply(lambda *pieces: "".join(pieces), argument)
-            case "BUILD_LIST" | "BUILD_TUPLE":
+            case "BUILD_LIST":
+                self._apply(lambda *items: [*items], argument)
+            case "BUILD_TUPLE":
                 self._apply(lambda *items: items, argument)
             case "LIST_EXTEND":
-                self._apply(lambda items, more: (*items, *more), 2)
+                self._apply(lambda items, more: [*items, *more], 2)
             case "BUILD_MAP" | "BUILD_CONST_KEY_MAP":
                 self._pop(2 * argument if operation == "BUILD_MAP" else argument + 1)
                 self._push(UNKNOWN)
@@ -151,7 +155,7 @@ class _Evaluator:
             self._apply(callee, count)
             return
         if isinstance(callee, Named | FunctionType):
-            self._calls.append(Call(callee, arguments, keywords))
+            self._calls.append(CallSite(callee, arguments, keywords))
         # What a library returns is the library's too, such as a connection.
         self._push(Named(callee.package, "") if isinstance(callee, Named) else UNKNOWN)
 
@@ -194,7 +198,7 @@ class _Evaluator:
     def _pop(self, count: int) -> list[Any]:
         """A function that leaves the stack this way may be called anywhere, with anything."""
         values = [self._stack.pop() if self._stack else UNKNOWN for _ in range(count)][::-1]
-        self._calls += (Call(x, None) for x in values if isinstance(x, Named | FunctionType))
+        self._calls += (CallSite(x, None) for x in values if isinstance(x, Named | FunctionType))
         return values
 
     def _is_library(self, module: str) -> bool:

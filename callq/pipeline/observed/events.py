@@ -18,10 +18,10 @@ from callq.pipeline.observed.hooks import Notes
 from callq.pipeline.observed.places import is_code, is_installed
 
 if TYPE_CHECKING:
-    from callq.pipeline.observed.listener import Event
+    from callq.pipeline.observed.listener import TraceEvent
 
 
-def task_accesses(events: list["Event"], notes: Notes, strings: list[str]) -> Iterator[Access]:
+def task_accesses(events: list["TraceEvent"], notes: Notes, strings: list[str]) -> Iterator[Access]:
     """`strings` are the code's, which may hold the pattern behind a native listing."""
     by_python = Counter(notes.listed)
     imports = _imports([each for each in events if not each.is_worker])
@@ -43,7 +43,7 @@ def task_accesses(events: list["Event"], notes: Notes, strings: list[str]) -> It
             yield access._replace(patterns=_patterns(access, strings) or access.patterns)
 
 
-def _imports(events: list["Event"]) -> set[int]:
+def _imports(events: list["TraceEvent"]) -> set[int]:
     """The ids of a search path's listings, and of the probes of sources whose bytecode was read."""
     threads: dict[int, list[tuple[int, Access]]] = {}
     for event in events:

@@ -26,7 +26,7 @@ _MACHINERY = (
     *("callq.pipeline.code", "numba"),
 )
 # These read the environment for their caller.
-_ENVIRONMENT_HELPERS = {"os", "collections", "_collections_abc", "string"}
+_ENVIRONMENT_HELPERS = {"os", "collections", "_collections_abc", "string", "re"}
 _SETTINGS_LIBRARIES = {"decouple", "environs", "pydantic_settings"}
 # The commands of these start workers, or ask about the machine.
 _HARMLESS_LAUNCHERS = {"callq_backends", "loky", "joblib", "platform", "ctypes", "matplotlib"}
@@ -224,12 +224,11 @@ def _tell(handler: Handler, arguments: tuple[Any, ...]) -> None:
 
 
 def _wrap(with_probes: bool) -> None:
-    environ = type(os.environ)
+    for environ in (os.environ, getattr(os, "environb", None)):
+        if environ is not None:
+            _unwrapping.callback(setattr, environ, "__class__", type(environ))
+            environ.__class__ = _noted_environ(environ.__class__)
     places: list[tuple[Any, str, Handler]] = [
-        (environ, "__getitem__", Notes.on_getenv),
-        (environ, "__iter__", Notes.on_environ),
-        (environ, "__setitem__", Notes.on_setenv),
-        (environ, "__delitem__", Notes.on_setenv),
         (socket.socket, "send", Notes.on_send),
         (socket.socket, "sendall", Notes.on_send),
     ]
@@ -252,6 +251,19 @@ def _wrap(with_probes: bool) -> None:
             if original in abilities:
                 abilities.add(wrapper)
                 _unwrapping.callback(abilities.discard, wrapper)
+
+
+@cache
+def _noted_environ(base: Any) -> Any:
+    """A subclass, as Python 3.13 keeps calling an old `__getitem__` if a class changes often."""
+    handlers: dict[str, Handler] = {
+        "__getitem__": Notes.on_getenv,
+        "__iter__": Notes.on_environ,
+        "__setitem__": Notes.on_setenv,
+        "__delitem__": Notes.on_setenv,
+    }
+    methods = {name: _wrapper(getattr(base, name), each) for name, each in handlers.items()}
+    return type(base)(base.__name__, (base,), methods)
 
 
 @cache
@@ -288,6 +300,7 @@ def _is_for_the_user(frame: FrameType) -> bool:
     for each in _library_frames(frame):
         if _package(each) in _SETTINGS_LIBRARIES:
             return True
-        if _package(each) not in _ENVIRONMENT_HELPERS and each.f_code.co_name != "expandvars":
+        is_expanding = each.f_code.co_qualname.startswith("expandvars")
+        if _package(each) not in _ENVIRONMENT_HELPERS and not is_expanding:
             return False
     return True

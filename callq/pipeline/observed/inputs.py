@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from callq.pipeline.code.digest import checksum
 from callq.pipeline.observed import variables
-from callq.pipeline.observed.access import Signature, absolute, names_in, signature_of
+from callq.pipeline.observed.access import Signature, absolute, names_in, relative, signature_of
 from callq.pipeline.observed.places import Ignored, is_within
 from callq.pipeline.observed.summary import WRITE_AHEAD_LOGS, Aspect, Use
 from callq.pipeline.observed.watch import Observation
@@ -122,7 +122,7 @@ class Inspector:
             path = os.path.join(origins[0], each.path)
             for then, now in zip(origins, self._origins, strict=True):
                 if then != now:
-                    yield absolute(self._relative(path, then), now)
+                    yield absolute(relative(path, then), now)
 
     def _compare(self, each: PathInput, path: str) -> str | None:
         now = self._cached_state(each.aspect, path, tuple(each.patterns), tuple(each.besides))
@@ -149,7 +149,7 @@ class Inspector:
             state = state if is_same or access.path.endswith(WRITE_AHEAD_LOGS) else _UNSETTLED
         root = next((each for each in self._roots if is_within(access.path, [each])), "")
         start = self._folder if access.folder == self._folder else root
-        path = self._relative(access.path, start) if start else access.path
+        path = relative(access.path, start) if start else access.path
         in_project = bool(root) and access.folder != self._folder
         return PathInput(aspect, path, in_project, state, patterns, besides)
 
@@ -189,13 +189,6 @@ class Inspector:
             if signature[1] <= _SMALL_FILE:
                 return any(os.fsencode(root) in Path(path).read_bytes() for root in self._roots)
         return False
-
-    @staticmethod
-    def _relative(path: str, start: str) -> str:
-        try:
-            return os.path.relpath(path, start)
-        except ValueError:  # On another drive.
-            return path
 
 
 def _status(aspect: Aspect, signature: Signature) -> str:

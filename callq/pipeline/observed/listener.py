@@ -39,7 +39,7 @@ _WITHOUT_FOLDER = {
 }
 
 
-class Event(NamedTuple):
+class TraceEvent(NamedTuple):
     thread: int
     is_worker: bool
     """As opposed to a process that the worker started."""

@@ -17,14 +17,14 @@ from typing import Any
 
 from callq.pipeline.code.fingerprint import Fingerprint
 from callq.pipeline.observed.access import ABSENT, Access, accessed, signature_of
-from callq.pipeline.observed.calls import UNKNOWN, Call, Named, calls
+from callq.pipeline.observed.calls import UNKNOWN, CallSite, Named, calls
 from callq.pipeline.observed.hooks import Notes
 from callq.shipping.strings import strings_in, strings_of
 
 _READS = re.compile(
     r"(read|scan|load|open|imread|sniff)(_\w+|File|Image)?|\w*_(open|load)|(parse|from)_(file|url)"
-    r"|from_(pretrained|parquet|csv\w*)|[Dd]ataset|\w*(File|Session|Reader|Capture|Client)"
-    r"|Parquet\w+|DMatrix|Booster|memory_map|input_stream|connect|create_engine"
+    r"|from_(pretrained|parquet|csv\w*)|dataset|\w*(File|Session|Reader|Capture|Client)"
+    r"|Parquet\w+|memory_map|input_stream|connect|create_engine"
 )
 _WRITES = re.compile(
     r"(write|sink)_(?!text|bytes)\w+|to_(parquet|feather|hdf|netcdf|zarr)|save_\w+|imwrite"
@@ -36,6 +36,7 @@ _THROUGH_PYTHON = {
 }
 _PANDAS_NATIVE = {"read_parquet", "read_orc", "read_hdf", "read_spss", "HDFStore", "read_iceberg"}
 _TAKE_SQL = {"sql", "execute", "executemany", "query", "from_query"}
+_DUCKDB_METHODS = {"sql", "execute", "read_csv", "read_parquet", "read_json"}
 _SQL_PACKAGES = {"duckdb", "_duckdb", "polars"}
 # These hold a path, and read it only when they are asked for data.
 _LAZY = {"LazyFrame", "FileSystemDataset", "ParquetDataset", "LazilyIndexedArray", "ReadParquet"}
@@ -93,6 +94,9 @@ class Readers:
         made = {each.path for each in notes.accesses if each.action == "write"}
         for path in self._awaited.keys() - made:
             self._cannot_tell(self._awaited[path])
+        used_sqlite = any(each.path.endswith("-wal") for each in notes.accesses)
+        if any(name.startswith("read_sql") for name in reach.names) and not used_sqlite:
+            guess.addresses.append("a database")  # Its driver may connect from native code.
         if lazy := _LAZY & {*input_types, *(type(each).__name__ for each in reach.objects)}:
             self._cannot_tell(f"a `{min(lazy)}`")
         if reach.starts_workers and any(map(_INPUT_NAMES.fullmatch, reach.names)):
@@ -133,32 +137,28 @@ class Readers:
         package, name = callee
         if not package:  # A method of who knows what.
             has_duckdb = not self._reach.packages.isdisjoint({"duckdb", "_duckdb"})
-            return has_duckdb and name in {
-                "sql",
-                "execute",
-                "read_csv",
-                "read_parquet",
-                "read_json",
-            }
+            return has_duckdb and name in _DUCKDB_METHODS
         if package in _THROUGH_PYTHON:
             return package == "pandas" and name in _PANDAS_NATIVE
+        if package == "netCDF4":  # Elsewhere a `Dataset` is made of arrays.
+            return name.endswith("Dataset")
         return bool(_READS.fullmatch(name)) or (package in _SQL_PACKAGES and name in _TAKE_SQL)
 
-    def _read(self, callee: Named, call: Call) -> None:
+    def _read(self, callee: Named, call: CallSite) -> None:
         reader = f"`{callee.name}`"
         if call.arguments == [] and callee.package in _SQL_PACKAGES:
             return  # A database in memory.
         source = call.arguments[0] if call.arguments else UNKNOWN
         sources = source if type(source) in (list, tuple) else [source]
-        if not all(map(_is_path, sources)):
+        if not (sources and all(map(_is_path, sources))):
             self._cannot_tell(reader)
         elif callee.name in _TAKE_SQL:
             self._read_sql(str(source), call, reader)
         else:
-            for path in strings_in(sources):
+            for path in map(os.fspath, sources):
                 self._add_source(path, reader)
 
-    def _write(self, call: Call) -> None:
+    def _write(self, call: CallSite) -> None:
         for path in filter(_is_path, call.arguments or ()):
             access = accessed("write", os.fspath(path), self._folder)
             was_read = any(each.path == access.path for each in self._guess.accesses)
@@ -174,7 +174,7 @@ class Readers:
                 was_read = (each.path, each.signature) in found
                 self._guess.written.append(each._replace(action="update") if was_read else each)
 
-    def _read_sql(self, sql: str, call: Call, reader: str) -> None:
+    def _read_sql(self, sql: str, call: CallSite, reader: str) -> None:
         words = ["".join(groups) for groups in _WORDS.findall(sql)]
         self._guess.may_write |= bool(re.search(r"(?i)\b(copy|create|insert|update|delete)\b", sql))
         if re.search(r"(?i)(read_\w+|_scan)\s*\(\s*(?!['\"\[][^)]*\))|\|\|.*\.\w+'", sql):

@@ -18,7 +18,7 @@ from contextlib import suppress
 
 from callq.pipeline.observed import seccomp
 from callq.pipeline.observed.access import Access
-from callq.pipeline.observed.listener import REQUEST, Event
+from callq.pipeline.observed.listener import REQUEST, TraceEvent
 
 # The listener gets this folder under its usual name, without importing the packages above it.
 _BOOT = f"""
@@ -57,7 +57,7 @@ class Tracer:
     def clear(self) -> None:
         self._log.truncate(0)
 
-    def events(self) -> list[Event]:
+    def events(self) -> list[TraceEvent]:
         """All since `clear`, in order."""
         if self._hangup.poll(0):
             raise OSError("the process that watches what this worker reads was killed")
@@ -68,7 +68,7 @@ class Tracer:
         with suppress(EOFError):
             while True:
                 thread, is_worker, access = marshal.load(log)
-                events.append(Event(thread, is_worker, access and Access(*access)))
+                events.append(TraceEvent(thread, is_worker, access and Access(*access)))
         return events
 
     def _launch(self, descriptors: list[int]) -> None:

@@ -23,7 +23,7 @@ _ASKS_SIZE = {"getsize", "st_size"}
 _ASKS_TIME = {"getmtime", "st_mtime", "st_mtime_ns"}
 
 
-class Scope(NamedTuple):
+class WatchSettings(NamedTuple):
     """How to watch the tasks of one target."""
 
     store: str
@@ -66,10 +66,10 @@ def tracer() -> "Tracer | None":
         return None
 
 
-class Watch:
+class TaskWatcher:
     """Calls a target's function. `is_alone` says that nothing else runs in this process."""
 
-    def __init__(self, scope: Scope, reach: Fingerprint, is_alone: bool) -> None:
+    def __init__(self, scope: WatchSettings, reach: Fingerprint, is_alone: bool) -> None:
         self._scope, self._reach = scope, reach
         self._folder = os.getcwd()
         self._tracer = tracer() if scope.trace and is_alone else None

@@ -16,7 +16,7 @@ from callq.pipeline.code import sources
 from callq.pipeline.code.digest import checksum
 from callq.pipeline.code.fingerprint import fingerprint
 from callq.pipeline.observed import variables
-from callq.pipeline.observed.watch import Observation, Scope, Watch, tracer
+from callq.pipeline.observed.watch import Observation, TaskWatcher, WatchSettings, tracer
 from callq.pipeline.store.files import paths_in
 from callq.pipeline.store.objects import Blob
 from callq.pipeline.values import Dumped, Names, Needs, Stamp
@@ -45,7 +45,7 @@ class TargetPayload:
     inbox: str
     """The build's folder in the store."""
     file: bool
-    scope: Scope
+    scope: WatchSettings
     environment: variables.Changes
     bundle: CodeBundle
     inputs: dict[str, Packed]
@@ -112,7 +112,7 @@ def _run(
 
 
 def _call(
-    scope: Scope, code: Loaded, inputs: dict[str, Packed], is_alone: bool
+    scope: WatchSettings, code: Loaded, inputs: dict[str, Packed], is_alone: bool
 ) -> tuple[Any, Observation]:
     types: set[str] = set()
     arguments = {name: unpack(each, code.names, types) for name, each in inputs.items()}
@@ -121,7 +121,7 @@ def _call(
         stack.enter_context(sources.importing(code.names.origins))
         uses_state = {"current", "state"} <= code.reach.names
         carried = stack.enter_context(tracked_state()) if uses_state else None
-        value, seen = Watch(scope, code.reach, is_alone).call(code.function, arguments, types)
+        value, seen = TaskWatcher(scope, code.reach, is_alone).call(code.function, arguments, types)
         if carried:
             carried.add(seen)
             seen.add(carried)
