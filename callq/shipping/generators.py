@@ -38,6 +38,8 @@ def is_generator(value: object) -> bool:
     name = type(value).__name__
     if name == "SystemRandom" or (name in _DEFAULTS and reduce_default(value) != NotImplemented):
         return False
+    if value is _loaded("torch", "default_generator", ()):
+        return False
     return any(isinstance(value, getattr(sys.modules.get(m), kind, ())) for m, kind in _KINDS)
 
 
@@ -72,3 +74,23 @@ def reseed_all(value: Any, module: str) -> None:
         else:
             bits = getattr(generator, "bit_generator", generator)
             bits.state = type(bits)(int.from_bytes(os.urandom(16))).state
+
+
+def reseed(generator: Any, seed: int) -> None:
+    """Start a new stream in place, so that all who hold the generator get it. `seed` < 2**63."""
+    if isinstance(generator, _loaded("random", "Random", ())):
+        generator.seed(seed)
+    elif isinstance(generator, _loaded("torch", "Generator", ())):
+        generator.manual_seed(seed)
+    elif isinstance(generator, _loaded("numpy.random", "RandomState", ())):
+        kind = getattr(sys.modules["numpy.random"], generator.get_state(False)["bit_generator"])
+        generator.set_state(type(generator)(kind(seed)).get_state(False))
+    else:
+        # Unlike `.state`, the pickled state has the seed sequence, from which `spawn` derives.
+        bits = getattr(generator, "bit_generator", generator)
+        bits.__setstate__(type(bits)(seed).__getstate__())
+
+
+def _loaded(module: str, name: str, otherwise: Any) -> Any:
+    """A library that was never imported has made no generator."""
+    return getattr(sys.modules.get(module), name, otherwise)

@@ -2,6 +2,7 @@
 
 import os
 import pty
+import re
 import termios
 from contextlib import suppress
 from pathlib import Path
@@ -50,7 +51,9 @@ def test_make_outdated_graph_and_prune(project):
         "n --> steps",
         "steps --> total",
     ]
-    assert "values removed: 2 " in project.callq("prune", "flow.py")[0]
+    project.edit("walk", "n - 1", "n + 5")
+    project.callq("make", "flow.py", "--workers", "0")
+    assert "values removed: 4 " in project.callq("prune", "flow.py")[0]
 
 
 def test_a_terminal_gets_a_progress_bar(project):
@@ -74,7 +77,7 @@ def test_any_file_name_and_encoding_works_even_if_it_builds_on_import(project, n
     Path("sub").mkdir()
     Path("sub", name).write_text(source, encoding="utf-8-sig", newline="\r\n")
     assert project.callq("make", f"sub/{name}", "--workers", "1")[0].endswith(" 0 failed\n")
-    assert Path("sub/.callq/format").read_text() == "1\n"
+    assert Path("sub/.callq/format").read_text() == "2\n"
 
 
 def test_a_file_is_the_same_by_way_of_another_folder(project):
@@ -113,3 +116,47 @@ def test_names_stay_text_in_a_graph(pipe):
     pipe.target(name="end")(lambda: 0)
     assert '_0["end#34;#93; --#62; #60;b#62;#10;"]' in pipe.graph()
     assert '_1["end"]' in pipe.graph()
+
+
+def test_read_log_and_force_with_the_default_file(project):
+    project.write(
+        pipeline="""
+            import callq, os, pathlib, warnings
+            pipe = callq.Pipeline()
+            @pipe.target
+            def data(): return pathlib.Path("data").read_text() + os.getenv("SITE", "")
+            @pipe.target(map={"n": [1, 0]})
+            def fit(data, n):
+                warnings.warn("careful")
+                return len(data) / n"""
+    )
+    Path("data").write_text("text")
+    assert project.callq("make", "data", "--workers", "1")[0].endswith(
+        "1 built, 0 skipped, 0 failed\n"
+    )
+    assert "built   data" in project.callq("make", "--force", "data", "--workers", "0")[0]
+    assert (
+        project.callq("read", "data")
+        == project.callq("read", "pipeline.py", "data")
+        == ("text\n", "")
+    )
+    assert "ran because it was forced" in project.callq("log", "data")[0]
+    Path("data").write_text("other")
+    assert project.callq("read", "data")[1].endswith("is outdated: file `data` changed\n")
+    project.callq("make", "--workers", "1", status=1)
+    log = re.sub(r"at \d{4}-\d\d-\d\d [\d:]{8} after [\d.]+ s", "*", project.callq("log")[0])
+    assert log.splitlines()[:10] == [
+        "data: success *",
+        "  ran because file `data` changed",
+        "  read data",
+        "  read $SITE",
+        "fit (n=1): success *",
+        "  ran because it has never been built",
+        "  warning: careful",
+        "fit (n=0): error *",
+        "  ran because it has never been built",
+        "  warning: careful",
+    ]
+    assert log.endswith("  ZeroDivisionError: division by zero\n")
+    assert "name the one target" in project.callq("read", status=1)[1]
+    assert "has no value" in project.callq("read", "fit", status=1)[1]

@@ -1,5 +1,6 @@
 """Graphs, branches, files, cues and failures."""
 
+import itertools
 import os
 import signal
 import time
@@ -113,6 +114,13 @@ def test_cycles_and_unknown_names_are_refused_before_anything_runs(pipe):
         ({"cue": "sometimes"}, "cue must be"),
         ({"timeout": 0}, "timeout must be"),
         ({"retries": -1}, "retries must be"),
+        ({"map": {"x": {1, 2}}}, "`x` must be a list, .* not set"),
+        ({"map": {"x": "ab"}}, "not str"),
+        ({"cross": {"x": itertools.count()}}, "limit"),
+        ({"cross": {"y": [1]}}, "not one of its parameters"),
+        ({"on_error": "skip"}, "needs `map` or `cross`"),
+        ({"on_error": "ignore"}, "on_error must be"),
+        ({"ignore": [3]}, "ignore takes"),
         ({"name": None}, "with a name"),
     ],
 )
@@ -138,10 +146,11 @@ def test_targets_and_branches_run_side_by_side(pipe, queue, tmp_path):
             time.sleep(0.01)
         return os.getpid()
 
-    pipe.target(name="a", timeout=60)(lambda: meet("targets", "a"))
-    pipe.target(name="b", timeout=60)(lambda: meet("targets", "b"))
+    waits = {"timeout": 60, "ignore": tmp_path}
+    pipe.target(name="a", **waits)(lambda: meet("targets", "a"))
+    pipe.target(name="b", **waits)(lambda: meet("targets", "b"))
     pipe.target(name="n")(lambda a, b: [a, b])
-    pipe.target(name="c", map="n", timeout=60)(lambda n: meet("branches", n))
+    pipe.target(name="c", map="n", **waits)(lambda n: meet("branches", n))
     pipe.make(executor=queue)
     assert len({os.getpid(), *pipe.read("c")}) == 3
 
@@ -205,7 +214,7 @@ def test_an_error_of_the_users_class_leaves_that_class_alone(pipe, queue):
 
 
 @pytest.mark.parametrize("cue", ["changed", "always"])
-def test_read_never_gives_the_value_from_before_a_failure(project, cue):
+def test_a_failure_leaves_the_last_good_value_with_a_warning(project, cue):
     project.write(
         flow=f"""
             @pipe.target(file=True)
@@ -222,8 +231,11 @@ def test_read_never_gives_the_value_from_before_a_failure(project, cue):
     Path("number").write_text("one")
     build(pipe, keep_going=True)
     for name in "ab":
-        with pytest.raises(NotBuilt):
-            pipe.read(name)
+        with pytest.warns(OutdatedWarning, match="failed|upstream `a`"):
+            assert pipe.read(name) == 1
+    pipe.prune()
+    with pytest.warns(OutdatedWarning):
+        assert pipe.read("a") == 1
 
 
 def test_read_warns_of_an_outdated_value(project):
@@ -371,7 +383,7 @@ def test_a_set_of_paths_is_tracked(pipe, tmp_path):
 
 
 def test_a_large_file_is_read_again_after_any_write(pipe, tmp_path, monkeypatch):
-    monkeypatch.setattr("callq.pipeline.files._SETTLED_NS", 0)
+    monkeypatch.setattr("callq.pipeline.store.files._SETTLED_NS", 0)
     path = tmp_path / "large"
     path.write_bytes(bytes(1 << 20))
     pipe.target(name="large", file=True)(lambda: path)

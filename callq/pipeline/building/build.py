@@ -1,0 +1,158 @@
+"""One run of `make`: start each target once its upstream has ended, and store what comes back."""
+
+import reprlib
+from collections import Counter
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from graphlib import TopologicalSorter
+
+from callq.pipeline.building.explain import parts_of, sharpen_reasons
+from callq.pipeline.building.plan import Gap, Input, Planner, TargetPlan
+from callq.pipeline.building.recorder import Recorder
+from callq.pipeline.building.submitter import Ended, Submitter
+from callq.pipeline.errors import PipelineError
+from callq.pipeline.report import Failure, Progress, Report, State, users_traceback
+from callq.pipeline.store.records import Attempt, Result
+from callq.pipeline.worker.runner import Made
+
+
+class Build:
+    """`owner` is the pipeline's file, by which the pipelines that share a store are told apart."""
+
+    def __init__(
+        self,
+        planner: Planner,
+        submitter: Submitter,
+        order: Mapping[str, list[str]],
+        owner: str,
+        progress: Callable[[Progress], object],
+    ) -> None:
+        self._planner = planner
+        self._store = planner.store
+        self._submitter = submitter
+        self._recorder = Recorder(planner, submitter.is_fresh)
+        self._order = order
+        self._owner = owner
+        self._progress = progress
+        self._graph = TopologicalSorter(order)
+        self._done: Counter[str] = Counter()
+        self._states: dict[str, State] = {}
+        self._failures: dict[str, list[Failure]] = {}
+
+    def run(self) -> Report:
+        self._planner.project.examine(self._order)
+        self._graph.prepare()
+        try:
+            while self._graph.is_active():
+                if ready := self._graph.get_ready():
+                    for name in ready:
+                        self._start(name)
+                else:
+                    self._receive(self._submitter.next())
+        finally:
+            for ended in self._submitter.abandon():
+                self._settle(ended)
+        return self._report()
+
+    def _start(self, name: str) -> None:
+        target, upstream = self._planner.project.targets[name], self._order[name]
+        if self._planner.lacking(target, upstream):
+            self._give_up(name, "blocked")
+            return
+        try:
+            plan = self._planner.plan(target, upstream)
+        except Exception as error:
+            self._fail(name, "", error)
+            self._give_up(name, "failed")
+            return
+        for branch in plan.planned if target.cue != "never" else ():
+            # An earlier result that holds again becomes the latest, and ends any failure since.
+            if isinstance(result := branch.result, Result) and (
+                result != self._store.result(name, branch.id)
+                or self._store.failure(name, branch.id)
+            ):
+                self._store.set_result(name, branch.id, result, keep_earlier=True)
+        (self._dispatch if plan.todo else self._finish)(plan)
+
+    def _dispatch(self, plan: TargetPlan) -> None:
+        name = plan.target.name
+        if unknown := plan.todo[0].code.reach.unknown:
+            self._recorder.warn_of_reruns(plan, unknown[0])
+        sharpen_reasons(self._planner, plan, self._order[name])
+        self._note(plan, finished=False)
+        self._submitter.add(plan)
+        self._progress(Progress(name, "running", 0, len(plan.todo)))
+
+    def _receive(self, ended: Ended) -> None:
+        self._settle(ended)
+        name, total = ended.plan.target.name, len(ended.plan.todo)
+        self._done[name] += 1
+        if self._done[name] < total:
+            self._progress(Progress(name, "running", self._done[name], total))
+        else:
+            self._submitter.release(name)
+            self._finish(ended.plan)
+
+    def _settle(self, ended: Ended) -> None:
+        target, branch, outcome = ended.plan.target, ended.branch, ended.outcome
+        if isinstance(outcome, Made):
+            try:
+                branch.result = self._recorder.succeed(ended, outcome)
+                return
+            except (PipelineError, OSError) as error:
+                outcome = error
+        branch.result = Gap.SKIPPED if target.on_error == "skip" else Gap.MISSING
+        self._recorder.fail(ended, outcome)
+        self._fail(target.name, describe_branch(self._planner, branch.elements), outcome)
+
+    def _fail(self, name: str, branch: str, error: BaseException) -> None:
+        failure = Failure(name, branch, error, users_traceback(error))
+        self._failures.setdefault(name, []).append(failure)
+
+    def _finish(self, plan: TargetPlan) -> None:
+        name = plan.target.name
+        self._planner.results[name] = plan.results
+        is_complete, has_failed = self._planner.is_complete(name), name in self._failures
+        if plan.todo or plan.target.cue != "never" or plan.target.axes:
+            self._note(plan, finished=is_complete and not has_failed)
+        success: State = "built" if plan.todo else "skipped"
+        self._end(name, "failed" if has_failed else success if is_complete else "blocked", plan)
+
+    def _give_up(self, name: str, state: State) -> None:
+        last = self._store.attempt(name) or Attempt(self._owner, False, [], {}, {}, None)
+        self._store.set_attempt(name, last._replace(finished=False))
+        self._end(name, state, None)
+
+    def _end(self, name: str, state: State, plan: TargetPlan | None) -> None:
+        self._states[name] = state
+        self._graph.done(name)
+        tasks = len(plan.todo) if plan else 0
+        self._progress(Progress(name, state, tasks, tasks))
+
+    def _note(self, plan: TargetPlan, finished: bool) -> None:
+        """Until there is a whole new value, the target keeps its last one."""
+        planner, name = self._planner, plan.target.name
+        last = self._store.attempt(name)
+        value = last.value if last and last.pipeline == self._owner else None
+        if planner.is_complete(name):
+            value = planner.whole(name).objects
+        branches = [branch.id for branch in plan.planned]
+        inputs = planner.input_keys(self._order[name])
+        attempt = Attempt(self._owner, finished, branches, parts_of(plan), inputs, value)
+        self._store.set_attempt(name, attempt)
+
+    def _report(self) -> Report:
+        def those(*states: State) -> list[str]:
+            return [name for name in self._order if self._states[name] in states]
+
+        failures = [failure for name in those("failed") for failure in self._failures[name]]
+        skipped = those("skipped", "blocked")
+        return Report(those("built"), skipped, those("failed"), those("blocked"), failures)
+
+
+def describe_branch(planner: Planner, elements: Mapping[str, Input]) -> str:
+    described = []
+    for name, each in elements.items():
+        with suppress(Exception):  # It may be the very reason for a failure.
+            described.append(f"{name}={reprlib.repr(planner.value(name, each))}")
+    return ", ".join(described)

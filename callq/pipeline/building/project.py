@@ -1,0 +1,97 @@
+"""A pipeline's code as it stands at the start of one build or check."""
+
+import sys
+from collections import defaultdict
+from collections.abc import Collection, Mapping
+from functools import cache
+from typing import Any, NamedTuple
+
+from callq.pipeline.code import sources
+from callq.pipeline.code.digest import checksum
+from callq.pipeline.code.fingerprint import Fingerprint, fingerprint
+from callq.pipeline.code.origins import Origins
+from callq.pipeline.graph import Target
+from callq.pipeline.values import Names, Needs
+
+
+class Code(NamedTuple):
+    """A target's function, and the classes and functions that its inputs bring along."""
+
+    roots: list[Any]
+    reach: Fingerprint
+    parts: dict[str, str]
+    digest: str
+
+
+class Project:
+    def __init__(
+        self, targets: Mapping[str, Target], home: dict[str, Any], roots: tuple[str, ...]
+    ) -> None:
+        self.targets = dict(targets)
+        self.origins = Origins(str(home.get("__name__")), roots=roots)
+        self.names = Names(self.origins, home, cache(self._local_definitions))
+        self.unpickled = cache(self._unpickled)
+        self._code = cache(self._examine_code)
+        self.defines = cache(self._defines)
+        self._reach = cache(self._follow)
+        sources.refresh(self.origins)
+
+    def examine(self, targets: Collection[str]) -> None:
+        """Take the fingerprints now, before a task in this process can alter a global."""
+        for _ in range(2):
+            self._reach.cache_clear()
+            loaded = len(sys.modules)
+            for target in targets:
+                self._reach(target, frozenset())
+            if len(sys.modules) == loaded:  # Or an import may have changed what others had seen.
+                return
+
+    def code(self, target: str, needs: frozenset[str]) -> Code:
+        """Branches share one unless their inputs bring different code."""
+        if any(need.startswith("~") for need in needs):
+            spaces = [each.__globals__ for each in self._reach(target, frozenset())[1].functions]
+            needs = frozenset(
+                need
+                for need in needs
+                if not need.startswith("~") or any(need[1:].partition(".")[0] in x for x in spaces)
+            )
+        return self._code(target, needs)
+
+    def _examine_code(self, name: str, needs: frozenset[str]) -> Code:
+        target = self.targets[name]
+        roots, reach = self._reach(name, needs)
+        sources.check(reach)
+        ignore = [self.origins.relocate(each) for each in target.ignore]
+        parts = reach.parts | {"its `ignore`": checksum(ignore)}
+        return Code(roots, reach, parts, checksum([target.file, sorted(parts.items())]))
+
+    def _unpickled(self, spelled: tuple[str, ...]) -> tuple[str, list[str]]:
+        """The digest of what a task loaded from a pickle, and why that may not be all of it."""
+        _, reach = self._fingerprint(None, Needs.of(spelled))
+        sources.check(reach)
+        return checksum(sorted(reach.parts.items())), reach.unknown
+
+    def _follow(self, target: str, needs: frozenset[str]) -> tuple[list[Any], Fingerprint]:
+        return self._fingerprint(self.targets[target].function, Needs.of(needs))
+
+    def _fingerprint(self, function: Any, needs: Needs) -> tuple[list[Any], Fingerprint]:
+        with sources.importing(self.origins):
+            roots = [function, *map(self.names.resolve, needs.definitions)]
+            return roots, fingerprint(self.origins, roots, needs.packages, needs.names)
+
+    def _defines(self, need: str) -> bool:
+        try:
+            with sources.importing(self.origins):
+                return ":" not in need or self.names.resolve(need) is not None
+        except Exception:  # Whatever an import raises, rebuilding the value will report it.
+            return False
+
+    def _local_definitions(self) -> dict[str, Any]:
+        """Classes made inside a function have no importable name, but targets lead to them."""
+        claims: dict[str, dict[int, Any]] = defaultdict(dict)
+        for target in self.targets:
+            for each in self._reach(target, frozenset())[1].definitions.values():
+                name = self.names.spell(each)
+                if name and (isinstance(each, type) or "<" not in name):
+                    claims[name][id(each)] = each
+        return {name: rivals.popitem()[1] for name, rivals in claims.items() if len(rivals) == 1}

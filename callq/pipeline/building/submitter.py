@@ -1,0 +1,240 @@
+"""Hands branches to a queue, a few at a time, and replaces workers that hold stale code."""
+
+import logging
+import pickle
+import sys
+import uuid
+from collections import deque
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+from queue import Empty, SimpleQueue
+from typing import Any, NamedTuple
+
+import callq
+from callq.pipeline.building.plan import BranchPlan, Input, Planner, TargetPlan
+from callq.pipeline.errors import StaleCode
+from callq.pipeline.observed import variables
+from callq.pipeline.observed.watch import WatchSettings
+from callq.pipeline.worker import runner
+from callq.pipeline.worker.bundle import pack
+from callq.pipeline.worker.isolation import Borrowed, Mismatch
+from callq.pipeline.worker.runner import Made, StoreOutOfSight, TargetPayload
+from callq.pipeline.worker.seeding import derive_seed
+
+_TASKS_PER_WORKER = 4  # Enough to keep it busy, without every branch's inputs in memory at once.
+_WAIT_FOR_ROOM = 0.05  # A queue that others have filled gives no sign when it has room again.
+
+log = logging.getLogger("callq.pipeline")
+
+
+class Ended(NamedTuple):
+    plan: TargetPlan
+    branch: BranchPlan
+    outcome: Made | BaseException
+    seconds: float | None = None
+    warnings: Sequence[str] = ()
+
+
+@dataclass(slots=True)
+class _Task:
+    plan: TargetPlan
+    branch: BranchPlan
+    restarts: int = 0
+    """How often the workers had been replaced when it was submitted."""
+    was_refused: bool = False
+
+    def end(self, outcome: Made | BaseException, future: "callq.Future[Any] | None") -> Ended:
+        if future is None:
+            return Ended(self.plan, self.branch, outcome)
+        warnings = [str(each) for each in future.warnings]
+        return Ended(self.plan, self.branch, outcome, future.seconds, warnings)
+
+
+class Submitter:
+    """Opens its queue only if something has to run.
+
+    A queue that `is_fresh` is the build's own and has run nothing else. No other is traced.
+    """
+
+    def __init__(
+        self,
+        planner: Planner,
+        open_queue: Callable[[], "callq.TaskQueue"],
+        is_fresh: bool,
+        home_is_script: bool,
+        debugging: bool,
+    ) -> None:
+        self._planner = planner
+        self._open_queue = open_queue
+        self.is_fresh = is_fresh
+        self._home_is_script = home_is_script
+        self._debugging = debugging
+        self._environment = variables.changes()
+        self._is_tracing = False  # Whether the workers of the moment may have been given a filter.
+        self._in_place = True  # Whether they are taken to see the store.
+        self._waiting: deque[_Task] = deque()
+        self._running: dict[callq.Future[Any], _Task] = {}
+        self._ended: SimpleQueue[Future[Any]] = SimpleQueue()
+        self._payloads: dict[str, dict[str, Any]] = {}  # A payload, a handle on one, or an error.
+        self._lent: list[str] = []
+        self._restarts = 0
+        self._imports: set[str] = set()  # What targets with a timeout need. Seeding needs numpy.
+
+    def add(self, plan: TargetPlan) -> None:
+        self._waiting += (_Task(plan, branch) for branch in plan.todo)
+        self._payloads[plan.target.name] = {}
+
+    def release(self, name: str) -> None:
+        self._payloads.pop(name, None)
+
+    def next(self) -> Ended:
+        """Wait for a branch to end. Those that have ended come first, so that they get stored."""
+        while True:
+            has_room = len(self._running) < _TASKS_PER_WORKER * max(self._queue.max_workers, 1)
+            if self._waiting and has_room and self._ended.empty() and self._can_start_next():
+                task = self._waiting.popleft()
+                try:
+                    self._submit(task)
+                except callq.QueueFull:
+                    self._waiting.appendleft(task)
+                    with suppress(Empty):
+                        self._ended.put(self._ended.get(timeout=_WAIT_FOR_ROOM))
+                except Exception as error:
+                    return task.end(error, None)
+            elif ended := self._collect(self._ended.get()):
+                return ended
+
+    def abandon(self) -> list[Ended]:
+        """Stop what is still running. Returns those branches, and any that had just ended."""
+        finished = []
+        for future, task in reversed(self._running.items()):
+            if not future.done():
+                with suppress(callq.Unsupported):
+                    future.interrupt()
+                outcome: Any = callq.TaskInterrupted("the build was stopped")
+            else:
+                outcome = _outcome(future)
+            if not isinstance(outcome, Mismatch | StoreOutOfSight):
+                finished.append(task.end(outcome, future))
+        for bundle in self._lent:
+            del runner.borrowed[bundle]
+        return finished
+
+    @property
+    def _is_wary(self) -> bool:
+        """Whether the workers may have run anything at all before this build."""
+        return not (self.is_fresh or self._restarts)
+
+    @cached_property
+    def _queue(self) -> "callq.TaskQueue":
+        return self._open_queue()
+
+    @cached_property
+    def _inbox(self) -> str:
+        return self._planner.store.open_inbox(uuid.uuid4().hex)
+
+    def _traces(self, plan: TargetPlan) -> bool:
+        return self.is_fresh and plan.target.trace
+
+    def _can_start_next(self) -> bool:
+        """A filter stays on its worker, so targets that must have none wait for new workers."""
+        if (traces := self._traces(self._waiting[0].plan)) != self._is_tracing:
+            if self._running:
+                return False
+            was_tracing, self._is_tracing = self._is_tracing, traces
+            if was_tracing:
+                self._restart()
+        return True
+
+    def _submit(self, task: _Task) -> None:
+        target, branch = task.plan.target, task.branch
+        payloads = self._payloads[target.name]
+        if branch.code.digest not in payloads:
+            try:
+                payloads[branch.code.digest] = self._prepare(task.plan, branch)
+            except Exception as error:
+                payloads[branch.code.digest] = error
+        if isinstance(payload := payloads[branch.code.digest], Exception):
+            raise payload.with_traceback(None)
+        inputs = self._pack(branch.elements)
+        view = self._queue.options(
+            seed=derive_seed(target.name, branch.id),
+            timeout=None if self._debugging else target.timeout,
+            retries=target.retries,
+        )
+        task.restarts = self._restarts
+        future = view.submit(runner.run, payload, inputs, self._is_wary)
+        self._running[future] = task
+        future.add_done_callback(self._ended.put)
+
+    def _prepare(self, plan: TargetPlan, branch: BranchPlan) -> Any:
+        planner, target, (roots, reach, *_) = self._planner, plan.target, branch.code
+        bundle = pack(roots, reach, planner.project.names, self._home_is_script)
+        scope = WatchSettings(str(planner.store.folder), target.ignore, self._traces(plan))
+        environment = {} if self.is_fresh else self._environment
+        inputs = self._pack(plan.whole)
+        payload = TargetPayload(self._inbox, target.file, scope, environment, bundle, inputs)
+        runner.borrowed[bundle.id] = Borrowed(roots, reach, planner.project.names)
+        self._lent.append(bundle.id)
+        if reach.unknown and self._is_wary:
+            self._restart()  # A worker cannot vouch for code that the fingerprint does not cover.
+        if target.timeout is not None and self._debugging:
+            log.warning("`%s` runs without its timeout, because max_workers is 0", target.name)
+        elif target.timeout is not None and self._queue.can_interrupt:
+            self._imports.update(["numpy.random"], bundle.imported, bundle.packages)
+            self._warm_up()
+        data = pickle.dumps(payload, 5)
+        is_bulky = len(plan.todo) > 1 and len(data) >= runner.WORTH_SHARING
+        return self._queue.share(data) if is_bulky else data
+
+    def _pack(self, inputs: dict[str, Input]) -> dict[str, runner.Packed]:
+        return {x: self._planner.pack(x, each, self._in_place) for x, each in inputs.items()}
+
+    def _collect(self, future: Any) -> Ended | None:
+        task, outcome = self._running.pop(future), _outcome(future)
+        if isinstance(outcome, StoreOutOfSight):
+            if self._in_place:
+                self._in_place = False
+                self._payloads = {name: {} for name in self._payloads}
+            self._waiting.appendleft(task)
+            return None
+        if isinstance(outcome, Made) and (name := self._stale_class(outcome)):
+            outcome = Mismatch(f"it unpickled another version of `{name}`")
+        if not isinstance(outcome, Mismatch):
+            return task.end(outcome, future)
+        if task.was_refused:
+            refusal = StaleCode(f"a new worker does not match this process: {outcome}")
+            self._payloads[task.plan.target.name][task.branch.code.digest] = refusal
+            return task.end(refusal, None)
+        if task.restarts == self._restarts:
+            log.info("replacing the workers, as one does not match this process: %s", outcome)
+            self._restart()
+        task.was_refused = True
+        self._waiting.appendleft(task)
+        return None
+
+    def _stale_class(self, made: Made) -> str | None:
+        if not (theirs := made.unpickled_digests):
+            return None
+        project = self._planner.project
+        ours = runner.definition_digests(list(filter(project.defines, theirs)), project.names)
+        return next((name for name in ours if ours[name] != theirs[name]), None)
+
+    def _restart(self) -> None:
+        self._restarts += 1
+        self._queue.restart()
+        if self._imports:
+            self._warm_up()
+
+    def _warm_up(self) -> None:
+        self._queue.broadcast(runner.warm_up, sys.path, sorted(self._imports), self._is_tracing)
+
+
+def _outcome(future: "Future[Any]") -> Any:
+    if future.cancelled():  # By the queue's owner.
+        return callq.TaskInterrupted("the task was cancelled")
+    error = future.exception()
+    return pickle.loads(future.result()) if error is None else error

@@ -1,0 +1,203 @@
+"""Notices when the code that this process holds is no longer what its files say."""
+
+import ast
+import importlib
+import marshal
+import sys
+import time
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from functools import lru_cache, partial
+from importlib.machinery import ModuleSpec, SourceFileLoader
+from importlib.util import MAGIC_NUMBER, cache_from_source
+from pathlib import Path
+from types import FunctionType, ModuleType
+
+from callq.pipeline.code import bytecode
+from callq.pipeline.code.fingerprint import Fingerprint
+from callq.pipeline.code.origins import Origins
+from callq.pipeline.errors import StaleCode
+
+
+@dataclass
+class _Loaded:
+    spec: ModuleSpec  # Reloading a module replaces its spec.
+    path: Path
+    source: bytes
+    from_stale_bytecode: bool
+
+
+_SECOND_AND_A_TICK = 1.02  # Files are stamped by a clock that lags a little.
+
+_loaded: dict[str, _Loaded] = {}
+_imported_here: dict[str, ModuleType] = {}
+# Python gave any syntax warnings when it imported the file.
+_quietly = partial(warnings.catch_warnings, action="ignore")
+
+
+def read_source(path: Path) -> bytes:
+    try:
+        return path.read_bytes()
+    except OSError:
+        return b""
+
+
+def _trusted_bytecode(path: Path) -> bytes:
+    """The code in the file's .pyc, if Python would take it on the strength of a timestamp."""
+    with suppress(OSError):
+        status = path.stat()
+        stamp = int(status.st_mtime) % 2**32 + (status.st_size % 2**32 << 32)
+        cached = read_source(Path(cache_from_source(str(path))))
+        if cached[:16] == MAGIC_NUMBER + bytes(4) + stamp.to_bytes(8, "little"):
+            return cached[16:]
+    return b""
+
+
+def _has_stale_bytecode(path: Path) -> bool:
+    """Python checks a file's size and the whole second of its last change, which may not move."""
+    with suppress(EOFError, ValueError, SyntaxError), _quietly():
+        cached = marshal.loads(_trusted_bytecode(path))
+        fresh = compile(read_source(path), str(path), "exec", dont_inherit=True)
+        return cached != fresh and bytecode.digest(cached) != bytecode.digest(fresh)
+    return False
+
+
+def outlast_timestamps() -> None:
+    """If a module was written this very second, wait for the next, so that a later edit shows."""
+    for module in list(_loaded.values()):
+        with suppress(OSError):
+            left = int(module.path.stat().st_mtime) + _SECOND_AND_A_TICK - time.time()
+            if 0 < left <= _SECOND_AND_A_TICK and _trusted_bytecode(module.path):
+                time.sleep(left)
+
+
+def remember(origins: Origins) -> dict[str, _Loaded]:
+    """Note the source of each of the user's modules, the first time that it is seen."""
+    for name, module in list(sys.modules.items()):
+        spec = vars(module).get("__spec__") if type(module) is ModuleType else None
+        if spec is None or type(spec.loader) is not SourceFileLoader or name == "__main__":
+            _loaded.pop(name, None)
+        elif (name not in _loaded or _loaded[name].spec is not spec) and _is_own(spec, origins):
+            path = Path(spec.origin)
+            _loaded[name] = _Loaded(spec, path, read_source(path), _has_stale_bytecode(path))
+    return {name: loaded for name, loaded in list(_loaded.items()) if name in sys.modules}
+
+
+def _is_own(spec: ModuleSpec, origins: Origins) -> bool:
+    # Asking about every installed module would cost more than the rest of a small build.
+    return "-packages" not in str(spec.origin) and origins.is_own(spec.name)
+
+
+@contextmanager
+def importing(origins: Origins) -> Iterator[None]:
+    """Note what a fingerprint or a target imports, since the user would not think to reload it."""
+    before = set(sys.modules)
+    yield
+    if len(sys.modules) != len(before):
+        loaded = remember(origins)
+        _imported_here.update({n: sys.modules[n] for n in loaded if n not in before})
+
+
+def refresh(origins: Origins) -> None:
+    """Start a check: reload what earlier builds imported, if any of it has been edited."""
+    importlib.invalidate_caches()
+    loaded = remember(origins)
+    ours = [name for name in loaded if _imported_here.get(name) is sys.modules[name]]
+    if any(_is_edited(loaded[name]) for name in ours):
+        for name in ours:  # In the order that their imports ended, so each follows what it needs.
+            try:
+                importlib.reload(sys.modules[name])
+            except Exception:  # The fingerprint imports it again, and reports what happens.
+                del sys.modules[name]
+
+
+def check(reach: Fingerprint) -> None:
+    """Refuse a fingerprint of code or constants that have been edited but not reloaded."""
+    loaded = remember(reach.origins)
+    for label, definition in reach.definitions.items():
+        module = loaded.get(reach.modules[label])
+        if module and isinstance(definition, FunctionType) and _is_gone(definition, module.path):
+            raise _stale(label, module)
+    used = {slot.key: label for label, slot in reach.slots.items() if slot.is_global}
+    for module in loaded.values():
+        if module.from_stale_bytecode:
+            raise _stale(f"module `{module.spec.name}`", module)
+        if _is_edited(module):
+            for name in sorted(_reassigned(module.source, read_source(module.path)) & used.keys()):
+                label = used[name]
+                ours = vars(sys.modules[module.spec.name]).get(name)
+                if reach.modules[label] == module.spec.name or reach.slots[label].get() is ours:
+                    raise _stale(label, module)
+
+
+def check_all(origins: Origins) -> None:
+    """For code that could use any module that this process holds."""
+    for name, module in remember(origins).items():
+        if _is_edited(module) and module.path.exists():
+            raise _stale(f"module `{name}`", module)
+
+
+def _stale(label: str, module: _Loaded) -> StaleCode:
+    if _has_stale_bytecode(module.path):
+        return StaleCode(
+            f"{label} changed in {module.path} without a new size or time, so Python loads the "
+            "earlier version: save the file again, then start Python again or reload that module"
+        )
+    return StaleCode(
+        f"{label} changed in {module.path}, but this process holds the earlier version: "
+        "start Python again, or reload that module and those that import from it"
+    )
+
+
+def _is_edited(module: _Loaded) -> bool:
+    return module.from_stale_bytecode or read_source(module.path) != module.source
+
+
+def _is_gone(function: FunctionType, path: Path) -> bool:
+    code = function.__code__
+    return code.co_filename == str(path) and bytecode.digest(code) not in _digests(
+        read_source(path)
+    )
+
+
+@lru_cache(maxsize=256)
+def _digests(source: bytes) -> set[str]:
+    with suppress(SyntaxError, ValueError), _quietly():
+        module = compile(source, "", "exec", dont_inherit=True)
+        return {bytecode.digest(code) for code in bytecode.nested(module)}
+    return set()
+
+
+@lru_cache(maxsize=32)
+def _reassigned(before: bytes, after: bytes) -> set[str]:
+    """The globals that two versions of a module set differently."""
+    old, new = _statements(before), _statements(after)
+    return {name for name in old if old[name] != new.get(name)}
+
+
+def _statements(source: bytes) -> dict[str, list[str]]:
+    """For each global, the top-level statements that bind or fill it, without function bodies."""
+    statements: dict[str, list[str]] = {}
+    with suppress(SyntaxError, ValueError), _quietly():
+        tree = ast.parse(source)
+        for node in ast.walk(tree):
+            if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
+                node.body = []
+        for statement in tree.body:
+            for name in _bound_by(statement):
+                statements.setdefault(name, []).append(ast.dump(statement))
+    return statements
+
+
+def _bound_by(statement: ast.stmt) -> Iterator[str]:
+    if isinstance(statement, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
+        yield statement.name
+        return
+    for node in ast.walk(statement):
+        match node:
+            case ast.Name(name, ast.Store()) | ast.Subscript(ast.Name(name), _, ast.Store()):
+                yield name
+            case ast.alias(name, alias):
+                yield alias or name

@@ -1,0 +1,87 @@
+"""Takes the import system's work out of a trace.
+
+To find a module, Python lists the folders on its path. If that counted, any new file in the project
+would rerun every target that imports something. In the worker the hooks say which listings were
+Python's. In a Python that the task started, they are known by the calls before and after them.
+"""
+
+import os
+import sys
+from collections import Counter
+from collections.abc import Iterator
+from fnmatch import fnmatch
+from glob import has_magic
+from typing import TYPE_CHECKING
+
+from callq.pipeline.observed.access import Access, absolute
+from callq.pipeline.observed.hooks import Notes
+from callq.pipeline.observed.places import is_code, is_installed
+
+if TYPE_CHECKING:
+    from callq.pipeline.observed.listener import TraceEvent
+
+
+def task_accesses(events: list["TraceEvent"], notes: Notes, strings: list[str]) -> Iterator[Access]:
+    """`strings` are the code's, which may hold the pattern behind a native listing."""
+    by_python = Counter(notes.listed)
+    imports = _imports([each for each in events if not each.is_worker])
+    for event in events:
+        if (access := event.access) is None:
+            continue
+        if is_code(access.path) and access.action in ("read", "probe"):
+            # The fingerprint covers what the worker and its pools import, but not a command.
+            is_used = access.action == "read" or id(event) in imports
+            if is_used and notes.commands and not event.is_worker:
+                yield access._replace(action="read")
+        elif access.action != "list":
+            yield access
+        elif not event.is_worker:
+            yield from () if id(event) in imports else [access]
+        elif by_python[access.path]:
+            by_python[access.path] -= 1
+        else:
+            yield access._replace(patterns=_patterns(access, strings) or access.patterns)
+
+
+def _imports(events: list["TraceEvent"]) -> set[int]:
+    """The ids of a search path's listings, and of the probes of sources whose bytecode was read."""
+    threads: dict[int, list[tuple[int, Access]]] = {}
+    for event in events:
+        if event.access:
+            threads.setdefault(event.thread, []).append((id(event), event.access))
+    found = set()
+    for history in threads.values():
+        accesses = [access for _, access in history]
+        for index, (identity, access) in enumerate(history):
+            before, after = accesses[max(index - 3, 0) : index], accesses[index + 1 : index + 2]
+            is_cached = access.path.endswith(".py") and any(x.path.endswith(".pyc") for x in after)
+            if is_cached or (access.action == "list" and _is_search(access, before, after)):
+                found.add(identity)
+    return found
+
+
+def _is_search(listing: Access, before: list[Access], after: list[Access]) -> bool:
+    """A finder checks a folder's time, opens and lists it, and goes on to a module or a folder."""
+    if listing.folder or [each.path for each in before[-2:]] != [listing.path] * 2:
+        return False
+    others = [each for each in after if each.path != listing.path]
+    if listing.path in sys.path:  # If it is the last on the path, only what came before can tell.
+        others += (each for each in before if each.path != listing.path and not is_code(each.path))
+    elif not any(name.endswith((".py", "/")) for name in listing.names):
+        return False
+    return any(
+        (each.action != "read" or "-info" in each.path)  # Or it reads a package's description.
+        and (is_code(each.path) or is_installed(each.path) or each.path in sys.path)
+        for each in others
+    )
+
+
+def _patterns(listing: Access, strings: list[str]) -> tuple[str, ...]:
+    """The patterns, bare or quoted, that the code has for this very folder."""
+    words = (word for text in strings for word in text.replace('"', "'").split("'"))
+    patterns = (
+        absolute(word, os.getcwd()) for word in words if has_magic(word) and "\0" not in word
+    )
+    names = [os.path.basename(x) for x in patterns if os.path.dirname(x) == listing.path]
+    is_plausible = any(fnmatch(name, pattern) for name in listing.names for pattern in names)
+    return tuple(names) if is_plausible else ()

@@ -1,0 +1,182 @@
+"""One task: get the target's code, call it under watch, and pack what it returns."""
+
+import importlib
+import os
+import pickle
+from contextlib import ExitStack, suppress
+from contextvars import ContextVar
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import callq
+from callq.errors import SerializationError
+from callq.pipeline import values
+from callq.pipeline.code import sources
+from callq.pipeline.code.digest import checksum
+from callq.pipeline.code.fingerprint import fingerprint
+from callq.pipeline.observed import variables
+from callq.pipeline.observed.watch import Observation, TaskWatcher, WatchSettings, tracer
+from callq.pipeline.store.files import paths_in
+from callq.pipeline.store.objects import Blob
+from callq.pipeline.values import Dumped, Names, Needs, Stamp
+from callq.pipeline.worker.bundle import CodeBundle
+from callq.pipeline.worker.isolation import Borrowed, Loaded, Mismatch
+from callq.pipeline.worker.loader import loaded, search_path
+from callq.pipeline.worker.seeding import seeded
+from callq.pipeline.worker.state import tracked_state
+
+WORTH_SHARING = 1 << 18
+
+Packed = Blob | list[Blob]
+"""A value, or the values of a target's branches."""
+
+borrowed: dict[str, Borrowed] = {}
+"""The caller's live code by bundle, which only inline and thread workers can see."""
+
+building: ContextVar[str | None] = ContextVar("building", default=None)
+"""The store that the running task belongs to."""
+
+
+@dataclass
+class TargetPayload:
+    """What the branches of one target have in common."""
+
+    inbox: str
+    """The build's folder in the store."""
+    file: bool
+    scope: WatchSettings
+    environment: variables.Changes
+    bundle: CodeBundle
+    inputs: dict[str, Packed]
+
+
+class Made(NamedTuple):
+    dumped: Dumped
+    stamp: Stamp
+    paths: list[str]
+    seen: Observation
+    is_local: bool
+    unpickled: list[str]
+    unpickled_digests: dict[str, str]
+    """The worker's version of what it unpickled, if it is wary."""
+
+
+class StoreOutOfSight(Exception):
+    """The worker is on another machine, so it needs its inputs as bytes."""
+
+
+def run(payload: bytes, inputs: dict[str, Packed], wary: bool) -> bytes:
+    """Takes a pickled `TargetPayload`, and gives a pickled `Made`, `Mismatch` or `StoreOutOfSight`.
+
+    Neither holds the user's objects, so plain pickle will do, and the first is pickled only once.
+    A refusal is returned, not raised, so that it uses up none of the target's retries.
+    """
+    load = _small_payload if len(payload) < WORTH_SHARING else pickle.loads
+    return pickle.dumps(_run(load(payload), inputs, wary), 5)
+
+
+_small_payload = lru_cache(maxsize=4)(pickle.loads)
+
+
+def _run(
+    payload: TargetPayload, inputs: dict[str, Packed], wary: bool
+) -> Made | Mismatch | StoreOutOfSight:
+    bundle, local = payload.bundle, borrowed.get(payload.bundle.id)
+    inputs, is_local = payload.inputs | inputs, _can_write(payload.inbox)
+    if not is_local and not all(isinstance(each, bytes) for each in _blobs(inputs)):
+        return StoreOutOfSight()
+    with ExitStack() as stack:
+        stack.callback(building.reset, building.set(payload.scope.store))
+        stack.callback(_move_to, _current_folder())
+        _move_to(bundle.folder)
+        if is_local and not local:
+            stack.callback(variables.assign, variables.catch_up(payload.environment))
+        try:
+            code = stack.enter_context(
+                local.lend() if local else loaded(bundle, payload.inbox, wary)
+            )
+        except Mismatch as mismatch:
+            return mismatch
+        value, seen = _call(payload.scope, code, inputs, is_alone=not local)
+        paths = paths_in(value) if payload.file else []
+        try:
+            dumped = values.dump(value, code.names, payload.inbox if is_local else None)
+        except Exception as error:
+            raise SerializationError(f"the target's value cannot be stored: {error}") from error
+        unpickled = _needs_of(seen.unpickled, code.names)
+        digests = definition_digests(unpickled, code.names) if wary and not local else {}
+        return Made(
+            dumped, values.stamp(value, code.names), paths, seen, is_local, unpickled, digests
+        )
+
+
+def _call(
+    scope: WatchSettings, code: Loaded, inputs: dict[str, Packed], is_alone: bool
+) -> tuple[Any, Observation]:
+    types: set[str] = set()
+    arguments = {name: unpack(each, code.names, types) for name, each in inputs.items()}
+    with ExitStack() as stack:
+        stack.enter_context(seeded(code.reach, callq.current().seed or 0, is_alone))
+        stack.enter_context(sources.importing(code.names.origins))
+        uses_state = {"current", "state"} <= code.reach.names
+        carried = stack.enter_context(tracked_state()) if uses_state else None
+        value, seen = TaskWatcher(scope, code.reach, is_alone).call(code.function, arguments, types)
+        if carried:
+            carried.add(seen)
+            seen.add(carried)
+        return value, seen
+
+
+def warm_up(path: list[str], modules: list[str], trace: bool) -> None:
+    """Prepare ahead of a target, so that its time limit is spent on its own work."""
+    with search_path(path):
+        for name in modules:
+            with suppress(ImportError):
+                importlib.import_module(name)
+    if trace and not borrowed:  # Never the caller's own process.
+        tracer()
+
+
+def unpack(packed: Packed, names: Names, types: set[str] | None = None) -> Any:
+    if isinstance(packed, list):
+        return [values.load(blob, names, types) for blob in packed]
+    return values.load(packed, names, types)
+
+
+def _needs_of(unpickled: set[tuple[str, str]], names: Names) -> list[str]:
+    origins = names.origins
+    own = {
+        f"{origins.short(module)}:{name}" for module, name in unpickled if origins.is_own(module)
+    }
+    packages = {module.partition(".")[0] for module, _ in unpickled if not origins.is_own(module)}
+    return sorted(own | set(filter(origins.versions, packages)))
+
+
+def definition_digests(unpickled: list[str], names: Names) -> dict[str, str]:
+    """A script's classes come anew with each task, so only those of modules can be old."""
+    wanted = [each for each in Needs.of(unpickled).definitions if not each.startswith(":")]
+    return {
+        name: checksum(fingerprint(names.origins, [names.resolve(name)]).parts) for name in wanted
+    }
+
+
+def _blobs(inputs: dict[str, Packed]) -> list[Blob]:
+    return [x for each in inputs.values() for x in (each if isinstance(each, list) else [each])]
+
+
+@lru_cache(maxsize=4)
+def _can_write(folder: str) -> bool:
+    return os.access(folder, os.W_OK)
+
+
+def _current_folder() -> str | None:
+    try:
+        return os.getcwd()
+    except FileNotFoundError:
+        return None
+
+
+def _move_to(folder: str | None) -> None:
+    if folder and _current_folder() != folder and os.path.isdir(folder):
+        os.chdir(folder)
