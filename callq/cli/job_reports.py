@@ -2,95 +2,148 @@
 
 import os
 import pprint
+import shlex
 import time
+import unicodedata
 from argparse import Namespace
-from collections.abc import Sequence
-from contextlib import closing
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
 
 from callq.errors import CallqError
-from callq.jobs import JobInfo, JobNotFound, JobQueue, PayloadError, Stats, payloads
+from callq.jobs import JobInfo, JobNotFound, PayloadError, Stats, payloads
+from callq.jobs import operations as op
 from callq.jobs.records import STATES
-from callq.jobs.stores import Address, Store, open_store
+from callq.jobs.stores import JobStore, StoreAddress, open_store
+
+_PATIENCE = 5
+_WIDEST_NAME = 40
+_WIDEST_ERROR = 100
 
 
 def list_jobs(arguments: Namespace) -> int:
     if arguments.queue is None:
         return _list_queues(arguments)
-    with _existing_queue(arguments) as queue:
-        states = [arguments.state] if arguments.state else STATES
-        jobs = [job for state in states for job in queue.jobs(state, arguments.limit)]
-        total = sum(getattr(queue.stats(), state) for state in states)
+    queue, states = arguments.queue, [arguments.state] if arguments.state else STATES
+    with _open(arguments) as store:
+        jobs = [job for s in states for job in store.run(op.ListJobs(queue, s, arguments.limit))]
+        stats = store.run(op.GetStats(queue))
     header = ["ID", "STATE", "PRIORITY", "ATTEMPTS", "ADDED", "LAST ERROR"]
-    _print_table([header, *map(_row, jobs)])
-    if total > len(jobs):
-        print(f"and {total - len(jobs)} more; raise --limit to see them")
+    _print_table([header, *(_row(job.info()) for job in jobs)])
+    if (more := sum(getattr(stats, state) for state in states) - len(jobs)) > 0:
+        print(f"and {more} more; raise --limit to see them")
     return 0
 
 
 def inspect_job(arguments: Namespace) -> int:
-    # Not JobQueue.inspect: the errors matter most when the payload cannot be read.
-    with closing(_open(arguments)) as store:
-        row = store.call("inspect", arguments.queue, arguments.id)
-    if row is None:
+    with _open(arguments) as store:
+        stored = store.run(op.Inspect(arguments.queue, arguments.id, with_payload=True))
+    if stored is None:
         raise JobNotFound(f"queue {arguments.queue!r} has no job {arguments.id!r}")
-    job = JobInfo(*row[:-1])
     try:
-        value = pprint.pformat(payloads.decode(row[-1]), sort_dicts=False)
-    except PayloadError as error:
+        value = pprint.pformat(payloads.decode(stored.payload), sort_dicts=False)
+    except PayloadError as error:  # The errors matter most when the payload cannot be read.
         value = str(error)
-    _print_table(
-        list(zip(["id", "state", "priority", "attempts", "added"], _row(job), strict=False))
-    )
-    for title, text in [("value", value), *(("error", error) for error in job.errors)]:
+    job, titles = stored.info(), ["id", "state", "priority", "attempts", "added"]
+    _print_table(list(zip(titles, _row(job), strict=False)))
+    errors = [(f"error{(f.time and f' at {_moment(f.time)}') or ''}", f.text) for f in job.failures]
+    for title, text in [("value", value), *errors]:
         print(f"\n{title}:", *(f"  {_printable(line)}" for line in text.splitlines()), sep="\n")
     return 0
 
 
 def requeue_jobs(arguments: Namespace) -> int:
-    with _existing_queue(arguments) as queue:
-        print(f"Requeued {sum(map(queue.requeue, arguments.ids or [None]))}")
+    ids = list(dict.fromkeys(arguments.ids)) or [None]
+    with _open(arguments) as store:
+        counts = [store.run(op.Requeue(arguments.queue, job_id)) for job_id in ids]
+    print(f"Requeued {sum(counts)}")
+    _refuse_missing(arguments.queue, "dead", ids, counts)
     return 0
 
 
+def cancel_jobs(arguments: Namespace) -> int:
+    ids = list(dict.fromkeys(arguments.ids))
+    with _open(arguments) as store:
+        replies = [store.run(op.Cancel(arguments.queue, job_id)) for job_id in ids]
+    running = replies.count("stopping")
+    print(f"Cancelled {sum(map(bool, replies))}" + (f" ({running} running)" if running else ""))
+    _refuse_missing(arguments.queue, "waiting, delayed or held", ids, replies)
+    return 0
+
+
+def _refuse_missing(
+    queue: str, state: str, ids: Sequence[str | None], replies: Sequence[object]
+) -> None:
+    """Only after the others were dealt with, so that one wrong id stops none of them."""
+    if missing := [repr(key) for key, reply in zip(ids, replies, strict=True) if key and not reply]:
+        raise JobNotFound(f"queue {queue!r} has no {state} job {', '.join(missing)}")
+
+
 def _list_queues(arguments: Namespace) -> int:
-    rows: list[list[object]] = [["QUEUE", *map(str.upper, STATES), "DONE", "OLDEST WAIT"]]
-    with closing(_open(arguments)) as store:
-        for name in sorted(store.call("queues")):
-            stats = Stats(*store.call("stats", name))
-            counts = [getattr(stats, state) for state in STATES]
-            rows.append([name, *counts, stats.done, f"{stats.oldest_wait:.0f} s"])
+    rows = [["QUEUE", *map(str.upper, STATES), "DONE", "OLDEST WAIT"]]
+    with _open(arguments) as store:
+        for name in sorted(store.run(op.ListQueues())):
+            stats = store.run(op.GetStats(name)) or Stats()
+            counts = [str(getattr(stats, state)) for state in (*STATES, "done")]
+            rows.append([_name(name), *counts, f"{stats.oldest_wait:.0f} s"])
     _print_table(rows)
     return 0
 
 
-def _open(arguments: Namespace) -> Store:
-    address = Address.parse(arguments.store, allow_volatile=arguments.allow_volatile)
+@contextmanager
+def _open(arguments: Namespace) -> Iterator[JobStore]:
+    """Not a JobQueue, which would create a mistyped file or queue."""
+    address = StoreAddress.parse(arguments.store, None, _PATIENCE, arguments.allow_volatile)
     if arguments.store and address.kind == "sqlite" and not os.path.exists(address.uri):
-        raise CallqError(f"there is no store at {address}")  # Opening it would make one.
-    return open_store(address)
-
-
-def _existing_queue(arguments: Namespace) -> JobQueue:
-    """A JobQueue would create the queue, and a mistyped name should not."""
-    with closing(_open(arguments)) as store:
-        if arguments.queue not in store.call("queues"):
+        raise CallqError(f"there is no store at {address}")
+    with closing(open_store(address)) as store:
+        if arguments.queue is not None and store.run(op.GetStats(arguments.queue)) is None:
             raise CallqError(f"there is no queue {arguments.queue!r}; `callq jobs` lists them")
-    return JobQueue(arguments.queue, arguments.store, allow_volatile=arguments.allow_volatile)
+        yield store
 
 
-def _row(job: JobInfo) -> list[object]:
-    added = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(job.added))
-    last_line = job.errors[-1].rpartition("\n")[2][:100] if job.errors else ""
-    return [job.id, job.state, job.priority, job.attempts, added, last_line]
+def _row(job: JobInfo) -> list[str]:
+    error = _printable(job.failures[-1].headline[:_WIDEST_ERROR]) if job.failures else ""
+    return [
+        _name(job.id),
+        job.state,
+        str(job.priority),
+        str(job.attempts),
+        _moment(job.added),
+        error,
+    ]
 
 
-def _print_table(rows: Sequence[Sequence[object]]) -> None:
-    cells = [[_printable(str(cell)) for cell in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    for row in cells:
-        print("  ".join(map(str.ljust, row, widths)).rstrip())
+def _moment(seconds: float) -> str:
+    return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(seconds))
+
+
+def _print_table(rows: Sequence[Sequence[str]]) -> None:
+    """A long name has a line to itself, as in `df`, so it stays whole and widens no other row."""
+    widths = [
+        max(width for width in map(_width, column) if index or width <= _WIDEST_NAME)
+        for index, column in enumerate(zip(*rows, strict=True))
+    ]
+    for name, *others in rows:
+        if _width(name) > _WIDEST_NAME:
+            print(name)
+            name = ""
+        cells = zip([name, *others], widths, strict=True)
+        print("  ".join(cell + " " * (width - _width(cell)) for cell, width in cells).rstrip())
+
+
+def _name(text: str) -> str:
+    """A name as one word, which cannot be taken for several columns or reorder the next ones."""
+    word = _printable(shlex.quote(text) if " " in text else text)
+    is_right_to_left = any(unicodedata.bidirectional(c) in ("R", "AL") for c in word)
+    return word + "\N{LEFT-TO-RIGHT MARK}" * is_right_to_left
 
 
 def _printable(text: str) -> str:
     """Names and errors come from other people, and must not drive the terminal."""
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def _width(text: str) -> int:
+    """The terminal's columns: none for a mark, and two for a wide character."""
+    seen = [c for c in text if unicodedata.category(c) not in ("Mn", "Me", "Cf")]
+    return sum(2 if unicodedata.east_asian_width(c) in "WF" else 1 for c in seen)

@@ -1,6 +1,7 @@
 """The commands `callq server`, `callq work` and `callq jobs`."""
 
 import argparse
+import functools
 import os
 import re
 from collections.abc import Callable
@@ -12,8 +13,8 @@ from callq.errors import MissingExtra
 
 def add_commands(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
     _define_server(commands.add_parser("server", help="serve job queues over HTTP"))
-    _define_work(commands.add_parser("work", help="run a function on each job of a queue"))
-    _define_jobs(commands.add_parser("jobs", help="list, inspect and requeue jobs"))
+    _define_work(commands.add_parser("work", help="run a function on each job of some queues"))
+    _define_jobs(commands.add_parser("jobs", help="list, inspect, requeue and cancel jobs"))
 
 
 def _define_server(parser: argparse.ArgumentParser) -> None:
@@ -22,6 +23,11 @@ def _define_server(parser: argparse.ArgumentParser) -> None:
     add("--port", type=int, default=9000, help="0 picks a free one (%(default)s)")
     add("--cert", metavar="FILE", help="serve HTTPS with this PEM certificate")
     add("--key", metavar="FILE", help="the certificate's private key")
+    add(
+        "--no-tls",
+        action="store_true",
+        help="off loopback, serve plain HTTP: something else protects the link",
+    )
     add(
         "--max-request-mb",
         type=_checked("positive", int),
@@ -43,8 +49,16 @@ def _define_server(parser: argparse.ArgumentParser) -> None:
 
 def _define_work(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("queue", metavar="QUEUE", type=_checked("name"))
-    add("function", metavar="module:function", type=_function, help="called with each job")
+    add("queue", metavar="QUEUE", help="or several with commas between, to share the function")
+    add("function", metavar="module:function", help="called with each job")
+    add(
+        "more",
+        metavar="QUEUE module:function",
+        nargs="*",
+        default=[],
+        help="further pairs; a queue is served only while those before it are empty",
+    )
+    add("--burst", action="store_true", help="exit once the queues are empty")
     add("--workers", metavar="N", type=_checked("positive", int), help="(one for each core)")
     add("--setup", metavar="module:function", type=_function, help="called once in each worker")
     add("--timeout", metavar="S", type=_checked("lease", float), help="fail a job that runs longer")
@@ -53,7 +67,7 @@ def _define_work(parser: argparse.ArgumentParser) -> None:
         "--max-attempts", metavar="N", type=_checked("positive", int), help="(the producer's, or 5)"
     )
     _define_store(parser)
-    parser.set_defaults(run=_work)
+    parser.set_defaults(run=functools.partial(_work, parser))
 
 
 def _define_jobs(parser: argparse.ArgumentParser) -> None:
@@ -76,10 +90,15 @@ def _define_jobs(parser: argparse.ArgumentParser) -> None:
 
     requeue = actions.add_parser("requeue", help="give dead jobs a fresh set of attempts")
     requeue.add_argument("queue", metavar="QUEUE", type=name)
-    requeue.add_argument("ids", metavar="ID", nargs="*", type=name, help="(all dead jobs)")
+    requeue.add_argument("ids", metavar="ID", nargs="*", default=[], type=name, help="(all dead)")
     requeue.set_defaults(run=_report("requeue_jobs"))
 
-    for action in (listing, inspect, requeue):
+    cancel = actions.add_parser("cancel", help="remove jobs, and stop those that are running")
+    cancel.add_argument("queue", metavar="QUEUE", type=name)
+    cancel.add_argument("ids", metavar="ID", nargs="+", type=name)
+    cancel.set_defaults(run=_report("cancel_jobs"))
+
+    for action in (listing, inspect, requeue, cancel):
         _define_store(action, default=argparse.SUPPRESS)  # Keeps what was given before the action.
 
 
@@ -99,11 +118,13 @@ def _define_store(parser: argparse.ArgumentParser, default: str | None = None) -
     )
 
 
-def _checked(check: str, convert: Callable[[str], Any] = str) -> Callable[[str], Any]:
+def _checked(
+    check: str, convert: Callable[[str], Any] = str, what: str = "it"
+) -> Callable[[str], Any]:
     def parse(text: str) -> Any:
         value = convert(text)
         try:
-            return getattr(import_module("callq.jobs.checks"), check)(value, "it")
+            return getattr(import_module("callq.jobs.checks"), check)(value, what)
         except ValueError as error:
             raise argparse.ArgumentTypeError(str(error)) from error
 
@@ -117,22 +138,35 @@ def _function(text: str) -> str:
     return match[1] + match[2]
 
 
+def _functions_by_queue(words: list[str]) -> dict[str, str]:
+    if len(words) % 2:
+        raise argparse.ArgumentTypeError(f"{words[-1]!r} needs a module:function after it")
+    functions = {}
+    for queues, function in zip(words[::2], words[1::2], strict=True):
+        names = re.split(r"\s*(?<!\\),\s*", queues)  # A backslash keeps a comma in a name.
+        for name in (_checked("name", what="a queue's name")(n.replace("\\,", ",")) for n in names):
+            if name in functions:
+                raise argparse.ArgumentTypeError(f"the queue {name!r} is named twice")
+            functions[name] = _function(function)
+    return functions
+
+
 def _report(name: str) -> Callable[[argparse.Namespace], Any]:
     return lambda arguments: getattr(import_module("callq.cli.job_reports"), name)(arguments)
 
 
 def _serve(arguments: argparse.Namespace) -> int:
     try:
-        from callq.jobs.server import Settings, serve
+        from callq.jobs.server import ServerSettings, serve
     except ModuleNotFoundError as error:
         raise MissingExtra("callq server", "server") from error
-    from callq.jobs.stores.address import Address, default_file
+    from callq.jobs.stores.address import StoreAddress, default_file
 
     _log_to_stderr("callq.server", "INFO" if arguments.verbose else "WARNING")
-    store = Address.parse(arguments.store, patience=10, allow_volatile=arguments.allow_volatile)
+    store = StoreAddress.parse(arguments.store, allow_volatile=arguments.allow_volatile)
     if store.kind == "http" and not arguments.store:  # CALLQ_URI points clients at this server.
-        store = Address.parse(default_file())
-    settings = Settings(
+        store = StoreAddress.parse(default_file())
+    settings = ServerSettings(
         store=store,
         host=arguments.host.strip().strip("[]"),
         port=arguments.port,
@@ -141,24 +175,36 @@ def _serve(arguments: argparse.Namespace) -> int:
         allowed_hosts=[name.strip().lower().partition(":")[0] for name in arguments.allow_host],
         cert=arguments.cert,
         key=arguments.key,
+        no_tls=arguments.no_tls,
     )
     serve(settings)
     return 0
 
 
-def _work(arguments: argparse.Namespace) -> int:
-    from callq.jobs import JobQueue
-    from callq.jobs.feeder import work
+def _work(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> int:
+    from callq.jobs.rules import RECONNECT
+    from callq.jobs.stores import StoreAddress
+    from callq.jobs.work import WorkSettings, work
 
+    try:
+        functions = _functions_by_queue([arguments.queue, arguments.function, *arguments.more])
+    except argparse.ArgumentTypeError as error:
+        parser.error(str(error))
     _log_to_stderr("callq.work", "INFO")
-    with JobQueue(
-        arguments.queue,
-        arguments.store,
+    store = StoreAddress.parse(
+        arguments.store, patience=RECONNECT, allow_volatile=arguments.allow_volatile
+    )
+    settings = WorkSettings(
+        store=store,
+        functions=functions,
+        setup=arguments.setup,
+        workers=arguments.workers,
+        timeout=arguments.timeout,
         lease=arguments.lease,
         max_attempts=arguments.max_attempts,
-        allow_volatile=arguments.allow_volatile,
-    ) as jobs:
-        return work(jobs, arguments.function, arguments.setup, arguments.workers, arguments.timeout)
+        burst=arguments.burst,
+    )
+    return work(settings)
 
 
 def _log_to_stderr(logger: str, level: str) -> None:

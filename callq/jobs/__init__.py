@@ -12,6 +12,7 @@ from callq.jobs.errors import (
     StoreUnavailable,
     SubscriptionLost,
 )
+from callq.jobs.failures import FailedAttempt
 from callq.jobs.queue import JobQueue
 from callq.jobs.records import JobInfo, Stats
 from callq.jobs.results import JobFuture
@@ -19,6 +20,7 @@ from callq.jobs.topics import Subscription
 
 __all__ = [
     "DuplicateJob",
+    "FailedAttempt",
     "JobFailed",
     "JobFuture",
     "JobInfo",

@@ -4,8 +4,9 @@ import numbers
 import reprlib
 from typing import Any
 
+from callq.jobs.rules import FOREVER
+
 MAX_NAME_LENGTH = 1000
-MAX_SECONDS = 10**9
 MAX_INTEGER = 2**53  # Redis's Lua holds numbers as doubles.
 
 
@@ -53,7 +54,7 @@ def positive(value: Any, what: str) -> int:
 def seconds(value: Any, what: str, least: float = 0) -> float:
     if not isinstance(value, int | float | numbers.Real):
         raise TypeError(f"{what} must be a number of seconds, not {reprlib.repr(value)}")
-    if value < least or not value <= MAX_SECONDS:
+    if value < least or not value <= FOREVER:
         raise ValueError(f"{what} must be between {least} and 10**9 seconds, not {value}")
     return float(value)
 
@@ -64,4 +65,4 @@ def lease(value: Any, what: str) -> float:
 
 def timeout(value: Any, what: str) -> float:
     """None and infinity both mean no limit."""
-    return MAX_SECONDS if value is None or value == float("inf") else seconds(value, what)
+    return FOREVER if value is None or value == float("inf") else seconds(value, what)

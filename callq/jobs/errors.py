@@ -22,7 +22,7 @@ class JobNotFound(CallqError, LookupError):
 
 
 class JobFailed(CallqError):
-    """The job used its last attempt and is on the dead list."""
+    """The job is on the dead list: it used its last attempt, or its result cannot be stored."""
 
 
 class ResultLost(CallqError):
@@ -47,3 +47,11 @@ class StoreFull(StoreError):
 
 class StoreUnavailable(StoreError, ConnectionError):
     """The store stayed out of reach. The last request may or may not have taken effect."""
+
+
+class StoreLocked(StoreUnavailable):
+    """Another process holds a SQLite store's lock, and has stopped working."""
+
+
+class RequestTooLarge(StoreError):
+    """The server refuses a request of this size, so repeating it is of no use."""

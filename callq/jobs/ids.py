@@ -21,8 +21,9 @@ def new_token() -> str:
 
 def _start_tokens() -> None:
     # A token is also the offset of a locked byte, and the kernel merges neighbouring locks.
+    # The first two bytes have other uses.
     global _tokens
-    _tokens = itertools.count(1 + secrets.randbits(62))
+    _tokens = itertools.count(2 + secrets.randbits(62))
 
 
 _start_tokens()

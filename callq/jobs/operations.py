@@ -1,145 +1,332 @@
-"""What every store can be asked to do, and the rules that the stores share.
+"""What a store can be asked to do: one class for each operation, typed by its reply.
 
 A job's changes of state, each one a single transaction:
 
     from              by                               to
-    (nothing)         add                              waiting, or delayed
+    (nothing)         Add                              waiting, or delayed
     delayed           its time coming                  waiting
-    waiting           take, which counts an attempt    held
-    held              finish                           (nothing, or a result)
-    held              release, which uncounts it       waiting
-    held              fail, a lapsed lease, unstale    waiting, delayed, or dead if out of attempts
-    dead              requeue, or add with its key     waiting
-    any but held      discard                          (nothing)
-    any               clear                            (nothing)
+    waiting           Take, which counts an attempt    held
+    held              Finish                           (nothing, or a result)
+    held              Release, which uncounts it       waiting
+    held              Fail, a lapsed lease, Unstale    waiting, delayed, or dead if out of attempts
+    held              Cancel                           held, and asked to stop
+    asked to stop     any end but Finish               (nothing, and the outcome "interrupted")
+    waiting, delayed  Cancel                           (nothing, and the outcome "cancelled")
+    dead              Requeue, or Add with its key     waiting
+    any but held      Discard                          (nothing)
+    any               Clear                            (nothing)
 
-Arguments and replies are plain msgpack data, so the server passes them on as they are.
+Each store implements an operation under its `name`. Across a network its fields travel as a
+msgpack map and its reply as plain msgpack, which `read_reply` gives its type again.
 """
 
 import re
-from collections.abc import Callable
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, ClassVar, Generic, Literal, NamedTuple, TypeVar
 
-from callq.jobs import checks
-from callq.jobs.records import STATES
+from callq.jobs.failures import FailedAttempt
+from callq.jobs.records import JobInfo, JobState, Stats
 
-FORMAT = 1
-DEFAULT_ATTEMPTS = 5
-FIRST_BACKOFF = 0.5  # after the second failure; it then doubles
-LONGEST_BACKOFF = 300
-ERRORS_KEPT = 20
-RESULT_LIFETIME = 7 * 24 * 3600
-RECEIPT_LIFETIME = 24 * 3600
-SUBSCRIPTION_LEASE = 60
-MAX_BACKLOG = 100_000
-BATCH_ITEMS = 10_000
-BATCH_BYTES = 8_000_000
-
-# zaku's client sends no token and no heartbeat, so all its takes share this one and have no lease.
-NO_TOKEN = "0"
-
-LAPSED = "the lease lapsed: its consumer died or was out of reach"
-UNSTALED = "a zaku client held it until unstale_tasks put it back"
-
-Check = Callable[[Any, str], Any]
+Reply = TypeVar("Reply")
+OPERATIONS: dict[str, type["Operation[Any]"]] = {}
 
 
-def _optional(check: Check) -> Check:
-    return lambda value, what: None if value is None else check(value, what)
+class Operation(Generic[Reply]):
+    name: ClassVar[str]
+    # It would act twice, or answer differently, if a client repeated it after a lost reply.
+    needs_receipt: ClassVar[bool] = False
+    # Its reply may be large.
+    returns_payloads: ClassVar[bool] = False
+    # It waits for a suspended process to let go of the store, rather than fail at once.
+    waits_for_lock: ClassVar[bool] = True
+
+    def __init_subclass__(cls) -> None:
+        cls.name = re.sub(r"(?<=.)(?=[A-Z])", "_", cls.__name__).lower()
+        OPERATIONS[cls.name] = cls
+
+    def read_reply(self, reply: Any) -> Reply:
+        return reply  # type: ignore[no-any-return]
 
 
-def _list_of(check: Check) -> Check:
-    def check_items(value: Any, what: str) -> list[Any]:
-        if not isinstance(value, list) or len(value) > BATCH_ITEMS:
-            raise TypeError(f"{what} must be a list of at most {BATCH_ITEMS} items")
-        return [check(item, f"each of {what}") for item in value]
-
-    return check_items
+class Taken(NamedTuple):
+    id: str
+    payload: bytes
 
 
-def _matching(pattern: str) -> Check:
-    def check_text(value: Any, what: str) -> Any:
-        if not re.fullmatch(pattern, checks.text(value, what)):
-            raise ValueError(f"{what} must match {pattern}")
-        return value
+class NoJob(NamedTuple):
+    """The seconds until time alone may bring a job, either way."""
 
-    return check_text
+    delay_ends: float
+    lease_ends: float
 
 
-def _flag(value: Any, what: str) -> bool:
-    if not isinstance(value, bool):
-        raise TypeError(f"{what} must be true or false")
-    return value
+class StoredJob(NamedTuple):
+    id: str
+    state: JobState
+    priority: int
+    attempts: int
+    added: float
+    errors: list[Any]
+    payload: bytes = b""
+
+    def info(self, value: Any = None) -> JobInfo:
+        failures = [FailedAttempt.read(stored) for stored in self.errors]
+        return JobInfo(*self[:5], [each.text for each in failures], value=value, failures=failures)
 
 
-def binary(value: Any, what: str) -> bytes:
-    if not isinstance(value, bytes):
-        raise TypeError(f"{what} must be binary, not {type(value).__name__}")
-    return value
+class JobOutcome(NamedTuple):
+    """`content` is the result if the job is done, and its last error if it is dead."""
+
+    id: str
+    kind: Literal["unfinished", "done", "dead", "cancelled", "interrupted", "gone"]
+    content: bytes = b""
+    progress: bytes = b""
 
 
-_ARGUMENTS: dict[str, Check] = {
-    "queue": checks.name,
-    "topic": checks.name,
-    "id": checks.name,
-    "ids": _list_of(checks.key),
-    "dead_id": _optional(checks.name),
-    "token": _matching("[0-6]?[0-9a-f]{1,15}"),
-    "tokens": _list_of(checks.name),
-    "payload": binary,
-    "payloads": _list_of(binary),
-    "result": _optional(binary),
-    "error": checks.text,
-    "state": _matching("|".join(STATES)),
-    "priority": checks.integer,
-    "max_attempts": _optional(checks.positive),
-    "lease": _optional(checks.lease),
-    **dict.fromkeys(["delay", "lifetime", "age"], checks.seconds),
-    "limit": checks.positive,
-    "received": checks.count,
-    **dict.fromkeys(["awaited", "only_untried"], _flag),
-}
-
-# The arguments of each operation. stores/sqlite_*.py and stores/redis_*.lua implement them all.
-SIGNATURES = {
-    "create": "queue",
-    "queues": "",
-    "add": "queue ids payloads priority delay max_attempts awaited",
-    "take": "queue token lease max_attempts",
-    "finish": "queue id token result lifetime",
-    "fail": "queue id token error",
-    "release": "queue token",
-    "renew": "queue tokens",
-    "grant_leases": "",
-    "unstale": "queue age",
-    "requeue": "queue dead_id",
-    "discard": "queue id only_untried",
-    "clear": "queue",
-    "stats": "queue",
-    "jobs": "queue state limit",
-    "inspect": "queue id",
-    "outcomes": "queue ids",
-    "forget": "queue ids",
-    "subscribe": "queue topic token",
-    "unsubscribe": "queue token",
-    "publish": "queue topic payload",
-    "receive": "queue token received",
-}
-
-# These would act twice, or answer differently, if a client repeated them after a lost reply.
-NEEDS_RECEIPT = frozenset(
-    ["add", "finish", "fail", "release", "unstale", "requeue", "discard", "clear", "publish"]
-)
+class OutcomePage(NamedTuple):
+    outcomes: list[JobOutcome]
+    ids_read: int  # fewer than were asked for, if their results are large
+    lease_ends: float
 
 
-def checked_arguments(operation: str, arguments: Any) -> list[Any]:
-    """Check a request from outside in full: Redis does not roll back a script that fails."""
-    if operation not in SIGNATURES:
-        raise ValueError(f"there is no operation {operation!r}")
-    names = SIGNATURES[operation].split()
-    if not isinstance(arguments, list) or len(arguments) != len(names):
-        raise TypeError(f"{operation} takes a list of these arguments: {names}")
-    checked = {n: _ARGUMENTS[n](value, n) for n, value in zip(names, arguments, strict=True)}
-    if operation == "add" and len(checked["ids"]) != len(checked["payloads"]):
-        raise ValueError("add takes as many ids as payloads")
-    return list(checked.values())
+@dataclass
+class Create(Operation[None]):
+    queue: str
+
+
+@dataclass
+class ListQueues(Operation[list[str]]):
+    pass
+
+
+@dataclass
+class Add(Operation[list[str]]):
+    """Replies with the ids that were refused as duplicates."""
+
+    queue: str
+    ids: list[str]
+    payloads: list[bytes]
+    priority: int = 0
+    delay: float = 0
+    max_attempts: int | None = None
+    awaited: bool = False
+
+    needs_receipt = True
+
+
+@dataclass
+class Take(Operation[Taken | NoJob]):
+    """A repeat with the same token gets the same job."""
+
+    queue: str
+    token: str
+    lease: float | None
+    max_attempts: int | None = None
+
+    returns_payloads = True
+    waits_for_lock = False  # Its caller has a timeout to keep to.
+
+    def read_reply(self, reply: Any) -> Taken | NoJob:
+        return Taken(*reply) if isinstance(reply[0], str) else NoJob(*reply)
+
+
+@dataclass
+class Finish(Operation[bool]):
+    """Like Fail and Release, it replies whether `token` held the job."""
+
+    queue: str
+    id: str
+    token: str
+    result: bytes | None
+    lifetime: float
+
+    needs_receipt = True
+
+
+@dataclass
+class Fail(Operation[bool]):
+    """A `final` failure kills the job, whatever attempts it has left."""
+
+    queue: str
+    id: str
+    token: str
+    text: str
+    type: str = ""
+    message: str = ""
+    final: bool = False
+
+    needs_receipt = True
+
+
+@dataclass
+class Release(Operation[bool]):
+    queue: str
+    token: str
+
+    needs_receipt = True
+
+
+@dataclass
+class Renew(Operation[None]):
+    """Restart the leases of takes and subscriptions, as of `age` seconds ago."""
+
+    queue: str
+    tokens: list[str]
+    age: float = 0
+
+
+@dataclass
+class ExtendLeases(Operation[None]):
+    """Make up for `outage` seconds in which nobody could renew a lease, in any queue.
+
+    Each lease gains that time. If it was a whole lease or more, the lease starts afresh.
+    """
+
+    outage: float
+
+
+@dataclass
+class ReportProgress(Operation[None]):
+    queue: str
+    token: str
+    payload: bytes
+
+
+@dataclass
+class Cancel(Operation[Literal["cancelled", "stopping"] | None]):
+    """Replies None if the job has ended, or was tried and `only_untried` is set."""
+
+    queue: str
+    id: str
+    only_untried: bool = False
+
+    needs_receipt = True
+
+
+@dataclass
+class AskedToStop(Operation[list[str]]):
+    """Replies with those tokens whose jobs Cancel has reached."""
+
+    queue: str
+    tokens: list[str]
+
+
+@dataclass
+class Unstale(Operation[int]):
+    queue: str
+    age: float
+
+    needs_receipt = True
+
+
+@dataclass
+class Requeue(Operation[int]):
+    queue: str
+    dead_id: str | None
+
+    needs_receipt = True
+
+
+@dataclass
+class Discard(Operation[bool]):
+    queue: str
+    id: str
+    only_untried: bool = False
+
+    needs_receipt = True
+
+
+@dataclass
+class Clear(Operation[int]):
+    queue: str
+
+    needs_receipt = True
+
+
+@dataclass
+class GetStats(Operation[Stats | None]):
+    """Replies None for a queue that nobody made."""
+
+    queue: str
+
+    def read_reply(self, reply: Any) -> Stats | None:
+        return Stats(*reply) if reply else None
+
+
+@dataclass
+class ListJobs(Operation[list[StoredJob]]):
+    queue: str
+    state: JobState
+    limit: int
+    skip: int = 0
+
+    def read_reply(self, reply: Any) -> list[StoredJob]:
+        return [StoredJob(*row) for row in reply]
+
+
+@dataclass
+class Inspect(Operation[StoredJob | None]):
+    queue: str
+    id: str
+    with_payload: bool = False
+
+    returns_payloads = True
+
+    def read_reply(self, reply: Any) -> StoredJob | None:
+        return StoredJob(*reply) if reply else None
+
+
+@dataclass
+class GetOutcomes(Operation[OutcomePage]):
+    """Leaves out the jobs that have neither ended nor reported progress."""
+
+    queue: str
+    ids: list[str]
+
+    returns_payloads = True
+
+    def read_reply(self, reply: Any) -> OutcomePage:
+        return OutcomePage([JobOutcome(*row) for row in reply[0]], *reply[1:])
+
+
+@dataclass
+class Forget(Operation[None]):
+    """Delete outcomes that have been collected."""
+
+    queue: str
+    ids: list[str]
+
+
+@dataclass
+class Subscribe(Operation[None]):
+    queue: str
+    topic: str
+    token: str
+
+
+@dataclass
+class Unsubscribe(Operation[None]):
+    queue: str
+    token: str
+
+
+@dataclass
+class Publish(Operation[int]):
+    """Replies with the number of subscribers."""
+
+    queue: str
+    topic: str
+    payload: bytes
+
+    needs_receipt = True
+
+
+@dataclass
+class Receive(Operation[list[bytes] | None]):
+    """Replies with the messages after the first `received`, or None if the subscription is over."""
+
+    queue: str
+    token: str
+    received: int
+
+    returns_payloads = True

@@ -2,41 +2,45 @@
 
 Arrays, tensors and images directly under a top-level dict take zaku's form: a map with a `ztype`,
 announced by the key `_greedy`. Anywhere else that map is wrapped in a msgpack extension, so that
-no dict of the user's can be mistaken for one.
+no dict of the user's can be mistaken for one. The types of scalars.py are extensions everywhere.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import msgpack
 
 from callq.jobs import forms
 from callq.jobs.errors import PayloadError
+from callq.jobs.scalars import CODECS
 
 MAX_BYTES = 500_000_000  # Redis takes 512 MiB.
 _MAX_DEPTH = 100
 _MARKER = "_greedy"
 _FORM, _LITERAL = 1, 2
-_SCALARS = (type(None), bool, int, float, str, bytes)
+_SCALARS = frozenset([type(None), bool, int, float, str, bytes])
 
 
-def encode(value: Any, path: str = "value") -> bytes:
-    return encode_all([value], path)[0]
+def encode(value: Any, path: str = "value", limit: int | None = None) -> bytes:
+    return encode_all([value], path, limit)[0]
 
 
-def encode_all(values: Iterable[Any], path: str) -> list[bytes]:
+def encode_all(values: Iterable[Any], path: str, limit: int | None = None) -> list[bytes]:
     """`path` names a value in errors; `{}` in it stands for the value's index."""
     pack = msgpack.Packer(strict_types=True, buf_size=1024).pack
     payloads: list[bytes] = []
+    limit = limit or MAX_BYTES
     for value in values:
         try:
-            payload = None if type(value) is dict and _MARKER in value else pack(value)
-        except (TypeError, ValueError, OverflowError, BufferError):
-            payload = None  # Not plain data: the slower walk converts it, or finds the culprit.
+            is_plain = _is_plain(value) and not (type(value) is dict and _MARKER in value)
+            payload = pack(value) if is_plain else None
+        except (ValueError, OverflowError, RecursionError):
+            payload = None
+        # The slower walk converts what is not plain data, or finds the culprit.
         payload = payload or msgpack.packb(_convert_top(value, path.format(len(payloads))))
-        if len(payload) > MAX_BYTES:
+        if len(payload) > limit:
             where = path.format(len(payloads))
-            raise PayloadError(f"{where} takes {len(payload):,} bytes; the limit is {MAX_BYTES:,}")
+            raise PayloadError(f"{where} takes {len(payload):,} bytes; the limit is {limit:,}")
         payloads.append(payload)
     return payloads
 
@@ -58,6 +62,22 @@ class _Literal:
         self.value = value
 
 
+_BUILDERS: dict[int, Callable[[Any], Any]] = {_FORM: forms.build, _LITERAL: _Literal} | {
+    codec.code: codec.build for codec in CODECS.values()
+}
+
+
+def _is_plain(value: Any) -> bool:
+    """msgpack cannot be asked, since it packs an ExtType, which may come back as anything."""
+    if type(value) is dict:
+        return _SCALARS.issuperset(map(type, value)) and _are_plain(value.values())
+    return _are_plain(value) if type(value) is list else type(value) in _SCALARS
+
+
+def _are_plain(items: Iterable[Any]) -> bool:
+    return _SCALARS.issuperset(map(type, items)) or all(map(_is_plain, items))
+
+
 def _without_literals(value: Any) -> Any:
     if type(value) is dict and _Literal in map(type, value.values()):
         return {key: v.value if type(v) is _Literal else v for key, v in value.items()}
@@ -65,10 +85,9 @@ def _without_literals(value: Any) -> Any:
 
 
 def _open_extension(code: int, data: bytes) -> Any:
-    if code not in (_FORM, _LITERAL):
+    if code not in _BUILDERS:  # zaku's client lets these through.
         return msgpack.ExtType(code, data)
-    content = msgpack.unpackb(data, strict_map_key=False, ext_hook=_open_extension)
-    return forms.build(content) if code == _FORM else _Literal(content)
+    return _BUILDERS[code](msgpack.unpackb(data, strict_map_key=False, ext_hook=_open_extension))
 
 
 def _extension(code: int, content: Any) -> Any:
@@ -119,11 +138,17 @@ def _key(key: Any, path: str) -> Any:
 
 
 def _scalar(value: Any, path: str) -> Any:
+    if codec := CODECS.get(type(value)):
+        try:
+            return _extension(codec.code, codec.describe(value))
+        except ValueError as error:
+            raise PayloadError(f"{path} cannot be stored: {error}") from error
     value = forms.unwrap_scalar(value)
     if type(value) not in _SCALARS:
         raise PayloadError(
             f"{path} has the type {type(value).__name__}, which cannot be stored. Use None, bool, "
-            "int, float, str, bytes, list, dict, a numpy array, a torch tensor or a PIL image"
+            "int, float, str, bytes, list, dict, datetime, date, time, timedelta, Path, UUID, "
+            "Decimal, a numpy array, a torch tensor or a PIL image"
         )
     if type(value) in (int, str):
         try:

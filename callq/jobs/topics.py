@@ -7,41 +7,51 @@ from contextlib import suppress
 from typing import Any, Self
 
 from callq.jobs import checks, payloads
+from callq.jobs.client import StoreClient
 from callq.jobs.errors import StoreError, SubscriptionLost
 from callq.jobs.ids import new_token
-from callq.jobs.link import Link
-from callq.jobs.operations import MAX_BACKLOG, SUBSCRIPTION_LEASE
-from callq.jobs.polling import poll
+from callq.jobs.operations import Receive, Subscribe, Unsubscribe
+from callq.jobs.rules import MAX_BACKLOG, SUBSCRIPTION_LEASE
+from callq.jobs.stores.notices import Named
+from callq.jobs.waiting import Waiter
 
 
 class Subscription:
     """An iterator of the messages published since it was made, in order and each once."""
 
-    def __init__(self, link: Link, topic: str, timeout: float) -> None:
+    def __init__(self, client: StoreClient, topic: str, timeout: float) -> None:
         self.topic = topic
-        self._link = link
+        self._client = client
         self._token = new_token()
         self._deadline = time.monotonic() + timeout
         self._received = 0
         self._unread: deque[bytes] = deque()
+        self._waiter = Waiter()
         # Collection can happen in the middle of a call to the store, so it only ends the lease.
-        self._drop = weakref.finalize(self, link.store.drop, self._token)
+        self._drop = weakref.finalize(self, client.store.drop, self._token)
         self._drop.atexit = False
-        link.store.keep(link.queue, self._token, SUBSCRIPTION_LEASE)
-        link.call("subscribe", topic, self._token)
-        link.subscriptions.add(self)
+        client.store.keep(client.queue, self._token, SUBSCRIPTION_LEASE)
+        client.store.run(Subscribe(client.queue, topic, self._token))
+        client.subscriptions.add(self)
 
     def get(self, timeout: float | None = None) -> Any:
         """Return the next message, or None if none comes in time."""
-        if poll(self._has_news, checks.timeout(timeout, "timeout")) and self._unread:
-            return payloads.decode(self._unread.popleft())
-        return None
+        timeout = checks.timeout(timeout, "timeout")
+        deadline = time.monotonic() + timeout
+        with self._waiter:
+            if timeout and not (self._unread or self._closed):
+                self._waiter.watch(self._client.store, self._client.queue, "messages", self._hear)
+            while not self._has_news() and (left := deadline - time.monotonic()) > 0:
+                self._waiter.sleep(left)
+        return payloads.decode(self._unread.popleft()) if self._unread else None
 
     def close(self) -> None:
-        if self._drop.alive and self._link.usable:
+        """Stop receiving. Messages that were already fetched can still be read."""
+        if not self._closed:
             self._drop()
+            self._waiter.wake()
             with suppress(StoreError):  # The lease ends it anyway.
-                self._link.call("unsubscribe", self._token)
+                self._client.store.run(Unsubscribe(self._client.queue, self._token))
 
     def __iter__(self) -> Self:
         return self
@@ -63,7 +73,11 @@ class Subscription:
 
     @property
     def _closed(self) -> bool:
-        return not (self._drop.alive and self._link.usable)
+        return not (self._drop.alive and self._client.usable)
+
+    def _hear(self, topics: Named) -> None:
+        if topics is None or self.topic in topics:
+            self._waiter.wake()
 
     def _has_news(self) -> bool:
         if not self._unread:
@@ -73,7 +87,7 @@ class Subscription:
     def _fetch(self) -> None:
         if self._closed:
             return
-        messages = self._link.call("receive", self._token, self._received)
+        messages = self._client.store.run(Receive(self._client.queue, self._token, self._received))
         if messages is None and not self._closed:
             raise SubscriptionLost(
                 f"the subscription to {self.topic!r} was out of reach for {SUBSCRIPTION_LEASE} s, "

@@ -52,8 +52,7 @@ def clean_environment():
 
 
 def redis_server(folder, *options):
-    # Unlike everysec, "no" never puts a write off, so it survives a kill; and it is quick.
-    durable = ["--appendonly", "yes", "--appendfsync", "no"]
+    durable = ["--appendonly", "yes", "--appendfsync", "always"]
     command = [require("redis-server"), "--bind", "127.0.0.1", "--dir", folder, "--save", ""]
     return Service("redis", [*command, *durable, *options], free_port(), folder / "redis.log")
 

@@ -71,7 +71,7 @@ def test_an_absent_server_is_named(scheme):
 
 def test_a_missing_extra_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "redis", None)
-    monkeypatch.delitem(sys.modules, "callq.jobs.stores.redis", raising=False)
+    monkeypatch.delitem(sys.modules, "callq.jobs.stores.redis.connection", raising=False)
     with pytest.raises(callq.MissingExtra, match=r"callq\[redis\]"):
         callq.JobQueue("q", f"redis://127.0.0.1:{free_port()}")
 

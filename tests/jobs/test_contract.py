@@ -194,14 +194,14 @@ def test_pop_puts_the_job_back_on_any_exception(queue, error, attempts):
 
 
 def test_ctrl_c_just_as_the_store_gives_a_job_costs_no_attempt(queue):
-    job_id, store = queue.add_job("job"), queue._link.store
+    job_id, store = queue.add_job("job"), queue._client.store
 
     def interrupted(*arguments):
-        del store.call
-        store.call(*arguments)
+        del store.run
+        store.run(*arguments)
         raise KeyboardInterrupt
 
-    store.call = interrupted
+    store.run = interrupted
     with pytest.raises(KeyboardInterrupt):
         queue.take()
     assert queue.take() == (job_id, "job")

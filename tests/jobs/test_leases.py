@@ -13,6 +13,7 @@ from support import is_gone, wait_until
 
 import callq
 from callq.jobs import LeaseLost
+from callq.jobs.rules import LAPSED
 
 # Redis and HTTP share the code that shows life.
 one_store_of_each_kind = pytest.mark.parametrize("uri", ["sqlite", "http"], indirect=True)
@@ -71,7 +72,7 @@ def test_a_killed_consumers_job_comes_back_though_its_fork_lives(queue, run):
     consumer.kill()
     assert queue.take(timeout=30) == (job_id, "job")
     assert not is_gone(fork)
-    assert queue.inspect(job_id).errors == [callq.jobs.operations.LAPSED]
+    assert queue.inspect(job_id).errors == [LAPSED]
     wait_until(lambda: all(map(is_gone, helpers)))
 
 

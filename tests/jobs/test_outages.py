@@ -10,6 +10,7 @@ from jobs.rig import Program, Proxy, callq_server, redis_server
 
 import callq
 from callq.jobs import StoreFull, StoreUnavailable
+from callq.jobs.operations import Add, Renew, Take
 
 
 def test_a_client_rides_out_a_restart(own_service, stack):
@@ -72,15 +73,15 @@ def test_a_renewal_that_waits_for_a_stalled_redis_is_in_time(tmp_path, stack):
     queue = stack.enter_context(callq.JobQueue("q", server.uri))
     queue.add_job("job")
     queue.take(), queue.release()  # Starts the heartbeat process before the lease below runs.
-    store = queue._link.store
-    store.call("take", "q", "a", 1.0, None)
+    store = queue._client.store
+    store.run(Take("q", "a", 1.0))
     server.process.send_signal(signal.SIGSTOP)
     with ThreadPoolExecutor() as threads:
         taking = threads.submit(queue.take)
         time.sleep(1.1)
         server.process.send_signal(signal.SIGCONT)
         assert taking.result() is None
-    store.call("renew", "q", ["a"])
+    store.run(Renew("q", ["a"]))
     assert queue.stats().held == 1
 
 
@@ -111,8 +112,7 @@ def test_a_request_whose_reply_is_lost_acts_once(request, service, name, stack):
 
 def test_a_repeated_add_does_not_revive_a_job_that_finished_meanwhile(uri, queue):
     def add(number):
-        arguments = (queue.name, ["a"], [b"\x01"], 0, 0, None, False)
-        return queue._link.store.call("add", *arguments, receipt=(queue.name, number))
+        return queue._client.store.run(Add(queue.name, ["a"], [b"\x01"]), (queue.name, number))
 
     assert add(2) == []
     with queue.pop() as job:

@@ -3,6 +3,10 @@ import datetime
 import enum
 import io
 import re
+import uuid
+from decimal import Decimal
+from pathlib import Path, PurePosixPath, PureWindowsPath
+from zoneinfo import ZoneInfo
 
 import msgpack
 import numpy as np
@@ -12,6 +16,7 @@ from hypothesis import strategies as st
 
 import callq
 from callq.jobs import PayloadError, payloads
+from callq.jobs.operations import Add
 
 
 @pytest.fixture
@@ -69,6 +74,32 @@ def test_arrays_keep_their_type_and_shape_at_any_depth(round_trip, array):
         assert copy.flags.writeable
 
 
+@pytest.mark.parametrize(
+    "value",
+    [
+        datetime.datetime(2026, 3, 1, 12, 30, 15, 7),
+        datetime.datetime.min,
+        datetime.datetime.max.replace(tzinfo=datetime.UTC),
+        datetime.datetime(2026, 3, 1, tzinfo=datetime.timezone(-datetime.timedelta(hours=3.5))),
+        datetime.datetime(2026, 10, 25, 2, 30, fold=1, tzinfo=ZoneInfo("Europe/Berlin")),
+        datetime.date(2026, 3, 1),
+        datetime.time(23, 59, tzinfo=ZoneInfo("Asia/Tokyo")),
+        datetime.timedelta(microseconds=-1),
+        datetime.timedelta.max,
+        Path("/data/é \udcff.png"),
+        PurePosixPath("a/b"),
+        PureWindowsPath("C:/a"),
+        uuid.UUID(int=2**127 + 1),
+        Decimal("1.10000000000000000000000000000000000"),
+        Decimal("-Infinity"),
+    ],
+    ids=ascii,
+)
+def test_dates_paths_uuids_and_decimals_come_back_exactly_wherever_they_are(round_trip, value):
+    for sent in (value, {"top": value, "deep": [{value: [value]}]}):
+        assert repr(round_trip(sent)) == repr(sent)
+
+
 def test_numpy_scalars_and_dict_subclasses_become_plain(round_trip):
     value = collections.OrderedDict(loss=np.float32(0.5), step=np.int64(3), ok=np.True_)
     assert repr(round_trip(value)) == "{'loss': 0.5, 'step': 3, 'ok': True}"
@@ -108,7 +139,11 @@ loop.append(loop)
     [
         ({"a": [0, {"b": {1}}]}, "value['a'][1]['b'] has the type set"),
         ({"f": print}, "value['f'] has the type builtin_function"),
-        ([datetime.date.min], "value[0] has the type date"),
+        ([type("Stamp", (datetime.date,), {})(2026, 1, 1)], "value[0] has the type Stamp"),
+        (msgpack.ExtType(1, b"x"), "value has the type ExtType"),
+        ({"a": [{"b": msgpack.ExtType(42, b"")}]}, "value['a'][0]['b'] has the type ExtType"),
+        ({msgpack.ExtType(3, b""): 1}, "has the type ExtType"),
+        ([msgpack.Timestamp(1)], "value[0] has the type Timestamp"),
         ([enum.IntEnum("Color", "RED").RED], "value[0] has the type Color"),
         ({"m": {(1, 2): 3}}, "the key (1, 2) of value['m']"),
         ({"n": 2**64}, "value['n'] cannot be stored"),
@@ -136,7 +171,7 @@ def test_a_payload_that_cannot_be_read_costs_an_attempt_and_is_kept(connect):
     queue = connect(max_attempts=1)
     form = {"ztype": "numpy.ndarray", "b": bytes(8), "dtype": "object", "shape": [1]}
     payload = msgpack.packb({"x": form, "_greedy": True})
-    queue._link.call("add", ["bad"], [payload], 0, 0, None, False)
+    queue._client.store.run(Add(queue.name, ["bad"], [payload]))
     with pytest.raises(PayloadError, match="cannot be read"):
         queue.take()
     assert [job.id for job in queue.jobs("dead")] == ["bad"]

@@ -41,11 +41,11 @@ def test_a_redis_that_would_lose_jobs_is_refused_unless_intended(connect, admin,
 
 def test_a_newer_format_is_refused_untouched(queue, connect, admin):
     queue.add_job("job")
-    assert admin.hget("callq:meta", "format") == b"1"
-    admin.hset("callq:meta", "format", 2)
+    assert admin.hget("callq:meta", "format") == b"2"
+    admin.hset("callq:meta", "format", 3)
     before = {key: admin.dump(key) for key in admin.scan_iter()}
     for refused in (connect, queue.clear):
-        with pytest.raises(StoreError, match="format 2, newer"):
+        with pytest.raises(StoreError, match="format 3, newer"):
             refused()
     assert {key: admin.dump(key) for key in admin.scan_iter()} == before
 

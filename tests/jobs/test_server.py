@@ -15,6 +15,7 @@ from support import require, wait_until
 import callq
 from callq.cli import main
 from callq.jobs import StoreError
+from callq.jobs.operations import Add, Take
 
 pytest.importorskip("aiohttp")
 
@@ -62,7 +63,7 @@ def test_a_bad_setting_stops_it_before_it_listens(capsys, options, message):
 
 def test_a_host_that_is_no_name_is_explained(capsys, monkeypatch):
     monkeypatch.setenv("CALLQ_TOKEN", "s3cret")
-    assert main(["server", "--host", "a..b"]) == 1
+    assert main(["server", "--host", "a..b", "--no-tls"]) == 1
     assert capsys.readouterr().err.startswith("callq: cannot listen on a..b")
 
 
@@ -178,12 +179,16 @@ def test_the_limit_holds_for_real_bodies(guarded, name):
         ("PUT /tasks", b"\xdd\xff\xff\xff\xff", "exceeds"),
         ("PUT /tasks", msgpack.packb([[[]] * 100] * 100), "too many lists"),
         ("PUT /tasks", msgpack.packb({"queue": "q", "payload": "text"}), "payload must be binary"),
-        ("POST /callq/1/_remove", msgpack.packb([[], None]), "no operation"),
-        ("POST /callq/1/take", msgpack.packb([["q"], None]), "takes a list"),
-        ("POST /callq/1/take", msgpack.packb([["q", "f" * 16, 1, 1], None]), "token"),
-        ("POST /callq/1/clear", msgpack.packb([["q"], ["channel", "x"]]), "number"),
-        ("POST /callq/1/add", msgpack.packb([["q", ["a"], [], 0, 0, 1, False], None]), "as many"),
-        ("POST /callq/2/queues", msgpack.packb([[], None]), "format 1"),
+        ("POST /callq/2/_remove", msgpack.packb([{}, None]), "no operation"),
+        ("POST /callq/2/extend_leases", msgpack.packb([{"outage": 1}, None]), "no operation"),
+        ("POST /callq/2/take", msgpack.packb([{"queue": "q"}, None]), "token is missing"),
+        ("POST /callq/2/take", msgpack.packb([vars(Take("q", "f" * 16, 1)), None]), "token must"),
+        ("POST /callq/2/clear", msgpack.packb([{"queue": "q"}, ["sender", "x"]]), "number"),
+        ("POST /callq/2/add", msgpack.packb([vars(Add("q", ["a"], [])), None]), "as many"),
+        ("POST /callq/2/listen", msgpack.packb({"queue": "q", "subject": "x"}), "cursor"),
+        ("POST /callq/1/queues", msgpack.packb([[], None]), "format 2"),
+        ("GET /status/dead?queue=q&skip=x", None, "skip=N"),
+        ("GET /status/failures?queue=q", None, "id must be"),
     ],
     ids=lambda each: each if isinstance(each, str) else "",
 )
@@ -213,7 +218,7 @@ def test_payloads_are_never_decoded(shared_http, name):
     )
 
 
-@pytest.mark.parametrize("path", ["/static/pyproject.toml", "/pyproject.toml", "/dashboard.html"])
+@pytest.mark.parametrize("path", ["/static/pyproject.toml", "/pyproject.toml", "/page/page.js"])
 def test_no_file_is_served(shared_http, path):
     assert ask(shared_http, "GET", path)[0] == 404
 
@@ -239,27 +244,3 @@ def test_metrics(shared_http, connect, name):
         ("callq_jobs", "dead"): 0,
         ("callq_jobs_done_total", None): 1,
     }
-
-
-def test_the_dashboard_is_live_and_shows_markup_as_text(page, tmp_path, stack):
-    from playwright.sync_api import expect
-
-    expect.set_options(timeout=30_000)
-    server = stack.enter_context(callq_server(tmp_path, env={"CALLQ_TOKEN": "s3cret"}))
-    uri = server.uri.replace("//", "//user:s3cret@")
-    page.goto(uri)
-    expect(page.get_by_text("No queues yet")).to_be_visible()
-    queue = stack.enter_context(callq.JobQueue(MARKUP, uri, max_attempts=1))
-    queue.add_jobs(range(3), keys=["<b>key</b>", "b", "c"])
-    queue.take()
-    queue.mark_reset(error=f"first line\n{MARKUP}")
-    cells = page.locator("tbody td")
-    expect(cells.nth(4)).to_have_text("1")
-    *texts, oldest_wait = cells.all_text_contents()
-    assert texts == [MARKUP, "2", "0", "0", "1", "0"] and oldest_wait.endswith(" s")
-    page.get_by_text("<b>key</b>").click()
-    assert page.locator("pre").text_content() == f"first line\n{MARKUP}"
-    assert (page.locator("img").count(), page.title()) == (0, "callq job queues")
-    server.kill()
-    expect(page.get_by_role("alert")).to_contain_text("out of date")
-    expect(page.locator("pre")).to_be_visible()

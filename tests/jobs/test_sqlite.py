@@ -9,7 +9,8 @@ import pytest
 
 import callq
 from callq.jobs import ResultLost, StoreError, SubscriptionLost
-from callq.jobs.stores import sqlite_topics
+from callq.jobs.operations import ExtendLeases
+from callq.jobs.stores.sqlite import topics
 
 
 @pytest.fixture
@@ -22,14 +23,14 @@ def execute(path, sql):
         return connection.execute(sql).fetchall()
 
 
-def skip_ahead(monkeypatch, seconds):
-    clock = time.time
-    monkeypatch.setattr(time, "time", lambda: clock() + seconds)
+def skip_ahead(monkeypatch, seconds, clock="time"):
+    read = getattr(time, clock)
+    monkeypatch.setattr(time, clock, lambda: read() + seconds)
 
 
 @pytest.mark.parametrize(
     ("change", "message"),
-    [("user_version = 2", "format 2, newer"), ("application_id = 7", "another program's")],
+    [("user_version = 3", "format 3, newer"), ("application_id = 7", "another program's")],
 )
 def test_a_newer_or_foreign_database_is_refused_untouched(connect, uri, change, message):
     with connect() as queue:
@@ -157,15 +158,15 @@ def test_the_back_off_doubles_up_to_five_minutes(connect, monkeypatch):
 def test_a_subscription_lasts_as_long_as_its_subscriber(queue, run, monkeypatch):
     subscriber = run("news = queue.subscribe('news'); print('ready'); input()")
     assert subscriber.hear() == "ready"
-    skip_ahead(monkeypatch, 100)
+    skip_ahead(monkeypatch, 100, "monotonic")
     assert queue.publish(1, "news") == 1
     subscriber.kill()
-    skip_ahead(monkeypatch, 100)
+    skip_ahead(monkeypatch, 100, "monotonic")
     assert queue.publish(2, "news") == 0
 
 
 def test_a_subscriber_that_falls_too_far_behind_is_told(queue, monkeypatch):
-    monkeypatch.setattr(sqlite_topics, "MAX_BACKLOG", 2)
+    monkeypatch.setattr(topics, "MAX_BACKLOG", 2)
     news = queue.subscribe("news")
     assert [queue.publish(n, "news") for n in range(3)] == [1, 1, 0]
     with pytest.raises(SubscriptionLost):
@@ -177,11 +178,11 @@ def test_no_step_of_a_job_reads_the_line_behind_it(queue):
 
     def instructions():
         steps = []
-        queue._link.store._file._connection.set_progress_handler(lambda: steps.append(1), 1)
+        queue._client.store._file._connection.set_progress_handler(lambda: steps.append(1), 1)
         queue.add_job("job")
         queue.mark_done(queue.take()[0])
         queue.stats(), queue.requeue(), queue.unstale_tasks()
-        queue._link.store.call("grant_leases")
+        queue._client.store.run(ExtendLeases(1))
         return len(steps)
 
     queue.add_jobs(range(10))

@@ -1,6 +1,6 @@
 """`callq server`: a store behind HTTP, for callq's clients and zaku's."""
 
 from callq.jobs.server.app import serve
-from callq.jobs.server.settings import Settings
+from callq.jobs.server.settings import ServerSettings
 
-__all__ = ["Settings", "serve"]
+__all__ = ["ServerSettings", "serve"]

@@ -12,16 +12,17 @@ from callq.jobs.server import guards
 from callq.jobs.server.gateway import Gateway
 from callq.jobs.server.monitor import monitor_routes
 from callq.jobs.server.native import native_routes
-from callq.jobs.server.settings import Settings
+from callq.jobs.server.settings import ServerSettings
+from callq.jobs.server.traffic import Traffic
 from callq.jobs.server.zaku import ZakuRoutes
 
 
-def serve(settings: Settings) -> None:
+def serve(settings: ServerSettings) -> None:
     logging.getLogger("aiohttp.server").addFilter(guards.without_traceback)
     asyncio.run(_serve(settings))
 
 
-async def _serve(settings: Settings) -> None:
+async def _serve(settings: ServerSettings) -> None:
     tls, stop = settings.tls(), asyncio.Event()
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
@@ -32,6 +33,7 @@ async def _serve(settings: Settings) -> None:
             handler_cancellation=True,  # A subscriber that left must stop counting.
             shutdown_timeout=1,
             auto_decompress=False,
+            max_line_size=32_768,  # The status page puts a queue's name and a job's id in a URL.
             access_log=logging.getLogger("callq.server"),
             access_log_format='%a "%r" %s %b %Tfs',
         )
@@ -51,12 +53,13 @@ async def _serve(settings: Settings) -> None:
         await stop.wait()
 
 
-def _application(settings: Settings, gateway: Gateway) -> web.Application:
+def _application(settings: ServerSettings, gateway: Gateway) -> web.Application:
     application = web.Application(
         client_max_size=settings.max_request,
         middlewares=[guards.admission(settings), guards.explain_store_errors],
     )
-    application.add_routes(native_routes(gateway))
-    application.add_routes(ZakuRoutes(gateway).routes())
+    traffic = Traffic(settings.max_request)
+    application.add_routes(native_routes(gateway, traffic))
+    application.add_routes(ZakuRoutes(gateway, traffic).routes())
     application.add_routes(monitor_routes(gateway))
     return application

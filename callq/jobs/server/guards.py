@@ -1,6 +1,5 @@
 """Which requests are let in, and how refusals are worded."""
 
-import asyncio
 import hmac
 import logging
 from base64 import b64decode
@@ -12,20 +11,18 @@ from aiohttp import web
 from aiohttp.http import HttpProcessingError
 from aiohttp.typedefs import Handler, Middleware
 
-from callq.jobs.errors import StoreError, StoreFull, StoreUnavailable
-from callq.jobs.server.settings import Settings, is_loopback
-
-_STATUSES = {StoreUnavailable: 503, StoreFull: 507}
-_STALL_SECONDS = 10
+from callq.jobs.errors import StoreError, StoreLocked
+from callq.jobs.server.settings import ServerSettings, is_loopback
+from callq.jobs.stores.http import STATUSES
 
 
-def admission(settings: Settings) -> Middleware:
+def admission(settings: ServerSettings) -> Middleware:
     @web.middleware
     async def admit(request: web.Request, handler: Handler) -> web.StreamResponse:
         _refuse_foreign_host(request, settings)
         _refuse_foreign_page(request)
         _refuse_stranger(request, settings.token)
-        _refuse_oversized(request.content_length or 0, settings.max_request)
+        refuse_oversized(request.content_length or 0, settings.max_request)
         return await handler(request)
 
     return admit
@@ -36,23 +33,9 @@ async def explain_store_errors(request: web.Request, handler: Handler) -> web.St
     try:
         return await handler(request)
     except StoreError as error:
-        logging.getLogger("callq.server").warning("%s", error)
-        return web.Response(status=_STATUSES.get(type(error), 500), text=str(error))
-
-
-async def read_body(request: web.Request, limit: int | None = None) -> bytearray:
-    """aiohttp's own `read` waits for ever on a body that stops short or has a broken chunk."""
-    body, limit = bytearray(), limit or request.client_max_size
-    _refuse_oversized(request.content_length or 0, limit)
-    try:
-        while not request.content.at_eof():
-            async with asyncio.timeout(_STALL_SECONDS):
-                body += await request.content.readany()
-            _refuse_oversized(len(body), limit)
-    except TimeoutError:
-        text = f"the body broke off after {len(body)} bytes, or one of its chunks is malformed"
-        raise web.HTTPRequestTimeout(text=text) from None
-    return body
+        if not isinstance(error, StoreLocked):  # Clients ask again many times a second.
+            logging.getLogger("callq.server").warning("%s", error)
+        return web.Response(status=STATUSES.get(type(error), 500), text=str(error))
 
 
 def without_traceback(record: logging.LogRecord) -> bool:
@@ -75,13 +58,13 @@ def parsing(expected: str) -> Iterator[None]:
         raise web.HTTPBadRequest(text=f"malformed request, expected {expected}: {cause}") from error
 
 
-def _refuse_oversized(size: int, limit: int) -> None:
+def refuse_oversized(size: int, limit: int) -> None:
     if size > limit:
         text = f"the request is too large: {size} bytes, and the limit is {limit}"
         raise web.HTTPRequestEntityTooLarge(limit, size, text=text)
 
 
-def _refuse_foreign_host(request: web.Request, settings: Settings) -> None:
+def _refuse_foreign_host(request: web.Request, settings: ServerSettings) -> None:
     # A page can point its own domain at 127.0.0.1, and is then its own origin. Any other address
     # goes by names that the server cannot know, and there the token stops such a page.
     host = ""
@@ -102,10 +85,13 @@ def _refuse_foreign_page(request: web.Request) -> None:
 
 
 def _refuse_stranger(request: web.Request, token: str) -> None:
-    if token and not hmac.compare_digest(_offered_token(request), token.encode()):
+    offered = _offered_token(request)
+    if token and not hmac.compare_digest(offered, token.encode()):
+        # The status page explains a refusal itself. A challenge would bring the browser's prompt.
+        is_page = offered and "X-Requested-With" in request.headers
         raise web.HTTPUnauthorized(
             text="a missing or wrong token: set CALLQ_TOKEN, or use http://user:TOKEN@host:port",
-            headers={"WWW-Authenticate": 'Basic realm="callq", charset="UTF-8"'},
+            headers={} if is_page else {"WWW-Authenticate": 'Basic realm="callq", charset="UTF-8"'},
         )
 
 

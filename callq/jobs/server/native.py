@@ -1,47 +1,62 @@
-"""The route of callq's own client: any operation, checked and passed to the store."""
+"""The routes of callq's own client: any operation, checked and passed to the store, and notices."""
 
+import dataclasses
 from typing import Any
 
 import msgpack
 from aiohttp import web
 
 from callq.jobs import checks
-from callq.jobs.operations import BATCH_ITEMS, FORMAT, checked_arguments
+from callq.jobs.operations import Renew
+from callq.jobs.rules import FORMAT
+from callq.jobs.server.arguments import LISTENING, checked_operation, pick, unpack
 from callq.jobs.server.gateway import Gateway
-from callq.jobs.server.guards import parsing, read_body
+from callq.jobs.server.guards import parsing
+from callq.jobs.server.traffic import Body, Traffic, send
+from callq.jobs.stores.connection import LISTEN_SECONDS
 from callq.jobs.stores.http import CONTENT_TYPE
 
 
-def native_routes(gateway: Gateway) -> list[web.RouteDef]:
-    async def run(request: web.Request) -> web.Response:
-        if request.match_info["format"] != str(FORMAT):
-            raise web.HTTPBadRequest(text=f"this server has job format {FORMAT}; match its callq")
-        operation, body = request.match_info["operation"], await read_body(request)
-        with parsing("msgpack [arguments, receipt]"):
-            arguments, receipt = unpack(body)
-            arguments = checked_arguments(operation, arguments)
-            if receipt is not None:
-                channel, number = receipt
-                receipt = checks.name(channel, "channel"), checks.count(number, "number")
-        return packed(await gateway.call(operation, *arguments, receipt=receipt))
+def native_routes(gateway: Gateway, traffic: Traffic) -> list[web.RouteDef]:
+    async def run(request: web.Request) -> web.StreamResponse:
+        async with traffic.body(request) as body:
+            with parsing("msgpack [fields, receipt]"):
+                fields, receipt = unpack(body)
+                operation = checked_operation(request.match_info["operation"], fields)
+                if receipt is not None:
+                    sender, number = receipt
+                    receipt = checks.name(sender, "sender"), checks.count(number, "number")
 
-    return [web.post("/callq/{format}/{operation}", run)]
+            async def answer() -> Body:
+                if isinstance(operation, Renew):
+                    gateway.renew(operation)
+                    return pack(None)
+                return pack(await gateway.run(operation, receipt, patient=False))
+
+            if not operation.returns_payloads:
+                return await send(request, await answer(), CONTENT_TYPE)
+        async with traffic.reply(answer) as reply:
+            return await send(request, reply, CONTENT_TYPE)
+
+    async def listen(request: web.Request) -> web.StreamResponse:
+        async with traffic.body(request) as body:
+            with parsing(f"a msgpack map with {', '.join(LISTENING)}"):
+                queue, subject, cursor = pick(unpack(body), LISTENING)
+        news = await gateway.notices.log(queue, subject).wait(cursor, LISTEN_SECONDS)
+        return await send(request, pack(news), CONTENT_TYPE)
+
+    async def refuse(request: web.Request) -> web.StreamResponse:
+        raise web.HTTPBadRequest(text=f"this server has job format {FORMAT}; match its callq")
+
+    return [
+        web.post(f"/callq/{FORMAT}/listen", listen),
+        web.post(f"/callq/{FORMAT}/{{operation}}", run),
+        web.post("/callq/{format}/{operation}", refuse),
+    ]
 
 
-def unpack(body: bytearray) -> Any:
-    """Read an envelope. Payloads inside it are binary, and stay so."""
-    containers = iter(range(16))
-
-    def count(container: Any) -> Any:
-        # One byte makes an empty list, so a body could otherwise cost gigabytes and minutes.
-        if next(containers, None) is None:
-            raise ValueError("too many lists and maps")
-        return container
-
-    return msgpack.unpackb(
-        body, max_array_len=BATCH_ITEMS, max_map_len=100, list_hook=count, object_hook=count
-    )
-
-
-def packed(reply: Any) -> web.Response:
-    return web.Response(body=msgpack.packb(reply), content_type=CONTENT_TYPE)
+def pack(reply: Any) -> Body:
+    """A view of the packer's own buffer, which saves a copy of a large payload."""
+    packer = msgpack.Packer(default=dataclasses.astuple, autoreset=False, buf_size=1024)
+    packer.pack(reply)
+    return memoryview(packer.getbuffer())

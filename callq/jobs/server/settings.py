@@ -5,12 +5,12 @@ import ssl
 from dataclasses import dataclass, field
 
 from callq.errors import CallqError
-from callq.jobs.stores import Address
+from callq.jobs.stores import StoreAddress
 
 
 @dataclass(frozen=True)
-class Settings:
-    store: Address
+class ServerSettings:
+    store: StoreAddress
     host: str
     port: int
     token: str = field(repr=False)
@@ -18,6 +18,7 @@ class Settings:
     allowed_hosts: list[str]
     cert: str | None
     key: str | None
+    no_tls: bool
 
     def __post_init__(self) -> None:
         if not (self.token or is_loopback(self.host)):
@@ -29,6 +30,14 @@ class Settings:
             raise CallqError("--store must be a SQLite file or redis://..., not another server")
         if self.key and not self.cert:
             raise CallqError("--key needs --cert")
+        if self.cert and self.no_tls:
+            raise CallqError("give --cert or --no-tls, not both")
+        if not (self.cert or self.no_tls or is_loopback(self.host)):
+            raise CallqError(
+                f"listening on {self.host!r} without TLS would send the token and every job across "
+                "the network in clear. Give --cert FILE, or --no-tls if something else protects "
+                "the link, such as a VPN or a proxy that ends TLS"
+            )
 
     def tls(self) -> ssl.SSLContext | None:
         if not self.cert:

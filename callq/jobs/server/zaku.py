@@ -1,30 +1,34 @@
 """The routes of zaku 0.0.18. Its client takes any status but 200 as a failure."""
 
-import asyncio
 import json
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager, suppress
+from collections.abc import AsyncGenerator
+from contextlib import aclosing, suppress
 from typing import Any
 
 from aiohttp import web
 
 from callq.jobs import checks
-from callq.jobs.errors import StoreError
+from callq.jobs import operations as op
+from callq.jobs.errors import StoreError, StoreLocked
 from callq.jobs.ids import new_job_ids, new_token
-from callq.jobs.operations import NO_TOKEN, RESULT_LIFETIME, Check, binary
+from callq.jobs.rules import NO_TOKEN, RESULT_LIFETIME, SUBSCRIPTION_LEASE
+from callq.jobs.server.arguments import Check, binary, pick, unpack
 from callq.jobs.server.gateway import Gateway
-from callq.jobs.server.guards import parsing, read_body
-from callq.jobs.server.native import packed, unpack
+from callq.jobs.server.guards import parsing
+from callq.jobs.server.native import pack
+from callq.jobs.server.traffic import Body, Traffic, hang_up, send, write
+from callq.jobs.stores.http import CONTENT_TYPE
 
 _MAX_JSON = 100_000
-_LOOK_INTERVAL = 0.05  # for publishers that use the store without this server
+_OPTIONAL = {"job_id": None, "ttl": None}
 
 
 class ZakuRoutes:
-    def __init__(self, gateway: Gateway) -> None:
+    def __init__(self, gateway: Gateway, traffic: Traffic) -> None:
         self._gateway = gateway
-        self._call = gateway.call
+        self._run = gateway.run
+        self._traffic = traffic
 
     def routes(self) -> list[web.RouteDef]:
         return [
@@ -41,126 +45,129 @@ class ZakuRoutes:
         ]
 
     async def create(self, request: web.Request) -> web.Response:
-        await self._call("create", *await _json(request, name=checks.name))
+        await self._run(op.Create(*await self._json(request, name=checks.name)))
         return _ok()
 
     async def add(self, request: web.Request) -> web.Response:
-        queue, key, payload = await _msgpack(
-            request, queue=checks.name, job_id=_key, payload=binary
-        )
-        if await self._call("add", queue, [key], [payload], 0, 0, None, False):
-            raise web.HTTPConflict(text=f"duplicate key: job {key!r} is already waiting or held")
+        async with self._traffic.body(request) as body:
+            queue, key, payload = _msgpack(body, queue=checks.name, job_id=_key, payload=binary)
+            if await self._run(op.Add(queue, [key], [payload])):
+                text = f"duplicate key: job {key!r} is already waiting or held"
+                raise web.HTTPConflict(text=text)
         return _ok()
 
-    async def take(self, request: web.Request) -> web.Response:
-        (queue,) = await _json(request, queue=checks.name)
-        job = await self._call("take", queue, NO_TOKEN, None, None)
-        return packed({"job_id": job[0], "payload": job[1]}) if job else web.Response()
+    async def take(self, request: web.Request) -> web.StreamResponse:
+        (queue,) = await self._json(request, queue=checks.name)
 
-    async def count(self, request: web.Request) -> web.Response:
-        stats = await self._call("stats", *await _json(request, queue=checks.name))
-        return packed({"counts": stats[0] + stats[1]}) if stats else web.Response()
+        async def next_job() -> Body:
+            with suppress(StoreLocked):  # zaku's take does not wait.
+                job = await self._run(op.Take(queue, NO_TOKEN, None), patient=False)
+                if isinstance(job, op.Taken):
+                    return pack({"job_id": job.id, "payload": job.payload})
+            return b""
+
+        async with self._traffic.reply(next_job) as reply:
+            return await send(request, reply, CONTENT_TYPE)
+
+    async def count(self, request: web.Request) -> web.StreamResponse:
+        stats = await self._run(op.GetStats(*await self._json(request, queue=checks.name)))
+        reply = pack({"counts": stats.waiting + stats.delayed}) if stats else b""
+        return await send(request, reply, CONTENT_TYPE)
 
     async def finish(self, request: web.Request) -> web.Response:
-        queue, job_id = await _json(request, queue=checks.name, job_id=checks.job_id)
+        queue, job_id = await self._json(request, queue=checks.name, job_id=checks.job_id)
         if job_id == "*":
-            await self._call("clear", queue)
-        elif not (
-            await self._call("finish", queue, job_id, NO_TOKEN, None, RESULT_LIFETIME)
-            # zaku's users also withdraw jobs this way. One never taken can have no late holder.
-            or await self._call("discard", queue, job_id, True)
-        ) and await self._state(queue, job_id):
+            await self._run(op.Clear(queue))
+            return _ok()
+        finished = await self._run(op.Finish(queue, job_id, NO_TOKEN, None, RESULT_LIFETIME))
+        # zaku's users also withdraw jobs this way. One never taken can have no late holder.
+        is_gone = finished or await self._run(op.Discard(queue, job_id, only_untried=True))
+        if not is_gone and await self._run(op.Inspect(queue, job_id)) is not None:
             raise _not_yours(job_id)
         return _ok()
 
     async def reset(self, request: web.Request) -> web.Response:
-        queue, job_id = await _json(request, queue=checks.name, job_id=checks.job_id)
-        was_reset = await self._call("fail", queue, job_id, NO_TOKEN, "reset by a zaku client")
-        if not was_reset and await self._state(queue, job_id) == "held":
-            raise _not_yours(job_id)
+        queue, job_id = await self._json(request, queue=checks.name, job_id=checks.job_id)
+        if not await self._run(op.Fail(queue, job_id, NO_TOKEN, "reset by a zaku client")):
+            job = await self._run(op.Inspect(queue, job_id))
+            if job and job.state == "held":
+                raise _not_yours(job_id)
         return _ok()
 
     async def unstale(self, request: web.Request) -> web.Response:
-        await self._call("unstale", *await _json(request, queue=checks.name, ttl=_age))
+        await self._run(op.Unstale(*await self._json(request, queue=checks.name, ttl=_age)))
         return _ok()
 
     async def publish(self, request: web.Request) -> web.Response:
-        fields = await _msgpack(request, queue=checks.name, topic_id=checks.job_id, payload=binary)
-        return web.Response(text=str(await self._call("publish", *fields)))
+        async with self._traffic.body(request) as body:
+            fields = _msgpack(body, queue=checks.name, topic_id=checks.job_id, payload=binary)
+            return web.Response(text=str(await self._run(op.Publish(*fields))))
 
-    async def subscribe_one(self, request: web.Request) -> web.Response:
-        async with self._subscription(request) as next_messages:
-            messages = await next_messages()
-        return web.Response(body=messages[0] if messages else b"")
+    async def subscribe_one(self, request: web.Request) -> web.StreamResponse:
+        async with aclosing(self._messages(request, at_once=1)) as messages:
+            async for message in messages:
+                if message:
+                    return await send(request, message, CONTENT_TYPE)
+        return web.Response()
 
     async def subscribe_stream(self, request: web.Request) -> web.StreamResponse:
         response = web.StreamResponse()
         response.enable_chunked_encoding()
-        async with self._subscription(request) as next_messages:
+        async with aclosing(self._messages(request, at_once=None)) as batches:
             try:
-                await response.prepare(request)
-                while messages := await next_messages():
-                    await response.write(b"".join(messages))
-            except (StoreError, ConnectionError):
-                # The status is sent already. A broken stream tells the client that it missed some.
-                if request.transport:
-                    request.transport.abort()
+                async for batch in batches:
+                    await write(request, response, batch)
+            except StoreError:
+                if not response.prepared:
+                    raise
+                hang_up(request)  # A broken stream tells the client that it missed some.
         return response
 
-    @asynccontextmanager
-    async def _subscription(
-        self, request: web.Request
-    ) -> AsyncIterator[Callable[[], Awaitable[list[bytes]]]]:
-        """Gives a function that waits for more messages, and returns none once time is up."""
-        queue, topic, timeout = await _json(
+    async def _messages(
+        self, request: web.Request, at_once: int | None
+    ) -> AsyncGenerator[Body, None]:
+        """Subscribes, then gives the messages of each look, back to back, until time is up."""
+        queue, topic, timeout = await self._json(
             request, queue=checks.name, topic_id=checks.job_id, timeout=checks.timeout
         )
-        token, received, remaining = new_token(), 0, timeout + 1
-        deadline = time.monotonic() + timeout
+        token, deadline, received = new_token(), time.monotonic() + timeout, 0
 
-        async def next_messages() -> list[bytes]:
-            nonlocal received, remaining
-            while remaining > 0:
-                remaining, published = deadline - time.monotonic(), self._gateway.next_publication()
-                if (messages := await self._call("receive", queue, token, received)) is None:
+        async def look() -> Body:
+            nonlocal received
+            with suppress(StoreLocked):
+                messages = await self._run(op.Receive(queue, token, received), patient=False)
+                if messages is None:
                     raise StoreError(f"the subscription to {topic!r} lapsed")
-                if messages:
-                    received += len(messages)
-                    return list(messages)
-                with suppress(TimeoutError):
-                    await asyncio.wait_for(published.wait(), min(remaining, _LOOK_INTERVAL))
-            return []
+                received += len(messages)
+                return b"".join(messages[:at_once])
+            return b""
 
         try:
-            await self._call("subscribe", queue, topic, token)
-            yield next_messages
+            await self._run(op.Subscribe(queue, topic, token))
+            remaining = timeout + 1
+            while remaining > 0:
+                log = self._gateway.notices.log(queue, "messages")
+                remaining, cursor = deadline - time.monotonic(), log.cursor
+                async with self._traffic.reply(look) as found:
+                    yield found
+                if not found:  # Each look renews the subscription.
+                    await log.wait(cursor, min(remaining, SUBSCRIPTION_LEASE / 3))
         finally:
-            self._gateway.call_later("unsubscribe", queue, token)
+            self._gateway.run_later(op.Unsubscribe(queue, token))
 
-    async def _state(self, queue: str, job_id: str) -> str | None:
-        job = await self._call("inspect", queue, job_id)
-        return str(job[1]) if job else None
-
-
-async def _json(request: web.Request, **fields: Check) -> list[Any]:
-    body = await read_body(request, _MAX_JSON)
-    with parsing(f"a JSON object with {', '.join(fields)}"):
-        return _pick(json.loads(body), fields)
+    async def _json(self, request: web.Request, **fields: Check) -> list[Any]:
+        async with self._traffic.body(request, _MAX_JSON) as body:
+            with parsing(f"a JSON object with {', '.join(fields)}"):
+                return _pick(json.loads(body), fields)
 
 
-async def _msgpack(request: web.Request, **fields: Check) -> list[Any]:
-    body = await read_body(request)
+def _msgpack(body: bytearray, **fields: Check) -> list[Any]:
     with parsing(f"a msgpack map with {', '.join(fields)}"):
         return _pick(unpack(body), fields)
 
 
 def _pick(body: Any, fields: dict[str, Check]) -> list[Any]:
-    if not isinstance(body, dict):
-        raise TypeError(f"found {type(body).__name__}")
-    for name, check in fields.items():
-        if name not in body and check not in (_key, _age):
-            raise ValueError(f"{name} is missing")
-    return [check(body.get(name), name) for name, check in fields.items()]
+    return pick(_OPTIONAL | body if isinstance(body, dict) else body, fields)
 
 
 def _key(value: Any, what: str) -> str:

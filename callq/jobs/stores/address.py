@@ -12,7 +12,7 @@ _KINDS = {"redis": "redis", "rediss": "redis", "unix": "redis", "http": "http", 
 
 
 @dataclass(frozen=True)
-class Address:
+class StoreAddress:
     """A store and the terms on which to use it. `str` gives a form with no secret in it."""
 
     kind: str
@@ -32,9 +32,9 @@ class Address:
         text = os.fspath(uri or "").strip() or os.environ.get("CALLQ_URI", "").strip()
         scheme, separator, rest = (text or default_file()).partition("://")
         if not separator:
-            return cls("sqlite", _file(scheme))
+            return cls("sqlite", _file(scheme), patience=patience)
         if (scheme := scheme.lower()) == "sqlite":
-            return cls("sqlite", _file(rest.removeprefix("/")))
+            return cls("sqlite", _file(rest.removeprefix("/")), patience=patience)
         if scheme not in _KINDS:
             raise StoreError(
                 f"a store is a file's path, redis://... or http://..., not {scheme}://"

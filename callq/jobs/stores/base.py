@@ -1,22 +1,48 @@
 """What a store is."""
 
 from abc import ABC, abstractmethod
-from typing import Any
 
 from callq.jobs.errors import StoreError
-from callq.jobs.operations import FORMAT
+from callq.jobs.operations import Operation, Reply
+from callq.jobs.rules import FORMAT
+from callq.jobs.stores.notices import Watcher
 
-# A channel's id and the number of a request on it. A channel has one request under way at a time,
-# so a store that remembers each channel's last reply can answer a repeat without acting again.
+# A connection's id and the number of a request on it. It has one request under way at a time, so a
+# store that remembers each connection's last reply can answer a repeat without acting again.
 Receipt = tuple[str, int]
 
 
-class Store(ABC):
+class JobStore(ABC):
     """Runs the operations in `callq.jobs.operations`. Safe to share between threads."""
 
+    # Whether watchers miss what other processes do, so that whoever waits must keep looking.
+    is_polled = False
+
     @abstractmethod
-    def call(self, operation: str, *arguments: Any, receipt: Receipt | None = None) -> Any:
-        """Run one operation atomically, and return once it is durable."""
+    def run(
+        self,
+        operation: Operation[Reply],
+        receipt: Receipt | None = None,
+        asked_at: float | None = None,
+    ) -> Reply:
+        """Run one operation atomically, and return once it is durable.
+
+        Leases are judged as of `asked_at`, a time on the monotonic clock that is now by default:
+        whatever has delayed this operation since then may have delayed their renewals too.
+        The wait for a store that is out of reach also counts from then.
+        """
+
+    @abstractmethod
+    def watch(self, watcher: Watcher) -> None:
+        """Tell `watcher` of every change from now on."""
+
+    @abstractmethod
+    def unwatch(self, watcher: Watcher) -> None:
+        """Undo `watch`."""
+
+    @abstractmethod
+    def notice_other_processes(self) -> None:
+        """If the store is polled, tell its watchers of what other processes have done."""
 
     @abstractmethod
     def keep(self, queue: str, token: str, lease: float) -> None:

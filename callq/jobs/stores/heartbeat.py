@@ -1,25 +1,32 @@
-"""The program of the process that keeper.py starts.
+"""The program of the process that renewer.py starts.
 
 Standard input brings `[parent's pid, address]`, then `[token, queue, lease]` to keep a token and
-`[token]` to drop it.
+`[token]` to drop it. Another thread sends the renewals, so that a silent store cannot keep this
+process after its parent has gone.
 """
 
 import math
 import os
 import select
 import signal
+import threading
 import time
 from collections import defaultdict
 from contextlib import suppress
+from queue import Queue
 from typing import Any
 
 import msgpack
 
 from callq.jobs.errors import StoreError
-from callq.jobs.operations import BATCH_ITEMS
-from callq.jobs.stores import Address, Store, open_store
+from callq.jobs.operations import Renew
+from callq.jobs.rules import BATCH_ITEMS
+from callq.jobs.stores import JobStore, StoreAddress, open_store
 
 _BEATS_PER_LEASE = 4
+_PARENT_CHECK = 5
+
+Kept = dict[str, tuple[str, float]]  # the queue and lease of each token
 
 
 def main() -> None:
@@ -30,23 +37,25 @@ def main() -> None:
         if not _read_into(messages):
             return
     parent, address = greeting
-    store = open_store(Address(*address))
+    store = open_store(StoreAddress(*address))
     with suppress(BrokenPipeError):
         os.write(1, b"!")
-    _beat_while_alive(parent, store, messages)
-    store.close()
+    beats: Queue[Kept] = Queue()
+    threading.Thread(target=_renew_at_each, args=(beats, store), daemon=True).start()
+    _beat_while_alive(parent, beats, messages)
 
 
-def _beat_while_alive(parent: int, store: Store, messages: Any) -> None:
-    kept: dict[str, tuple[str, float]] = {}
+def _beat_while_alive(parent: int, beats: Queue[Kept], messages: Any) -> None:
+    kept: Kept = {}
     next_beat = math.inf
     # A fork made in C keeps the pipe open, so its end alone does not tell of the parent's.
     while os.getppid() == parent:
         if time.monotonic() >= next_beat:
             shortest = min((lease for _, lease in kept.values()), default=math.inf)
             next_beat = time.monotonic() + shortest / _BEATS_PER_LEASE
-            _renew(store, kept)
-        pause = min(max(next_beat - time.monotonic(), 0), 1)
+            if beats.empty():
+                beats.put(kept)
+        pause = min(max(next_beat - time.monotonic(), 0), _PARENT_CHECK)
         if select.select([0], [], [], pause)[0] and not _read_into(messages):
             return
         for token, *terms in messages:
@@ -62,11 +71,12 @@ def _read_into(messages: Any) -> bool:
     return bool(data)
 
 
-def _renew(store: Store, kept: dict[str, tuple[str, float]]) -> None:
-    by_queue = defaultdict(list)
-    for token, (queue, _) in kept.items():
-        by_queue[queue].append(token)
-    with suppress(StoreError):  # The next beat tries again.
-        for queue, tokens in by_queue.items():
-            for start in range(0, len(tokens), BATCH_ITEMS):
-                store.call("renew", queue, tokens[start : start + BATCH_ITEMS])
+def _renew_at_each(beats: Queue[Kept], store: JobStore) -> None:
+    while True:
+        by_queue = defaultdict(list)
+        for token, (queue, _) in beats.get().copy().items():
+            by_queue[queue].append(token)
+        with suppress(StoreError):  # The next beat tries again.
+            for queue, tokens in by_queue.items():
+                for start in range(0, len(tokens), BATCH_ITEMS):
+                    store.run(Renew(queue, tokens[start : start + BATCH_ITEMS]))

@@ -1,112 +1,113 @@
-"""What the stores across a network share: channels, repeats and heartbeats."""
+"""A store across a network: a pool of connections, repeats after a failure, and heartbeats."""
 
 import dataclasses
-import secrets
+import functools
 import threading
 import time
-from abc import ABC, abstractmethod
 from typing import Any
 
-from callq.jobs.errors import StoreUnavailable
-from callq.jobs.operations import NEEDS_RECEIPT
-from callq.jobs.stores.address import Address
-from callq.jobs.stores.base import Receipt, Store
-from callq.jobs.stores.keeper import Keeper
+from callq.jobs.errors import StoreLocked, StoreUnavailable
+from callq.jobs.operations import Operation, Reply
+from callq.jobs.stores.address import StoreAddress
+from callq.jobs.stores.base import JobStore, Receipt
+from callq.jobs.stores.connection import LISTEN_SECONDS, StoreConnection
+from callq.jobs.stores.listeners import Listeners
+from callq.jobs.stores.notices import Watcher
+from callq.jobs.stores.renewer import LeaseRenewer
 
 # Long enough for a server that is restarting, and short enough for a mistyped address.
 _FIRST_CONTACT = 10
 _LEAST_TIMEOUT = 5
-_PIECE_BYTES = 1 << 18
 
 
-def in_pieces(data: bytes) -> list[memoryview]:
-    """A socket's timeout covers a whole `sendall`, so on a slow link a large one never ends."""
-    view = memoryview(data)
-    return [view[start : start + _PIECE_BYTES] for start in range(0, len(view), _PIECE_BYTES)]
-
-
-class Channel(ABC):
-    """A connection that carries one request at a time, and reopens itself after `close`."""
-
-    def __init__(self, address: Address) -> None:
-        self.address = address
-        self.timeout = min(max(address.patience / 2, _LEAST_TIMEOUT), 30)
-        self._id = secrets.token_hex(12)
-        self._requests = 0
-
-    def next_receipt(self) -> Receipt:
-        self._requests += 1
-        return self._id, self._requests
-
-    @abstractmethod
-    def request(self, operation: str, arguments: tuple[Any, ...], receipt: Receipt | None) -> Any:
-        """Raise StoreUnavailable for whatever a repeat may cure."""
-
-    @abstractmethod
-    def close(self) -> None: ...
-
-
-class RemoteStore(Store):
-    def __init__(self, address: Address, channel_type: type[Channel]) -> None:
+class RemoteStore(JobStore):
+    def __init__(self, address: StoreAddress, connection_type: type[StoreConnection]) -> None:
+        timeout = min(max(address.patience / 2, _LEAST_TIMEOUT), 30)
+        connect = functools.partial(connection_type, address)
         self._address = address
-        self._channel_type = channel_type
-        self._idle: list[Channel] = []
+        self._connect = functools.partial(connect, timeout)
+        self._listeners = Listeners(functools.partial(connect, LISTEN_SECONDS + _LEAST_TIMEOUT))
+        self._idle: list[StoreConnection] = []
         self._reached = False
         self._impatient = False
         self._closed = False
-        self._keeper: Keeper | None = None
+        self._renewer: LeaseRenewer | None = None
         self._starting = threading.Lock()
 
-    def call(self, operation: str, *arguments: Any, receipt: Receipt | None = None) -> Any:
+    def run(
+        self,
+        operation: Operation[Reply],
+        receipt: Receipt | None = None,
+        asked_at: float | None = None,
+    ) -> Reply:
         try:
-            channel = self._idle.pop()
+            connection = self._idle.pop()
         except IndexError:
-            channel = self._channel_type(self._address)
-        receipt = (receipt or channel.next_receipt()) if operation in NEEDS_RECEIPT else None
+            connection = self._connect()
+        receipt = (receipt or connection.next_receipt()) if operation.needs_receipt else None
         try:
-            return self._insist(channel, operation, arguments, receipt)
+            reply = self._insist(connection, operation, receipt, asked_at)
         except BaseException:
-            channel.close()  # It may be in the middle of a reply.
+            connection.close()  # It may be in the middle of a reply.
             raise
         finally:
-            self._idle.append(channel)
+            self._idle.append(connection)
             if self._closed:
                 self.close()
+        return operation.read_reply(reply)
+
+    def watch(self, watcher: Watcher) -> None:
+        self._listeners.add(watcher)
+
+    def unwatch(self, watcher: Watcher) -> None:
+        self._listeners.discard(watcher)
+
+    def notice_other_processes(self) -> None:
+        """The listeners hear of everything."""
 
     def keep(self, queue: str, token: str, lease: float) -> None:
         with self._starting:
             if self._closed:  # by another thread; a heartbeat started now would never be stopped
                 return
-            keeper = self._keeper or Keeper.shared(dataclasses.replace(self._address, patience=0))
-            self._keeper = keeper
-        keeper.keep(queue, token, lease)
+            if self._renewer is None:
+                self._renewer = LeaseRenewer.shared(dataclasses.replace(self._address, patience=0))
+            renewer = self._renewer
+        renewer.keep(queue, token, lease)
 
     def drop(self, token: str) -> None:
-        if keeper := self._keeper:
-            keeper.drop(token)
+        if renewer := self._renewer:
+            renewer.drop(token)
 
     def stop_waiting(self) -> None:
         self._impatient = True
 
     def close(self) -> None:
         self._closed = True
-        self._keeper = None  # It stops when its last user lets go.
+        self._renewer = None  # It stops when its last user lets go.
+        self._listeners.close()
         idle, self._idle = self._idle, []
-        for channel in idle:
-            channel.close()
+        for connection in idle:
+            connection.close()
 
     def _insist(
-        self, channel: Channel, operation: str, arguments: tuple[Any, ...], receipt: Receipt | None
+        self,
+        connection: StoreConnection,
+        operation: Operation[Any],
+        receipt: Receipt | None,
+        asked_at: float | None,
     ) -> Any:
-        first_failure: float | None = None
+        start = asked_at or time.monotonic()
+        waiting_since: float | None = None
         while True:
             try:
-                reply = channel.request(operation, arguments, receipt)
+                reply = connection.request(operation, receipt, start)
             except StoreUnavailable as error:
-                channel.close()
-                if first_failure is None:  # Perhaps only this connection is dead: repeat at once.
-                    first_failure = time.monotonic()
-                elif (waited := time.monotonic() - first_failure) < self._patience():
+                if isinstance(error, StoreLocked) and not operation.waits_for_lock:
+                    raise
+                connection.close()
+                if waiting_since is None:  # Perhaps only this connection is dead: repeat at once.
+                    waiting_since = asked_at or time.monotonic()
+                elif (waited := time.monotonic() - waiting_since) < self._patience():
                     time.sleep(min(0.01 + waited / 5, 0.25))
                 else:
                     raise StoreUnavailable(f"cannot reach {self._address}: {error}") from error

@@ -19,21 +19,21 @@ import msgpack
 
 import callq
 from callq.jobs.errors import StoreError
-from callq.jobs.stores.address import Address
+from callq.jobs.stores.address import StoreAddress
 
 _COMMAND = ["-P", "-c", "from callq.jobs.stores.heartbeat import main; main()"]
 
 
-class Keeper:
+class LeaseRenewer:
     """Shared by all of a process's users of one store, and stopped when the last is gone."""
 
-    def __init__(self, address: Address) -> None:
-        self._child = _Child(address)
+    def __init__(self, address: StoreAddress) -> None:
+        self._child = _HeartbeatProcess(address)
         weakref.finalize(self, self._child.stop).atexit = False
 
     @classmethod
-    def shared(cls, address: Address) -> "Keeper":
-        return _keepers.get(address) or _keepers.setdefault(address, cls(address))
+    def shared(cls, address: StoreAddress) -> "LeaseRenewer":
+        return _renewers.get(address) or _renewers.setdefault(address, cls(address))
 
     def keep(self, queue: str, token: str, lease: float) -> None:
         with self._child.lock:
@@ -47,8 +47,8 @@ class Keeper:
                 self._child.send([token])
 
 
-class _Child:
-    def __init__(self, address: Address) -> None:
+class _HeartbeatProcess:
+    def __init__(self, address: StoreAddress) -> None:
         self.lock = threading.RLock()
         self.kept: dict[str, list[Any]] = {}
         self._address = address
@@ -73,7 +73,7 @@ class _Child:
             self._end_process()
             raise
         self._watcher = threading.Thread(
-            target=self._replace_if_killed, args=(process,), name="callq-keeper", daemon=True
+            target=self._replace_if_killed, args=(process,), name="callq-renewer", daemon=True
         )
         self._watcher.start()
 
@@ -126,14 +126,14 @@ def _import_path() -> str:
     return os.pathsep.join(map(str, [*filter(None, sys.path), home]))
 
 
-_keepers: weakref.WeakValueDictionary[Address, Keeper] = weakref.WeakValueDictionary()
-_children: weakref.WeakSet[_Child] = weakref.WeakSet()
+_renewers: weakref.WeakValueDictionary[StoreAddress, LeaseRenewer] = weakref.WeakValueDictionary()
+_children: weakref.WeakSet[_HeartbeatProcess] = weakref.WeakSet()
 
 
 def _disown_all() -> None:
     for child in list(_children):
         child.disown()
-    _keepers.clear()
+    _renewers.clear()
 
 
 os.register_at_fork(after_in_child=_disown_all)

@@ -1,33 +1,43 @@
 """One process's use of a queue: its open store, and the jobs that it holds."""
 
 import atexit
+import logging
 import os
 import sys
 import threading
+import time
 import weakref
+from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any
 
-from callq.jobs.errors import LeaseLost, StoreError
+from callq.jobs.errors import LeaseLost, StoreError, StoreFull, StoreLocked
+from callq.jobs.failures import FailedAttempt
 from callq.jobs.ids import new_token
-from callq.jobs.polling import poll
-from callq.jobs.stores import Address, open_store
+from callq.jobs.operations import Fail, Finish, NoJob, Release, Take, Taken
+from callq.jobs.stores import StoreAddress, open_store
+from callq.jobs.waiting import Waiter
 
 _ABANDONED = "its consumer closed the queue or exited without finishing it"
+_LOCK_RETRY = 0.05
 
 
-class Hold(NamedTuple):
+@dataclass(eq=False)
+class Hold:
     """One take of one job."""
 
     job_id: str
     token: str
     thread: int
+    # Why its result could not be stored. The work is done, so another attempt would not help.
+    unstorable: BaseException | None = None
 
 
-class Link:
+class StoreClient:
     """Closes its store when nothing refers to it and it holds no job. A fork needs a new one."""
 
-    def __init__(self, address: Address, queue: str) -> None:
+    def __init__(self, address: StoreAddress, queue: str) -> None:
         self.queue = queue
         self.store = open_store(address)
         self.closed = False
@@ -37,42 +47,51 @@ class Link:
         # A thread that lost a job must not finish it with the token of a thread that took it later.
         self._holds: dict[str, dict[int, Hold]] = {}
         self._unanswered: list[str] = []
-        self._close_store = weakref.finalize(self, self.store.close)
+        self._locked_out = False
+        self._close_store = weakref.finalize(self, _close_in, self._pid, self.store.close)
         self._close_store.atexit = False
         _open.add(self)
-        try:
-            self.call("create")
-        except BaseException:
-            self.close()
-            raise
 
     @property
     def usable(self) -> bool:
         return not self.closed and self._pid == os.getpid()
 
-    def call(self, operation: str, *arguments: Any) -> Any:
-        return self.store.call(operation, self.queue, *arguments)
-
     def take(self, lease: float, attempts: int | None, timeout: float) -> tuple[Hold, bytes] | None:
+        """Hold the next job, waiting up to `timeout` seconds for one."""
+        deadline = time.monotonic() + timeout
+        with Waiter() as waiter:
+            if timeout:
+                waiter.watch(self.store, self.queue, "jobs")
+            while not self.closed:
+                if not isinstance(reply := self.try_take(lease, attempts), NoJob):
+                    return reply
+                waiter.looked_for_job(found=False)
+                left = deadline - time.monotonic()
+                if left <= 0 or not (waiter.sleep(min(left, *reply)) or min(reply) < left):
+                    break
+        return None
+
+    def try_take(self, lease: float, attempts: int | None) -> tuple[Hold, bytes] | NoJob:
+        """Hold the next job, or say when to look again."""
         self._release_unanswered()
         token = new_token()
         try:
             # Life is shown first, so there is no moment in which the job is held without it.
             self.store.keep(self.queue, token, lease)
-            taken = poll(lambda: self.closed or self.call("take", token, lease, attempts), timeout)
+            reply = self._unless_locked(Take(self.queue, token, lease, attempts))
         except BaseException:
             # The store may have given a job. It is not asked now, which could delay a Ctrl-C.
             self._unanswered.append(token)
             self.store.drop(token)
             raise
-        if not isinstance(taken, list):
+        if isinstance(reply, NoJob):
             self.store.drop(token)
-            return None
-        hold = self._hold(taken[0], token)
+            return reply
+        hold = self._hold(reply.id, token)
         if self.closed:  # by another thread, which may have missed this job
             self.put_back(hold)
-            return None
-        return hold, taken[1]
+            return NoJob(0, 0)
+        return hold, reply.payload
 
     def has(self, hold: Hold) -> bool:
         return self.usable and self._holds.get(hold.job_id, {}).get(hold.thread) == hold
@@ -87,22 +106,31 @@ class Link:
             return takes.get(thread) or next(reversed(takes.values()))
 
     def finish(self, hold: Hold, result: bytes | None, lifetime: float) -> None:
-        self._settled(hold, self.call("finish", hold.job_id, hold.token, result, lifetime))
+        finish = Finish(self.queue, hold.job_id, hold.token, result, lifetime)
+        self._settled(hold, self.store.run(finish))
 
-    def fail(self, hold: Hold, error: str) -> None:
-        self._settled(hold, self.call("fail", hold.job_id, hold.token, error))
+    def fail(self, hold: Hold, error: str | BaseException) -> None:
+        failure, final = FailedAttempt.of(hold.unstorable or error), hold.unstorable is not None
+        fail = Fail(
+            self.queue, hold.job_id, hold.token, failure.text, failure.type, failure.message, final
+        )
+        try:
+            accepted = self.store.run(fail)
+        except StoreFull:  # A traceback must not keep a full store from draining.
+            accepted = self.store.run(replace(fail, text=failure.headline))
+        self._settled(hold, accepted)
 
     def release(self, hold: Hold) -> None:
-        self._settled(hold, self.call("release", hold.token))
+        self._settled(hold, self.store.run(Release(self.queue, hold.token)))
 
-    def put_back(self, hold: Hold, failure: str | None = None) -> None:
+    def put_back(self, hold: Hold, cause: str | BaseException | None = None) -> None:
         """For a caller that is giving up. If the store cannot be told, the lease will lapse."""
         try:
             with suppress(LeaseLost, StoreError):
-                if failure:
-                    self.fail(hold, failure)
-                else:
+                if cause is None or isinstance(cause, KeyboardInterrupt):  # no fault of the job's
                     self.release(hold)
+                else:
+                    self.fail(hold, cause)
         finally:
             self._let_go(hold)
 
@@ -121,10 +149,25 @@ class Link:
             self._release_unanswered()
         self._close_store()
 
+    def abandon(self) -> None:
+        """Ask the store nothing more, even at exit. The leases will bring back what is held."""
+        self.closed = True
+
+    def _unless_locked(self, take: Take) -> Taken | NoJob:
+        try:
+            reply = self.store.run(take)
+        except StoreLocked as error:
+            if not self._locked_out:
+                logging.getLogger("callq").warning("No job can be taken: %s", error)
+            self._locked_out = True
+            return NoJob(_LOCK_RETRY, _LOCK_RETRY)
+        self._locked_out = False
+        return reply
+
     def _release_unanswered(self) -> None:
         while self._unanswered:
             with suppress(IndexError):  # Another thread got there first.
-                self.call("release", self._unanswered.pop())
+                self.store.run(Release(self.queue, self._unanswered.pop()))
 
     def _hold(self, job_id: str, token: str) -> Hold:
         hold = Hold(job_id, token, threading.get_ident())
@@ -163,11 +206,17 @@ class Link:
         return ids[0]
 
 
-_open: weakref.WeakSet[Link] = weakref.WeakSet()
-_holding: set[Link] = set()  # A consumer keeps its job even if it drops the JobQueue.
+def _close_in(pid: int, close: Callable[[], None]) -> None:
+    """A fork shares its parent's connections, and must not shut them down."""
+    if os.getpid() == pid:
+        close()
+
+
+_open: weakref.WeakSet[StoreClient] = weakref.WeakSet()
+_holding: set[StoreClient] = set()  # A consumer keeps its job even if it drops the JobQueue.
 
 
 @atexit.register
 def _close_all() -> None:
-    for link in list(_open):
-        link.close(getattr(sys, "last_value", None))
+    for client in list(_open):
+        client.close(getattr(sys, "last_value", None))

@@ -1,0 +1,195 @@
+"""This process's one connection to a SQLite file, which all its queues on that file share."""
+
+import errno
+import os
+import sqlite3
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import TypeVar
+
+from callq.jobs.errors import StoreError, StoreFull, StoreLocked
+from callq.jobs.stores.notices import Watchers
+from callq.jobs.stores.sqlite import schema
+from callq.jobs.stores.sqlite.locks import RETRY, LockFile
+from callq.jobs.stores.sqlite.space import DiskSpace
+
+T = TypeVar("T")
+
+# A quota or a limit on file size shows as a failed write rather than as SQLITE_FULL.
+_NO_ROOM = {"SQLITE_FULL", "SQLITE_IOERR_WRITE", "SQLITE_IOERR_SHMSIZE"}
+_NO_ROOM_ERRNOS = {errno.ENOSPC, errno.EDQUOT, errno.EFBIG}
+
+_files: dict[str, "SqliteFile"] = {}
+_forking = threading.RLock()
+
+
+class SqliteFile:
+    def __init__(self, path: str) -> None:
+        self.watchers = Watchers()
+        self._path = path
+        self._mutex = threading.RLock()  # over everything below
+        self._in_use = False
+        self._users: set[object] = set()
+        self._locks = LockFile(path)
+        self._space = DiskSpace(path)
+        self._connection: sqlite3.Connection | None = None
+        self._data_version: int | None = None
+
+    @classmethod
+    def attach(cls, path: str, user: object) -> "SqliteFile":
+        with _forking:
+            file = _files.setdefault(path, cls(path))
+        with file._mutex:
+            file._users.add(user)
+            file._disconnect()  # The file may have been replaced or upgraded since it was opened.
+        return file
+
+    def detach(self, user: object) -> None:
+        self._users.discard(user)
+        if not self._users:
+            with self._mutex:
+                if not self._users:
+                    self._locks.kept.clear()
+                    self._disconnect()
+
+    def exclusively(self, action: Callable[[], T]) -> T:
+        """Run `action` under the store's lock. Raises StoreLocked if its holder has stalled."""
+        while True:
+            with self._mutex:
+                if self._in_use:
+                    raise StoreError(
+                        "a signal handler used the queue in the middle of another call"
+                    )
+                try:
+                    self._in_use = True
+                    with self._explaining():
+                        if self._locks.try_acquire():
+                            return action()
+                finally:
+                    self._in_use = False
+                    self._locks.release()
+            time.sleep(RETRY)  # without the mutex, since other threads have their own timeouts
+
+    def keep(self, token: str) -> None:
+        with self._mutex, self._explaining():
+            self._locks.keep(token)
+
+    def drop(self, token: str) -> None:
+        with self._mutex:
+            self._locks.drop(token)
+
+    # The next four are for use inside `exclusively`.
+
+    def is_kept(self, token: str) -> bool:
+        return self._locks.is_kept(token)
+
+    def transact(self, action: Callable[[sqlite3.Connection], T], adds_data: bool) -> T:
+        with self._explaining():
+            connection = self._connect()
+            changes = connection.total_changes
+            try:
+                connection.execute("BEGIN IMMEDIATE")
+                reply = action(connection)
+                if has_written := connection.total_changes != changes:
+                    self._space.allocate(connection, adds_data)
+                connection.execute("COMMIT")
+            except BaseException:
+                connection.rollback()
+                raise
+        if has_written:
+            with suppress(sqlite3.Error):  # The commit stands, and the next one tries again.
+                self._space.shrink(connection)
+        return reply
+
+    def make_room(self, adds_data: bool) -> Iterator[None]:
+        """For a transaction that found the disk full: each step frees more for another try."""
+        self._tidy(self._space.reuse_log)
+        yield
+        if not adds_data:
+            self._space.release_reserve()
+            yield
+        if not adds_data or self._space.has_reserve():  # Else the log's room is all that is left.
+            self._tidy(self._space.truncate_log)
+            yield
+        if self._space.has_reserve():  # A large write that failed has filled the disk with log.
+            self._tidy(self._space.truncate_log)
+
+    def has_changed_elsewhere(self) -> bool:
+        """Whether another process may have written since this was last asked."""
+        version = self._connect().execute("PRAGMA data_version").fetchone()[0]
+        earlier, self._data_version = self._data_version, version
+        return bool(version != earlier)
+
+    def _tidy(self, step: Callable[[sqlite3.Connection], None]) -> None:
+        if self._connection:
+            with suppress(sqlite3.Error):  # The next try reports it.
+                step(self._connection)
+
+    def _connect(self) -> sqlite3.Connection:
+        if self._connection is None:
+            self._connection, self._data_version = schema.connect(self._path), None
+            self._space.restore_reserve()
+        return self._connection
+
+    def _disconnect(self) -> None:
+        if self._in_use:  # by the code that a signal handler has interrupted
+            return
+        if connection := self._connection:
+            self._connection = None
+            with suppress(StoreError):
+                self.exclusively(connection.close)
+            # If a suspended process has the lock, closing without it is still safe: it checkpoints
+            # only if SQLite's own locks show that no other connection is open.
+            connection.close()
+        self._space.close()
+        self._locks.close_unless_keeping()
+
+    @contextmanager
+    def _explaining(self) -> Iterator[None]:
+        try:
+            yield
+        except StoreError:  # Some are OSErrors too.
+            raise
+        except (sqlite3.Error, OSError) as error:
+            raise self._explain(error) from error
+
+    def _explain(self, error: sqlite3.Error | OSError) -> StoreError:
+        name = getattr(error, "sqlite_errorname", "")
+        if name in _NO_ROOM or getattr(error, "errno", None) in _NO_ROOM_ERRNOS:
+            return StoreFull(
+                f"cannot write to {self._path}: the disk is full or over its quota ({error}). "
+                "Jobs that were added before are intact"
+            )
+        if name.startswith("SQLITE_BUSY"):
+            return StoreLocked(f"a program other than callq is writing to {self._path}")
+        return StoreError(f"cannot use {self._path} as a job store: {error}")
+
+
+def _before_fork() -> None:
+    # A child that inherits a connection believes that it has the parent's locks, even on a
+    # connection of its own, and can then write to a log that another process has deleted.
+    _forking.acquire()
+    for file in _files.values():
+        file._mutex.acquire()
+    for file in _files.values():
+        file._disconnect()
+
+
+def _after_fork() -> None:
+    for file in _files.values():
+        file._mutex.release()
+    _forking.release()
+
+
+def _after_fork_in_child() -> None:
+    for file in _files.values():
+        file._locks.kept.clear()
+        file.watchers = Watchers()
+    _after_fork()
+
+
+os.register_at_fork(
+    before=_before_fork, after_in_parent=_after_fork, after_in_child=_after_fork_in_child
+)

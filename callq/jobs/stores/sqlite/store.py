@@ -1,0 +1,164 @@
+"""Runs operations on a SQLite file: waits for its lock, and makes room when its disk is full."""
+
+import sqlite3
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+import msgpack
+
+from callq.jobs import operations as op
+from callq.jobs.errors import StoreError, StoreFull, StoreLocked
+from callq.jobs.rules import RECEIPT_LIFETIME
+from callq.jobs.stores.address import StoreAddress
+from callq.jobs.stores.base import JobStore, Receipt
+from callq.jobs.stores.notices import LONGEST_SLEEP, Watcher
+from callq.jobs.stores.sqlite.file import SqliteFile
+from callq.jobs.stores.sqlite.reports import ReportOperations
+from callq.jobs.stores.sqlite.tables import ALL_ROWS
+from callq.jobs.stores.sqlite.topics import TopicOperations
+
+_LOCK_RETRY = 0.05
+_ROWS_WHEN_FULL = 50
+_SMALL = 1000  # bytes of a result or an error that count as bookkeeping
+
+
+class Transaction(ReportOperations, TopicOperations):
+    """Every operation, as the method with its name."""
+
+    def run(self, operation: op.Operation[Any], receipt: Receipt | None = None) -> Any:
+        if not (receipt and operation.needs_receipt):
+            return getattr(self, operation.name)(operation)
+        sender, number = receipt
+        last = self.sql(
+            "SELECT number, reply FROM receipts WHERE channel = ?", (sender,)
+        ).fetchone()
+        if last is None:
+            expired = "SELECT channel FROM receipts WHERE expires < ? LIMIT ?"
+            self.sql(
+                f"DELETE FROM receipts WHERE channel IN ({expired})", (self.now, self.max_rows)
+            )
+        elif last[0] == number:
+            return msgpack.unpackb(last[1])
+        elif last[0] > number:
+            raise StoreError("a later request has overtaken this one")
+        reply = self.run(operation)
+        row = (sender, number, msgpack.packb(reply), self.now + RECEIPT_LIFETIME)
+        self.sql("REPLACE INTO receipts VALUES (?, ?, ?, ?)", row)
+        return reply
+
+    def renew(self, request: op.Renew) -> None:
+        self.renew_jobs(request.queue, request.tokens, request.age)
+        self.renew_subscriptions(request.tokens)
+
+
+class SqliteStore(JobStore):
+    is_polled = True
+
+    def __init__(self, address: StoreAddress) -> None:
+        self._file = SqliteFile.attach(address.uri, self)
+        self._patience = address.patience
+        self._closed = False
+
+    def run(
+        self,
+        operation: op.Operation[op.Reply],
+        receipt: Receipt | None = None,
+        asked_at: float | None = None,
+    ) -> op.Reply:
+        start = asked_at or time.monotonic()
+
+        def run_locked() -> op.Reply:
+            return self._with_room(operation, receipt, start)  # type: ignore[no-any-return]
+
+        try:
+            while True:
+                try:
+                    return self._file.exclusively(run_locked)
+                except StoreLocked:
+                    if not operation.waits_for_lock or time.monotonic() - start >= self._patience:
+                        raise
+                time.sleep(_LOCK_RETRY)
+        finally:
+            if self._closed:  # Another thread closed it, and this call opened the file again.
+                self.close()
+
+    def watch(self, watcher: Watcher) -> None:
+        self._file.watchers.add(watcher)
+
+    def unwatch(self, watcher: Watcher) -> None:
+        self._file.watchers.discard(watcher)
+
+    def notice_other_processes(self) -> None:
+        if self._file.exclusively(self._file.has_changed_elsewhere):
+            for queue, subject in self._file.watchers.watched():
+                if subject != "jobs" or self._has_news_for_consumers(queue):
+                    self._file.watchers.notify(queue, subject, None)
+
+    def keep(self, queue: str, token: str, lease: float) -> None:
+        self._file.keep(token)
+
+    def drop(self, token: str) -> None:
+        self._file.drop(token)
+
+    def stop_waiting(self) -> None:
+        self._patience = 0
+
+    def close(self) -> None:
+        self._closed = True
+        self._file.detach(self)
+
+    def _with_room(
+        self, operation: op.Operation[Any], receipt: Receipt | None, asked_at: float
+    ) -> Any:
+        adds_data = _adds_data(operation)
+
+        def attempt(max_rows: int, receipt: Receipt | None) -> Any:
+            return self._transact(
+                lambda t: t.run(operation, receipt), adds_data, asked_at, max_rows
+            )
+
+        try:
+            return attempt(ALL_ROWS, receipt)
+        except StoreFull as error:
+            refusal = error
+        # These reply with a count of jobs, and the log has no room for all of them at once.
+        in_steps, count = isinstance(operation, op.Clear | op.Requeue | op.Unstale), 0
+        for _ in self._file.make_room(adds_data):
+            with suppress(StoreFull):
+                if not in_steps:
+                    return attempt(_ROWS_WHEN_FULL, receipt)
+                while step := attempt(_ROWS_WHEN_FULL, None):
+                    count += step
+                return count + attempt(_ROWS_WHEN_FULL, receipt)
+        raise refusal
+
+    def _transact(
+        self, action: Callable[[Transaction], Any], adds_data: bool, asked_at: float, max_rows: int
+    ) -> Any:
+        def begin(connection: sqlite3.Connection) -> tuple[Transaction, Any]:
+            transaction = Transaction(connection, self._file.is_kept, asked_at, max_rows)
+            return transaction, action(transaction)
+
+        transaction, reply = self._file.transact(begin, adds_data)
+        for queue, subject, name in transaction.notices:
+            self._file.watchers.notify(queue, subject, [name])
+        return reply
+
+    def _has_news_for_consumers(self, queue: str) -> bool:
+        """Whether a job is waiting, or may come before idle consumers would look anyway."""
+
+        def look(transaction: Transaction) -> bool:
+            times = (transaction.time_until(queue, state) for state in ("delayed", "held"))
+            return transaction.has_waiting(queue) or min(times) < LONGEST_SLEEP
+
+        return bool(self._file.exclusively(lambda: self._transact(look, False, 0, ALL_ROWS)))
+
+
+def _adds_data(operation: op.Operation[Any]) -> bool:
+    """Whether a full disk may refuse it. Everything else is needed to drain a queue."""
+    match operation:
+        case op.Finish(result=bytes(data)) | op.Fail(text=str(data)):
+            return len(data) > _SMALL
+    return isinstance(operation, op.Add | op.Publish | op.ReportProgress)

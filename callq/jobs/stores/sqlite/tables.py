@@ -1,0 +1,56 @@
+"""What the operations on a SQLite store have to work with."""
+
+import sqlite3
+import time
+from collections.abc import Callable
+from typing import Any
+
+from callq.jobs.stores.notices import Subject
+
+ALL_ROWS = -1
+LARGE = 1 << 20
+
+
+class Tables:
+    """The tables during one transaction.
+
+    `now` is on the wall clock; `uptime` and `asked_at` are on the leases' clock. A step that may
+    change any number of rows changes at most `max_rows`, so that it fits on a full disk.
+    """
+
+    def __init__(
+        self,
+        connection: sqlite3.Connection,
+        is_kept: Callable[[str], bool],
+        asked_at: float,
+        max_rows: int,
+    ) -> None:
+        self._connection = connection
+        self.sql = connection.execute
+        self.sql_many = connection.executemany
+        self.is_kept = is_kept
+        self.now = time.time()
+        self.uptime = time.monotonic()
+        self.asked_at = asked_at
+        self.max_rows = max_rows
+        self.notices: list[tuple[str, Subject, str]] = []  # to send once it is committed
+
+    def announce(self, queue: str, subject: Subject, name: str = "") -> None:
+        self.notices.append((queue, subject, name))
+
+    def value(self, query: str, *terms: object) -> Any:
+        """The first column of the first row, or None."""
+        row = self.sql(query, terms).fetchone()
+        return row and row[0]
+
+    def insert(self, table: str, data: bytes, **columns: object) -> None:
+        """Insert a row that has `data`. SQLite would copy a large one twice, if it were bound."""
+        is_large = len(data) > LARGE
+        cursor = self.sql(
+            f"INSERT INTO {table} ({', '.join(columns)}, data)"
+            f" VALUES ({'?, ' * len(columns)}{'zeroblob(?)' if is_large else '?'})",
+            (*columns.values(), len(data) if is_large else data),
+        )
+        if is_large and cursor.lastrowid:
+            with self._connection.blobopen(table, "data", cursor.lastrowid) as blob:
+                blob.write(data)

@@ -1,0 +1,93 @@
+"""The main thread of `callq work`: it starts the workers and the feeder, and handles signals.
+
+Every request to the store is made on the feeder's thread. So a signal is obeyed at once, and the
+command can end without that thread if a silent store has it stuck.
+"""
+
+import logging
+import os
+import signal
+import threading
+import time
+from concurrent.futures import Future
+from contextlib import suppress
+from queue import Empty, SimpleQueue
+
+import callq
+from callq.errors import CallqError
+from callq.jobs.client import StoreClient
+from callq.jobs.errors import StoreLocked
+from callq.jobs.operations import Create
+from callq.jobs.work.feeder import Feeder
+from callq.jobs.work.settings import WorkSettings
+from callq.jobs.work.tasks import prepare_worker
+
+log = logging.getLogger("callq.work")
+
+_LAST_WORD = 1.5  # seconds that the store gets, once nothing else is worth waiting for
+
+
+def work(settings: WorkSettings) -> int:
+    """Run jobs until a signal comes or a burst is over, and return the exit status."""
+    clients = [_open(StoreClient(settings.store, queue)) for queue in settings.functions]
+    terms = os.getcwd(), list(settings.functions.values()), settings.setup
+    try:
+        pool = callq.TaskQueue(settings.workers, initializer=prepare_worker, initargs=terms)
+    except ValueError as error:  # such as an unknown CALLQ_BACKEND
+        raise CallqError(str(error)) from error
+    with pool:
+        feeder = Feeder(settings, clients, pool)
+        _supervise(feeder, settings)
+        if any(worker.state == "starting" for worker in pool.status().workers):
+            pool.terminate_workers()  # Loading a model is not worth waiting for now.
+    return 130 if feeder.interrupting else 0
+
+
+def _open(client: StoreClient) -> StoreClient:
+    """A store that cannot be reached at first may be mistyped, but a locked one is surely there."""
+    while True:
+        try:
+            client.store.run(Create(client.queue))
+        except StoreLocked as error:
+            log.warning("%s", error)
+        else:
+            return client
+
+
+def _supervise(feeder: Feeder, settings: WorkSettings) -> None:
+    signals: SimpleQueue[int | None] = SimpleQueue()  # Its put is safe in a signal handler.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda number, frame: signals.put(number))
+    for queue, function in settings.functions.items():
+        log.info("Feeding %r at %s to %s", queue, settings.store, function)
+    fed = _start(feeder)
+    fed.add_done_callback(lambda _: signals.put(None))
+    worth_waiting_at = time.monotonic()
+    while not fed.done():
+        with suppress(Empty):
+            if received := signals.get(timeout=0.05 if feeder.draining else None):
+                feeder.stop(interrupt=feeder.draining or received == signal.SIGINT)
+                worth_waiting_at = time.monotonic()
+        if feeder.is_worth_waiting_for():
+            worth_waiting_at = time.monotonic()
+        elif time.monotonic() - worth_waiting_at > _LAST_WORD:
+            log.warning("The store does not answer. Leases will bring back any jobs still held")
+            feeder.abandon()
+            return
+    fed.result()
+
+
+def _start(feeder: Feeder) -> Future[None]:
+    """On a daemon thread, which an executor's are not."""
+    fed: Future[None] = Future()
+
+    def feed() -> None:
+        try:
+            feeder.run()
+        except BaseException as error:
+            fed.set_exception(error)
+        else:
+            fed.set_result(None)
+
+    threading.Thread(target=feed, name="callq-feeder", daemon=True).start()
+    return fed

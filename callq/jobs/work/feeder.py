@@ -1,0 +1,248 @@
+"""Takes jobs while a worker is idle, and tells the store how each one ends.
+
+One thread makes every request. Finished tasks, progress, notices and signals only wake it.
+"""
+
+import functools
+import logging
+import signal
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+import callq
+from callq.errors import Unsupported, WorkerCrashed
+from callq.jobs import payloads
+from callq.jobs.client import Hold, StoreClient
+from callq.jobs.errors import (
+    LeaseLost,
+    PayloadError,
+    RequestTooLarge,
+    StoreFull,
+    StoreUnavailable,
+)
+from callq.jobs.failures import FailedAttempt
+from callq.jobs.operations import AskedToStop, NoJob, ReportProgress
+from callq.jobs.rules import FOREVER, LONGEST_BACKOFF, RESULT_LIFETIME
+from callq.jobs.waiting import Waiter
+from callq.jobs.work.settings import WorkSettings
+from callq.jobs.work.tasks import Encoded, run_job
+
+log = logging.getLogger("callq.work")
+
+_PROGRESS_INTERVAL = 0.1  # Each report is a synced write.
+_MAX_PROGRESS = 100_000
+_RETRY = 1
+_WORKER_CHECK = 0.02
+
+
+@dataclass
+class ServedQueue:
+    client: StoreClient
+    submit: "Callable[[bytes], callq.Future[Encoded]]"
+
+
+@dataclass(eq=False)
+class RunningJob:
+    client: StoreClient
+    hold: Hold
+    task: "callq.Future[Encoded]"
+    interrupted: bool = False
+    has_progress: bool = False  # that the store is yet to hear of
+    report_at: float = 0
+    settle_at: float = 0
+    warnings: set[str] = field(default_factory=set)
+
+    def interrupt(self) -> None:
+        if not self.interrupted:
+            self.interrupted = True
+            with suppress(Unsupported):  # It runs to its end on such a backend.
+                self.task.interrupt()
+
+    def warn_once(self, trouble: str, cause: object) -> None:
+        if trouble not in self.warnings:
+            self.warnings.add(trouble)
+            log.warning("Job %r: %s: %s", self.hold.job_id, trouble, cause)
+
+
+class Feeder:
+    def __init__(
+        self, settings: WorkSettings, clients: list[StoreClient], pool: "callq.TaskQueue"
+    ) -> None:
+        self.draining = False
+        self.interrupting = False
+        self._settings = settings
+        self._pool = pool
+        submit = pool.options(timeout=settings.timeout).submit
+        self._queues = [
+            ServedQueue(
+                client, functools.partial(submit, run_job, settings.functions[client.queue])
+            )
+            for client in clients
+        ]
+        self._running: list[RunningJob] = []
+        self._waiter = Waiter()
+        self._stops_heard = False
+        self._ready = pool.ready()
+
+    # For the main thread.
+
+    def stop(self, interrupt: bool) -> None:
+        """Take no more jobs. With `interrupt`, also stop the running ones and give them back."""
+        self.draining, self.interrupting = True, interrupt
+        if interrupt:
+            for job in list(self._running):
+                job.interrupt()
+        else:
+            log.info("Draining: waiting for %d running", len(self._running))
+        self._waiter.wake()
+
+    def is_worth_waiting_for(self) -> bool:
+        """A drain outlasts an outage for the sake of its results. An interrupt only its tasks."""
+        if self.interrupting:
+            return not all(job.task.done() for job in list(self._running))
+        return bool(self._running) or not self.draining
+
+    def abandon(self) -> None:
+        for queue in self._queues:
+            queue.client.abandon()
+
+    # The feeder's own thread.
+
+    def run(self) -> None:
+        try:
+            with self._waiter:
+                for client in (queue.client for queue in self._queues):
+                    self._waiter.watch(client.store, client.queue, "jobs")
+                    self._waiter.watch(client.store, client.queue, "stops", self._hear_of_stops)
+                while self._running or not self.draining:
+                    self._step()
+        finally:
+            for queue in self._queues:
+                queue.client.close()
+
+    def _step(self) -> None:
+        try:
+            self._obey_stops()
+            wait = min([self._tend(job) for job in list(self._running)], default=FOREVER)
+            wait = min(wait, self._fill_workers())
+        except (StoreUnavailable, StoreFull) as error:
+            log.warning("%s", error)
+            self._stops_heard, wait = True, 0
+            time.sleep(_RETRY)  # not on the waiter, since an outage brings a stream of notices
+        if self._running or not self.draining:
+            self._waiter.sleep(wait)
+
+    def _hear_of_stops(self, ids: object) -> None:
+        self._stops_heard = True
+        self._waiter.wake()
+
+    def _obey_stops(self) -> None:
+        heard, self._stops_heard = self._stops_heard, False
+        for client in (queue.client for queue in self._queues):
+            jobs = {job.hold.token: job for job in self._running if job.client is client}
+            if jobs and (heard or client.store.is_polled):
+                for token in client.store.run(AskedToStop(client.queue, list(jobs))):
+                    jobs[token].interrupt()
+
+    def _tend(self, job: RunningJob) -> float:
+        """Pass on a job's progress and its end. Returns the seconds until it needs more."""
+        is_done, now = job.task.done(), time.monotonic()
+        if job.has_progress and (is_done or now >= job.report_at):
+            self._report_progress(job)
+        if not is_done:
+            return job.report_at - now if job.has_progress else FOREVER
+        if now >= job.settle_at:
+            try:
+                self._settle(job)
+            except StoreFull as error:  # The other jobs go on, and may make room for it.
+                job.warn_once("its result is waiting for room", error)
+                job.settle_at = now + _RETRY
+            except LeaseLost as error:
+                log.warning("%s", error)
+        if job.client.has(job.hold):
+            return job.settle_at - now
+        self._running.remove(job)
+        return FOREVER
+
+    def _report_progress(self, job: RunningJob) -> None:
+        job.has_progress, job.report_at = False, time.monotonic() + _PROGRESS_INTERVAL
+        try:
+            payload = payloads.encode(job.task.progress, "progress", _MAX_PROGRESS)
+            job.client.store.run(ReportProgress(job.client.queue, job.hold.token, payload))
+        except (PayloadError, StoreFull) as error:
+            job.warn_once("its progress is not stored", error)
+
+    def _settle(self, job: RunningJob) -> None:
+        client, hold, task = job.client, job.hold, job.task
+        if task.cancelled() or self._was_stopped(job):
+            client.release(hold)  # The store ends a job that was asked to stop.
+            return
+        outcome = task.exception() or task.result()
+        if not isinstance(outcome, BaseException):
+            try:
+                client.finish(hold, outcome, RESULT_LIFETIME)
+                return
+            except RequestTooLarge as error:
+                outcome = hold.unstorable = error
+        elif task.exception() is None:
+            hold.unstorable = outcome
+        log.warning("Job %r failed: %r", hold.job_id, FailedAttempt.of(outcome).headline)
+        client.fail(hold, outcome)
+
+    def _was_stopped(self, job: RunningJob) -> bool:
+        """A service manager sends SIGTERM to the workers too, which is no fault of the job's."""
+        error = job.task.exception()
+        terminated = isinstance(error, WorkerCrashed) and error.signal == signal.SIGTERM
+        return error is not None and (job.interrupted or (self.draining and terminated))
+
+    def _fill_workers(self) -> float:
+        """Start a job on each idle worker. Returns the seconds until one may come by itself."""
+        while not self.draining and self._has_idle_worker():
+            empty = self._start_next()
+            self._waiter.looked_for_job(found=empty is None)
+            if empty is not None:
+                # A burst waits for every retry, but not for what was put off for longer.
+                is_over = not self._running and empty.delay_ends > LONGEST_BACKOFF
+                self.draining |= self._settings.burst and is_over
+                return min(empty)
+        # Nothing announces that a worker has come up.
+        is_short = not self.draining and len(self._running) < self._pool.max_workers
+        return _WORKER_CHECK if is_short else FOREVER
+
+    def _start_next(self) -> NoJob | None:
+        """Start the first job of the first queue that has one, or say when to look again."""
+        soonest = NoJob(FOREVER, FOREVER)
+        for queue in self._queues:
+            taken = queue.client.try_take(self._settings.lease, self._settings.max_attempts)
+            if not isinstance(taken, NoJob):
+                self._start(queue, *taken)
+                return None
+            soonest = NoJob(*map(min, soonest, taken))
+        return soonest
+
+    def _start(self, queue: ServedQueue, hold: Hold, payload: bytes) -> None:
+        if self.draining:
+            queue.client.release(hold)
+            return
+        job = RunningJob(queue.client, hold, queue.submit(payload))
+        self._running.append(job)
+        if self.interrupting:  # The main thread may have missed it.
+            job.interrupt()
+
+        def note_progress(value: Any) -> None:
+            job.has_progress = True
+            self._waiter.wake()
+
+        job.task.add_progress_callback(note_progress)
+        job.task.add_done_callback(self._waiter.wake)
+
+    def _has_idle_worker(self) -> bool:
+        status = self._pool.status()
+        if self._ready.done():
+            self._ready.result()  # Raises if workers cannot be set up, rather than wait for ever.
+            self._ready = self._pool.ready()
+        idle = sum(worker.state == "idle" for worker in status.workers)
+        return idle > status.pending and len(self._running) < len(status.workers)
