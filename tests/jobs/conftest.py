@@ -61,6 +61,22 @@ def uri(request, tmp_path):
     return request.getfixturevalue(f"shared_{request.param}").uri
 
 
+@pytest.fixture(scope="module")
+def heartbeats():
+    consumers = {}
+    yield consumers
+    for consumer in consumers.values():
+        consumer.close()
+
+
+@pytest.fixture
+def warm(heartbeats, uri):
+    """Keeps a consumer open, so that a module's tests of a server share one heartbeat process."""
+    if "://" in uri and uri not in heartbeats:
+        heartbeats[uri] = callq.JobQueue("warm", uri)
+        heartbeats[uri].take()
+
+
 @pytest.fixture
 def name():
     return f"test-{uuid.uuid4()}"

@@ -8,11 +8,16 @@ import sys
 import textwrap
 import threading
 import time
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 
+import pytest
 from support import free_port, require, wait_until
 
 CALLQ = [sys.executable, "-m", "callq"]
+
+
+def on_stores(*kinds):
+    return pytest.mark.parametrize("uri", kinds, indirect=True)
 
 
 class Service:
@@ -21,13 +26,13 @@ class Service:
     def __init__(self, scheme, command, port, log, env=None):
         self.uri = f"{scheme}://127.0.0.1:{port}"
         self.port, self.log = port, log
-        self._command, self._env = [*map(str, command), "--port", str(port)], env or {}
+        self._command, self.env = [*map(str, command), "--port", str(port)], env or {}
         self.start()
 
     def start(self):
         with self.log.open("a") as log:
             self.process = subprocess.Popen(
-                self._command, stdout=log, stderr=log, env=clean_environment() | self._env
+                self._command, stdout=log, stderr=log, env=clean_environment() | self.env
             )
         wait_until(self._is_listening)
 
@@ -65,13 +70,13 @@ def callq_server(folder, *options, store=None, env=None):
 class Program:
     """A script with `queue` opened for it, which reports by printing lines."""
 
-    def __init__(self, source, name, uri, **options):
+    def __init__(self, source, name, uri, launcher=(), **options):
         opening = f"queue = callq.JobQueue({name!r}, {uri!r}, **{options!r})"
         script = (
             f"import ctypes, os, signal, sys, time, callq\n{opening}\n{textwrap.dedent(source)}"
         )
         self.process = subprocess.Popen(
-            [sys.executable, "-u", "-c", script],
+            [*launcher, sys.executable, "-u", "-c", script],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             text=True,
@@ -98,8 +103,26 @@ class Program:
             self.process.kill()
 
 
+@contextmanager
+def holding_the_lock(path):
+    """A process that is stopped while it has the lock of a SQLite store."""
+    source = (
+        "import fcntl, os, signal, sys; lock = open(sys.argv[1], 'r+');"
+        "fcntl.lockf(lock, fcntl.LOCK_EX, 1, 0); os.kill(os.getpid(), signal.SIGSTOP)"
+    )
+    with subprocess.Popen([sys.executable, "-c", source, f"{path}-lock"]) as holder:
+        try:
+            os.waitid(os.P_PID, holder.pid, os.WSTOPPED)
+            yield holder
+        finally:
+            holder.kill()
+
+
 class Proxy:
-    """A TCP relay in front of a service, which can be slow, stall or lose one reply."""
+    """A TCP relay in front of a service, which can be slow, stall or lose one reply.
+
+    `carried` is what it has passed on, in both directions.
+    """
 
     def __init__(self, service):
         self._target = ("127.0.0.1", service.port)
@@ -110,6 +133,8 @@ class Proxy:
         self.bytes_per_second = None
         self.lose_reply_to = None
         self.replies_lost = 0
+        self.stall_at = None
+        self.carried = []
         self._stopped = False
         self._peers, self._doomed = {}, set()
         self._thread = threading.Thread(target=self._relay)
@@ -135,6 +160,10 @@ class Proxy:
             if self.lose_reply_to and self.lose_reply_to in data:
                 self.lose_reply_to = None
                 self._doomed.add(self._peers[source])
+            if self.stall_at and self.stall_at in data:
+                self.flowing.clear()
+                self.flowing.wait()
+            self.carried.append(data[:1000])
             self._peers[source].sendall(data)
             if self.bytes_per_second:
                 time.sleep(len(data) / self.bytes_per_second)
@@ -149,7 +178,7 @@ class Proxy:
         return self
 
     def __exit__(self, *details):
-        self._stopped = True
+        self._stopped, self.stall_at = True, None
         self.flowing.set()
         self._thread.join()
         for each in [self._listener, *self._peers]:

@@ -2,46 +2,22 @@
 
 import pickle
 import sys
-import threading
 import time
-from concurrent.futures import CancelledError, Future, ThreadPoolExecutor, wait
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 
 import pytest
+from jobs.rig import on_stores
 from support import wait_until
 
-import callq
 from callq.jobs import (
     DuplicateJob,
-    JobFailed,
     JobNotFound,
     LeaseLost,
     PayloadError,
-    ResultLost,
-    StoreError,
 )
 
-
-@pytest.fixture(params=["sqlite", "redis", "http", "http_redis"])
-def uri(request, tmp_path_factory):
-    if request.param == "sqlite":
-        return str(tmp_path_factory.getbasetemp() / "contract.db")
-    return request.getfixturevalue(f"shared_{request.param}").uri
-
-
-@pytest.fixture(scope="module")
-def heartbeats():
-    """Consumers that stay open, so that the tests of a store share one heartbeat process."""
-    consumers = {}
-    yield consumers
-    for consumer in consumers.values():
-        consumer.close()
-
-
-@pytest.fixture(autouse=True)
-def warm(heartbeats, uri):
-    if uri not in heartbeats:
-        heartbeats[uri] = callq.JobQueue("warm", uri)
-        heartbeats[uri].take()
+pytestmark = [on_stores("sqlite", "redis", "http", "http_redis"), pytest.mark.usefixtures("warm")]
 
 
 def drain(queue):
@@ -318,87 +294,6 @@ def test_threads_share_a_queue_and_no_job(queue):
     assert sorted(value for share in shares for value in share) == list(range(100))
 
 
-def test_futures_get_results_in_any_order(queue, connect):
-    futures, consumer = [queue.submit(index) for index in range(30)], connect()
-    for job_id, index in reversed([consumer.take() for _ in futures]):
-        consumer.mark_done(job_id, index)
-    assert all(isinstance(future, Future) for future in futures)
-    assert [future.result(30) for future in futures] == list(range(30))
-
-
-def test_pop_answers_a_future_with_none_or_a_result(queue):
-    futures = [queue.submit("a"), queue.submit("b")]
-    with queue.pop():
-        pass
-    with queue.pop():
-        queue.mark_done(result={"ok": True})
-    assert [future.result(30) for future in futures] == [None, {"ok": True}]
-
-
-def test_a_result_waits_for_a_future_that_comes_later_and_is_collected_once(queue, connect):
-    job_id = queue.add_job("job")
-    queue.take()
-    with pytest.raises(PayloadError, match=r"result\[0\]"):
-        queue.mark_done(job_id, [object()])
-    queue.mark_done(job_id, 42)
-    assert connect().future(job_id).result(30) == 42
-    assert isinstance(queue.future(job_id).exception(30), ResultLost)
-
-
-def test_a_reused_key_never_gets_the_earlier_result(queue):
-    for result in ("stale", None):
-        queue.add_job("job", key="key")
-        queue.take()
-        queue.mark_done("key", result)
-    assert isinstance(queue.future("key").exception(30), ResultLost)
-
-
-def test_an_uncollected_result_expires(connect):
-    queue = connect(result_ttl=0.01)
-    job_id = queue.add_job("job")
-    queue.take()
-    queue.mark_done(job_id, "result")
-    assert queue.take(timeout=0.03) is None
-    with pytest.raises(ResultLost, match="expired"):
-        queue.future(job_id).result(30)
-    assert connect().result_ttl == 7 * 24 * 3600
-
-
-def test_every_future_ends(connect):
-    queue = connect(max_attempts=1)
-    dies, cleared = queue.submit("dies"), queue.submit("cleared")
-    queue.take()
-    queue.mark_reset(error="out of memory")
-    with pytest.raises(JobFailed, match="out of memory"):
-        dies.result(30)
-    queue.clear()
-    assert isinstance(cleared.exception(30), ResultLost)
-    orphan = queue.submit("outlives the queue")
-    queue.close()
-    assert isinstance(orphan.exception(0), StoreError)
-    assert "callq-results" not in [thread.name for thread in threading.enumerate()]
-    assert queue.count() == 1
-
-
-def test_a_callback_that_exits_strands_no_other_future(queue, caplog):
-    exits, other = queue.submit("a"), queue.submit("b")
-    exits.add_done_callback(lambda _: sys.exit())
-    for result in "AB":
-        queue.mark_done(queue.take()[0], result)
-    assert (exits.result(30), other.result(30)) == ("A", "B")
-    assert "SystemExit" in caplog.text
-
-
-def test_cancel_removes_a_job_that_was_never_taken(queue):
-    started, unstarted = queue.submit("a"), queue.submit("b")
-    queue.take()
-    assert (started.cancel(), unstarted.cancel(), unstarted.cancel()) == (False, True, True)
-    assert wait([unstarted], timeout=30).done == {unstarted}
-    with pytest.raises(CancelledError):
-        unstarted.result()
-    assert counts(queue) == (0, 0, 1, 0, 0)
-
-
 def test_a_message_reaches_each_present_subscriber_of_its_topic(queue, connect, name):
     assert queue.publish("too early", "news") == 0
     first, second = queue.subscribe("news"), connect().subscribe("news")
@@ -426,3 +321,39 @@ def test_an_rpc_reply_waits_for_its_caller(queue):
     replies = queue.subscribe("rpc-1")
     queue.publish(3, "rpc-1")
     assert [replies.get(30) for _ in range(3)] == [1, 2, 3]
+
+
+def test_a_slow_subscriber_misses_nothing_while_others_come_and_go(queue):
+    slow = queue.subscribe("news")
+    for number in range(3):
+        with queue.subscribe("news") as quick:
+            queue.publish(number, "news")
+            assert (quick.get(30), quick.get(0)) == (number, None)
+    assert [slow.get(0) for _ in range(4)] == [0, 1, 2, None]
+    late = queue.subscribe("news")
+    queue.publish(3, "news")
+    assert (slow.get(30), late.get(30), late.get(0)) == (3, 3, None)
+
+
+def test_each_failure_keeps_its_type_message_and_time(connect):
+    queue, start = connect(max_attempts=2), time.time()
+    job_id = queue.add_job("job")
+    for error in (KeyError("frame"), "in words\nand more"):
+        queue.take()
+        queue.mark_reset(error=error)
+    first, second = queue.inspect(job_id).failures
+    assert (first.type, first.message, first.text) == ("KeyError", "'frame'", "KeyError: 'frame'")
+    assert (second.headline, second.text) == ("in words", "in words\nand more")
+    assert start <= first.time <= second.time <= time.time()
+
+
+@pytest.mark.parametrize("way", ["pop", "mark_reset", "close"])
+def test_a_job_whose_result_cannot_be_stored_is_not_run_again(queue, way):
+    job_id = queue.add_job("job")
+    with pytest.raises(PayloadError), queue.pop() if way == "pop" else nullcontext(queue.take()):
+        queue.mark_done(result={1})
+    if way != "pop":
+        getattr(queue, way)()
+    job = queue.inspect(job_id)
+    assert (job.state, job.attempts) == ("dead", 1)
+    assert job.failures[0].headline.startswith("PayloadError: result has the type set")

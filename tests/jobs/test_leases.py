@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
-from jobs.rig import Program, Proxy
+from jobs.rig import Program, Proxy, on_stores
 from support import is_gone, wait_until
 
 import callq
@@ -16,7 +16,7 @@ from callq.jobs import LeaseLost
 from callq.jobs.rules import LAPSED
 
 # Redis and HTTP share the code that shows life.
-one_store_of_each_kind = pytest.mark.parametrize("uri", ["sqlite", "http"], indirect=True)
+one_store_of_each_kind = on_stores("sqlite", "http")
 
 
 def test_a_consumer_keeps_its_job_while_it_holds_the_gil(queue, run):

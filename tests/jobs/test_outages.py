@@ -52,7 +52,7 @@ def test_a_restart_grants_holders_a_full_lease(own_service, stack):
     assert_full_lease_after(restart, own_service, stack)
 
 
-def test_a_pause_of_the_server_grants_holders_a_full_lease(tmp_path, stack):
+def test_a_pause_of_the_server_that_outlasts_a_lease_grants_holders_a_full_lease(tmp_path, stack):
     pytest.importorskip("aiohttp")
     server = stack.enter_context(callq_server(tmp_path))
 

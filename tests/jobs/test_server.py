@@ -52,6 +52,7 @@ def test_by_default_it_listens_on_loopback_only(shared_http):
     [
         (["--host", "0.0.0.0"], "CALLQ_TOKEN"),
         (["--host", ""], "CALLQ_TOKEN"),
+        (["--cert", "a.pem", "--no-tls"], "not both"),
         (["--cert", "missing.pem"], "cannot load --cert missing.pem: "),
         (["--store", "http://127.0.0.1:1"], "not another server"),
     ],
@@ -59,6 +60,13 @@ def test_by_default_it_listens_on_loopback_only(shared_http):
 def test_a_bad_setting_stops_it_before_it_listens(capsys, options, message):
     assert main(["server", "--port", "0", *options]) == 1
     assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("host", ["0.0.0.0", "::", "jobs.test"])
+def test_off_loopback_it_will_not_send_the_token_in_clear(capsys, monkeypatch, host):
+    monkeypatch.setenv("CALLQ_TOKEN", "s3cret")
+    assert main(["server", "--host", host, "--port", "0"]) == 1
+    assert "Give --cert FILE, or --no-tls" in capsys.readouterr().err
 
 
 def test_a_host_that_is_no_name_is_explained(capsys, monkeypatch):

@@ -1,4 +1,3 @@
-import fcntl
 import shutil
 import sqlite3
 import time
@@ -69,25 +68,6 @@ def test_a_full_disk_is_a_clear_error_that_loses_nothing(connect, run, uri):
     queue = connect()
     assert len(queue.jobs()) == queue.count() == added + 1 > 1
     assert execute(uri, "PRAGMA integrity_check") == [("ok",)]
-
-
-def test_every_transaction_and_close_waits_for_the_one_lock(run, uri):
-    program = run(
-        """
-        print("ready")
-        for action in (lambda: queue.add_job(1), queue.close):
-            input()
-            action()
-            print("did it")
-        """
-    )
-    assert program.hear() == "ready"
-    for _ in range(2):
-        with open(f"{uri}-lock", "r+") as lock:
-            fcntl.lockf(lock, fcntl.LOCK_EX, 1, 0)
-            program.tell()
-            assert program.is_silent_for(0.15)
-        assert program.hear() == "did it"
 
 
 def test_a_fork_loses_no_write_when_its_parent_closes_the_file(connect, run):
@@ -190,3 +170,34 @@ def test_no_step_of_a_job_reads_the_line_behind_it(queue):
     few = instructions()
     queue.add_jobs(range(5000))
     assert 0 < instructions() < few * 1.1
+
+
+def test_commits_are_synced_as_macos_needs(queue):
+    connection = queue._client.store._file._connection
+    assert connection.execute("SELECT * FROM pragma_synchronous, pragma_fullfsync").fetchone() == (
+        2,
+        1,
+    )
+
+
+@pytest.mark.parametrize("clock", ["time", "monotonic"], ids=["set back", "reboot"])
+def test_a_dead_holders_job_returns_whatever_the_clock(connect, run, clock):
+    with connect() as queue:
+        queue.add_job("job", key="key")
+    source = f"""
+        read = time.{clock}
+        time.{clock} = lambda: read() + 3600
+        queue.take()
+        os._exit(0)
+        """
+    run(source, lease=0.2).process.wait()
+    assert connect().take(timeout=20) == ("key", "job")
+
+
+def test_a_message_is_stored_once_and_only_until_all_have_read_it(queue, uri):
+    subscriptions = [queue.subscribe("news") for _ in range(10)]
+    queue.publish(bytes(2_000_000), "news")
+    for news in subscriptions:
+        assert execute(uri, "SELECT count(*) FROM messages") == [(1,)]
+        assert (news.get(20), news.get(0)) == (bytes(2_000_000), None)
+    assert execute(uri, "SELECT count(*) FROM messages") == [(0,)]

@@ -47,19 +47,19 @@ function setText(node, text) {
   if (node.textContent !== text && !isSelected(node)) node.textContent = text;
 }
 
-// Keeps `views`, a map by key, and their nodes in step with `items`. A node is never moved, since
-// that drops its focus, and one that the reader is using stays even when its item has gone.
-function showList(parent, views, items, keyOf, View) {
+// Keeps `views`, a map by key, and their nodes after `head` in step with `items`. A node is never
+// moved, since that drops its focus, and one that the reader is using stays when its item has gone.
+function showList(head, views, items, keyOf, View) {
   const listed = new Set();
-  let next = null;
-  for (const item of items.toReversed()) {
+  let previous = head;
+  for (const item of items) {
     const key = keyOf(item);
     if (!views.has(key)) {
       views.set(key, new View(item));
-      parent.insertBefore(views.get(key).node, next);
+      previous.after(views.get(key).node);
     }
     views.get(key).update(item);
-    next = views.get(key).node;
+    previous = views.get(key).node;
     listed.add(key);
   }
   for (const [key, view] of views) {
@@ -145,7 +145,7 @@ class DeadList {
       jobs.push(...found.jobs.map((job) => ({ queue, ...job })));
       more = found.jobs.length === found.page_size;
     }
-    showList(this.node.querySelector(".jobs"), this.jobs, jobs, (job) => `${job.time} ${job.id}`, DeadJob);
+    showList(this.node.querySelector("h2"), this.jobs, jobs, (job) => `${job.time} ${job.id}`, DeadJob);
     this.node.querySelector(".none").hidden = jobs.length > 0;
     this.node.querySelector(".more").hidden = jobs.length >= this.total;
   }
@@ -229,7 +229,7 @@ async function update() {
   const { store, queues } = await get("status");
   const isFirst = rows.size === 0;
   setText(byId("store"), store);
-  showList(document.querySelector("table"), rows, queues, (queue) => queue.name, QueueRow);
+  showList(document.querySelector("thead"), rows, queues, (queue) => queue.name, QueueRow);
   applyFilter();
   if (isFirst) followLink();
   for (const row of rows.values()) if (row.deadList?.isStale) await row.deadList.load();

@@ -91,9 +91,10 @@ class SqliteFile:
             changes = connection.total_changes
             try:
                 connection.execute("BEGIN IMMEDIATE")
+                size_before_adding = self._space.size(connection) if adds_data else None
                 reply = action(connection)
                 if has_written := connection.total_changes != changes:
-                    self._space.allocate(connection, adds_data)
+                    self._space.allocate(connection, size_before_adding)
                 connection.execute("COMMIT")
             except BaseException:
                 connection.rollback()
@@ -139,12 +140,16 @@ class SqliteFile:
         if connection := self._connection:
             self._connection = None
             with suppress(StoreError):
-                self.exclusively(connection.close)
+                self.exclusively(lambda: self._close(connection))
             # If a suspended process has the lock, closing without it is still safe: it checkpoints
             # only if SQLite's own locks show that no other connection is open.
             connection.close()
         self._space.close()
         self._locks.close_unless_keeping()
+
+    def _close(self, connection: sqlite3.Connection) -> None:
+        connection.close()
+        self._space.restore_reserve()  # The log's room is free now, for any program to take.
 
     @contextmanager
     def _explaining(self) -> Iterator[None]:

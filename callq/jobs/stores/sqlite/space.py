@@ -29,35 +29,39 @@ class DiskSpace:
         self._descriptor: int | None = None
         self._rebuild_below: float = _LARGEST_REBUILT
 
-    def allocate(self, connection: sqlite3.Connection, adds_data: bool) -> None:
+    def size(self, connection: sqlite3.Connection) -> int:
+        """The bytes of the store's pages, the present transaction's included."""
+        return _size(connection, "page_count")
+
+    def allocate(self, connection: sqlite3.Connection, size_before_adding: int | None) -> None:
         """Before a commit, claim the room that it needs. Raises OSError if there is none."""
         if self._descriptor is None:
             self._descriptor = os.open(self._path, os.O_WRONLY | os.O_APPEND)
-        needed = _size(connection, "page_count")
-        grows = needed > os.fstat(self._descriptor).st_size
-        if adds_data:
-            try:
-                self._fill_reserve(needed)
-            except OSError:
-                if grows:
-                    raise
-        if grows:  # SQLite ignores what lies beyond its last page.
+        needed = self.size(connection)
+        if size_before_adding is not None and needed > size_before_adding:
+            self._fill_reserve(needed)
+        if (
+            needed > os.fstat(self._descriptor).st_size
+        ):  # SQLite ignores what is past its last page.
             _extend(self._descriptor, math.ceil(needed / _STEP) * _STEP)
 
     def shrink(self, connection: sqlite3.Connection) -> None:
         """After a commit, give room back if most of the file is free."""
         if (free := _size(connection, "freelist_count")) < 2 * _MEGABYTE:
             return
-        used = _size(connection, "page_count") - free
+        used = self.size(connection) - free
         if used > min(free / 3, self._rebuild_below):
             return
+        self.truncate_log(connection)
+        self.release_reserve()  # The copy goes through the log.
         try:
             connection.execute("VACUUM")
             self._rebuild_below = _LARGEST_REBUILT
+        except sqlite3.OperationalError:  # There is no room for it yet.
+            self._rebuild_below = max(used / 2, _MEGABYTE / 4)
+        finally:
             self.truncate_log(connection)
-        except sqlite3.OperationalError:  # There is no room for the copy yet.
-            self._rebuild_below = used / 2
-        self.restore_reserve()
+            self.restore_reserve()
 
     def reuse_log(self, connection: sqlite3.Connection) -> None:
         connection.execute("PRAGMA wal_checkpoint(RESTART)")

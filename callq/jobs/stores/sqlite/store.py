@@ -4,6 +4,7 @@ import sqlite3
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import msgpack
@@ -68,10 +69,7 @@ class SqliteStore(JobStore):
         asked_at: float | None = None,
     ) -> op.Reply:
         start = asked_at or time.monotonic()
-
-        def run_locked() -> op.Reply:
-            return self._with_room(operation, receipt, start)  # type: ignore[no-any-return]
-
+        run_locked: Callable[[], op.Reply] = partial(self._run_locked, operation, receipt, start)
         try:
             while True:
                 try:
@@ -109,30 +107,34 @@ class SqliteStore(JobStore):
         self._closed = True
         self._file.detach(self)
 
-    def _with_room(
+    def _run_locked(
         self, operation: op.Operation[Any], receipt: Receipt | None, asked_at: float
     ) -> Any:
         adds_data = _adds_data(operation)
 
-        def attempt(max_rows: int, receipt: Receipt | None) -> Any:
+        def attempt(receipt: Receipt | None, max_rows: int) -> Any:
             return self._transact(
-                lambda t: t.run(operation, receipt), adds_data, asked_at, max_rows
+                lambda transaction: transaction.run(operation, receipt),
+                adds_data,
+                asked_at,
+                max_rows,
             )
 
+        def attempt_making_room(receipt: Receipt | None) -> Any:
+            for _ in self._file.make_room(adds_data):
+                with suppress(StoreFull):
+                    return attempt(receipt, _ROWS_WHEN_FULL)
+            raise refusal
+
         try:
-            return attempt(ALL_ROWS, receipt)
+            return attempt(receipt, ALL_ROWS)
         except StoreFull as error:
             refusal = error
+        if not isinstance(operation, op.Clear | op.Requeue | op.Unstale):
+            return attempt_making_room(receipt)
         # These reply with a count of jobs, and the log has no room for all of them at once.
-        in_steps, count = isinstance(operation, op.Clear | op.Requeue | op.Unstale), 0
-        for _ in self._file.make_room(adds_data):
-            with suppress(StoreFull):
-                if not in_steps:
-                    return attempt(_ROWS_WHEN_FULL, receipt)
-                while step := attempt(_ROWS_WHEN_FULL, None):
-                    count += step
-                return count + attempt(_ROWS_WHEN_FULL, receipt)
-        raise refusal
+        count = sum(iter(lambda: attempt_making_room(None), 0))
+        return count + attempt_making_room(receipt)
 
     def _transact(
         self, action: Callable[[Transaction], Any], adds_data: bool, asked_at: float, max_rows: int
