@@ -90,7 +90,7 @@ class JobQueue:
         """Store a job and return a future for the result that its consumer gives `mark_done`."""
         job_id, encoded = _job_id(key), _encode([value], "value")
         self._add([job_id], encoded, priority, delay, awaited=True)
-        return self.future(job_id)
+        return self._current().watch(job_id, may_be_reused=key is not None)
 
     def future(self, job_id: str | int) -> JobFuture:
         """A future for a job that was added earlier, perhaps by another program."""

@@ -4,14 +4,16 @@ Outcomes are read from the store, and notices only say which to read, so no repl
 early or be missed. The thread lasts while any future is pending.
 """
 
+import atexit
 import itertools
 import logging
 import threading
 import time
+import weakref
 from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 from callq.errors import TaskInterrupted
 from callq.jobs import payloads
@@ -23,6 +25,8 @@ from callq.jobs.stores.notices import Named
 from callq.jobs.waiting import Waiter
 
 _IDS_PER_LOOK = 250
+_FIRST_LOOK = 0.01
+_CANCELLED = object()
 
 
 class JobFuture(Future[Any]):
@@ -32,11 +36,12 @@ class JobFuture(Future[Any]):
     or None.
     """
 
-    def __init__(self, job_id: str, collector: "ResultCollector") -> None:
+    def __init__(self, job_id: str, collector: "ResultCollector", may_be_reused: bool) -> None:
         super().__init__()
         self.job_id = job_id
         self.progress: Any = None
         self._collector = collector
+        self._may_be_reused = may_be_reused
         self._encoded_progress = b""
         self._progress_callbacks: list[Callable[[Any], object]] = []
         self._progress_lock = threading.RLock()
@@ -102,6 +107,13 @@ class JobFuture(Future[Any]):
             self.set_result(outcome)
 
 
+class _Ending(NamedTuple):
+    future: JobFuture
+    result: Any
+    progress: bytes = b""
+    is_stored: bool = False  # and so must be deleted
+
+
 class ResultCollector:
     """Owns the pending futures of one client."""
 
@@ -113,17 +125,18 @@ class ResultCollector:
         self._reading = threading.RLock()  # so that an outcome has one reader
         self._waiter = Waiter()
         self._thread: threading.Thread | None = None
+        _collectors.add(self)
 
-    def watch(self, job_id: str) -> JobFuture:
+    def watch(self, job_id: str, may_be_reused: bool = True) -> JobFuture:
         with self._lock:
-            future = self._pending.setdefault(job_id, JobFuture(job_id, self))
+            future = self._pending.setdefault(job_id, JobFuture(job_id, self, may_be_reused))
+            self._hear([job_id])
             if self._thread is None:
                 self._waiter = Waiter()  # The last thread may still be leaving its own.
                 self._thread = threading.Thread(
                     target=self._run, args=(self._waiter,), name="callq-results", daemon=True
                 )
                 self._thread.start()
-        self._hear([job_id])
         return future
 
     def is_held(self, job_id: str) -> bool:
@@ -138,7 +151,7 @@ class ResultCollector:
             if reply != "cancelled":
                 return reply == "stopping"
             ended = self._claim([JobOutcome(job_id, "cancelled")])
-        _end_all(ended)
+        self._deliver(ended)
         return True
 
     def unfinished(self, ids: list[str]) -> set[str]:
@@ -168,6 +181,7 @@ class ResultCollector:
     def _run(self, waiter: Waiter) -> None:
         with waiter:
             waiter.watch(self.client.store, self.client.queue, "outcomes", self._hear)
+            waiter.sleep(_FIRST_LOOK)  # Most futures are of new jobs, with nothing to read yet.
             while (ids := self._next_ids()) is not None:
                 start, before = time.monotonic(), len(self._pending)
                 lease_ends = self._collect(ids)
@@ -201,7 +215,7 @@ class ResultCollector:
         except Exception as error:
             with self._lock:
                 futures, self._pending = self._pending, {}
-            _end_all([(future, b"", error) for future in futures.values()])
+            self._deliver([_Ending(future, error) for future in futures.values()])
             return FOREVER
         self._mark(unread)
         return lease_ends
@@ -214,38 +228,34 @@ class ResultCollector:
         for outcome in page.outcomes:
             if outcome.kind == "unfinished" and (future := self._pending.get(outcome.id)):
                 _call_logging_errors(future._show_progress, outcome.progress)
-        _end_all(ended)
+        self._deliver(ended)
         return ids[page.ids_read :], page.lease_ends
 
-    def _claim(self, outcomes: list[JobOutcome]) -> "list[_Ending]":
-        """Take outcomes out of the store, and their futures out of those pending."""
-        found = [(each, _result_of(each)) for each in outcomes if each.id in self._pending]
-        # One that cannot be read here is left for a program that can read it.
-        collected = [
-            outcome.id
-            for outcome, result in found
-            if outcome.kind not in ("dead", "gone") and not isinstance(result, PayloadError)
-        ]
-        if collected:
-            with suppress(StoreError):  # They expire by themselves.
-                self.client.store.run(Forget(self.client.queue, collected))
+    def _claim(self, outcomes: list[JobOutcome]) -> list[_Ending]:
+        """Take the futures of `outcomes` out of those pending."""
+        endings = []
+        for outcome in outcomes:
+            if future := self._pending.get(outcome.id):
+                result = _result_of(outcome)
+                # One that cannot be read here is left for a program that can read it.
+                is_stored = not isinstance(result, JobFailed | ResultLost | PayloadError)
+                endings.append(_Ending(future, result, outcome.progress, is_stored))
+        # Deleted any later, the outcome under a key could be that of the key's next job.
+        self._forget([each for each in endings if each.future._may_be_reused])
         with self._lock:
-            return [
-                (future, outcome.progress, result)
-                for outcome, result in found
-                if (future := self._pending.pop(outcome.id, None))
-            ]
+            return [each for each in endings if self._pending.pop(each.future.job_id, None)]
 
+    def _deliver(self, endings: list[_Ending]) -> None:
+        """Callbacks run here, so no lock may be held."""
+        for future, result, progress, _ in endings:
+            _call_logging_errors(future._show_progress, progress)
+            _call_logging_errors(future._end, result)
+        self._forget([each for each in endings if not each.future._may_be_reused])
 
-_CANCELLED = object()
-_Ending = tuple[JobFuture, bytes, Any]  # a future, its last progress, and what it is to end with
-
-
-def _end_all(endings: list[_Ending]) -> None:
-    """Callbacks run here, so no lock of the collector's may be held."""
-    for future, progress, result in endings:
-        _call_logging_errors(future._show_progress, progress)
-        _call_logging_errors(future._end, result)
+    def _forget(self, endings: list[_Ending]) -> None:
+        if ids := [each.future.job_id for each in endings if each.is_stored]:
+            with suppress(StoreError):  # They expire by themselves.
+                self.client.store.run(Forget(self.client.queue, ids))
 
 
 def _call_logging_errors(function: Callable[[Any], object], argument: Any) -> None:
@@ -274,3 +284,14 @@ def _result_of(outcome: JobOutcome) -> Any:
         return payloads.decode(outcome.content)
     except PayloadError as error:
         return error
+
+
+_collectors: weakref.WeakSet[ResultCollector] = weakref.WeakSet()
+
+
+@atexit.register
+def _finish_forgetting() -> None:
+    """A program often ends on its last result, while that is still being deleted."""
+    for collector in list(_collectors):
+        if (thread := collector._thread) and collector.client.usable and not collector._pending:
+            thread.join(timeout=1)

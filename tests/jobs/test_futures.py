@@ -173,3 +173,11 @@ def test_submit_takes_a_key_and_each_use_gets_its_own_result(queue):
     assert [(each.job_id, each.result(20)) for each in futures] == [
         ("poster", n) for n in range(10)
     ]
+
+
+def test_a_program_that_ends_on_its_result_leaves_none_in_the_store(queue, run):
+    producer = run("print(queue.submit('job').result(60))")
+    job_id, _ = queue.take(timeout=60)
+    queue.mark_done(job_id, "result")
+    assert (producer.hear(), producer.process.wait()) == ("result", 0)
+    assert isinstance(queue.future(job_id).exception(20), ResultLost)

@@ -30,7 +30,7 @@ def proxy(service, stack):
 
 @pytest.fixture
 def threads(stack):
-    return stack.enter_context(ThreadPoolExecutor())
+    return stack.enter_context(ThreadPoolExecutor(8))
 
 
 @pytest.fixture
@@ -125,3 +125,21 @@ def test_the_servers_clients_are_woken_by_a_program_that_uses_its_file(tmp_path,
     local.mark_done(result="result")
     local.add_job("second", key="key")
     assert (future.result(10), taking.result(10)) == ("result", ("key", "second"))
+
+
+@pytest.mark.parametrize("service", ["http", "http_redis"], indirect=True)
+def test_consumers_that_the_server_let_sleep_still_get_a_lapsed_job(
+    proxy, queue, name, threads, stack
+):
+    consumers = [stack.enter_context(callq.JobQueue(name, proxy.uri, lease=1)) for _ in range(6)]
+
+    def take_and_vanish(consumer):
+        job_id, _ = consumer.take(None)
+        consumer._client.store.drop(consumer._client.find(job_id).token)
+        return job_id
+
+    takes = [threads.submit(take_and_vanish, consumer) for consumer in consumers]
+    fall_silent(proxy, after=b"take")
+    queue.max_attempts = 10
+    job_ids = [queue.add_job("job")]
+    assert [taking.result(20) for taking in takes] == job_ids * 6

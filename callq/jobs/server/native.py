@@ -7,7 +7,7 @@ import msgpack
 from aiohttp import web
 
 from callq.jobs import checks
-from callq.jobs.operations import Renew
+from callq.jobs.operations import Renew, Take
 from callq.jobs.rules import FORMAT
 from callq.jobs.server.arguments import LISTENING, checked_operation, pick, unpack
 from callq.jobs.server.gateway import Gateway
@@ -31,7 +31,10 @@ def native_routes(gateway: Gateway, traffic: Traffic) -> list[web.RouteDef]:
                 if isinstance(operation, Renew):
                     gateway.renew(operation)
                     return pack(None)
-                return pack(await gateway.run(operation, receipt, patient=False))
+                running = gateway.run(operation, receipt, patient=False)
+                if isinstance(operation, Take):
+                    return pack(await gateway.notices.observe(operation.queue, running))
+                return pack(await running)
 
             if not operation.returns_payloads:
                 return await send(request, await answer(), CONTENT_TYPE)

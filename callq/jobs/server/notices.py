@@ -9,13 +9,19 @@ import itertools
 import secrets
 import time
 from collections import deque
+from collections.abc import Awaitable
 from contextlib import suppress
+from typing import TypeVar
 
-from callq.jobs.rules import NOTICES_KEPT
+from callq.jobs.operations import NoJob
+from callq.jobs.rules import FOREVER, NOTICES_KEPT
 from callq.jobs.stores import JobStore
 from callq.jobs.stores.notices import Named, Subject, Watcher
 
+T = TypeVar("T")
+
 _KEPT_UNUSED = 60  # longer than any wait
+_WAVE = 0.005
 
 
 class NoticeLog:
@@ -63,6 +69,46 @@ class NoticeLog:
         self._changed = asyncio.Event()
 
 
+class JobNoticeLog(NoticeLog):
+    """Wakes only as many consumers as it takes to empty the queue.
+
+    They are woken in waves that double. Once a take finds the queue empty, the rest sleep on, and
+    this log keeps the timer for the next delay or lease on their behalf.
+    """
+
+    def __init__(self, queue: str) -> None:
+        super().__init__(queue, "jobs")
+        self._woken = 0
+        self._empty_at = ""
+        self._timer: asyncio.TimerHandle | None = None
+
+    async def wait(self, cursor: str, timeout: float) -> tuple[str, Named]:
+        deadline = time.monotonic() + timeout
+        while cursor.startswith(self._id):
+            cursor, named = await super().wait(cursor, deadline - time.monotonic())
+            if named == []:
+                return cursor, named
+            wave, self._woken = self._woken.bit_length(), self._woken + 1
+            if wave:
+                await asyncio.sleep(wave * _WAVE)
+            if self._empty_at != (cursor := self.cursor):
+                break
+        self.used_at = time.monotonic()
+        return self.cursor, None
+
+    def found_empty(self, cursor: str, seconds: float) -> None:
+        """A take that began at `cursor` got nothing, and time will bring nothing for `seconds`."""
+        self._empty_at = cursor
+        if self._timer:
+            self._timer.cancel()
+        if seconds < FOREVER:
+            self._timer = asyncio.get_running_loop().call_later(seconds, self._add, None)
+
+    def _add(self, named: Named) -> None:
+        self._woken = 0
+        super()._add(named)
+
+
 class NoticeBoard:
     """Owns the logs, and the server's watchers on its store."""
 
@@ -76,9 +122,18 @@ class NoticeBoard:
 
     def log(self, queue: str, subject: Subject) -> NoticeLog:
         if (log := self._logs.get((queue, subject))) is None:
-            log = self._logs[queue, subject] = NoticeLog(queue, subject)
+            log = JobNoticeLog(queue) if subject == "jobs" else NoticeLog(queue, subject)
+            self._logs[queue, subject] = log
             self._store.watch(log.watcher)
         return log
+
+    async def observe(self, queue: str, take: Awaitable[T]) -> T:
+        """Await a take, and tell the queue's log if it finds nothing."""
+        log = self._logs.get((queue, "jobs"))
+        cursor, reply = log.cursor if log else "", await take
+        if isinstance(log, JobNoticeLog) and isinstance(reply, NoJob):
+            log.found_empty(cursor, min(reply))
+        return reply
 
     def drop_unused(self) -> None:
         used_by = time.monotonic() - _KEPT_UNUSED
