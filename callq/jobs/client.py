@@ -58,10 +58,11 @@ class StoreClient:
 
     def take(self, lease: float, attempts: int | None, timeout: float) -> tuple[Hold, bytes] | None:
         """Hold the next job, waiting up to `timeout` seconds for one."""
+        if not timeout:
+            return None if isinstance(reply := self.try_take(lease, attempts), NoJob) else reply
         deadline = time.monotonic() + timeout
         with Waiter() as waiter:
-            if timeout:
-                waiter.watch(self.store, self.queue, "jobs")
+            waiter.watch(self.store, self.queue, "jobs")
             while not self.closed:
                 if not isinstance(reply := self.try_take(lease, attempts), NoJob):
                     return reply

@@ -156,8 +156,7 @@ class ResultCollector:
 
     def unfinished(self, ids: list[str]) -> set[str]:
         """Of `ids`, those whose futures are still pending once the store has been asked."""
-        unread = [job_id for job_id in ids if job_id in self._pending]
-        asked = set(unread)
+        asked = unread = [job_id for job_id in ids if job_id in self._pending]
         while unread:
             unread = self._read(unread[:_IDS_PER_LOOK])[0] + unread[_IDS_PER_LOOK:]
         return {job_id for job_id in asked if job_id in self._pending}

@@ -104,3 +104,19 @@ def test_take_does_not_mistake_a_long_write_for_an_empty_queue(queue, uri, monke
             with pytest.raises(TimeoutError):
                 taking.result(2 * locks.STALL)
         assert taking.result() == ("key", "job")
+
+
+def test_take_waits_for_a_holder_that_is_running_but_has_yet_to_write(queue, run):
+    queue.add_job("job", key="key")
+    holder = run(
+        """
+        def compute():
+            print("locked")
+            end = time.monotonic() + 1.5
+            while time.monotonic() < end:
+                pass
+        queue._client.store._file.exclusively(compute)
+        """
+    )
+    assert holder.hear() == "locked"
+    assert queue.take() == ("key", "job")

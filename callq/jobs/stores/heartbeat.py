@@ -12,6 +12,7 @@ import signal
 import threading
 import time
 from collections import defaultdict
+from collections.abc import Callable
 from contextlib import suppress
 from queue import Queue
 from typing import Any
@@ -41,15 +42,16 @@ def main() -> None:
     with suppress(BrokenPipeError):
         os.write(1, b"!")
     beats: Queue[Kept] = Queue()
-    threading.Thread(target=_renew_at_each, args=(beats, store), daemon=True).start()
-    _beat_while_alive(parent, beats, messages)
+    sender = threading.Thread(target=_renew_at_each, args=(beats, store), daemon=True)
+    sender.start()
+    # A fork made in C keeps the pipe open, so its end alone does not tell of the parent's.
+    _beat_while(lambda: os.getppid() == parent and sender.is_alive(), beats, messages)
 
 
-def _beat_while_alive(parent: int, beats: Queue[Kept], messages: Any) -> None:
+def _beat_while(is_alive: Callable[[], bool], beats: Queue[Kept], messages: Any) -> None:
     kept: Kept = {}
     next_beat = math.inf
-    # A fork made in C keeps the pipe open, so its end alone does not tell of the parent's.
-    while os.getppid() == parent:
+    while is_alive():
         if time.monotonic() >= next_beat:
             shortest = min((lease for _, lease in kept.values()), default=math.inf)
             next_beat = time.monotonic() + shortest / _BEATS_PER_LEASE

@@ -54,5 +54,6 @@ class Watchers:
         return [key for key, group in self._groups.copy().items() if group]
 
     def notify(self, queue: str, subject: Subject, named: Named) -> None:
-        for watcher in self.of(queue, subject):
-            watcher.notify(named if named and all(named) else None)
+        if group := self._groups.get((queue, subject)):
+            for watcher in list(group):
+                watcher.notify(named if named and all(named) else None)

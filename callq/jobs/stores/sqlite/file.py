@@ -6,8 +6,8 @@ import sqlite3
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
-from typing import TypeVar
+from contextlib import suppress
+from typing import NoReturn, TypeVar
 
 from callq.jobs.errors import StoreError, StoreFull, StoreLocked
 from callq.jobs.stores.notices import Watchers
@@ -64,17 +64,21 @@ class SqliteFile:
                     )
                 try:
                     self._in_use = True
-                    with self._explaining():
-                        if self._locks.try_acquire():
-                            return action()
+                    if self._locks.try_acquire():
+                        return action()
+                except (sqlite3.Error, OSError) as error:
+                    self._raise_explained(error)
                 finally:
                     self._in_use = False
                     self._locks.release()
             time.sleep(RETRY)  # without the mutex, since other threads have their own timeouts
 
     def keep(self, token: str) -> None:
-        with self._mutex, self._explaining():
-            self._locks.keep(token)
+        with self._mutex:
+            try:
+                self._locks.keep(token)
+            except OSError as error:
+                self._raise_explained(error)
 
     def drop(self, token: str) -> None:
         with self._mutex:
@@ -86,19 +90,20 @@ class SqliteFile:
         return self._locks.is_kept(token)
 
     def transact(self, action: Callable[[sqlite3.Connection], T], adds_data: bool) -> T:
-        with self._explaining():
+        try:
             connection = self._connect()
             changes = connection.total_changes
             try:
                 connection.execute("BEGIN IMMEDIATE")
-                size_before_adding = self._space.size(connection) if adds_data else None
                 reply = action(connection)
                 if has_written := connection.total_changes != changes:
-                    self._space.allocate(connection, size_before_adding)
+                    self._space.allocate(connection, adds_data)
                 connection.execute("COMMIT")
             except BaseException:
                 connection.rollback()
                 raise
+        except (sqlite3.Error, OSError) as error:
+            self._raise_explained(error)
         if has_written:
             with suppress(sqlite3.Error):  # The commit stands, and the next one tries again.
                 self._space.shrink(connection)
@@ -151,25 +156,18 @@ class SqliteFile:
         connection.close()
         self._space.restore_reserve()  # The log's room is free now, for any program to take.
 
-    @contextmanager
-    def _explaining(self) -> Iterator[None]:
-        try:
-            yield
-        except StoreError:  # Some are OSErrors too.
-            raise
-        except (sqlite3.Error, OSError) as error:
-            raise self._explain(error) from error
-
-    def _explain(self, error: sqlite3.Error | OSError) -> StoreError:
+    def _raise_explained(self, error: sqlite3.Error | OSError) -> NoReturn:
+        if isinstance(error, StoreError):  # Some are OSErrors too.
+            raise error
         name = getattr(error, "sqlite_errorname", "")
         if name in _NO_ROOM or getattr(error, "errno", None) in _NO_ROOM_ERRNOS:
-            return StoreFull(
+            raise StoreFull(
                 f"cannot write to {self._path}: the disk is full or over its quota ({error}). "
                 "Jobs that were added before are intact"
-            )
+            ) from error
         if name.startswith("SQLITE_BUSY"):
-            return StoreLocked(f"a program other than callq is writing to {self._path}")
-        return StoreError(f"cannot use {self._path} as a job store: {error}")
+            raise StoreLocked(f"a program other than callq is writing to {self._path}") from error
+        raise StoreError(f"cannot use {self._path} as a job store: {error}") from error
 
 
 def _before_fork() -> None:
@@ -190,6 +188,7 @@ def _after_fork() -> None:
 
 def _after_fork_in_child() -> None:
     for file in _files.values():
+        file._users.clear()
         file._locks.kept.clear()
         file.watchers = Watchers()
     _after_fork()

@@ -12,6 +12,12 @@ ONE_JOB = "queue = ? AND id = ?"
 _NIL = b"\xc0"  # None, in msgpack
 _BY_TOKEN = "jobs INDEXED BY jobs_by_token"
 _IN_LINE = "jobs INDEXED BY jobs_in_line"
+_WAITING = f"SELECT 1 FROM {_IN_LINE} WHERE queue = ? AND state = 'waiting' LIMIT 1"
+_DELAY_OVER, _LEASE_OVER = "state = 'delayed' AND turn <= ?", "state = 'held' AND turn <= ?"
+_ANY_DUE = (
+    f"SELECT 1 FROM jobs WHERE queue = ? AND {_DELAY_OVER}"
+    f" UNION ALL SELECT 1 FROM jobs WHERE queue = ? AND {_LEASE_OVER} LIMIT 1"
+)
 
 
 class JobOperations(Tables):
@@ -21,9 +27,10 @@ class JobOperations(Tables):
 
     def add(self, request: op.Add) -> list[str]:
         queue, priority = request.queue, request.priority
-        if not self.has_waiting(queue):  # Nobody sleeps while there are jobs to take.
+        query = f"SELECT coalesce(max(seq), 0), EXISTS ({_WAITING}) FROM payloads"
+        last, has_waiting = self.sql(query, (queue,)).fetchone()
+        if not has_waiting:  # Nobody sleeps while there are jobs to take.
             self.announce(queue, "jobs")
-        last = self.value("SELECT coalesce(max(seq), 0) FROM payloads")
         self._insert_payloads(request.ids, request.payloads)
         place = ("delayed", self.now + request.delay) if request.delay else ("waiting", -priority)
         insert = (
@@ -187,16 +194,13 @@ class JobOperations(Tables):
 
     def catch_up(self, queue: str) -> None:
         """Apply the passing of time: no process is there to do it in the background."""
-        delayed, held = "state = 'delayed' AND turn <= ?", "state = 'held' AND turn <= ?"
-        any_such = "SELECT 1 FROM jobs WHERE queue = ? AND"
-        query = f"{any_such} {delayed} UNION ALL {any_such} {held} LIMIT 1"
-        if not self.value(query, queue, self.now, queue, self.asked_at):
+        if not self.value(_ANY_DUE, queue, self.now, queue, self.asked_at):
             return
         update = "UPDATE jobs SET state = 'waiting', turn = -priority WHERE"
-        if self._change_some(update, queue, delayed, self.now):
+        if self._change_some(update, queue, _DELAY_OVER, self.now):
             self.announce(queue, "jobs")
         for id, token in self.sql(
-            f"SELECT id, token FROM {_IN_LINE} WHERE queue = ? AND {held} LIMIT ?",
+            f"SELECT id, token FROM {_IN_LINE} WHERE queue = ? AND {_LEASE_OVER} LIMIT ?",
             (queue, self.asked_at, self.max_rows),
         ).fetchall():
             if self.is_kept(token):
@@ -205,8 +209,7 @@ class JobOperations(Tables):
                 self.fail(op.Fail(queue, id, token, rules.LAPSED), back_off=False)
 
     def has_waiting(self, queue: str) -> bool:
-        query = f"SELECT 1 FROM {_IN_LINE} WHERE queue = ? AND state = 'waiting' LIMIT 1"
-        return bool(self.value(query, queue))
+        return bool(self.value(_WAITING, queue))
 
     def time_until(self, queue: str, state: Literal["delayed", "held"]) -> float:
         """The seconds until the first delay, or the first lease, ends."""

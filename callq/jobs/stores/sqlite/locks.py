@@ -17,16 +17,19 @@ import struct
 import sys
 import time
 from contextlib import suppress
+from pathlib import Path
 
 from callq.jobs.errors import StoreLocked
 from callq.jobs.rules import NO_TOKEN
 
 RETRY = 0.001
-# A holder that writes nothing for this long is taken to be suspended, rather than busy.
+# A holder that writes nothing for this long is taken to be suspended. One that the kernel shows to
+# be running, or waiting for its disk, gets longer.
 STALL = 0.75
+_STALL_IF_BUSY = 10
 
 _STORE, _WAITING = 0, 1
-_TURN = 0.01
+_TURN = 0.02  # how often a busy process makes way, and a waiting one checks on the holder
 
 # `struct flock`, as Linux and as the BSDs lay it out.
 _FLOCK, _FIELDS = (
@@ -48,22 +51,26 @@ class LockFile:
 
     def try_acquire(self) -> bool:
         """Raises StoreLocked in place of False, once the holder has stalled."""
-        if time.monotonic() > self._turn_ends:
-            if not self._blocked and self._is_held_elsewhere(_WAITING):
+        now = time.monotonic()
+        if now > self._turn_ends:
+            self._turn_ends = now + _TURN
+            if self._blocked:
+                self._refuse_if_stalled(*self._blocked)
+            elif self._is_held_elsewhere(_WAITING):
                 time.sleep(2 * RETRY)
-            self._turn_ends = time.monotonic() + _TURN
         if not self._try(fcntl.LOCK_EX, _STORE):
-            self._try(fcntl.LOCK_SH, _WAITING)
-            self._refuse_if_stalled()
+            if not self._blocked:
+                self._blocked = None, now
+                self._try(fcntl.LOCK_SH, _WAITING)
             return False
         if self._blocked:
-            self._blocked, self._turn_ends = None, time.monotonic() + _TURN
-            self._try(fcntl.LOCK_UN, _WAITING)
+            self._blocked, self._turn_ends = None, now + _TURN
+            self._unlock(_WAITING)
         return True
 
     def release(self) -> None:
         if self._descriptor is not None:
-            self._try(fcntl.LOCK_UN, _STORE)
+            self._unlock(_STORE)
 
     def keep(self, token: str) -> None:
         fcntl.lockf(self._open(), fcntl.LOCK_SH, 1, int(token, 16))
@@ -72,7 +79,7 @@ class LockFile:
     def drop(self, token: str) -> None:
         if token in self.kept:
             self.kept.remove(token)
-            self._try(fcntl.LOCK_UN, int(token, 16))
+            self._unlock(int(token, 16))
 
     def is_kept(self, token: str) -> bool:
         """Whether any process shows life for `token`."""
@@ -83,15 +90,15 @@ class LockFile:
             descriptor, self._descriptor = self._descriptor, None
             os.close(descriptor)
 
-    def _refuse_if_stalled(self) -> None:
+    def _refuse_if_stalled(self, last_seen: object, since: float) -> None:
         holder = self._holder(_STORE)
         seen = holder, _last_written(self._path), _last_written(f"{self._path}-wal")
-        if self._blocked is None or self._blocked[0] != seen:
+        if holder is None or seen != last_seen:
             self._blocked = seen, time.monotonic()
-        elif time.monotonic() - self._blocked[1] > STALL:
-            self._try(fcntl.LOCK_UN, _WAITING)
+        elif _has_stalled(holder, time.monotonic() - since):
+            self._unlock(_WAITING)
             # The kernel gives no pid for a process in another container.
-            who = f"process {holder}" if holder and holder > 0 else "another process"
+            who = f"process {holder}" if holder > 0 else "another process"
             raise StoreLocked(
                 f"{who} holds the lock of {self._path} and is not working. If it is suspended, "
                 "as by Ctrl-Z or a debugger, let it go on or end it"
@@ -109,12 +116,15 @@ class LockFile:
         return None if found["type"] == fcntl.F_UNLCK else found["pid"]
 
     def _try(self, command: int, offset: int) -> bool:
-        descriptor, flag = self._open(), 0 if command == fcntl.LOCK_UN else fcntl.LOCK_NB
+        descriptor = self._open()
         try:
-            fcntl.lockf(descriptor, command | flag, 1, offset)
+            fcntl.lockf(descriptor, command | fcntl.LOCK_NB, 1, offset)
         except (BlockingIOError, PermissionError):
             return False
         return True
+
+    def _unlock(self, offset: int) -> None:
+        fcntl.lockf(self._open(), fcntl.LOCK_UN, 1, offset)
 
     def _open(self) -> int:
         if self._descriptor is None:
@@ -123,6 +133,15 @@ class LockFile:
             os.makedirs(os.path.dirname(self._path), exist_ok=True)
             self._descriptor = os.open(f"{self._path}-lock", os.O_RDWR | os.O_CREAT, 0o666)
         return self._descriptor
+
+
+def _has_stalled(pid: int, silence: float) -> bool:
+    if STALL < silence < _STALL_IF_BUSY:
+        with suppress(OSError):  # Only Linux tells.
+            threads = Path(f"/proc/{pid}/task").glob("*/stat")
+            states = {stat.read_bytes().rpartition(b")")[2].split()[0] for stat in threads}
+            return states.isdisjoint([b"R", b"D"])
+    return silence > STALL
 
 
 def _last_written(path: str) -> int | None:

@@ -18,6 +18,7 @@ from contextlib import suppress
 
 _STEP = 1 << 16
 _MEGABYTE = 1_000_000
+_LEAST_FREED = 2 * _MEGABYTE
 # A rebuild copies what is left, in memory and under the lock.
 _LARGEST_REBUILT = 64 * _MEGABYTE
 
@@ -27,30 +28,30 @@ class DiskSpace:
         self._path = path
         self._reserve = f"{path}-reserve"
         self._descriptor: int | None = None
+        self._page_size = 0
+        self._last_needed = 0
         self._rebuild_below: float = _LARGEST_REBUILT
 
-    def size(self, connection: sqlite3.Connection) -> int:
-        """The bytes of the store's pages, the present transaction's included."""
-        return _size(connection, "page_count")
-
-    def allocate(self, connection: sqlite3.Connection, size_before_adding: int | None) -> None:
+    def allocate(self, connection: sqlite3.Connection, adds_data: bool) -> None:
         """Before a commit, claim the room that it needs. Raises OSError if there is none."""
         if self._descriptor is None:
+            self._page_size = _pragma(connection, "page_size")
             self._descriptor = os.open(self._path, os.O_WRONLY | os.O_APPEND)
-        needed = self.size(connection)
-        if size_before_adding is not None and needed > size_before_adding:
+        needed = _pragma(connection, "page_count") * self._page_size
+        allocated = os.fstat(self._descriptor).st_size
+        if adds_data and needed > min(self._last_needed, allocated):
             self._fill_reserve(needed)
-        if (
-            needed > os.fstat(self._descriptor).st_size
-        ):  # SQLite ignores what is past its last page.
+        if needed > allocated:  # SQLite ignores what lies past its last page.
             _extend(self._descriptor, math.ceil(needed / _STEP) * _STEP)
+        self._last_needed = needed
 
     def shrink(self, connection: sqlite3.Connection) -> None:
-        """After a commit, give room back if most of the file is free."""
-        if (free := _size(connection, "freelist_count")) < 2 * _MEGABYTE:
+        """After that commit, give room back if most of the file is free."""
+        if self._last_needed < _LEAST_FREED:
             return
-        used = self.size(connection) - free
-        if used > min(free / 3, self._rebuild_below):
+        free = _pragma(connection, "freelist_count") * self._page_size
+        used = self._last_needed - free
+        if free < _LEAST_FREED or used > min(free / 3, self._rebuild_below):
             return
         self.truncate_log(connection)
         self.release_reserve()  # The copy goes through the log.
@@ -95,10 +96,8 @@ class DiskSpace:
                 reserve.truncate(wanted)
 
 
-def _size(connection: sqlite3.Connection, count: str) -> int:
-    """The bytes of the pages that the pragma `count` counts."""
-    pages: int = connection.execute(f"PRAGMA {count}").fetchone()[0]
-    return pages and pages * connection.execute("PRAGMA page_size").fetchone()[0]
+def _pragma(connection: sqlite3.Connection, name: str) -> int:
+    return int(connection.execute(f"PRAGMA {name}").fetchone()[0])
 
 
 def _file_size(path: str) -> int:

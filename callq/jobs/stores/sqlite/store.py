@@ -3,7 +3,6 @@
 import sqlite3
 import time
 from collections.abc import Callable
-from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -110,40 +109,33 @@ class SqliteStore(JobStore):
     def _run_locked(
         self, operation: op.Operation[Any], receipt: Receipt | None, asked_at: float
     ) -> Any:
-        adds_data = _adds_data(operation)
-
-        def attempt(receipt: Receipt | None, max_rows: int) -> Any:
-            return self._transact(
-                lambda transaction: transaction.run(operation, receipt),
-                adds_data,
-                asked_at,
-                max_rows,
-            )
-
-        def attempt_making_room(receipt: Receipt | None) -> Any:
-            for _ in self._file.make_room(adds_data):
-                with suppress(StoreFull):
-                    return attempt(receipt, _ROWS_WHEN_FULL)
-            raise refusal
-
         try:
-            return attempt(receipt, ALL_ROWS)
-        except StoreFull as error:
-            refusal = error
-        if not isinstance(operation, op.Clear | op.Requeue | op.Unstale):
-            return attempt_making_room(receipt)
+            return self._transact(operation, receipt, asked_at, ALL_ROWS)
+        except StoreFull:
+            if not isinstance(operation, op.Clear | op.Requeue | op.Unstale):
+                return self._making_room(operation, receipt, asked_at)
         # These reply with a count of jobs, and the log has no room for all of them at once.
-        count = sum(iter(lambda: attempt_making_room(None), 0))
-        return count + attempt_making_room(receipt)
+        count = sum(iter(lambda: self._making_room(operation, None, asked_at), 0))
+        return count + self._making_room(operation, receipt, asked_at)
+
+    def _making_room(
+        self, operation: op.Operation[Any], receipt: Receipt | None, asked_at: float
+    ) -> Any:
+        for _ in self._file.make_room(_adds_data(operation)):
+            try:
+                return self._transact(operation, receipt, asked_at, _ROWS_WHEN_FULL)
+            except StoreFull as error:
+                refusal = error
+        raise refusal
 
     def _transact(
-        self, action: Callable[[Transaction], Any], adds_data: bool, asked_at: float, max_rows: int
+        self, operation: op.Operation[Any], receipt: Receipt | None, asked_at: float, max_rows: int
     ) -> Any:
         def begin(connection: sqlite3.Connection) -> tuple[Transaction, Any]:
             transaction = Transaction(connection, self._file.is_kept, asked_at, max_rows)
-            return transaction, action(transaction)
+            return transaction, transaction.run(operation, receipt)
 
-        transaction, reply = self._file.transact(begin, adds_data)
+        transaction, reply = self._file.transact(begin, _adds_data(operation))
         for queue, subject, name in transaction.notices:
             self._file.watchers.notify(queue, subject, [name])
         return reply
@@ -151,16 +143,18 @@ class SqliteStore(JobStore):
     def _has_news_for_consumers(self, queue: str) -> bool:
         """Whether a job is waiting, or may come before idle consumers would look anyway."""
 
-        def look(transaction: Transaction) -> bool:
-            times = (transaction.time_until(queue, state) for state in ("delayed", "held"))
-            return transaction.has_waiting(queue) or min(times) < LONGEST_SLEEP
+        def look(connection: sqlite3.Connection) -> bool:
+            tables = Transaction(connection, self._file.is_kept, time.monotonic(), ALL_ROWS)
+            times = (tables.time_until(queue, state) for state in ("delayed", "held"))
+            return tables.has_waiting(queue) or min(times) < LONGEST_SLEEP
 
-        return bool(self._file.exclusively(lambda: self._transact(look, False, 0, ALL_ROWS)))
+        return self._file.exclusively(lambda: self._file.transact(look, adds_data=False))
 
 
 def _adds_data(operation: op.Operation[Any]) -> bool:
     """Whether a full disk may refuse it. Everything else is needed to drain a queue."""
-    match operation:
-        case op.Finish(result=bytes(data)) | op.Fail(text=str(data)):
-            return len(data) > _SMALL
-    return isinstance(operation, op.Add | op.Publish | op.ReportProgress)
+    if isinstance(operation, op.Finish):
+        return len(operation.result or b"") > _SMALL
+    if isinstance(operation, op.Fail):
+        return len(operation.text) > _SMALL
+    return isinstance(operation, (op.Add, op.Publish, op.ReportProgress))
