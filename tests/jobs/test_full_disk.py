@@ -33,6 +33,7 @@ def drain(end=queue.mark_done):
 
 CHECKING = """
 queue.close()
+os.remove(queue._address.uri + "-reserve")  # Plain SQLite needs room too.
 print(*sqlite3.connect(queue._address.uri).execute("PRAGMA integrity_check"))
 """
 
