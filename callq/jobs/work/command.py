@@ -24,7 +24,7 @@ from callq.jobs.work.tasks import prepare_worker
 
 log = logging.getLogger("callq.work")
 
-_LAST_WORD = 1.5  # seconds that the store gets, once nothing else is worth waiting for
+_LAST_WORD = 1.5  # seconds that the store gets for each job, once nothing else is worth waiting for
 
 
 def work(settings: WorkSettings) -> int:
@@ -70,7 +70,7 @@ def _supervise(feeder: Feeder, settings: WorkSettings) -> None:
                 worth_waiting_at = time.monotonic()
         if feeder.is_worth_waiting_for():
             worth_waiting_at = time.monotonic()
-        elif time.monotonic() - worth_waiting_at > _LAST_WORD:
+        elif time.monotonic() - max(worth_waiting_at, feeder.settled_at) > _LAST_WORD:
             log.warning("The store does not answer. Leases will bring back any jobs still held")
             feeder.abandon()
             return

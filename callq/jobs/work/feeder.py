@@ -50,10 +50,14 @@ class RunningJob:
     hold: Hold
     task: "callq.Future[Encoded]"
     interrupted: bool = False
-    has_progress: bool = False  # that the store is yet to hear of
+    reported: Any = None  # the progress that the store has heard of
     report_at: float = 0
     settle_at: float = 0
     warnings: set[str] = field(default_factory=set)
+
+    @property
+    def has_progress(self) -> bool:
+        return self.task.progress is not self.reported
 
     def interrupt(self) -> None:
         if not self.interrupted:
@@ -73,6 +77,7 @@ class Feeder:
     ) -> None:
         self.draining = False
         self.interrupting = False
+        self.settled_at = 0.0
         self._settings = settings
         self._pool = pool
         submit = pool.options(timeout=settings.timeout).submit
@@ -165,15 +170,17 @@ class Feeder:
         if job.client.has(job.hold):
             return job.settle_at - now
         self._running.remove(job)
+        self.settled_at = time.monotonic()
         return FOREVER
 
     def _report_progress(self, job: RunningJob) -> None:
-        job.has_progress, job.report_at = False, time.monotonic() + _PROGRESS_INTERVAL
+        progress = job.task.progress
         try:
-            payload = payloads.encode(job.task.progress, "progress", _MAX_PROGRESS)
+            payload = payloads.encode(progress, "progress", _MAX_PROGRESS)
             job.client.store.run(ReportProgress(job.client.queue, job.hold.token, payload))
         except (PayloadError, StoreFull) as error:
             job.warn_once("its progress is not stored", error)
+        job.reported, job.report_at = progress, time.monotonic() + _PROGRESS_INTERVAL
 
     def _settle(self, job: RunningJob) -> None:
         client, hold, task = job.client, job.hold, job.task
@@ -206,7 +213,8 @@ class Feeder:
             if empty is not None:
                 # A burst waits for every retry, but not for what was put off for longer.
                 is_over = not self._running and empty.delay_ends > LONGEST_BACKOFF
-                self.draining |= self._settings.burst and is_over
+                if self._settings.burst and is_over:
+                    self.draining = True
                 return min(empty)
         # Nothing announces that a worker has come up.
         is_short = not self.draining and len(self._running) < self._pool.max_workers
@@ -231,12 +239,7 @@ class Feeder:
         self._running.append(job)
         if self.interrupting:  # The main thread may have missed it.
             job.interrupt()
-
-        def note_progress(value: Any) -> None:
-            job.has_progress = True
-            self._waiter.wake()
-
-        job.task.add_progress_callback(note_progress)
+        job.task.add_progress_callback(self._waiter.wake)
         job.task.add_done_callback(self._waiter.wake)
 
     def _has_idle_worker(self) -> bool:
