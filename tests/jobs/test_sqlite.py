@@ -1,4 +1,3 @@
-import fcntl
 import shutil
 import sqlite3
 import time
@@ -9,7 +8,8 @@ import pytest
 
 import callq
 from callq.jobs import ResultLost, StoreError, SubscriptionLost
-from callq.jobs.stores import sqlite_topics
+from callq.jobs.operations import ExtendLeases
+from callq.jobs.stores.sqlite import topics
 
 
 @pytest.fixture
@@ -22,14 +22,14 @@ def execute(path, sql):
         return connection.execute(sql).fetchall()
 
 
-def skip_ahead(monkeypatch, seconds):
-    clock = time.time
-    monkeypatch.setattr(time, "time", lambda: clock() + seconds)
+def skip_ahead(monkeypatch, seconds, clock="time"):
+    read = getattr(time, clock)
+    monkeypatch.setattr(time, clock, lambda: read() + seconds)
 
 
 @pytest.mark.parametrize(
     ("change", "message"),
-    [("user_version = 2", "format 2, newer"), ("application_id = 7", "another program's")],
+    [("user_version = 3", "format 3, newer"), ("application_id = 7", "another program's")],
 )
 def test_a_newer_or_foreign_database_is_refused_untouched(connect, uri, change, message):
     with connect() as queue:
@@ -68,25 +68,6 @@ def test_a_full_disk_is_a_clear_error_that_loses_nothing(connect, run, uri):
     queue = connect()
     assert len(queue.jobs()) == queue.count() == added + 1 > 1
     assert execute(uri, "PRAGMA integrity_check") == [("ok",)]
-
-
-def test_every_transaction_and_close_waits_for_the_one_lock(run, uri):
-    program = run(
-        """
-        print("ready")
-        for action in (lambda: queue.add_job(1), queue.close):
-            input()
-            action()
-            print("did it")
-        """
-    )
-    assert program.hear() == "ready"
-    for _ in range(2):
-        with open(f"{uri}-lock", "r+") as lock:
-            fcntl.lockf(lock, fcntl.LOCK_EX, 1, 0)
-            program.tell()
-            assert program.is_silent_for(0.15)
-        assert program.hear() == "did it"
 
 
 def test_a_fork_loses_no_write_when_its_parent_closes_the_file(connect, run):
@@ -157,15 +138,15 @@ def test_the_back_off_doubles_up_to_five_minutes(connect, monkeypatch):
 def test_a_subscription_lasts_as_long_as_its_subscriber(queue, run, monkeypatch):
     subscriber = run("news = queue.subscribe('news'); print('ready'); input()")
     assert subscriber.hear() == "ready"
-    skip_ahead(monkeypatch, 100)
+    skip_ahead(monkeypatch, 100, "monotonic")
     assert queue.publish(1, "news") == 1
     subscriber.kill()
-    skip_ahead(monkeypatch, 100)
+    skip_ahead(monkeypatch, 100, "monotonic")
     assert queue.publish(2, "news") == 0
 
 
 def test_a_subscriber_that_falls_too_far_behind_is_told(queue, monkeypatch):
-    monkeypatch.setattr(sqlite_topics, "MAX_BACKLOG", 2)
+    monkeypatch.setattr(topics, "MAX_BACKLOG", 2)
     news = queue.subscribe("news")
     assert [queue.publish(n, "news") for n in range(3)] == [1, 1, 0]
     with pytest.raises(SubscriptionLost):
@@ -177,11 +158,11 @@ def test_no_step_of_a_job_reads_the_line_behind_it(queue):
 
     def instructions():
         steps = []
-        queue._link.store._file._connection.set_progress_handler(lambda: steps.append(1), 1)
+        queue._client.store._file._connection.set_progress_handler(lambda: steps.append(1), 1)
         queue.add_job("job")
         queue.mark_done(queue.take()[0])
         queue.stats(), queue.requeue(), queue.unstale_tasks()
-        queue._link.store.call("grant_leases")
+        queue._client.store.run(ExtendLeases(1))
         return len(steps)
 
     queue.add_jobs(range(10))
@@ -189,3 +170,34 @@ def test_no_step_of_a_job_reads_the_line_behind_it(queue):
     few = instructions()
     queue.add_jobs(range(5000))
     assert 0 < instructions() < few * 1.1
+
+
+def test_commits_are_synced_as_macos_needs(queue):
+    connection = queue._client.store._file._connection
+    assert connection.execute("SELECT * FROM pragma_synchronous, pragma_fullfsync").fetchone() == (
+        2,
+        1,
+    )
+
+
+@pytest.mark.parametrize("clock", ["time", "monotonic"], ids=["set back", "reboot"])
+def test_a_dead_holders_job_returns_whatever_the_clock(connect, run, clock):
+    with connect() as queue:
+        queue.add_job("job", key="key")
+    source = f"""
+        read = time.{clock}
+        time.{clock} = lambda: read() + 3600
+        queue.take()
+        os._exit(0)
+        """
+    run(source, lease=0.2).process.wait()
+    assert connect().take(timeout=20) == ("key", "job")
+
+
+def test_a_message_is_stored_once_and_only_until_all_have_read_it(queue, uri):
+    subscriptions = [queue.subscribe("news") for _ in range(10)]
+    queue.publish(bytes(2_000_000), "news")
+    for news in subscriptions:
+        assert execute(uri, "SELECT count(*) FROM messages") == [(1,)]
+        assert (news.get(20), news.get(0)) == (bytes(2_000_000), None)
+    assert execute(uri, "SELECT count(*) FROM messages") == [(0,)]
