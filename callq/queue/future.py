@@ -43,8 +43,6 @@ class Future(concurrent.futures.Future[T]):
     Attributes:
         progress: The last value that the task gave to `current().progress`, or None.
         seed: The task's seed, on a seeded queue or view.
-        status: How it ended: "success", "error", "crash", "timeout" or "cancel". Whatever the
-            task itself raised is an "error", even a nested queue's `WorkerCrashed`.
         worker: The index of the worker that ran it, once it has ended.
         seconds: How long it ran, once it has ended.
         warnings: What it warned of.
@@ -70,6 +68,10 @@ class Future(concurrent.futures.Future[T]):
 
     @property
     def status(self) -> Verdict | None:
+        """How it ended: "success", "error", "crash", "timeout" or "cancel". None until then.
+
+        Whatever the task itself raised is an "error", even a nested queue's `WorkerCrashed`.
+        """
         if self._state != FINISHED:
             return "cancel" if self._state == CANCELLED else None
         return "success" if self._exception is None else self._verdict

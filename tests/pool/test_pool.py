@@ -211,10 +211,13 @@ def test_one_client_closes_while_the_other_goes_on():
     rig = Rig()
     rig.step(requests.Join(BOB, {}))
     rig.submit(ALICE + 1)
+    number, _ = rig.backend.begin(1)
     rig.submit(BOB + 1, BOB)
     rig.submit(ALICE + 2)
     rig.step(requests.Close(ALICE, cancel=True))
-    assert [rig.finish(), rig.finish()] == [ALICE + 1, BOB + 1]
+    rig.backend.reply(1, number)
+    rig.step()
+    assert rig.finish() == BOB + 1
     assert [(type(n).__name__, n.client) for n in rig.notices] == [
         ("Ended", ALICE),
         ("Ended", ALICE),

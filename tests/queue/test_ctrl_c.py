@@ -1,5 +1,6 @@
 """A Ctrl-C at any instruction harms nothing, and callq never touches a signal handler for that."""
 
+import concurrent.futures
 import itertools
 import os
 import sys
@@ -8,7 +9,7 @@ import time
 from contextlib import suppress
 
 import pytest
-from support import run_script
+from support import run_script, wait_until
 
 import callq
 import callq_backends
@@ -21,7 +22,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptio
 
 
 def interrupt_at(position, action):
-    """Raise KeyboardInterrupt at that instruction of callq's. Returns it, if `action` got there."""
+    """Raise KeyboardInterrupt at that instruction of callq's. Returns whether `action` got there."""
     left, interrupt = position, KeyboardInterrupt()
 
     def trace(frame, event, _):
@@ -40,7 +41,8 @@ def interrupt_at(position, action):
             action()
     finally:
         sys.settrace(None)
-    return interrupt if left < 0 else None
+        interrupt.__traceback__ = None
+    return left < 0
 
 
 def in_another_thread(action):
@@ -107,19 +109,19 @@ def test_an_interrupt_at_each_instruction(make, backend, name):
     for position in itertools.count(0, 1 if backend == "subprocess" else 7):
         view = q.options(priority=1) if "view" in name else q
         futures, action = ACTIONS[name](view)
-        if not (interrupt := interrupt_at(position, action)):
+        if not interrupt_at(position, action):
             break
-        del interrupt, action
-        for future in futures:
-            assert future.cancelled() or future.exception(30) is None or future.status == "cancel"
+        del action
+        assert not concurrent.futures.wait(futures, 30).not_done, position
+        assert {future.status for future in futures} <= {"success", "cancel"}, position
         if view is not q:
             view.shutdown()
         assert q.submit(model).result(30) == "kept", position
         if backend == "subprocess":
             assert in_another_thread(lambda: q.submit(lambda: OURS).result(30)) == [OURS], position
     assert position > 20
-    status = q.status()
-    assert (status.pending, status.crashes) == (0, 0)
+    wait_until(lambda: not q.status().pending)
+    assert q.status().crashes == 0
 
 
 def test_native_signal_handlers_are_never_touched(tmp_path):

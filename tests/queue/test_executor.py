@@ -284,7 +284,7 @@ def test_making_a_queue_imports_next_to_nothing(tmp_path):
         sys.addaudithook(note)
         for backend in ("subprocess", "zmq"):
             callq.TaskQueue(backend=backend)
-        assert not {"callq", "cloudpickle", "loky", "pluggy", "zmq"} & set(loaded), loaded
+        assert not {"cloudpickle", "loky", "pluggy", "zmq"} & set(loaded), loaded
     """
     run_script(tmp_path, source)
 

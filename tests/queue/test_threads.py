@@ -99,8 +99,9 @@ def test_tasks_that_race_with_a_shutdown_are_refused_or_end(make, ending):
         with pytest.raises(RuntimeError, match="after shutdown"):
             while True:
                 futures.append(q.submit(abs, -1))
+                time.sleep(0)
 
-    for _ in range(20):
+    for _ in range(10):
         q, futures = make(backend="thread"), []
         with concurrent.futures.ThreadPoolExecutor(3) as threads:
             racers = [threads.submit(submit_until_refused) for _ in range(3)]

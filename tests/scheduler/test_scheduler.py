@@ -7,7 +7,7 @@ import itertools
 from collections import Counter, deque
 
 import hypothesis.strategies as st
-from hypothesis import settings
+from hypothesis import Phase, settings
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 from callq.backend import Joined
@@ -364,5 +364,11 @@ def units(id, items):
 
 TestPool = Pool.TestCase
 TestPool.settings = settings(
-    max_examples=150, stateful_step_count=60, deadline=None, derandomize=True, database=None
+    max_examples=150,
+    stateful_step_count=60,
+    deadline=None,
+    derandomize=True,
+    database=None,
+    phases=[Phase.generate],  # shrinking such long runs takes minutes
+    report_multiple_bugs=False,
 )
