@@ -6,9 +6,11 @@ from typing import TYPE_CHECKING, Any
 
 from callq.backend import WORKER_VARIABLE
 from callq.errors import (
+    BatchError,
     CallqError,
     MissingExtra,
     QueueFull,
+    ResourceError,
     SerializationError,
     StateLost,
     TaskInterrupted,
@@ -24,6 +26,7 @@ if TYPE_CHECKING:
     from callq.pipeline import Pipeline
     from callq.plugins import hookimpl
     from callq.queue import (
+        Batched,
         Future,
         Retry,
         Session,
@@ -37,6 +40,8 @@ if TYPE_CHECKING:
     from callq.worker.context import current
 
 __all__ = [
+    "BatchError",
+    "Batched",
     "CallqError",
     "Controller",
     "Future",
@@ -45,6 +50,7 @@ __all__ = [
     "Outcome",
     "Pipeline",
     "QueueFull",
+    "ResourceError",
     "Retry",
     "SerializationError",
     "Session",

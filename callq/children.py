@@ -123,7 +123,13 @@ class ExitCleaner:
     def __init__(self, script: str, *arguments: str, env: Mapping[str, str] | None = None) -> None:
         with no_forks:
             self._shell = spawn(
-                ["/bin/sh", "-c", f"read _; {script}", "callq-cleaner", *arguments],
+                [
+                    "/bin/sh",
+                    "-c",
+                    f"trap '' HUP INT TERM; read _; {script}",
+                    "callq-cleaner",
+                    *arguments,
+                ],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.DEVNULL,

@@ -1,6 +1,7 @@
 """Every error that callq raises on its own account."""
 
 import signal
+from typing import Any
 
 
 class CallqError(Exception):
@@ -35,7 +36,7 @@ class WorkerStartError(CallqError):
 
 
 class TaskTimeout(CallqError, TimeoutError):
-    """The task ran past its `timeout` and was stopped."""
+    """The task ran past its `timeout` or its `deadline`, and was stopped."""
 
 
 class TaskInterrupted(CallqError):
@@ -48,6 +49,14 @@ class StateLost(CallqError):
 
 class SerializationError(CallqError):
     """A value could not be pickled or unpickled. `__cause__` is the reason."""
+
+
+class ResourceError(CallqError):
+    """The task uses a resource whose factory failed. `__cause__` is the factory's error."""
+
+
+class BatchError(CallqError):
+    """A batched function did not return a sequence with one result for each item."""
 
 
 class QueueFull(CallqError):
@@ -74,6 +83,16 @@ def describe_exit(exitcode: int) -> str:
         return f"exited with code {exitcode}"
     names = {known.value: known.name for known in signal.Signals}
     return f"was killed by {names.get(-exitcode, f'signal {-exitcode}')}"
+
+
+def crash_error(loss: tuple[Any, ...], doing: str = "") -> WorkerCrashed:
+    """For the fields of a `Loss`."""
+    _, worker, pid, exitcode, _, reason, stderr = loss
+    how = reason or ("was lost" if exitcode is None else describe_exit(exitcode))
+    message = f"worker {worker}{f' (pid {pid})' if pid else ''} {how}{doing}"
+    if stderr:
+        message += f". Its last lines on stderr:\n{stderr}"
+    return WorkerCrashed(message, worker, pid, exitcode, stderr)
 
 
 def describe(error: BaseException) -> str:

@@ -8,9 +8,9 @@ logs, warns or starts a task. Its replies and signals still travel, so a task ca
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from callq.backend import Backend, Frame, Lost, Message
+from callq.backend import Backend, Frame, Leaving, Lost, Message
 from callq.pool.lines import Lines
-from callq.scheduler.events import Began, Event, Yielded
+from callq.scheduler.events import Began, Detached, Event, Grown, Yielded
 from callq.scheduler.model import Task
 from callq.wire import messages
 from callq.wire.buffers import SharedMemory
@@ -21,21 +21,32 @@ from callq.wire.requests import Share, Submit
 # What a task that was told to stop may still report to a congested client, so that it can tidy up.
 _LEEWAY_BYTES = 1 << 20
 
+_ABOUT_A_TASK: dict[int, Callable[[int, int], Event]] = {
+    messages.STARTED: Began,
+    messages.DETACHED: Detached,
+    messages.ITEM: Yielded,
+}
+_ABOUT_THE_WORKER: dict[int, Callable[[int], Event]] = {
+    messages.LEAVING: Leaving,
+    messages.GROWN: Grown,
+}
+
 
 class WorkerHandle:
     def __init__(
         self,
         identity: int,
         index: int,
+        limits: tuple[int, int | None],
         backend: Backend,
         show_output: bool,
-        request_of: Callable[[int, int | None], Submit | None],
+        requests_of: Callable[[int, int | None], list[Submit]],
     ) -> None:
-        self.identity, self.index = identity, index
+        self.identity, self.index, self._limits = identity, index, limits
         self.pid: int | None = None
         self.client = 0  # whose order it was last sent
         self.shared: dict[int, bool] = {}  # the ids of the shared objects that it has
-        self._backend, self._show_output, self._request_of = backend, show_output, request_of
+        self._backend, self._show_output, self._requests_of = backend, show_output, requests_of
         self._lines = {1: Lines(), 2: Lines()}
         self._has_partial_line = self._paused = False
         self._leeway = 0
@@ -47,20 +58,32 @@ class WorkerHandle:
         for task in tasks:
             request = task.request
             kind, call, frames, seed = request.kind, request.call, request.frames, request.seed
-            for id in request.shared:
-                if id not in self.shared and id in shared:
-                    self.shared[id] = True
-                    orders.append(_share_order(shared[id]))
+            attempt = task.attempt
+            if request.shared:
+                orders += self._share(request, shared)
             if kind != CALL:
                 if request.items is not None:
                     call, frames, seed = _chunk(task)
+                elif task.members:
+                    (call, frames), attempt = _batch(task.members), task.members[0].attempt
+                    orders += [
+                        o for each in task.members for o in self._share(each.request, shared)
+                    ]
                 elif kind == messages.CONFIGURE:
-                    call = self.index, *call
+                    call = self.index, *self._limits, *call
             session, timed = request.terms.session, request.terms.timeout is not None
-            head = encode((kind, request.client, task.attempt, seed, session, timed, call))
+            head = encode((kind, request.client, attempt, seed, session, timed, call))
             orders.append((task.number, head, frames))
         self.client = request.client
         self._backend.send(self.identity, orders)
+
+    def _share(self, request: Submit, shared: Mapping[int, Share]) -> list[Message]:
+        """The orders that give it the shared objects that it lacks for a task."""
+        lacking = [
+            id for id in dict.fromkeys(request.shared) if id not in self.shared and id in shared
+        ]
+        self.shared.update(dict.fromkeys(lacking, True))
+        return [_share_order(shared[id]) for id in lacking]
 
     def interrupt(self, number: int) -> None:
         self._backend.signal(self.identity, SIGNAL.pack(messages.INTERRUPT, number, 0))
@@ -91,16 +114,32 @@ class WorkerHandle:
                 reply = Reply(identity, index, number, seconds, failure, done, outcome, frames)
                 happened.append(reply)
                 self._leeway = 0
-            elif content[0] == messages.STARTED:
-                happened.append(Began(identity, number))
             else:
-                if content[0] == messages.ITEM:
-                    happened.append(Yielded(identity, number))
-                task = self._request_of(identity, number)
-                client, id = (self.client, None) if task is None else (task.client, task.id)
-                told.append(Reported(client, id, index, content[0], content[1], frames, len(head)))
+                self._hear_report(number, content, frames, len(head), happened, told)
         if self._has_partial_line:
             self._end_lines(told)
+
+    def _hear_report(
+        self,
+        number: int,
+        report: tuple[int, Any],
+        frames: Sequence[Frame],
+        size: int,
+        happened: list[Event],
+        told: list[Notice],
+    ) -> None:
+        kind, content = report
+        if kind in _ABOUT_A_TASK:
+            happened.append(_ABOUT_A_TASK[kind](self.identity, number))
+        elif kind in _ABOUT_THE_WORKER:
+            happened.append(_ABOUT_THE_WORKER[kind](self.identity))
+        if kind in (messages.ITEM, messages.PROGRESS, messages.WARNING, messages.LOG):
+            tasks = [(task.client, task.id) for task in self._requests_of(self.identity, number)]
+            # Every item of a batch has its progress, but a record or a warning is shown once.
+            for client, id in tasks[: None if kind == messages.PROGRESS else 1] or [
+                (self.client, 0)
+            ]:
+                told.append(Reported(client, id, self.index, kind, content, frames, size))
 
     def print(self, stream: int, data: bytes, told: list[Notice]) -> None:
         self._has_partial_line = True
@@ -119,8 +158,8 @@ class WorkerHandle:
 
     def _show(self, stream: int, data: bytes, told: list[Notice]) -> None:
         if data and self._show_output:
-            task = self._request_of(self.identity, None)
-            client = self.client if task is None else task.client
+            tasks = self._requests_of(self.identity, None)
+            client = tasks[0].client if tasks else self.client
             told.append(Output(client, self.index, stream, data))
 
 
@@ -147,3 +186,16 @@ def _chunk(task: Task) -> tuple[Any, list[Frame], messages.SeedSource | None]:
     whole = task.map.fixed is not None
     seed = request.seed and (*request.seed[:2], request.seed[2] + span.start)
     return (request.call, len(request.frames), columns, request.items.pickled, whole), frames, seed
+
+
+def _batch(members: list[Task]) -> tuple[Any, list[Frame]]:
+    """An item's call is the function, how many frames that has, and the item itself."""
+    first = members[0].request
+    function, count, _ = first.call
+    assert first.terms.batching is not None
+    frames, items = list(first.frames[:count]), []
+    for request in (member.request for member in members):
+        own = request.frames[request.call[1] :]
+        items.append((request.client, request.call[2], len(own)))
+        frames += own
+    return (function, count, items, first.terms.batching.isolate), frames

@@ -21,10 +21,10 @@ _LEFT = object()  # among the results of the writes: the caller has stopped maki
 
 
 class Loan:
-    __slots__ = ("_claim", "_lender", "_number", "identity")
+    __slots__ = ("_claim", "_lender", "identity", "number")
 
     def __init__(self, identity: int, number: int, lender: Lender) -> None:
-        self.identity, self._number, self._lender = identity, number, lender
+        self.identity, self.number, self._lender = identity, number, lender
         self._claim: dict[None, tuple[Submit, Iterator[object], list[object]] | None] = {}
 
     def take(self, request: Submit) -> bool:
@@ -34,9 +34,10 @@ class Loan:
             return False
         timed = terms.timeout is not None
         head = encode((CALL, request.client, 1, request.seed, None, timed, request.call))
-        if terms.pin is not None or len(head) >= LARGE:  # a small write to an idle worker is whole
+        # Only the pool can keep a deadline, and only a small write to an idle worker is whole.
+        if terms.pin is not None or request.expires is not None or len(head) >= LARGE:
             return False
-        writes = self._lender(self._number, head)
+        writes = self._lender(self.number, head)
         results: list[object] = []
         claim = request, writes, results
         if self._claim.setdefault(None, claim) is not claim:

@@ -37,11 +37,13 @@ class Pool:
         policy: Policy,
         output: str = "prefix",
         variables: Sequence[Mapping[str, str]] = (),
+        max_memory: int | None = None,
         clock: Callable[[], float] = monotonic,
     ) -> None:
         """`variables` is the user's environment for each worker, by index."""
         self.backend, self._output, self._variables, self._clock = backend, output, variables, clock
         self._scheduler = Scheduler(policy)
+        self._limits = policy.concurrency, max_memory
         self._workers: dict[int, WorkerHandle] = {}  # by identity
         self._unlaunched: dict[int, events.Start] = {}
         self._shared: dict[int, Share] = {}
@@ -75,13 +77,13 @@ class Pool:
     def end_loan(self, loan: Loan) -> None:
         if (request := loan.end()) is not None:
             self._workers[loan.identity].client = request.client
-            self._lent = [events.Lent(loan.identity, request)]
+            self._lent = [events.Lent(loan.identity, loan.number, request)]
 
-    def _request_of(self, identity: int, number: int | None) -> Submit | None:
-        for lent in self._lent:
-            if lent.identity == identity:
-                return lent.request
-        return self._scheduler.request_of(identity, number)
+    def _requests_of(self, identity: int, number: int | None) -> list[Submit]:
+        known = self._scheduler.requests_of(identity, number)
+        return known or [
+            e.request for e in self._lent if e.identity == identity and number in (None, e.number)
+        ]
 
     def step(self, reported: Iterable[transport.Event], asked: Iterable[Request]) -> list[Notice]:
         happened: list[Event] = [*self._lent]
@@ -105,7 +107,8 @@ class Pool:
         told: list[Notice] = []
         launched = self._workers.keys() - self._unlaunched.keys()
         self._unlaunched.clear()
-        self._decide([events.Recover(launched)], told)
+        self._scheduler = self._scheduler.recovered(launched)
+        self._decide([], told)
         return told
 
     def close(self) -> None:
@@ -139,7 +142,7 @@ class Pool:
                 self._shared[request.id] = request
             case requests.Unshare(client, id):
                 self._shared.pop(id, None)
-                forget = Submit(client, 0, (None, id), kind=messages.FORGET)
+                forget = Submit(client, 0, (None, id, None), kind=messages.FORGET)
                 for worker in self._workers.values():
                     if worker.shared.pop(id, None):
                         happened.append(events.Upkeep(worker.identity, forget))
@@ -188,8 +191,10 @@ class Pool:
                 order = messages.encode((messages.STOP, 0, 0, None, None, False, None))
                 backend.send(identity, [(number, order, ())])
             case events.Start(identity, index, _):
-                shown, requested = self._output != "discard", self._request_of
-                self._workers[identity] = WorkerHandle(identity, index, backend, shown, requested)
+                shown, requested = self._output != "discard", self._requests_of
+                self._workers[identity] = WorkerHandle(
+                    identity, index, self._limits, backend, shown, requested
+                )
                 self._unlaunched[identity] = action
             case events.Kill(identity, _) if self._unlaunched.pop(identity, None):
                 answers.append(self._never_launched(identity, "it was no longer wanted"))

@@ -1,5 +1,6 @@
 """The queue as its caller sees it: futures, maps and streams. `client.py` says how it works."""
 
+from callq.queue.batched import Batched
 from callq.queue.future import Future
 from callq.queue.retry import Retry
 from callq.queue.stream import Stream
@@ -9,6 +10,7 @@ from callq.shipping.shared import Shared
 from callq.wire.notices import Status, WorkerStatus
 
 __all__ = [
+    "Batched",
     "Future",
     "Retry",
     "Session",

@@ -29,10 +29,11 @@ _OUTPUT_SECONDS = 0.5
 # A slow progress callback misses older values, so that it does not fall ever further behind.
 _MOST_BEHIND = 3
 
-_STOPPED = Cause.TIMED_OUT, Cause.INTERRUPTED
+_STOPPED = Cause.TIMED_OUT, Cause.EXPIRED, Cause.INTERRUPTED
 _VERDICTS: dict[Cause | None, Verdict] = {
     Cause.CRASHED: "crash",
     Cause.TIMED_OUT: "timeout",
+    Cause.EXPIRED: "timeout",
     Cause.INTERRUPTED: "cancel",
 }
 
@@ -53,13 +54,14 @@ class Scope:
 
 
 class Call:
-    __slots__ = ("client", "context", "id", "kept", "scopes", "terms")
+    __slots__ = ("client", "context", "expires", "id", "kept", "scopes", "terms")
     kind = messages.CALL
 
     def __init__(self, client: Client) -> None:
         self.client, self.id = client, next(client.ids)
         self.context = copy_context() or None  # which holds the warning filters, on some Pythons
         self.terms = NO_TERMS
+        self.expires: float | None = None
         self.scopes: Sequence[Scope] = ()
         self.kept: Sequence[Any] = ()  # what must stay alive until it has ended
 
@@ -110,6 +112,7 @@ class Call:
         """Pass it to `complete`, behind its worker's reports, or behind all if it ran on all."""
         reports, detail = self.client.reports, ended.detail
         behind = reports.pending and (detail is None or detail.worker in reports.pending)
+        behind = behind and ended.cause is not Cause.EXPIRED  # that must end on time
         if ended.cause in _STOPPED:
             shown = SignalSafeEvent()
             reports.executor.put(shown.set) if behind else shown.set()
@@ -277,13 +280,6 @@ class FutureCall(Call):
             self.future._invoke_callbacks()
         finally:
             self.release()
-
-
-class SetupCall(FutureCall):
-    kind = messages.SETUP
-
-    def _refuse_interrupt(self) -> None:
-        raise Unsupported("a set-up cannot be interrupted")
 
 
 class _Progress:

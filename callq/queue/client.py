@@ -210,7 +210,7 @@ class Client:
         _, id, worker, kind, content, _, size = report
         if kind == messages.LOG:
             self.reports.add(worker, size, reports.log, worker, content, self._show_output)
-        elif id is not None and (call := self.calls.get(id)) is not None:
+        elif (call := self.calls.get(id)) is not None:
             call.on_report(report)
         elif kind == messages.WARNING:  # from a control task, or a thread that outlived its task
             self.reports.add(worker, size, self.reports.show_warning, worker, content)

@@ -6,10 +6,9 @@ from callq.errors import (
     StateLost,
     TaskInterrupted,
     TaskTimeout,
-    WorkerCrashed,
     WorkerStartError,
+    crash_error,
     describe,
-    describe_exit,
 )
 from callq.shipping.replies import decode_error
 from callq.shipping.tracebacks import places, rebuild
@@ -23,7 +22,7 @@ def explain(ended: Ended, terms: Terms) -> BaseException:
         return StateLost(f"worker {terms.pin} was replaced, and this session's state went with it")
     origin: BaseException | None = None
     if isinstance(detail, Loss):
-        origin = _crash(detail, items if cause is Cause.CRASHED else None)
+        origin = crash_error(detail, _doing(items if cause is Cause.CRASHED else None))
     elif detail is not None and type(detail.outcome) is dict:
         origin = decode_error(detail.outcome)
     error: CallqError
@@ -34,21 +33,19 @@ def explain(ended: Ended, terms: Terms) -> BaseException:
         error = WorkerStartError(f"worker {detail.worker} could not start: {describe(origin)}")
     elif cause is Cause.TIMED_OUT:
         error = TaskTimeout(f"the task ran past its timeout of {terms.timeout:g} s{lost}")
+    elif cause is Cause.EXPIRED:
+        error = TaskTimeout(f"the task missed its deadline of {terms.deadline:g} s")
     else:
         error = TaskInterrupted(f"the task was interrupted{lost}")
     error.__cause__ = origin  # for a stopped task, this shows where it had got to
     return error
 
 
-def _crash(loss: Loss, items: range | None) -> WorkerCrashed:
-    how = loss.reason or ("was lost" if loss.exitcode is None else describe_exit(loss.exitcode))
-    message = f"worker {loss.worker}{f' (pid {loss.pid})' if loss.pid else ''} {how}"
-    if items is not None:
-        which = f"item {items[0]}" if len(items) == 1 else f"items {items[0]} to {items[-1]}"
-        message += f" while it ran {which} of the map"
-    if loss.stderr:
-        message += f". Its last lines on stderr:\n{loss.stderr}"
-    return WorkerCrashed(message, loss.worker, loss.pid, loss.exitcode, loss.stderr)
+def _doing(items: range | None) -> str:
+    if items is None:
+        return ""
+    which = f"item {items[0]}" if len(items) == 1 else f"items {items[0]} to {items[-1]}"
+    return f" while it ran {which} of the map"
 
 
 def without_frames(error: SerializationError) -> SerializationError:

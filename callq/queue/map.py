@@ -134,7 +134,10 @@ class MapRun:
     _raised = False  # an item's error has reached the reader
     _cut_short: Exception | None = None  # why no more could be fed, for after the last result
 
-    def __init__(self, client: Client, view: Submitter, fn: Any, chunksize: int | None) -> None:
+    def __init__(
+        self, client: Client, view: Submitter, fn: Any, chunksize: int | None, limit: float | None
+    ) -> None:
+        self._expires = limit and monotonic() + limit
         self._client, self._chunksize = client, chunksize
         self._inbox = Inbox()
         # The input that is still unread, and what it takes to submit it.
@@ -189,7 +192,7 @@ class MapRun:
             inbox.put(span, lambda error=error: error)
         else:
             call = MapCall(self._client, inbox, span)
-            inbox.calls[call.id] = None
+            inbox.calls[call.id], call.expires = None, self._expires
             items = items._replace(chunksize=self._chunksize, seconds=inbox.seconds)
             view._submit(call, packed, items)
         self._fed = span.stop

@@ -1,28 +1,26 @@
 """TaskQueue: an Executor whose workers keep their state."""
 
 import os
+import sys
 import weakref
-from collections.abc import Callable, Iterable
-from functools import partial
-from types import MethodType, ModuleType
-from typing import Any, Literal, ParamSpec, TypeVar
+from collections.abc import Awaitable, Callable, Iterable
+from types import ModuleType
+from typing import Any, Literal, ParamSpec, TypeVar, cast, overload
 
-from callq._compat import FINISHED
 from callq.backend import Backend
 from callq.errors import SerializationError, Unsupported
 from callq.plugins import find_plugin, make_backend
 from callq.pool import InlineMailbox, Policy, Pool, ThreadMailbox, environment
-from callq.queue import arguments, lifetime
-from callq.queue.calls import FutureCall, SetupCall
+from callq.queue import arguments, lifetime, setups
+from callq.queue.calls import FutureCall
 from callq.queue.client import Client
-from callq.queue.failures import without_frames
 from callq.queue.future import Future
 from callq.queue.view import Seeds, Session, View
 from callq.shipping.replies import encode_error
-from callq.shipping.shared import Shared
-from callq.wire import messages, requests
+from callq.shipping.resources import Handle, Resource
+from callq.wire import requests
 from callq.wire.notices import Reply, Status
-from callq.wire.requests import NO_TERMS, SetUp, Submit, Terms
+from callq.wire.requests import NO_TERMS, SetUp, Terms
 from callq.worker import context
 from callq.worker.seeds import derive
 
@@ -59,6 +57,8 @@ class TaskQueue(View):
         min_workers: How many workers stay in spite of `idle_timeout`.
         idle_timeout: Start workers on demand, and let one leave after this many idle seconds.
         max_tasks_per_child: Replace a worker after this many tasks.
+        max_memory: Replace a worker that has grown past this many bytes, after its task.
+        concurrency: How many `async def` tasks and async streams each worker runs at once.
         seed: Give each task its own reproducible random stream.
         ship: Modules whose source is sent to workers that cannot import them.
 
@@ -81,6 +81,8 @@ class TaskQueue(View):
         min_workers: int = 0,
         idle_timeout: float | None = None,
         max_tasks_per_child: int | None = None,
+        max_memory: int | None = None,
+        concurrency: int = 1,
         seed: int | None = None,
         ship: Iterable[ModuleType | str] = (),
     ) -> None:
@@ -96,12 +98,18 @@ class TaskQueue(View):
         transport, size = _choose(backend, max_workers)
         if env and transport.in_process:
             raise Unsupported(f"{type(transport).__name__} has no processes to give env to")
-        limits = min_workers, idle_timeout, max_tasks_per_child, max_pending, grace
+        if max_memory is not None:
+            max_memory = arguments.integer("max_memory", max_memory, 1)
+            if transport.in_process or sys.platform == "win32":
+                raise Unsupported(
+                    f"{type(transport).__name__} cannot measure a worker's memory here"
+                )
+        limits = min_workers, idle_timeout, max_tasks_per_child, max_pending, grace, concurrency
         policy = _policy(transport, size, *limits)
         self.seed = _inherited_seed() if seed is None else arguments.integer("seed", seed, 0)
         self._env, self._variables = env, [arguments.variables(env, index) for index in range(size)]
 
-        pool = Pool(transport, policy, shown, self._variables)
+        pool = Pool(transport, policy, shown, self._variables, max_memory)
         mailbox = ThreadMailbox(pool) if transport.needs_driver else InlineMailbox(pool)
         client = Client(mailbox, transport, ship, shown != "discard")
         client.size, client.max_pending, client.dormant = size, policy.most_pending, policy.dormant
@@ -114,16 +122,11 @@ class TaskQueue(View):
     def _pack_initializer(
         self, fn: Any, args: tuple[Any, ...]
     ) -> tuple[SetUp | None, Reply | None]:
+        id = next(self._client.ids)
         try:
-            return fn and self._pack_setup(next(self._client.ids), fn, args, {}, False), None
+            return fn and setups.pack(self._client, id, NO_TERMS, fn, args, {}, False), None
         except SerializationError as error:
             return None, Reply(0, 0, 0, 0.0, (), 0, encode_error(error))
-
-    def _pack_setup(self, id: int, fn: Any, args: Any, kwargs: Any, replace: bool) -> SetUp:
-        client = self._client
-        call, frames, shared, client.kept[id] = client.sender.pack_call(fn, args, kwargs, False)
-        task = Submit(client.id, id, call, frames, shared, kind=messages.SETUP)
-        return SetUp(client.id, task, _identity(fn), replace)
 
     @property
     def max_workers(self) -> int:
@@ -169,40 +172,44 @@ class TaskQueue(View):
             futures.append(view.submit(fn, *args, **kwargs))
         return futures
 
-    def setup(
-        self, fn: Callable[..., object], /, *args: Any, replace: bool = False, **kwargs: Any
-    ) -> Future[None]:
-        """Run `fn(*args, **kwargs)` on every worker, present and future.
+    @overload
+    def resource(
+        self, factory: Callable[P, Awaitable[T]], /, *args: P.args, **kwargs: P.kwargs
+    ) -> T: ...
 
-        It comes after the tasks submitted before it, and before those submitted after it. If it
-        fails on any worker, its future raises, and the workers that ran it are replaced.
+    @overload
+    def resource(self, factory: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T: ...
 
-        Args:
-            replace: Drop this function's earlier calls from what later workers replay.
+    def resource(self, factory: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Build `factory(*args, **kwargs)` once in each worker, present and future.
+
+        Returns at once, with a handle that stands for each worker's own object. Submit its methods,
+        as in `q.submit(model.embed, texts)`, or use it as an argument or a global. If the factory
+        raises, the tasks that use it fail with `ResourceError`. It is freed when the handle, and
+        every task that uses it, is gone. Raises `SerializationError` if the call cannot be pickled.
         """
         self._refuse_if_closed()
-        call = SetupCall(self._client)
-        try:
-            request = self._pack_setup(call.id, fn, args, kwargs, replace)
-        except SerializationError as error:
-            call.settle(FINISHED, None, without_frames(error))
-        else:
-            self._client.follow_interpreter()
-            call.post(request)
-        return call.future
+        client, call = self._client, FutureCall(self._client)
+        task = setups.pack_build(client, call.id, NO_TERMS, call.id, factory, args, kwargs)
+        name = getattr(factory, "__name__", type(factory).__name__)
+        resource = Resource(client.sender.script, call.id, name)
+        client.mailbox.post_when_dropped(resource, requests.Release(client.id, resource.key))
+        client.follow_interpreter()
+        call.post(SetUp(client.id, task, resource.key))
+        return Handle(resource)
 
     def session(self) -> Session:
         """An Executor tied to the least loaded worker, with state of its own there."""
         return Session(self)
 
-    def share(self, obj: T) -> Shared[T]:
+    def share(self, obj: T) -> T:
         """A handle that this queue's tasks receive as `obj` itself, as it is now.
 
         It is sent to each worker once, its buffers are read-only, and on Linux local workers map
         one physical copy. It is freed when the handle, and every task that uses it, is gone.
         """
         self._refuse_if_closed()
-        return self._client.sender.share(obj)
+        return cast(T, self._client.sender.share(obj))  # as which it can be passed to a task
 
     def resize(self, max_workers: int) -> None:
         """Change the number of workers. One that leaves finishes its running task first."""
@@ -214,7 +221,10 @@ class TaskQueue(View):
         client.post(requests.Resize(client.id, client.size, self._variables))
 
     def restart(self) -> None:
-        """Replace each worker once its running task has ended, and replay the set-ups."""
+        """Replace the workers one at a time, each between two tasks, while the others serve.
+
+        `ready()` then ends once all have been replaced.
+        """
         self._refuse_if_closed()
         self._client.post(requests.Restart(self._client.id))
 
@@ -281,10 +291,12 @@ def _policy(
     most: int | None,
     pending: int | None,
     grace: float,
+    concurrency: int,
 ) -> Policy:
     if arguments.integer("min_workers", minimum, 0) > size and backend.needs_driver:
         raise ValueError(f"min_workers ({minimum}) is more than max_workers ({size})")
     idle = None if idle is None else arguments.seconds("idle_timeout", idle)
+    concurrency = arguments.integer("concurrency", concurrency, 1) if backend.needs_driver else 1
     return Policy(
         size,
         minimum,
@@ -294,7 +306,8 @@ def _policy(
         grace=arguments.seconds("grace", grace),
         # A worker that imports an app's module makes its queue too, but must not start it.
         dormant=not backend.in_process and context.is_importing(),
-        window=_MOST_SENT_AHEAD if backend.can_send_ahead and most is None else 1,
+        concurrency=concurrency,
+        window=_MOST_SENT_AHEAD if backend.can_send_ahead and not most and concurrency == 1 else 1,
         can_interrupt=backend.can_interrupt,
         prompt=backend.local,
         launches=backend.launches,
@@ -308,15 +321,3 @@ def _inherited_seed() -> int | None:
         return None
     task.queues_opened += 1
     return derive(task.seed, "nested", task.queues_opened)
-
-
-def _identity(fn: Any) -> object:
-    """What makes two set-ups calls of one function, even after a notebook has redefined it."""
-    if isinstance(fn, partial):
-        return _identity(fn.func)
-    if isinstance(fn, MethodType):
-        return _identity(fn.__func__), id(fn.__self__)
-    if getattr(fn, "__name__", "") == "<lambda>":
-        return fn.__code__
-    named = fn if hasattr(fn, "__qualname__") else type(fn)
-    return getattr(named, "__module__", None), named.__qualname__

@@ -9,7 +9,8 @@ from typing import Any, ParamSpec, Self, TypeVar, overload
 
 from callq._compat import FINISHED
 from callq.errors import QueueFull, SerializationError, Unsupported
-from callq.queue import arguments
+from callq.queue import arguments, setups
+from callq.queue.batched import Batched
 from callq.queue.calls import Call, FutureCall, Scope
 from callq.queue.client import CLOSED, Client
 from callq.queue.failures import without_frames
@@ -18,6 +19,7 @@ from callq.queue.map import MapRun, is_lazy
 from callq.queue.retry import Retry
 from callq.queue.stream import Stream, StreamCall
 from callq.shipping.calls import Packed
+from callq.shipping.resources import Handle, target_of
 from callq.wire import requests
 from callq.wire.messages import SeedSource
 from callq.wire.notices import Cause
@@ -27,6 +29,7 @@ from callq.worker.seeds import derive
 
 P = ParamSpec("P")
 T = TypeVar("T")
+Item = TypeVar("Item")
 
 
 class Seeds:
@@ -63,12 +66,14 @@ class View(concurrent.futures.Executor):
         retries: int | Retry | None = None,
         priority: int | None = None,
         seed: int | None = None,
+        deadline: float | None = None,
     ) -> "View":
         """An Executor for this queue whose tasks have these options. None leaves one as it is.
 
         Args:
             worker: Run on the worker with this index, ahead of the shared backlog.
             timeout: Stop a task this many seconds after its function starts.
+            deadline: End a task this many seconds after `submit`, whether it waits or runs.
             retries: How many more times to run a task that fails, or a `Retry`.
             priority: Higher runs first. A running task is never displaced.
             seed: The view's first task gets this seed, and later ones get seeds derived from it.
@@ -82,11 +87,14 @@ class View(concurrent.futures.Executor):
                 last = client.size - 1
                 raise ValueError(f"there is no worker {index}: they are numbered 0 to {last}")
             terms = replace(terms, pin=index)
-        if timeout is not None:
-            if not client.backend.can_interrupt:
+        for name, limit in (("timeout", timeout), ("deadline", deadline)):
+            if limit is not None and not client.backend.can_interrupt:
                 backend = type(client.backend).__name__
-                raise Unsupported(f"{backend} cannot interrupt a task, so it cannot time one out")
+                raise Unsupported(f"{backend} cannot interrupt a task, so it cannot keep a {name}")
+        if timeout is not None:
             terms = replace(terms, timeout=arguments.seconds("timeout", timeout, zero=False))
+        if deadline is not None:
+            terms = replace(terms, deadline=arguments.seconds("deadline", deadline, zero=False))
         if retries is not None:
             retry = retries if isinstance(retries, Retry) else Retry(retries)
             terms = replace(terms, retry=retry._policy())
@@ -131,6 +139,19 @@ class View(concurrent.futures.Executor):
             raise
         return stream
 
+    @overload
+    def map(
+        self,
+        fn: Callable[..., Awaitable[T]],
+        /,
+        *iterables: Iterable[Any],
+        timeout: float | None = None,
+        chunksize: int | None = None,
+        buffersize: int | None = None,
+        ordered: bool = True,
+    ) -> Iterator[T]: ...
+
+    @overload
     def map(
         self,
         fn: Callable[..., T],
@@ -140,7 +161,18 @@ class View(concurrent.futures.Executor):
         chunksize: int | None = None,
         buffersize: int | None = None,
         ordered: bool = True,
-    ) -> Iterator[T]:
+    ) -> Iterator[T]: ...
+
+    def map(
+        self,
+        fn: Any,
+        /,
+        *iterables: Iterable[Any],
+        timeout: float | None = None,
+        chunksize: int | None = None,
+        buffersize: int | None = None,
+        ordered: bool = True,
+    ) -> Iterator[Any]:
         """Run `fn` on each item, as the built-in `map` does, and return an iterator of results.
 
         An item's error is raised in its turn, and the results after it can still be read. Closing
@@ -162,7 +194,7 @@ class View(concurrent.futures.Executor):
         self._refuse_if_closed()
         client = self._client
         run, ahead = (
-            MapRun(client, self, fn, chunksize),
+            MapRun(client, self, fn, chunksize, self._terms.deadline),
             buffersize and buffersize * (chunksize or 1),
         )
         if ahead is None and client.max_pending is not None and is_lazy(iterables):
@@ -173,6 +205,100 @@ class View(concurrent.futures.Executor):
         except (KeyboardInterrupt, Interrupt):
             run.cancel(wait=False)
             raise
+
+    @overload
+    def batched(
+        self,
+        fn: Callable[[list[Item]], Awaitable[Iterable[T]]],
+        *,
+        max_size: int,
+        max_wait: float = 0.0,
+        isolate: bool = True,
+    ) -> Batched[Item, T]: ...
+
+    @overload
+    def batched(
+        self,
+        fn: Callable[[list[Item]], Iterable[T]],
+        *,
+        max_size: int,
+        max_wait: float = 0.0,
+        isolate: bool = True,
+    ) -> Batched[Item, T]: ...
+
+    def batched(
+        self, fn: Any, *, max_size: int, max_wait: float = 0.0, isolate: bool = True
+    ) -> Batched[Any, Any]:
+        """Take items one at a time for `fn`, which takes a list and returns as many results.
+
+        A batch is formed from what is waiting at the moment a worker is free. A result that is an
+        exception fails its own item.
+
+        Args:
+            max_size: The most items in a batch.
+            max_wait: Seconds that an item may wait for a fuller batch while a worker is free.
+            isolate: If `fn` raises, split the batch and run it again, until only the items that
+                cause the error have failed. Turn this off if `fn` must not see an item twice.
+        """
+        if not callable(fn):
+            raise TypeError(f"batched takes a function of a list, not {fn!r}")
+        size, wait = (
+            arguments.integer("max_size", max_size, 1),
+            arguments.seconds("max_wait", max_wait),
+        )
+        # Inline, nothing else can arrive while the caller waits.
+        wait *= self._client.backend.needs_driver
+        return Batched(self, fn, requests.Batching(b"", size, wait, bool(isolate)))
+
+    @overload
+    def setup(
+        self, fn: Callable[..., object], /, *args: Any, replace: bool, **kwargs: Any
+    ) -> Future[None]: ...
+
+    @overload
+    def setup(
+        self, fn: Callable[P, object], /, *args: P.args, **kwargs: P.kwargs
+    ) -> Future[None]: ...
+
+    def setup(self, fn: Any, /, *args: Any, **kwargs: Any) -> Future[None]:
+        """Run `fn(*args, **kwargs)` on every worker, present and future.
+
+        On each worker it comes after the tasks submitted before it, and before those submitted
+        after it. If it fails, times out or is interrupted, its future raises, and the workers that
+        ran it are replaced. For a model or any other object, `resource` and `swap` do better.
+
+        Args:
+            replace: Drop this function's earlier calls from what later workers replay.
+        """
+        replace = bool(kwargs.pop("replace", False))
+        return self._post_control(
+            "set-up",
+            lambda call, terms: setups.pack(
+                self._client, call.id, terms, fn, args, kwargs, replace
+            ),
+        )
+
+    def swap(
+        self, handle: object, factory: Callable[P, object], /, *args: P.args, **kwargs: P.kwargs
+    ) -> Future[None]:
+        """Replace a resource with `factory(*args, **kwargs)`, on one worker at a time.
+
+        Each worker builds the new object beside the old, between two tasks, while the others serve.
+        Once the future has ended, every task has the new one. If it raises, because the factory did
+        or was stopped, every worker is back on the old one.
+        """
+        if not isinstance(handle, Handle) or target_of(handle, self._client.sender.script)[1]:
+            raise TypeError(f"swap takes the handle that resource() returned, not {handle!r}")
+        resource, _ = target_of(handle, self._client.sender.script)
+
+        def make(call: FutureCall, terms: Terms) -> requests.Swap:
+            call.kept = [resource]
+            task = setups.pack_build(
+                self._client, call.id, terms, resource.key, factory, args, kwargs
+            )
+            return requests.Swap(self._client.id, task, resource.key)
+
+        return self._post_control("swap", make)
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
         """Take no more tasks through this view. The queue goes on.
@@ -218,6 +344,8 @@ class View(concurrent.futures.Executor):
             raise
 
     def _run(self, call: FutureCall, fn: Any, args: Any, kwargs: Any) -> None:
+        if self._terms.deadline is not None:
+            call.expires = monotonic() + self._terms.deadline
         try:
             packed = self._client.sender.pack_call(fn, args, kwargs, self._seeds is not None)
         except SerializationError as error:
@@ -225,9 +353,20 @@ class View(concurrent.futures.Executor):
             call.settle(FINISHED, None, without_frames(error))
             return
         if self._seeds is None:
-            self._post(call, packed, None, None)
+            self._post(call, packed, self._terms)
         else:
             self._submit(call, packed)
+
+    def _submit_item(self, call: FutureCall, pack: Callable[[], tuple[Packed, Terms]]) -> None:
+        if self._terms.deadline is not None:
+            call.expires = monotonic() + self._terms.deadline
+        try:
+            packed, terms = pack()
+        except SerializationError as error:
+            self._refuse_if_closed()
+            call.settle(FINISHED, None, without_frames(error))
+        else:
+            self._post(call, packed, terms)
 
     def _skip(self, count: int) -> int | None:
         """What could not be pickled still takes its turn among the seeds. Returns the first."""
@@ -241,28 +380,53 @@ class View(concurrent.futures.Executor):
 
     def _submit(self, call: Call, packed: Packed, items: Items | None = None) -> None:
         if (seeds := self._seeds) is None:
-            self._post(call, packed, None, items)
+            self._post(call, packed, self._terms, None, items)
             return
         with seeds.lock:  # a task that is refused takes no turn
             if isinstance(call, FutureCall):
                 call.future.seed = derive(*seeds.next)
-            self._post(call, packed, seeds.next, items)
+            self._post(call, packed, self._terms, seeds.next, items)
             seeds.advance(1 if items is None else items.size)
 
     def _post(
-        self, call: Call, packed: Packed, seed: SeedSource | None, items: Items | None
+        self,
+        call: Call,
+        packed: Packed,
+        terms: Terms,
+        seed: SeedSource | None = None,
+        items: Items | None = None,
     ) -> None:
-        client, terms = self._client, self._terms
-        body, frames, shared, kept = packed
-        if kept or self._scopes:
-            call.kept, call.terms, call.scopes = kept, terms, self._scopes
+        client = self._client
+        body, frames, shared, call.kept = packed
+        call.terms, call.scopes = terms, self._scopes
         if client.dormant or client.interpreter.may_have_changed():
             client.prepare()
-        call.post(Submit(client.id, call.id, body, frames, shared, terms, call.kind, seed, items))
+        id, kind = call.id, call.kind
+        call.post(
+            Submit(client.id, id, body, frames, shared, terms, kind, seed, items, call.expires)
+        )
         if client.max_pending is not None and isinstance(call, FutureCall) and terms.refusable:
             call.ask()
             if call.ended is not None and call.ended.cause is Cause.REFUSED:
                 raise QueueFull(f"max_pending tasks ({client.max_pending}) are already waiting")
+
+    def _post_control(self, what: str, make: Callable[[FutureCall, Terms], Any]) -> Future[None]:
+        """For a set-up or a swap, which takes only the view's limits on time."""
+        self._refuse_if_closed()
+        if self._terms.pin is not None:
+            raise ValueError(f"a {what} is for every worker, so it cannot be tied to one")
+        call = FutureCall(self._client)
+        call.scopes = self._scopes
+        call.terms = Terms(timeout=self._terms.timeout, deadline=self._terms.deadline)
+        try:
+            request = make(call, call.terms)
+        except SerializationError as error:
+            call.settle(FINISHED, None, without_frames(error))
+        else:
+            request.task.expires = call.terms.deadline and monotonic() + call.terms.deadline
+            self._client.follow_interpreter()
+            call.post(request)
+        return call.future
 
     def _refuse_if_closed(self) -> None:
         self._client.refuse_a_fork()

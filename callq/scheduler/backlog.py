@@ -16,6 +16,7 @@ class Backlog:
 
     def __init__(self) -> None:
         self.size = 0
+        self.ripe_at = 0.0  # for a batch's items: when they stop waiting for more
         self.extra_items = 0  # how many more than `size` the maps here amount to
         self._ordered: deque[Task] = deque()
         self._others: list[tuple[int, int, Task]] = []

@@ -1,7 +1,8 @@
 """Moving tasks between the backlogs and the workers.
 
-A worker that holds nothing is given the next thing for it: a control task, else the first waiting
-task that it may run, else the set-up that leads to the next stage. If there is none, it is idle.
+A worker that can take an order is given the next thing for it: a control task, else the first
+waiting task that it may run, else the set-up that leads to the next stage. If there is none, it is
+idle. Where the first task is an item for a batch, the batch is formed then, from what is waiting.
 
 A worker whose tasks are short is also sent some ahead, so that it never waits for a round trip.
 Those are revoked whenever they might be in the wrong place: another worker has fallen idle, a more
@@ -9,10 +10,12 @@ urgent task has come, one of them is cancelled, or the worker has met a long tas
 says exactly which had started. Until it has, nothing is sent to anyone.
 """
 
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 
-from callq.scheduler.events import Action, Interrupt, Revoke, Send
+from callq.scheduler.backlog import Backlog
+from callq.scheduler.events import Interrupt, Revoke, Send, Upkeep
 from callq.scheduler.model import (
+    CARRIER,
     DELAYED,
     LEAVING,
     NEVER,
@@ -20,48 +23,38 @@ from callq.scheduler.model import (
     SENT,
     SETUP,
     STARTING,
+    SWAP,
     UPKEEP,
     USER,
     WAITING,
-    Policy,
     Task,
     Worker,
     control_task,
 )
-from callq.scheduler.roster import Roster
-from callq.scheduler.stages import Stage, Stages
-from callq.scheduler.tasks import FAILURES, Tasks
-from callq.scheduler.timers import Alarm, Timers
-from callq.wire.notices import Cause, Loss, Reply
-from callq.wire.requests import Submit
+from callq.scheduler.records import Records
+from callq.scheduler.stages import Stage
+from callq.scheduler.timers import Alarm
+from callq.wire.notices import Cause
+from callq.wire.requests import Batching, Submit
 
-# A worker is sent about this many seconds of work ahead, so long tasks are never sent ahead.
-AHEAD_SECONDS = 0.005
-# If it then finishes nothing for this long, it has met a long task, and the rest is taken back.
+# If a worker that was sent work ahead finishes nothing for this long, it has met a long task.
 STALL_SECONDS = 0.02
 # A timeout counts from when the function starts. Its imports and arguments get this long.
 LOADING_SECONDS = 300.0
 
 
 class Dispatcher:
-    def __init__(
-        self,
-        policy: Policy,
-        tasks: Tasks,
-        stages: Stages,
-        roster: Roster,
-        timers: Timers,
-        actions: list[Action],
-    ) -> None:
-        self._policy, self._tasks, self._stages = policy, tasks, stages
-        self._roster, self._timers, self._actions = roster, timers, actions
+    def __init__(self, records: Records) -> None:
+        self._policy, self._timers, self._stages, self._tasks, self._roster, self._actions = records
         self.halted = False  # nothing more may start
         self.touched: dict[Worker, None] = {}  # these need a decision
-        self.idle: dict[Worker, None] = {}  # these would take a shared task; the newest goes first
-        self.parked: set[Worker] = set()  # these wait for a set-up to be settled
+        self.idle: dict[Worker, None] = {}  # these would take a shared task
         self.ahead: dict[Worker, bool] = {}  # these hold tasks sent ahead; are any of them shared?
         self.revoking: set[Worker] = set()
         self._lowest_ahead = NEVER  # of the priorities of those tasks
+
+    def touch_all(self) -> None:
+        self.touched.update(dict.fromkeys(self._roster.ready))
 
     # Into the backlog.
 
@@ -69,7 +62,8 @@ class Dispatcher:
         """A task waits for a worker, for the first time or again, unless it must end instead."""
         terms = task.request.terms
         if self.halted or task.withdrawn is not None:
-            return self._tasks.end(task, Cause.CANCELLED)
+            expired = task.withdrawn is Cause.EXPIRED
+            return self._tasks.end(task, Cause.EXPIRED if expired else Cause.CANCELLED)
         if terms.session is not None and self._tasks.is_lost(task):
             return self._tasks.end(task, Cause.STATE_LOST)
         stage = self._stages[task.stage]
@@ -77,83 +71,146 @@ class Dispatcher:
             stage.delayed.remove(task)
         task.move(WAITING)
         task.worker = None
-        stage.add(task)
+        (backlog := stage.backlog_of(task)).add(task)
+        if terms.batching is not None:
+            self._ripen(backlog, terms.batching)
         if terms.pin is None:
-            if terms.priority > self._lowest_ahead:
+            if terms.priority > self._lowest_ahead or terms.batching is not None:
                 self._make_way(task, list(self.ahead))
         elif worker := self._roster.at.get(terms.pin):
             self.touched[worker] = None
             self._make_way(task, [worker])
         return None
 
+    def _ripen(self, items: Backlog, batching: Batching) -> None:
+        if items.size >= batching.max_size:
+            items.ripe_at = 0.0
+        elif items.size == 1 and batching.max_wait:
+            items.ripe_at = self._timers.now + batching.max_wait
+            self._timers.set(items, Alarm.RIPE, batching.max_wait)
+
+    def flush_batches(self) -> None:
+        """No more items can join those that are waiting."""
+        for items in self._stages.last.batches.values():
+            items.ripe_at = 0.0
+        self.touch_all()
+
     def _make_way(self, task: Task, workers: list[Worker]) -> None:
         for worker in workers:
             if worker in self.ahead and worker.last.place > task.place:
                 self.revoke(worker)
 
-    def add_upkeep(self, worker: Worker, request: Submit) -> None:
+    def retry(self, task: Task) -> None:
+        self.enqueue(task)
+        if task.stage != self._stages.last.number:  # a worker has been waiting for it
+            self.touch_all()
+
+    def upkeep(self, event: Upkeep) -> None:
+        self.add_step(self._roster.workers[event.identity], event.request)
+
+    def add_step(self, worker: Worker, request: Submit, role: str = UPKEEP) -> None:
         if worker.state in (STARTING, READY):
-            worker.steps.append(control_task(request, UPKEEP))
+            worker.steps.append(control_task(request, role))
             self.touched[worker] = None
 
     # Out to the workers.
 
     def dispatch(self) -> None:
-        """Give every worker that holds nothing something to do, if there is anything."""
+        """Give every worker that can take an order something to do, if there is anything."""
         for worker in self.touched:
             if not worker.sent and not self.revoking:
                 self._direct(worker)
-        idle, shared = self.idle, self._stages.last.shared
-        while idle and shared.size and not self.revoking:
-            self._give(idle.popitem()[0], shared.take(self._roster.size))
+        idle, stage = self.idle, self._stages.last
+        while idle and (stage.shared.size or stage.batches) and not self.revoking:
+            if (backlog := stage.backlog_for(None, True, self._timers.now)) is None:
+                break
+            del idle[worker := self.next_taker()]
+            self._give_from(worker, stage, backlog)
         if idle and self.ahead and not self.revoking:
             for holder, holds_shared in self.ahead.items():
-                if holds_shared and holder.stage == self._stages.last.number:
+                if holds_shared and holder.stage == stage.number:
                     self.revoke(holder)
                     break
 
+    def next_taker(self) -> Worker:
+        """The newest idle worker, so that others can time out, or else the least loaded."""
+        if self._policy.concurrency == 1:
+            return next(reversed(self.idle))
+        return min(reversed(self.idle), key=lambda worker: len(worker.concurrent))
+
     def _direct(self, worker: Worker) -> None:
-        if worker.state != READY:
-            if worker.state != STARTING:
-                return
-            if not worker.steps and not worker.draining:
-                self._roster.move(worker, READY)
+        if worker.state not in (STARTING, READY):
+            return
         was_idle = self.idle.pop(worker, False) is None
-        stages, most = self._stages, self._policy.most_tasks
-        stage, surplus = stages[worker.stage], worker.index >= self._roster.size
-        if worker.draining:
-            self.stop(worker)
+        stage, surplus = self._stages[worker.stage], worker.index >= self._roster.size
+        if worker.draining or (self._policy.most_tasks and self._is_spent(worker)):
+            self._stop_once_free(worker)
         elif worker.steps:
             self._give(worker, worker.steps.popleft())
-        elif stage is not stages.first:
-            self.parked.add(worker)  # it must not run tasks on a set-up that may yet fail
-        elif most is not None and worker.finished >= most and not worker.sessions:
-            self.stop(worker)
-        elif backlog := stage.backlog_for(worker.index, not surplus):
-            self._give(worker, backlog.take(self._roster.size if backlog is stage.shared else 1))
-            if stage.pinned:
-                stage.tidy(worker.index)
-        elif stage is not stages.last:
+        elif worker.held or len(worker.concurrent) >= self._policy.concurrency:
+            pass
+        elif backlog := self._backlog_for(worker, stage):
+            self._give_from(worker, stage, backlog)
+        elif stage is not self._stages.last:
             self._advance(worker, stage)
         elif not surplus:
             self.idle[worker] = None
             if self._policy.idle_timeout is not None and not was_idle:
                 self._timers.set(worker, Alarm.IDLE, self._policy.idle_timeout)
         elif not worker.sessions:
-            self.stop(worker)
+            self._stop_once_free(worker)
+
+    def _is_spent(self, worker: Worker) -> bool:
+        """Whether it has had `max_tasks_per_child`, and may not serve on until its turn comes.
+
+        It may where that avoids an outage: where workers have something to load. A limit of one is
+        always kept, because it asks for isolation.
+        """
+        most = self._policy.most_tasks or 0
+        if worker.finished + len(worker.concurrent) < most or worker.sessions:
+            return False
+        return most == 1 or not self._stages.replay
+
+    def _backlog_for(self, worker: Worker, stage: Stage) -> Backlog | None:
+        index, now = worker.index, self._timers.now
+        backlog = stage.backlog_for(index, index < self._roster.size, now)
+        if worker.outdated and backlog is not None:
+            terms = backlog.peek().request.terms
+            if terms.pin is not None and terms.session is None:  # it is for the replacement
+                return stage.backlog_for(None, index < self._roster.size, now)
+        return backlog
 
     def _advance(self, worker: Worker, stage: Stage) -> None:
         """Take a worker past a set-up, unless a task from before it may still need that worker."""
-        holders = [other for other in stage.workers if self.ahead.get(other)]
-        if holders:
+        if holders := [other for other in stage.workers if self.ahead.get(other)]:
             self.revoke(holders[0])
-        elif any(task.last_index == worker.index for task in stage.delayed):
-            self.parked.add(worker)
+        elif (
+            worker.concurrent
+            or worker.index in stage.named
+            or any(task.last_index == worker.index for task in stage.delayed)
+        ):
+            pass
         elif stage.setup is not None:
             self._give(worker, control_task(stage.setup.task, SETUP, stage.number))
         else:
             self._stages.enter(worker, self._stages[stage.number + 1])
             self._direct(worker)
+
+    def _give_from(self, worker: Worker, stage: Stage, backlog: Backlog) -> None:
+        first = task = backlog.take(self._roster.size if backlog is stage.shared else 1)
+        if (batching := task.request.terms.batching) is not None:
+            members = [first]
+            while backlog.size and len(members) < batching.max_size:
+                # An item that is being retried may be what crashed its batch, so it goes alone.
+                if batching.isolate and max(first.attempt, backlog.peek().attempt) > 1:
+                    break
+                members.append(backlog.take(1))
+            for member in members:
+                member.move(SENT)
+                member.worker = worker
+            task = Task(first.request, role=CARRIER, exclusive=True, members=members)
+        stage.tidy(first)
+        self._give(worker, task)
 
     def _give(self, worker: Worker, task: Task) -> None:
         self.assign(worker, task)
@@ -163,6 +220,8 @@ class Dispatcher:
         self._hand_over(worker, (task,))
         if (timeout := task.request.terms.timeout) is not None:
             self._timers.set(task, Alarm.TIMEOUT, timeout + LOADING_SECONDS)
+        for member in task.members or ():
+            member.number = task.number
 
     def _hand_over(self, worker: Worker, tasks: Iterable[Task]) -> None:
         sent, number = worker.sent, worker.last_number
@@ -174,26 +233,28 @@ class Dispatcher:
         worker.last_number = number
 
     def send_ahead(self) -> None:
-        """Top up the busy workers, in batches, each with no more than its share of the backlog."""
+        """Top up the busy workers, each with no more than its share of the backlog."""
         for worker in self.touched:
             if 0 < len(worker.sent) * 2 <= worker.window:
                 self._top_up(worker)
         self.touched.clear()
 
     def _top_up(self, worker: Worker) -> None:
-        stage, size = self._stages[worker.stage], self._roster.size
-        backlog = stage.backlog_for(worker.index, worker.index < size)
-        if backlog is None or worker.steps or worker.draining or worker.state != READY:
+        stage = self._stages[worker.stage]
+        if worker.steps or worker.draining or worker.held or worker.state != READY:
             return
-        if worker.first.exclusive or worker.last.stopping:
+        backlog = self._backlog_for(worker, stage)
+        if backlog is None or worker.first.exclusive or worker.last.stopping:
             return
         room, is_shared = worker.window - len(worker.sent), backlog is stage.shared
         if is_shared:
-            room = min(room, (backlog.size + backlog.extra_items) // size)
-        if worker.index in stage.pinned and stage.shared.size:
-            room = min(room, 1)  # the one after may be in the other backlog
+            room = min(room, (backlog.size + backlog.extra_items) // self._roster.size)
+        if stage.batches or (
+            worker.index in stage.pinned and (stage.shared.size or worker.outdated)
+        ):
+            room = min(room, 1)  # the one after may be in another backlog
         if tasks := backlog.take_ahead(room):
-            stage.tidy(worker.index)
+            stage.tidy(tasks[-1])
             lowest = self._lowest_ahead if self.ahead else NEVER
             self._lowest_ahead = min(lowest, tasks[-1].request.terms.priority)
             self.ahead[worker] = is_shared or self.ahead.get(worker, False)
@@ -209,46 +270,6 @@ class Dispatcher:
         return all(len(worker.sent) * 3 > worker.window >= 16 for worker in self.ahead)
 
     # Back from the workers.
-
-    def finish(self, worker: Worker, task: Task, reply: Reply) -> None:
-        """A task of the user's has replied."""
-        worker.finished += 1
-        window = self._policy.window
-        fits = reply.seconds * window < AHEAD_SECONDS
-        worker.window = window if fits else int(AHEAD_SECONDS / reply.seconds) or 1
-        if task.stopping is not None:
-            self.fail(task, task.stopping, reply)
-        elif reply.failure is not None and self._retried(task, reply.failure):
-            pass
-        elif task.map is None or task.items is None:
-            self._tasks.end(task, None, reply)
-        else:
-            done = reply.done or len(task.items)
-            task.map.seconds = reply.seconds / done
-            if done < len(task.items):  # it ran out of time, and handed back the rest
-                self._tasks.end(task.split(done), None, reply)
-                self.enqueue(task)
-            else:
-                self._tasks.end(task, None, reply)
-
-    def fail(self, task: Task, cause: Cause, detail: Reply | Loss) -> None:
-        if not self._retried(task, FAILURES.get(cause, ())):
-            self._tasks.end(task, cause, detail)
-
-    def _retried(self, task: Task, failure: Collection[str]) -> bool:
-        if self.halted or (delay := self._tasks.retry_delay(task, failure)) is None:
-            return False
-        assert task.worker is not None
-        task.attempt, task.started, task.last_index = task.attempt + 1, True, task.worker.index
-        task.worker = task.stopping = task.withdrawn = None
-        self._timers.clear(task)
-        if delay:
-            task.move(DELAYED)
-            self._stages[task.stage].delayed.add(task)
-            self._timers.set(task, Alarm.RETRY, delay)
-        else:
-            self.enqueue(task)
-        return True
 
     def check_stall(self, worker: Worker) -> None:
         quiet = self._timers.now - worker.last_reply
@@ -274,9 +295,9 @@ class Dispatcher:
         while worker.sent and last_started is not None and worker.last.number > last_started:
             task = worker.sent.popitem()[1]
             self._timers.clear(task)
-            if task.role is USER:
-                self.enqueue(task)
-            elif task.role is not SETUP:  # which its stage still holds
+            for waiting in task.live():
+                self.enqueue(waiting)
+            if task.role not in (USER, CARRIER, SETUP, SWAP):  # the last two are given again
                 worker.steps.appendleft(control_task(task.request, task.role))
 
     # Stopping.
@@ -288,13 +309,32 @@ class Dispatcher:
             self._actions.append(Interrupt(task.worker.identity, task.number))
             self._timers.clear(task)
             self._timers.set(task, Alarm.DEAF, self._policy.grace)
-        task.stopping = cause
+        task.stopping = task.stopping or cause
+
+    def end_early(self, task: Task, cause: Cause) -> None:
+        """End a running task now, without waiting for its worker, and stop it there.
+
+        If it is in a batch, the batch goes on for as long as any of its items is wanted.
+        """
+        worker, number = task.worker, task.number
+        assert worker is not None
+        holder = worker.sent if number in worker.sent else worker.concurrent
+        if holder[number] is task:
+            stand_in = Task(task.request, role=CARRIER, exclusive=True, members=[], state=SENT)
+            stand_in.worker, stand_in.number, holder[number] = worker, number, stand_in
+        self._tasks.end(task, cause)
+        if not holder[number].live():
+            self.interrupt(holder[number], cause)
 
     def drain(self, worker: Worker) -> None:
-        """Replace a worker once its running task has ended."""
+        """Replace a worker once its running tasks have ended."""
         worker.draining = True
         self.touched[worker] = None
         self.revoke_ahead(worker)
+
+    def _stop_once_free(self, worker: Worker) -> None:
+        if not worker.concurrent:
+            self.stop(worker)
 
     def stop(self, worker: Worker) -> None:
         self.forget(worker)
@@ -309,4 +349,3 @@ class Dispatcher:
         """It will be given nothing more."""
         self.idle.pop(worker, None)
         self.ahead.pop(worker, None)
-        self.parked.discard(worker)

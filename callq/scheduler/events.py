@@ -4,7 +4,6 @@ In go the clients' requests, a worker's `Reply` and `Loss`, and the events here.
 for the clients, and the actions here. A worker is named by its identity.
 """
 
-from collections.abc import Collection
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
@@ -19,6 +18,19 @@ class Began(NamedTuple):
 
     identity: int
     number: int
+
+
+class Detached(NamedTuple):
+    """A task has turned out to be a coroutine, and its worker can take another meanwhile."""
+
+    identity: int
+    number: int
+
+
+class Grown(NamedTuple):
+    """A worker uses more than `max_memory`."""
+
+    identity: int
 
 
 class Yielded(NamedTuple):
@@ -54,17 +66,13 @@ class Lent:
     """A caller has itself sent this task to the worker that `Scheduler.next_taker` named."""
 
     identity: int
+    number: int
     request: Submit
 
 
-class Recover(NamedTuple):
-    """An exception cut a decision short. Forget the tasks, and keep what workers hold."""
-
-    launched: Collection[int]
-
-
-WorkerEvent: TypeAlias = Joined | Leaving | Began | Yielded | Reply | Revoked | Probed | Loss
-Event: TypeAlias = TaskRequest | PoolRequest | Question | WorkerEvent | Upkeep | Lent | Recover
+TaskEvent: TypeAlias = Began | Detached | Yielded | Reply
+WorkerEvent: TypeAlias = Joined | Grown | Leaving | TaskEvent | Revoked | Probed | Loss
+Event: TypeAlias = TaskRequest | PoolRequest | Question | WorkerEvent | Upkeep | Lent
 
 
 class Start(NamedTuple):

@@ -1,45 +1,30 @@
-"""Decisions about the pool as a whole: launching, set-ups, readiness and closing.
+"""Decisions about the pool as a whole: its clients, its size, its set-ups, and its end.
 
 `review` looks at all of these after each round of events. Each is a question about the present
 state, so none depends on the order in which things happened.
 """
 
+from dataclasses import replace
+
+from callq.backend import Joined
 from callq.scheduler.dispatch import Dispatcher
-from callq.scheduler.events import Action
-from callq.scheduler.model import (
-    LAUNCHING,
-    LEAVING,
-    REPLAY,
-    STARTING,
-    USER,
-    Policy,
-    Task,
-    Worker,
-    control_task,
-)
-from callq.scheduler.roster import Roster
-from callq.scheduler.stages import Stage, Stages
-from callq.scheduler.tasks import Tasks
-from callq.scheduler.timers import Alarm, Timers
+from callq.scheduler.model import LAUNCHING, LEAVING, REPLAY, STARTING, Task, Worker
+from callq.scheduler.records import Records
+from callq.scheduler.rollout import Rollout
+from callq.scheduler.stages import Stage
+from callq.scheduler.timers import Alarm
+from callq.wire import requests
+from callq.wire.messages import BUILD, CONFIGURE, FORGET
 from callq.wire.notices import Cause, Closed, Loss, Released, Reply
 from callq.wire.requests import Submit
 
 
 class Lifecycle:
-    def __init__(
-        self,
-        policy: Policy,
-        tasks: Tasks,
-        stages: Stages,
-        roster: Roster,
-        dispatcher: Dispatcher,
-        timers: Timers,
-        actions: list[Action],
-    ) -> None:
-        self._policy, self._tasks, self._stages, self._roster = policy, tasks, stages, roster
-        self._dispatcher, self._timers, self._actions = dispatcher, timers, actions
-        self.dormant = policy.dormant
-        self.clients: dict[int, Submit] = {}  # each one's settings, as a task for new workers
+    def __init__(self, records: Records, dispatcher: Dispatcher, rollout: Rollout) -> None:
+        self._policy, self._timers, self._stages, self._tasks, self._roster, self._actions = records
+        self._dispatcher, self._rollout = dispatcher, rollout
+        self.dormant = self._policy.dormant
+        self.clients: dict[int, Submit] = {}  # each one's settings, as a step for new workers
         self.closing: dict[int, list[int]] = {}  # by client: tasks that may not have ended
         self.awaiting_ready: dict[Task, None] = {}
         self.over = False  # the last client has closed, and the last worker has gone
@@ -49,6 +34,7 @@ class Lifecycle:
         return bool(
             roster.vacant
             or stages.first.pinned
+            or stages.first.batches
             or stages.first is not stages.last
             or self.closing
             or self.awaiting_ready
@@ -58,8 +44,7 @@ class Lifecycle:
     def review(self) -> None:
         dispatcher = self._dispatcher
         while not dispatcher.revoking and (self._fail_the_hopeless() or self._settle_setup()):
-            dispatcher.touched.update(dict.fromkeys(dispatcher.parked))
-            dispatcher.parked.clear()
+            self._rollout.review(self.dormant)
             dispatcher.dispatch()
         if self.awaiting_ready:
             self._check_readiness()
@@ -68,47 +53,120 @@ class Lifecycle:
         if self._is_wanted() and not dispatcher.halted and not self.dormant:
             self._launch()
 
-    # Workers coming and going.
+    # Clients.
+
+    def join(self, request: requests.Join) -> None:
+        self.configure(requests.Configure(request.client, request.settings))
+        if request.failure is not None:
+            self._roster.fail_launches(request.failure)
+        if request.initializer is not None:
+            self._stages.replay.append(request.initializer)
+
+    def configure(self, request: requests.Configure) -> None:
+        step = Submit(request.client, 0, (request.settings, ()), kind=CONFIGURE)
+        self.clients[request.client] = step
+        self._tell_all(replace(step, call=(request.settings, request.reloaded)))
+
+    def _tell_all(self, step: Submit) -> None:
+        for worker in self._roster.workers.values():
+            self._dispatcher.add_step(worker, step)
+
+    def is_open(self, client: int) -> bool:
+        return client in self.clients and client not in self.closing
+
+    def close(self, client: int) -> None:
+        if self.is_open(client):
+            self.closing[client] = [task.request.id for task in self._tasks.of_client(client)]
+            self._dispatcher.flush_batches()
+
+    def terminate(self, request: requests.Terminate) -> None:
+        self.halt()
+        for worker in self._roster.workers.values():
+            self._dispatcher.kill(worker, request.gently)
+
+    def halt(self) -> None:
+        """Close every client, and start nothing more."""
+        for client in self.clients:
+            self.close(client)
+        self._dispatcher.halted = True
+        self.end_readiness(Cause.CANCELLED)
+        for swap in list(self._rollout.swaps):
+            self._rollout.fail_swap(swap.task, Cause.CANCELLED)
+        for stage in self._stages.values():
+            for task in [*stage.waiting(), *stage.delayed]:
+                self._tasks.end(task, Cause.CANCELLED)
+            self.fail_setup(stage, Cause.CANCELLED)
+        for worker in self._roster.workers.values():
+            if worker.sent and worker.last.live():
+                self._dispatcher.revoke(worker)
 
     def _is_wanted(self) -> bool:
         return bool(self._tasks.by_id) or len(self.closing) < len(self.clients)
 
+    def _close_finished_clients(self) -> None:
+        """The last one to finish takes the workers with it, and hears only once they are gone."""
+        if not self._is_wanted():
+            for worker in list(self._roster.workers.values()):
+                if worker.state != LEAVING:
+                    self._dispatcher.stop(worker)
+            self.over = not self._roster.workers
+            return
+        for client, ids in list(self.closing.items()):
+            while ids and ids[-1] not in self._tasks.by_id:
+                ids.pop()
+            if not ids and len(self.clients) > 1:
+                del self.closing[client], self.clients[client]
+                self._actions.append(Closed(client, self._roster.crashes))
+
+    # Workers coming and going.
+
     def _launch(self) -> None:
         roster, first, last = self._roster, self._stages.first, self._stages.last
-        demand = sum(stage.shared.size + stage.shared.extra_items for stage in {first, last})
-        if first is not last and not roster.ready:
+        demand = sum(stage.demand for stage in {first, last})
+        if (first is not last or self._rollout.swaps) and not roster.ready:
             demand = max(demand, 1)
-        all_closing = len(self.closing) == len(self.clients)
-        elastic = all_closing or self._policy.idle_timeout is not None
-        named = [*first.pinned, *last.pinned, *roster.unbound]
-        roster.launch(demand, named, on_demand=elastic and not self.awaiting_ready)
-        stranded = first is not last and first.shared.size and not first.workers
+        elastic = len(self.closing) == len(self.clients) or self._policy.idle_timeout is not None
+        roster.launch(demand, self._named(), on_demand=elastic and not self.awaiting_ready)
+        stranded = first is not last and first.demand and not first.workers
         if stranded and roster.ready and len(roster.ready) == len(roster.workers):
             # Its worker is gone for good, and the others are past the set-up that it precedes.
             self._dispatcher.drain(min(roster.ready, key=lambda worker: worker.index))
             self._dispatcher.dispatch()
 
-    def welcome(self, worker: Worker, pid: int) -> None:
-        self._roster.move(worker, STARTING)
-        self._roster.bind_sessions(worker)
-        self._stages.enter(worker, self._stages.first)
-        steps = [*self.clients.values(), *(setup.task for setup in self._stages.replay)]
-        worker.pid = pid
-        worker.steps.extend(control_task(request, REPLAY) for request in steps)
-        self._dispatcher.touched[worker] = None
+    def _named(self) -> list[int]:
+        """The indices at which some task or session waits for that very worker."""
+        return [*self._stages.first.named, *self._stages.last.named, *self._roster.unbound]
 
-    def is_named(self, index: int) -> bool:
-        """Whether some task or session waits for a worker at this very index."""
-        first, last = self._stages.first, self._stages.last
-        return index in first.pinned or index in last.pinned or index in self._roster.unbound
+    def welcome(self, event: Joined) -> None:
+        if (worker := self._roster.workers[event.identity]).state == LAUNCHING:
+            worker.pid = event.pid
+            self._roster.move(worker, STARTING)
+            self._roster.bind_sessions(worker)
+            self._stages.enter(worker, self._stages.first)
+            for step in (*self.clients.values(), *(setup.task for setup in self._stages.replay)):
+                self._dispatcher.add_step(worker, step, REPLAY)
+
+    def resize(self, request: requests.Resize) -> None:
+        self._roster.resize(request.size)
+        self._roster.reset_failures()
+        for worker in list(self._roster.workers.values()):
+            self._dispatcher.touched[worker] = None
+            if worker.index >= request.size:
+                self._dispatcher.revoke_ahead(worker)
+                if worker.state == LAUNCHING and worker.index not in self._named():
+                    self._dispatcher.stop(worker)
+
+    def restart(self, _: requests.Restart) -> None:
+        self._roster.reset_failures()
+        self._rollout.restart()
 
     def check_idle(self, worker: Worker) -> None:
         """The idle timeout has passed since it was launched, or last fell idle."""
         roster, stages, absent = self._roster, self._stages, worker.state == LAUNCHING
-        if worker.sessions or not (absent or worker in self._dispatcher.idle):
+        if worker.sessions or worker.concurrent or not (absent or worker in self._dispatcher.idle):
             return
-        needed = self.awaiting_ready or stages.first is not stages.last or stages.last.shared.size
-        if needed or self.is_named(worker.index) or worker.steps:
+        needed = self.awaiting_ready or stages.first is not stages.last or stages.last.demand
+        if needed or self._rollout.swaps or worker.index in self._named() or worker.steps:
             self._timers.set(worker, Alarm.IDLE, max(self._policy.idle_timeout or 0, 0.01))
         elif len(roster.ready) + absent > self._policy.minimum:
             self._dispatcher.stop(worker)
@@ -118,20 +176,21 @@ class Lifecycle:
         roster, first = self._roster, self._stages.first
         if not roster.failures:
             return False
-        for index in list(first.pinned):
-            if index not in roster.at and (failure := roster.failure(index)):
-                for task in first.pinned[index].tasks():
-                    self._tasks.end(task, Cause.NOT_STARTED, failure)
-        if not roster.is_hopeless():
-            return False
-        for task in first.shared.tasks():
-            self._tasks.end(task, Cause.NOT_STARTED, roster.failure(0))
-        if first.setup is None:
+        hopeless = roster.is_hopeless()
+        doomed = {
+            index for index in first.named if index not in roster.at and roster.failure(index)
+        }
+        for task in first.waiting() if hopeless or doomed else ():
+            if hopeless if (pin := task.request.terms.pin) is None else pin in doomed:
+                self._tasks.end(task, Cause.NOT_STARTED, roster.failure(pin or 0))
+        for swap in list(self._rollout.swaps) if hopeless else ():
+            self._rollout.fail_swap(swap.task, Cause.NOT_STARTED, roster.failure(0))
+        if not hopeless or first.setup is None:
             return False
         self.fail_setup(first, Cause.NOT_STARTED, roster.failure(0))
         return True
 
-    # Set-ups.
+    # Set-ups and resources.
 
     def _settle_setup(self) -> bool:
         """Drop the first stage if nothing needs it any more. Returns whether it did."""
@@ -140,24 +199,41 @@ class Lifecycle:
             return False
         if stage.setup is not None:
             expected = self._policy.prompt and any(w.state == LAUNCHING for w in roster.coming)
-            if expected or not (stage.proven or self.dormant):
+            # Nobody awaits a resource, so no worker is started just to try its factory.
+            unwatched = stage.setup.task.kind == BUILD and not roster.workers
+            if expected or not (stage.proven or self.dormant or unwatched):
                 return False
             self._tasks.end(self._tasks.by_id[stage.setup.task.id], None)
         for replaced in self._stages.drop_first():
             self._actions.append(Released(replaced.client, replaced.task.id))
         return True
 
-    def fail_setup(self, stage: Stage, cause: Cause, detail: Reply | Loss | None) -> None:
+    def fail_setup(self, stage: Stage, cause: Cause, detail: Reply | Loss | None = None) -> None:
         """Every worker that has run it, or begun to, is replaced: there is never a mix."""
         if (setup := stage.setup) is None:
             return
-        stage.setup = None
         for worker in self._roster.ready:
-            runs_it = worker.sent and worker.first.request is setup.task
+            if runs_it := worker.sent and worker.first.request is setup.task:
+                self._dispatcher.interrupt(worker.first, Cause.INTERRUPTED)
             if runs_it or worker.stage > stage.number:
                 self._dispatcher.drain(worker)
+        self._drop_setup(stage, cause, detail)
+
+    def _drop_setup(self, stage: Stage, cause: Cause, detail: Reply | Loss | None = None) -> None:
+        assert stage.setup is not None
+        setup, stage.setup = stage.setup, None
         self._tasks.end(self._tasks.by_id[setup.task.id], cause, detail)
         self._actions.append(Released(setup.client, setup.task.id))
+
+    def release(self, request: requests.Release) -> None:
+        key = request.key
+        for stage in self._stages.values():
+            if stage.setup is not None and stage.setup.key == key:
+                self._drop_setup(stage, Cause.CANCELLED)
+        if old := self._stages.replace_build(key, None):
+            self._actions.append(Released(old.client, old.task.id))
+        self._stages.built.discard(key)
+        self._tell_all(Submit(request.client, 0, (None, None, key), kind=FORGET))
 
     # Readiness.
 
@@ -172,52 +248,3 @@ class Lifecycle:
         tasks, self.awaiting_ready = self.awaiting_ready, {}
         for task in tasks:
             self._tasks.end(task, cause, detail)
-
-    # Closing.
-
-    def spared(self) -> set[Task]:
-        """Tasks that only an interpreter's start-up keeps from running.
-
-        The standard pools count these as started, so `cancel_futures` leaves them.
-        """
-        if not self._policy.prompt or self._stages.replay or self._roster.ready:
-            return set()
-        first = self._stages.first.shared.tasks()[: self._roster.size]
-        return {task for task in first if task.map is None}
-
-    def close(self, client: int) -> None:
-        if client in self.clients and client not in self.closing:
-            self.closing[client] = [task.request.id for task in self._tasks.of_client(client)]
-
-    def is_open(self, client: int) -> bool:
-        return client in self.clients and client not in self.closing
-
-    def halt(self) -> None:
-        """Close every client, and start nothing more."""
-        for client in self.clients:
-            self.close(client)
-        self._dispatcher.halted = True
-        self.end_readiness(Cause.CANCELLED)
-        for stage in self._stages.values():
-            for task in list(stage):
-                self._tasks.end(task, Cause.CANCELLED)
-            self.fail_setup(stage, Cause.CANCELLED, None)
-        for worker in self._roster.workers.values():
-            if worker.sent and worker.last.role is USER:
-                self._dispatcher.revoke(worker)
-
-    def _close_finished_clients(self) -> None:
-        """The last one to finish takes the workers with it, and hears only once they are gone."""
-        roster = self._roster
-        if not self._is_wanted():
-            for worker in list(roster.workers.values()):
-                if worker.state != LEAVING:
-                    self._dispatcher.stop(worker)
-            self.over = not roster.workers
-            return
-        for client, ids in list(self.closing.items()):
-            while ids and ids[-1] not in self._tasks.by_id:
-                ids.pop()
-            if not ids and len(self.clients) > 1:
-                del self.closing[client], self.clients[client]
-                self._actions.append(Closed(client, roster.crashes))

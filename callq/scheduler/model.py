@@ -3,7 +3,7 @@
 from collections import deque
 from dataclasses import dataclass, field
 
-from callq.wire.notices import Cause
+from callq.wire.notices import Cause, Reply
 from callq.wire.requests import Submit
 
 NEVER = float("inf")
@@ -27,10 +27,13 @@ WORKER_TRANSITIONS = {
     GONE: set[str](),
 }
 
-# What a task is for. All but the first are control tasks: the pool's own business.
+# What a task is for.
 USER = "user"
+CARRIER = "carrier"  # stands at a worker for a batch's items, or for a task that has ended early
+# The rest are control tasks: the pool's own business.
 READINESS = "readiness"  # runs nowhere, and ends once every worker is ready
 SETUP = "setup"  # a new set-up, or one worker's run of it
+SWAP = "swap"  # a new version of a resource, or one worker's build of it
 REPLAY = "replay"  # one step of a worker's start
 UPKEEP = "upkeep"  # new settings, or something to forget; a worker that fails it is replaced
 
@@ -44,6 +47,7 @@ class Policy:
     idle_timeout: float | None = None
     most_tasks: int | None = None  # that one worker runs before it is replaced
     most_pending: int | None = None
+    concurrency: int = 1  # coroutines at once in a worker
     grace: float = 10.0
     dormant: bool = False  # launch nobody until the first task
     window: int = 1  # the most tasks that a worker may hold
@@ -83,6 +87,7 @@ class Task:
     map: Map | None = None
     items: range | None = None  # of the map: those that this part stands for
     stream: StreamRecord | None = None
+    members: "list[Task] | None" = None  # of a carrier, as they were sent; some may have ended
 
     state: str = NEW
     worker: "Worker | None" = None
@@ -97,6 +102,12 @@ class Task:
         if state not in TASK_TRANSITIONS[self.state]:
             raise AssertionError(f"a task cannot go from {self.state} to {state}")
         self.state = state
+
+    def live(self) -> "list[Task]":
+        """The user's unfinished tasks that this stands for."""
+        if self.members is None:
+            return [self] if self.role is USER else []
+        return [member for member in self.members if member.state is SENT]
 
     def split(self, count: int) -> "Task":
         """The first items of this part of a map, as a new task. This keeps the rest."""
@@ -131,6 +142,7 @@ class Worker:
     pid: int = 0
     stage: int = 0  # how many set-ups it has passed
     sent: dict[int, Task] = field(default_factory=dict)  # by number; the first runs, or soon will
+    concurrent: dict[int, Task] = field(default_factory=dict)  # coroutines, no longer in `sent`
     steps: deque[Task] = field(default_factory=deque)  # control tasks, which come first
     sessions: set[SessionRecord] = field(default_factory=set)
     last_number: int = 0
@@ -138,6 +150,10 @@ class Worker:
     window: int = 1  # how many tasks it may hold
     finished: int = 0
     draining: bool = False  # to be stopped before it takes another task
+    outdated: bool = False  # to be replaced in its turn, because of a restart
+    worn: bool = False  # the same, because of its age or size, but not while it has sessions
+    held: bool = False  # it is given no task, so that it becomes free for its turn
+    failure: Reply | None = None  # of one of the steps of its start
 
     def move(self, state: str) -> None:
         if state not in WORKER_TRANSITIONS[self.state]:
@@ -154,6 +170,13 @@ class Worker:
         return next(reversed(self.sent.values()))
 
     @property
-    def busy(self) -> bool:
-        """Whether it is running a task of the user's."""
-        return bool(self.sent) and self.first.role is USER
+    def is_free(self) -> bool:
+        return not self.sent and not self.concurrent
+
+    def find(self, number: int) -> Task | None:
+        return self.sent.get(number) or self.concurrent.get(number)
+
+    def running(self) -> list[Task]:
+        """The user's tasks that it has begun, as far as we have heard."""
+        begun = [self.first, *self.concurrent.values()] if self.sent else self.concurrent.values()
+        return [task for each in begun for task in each.live()]

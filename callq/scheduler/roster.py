@@ -17,8 +17,15 @@ from callq.scheduler.model import (
 from callq.scheduler.timers import Alarm, Timers
 from callq.wire.notices import Loss, Reply
 
-# How often in a row a worker may die before it is ready. An error in its set-up is final at once.
+# How often in a row a first worker may die before it is ready. An error in its set-up is final.
 MOST_FAILED_LAUNCHES = 5
+# A replacement is tried for ever, with these pauses, since its set-ups have worked before. Tasks
+# that no other worker can run wait for it only so long.
+FIRST_PAUSE, PAUSE_FACTOR, LONGEST_PAUSE, OUTAGE_SECONDS = 0.2, 1.5, 30.0, 10.0
+
+
+def is_going(worker: Worker) -> bool:
+    return worker.draining or worker.outdated
 
 
 class Roster:
@@ -33,10 +40,19 @@ class Roster:
         self.unbound: dict[int, set[SessionRecord]] = {}  # by index: those that await a worker
         self.failures: dict[int, Reply | Loss] = {}  # by index: why it is no longer launched
         self.crashes = 0
-        self.identities = itertools.count(1)
+        self._identities = itertools.count(1)
+        self.outages: dict[int, float] = {}  # by index: since when replacements have failed
         self._deaths: dict[int, int] = {}
         self._hopeless = False
         self._proven: set[int] = set()
+
+    def inherit(self, other: "Roster") -> None:
+        """All but its workers."""
+        self._identities, self.failures, self.unbound = (
+            other._identities,
+            other.failures,
+            other.unbound,
+        )
 
     # A worker's life.
 
@@ -45,20 +61,27 @@ class Roster:
 
         With `on_demand`, fill only enough of the others for `demand` more tasks.
         """
-        chosen = {index for index in named if index not in self.at and not self.failure(index)}
+        chosen = {index for index in named if self._may_launch(index)}
+        chosen.update(i for i in self.outages.keys() & self.vacant if not self._is_resting(i))
         count = len(self.vacant)
         if on_demand:
             minimum = 0 if self._policy.idle_timeout is None else self._policy.minimum
             count = max(demand, min(minimum, self.size) - len(self.ready)) - len(self.coming)
         if count > len(chosen):
-            free = (index for index in sorted(self.vacant - chosen) if not self.failure(index))
+            free = (index for index in sorted(self.vacant - chosen) if self._may_launch(index))
             chosen.update(itertools.islice(free, count - len(chosen)))
         for index in sorted(chosen):
-            self.add(worker := Worker(next(self.identities), index))
+            self.add(worker := Worker(next(self._identities), index))
             self._actions.append(Start(worker.identity, index, self.size))
             if self._policy.idle_timeout is not None and not self._policy.prompt:
                 # It may wait in a batch system for longer than the demand lasts.
                 self._timers.set(worker, Alarm.IDLE, self._policy.idle_timeout)
+
+    def _may_launch(self, index: int) -> bool:
+        return not (index in self.at or self.failure(index) or self._is_resting(index))
+
+    def _is_resting(self, index: int) -> bool:
+        return self._timers.is_set(("index", index), Alarm.RELAUNCH)
 
     def add(self, worker: Worker) -> None:
         self.workers[worker.identity] = self.at[worker.index] = worker
@@ -70,7 +93,8 @@ class Roster:
         self._file(worker)
         if state == READY:
             self._proven.add(worker.index)
-            self._deaths.pop(worker.index, None)
+            for record in (self._deaths, self.outages, self.failures):
+                record.pop(worker.index, None)
 
     def _file(self, worker: Worker) -> None:
         self.coming.discard(worker)
@@ -96,15 +120,15 @@ class Roster:
         self.move(worker, LEAVING)
         self._actions.append(Kill(worker.identity, gently))
         if gently:
+            # A worker takes one SIGTERM as a request to leave after its task. The second ends it.
+            self._timers.set(worker, Alarm.AGAIN, 0.05)
             self._timers.set(worker, Alarm.OVERDUE, self._policy.grace)
 
     def remove(self, worker: Worker, loss: Loss) -> None:
         index = worker.index
         self.crashes += worker.state in (STARTING, READY)
-        if worker.state in (LAUNCHING, STARTING):
-            self._deaths[index] = self._deaths.get(index, 0) + 1
-            if self._deaths[index] >= MOST_FAILED_LAUNCHES:
-                self.failures[index] = loss
+        if worker.state in (LAUNCHING, STARTING) and worker.failure is None:
+            self.fail_start(index, loss)
         self.move(worker, GONE)
         self._timers.clear(worker)
         del self.workers[worker.identity], self.at[index]
@@ -117,6 +141,17 @@ class Roster:
 
     # Workers that cannot start.
 
+    def fail_start(self, index: int, why: Reply | Loss) -> None:
+        deaths = self._deaths[index] = self._deaths.get(index, 0) + 1
+        if index in self._proven and not self._policy.inline:
+            pause = min(FIRST_PAUSE * PAUSE_FACTOR ** min(deaths - 1, 64), LONGEST_PAUSE)
+            self._timers.set(("index", index), Alarm.RELAUNCH, pause)
+            since = self.outages.setdefault(index, self._timers.now)
+            if self._timers.now - since >= OUTAGE_SECONDS:
+                self.failures[index] = why
+        elif deaths >= MOST_FAILED_LAUNCHES or isinstance(why, Reply):
+            self.failures[index] = why
+
     def fail_launches(self, why: Reply) -> None:
         """No worker can ever start."""
         self.failures[0], self._hopeless = why, True
@@ -125,6 +160,8 @@ class Roster:
         if not self._hopeless:
             self.failures.clear()
             self._deaths.clear()
+            while self.outages:
+                self._timers.clear(("index", self.outages.popitem()[0]))
 
     def failure(self, index: int) -> Reply | Loss | None:
         """Why no worker may be launched here. After one failure, only places that have worked."""
@@ -147,7 +184,7 @@ class Roster:
     def place_session(self, session: SessionRecord) -> None:
         self.unbound.setdefault(session.index, set()).add(session)
         worker = self.at.get(session.index)
-        if worker is not None and worker.state in (STARTING, READY) and not worker.draining:
+        if worker is not None and worker.state in (STARTING, READY) and not is_going(worker):
             self.bind_sessions(worker)
 
     def drop_session(self, session: SessionRecord) -> None:
@@ -162,7 +199,8 @@ class Roster:
 
     def is_complete(self) -> bool:
         return len(self.ready) >= self.size and all(
-            self.at.get(index) in self.ready and not self.at[index].draining
+            (worker := self.at.get(index)) in self.ready
+            and not (worker is None or is_going(worker))
             for index in range(self.size)
         )
 
@@ -178,8 +216,8 @@ class Roster:
     def load(self, index: int, waiting: int) -> tuple[bool, int, bool]:
         """Orders the indices by how well each would serve a new session."""
         worker, count = self.at.get(index), waiting + len(self.unbound.get(index, ()))
-        if worker is None or worker.draining or worker.state in (LAUNCHING, LEAVING):
+        if worker is None or is_going(worker) or worker.state in (LAUNCHING, LEAVING):
             absent = worker is None or worker.state == LAUNCHING
             doubtful = absent and (not self._policy.prompt or self.failure(index) is not None)
             return doubtful, count, True
-        return False, count + len(worker.sessions) + len(worker.sent) * worker.busy, False
+        return False, count + len(worker.sessions) + len(worker.running()), False

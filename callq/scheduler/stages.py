@@ -10,62 +10,83 @@ between them. Once every worker has left the first stage, its set-up joins the r
 a new worker runs to enter the first stage. Nearly always there is just one stage.
 """
 
-from collections.abc import Iterator
+from collections.abc import Hashable
+from typing import Any
 
 from callq.scheduler.backlog import Backlog
 from callq.scheduler.model import Task, Worker
-from callq.wire.requests import SetUp
+from callq.wire.requests import SetUp, Submit
 
 
 class Stage:
     def __init__(self, number: int) -> None:
         self.number = number
         self.shared = Backlog()
-        self.pinned: dict[int, Backlog] = {}  # by worker's index; only those with tasks
+        # These two hold only the backlogs that have tasks.
+        self.pinned: dict[int, Backlog] = {}  # by worker's index
+        self.batches: dict[tuple[int | None, bytes], Backlog] = {}  # by pin and key
         self.delayed: set[Task] = set()  # between attempts
         self.workers: set[Worker] = set()
         self.setup: SetUp | None = None  # None in the last stage, and once it has failed
         self.proven = False  # some worker has run the set-up
 
-    def __iter__(self) -> Iterator[Task]:
-        for backlog in (*self.pinned.values(), self.shared):
-            yield from backlog.tasks()
-        yield from self.delayed
+    def waiting(self, pin: int | None = None) -> list[Task]:
+        """All that are in a backlog, or those that are pinned to one worker."""
+        backlogs: list[tuple[int | None, Backlog]] = [(None, self.shared), *self.pinned.items()]
+        backlogs += [(index, items) for (index, _), items in self.batches.items()]
+        return [t for index, each in backlogs if pin in (None, index) for t in each.tasks()]
 
     @property
     def has_tasks(self) -> bool:
-        return bool(self.shared.size or self.pinned or self.delayed)
+        return bool(self.shared.size or self.pinned or self.batches or self.delayed)
 
-    def add(self, task: Task) -> None:
-        if (pin := task.request.terms.pin) is None:
-            self.shared.add(task)
-        else:
-            self.pinned.setdefault(pin, Backlog()).add(task)
+    @property
+    def demand(self) -> int:
+        """How many tasks and items any worker could take."""
+        items = sum(backlog.size for (pin, _), backlog in self.batches.items() if pin is None)
+        return self.shared.size + self.shared.extra_items + items
 
-    def remove(self, task: Task) -> None:
-        if (pin := task.request.terms.pin) is None:
-            self.shared.remove(task)
-        else:
-            self.pinned[pin].remove(task)
-            self.tidy(pin)
+    @property
+    def named(self) -> list[int]:
+        """The indices for which tasks wait by name."""
+        return [*self.pinned, *(pin for pin, _ in self.batches if pin is not None)]
 
-    def tidy(self, index: int) -> None:
-        if index in self.pinned and not self.pinned[index].size:
-            del self.pinned[index]
+    def backlog_of(self, task: Task) -> Backlog:
+        terms = task.request.terms
+        if terms.batching is not None:
+            return _present(self.batches, (terms.pin, terms.batching.key))
+        return self.shared if terms.pin is None else _present(self.pinned, terms.pin)
 
-    def backlog_for(self, index: int, also_shared: bool) -> Backlog | None:
+    def tidy(self, task: Task) -> None:
+        """The task has just left its backlog, which may now be empty."""
+        terms = task.request.terms
+        if terms.batching is not None and not self.backlog_of(task).size:
+            del self.batches[terms.pin, terms.batching.key]
+        elif terms.batching is None and terms.pin is not None and not self.backlog_of(task).size:
+            del self.pinned[terms.pin]
+
+    def backlog_for(self, index: int | None, also_shared: bool, now: float) -> Backlog | None:
         """The one that holds the next task for a worker, if any does."""
-        own, shared = self.pinned.get(index), self.shared
-        if not also_shared or not shared.size:
-            return own
-        return own if own is not None and own.peek().place < shared.peek().place else shared
+        shared = self.shared if also_shared and self.shared.size else None
+        if not self.pinned and not self.batches:
+            return shared
+        choices = [shared, None if index is None else self.pinned.get(index)]
+        for (pin, _), items in self.batches.items():
+            if (also_shared if pin is None else pin == index) and items.ripe_at <= now:
+                choices.append(items)
+        return min(filter(None, choices), key=lambda backlog: backlog.peek().place, default=None)
+
+
+def _present(backlogs: dict[Any, Backlog], key: Any) -> Backlog:
+    return backlogs.get(key) or backlogs.setdefault(key, Backlog())
 
 
 class Stages(dict[int, Stage]):
     """By number."""
 
-    def __init__(self, replay: list[SetUp]) -> None:
-        self.replay = replay
+    def __init__(self) -> None:
+        self.replay: list[SetUp] = []
+        self.built: set[Hashable] = set()  # the resources whose factory has ever succeeded
         self.first = self.last = self[0] = Stage(0)
 
     def append(self, setup: SetUp) -> None:
@@ -81,6 +102,16 @@ class Stages(dict[int, Stage]):
     def leave(self, worker: Worker) -> None:
         if stage := self.get(worker.stage):
             stage.workers.discard(worker)
+
+    def replace_build(self, key: Hashable, task: Submit | None) -> SetUp | None:
+        """Change how later workers make a resource, or with None drop it. Returns the old way."""
+        for position, old in enumerate(self.replay):
+            if old.key == key:
+                self.replay[position : position + 1] = (
+                    [SetUp(task.client, task, key)] if task else []
+                )
+                return old
+        return None
 
     def drop_first(self) -> list[SetUp]:
         """Its set-up joins the replay. Returns the earlier ones that it replaces."""

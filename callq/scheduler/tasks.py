@@ -16,7 +16,7 @@ from callq.scheduler.model import (
     Task,
 )
 from callq.scheduler.stages import Stages
-from callq.scheduler.timers import Timers
+from callq.scheduler.timers import Alarm, Timers
 from callq.wire.messages import CALL, STREAM, class_names
 from callq.wire.notices import Cause, Ended, Loss, Reply
 from callq.wire.requests import NO_TERMS, Items, Submit
@@ -26,6 +26,8 @@ PRIORITY_STEP = 1 << 48
 # And less this if it was sent to one worker by name, which puts it ahead of the shared backlog.
 _PINNED_STEP = 1 << 128
 
+# The causes that stop a running task when it is withdrawn. Cancelling does not.
+STOPS = Cause.INTERRUPTED, Cause.EXPIRED
 FAILURES = {Cause.TIMED_OUT: class_names(TaskTimeout), Cause.CRASHED: class_names(WorkerCrashed)}
 # It would fail in the same way again, perhaps after repeating all the work.
 _HOPELESS = class_names(SerializationError)[0]
@@ -53,8 +55,11 @@ class Tasks:
         elif terms.pin is not None:
             task.place -= _PINNED_STEP
         # Large data is not worth sending twice, and the others need the worker's attention.
-        if request.frames or request.kind == STREAM or terms.timeout is not None:
+        if request.frames or request.kind == STREAM or terms.timeout or terms.batching:
             task.exclusive = True
+        if request.expires is not None:
+            task.exclusive = True
+            self._timers.set(request, Alarm.DEADLINE, request.expires - self._timers.now)
         if request.items is not None:
             self._add_map(task, request.items)
         elif request.kind == STREAM:
@@ -63,7 +68,7 @@ class Tasks:
 
     def _add_map(self, task: Task, items: Items) -> None:
         terms, policy, size = task.request.terms, self._policy, items.chunksize
-        if terms.timeout is not None or terms.retry is not None or policy.most_tasks is not None:
+        if terms.timeout or terms.deadline or terms.retry or policy.most_tasks:
             size = 1  # these are promises about each item
         task.map, task.items = Map(size, items.most, items.seconds, {task}), range(items.size)
         # Chunks that were sent ahead would count against `max_pending`.
@@ -87,21 +92,23 @@ class Tasks:
     def retry_delay(self, task: Task, failure: Collection[str]) -> float | None:
         """How long to wait after this attempt's failure, or None if that was the last."""
         retry = task.request.terms.retry
-        if retry is None or task.attempt > retry.retries or task.withdrawn is Cause.INTERRUPTED:
+        if retry is None or task.attempt > retry.retries or task.withdrawn in STOPS:
             return None
         if retry.on.isdisjoint(failure) or _HOPELESS in failure or self.is_lost(task):
             return None
         return min(retry.backoff * 2.0 ** min(task.attempt - 1, 64), retry.max_backoff)
 
     def end(self, task: Task, cause: Cause | None, detail: Reply | Loss | None = None) -> None:
-        """The one way for a task to end. It must not be among a worker's."""
+        """The one way for a task to end. No worker may hold it, except in a carrier."""
         if task.started and cause is Cause.CANCELLED:
             cause = Cause.INTERRUPTED
         state, request = task.state, task.request
         task.move(ENDED)
         task.worker = None
         if state is WAITING:
-            self._stages[task.stage].remove(task)
+            stage = self._stages[task.stage]
+            stage.backlog_of(task).remove(task)
+            stage.tidy(task)
         elif state is DELAYED:
             self._stages[task.stage].delayed.remove(task)
         if task in self._timers.by_subject:
@@ -113,6 +120,8 @@ class Tasks:
                 return
             self.maps.remove(task.map)
         del self.by_id[request.id]
+        if request.expires is not None:
+            self._timers.clear(request)
         if request.terms.session is not None:
             session = self.sessions[request.terms.session]
             session.unfinished -= 1

@@ -13,13 +13,18 @@ class Alarm(Enum):
     # For a task.
     RETRY = auto()  # its backoff is over
     TIMEOUT = auto()
+    DEADLINE = auto()
     DEAF = auto()  # it was told to stop, and has had its grace
     UNREAD = auto()  # a stream that holds up a shutdown has not been read
     # For a worker.
     STALL = auto()  # it holds work that was sent ahead, and may have met a long task
     IDLE = auto()
     OVERDUE = auto()  # it was asked to exit, and has had its grace
-    # For a client.
+    AGAIN = auto()  # it was sent SIGTERM
+    TURN = auto()  # it has been held for a while, and is still not free
+    # For a worker's index, a backlog of items, and a client.
+    RELAUNCH = auto()
+    RIPE = auto()  # an item has waited `max_wait`
     GIVE_UP = auto()  # it ended on an error, and no worker has come for its tasks
 
 

@@ -207,7 +207,9 @@ class Receiver:
 
     def forget(self, id: int) -> None:
         """Free a shared object, also from the globals that it was applied to."""
-        value = getattr(self.shared.pop(id, None), "value", Missing)
+        self.unbind(getattr(self.shared.pop(id, None), "value", Missing))
+
+    def unbind(self, value: Any) -> None:
         for namespace in self._namespaces.values():
             for name, (_, given) in list(namespace.given.items()):
                 if given is value and namespace.wants(name, -1, namespace.values):

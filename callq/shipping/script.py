@@ -15,6 +15,7 @@ from callq.shipping.modules import goes_by_name
 from callq.shipping.namespaces import MOST_CLASSES, MOST_ORIGINS, Missing
 from callq.shipping.pickling import Pickler
 from callq.shipping.replies import unsendable
+from callq.shipping.resources import Handle, find_resource, target_of
 from callq.shipping.shared import Shared
 from callq.shipping.stdlib import CachedFunction, reduce_decorated
 from callq.wire.messages import LARGE
@@ -290,6 +291,10 @@ class CallPickler(Pickler):
         if kind is Shared:
             self._needs.append(shared := obj._object_for(self._script))
             return namespaces.find_shared, (shared.id,)
+        if kind is Handle:
+            resource, path = target_of(obj, self._script)
+            self._needs.append(resource)
+            return find_resource, (resource.key, path)
         if kind is object and self._script.holds(obj):
             return namespaces.find_sentinel, (identities.key_of_original(obj),)
         if self._subject is not Missing:

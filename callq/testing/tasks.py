@@ -1,7 +1,7 @@
 """Importable pieces for the contract's tasks."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -45,6 +45,30 @@ class Gate:
 
     def open(self) -> None:
         (self.folder / "open").touch()
+
+
+class Model:
+    """A resource, which leaves a mark at the gate when it is freed."""
+
+    def __init__(self, name: str, gate: Gate | None = None) -> None:
+        self.name, self.calls, self._gate = name, 0, gate
+
+    def __del__(self) -> None:
+        if self._gate is not None:
+            self._gate.mark(f"freed {self.name}")
+
+    def version(self) -> str:
+        return self.name
+
+    def count(self) -> int:
+        self.calls += 1
+        return self.calls
+
+    def embed(self, texts: list[str]) -> list[str]:
+        return [f"{self.name}:{text}" for text in texts]
+
+    def words(self, count: int) -> Iterator[str]:
+        yield from [self.name] * count
 
 
 def load(model: Any) -> None:

@@ -20,9 +20,9 @@ from typing import Any, TypeAlias
 PROTOCOL = 2
 
 # Orders.
-CALL, CHUNK, STREAM, SETUP, CONFIGURE, SHARE, FORGET, STOP = range(8)
+CALL, CHUNK, STREAM, BATCH, SETUP, BUILD, SETTLE, CONFIGURE, SHARE, FORGET, STOP = range(11)
 # The reply that ends an order, and reports on the way there.
-REPLY, STARTED, ITEM, PROGRESS, LOG, WARNING = range(20, 26)
+REPLY, STARTED, DETACHED, ITEM, PROGRESS, LOG, WARNING, LEAVING, GROWN = range(20, 29)
 
 # Signals: what to do, the number of the order that it concerns, and a count of items.
 SIGNAL = struct.Struct("<BQQ")

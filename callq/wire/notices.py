@@ -14,6 +14,7 @@ class Cause(Enum):
     CANCELLED = auto()
     INTERRUPTED = auto()
     TIMED_OUT = auto()
+    EXPIRED = auto()  # its deadline passed
     CRASHED = auto()
     REFUSED = auto()  # `max_pending` tasks were waiting
     STATE_LOST = auto()
@@ -69,7 +70,7 @@ class Reported(NamedTuple):
     """A stream's item, a progress value, a log record or a warning."""
 
     client: int
-    id: int | None  # None if its task is over
+    id: int  # 0 if its task is over
     worker: int
     kind: int
     content: Any

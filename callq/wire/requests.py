@@ -24,6 +24,13 @@ class RetryPolicy(NamedTuple):
     max_backoff: float = 60.0
 
 
+class Batching(NamedTuple):
+    key: bytes  # items with the same key may share a batch
+    max_size: int
+    max_wait: float
+    isolate: bool
+
+
 @dataclass(slots=True, frozen=True)
 class Terms:
     """A view's options, which all its tasks share."""
@@ -32,7 +39,9 @@ class Terms:
     pin: int | None = None  # the index of the only worker that may run it
     session: int | None = None
     timeout: float | None = None
+    deadline: float | None = None  # seconds from submission
     retry: RetryPolicy | None = None
+    batching: Batching | None = None
     refusable: bool = True  # by `max_pending`
 
 
@@ -51,9 +60,9 @@ class Items(NamedTuple):
     seconds: float = float("inf")  # that an item of this map last took
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class Submit:
-    """Run a call, a stream or the items of a map. `Ended` follows, for a map once a chunk."""
+    """Run a call, a stream, a batch's item or a map's items. `Ended` follows, for each chunk."""
 
     client: int
     id: int
@@ -64,15 +73,31 @@ class Submit:
     kind: int = CALL
     seed: SeedSource | None = None
     items: Items | None = None
+    expires: float | None = None  # the deadline, on the machine's monotonic clock
 
 
 class SetUp(NamedTuple):
-    """Run `task` on every worker, present and future."""
+    """Run `task` on every worker, present and future. One of kind BUILD makes a resource."""
 
     client: int
     task: Submit
-    key: Hashable = None  # the same for calls of one function
+    key: Hashable = None  # the same for calls of one function; or the resource's
     replaces: bool = False  # whether later workers skip earlier set-ups with this key
+
+
+class Swap(NamedTuple):
+    """Have each worker in turn run `task`, to replace its copy of a resource."""
+
+    client: int
+    task: Submit
+    key: Hashable
+
+
+class Release(NamedTuple):
+    """Free a resource."""
+
+    client: int
+    key: Hashable
 
 
 class Join(NamedTuple):
@@ -211,6 +236,8 @@ class OpenSession(NamedTuple):
 
 
 Question: TypeAlias = GetTask | GetStatus | ListWorkers | OpenSession
-TaskRequest: TypeAlias = Submit | SetUp | AwaitReady | Withdraw | Abandon | Taken | Hurry
-PoolRequest: TypeAlias = Join | Configure | CloseSession | Resize | Restart | Close | Terminate
+TaskRequest: TypeAlias = Submit | SetUp | Swap | AwaitReady | Withdraw | Abandon | Taken | Hurry
+PoolRequest: TypeAlias = (
+    Join | Configure | Release | CloseSession | Resize | Restart | Close | Terminate
+)
 Request: TypeAlias = TaskRequest | PoolRequest | Question | Share | Unshare | Congested

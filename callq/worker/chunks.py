@@ -9,6 +9,7 @@ from types import CoroutineType
 from typing import Any
 
 from callq.backend import Frame
+from callq.errors import ResourceError
 from callq.shipping.pickling import load
 from callq.shipping.replies import decode_error, encode_result, unloadable
 from callq.wire.buffers import snapshot
@@ -99,6 +100,8 @@ def _unpickling(fn: Callable[..., Any], frames: Iterator[Frame]) -> Callable[...
         own = list(islice(frames, item[1]))
         try:
             args = load(item[0], own)
+        except ResourceError:
+            raise
         except Exception as error:
             raise unloadable("the item", error) from error
         return fn(*args)

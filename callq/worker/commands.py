@@ -6,9 +6,6 @@ import time
 from contextlib import suppress
 from typing import NamedTuple
 
-# No process can be started in less time, so a mark this fresh still follows the last task's.
-_FRESH = 1e-4
-
 
 class _Process(NamedTuple):
     parent: int
@@ -18,16 +15,16 @@ class _Process(NamedTuple):
 
 class Commands:
     def __init__(self) -> None:
-        self._marked, self._newest = 0.0, b"0"
+        self._newest = b"0"
         self._loadavg: int | None = None
         if sys.platform == "linux":
             with suppress(OSError):
                 self._loadavg = os.open("/proc/loadavg", os.O_RDONLY)
 
-    def mark(self, now: float) -> None:
+    def mark(self) -> None:
         """A task has ended. Start times are coarse, so the newest pid is noted to break ties."""
-        if now - self._marked > _FRESH and self._loadavg is not None:
-            self._marked, self._newest = now, os.pread(self._loadavg, 99, 0)
+        if self._loadavg is not None:
+            self._newest = os.pread(self._loadavg, 99, 0)
 
     def started(self, seconds_ago: float) -> list[int]:
         """Our processes since then, but not the offspring of earlier ones, such as a server."""

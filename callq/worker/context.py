@@ -1,13 +1,15 @@
 """What a task can learn about where it runs."""
 
 import sys
-from collections.abc import Callable
+import threading
+import warnings
 from contextvars import ContextVar
 from types import FrameType, SimpleNamespace
 from typing import Any
 
 from callq import _compat
 from callq.errors import CallqError
+from callq.worker.reporting import Reporter
 
 
 class Context:
@@ -23,18 +25,27 @@ class Context:
 
     queues_opened = 0
 
-    def __init__(self, worker: int, report_progress: Callable[[Any], None]) -> None:
-        self.worker = worker
+    def __init__(self, worker: int, state: SimpleNamespace, reporter: Reporter) -> None:
+        self.worker, self.state, self._reporter = worker, state, reporter
         self.attempt = 1
         self.seed: int | None = None
         self.session: Any = None
         self.loading = False  # the task is still being unpickled, which imports its modules
-        self.state = SimpleNamespace()
-        self._report_progress = report_progress
+        self._stopping: list[threading.Event] = []  # a list, so that two threads agree on one
 
     def progress(self, value: Any) -> None:
         """Show `value` on the task's future. Calls in quick succession are coalesced."""
-        self._report_progress(value)
+        self._reporter.progress(value)
+
+    @property
+    def stopping(self) -> threading.Event:
+        """Set when this task is asked to stop. Give it to the task's threads, so they can end."""
+        if not self._stopping:
+            self._stopping.append(threading.Event())
+        return self._stopping[0]
+
+    def _is_stopping(self) -> bool:
+        return bool(self._stopping) and self._stopping[0].is_set()
 
 
 # A worker that has a process to itself also answers in the threads that its tasks start.
@@ -63,3 +74,13 @@ def is_importing() -> bool:
 
 def is_loading() -> bool:
     return of_process is not None and of_process.loading
+
+
+def forward_warnings() -> None:
+    def show(*details: Any) -> None:
+        if (context := running()) is not None:
+            context._reporter.show_warning(*details)
+
+    warnings.resetwarnings()
+    warnings.simplefilter("always")
+    warnings.showwarning = show  # type: ignore[assignment]

@@ -5,13 +5,16 @@ import threading
 import time
 from collections.abc import Callable
 from types import CodeType, FrameType
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 from callq import _compat
 from callq.wire.messages import ALLOW, INTERRUPT, PAUSE, SIGNAL
-from callq.worker import commands
+from callq.worker import commands, leftovers
 
 F = TypeVar("F", bound=Callable[..., Any])
+
+# Hardly a process or a thread can be started in less time, so a list this fresh still holds.
+_FRESH = 1e-4
 
 _protected: set[CodeType] = set()
 
@@ -24,6 +27,14 @@ def uninterruptible(function: F) -> F:
 
 class Interrupt(BaseException):
     """Raised inside a task to stop it. Not an Exception, so that it is not swallowed."""
+
+
+class Stoppable(Protocol):
+    def stop(self) -> None: ...
+
+    def allow(self, items: int) -> None: ...
+
+    def on_signal(self) -> None: ...
 
 
 class Control:
@@ -39,13 +50,24 @@ class Control:
         # Set while a coroutine is the task. Returns whether it could be cancelled instead.
         self.cancel: Callable[[], bool] | None = None
         self.signalled = threading.Event()
+        self.on_stop: Callable[[int], None] = lambda number: None
+        self.detached: dict[int, Stoppable] = {}  # coroutines that run beside the order in hand
+        self.on_poke: Callable[[], None] = lambda: None
 
     def receive(self, data: bytes) -> None:
         what, number, items = SIGNAL.unpack(data)
-        if what == ALLOW:
+        if what == ALLOW and (detached := self.detached.get(number)):
+            detached.allow(items)
+        elif what == ALLOW:
             self.allowance = max(self.allowance, (number, items))
         elif what == INTERRUPT:
-            self.stop(number)
+            # Noted first and looked up second; detaching does the two the other way round.
+            self.requested = max(self.requested, number)
+            if detached := self.detached.get(number):
+                detached.stop()
+            else:
+                self.on_stop(number)
+                self.stop(number)
         else:
             self.paused = what == PAUSE
         self.signalled.set()
@@ -56,7 +78,10 @@ class Control:
             time.sleep(0.01)
 
     def stop(self, number: int) -> None:
-        self.requested = number
+        """Raise in the order with this number, if its code is running."""
+
+    def poke(self) -> None:
+        """Have the main thread call `on_poke`, whatever it is running."""
 
     def rest(self, now: float) -> None:
         """The reply has gone, so nobody is waiting for what is done here."""
@@ -84,18 +109,23 @@ class SignalControl(Control):
         self._lock = threading.Lock()
         self._main = threading.get_ident()
         self._ended: list[int] = []
+        self._rested, self._threads = 0.0, threading.enumerate()
         signal.signal(signal.SIGUSR2, self._on_signal)
 
     def rest(self, now: float) -> None:
-        self._commands.mark(now)
+        if now - self._rested > _FRESH:
+            self._rested, self._threads = now, threading.enumerate()
+            self._commands.mark()
+
+    def poke(self) -> None:
+        signal.pthread_kill(self._main, signal.SIGUSR2)
 
     def stop(self, number: int) -> None:
         with self._lock:
-            self.requested = number
             if self.armed != number:
                 return  # it has ended, or will see the request as it starts
             self._ended = self._commands_of_task()
-            signal.pthread_kill(self._main, signal.SIGUSR2)
+            self.poke()
             # Now, not afterwards: `os.system` and `with Popen(...)` wait for their command.
             commands.end(self._ended, signal.SIGTERM)
         self.signalled.set()
@@ -105,21 +135,25 @@ class SignalControl(Control):
             pause = min(pause * 2, 0.02)
             with self._lock:
                 if self.armed == number:
-                    signal.pthread_kill(self._main, signal.SIGUSR2)
+                    self.poke()
 
     def clean_up(self) -> None:
         with self._lock:
             commands.end([*self._ended, *self._commands_of_task()], signal.SIGKILL)
             self._ended = []
+        leftovers.log_threads_other_than(self._threads)
 
     def _commands_of_task(self) -> list[int]:
         return self._commands.started(time.perf_counter() - self.began)
 
     def _on_signal(self, _: int, frame: FrameType | None) -> None:
-        if self.armed and self.armed == self.requested and not _is_protected(frame):
+        if _is_protected(frame):
+            return
+        if self.armed and self.armed == self.requested:
             self.armed = 0
             if self.cancel is None or not self.cancel():
                 raise Interrupt
+        self.on_poke()
 
 
 def _is_protected(frame: FrameType | None) -> bool:

@@ -13,17 +13,17 @@ from callq.worker.control import Control
 class EventLoop:
     def __init__(self, control: Control, own_process: bool) -> None:
         self._control = control
-        self._loop = asyncio.new_event_loop()
+        self.loop = asyncio.new_event_loop()
         self._earlier: set[asyncio.Task[Any]] = set()  # left running by set-ups and past tasks
         if own_process:
-            asyncio.set_event_loop(self._loop)
+            asyncio.set_event_loop(self.loop)
 
     def is_closed(self) -> bool:
-        return self._loop.is_closed()
+        return self.loop.is_closed()
 
     def _start(self, coroutine: Coroutine[Any, Any, Any], variables: Context) -> asyncio.Task[Any]:
-        self._earlier = asyncio.all_tasks(self._loop)
-        return self._loop.create_task(_outcome(coroutine), context=variables)
+        self._earlier = asyncio.all_tasks(self.loop)
+        return self.loop.create_task(_outcome(coroutine), context=variables)
 
     def run(self, coroutine: Coroutine[Any, Any, Any], variables: Context) -> Any:
         task = self._start(coroutine, variables)
@@ -49,7 +49,7 @@ class EventLoop:
         task = self._start(pump(), variables)
         task.add_done_callback(made.put_nowait)
         try:
-            while (item := self._run_until(self._loop.create_task(made.get()), task)) is not task:
+            while (item := self._run_until(self.loop.create_task(made.get()), task)) is not task:
                 yield item
                 made.task_done()
         finally:
@@ -58,22 +58,22 @@ class EventLoop:
 
     def _run_until(self, awaited: asyncio.Task[Any], task: asyncio.Task[Any]) -> Any:
         def cancel() -> bool:
-            running = asyncio.current_task(self._loop)
+            running = asyncio.current_task(self.loop)
             if running is task:
                 return False
             if running is None or running is awaited or running in self._earlier:
                 # Raising while the loop's own code runs could corrupt it.
-                self._loop.call_soon_threadsafe(task.cancel)
+                self.loop.call_soon_threadsafe(task.cancel)
                 return True
             # One of the task's children has the thread, and may never await.
-            for own in asyncio.all_tasks(self._loop) - self._earlier - {awaited} | {task}:
+            for own in asyncio.all_tasks(self.loop) - self._earlier - {awaited} | {task}:
                 own.cancel()
             raise asyncio.CancelledError
 
         self._control.cancel = cancel
         try:
             with _compat.outside_any_loop():
-                return self._loop.run_until_complete(awaited)
+                return self.loop.run_until_complete(awaited)
         finally:
             self._control.cancel = None
 
@@ -83,10 +83,10 @@ class EventLoop:
                 self._run_until(task, task)
 
     def close(self) -> None:
-        for task in asyncio.all_tasks(self._loop):
+        for task in asyncio.all_tasks(self.loop):
             with suppress(Exception):
                 self._finish(task)
-        self._loop.close()
+        self.loop.close()
 
 
 async def _outcome(coroutine: Coroutine[Any, Any, Any]) -> tuple[Any, BaseException | None]:

@@ -13,7 +13,6 @@ from callq.wire.messages import INTERRUPT, SIGNAL, decode
 from callq.worker import context, seeds
 from callq.worker.control import Control
 from callq.worker.loop import Worker
-from callq.worker.reporting import forward_warnings
 from callq.worker.runner import Result
 
 
@@ -62,7 +61,7 @@ class InProcessWorker(Worker):
                     seeds.restore(self._generators)  # where a paused stream left them
                 if self._inline:
                     self._borrowed.enter_context(warnings.catch_warnings())
-                    forward_warnings(self.reporter)
+                    context.forward_warnings()
                 step(*args)
                 if self._seeded and self.paused is not None:
                     self._generators = seeds.save()

@@ -9,7 +9,7 @@ from callq import _compat
 from callq.shipping.replies import pickled
 from callq.wire import records
 from callq.wire.messages import LOG
-from callq.worker.context import Context
+from callq.worker.context import current
 from callq.worker.control import uninterruptible
 from callq.worker.reporting import Reporter
 
@@ -18,10 +18,12 @@ _PLAIN = (type(None), bool, int, float, str)
 _placeholder = logging.NullHandler()
 
 
-def forward(reporter: Reporter, context: Context) -> Callable[[], None]:
+def forward() -> Callable[[], None]:
     """Returns the function that stops it."""
 
     def call_handlers(logger: logging.Logger, record: logging.LogRecord) -> None:
+        context = current()
+        reporter = context._reporter
         vars(record).setdefault("worker", context.worker)
         files, consoles = [], []
         for handler in records.handlers(logger):

@@ -4,26 +4,31 @@ A worker may serve several clients. It keeps each one's globals, classes, shared
 settings apart, and puts them in place when the orders turn from one client to another.
 """
 
-import os
-import sys
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Hashable, Iterator, Sequence
 from contextlib import suppress
 from contextvars import Context as Variables
 from contextvars import copy_context
 from time import perf_counter
-from types import AsyncGeneratorType, SimpleNamespace
-from typing import Any
+from types import AsyncGeneratorType, CoroutineType, SimpleNamespace
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from callq.backend import Channel, Frame, Message
 from callq.shipping.namespaces import Receiver
 from callq.shipping.replies import encode_result
+from callq.shipping.resources import built
 from callq.shipping.shared import SharedCopy
 from callq.wire import messages
-from callq.wire.messages import CALL, CHUNK, REPLY, SETUP, STREAM, decode, encode
+from callq.wire.messages import CALL, CHUNK, SETUP, STREAM, decode
 from callq.worker import chunks
+from callq.worker.building import Resources
 from callq.worker.control import Control, Interrupt
 from callq.worker.runner import Result, Runner
 from callq.worker.settings import Settings
+
+if TYPE_CHECKING:
+    from callq.worker.concurrency import Concurrency
+
+T = TypeVar("T")
 
 
 class Worker(Runner):
@@ -31,24 +36,30 @@ class Worker(Runner):
 
     def __init__(self, channel: Channel, control: Control, own_process: bool) -> None:
         super().__init__(channel, control, own_process)
-        self.channel = channel
         self.stopped = False
         self.paused: Generator[None, None, None] | None = None
         self._client: int | None = None
         self._receivers: dict[int, Receiver] = {}  # by client
         self._settings_of: dict[int, dict[str, Any]] = {}
         self._settings = Settings()
+        self._resources = Resources(self, self._unbind)
+        self._concurrency: Concurrency | None = None
         self._sessions: dict[int, SimpleNamespace] = {}
 
     def serve(self) -> None:
         with suppress(EOFError):
             while not self.stopped:
-                if self.paused is None:
+                if self.paused is not None:
+                    self._wait_for(self.control.signalled.wait)
+                    self.resume()
+                elif self._concurrency is None:
                     self.handle(self.channel.receive())
                 else:
-                    self.control.signalled.wait()
-                    self.resume()
+                    self.handle(self._wait_for(self.channel.receive))
         self.close()
+
+    def _wait_for(self, blocking: Callable[[], T]) -> T:
+        return blocking() if self._concurrency is None else self._concurrency.wait_for(blocking)
 
     def handle(self, message: Message) -> None:
         number, head, frames = message
@@ -61,6 +72,9 @@ class Worker(Runner):
         if kind == messages.SHARE:
             self.receiver.shared[call[0]] = SharedCopy(call[1], call[2], frames)
             return
+        self.reporter.number = 0  # first, so that no late request marks the context after this
+        if self.context._stopping:
+            self.renew_context()
         self.control.began = perf_counter()
         self.control.current = self.reporter.number = number
         context = self.context
@@ -72,8 +86,13 @@ class Worker(Runner):
                 fn, args, kwargs = self.load(call, frames, timed)
                 if seed is not None or context.seed is not None:
                     self.seed(seed)
-                encoded, frames = encode_result(self.run(fn, args, kwargs, copy_context()))
-                result = None, 0, encoded, frames
+                variables = copy_context()
+                value = self.control.call(variables.run, (fn, *args), kwargs)
+                if type(value) is CoroutineType:
+                    result = self._await(value, variables)
+                else:
+                    encoded, frames = encode_result(value)
+                    result = None, 0, encoded, frames
             else:
                 result = self._handle_other(kind, seed, timed, call, frames)
         except BaseException as error:
@@ -81,12 +100,23 @@ class Worker(Runner):
         if result is not None:
             self._reply(result)
 
+    def _may_detach(self) -> "Concurrency | None":
+        """A seeded task runs alone, because others would draw from the same generators."""
+        return self._concurrency if self.context.seed is None else None
+
+    def _await(self, coroutine: Any, variables: Variables) -> Result | None:
+        if concurrency := self._may_detach():
+            concurrency.detach(lambda task: task.result_of(coroutine), variables)
+            return None
+        return None, 0, *encode_result(self.complete(coroutine, variables))
+
     def _turn_to(self, client: int) -> None:
         if client not in self._receivers:
             self._receivers[client] = Receiver(self.own_process)
         self.receiver = self._receivers[client]
         self.receiver.activate()
-        if client in self._settings_of:
+        built.set(self._resources)
+        if client != self._client and client in self._settings_of:
             self._settings.apply(self._settings_of[client])
         self._client = client
 
@@ -96,32 +126,84 @@ class Worker(Runner):
         if kind == CHUNK:
             return chunks.run(self, call, frames, seed, timed)
         if kind == STREAM:
-            loaded = self.load(call, frames, timed)
+            loaded, variables = self.load(call, frames, timed), copy_context()
             self.seed(seed)
-            self.paused = self._stream(*loaded, copy_context())
-            self.resume()
+            source = self.run(*loaded, variables)
+            if type(source) is AsyncGeneratorType and (concurrency := self._may_detach()):
+                concurrency.detach(lambda task: task.stream(source), variables)
+            else:
+                self.paused = self._stream(source, variables)
+                self.resume()
             return None
+        if kind == messages.BATCH:
+            return self._batch(call, frames, timed)
         if kind == SETUP:
             self.seed(None)
             loaded = self.load(call, frames, timed)
             self.run(*loaded, variables := copy_context())  # often returns the model: not sent back
             for variable, value in variables.items():  # every later task starts from these
                 variable.set(value)
+        elif kind == messages.BUILD:
+            self._resources.build(call, frames, timed)
+        elif kind == messages.SETTLE:
+            self._resources.settle(*call)
         elif kind == messages.CONFIGURE:
-            self.context.worker, settings, reloaded = call
-            if self.own_process and self._client is not None:
-                self._settings_of[self._client] = settings
-                self._settings.apply(settings, reloaded)
+            self._configure(*call)
         else:
-            self._sessions.pop(call[0], None)
-            self.receiver.forget(call[1])
+            session, shared, resource = call
+            self._sessions.pop(session, None)
+            self.receiver.forget(shared)
+            self._resources.free(resource)
         return None, 0, None, ()
 
-    def _stream(
-        self, fn: Any, args: Any, kwargs: Any, variables: Variables
-    ) -> Generator[None, None, None]:
+    def _configure(
+        self, index: int, concurrency: int, max_memory: int | None, settings: Any, reloaded: Any
+    ) -> None:
+        self.context.worker, self.max_memory = index, max_memory or 0
+        if concurrency > 1 and self._concurrency is None:
+            from callq.worker.concurrency import Concurrency
+
+            self._concurrency = Concurrency(self)
+        if self.own_process and self._client is not None:
+            self._settings_of[self._client] = settings
+            self._settings.apply(settings, reloaded)
+
+    def _unbind(self, key: Hashable) -> None:
+        for receiver in self._receivers.values() if key in self._resources else ():
+            receiver.unbind(self._resources[key].value)
+
+    def _batch(self, call: Any, frames: Sequence[Frame], timed: bool) -> Result | None:
+        from callq.worker.batches import Batch, drive, is_async
+
+        function, count, items, isolate = call
+        fn, _, _ = self.load(function, frames[:count], False)
+        self.seed(None)
+        reporter = self.reporter
+        concurrency = self._may_detach() if is_async(fn) else None
+
+        async def run(values: list[Any]) -> Any:
+            if timed:  # each run of a part of the batch gets the whole timeout
+                reporter.report(messages.STARTED, None)
+            return await fn(values) if concurrency else self.run(fn, (values,), {}, copy_context())
+
+        batch = Batch(items, frames[count:], isolate, self.context, self._load_item).run(run)
+        if concurrency is None:
+            return drive(batch)
+        concurrency.detach(lambda _: batch, copy_context())
+        return None
+
+    def _load_item(self, client: int, call: Any, frames: Sequence[Frame]) -> Any:
+        """A batch's items may come from several clients."""
+        previous = self._client
+        try:
+            self._turn_to(client)
+            return self.load(call, frames, False)[1][0]
+        finally:
+            if previous is not None and previous != client:
+                self._turn_to(previous)
+
+    def _stream(self, source: Any, variables: Variables) -> Generator[None, None, None]:
         control = self.control
-        source = self.run(fn, args, kwargs, variables)
         if type(source) is AsyncGeneratorType:  # its asyncio task is what enters `variables`
             source, variables = self.event_loop().iterate(source, variables), copy_context()
         items: Iterator[Any] = control.call(variables.run, (iter, source), {})
@@ -161,24 +243,11 @@ class Worker(Runner):
         self._reply(result)
 
     def _reply(self, result: Result) -> None:
-        if self.forked:
-            os._exit(0)
-        control, reporter = self.control, self.reporter
-        now = perf_counter()
-        if control.requested == control.current:
+        control, now = self.control, perf_counter()
+        if control.requested == control.current and not self.forked:
+            self.context.stopping.set()  # in case the request came before the order did
             control.clean_up()
-        if reporter.used:
-            reporter.flush()
-        if self.own_process:
-            try:
-                sys.stdout.flush()
-                sys.stderr.flush()
-            except Exception:  # the task closed or replaced them
-                pass
-        failure, done, outcome, frames = result
-        head = encode((REPLY, now - control.began, failure, done, outcome))
-        with reporter.lock:
-            self.channel.send((control.current, head, frames), True)
+        self.reply(self.reporter, now - control.began, result)
         control.rest(now)
 
     def close(self) -> None:
@@ -186,3 +255,5 @@ class Worker(Runner):
             with suppress(Exception, Interrupt):
                 self.paused.close()
         self.close_event_loop()
+        if self._concurrency is not None:
+            self._concurrency.close()

@@ -1,5 +1,6 @@
 """A worker that has a process to itself."""
 
+import _thread
 import faulthandler
 import io
 import os
@@ -11,10 +12,10 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from callq.backend import Channel
+from callq.wire.messages import LEAVING
 from callq.worker import context, logs
 from callq.worker.control import Control, SignalControl
 from callq.worker.loop import Worker
-from callq.worker.reporting import forward_warnings
 
 
 def serve(channel: Channel, next_signal: Callable[[], bytes], lifeline: int | None = None) -> None:
@@ -32,11 +33,13 @@ def serve(channel: Channel, next_signal: Callable[[], bytes], lifeline: int | No
     control = Control() if sys.platform == "win32" else SignalControl()
     worker = Worker(channel, control, own_process=True)
     context.of_process = worker.context
-    threading.Thread(target=_listen, args=(next_signal, control), daemon=True).start()
+    threading.Thread(
+        target=_listen, args=(next_signal, control), name="callq-signals", daemon=True
+    ).start()
 
     show_warning = warnings.showwarning
-    forward_warnings(worker.reporter)
-    stop_logs = logs.forward(worker.reporter, worker.context)
+    context.forward_warnings()
+    stop_logs = logs.forward()
 
     def stop_forwarding() -> None:
         stop_logs()
@@ -45,15 +48,34 @@ def serve(channel: Channel, next_signal: Callable[[], bytes], lifeline: int | No
         for hidden in (DeprecationWarning, PendingDeprecationWarning, ResourceWarning):
             warnings.simplefilter("ignore", hidden)
 
+    def leave(*_: object) -> None:
+        """systemd signals every process of a service, while the caller still finishes its work."""
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        if not worker.stopped:  # in a thread, because this one may be halfway through a send
+            _thread.start_new_thread(worker.reporter.report, (LEAVING, None))
+
     def leave_channel_to_parent() -> None:
         worker.forked = True
-        worker.context._report_progress = lambda value: None
+        context.current()._reporter.muted = True
+        if signal.getsignal(signal.SIGTERM) is leave:
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
         stop_forwarding()
 
     if sys.platform != "win32":
         os.register_at_fork(after_in_child=leave_channel_to_parent)
+        _catch_once(signal.SIGTERM, leave)
     worker.serve()
     stop_forwarding()
+
+
+def _catch_once(number: int, handler: Callable[..., None]) -> None:
+    """The kernel puts back the default, so a second signal works even while native code runs."""
+    import ctypes
+
+    signal.signal(number, handler)
+    if reset_on_delivery := getattr(ctypes.CDLL(None), "sysv_signal", None):  # glibc has it
+        ctypes.pythonapi.PyOS_getsig.restype = ctypes.c_void_p
+        reset_on_delivery(number, ctypes.c_void_p(ctypes.pythonapi.PyOS_getsig(number)))
 
 
 def _listen(next_signal: Callable[[], bytes], control: Control) -> None:

@@ -4,7 +4,6 @@ import logging
 import sys
 import threading
 import time
-import warnings
 from collections import Counter
 from collections.abc import Sequence
 from types import FrameType
@@ -22,12 +21,13 @@ _NOTHING = object()
 
 
 class Reporter:
-    """The one way to the channel, since a task's own threads may report too."""
+    """One task's way to the channel. The lock is the worker's, since any thread may report."""
 
-    def __init__(self, channel: Channel, control: Control) -> None:
+    def __init__(self, channel: Channel, control: Control, lock: Any) -> None:
         self.channel, self.wait_while_paused = channel, control.wait_while_paused
         self.number = 0  # of the order in hand
-        self.lock = threading.RLock()
+        self.lock = lock
+        self.muted = False  # in the child of a fork, which must leave the channel to its parent
         self.used = False  # whether `flush` has anything to do
         self._progress: Any = _NOTHING
         self._quiet_until = 0.0
@@ -40,6 +40,8 @@ class Reporter:
             self.channel.send((self.number, encode((kind, content)), frames), False)
 
     def progress(self, value: Any) -> None:
+        if self.muted:
+            return
         self._progress = value
         if self._timer is None:
             self._offer_progress()
@@ -54,7 +56,7 @@ class Reporter:
             elif self._timer is None:
                 # The last value of a burst must arrive even if the task then works for an hour.
                 self._timer = threading.Timer(wait, self._send_late_progress)
-                self._timer.daemon = True
+                self._timer.name, self._timer.daemon = "callq-progress", True
                 self._timer.start()
 
     def _send_late_progress(self) -> None:
@@ -100,9 +102,3 @@ def _module(file: str) -> str | None:
     while frame is not None and frame.f_code.co_filename != file:
         frame = frame.f_back
     return None if frame is None else str(frame.f_globals.get("__name__"))
-
-
-def forward_warnings(reporter: Reporter) -> None:
-    warnings.resetwarnings()
-    warnings.simplefilter("always")
-    warnings.showwarning = reporter.show_warning  # type: ignore[assignment]

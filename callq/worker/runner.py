@@ -5,18 +5,22 @@ not see. Loading runs in the worker's own, so that what a module sets as it is i
 """
 
 import os
+import sys
+import threading
 from collections.abc import Sequence
 from contextvars import Context as Variables
-from types import CoroutineType
+from types import CoroutineType, SimpleNamespace
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from callq.backend import Channel, Frame
+from callq.errors import ResourceError, SerializationError
 from callq.shipping.namespaces import Receiver
 from callq.shipping.replies import encode_error, unloadable
-from callq.wire.messages import STARTED, SeedSource, class_names
-from callq.worker import seeds
+from callq.wire.messages import GROWN, REPLY, STARTED, SeedSource, class_names, encode
+from callq.worker import context as contexts
+from callq.worker import memory, seeds
 from callq.worker.context import Context
-from callq.worker.control import Control
+from callq.worker.control import Control, uninterruptible
 from callq.worker.reporting import Reporter
 
 if TYPE_CHECKING:
@@ -31,10 +35,31 @@ class Runner:
 
     def __init__(self, channel: Channel, control: Control, own_process: bool) -> None:
         self.control, self.own_process = control, own_process
-        self.reporter = Reporter(channel, control)
-        self.context = Context(0, self.reporter.progress)
+        self.channel, self.max_memory = channel, 0
+        self.reporter = Reporter(channel, control, threading.RLock())
+        self.context = Context(0, SimpleNamespace(), self.reporter)
+        control.on_stop = self._on_stop
         self.forked = False  # this is the child of a task's `os.fork`
         self._event_loop: EventLoop | None = None
+
+    def renew_context(self) -> None:
+        """The last task's threads or coroutine may still use its own, so the next gets another."""
+        old = self.context
+        self.reporter = Reporter(self.channel, self.control, self.reporter.lock)
+        self.context = Context(old.worker, old.state, self.reporter)
+        self.context.seed = old.seed
+        if self.own_process:
+            contexts.of_process = self.context
+        else:
+            contexts.of_thread.set(self.context)
+
+    def _on_stop(self, number: int) -> None:
+        """In the thread that hears signals. A context that has been given up keeps its number."""
+        context = self.context
+        if context._reporter.number == number:
+            stopping = context.stopping  # first, which makes the next task take another context
+            if context._reporter.number == number:
+                stopping.set()
 
     def load(self, call: Any, frames: Sequence[Frame], timed: bool) -> tuple[Any, Any, Any]:
         if self.control.paused:
@@ -42,6 +67,8 @@ class Runner:
         self.context.loading = True
         try:
             loaded = self.receiver.load_call(call, frames)
+        except (ResourceError, SerializationError):
+            raise
         except BaseException as error:
             raise unloadable("the function or an argument", error) from error
         finally:
@@ -62,12 +89,32 @@ class Runner:
 
     def run(self, fn: Any, args: Any, kwargs: Any, variables: Variables) -> Any:
         value = self.control.call(variables.run, (fn, *args), kwargs)
-        if type(value) is CoroutineType:
+        return self.complete(value, variables) if type(value) is CoroutineType else value
+
+    def complete(self, coroutine: Any, variables: Variables) -> Any:
+        try:
+            return self.control.call(self.event_loop().run, (coroutine, variables), {})
+        finally:
+            coroutine.close()
+
+    @uninterruptible
+    def reply(self, reporter: Reporter, seconds: float, result: Result) -> None:
+        if self.forked:
+            os._exit(0)
+        if reporter.used:
+            reporter.flush()
+        if self.own_process:
             try:
-                return self.control.call(self.event_loop().run, (value, variables), {})
-            finally:
-                value.close()
-        return value
+                sys.stdout.flush()
+                sys.stderr.flush()
+            except Exception:  # the task closed or replaced them
+                pass
+        if self.max_memory and (memory.resident_bytes(os.getpid(), True) or 0) > self.max_memory:
+            reporter.report(GROWN, None)
+        failure, done, outcome, frames = result
+        head = encode((REPLY, seconds, failure, done, outcome))
+        with reporter.lock:
+            self.channel.send((reporter.number, head, frames), True)
 
     def failure(self, error: BaseException) -> Result:
         if self.forked:

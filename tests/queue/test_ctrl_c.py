@@ -22,7 +22,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptio
 
 
 def interrupt_at(position, action):
-    """Raise KeyboardInterrupt at that instruction of callq's. Returns whether `action` got there."""
+    """Raise KeyboardInterrupt at that instruction of ours. Returns whether it was reached."""
     left, interrupt = position, KeyboardInterrupt()
 
     def trace(frame, event, _):

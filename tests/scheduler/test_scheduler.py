@@ -162,7 +162,7 @@ class Pool(RuleBasedStateMachine):
         process = next(p for p in self.processes if p.identity == identity)
         assert not process.holds()
         process.send(number, request := self.record(), None)
-        self.tell(events.Lent(identity, request))
+        self.tell(events.Lent(identity, number, request))
 
     @precondition(lambda self: not self.closing)
     @rule(kind=st.sampled_from(["pin", "timeout", "retry", "map", "session"]), n=pick)
@@ -310,7 +310,8 @@ class Pool(RuleBasedStateMachine):
 
     def lose(self, process):
         self.processes.remove(process)
-        self.tell(*process.replies, Loss(process.identity, process.index, 0, 1, process.drain()))
+        replies, process.replies = process.replies, deque()
+        self.tell(*replies, Loss(process.identity, process.index, 0, 1, process.drain()))
 
     @precondition(lambda self: self.processes)
     @rule(n=pick)

@@ -1,5 +1,6 @@
 """The fixtures that the parts of the contract share."""
 
+import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -18,6 +19,7 @@ _ABILITIES: dict[str, Callable[[Backend], bool]] = {
     "background": lambda backend: backend.needs_driver,
     "processes": lambda backend: backend.can_kill and not backend.in_process,
     "interrupts": lambda backend: backend.can_interrupt,
+    "linux processes": lambda backend: not backend.in_process and sys.platform == "linux",
     "no interrupts": lambda backend: not backend.can_interrupt,
 }
 

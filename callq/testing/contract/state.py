@@ -57,9 +57,9 @@ class State(Base):
 
         q = make(2, needs="background", initializer=load, initargs=("old",))
         setup = q.setup(swap)
-        later = [q.submit(model) for _ in range(10)] + q.broadcast(model)
         with pytest.raises(MemoryError, match="too big"):
             setup.result()
+        later = [q.submit(model) for _ in range(10)] + q.broadcast(model)
         assert {future.result() for future in later} == {"old"}
         assert q.status().crashes == 0
 

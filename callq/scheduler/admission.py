@@ -1,0 +1,223 @@
+"""Taking clients' tasks in, and withdrawing them. Sessions and the pace of streams are here too."""
+
+from callq.scheduler import events
+from callq.scheduler.dispatch import Dispatcher
+from callq.scheduler.lifecycle import Lifecycle
+from callq.scheduler.model import (
+    READINESS,
+    SETUP,
+    SWAP,
+    SessionRecord,
+    StreamRecord,
+    Task,
+)
+from callq.scheduler.outcomes import Outcomes
+from callq.scheduler.records import Records
+from callq.scheduler.rollout import Rollout
+from callq.scheduler.tasks import STOPS
+from callq.scheduler.timers import Alarm
+from callq.wire import requests
+from callq.wire.messages import BUILD, FORGET, STREAM_WINDOW
+from callq.wire.notices import Cause, Ended
+from callq.wire.requests import Submit
+
+# A stream that holds up a shutdown is stopped once its reader has taken nothing for this long.
+UNREAD_SECONDS = 1.0
+# After an error has ended the program, tasks wait this long for workers that may never come.
+LAST_CALL_SECONDS = 5.0
+
+
+class Admission:
+    def __init__(
+        self,
+        records: Records,
+        dispatcher: Dispatcher,
+        rollout: Rollout,
+        lifecycle: Lifecycle,
+        outcomes: Outcomes,
+    ) -> None:
+        self._policy, self._timers, self._stages, self._tasks, self._roster, self._actions = records
+        self._dispatcher, self._rollout = dispatcher, rollout
+        self._lifecycle, self._outcomes = lifecycle, outcomes
+
+    # In.
+
+    def submit(self, request: Submit) -> None:
+        limit = self._policy.most_pending
+        if self._is_too_late(request):
+            return
+        if limit and request.terms.refusable and request.items is None and self._is_full(limit):
+            self._actions.append(Ended(request.client, request.id, Cause.REFUSED))
+        else:
+            self._lifecycle.dormant = False
+            self._dispatcher.enqueue(self._tasks.add(request))
+
+    def lent(self, event: events.Lent) -> None:
+        worker = self._roster.workers[event.identity]
+        del self._dispatcher.idle[worker]
+        self._dispatcher.assign(worker, self._tasks.add(event.request))
+
+    def set_up(self, request: requests.SetUp) -> None:
+        if not self._is_too_late(request.task):
+            self._tasks.add(request.task, SETUP)
+            self._dispatcher.flush_batches()
+            self._stages.append(request)
+            self._dispatcher.idle.clear()
+
+    def swap(self, request: requests.Swap) -> None:
+        if not self._is_too_late(request.task):
+            self._tasks.add(request.task, SWAP)
+            self._rollout.add_swap(request)
+
+    def await_ready(self, request: requests.AwaitReady) -> None:
+        if not self._is_too_late(task := Submit(request.client, request.id)):
+            self._lifecycle.awaiting_ready[self._tasks.add(task, READINESS)] = None
+            self._lifecycle.dormant = False
+
+    def _is_too_late(self, request: Submit) -> bool:
+        """A request can lose a race with the closing of its queue or its session."""
+        session = request.terms.session
+        if self._lifecycle.is_open(request.client) and (
+            not session or session in self._tasks.sessions
+        ):
+            return False
+        self._actions.append(Ended(request.client, request.id, Cause.CANCELLED))
+        return True
+
+    def _is_full(self, limit: int) -> bool:
+        if len(self._tasks.by_id) < limit:
+            return False
+        self._dispatcher.dispatch()  # a task that a worker is free for does not wait
+        return self.count_pending() >= limit
+
+    def count_pending(self) -> int:
+        """The user's tasks that have not started. What is left of a map counts as one."""
+        chunks = sum(len(run.parts) - 1 for run in self._tasks.maps)
+        setups = sum(stage.setup is not None for stage in self._stages.values())
+        control = setups + len(self._rollout.swaps) + len(self._lifecycle.awaiting_ready)
+        running = sum(len(worker.running()) for worker in self._roster.workers.values())
+        return len(self._tasks.by_id) + chunks - control - running
+
+    # Out.
+
+    def withdraw(self, request: requests.Withdraw) -> None:
+        for task in self._tasks.parts(request.ids):
+            self._withdraw(task, Cause.INTERRUPTED if request.interrupt else Cause.CANCELLED)
+
+    def abandon(self, request: requests.Abandon) -> None:
+        if request.id not in self._tasks.by_id:
+            self._actions.append(Ended(request.client, request.id, Cause.CANCELLED))
+        self.withdraw(requests.Withdraw(request.client, [request.id], interrupt=True))
+
+    def expire(self, request: Submit) -> None:
+        for task in self._tasks.parts([request.id]):
+            self._withdraw(task, Cause.EXPIRED)
+
+    def _withdraw(self, task: Task, cause: Cause) -> None:
+        # Any backend can stop a stream, between two items.
+        can_stop = cause in STOPS and (self._policy.can_interrupt or task.stream is not None)
+        if task.role is SWAP or task.role is SETUP:
+            if can_stop and task.role is SWAP:
+                self._rollout.fail_swap(task.request, cause)
+            elif can_stop and task.request.kind != BUILD:
+                self._lifecycle.fail_setup(self._stages[task.stage], cause)
+        elif task.worker is None:
+            if cause in STOPS or not task.started:
+                self._lifecycle.awaiting_ready.pop(task, None)
+                self._tasks.end(task, cause if cause is Cause.EXPIRED else Cause.CANCELLED)
+                if task.last_index is not None:  # a worker may have been waiting for its retry
+                    self._dispatcher.touch_all()
+        elif can_stop or not task.started:
+            task.withdrawn = cause if can_stop else task.withdrawn or Cause.CANCELLED
+            if task.number in task.worker.sent:
+                self._dispatcher.revoke(task.worker)  # which shows whether it has started
+            else:
+                self._outcomes.stop(task)
+
+    def close(self, request: requests.Close) -> None:
+        self._lifecycle.close(request.client)
+        prompt = self._policy.prompt
+        if request.cancel or not (prompt or request.dropped):
+            self._dispatcher.dispatch()
+            spared = self._spared()
+            for task in self._tasks.of_client(request.client):
+                # Nobody waits for workers that may never come, just to hear that they are ready.
+                if (
+                    not prompt if task.role is READINESS else request.cancel
+                ) and task not in spared:
+                    self._withdraw(task, Cause.CANCELLED)
+        if request.failed and not prompt:
+            self._timers.set(request.client, Alarm.GIVE_UP, LAST_CALL_SECONDS)
+
+    def _spared(self) -> set[Task]:
+        """Tasks that only an interpreter's start-up keeps from running.
+
+        The standard pools count these as started, so `cancel_futures` leaves them.
+        """
+        if not self._policy.prompt or self._stages.replay or self._roster.ready:
+            return set()
+        first = self._stages.first.shared.tasks()[: self._roster.size]
+        return {task for task in first if task.map is None}
+
+    def give_up(self, client: int) -> None:
+        if all(worker.is_free for worker in self._roster.workers.values()):
+            self._lifecycle.halt()
+        else:
+            self._timers.set(client, Alarm.GIVE_UP, LAST_CALL_SECONDS)
+
+    # Sessions.
+
+    def open_session(self, client: int, id: int) -> int:
+        def load(index: int) -> tuple[bool, int, bool]:
+            return self._roster.load(index, pinned[index].size if index in pinned else 0)
+
+        pinned = self._stages.last.pinned
+        index = min(range(self._roster.size), key=load)
+        self._tasks.sessions[id] = session = SessionRecord(client, id, index)
+        self._roster.place_session(session)
+        self._lifecycle.review()
+        return index
+
+    def close_session(self, request: requests.CloseSession) -> None:
+        if session := self._tasks.sessions.get(request.id):
+            session.closed = True
+            self.free_session(session)
+
+    def free_session(self, session: SessionRecord) -> None:
+        if session.unfinished or not self._tasks.sessions.pop(session.id, None):
+            return
+        self._roster.drop_session(session)
+        if session.worker is not None:
+            self._dispatcher.idle.pop(session.worker, None)  # so that its idle time starts now
+            forget = Submit(session.client, 0, (session.id, None, None), kind=FORGET)
+            self._dispatcher.add_step(session.worker, forget)
+
+    # Streams.
+
+    def taken(self, request: requests.Taken) -> None:
+        if (task := self._tasks.by_id.get(request.id)) and task.worker and (stream := task.stream):
+            stream.taken = max(stream.taken, request.items)
+            if stream.taken - stream.granted >= STREAM_WINDOW // 2:
+                stream.granted, limit = stream.taken, stream.taken + STREAM_WINDOW
+                self._actions.append(events.Allow(task.worker.identity, task.number, limit))
+            self._watch_reader(task, stream)
+
+    def yielded(self, event: events.Yielded) -> None:
+        task = self._roster.workers[event.identity].find(event.number)
+        if task is not None and task.stream is not None:
+            task.stream.made += 1
+            self._watch_reader(task, task.stream)
+
+    def hurry(self, request: requests.Hurry) -> None:
+        self._dispatcher.flush_batches()
+        for task in self._tasks.parts(request.ids):
+            if task.stream is not None and not task.stream.hurried:
+                task.stream.hurried = True
+                self._watch_reader(task, task.stream)
+
+    def _watch_reader(self, task: Task, stream: StreamRecord) -> None:
+        if stream.hurried and stream.made >= stream.granted + STREAM_WINDOW:
+            # An inline stream's reader can only be the thread that is waiting for it.
+            self._timers.set(task, Alarm.UNREAD, 0.0 if self._policy.inline else UNREAD_SECONDS)
+        elif stream.hurried:
+            self._timers.clear(task, Alarm.UNREAD)

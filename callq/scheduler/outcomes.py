@@ -1,0 +1,232 @@
+"""What follows when a worker replies, answers a revocation, or is lost."""
+
+from collections.abc import Collection
+from dataclasses import replace
+
+from callq.backend import Leaving
+from callq.scheduler import events
+from callq.scheduler.dispatch import Dispatcher
+from callq.scheduler.lifecycle import Lifecycle
+from callq.scheduler.model import (
+    CARRIER,
+    DELAYED,
+    READY,
+    REPLAY,
+    SENT,
+    SETUP,
+    STARTING,
+    SWAP,
+    USER,
+    Task,
+    Worker,
+)
+from callq.scheduler.records import Records
+from callq.scheduler.rollout import Rollout
+from callq.scheduler.tasks import FAILURES, STOPS
+from callq.scheduler.timers import Alarm
+from callq.wire.messages import BUILD
+from callq.wire.notices import Cause, Loss, Reply, StartFailed
+
+# A worker is sent about this many seconds of work ahead, so long tasks are never sent ahead.
+AHEAD_SECONDS = 0.005
+
+
+class Outcomes:
+    def __init__(
+        self, records: Records, dispatcher: Dispatcher, rollout: Rollout, lifecycle: Lifecycle
+    ) -> None:
+        self._policy, self._timers, self._stages, self._tasks, self._roster, self._actions = records
+        self._dispatcher, self._rollout, self._lifecycle = dispatcher, rollout, lifecycle
+
+    # On the way.
+
+    def began(self, event: events.Began) -> None:
+        task = self._roster.workers[event.identity].find(event.number)
+        if task is not None and task.stopping is None and task.request.terms.timeout is not None:
+            self._timers.set(task, Alarm.TIMEOUT, task.request.terms.timeout)
+
+    def detached(self, event: events.Detached) -> None:
+        worker = self._roster.workers[event.identity]
+        if task := worker.sent.pop(event.number, None):
+            worker.concurrent[event.number] = task
+            self._dispatcher.touched[worker] = None
+            for running in task.live():
+                running.started = True
+
+    def grown(self, event: events.Grown) -> None:
+        self._rollout.wear_out(self._roster.workers[event.identity])
+
+    def leaving(self, event: Leaving) -> None:
+        self._dispatcher.drain(self._roster.workers[event.identity])
+
+    def deaf(self, task: Task) -> None:
+        """A task was told to stop, and has had its grace."""
+        worker = task.worker
+        assert worker is not None and task.stopping is not None
+        if not worker.sent or task.number in worker.sent or not worker.first.live():
+            self._dispatcher.kill(worker)
+        elif task.role is USER:  # a plain function has the thread, so the coroutine is not to blame
+            self._dispatcher.end_early(task, task.stopping)
+        else:
+            self._timers.set(task, Alarm.DEAF, max(self._policy.grace, 0.1))
+
+    # Replies.
+
+    def replied(self, reply: Reply) -> None:
+        worker, dispatcher = self._roster.workers[reply.identity], self._dispatcher
+        if (task := worker.sent.pop(reply.number, None)) is None:
+            if (task := worker.concurrent.pop(reply.number, None)) is None:
+                return None
+            dispatcher.idle.pop(worker, None)  # so that its idle time starts now
+        worker.last_reply = self._timers.now
+        dispatcher.touched[worker] = None
+        if len(worker.sent) < 2:
+            dispatcher.ahead.pop(worker, None)
+        if task.role is USER:
+            policy = self._policy
+            fits = reply.seconds * policy.window < AHEAD_SECONDS
+            worker.window = policy.window if fits else int(AHEAD_SECONDS / reply.seconds) or 1
+            self._finish(task, reply)
+        else:
+            self._timers.clear(task)
+            if task.role is not CARRIER:
+                return self._finish_step(worker, task, reply)
+            self._finish_batch(task, reply)
+        worker.finished += 1
+        if worker.finished == self._policy.most_tasks:
+            self._rollout.wear_out(worker)
+        return None
+
+    def _finish(self, task: Task, reply: Reply) -> None:
+        if task.stopping is not None:
+            self._fail(task, task.stopping, reply)
+        elif reply.failure is not None and self._retried(task, reply.failure):
+            pass
+        elif task.map is None or task.items is None:
+            self._tasks.end(task, None, reply)
+        else:
+            done = reply.done or len(task.items)
+            task.map.seconds = reply.seconds / done
+            if done < len(task.items):  # it ran out of time, and handed back the rest
+                self._tasks.end(task.split(done), None, reply)
+                self._dispatcher.enqueue(task)
+            else:
+                self._tasks.end(task, None, reply)
+
+    def _finish_batch(self, carrier: Task, reply: Reply) -> None:
+        """Unless it failed as a whole, its outcome has a failure, an outcome and a count of frames
+        for each item."""
+        start = 0
+        for position, member in enumerate(carrier.members or ()):
+            own = reply
+            if reply.failure is None:
+                failure, outcome, count = reply.outcome[position]
+                frames, start = reply.frames[start : start + count], start + count
+                own = replace(reply, failure=failure, outcome=outcome, frames=frames)
+            if member.state is SENT:
+                member.stopping = carrier.stopping
+                self._finish(member, own)
+
+    def _finish_step(self, worker: Worker, step: Task, reply: Reply) -> None:
+        key = step.request.call[0] if step.request.kind == BUILD else None
+        if step.role is SWAP:
+            if reply.failure is None and step.stopping is None:
+                self._rollout.built(worker, step)
+            else:
+                self._rollout.fail_swap(step.request, step.stopping or Cause.SETUP_FAILED, reply)
+            return
+        if key is not None and reply.failure is None:
+            self._stages.built.add(key)
+        # A factory's error is kept for the tasks that use it, unless a new worker can do better.
+        excused = key is not None and (step.role is SETUP or key not in self._stages.built)
+        if step.stopping is not None or (reply.failure is not None and not excused):
+            self._fail_step(worker, step, reply)
+        elif step.role is SETUP and worker.state == READY and not worker.draining:
+            self._stages[step.stage].proven = True
+            self._stages.enter(worker, self._stages[step.stage + 1])
+        elif worker.state == STARTING and not worker.steps and not worker.draining:
+            self._roster.move(worker, READY)
+
+    def _fail_step(self, worker: Worker, step: Task, reply: Reply) -> None:
+        if step.role is SETUP and step.stage in self._stages:
+            cause = step.stopping or Cause.SETUP_FAILED
+            self._lifecycle.fail_setup(self._stages[step.stage], cause, reply)
+        elif step.role is REPLAY and worker.state == STARTING and reply.failure is not None:
+            worker.failure = reply
+            self._roster.fail_start(worker.index, reply)
+            if self._roster.ready or worker.index in self._roster.outages:
+                self._actions.append(StartFailed(step.request.client, reply))
+        self._dispatcher.drain(worker)
+
+    def _fail(self, task: Task, cause: Cause, detail: Reply | Loss) -> None:
+        if not self._retried(task, FAILURES.get(cause, ())):
+            self._tasks.end(task, cause, detail)
+
+    def _retried(self, task: Task, failure: Collection[str]) -> bool:
+        if self._dispatcher.halted or (delay := self._tasks.retry_delay(task, failure)) is None:
+            return False
+        assert task.worker is not None
+        task.attempt, task.started, task.last_index = task.attempt + 1, True, task.worker.index
+        task.worker = task.stopping = task.withdrawn = None
+        self._timers.clear(task)
+        if delay:
+            task.move(DELAYED)
+            self._stages[task.stage].delayed.add(task)
+            self._timers.set(task, Alarm.RETRY, delay)
+        else:
+            self._dispatcher.enqueue(task)
+        return True
+
+    # What had started.
+
+    def revoked(self, event: events.Revoked) -> None:
+        if (worker := self._roster.workers.get(event.identity)) is None:
+            return
+        self._dispatcher.take_back(worker, event.last_started)
+        for order in list(worker.sent.values()):  # these have started; all but the last have ended
+            for task in order.live():
+                task.started |= task.map is None
+                if task.withdrawn in STOPS and order is worker.last:
+                    self.stop(task)
+                elif task.withdrawn is Cause.CANCELLED and task.map is None:
+                    task.withdrawn = None  # whereas what a chunk hands back is to be cancelled
+
+    def stop(self, task: Task) -> None:
+        """It was withdrawn, and is running."""
+        assert task.withdrawn is not None
+        if task.withdrawn is Cause.EXPIRED or task.request.terms.batching is not None:
+            self._dispatcher.end_early(task, task.withdrawn)
+        else:
+            self._dispatcher.interrupt(task, task.withdrawn)
+
+    def lost(self, loss: Loss) -> None:
+        worker = self._roster.workers[loss.identity]
+        self._dispatcher.forget(worker)
+        self._roster.remove(worker, loss)
+        self._stages.leave(worker)
+        self._lose_sessions(worker)
+        self._dispatcher.take_back(worker, loss.last_started)
+        orders = [*worker.sent.values(), *worker.concurrent.values()]
+        for holder in (worker.sent, worker.concurrent, worker.steps):
+            holder.clear()
+        for order in orders:
+            cause = order.stopping or Cause.CRASHED
+            self._timers.clear(order)
+            for task in order.live():
+                self._fail(task, cause, loss)
+            if order.role is SWAP:
+                self._rollout.fail_swap(order.request, cause, loss)
+            elif order.role is SETUP and (stage := self._stages.get(order.stage)) and stage.setup:
+                if order.request.kind == BUILD:  # no other worker is to try it
+                    order.request.call = *order.request.call[:2], None, tuple(loss)
+                else:
+                    self._lifecycle.fail_setup(stage, cause, loss)
+
+    def _lose_sessions(self, worker: Worker) -> None:
+        for session in worker.sessions:
+            session.lost, session.worker = True, None
+        for stage in self._stages.values() if worker.sessions else ():
+            for task in stage.waiting(worker.index):
+                if self._tasks.is_lost(task):
+                    self._tasks.end(task, Cause.STATE_LOST)
+        worker.sessions.clear()

@@ -1,0 +1,151 @@
+"""Changing the workers one at a time, while the others serve: swaps, restarts and recycling.
+
+There is one turn. It goes to whichever worker that needs it is free first, so a long task delays
+only its own worker's turn. If none is free, one is held back from new tasks until it is, and after
+a second the next is tried instead.
+
+In a swap, each worker builds the new version beside the old, and its tasks then use the new one.
+Only when all have, are they told to drop the old. If one fails, they are told to go back to it.
+"""
+
+from collections import deque
+
+from callq.scheduler.dispatch import Dispatcher
+from callq.scheduler.model import LAUNCHING, READY, SWAP, Task, Worker
+from callq.scheduler.records import Records
+from callq.scheduler.timers import Alarm
+from callq.wire.messages import SETTLE
+from callq.wire.notices import Cause, Loss, Released, Reply
+from callq.wire.requests import Submit, Swap
+
+HOLD_SECONDS = 1.0
+
+
+class Rollout:
+    def __init__(self, records: Records, dispatcher: Dispatcher) -> None:
+        self._policy, self._timers, self._stages, self._tasks, self._roster, self._actions = records
+        self._dispatcher = dispatcher
+        self.swaps: deque[Swap] = deque()  # the first is under way
+        self.active = False  # whether `review` may have anything to do
+        self._swapped: set[Worker] = set()
+        self._building: Worker | None = None
+        self._renewing: int | None = None  # the index whose worker is being replaced
+        self._held: Worker | None = None
+        self._turns = 0
+
+    def add_swap(self, swap: Swap) -> None:
+        self.swaps.append(swap)
+        self.active = True
+
+    def wear_out(self, worker: Worker) -> None:
+        worker.worn = self.active = True
+
+    def restart(self) -> None:
+        for worker in self._roster.workers.values():
+            if worker.state == READY:
+                worker.outdated = self.active = True
+                self._dispatcher.revoke_ahead(worker)
+            elif worker.state != LAUNCHING:
+                self._dispatcher.drain(worker)
+
+    def review(self, dormant: bool) -> None:
+        """Runs before tasks are given out, so it sees each worker that has just become free."""
+        while self.swaps and self._is_swap_complete(dormant):
+            self._commit()
+        if self._is_turn_taken():
+            return
+        due = sorted(filter(self._is_due, self._roster.ready), key=lambda worker: worker.index)
+        free = [worker for worker in due if worker.is_free and not worker.steps]
+        if free or self._held not in due:
+            self._hold(None)
+        if free:
+            self._take_turn(free[0])
+        elif due and not self._timers.is_set(self, Alarm.TURN):
+            self._turns += 1
+            # A lone worker is held only half the time, or its one long task would stop the rest.
+            rests = len(self._roster.ready) == 1 and not self._turns % 2
+            self._hold(None if rests else due[self._turns % len(due)])
+            self._timers.set(self, Alarm.TURN, HOLD_SECONDS)
+        self.active = bool(self.swaps or any(w.outdated or w.worn for w in self._roster.ready))
+
+    def _is_turn_taken(self) -> bool:
+        roster, builder = self._roster, self._building
+        orders = (*builder.steps, *builder.sent.values()) if builder else ()
+        if any(order.role is SWAP for order in orders):
+            return True
+        if (index := self._renewing) is None or self.swaps:
+            return False
+        if index in roster.failures:  # the others would not come back either
+            for worker in roster.ready:
+                worker.outdated = worker.worn = False
+            self._dispatcher.touch_all()
+            return False
+        if (present := roster.at.get(index)) is not None:
+            return present.state != READY or present.draining
+        return index < roster.size and (
+            self._policy.idle_timeout is None or index in roster.outages
+        )
+
+    def _is_due(self, worker: Worker) -> bool:
+        if worker.draining:
+            return False
+        if not self.swaps:
+            return worker.outdated or (worker.worn and not worker.sessions)
+        submitted_in = self._tasks.by_id[self.swaps[0].task.id].stage
+        return worker not in self._swapped and worker.stage >= submitted_in
+
+    def _take_turn(self, worker: Worker) -> None:
+        if self.swaps:
+            self._building = worker
+            self._dispatcher.add_step(worker, self.swaps[0].task, SWAP)
+        else:
+            self._renewing = worker.index
+            self._dispatcher.drain(worker)
+
+    def _hold(self, worker: Worker | None) -> None:
+        if self._held is not None:
+            self._held.held, self._dispatcher.touched[self._held] = False, None
+            self._timers.clear(self)
+        if worker is not None:
+            worker.held, self._dispatcher.touched[worker] = True, None
+            self._dispatcher.revoke_ahead(worker)
+        self._held = worker
+
+    # The end of a swap.
+
+    def built(self, worker: Worker, run: Task) -> None:
+        if self.swaps and run.request is self.swaps[0].task:
+            self._swapped.add(worker)
+
+    def _is_swap_complete(self, dormant: bool) -> bool:
+        if self._stages.first.number < self._tasks.by_id[self.swaps[0].task.id].stage:
+            return False
+        # One that is still to join will replay the new version.
+        joined = [w for w in self._roster.ready | self._roster.coming if w.state != LAUNCHING]
+        staying = {worker for worker in joined if not worker.draining}
+        return (dormant or bool(self._swapped)) and staying <= self._swapped
+
+    def _commit(self) -> None:
+        swap = self.swaps[0]
+        self._stages.built.add(swap.key)
+        if old := self._stages.replace_build(swap.key, swap.task):
+            self._actions.append(Released(old.client, old.task.id))
+        self._conclude(swap, None, None)
+
+    def fail_swap(self, request: Submit, cause: Cause, detail: Reply | Loss | None = None) -> None:
+        for swap in [swap for swap in self.swaps if swap.task is request]:
+            self._conclude(swap, cause, detail)
+            self._actions.append(Released(swap.client, request.id))
+
+    def _conclude(self, swap: Swap, cause: Cause | None, detail: Reply | Loss | None) -> None:
+        if swap is self.swaps[0]:
+            self._swapped = set()
+            settle = Submit(swap.client, 0, (swap.key, swap.task.id, cause is None), kind=SETTLE)
+            for worker in self._roster.ready:
+                worker.steps = deque(step for step in worker.steps if step.role is not SWAP)
+                if worker.sent and worker.first.role is SWAP:
+                    self._dispatcher.interrupt(worker.first, Cause.INTERRUPTED)
+                self._dispatcher.add_step(worker, settle)
+                self._dispatcher.revoke_ahead(worker)
+        self.swaps.remove(swap)
+        self._tasks.end(self._tasks.by_id[swap.task.id], cause, detail)

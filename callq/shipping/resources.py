@@ -1,0 +1,91 @@
+"""Objects that each worker builds for itself, and the handles that stand for them in the caller."""
+
+from collections.abc import Hashable, Sequence
+from contextvars import ContextVar
+from functools import reduce
+from typing import Any, NamedTuple, NoReturn
+
+from callq.errors import ResourceError, describe
+
+
+class Resource:
+    """What the handles of one resource share. It lives while a handle or a task refers to it."""
+
+    def __init__(self, owner: object, key: Hashable, name: str) -> None:
+        self.owner, self.key, self.name = owner, key, name
+        self.version = "resource", key
+
+    @property
+    def kept(self) -> "Resource":
+        return self
+
+    def refresh(self) -> Sequence[Any]:
+        return ()
+
+
+class Handle:
+    """Stands for a resource, or for one of its attributes. A task receives the real thing.
+
+    Any name may be one of the object's, so this has none of its own but a mangled one.
+    """
+
+    __slots__ = ("__target", "__weakref__")
+
+    def __init__(self, resource: Resource, path: tuple[str, ...] = ()) -> None:
+        self.__target = resource, path
+
+    def __getattr__(self, name: str) -> "Handle":
+        if name.startswith("__") and name.endswith("__"):
+            raise AttributeError(name)
+        resource, path = self.__target
+        return Handle(resource, (*path, name))
+
+    def __call__(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise TypeError(
+            f"{name_of(self)} lives in the workers, so it cannot be called here: "
+            "submit it, as in q.submit(model.method, argument)"
+        )
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a resource's handle can only be passed to tasks of the queue that made it")
+
+    def __repr__(self) -> str:
+        return f"<callq resource {name_of(self)}>"
+
+
+def _target(handle: Any) -> tuple[Resource, tuple[str, ...]]:
+    target: tuple[Resource, tuple[str, ...]] = handle._Handle__target
+    return target
+
+
+def target_of(handle: Handle, owner: object) -> tuple[Resource, tuple[str, ...]]:
+    if _target(handle)[0].owner is not owner:
+        raise ValueError("this resource belongs to another queue")
+    return _target(handle)
+
+
+def name_of(handle: Handle) -> str:
+    resource, path = _target(handle)
+    return ".".join((resource.name, *path))
+
+
+# In a worker.
+
+
+class Built(NamedTuple):
+    version: int
+    value: Any
+    error: BaseException | None = None
+    previous: "Built | None" = None  # kept during a swap, which may be undone
+
+
+built: ContextVar[dict[Hashable, Built]] = ContextVar("built")
+
+
+def find_resource(key: Hashable, path: tuple[str, ...]) -> Any:
+    if (found := built.get().get(key)) is None:
+        raise ResourceError("the resource was never built in this worker")
+    if found.error is not None:
+        message = f"the resource could not be built: {describe(found.error)}"
+        raise ResourceError(message) from found.error
+    return reduce(getattr, path, found.value)

@@ -1,0 +1,131 @@
+"""Each worker builds its own objects, and swaps them without stalling anybody."""
+
+import os
+import time
+from typing import Any
+
+import pytest
+
+import callq
+from callq.testing.contract.base import Base, Make
+from callq.testing.tasks import PATIENCE, Gate, Model, eventually, throw
+
+
+def versions(q: callq.TaskQueue, model: Model) -> list[str]:
+    return [future.result() for future in q.broadcast(model.version)]
+
+
+def pids(q: callq.TaskQueue) -> list[int]:
+    return [worker.pid for worker in q.status().workers]
+
+
+class Resources(Base):
+    def test_a_resource_is_built_once_in_each_worker_and_keeps_its_state(self, make: Make) -> None:
+        q = make()
+        first, second = q.resource(Model, "first"), q.resource(Model, name="second")
+        assert [q.submit(first.count).result() for _ in range(3)] == [1, 2, 3]
+        assert q.session().submit(second.count).result() == 1
+        assert list(q.map(Model.version, [first, second])) == ["first", "second"]
+        assert list(q.stream(first.words, 2)) == ["first", "first"]
+        assert q.submit(lambda pair: pair[0].calls, [first, 0]).result() == 3
+        with pytest.raises(TypeError, match="submit it"):
+            first.count()
+        q.restart()
+        assert q.submit(first.count).result() == 1
+
+    def test_a_factory_that_raises_fails_only_its_users(self, make: Make) -> None:
+        q = make(2)
+        broken: Any = q.resource(throw, FileNotFoundError("no weights"))
+        sound = q.resource(Model, "sound")
+        for _ in range(2):
+            q.ready().result(PATIENCE)
+            error = q.submit(broken.version).exception()
+            assert isinstance(error, callq.ResourceError)
+            assert repr(error.__cause__) == "FileNotFoundError('no weights')"
+            assert set(versions(q, sound)) == {"sound"}
+            q.restart()
+        q.swap(broken, Model, "mended").result()
+        assert set(versions(q, broken)) == {"mended"}
+
+    def test_a_factory_that_crashes_fails_only_its_users(self, make: Make) -> None:
+        q = make(needs="processes")
+        broken: Any = q.resource(os._exit, 7)
+        error = q.submit(broken.version).exception()
+        assert isinstance(error, callq.ResourceError)
+        assert isinstance(error.__cause__, callq.WorkerCrashed)
+        assert (error.__cause__.exitcode, q.submit(abs, -1).result()) == (7, 1)
+
+    def test_a_dropped_resource_is_freed(self, make: Make, gate: Gate) -> None:
+        q, script = make(), dict[str, Any](__name__="script")
+        exec("def version(): return MODEL.version()", script)
+        script["MODEL"] = q.resource(Model, "dropped", gate)
+        last = q.submit(script["version"])
+        del script["MODEL"]
+        assert last.result() == "dropped"
+        eventually(lambda: q.submit(abs, 0).result() or gate.is_marked("freed dropped"))
+
+    def test_a_swap_reaches_handles_wherever_they_are(self, make: Make, gate: Gate) -> None:
+        q, script = make(2), dict[str, Any](__name__="script")
+        model = q.resource(Model, "old", gate)
+        script |= {"MODEL": model, "VERSION": model.version, "ALL": {"one": [model]}}
+        exec("def seen(): return {MODEL.name, VERSION(), ALL['one'][0].name}", script)
+        assert {name for f in q.broadcast(script["seen"]) for name in f.result()} == {"old"}
+        assert q.swap(model, Model, "new").result() is None
+        assert {name for f in q.broadcast(script["seen"]) for name in f.result()} == {"new"}
+        gate.wait_for("freed old")
+        q.restart()
+        assert set(versions(q, model)) == {"new"}
+
+    def test_a_swap_goes_one_worker_at_a_time_and_waits_only_for_a_long_task(
+        self, make: Make, gate: Gate
+    ) -> None:
+        def slowly() -> Model:
+            gate.mark(f"building{callq.current().worker}")
+            gate.wait_for(f"go{callq.current().worker}")
+            return Model("new")
+
+        q = make(3, needs="background")
+        model = q.resource(Model, "old")
+        stream = q.options(worker=0).stream(model.words, 100)
+        assert next(stream) == "old"
+        eventually(lambda: [w.state for w in q.status().workers] == ["busy", "idle", "idle"])
+        swap = q.swap(model, slowly)
+        gate.wait_for("building1")
+        assert {q.submit(model.version).result() for _ in range(20)} == {"old"}
+        assert not gate.is_marked("building2")
+        gate.mark("go1")
+        gate.wait_for("building2")
+        assert {q.submit(model.version).result() for _ in range(20)} == {"new"}
+        gate.mark("go2")
+        gate.mark("go0")
+        assert q.options(worker=2).submit(model.version).result() == "new"
+        assert not swap.done()
+        assert set(stream) == {"old"}
+        swap.result()
+        assert versions(q, model) == ["new"] * 3
+
+    def test_a_failed_swap_is_undone_and_restarts_nobody(self, make: Make) -> None:
+        def picky() -> Model:
+            if callq.current().worker == 1:
+                raise MemoryError("too big")
+            return Model("new")
+
+        q = make(2, needs="background")
+        model = q.resource(Model, "old")
+        counts, before = [future.result() for future in q.broadcast(model.count)], pids(q)
+        with pytest.raises(MemoryError, match="too big"):
+            q.swap(model, picky).result()
+        assert versions(q, model) == ["old", "old"]
+        assert (counts, [f.result() for f in q.broadcast(model.count)]) == ([1, 1], [2, 2])
+        assert pids(q) == before
+
+    def test_a_swap_can_time_out_or_be_interrupted(self, make: Make, gate: Gate) -> None:
+        q = make(2, needs="interrupts")
+        model, before = q.resource(Model, "old"), pids(q)
+        late = q.options(timeout=0.05).swap(model, time.sleep, 600)
+        assert isinstance(late.exception(), callq.TaskTimeout)
+        stuck = q.swap(model, gate.hold)
+        gate.wait_for()
+        assert stuck.interrupt()
+        assert isinstance(stuck.exception(), callq.TaskInterrupted)
+        assert (versions(q, model), pids(q)) == (["old", "old"], before)

@@ -1,0 +1,50 @@
+"""Building a worker's resources, and swapping one for a new version."""
+
+import gc
+from collections.abc import Callable, Hashable, Sequence
+from contextvars import copy_context
+from traceback import clear_frames
+from typing import Any
+
+from callq.backend import Frame
+from callq.errors import crash_error
+from callq.shipping.resources import Built
+from callq.worker.runner import Runner
+
+
+class Resources(dict[Hashable, Built]):
+    def __init__(self, runner: Runner, unbind: Callable[[Hashable], None]) -> None:
+        """`unbind` takes a resource's present object out of the globals that it arrived in."""
+        self._runner, self._unbind = runner, unbind
+
+    def build(self, order: tuple[Any, ...], frames: Sequence[Frame], timed: bool) -> None:
+        """A first build keeps its error for the tasks that use it. A later one changes nothing."""
+        key, version, call, *loss = order
+        previous = self.get(key)
+        try:
+            if call is None:  # it crashed another worker
+                raise crash_error(*loss)
+            self._runner.seed(None)
+            value = self._runner.run(*self._runner.load(call, frames, timed), copy_context())
+        except BaseException as error:
+            if previous is None:
+                clear_frames(error.__traceback__)  # which may hold half a model
+                self[key] = Built(version, None, error)
+            raise
+        self._unbind(key)
+        self[key] = Built(version, value, None, previous)
+
+    def settle(self, key: Hashable, version: int, keep: bool) -> None:
+        """A swap has ended: drop the old version, or go back to it."""
+        if (found := self.get(key)) is None or found.version != version or found.previous is None:
+            return
+        if not keep:
+            self._unbind(key)
+        self[key] = found._replace(previous=None) if keep else found.previous
+        del found
+        gc.collect()  # a model is usually full of cycles, and its memory is wanted back now
+
+    def free(self, key: Hashable) -> None:
+        self._unbind(key)
+        if self.pop(key, None) is not None:
+            gc.collect()

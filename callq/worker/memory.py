@@ -1,0 +1,20 @@
+"""How much memory a process uses."""
+
+import os
+import sys
+
+
+def resident_bytes(pid: int, private: bool = False) -> int | None:
+    """With `private`, leave out files and shared objects. None where that cannot be known."""
+    if sys.platform == "linux":
+        try:
+            with open(f"/proc/{pid}/statm", "rb") as file:
+                _, resident, shared, *_ = map(int, file.read().split())
+        except (OSError, ValueError):
+            return None
+        return (resident - shared * private) * os.sysconf("SC_PAGE_SIZE")
+    if sys.platform == "darwin" and pid == os.getpid():
+        import resource
+
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss  # its peak
+    return None
