@@ -4,6 +4,7 @@ Contestants take turns in short rounds, so that a busy moment hits them alike, a
 is a median. Run `python benchmarks/remote.py`.
 """
 
+import itertools
 import logging
 import statistics
 import time
@@ -19,9 +20,11 @@ import numpy as np
 import zmq
 
 import callq
-from callq.scheduler import Scheduler
-from callq.scheduler.dispatch import Policy
-from callq.scheduler.model import Send, Start, Task, Worker
+from callq.backend import Joined
+from callq.scheduler import Policy, Scheduler
+from callq.scheduler.events import Event, Send, Start
+from callq.wire.notices import Reply
+from callq.wire.requests import Join, Submit
 from callq_backends.dask import DaskBackend
 from callq_backends.launchers import Command, Launcher, Process
 from callq_backends.zmq import ZmqBackend
@@ -130,28 +133,30 @@ def bare_mb_per_second(encrypted: bool) -> float:
 
 
 def scheduler_us_per_task(workers: int) -> float:
-    """Each task is submitted and finished in a plan of its own, with every worker kept busy."""
-    scheduler = Scheduler(Policy(workers, prompt=False), [])
-    busy: deque[Worker] = deque()
+    """Each task is submitted and finished in a round of its own, with every worker kept busy."""
+    scheduler, ids = Scheduler(Policy(workers, prompt=False)), itertools.count(1)
+    busy: deque[tuple[int, int]] = deque()
 
-    def plan() -> None:
-        for action in scheduler.plan():
+    def tell(*events: Event) -> None:
+        for action in scheduler.handle(events, 0.0):
             if isinstance(action, Start):
-                scheduler.joined(action.worker)
+                tell(Joined(action.identity, 1))
             elif isinstance(action, Send):
-                busy.append(action.worker)
+                busy.append((action.identity, action.tasks[0].number))
+
+    def finish() -> None:
+        identity, number = busy.popleft()
+        tell(Reply(identity, 0, number, 1.0, None, 0, None))
 
     def run() -> None:
         for _ in range(SIMULATED_TASKS):
-            scheduler.submit(Task())
-            plan()
-            scheduler.finished(busy.popleft(), 1.0, None, 0)
-            plan()
+            tell(Submit(1, next(ids)))
+            finish()
 
-    plan()
-    for _ in range(2 * workers):
-        scheduler.submit(Task())
-    plan()
+    tell(Join(1, None))
+    while busy:  # each worker's settings
+        finish()
+    tell(*(Submit(1, next(ids)) for _ in range(2 * workers)))
     assert len(busy) == workers
     return seconds(run) / SIMULATED_TASKS * 1e6
 

@@ -19,6 +19,8 @@ from callq.backend import Backend, Event, Joined, Launch, Lost, Message, Printed
 from callq.plugins import hookimpl
 from callq_backends.processes import loky_worker, system
 
+_MOST_UNPOLLED = 16  # events of one worker, after which it has to wait for the pool
+
 
 @hookimpl
 def callq_backend(name: str) -> Backend:
@@ -44,6 +46,7 @@ class _Worker:
         self.outbox: SimpleQueue[Message | None] = SimpleQueue()
         self.lock = threading.Lock()
         self.last_started = 0
+        self.room = threading.Semaphore(_MOST_UNPOLLED)
         self._paused, self._nudge = False, Pipe(False)
         self.listener = threading.Thread(target=self._listen, name="callq-loky", daemon=True)
 
@@ -93,16 +96,20 @@ class _Worker:
             self._nudge[0].recv_bytes()
         return ready
 
+    def _report(self, event: Event) -> None:
+        self.room.acquire()
+        self._events.put(event)
+
     def _pass_on(self, message: Message | None) -> None:
         """Output first: whatever was printed before the message is in the pipes by now."""
         for pipe in wait(list(self._output), 0):
             if data := loky_worker.read_output(pipe):
-                self._events.put(Printed(self._identity, self._output[pipe], data))
+                self._report(Printed(self._identity, self._output[pipe], data))
             else:
                 del self._output[pipe]
                 pipe.close()  # type: ignore[union-attr]
         if message is not None and message[1]:
-            self._events.put(Spoke(self._identity, [message]))
+            self._report(Spoke(self._identity, [message]))
         elif message is not None:
             self.last_started = message[0]
 
@@ -146,6 +153,8 @@ class LokyBackend(Backend):
             return []
         if isinstance(event, Lost):
             self._workers.pop(event.identity).listener.join()
+        elif isinstance(event, Printed | Spoke):
+            self._workers[event.identity].room.release()
         return [] if event is None else [event]
 
     def wake(self) -> None:
@@ -158,5 +167,7 @@ class LokyBackend(Backend):
     def close(self) -> None:
         for identity, worker in self._workers.items():
             self.kill(identity)
-            worker.listener.join()
+            while worker.listener.is_alive():
+                worker.room.release()
+                worker.listener.join(0.001)
         self._workers.clear()
