@@ -23,8 +23,8 @@ import callq
 from callq.backend import Joined
 from callq.scheduler import Policy, Scheduler
 from callq.scheduler.events import Event, Send, Start
+from callq.wire import requests
 from callq.wire.notices import Reply
-from callq.wire.requests import Join, Submit
 from callq_backends.dask import DaskBackend
 from callq_backends.launchers import Command, Launcher, Process
 from callq_backends.zmq import ZmqBackend
@@ -150,13 +150,13 @@ def scheduler_us_per_task(workers: int) -> float:
 
     def run() -> None:
         for _ in range(SIMULATED_TASKS):
-            tell(Submit(1, next(ids)))
+            tell(requests.Submit(1, next(ids)))
             finish()
 
-    tell(Join(1, None))
+    tell(requests.Join(1, None))
     while busy:  # each worker's settings
         finish()
-    tell(*(Submit(1, next(ids)) for _ in range(2 * workers)))
+    tell(*(requests.Submit(1, next(ids)) for _ in range(2 * workers)))
     assert len(busy) == workers
     return seconds(run) / SIMULATED_TASKS * 1e6
 
