@@ -141,3 +141,56 @@ def track_class(name: str, cls: type) -> type:
     from cloudpickle.cloudpickle import _lookup_class_or_track
 
     return _lookup_class_or_track(name, cls)  # type: ignore[no-any-return]
+
+
+# The generators behind `random.random`, `numpy.random.rand` and `torch.rand`. A script's
+# `from random import random` is a method of the first, and must draw from the worker's own.
+DEFAULT_GENERATORS = [
+    ("random", "_inst"),
+    ("numpy.random.mtrand", "_rand"),
+    ("torch", "default_generator"),
+]
+
+
+def edit_counter(mapping: dict[Any, Any]) -> Any:
+    """An object whose `value` is new after each edit of a dict. None from 3.14, which has none.
+
+    It is the version tag of PEP 509. Any other way to see an edit takes time for each item. The
+    caller must keep the dict alive.
+    """
+    if sys.version_info >= (3, 14) or sys.implementation.name != "cpython":
+        return None
+    import ctypes
+
+    after_size = object.__basicsize__ + ctypes.sizeof(ctypes.c_ssize_t)
+    return ctypes.c_uint64.from_address(id(mapping) + after_size + -after_size % 8)
+
+
+def raw_environment() -> dict[Any, Any]:
+    """The dict behind `os.environ`, which decodes every variable to be read in any other way."""
+    import os
+
+    return getattr(os.environ, "_data", os.environ)  # type: ignore[arg-type]
+
+
+def merged_blocks(obj: Any, most_cells: int) -> Any:
+    """A small table's storage with its blocks merged, as pandas may at any time leave it itself."""
+    is_storage = type(obj).__name__ == "BlockManager"
+    return obj.consolidate() if is_storage and obj.shape[0] * obj.shape[1] <= most_cells else None
+
+
+def without_pandas_cache(state: Any) -> Any:
+    """A pandas object's pickled state, less what it has only remembered."""
+    if type(state) is tuple:
+        return tuple(map(without_pandas_cache, state))
+    if type(state) is dict:
+        return {name: value for name, value in state.items() if name != "_cache"}
+    return state
+
+
+def pydantic_scratch(cls: type) -> dict[str, Any]:
+    """Empty values for what a model keeps for itself: a cache, and its maker's local variables."""
+    empty: dict[str, Any] = {"__pydantic_setattr_handlers__": {}}
+    if vars(cls).get("__pydantic_complete__"):
+        empty["__pydantic_parent_namespace__"] = None
+    return {name: value for name, value in empty.items() if name in vars(cls)}

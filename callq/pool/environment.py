@@ -7,6 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from callq.backend import WORKER_VARIABLE, Backend
+from callq.wire import inheritance
 
 _CGROUP = Path("/sys/fs/cgroup")
 _QUOTA_FILES = (
@@ -62,5 +63,7 @@ def for_worker(backend: Backend, chosen: Mapping[str, str], pool_size: int) -> d
     """A remote worker's share of the CPUs is worked out on its own machine."""
     if backend.in_process:
         return {}
-    variables = with_thread_caps(chosen, cpu_share(pool_size)) if backend.local else chosen
-    return {WORKER_VARIABLE: "1", **variables}
+    if not backend.local:
+        return {WORKER_VARIABLE: "1", **chosen}
+    variables = {WORKER_VARIABLE: "1", **with_thread_caps(chosen, cpu_share(pool_size))}
+    return variables | inheritance.describe(variables, chosen)

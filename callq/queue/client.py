@@ -80,7 +80,8 @@ class Client:
         self._answers: dict[int, _Answer] = {}
         self.interpreter = Interpreter(backend.local and not backend.in_process, ship)
         publish = partial(_publish, mailbox, self.id)
-        self.sender = Sender(backend.local, self.ids, publish, self.interpreter.reloaded)
+        followed = self.interpreter.reloaded, self.interpreter.surroundings
+        self.sender = Sender(backend.local, self.ids, publish, *followed)
         ordered = self.loads = self.stops = self.callbacks = self._deferred = DeferredExecutor()
         if backend.needs_driver:
             ordered = SerialExecutor("callq-reports")

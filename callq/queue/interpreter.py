@@ -1,7 +1,6 @@
 """The state of the caller's interpreter that workers follow, and noticing when it changes."""
 
 import logging
-import os
 import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
@@ -12,6 +11,7 @@ from types import ModuleType
 from typing import Any
 
 from callq import _compat
+from callq.shipping.surroundings import CallersSurroundings, Surroundings
 
 _MOST_SHIPPED_BYTES = 1 << 26
 
@@ -25,10 +25,12 @@ class Interpreter:
         modules = [ship] if isinstance(ship, ModuleType | str) else ship
         self._ship = [import_module(m) if isinstance(m, str) else m for m in modules]
         self._fixed: dict[str, Any] | None = None
+        self.surroundings = Surroundings()
         if local:
+            self.surroundings = own = CallersSurroundings()
             authkey = bytes(current_process().authkey)
             argv = [str(argument) for argument in sys.argv]
-            self._fixed = {"folder": os.getcwd(), "argv": argv, "authkey": authkey}
+            self._fixed = {"surroundings": tuple(own.baseline), "argv": argv, "authkey": authkey}
         self.reloaded: list[str] = []  # since the workers were last told
         self._level_marks = _compat.emptied_when_levels_change()
         self._mark = object()

@@ -183,7 +183,7 @@ class MapRun:
         needs: list[Any] = []
         items = capture(self._client.sender, columns, needs)
         try:
-            packed = self._client.sender.pack_call(fn, (), {}, view._seeds is not None, needs)
+            packed = self._client.sender.pack_call(fn, (), {}, needs, columns)
         except SerializationError as error:
             view._skip(len(span))
             inbox.put(span, lambda error=error: error)

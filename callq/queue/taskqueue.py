@@ -121,7 +121,8 @@ class TaskQueue(View):
 
     def _pack_setup(self, id: int, fn: Any, args: Any, kwargs: Any, replace: bool) -> SetUp:
         client = self._client
-        call, frames, shared, client.kept[id] = client.sender.pack_call(fn, args, kwargs, False)
+        packed = client.sender.pack_call(fn, args, kwargs, is_setup=True)
+        call, frames, shared, client.kept[id] = packed
         task = Submit(client.id, id, call, frames, shared, kind=messages.SETUP)
         return SetUp(client.id, task, _identity(fn), replace)
 

@@ -219,7 +219,7 @@ class View(concurrent.futures.Executor):
 
     def _run(self, call: FutureCall, fn: Any, args: Any, kwargs: Any) -> None:
         try:
-            packed = self._client.sender.pack_call(fn, args, kwargs, self._seeds is not None)
+            packed = self._client.sender.pack_call(fn, args, kwargs)
         except SerializationError as error:
             call.future.seed = self._skip(1)
             call.settle(FINISHED, None, without_frames(error))

@@ -1,1 +1,18 @@
-"""How functions, classes, globals and results travel between processes."""
+"""How functions, classes, globals and results travel between processes.
+
+What a worker can import goes by name. A script's code goes by value, with the globals that it uses.
+
+    how each kind of object is pickled
+        pickling  functions  classes  statements  orm  arrays  stdlib  exceptions  generators
+    what code uses
+        code  strings  modules  imported
+    a queue's calls, in the caller
+        calls  tables  script  variables  references  changes  assignments  shared
+    a queue's calls, in a worker
+        namespaces  updates  ledgers  merging
+    results and errors
+        replies  tracebacks  identities
+
+A queue keeps a script's globals in each worker, and sends what has changed. A pipeline uses the
+first two groups alone, and gives each target fresh globals.
+"""

@@ -2,10 +2,19 @@
 
 import sys
 import warnings
+from collections.abc import Callable
+from contextvars import ContextVar
 from pickle import PickleBuffer
+from types import SimpleNamespace
 from typing import Any
 
+from callq import _compat
 from callq.wire.messages import LARGE
+
+_MOST_MERGED = 1 << 18  # cells of a table; merging copies them
+
+# While `memmaps.py` is in use: takes an array and whether it is in a global, and may reduce it.
+in_files: ContextVar[Callable[[Any, bool], Any] | None] = ContextVar("in_files", default=None)
 
 
 def reduce_array(array: Any) -> Any:
@@ -16,7 +25,27 @@ def reduce_array(array: Any) -> Any:
         return type(array).view, (array.view("i8"), array.dtype)
     if array.flags.writeable and array.flags.forc:
         return NotImplemented
+    if array.flags.forc and array.dtype.kind in "biufc" and array.size:
+        # A writable alias, which is only ever read, spares a copy.
+        layout = array.__array_interface__
+        layout["data"] = layout["data"][0], False
+        alias = SimpleNamespace(__array_interface__=layout, owner=array)
+        return sys.modules["numpy"].asarray(alias).__reduce_ex__(5)
     return array.copy(order="K").__reduce_ex__(5)
+
+
+def reduce_masked(array: Any) -> Any:
+    """numpy's own reduction copies the data and the mask into the pickle."""
+    mask = array.mask if array.mask.shape == array.shape else None
+    return _masked, (array.data, mask, array.fill_value, array.hardmask)
+
+
+def _masked(data: Any, mask: Any, fill_value: Any, hard: bool) -> Any:
+    import numpy.ma
+
+    if mask is None:  # a shared array must not be able to grow one either
+        mask = numpy.ma.nomask if data.flags.writeable else numpy.broadcast_to(False, data.shape)
+    return numpy.ma.MaskedArray(data, mask, fill_value=fill_value, hard_mask=hard)
 
 
 def reduce_tensor(tensor: Any) -> Any:
@@ -39,19 +68,17 @@ def _tensor(buffer: Any, dtype: Any, shape: tuple[int, ...]) -> Any:
         return torch.frombuffer(buffer, dtype=dtype).view(shape)
 
 
-def reduce_for_comparison(obj: Any) -> Any:
-    """What a pandas object holds, for a pickle that is compared and never loaded.
+def reduce_without_caches(obj: Any) -> Any:
+    """A pandas object, in a form that stays the same while it is only read. None for others.
 
-    Merely reading one fills its caches and merges its blocks, which is not a change.
+    Reading fills its caches and may merge its blocks, and neither is a change.
     """
     kind: Any = type(obj)
     if not str(kind.__module__).startswith("pandas."):
         return None
-    if hasattr(kind, "_ndarray"):
-        return tuple, ((obj._ndarray, obj.dtype, getattr(obj, "_freq", None)),)
-    if kind.__name__ == "BlockManager":
-        return obj.consolidate().__reduce__()
-    plain = kind.__reduce__ is object.__reduce__ and kind.__getstate__ is object.__getstate__
-    if plain and hasattr(obj, "__dict__"):
-        return kind, (), {name: value for name, value in vars(obj).items() if name != "_cache"}
-    return None
+    if (merged := _compat.merged_blocks(obj, _MOST_MERGED)) is not None:
+        return merged.__reduce__()
+    reduced = obj.__reduce_ex__(5)
+    if type(reduced) is str or len(reduced) < 3:
+        return reduced
+    return *reduced[:2], _compat.without_pandas_cache(reduced[2]), *reduced[3:]

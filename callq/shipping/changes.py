@@ -1,121 +1,120 @@
 """Telling whether a value has changed since it was last sent.
 
-A missed change serves a stale value, and a false one wipes the worker's copy.
+A missed change serves a stale value, and a false one wipes the worker's copy. A value that cannot
+change is known by its identity, and any other by the fingerprint of its pickle.
 """
 
 import itertools
 import operator
-import weakref
-from collections.abc import Callable, Iterator
-from types import BuiltinFunctionType, CellType, FunctionType, MemberDescriptorType, ModuleType
+from collections.abc import Iterable, Iterator, Sequence
+from enum import Enum
+from types import (
+    BuiltinFunctionType,
+    CellType,
+    CodeType,
+    FunctionType,
+    MemberDescriptorType,
+    ModuleType,
+)
 from typing import Any, NamedTuple
 
+from callq.backend import Frame
+from callq.shipping.functions import cell_values
+from callq.shipping.pickling import Body
+from callq.shipping.stdlib import LOCKS, CachedFunction
 from callq.wire.messages import SCALARS, TEXTS
 
-_versions = itertools.count(1)
-_ATOMS = SCALARS | TEXTS | {ModuleType, MemberDescriptorType, range, object}
+# What a function holds is watched on its own account, and so is a class.
+_FROZEN = {*SCALARS, *TEXTS, *LOCKS, range, object}
+_FROZEN |= {FunctionType, CodeType, CachedFunction, MemberDescriptorType}
+_FROZEN_IN = {"datetime", "decimal", "fractions", "pathlib", "pathlib._local", "uuid", "zoneinfo"}
+_LONGEST_KEPT = 1 << 22
+
+
+def is_frozen(value: Any, depth: int = 20) -> bool:
+    """Whether it pickles the same for as long as the functions in it hold the same objects."""
+    kind = type(value)
+    if kind in _FROZEN or issubclass(kind, type | ModuleType | Enum):
+        return True
+    if issubclass(kind, tuple | frozenset) and not kind.__dictoffset__:
+        return are_frozen(value, depth - 1)
+    if kind is BuiltinFunctionType:
+        return is_frozen(value.__self__, depth - 1)
+    if kind is classmethod or kind is staticmethod:
+        return is_frozen(value.__func__, depth - 1)
+    if kind is property:
+        return are_frozen((value.fget, value.fset, value.fdel), depth - 1)
+    if kind.__module__ == "numpy":
+        return any(base.__name__ in ("number", "bool", "ufunc") for base in kind.__mro__)
+    if kind.__module__ == "re":
+        return kind.__name__ == "Pattern"
+    return kind.__module__ in _FROZEN_IN and kind.__hash__ is not None
+
+
+def are_frozen(values: Iterable[Any], depth: int = 20) -> bool:
+    if _FROZEN.issuperset(map(type, values)):
+        return True
+    return depth > 0 and all(is_frozen(value, depth) for value in values)
+
+
+def held_by(holder: Any) -> list[Any]:
+    """The objects in a function or a cell that can be exchanged for others."""
+    if type(holder) is CellType:
+        return cell_values((holder,))
+    return function_parts(holder.__code__, holder.__defaults__, holder.__kwdefaults__, vars(holder))
+
+
+def function_parts(code: Any, defaults: Any, keywords: Any, own: dict[str, Any]) -> list[Any]:
+    if not keywords and not own:
+        return [code, defaults]
+    return [code, defaults, *itertools.chain(*(keywords or {}).items(), *own.items())]
+
+
+def identical(old: Sequence[Any], new: Sequence[Any]) -> bool:
+    return len(old) == len(new) and all(map(operator.is_, old, new))
+
+
+def digest(data: Frame) -> bytes:
+    from xxhash import xxh3_128_digest
+
+    return xxh3_128_digest(data)
 
 
 class Fingerprint(NamedTuple):
-    pickle: bytes
-    digests: list[bytes]  # of the out-of-band buffers
+    pickle: bytes  # empty if it is too long to keep
+    digests: list[bytes]  # of what is not in `pickle`
+    known: int  # how many objects were in the memo from the start
+
+    @classmethod
+    def of(cls, body: Body, frames: Sequence[Frame], known: int) -> "Fingerprint":
+        if isinstance(body, int) and sum(map(len, frames[:body])) <= _LONGEST_KEPT:
+            body, frames = b"".join(frames[:body]), frames[body:]
+        return cls(body if isinstance(body, bytes) else b"", [*map(digest, frames)], known)
 
 
-def outline(value: Any, parts: list[Any], depth: int = 6) -> bool:
-    """Collect the objects whose identities decide how a value pickles; False if it is mutable."""
-    kind = type(value)
-    parts.append(value)
-    if kind is FunctionType:
-        parts.append(value.__code__)
-        if not (value.__defaults__ or value.__closure__ or value.__kwdefaults__ or value.__dict__):
-            return True
-        keywords = value.__kwdefaults__ or {}
-        inner = [*(value.__defaults__ or ()), *keywords.values(), *value.__dict__.values()]
-        inner += cell_values(value.__closure__).values()
-    elif kind in _ATOMS or issubclass(kind, type):  # a class is watched on its own account
-        return True
-    elif kind is BuiltinFunctionType:
-        inner = [value.__self__]
-    elif kind is tuple or kind is frozenset:
-        inner = value
-    elif kind is classmethod or kind is staticmethod:
-        inner = [value.__func__]
-    elif kind is property:
-        inner = [value.fget, value.fset, value.fdel]
-    else:
+def is_noise(old: Fingerprint, samples: list[Fingerprint]) -> bool:
+    """Whether pickles taken in a row differ from `old` only where each differs from the next."""
+    if any(sample.digests != old.digests for sample in samples):
         return False
-    return depth > 0 and all(outline(part, parts, depth - 1) for part in inner)
-
-
-def cell_values(closure: tuple[CellType, ...] | None) -> dict[int, Any]:
-    values = {}
-    for position, cell in enumerate(closure or ()):
-        try:
-            values[position] = cell.cell_contents
-        except ValueError:  # not yet assigned
-            continue
-    return values
-
-
-def identical(old: list[Any] | None, new: list[Any]) -> bool:
-    return old is not None and len(old) == len(new) and all(map(operator.is_, old, new))
-
-
-class Watch:
-    """Gives the value under one name a version, which is new after each change or rebinding."""
-
-    version = 0
-    _outline: list[Any] | None = None
-    _fingerprint: Fingerprint | None = None
-    _previous: Callable[[], Any] = object  # gives a value that is never the watched one
-
-    @property
-    def immutable(self) -> bool:
-        return self._outline is not None
-
-    def is_same_immutable(self, value: Any) -> bool:
-        parts: list[Any] = []
-        return outline(value, parts) and identical(self._outline, parts)
-
-    def fingerprint(self, value: Any) -> Fingerprint:
-        raise NotImplementedError
-
-    def observe(self, value: Any) -> None:
-        parts: list[Any] = []
-        immutable = outline(value, parts)
-        if immutable and identical(self._outline, parts):
-            return
-        old, new = self._fingerprint, self.fingerprint(value)
-        rebound = value is not self._previous()
-        if rebound or old is None or (old != new and _differ(old, new, self.fingerprint(value))):
-            self.version = next(_versions)
-        self._outline = parts if immutable else None
-        self._fingerprint = new
-        try:
-            self._previous = weakref.ref(value)
-        except TypeError:
-            self._previous = lambda: value
-
-
-def _differ(old: Fingerprint, new: Fingerprint, again: Fingerprint) -> bool:
-    """Whatever differs between two pickles taken in a row is noise, not a change."""
-    steps = itertools.zip_longest(_steps(old), _steps(new), _steps(again))
-    return any(before != now == repeat for before, now, repeat in steps)
+    for before, *now in itertools.zip_longest(*map(_steps, [old, *samples])):
+        varies = len(now) > 1 and all(one != other for one, other in itertools.pairwise(now))
+        if before != now[0] and not varies:
+            return False
+    return True
 
 
 def _steps(fingerprint: Fingerprint) -> Iterator[Any]:
     """A pickle's instructions, as they would be if equal strings were never one object."""
     import pickletools
 
-    memo: list[Any] = []
+    memo: dict[int, Any] = {position: position for position in range(fingerprint.known)}
     others = itertools.count()
     step: Any = None
     for opcode, argument, _ in pickletools.genops(fingerprint.pickle):
         if opcode.name == "MEMOIZE":
-            memo.append(step if type(step[1]) in TEXTS else ("GET", next(others)))
+            memo[len(memo)] = step if type(step[1]) in TEXTS else ("GET", next(others))
         elif opcode.name.endswith("GET"):
             yield memo[argument or 0]
         elif opcode.name != "FRAME":
             step = opcode.name, (argument.hex() if type(argument) is float else argument)
             yield step
-    yield from fingerprint.digests

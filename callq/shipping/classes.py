@@ -12,7 +12,7 @@ from types import GetSetDescriptorType, MemberDescriptorType
 from typing import Any
 
 from callq import _compat
-from callq.shipping.changes import outline
+from callq.shipping.changes import is_frozen
 from callq.shipping.modules import goes_by_name
 
 _IMMUTABLE_TYPE = 1 << 8
@@ -30,21 +30,26 @@ _REGISTERED = "<virtual subclasses>"  # they travel as one more attribute
 class Step:
     """Unpickles as a call, which takes effect before the rest of the pickle is loaded."""
 
-    def __init__(self, function: Callable[..., None], *args: Any) -> None:
-        self._call = function, args
+    def __init__(self, function: Callable[..., Any], *args: Any, after: Any = None) -> None:
+        """`after` is a function and a value, which it is called with behind the call's result."""
+        self._call = (function, args, after[1], None, None, after[0]) if after else (function, args)
 
     def __reduce__(self) -> Any:
         return self._call
 
 
 def goes_by_value(cls: type) -> bool:
-    return not (cls.__flags__ & _IMMUTABLE_TYPE or goes_by_name(cls))
+    return not (is_native(cls) or goes_by_name(cls))
+
+
+def is_native(cls: type) -> bool:
+    return bool(cls.__flags__ & _IMMUTABLE_TYPE)
 
 
 def skeleton(cls: Any) -> tuple[Any, ...]:
     """The arguments for `build`."""
     own = vars(cls)
-    slots = [name for name, value in own.items() if _is_slot(cls, value)]
+    slots = [name for name, value in own.items() if is_slot(cls, value)]
     body = {name: own[name] for name in _AT_CREATION if name in own and name not in slots}
     body["__qualname__"] = cls.__qualname__
     if "__slots__" in own:
@@ -59,11 +64,12 @@ def attributes(cls: Any) -> dict[str, Any]:
     found = {
         name: value
         for name, value in dict(vars(cls)).items()
-        if name not in _DERIVED and name not in _AT_CREATION and not _is_slot(cls, value)
+        if name not in _DERIVED and name not in _AT_CREATION and not is_slot(cls, value)
     }
     if vars(cls).get("__annotate_func__"):
         with suppress(NameError):  # from 3.14 they are evaluated here, and may name nothing
             found["__annotations__"] = cls.__annotations__
+    found |= _compat.pydantic_scratch(cls)
     if registered := virtual_subclasses(cls):
         found[_REGISTERED] = registered
     if isinstance(cls, EnumType):
@@ -72,19 +78,19 @@ def attributes(cls: Any) -> dict[str, Any]:
         for name, member in members.items():
             for key in vars(member).keys() - _MEMBER_BASICS:
                 found[f"{name}.{key}"] = vars(member)[key]
-    return dict(sorted(found.items(), key=lambda item: not outline(item[1], [])))
+    return dict(sorted(found.items(), key=lambda item: not is_frozen(item[1])))
 
 
 def virtual_subclasses(cls: type) -> tuple[type, ...]:
     return _compat.virtual_subclasses(cls) if isinstance(cls, abc.ABCMeta) else ()
 
 
-def _is_slot(cls: type, value: Any) -> bool:
+def is_slot(cls: type, value: Any) -> bool:
     return type(value) in (MemberDescriptorType, GetSetDescriptorType) and value.__objclass__ is cls
 
 
 def _native_base(cls: type) -> Any:
-    return next(base for base in cls.__mro__ if base.__flags__ & _IMMUTABLE_TYPE)
+    return next(base for base in cls.__mro__ if is_native(base))
 
 
 def _native_arguments(member: Any) -> Any:
@@ -125,6 +131,12 @@ def build(
         remove(cls, "__init__")
         remove(cls, "__new_member__")
     return cls
+
+
+def rebuild(workers_name: str | None, skeleton: tuple[Any, ...]) -> type:
+    """A copy of a class, unless it is the one that this process once sent under that name."""
+    original = None if workers_name is None else _compat.tracked_class(workers_name)
+    return build(*skeleton) if original is None else original
 
 
 def _enum_body(members: dict[str, tuple[Any, Any]]) -> dict[str, Any]:

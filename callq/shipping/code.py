@@ -1,54 +1,49 @@
 """What a function's bytecode says about the globals that it uses."""
 
 import dis
-import marshal
 import sys
-from collections.abc import Iterator
+from collections.abc import Collection, Iterable, Iterator
 from types import CodeType, ModuleType
 from typing import Any, NamedTuple
 
-_READS = {"LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS", "DELETE_GLOBAL"}
+READS = {"LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS", "DELETE_GLOBAL"}
 
 
 class Analysis(NamedTuple):
-    blob: bytes
     reads: tuple[str, ...]
     writes: frozenset[str]
     names: frozenset[str]  # attributes too
+    assigned_first: frozenset[str]  # written before they are read
 
 
 def analyse(code: CodeType) -> Analysis:
-    codes = list(_nested(code))
-    instructions = [instruction for c in codes for instruction in dis.get_instructions(c)]
-    reads = (i.argval for i in instructions if i.opname in _READS)
-    writes = frozenset(i.argval for i in instructions if i.opname == "STORE_GLOBAL")
-    names = frozenset(name for nested in codes for name in nested.co_names)
-    return Analysis(marshal.dumps(code), tuple(dict.fromkeys(reads)), writes, names)
+    instructions = [each for inner in nested(code) for each in dis.get_instructions(inner)]
+    reads = (each.argval for each in instructions if each.opname in READS)
+    writes = frozenset(each.argval for each in instructions if each.opname == "STORE_GLOBAL")
+    uses = (each for each in instructions[::-1] if each.opname in {*READS, "STORE_GLOBAL"})
+    first = {each.argval: each.opname for each in uses}
+    assigned = frozenset(name for name in writes if first[name] == "STORE_GLOBAL")
+    return Analysis(tuple(dict.fromkeys(reads)), writes, names_of(code), assigned)
 
 
-def _nested(code: CodeType) -> Iterator[CodeType]:
+def nested(code: CodeType) -> Iterator[CodeType]:
+    """This code, and that of the functions and classes inside it."""
     yield code
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            yield from _nested(constant)
+            yield from nested(constant)
 
 
-def always_assigned(code: CodeType) -> tuple[str, ...]:
-    """The globals that every call assigns, being ahead of the first branch."""
-    names = []
-    for instruction in dis.get_instructions(code):
-        if instruction.opcode in dis.hasjrel:
-            break
-        if instruction.opname == "STORE_GLOBAL":
-            names.append(instruction.argval)
-    return tuple(names)
+def names_of(code: CodeType) -> frozenset[str]:
+    return frozenset(name for inner in nested(code) for name in inner.co_names)
 
 
-def submodules(value: Any, names: frozenset[str]) -> Iterator[str]:
-    """`import a.b` binds only `a`, so the worker must be told to import `b` as well."""
-    if isinstance(value, ModuleType):
+def submodules(values: Iterable[Any], names: Collection[str]) -> Iterator[ModuleType]:
+    """`import a.b` binds only `a`, so a worker must be told to import `b` as well."""
+    modules = [value for value in values if issubclass(type(value), ModuleType)]
+    for parent in modules:
         for name in names:
-            if module := sys.modules.get(qualified := f"{value.__name__}.{name}"):
-                yield qualified
-                if module.__name__ == qualified:
-                    yield from submodules(module, names)
+            module = sys.modules.get(f"{parent.__name__}.{name}")
+            if isinstance(module, ModuleType) and module not in modules:
+                modules.append(module)
+                yield module

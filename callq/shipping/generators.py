@@ -1,17 +1,16 @@
-"""Random generators, whose copies would make every worker draw the same numbers."""
+"""Random generators, of which every copy would draw the same numbers until it is seeded anew."""
 
-import os
+import copy
 import sys
 from collections.abc import Iterator
-from functools import partial
-from importlib import import_module
-from types import FunctionType
+from functools import lru_cache, partial
+from types import BuiltinMethodType, FunctionType, MemberDescriptorType, MethodType
 from typing import Any
 
-from callq.shipping.changes import cell_values
+from callq import _compat
+from callq.shipping.functions import cell_values
+from callq.shipping.modules import is_own
 
-# The hidden instances behind `random.random` and `numpy.random.rand`.
-_DEFAULTS = {"Random": ("random", "_inst"), "RandomState": ("numpy.random.mtrand", "_rand")}
 _KINDS = [
     ("random", "Random"),
     ("numpy.random", "RandomState"),
@@ -19,61 +18,14 @@ _KINDS = [
     ("numpy.random", "BitGenerator"),
     ("torch", "Generator"),
 ]
-
-
-def reduce_default(generator: Any) -> Any:
-    """A library's global generator stands for the receiver's own."""
-    module, name = _DEFAULTS[type(generator).__name__]
-    if generator is getattr(sys.modules.get(module), name, None):
-        return _default, (module, name)
-    return NotImplemented
-
-
-def _default(module: str, name: str) -> Any:
-    return getattr(import_module(module), name)
+DEFAULTS = _compat.DEFAULT_GENERATORS
+_MOST_ITEMS = 10_000  # a larger container is data
 
 
 def is_generator(value: object) -> bool:
-    """Whether this is a generator of the user's own, with a state that a copy would repeat."""
-    name = type(value).__name__
-    if name == "SystemRandom" or (name in _DEFAULTS and reduce_default(value) != NotImplemented):
-        return False
-    if value is _loaded("torch", "default_generator", ()):
-        return False
-    return any(isinstance(value, getattr(sys.modules.get(m), kind, ())) for m, kind in _KINDS)
-
-
-def generators_in(value: Any, module: str, depth: int = 4) -> Iterator[Any]:
-    """Generators that a script's global is or holds. A library's objects are left alone."""
-    if is_generator(value):
-        yield value
-    elif depth:
-        for part in _parts(value, module):
-            yield from generators_in(part, module, depth - 1)
-
-
-def _parts(value: Any, module: str) -> list[Any]:
-    if isinstance(value, dict):
-        return list(value.values())
-    if isinstance(value, list | tuple):
-        return list(value)
-    if type(value) is partial:
-        return [value.func, *value.args, *value.keywords.values()]
-    if type(value) is FunctionType and value.__module__ == module:
-        defaults = [*(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values()]
-        return [*defaults, *cell_values(value.__closure__).values()]
-    if type(value).__module__ in (module, "types"):
-        return list(getattr(value, "__dict__", {}).values())
-    return [value.__self__] if hasattr(type(value), "__self__") else []
-
-
-def reseed_all(value: Any, module: str) -> None:
-    for generator in generators_in(value, module):
-        if hasattr(generator, "seed"):
-            generator.seed()
-        else:
-            bits = getattr(generator, "bit_generator", generator)
-            bits.state = type(bits)(int.from_bytes(os.urandom(16))).state
+    """Whether this is a generator with a state of its own, other than a library's default one."""
+    kind: type = type(value)
+    return _has_state(kind) and not any(value is _loaded(*each, None) for each in DEFAULTS)
 
 
 def reseed(generator: Any, seed: int) -> None:
@@ -89,6 +41,66 @@ def reseed(generator: Any, seed: int) -> None:
         # Unlike `.state`, the pickled state has the seed sequence, from which `spawn` derives.
         bits = getattr(generator, "bit_generator", generator)
         bits.__setstate__(type(bits)(seed).__getstate__())
+
+
+def defaults() -> dict[str, Any]:
+    """The default generators of the libraries that are loaded, by module."""
+    found = {module: _loaded(module, name, None) for module, name in DEFAULTS}
+    return {module: generator for module, generator in found.items() if generator is not None}
+
+
+def get_state(generator: Any) -> Any:
+    if isinstance(generator, _loaded("random", "Random", ())):
+        return generator.getstate()
+    if isinstance(generator, _loaded("torch", "Generator", ())):
+        return generator.get_state()
+    return copy.deepcopy(getattr(generator, "bit_generator", generator).__getstate__())
+
+
+def set_state(generator: Any, state: Any) -> None:
+    if isinstance(generator, _loaded("random", "Random", ())):
+        generator.setstate(state)
+    elif isinstance(generator, _loaded("torch", "Generator", ())):
+        generator.set_state(state)
+    else:
+        getattr(generator, "bit_generator", generator).__setstate__(copy.deepcopy(state))
+
+
+def generators_in(value: Any, module: str, depth: int = 4) -> Iterator[Any]:
+    """Generators that a global of `module` is or holds. A library's objects are left alone."""
+    if is_generator(value):
+        yield value
+    elif depth:
+        for part in _parts(value, module):
+            yield from generators_in(part, module, depth - 1)
+
+
+def _parts(value: Any, module: str) -> list[Any]:
+    kind = type(value)
+    if issubclass(kind, dict | list | tuple):
+        if len(value) > _MOST_ITEMS:
+            return []
+        return list(dict.values(value) if issubclass(kind, dict) else value)
+    if kind is partial:
+        return [value.func, *value.args, *value.keywords.values()]
+    if kind is FunctionType:
+        given = [*(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values()]
+        return [*given, *cell_values(value.__closure__)] if value.__module__ == module else []
+    if kind in (MethodType, BuiltinMethodType):
+        return [value.__self__]
+    if issubclass(kind, type):
+        return list(vars(value).values()) if value.__module__ == module else []
+    if kind.__module__ in (module, "types") or is_own(_loaded(kind.__module__, "__file__", None)):
+        slots = [n for n, slot in vars(kind).items() if type(slot) is MemberDescriptorType]
+        return [*getattr(value, "__dict__", {}).values(), *(getattr(value, n, 0) for n in slots)]
+    return []
+
+
+@lru_cache(maxsize=256)
+def _has_state(kind: type) -> bool:
+    return kind.__name__ != "SystemRandom" and any(
+        issubclass(kind, _loaded(*x, ())) for x in _KINDS
+    )
 
 
 def _loaded(module: str, name: str, otherwise: Any) -> Any:

@@ -1,7 +1,9 @@
 """Which functions and classes a worker can import, and so can travel by name."""
 
+import os
 import sys
 from contextlib import suppress
+from functools import lru_cache
 from importlib.machinery import ModuleSpec
 from itertools import accumulate
 from types import ModuleType
@@ -11,6 +13,18 @@ from weakref import WeakKeyDictionary
 from cloudpickle import list_registry_pickle_by_value
 
 _findable: WeakKeyDictionary[ModuleType, bool] = WeakKeyDictionary()
+_SITE_FOLDERS = {"site-packages", "dist-packages"}
+_CALLQ = os.path.dirname(os.path.dirname(__file__))
+
+
+@lru_cache(maxsize=4096)
+def is_own(file: str | None) -> bool:
+    """Whether a module's file is the user's own, and not Python's or an installed library's."""
+    if not isinstance(file, str) or not file.endswith(".py"):
+        return False
+    folders = file.split(os.sep)
+    is_library = file.startswith((os.path.dirname(os.__file__) + os.sep, _CALLQ + os.sep))
+    return not is_library and _SITE_FOLDERS.isdisjoint(folders) and "callq_backends" not in folders
 
 
 def is_importable(module: ModuleType) -> bool:

@@ -1,102 +1,51 @@
-"""A worker's lasting copies of a script's globals and classes.
+"""Unpacking calls in a worker.
 
-1. Functions from one script share one namespace in each worker.
-2. A name that the worker has assigned is the worker's.
-3. Any other name takes the caller's value when its version differs from the last applied.
-
-Pickles from the caller call the functions at the foot of this file.
+The caller's pickles call the functions at the foot of this file.
 """
 
-import builtins
 import marshal
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from functools import lru_cache
 from importlib import import_module
 from types import CellType, FunctionType, ModuleType
-from typing import Any, TypeAlias
+from typing import Any
 
-from callq import _compat
 from callq.backend import Frame
 from callq.errors import SerializationError
-from callq.shipping import classes, generators, identities
-from callq.shipping.code import always_assigned, analyse
+from callq.shipping import assignments, identities, surroundings
+from callq.shipping.code import analyse
+from callq.shipping.ledgers import (
+    MOST_CLASSES,
+    MOST_ORIGINS,
+    ClassCopy,
+    Missing,
+    Namespace,
+    OriginKey,
+)
 from callq.shipping.pickling import load
-from callq.wire.buffers import snapshot
-
-# A module's name, and 0 or, for globals that are no module's own (as under `exec`), a serial.
-OriginKey: TypeAlias = tuple[str, int]
-
-# Code that is made afresh for each task must not pile up, so only this much is remembered.
-MOST_ORIGINS = 1024
-MOST_CLASSES = 1024
+from callq.shipping.updates import Contents, Loaded, OnGenerators, Update
 
 _CACHES = (dict, list, set)
 
 receiver: ContextVar["Receiver"] = ContextVar("receiver")
 
 
-class Missing:
-    """The value of a name that is not bound."""
-
-
-class Ledger:
-    """What the caller last gave each name, which shows the names that the worker has taken."""
-
-    def __init__(self, values: Mapping[str, Any]) -> None:
-        self.given = {name: (0, value) for name, value in values.items()}
-        self.owned: set[str] = set()
-
-    def wants(self, name: str, version: int, values: Mapping[str, Any]) -> bool:
-        applied, given = self.given.get(name, (0, Missing))
-        if values.get(name, Missing) is not given:
-            self.owned.add(name)
-        return applied != version and name not in self.owned
-
-
-class Namespace(Ledger):
-    def __init__(self, name: str, values: dict[str, Any]) -> None:
-        values.update(__name__=name, __builtins__=builtins)
-        super().__init__(values)
-        self.values = values
-
-    def bind(self, name: str, version: int, value: Any) -> None:
-        self.given[name] = version, value
-        if value is Missing:
-            self.values.pop(name, None)
-        else:
-            self.values[name] = value
-
-
-class ClassCopy(Ledger):
-    version = 0
-
-    def __init__(self, cls: type, is_original: bool) -> None:
-        super().__init__(vars(cls))
-        self.cls, self._is_original = cls, is_original
-
-    def bind(self, name: str, version: int, value: Any) -> bool:
-        if self._is_original or not self.wants(name, version, vars(self.cls)):
-            return False
-        if value is Missing:
-            classes.remove(self.cls, name)
-        else:
-            classes.assign(self.cls, name, value)
-        self.given[name] = version, vars(self.cls).get(name, Missing)
-        return True
-
-
 class Receiver:
-    """Unpickles calls for one worker, from one client."""
+    """Unpickles calls for one worker, from one client, and owns what they leave there."""
 
-    def __init__(self, own_process: bool) -> None:
-        self._own_process = own_process
+    def __init__(self, own_process: bool, on_generators: OnGenerators) -> None:
+        self.own_process, self.on_generators = own_process, on_generators
         self._main = ModuleType("__main__")
         self._namespaces: dict[OriginKey, Namespace] = {}
+        self._last: tuple[Any, Contents] | None = None  # the table that was last applied
         self._as_imported: dict[str, dict[str, Any]] = {}
         # The globals that a module's closures assign, and the value last passed on to the module.
         self.published: dict[tuple[str, str], Any] = {}
+        self.writers: dict[OriginKey, Namespace] = {}  # where code may leave marks
+        self.update: Update | None = None
+        self.loaded: dict[Any, dict[str, Loaded]] = {}  # by the two halves of a slot
         self.classes: dict[int, ClassCopy] = {}
         self.sentinels: dict[int, object] = {}
         self.shared: dict[int, Callable[[], Any]] = {}
@@ -104,21 +53,32 @@ class Receiver:
     def activate(self) -> None:
         """The calls that follow are this client's."""
         receiver.set(self)
-        if self._own_process:
+        if self.own_process:
             sys.modules["__main__"] = self._main  # where plain pickle looks for a script's names
 
     def namespace(self, key: OriginKey, package: str | None = None) -> Namespace:
         if (namespace := self._namespaces.get(key)) is None:
-            if key[1]:
-                self._namespaces.pop((key[0], key[1] - MOST_ORIGINS), None)
+            for kept in (self._namespaces, self.writers, self.loaded) if key[1] else ():
+                kept.pop((key[0], key[1] - MOST_ORIGINS), None)
             values = vars(self._main) if key == ("__main__", 0) else {}
             namespace = self._namespaces[key] = Namespace(key[0], values)
         if package:
             namespace.values["__package__"] = package  # for relative imports
         return namespace
 
+    def assigned(self) -> list[tuple[str, str, Any]]:
+        """The module, name and value of each global that the worker has assigned."""
+        return [
+            (key[0], name, value)
+            for key, namespace in self._namespaces.items()
+            for name, value in list(namespace.values.items())
+            if not name.startswith(("__", "<")) and not namespace.is_callers(name)
+        ]
+
     def load_call(self, call: tuple[Any, ...], frames: Sequence[Frame]) -> tuple[Any, Any, Any]:
-        table, target, args, kwargs = call
+        where, table, target, args, kwargs = call
+        if where != surroundings.here.applied and self.own_process:
+            surroundings.here.follow(where)
         if self.published:
             self._publish()
         if table is not None:
@@ -130,58 +90,54 @@ class Receiver:
             fn = getattr(sys.modules.get(target[0]) or import_module(target[0]), target[1])
             if target[0] not in self._as_imported:
                 self._note_import(target[0])
-            return fn, args, kwargs or {}
         elif type(target[0]) is tuple:
             fn = self._namespaces[target[0]].values[target[1]]
         else:
             blob, key, package, defaults, cells = target
             fn = new_function(blob, key, package, cells and tuple(map(CellType, cells)))
             fn.__defaults__ = defaults
-        if type(fn) is FunctionType and (assigned := _assigned_by(fn.__code__)):
-            self._claim(fn.__globals__, assigned)
-        if table is not None and table[-1]:
-            self._require_own(table[-1])
         return fn, args, kwargs or {}
 
-    def _require_own(self, withheld: tuple[tuple[OriginKey, str, str], ...]) -> None:
-        """A value that the caller could not pickle is not missed by a worker that has its own."""
-        for key, name, reason in withheld:
-            if name not in self.namespace(key).owned:
-                raise SerializationError(reason)
-
-    def _claim(self, values: dict[str, Any], names: tuple[str, ...]) -> None:
-        """Assigning the very object that a name already holds, such as 0, leaves no trace."""
-        for namespace in self._namespaces.values():
-            if namespace.values is values:
-                namespace.owned.update(names)
-
-    def _apply(self, table: tuple[Any, ...]) -> None:
+    def _apply(self, message: bytes | int) -> None:
         """Bring a call's globals up to date."""
-        names, class_versions, imports, body, large, _ = table
-        for module in imports:
-            if module not in sys.modules:
-                import_module(module)
-        stale = False
-        for key, version in class_versions:
-            stale |= key not in self.classes or self.classes[key].version != version
-        for key, name, version in names:
-            namespace = self.namespace(key)
-            stale |= namespace.wants(name, version, namespace.values)
-        if stale:
-            self._forget_old_classes()
-            load(body, [snapshot(self.shared[key]()) for key in large])
-        for key, name, _ in names:
+        if self._last is None or self._last[0] != message:
+            self._last = None
+            blob = self.shared[message]() if isinstance(message, int) else message
+            self._update(table := Contents(*marshal.loads(blob)))
+            self._last = message, table
+        table = self._last[1]
+        for (key, name), _ in table.bindings:
             if key[0] in self._as_imported and not key[1]:
                 self._mirror(key, name)
+        for key, name, reason in table.withheld:
+            self._collect_marks()
+            if self.namespace(key).is_callers(name):  # else it has its own, and misses nothing
+                raise SerializationError(reason)
 
-    def _forget_old_classes(self) -> None:
+    def _update(self, table: Contents) -> None:
+        self._collect_marks()
         if len(self.classes) > MOST_CLASSES:
             local = [key for key, copy in self.classes.items() if "<" in copy.cls.__qualname__]
             for key in local[: -MOST_CLASSES // 2]:
                 del self.classes[key]
+                self.loaded.pop(key, None)
+        try:
+            self.update = Update(self, table)
+            self.update.apply()
+        finally:
+            self.update = None
+
+    def _collect_marks(self) -> None:
+        for namespace in self.writers.values():
+            for holder, name in assignments.collect(namespace.values):
+                key = identities.key_of_copy(holder) if isinstance(holder, type) else None
+                if holder is None:
+                    namespace.owned.add(name)
+                elif key in self.classes:
+                    self.classes[key].owned.add(name)
 
     def _note_import(self, name: Any) -> None:
-        if self._own_process and name not in self._as_imported and name != "__main__":
+        if self.own_process and name not in self._as_imported and name != "__main__":
             self._as_imported[name] = dict(getattr(sys.modules.get(name), "__dict__", {}))
             self._publish()
 
@@ -190,7 +146,7 @@ class Receiver:
         for (module, name), last in list(self.published.items()):
             namespace = self._namespaces[module, 0]
             value = namespace.values.get(name, last)
-            assigned = value is not last and not namespace.wants(name, -1, namespace.values)
+            assigned = value is not last and not namespace.is_callers(name)
             if assigned and module in self._as_imported and module in sys.modules:
                 vars(sys.modules[module])[name] = self.published[module, name] = value
 
@@ -205,17 +161,21 @@ class Receiver:
         elif type(given) is type(real) in _CACHES and not given and name not in namespace.owned:
             namespace.bind(name, version, real)  # filled here, and empty in the caller
 
+    def unbind(self, key: OriginKey, name: str) -> None:
+        self._namespaces[key].bind(name, 0, Missing)
+        self.loaded.get(key, {}).pop(name, None)
+        self._last = None
+
     def forget(self, id: int) -> None:
         """Free a shared object, also from the globals that it was applied to."""
         value = getattr(self.shared.pop(id, None), "value", Missing)
-        for namespace in self._namespaces.values():
+        for key, namespace in self._namespaces.items() if value is not Missing else ():
             for name, (_, given) in list(namespace.given.items()):
-                if given is value and namespace.wants(name, -1, namespace.values):
-                    namespace.bind(name, 0, Missing)
+                if given is value and namespace.is_callers(name):
+                    self.unbind(key, name)
 
 
 _code = lru_cache(4096)(marshal.loads)
-_assigned_by = lru_cache(4096)(always_assigned)
 
 
 @lru_cache(4096)
@@ -227,59 +187,19 @@ def new_function(
     blob: bytes, key: OriginKey, package: str | None, closure: tuple[CellType, ...] | None
 ) -> FunctionType:
     here = receiver.get()
-    values = here.namespace(key, package).values
-    if key[0] != "__main__" and not key[1]:
-        for name in _written_by(blob):
+    namespace = here.namespace(key, package)
+    for name in _written_by(blob):
+        here.writers[key] = namespace
+        if key[0] != "__main__" and not key[1] and name.isidentifier():
             here.published.setdefault((key[0], name), Missing)
-    return FunctionType(_code(blob), values, None, None, closure)
+    return FunctionType(_code(blob), namespace.values, None, None, closure)
 
 
-def fill_function(function: FunctionType, attributes: dict[str, Any]) -> None:
-    for name, value in attributes.items():
-        setattr(function, name, value)
-
-
-def new_cell() -> CellType:
-    return CellType()
-
-
-def fill_cell(cell: CellType, contents: dict[int, Any]) -> None:
-    if contents:
-        cell.cell_contents = contents[0]
-
-
-def new_class(key: int, workers_name: str | None, skeleton: tuple[Any, ...]) -> type:
-    copies = receiver.get().classes
-    if key not in copies:
-        original = _compat.tracked_class(workers_name)  # this worker made it
-        cls = classes.build(*skeleton) if original is None else original
-        if original is None:
-            identities.copied_classes[cls] = key
-        copies[key] = ClassCopy(cls, original is not None)
-    return copies[key].cls
-
-
-def bind_attribute(key: int, name: str, version: int, value: Any, random: bool) -> None:
-    copy = receiver.get().classes[key]
-    if copy.bind(name, version, value) and random:
-        generators.reseed_all(value, copy.cls.__module__)
-
-
-def finish_class(_: type, state: tuple[int, int, tuple[str, ...], object]) -> None:
-    key, version, names, _steps = state
-    copy = receiver.get().classes[key]
-    for name, (applied, _value) in list(copy.given.items()):
-        if applied and name not in names:  # the caller has deleted it
-            copy.bind(name, 0, Missing)
-    copy.version = version
-
-
-def bind_global(key: OriginKey, name: str, version: int, value: Any, random: bool) -> None:
-    namespace = receiver.get().namespace(key)
-    if namespace.wants(name, version, namespace.values):
-        if random:
-            generators.reseed_all(value, key[0])
-        namespace.bind(name, version, value)
+def bind_globals(module: str, names: list[str]) -> None:
+    """Ahead of their turn, for a class statement that is about to read them."""
+    if (update := receiver.get().update) is not None:
+        for name in names:
+            update.bind(((module, 0), name))
 
 
 def find_global(key: OriginKey, name: str) -> Any:
@@ -287,7 +207,8 @@ def find_global(key: OriginKey, name: str) -> Any:
 
 
 def find_class(key: int) -> type:
-    return receiver.get().classes[key].cls
+    here = receiver.get()
+    return here.update.find_class(key) if here.update else here.classes[key].cls
 
 
 def find_sentinel(key: int) -> object:

@@ -1,44 +1,30 @@
-"""The caller's record of the code and globals that travel by value, and their pickler."""
+"""The caller's record of the code and globals that travel by value: the nodes of a graph."""
 
 import itertools
+import marshal
 import sys
-from collections.abc import Iterator, Sequence
-from contextlib import suppress
-from types import CellType, FunctionType
-from typing import Any, Protocol
+from collections.abc import Callable, Iterator, Mapping
+from types import CellType, FunctionType, ModuleType
+from typing import Any
 
+from callq.backend import Frame
 from callq.errors import SerializationError
-from callq.shipping import arrays, classes, generators, identities, namespaces
-from callq.shipping.changes import Fingerprint, Watch, cell_values, identical, outline
+from callq.shipping import aliases, assignments, imported, merging, strings
+from callq.shipping.aliases import Holders, Loan
+from callq.shipping.changes import identical
 from callq.shipping.code import analyse, submodules
-from callq.shipping.modules import goes_by_name
-from callq.shipping.namespaces import MOST_CLASSES, MOST_ORIGINS, Missing
-from callq.shipping.pickling import Pickler
-from callq.shipping.replies import unsendable
-from callq.shipping.shared import Shared
-from callq.shipping.stdlib import CachedFunction, reduce_decorated
-from callq.wire.messages import LARGE
+from callq.shipping.definitions import Class
+from callq.shipping.ledgers import MOST_CLASSES, MOST_ORIGINS, Missing
+from callq.shipping.pickling import TooLarge
+from callq.shipping.references import Needs, Wanted
+from callq.shipping.shared import SharedObject
+from callq.shipping.stdlib import CachedFunction
+from callq.shipping.variables import Attempt, Checks, Variable, Watch
 
 _MOST_RECIPES = 4096
-_FUNCTION_ATTRIBUTES = (
-    *("__name__", "__qualname__", "__module__", "__doc__"),
-    *("__defaults__", "__kwdefaults__", "__dict__"),
-)
+_ANY_GLOBAL = {"globals", "eval", "exec"}  # with these, code can read any
+_READ_STRINGS = "pandas", "patsy", "formulaic", "duckdb", "polars", "numexpr"
 _serials = itertools.count(1)
-
-
-class Node(Protocol):
-    """Something that a call depends on."""
-
-    @property
-    def version(self) -> Any: ...
-
-    @property
-    def kept(self) -> Any:
-        """What must stay alive until the call has ended."""
-
-    def refresh(self) -> Sequence["Node"]:
-        """Bring the version up to date, and return what this node needs in turn."""
 
 
 class Origin:
@@ -50,65 +36,106 @@ class Origin:
         is_module = getattr(sys.modules.get(name), "__dict__", None) is values
         self.key = name, 0 if is_module else next(serial)
         self.written: set[str] = set()  # by the functions that have been sent
-        self._nodes: dict[str, Global] = {}
+        self.nodes: dict[str, Global] = {}
+        self.rebound: dict[str, int] = {}  # a worker's value from before this version is stale
 
     def node(self, name: str) -> "Global":
-        return self._nodes.get(name) or self._nodes.setdefault(name, Global(self, name))
+        return self.nodes.get(name) or self.nodes.setdefault(name, Global(self, name))
+
+    def named_by(self, value: Any) -> Needs:
+        """The globals that a query or a formula among some data would look up."""
+        if not any(map(sys.modules.__contains__, _READ_STRINGS)):
+            return []
+        texts = list(strings.strings_in(value))
+        names = {name for name, *_ in strings.names_in(texts)} if texts else ()
+        return [Mentioned(self, sorted(names))] if names else []
 
 
-class Variable(Watch):
-    """A global or a class attribute, with what its value needed when it was last pickled."""
+class Mentioned:
+    """Names that a string would look up, whether or not they are globals yet."""
 
-    random = False  # whether it holds a random generator
+    kept = None
+    version = "mentioned"
 
-    def __init__(self, script: "Script", module: str, title: str) -> None:
-        self._script, self._module, self.title = script, module, title
-        self.needs: list[Node] = []
+    def __init__(self, origin: Origin, names: list[str]) -> None:
+        self.origin, self._names = origin, names
 
-    def fingerprint(self, value: Any) -> Fingerprint:
-        needs: list[Node] = []
-        pickler = CallPickler(self._script, needs, subject=value)
-        fingerprint = pickler.fingerprint(value, self.title)
-        held = generators.generators_in(value, self._module) if pickler.random else ()
-        self.random = any(True for _ in held)
-        self.needs = needs
-        return fingerprint
+    def refresh(self) -> Needs:
+        origin = self.origin
+        return [Wanted(origin.node(name)) for name in self._names if name in origin.values]
 
 
 class Global(Variable):
-    kept = None
     withheld: str | None = None  # why the value is not being sent
+    is_lasting = False  # code that stays in the workers may read it
 
     def __init__(self, origin: Origin, name: str) -> None:
-        super().__init__(origin.script, origin.key[0], f"the global {name!r}")
+        super().__init__(origin.script, (origin.key, name), origin.key[0], f"the global {name!r}")
         self.origin, self.name = origin, name
 
-    def refresh(self) -> Sequence[Node]:
-        value = self.origin.values.get(self.name, Missing)
-        if value is Missing and not self.version:
-            return ()  # a built-in, or a name that only workers assign
-        was_withheld, self.withheld = self.withheld, None
+    def value(self) -> Any:
+        return self.origin.values.get(self.name, Missing)
+
+    def retire(self) -> None:
+        """What the workers were given is no longer the caller's."""
+        if self.sent is not None:
+            self.origin.rebound[self.name] = self._script.new_version()
+            self.sent = None
+
+    def refresh(self) -> Needs:
+        self.withheld = None
+        if self.is_rebound():
+            self.retire()
+        if self.value() is Missing:
+            return []  # a built-in, or a name that only workers assign
         try:
-            self.observe(value)
+            return super().refresh()
         except SerializationError as error:
+            if not isinstance(error.__cause__, TooLarge):
+                self.retire()
             if self.name not in self.origin.written:
                 raise
-            # Each worker may have a value of its own, such as a connection. The reason stands in.
-            self.withheld = was_withheld or str(error)
-            self.observe(self.withheld)
-        if self.immutable:
-            return self.needs
-        needs, self.needs = self.needs, []  # found afresh each time, so hold on to nothing
-        return needs
+            self.withheld = str(error)  # each worker may have its own, such as a connection
+            return []
 
     def is_unchanged(self) -> bool:
-        value = self.origin.values.get(self.name, Missing)
-        return self.is_same_immutable(value) if self.version else value is Missing
+        return super().is_unchanged() if self.sent else self.value() is Missing
 
-    def __reduce__(self) -> Any:
-        value = Missing if self.withheld else self.origin.values.get(self.name, Missing)
-        arguments = self.origin.key, self.name, self.version, value, self.random
-        return namespaces.bind_global, arguments
+    def _named_by(self, value: Any) -> Needs:
+        return self.origin.named_by(value)
+
+
+class Import(Variable):
+    """An object that a script took from a module. Its pickle is for `merging.adopt`."""
+
+    with_locks = False  # what holds a lock is a resource, of which each worker has its own
+
+    def __init__(self, script: "Script", address: imported.Address) -> None:
+        super().__init__(script, address, address[0], f"the global {'.'.join(address)!r}")
+
+    def value(self) -> Any:
+        return imported.value_at(self.slot)
+
+    def is_rebound(self) -> bool:
+        return False  # it stands for whatever the module holds
+
+    def _positions(self, check: Attempt | Watch) -> Mapping[int, int]:
+        return {id(self.value()): -1}
+
+    def _borrow(self, objects: list[Any], is_root: bool) -> list[Loan]:
+        return [] if is_root else super()._borrow(objects, is_root)
+
+    def _dump(self, value: Any, loans: list[Loan]) -> Attempt:
+        dump = super()._dump
+        if merging.is_named_code(value):
+            return dump(merging.Unsent, loans)
+        attempt = dump(merging.sendable(value, lambda _: True), loans)
+        if attempt.error is None or isinstance(attempt.error, TooLarge):
+            return attempt
+        return dump(merging.sendable(value, lambda part: not dump(part, loans).error), loans)
+
+    def _lasting_members(self, value: Any, attempt: Attempt) -> dict[int, int]:
+        return {}
 
 
 class Recipe:
@@ -119,207 +146,163 @@ class Recipe:
     def __init__(self, origin: Origin, function: FunctionType) -> None:
         self.origin, self.code = origin, function.__code__
         self.version = "recipe", next(_serials)
-        blob, reads, writes, self._names = analyse(self.code)
-        origin.written |= writes
+        reads, self.writes, self._names, self.assigned_first = analyse(self.code)
+        origin.written |= self.writes
+        blob = marshal.dumps(assignments.marked(self.code, origin.values))
         self.arguments = blob, origin.key, origin.values.get("__package__")
-        self.needs = [origin.node(name) for name in reads]
+        self.reads = [origin.node(name) for name in reads]
+        self._is_dynamic = not _ANY_GLOBAL.isdisjoint(reads)
+        self._found: tuple[int, list[Any], Needs] = -1, [], []
 
-    def refresh(self) -> Sequence[Node]:
-        return self.needs
+    def refresh(self) -> Needs:
+        values = self.origin.values
+        clues = [v for node in self.reads if type(v := values.get(node.name)) in (str, ModuleType)]
+        if self._found[0] != len(values) or not identical(self._found[1], clues):
+            self._found = len(values), clues, [*self.reads, *self._implied(clues)]
+        sent = list(self.origin.nodes.values()) if self._is_dynamic else ()
+        return self._found[2] + [
+            Wanted(node) for node in sent if node.sent or node.name in self.origin.rebound
+        ]
 
-    def submodules(self) -> Iterator[str]:
-        for node in self.needs:
-            yield from submodules(self.origin.values.get(node.name), self._names)
+    def _implied(self, clues: list[Any]) -> Needs:
+        """What its strings name, and the objects that it uses through a module."""
+        origin, cells = self.origin, tuple(CellType() for _ in self.code.co_freevars)
+        function = FunctionType(self.code, origin.values, closure=cells)
+        names = [name for name, *_ in strings.named_globals(function)]
+        if self._is_dynamic:
+            names += origin.values.keys() & strings.strings_of(function)
+        needs: Needs = [Wanted(origin.node(name)) for name in names if not name.startswith("__")]
+        modules = [each for each in clues if type(each) is ModuleType]
+        return needs + ModuleCode(origin.script, modules, self._names).refresh()
 
-
-class Class:
-    """A class that travels by value. Its attributes follow the same rules as globals."""
-
-    version = 0
-
-    def __init__(self, script: "Script", cls: type) -> None:
-        self.kept, self.key = cls, identities.key_of_original(cls)
-        self._script = script
-        self._skeleton = Variable(script, cls.__module__, f"the class {cls.__qualname__}")
-        self.variables: dict[str, Variable] = {}
-        self._outline: list[Any] | None = None
-        self._versions: list[int] = []
-
-    def refresh(self) -> Sequence[Node]:
-        parts: list[Any] = [*classes.virtual_subclasses(self.kept)]
-        immutable = all(
-            outline(value, parts) or name.startswith(("__", "_abc_"))
-            for name, value in list(vars(self.kept).items())
-            if name != "__slotnames__"  # pickle adds it on meeting the first instance
-        )
-        if not (immutable and identical(self._outline, parts)):
-            self._observe()
-            self._outline = parts if immutable else None
-        return [node for part in (self._skeleton, *self.variables.values()) for node in part.needs]
-
-    def _observe(self) -> None:
-        if not self._skeleton.version:
-            self._skeleton.observe(classes.skeleton(self.kept))
-        attributes = classes.attributes(self.kept)
-        self.variables = {name: self._variable(name) for name in attributes}
-        for name, value in attributes.items():
-            self.variables[name].observe(value)
-        versions = [variable.version for variable in self.variables.values()]
-        if versions != self._versions or not self.version:
-            self._versions, self.version = versions, -next(_serials)
-
-    def _variable(self, name: str) -> Variable:
-        return self.variables.get(name) or Variable(
-            self._script,
-            self.kept.__module__,
-            f"the class attribute {self.kept.__qualname__}.{name}",
-        )
-
-    def definition(self) -> Any:
-        attributes = classes.attributes(self.kept)
-        steps = []
-        for name, value in attributes.items():
-            variable = self._variable(name)
-            arguments = self.key, name, variable.version, value, variable.random
-            steps.append(classes.Step(namespaces.bind_attribute, *arguments))
-        new = self.key, identities.worker_classes.get(self.kept), classes.skeleton(self.kept)
-        state = self.key, self.version, tuple(attributes), steps
-        return namespaces.new_class, new, state, None, None, namespaces.finish_class
+    def submodules(self) -> Iterator[ModuleType]:
+        return submodules([node.value() for node in self.reads], self._names)
 
 
-class Kept:
-    """A manager's proxy, whose object would be freed if the caller let go of it too soon."""
+class ModuleCode:
+    """Importable code. It needs the objects of its modules that the script has imported too."""
 
-    version = "kept"
+    kept = None
+    version = "module code"
 
-    def __init__(self, kept: Any) -> None:
-        self.kept = kept
+    def __init__(self, script: "Script", roots: list[Any], names: frozenset[str]) -> None:
+        self._script, self.roots = script, roots
+        used = imported.used_by(roots, names)
+        if used:
+            imported.index.update(reread=True)
+        self.addresses = [found for each in used if (found := imported.address_of(each, False))]
+        self._found: tuple[int, Needs] = -1, []
 
-    def refresh(self) -> Sequence[Node]:
-        return ()
+    def refresh(self) -> Needs:
+        values = getattr(sys.modules.get("__main__"), "__dict__", {})
+        if self.addresses and self._found[0] != len(values):
+            held = set(map(id, list(values.values())))
+            both = [each for each in self.addresses if id(imported.value_at(each)) in held]
+            self._found = len(values), [Wanted(self._script.import_node(x), True) for x in both]
+        return self._found[1]
 
 
 class Script:
     """The nodes of one queue. Each holds its subject, so that no id is reused while it is a key."""
 
-    def __init__(self) -> None:
+    def __init__(self, share_frame: Callable[[Frame], tuple[SharedObject, Frame]]) -> None:
+        """`share_frame` gives a lasting copy of a frame, and that copy's bytes."""
+        self.share_frame = share_frame
+        self.checks = Checks()
+        self.generation = 0  # the last version given to any variable
+        self._loose_serials = itertools.count(1)
+        self.holders = Holders()
         self._modules: dict[int, Origin] = {}
         self._loose: dict[int, Origin] = {}
-        self._loose_serials = itertools.count(1)
         self._recipes: dict[int, Recipe] = {}
         self._classes: dict[int, Class] = {}
+        self._module_code: dict[int, ModuleCode] = {}
+        self._imports: dict[imported.Address, Import] = {}
+
+    def clear(self) -> None:
+        """Let go of every pickle, since the large ones hold memory and descriptors."""
+        variables: list[Variable] = [*self._imports.values()]
+        for origin in [*self._modules.values(), *self._loose.values()]:
+            variables += list(origin.nodes.values())
+        for node in list(self._classes.values()):
+            variables += node.attributes.values()
+        for variable in variables:
+            variable.sent = None
+
+    def new_version(self) -> int:
+        self.generation = version = next(_serials)
+        return version
 
     def origin(self, values: dict[str, Any]) -> Origin:
         origin = self._modules.get(id(values)) or self._loose.get(id(values))
         if origin is None:
             origin = Origin(self, values, self._loose_serials)
-            _store(self._loose if origin.key[1] else self._modules, values, origin, MOST_ORIGINS)
+            origins = self._loose if origin.key[1] else self._modules
+            origin = _store(origins, values, origin, MOST_ORIGINS)
         return origin
 
     def recipe(self, function: FunctionType) -> Recipe:
         recipe = self._recipes.get(id(function.__code__))
         if recipe is None or recipe.origin.values is not function.__globals__:
             recipe = Recipe(self.origin(function.__globals__), function)
+            self._recipes.pop(id(recipe.code), None)
             _store(self._recipes, recipe.code, recipe, _MOST_RECIPES)
         return recipe
 
     def class_node(self, cls: type) -> Class:
-        if (node := self._classes.get(id(cls))) is None:
-            _store(self._classes, cls, node := Class(self, cls), MOST_CLASSES)
-        return node
+        return self._classes.get(id(cls)) or _store(
+            self._classes, cls, Class(self, cls), MOST_CLASSES
+        )
+
+    def import_node(self, address: imported.Address) -> Import:
+        return self._imports.get(address) or self._imports.setdefault(
+            address, Import(self, address)
+        )
+
+    def module_code(self, definition: Any) -> list[ModuleCode]:
+        """Empty if this importable function or class uses none of its modules' objects."""
+        if (node := self._module_code.get(id(definition))) is None:
+            node = ModuleCode(self, [definition], frozenset())
+            _store(self._module_code, definition, node, _MOST_RECIPES)
+        return [node] if node.addresses else []
+
+    def annotated_by(self, definition: Any) -> Needs:
+        """The globals that its postponed annotations name."""
+        try:
+            found = list(strings.annotation_globals(definition))
+        except NameError:  # from 3.14 they are evaluated here, and may name nothing
+            return []
+        return [Wanted(self.origin(values).node(name[0])) for values, name in found]
 
     def named(self, obj: Any) -> Global | None:
         """The global that a function or class was defined as, if it still is."""
         values = getattr(sys.modules.get(obj.__module__), "__dict__", {})
-        name = obj.__qualname__
+        name = getattr(obj, "__qualname__", "")
         return self.origin(values).node(name) if values.get(name) is obj else None
+
+    def lender_of(self, obj: Any, borrower: Variable, in_libraries: bool) -> Variable | None:
+        """The variable that may already have sent this object, or should be the one to."""
+        if type(obj) in (FunctionType, CachedFunction):
+            if aliases.has_own_state(obj) and (name := self.named(obj)) and name is not borrower:
+                if name.is_rebound():
+                    name.retire()
+                return name
+        elif not imported.has_identity(obj) or type(obj) is object or borrower.is_fixed:
+            return None
+        elif address := imported.process_wide(obj) if in_libraries else None:
+            return self.import_node(address)
+        elif address := imported.address_of(obj, in_libraries):
+            # A module's lambdas have a copy of its globals, so that they need not import it.
+            return self.import_node(address) if address[0] != borrower.module else None
+        holder: Variable | None = self.holders.find(id(obj))
+        return holder
 
     def holds(self, obj: Any) -> bool:
         origins = [*self._modules.values(), *self._loose.values()]
         return any(obj is value for origin in origins for value in list(origin.values.values()))
 
 
-def _store(cache: dict[int, Any], subject: object, node: object, limit: int) -> None:
+def _store(cache: dict[int, Any], subject: object, node: Any, limit: int) -> Any:
     if len(cache) >= limit:
         cache.pop(next(iter(cache)), None)
-    cache[id(subject)] = node
-
-
-class CallPickler(Pickler):
-    """Refers to a script's functions and classes, and lists them in `needs`.
-
-    With `defining`, or for `subject` itself, it writes out their definitions instead.
-    """
-
-    random = False  # whether it met a random generator
-
-    def __init__(
-        self,
-        script: Script,
-        needs: list[Node],
-        *,
-        defining: bool = False,
-        subject: Any = Missing,
-        threshold: int = LARGE,
-    ) -> None:
-        super().__init__(threshold)
-        self._script, self._needs = script, needs
-        self._defining, self._subject = defining, subject
-
-    def fingerprint(self, value: Any, what: str) -> Fingerprint:
-        try:
-            self.dump(value)
-        except Exception as error:
-            raise unsendable(what, "pickled", error) from error
-        digests = []
-        if self.buffers:
-            import hashlib
-
-            digests = [hashlib.sha256(buffer).digest() for buffer in self.buffers]
-        return Fingerprint(b"".join(self.pieces), digests)
-
-    def reducer_override(self, obj: Any) -> Any:
-        kind = type(obj)
-        if kind is FunctionType or kind is CachedFunction:
-            return NotImplemented if goes_by_name(obj) else self._reduce_function(obj)
-        if issubclass(kind, type):
-            by_value = classes.goes_by_value(obj)
-            return self._reduce_class(obj) if by_value else super().reducer_override(obj)
-        if kind is CellType:  # an object of its own, so that closures that share one still do
-            return namespaces.new_cell, (), cell_values((obj,)), None, None, namespaces.fill_cell
-        if kind is Shared:
-            self._needs.append(shared := obj._object_for(self._script))
-            return namespaces.find_shared, (shared.id,)
-        if kind is object and self._script.holds(obj):
-            return namespaces.find_sentinel, (identities.key_of_original(obj),)
-        if self._subject is not Missing:
-            self.random = self.random or generators.is_generator(obj)
-            if contents := arrays.reduce_for_comparison(obj):
-                return contents
-        if isinstance(obj, getattr(sys.modules.get("multiprocessing.managers"), "BaseProxy", ())):
-            self._needs.append(Kept(obj))
-        return super().reducer_override(obj)
-
-    def _reduce_class(self, cls: type) -> Any:
-        node = self._script.class_node(cls)
-        if self._defining:
-            return node.definition()
-        self._needs.append(node)
-        if name := self._script.named(cls):
-            self._needs.append(name)  # so that plain pickle can find it in the worker
-        return namespaces.find_class, (node.key,)
-
-    def _reduce_function(self, function: Any) -> Any:
-        by_value = self._defining or function is self._subject
-        if not by_value and (name := self._script.named(function)):
-            self._needs.append(name)
-            return namespaces.find_global, (name.origin.key, name.name)
-        if decorated := reduce_decorated(function):
-            return decorated
-        recipe = self._script.recipe(function)
-        self._needs.append(recipe)
-        attributes = {name: getattr(function, name) for name in _FUNCTION_ATTRIBUTES}
-        with suppress(NameError):  # from 3.14 they are evaluated here, and may name nothing
-            attributes["__annotations__"] = function.__annotations__
-        arguments = *recipe.arguments, function.__closure__
-        return namespaces.new_function, arguments, attributes, None, None, namespaces.fill_function
+    return cache.setdefault(id(subject), node)

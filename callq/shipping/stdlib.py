@@ -1,7 +1,7 @@
 """Reductions for what a script builds with the standard library, and pickle cannot carry."""
 
-import dataclasses
 import functools
+import threading
 import typing
 from collections.abc import Callable
 from typing import Any
@@ -10,13 +10,31 @@ from callq.shipping.modules import goes_by_name
 
 CachedFunction = type(functools.lru_cache(len))
 _DISPATCHING = functools.singledispatch(len).__code__  # type: ignore[attr-defined]
+LOCKS: dict[type, Any] = {
+    type(threading.Lock()): threading.Lock,
+    type(threading.RLock()): threading.RLock,
+}
+
+
+def reduce_thread_state(value: Any) -> Any:
+    """A global lock guards its own process's data, so a worker gets a new one. None for others."""
+    kind = type(value)
+    if kind in LOCKS:
+        return LOCKS[kind], ()
+    if issubclass(kind, threading.local):
+        return kind.__new__, (kind,), dict(vars(value))
+    return None
+
+
+def is_dispatcher(function: Any) -> bool:
+    return getattr(function, "__code__", None) is _DISPATCHING
 
 
 def reduce_decorated(function: Any) -> Any:
     """Decorate afresh, with an empty cache. None for an ordinary function."""
     if type(function) is CachedFunction:
         return _cached, (function.__wrapped__, function.cache_parameters())
-    if function.__code__ is _DISPATCHING:
+    if is_dispatcher(function):
         registry = dict(function.registry)
         return functools.singledispatch, (function.__wrapped__,), registry, None, None, _register
     return None
@@ -29,6 +47,18 @@ def _cached(function: Callable[..., Any], parameters: dict[str, Any]) -> Any:
 def _register(function: Any, registry: dict[type, Callable[..., Any]]) -> None:
     for kind, implementation in registry.items():
         function.register(kind, implementation)
+
+
+def reduce_property(descriptor: Any) -> Any:
+    """For a subclass, whose constructor may take anything."""
+    methods = descriptor.fget, descriptor.fset, descriptor.fdel
+    return _property, (type(descriptor), *methods), getattr(descriptor, "__dict__", None)
+
+
+def _property(kind: type[property], *methods: Any) -> property:
+    descriptor = property.__new__(kind)
+    property.__init__(descriptor, *methods)
+    return descriptor
 
 
 def _reduce_cached_property(descriptor: Any) -> Any:
@@ -64,7 +94,6 @@ def _mentions(annotation: Any, alias: Any, depth: int) -> bool:
 
 
 REDUCERS: dict[tuple[str, str], Callable[[Any], Any]] = {
-    ("dataclasses", "_MISSING_TYPE"): lambda _: (getattr, (dataclasses, "MISSING")),
     ("functools", "cached_property"): _reduce_cached_property,
     ("typing", "NewType"): _reduce_annotation,
     ("typing", "ParamSpec"): _reduce_annotation,

@@ -61,6 +61,11 @@ def names_in(texts: Iterable[str]) -> set[Name]:
     return expressions | tables
 
 
+def words_in(text: str) -> list[str]:
+    """The names that an expression would look up."""
+    return [name[0] for name in _find(_WORD, text)]
+
+
 def strings_of(function: FunctionType) -> list[str]:
     """The strings and paths in its code, and in the globals, defaults and cells that it uses."""
     mentions = _mentions(function.__code__)

@@ -10,6 +10,7 @@ from collections.abc import Generator, Iterator, Sequence
 from contextlib import suppress
 from contextvars import Context as Variables
 from contextvars import copy_context
+from functools import partial
 from time import perf_counter
 from types import AsyncGeneratorType, SimpleNamespace
 from typing import Any
@@ -83,7 +84,9 @@ class Worker(Runner):
 
     def _turn_to(self, client: int) -> None:
         if client not in self._receivers:
-            self._receivers[client] = Receiver(self.own_process)
+            self._receivers[client] = Receiver(
+                self.own_process, partial(self.streams.adopt, client)
+            )
         self.receiver = self._receivers[client]
         self.receiver.activate()
         if client in self._settings_of:
@@ -103,8 +106,9 @@ class Worker(Runner):
             return None
         if kind == SETUP:
             self.seed(None)
-            loaded = self.load(call, frames, timed)
-            self.run(*loaded, variables := copy_context())  # often returns the model: not sent back
+            with self.streams.setting_up(self.receiver.assigned):
+                loaded = self.load(call, frames, timed)
+                self.run(*loaded, variables := copy_context())  # its result is not sent back
             for variable, value in variables.items():  # every later task starts from these
                 variable.set(value)
         elif kind == messages.CONFIGURE:

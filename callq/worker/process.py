@@ -13,6 +13,7 @@ from contextlib import suppress
 from callq.backend import Channel
 from callq.worker import context, logs
 from callq.worker.control import Control, SignalControl
+from callq.worker.imports import ImportWatcher
 from callq.worker.loop import Worker
 from callq.worker.reporting import forward_warnings
 
@@ -32,6 +33,7 @@ def serve(channel: Channel, next_signal: Callable[[], bytes], lifeline: int | No
     control = Control() if sys.platform == "win32" else SignalControl()
     worker = Worker(channel, control, own_process=True)
     context.of_process = worker.context
+    sys.meta_path.insert(0, ImportWatcher(worker.streams))
     threading.Thread(target=_listen, args=(next_signal, control), daemon=True).start()
 
     show_warning = warnings.showwarning

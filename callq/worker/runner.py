@@ -33,6 +33,7 @@ class Runner:
         self.control, self.own_process = control, own_process
         self.reporter = Reporter(channel, control)
         self.context = Context(0, self.reporter.progress)
+        self.streams = seeds.Streams(own_process)
         self.forked = False  # this is the child of a task's `os.fork`
         self._event_loop: EventLoop | None = None
 
@@ -54,11 +55,10 @@ class Runner:
         context = self.context
         if source is not None:
             context.seed, context.queues_opened = seeds.derive(*source), 0
-            seeds.apply(context.seed)
+            self.streams.seed(context.seed)
         elif context.seed is not None:
             context.seed = None
-            if self.own_process:
-                seeds.apply(None)  # or two workers could go on with one stream
+            self.streams.seed(None)  # or two workers could go on with one stream
 
     def run(self, fn: Any, args: Any, kwargs: Any, variables: Variables) -> Any:
         value = self.control.call(variables.run, (fn, *args), kwargs)

@@ -1,8 +1,26 @@
-"""Deriving seeds, and applying them to the global generators."""
+"""Deriving seeds, and keeping every random generator in a worker on the right stream.
 
+Each worker has its own copy of a script's or a module's generator, and all copies start alike. So
+such a generator has two streams. Set-ups draw from the one that its own seed gave it, and so build
+the same thing in every worker. Tasks draw from another, which starts from the task's seed if there
+is one, and otherwise from the operating system. The libraries' default generators are treated like
+that once an import has used them, as `torch.manual_seed(0)` at the top of a module does.
+"""
+
+import os
+import pickle
+import sys
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
-from typing import Any
+from types import ModuleType
+from typing import Any, TypeAlias
+
+from callq.shipping import generators, imported
+from callq.shipping.generators import get_state, reseed, set_state
+
+Saved: TypeAlias = list[tuple[Any, Any]]  # generators, each with a state
 
 
 def derive(base: int, family: str, position: int) -> int:
@@ -14,39 +32,171 @@ def derive(base: int, family: str, position: int) -> int:
     return int.from_bytes(blake2b(f"{base:x} {family} {position}".encode()).digest()[:8]) >> 1
 
 
+def _seed_for(seed: int | None, name: str, position: int = 0) -> int:
+    return int.from_bytes(os.urandom(8)) >> 1 if seed is None else derive(seed, name, position)
+
+
 @cache
-def _numpy_random() -> Any:
-    """Imported now, since a task that imported it itself would find it unseeded."""
+def _import_generators() -> None:
+    """Now, since in the caller's process nothing would see a task import them."""
+    import random  # noqa: F401
+
     try:
-        import numpy.random
+        import numpy.random  # noqa: F401
     except ImportError:
-        return None
-    return numpy.random
+        return
 
 
-def apply(seed: int | None) -> None:
-    """None draws from the operating system."""
-    import random
-
-    random.seed(seed)
-    if numpy_random := _numpy_random():
+def _seed_default(module: str, generator: Any, seed: int | None, own_process: bool) -> None:
+    if module == "random":
+        generator.seed(seed)
+    elif module != "torch":
         # Both are Mersenne Twisters: given the same key, they would be the same stream.
-        key = None if seed is None else divmod(derive(seed, "numpy", 0), 1 << 32)
-        numpy_random.seed(key)
+        generator.seed(divmod(_seed_for(seed, "numpy"), 1 << 32))
+    else:  # a GPU's generator too, but not the caller's, which could not be given back
+        (sys.modules[module] if own_process else generator).manual_seed(_seed_for(seed, module))
 
 
-def save() -> list[Any]:
-    import random
-
-    state: list[Any] = [(random.setstate, random.getstate())]
-    if numpy_random := _numpy_random():
-        state.append((numpy_random.set_state, numpy_random.get_state()))
-    return state
+def _in_modules(modules: list[str]) -> Iterator[tuple[str, str, Any]]:
+    for module in modules:
+        for name, value in list(getattr(sys.modules.get(module), "__dict__", {}).items()):
+            if not name.startswith("__"):
+                yield module, name, value
 
 
-def restore(state: list[Any]) -> None:
-    for put, value in state:
-        put(value)
+def _find(variables: Iterator[tuple[str, str, Any]], known: set[int]) -> dict[str, list[Any]]:
+    """The generators that some globals hold, under names that are the same in every worker."""
+    found = {}
+    for module, name, value in variables:
+        held = {id(each): each for each in generators.generators_in(value, module)}
+        if new := [each for key, each in held.items() if key not in known]:
+            found[f"{module} {name}"] = new
+            known |= held.keys()
+    return found
+
+
+@cache
+def _callers_own(_count: int) -> dict[str, list[Any]]:
+    """Those in the user's modules, for a worker in the caller's process."""
+    _callers_own.cache_clear()
+    imported.index.update()
+    return _find(_in_modules(imported.index.own_modules), set())
+
+
+class Streams:
+    """The generators of one worker."""
+
+    def __init__(self, own_process: bool) -> None:
+        self._own_process = own_process
+        self._seed: int | None = None  # of the task that is running
+        self._in_setup = self._has_torch = False
+        self._tracked: dict[tuple[Any, str], Saved] = {}  # with the states that set-ups left
+        self._defaults: dict[str, Any] = {}  # the same, for those that an import has used
+        self._made: dict[str, list[Any]] = {}  # by set-ups; only a seeded task reseeds these
+        self._modules: list[str] = []
+        self._imports = threading.local()
+
+    def adopt(self, owner: Any, name: str, found: list[Any]) -> None:
+        """Take charge of generators that still have the state that the caller or an import gave."""
+        self._tracked[owner, name] = [(each, get_state(each)) for each in found]
+        if not self._in_setup:
+            _start(name, found, self._seed)
+
+    def seed(self, seed: int | None) -> None:
+        """Start every stream anew. None draws from the operating system."""
+        self._seed = seed
+        if seed is not None:
+            _import_generators()
+        for (_, name), saved in self._tracked.items():
+            _start(name, [each for each, _ in saved], seed)
+        for name, found in self._made.items():
+            _start(name, found, seed)
+        if self._own_process or seed is not None:
+            for module, generator in generators.defaults().items():
+                _seed_default(module, generator, seed, self._own_process)
+            for name, found in (
+                {} if self._own_process else _callers_own(len(sys.modules))
+            ).items():
+                _start(name, found, seed)
+
+    @contextmanager
+    def setting_up(self, assigned: Any) -> Iterator[None]:
+        """`assigned` lists the script's globals that the worker has assigned."""
+        restore([pair for saved in self._tracked.values() for pair in saved])
+        restore([(generators.defaults()[name], state) for name, state in self._defaults.items()])
+        self._in_setup = True
+        try:
+            yield
+        finally:
+            self._in_setup = False
+            for (owner, name), saved in list(self._tracked.items()):
+                self.adopt(owner, name, [each for each, _ in saved])
+            for name in self._defaults:
+                self._defaults[name] = get_state(generator := generators.defaults()[name])
+                _seed_default(name, generator, None, self._own_process)
+            known = {id(each) for saved in self._tracked.values() for each, _ in saved}
+            self._made = _find(iter([*_in_modules(self._modules), *assigned()]), known)
+
+    @contextmanager
+    def importing(self, module: ModuleType) -> Iterator[None]:
+        """Until the outermost import ends, each module draws as it would in the caller."""
+        imports = vars(self._imports)
+        is_outermost = not imports
+        if is_outermost:
+            imports.update(modules=[], before={})
+            self._note_defaults()
+        try:
+            yield
+            imports["modules"].append(module.__name__)
+        finally:
+            if is_outermost:
+                self._after_imports(imports.pop("modules"), imports.pop("before"))
+
+    def on_library(self) -> None:
+        """A library that has a default generator has just been imported."""
+        torch = generators.defaults().get("torch")
+        if torch is not None and self._seed is not None and not self._has_torch:
+            _seed_default("torch", torch, self._seed, self._own_process)
+        self._has_torch = torch is not None
+        self._note_defaults()
+
+    def _note_defaults(self) -> None:
+        if (before := vars(self._imports).get("before")) is not None:
+            loaded = generators.defaults().items()
+            before |= {name: get_state(each) for name, each in loaded if name not in before}
+
+    def _after_imports(self, modules: list[str], before: dict[str, Any]) -> None:
+        self._modules += modules
+        known = {id(each) for saved in self._tracked.values() for each, _ in saved}
+        for name, found in _find(_in_modules(modules), known).items():
+            self.adopt(None, name, found)
+        for name, state in before.items():
+            generator = generators.defaults()[name]
+            if _comparable(now := get_state(generator)) != _comparable(state):
+                self._defaults[name] = now
+                if not self._in_setup:
+                    set_state(generator, state)
+
+
+def _comparable(state: Any) -> Any:
+    return state.tolist() if hasattr(state, "tolist") else pickle.dumps(state)
+
+
+def _start(name: str, found: list[Any], seed: int | None) -> None:
+    for position, generator in enumerate(found):
+        reseed(generator, _seed_for(seed, name, position))
+
+
+def save() -> Saved:
+    """The caller's own generators, as a worker in its process finds them."""
+    _import_generators()
+    own = [each for found in _callers_own(len(sys.modules)).values() for each in found]
+    return [(each, get_state(each)) for each in [*generators.defaults().values(), *own]]
+
+
+def restore(saved: Saved) -> None:
+    for generator, state in saved:
+        set_state(generator, state)
 
 
 class Loan:
@@ -54,7 +204,7 @@ class Loan:
 
     _lock = threading.Lock()
     _borrowers = 0
-    _callers: list[Any]
+    _callers: Saved
     _thread = threading.local()
 
     def __enter__(self) -> None:

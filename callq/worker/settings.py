@@ -1,7 +1,7 @@
 """Making a worker's interpreter match that of the client whose task it runs."""
 
+import copy
 import logging
-import os
 import sys
 from collections.abc import Sequence
 from importlib import invalidate_caches
@@ -10,6 +10,7 @@ from types import ModuleType
 from typing import Any
 
 from callq.errors import CallqError
+from callq.shipping import surroundings
 
 
 class Settings:
@@ -25,10 +26,10 @@ class Settings:
         old, self._applied = self._applied, settings
         self._shipped.sources = settings["shipped"]
         if settings["shipped"] and self._shipped not in sys.meta_path:
-            sys.meta_path.insert(0, self._shipped)
+            sys.meta_path.insert(1, self._shipped)  # behind the worker's `ImportWatcher`
         changed = {name for name, value in settings.items() if value != old.get(name)}
-        if "folder" in changed:
-            os.chdir(settings["folder"])
+        if "surroundings" in changed:
+            surroundings.here.start(surroundings.Baseline(*settings["surroundings"]))
         if "argv" in changed:
             sys.argv[:] = settings["argv"]
         if "authkey" in changed:
@@ -36,7 +37,7 @@ class Settings:
 
             current_process().authkey = settings["authkey"]  # for a manager's proxies
         if "path" in changed:
-            sys.path[:] = settings["path"]
+            sys.path[:] = settings["path"] + surroundings.here.roots
         if "path" in changed or reloaded:
             invalidate_caches()
         levels = settings["levels"]
@@ -54,7 +55,7 @@ class ShippedModules:
         if name not in self.sources:
             return None
         file, _, is_package = self.sources[name]
-        loader: Any = self
+        loader: Any = copy.copy(self)  # one for each module, as `ImportWatcher` needs
         spec = ModuleSpec(name, loader, origin=file, is_package=is_package)
         spec.has_location = True
         return spec

@@ -190,11 +190,13 @@ def test_closures_share_their_cells_and_may_recurse(script):
 def test_an_unpicklable_global_is_named(script):
     script("""
         import threading
-        LOCK = threading.Lock()
+        NUMBERS, DONE = (n for n in "ab"), threading.Event()
         def helper():
-            return LOCK
+            return next(NUMBERS)
         error = q.submit(lambda: helper()).exception()
-        assert isinstance(error, callq.SerializationError) and "'LOCK'" in str(error), error
+        assert isinstance(error, callq.SerializationError) and "'NUMBERS'" in str(error), error
+        error = str(q.submit(lambda: DONE.wait()).exception())
+        assert "'DONE'" in error and "Manager" in error, error
     """)
 
 
@@ -267,8 +269,9 @@ def test_generators_are_never_copied(tmp_path):
             assert len({x for f in futures for x in f.result()}) == 40
         with callq.TaskQueue(1, seed=1) as q, callq.TaskQueue(0, seed=1) as inline:
             assert q.submit(draw).result() == inline.submit(draw).result()
-            assert "current().seed" in str(q.submit(draw_own).exception())
-            assert "Walk.rng" in str(q.submit(lambda: Walk.rng.random()).exception())
+            first, second = (q.submit(draw_own).result() for _ in "ab")
+            assert [inline.submit(draw_own).result() for _ in "ab"] == [first, second]
+            assert len({*first, *second}) == 14
         """,
     )
 

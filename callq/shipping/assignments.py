@@ -1,0 +1,59 @@
+"""Making a worker's assignments visible, even those that change nothing.
+
+A name that the worker has assigned is the worker's. But `COUNT = 0` leaves no trace if the name
+already held 0, and Python has no hook for it. So the code that a worker gets follows each such
+assignment with another, to a mark among the globals, which the worker collects later.
+"""
+
+import dis
+from collections.abc import Iterator
+from itertools import pairwise
+from types import CodeType
+from typing import Any
+
+_MARK = "<assigned> "
+
+
+def marked(code: CodeType, values: dict[str, Any]) -> CodeType:
+    """The code with marks. `values` are its globals, which show the names of classes."""
+    constants = [marked(c, values) if type(c) is CodeType else c for c in code.co_consts]
+    code = code.replace(co_consts=tuple(constants))
+    steps = [(each.opname, each.argval) for each in dis.get_instructions(code)]
+    if not any(_mark_for(*pair, values) for pair in pairwise(steps)):
+        return code
+    from bytecode import Bytecode, Instr
+
+    listing = Bytecode.from_code(code)
+    rewritten: list[Any] = []
+    last: tuple[str, Any] = "", None
+    for each in listing:
+        rewritten.append(each)
+        step: tuple[str, Any] = (each.name, each.arg) if isinstance(each, Instr) else ("", None)
+        if isinstance(each, Instr) and (mark := _mark_for(last, step, values)):
+            holder = last if step[0] == "STORE_ATTR" else ("LOAD_CONST", None)
+            rewritten += (
+                Instr(*holder, location=each.location),
+                Instr("STORE_GLOBAL", mark, location=each.location),
+            )
+        last = step
+    listing[:] = rewritten
+    return listing.to_code()
+
+
+def _mark_for(last: tuple[str, Any], step: tuple[str, Any], values: dict[str, Any]) -> str | None:
+    """For `NAME = ...`, `Class.name = ...` and `cls.name = ...`."""
+    operation, name = step
+    if operation == "STORE_GLOBAL" and not name.startswith(_MARK):
+        return f"{_MARK}{name}"
+    if operation == "STORE_ATTR" and last[0] in ("LOAD_GLOBAL", "LOAD_FAST", "LOAD_FAST_BORROW"):
+        holder = last[1][-1] if type(last[1]) is tuple else last[1]
+        is_global = last[0] == "LOAD_GLOBAL"
+        if issubclass(type(values.get(holder)), type) if is_global else holder == "cls":
+            return f"{_MARK}{holder}.{name}"
+    return None
+
+
+def collect(values: dict[str, Any]) -> Iterator[tuple[Any, str]]:
+    """Take the marks out of some globals. Gives each name with its class, or with None."""
+    for mark in [name for name in list(values) if name.startswith(_MARK)]:
+        yield values.pop(mark), mark.removeprefix(_MARK).rpartition(".")[2]

@@ -1,0 +1,169 @@
+"""Objects that belong to an importable module, which a worker must take from its own copy of it.
+
+An object does not say which module holds it, so an index of the modules' globals does. A library's
+are read once. The user's own are read again on request, since a program goes on assigning them.
+"""
+
+import logging
+import sys
+import threading
+from collections.abc import Iterable, Iterator
+from importlib import import_module
+from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
+from typing import Any, TypeAlias
+
+from callq.shipping import generators
+from callq.shipping.code import names_of
+from callq.shipping.functions import cell_values
+from callq.shipping.modules import is_importable, is_own
+from callq.wire.messages import SCALARS, TEXTS
+
+Address: TypeAlias = tuple[str, str]  # a module, and a name in it
+
+# A copy of one of these is as good as the original, or pickle finds the original by itself.
+_ANONYMOUS = {*SCALARS, *TEXTS, tuple, frozenset, range}
+_ANONYMOUS |= {FunctionType, BuiltinFunctionType, MethodType}
+_PROCESS_WIDE = [
+    *(("sys", name) for name in ("stdin", "stdout", "stderr", "modules")),
+    *[("os", "environ"), ("dataclasses", "MISSING"), *generators.DEFAULTS],
+]
+# The kinds of those that a pickler would otherwise copy.
+PROCESS_WIDE_KINDS = [
+    *[("os", "_Environ"), ("dataclasses", "_MISSING_TYPE"), ("random", "Random")],
+    *[("numpy.random.mtrand", "RandomState"), ("torch._C", "Generator")],
+]
+
+
+def process_wide(value: object) -> Address | None:
+    """The address of an object whose state is each process's own affair."""
+    for module, name in _PROCESS_WIDE:
+        if value is _globals(module).get(name, _PROCESS_WIDE):
+            return module, name
+    return None
+
+
+def resolve(module: str, name: str) -> Any:
+    return getattr(import_module(module), name)
+
+
+def has_identity(value: object) -> bool:
+    kind = type(value)
+    return kind not in _ANONYMOUS and not issubclass(kind, type | ModuleType)
+
+
+def is_sentinel(value: object) -> bool:
+    """Whether it is a bare object, or an empty instance that only its identity tells apart."""
+    kind: Any = type(value)
+    if kind is object:
+        return True
+    is_bare = kind.__eq__ is object.__eq__ and kind.__reduce__ is object.__reduce__
+    in_python = kind.__new__ is object.__new__ and kind.__getstate__ is object.__getstate__
+    return is_bare and in_python and value.__getstate__() is None
+
+
+def _globals(module: str) -> dict[str, Any]:
+    """Past any `__getattribute__`, with which a lazy module would load itself."""
+    found = sys.modules.get(module)
+    is_module = issubclass(type(found), ModuleType)
+    return object.__getattribute__(found, "__dict__") if is_module else {}
+
+
+class _Index:
+    """Holds ids, not objects, so each hit is checked against its module."""
+
+    def __init__(self) -> None:
+        self._lock = threading.RLock()
+        self._seen: set[str] = set()
+        self._count = 0
+        self.own_modules: list[str] = []  # in the order that their imports ended
+        self.own: dict[int, Address] = {}
+        self.libraries: dict[int, Address] = {}
+
+    def expire(self) -> None:
+        self._count = 0
+
+    def update(self, reread: bool = False) -> None:
+        if len(sys.modules) == self._count and not reread:
+            return
+        with self._lock:
+            names = list(sys.modules)
+            for name in names if len(names) != self._count else ():
+                if name not in self._seen:
+                    self._add(name)
+                    self._seen.add(name)
+            self.own = {
+                id(value): (module, name)
+                for module in reversed(self.own_modules)
+                for name, value in _objects(module)
+            }
+            self._count = len(names)
+
+    def _add(self, module: str) -> None:
+        if not is_own(_globals(module).get("__file__")):
+            for name, value in _objects(module) if module != "builtins" else ():
+                if not name.startswith("_") or type(value) is object:
+                    self.libraries.setdefault(id(value), (module, name))
+        elif module not in self.own_modules and is_importable(sys.modules[module]):
+            self.own_modules.append(module)
+
+
+def _objects(module: str) -> Iterator[tuple[str, Any]]:
+    for name, value in list(_globals(module).items()):
+        if type(value) not in _ANONYMOUS and has_identity(value) and str(name)[:2] != "__":
+            yield name, value
+
+
+index = _Index()
+
+
+def address_of(value: object, in_libraries: bool) -> Address | None:
+    """The first module to have held it. The user's come first, since they may have set it up."""
+    for known in (index.own, index.libraries) if in_libraries else (index.own,):
+        if (address := known.get(id(value))) and value_at(address) is value:
+            return address if is_importable(sys.modules[address[0]]) else None
+    return None
+
+
+def value_at(address: Address) -> Any:
+    return _globals(address[0]).get(address[1])
+
+
+def reduce_sentinel(value: object) -> Any:
+    """None unless it is a module's sentinel."""
+    if not is_sentinel(value):
+        return None
+    index.update()
+    address = address_of(value, in_libraries=True)
+    return address and (resolve, address)
+
+
+def used_by(roots: Iterable[Any], names: frozenset[str] = frozenset()) -> list[Any]:
+    """The mutable objects that the user's importable code names, itself or through more code.
+
+    `names` are the attributes that may be taken from a module among the roots.
+    """
+    found, seen = [], set()
+    pending = [(root, names) for root in roots]
+    for value, attributes in pending:
+        kind = type(value)
+        if (key := (id(value), attributes if kind is ModuleType else None)) in seen:
+            continue
+        seen.add(key)
+        if kind is ModuleType and is_own(vars(value).get("__file__")):
+            pending += [(vars(value)[n], attributes) for n in attributes & vars(value).keys()]
+        elif kind is FunctionType:
+            values, used = value.__globals__, names_of(value.__code__)
+            inner = [*cell_values(value.__closure__), *(value.__defaults__ or ())]
+            if is_own(values.get("__file__")):
+                inner += [values[name] for name in used & values.keys()]
+                pending += [(each, used) for each in inner]
+            pending.append((vars(value).get("__wrapped__"), used))
+        elif issubclass(kind, type):
+            if is_own(_globals(value.__module__).get("__file__")):
+                pending += [(each, names) for each in (*vars(value).values(), *value.__bases__)]
+        elif kind in (classmethod, staticmethod, property):
+            pending.append((value.fget if kind is property else value.__func__, names))
+        elif has_identity(value) and not issubclass(kind, logging.Logger):
+            found.append(value)
+            pending.append((kind, names))
+    return found

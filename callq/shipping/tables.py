@@ -1,0 +1,188 @@
+"""Walking the graph of what a call needs, and writing the table that goes in front of it.
+
+Code that travels by value names globals, which hold more code. A table has the version and pickle
+of every variable that the call reaches, and a worker loads those on which it is behind. So no
+message depends on an earlier one having arrived. It also lists the names that the caller has
+rebound, so that a worker drops its old values even of those that the call does not reach.
+"""
+
+import marshal
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from callq.errors import SerializationError
+from callq.shipping.definitions import Class
+from callq.shipping.references import Needs, Node, Wanted
+from callq.shipping.script import Global, Import, Mentioned, ModuleCode, Origin, Recipe, Script
+from callq.shipping.shared import SharedObject
+from callq.shipping.updates import Contents
+from callq.shipping.variables import Checks, Variable
+from callq.wire.messages import LARGE
+
+_SMALL = 1 << 18  # bytes of a pickle that is sent only in case
+_MOST_REMEMBERED = 64
+
+
+class Table(NamedTuple):
+    message: bytes | int | None  # a large one is a shared object, and this its id
+    shared: Sequence[int]
+    kept: Sequence[Any]
+
+
+class Walk:
+    """Refreshes each node, and lists it after those that it needs."""
+
+    def __init__(self, script: Script, roots: Needs, is_setup: bool) -> None:
+        self._script, self._is_setup = script, is_setup
+        self.reached: dict[Node, bool] = {}  # whether the call cannot do without it
+        self.is_whole = True
+        wanted: list[Wanted] = []
+        self._visit(roots, set(), self.reached, wanted)
+        self._try(wanted)
+        self.origins = {
+            n.origin for n in self.reached if isinstance(n, Global | Recipe | Mentioned)
+        }
+        if is_setup or any(type(node) is Recipe and node.writes for node in self.reached):
+            for node in self.reached:
+                if type(node) is Global and not node.is_lasting:
+                    node.is_lasting, _ = True, script.new_version()
+        self._try([wanted for origin in self.origins for wanted in self._sweep(origin)])
+
+    def _visit(
+        self, needs: Sequence[Any], seen: set[Node], found: dict[Node, bool], wanted: list[Wanted]
+    ) -> None:
+        for need in needs:
+            if type(need) is Wanted:
+                wanted.append(need)
+            elif need not in seen and need not in self.reached:
+                seen.add(need)
+                if inner := need.refresh():
+                    self._visit(inner, seen, found, wanted)
+                found[need] = found is self.reached
+
+    def _try(self, wanted: list[Wanted]) -> None:
+        """Each comes with all that it needs, or not at all."""
+        checks = self._script.checks
+        for node, only_if_small in wanted:
+            found: dict[Node, bool] = {}
+            more: list[Wanted] = []
+            checks.limit = _SMALL if only_if_small and not self._is_setup else None
+            try:
+                self._visit([node], set(), found, more)
+            except SerializationError:
+                self.is_whole = False
+                continue
+            self.reached |= found
+            wanted += [Wanted(each.node, each.only_if_small or only_if_small) for each in more]
+
+    def _sweep(self, origin: Origin) -> list[Wanted]:
+        """Retire what was rebound. What a set-up left in a worker may read it, so send that on."""
+        for node in list(origin.nodes.values()):
+            if node.is_rebound() and node not in self.reached:
+                node.retire()
+        rebound = map(origin.node, origin.rebound)
+        return [Wanted(node, True) for node in rebound if node.is_lasting]
+
+    def contents(self) -> Contents:
+        variables = [node for node in self.reached if isinstance(node, Variable)]
+        recipes = [node for node in self.reached if type(node) is Recipe]
+        assigned = {name for recipe in recipes for name in recipe.assigned_first}
+        named = [node for node in variables if type(node) is Global and node.name not in assigned]
+        definitions = [node for node in self.reached if type(node) is Class]
+        # Functions, modules and constants first: unpickling the rest may call on them.
+        bound = [node for node in variables if node.sent and type(node) in (Global, Import)]
+        bound.sort(key=_waits_for_others)
+        return Contents(
+            sorted({module.__name__ for recipe in recipes for module in recipe.submodules()}),
+            {node.slot: node.sent.entry for node in variables if node.sent},
+            [(node.slot, self.reached[node]) for node in bound],
+            {n.key: (list(n.attributes), n.is_restated, self.reached[n]) for n in definitions},
+            {origin.key: origin.rebound for origin in self.origins if origin.rebound},
+            [(*n.slot, n.withheld) for n in named if n.withheld and self.reached[n]],
+        )
+
+    def summary(self) -> tuple[Any, ...]:
+        """Equal for two walks whose contents are."""
+        versions = [node.version for node in self.reached]
+        withheld = [node.withheld for node in self.reached if type(node) is Global]
+        rebound = [version for origin in self.origins for version in origin.rebound.values()]
+        return *versions, *self.reached.values(), *withheld, *rebound
+
+
+def _waits_for_others(node: Variable) -> bool:
+    watch = node.sent and node.sent.watch
+    return not watch or any(isinstance(need, Class | Variable) for need in watch.needs)
+
+
+class Shortcut:
+    """Code and immutable values reach the same nodes for as long as none of them changes."""
+
+    def __init__(self, script: Script, walk: Walk, table: Table) -> None:
+        self._script, self._generation, self.table = script, script.generation, table
+        self._watched = [node for node in walk.reached if isinstance(node, Variable | Class)]
+        nodes = [node for origin in walk.origins for node in origin.nodes.values()]
+        self._others = [node for node in nodes if node.sent and node not in walk.reached]
+        namespaces = [origin.values for origin in walk.origins]
+        if any(type(node) is ModuleCode for node in walk.reached):
+            namespaces.append(getattr(sys.modules.get("__main__"), "__dict__", {}))
+        self._sizes = [(values, len(values)) for values in namespaces]  # a new name may be needed
+
+    def holds(self) -> bool:
+        for values, size in self._sizes:
+            if len(values) != size:
+                return False
+        for node in self._watched:
+            if not node.is_unchanged():
+                return False
+        if self._others and any(map(Global.is_rebound, self._others)):
+            return False
+        return self._script.generation == self._generation  # last, since looking may move it on
+
+
+class Tables:
+    """Makes the tables of one queue. Its user holds a lock around each call."""
+
+    def __init__(self, script: Script, share: Callable[[bytes], SharedObject]) -> None:
+        self._script, self._share = script, share
+        self._messages: dict[tuple[Any, ...], bytes | SharedObject] = {}
+        self._shortcuts: dict[tuple[Any, ...], Shortcut] = {}
+
+    def table(self, needs: Needs, is_setup: bool) -> Table:
+        roots = tuple(needs) if len(needs) < 8 else tuple(dict.fromkeys(needs))
+        if (shortcut := self._shortcuts.get(roots)) and not is_setup and shortcut.holds():
+            return shortcut.table
+        script, outer = self._script, self._script.checks  # pickling may itself submit
+        try:
+            script.checks = Checks()
+            walk = Walk(script, list(roots), is_setup)
+            table = self._write(walk)
+            if walk.is_whole and not table.shared and not is_setup:
+                self._remember(roots, walk, table)
+            return table
+        finally:
+            script.checks = outer
+
+    def _write(self, walk: Walk) -> Table:
+        if (message := self._messages.get(summary := walk.summary())) is None:
+            if len(self._messages) >= _MOST_REMEMBERED:
+                self._messages.clear()
+            blob = marshal.dumps(tuple(walk.contents()))
+            message = self._messages[summary] = blob if len(blob) < LARGE else self._share(blob)
+        kept = [node.kept for node in walk.reached if node.kept is not None]
+        for node in walk.reached:
+            kept += node.sent.frames if isinstance(node, Variable) and node.sent else ()
+        kept += [message] if isinstance(message, SharedObject) else ()
+        shared = list({each.id: None for each in kept if isinstance(each, SharedObject)})
+        return Table(message if isinstance(message, bytes) else message.id, shared, kept)
+
+    def _remember(self, roots: tuple[Any, ...], walk: Walk, table: Table) -> None:
+        if len(self._shortcuts) >= _MOST_REMEMBERED:
+            self._shortcuts.clear()
+        is_code = all(isinstance(kept, type) for kept in table.kept)
+        if is_code and (shortcut := Shortcut(self._script, walk, table)).holds():
+            self._shortcuts[roots] = shortcut
+
+    def clear(self) -> None:
+        self._messages.clear()
+        self._shortcuts.clear()

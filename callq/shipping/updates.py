@@ -1,0 +1,159 @@
+"""Bringing a worker up to date with the table in front of a call.
+
+Each variable has a pickle of its own, and one may need another: an instance needs its class, whose
+attribute may be that instance. So loading is on demand, and a class's attribute that would lead
+back to a pickle that is being loaded waits until the end.
+"""
+
+import sys
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext, suppress
+from importlib import import_module
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+
+from callq.errors import SerializationError
+from callq.shipping import generators, identities, merging
+from callq.shipping.ledgers import SKELETON, ClassCopy, Ledger, Missing, OriginKey
+from callq.shipping.pickling import Body, open_pickle
+from callq.shipping.replies import unloadable
+from callq.wire.buffers import snapshot
+
+if TYPE_CHECKING:
+    from callq.shipping.namespaces import Receiver
+
+# A global's origin, a class's key or a module's name; and a name in it.
+Slot: TypeAlias = tuple[Any, str]
+# Takes a name that is the same in every worker, and the generators that a variable holds.
+OnGenerators: TypeAlias = Callable[[str, list[Any]], None]
+
+
+class Entry(NamedTuple):
+    version: int
+    body: Body
+    frames: Sequence[int]  # the ids of shared objects
+    loans: Sequence[tuple[Slot, Sequence[int]]]  # positions in lenders' memos; -1 is the value
+    random: tuple[str, str] | None  # its module and title, if it holds a random generator
+
+
+class Contents(NamedTuple):
+    """A table. Each flag says whether the call cannot do without that part."""
+
+    modules: list[str]
+    entries: dict[Slot, Any]
+    bindings: list[tuple[Slot, bool]]
+    classes: dict[int, tuple[list[str], bool, bool]]  # attributes; whether restated; the flag
+    rebound: dict[OriginKey, dict[str, int]]
+    withheld: list[tuple[OriginKey, str, str]]
+
+
+class Loaded(NamedTuple):
+    version: int
+    objects: dict[int, Any]  # by position in the memo
+
+
+class Update:
+    def __init__(self, receiver: "Receiver", table: Contents) -> None:
+        self._receiver, self._table = receiver, table
+        self._active: list[Slot] = []
+        self._visited: set[int] = set()
+
+    def apply(self) -> None:
+        table = self._table
+        for module in table.modules:
+            if module not in sys.modules:
+                import_module(module)
+        for key, names in table.rebound.items():
+            namespace = self._receiver.namespace(key)
+            for name, version in names.items():
+                if 0 < namespace.applied(name) < version and namespace.is_callers(name):
+                    self._receiver.unbind(key, name)
+        for slot, is_needed in table.bindings:
+            with nullcontext() if is_needed else suppress(Exception):
+                self.bind(slot)
+        for key, (_, _, is_needed) in table.classes.items():
+            with nullcontext() if is_needed else suppress(Exception):
+                self.find_class(key)
+                self._fill(key)
+
+    def bind(self, slot: Slot) -> None:
+        if slot not in self._table.entries or slot in self._active:
+            return
+        if type(slot[0]) is str:
+            self._load(slot)
+        else:
+            self._bind(self._receiver.namespace(slot[0]), slot)
+
+    def _bind(self, ledger: Ledger, slot: Slot) -> None:
+        version = self._table.entries[slot][0]
+        if ledger.wants(slot[1], version):
+            ledger.bind(slot[1], version, self._load(slot)[-1])
+
+    def find_class(self, key: int) -> type:
+        copies = self._receiver.classes
+        if key not in copies:
+            # Its base may hold it in a registry. It is then built while that base is being filled.
+            cls = self._unpickle((key, SKELETON))[-1]
+            if key not in copies:
+                is_original = cls in identities.worker_classes
+                copies[key] = ClassCopy(cls, is_original)
+                if not is_original:
+                    identities.copied_classes[cls] = key
+        if key not in self._visited and key in self._table.classes:
+            self._visited.add(key)
+            self._fill(key)
+        return copies[key].cls
+
+    def _fill(self, key: int) -> None:
+        copy, names = self._receiver.classes[key], self._table.classes[key][0]
+        for name in names:
+            if name != SKELETON and not self._must_wait((key, name)):
+                self._bind(copy, (key, name))
+        for name in copy.given.keys() - names:
+            if copy.applied(name) and copy.is_callers(name):  # the caller has deleted it
+                copy.bind(name, 0, Missing)
+
+    def _must_wait(self, slot: Slot) -> bool:
+        if not self._active:
+            return False
+        lenders = [lender for lender, _ in self._table.entries[slot][3]]
+        return slot in self._active or any(map(self._must_wait, lenders))
+
+    def _load(self, slot: Slot) -> dict[int, Any]:
+        loaded, version = (
+            self._receiver.loaded.setdefault(slot[0], {}),
+            self._table.entries[slot][0],
+        )
+        if slot[1] not in loaded or loaded[slot[1]].version != version:
+            objects = self._unpickle(slot)
+            if type(slot[0]) is str:
+                objects = {-1: merging.adopt(slot, objects[-1], self._receiver.own_process)}
+            loaded[slot[1]] = Loaded(version, objects)
+        return loaded[slot[1]].objects
+
+    def _unpickle(self, slot: Slot) -> dict[int, Any]:
+        entry = Entry(*self._table.entries[slot])
+        self._active.append(slot)
+        try:
+            lent = [(self._load(lender), positions) for lender, positions in entry.loans]
+            known = [objects[position] for objects, positions in lent for position in positions]
+            frames = [snapshot(self._receiver.shared[id]()) for id in entry.frames]
+            unpickler = open_pickle(entry.body, frames, known)
+            value = unpickler.load()
+        except Exception as error:
+            if isinstance(error, SerializationError):
+                raise
+            raise unloadable(self._describe(slot), error) from error
+        finally:
+            self._active.pop()
+        memo = unpickler.memo.copy()  # type: ignore[attr-defined]
+        objects = {n: each for n, each in memo.items() if type(each) not in (str, bytes, tuple)}
+        if entry.random:
+            own = {id(each) for position, each in objects.items() if position >= len(known)}
+            held = generators.generators_in(value, entry.random[0])
+            self._receiver.on_generators(" ".join(entry.random), [g for g in held if id(g) in own])
+        return objects | {-1: value}
+
+    def _describe(self, slot: Slot) -> str:
+        if type(slot[0]) is int:
+            return "a class of the script (which might travel if it were moved to a module)"
+        return f"the global {slot[1]!r}"

@@ -1,0 +1,63 @@
+"""Seeing each of the user's modules as its import leaves it, before any task has touched it.
+
+That is when its random generators have their first state, and its objects the state that the
+caller's edits are measured from. Only a worker with a process of its own does this.
+"""
+
+import sys
+from collections.abc import Callable
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any
+
+from callq.shipping import generators, imported, merging
+from callq.shipping.modules import is_own
+from callq.worker.seeds import Streams
+
+_WITH_GENERATORS = {module.removesuffix(".mtrand") for module, _ in generators.DEFAULTS}
+
+
+class ImportWatcher:
+    """A finder that finds nothing itself. It only wraps the running of some modules' code."""
+
+    def __init__(self, streams: Streams) -> None:
+        self._streams = streams
+        self._asking: set[str] = set()
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        if name in self._asking:  # another finder is doing as this one does
+            return None
+        self._asking.add(name)
+        try:
+            finders = (each for each in list(sys.meta_path) if hasattr(each, "find_spec"))
+            spec = next(
+                filter(None, (each.find_spec(name, path, target) for each in finders)), None
+            )
+        finally:
+            self._asking.discard(name)
+        if spec is not None and (name in _WITH_GENERATORS or is_own(spec.origin)):
+            self._wrap(spec.loader, name)
+        return spec
+
+    def _wrap(self, loader: Any, name: str) -> None:
+        """On the loader itself, since others look at its class. Most have one for each module."""
+        if isinstance(loader, type) or "exec_module" in getattr(
+            loader, "__dict__", ["exec_module"]
+        ):
+            return
+
+        def exec_module(module: ModuleType) -> None:
+            vars(loader).pop("exec_module", None)
+            self._run(loader.exec_module, module)
+
+        loader.exec_module = exec_module
+
+    def _run(self, run: Callable[[ModuleType], None], module: ModuleType) -> None:
+        if not is_own(vars(module).get("__file__")):
+            run(module)
+            self._streams.on_library()
+            return
+        with self._streams.importing(module):
+            run(module)
+        imported.index.expire()
+        merging.note_import(module)
