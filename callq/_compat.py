@@ -136,6 +136,13 @@ def tracked_class(name: str | None) -> type | None:
     return _DYNAMIC_CLASS_TRACKER_BY_ID.get(name)  # type: ignore[no-any-return]
 
 
+def name_class(name: str, cls: type) -> None:
+    """Send it under this name from now on, though an arrival of that name is not taken for it."""
+    from cloudpickle.cloudpickle import _DYNAMIC_CLASS_TRACKER_BY_CLASS
+
+    _DYNAMIC_CLASS_TRACKER_BY_CLASS[cls] = name
+
+
 def track_class(name: str, cls: type) -> type:
     """Returns the class that has the name, which is another if some thread was quicker."""
     from cloudpickle.cloudpickle import _lookup_class_or_track
@@ -194,3 +201,13 @@ def pydantic_scratch(cls: type) -> dict[str, Any]:
     if vars(cls).get("__pydantic_complete__"):
         empty["__pydantic_parent_namespace__"] = None
     return {name: value for name, value in empty.items() if name in vars(cls)}
+
+
+def loguru_state(logger: Any) -> tuple[Any, set[int], int, dict[str, int]]:
+    """What all of loguru's loggers share; its sinks' ids, their lowest level, and every level.
+
+    loguru has no public way to list any of these.
+    """
+    core = logger._core
+    levels = {name: level.no for name, level in core.levels.items()}
+    return core, set(core.handlers), core.min_level, levels

@@ -44,6 +44,7 @@ from callq.pipeline.store.store import Pruned, ResultStore
 from callq.pipeline.worker import runner
 from callq.pipeline.worker.isolation import Borrowed
 from callq.pipeline.worker.seeding import derive_seed
+from callq.shipping import generators
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -154,6 +155,7 @@ class Pipeline:
         # A worker could not import a module that builds as it is imported: it would build too.
         self._is_script |= getattr(self._home.get("__spec__"), "_initializing", False)
         with ResultStore.locked(self.store) as store, ExitStack() as stack:
+            stack.enter_context(generators.left_alone())  # a target seeds those that it reaches
 
             def open_queue() -> "callq.TaskQueue":
                 if executor is not None:

@@ -22,7 +22,7 @@ from callq.pipeline.code.digest import atom_digest, checksum, is_atom
 from callq.pipeline.code.fingerprint import Fingerprint
 from callq.pipeline.code.origins import Origins
 from callq.pipeline.store.objects import Blob, Spool, reader
-from callq.shipping import strings
+from callq.shipping import stdlib, strings
 
 _MOST_SEARCHED = 1 << 26  # Any larger piece of a pickle is an array's numbers.
 
@@ -71,7 +71,7 @@ class Names:
 
     def spell(self, value: Any) -> str | None:
         """The name that `value` claims, which may well belong to something else."""
-        is_definition = isinstance(value, type | FunctionType) or kinds.is_cache(value)
+        is_definition = isinstance(value, (type, FunctionType, stdlib.CachedFunction))
         if not is_definition or not self.origins.is_own(module := str(value.__module__)):
             return None
         return f"{self.origins.short(module)}:{value.__qualname__}"
@@ -133,17 +133,6 @@ def definition(name: str) -> Any:
     raise pickle.UnpicklingError(f"only its pipeline can load a value that uses `{name}`")
 
 
-class NamingPickler(cloudpickle.Pickler):  # type: ignore[misc]
-    def __init__(self, file: Any, names: Names | None) -> None:
-        super().__init__(file, protocol=5)
-        self._names = names
-
-    def reducer_override(self, value: Any) -> Any:
-        if self._names and (name := self._names.name_of(value)):
-            return definition, (name,)
-        return super().reducer_override(value)
-
-
 class _SearchedSpool(Spool):
     def __init__(self, folder: str | None, roots: Iterable[str]) -> None:
         super().__init__(folder)
@@ -160,12 +149,16 @@ class _SearchedSpool(Spool):
         super().write(data)
 
 
-class _ValuePickler(NamingPickler):
+class _ValuePickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """Not `callq.shipping`'s, whose pickles name its own functions and so are not for keeping."""
+
     def __init__(self, spool: _SearchedSpool, names: Names) -> None:
-        super().__init__(spool, names)
-        self._spool = spool
+        super().__init__(spool, protocol=5)
+        self._spool, self._names = spool, names
 
     def reducer_override(self, value: Any) -> Any:
+        if name := self._names.name_of(value):
+            return definition, (name,)
         if isinstance(value, PurePath):  # Its pickle has only its parts.
             self._spool.search(os.fsencode(value))
         return super().reducer_override(value)

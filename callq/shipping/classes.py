@@ -23,7 +23,7 @@ _ENUM_TABLES = {
     *("_member_map_", "_member_names_", "_value2member_map_"),
     *("_hashable_values_", "_unhashable_values_", "_unhashable_values_map_"),
 }
-_MEMBER_BASICS = {"_name_", "_value_", "__objclass__", "_sort_order_", "_inverted_"}
+_MEMBER_BASICS = {"_name_", "_value_", "__objclass__", "_sort_order_"}  # the copy has them
 _REGISTERED = "<virtual subclasses>"  # they travel as one more attribute
 
 
@@ -76,9 +76,10 @@ def attributes(cls: Any) -> dict[str, Any]:
         members: Any = cls.__members__
         found = {n: v for n, v in found.items() if n not in members and n not in _ENUM_TABLES}
         for name, member in members.items():
-            for key in vars(member).keys() - _MEMBER_BASICS:
-                found[f"{name}.{key}"] = vars(member)[key]
-    return dict(sorted(found.items(), key=lambda item: not is_frozen(item[1])))
+            for key, value in vars(member).items():
+                found[f"{name}.{key}"] = None if key in _MEMBER_BASICS else value
+            found.pop(f"{name}._inverted_", None)  # a flag's cache
+    return dict(sorted(found.items(), key=lambda item: "." in item[0] or not is_frozen(item[1])))
 
 
 def virtual_subclasses(cls: type) -> tuple[type, ...]:
@@ -133,6 +134,22 @@ def build(
     return cls
 
 
+def reduce_afresh(cls: type) -> Any:
+    """Each load makes a new copy, with the attributes as they are now."""
+    steps = [Step(assign, cls, *item) for item in attributes(cls).items()]
+    return _build_named, (_compat.tracking_name(cls), skeleton(cls)), steps, None, None, _ignore
+
+
+def _build_named(name: str, skeleton: tuple[Any, ...]) -> type:
+    """Under the original's name, so that an instance goes home as one of the original."""
+    _compat.name_class(name, cls := build(*skeleton))
+    return cls
+
+
+def _ignore(*_: Any) -> None:
+    pass
+
+
 def rebuild(workers_name: str | None, skeleton: tuple[Any, ...]) -> type:
     """A copy of a class, unless it is the one that this process once sent under that name."""
     original = None if workers_name is None else _compat.tracked_class(workers_name)
@@ -160,7 +177,9 @@ def assign(cls: Any, name: str, value: Any) -> None:
             abc.ABCMeta.register(cls, subclass)
     elif isinstance(cls, EnumType) and "." in name:
         member, _, key = name.rpartition(".")
-        cls.__members__[member].__dict__[key] = value
+        own = vars(cls.__members__[member])
+        had = own.pop(key, None)  # so that they end up in the original's order
+        own[key] = had if key in _MEMBER_BASICS else value
     else:
         _library_metaclass(type(cls)).__setattr__(cls, name, value)
 

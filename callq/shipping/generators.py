@@ -3,6 +3,7 @@
 import copy
 import sys
 from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import lru_cache, partial
 from types import BuiltinMethodType, FunctionType, MemberDescriptorType, MethodType
 from typing import Any
@@ -20,6 +21,7 @@ _KINDS = [
 ]
 DEFAULTS = _compat.DEFAULT_GENERATORS
 _MOST_ITEMS = 10_000  # a larger container is data
+claims: list[object] = []  # one for each `left_alone` that is under way
 
 
 def is_generator(value: object) -> bool:
@@ -41,6 +43,16 @@ def reseed(generator: Any, seed: int) -> None:
         # Unlike `.state`, the pickled state has the seed sequence, from which `spawn` derives.
         bits = getattr(generator, "bit_generator", generator)
         bits.__setstate__(type(bits)(seed).__getstate__())
+
+
+@contextmanager
+def left_alone() -> Iterator[None]:
+    """Meanwhile, no worker in this process reseeds the generators in the user's modules."""
+    claims.append(claim := object())
+    try:
+        yield
+    finally:
+        claims.remove(claim)
 
 
 def defaults() -> dict[str, Any]:

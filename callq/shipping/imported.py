@@ -8,6 +8,7 @@ import logging
 import sys
 import threading
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from importlib import import_module
 from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
 from typing import Any, TypeAlias
@@ -23,6 +24,8 @@ Address: TypeAlias = tuple[str, str]  # a module, and a name in it
 # A copy of one of these is as good as the original, or pickle finds the original by itself.
 _ANONYMOUS = {*SCALARS, *TEXTS, tuple, frozenset, range}
 _ANONYMOUS |= {FunctionType, BuiltinFunctionType, MethodType}
+_HEAP_TYPE, _NO_INSTANCES = 1 << 9, 1 << 7  # flags of a class
+_LEFT_ALONE = "__eq__", "__new__", "__reduce__", "__reduce_ex__", "__getstate__"
 _PROCESS_WIDE = [
     *(("sys", name) for name in ("stdin", "stdout", "stderr", "modules")),
     *[("os", "environ"), ("dataclasses", "MISSING"), *generators.DEFAULTS],
@@ -56,9 +59,10 @@ def is_sentinel(value: object) -> bool:
     kind: Any = type(value)
     if kind is object:
         return True
-    is_bare = kind.__eq__ is object.__eq__ and kind.__reduce__ is object.__reduce__
-    in_python = kind.__new__ is object.__new__ and kind.__getstate__ is object.__getstate__
-    return is_bare and in_python and value.__getstate__() is None
+    if not kind.__flags__ & _HEAP_TYPE or kind.__flags__ & _NO_INSTANCES:
+        return False
+    is_bare = all(getattr(kind, name) is getattr(object, name) for name in _LEFT_ALONE)
+    return is_bare and not getattr(value, "__dict__", None) and not getattr(kind, "__slots__", ())
 
 
 def _globals(module: str) -> dict[str, Any]:
@@ -130,11 +134,19 @@ def value_at(address: Address) -> Any:
 
 def reduce_sentinel(value: object) -> Any:
     """None unless it is a module's sentinel."""
-    if not is_sentinel(value):
-        return None
+    if type(value).__dictoffset__ and getattr(value, "__dict__", 0):
+        return None  # the usual case, and quick
     index.update()
     address = address_of(value, in_libraries=True)
-    return address and (resolve, address)
+    return (_sentinel, (address, type(value))) if address and is_sentinel(value) else None
+
+
+def _sentinel(address: Address, kind: Any) -> Any:
+    """A new one, if the sender's was not made by importing its module."""
+    with suppress(ImportError, AttributeError):
+        if type(found := resolve(*address)) is kind:
+            return found
+    return kind.__new__(kind)
 
 
 def used_by(roots: Iterable[Any], names: frozenset[str] = frozenset()) -> list[Any]:

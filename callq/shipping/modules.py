@@ -33,11 +33,11 @@ def is_importable(module: ModuleType) -> bool:
     if by_value and not by_value.isdisjoint(accumulate(module.__name__.split("."), "{}.{}".format)):
         return False
     if (findable := _findable.get(module)) is None:
-        findable = _findable[module] = _is_findable(module)
+        findable = _findable[module] = is_findable(module)
     return findable
 
 
-def _is_findable(module: ModuleType) -> bool:
+def is_findable(module: ModuleType) -> bool:
     """Looks past namespace packages, since any folder named `tests` on the path makes one."""
     parts = module.__name__.split(".")
     if parts[0] in ("__main__", "__mp_main__"):
@@ -50,9 +50,13 @@ def _is_findable(module: ModuleType) -> bool:
         if (found := _find(name, folders)) is None:
             return False
         if found.origin is not None or not found.submodule_search_locations:
-            return loaded is None or loaded.origin == found.origin
+            return loaded is None or _real(loaded.origin) == _real(found.origin)
         folders = list(found.submodule_search_locations)
     return True
+
+
+def _real(path: str | None) -> str | None:
+    return path and os.path.realpath(path)
 
 
 def _find(name: str, folders: list[str] | None) -> ModuleSpec | None:
@@ -65,9 +69,12 @@ def _find(name: str, folders: list[str] | None) -> ModuleSpec | None:
 
 def goes_by_name(obj: Any) -> bool:
     module = sys.modules.get(getattr(obj, "__module__", None) or "")
-    if not isinstance(module, ModuleType) or not is_importable(module):
-        return False
-    found: Any = module
+    return isinstance(module, ModuleType) and is_importable(module) and is_named(obj)
+
+
+def is_named(obj: Any) -> bool:
+    """Whether a function's or a class's own module and name lead to it."""
+    found: Any = sys.modules.get(obj.__module__)
     for part in (getattr(obj, "__qualname__", None) or obj.__name__).split("."):
         found = getattr(found, part, None)
     return found is obj

@@ -7,7 +7,7 @@ import marshal
 import sys
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
-from functools import lru_cache
+from functools import lru_cache, partial
 from importlib import import_module
 from types import CellType, FunctionType, ModuleType
 from typing import Any
@@ -28,6 +28,8 @@ from callq.shipping.pickling import load
 from callq.shipping.updates import Contents, Loaded, OnGenerators, Update
 
 _CACHES = (dict, list, set)
+_SUSPENDS = 0x20 | 0x80 | 0x200  # the flags of a generator, a coroutine and an async generator
+_CALL = compile("_callq_task()", "<script>", "eval")
 
 receiver: ContextVar["Receiver"] = ContextVar("receiver")
 
@@ -96,6 +98,8 @@ class Receiver:
             blob, key, package, defaults, cells = target
             fn = new_function(blob, key, package, cells and tuple(map(CellType, cells)))
             fn.__defaults__ = defaults
+        if table is not None and "polars" in sys.modules and _returns_at_once(fn):
+            return partial(_beneath, vars(self._main), fn), args, kwargs or {}
         return fn, args, kwargs or {}
 
     def _apply(self, message: bytes | int) -> None:
@@ -173,6 +177,15 @@ class Receiver:
             for name, (_, given) in list(namespace.given.items()):
                 if given is value and namespace.is_callers(name):
                     self.unbind(key, name)
+
+
+def _returns_at_once(fn: Any) -> bool:
+    return type(fn) is FunctionType and not fn.__code__.co_flags & _SUSPENDS
+
+
+def _beneath(script: dict[str, Any], fn: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Call from a frame that is like a script's own: polars looks for tables in callers' locals."""
+    return eval(_CALL, {"_callq_task": partial(fn, *args, **kwargs)}, script)
 
 
 _code = lru_cache(4096)(marshal.loads)

@@ -90,6 +90,11 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             frames = [frame if type(frame) is bytes else snapshot(frame) for frame in frames]
         return body, frames
 
+    def in_one_piece(self, value: object) -> bytes:
+        """For a pickler whose threshold keeps every buffer in the pickle."""
+        self.dump(value)
+        return b"".join(map(_raw, self.pieces))
+
     def reducer_override(self, obj: Any) -> Any:
         self.harmless = False
         kind = type(obj)
@@ -112,10 +117,13 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return super().reducer_override(obj)
 
 
+def _raw(piece: Any) -> Any:
+    return piece.raw() if type(piece) is pickle.PickleBuffer else piece
+
+
 def _merge_small(pieces: list[Any]) -> list[Frame]:
     frames: list[Frame] = []
-    views = (piece.raw() if type(piece) is pickle.PickleBuffer else piece for piece in pieces)
-    for large, run in groupby(views, lambda piece: len(piece) >= 4 * LARGE):
+    for large, run in groupby(map(_raw, pieces), lambda piece: len(piece) >= 4 * LARGE):
         group = list(run)
         frames += group if large else [b"".join(group)]
     return frames

@@ -16,6 +16,7 @@ from callq.shipping import (
     generators,
     identities,
     imported,
+    loggers,
     namespaces,
     orm,
     stdlib,
@@ -98,8 +99,8 @@ class CallPickler(Pickler):
             return namespaces.find_sentinel, (identities.key_of_original(obj),)
         elif issubclass(kind, _proxy_class()):
             self.needs.append(Kept(obj))
-        elif schema := orm.reduce_schema(obj):
-            return schema
+        elif reduced := orm.reduce_schema(obj) or loggers.reduce_core(obj):
+            return reduced
         return super().reducer_override(obj)
 
     def _reduce_class(self, cls: type) -> Any:

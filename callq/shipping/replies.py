@@ -114,9 +114,7 @@ def pickled(value: Any) -> bytes | None:
 
 
 def _in_one_piece(value: Any) -> bytes:
-    pickler = ReplyPickler(threshold=float("inf"))
-    pickler.dump(value)
-    return b"".join(pickler.pieces)
+    return ReplyPickler(threshold=float("inf")).in_one_piece(value)
 
 
 def encode_error(error: BaseException, chain: tuple[int, ...] = ()) -> dict[str, Any]:

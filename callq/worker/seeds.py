@@ -13,7 +13,7 @@ import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, lru_cache
 from types import ModuleType
 from typing import Any, TypeAlias
 
@@ -75,10 +75,13 @@ def _find(variables: Iterator[tuple[str, str, Any]], known: set[int]) -> dict[st
     return found
 
 
-@cache
-def _callers_own(_count: int) -> dict[str, list[Any]]:
+def _callers_own() -> dict[str, list[Any]]:
     """Those in the user's modules, for a worker in the caller's process."""
-    _callers_own.cache_clear()
+    return {} if generators.claims else _search_modules(len(sys.modules))
+
+
+@lru_cache(maxsize=1)
+def _search_modules(_count: int) -> dict[str, list[Any]]:
     imported.index.update()
     return _find(_in_modules(imported.index.own_modules), set())
 
@@ -114,9 +117,7 @@ class Streams:
         if self._own_process or seed is not None:
             for module, generator in generators.defaults().items():
                 _seed_default(module, generator, seed, self._own_process)
-            for name, found in (
-                {} if self._own_process else _callers_own(len(sys.modules))
-            ).items():
+            for name, found in ({} if self._own_process else _callers_own()).items():
                 _start(name, found, seed)
 
     @contextmanager
@@ -190,7 +191,7 @@ def _start(name: str, found: list[Any], seed: int | None) -> None:
 def save() -> Saved:
     """The caller's own generators, as a worker in its process finds them."""
     _import_generators()
-    own = [each for found in _callers_own(len(sys.modules)).values() for each in found]
+    own = [each for found in _callers_own().values() for each in found]
     return [(each, get_state(each)) for each in [*generators.defaults().values(), *own]]
 
 

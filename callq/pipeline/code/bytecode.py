@@ -11,6 +11,7 @@ from types import CodeType
 from typing import Any, NamedTuple
 
 from callq.pipeline.code.digest import checksum
+from callq.shipping.code import READS, nested
 
 Chain = tuple[str, ...]
 """The attributes taken from a name: `walk.rules.step` is the chain `("rules", "step")`."""
@@ -23,7 +24,7 @@ _FUSED = {
     "STORE_FAST_LOAD_FAST": ("STORE_FAST", "LOAD_FAST"),
     "STORE_FAST_STORE_FAST": ("STORE_FAST", "STORE_FAST"),
 }
-_GLOBAL = {"LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS", "LOAD_GLOBAL", "STORE_GLOBAL", "DELETE_GLOBAL"}
+_GLOBAL = {*READS, "STORE_GLOBAL"}
 _LOCAL = {
     "LOAD_FAST",
     "LOAD_FAST_CHECK",
@@ -81,13 +82,6 @@ def read(code: CodeType) -> Reading:
             elif step.operation == "IMPORT_NAME":
                 reading.imports += _imports(steps, index)
     return reading
-
-
-def nested(code: CodeType) -> Iterator[CodeType]:
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from nested(constant)
 
 
 @lru_cache(maxsize=512)

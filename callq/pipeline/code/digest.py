@@ -120,10 +120,10 @@ def _contents(value: Any) -> Iterable[Any]:
             return (value.format,)
     if kind in (type({}.keys()), type({}.values()), type({}.items())):
         return list(value)
-    return type_name(value) or _reduced(value)
+    return _type_name(value) or _reduced(value)
 
 
-def type_name(value: Any) -> tuple[Any, ...]:
+def _type_name(value: Any) -> tuple[Any, ...]:
     """What a NewType or the like is made of. pickle has only its module, which may be a script."""
     fields = _TYPE_NAMES.get(type(value).__name__) if type(value).__module__ == "typing" else None
     return tuple(getattr(value, field) for field in fields or ())

@@ -17,7 +17,8 @@ from callq.pipeline.code.bytecode import Chain
 from callq.pipeline.code.digest import Digester, checksum
 from callq.pipeline.code.origins import Origins
 from callq.pipeline.code.slots import Slot
-from callq.shipping import strings
+from callq.shipping import stdlib, strings
+from callq.shipping.modules import is_named
 
 BROUGHT = "the code in its inputs"
 _WHOLE: list[Chain] = [()]
@@ -125,7 +126,7 @@ class Fingerprint(Digester):
             return "function", self._function(value)
         if isinstance(value, CodeType):
             return "code", bytecode.read(value).digest
-        if kinds.is_cache(value):
+        if type(value) is stdlib.CachedFunction:
             self.caches.append(value)
             return "cache", self.each([value.__wrapped__, value.cache_parameters()])
         if jit.is_jitted(value) or jit.is_vectorized(value):
@@ -262,7 +263,7 @@ class Fingerprint(Digester):
 
     def _function(self, function: FunctionType) -> str:
         stated, module = str(function.__module__), str(function.__globals__.get("__name__"))
-        if not self.origins.is_own(stated) and kinds.is_importable(function):
+        if not self.origins.is_own(stated) and is_named(function):
             self._library(stated, [(function.__name__,)])
             return f"{stated}.{function.__qualname__}"
         if self.origins.is_own(module):
@@ -274,7 +275,7 @@ class Fingerprint(Digester):
 
     def _wrapper_content(self, function: FunctionType) -> Any:
         """A function that a library made, most often around one of the user's."""
-        if kinds.is_dispatcher(function):
+        if stdlib.is_dispatcher(function):
             return self.digest(vars(function)["registry"])
         cells = [Slot(cell, "cell_contents").get() for cell in function.__closure__ or ()]
         state = [getattr(function, name) for name in _FUNCTION_STATE]

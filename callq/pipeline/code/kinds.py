@@ -18,6 +18,9 @@ from types import (
 from typing import Any
 
 from callq.pipeline.code.digest import is_atom
+from callq.shipping import imported
+from callq.shipping.modules import is_named
+from callq.shipping.stdlib import LOCKS
 
 # These find code by a name that is only known at run time.
 DYNAMIC = (
@@ -36,10 +39,6 @@ INTROSPECTION = {
     *("__annotations__", "get_annotations", "get_type_hints"),
 }
 MODULE_BOOKKEEPING = {"__name__", "__builtins__", "__cached__", "__loader__", "__spec__"}
-LOCKS: dict[type, Any] = {
-    type(threading.Lock()): threading.Lock,
-    type(threading.RLock()): threading.RLock,
-}
 
 _INERT = (
     *LOCKS,
@@ -47,13 +46,7 @@ _INERT = (
     *(logging.Logger, logging.Handler),
 )
 _INERT_IN_LIBRARIES = {("rich.console", "Console"), ("loguru._logger", "Logger")}
-_PROCESS_WIDE = [
-    *(("sys", name) for name in ("stdin", "stdout", "stderr", "modules")),
-    *[("os", "environ"), ("random", "_inst"), ("numpy.random.mtrand", "_rand")],
-    *[("dataclasses", "MISSING"), ("loguru", "logger"), ("torch", "default_generator")],
-]
 _COMPILED_FUNCTIONS = {"cython_function_or_method", "fused_cython_function", "ufunc"}
-_CACHE = type(functools.cache(len))
 _CLASS_BOOKKEEPING = {
     *("__module__", "__doc__", "__firstlineno__", "__static_attributes__", "__slotnames__"),
     *("__annotations__", "__annotate__", "__annotate_func__", "__annotations_cache__"),
@@ -91,19 +84,6 @@ def is_patch(value: object, is_own: Callable[[str], bool]) -> bool:
     return module in sys.modules and is_own(str(module))
 
 
-def is_cache(value: object) -> bool:
-    return type(value) is _CACHE
-
-
-def is_dispatcher(value: object) -> bool:
-    """Whether `functools.singledispatch` made it."""
-    return (
-        isinstance(value, FunctionType)
-        and value.__globals__ is vars(functools)
-        and "registry" in vars(value)
-    )
-
-
 def is_compiled(module: object) -> bool:
     file = vars(module).get("__file__") if type(module) is ModuleType else None
     return str(file).endswith(tuple(EXTENSION_SUFFIXES))
@@ -121,17 +101,11 @@ def compiled_in(value: Any) -> ModuleType | None:
     return next((each for each in compiled if vars(each).get(value.__name__) is value), None)
 
 
-def is_importable(value: Any) -> bool:
-    module = sys.modules.get(value.__module__)
-    name = getattr(value, "__qualname__", None) or value.__name__
-    return module is not None and find(vars(module), name) is value
-
-
 def is_generated(cls: type) -> bool:
     """Whether a library made this class to order, as `make_dataclass` does."""
     made_to_order = "<locals>" in cls.__qualname__ or cls.__module__ in sys.stdlib_module_names
     mutable = cls.__flags__ & _MUTABLE_TYPE_MASK == _MUTABLE_TYPE
-    return made_to_order and mutable and not is_importable(cls)
+    return made_to_order and mutable and not is_named(cls)
 
 
 def find(namespace: dict[str, Any], qualname: str) -> Any:
@@ -143,9 +117,10 @@ def find(namespace: dict[str, Any], qualname: str) -> Any:
 
 def process_wide(value: object) -> tuple[str, str] | None:
     """The module and name of an object of which each process must use its own."""
-    for module, name in _PROCESS_WIDE:
-        if value is getattr(sys.modules.get(module), name, _PROCESS_WIDE):
-            return module, name
+    if address := imported.process_wide(value):
+        return address
+    if value is getattr(sys.modules.get("loguru"), "logger", DYNAMIC):
+        return "loguru", "logger"
     if inspect.isroutine(value):  # `random.random` is a method of a hidden generator.
         name = getattr(value, "__name__", "")
         for module in ("random", "numpy.random"):

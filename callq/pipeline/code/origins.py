@@ -11,6 +11,8 @@ from importlib.machinery import ModuleSpec, SourceFileLoader
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from callq.shipping.modules import is_findable
+
 if TYPE_CHECKING:
     from importlib.metadata import Distribution
 
@@ -84,18 +86,11 @@ def travels_by_name(name: str) -> bool:
         return False
     # Another loader, such as pytest's, may have rewritten the code.
     plain = spec.origin is None or not spec.origin.endswith(".py")
-    if not (plain or isinstance(spec.loader, SourceFileLoader)):
-        return False
+    is_as_written = plain or isinstance(spec.loader, SourceFileLoader)
     parent = name.rpartition(".")[0]
-    if parent and not travels_by_name(parent):
-        return False
-    path = getattr(sys.modules[parent], "__path__", []) if parent else None
-    found = next(filter(None, (finder.find_spec(name, path) for finder in sys.meta_path)), None)
-    return found is not None and _real(found.origin) == _real(spec.origin)
-
-
-def _real(path: str | None) -> str | None:
-    return path and os.path.realpath(path)
+    return (
+        is_as_written and is_findable(sys.modules[name]) and (not parent or travels_by_name(parent))
+    )
 
 
 def _spec(package: str) -> ModuleSpec | None:

@@ -19,6 +19,7 @@ from callq.pipeline.code import bytecode
 from callq.pipeline.code.fingerprint import Fingerprint
 from callq.pipeline.code.origins import Origins
 from callq.pipeline.errors import StaleCode
+from callq.shipping.code import nested
 
 
 @dataclass
@@ -166,7 +167,7 @@ def _is_gone(function: FunctionType, path: Path) -> bool:
 def _digests(source: bytes) -> set[str]:
     with suppress(SyntaxError, ValueError), _quietly():
         module = compile(source, "", "exec", dont_inherit=True)
-        return {bytecode.digest(code) for code in bytecode.nested(module)}
+        return {bytecode.digest(code) for code in nested(module)}
     return set()
 
 

@@ -17,6 +17,7 @@ from types import CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 from callq.pipeline.code import bytecode
+from callq.shipping.code import nested
 
 UNKNOWN: Any = object()
 
@@ -74,7 +75,7 @@ class _Evaluator:
     ) -> None:
         self._function, self._code, self._is_own = function, code, is_own
         reading = bytecode.read(function.__code__)
-        instructions = [x for inner in bytecode.nested(code) for x in bytecode.instructions(inner)]
+        instructions = [x for inner in nested(code) for x in bytecode.instructions(inner)]
         self._may_mutate = not _MUTATORS.isdisjoint(reading.names) or any(
             each.operation == "STORE_SUBSCR" for each in instructions
         )

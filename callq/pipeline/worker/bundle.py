@@ -6,12 +6,12 @@ import uuid
 from dataclasses import dataclass, field
 from typing import Any
 
-from callq.pipeline import shipping
 from callq.pipeline.code import kinds
 from callq.pipeline.code.fingerprint import Fingerprint
 from callq.pipeline.code.origins import travels_by_name
 from callq.pipeline.code.slots import ABSENT
 from callq.pipeline.values import Names
+from callq.pipeline.worker import copying
 from callq.shipping.strings import Name
 
 
@@ -62,20 +62,20 @@ def pack(roots: list[Any], reach: Fingerprint, names: Names, home_is_script: boo
         if reach.modules.get(label) not in (*copied, "") or (links and label in data)
     }
     state = {label: value for label, value in data.items() if label in bundle.expected}
-    with shipping.by_value(copied):
+    with copying.by_value(copied):
         try:
             bundle.code = _code(roots, reach, names, copied, links)
         except Exception as error:
             bundle.problem = f"{_culprit(reach, copied)} cannot be sent to a worker: {error}"
         try:
-            bundle.state = shipping.dump(state, names)
+            bundle.state = copying.dump(state, names)
         except Exception:
-            bundle.state = shipping.dump(_picklable(state, names), names)
+            bundle.state = copying.dump(_picklable(state, names), names)
     return bundle
 
 
 def _code(
-    roots: list[Any], reach: Fingerprint, names: Names, copied: set[str], links: shipping.Links
+    roots: list[Any], reach: Fingerprint, names: Names, copied: set[str], links: copying.Links
 ) -> bytes:
     definitions = *reach.definitions.values(), *reach.caches
     table = {name: each for each in definitions if (name := names.name_of(each))}
@@ -90,10 +90,10 @@ def _code(
             is_sent_anyway = not reach.unlisted and label not in reach.indirect
             if is_sent_anyway or _can_dump(slot.get()):
                 script[slot.key] = slot.get()
-    return shipping.dump((roots, table, unlisted, script), links=links)
+    return copying.dump((roots, table, unlisted, script), links=links)
 
 
-def _links(reach: Fingerprint, copied: set[str]) -> shipping.Links:
+def _links(reach: Fingerprint, copied: set[str]) -> copying.Links:
     """Objects that a script imported from a module, and that must still be that module's own."""
     held = {id(slot.get()) for label, slot in reach.slots.items() if reach.modules[label] in copied}
     return {
@@ -110,7 +110,7 @@ def _picklable(values: dict[str, Any], names: Names | None = None) -> dict[str, 
 
 def _can_dump(value: Any, names: Names | None = None) -> bool:
     try:
-        shipping.dump(value, names)
+        copying.dump(value, names)
     except Exception:
         return False
     return True
