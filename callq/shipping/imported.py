@@ -51,7 +51,8 @@ def resolve(module: str, name: str) -> Any:
 
 def has_identity(value: object) -> bool:
     kind = type(value)
-    return kind not in _ANONYMOUS and not issubclass(kind, type | ModuleType)
+    is_handle = str(kind.__module__).startswith("callq.")
+    return kind not in _ANONYMOUS and not is_handle and not issubclass(kind, type | ModuleType)
 
 
 def is_sentinel(value: object) -> bool:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from functools import lru_cache, partial
 from importlib import import_module
-from types import CellType, FunctionType, ModuleType
+from types import CellType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 from callq.backend import Frame
@@ -165,18 +165,27 @@ class Receiver:
         elif type(given) is type(real) in _CACHES and not given and name not in namespace.owned:
             namespace.bind(name, version, real)  # filled here, and empty in the caller
 
-    def unbind(self, key: OriginKey, name: str) -> None:
-        self._namespaces[key].bind(name, 0, Missing)
-        self.loaded.get(key, {}).pop(name, None)
+    def drop(self, owner: Any, name: str) -> None:
+        """Forget what the caller gave a global or a class attribute."""
+        ledger = self.classes.get(owner) or self._namespaces.get(owner)
+        if ledger is not None and ledger.is_callers(name):
+            ledger.bind(name, 0, Missing)
+        self.loaded.get(owner, {}).pop(name, None)
         self._last = None
 
     def forget(self, id: int) -> None:
         """Free a shared object, also from the globals that it was applied to."""
         value = getattr(self.shared.pop(id, None), "value", Missing)
-        for key, namespace in self._namespaces.items() if value is not Missing else ():
-            for name, (_, given) in list(namespace.given.items()):
-                if given is value and namespace.is_callers(name):
-                    self.unbind(key, name)
+        if value is not Missing and type(value) is not memoryview:  # else it is part of a pickle
+            self.unbind(value)
+
+    def unbind(self, value: Any) -> None:
+        """Drop the variables that came with this object, or a method of it, in them."""
+        for owner, variables in self.loaded.items():
+            for name, loaded in list(variables.items()):
+                held = loaded.objects.values()
+                if any((x.__self__ if type(x) is MethodType else x) is value for x in held):
+                    self.drop(owner, name)
 
 
 def _returns_at_once(fn: Any) -> bool:

@@ -24,6 +24,7 @@ from callq.shipping import (
 from callq.shipping.changes import function_parts
 from callq.shipping.modules import goes_by_name
 from callq.shipping.pickling import Pickler
+from callq.shipping.resources import Handle, find_resource, target_of
 from callq.shipping.shared import Shared
 from callq.wire.messages import LARGE
 
@@ -95,6 +96,10 @@ class CallPickler(Pickler):
         elif kind is Shared:
             self.needs.append(shared := obj._object_for(self._script))
             return namespaces.find_shared, (shared.id,)
+        elif kind is Handle:
+            resource, path = target_of(obj, self._script)
+            self.needs.append(resource)
+            return find_resource, (resource.key, path)
         elif kind is object and not imported.reduce_sentinel(obj) and self._script.holds(obj):
             return namespaces.find_sentinel, (identities.key_of_original(obj),)
         elif issubclass(kind, _proxy_class()):

@@ -65,8 +65,8 @@ class Update:
         for key, names in table.rebound.items():
             namespace = self._receiver.namespace(key)
             for name, version in names.items():
-                if 0 < namespace.applied(name) < version and namespace.is_callers(name):
-                    self._receiver.unbind(key, name)
+                if 0 < namespace.applied(name) < version:
+                    self._receiver.drop(key, name)
         for slot, is_needed in table.bindings:
             with nullcontext() if is_needed else suppress(Exception):
                 self.bind(slot)

@@ -11,7 +11,7 @@ import os
 import pickle
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import cache, lru_cache
 from types import ModuleType
@@ -64,7 +64,7 @@ def _in_modules(modules: list[str]) -> Iterator[tuple[str, str, Any]]:
                 yield module, name, value
 
 
-def _find(variables: Iterator[tuple[str, str, Any]], known: set[int]) -> dict[str, list[Any]]:
+def _find(variables: Iterable[tuple[str, str, Any]], known: set[int]) -> dict[str, list[Any]]:
     """The generators that some globals hold, under names that are the same in every worker."""
     found = {}
     for module, name, value in variables:
@@ -96,6 +96,7 @@ class Streams:
         self._tracked: dict[tuple[Any, str], Saved] = {}  # with the states that set-ups left
         self._defaults: dict[str, Any] = {}  # the same, for those that an import has used
         self._made: dict[str, list[Any]] = {}  # by set-ups; only a seeded task reseeds these
+        self._beginnings: dict[Hashable, Saved] = {}  # by set-up
         self._modules: list[str] = []
         self._imports = threading.local()
 
@@ -121,7 +122,7 @@ class Streams:
                 _start(name, found, seed)
 
     @contextmanager
-    def setting_up(self, assigned: Any) -> Iterator[None]:
+    def setting_up(self, assigned: Callable[[], list[tuple[str, str, Any]]]) -> Iterator[None]:
         """`assigned` lists the script's globals that the worker has assigned."""
         restore([pair for saved in self._tracked.values() for pair in saved])
         restore([(generators.defaults()[name], state) for name, state in self._defaults.items()])
@@ -136,7 +137,14 @@ class Streams:
                 self._defaults[name] = get_state(generator := generators.defaults()[name])
                 _seed_default(name, generator, None, self._own_process)
             known = {id(each) for saved in self._tracked.values() for each, _ in saved}
-            self._made = _find(iter([*_in_modules(self._modules), *assigned()]), known)
+            self._made = _find([*_in_modules(self._modules), *assigned()], known)
+
+    def begin(self, key: Hashable, replaces: bool) -> None:
+        """A set-up that replaces others draws what the first did, as where they are skipped."""
+        defaults = [generators.defaults()[name] for name in self._defaults]
+        own = [each for saved in self._tracked.values() for each, _ in saved]
+        first = self._beginnings.setdefault(key, [(x, get_state(x)) for x in [*own, *defaults]])
+        restore(first if replaces else [])
 
     @contextmanager
     def importing(self, module: ModuleType) -> Iterator[None]:

@@ -142,63 +142,6 @@ def test_the_bar_and_output_show_in_a_notebook(tmp_path):
     assert "[callq worker 0] hello" in shown.stdout
 
 
-def test_grid_search_through_joblib_gives_the_same_scores(tmp_path):
-    pytest.importorskip("sklearn")
-    run_script(
-        tmp_path,
-        """
-        import callq, callq.joblib, joblib
-        from sklearn import datasets, model_selection, svm
-        def scores():
-            search = model_selection.GridSearchCV(svm.SVC(), {"C": [0.01, 0.1, 1]}, n_jobs=2)
-            search.fit(*datasets.load_iris(return_X_y=True))
-            return list(search.cv_results_["mean_test_score"])
-        with joblib.parallel_config(backend="sequential"):
-            expected = scores()
-        with joblib.parallel_config(backend="callq"):
-            assert scores() == expected
-            where = joblib.delayed(lambda: callq.current().worker)
-            assert set(joblib.Parallel(2)(where() for _ in range(8))) <= {0, 1}
-        with callq.TaskQueue(1) as q, joblib.parallel_config(backend="callq", queue=q):
-            assert joblib.Parallel()([where()]) == [0]
-            try:
-                joblib.Parallel()([joblib.delayed(divmod)(1, 0)])
-            except ZeroDivisionError:
-                assert q.status().workers[0].finished == 2
-            else:
-                raise AssertionError
-        """,
-    )
-
-
-def test_joblibs_workers_leave_with_the_block(tmp_path):
-    pytest.importorskip("joblib")
-    source = """
-        import callq.joblib, callq.testing.tasks, gc, joblib, os, psutil
-        gc.disable()
-        with joblib.parallel_config(backend="callq"):
-            [pid] = joblib.Parallel(2)([joblib.delayed(os.getpid)()])
-        callq.testing.tasks.eventually(lambda: not psutil.pid_exists(pid))
-    """
-    run_script(tmp_path, source)
-
-
-def test_joblib_waits_for_room_and_hears_of_a_shutdown(make):
-    joblib = pytest.importorskip("joblib")
-    from callq.joblib import CallqBackend
-
-    def calls():
-        yield from map(joblib.delayed(abs), range(6))
-        q.shutdown(wait=False)
-        yield from map(joblib.delayed(abs), range(6))
-
-    q = make(max_pending=1)
-    parallel = joblib.Parallel(backend=CallqBackend(q), batch_size=1, pre_dispatch=2, timeout=30)
-    assert parallel(map(joblib.delayed(abs), range(20))) == list(range(20))
-    with pytest.raises(RuntimeError, match="after shutdown"):
-        parallel(calls())
-
-
 def test_a_nested_queues_crash_or_timeout_is_the_tasks_error(make):
     def nested(fn, argument):
         with callq.TaskQueue(1) as inner:

@@ -1,0 +1,99 @@
+"""A task has the folder and the environment that its caller had at `submit`."""
+
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+from support import run_script
+
+
+@pytest.fixture
+def folders(tmp_path, monkeypatch):
+    for name in "ab":
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "data").write_text(name)
+    monkeypatch.chdir(tmp_path / "a")
+    return tmp_path / "a", tmp_path / "b"
+
+
+@pytest.fixture
+def look():
+    return lambda *_: (Path("data").read_text(), os.getenv("COLOUR"), os.getenv("SHAPE"))
+
+
+def test_each_task_has_those_of_its_own_submit(make, backend, folders, look, gate, monkeypatch):
+    monkeypatch.setenv("SHAPE", "round")
+    q = make(backend=backend, max_tasks_per_child=2)
+    q.options(priority=9).submit(gate.wait)
+    early = [q.options(priority=-1).submit(fn) for fn in (look, os.getcwd)]
+    os.chdir(folders[1])
+    monkeypatch.setenv("COLOUR", "red")
+    monkeypatch.delenv("SHAPE")
+    late = [q.submit(look), q.submit(os.getenv, "COLOUR"), q.submit(os.getcwd)]
+    mapped = q.map(look, [0])
+    gate.open()
+    assert [future.result() for future in early] == [("a", None, "round"), str(folders[0])]
+    assert [future.result() for future in late] == [("b", "red", None), "red", str(folders[1])]
+    assert list(mapped) == [("b", "red", None)]
+    monkeypatch.delenv("COLOUR")
+    assert q.submit(os.getenv, "COLOUR").result() is None
+
+
+def test_env_and_a_workers_own_changes_win(make, folders, look, monkeypatch, tmp_path):
+    monkeypatch.setenv("COLOUR", "red")
+    q = make(env={"COLOUR": "red"})
+    q.submit(lambda: (os.environ.update(SHAPE="own"), os.chdir(folders[1]))).result()
+    os.chdir(tmp_path)
+    for name in ("COLOUR", "SHAPE", "OTHER"):
+        monkeypatch.setenv(name, "callers")
+    assert q.submit(look).result() == ("b", "red", "own")
+    assert q.submit(os.getenv, "OTHER").result() == "callers"
+
+
+def test_thread_caps_stay_until_the_caller_sets_its_own(make, monkeypatch):
+    monkeypatch.delenv("MKL_NUM_THREADS", raising=False)
+    q = make()
+    cap = q.submit(os.getenv, "MKL_NUM_THREADS").result()
+    monkeypatch.setenv("COLOUR", "red")
+    assert q.submit(os.getenv, "MKL_NUM_THREADS").result() == cap is not None
+    monkeypatch.setenv("MKL_NUM_THREADS", "77")
+    assert q.submit(os.getenv, "MKL_NUM_THREADS").result() == "77"
+
+
+def test_a_deleted_folder_stops_only_what_uses_it(make, backend, folders, look):
+    q = make(backend=backend)
+    assert q.submit(look).result()[0] == "a"
+    os.chdir(folders[1])
+    shutil.rmtree(folders[1])
+    for each in (q, make(backend=backend)):
+        assert each.submit(abs, -1).result() == 1
+        assert isinstance(each.submit(look).exception(), FileNotFoundError)
+    q.restart()
+    assert q.submit(abs, -1).result() == 1
+    os.chdir(folders[0])
+    assert q.submit(look).result()[0] == "a"
+
+
+def test_a_folder_may_be_replaced_under_its_name(make, folders, look):
+    q = make()
+    q.submit(look).result()
+    folders[0].rename(folders[0].with_name("old"))
+    os.chdir(folders[1].rename(folders[0]))
+    assert q.submit(look).result()[0] == "b"
+
+
+def test_a_notebooks_modules_are_still_found_after_it_has_moved(tmp_path):
+    (tmp_path / "helper.py").write_text("def read(): return open('data').read()")
+    (tmp_path / "inner").mkdir()
+    (tmp_path / "inner/data").write_text("inner")
+    source = """
+        import callq, os, sys
+        sys.path[0] = ""
+        import helper
+        with callq.TaskQueue(1, max_tasks_per_child=1) as q:
+            q.submit(helper.read).exception()
+            os.chdir("inner")
+            assert q.submit(helper.read).result() == "inner"
+    """
+    run_script(tmp_path, source)
