@@ -51,9 +51,9 @@ class Batched(Generic[Item, T]):
     def _submit(self, item: Item, refusable: bool) -> Future[T]:
         def pack() -> tuple[Packed, Terms]:
             sender = self._view._client.sender
-            function, frames, shared, kept = sender.pack_call(self._fn, (), {}, False)
+            function, frames, shared, kept = sender.pack_call(self._fn, (), {})
             # As the argument of a call that is never made, so that it brings the classes it needs.
-            value, *rest = sender.pack_call(tuple, (item,), {}, False)
+            value, *rest = sender.pack_call(tuple, (item,), {})
             terms = self._terms_for(function, frames)
             packed: Any = (
                 (function, len(frames), value),

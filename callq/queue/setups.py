@@ -15,8 +15,8 @@ def pack(
     client: Client, id: int, terms: Terms, fn: Any, args: Any, kwargs: Any, replace: bool
 ) -> SetUp:
     """What it uses is kept until the pool says that no worker will run it again."""
-    call, frames, shared, client.kept[id] = client.sender.pack_call(fn, args, kwargs, False)
-    task = Submit(client.id, id, call, frames, shared, terms, messages.SETUP)
+    call, frames, shared, client.kept[id] = client.sender.pack_call(fn, args, kwargs, is_setup=True)
+    task = Submit(client.id, id, (call, replace), frames, shared, terms, messages.SETUP)
     return SetUp(client.id, task, _identity(fn), replace)
 
 
@@ -27,7 +27,7 @@ def pack_build(
     if not callable(factory):
         raise TypeError(f"a resource needs a class or a function that makes it, not {factory!r}")
     task = pack(client, id, terms, factory, args, kwargs, False).task
-    task.kind, task.call = messages.BUILD, (key, id, task.call)
+    task.kind, task.call = messages.BUILD, (key, id, task.call[0])
     return task
 
 

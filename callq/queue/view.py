@@ -347,7 +347,7 @@ class View(concurrent.futures.Executor):
         if self._terms.deadline is not None:
             call.expires = monotonic() + self._terms.deadline
         try:
-            packed = self._client.sender.pack_call(fn, args, kwargs, self._seeds is not None)
+            packed = self._client.sender.pack_call(fn, args, kwargs)
         except SerializationError as error:
             call.future.seed = self._skip(1)
             call.settle(FINISHED, None, without_frames(error))

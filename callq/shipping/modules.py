@@ -1,7 +1,9 @@
 """Which functions and classes a worker can import, and so can travel by name."""
 
+import os
 import sys
 from contextlib import suppress
+from functools import lru_cache
 from importlib.machinery import ModuleSpec
 from itertools import accumulate
 from types import ModuleType
@@ -11,6 +13,18 @@ from weakref import WeakKeyDictionary
 from cloudpickle import list_registry_pickle_by_value
 
 _findable: WeakKeyDictionary[ModuleType, bool] = WeakKeyDictionary()
+_SITE_FOLDERS = {"site-packages", "dist-packages"}
+_CALLQ = os.path.dirname(os.path.dirname(__file__))
+
+
+@lru_cache(maxsize=4096)
+def is_own(file: str | None) -> bool:
+    """Whether a module's file is the user's own, and not Python's or an installed library's."""
+    if not isinstance(file, str) or not file.endswith(".py"):
+        return False
+    folders = file.split(os.sep)
+    is_library = file.startswith((os.path.dirname(os.__file__) + os.sep, _CALLQ + os.sep))
+    return not is_library and _SITE_FOLDERS.isdisjoint(folders) and "callq_backends" not in folders
 
 
 def is_importable(module: ModuleType) -> bool:
@@ -19,11 +33,11 @@ def is_importable(module: ModuleType) -> bool:
     if by_value and not by_value.isdisjoint(accumulate(module.__name__.split("."), "{}.{}".format)):
         return False
     if (findable := _findable.get(module)) is None:
-        findable = _findable[module] = _is_findable(module)
+        findable = _findable[module] = is_findable(module)
     return findable
 
 
-def _is_findable(module: ModuleType) -> bool:
+def is_findable(module: ModuleType) -> bool:
     """Looks past namespace packages, since any folder named `tests` on the path makes one."""
     parts = module.__name__.split(".")
     if parts[0] in ("__main__", "__mp_main__"):
@@ -36,9 +50,13 @@ def _is_findable(module: ModuleType) -> bool:
         if (found := _find(name, folders)) is None:
             return False
         if found.origin is not None or not found.submodule_search_locations:
-            return loaded is None or loaded.origin == found.origin
+            return loaded is None or _real(loaded.origin) == _real(found.origin)
         folders = list(found.submodule_search_locations)
     return True
+
+
+def _real(path: str | None) -> str | None:
+    return path and os.path.realpath(path)
 
 
 def _find(name: str, folders: list[str] | None) -> ModuleSpec | None:
@@ -51,9 +69,12 @@ def _find(name: str, folders: list[str] | None) -> ModuleSpec | None:
 
 def goes_by_name(obj: Any) -> bool:
     module = sys.modules.get(getattr(obj, "__module__", None) or "")
-    if not isinstance(module, ModuleType) or not is_importable(module):
-        return False
-    found: Any = module
+    return isinstance(module, ModuleType) and is_importable(module) and is_named(obj)
+
+
+def is_named(obj: Any) -> bool:
+    """Whether a function's or a class's own module and name lead to it."""
+    found: Any = sys.modules.get(obj.__module__)
     for part in (getattr(obj, "__qualname__", None) or obj.__name__).split("."):
         found = getattr(found, part, None)
     return found is obj

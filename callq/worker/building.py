@@ -25,7 +25,9 @@ class Resources(dict[Hashable, Built]):
             if call is None:  # it crashed another worker
                 raise crash_error(*loss)
             self._runner.seed(None)
-            value = self._runner.run(*self._runner.load(call, frames, timed), copy_context())
+            loaded = self._runner.load(call, frames, timed)
+            self._runner.streams.begin(key, replaces=True)
+            value = self._runner.run(*loaded, copy_context())
         except BaseException as error:
             if previous is None:
                 clear_frames(error.__traceback__)  # which may hold half a model

@@ -8,6 +8,7 @@ from collections.abc import Callable, Generator, Hashable, Iterator, Sequence
 from contextlib import suppress
 from contextvars import Context as Variables
 from contextvars import copy_context
+from functools import partial
 from time import perf_counter
 from types import AsyncGeneratorType, CoroutineType, SimpleNamespace
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -112,7 +113,9 @@ class Worker(Runner):
 
     def _turn_to(self, client: int) -> None:
         if client not in self._receivers:
-            self._receivers[client] = Receiver(self.own_process)
+            self._receivers[client] = Receiver(
+                self.own_process, partial(self.streams.adopt, client)
+            )
         self.receiver = self._receivers[client]
         self.receiver.activate()
         built.set(self._resources)
@@ -139,12 +142,15 @@ class Worker(Runner):
             return self._batch(call, frames, timed)
         if kind == SETUP:
             self.seed(None)
-            loaded = self.load(call, frames, timed)
-            self.run(*loaded, variables := copy_context())  # often returns the model: not sent back
+            with self.streams.setting_up(self.receiver.assigned):
+                loaded = self.load(call[0], frames, timed)
+                self.streams.begin(getattr(loaded[0], "__qualname__", None), replaces=call[1])
+                self.run(*loaded, variables := copy_context())  # its result is not sent back
             for variable, value in variables.items():  # every later task starts from these
                 variable.set(value)
         elif kind == messages.BUILD:
-            self._resources.build(call, frames, timed)
+            with self.streams.setting_up(self.receiver.assigned):
+                self._resources.build(call, frames, timed)
         elif kind == messages.SETTLE:
             self._resources.settle(*call)
         elif kind == messages.CONFIGURE:

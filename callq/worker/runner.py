@@ -35,6 +35,7 @@ class Runner:
 
     def __init__(self, channel: Channel, control: Control, own_process: bool) -> None:
         self.control, self.own_process = control, own_process
+        self.streams = seeds.Streams(own_process)
         self.channel, self.max_memory = channel, 0
         self.reporter = Reporter(channel, control, threading.RLock())
         self.context = Context(0, SimpleNamespace(), self.reporter)
@@ -81,11 +82,10 @@ class Runner:
         context = self.context
         if source is not None:
             context.seed, context.queues_opened = seeds.derive(*source), 0
-            seeds.apply(context.seed)
+            self.streams.seed(context.seed)
         elif context.seed is not None:
             context.seed = None
-            if self.own_process:
-                seeds.apply(None)  # or two workers could go on with one stream
+            self.streams.seed(None)  # or two workers could go on with one stream
 
     def run(self, fn: Any, args: Any, kwargs: Any, variables: Variables) -> Any:
         value = self.control.call(variables.run, (fn, *args), kwargs)

@@ -4,6 +4,8 @@ import os
 import subprocess
 import sys
 import tracemalloc
+from datetime import date
+from itertools import count
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +14,7 @@ import pytest
 from support import require, script_command, unavailable, wait_until
 
 import callq
+from callq.shipping.pickling import Pickler
 
 
 @pytest.fixture(params=["subprocess", "zmq"])
@@ -169,3 +172,76 @@ def test_sharing_needs_no_room_in_dev_shm(tmp_path):
         unavailable("cannot make a mount namespace")
     command = [*private, mount + ' && exec "$@"', sys.executable, *script_command(tmp_path, source)]
     assert subprocess.run(command).returncode == 0
+
+
+def test_a_shared_masked_array_is_read_only(q):
+    def refusals(array):
+        for value in (5, np.ma.masked):
+            with pytest.raises(ValueError, match="read-only"):
+                array[0] = value
+        return array.tolist()
+
+    for array in (np.ma.masked_equal([1, 2], 2), np.ma.array([1, 2])):
+        assert q.submit(refusals, q.share(array)).result() == array.tolist()
+
+
+@pytest.fixture
+def pickled(monkeypatch):
+    """The sizes of the values that are pickled, to be sent or to be checked."""
+    sizes, pack = [], Pickler.pack
+
+    def counting(self, value, **options):
+        sizes.append(len(value) if isinstance(value, tuple | dict | str) else 0)
+        return pack(self, value, **options)
+
+    monkeypatch.setattr(Pickler, "pack", counting)
+    return sizes
+
+
+@pytest.mark.parametrize(
+    "value",
+    [tuple(range(50_000)), ((date(2020, 1, 1), frozenset("a")),) * 50_000, "x" * 100_000],
+    ids=["numbers", "nested", "text"],
+)
+def test_an_immutable_global_is_pickled_only_at_first(make, pickled, value):
+    script, q = {"__name__": "script", "DATA": value, "STEP": 0}, make()
+    exec("def size(): return len(DATA) + STEP", script)
+    q.submit(script["size"])
+    assert max(pickled) == len(value)
+    pickled.clear()
+    for script["STEP"] in (1, 2):
+        assert q.submit(script["size"]).result() == len(value) + script["STEP"]
+    assert max(pickled) == 0
+
+
+def test_any_edit_of_a_large_dict_is_seen(make):
+    data = dict.fromkeys(range(5000), 1)
+    script, q = {"__name__": "script", "DATA": data}, make()
+    exec("def last(): return repr(DATA[4999])", script)
+    for data[4999] in (1, 1.0, True, True, [], 2):
+        assert q.submit(script["last"]).result() == repr(data[4999])
+        if data[4999] == []:
+            data[4999].append(0)
+            assert q.submit(script["last"]).result() == "[0]"
+
+
+def test_a_costly_global_is_named_once(make, caplog, monkeypatch):
+    monkeypatch.setattr("callq.shipping.variables.thread_time", count(step=0.3).__next__)
+    script, q = {"__name__": "script", "TABLE": [1]}, make()
+    exec("def size(): return len(TABLE)", script)
+    told = []
+    for _ in range(12):
+        q.submit(script["size"])
+        told.append(len(caplog.records))
+    assert told == [0] * 4 + [1] * 8
+    assert "'TABLE'" in caplog.text and "share" in caplog.text
+
+
+def test_a_global_that_holds_a_resource_follows_a_swap(make):
+    q = make()
+    handle = q.resource(list, "old")
+    script = {"__name__": "script", "MODELS": {"m": handle}, "copy": handle.copy}
+    exec("def both(): return MODELS['m'], copy()", script)
+    q.submit(script["both"]).result()
+    q.swap(handle, list, "new").result()
+    assert q.submit(script["both"]).result() == (list("new"), list("new"))
