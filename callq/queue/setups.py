@@ -1,12 +1,12 @@
 """Packing what every worker is to run: set-ups, and the factories of resources."""
 
-from collections.abc import Hashable
 from functools import partial
 from types import MethodType
 from typing import Any
 
 from callq.queue.client import Client
-from callq.shipping.resources import Handle, name_of
+from callq.shipping.references import Needs
+from callq.shipping.resources import Handle, Resource, name_of
 from callq.wire import messages
 from callq.wire.requests import SetUp, Submit, Terms
 
@@ -21,14 +21,30 @@ def pack(
 
 
 def pack_build(
-    client: Client, id: int, terms: Terms, key: Hashable, factory: Any, args: Any, kwargs: Any
+    client: Client, id: int, terms: Terms, resource: Resource, factory: Any, args: Any, kwargs: Any
 ) -> Submit:
     """The id of the task is also the version of the resource."""
     if not callable(factory):
         raise TypeError(f"a resource needs a class or a function that makes it, not {factory!r}")
     task = pack(client, id, terms, factory, args, kwargs, False).task
-    task.kind, task.call = messages.BUILD, (key, id, task.call[0])
+    task.kind, task.call = messages.BUILD, (resource.key, id, task.call[0])
+    given = _resources_given(client, id, factory, args, kwargs)
+    if resource in given:
+        del client.kept[id]
+        raise ValueError(
+            f"the new {resource.name} cannot be made from the old one, which later workers lack"
+        )
+    for each in given:
+        each.holders.add(resource)
     return task
+
+
+def _resources_given(client: Client, id: int, *call: Any) -> list[Resource]:
+    """Those in a call itself. One that it reads as a global is looked up anew by each task."""
+    needs: Needs = []
+    if any(isinstance(each, Resource) for each in client.kept[id]):
+        client.sender.pack(call, needs, "the function or an argument")
+    return [each for each in needs if isinstance(each, Resource)]
 
 
 def _identity(fn: Any) -> object:

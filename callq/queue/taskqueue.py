@@ -190,9 +190,9 @@ class TaskQueue(View):
         """
         self._refuse_if_closed()
         client, call = self._client, FutureCall(self._client)
-        task = setups.pack_build(client, call.id, NO_TERMS, call.id, factory, args, kwargs)
         name = getattr(factory, "__name__", type(factory).__name__)
         resource = Resource(client.sender.script, call.id, name)
+        task = setups.pack_build(client, call.id, NO_TERMS, resource, factory, args, kwargs)
         client.mailbox.post_when_dropped(resource, requests.Release(client.id, resource.key))
         client.follow_interpreter()
         call.post(SetUp(client.id, task, resource.key))

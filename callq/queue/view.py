@@ -290,12 +290,15 @@ class View(concurrent.futures.Executor):
         if not isinstance(handle, Handle) or target_of(handle, self._client.sender.script)[1]:
             raise TypeError(f"swap takes the handle that resource() returned, not {handle!r}")
         resource, _ = target_of(handle, self._client.sender.script)
+        for holder in resource.holders:
+            raise ValueError(
+                f"{holder.name} was given this {resource.name}, and would go on with the old one; "
+                "have its methods take the handle as an argument, or read it as a global"
+            )
 
         def make(call: FutureCall, terms: Terms) -> requests.Swap:
             call.kept = [resource]
-            task = setups.pack_build(
-                self._client, call.id, terms, resource.key, factory, args, kwargs
-            )
+            task = setups.pack_build(self._client, call.id, terms, resource, factory, args, kwargs)
             return requests.Swap(self._client.id, task, resource.key)
 
         return self._post_control("swap", make)

@@ -7,9 +7,11 @@ What a worker can import goes by name. A script's code goes by value, with the g
     what code uses
         code  strings  modules  imported
     a queue's calls, in the caller
-        calls  tables  script  variables  references  changes  assignments  shared
+        calls  tables  script  variables  references  changes  assignments
     a queue's calls, in a worker
-        namespaces  updates  ledgers  merging
+        namespaces  updates  ledgers  merging  handles
+    objects that stay in the workers
+        resources  shared
     results and errors
         replies  tracebacks  identities
 

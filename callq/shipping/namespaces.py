@@ -5,16 +5,16 @@ The caller's pickles call the functions at the foot of this file.
 
 import marshal
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Hashable, Sequence
 from contextvars import ContextVar
 from functools import lru_cache, partial
 from importlib import import_module
-from types import CellType, FunctionType, MethodType, ModuleType
+from types import CellType, FunctionType, ModuleType
 from typing import Any
 
 from callq.backend import Frame
 from callq.errors import SerializationError
-from callq.shipping import assignments, identities, surroundings
+from callq.shipping import assignments, handles, identities, surroundings
 from callq.shipping.code import analyse
 from callq.shipping.ledgers import (
     MOST_CLASSES,
@@ -25,6 +25,7 @@ from callq.shipping.ledgers import (
     OriginKey,
 )
 from callq.shipping.pickling import load
+from callq.shipping.shared import SharedCopy
 from callq.shipping.updates import Contents, Loaded, OnGenerators, Update
 
 _CACHES = (dict, list, set)
@@ -50,7 +51,7 @@ class Receiver:
         self.loaded: dict[Any, dict[str, Loaded]] = {}  # by the two halves of a slot
         self.classes: dict[int, ClassCopy] = {}
         self.sentinels: dict[int, object] = {}
-        self.shared: dict[int, Callable[[], Any]] = {}
+        self.shared: dict[int, SharedCopy] = {}
 
     def activate(self) -> None:
         """The calls that follow are this client's."""
@@ -175,17 +176,16 @@ class Receiver:
 
     def forget(self, id: int) -> None:
         """Free a shared object, also from the globals that it was applied to."""
-        value = getattr(self.shared.pop(id, None), "value", Missing)
-        if value is not Missing and type(value) is not memoryview:  # else it is part of a pickle
-            self.unbind(value)
+        if self.shared.pop(id, None) is not None:
+            self.unbind(("shared", id))
 
-    def unbind(self, value: Any) -> None:
-        """Drop the variables that came with this object, or a method of it, in them."""
+    def unbind(self, handle: Hashable) -> None:
+        """Drop whatever was loaded with the object that this handle stood for."""
+        for shared in self.shared.values():
+            shared.unbind(handle)
         for owner, variables in self.loaded.items():
-            for name, loaded in list(variables.items()):
-                held = loaded.objects.values()
-                if any((x.__self__ if type(x) is MethodType else x) is value for x in held):
-                    self.drop(owner, name)
+            for name in [name for name, loaded in variables.items() if handle in loaded.handles]:
+                self.drop(owner, name)
 
 
 def _returns_at_once(fn: Any) -> bool:
@@ -240,4 +240,5 @@ def find_sentinel(key: int) -> object:
 
 
 def find_shared(key: int) -> Any:
+    handles.note([("shared", key)])
     return receiver.get().shared[key]()

@@ -4,8 +4,10 @@ from collections.abc import Hashable, Sequence
 from contextvars import ContextVar
 from functools import reduce
 from typing import Any, NamedTuple, NoReturn
+from weakref import WeakSet
 
 from callq.errors import ResourceError, describe
+from callq.shipping import handles
 
 
 class Resource:
@@ -14,6 +16,7 @@ class Resource:
     def __init__(self, owner: object, key: Hashable, name: str) -> None:
         self.owner, self.key, self.name = owner, key, name
         self.version = "resource", key
+        self.holders: WeakSet[Resource] = WeakSet()  # those whose factories were given this one
 
     @property
     def kept(self) -> "Resource":
@@ -88,4 +91,5 @@ def find_resource(key: Hashable, path: tuple[str, ...]) -> Any:
     if found.error is not None:
         message = f"the resource could not be built: {describe(found.error)}"
         raise ResourceError(message) from found.error
+    handles.note([("resource", key)])
     return reduce(getattr, path, found.value)

@@ -1,9 +1,10 @@
 """Objects that are sent to each worker once, and on one machine are held in memory once."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any, Generic, TypeVar
 
 from callq.backend import Frame
+from callq.shipping import handles
 from callq.shipping.pickling import Body, load
 from callq.wire.buffers import Place, SharedMemory, map_frames, snapshot
 
@@ -58,17 +59,22 @@ class Shared(Generic[T]):
 class SharedCopy:
     """A shared object in a worker. The first task that uses it opens it, and keeps it valid."""
 
-    value: Any
-
     def __init__(self, body: Body, place: Place | None, frames: Sequence[Frame]) -> None:
-        def open_it() -> Any:
-            found = map_frames(*place) if place else frames
-            return load(body, [memoryview(frame).toreadonly() for frame in found])
-
-        self._open: Callable[[], Any] | None = open_it
+        self._body, self._place, self._frames = body, place, frames
+        self._opened: tuple[Any, set[Hashable]] | None = None
 
     def __call__(self) -> Any:
-        if self._open is not None:
-            self.value = self._open()
-            self._open = None
-        return self.value
+        if self._opened is None:
+            if self._place:
+                self._place, self._frames = None, map_frames(*self._place)
+            with handles.noting() as resolved:
+                value = load(self._body, [memoryview(frame).toreadonly() for frame in self._frames])
+            self._opened = value, resolved
+            if not resolved:
+                self._body, self._frames = b"", ()
+        handles.note(self._opened[1])
+        return self._opened[0]
+
+    def unbind(self, handle: Hashable) -> None:
+        if self._opened is not None and handle in self._opened[1]:
+            self._opened = None

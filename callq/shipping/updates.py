@@ -6,13 +6,13 @@ back to a pickle that is being loaded waits until the end.
 """
 
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import nullcontext, suppress
 from importlib import import_module
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 from callq.errors import SerializationError
-from callq.shipping import generators, identities, merging
+from callq.shipping import generators, handles, identities, merging
 from callq.shipping.ledgers import SKELETON, ClassCopy, Ledger, Missing, OriginKey
 from callq.shipping.pickling import Body, open_pickle
 from callq.shipping.replies import unloadable
@@ -49,6 +49,7 @@ class Contents(NamedTuple):
 class Loaded(NamedTuple):
     version: int
     objects: dict[int, Any]  # by position in the memo
+    handles: set[Hashable]  # that it resolved, or that those it borrows from did
 
 
 class Update:
@@ -124,10 +125,12 @@ class Update:
             self._table.entries[slot][0],
         )
         if slot[1] not in loaded or loaded[slot[1]].version != version:
-            objects = self._unpickle(slot)
+            with handles.noting() as resolved:
+                objects = self._unpickle(slot)
             if type(slot[0]) is str:
                 objects = {-1: merging.adopt(slot, objects[-1], self._receiver.own_process)}
-            loaded[slot[1]] = Loaded(version, objects)
+            loaded[slot[1]] = Loaded(version, objects, resolved)
+        handles.note(loaded[slot[1]].handles)
         return loaded[slot[1]].objects
 
     def _unpickle(self, slot: Slot) -> dict[int, Any]:

@@ -176,7 +176,7 @@ class Worker(Runner):
 
     def _unbind(self, key: Hashable) -> None:
         for receiver in self._receivers.values() if key in self._resources else ():
-            receiver.unbind(self._resources[key].value)
+            receiver.unbind(("resource", key))
 
     def _batch(self, call: Any, frames: Sequence[Frame], timed: bool) -> Result | None:
         from callq.worker.batches import Batch, drive, is_async

@@ -68,13 +68,27 @@ class Resources(Base):
         q, script = make(2), dict[str, Any](__name__="script")
         model = q.resource(Model, "old", gate)
         script |= {"MODEL": model, "VERSION": model.version, "ALL": {"one": [model]}}
-        exec("def seen(): return {MODEL.name, VERSION(), ALL['one'][0].name}", script)
+        script |= {"ALIAS": script["ALL"]["one"], "SHARED": q.share([model])}
+        names = "MODEL.name, VERSION(), ALL['one'][0].name, ALIAS[0].name, SHARED[0].name"
+        exec(f"def seen(): return {{{names}}}", script)
         assert {name for f in q.broadcast(script["seen"]) for name in f.result()} == {"old"}
         assert q.swap(model, Model, "new").result() is None
         assert {name for f in q.broadcast(script["seen"]) for name in f.result()} == {"new"}
         gate.wait_for("freed old")
         q.restart()
         assert set(versions(q, model)) == {"new"}
+
+    def test_a_swap_that_would_leave_the_old_version_in_use_is_refused(self, make: Make) -> None:
+        q = make()
+        model = q.resource(Model, "old")
+        with pytest.raises(ValueError, match="from the old one"):
+            q.swap(model, lambda old: old, model)
+        holder = q.resource(dict, inner=[model])
+        with pytest.raises(ValueError, match="dict was given this Model"):
+            q.swap(model, Model, "new")
+        del holder
+        q.swap(model, Model, "new").result()
+        assert versions(q, model) == ["new"]
 
     def test_a_swap_goes_one_worker_at_a_time_and_waits_only_for_a_long_task(
         self, make: Make, gate: Gate
