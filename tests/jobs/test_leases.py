@@ -2,6 +2,7 @@
 
 import os
 import signal
+import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -12,6 +13,7 @@ from jobs.rig import Program, Proxy, on_stores
 from support import is_gone, wait_until
 
 import callq
+from callq.backend import WORKER_VARIABLE
 from callq.jobs import LeaseLost
 from callq.jobs.rules import LAPSED
 
@@ -154,6 +156,20 @@ def test_a_heartbeat_process_that_is_killed_is_replaced(shared_http, name, stack
     [heartbeat] = psutil.Process(consumer.process.pid).children()
     os.kill(heartbeat.pid, signal.SIGKILL)
     assert queue.take(timeout=2.3) is None
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere a shell does the killing")
+def test_a_heartbeat_process_ends_with_its_consumer_even_if_it_cannot_run(shared_http, name, stack):
+    source = "queue.take(); print('asked'); sys.stdin.read()"
+    consumer = stack.enter_context(Program(source, name, shared_http.uri))
+    assert consumer.hear() == "asked"
+    [heartbeat] = psutil.Process(consumer.process.pid).children()
+    stack.callback(lambda: is_gone(heartbeat.pid) or heartbeat.kill())
+    assert WORKER_VARIABLE in heartbeat.environ()
+    heartbeat.suspend()
+    wait_until(lambda: heartbeat.status() == psutil.STATUS_STOPPED)
+    consumer.kill()
+    wait_until(lambda: is_gone(heartbeat.pid))
 
 
 def test_closing_leaves_no_process_thread_or_descriptor(uri, run):

@@ -18,6 +18,8 @@ from typing import Any
 import msgpack
 
 import callq
+from callq.backend import WORKER_VARIABLE
+from callq.children import Child
 from callq.jobs.errors import StoreError
 from callq.jobs.stores.address import StoreAddress
 
@@ -52,20 +54,21 @@ class _HeartbeatProcess:
         self.lock = threading.RLock()
         self.kept: dict[str, list[Any]] = {}
         self._address = address
-        self._process: subprocess.Popen[bytes] | None = None
+        self._process: Child | None = None
         self._watcher: threading.Thread | None = None
         _children.add(self)
 
     def ensure_started(self) -> None:
         if self._process is not None:
             return
-        process = self._process = subprocess.Popen(
+        # In a session of its own, so Ctrl-C does not end the leases of a consumer that drains.
+        process = self._process = Child(
             [sys.executable, *_COMMAND],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             bufsize=0,
-            env=os.environ | {"PYTHONPATH": _import_path()},
-            start_new_session=True,  # Ctrl-C must not end the leases of a consumer that drains.
+            # As in a worker, importing callq then leaves out the task queue.
+            env=os.environ | {"PYTHONPATH": _import_path(), WORKER_VARIABLE: "1"},
         )
         try:
             self._greet(process)
@@ -93,18 +96,19 @@ class _HeartbeatProcess:
         """In a fork: the child process is the parent's, and a lock may have been inherited held."""
         self.lock = threading.RLock()
         self.kept.clear()
-        if self._process:
-            self._process.returncode = 0
-        self._end_process()
+        process, self._process = self._process, None
+        if process:
+            with process:  # Closes our copies of the pipes.
+                process.returncode = 0
 
-    def _greet(self, process: "subprocess.Popen[bytes]") -> None:
+    def _greet(self, process: Child) -> None:
         self.send([os.getpid(), dataclasses.astuple(self._address)])
         if not (process.stdout and process.stdout.read(1)):
             raise StoreError(f"the process that renews leases did not start with {sys.executable}")
         for message in list(self.kept.values()):
             self.send(message)
 
-    def _replace_if_killed(self, process: "subprocess.Popen[bytes]") -> None:
+    def _replace_if_killed(self, process: Child) -> None:
         process.wait()
         with self.lock:
             if self._process is process:
@@ -115,9 +119,8 @@ class _HeartbeatProcess:
     def _end_process(self) -> None:
         process, self._process = self._process, None
         if process:
-            with process:  # Closes the pipes and waits.
-                if process.returncode is None:
-                    process.kill()
+            with process:  # Closes the pipes.
+                process.end()
 
 
 def _import_path() -> str:
