@@ -120,6 +120,15 @@ def virtual_subclasses(cls: type) -> tuple[type, ...]:
     return tuple(subclass for reference in references if (subclass := reference()))
 
 
+def redis_socket(connection: Any) -> Any:
+    """The socket of one of redis-py's connections, or None while it is closed.
+
+    Only shutting that down ends a blocking read from another thread. The public `disconnect` also
+    takes the parser's buffer from under the reader.
+    """
+    return connection._sock
+
+
 # cloudpickle gives each class that it sends by value a name. A task may load such a class itself,
 # as joblib's do, and only under that same name does it come home as the caller's original.
 

@@ -6,6 +6,7 @@ import concurrent.futures
 import logging
 import pickle
 import signal
+import socket
 import sys
 import threading
 
@@ -106,6 +107,19 @@ def test_virtual_subclasses_are_listed():
     base = abc.ABCMeta("Base", (), {})
     base.register(dict)
     assert _compat.virtual_subclasses(base) == (dict,)
+
+
+def test_a_redis_connection_shows_its_socket():
+    redis = pytest.importorskip("redis")
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        host, port = server.getsockname()
+        # With no greeting to send, it needs no answer.
+        connection = redis.Connection(host=host, port=port, redis_connect_func=lambda _: None)
+        assert _compat.redis_socket(connection) is None
+        connection.connect()
+        assert _compat.redis_socket(connection).getpeername() == (host, port)
+        connection.disconnect()
+        assert _compat.redis_socket(connection) is None
 
 
 def test_classes_keep_cloudpickles_names():

@@ -12,6 +12,7 @@ from typing import Any
 import msgpack
 import redis
 
+from callq import _compat
 from callq.jobs import rules
 from callq.jobs.errors import StoreError, StoreFull, StoreUnavailable
 from callq.jobs.operations import Operation
@@ -81,8 +82,7 @@ class RedisConnection(StoreConnection):
         return latest, [] if cursor and latest in (cursor, "0-0") else None
 
     def abort(self) -> None:
-        # redis-py has no public way to end a read from another thread.
-        if (opened := self._connection._sock) is not None:
+        if (opened := _compat.redis_socket(self._connection)) is not None:
             with suppress(OSError):
                 socket.socket.shutdown(opened, socket.SHUT_RDWR)
 
