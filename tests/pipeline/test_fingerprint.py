@@ -210,6 +210,28 @@ def test_versions_of_packages_and_their_requirements_count(project, queue):
     assert pipe.read("inside") == 33
 
 
+@pytest.mark.parametrize(
+    ("requirement", "counts"),
+    [
+        ("linalg; extra=='fast'", False),
+        ("linalg; 'fast' == extra", False),
+        ("linalg; python_version < '3'", False),
+        ("linalg; python_version >= '3' or extra == 'fast'", True),
+        ("middle", False),
+        ("middle[fast]>=1", True),
+        ("linalg>dev", True),
+    ],
+)
+def test_a_requirement_counts_if_it_applies_here(project, requirement, counts):
+    install(project, "solver", "1", f"Requires-Dist: {requirement}")
+    install(project, "middle", "1", "Requires-Dist: linalg; extra == 'fast'")
+    install(project, "linalg", "1", "Requires-Dist: solver")
+    project.write(flow="import solver\n@pipe.target\ndef top(): return solver.major()")
+    build(project.load())
+    install(project, "linalg", "22", "Requires-Dist: solver")
+    assert list(project.load().outdated()) == ["top"] * counts
+
+
 def test_a_package_upgraded_under_the_caller_is_refused_inline(project):
     install(project, "solver", "1")
     project.write(flow="import solver\n@pipe.target\ndef top(): return solver.major()")

@@ -68,12 +68,11 @@ class Origins:
 
     def _with_requirements(self, owners: list["Distribution"]) -> dict[str, str]:
         versions: dict[str, str] = {}
-        pending: list[Distribution | str] = list(owners)
-        for each in pending:
-            name, version, requirements = self._release(each)
-            if name not in versions:
-                versions[name] = version
-                pending += requirements
+        pending: list[tuple[Distribution | str, str]] = [(each, "") for each in owners]
+        for source, extra in pending:
+            name, version, requirements = self._release(source, extra)
+            versions.setdefault(name, version)
+            pending += (each for each in requirements if each not in pending)
         return versions
 
 
@@ -123,14 +122,27 @@ def _owners(folder: Path, package: str, _modified: int) -> list["Distribution"]:
     return owners
 
 
-def _release(source: "Distribution | str") -> tuple[str, str, list[str]]:
-    """A distribution's name, its version and the names of what it always requires."""
+def _release(source: "Distribution | str", extra: str) -> tuple[str, str, list[tuple[str, str]]]:
+    """A distribution's name, its version, and what it requires here when given that extra."""
     from importlib.metadata import PackageNotFoundError, distribution
 
     try:
         metadata = (distribution(source) if isinstance(source, str) else source).metadata
     except PackageNotFoundError:
         return str(source), "absent", []
-    required = [line for line in metadata.get_all("Requires-Dist") or () if "extra ==" not in line]
-    names = [re.split(r"[^\w.-]", line, maxsplit=1)[0] for line in required]
-    return metadata["Name"], metadata["Version"], names
+    lines = metadata.get_all("Requires-Dist") or ()
+    return metadata["Name"], metadata["Version"], [x for y in lines for x in _required(y, extra)]
+
+
+@cache
+def _required(line: str, extra: str) -> list[tuple[str, str]]:
+    """The name in a requirement that applies, with no extra and then with each that it asks for."""
+    from packaging.requirements import Requirement
+
+    try:
+        requirement = Requirement(line)
+        if requirement.marker and not requirement.marker.evaluate({"extra": extra}):
+            return []
+    except ValueError:  # Old installers took lines such as `pytz>dev`.
+        return [(name, "") for name in re.findall(r"^[\w.-]+", line)]
+    return [(requirement.name, each) for each in ("", *sorted(requirement.extras))]
