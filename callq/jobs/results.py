@@ -147,10 +147,11 @@ class ResultCollector:
         if not self.client.usable:
             return False
         with self._reading:
+            asked = self._futures_of([job_id])
             reply = self.client.store.run(Cancel(self.client.queue, job_id, only_untried))
             if reply != "cancelled":
                 return reply == "stopping"
-            ended = self._claim([JobOutcome(job_id, "cancelled")])
+            ended = self._claim(asked, [JobOutcome(job_id, "cancelled")])
         self._deliver(ended)
         return True
 
@@ -222,19 +223,25 @@ class ResultCollector:
     def _read(self, ids: list[str]) -> tuple[list[str], float]:
         """Returns the ids that did not fit in the reply, and the seconds until a lease ends."""
         with self._reading:
+            asked = self._futures_of(ids)
             page = self.client.store.run(GetOutcomes(self.client.queue, ids))
-            ended = self._claim([each for each in page.outcomes if each.kind != "unfinished"])
+            ended = self._claim(asked, [x for x in page.outcomes if x.kind != "unfinished"])
         for outcome in page.outcomes:
-            if outcome.kind == "unfinished" and (future := self._pending.get(outcome.id)):
+            if outcome.kind == "unfinished" and (future := asked.get(outcome.id)):
                 _call_logging_errors(future._show_progress, outcome.progress)
         self._deliver(ended)
         return ids[page.ids_read :], page.lease_ends
 
-    def _claim(self, outcomes: list[JobOutcome]) -> list[_Ending]:
+    def _futures_of(self, ids: list[str]) -> dict[str, JobFuture]:
+        """Taken before asking the store, whose reply is not about a later job with the same key."""
+        with self._lock:
+            return {job_id: self._pending[job_id] for job_id in ids if job_id in self._pending}
+
+    def _claim(self, asked: dict[str, JobFuture], outcomes: list[JobOutcome]) -> list[_Ending]:
         """Take the futures of `outcomes` out of those pending."""
         endings = []
         for outcome in outcomes:
-            if future := self._pending.get(outcome.id):
+            if future := asked.get(outcome.id):
                 result = _result_of(outcome)
                 # One that cannot be read here is left for a program that can read it.
                 is_stored = not isinstance(result, JobFailed | ResultLost | PayloadError)

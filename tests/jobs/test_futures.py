@@ -181,3 +181,24 @@ def test_a_program_that_ends_on_its_result_leaves_none_in_the_store(queue, run):
     queue.mark_done(job_id, "result")
     assert (producer.hear(), producer.process.wait()) == ("result", 0)
     assert isinstance(queue.future(job_id).exception(20), ResultLost)
+
+
+def test_a_late_reply_about_a_keys_last_job_does_not_end_its_next(queue):
+    first = queue.submit(1, key="poster")
+    queue.mark_done(*queue.take())
+    assert first.result(20) == 1
+    collector, futures = first._collector, []
+    collector.join()
+    run = collector.client.store.run
+
+    def run_then_submit(operation):
+        del collector.client.store.run
+        reply = run(operation)
+        futures.append(queue.submit(2, key="poster"))
+        return reply
+
+    # The collector's thread may pick an id just before another thread ends that future.
+    collector.client.store.run = run_then_submit
+    collector._read(["poster"])
+    queue.mark_done(*queue.take())
+    assert futures[0].result(20) == 2
