@@ -5,16 +5,26 @@ import stat
 from typing import Literal, NamedTuple
 
 Action = Literal[
-    "probe", "read", "list", "update", "write", "append", "read-append", "mkdir", "bind", "connect"
+    "probe",  # Asks whether something is there.
+    "measure",  # A probe that may take the size and time too.
+    "follow",  # Asks where a link leads.
+    "read",
+    "list",
+    "update",  # May change a file, but does not empty it.
+    "write",
+    "append",
+    "read-append",
+    "mkdir",
+    "bind",
+    "connect",
 ]
-"""A probe asks whether something is there. An update may change a file, but does not empty it."""
 
 Signature = tuple[str, int, int, int, int]
 """A kind, then the size, inode and times, of which one moves with any write."""
 
 ABSENT: Signature = ("absent", 0, 0, 0, 0)
 
-_stat = os.stat  # As it is before `hooks` wraps it.
+_stat, _readlink = os.stat, os.readlink  # As they are before `hooks` wraps them.
 
 
 class Access(NamedTuple):
@@ -25,7 +35,7 @@ class Access(NamedTuple):
     """The current folder, if the path was given relative to it."""
     signature: Signature
     names: tuple[str, ...] = ()
-    """What a listing found."""
+    """What a listing found, or where a link led."""
     patterns: tuple[str, ...] = ("*",)
     """Those of the names that the code asked for."""
 
@@ -48,6 +58,14 @@ def names_in(folder: str) -> tuple[str, ...]:
         return ()
 
 
+def target_of(link: str) -> tuple[str, ...]:
+    """Where a link leads, or nothing if the path is no link."""
+    try:
+        return (_readlink(link),)
+    except (OSError, ValueError):
+        return ()
+
+
 def absolute(path: str, folder: str) -> str:
     """Links are kept, since they may be pointed elsewhere, except where `..` leads out of one."""
     head, parent, tail = os.path.join(folder, path, "").rpartition(f"{os.sep}..{os.sep}")
@@ -64,7 +82,7 @@ def relative(path: str, folder: str) -> str:
 def accessed(action: Action, path: str, folder: str) -> Access:
     """`folder` is what a relative path starts from."""
     full = absolute(path, folder)
-    names = names_in(full) if action == "list" else ()
+    names = names_in(full) if action == "list" else target_of(full) if action == "follow" else ()
     return Access(action, full, "" if os.path.isabs(path) else folder, signature_of(full), names)
 
 

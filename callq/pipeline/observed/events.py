@@ -25,14 +25,18 @@ def task_accesses(events: list["TraceEvent"], notes: Notes, strings: list[str]) 
     """`strings` are the code's, which may hold the pattern behind a native listing."""
     by_python = Counter(notes.listed)
     imports = _imports([each for each in events if not each.is_worker])
+    read = {each.access.path for each in events if each.access and each.access.action == "read"}
     for event in events:
         if (access := event.access) is None:
             continue
-        if is_code(access.path) and access.action in ("read", "probe"):
+        is_command = bool(notes.commands) and not event.is_worker
+        if is_command and access.action == "probe":
+            # Whether `make`, `du` or `ls -t` took a size or a time does not show.
+            yield access._replace(action="read" if id(event) in imports else "measure")
+        elif is_code(access.path) and access.action in ("read", "probe"):
             # The fingerprint covers what the worker and its pools import, but not a command.
-            is_used = access.action == "read" or id(event) in imports
-            if is_used and notes.commands and not event.is_worker:
-                yield access._replace(action="read")
+            if is_command:
+                yield access
         elif access.action != "list":
             yield access
         elif not event.is_worker:
@@ -40,14 +44,14 @@ def task_accesses(events: list["TraceEvent"], notes: Notes, strings: list[str]) 
         elif by_python[access.path]:
             by_python[access.path] -= 1
         else:
-            yield access._replace(patterns=_patterns(access, strings) or access.patterns)
+            yield access._replace(patterns=_patterns(access, strings, read) or access.patterns)
 
 
 def _imports(events: list["TraceEvent"]) -> set[int]:
     """The ids of a search path's listings, and of the probes of sources whose bytecode was read."""
     threads: dict[int, list[tuple[int, Access]]] = {}
     for event in events:
-        if event.access:
+        if event.access and event.access.action != "follow":
             threads.setdefault(event.thread, []).append((id(event), event.access))
     found = set()
     for history in threads.values():
@@ -76,7 +80,7 @@ def _is_search(listing: Access, before: list[Access], after: list[Access]) -> bo
     )
 
 
-def _patterns(listing: Access, strings: list[str]) -> tuple[str, ...]:
+def _patterns(listing: Access, strings: list[str], read: set[str]) -> tuple[str, ...]:
     """The patterns, bare or quoted, that the code has for this very folder."""
     words = (word for text in strings for word in text.replace('"', "'").split("'"))
     patterns = (
@@ -84,4 +88,11 @@ def _patterns(listing: Access, strings: list[str]) -> tuple[str, ...]:
     )
     names = [os.path.basename(x) for x in patterns if os.path.dirname(x) == listing.path]
     is_plausible = any(fnmatch(name, pattern) for name in listing.names for pattern in names)
-    return tuple(names) if is_plausible else ()
+    # A file that was read, though no pattern or string names it, shows a pattern that was computed.
+    others = (
+        name
+        for name in listing.names
+        if os.path.join(listing.path, name) in read and not any(fnmatch(name, x) for x in names)
+    )
+    is_whole = is_plausible and all(any(name in text for text in strings) for name in others)
+    return tuple(names) if is_whole else ()

@@ -28,6 +28,8 @@ _MACHINERY = (
 # These read the environment for their caller.
 _ENVIRONMENT_HELPERS = {"os", "collections", "_collections_abc", "string", "re"}
 _SETTINGS_LIBRARIES = {"decouple", "environs", "pydantic_settings"}
+# These look for a file for their caller.
+_PATH_HELPERS = {"pathlib", "genericpath", "posixpath", "ntpath"}
 # The commands of these start workers, or ask about the machine.
 _HARMLESS_LAUNCHERS = {"callq_backends", "loky", "joblib", "platform", "ctypes", "matplotlib"}
 
@@ -39,7 +41,11 @@ class Notes:
     is_traced: bool
     is_alone: bool
     """Whether the task has its process to itself, so that every thread works for it."""
+    seeks_files: bool = False
+    """Whether its code asks if files exist. A tracer cannot tell that from an import."""
     accesses: list[Access] = field(default_factory=list)
+    sought: set[str] = field(default_factory=set)
+    """The paths that such code tried itself, as opposed to a library that was about to write."""
     listed: list[str] = field(default_factory=list)
     """Each folder that Python listed, for whatever purpose."""
     variables: dict[str, str | None] = field(default_factory=dict)
@@ -54,12 +60,19 @@ class Notes:
     _other_threads: set[int | None] = field(default_factory=set)
 
     def on_open(self, frame: FrameType, path: Any, _mode: Any, flags: int) -> None:
+        if not flags & os.O_CREAT:
+            self._note_sought(frame, path)
         if not self.is_traced or os.fsdecode(path).endswith(".py"):
             self._add(frame, opened(os.fsdecode(path), os.getcwd(), flags))
 
     def on_path(self, frame: FrameType, action: Action, path: Any) -> None:
         if not self.is_traced:
             self._add(frame, accessed(action, os.fsdecode(path), os.getcwd()))
+
+    def on_probe(self, frame: FrameType, path: Any, *_: Any) -> None:
+        self._note_sought(frame, path)
+        if not self.is_traced or os.fsdecode(path).endswith(".py"):
+            self._add(frame, accessed("probe", os.fsdecode(path), os.getcwd()))
 
     def on_rename(self, frame: FrameType, source: Any, destination: Any, *_: Any) -> None:
         self.on_path(frame, "update", source)
@@ -128,8 +141,12 @@ class Notes:
             if _package(frame) == "dotenv":  # It sets only what it found unset.
                 self.variables.setdefault(name, self.assigned[name])
 
+    def _note_sought(self, frame: FrameType, path: Any) -> None:
+        if self.seeks_files and all(_package(x) in _PATH_HELPERS for x in _library_frames(frame)):
+            self.sought.add(absolute(os.fsdecode(path), os.getcwd()))
+
     def _add(self, frame: FrameType, access: Access) -> None:
-        is_data = access.action != "probe" and not is_code(access.path)
+        is_data = access.action not in ("probe", "follow") and not is_code(access.path)
         if is_data or not _is_machinery(frame):
             self.accesses.append(access)
 
@@ -147,7 +164,6 @@ def _unless_in_folder(handler: Handler) -> Handler:
     return lambda *arguments: arguments[-1] in (-1, None) and handler(*arguments)
 
 
-_PROBE = _as("probe")
 _EVENTS: dict[str, Handler] = {
     "open": Notes.on_open,
     "os.listdir": Notes.on_listing,
@@ -186,7 +202,7 @@ def noting(notes: Notes) -> Iterator[None]:
         with _lock:
             if not _running:
                 _add_audit_hook()
-                _wrap(with_probes=not notes.is_traced)
+                _wrap(with_probes=notes.seeks_files or not notes.is_traced)
             _running.setdefault(thread, []).append(notes)
         yield
     finally:
@@ -235,9 +251,10 @@ def _wrap(with_probes: bool) -> None:
     if ssl := sys.modules.get("ssl"):
         places.append((ssl.SSLSocket, "send", Notes.on_send))
     if with_probes:
-        places += [(os, name, _PROBE) for name in ("stat", "lstat", "access")]
+        places += [(os, name, Notes.on_probe) for name in ("stat", "lstat", "access")]
+        places.append((os, "readlink", _as("follow")))
     if with_probes and sys.platform == "win32":  # There these do not call `os.stat`.
-        places += [(os.path, name, _PROBE) for name in ("exists", "isfile", "isdir")]
+        places += [(os.path, name, Notes.on_probe) for name in ("exists", "isfile", "isdir")]
     for owner, name, handler in places:
         original = getattr(owner, name)
         wrapper = _wrapper(original, handler)

@@ -14,7 +14,14 @@ from typing import Any, NamedTuple
 
 from callq.pipeline.code.digest import checksum
 from callq.pipeline.observed import variables
-from callq.pipeline.observed.access import Signature, absolute, names_in, relative, signature_of
+from callq.pipeline.observed.access import (
+    Signature,
+    absolute,
+    names_in,
+    relative,
+    signature_of,
+    target_of,
+)
 from callq.pipeline.observed.places import Ignored, is_within
 from callq.pipeline.observed.summary import WRITE_AHEAD_LOGS, Aspect, Use
 from callq.pipeline.observed.watch import Observation
@@ -23,6 +30,13 @@ from callq.pipeline.store.files import Contents
 _ABSENT = "absent"
 _UNSETTLED = "changed while it was read"
 _SMALL_FILE = 1 << 16
+_VERBS = {
+    "contents": "read",
+    "names": "listed",
+    "size": "measured",
+    "time": "measured",
+    "link": "followed",
+}
 
 
 class PathInput(NamedTuple):
@@ -58,7 +72,7 @@ class Inputs(NamedTuple):
     def describe(self) -> Iterator[str]:
         for each in self.paths:
             is_probe = each.aspect == "presence" or each.state == _ABSENT
-            verb = "looked for" if is_probe else "listed" if each.aspect == "names" else "read"
+            verb = "looked for" if is_probe else _VERBS[each.aspect]
             yield f"{verb} {each.path}"
         yield from (f"read ${name}" for name in self.variables)
         yield from (f"unpickled {name.replace(':', '.').lstrip('.')}" for name in self.unpickled)
@@ -128,7 +142,9 @@ class Inspector:
         now = self._cached_state(each.aspect, path, tuple(each.patterns), tuple(each.besides))
         if now == each.state:
             return None
-        noun = "folder" if each.aspect == "names" or "folder" in (now, each.state) else "file"
+        is_folder = any(state.startswith("folder") for state in (now, each.state))
+        noun = "folder" if each.aspect == "names" or is_folder else "file"
+        noun = "link" if each.aspect == "link" else noun
         verb = (
             "is missing" if now == _ABSENT else "appeared" if each.state == _ABSENT else "changed"
         )
@@ -140,6 +156,8 @@ class Inspector:
         besides = written if aspect == "names" else []
         if aspect == "names":
             state = self._listing(access.path, access.names, patterns, besides)
+        elif aspect == "link":
+            state = _leads(access.names)
         elif aspect != "contents":
             state = _status(aspect, access.signature)
         else:
@@ -159,6 +177,8 @@ class Inspector:
     def _state(
         self, aspect: Aspect, path: str, patterns: Sequence[str], besides: Sequence[str]
     ) -> str:
+        if aspect == "link":
+            return _leads(target_of(path))
         signature = signature_of(path)
         if aspect == "names" and signature[0] == "folder":
             return self._listing(path, names_in(path), patterns, besides)
@@ -191,8 +211,14 @@ class Inspector:
         return False
 
 
+def _leads(target: Sequence[str]) -> str:
+    return f"to {target[0]}" if target else "no link"
+
+
 def _status(aspect: Aspect, signature: Signature) -> str:
     kind, size, _, modified, _ = signature
+    if (kind, aspect) == ("folder", "time"):
+        return f"folder at {modified}"
     if kind != "file" or aspect not in ("size", "time"):
         return kind
     return f"{size} bytes" if aspect == "size" else f"{size} bytes at {modified}"

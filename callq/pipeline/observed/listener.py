@@ -30,6 +30,7 @@ _WITHOUT_FOLDER = {
     "creat": "openat",
     "mkdir": "mkdirat",
     "link": "linkat",
+    "readlink": "readlinkat",
     "stat": "statx",
     "lstat": "statx",
     "access": "faccessat",
@@ -128,6 +129,13 @@ class _Listener:
                 yield accessed("write", *self._path(thread, *arguments[2:4]))
             case "unlinkat":
                 yield accessed("write", *self._path(thread, *arguments[:2]))
+            case "readlinkat":
+                # libc tries this on each part of a path that it resolves.
+                access = accessed("follow", *self._path(thread, *arguments[:2]))
+                if access.names:
+                    yield access
+                elif access.signature == ABSENT:
+                    yield access._replace(action="probe")
             case "mkdirat":
                 yield accessed("mkdir", *self._path(thread, *arguments[:2]))
             case "bind" | "connect":

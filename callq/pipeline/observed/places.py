@@ -15,7 +15,9 @@ import callq
 NETWORK, NATIVE = "network", "native"
 """The two entries of `ignore` that are neither a path nor a variable."""
 
-_PACKAGE_FOLDER = re.compile(r"[/\\]((site|dist)-packages|__pycache__|[^/\\]*\.(dist|egg)-info)\b")
+_PACKAGE_FOLDER = re.compile(
+    r"[/\\]((site|dist)-packages|__pycache__|[^/\\]*\.(dist|egg)-info)([/\\]|$)"
+)
 # A bare ".so" may be a library that the task loads with ctypes.
 _EXTENSIONS = [suffix for suffix in EXTENSION_SUFFIXES if suffix != ".so"]
 _UNDER_A_PREFIX = (

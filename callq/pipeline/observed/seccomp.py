@@ -21,7 +21,7 @@ _MACHINES = {
         277,
         {"openat": 56, "newfstatat": 79, "statx": 291, "faccessat": 48, "getdents64": 61}
         | {"mkdirat": 34, "unlinkat": 35, "linkat": 37, "renameat": 38, "renameat2": 276}
-        | {"bind": 200, "connect": 203},
+        | {"bind": 200, "connect": 203, "readlinkat": 78},
     ),
     "x86_64": (
         0xC000003E,
@@ -29,7 +29,8 @@ _MACHINES = {
         {"openat": 257, "newfstatat": 262, "statx": 332, "faccessat": 269, "getdents64": 217}
         | {"mkdirat": 258, "unlinkat": 263, "linkat": 265, "renameat": 264, "renameat2": 316}
         | {"bind": 49, "connect": 42, "open": 2, "creat": 85, "stat": 4, "lstat": 6, "access": 21}
-        | {"getdents": 78, "mkdir": 83, "rmdir": 84, "unlink": 87, "link": 86, "rename": 82},
+        | {"getdents": 78, "mkdir": 83, "rmdir": 84, "unlink": 87, "link": 86, "rename": 82}
+        | {"readlink": 89, "readlinkat": 267},
     ),
 }
 _ARCHITECTURE, _SECCOMP, _OWN = _MACHINES.get(os.uname().machine, (0, 0, {}))

@@ -1,24 +1,36 @@
 """Reduces a task's accesses, in order, to the paths that it depends on and those that it wrote."""
 
-from collections.abc import Callable, Iterable
+import os
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from callq.pipeline.observed.access import ABSENT, Access, Signature, signature_of
 from callq.pipeline.observed.places import lineage
 
-Aspect = Literal["contents", "names", "presence", "size", "time"]
+Aspect = Literal["contents", "names", "presence", "size", "time", "link"]
 """What about a path a result depends on."""
 
 # SQLite and DuckDB keep recent commits in a log beside the database.
 WRITE_AHEAD_LOGS = "-wal", ".wal"
 _DATABASE_SCRATCH = "-shm", "-journal"
+_APPENDS = "append", "read-append"
+_PROBES = "probe", "measure", "follow"
 
 
 class Use(NamedTuple):
     aspect: Aspect
     access: Access
     """With the path as the task found it, or as it left it if it changed what it had read."""
+
+
+class Curiosity(NamedTuple):
+    """What a task's own code asks of paths, apart from their contents."""
+
+    aspect: Aspect
+    """What it may take from a `stat`."""
+    sought: set[str]
+    """The paths of which it asked whether they exist."""
 
 
 @dataclass
@@ -31,27 +43,30 @@ class Summary:
     sockets: list[str] = field(default_factory=list)
 
 
-def summarise(accesses: Iterable[Access], probed: Aspect, counts: Callable[[str], bool]) -> Summary:
-    """`probed` is what the code may take from a `stat`. `counts` says if a path can be an input."""
+def summarise(
+    accesses: Iterable[Access], asks: Curiosity, counts: Callable[[str], bool]
+) -> Summary:
+    """`counts` says if a path can be an input."""
     by_path: dict[str, list[Access]] = {}
     for access in accesses:
         by_path.setdefault(access.path, []).append(access)
+    scratch = {path + suffix for path in by_path for suffix in _DATABASE_SCRATCH}
     by_path = {path: _settled(by_path[path]) for path in sorted(by_path) if counts(path)}
     summary = Summary(written={path for path, history in by_path.items() if _changes(history)})
     # A folder that the task moved into place, or made and removed, is the task's with all in it.
     own_folders = {path for path in summary.written if _is_own_folder(by_path[path])}
+    changed = summary.written | set(map(os.path.dirname, summary.written))
     for path, history in by_path.items():
         actions = {each.action for each in history}
         is_own = bool(own_folders) and not own_folders.isdisjoint(lineage(path))
         # What it read there without having written it came through a link, and is not its own.
         is_own = is_own and not ("read" in actions and signature_of(path) == ABSENT)
-        if not history or is_own or path.endswith(_DATABASE_SCRATCH):
+        if not history or is_own or path in scratch:
             continue
         if "connect" in actions and "bind" not in actions and history[0].signature != ABSENT:
             summary.sockets.append(path)
-        if use := _use(history, probed, path in summary.written):
-            summary.uses.append(use)
-        is_output = path in summary.written and "append" not in actions
+        summary.uses += _uses(history, asks, path in summary.written, path in changed)
+        is_output = path in summary.written and actions.isdisjoint(_APPENDS)
         if is_output and (now := signature_of(path))[0] == "file":
             summary.outputs[path] = now
     return summary
@@ -61,10 +76,9 @@ def _settled(history: list[Access]) -> list[Access]:
     """Opening a file to append to it is a write only if something was added."""
     settled = []
     for each in history:
-        if each.action not in ("append", "read-append"):
+        is_append = each.action in _APPENDS
+        if not is_append or each.signature == ABSENT or each.signature != signature_of(each.path):
             settled.append(each)
-        elif each.signature != signature_of(each.path) or each.signature == ABSENT:
-            settled.append(each._replace(action="append"))
         elif each.action == "read-append":
             settled.append(each._replace(action="read"))
     return settled
@@ -72,7 +86,7 @@ def _settled(history: list[Access]) -> list[Access]:
 
 def _changes(history: list[Access]) -> bool:
     return any(
-        each.action in ("write", "append", "bind")
+        each.action in ("write", "bind", *_APPENDS)
         or (each.action == "mkdir" and each.signature == ABSENT)
         or (each.action == "update" and each.signature != signature_of(each.path))
         for each in history
@@ -86,16 +100,45 @@ def _is_own_folder(history: list[Access]) -> bool:
     return "write" in actions and signature_of(history[0].path)[0] == "folder"
 
 
-def _use(history: list[Access], probed: Aspect, is_written: bool) -> Use | None:
-    """The first access that does more than probe decides: what the task wrote first is its own."""
-    first = next((x for x in history if x.action not in ("probe", "mkdir")), history[0])
-    if first.path.endswith(WRITE_AHEAD_LOGS) or (is_written and first.action in ("read", "update")):
-        return Use("contents", first._replace(signature=signature_of(first.path)))
-    if first.action in ("read", "update"):
-        return Use("contents", first)
-    if listings := [each for each in history if each.action == "list"]:
+def _uses(
+    history: list[Access], asks: Curiosity, is_written: bool, is_changed: bool
+) -> Iterator[Use]:
+    """`is_changed`: the task wrote the path or something in it, and so moved its time."""
+    first = next((x for x in history if x.action not in (*_PROBES, "mkdir")), None)
+    probes = [each for each in history if each.action in _PROBES]
+    listings = [each for each in history if each.action == "list"]
+    access = first or history[0]
+    if access.path.endswith(WRITE_AHEAD_LOGS) or (is_written and _builds_on(history, asks)):
+        yield Use("contents", access._replace(signature=signature_of(access.path)))
+    elif access.action in ("read", "update"):
+        yield Use("contents", access)
+    elif listings:
         patterns = sorted({pattern for each in listings for pattern in each.patterns})
-        return Use("names", listings[0]._replace(patterns=tuple(patterns)))
-    if is_written or any(each.action != "probe" for each in history):
-        return None
-    return Use(probed if first.signature[0] == "file" else "presence", first)
+        yield Use("names", listings[0]._replace(patterns=tuple(patterns)))
+    elif len(probes) == len(history):
+        is_measured = access.signature[0] == "file" and any(x.action == "measure" for x in probes)
+        aspect = "time" if is_measured else _probed(access, asks, is_changed)
+        yield Use(aspect, access)
+    if first and probes and _probed(probes[0], asks, is_changed) == "time":
+        yield Use("time", probes[0])  # Neither contents nor names show it.
+    if not is_written:
+        yield from [Use("link", each) for each in probes if each.action == "follow"][:1]
+
+
+def _builds_on(history: list[Access], asks: Curiosity) -> bool:
+    """Whether another run would read what this one left. What a task writes first is its own."""
+    actions = [each.action for each in history if each.action not in (*_PROBES, "mkdir")]
+    if not actions or actions[0] in ("read", "update", "read-append"):
+        return bool(actions)
+    if actions[0] == "append":  # A log counts only if it is read, with what it held before.
+        return next((x for x in actions if x != "append"), "") in ("read", "read-append", "update")
+    # A file that is made only if it is missing, such as default settings or a download.
+    was_missed = history[0].action in _PROBES and history[0].signature == ABSENT
+    is_kept = "read" in actions and signature_of(history[0].path)[0] == "file"
+    return history[0].path in asks.sought and was_missed and is_kept
+
+
+def _probed(access: Access, asks: Curiosity, is_changed: bool) -> Aspect:
+    kind = access.signature[0]
+    is_telling = kind == "file" or (kind == "folder" and asks.aspect == "time")
+    return asks.aspect if is_telling and not is_changed else "presence"

@@ -10,17 +10,21 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from callq.pipeline.code import bytecode
 from callq.pipeline.code.fingerprint import Fingerprint
 from callq.pipeline.observed import hooks, places, variables
-from callq.pipeline.observed.access import ABSENT, Access, absolute
+from callq.pipeline.observed.access import ABSENT, Access, absolute, accessed
 from callq.pipeline.observed.events import task_accesses
 from callq.pipeline.observed.readers import Readers
-from callq.pipeline.observed.summary import Aspect, Summary, summarise
+from callq.pipeline.observed.summary import Aspect, Curiosity, Summary, summarise
 from callq.shipping.strings import strings_in, strings_of
 
 if TYPE_CHECKING:
     from callq.pipeline.observed.tracer import Tracer
 
-_ASKS_SIZE = {"getsize", "st_size"}
-_ASKS_TIME = {"getmtime", "st_mtime", "st_mtime_ns"}
+_ASKS_PRESENCE = {"exists", "lexists", "isfile", "is_file", "FileNotFoundError"}
+_ASKS_SIZE = {"getsize", "st_size", "stat", "lstat"}
+_ASKS_TIME = {
+    *("getmtime", "st_mtime", "st_mtime_ns", "ST_MTIME"),
+    *("getctime", "st_ctime", "st_ctime_ns", "st_birthtime", "cmp", "cmpfiles", "dircmp"),
+}
 
 
 class WatchSettings(NamedTuple):
@@ -45,8 +49,8 @@ class Observation:
 
     def add(self, other: "Observation") -> None:
         """Depend on what another task read, too."""
-        known = {use.access.path for use in self.files.uses}
-        self.files.uses += [use for use in other.files.uses if use.access.path not in known]
+        known = {(use.aspect, use.access.path) for use in self.files.uses}
+        self.files.uses += [x for x in other.files.uses if (x.aspect, x.access.path) not in known]
         self.variables = other.variables | self.variables
         self.unpickled |= other.unpickled
         self.unknown = self.unknown or other.unknown
@@ -73,7 +77,8 @@ class TaskWatcher:
         self._scope, self._reach = scope, reach
         self._folder = os.getcwd()
         self._tracer = tracer() if scope.trace and is_alone else None
-        self._notes = hooks.Notes(self._tracer is not None, is_alone)
+        seeks_files = not _ASKS_PRESENCE.isdisjoint(reach.names)
+        self._notes = hooks.Notes(self._tracer is not None, is_alone, seeks_files)
         self._arguments: Mapping[str, Any] = {}
 
     def call(
@@ -94,7 +99,8 @@ class TaskWatcher:
         else:
             accesses = self._traced(observation) + notes.accesses
         if accesses:
-            observation.files = summarise(accesses, self._probed, self._counts)
+            asks = Curiosity(self._probed, notes.sought)
+            observation.files = summarise(accesses, asks, self._counts)
             observation.files.uses = [x for x in observation.files.uses if not self._is_moot(*x)]
             observation.spells_root = self._spells_root()
         addresses = [*sorted(notes.addresses), *observation.files.sockets]
@@ -118,7 +124,18 @@ class TaskWatcher:
             self._cannot_see(guess.unknown, observation)
         self._notes.addresses.update(guess.addresses)
         observation.writes_unseen = guess.may_write
-        return guess.written + self._notes.accesses + guess.accesses
+        return guess.written + self._notes.accesses + guess.accesses + self._scanned()
+
+    def _scanned(self) -> list[Access]:
+        """Python does not show a `stat` of an entry of `scandir`, so each may have had one."""
+        if self._probed == "presence" or "scandir" not in self._reach.names:
+            return []
+        return [
+            accessed("probe", os.path.join(each.path, name), "")._replace(folder=each.folder)
+            for each in self._notes.accesses
+            if each.action == "list"
+            for name in each.names
+        ]
 
     def _cannot_see(self, reader: str, observation: Observation) -> None:
         if not self._ignored.has_word(places.NATIVE):
@@ -147,7 +164,8 @@ class TaskWatcher:
 
     def _is_moot(self, aspect: Aspect, access: Access) -> bool:
         """Resolving a path probes every folder above it."""
-        if aspect != "presence":
+        is_measured = aspect in ("size", "time") and access.signature[0] == "file"
+        if is_measured or aspect in ("contents", "names"):
             return False
         is_above = any(places.is_within(each, [access.path]) for each in self._homes)
         return (is_above and access.signature != ABSENT) or places.is_searched(access.path)
