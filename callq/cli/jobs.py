@@ -8,6 +8,7 @@ from collections.abc import Callable
 from importlib import import_module
 from typing import Any
 
+from callq.cli.words import allow_options_anywhere
 from callq.errors import MissingExtra
 
 
@@ -67,6 +68,7 @@ def _define_work(parser: argparse.ArgumentParser) -> None:
         "--max-attempts", metavar="N", type=_checked("positive", int), help="(the producer's, or 5)"
     )
     _define_store(parser)
+    allow_options_anywhere(parser)
     parser.set_defaults(run=functools.partial(_work, parser))
 
 
@@ -78,7 +80,7 @@ def _define_jobs(parser: argparse.ArgumentParser) -> None:
 
     listing = actions.add_parser("list", help="all queues (the default), or the jobs of one")
     listing.add_argument("queue", metavar="QUEUE", nargs="?", type=name)
-    listing.add_argument("--state", choices=["waiting", "delayed", "held", "dead"])
+    listing.add_argument("--state", type=_word, choices=["waiting", "delayed", "held", "dead"])
     listing.add_argument(
         "--limit", type=_checked("positive", int), default=50, help="for each state (%(default)s)"
     )
@@ -100,6 +102,7 @@ def _define_jobs(parser: argparse.ArgumentParser) -> None:
 
     for action in (listing, inspect, requeue, cancel):
         _define_store(action, default=argparse.SUPPRESS)  # Keeps what was given before the action.
+        allow_options_anywhere(action)
 
 
 def _define_store(parser: argparse.ArgumentParser, default: str | None = None) -> None:
@@ -132,10 +135,14 @@ def _checked(
     return parse
 
 
+def _word(text: str) -> str:
+    return text.strip().lower()
+
+
 def _function(text: str) -> str:
-    if not (match := re.fullmatch(r"([\w.]+?)(?:\.py)?(:[\w.]+)", text.strip())):
+    if not (match := re.fullmatch(r"(?:\./)?(\w[\w./]*?)(?:\.py)?(:[\w.]+)", text.strip())):
         raise argparse.ArgumentTypeError(f"write module:function, not {text!r}")
-    return match[1] + match[2]
+    return match[1].replace("/", ".") + match[2]  # A shell completes it as a file.
 
 
 def _functions_by_queue(words: list[str]) -> dict[str, str]:

@@ -8,6 +8,8 @@ from collections.abc import Callable
 from contextlib import redirect_stdout
 from typing import TYPE_CHECKING, Any
 
+from callq.cli.words import allow_options_anywhere
+
 if TYPE_CHECKING:
     from callq.pipeline import Pipeline, Progress
 
@@ -119,19 +121,16 @@ def _load(arguments: argparse.Namespace) -> "Pipeline":
 
 
 def _sort_words(parser: Any) -> None:
-    """The first word is a target unless it looks like a file, and options may come between words.
-
-    Up to Python 3.12, argparse would refuse the last word of `FILE --workers 2 TARGET`.
-    """
+    """The first word is a target unless it looks like a file."""
+    allow_options_anywhere(parser)
     parse = parser.parse_known_args
 
     def parse_all(*given: Any) -> tuple[argparse.Namespace, list[str]]:
         arguments, rest = parse(*given)
-        late = [word for word in rest if not word.startswith("-")]
-        words = [*filter(None, [arguments.file]), *arguments.targets, *late]
+        words = [*filter(None, [arguments.file]), *arguments.targets]
         arguments.file = words.pop(0) if words and _is_file(words[0]) else None
         arguments.targets = words
-        return arguments, [word for word in rest if word.startswith("-")]
+        return arguments, rest
 
     parser.parse_known_args = parse_all
 

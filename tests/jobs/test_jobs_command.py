@@ -44,6 +44,17 @@ def test_jobs_lists_inspects_and_requeues(connect, jobs):
     assert queue.count() == 4
 
 
+def test_jobs_takes_options_between_its_words(connect, jobs, uri):
+    queue = connect("renders", max_attempts=1)
+    queue.add_jobs(["a", "b", "c"], keys=["a", "b", "c"])
+    for _ in range(3):
+        queue.mark_reset(queue.take()[0])
+    assert jobs("requeue", "renders", "--store", uri, "a") == "Requeued 1\n"
+    assert jobs("requeue", "renders", "b", "--store", uri, "c") == "Requeued 2\n"
+    assert jobs("cancel", "renders", "a", "--store", uri, "b") == "Cancelled 2\n"
+    assert jobs("list", "--state", "Waiting", "renders").splitlines()[1].startswith("c ")
+
+
 def test_jobs_explains_a_wrong_name_and_creates_nothing(connect, jobs, tmp_path):
     connect("renders")
     assert "no queue 'rendres'" in jobs("list", "rendres", status=1)
