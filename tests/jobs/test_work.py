@@ -13,7 +13,7 @@ import callq
 from callq.cli import main
 
 HANDLERS = """
-import ctypes, os, pathlib, threading, time, callq
+import asyncio, ctypes, os, pathlib, threading, time, callq
 
 def load():
     global LOADS
@@ -27,6 +27,18 @@ def load_badly():
 
 def load_once():
     os.mkdir("loaded")
+
+async def connect():
+    global LOOP
+    LOOP = asyncio.get_running_loop()
+
+async def fetch(job):
+    callq.current().progress("started")
+    await asyncio.sleep(job["seconds"])
+    return LOOP is asyncio.get_running_loop()
+
+def lazy(job=None):
+    yield job
 
 def other(job):
     return "other", handle(job)
@@ -97,6 +109,7 @@ def worker_at(folder, gate):
     [
         (["handlers"], "write module:function"),
         (["a:b", "r"], "'r' needs a module:function"),
+        (["a:b", "--burst", "r"], "'r' needs a module:function"),
         (["a:b", "r,q", "a:c"], "'q' is named twice"),
         (["a:b", "r,", "a:c"], "a queue's name must have 1 to"),
         (["a:b", "--workers", "0"], "must be between 1"),
@@ -125,6 +138,15 @@ def test_work_loads_once_and_a_bad_job_costs_only_itself(queue, work):
     assert "result has the type set" in str(unstorable.exception())
     assert "TaskTimeout" in str(slow.exception())
     assert "code 3" in str(crashes.exception())
+
+
+def test_work_awaits_async_functions_on_one_loop(queue, work):
+    work("--setup", "handlers:connect", function="handlers:fetch")
+    stuck, bad, quick = map(queue.submit, [{"seconds": 1000}, {}, {"seconds": 0}])
+    wait_until(lambda: stuck.progress or stuck.done())
+    assert stuck.interrupt() and isinstance(stuck.exception(60), callq.TaskInterrupted)
+    assert quick.result(60) is True
+    assert queue.inspect(bad.job_id).failures[0].headline == "KeyError: 'seconds'"
 
 
 def test_work_takes_jobs_only_for_idle_workers_and_sigterm_drains(queue, work, tmp_path):
@@ -201,6 +223,9 @@ def test_work_can_be_stopped_while_its_store_is_away(
     [
         (["--setup", "handlers:load_badly"], "handlers:handle", "no such model"),
         ([], "handlers.py:missing", "has no attribute 'missing'"),
+        ([], "./handlers.py:missing", "has no attribute 'missing'"),
+        ([], "handlers:lazy", "handlers:lazy is a generator"),
+        (["--setup", "handlers:lazy"], "handlers:handle", "handlers:lazy is a generator"),
     ],
 )
 def test_work_that_cannot_start_says_why_and_takes_nothing(queue, work, options, function, message):

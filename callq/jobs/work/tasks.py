@@ -5,10 +5,11 @@ it could not be pickled, and the feeder imports none of the libraries that the j
 """
 
 import functools
+import inspect
 import pkgutil
 import sys
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Coroutine
+from typing import Any, TypeVar
 
 from callq.jobs import payloads
 from callq.jobs.errors import PayloadError
@@ -16,17 +17,30 @@ from callq.jobs.errors import PayloadError
 # The result's payload, None for no result, or why it cannot be stored.
 Encoded = bytes | PayloadError | None
 
+T = TypeVar("T")
 
-def prepare_worker(folder: str, functions: list[str], setup: str | None) -> None:
+
+def prepare_worker(folder: str, functions: list[str], setup: str | None) -> Any:
     sys.path.insert(0, folder)
-    if setup:
-        _resolve(setup)()
-    for function in functions:
-        _resolve(function)
+
+    def check_functions(_: object) -> None:
+        for function in functions:
+            _resolve(function)
+
+    return _then(_resolve(setup)() if setup else None, check_functions)
 
 
-def run_job(function: str, payload: bytes) -> Encoded:
-    return _encode(_resolve(function)(payloads.decode(payload)))
+def run_job(function: str, payload: bytes) -> Any:
+    return _then(_resolve(function)(payloads.decode(payload)), _encode)
+
+
+def _then(value: Any, finish: Callable[[Any], T]) -> T | Coroutine[Any, Any, T]:
+    """A coroutine is left to the worker, which runs it on the event loop that its tasks share."""
+
+    async def awaiting() -> T:
+        return finish(await value)
+
+    return awaiting() if inspect.iscoroutine(value) else finish(value)
 
 
 def _encode(result: Any) -> Encoded:
@@ -41,4 +55,6 @@ def _resolve(name: str) -> Callable[..., Any]:
     found: Callable[..., Any] = pkgutil.resolve_name(name)
     if not callable(found):
         raise TypeError(f"{name} is not a function")
+    if inspect.isgeneratorfunction(found) or inspect.isasyncgenfunction(found):
+        raise TypeError(f"{name} is a generator, so calling it would do no work: use `return`")
     return found
