@@ -185,3 +185,12 @@ def test_a_notebook_shows_the_graph_with_names_as_text(pipe):
     assert [row[1].text for row in shown().iter("tr")] == ["current", "failed", "outdated"]
     pipe.target(name="d")(lambda later: 1)
     assert "names no target" in shown()[0].text
+
+
+def test_debug_says_why_it_cannot_pick_a_branch(pipe):
+    pipe.target(name="fit", cross={"a": [0, 1], "b": [1, 2]})(lambda a, b: b / a)
+    pipe.make(max_workers=0, keep_going=True)
+    with pytest.raises(DefinitionError, match="no branch of `fit` with that a failed"):
+        pipe.debug("fit", a=1)
+    with pytest.raises(DefinitionError, match="there is no branch of `fit` with that a,"):
+        pipe.debug("fit", a=5)

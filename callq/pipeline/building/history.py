@@ -100,7 +100,9 @@ class History:
         if failed or len(fitting) == 1 or (fitting and len(wanted) == len(axes)):
             return (failed or fitting)[0].elements
         missing = ", ".join(f"{axis}=..." for axis in axes if axis not in given)
-        raise DefinitionError(f"no branch of `{name}` failed, so say which to call: {missing}")
+        which = f"`{name}` with that {' and '.join(wanted)}" if wanted else f"`{name}`"
+        trouble = f"no branch of {which} failed" if fitting else f"there is no branch of {which}"
+        raise DefinitionError(f"{trouble}, so say which to call: {missing}")
 
     def _is_equal(self, axis: str, element: Input, value: Any) -> bool:
         if element.digest == self._planner.element(value).digest:
