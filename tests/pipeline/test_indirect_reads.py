@@ -104,6 +104,21 @@ def test_scratch_files_and_logs_stay_out_when_the_code_looks_for_files(project, 
     assert pipe.outdated() == {}
 
 
+def test_going_through_the_environment_counts_beside_a_command(project, monkeypatch):
+    project.write(
+        flow="""
+            import os, subprocess
+            @pipe.target(ignore="native")
+            def looks(): return [x for x in os.environ if "APP_" in x], subprocess.call("true")
+            @pipe.target(ignore="native")
+            def passes_on(): return subprocess.call("true", env=os.environ | {"LANG": "C"})"""
+    )
+    pipe = project.load()
+    pipe.make(max_workers=0)
+    monkeypatch.setenv("APP_MODE", "fast")
+    assert pipe.outdated() == {"looks": "the environment changed"}
+
+
 def test_a_computed_pattern_counts_beside_a_literal_one(project, tracing):
     project.write(
         flow="""

@@ -52,6 +52,8 @@ class Notes:
     assigned: dict[str, str | None] = field(default_factory=dict)
     """The variables that the task set, with the values from before."""
     read_all_variables: bool = False
+    gave_environment: bool = False
+    """Whether it gave a process variables of its choosing."""
     addresses: set[str] = field(default_factory=set)
     commands: list[list[str]] = field(default_factory=list)
     unpickled: set[tuple[str, str]] = field(default_factory=set)
@@ -122,6 +124,10 @@ class Notes:
             words = command if isinstance(command, list | tuple) else ["sh", "-c", command]
             self.commands.append([os.fsdecode(word) for word in words])
 
+    def on_popen(self, frame: FrameType, _program: Any, words: Any, _folder: Any, env: Any) -> None:
+        self.gave_environment |= env is not None
+        self.on_command(frame, words)
+
     def on_getenv(self, frame: FrameType, _environ: Any, key: Any) -> None:
         name = os.fsdecode(key)
         if name in self._being_copied:
@@ -180,7 +186,7 @@ _EVENTS: dict[str, Handler] = {
     "socket.bind": lambda notes, frame, _, address: notes.on_socket(frame, "bind", address),
     "socket.connect": lambda notes, frame, _, address: notes.on_socket(frame, "connect", address),
     "socket.sendto": lambda notes, frame, _, address: notes.on_socket(frame, "connect", address),
-    "subprocess.Popen": lambda notes, frame, _, words, *rest: notes.on_command(frame, words),
+    "subprocess.Popen": Notes.on_popen,
     "os.posix_spawn": lambda notes, frame, _, words, env: notes.on_command(frame, words),
     "os.system": Notes.on_command,
     "pickle.find_class": lambda notes, _, module, name: notes.unpickled.add((module, name)),

@@ -145,11 +145,12 @@ class TaskWatcher:
         notes, reach = self._notes, self._reach
         names = set()
         if notes.commands or reach.starts_workers:
-            # Other processes read them unseen. A copy of the environment is made for their sake.
+            # Other processes read them unseen.
             texts = self._strings + [word for words in notes.commands for word in words]
             names = variables.named_in(texts, bare=bool(reach.names & {"environ", "getenv"}))
-        elif notes.read_all_variables:
-            names = {variables.EVERY}
+        # A copy of the environment that goes to a process is made for that one's sake.
+        if notes.read_all_variables and not notes.gave_environment:
+            names.add(variables.EVERY)
         seen = {name: variables.digest(name, value) for name, value in notes.variables.items()}
         found: dict[str, str | None] = dict.fromkeys(names) | seen
         return {name: each for name, each in found.items() if not self._ignored.has_variable(name)}
