@@ -40,6 +40,7 @@ CASES = {
     "stat_field": ("os.stat('@/x')[6]", *EDIT),
     "read_and_timed": ("Path('@/1').read_text() + str(os.path.getmtime('@/1'))", *AGES),
     "newest_folder": ("max('@/1', '@/2', key=os.path.getmtime)", f"mkdir 1 2; {AGES[0]}", AGES[1]),
+    "newest_file": ("max(Path('@').glob('?'), key=os.path.getmtime).resolve().name", *AGES),
     "compared": ("cmp('@/x', '@/y', shallow=False)", "printf 1 > x; printf 22 > y", EDIT[1]),
     "optional_script": ("os.path.exists('@/local.py')", "true", "touch local.py"),
     "journal": ("Path('@/x-journal').read_text()", "echo 1 > x-journal", "echo 2 > x-journal"),
@@ -78,7 +79,8 @@ def test_each_is_kept_until_its_answer_would_change(project, request, workers):
     pipe = project.load()
     pipe.make(max_workers=workers)
     before = {name: pipe.read(name) for name in cases}
-    Path("unrelated").touch()
+    for folder in (".", "newest_file", "read_and_timed"):
+        Path(folder, "unrelated").touch()
     assert pipe.outdated() == {}
     run_each(cases, 2)
     assert pipe.outdated()["resolved"] == "link `resolved/now` changed"

@@ -55,7 +55,8 @@ def summarise(
     summary = Summary(written={path for path, history in by_path.items() if _changes(history)})
     # A folder that the task moved into place, or made and removed, is the task's with all in it.
     own_folders = {path for path in summary.written if _is_own_folder(by_path[path])}
-    changed = summary.written | set(map(os.path.dirname, summary.written))
+    # A library probes the folders that it lists or goes through, and not for their times.
+    untimed = _entered(by_path) if asks.aspect == "time" else set()
     for path, history in by_path.items():
         actions = {each.action for each in history}
         is_own = bool(own_folders) and not own_folders.isdisjoint(lineage(path))
@@ -65,8 +66,9 @@ def summarise(
             continue
         if "connect" in actions and "bind" not in actions and history[0].signature != ABSENT:
             summary.sockets.append(path)
-        summary.uses += _uses(history, asks, path in summary.written, path in changed)
-        is_output = path in summary.written and actions.isdisjoint(_APPENDS)
+        is_written = path in summary.written
+        summary.uses += _uses(history, asks, is_written, is_written or path in untimed)
+        is_output = is_written and actions.isdisjoint(_APPENDS)
         if is_output and (now := signature_of(path))[0] == "file":
             summary.outputs[path] = now
     return summary
@@ -100,10 +102,16 @@ def _is_own_folder(history: list[Access]) -> bool:
     return "write" in actions and signature_of(history[0].path)[0] == "folder"
 
 
+def _entered(by_path: dict[str, list[Access]]) -> set[str]:
+    """The folders that the task listed, or below which it did more than probe."""
+    used = (x for history in by_path.values() for x in history if x.action not in _PROBES)
+    starts = {x.path if x.action == "list" else os.path.dirname(x.path) for x in used}
+    return {folder for each in starts for folder in lineage(each)}
+
+
 def _uses(
-    history: list[Access], asks: Curiosity, is_written: bool, is_changed: bool
+    history: list[Access], asks: Curiosity, is_written: bool, is_untimed: bool
 ) -> Iterator[Use]:
-    """`is_changed`: the task wrote the path or something in it, and so moved its time."""
     first = next((x for x in history if x.action not in (*_PROBES, "mkdir")), None)
     probes = [each for each in history if each.action in _PROBES]
     listings = [each for each in history if each.action == "list"]
@@ -117,10 +125,10 @@ def _uses(
         yield Use("names", listings[0]._replace(patterns=tuple(patterns)))
     elif len(probes) == len(history):
         is_measured = access.signature[0] == "file" and any(x.action == "measure" for x in probes)
-        aspect = "time" if is_measured else _probed(access, asks, is_changed)
+        aspect = "time" if is_measured else _probed(access, asks, is_untimed)
         yield Use(aspect, access)
-    if first and probes and _probed(probes[0], asks, is_changed) == "time":
-        yield Use("time", probes[0])  # Neither contents nor names show it.
+    if first and probes and _probed(probes[0], asks, is_untimed) == "time":
+        yield Use("time", probes[0])  # Its contents do not show that.
     if not is_written:
         yield from [Use("link", each) for each in probes if each.action == "follow"][:1]
 
@@ -138,7 +146,7 @@ def _builds_on(history: list[Access], asks: Curiosity) -> bool:
     return history[0].path in asks.sought and was_missed and is_kept
 
 
-def _probed(access: Access, asks: Curiosity, is_changed: bool) -> Aspect:
+def _probed(access: Access, asks: Curiosity, is_untimed: bool) -> Aspect:
     kind = access.signature[0]
     is_telling = kind == "file" or (kind == "folder" and asks.aspect == "time")
-    return asks.aspect if is_telling and not is_changed else "presence"
+    return asks.aspect if is_telling and not is_untimed else "presence"
