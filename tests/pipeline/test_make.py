@@ -19,9 +19,14 @@ def constants(pipe, **values):
         pipe.target(name=name)(lambda value=value: value)
 
 
-def tally(path, line):
+def note(path, line):
     with open(path, "a") as file:
         print(line, file=file)
+
+
+def tally(path, line):
+    """Reading the log back makes it an input, unless the target ignores it."""
+    note(path, line)
     return len(Path(path).read_text().splitlines())
 
 
@@ -52,7 +57,7 @@ def test_only_new_branches_run(tmp_path):
 
         @pipe.target(cross=("size", "walkers"))
         def run(size, walkers):
-            tally(log, size + walkers)
+            note(log, size + walkers)
             return size + walkers
 
         pipe.target(name="summary")(lambda run: run)
@@ -180,7 +185,7 @@ def test_a_failure_costs_only_what_depends_on_it(pipe, queue, tmp_path):
             raise ValueError("no twos")
         return n
 
-    pipe.target(name="each", map="risky")(lambda risky: tally(log, risky) and risky)
+    pipe.target(name="each", map="risky")(lambda risky: note(log, risky) or risky)
     pipe.target(name="total")(lambda each: sum(each))
     pipe.target(name="apart")(lambda n: len(n))
     with pytest.raises(
@@ -366,7 +371,9 @@ def test_paths_that_are_passed_on_are_still_tracked(pipe, tmp_path):
         (folder / name).write_text(name)
     pipe.target(name="folder", file=True)(lambda: folder)
     pipe.target(name="entry")(lambda folder: [{"path": p} for p in sorted(folder.iterdir())])
-    pipe.target(name="text", map="entry")(lambda entry: (entry["path"].read_text(), tally(log, "")))
+    pipe.target(name="text", map="entry", ignore=log)(
+        lambda entry: (entry["path"].read_text(), tally(log, ""))
+    )
     build(pipe)
     (folder / "a").write_text("c")
     build(pipe)
