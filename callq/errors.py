@@ -91,7 +91,7 @@ def crash_error(loss: tuple[Any, ...], doing: str = "") -> WorkerCrashed:
     how = reason or ("was lost" if exitcode is None else describe_exit(exitcode))
     message = f"worker {worker}{f' (pid {pid})' if pid else ''} {how}{doing}"
     if stderr:
-        message += f". Its last lines on stderr:\n{stderr}"
+        message += f"\nIts last lines on stderr:\n{stderr}"
     return WorkerCrashed(message, worker, pid, exitcode, stderr)
 
 

@@ -49,7 +49,7 @@ class WorkerHandle:
         self._backend, self._show_output, self._requests_of = backend, show_output, requests_of
         self._lines = {1: Lines(), 2: Lines()}
         self._has_partial_line = self._paused = False
-        self._leeway = 0
+        self._leeway = self._heard = self._acknowledged = 0
 
     # Out.
 
@@ -133,6 +133,8 @@ class WorkerHandle:
             happened.append(_ABOUT_A_TASK[kind](self.identity, number))
         elif kind in _ABOUT_THE_WORKER:
             happened.append(_ABOUT_THE_WORKER[kind](self.identity))
+        elif kind in (messages.LOG, messages.WARNING):
+            self._acknowledge(size)
         if kind in (messages.ITEM, messages.PROGRESS, messages.WARNING, messages.LOG):
             tasks = [(task.client, task.id) for task in self._requests_of(self.identity, number)]
             # Every item of a batch has its progress, but a record or a warning is shown once.
@@ -140,6 +142,12 @@ class WorkerHandle:
                 (self.client, 0)
             ]:
                 told.append(Reported(client, id, self.index, kind, content, frames, size))
+
+    def _acknowledge(self, size: int) -> None:
+        self._heard += size
+        if self._heard - self._acknowledged > messages.REPORT_WINDOW // 4:
+            self._acknowledged = self._heard
+            self._backend.signal(self.identity, SIGNAL.pack(messages.HEARD, 0, self._heard))
 
     def print(self, stream: int, data: bytes, told: list[Notice]) -> None:
         self._has_partial_line = True

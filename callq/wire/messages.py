@@ -24,9 +24,13 @@ CALL, CHUNK, STREAM, BATCH, SETUP, BUILD, SETTLE, CONFIGURE, SHARE, FORGET, STOP
 # The reply that ends an order, and reports on the way there.
 REPLY, STARTED, DETACHED, ITEM, PROGRESS, LOG, WARNING, LEAVING, GROWN = range(20, 29)
 
-# Signals: what to do, the number of the order that it concerns, and a count of items.
+# Signals: what to do, the number of the order that it concerns, and a count of items or bytes.
 SIGNAL = struct.Struct("<BQQ")
-INTERRUPT, ALLOW, PAUSE, RESUME = range(4)
+INTERRUPT, ALLOW, PAUSE, RESUME, HEARD = range(5)
+
+# How many bytes of records and warnings a worker may send ahead of what the pool has HEARD. A
+# transport may buffer without limit, and a PAUSE alone could then come too late.
+REPORT_WINDOW = 1 << 22
 
 # How many items a stream may make ahead of its reader.
 STREAM_WINDOW = 16

@@ -8,7 +8,7 @@ from types import CodeType, FrameType
 from typing import Any, Protocol, TypeVar
 
 from callq import _compat
-from callq.wire.messages import ALLOW, INTERRUPT, PAUSE, SIGNAL
+from callq.wire.messages import ALLOW, HEARD, INTERRUPT, PAUSE, REPORT_WINDOW, SIGNAL
 from callq.worker import commands, leftovers
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -46,6 +46,7 @@ class Control:
         self.armed = 0  # `current`, while the user's code runs and has not yet been interrupted
         self.requested = 0  # the last number that was asked to stop
         self.paused = False  # the caller cannot show reports as fast as they come
+        self.reported = self._heard = 0  # bytes of records and warnings
         self.allowance = 0, 0  # a stream's number, and how many items it may have made
         # Set while a coroutine is the task. Returns whether it could be cancelled instead.
         self.cancel: Callable[[], bool] | None = None
@@ -68,13 +69,17 @@ class Control:
             else:
                 self.on_stop(number)
                 self.stop(number)
+        elif what == HEARD:
+            self._heard = max(self._heard, items)
         else:
             self.paused = what == PAUSE
         self.signalled.set()
 
     def wait_while_paused(self) -> None:
         """Any of a task's threads may wait here, and an interrupt must leave no lock held."""
-        while self.paused and self.requested != self.current:
+        while self.requested != self.current and (
+            self.paused or self.reported > self._heard + REPORT_WINDOW
+        ):
             time.sleep(0.01)
 
     def stop(self, number: int) -> None:

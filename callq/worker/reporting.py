@@ -12,7 +12,7 @@ from typing import Any
 from callq.backend import Channel, Frame
 from callq.errors import SerializationError
 from callq.shipping.replies import encode_result, pickled
-from callq.wire.messages import PROGRESS, WARNING, encode
+from callq.wire.messages import LOG, PROGRESS, WARNING, encode
 from callq.worker.control import Control, uninterruptible
 
 _PROGRESS_INTERVAL = 0.05
@@ -25,6 +25,7 @@ class Reporter:
 
     def __init__(self, channel: Channel, control: Control, lock: Any) -> None:
         self.channel, self.wait_while_paused = channel, control.wait_while_paused
+        self._control = control
         self.number = 0  # of the order in hand
         self.lock = lock
         self.muted = False  # in the child of a fork, which must leave the channel to its parent
@@ -36,8 +37,11 @@ class Reporter:
 
     @uninterruptible
     def report(self, kind: int, content: Any, frames: Sequence[Frame] = ()) -> None:
+        head = encode((kind, content))
         with self.lock:
-            self.channel.send((self.number, encode((kind, content)), frames), False)
+            self.channel.send((self.number, head, frames), False)
+            if kind in (LOG, WARNING):
+                self._control.reported += len(head)
 
     def progress(self, value: Any) -> None:
         if self.muted:
