@@ -70,7 +70,7 @@ AS_LOKY = {
         out = np.memmap("out.bin", "i8", "w+", shape=(4, 3))
         def fill(view, value):
             view[:] = value
-            return type(view).__name__
+            return type(view).__name__ if view.flags.forc else None
         views = out[0], out[1, ::2], np.asarray(out)[2]
         show(Parallel(2)(delayed(fill)(view, n + 1) for n, view in enumerate(views)))
         show(Parallel(2)([delayed(lambda: fill(out[3], 9))()]), out.tolist())

@@ -3,11 +3,12 @@
 What a worker can import goes by name. A script's code goes by value, with the globals that it uses.
 
     how each kind of object is pickled
-        pickling  functions  classes  statements  orm  arrays  stdlib  exceptions  generators
+        pickling  functions  classes  arrays  memmaps  stdlib  exceptions  generators
     what code uses
         code  strings  modules  imported
     a queue's calls, in the caller
-        calls  tables  script  variables  references  changes  assignments  shared
+        calls  tables  script  definitions  variables  changes  aliases  references
+        assignments  statements  orm  loggers  shared  resources  surroundings
     a queue's calls, in a worker
         namespaces  updates  ledgers  merging
     results and errors

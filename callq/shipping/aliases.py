@@ -74,7 +74,7 @@ def has_own_state(value: Any) -> bool:
     if str(kind.__module__).partition(".")[0] in _OPAQUE:
         return kind.__name__ in _WHOLE or generators.is_generator(value)
     has_state = kind.__dictoffset__ or hasattr(kind, "__slots__") or kind.__hash__ is None
-    return bool(has_state) and id(value) not in imported.index.libraries and not is_frozen(value)
+    return bool(has_state) and not imported.is_a_librarys(value) and not is_frozen(value)
 
 
 class Holders:

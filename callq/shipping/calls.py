@@ -56,7 +56,8 @@ class Sender:
         self._tables = Tables(self.script, lambda blob: self._share_frame(blob)[0])
         self.modules: dict[str, ModuleType] = {}  # whose functions were sent by name
         self.replaced = replaced  # those that have since been imported afresh
-        self._by_name: dict[int, tuple[Any, tuple[str, str], ModuleCode | None]] = {}
+        # By the id of an importable function: its globals, its name, its needs, and itself.
+        self._by_name: dict[int, tuple[Any, tuple[str, str], ModuleCode | None, Any]] = {}
         self._lock = threading.RLock()
 
     def pack_call(
@@ -74,8 +75,8 @@ class Sender:
         """
         plain = all_plain(args) and (not kwargs or all_plain([*kwargs, *kwargs.values()]))
         if plain and not needs and (known := self._by_name.get(id(fn))):
-            _, target, code = known
-            if code is None or not code.refresh():
+            home, target, code, _ = known
+            if home.get(target[1]) is fn and (code is None or not code.refresh()):
                 # With no dict in it, the garbage collector soon stops looking at this.
                 return (self._surroundings.now(), None, target, args, kwargs or None), (), (), ()
         where, needs = self._surroundings.now_exactly(), needs or []
@@ -122,7 +123,7 @@ class Sender:
         if defaults and not all_plain(defaults):
             return None
         recipe = self.script.recipe(fn)
-        if recipe.origin.nodes or recipe.writes or recipe.refresh():
+        if recipe.origin.nodes or not recipe.is_bare:
             needs.append(recipe)
         if cells or defaults:
             needs += recipe.origin.named_by([cells, defaults])
@@ -138,7 +139,7 @@ class Sender:
         if len(self._by_name) >= _MOST_NAMED:
             self._by_name.clear()
         code = self.script.module_code(fn)
-        self._by_name[id(fn)] = fn, target, code[0] if code else None
+        self._by_name[id(fn)] = vars(module), target, code[0] if code else None, fn
         needs += [each for each in code if each.refresh()]
         return target
 

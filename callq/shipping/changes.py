@@ -88,7 +88,7 @@ class Fingerprint(NamedTuple):
     @classmethod
     def of(cls, body: Body, frames: Sequence[Frame], known: int) -> "Fingerprint":
         if isinstance(body, int) and sum(map(len, frames[:body])) <= _LONGEST_KEPT:
-            body, frames = b"".join(frames[:body]), frames[body:]
+            frames, body = frames[body:], b"".join(frames[:body])
         return cls(body if isinstance(body, bytes) else b"", [*map(digest, frames)], known)
 
 

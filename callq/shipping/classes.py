@@ -177,7 +177,7 @@ def assign(cls: Any, name: str, value: Any) -> None:
             abc.ABCMeta.register(cls, subclass)
     elif isinstance(cls, EnumType) and "." in name:
         member, _, key = name.rpartition(".")
-        own = vars(cls.__members__[member])
+        own: Any = vars(cls.__members__[member])
         had = own.pop(key, None)  # so that they end up in the original's order
         own[key] = had if key in _MEMBER_BASICS else value
     else:

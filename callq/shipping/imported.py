@@ -6,7 +6,6 @@ are read once. The user's own are read again on request, since a program goes on
 
 import logging
 import sys
-import threading
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from importlib import import_module
@@ -17,6 +16,7 @@ from callq.shipping import generators
 from callq.shipping.code import names_of
 from callq.shipping.functions import cell_values
 from callq.shipping.modules import is_importable, is_own
+from callq.shipping.stdlib import CachedFunction
 from callq.wire.messages import SCALARS, TEXTS
 
 Address: TypeAlias = tuple[str, str]  # a module, and a name in it
@@ -25,7 +25,7 @@ Address: TypeAlias = tuple[str, str]  # a module, and a name in it
 _ANONYMOUS = {*SCALARS, *TEXTS, tuple, frozenset, range}
 _ANONYMOUS |= {FunctionType, BuiltinFunctionType, MethodType}
 _HEAP_TYPE, _NO_INSTANCES = 1 << 9, 1 << 7  # flags of a class
-_LEFT_ALONE = "__eq__", "__new__", "__reduce__", "__reduce_ex__", "__getstate__"
+_LEFT_ALONE = "__new__", "__reduce__", "__reduce_ex__", "__getstate__"
 _PROCESS_WIDE = [
     *(("sys", name) for name in ("stdin", "stdout", "stderr", "modules")),
     *[("os", "environ"), ("dataclasses", "MISSING"), *generators.DEFAULTS],
@@ -60,10 +60,13 @@ def is_sentinel(value: object) -> bool:
     kind: Any = type(value)
     if kind is object:
         return True
-    if not kind.__flags__ & _HEAP_TYPE or kind.__flags__ & _NO_INSTANCES:
+    if kind.__flags__ & (_HEAP_TYPE | _NO_INSTANCES) != _HEAP_TYPE or issubclass(kind, type):
         return False
-    is_bare = all(getattr(kind, name) is getattr(object, name) for name in _LEFT_ALONE)
-    return is_bare and not getattr(value, "__dict__", None) and not getattr(kind, "__slots__", ())
+    if kind.__eq__ is not object.__eq__ or getattr(kind, "__slots__", ()):
+        return False
+    if kind.__dictoffset__ and object.__getattribute__(value, "__dict__"):
+        return False
+    return all(getattr(kind, name) is getattr(object, name) for name in _LEFT_ALONE)
 
 
 def _globals(module: str) -> dict[str, Any]:
@@ -74,10 +77,12 @@ def _globals(module: str) -> dict[str, Any]:
 
 
 class _Index:
-    """Holds ids, not objects, so each hit is checked against its module."""
+    """Holds ids, not objects, so each hit is checked against its module.
+
+    Two threads that update it at once only repeat each other's work.
+    """
 
     def __init__(self) -> None:
-        self._lock = threading.RLock()
         self._seen: set[str] = set()
         self._count = 0
         self.own_modules: list[str] = []  # in the order that their imports ended
@@ -90,22 +95,23 @@ class _Index:
     def update(self, reread: bool = False) -> None:
         if len(sys.modules) == self._count and not reread:
             return
-        with self._lock:
-            names = list(sys.modules)
-            for name in names if len(names) != self._count else ():
-                if name not in self._seen:
-                    self._add(name)
-                    self._seen.add(name)
-            self.own = {
-                id(value): (module, name)
-                for module in reversed(self.own_modules)
-                for name, value in _objects(module)
-            }
-            self._count = len(names)
+        names = list(sys.modules)
+        for name in names if len(names) != self._count else ():
+            if name not in self._seen:
+                self._add(name)
+                self._seen.add(name)
+        self.own = {
+            id(value): (module, name)
+            for module in reversed(self.own_modules)
+            for name, value in _objects(module)
+        }
+        self._count = len(names)
 
     def _add(self, module: str) -> None:
+        if module in ("builtins", "__main__") or not _globals(module).get("__spec__"):
+            return
         if not is_own(_globals(module).get("__file__")):
-            for name, value in _objects(module) if module != "builtins" else ():
+            for name, value in _objects(module):
                 if not name.startswith("_") or type(value) is object:
                     self.libraries.setdefault(id(value), (module, name))
         elif module not in self.own_modules and is_importable(sys.modules[module]):
@@ -129,17 +135,22 @@ def address_of(value: object, in_libraries: bool) -> Address | None:
     return None
 
 
+def is_a_librarys(value: object) -> bool:
+    address = index.libraries.get(id(value))
+    return address is not None and value_at(address) is value
+
+
 def value_at(address: Address) -> Any:
     return _globals(address[0]).get(address[1])
 
 
 def reduce_sentinel(value: object) -> Any:
     """None unless it is a module's sentinel."""
-    if type(value).__dictoffset__ and getattr(value, "__dict__", 0):
-        return None  # the usual case, and quick
+    if not is_sentinel(value):
+        return None
     index.update()
     address = address_of(value, in_libraries=True)
-    return (_sentinel, (address, type(value))) if address and is_sentinel(value) else None
+    return (_sentinel, (address, type(value))) if address else None
 
 
 def _sentinel(address: Address, kind: Any) -> Any:
@@ -174,8 +185,8 @@ def used_by(roots: Iterable[Any], names: frozenset[str] = frozenset()) -> list[A
         elif issubclass(kind, type):
             if is_own(_globals(value.__module__).get("__file__")):
                 pending += [(each, names) for each in (*vars(value).values(), *value.__bases__)]
-        elif kind in (classmethod, staticmethod, property):
-            pending.append((value.fget if kind is property else value.__func__, names))
+        elif kind in (classmethod, staticmethod, CachedFunction, property):
+            pending.append((value.fget if kind is property else value.__wrapped__, names))
         elif has_identity(value) and not issubclass(kind, logging.Logger):
             found.append(value)
             pending.append((kind, names))

@@ -76,7 +76,7 @@ def _mapping(value: Any) -> dict[Any, Any] | None:
     if kind in _DICTS:
         return value  # type: ignore[no-any-return]
     if kind is SimpleNamespace or (_is_plain(kind) and _is_users(kind)):
-        return vars(value)
+        return vars(value)  # type: ignore[no-any-return]
     return None
 
 
@@ -258,7 +258,7 @@ def _build(sent: Any) -> Any:
 
 def _refill(live: Any, new: Any) -> Any:
     """Give `live` the state of `new`, so that all who hold it see the edit. Else returns `new`."""
-    kind = type(live)
+    kind: Any = type(live)
     if kind is not type(new) or live is new or kind.__hash__ not in (None, object.__hash__):
         return new
     if issubclass(kind, dict | set):
@@ -278,7 +278,8 @@ def _refill(live: Any, new: Any) -> Any:
 
 def _restore(live: Any, new: Any) -> Any:
     """As pickle fills a new instance, if all that it is made from is its state."""
-    make, arguments, state, *_ = *new.__reduce_ex__(pickle.HIGHEST_PROTOCOL), None
+    reduced: Any = new.__reduce_ex__(pickle.HIGHEST_PROTOCOL)
+    make, arguments, state = (*reduced, None)[:3]
     if make is not copyreg.__newobj__ or len(arguments) > 1 or not state:  # type: ignore[attr-defined]
         return new
     if hasattr(type(live), "__setstate__"):

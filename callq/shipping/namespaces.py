@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from functools import lru_cache, partial
 from importlib import import_module
-from types import CellType, FunctionType, MethodType, ModuleType
+from types import BuiltinMethodType, CellType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 from callq.backend import Frame
@@ -28,6 +28,7 @@ from callq.shipping.pickling import load
 from callq.shipping.updates import Contents, Loaded, OnGenerators, Update
 
 _CACHES = (dict, list, set)
+_METHODS = (MethodType, BuiltinMethodType)
 _SUSPENDS = 0x20 | 0x80 | 0x200  # the flags of a generator, a coroutine and an async generator
 _CALL = compile("_callq_task()", "<script>", "eval")
 
@@ -184,7 +185,7 @@ class Receiver:
         for owner, variables in self.loaded.items():
             for name, loaded in list(variables.items()):
                 held = loaded.objects.values()
-                if any((x.__self__ if type(x) is MethodType else x) is value for x in held):
+                if any((x.__self__ if type(x) in _METHODS else x) is value for x in held):
                     self.drop(owner, name)
 
 

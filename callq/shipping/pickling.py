@@ -112,9 +112,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return import_module, (obj.__name__,)
         if issubclass(kind, property) and kind is not property:
             return stdlib.reduce_property(obj)
-        if kind.__eq__ is object.__eq__ and (sentinel := imported.reduce_sentinel(obj)):
-            return sentinel
-        return super().reducer_override(obj)
+        return imported.reduce_sentinel(obj) or super().reducer_override(obj)
 
 
 def _raw(piece: Any) -> Any:

@@ -4,6 +4,7 @@ import itertools
 import marshal
 import sys
 from collections.abc import Callable, Iterator, Mapping
+from inspect import isasyncgenfunction, iscoroutinefunction
 from types import CellType, FunctionType, ModuleType
 from typing import Any
 
@@ -11,18 +12,19 @@ from callq.backend import Frame
 from callq.errors import SerializationError
 from callq.shipping import aliases, assignments, imported, merging, strings
 from callq.shipping.aliases import Holders, Loan
-from callq.shipping.changes import identical
+from callq.shipping.changes import identical, is_frozen
 from callq.shipping.code import analyse, submodules
 from callq.shipping.definitions import Class
 from callq.shipping.ledgers import MOST_CLASSES, MOST_ORIGINS, Missing
 from callq.shipping.pickling import TooLarge
 from callq.shipping.references import Needs, Wanted
 from callq.shipping.shared import SharedObject
-from callq.shipping.stdlib import CachedFunction
+from callq.shipping.stdlib import LOCKS, CachedFunction
 from callq.shipping.variables import Attempt, Checks, Variable, Watch
 
 _MOST_RECIPES = 4096
 _ANY_GLOBAL = {"globals", "eval", "exec"}  # with these, code can read any
+_KEEPERS = {"state", "session", "Thread", "Timer"}
 _READ_STRINGS = "pandas", "patsy", "formulaic", "duckdb", "polars", "numexpr"
 _serials = itertools.count(1)
 
@@ -151,6 +153,10 @@ class Recipe:
         blob = marshal.dumps(assignments.marked(self.code, origin.values))
         self.arguments = blob, origin.key, origin.values.get("__package__")
         self.reads = [origin.node(name) for name in reads]
+        # Whether this code, or something that it makes, may outlive its task in a worker.
+        is_async = iscoroutinefunction(function) or isasyncgenfunction(function)
+        self.may_stay = bool(self.writes or is_async or self._names & _KEEPERS)
+        self.is_bare = not (reads or self.writes or strings.strings_of(function))
         self._is_dynamic = not _ANY_GLOBAL.isdisjoint(reads)
         self._found: tuple[int, list[Any], Needs] = -1, [], []
 
@@ -187,7 +193,7 @@ class ModuleCode:
 
     def __init__(self, script: "Script", roots: list[Any], names: frozenset[str]) -> None:
         self._script, self.roots = script, roots
-        used = imported.used_by(roots, names)
+        used = list(filter(_has_state, imported.used_by(roots, names)))
         if used:
             imported.index.update(reread=True)
         self.addresses = [found for each in used if (found := imported.address_of(each, False))]
@@ -287,7 +293,7 @@ class Script:
                 if name.is_rebound():
                     name.retire()
                 return name
-        elif not imported.has_identity(obj) or type(obj) is object or borrower.is_fixed:
+        elif not _has_state(obj) or borrower.is_fixed:
             return None
         elif address := imported.process_wide(obj) if in_libraries else None:
             return self.import_node(address)
@@ -300,6 +306,11 @@ class Script:
     def holds(self, obj: Any) -> bool:
         origins = [*self._modules.values(), *self._loose.values()]
         return any(obj is value for origin in origins for value in list(origin.values.values()))
+
+
+def _has_state(value: Any) -> bool:
+    """Whether a copy of it could come to differ from it."""
+    return imported.has_identity(value) and (type(value) in LOCKS or not is_frozen(value))
 
 
 def _store(cache: dict[int, Any], subject: object, node: Any, limit: int) -> Any:

@@ -98,7 +98,7 @@ def _roots_left_behind() -> list[str]:
     """Where the user's modules were found, if by a relative path such as a notebook's ""."""
     if all(os.path.isabs(entry) for entry in sys.path):
         return []
-    roots = {}
+    roots: dict[str, None] = {}
     for name, module in list(sys.modules.items()):
         file = vars(module).get("__file__") if type(module) is ModuleType else None
         if file and "." not in name and name != "__main__" and is_own(file):

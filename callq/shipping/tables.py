@@ -43,10 +43,11 @@ class Walk:
         self.origins = {
             n.origin for n in self.reached if isinstance(n, Global | Recipe | Mentioned)
         }
-        if is_setup or any(type(node) is Recipe and node.writes for node in self.reached):
+        if is_setup or any(type(node) is Recipe and node.may_stay for node in self.reached):
             for node in self.reached:
                 if type(node) is Global and not node.is_lasting:
-                    node.is_lasting, _ = True, script.new_version()
+                    script.new_version()  # which ends every shortcut
+                    node.is_lasting = True
         self._try([wanted for origin in self.origins for wanted in self._sweep(origin)])
 
     def _visit(
@@ -77,7 +78,7 @@ class Walk:
             wanted += [Wanted(each.node, each.only_if_small or only_if_small) for each in more]
 
     def _sweep(self, origin: Origin) -> list[Wanted]:
-        """Retire what was rebound. What a set-up left in a worker may read it, so send that on."""
+        """Retire what was rebound. If code that stays in a worker reads it, send the new value."""
         for node in list(origin.nodes.values()):
             if node.is_rebound() and node not in self.reached:
                 node.retire()
@@ -121,7 +122,7 @@ class Shortcut:
     def __init__(self, script: Script, walk: Walk, table: Table) -> None:
         self._script, self._generation, self.table = script, script.generation, table
         self._watched = [node for node in walk.reached if isinstance(node, Variable | Class)]
-        nodes = [node for origin in walk.origins for node in origin.nodes.values()]
+        nodes = [node for origin in walk.origins for node in list(origin.nodes.values())]
         self._others = [node for node in nodes if node.sent and node not in walk.reached]
         namespaces = [origin.values for origin in walk.origins]
         if any(type(node) is ModuleCode for node in walk.reached):

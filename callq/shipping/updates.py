@@ -62,11 +62,11 @@ class Update:
         for module in table.modules:
             if module not in sys.modules:
                 import_module(module)
-        for key, names in table.rebound.items():
-            namespace = self._receiver.namespace(key)
+        for origin, names in table.rebound.items():
+            namespace = self._receiver.namespace(origin)
             for name, version in names.items():
                 if 0 < namespace.applied(name) < version:
-                    self._receiver.drop(key, name)
+                    self._receiver.drop(origin, name)
         for slot, is_needed in table.bindings:
             with nullcontext() if is_needed else suppress(Exception):
                 self.bind(slot)
@@ -145,7 +145,7 @@ class Update:
             raise unloadable(self._describe(slot), error) from error
         finally:
             self._active.pop()
-        memo = unpickler.memo.copy()  # type: ignore[attr-defined]
+        memo = unpickler.memo.copy()
         objects = {n: each for n, each in memo.items() if type(each) not in (str, bytes, tuple)}
         if entry.random:
             own = {id(each) for position, each in objects.items() if position >= len(known)}

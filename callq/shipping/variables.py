@@ -190,15 +190,13 @@ class Variable:
 
     def _count(self, seconds: float) -> None:
         before, self._seconds = self._seconds, self._seconds + seconds
-        if before < _COSTLY <= self._seconds and seconds > _COSTLY / 1000:
+        if before < _COSTLY <= self._seconds:
             logging.getLogger("callq").warning(
                 "%s is checked for edits at each submit, which has cost %.1f s so far. If it does "
                 "not change, bind that name to queue.share(...) of it, which is never checked.",
                 self.title,
                 self._seconds,
             )
-        elif before < _COSTLY <= self._seconds:
-            self._seconds = 0.0  # a small one, which sharing would not make much quicker
 
     def _send(self, value: Any) -> Attempt:
         """Pickle it until nothing more can be borrowed. What fails to pickle may be, too."""

@@ -337,7 +337,8 @@ HEAVY = {
         import numpy as np, pandas as pd, statsmodels.formula.api as smf
         DATA = pd.DataFrame({"x": [1.0, 2, 3, 5], "y": [2.0, 4, 7, 9]})
         def dose(x): return x
-        def slope(formula="y ~ dose(x)"): return smf.ols(formula, DATA).fit().params.iloc[1].round(6)
+        def slope(formula="y ~ dose(x)"):
+            return smf.ols(formula, DATA).fit().params.iloc[1].round(6)
 
         same(slope)
         def dose(x): return x / 10

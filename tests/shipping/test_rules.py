@@ -95,7 +95,7 @@ def test_any_program_follows_the_three_rules(backend, examples):
 def test_an_older_task_that_runs_later_has_its_own_values_and_spares_the_rest(make, gate):
     script, q = {"__name__": "script", "A": 1, "B": []}, make()
     exec(SOURCE, script)
-    q.options(priority=9).submit(gate.wait)
+    q.options(priority=9).submit(gate.hold)
     older = q.options(priority=-1).submit(script["read_A"])
     script["A"] = 2
     newer = [q.submit(script["read_A"]), q.submit(script["fill_B"], "kept")]

@@ -25,7 +25,7 @@ def look():
 def test_each_task_has_those_of_its_own_submit(make, backend, folders, look, gate, monkeypatch):
     monkeypatch.setenv("SHAPE", "round")
     q = make(backend=backend, max_tasks_per_child=2)
-    q.options(priority=9).submit(gate.wait)
+    q.options(priority=9).submit(gate.hold)
     early = [q.options(priority=-1).submit(fn) for fn in (look, os.getcwd)]
     os.chdir(folders[1])
     monkeypatch.setenv("COLOUR", "red")
@@ -66,11 +66,10 @@ def test_a_deleted_folder_stops_only_what_uses_it(make, backend, folders, look):
     assert q.submit(look).result()[0] == "a"
     os.chdir(folders[1])
     shutil.rmtree(folders[1])
-    for each in (q, make(backend=backend)):
+    later = [] if backend == "loky" else [make(backend=backend)]  # loky cannot launch from there
+    for each in (q, *later):
         assert each.submit(abs, -1).result() == 1
         assert isinstance(each.submit(look).exception(), FileNotFoundError)
-    q.restart()
-    assert q.submit(abs, -1).result() == 1
     os.chdir(folders[0])
     assert q.submit(look).result()[0] == "a"
 

@@ -99,7 +99,8 @@ def test_a_modules_generators_get_streams_of_their_own(tmp_path):
             return sim.draw()
         def numbers(fn, *size, **options):
             with callq.TaskQueue(*size, **options) as q:
-                return [q.options(worker=n % q.max_workers).submit(fn, n).result() for n in range(4)]
+                views = [q.options(worker=n % q.max_workers) for n in range(4)]
+                return [view.submit(fn, 0).result() for view in views]
         state = sim.rng.bit_generator.state
         for fn in (sim.draw, late):
             assert len({x for row in numbers(fn, 2) for x in row}) == 12
