@@ -39,11 +39,12 @@ def test_a_lent_queue_and_the_caller_are_left_as_they_were(pipe):
 
 
 def test_a_target_that_opts_out_gets_a_worker_without_the_filter(pipe):
-    pipe.target(name="first")(lambda: privileges())
-    pipe.target(name="plain", trace=False)(lambda first: privileges())
+    pipe.target(name="first", map={"n": range(9)})(lambda n: privileges())
+    pipe.target(name="plain", trace=False, map={"n": range(9)})(lambda first, n: privileges())
     pipe.target(name="last")(lambda plain: privileges())
-    pipe.make(max_workers=1)
-    assert pipe.read("first") == pipe.read("last") != pipe.read("plain") == privileges()
+    pipe.make(max_workers=3)
+    assert pipe.read("first")[0] == pipe.read("last") != privileges()
+    assert pipe.read("plain") == [privileges()] * 9
 
 
 def test_where_the_filter_is_refused_a_build_falls_back(project, monkeypatch):

@@ -5,7 +5,6 @@ import os
 import time
 from contextlib import suppress
 
-import callq
 from callq.pipeline import values
 from callq.pipeline.building.freshness import changed_file, inspector_for
 from callq.pipeline.building.plan import BranchPlan, Planner, TargetPlan
@@ -15,14 +14,8 @@ from callq.pipeline.errors import PipelineError
 from callq.pipeline.observed.inputs import Inputs, Inspector
 from callq.pipeline.observed.places import is_within
 from callq.pipeline.report import users_traceback
-from callq.pipeline.store.records import FailedRun, Result, Run, Status
+from callq.pipeline.store.records import FailedRun, Result, Run
 from callq.pipeline.worker.runner import Made
-
-_STATUSES: dict[type, Status] = {
-    callq.WorkerCrashed: "crash",
-    callq.TaskTimeout: "timeout",
-    callq.TaskInterrupted: "cancel",
-}
 
 log = logging.getLogger("callq.pipeline")
 
@@ -66,8 +59,6 @@ class Recorder:
 
     def fail(self, ended: Ended, error: BaseException) -> None:
         branch, names = ended.branch, self._project.names
-        special = [status for kind, status in _STATUSES.items() if isinstance(error, kind)]
-        status: Status = special[0] if special else "error"
         try:
             blob = values.dump(error, names).blob
             values.load(blob, names)
@@ -75,7 +66,9 @@ class Recorder:
             blob = values.dump(PipelineError(repr(error)), names).blob
         with suppress(OSError):  # A full disk may be the very failure. The report still has it.
             saved, text = self._store.objects.save(blob), users_traceback(error)
-            failure = FailedRun(branch.key, status, saved, text, branch.was_current, [*_run(ended)])
+            failure = FailedRun(
+                branch.key, ended.status, saved, text, branch.was_current, [*_run(ended)]
+            )
             self._store.set_failure(ended.plan.target.name, branch.id, failure)
 
     def warn_of_reruns(self, plan: TargetPlan, cause: str) -> None:

@@ -6,7 +6,7 @@ import sys
 import uuid
 from collections import deque
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -18,6 +18,7 @@ from callq.pipeline.building.plan import BranchPlan, Input, Planner, TargetPlan
 from callq.pipeline.errors import StaleCode
 from callq.pipeline.observed import variables
 from callq.pipeline.observed.watch import WatchSettings
+from callq.pipeline.store.records import Status
 from callq.pipeline.worker import runner
 from callq.pipeline.worker.bundle import pack
 from callq.pipeline.worker.isolation import Borrowed, Mismatch
@@ -36,6 +37,7 @@ class Ended(NamedTuple):
     outcome: Made | BaseException
     seconds: float | None = None
     warnings: Sequence[str] = ()
+    status: Status = "error"  # if the outcome is an exception
 
 
 @dataclass(slots=True)
@@ -50,7 +52,8 @@ class _Task:
         if future is None:
             return Ended(self.plan, self.branch, outcome)
         warnings = [str(each) for each in future.warnings]
-        return Ended(self.plan, self.branch, outcome, future.seconds, warnings)
+        status: Status = "error" if future.status == "success" else future.status or "cancel"
+        return Ended(self.plan, self.branch, outcome, future.seconds, warnings, status)
 
 
 class Submitter:
@@ -224,13 +227,14 @@ class Submitter:
         return next((name for name in ours if ours[name] != theirs[name]), None)
 
     def _restart(self) -> None:
+        """Workers are replaced one at a time, and only a broadcast waits for the new ones."""
         self._restarts += 1
         self._queue.restart()
-        if self._imports:
-            self._warm_up()
+        wait(self._warm_up())
 
-    def _warm_up(self) -> None:
-        self._queue.broadcast(runner.warm_up, sys.path, sorted(self._imports), self._is_tracing)
+    def _warm_up(self) -> "Sequence[Future[None]]":
+        imports = sorted(self._imports)
+        return self._queue.broadcast(runner.warm_up, sys.path, imports, self._is_tracing)
 
 
 def _outcome(future: "Future[Any]") -> Any:
