@@ -7,12 +7,8 @@ What a worker can import goes by name. A script's code goes by value, with the g
     what code uses
         code  strings  modules  imported
     a queue's calls, in the caller
-<<<<<<< HEAD
-        calls  tables  script  variables  references  changes  assignments
-=======
         calls  tables  script  definitions  variables  changes  aliases  references
-        assignments  statements  orm  loggers  shared  resources  surroundings
->>>>>>> shipping
+        assignments  statements  orm  loggers  surroundings
     a queue's calls, in a worker
         namespaces  updates  ledgers  merging  handles
     objects that stay in the workers

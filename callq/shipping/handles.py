@@ -13,7 +13,8 @@ _resolved: ContextVar[set[Hashable] | None] = ContextVar("resolved", default=Non
 
 @contextmanager
 def noting() -> Iterator[set[Hashable]]:
-    token = _resolved.set(found := set())
+    found: set[Hashable] = set()
+    token = _resolved.set(found)
     try:
         yield found
     finally:

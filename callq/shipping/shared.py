@@ -66,7 +66,7 @@ class SharedCopy:
     def __call__(self) -> Any:
         if self._opened is None:
             if self._place:
-                self._place, self._frames = None, map_frames(*self._place)
+                self._frames, self._place = map_frames(*self._place), None
             with handles.noting() as resolved:
                 value = load(self._body, [memoryview(frame).toreadonly() for frame in self._frames])
             self._opened = value, resolved
