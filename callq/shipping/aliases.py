@@ -6,7 +6,7 @@ from the lender's memo. A new version of the lender therefore makes a new one of
 """
 
 import weakref
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from types import CellType, FunctionType
 from typing import Any, NamedTuple, Protocol
 
@@ -28,26 +28,26 @@ class Lender(Protocol):
     @property
     def version(self) -> int: ...
 
-    def positions(self) -> Mapping[int, int]:
-        """Where each object, by id, lies in the memo of an up-to-date pickle."""
+    def positions(self, objects: list[Any]) -> list[int | None]:
+        """Where each object lies in the memo of an up-to-date pickle, if it is there."""
 
 
 class Loan(NamedTuple):
     lender: Any
     version: int
     objects: list[Any]
-    positions: tuple[int, ...]
+    positions: list[int]
 
     @classmethod
-    def of(cls, lender: Lender, wanted: Iterable[Any]) -> "Loan":
+    def of(cls, lender: Lender, wanted: list[Any]) -> "Loan":
         """Those of the wanted objects that the lender has."""
-        known = lender.positions()
-        objects = [each for each in wanted if id(each) in known]
-        return cls(lender, lender.version, objects, tuple(known[id(each)] for each in objects))
+        found = lender.positions(wanted)
+        objects = [each for each, at in zip(wanted, found, strict=True) if at is not None]
+        return cls(lender, lender.version, objects, [at for at in found if at is not None])
 
     def holds(self) -> bool:
-        now = Loan.of(self.lender, self.objects)
-        return now.version == self.version and now.positions == self.positions
+        is_in_place = self.lender.positions(self.objects) == self.positions
+        return bool(is_in_place and self.lender.version == self.version)
 
 
 def borrowable(memo: Mapping[int, tuple[int, Any]], known: int) -> dict[int, tuple[int, Any]]:
@@ -73,6 +73,8 @@ def has_own_state(value: Any) -> bool:
         return not goes_by_name(value)
     if str(kind.__module__).partition(".")[0] in _OPAQUE:
         return kind.__name__ in _WHOLE or generators.is_generator(value)
+    if kind is slice or hasattr(kind, "__get__"):  # a compiled function, which goes by name
+        return False
     has_state = kind.__dictoffset__ or hasattr(kind, "__slots__") or kind.__hash__ is None
     return bool(has_state) and not imported.is_a_librarys(value) and not is_frozen(value)
 

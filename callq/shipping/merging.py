@@ -278,9 +278,12 @@ def _refill(live: Any, new: Any) -> Any:
 
 def _restore(live: Any, new: Any) -> Any:
     """As pickle fills a new instance, if all that it is made from is its state."""
-    reduced: Any = new.__reduce_ex__(pickle.HIGHEST_PROTOCOL)
-    make, arguments, state = (*reduced, None)[:3]
-    if make is not copyreg.__newobj__ or len(arguments) > 1 or not state:  # type: ignore[attr-defined]
+    try:
+        reduced: Any = new.__reduce_ex__(pickle.HIGHEST_PROTOCOL)
+    except (TypeError, pickle.PicklingError):  # only a pickler's own reduction carries it
+        return new
+    make, arguments, state = (*reduced, None, None)[:3]
+    if type(reduced) is str or make is not copyreg.__newobj__ or len(arguments) > 1 or not state:  # type: ignore[attr-defined]
         return new
     if hasattr(type(live), "__setstate__"):
         live.__setstate__(state)

@@ -3,7 +3,7 @@
 import itertools
 import marshal
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from inspect import isasyncgenfunction, iscoroutinefunction
 from types import CellType, FunctionType, ModuleType
 from typing import Any
@@ -121,8 +121,8 @@ class Import(Variable):
     def is_rebound(self) -> bool:
         return False  # it stands for whatever the module holds
 
-    def _positions(self, check: Attempt | Watch) -> Mapping[int, int]:
-        return {id(self.value()): -1}
+    def _positions(self, check: Attempt | Watch, objects: list[Any]) -> list[int | None]:
+        return [-1 if each is self.value() else None for each in objects]
 
     def _borrow(self, objects: list[Any], is_root: bool) -> list[Loan]:
         return [] if is_root else super()._borrow(objects, is_root)

@@ -68,10 +68,10 @@ class Update:
                 if 0 < namespace.applied(name) < version:
                     self._receiver.drop(origin, name)
         for slot, is_needed in table.bindings:
-            with nullcontext() if is_needed else suppress(Exception):
+            with nullcontext() if is_needed else suppress(SerializationError):
                 self.bind(slot)
         for key, (_, _, is_needed) in table.classes.items():
-            with nullcontext() if is_needed else suppress(Exception):
+            with nullcontext() if is_needed else suppress(SerializationError):
                 self.find_class(key)
                 self._fill(key)
 

@@ -52,8 +52,12 @@ class Attempt:
         return Fingerprint.of(self.body, self.frames, self.known)
 
     @cached_property
+    def memo(self) -> Any:
+        return self.pickler.memo.copy()
+
+    @cached_property
     def members(self) -> dict[int, tuple[int, Any]]:
-        return aliases.borrowable(self.pickler.memo.copy(), self.known)
+        return aliases.borrowable(self.memo, self.known)
 
     @property
     def needs(self) -> Needs:
@@ -127,20 +131,19 @@ class Variable:
     def is_rebound(self) -> bool:
         return self.sent is not None and not self.sent.is_of(self.value())
 
-    def positions(self) -> Mapping[int, int]:
-        if self in self._script.checks.active or self.is_rebound():
-            return {}
-        try:
-            return self._positions(self._check())
-        except SerializationError:
-            return {}
+    def positions(self, objects: list[Any]) -> list[int | None]:
+        if self not in self._script.checks.active and not self.is_rebound():
+            with suppress(SerializationError):
+                return self._positions(self._check(), objects)
+        return [None] * len(objects)
 
-    def _positions(self, check: Attempt | Watch) -> Mapping[int, int]:
+    def _positions(self, check: Attempt | Watch, objects: list[Any]) -> list[int | None]:
         if isinstance(check, Watch):
-            return self.sent.members if self.sent else {}
+            members = self.sent.members if self.sent else {}
+            return [members.get(id(each)) for each in objects]
         if not check.is_sent:  # the worker's memo would be in another order
             self._keep(self.value(), check, None)
-        return {key: position for key, (position, _) in check.members.items()}
+        return [entry and entry[0] for entry in map(check.memo.get, map(id, objects))]
 
     def _check(self) -> Attempt | Watch:
         checks = self._script.checks
@@ -279,7 +282,7 @@ class Variable:
         members: Mapping[int, Any] = {} if self.is_fixed else attempt.members
         again = members
         if members and not attempt.pickler.harmless:
-            again = self._dump(value, attempt.loans).pickler.memo.copy()
+            again = self._dump(value, attempt.loans).memo
         return {key: position for key, (position, _) in members.items() if key in again}
 
 

@@ -20,6 +20,9 @@ def load(): MODELS["m"] = settings.model = "loaded"
 def predict(): return MODELS.get("m"), settings.model
 def price(): return _rate() * 10
 def _rate(): return settings.rate
+STEPS = {}
+def register(step): STEPS[step.__name__] = step
+def call(name): return STEPS[name]()
 def pick(value): return value is UNSET, value is NOTHING
 """
 
@@ -71,6 +74,17 @@ LIGHT = {
         library.OPEN = (n for n in "ab")
         from library import OPEN
         assert "library.OPEN" in (error := refused(lambda: next(OPEN))), error
+    """,
+    "a module's registry of the script's functions": """
+        from library import STEPS, call, register
+        def step(): return K
+        K = register(step) or 1
+        same(call, "step")
+
+        def step(): return -K
+        register(step), same(call, "step")
+        K = 2
+        same(call, "step")
     """,
     "the process's own objects": """
         from os import environ

@@ -232,6 +232,16 @@ def test_reading_a_table_is_not_a_change(make):
     assert q.submit(script["count"]).result() == (1, 1999)
 
 
+def test_an_edit_of_one_table_spares_the_workers_copy_of_another(make):
+    pandas = pytest.importorskip("pandas")
+    whole = pandas.DataFrame({"n": [0, 1], "text": ["a", "b"]})
+    script, q = {"__name__": "script", "WHOLE": whole, "HEAD": whole.head(1)}, make(0)
+    exec("def count(): len(WHOLE); HEAD.iloc[0, 0] += 1; return HEAD.iloc[0, 0]", script)
+    q.submit(script["count"])
+    whole.iloc[1, 0] = 9
+    assert q.submit(script["count"]).result() == 2
+
+
 def test_a_file_is_not_importable_because_a_folder_shares_its_packages_name(tmp_path):
     (tmp_path / "checks").mkdir()
     (tmp_path / "elsewhere.py").write_text("def value(): return 3")
