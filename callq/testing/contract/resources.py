@@ -27,7 +27,7 @@ class Resources(Base):
         assert q.session().submit(second.count).result() == 1
         assert list(q.map(Model.version, [first, second])) == ["first", "second"]
         assert list(q.stream(first.words, 2)) == ["first", "first"]
-        assert q.submit(lambda pair: pair[0].calls, [first, 0]).result() == 3
+        assert q.submit(lambda models: models[0].calls, [first]).result() == 3
         with pytest.raises(TypeError, match="submit it"):
             first.count()
         q.restart()

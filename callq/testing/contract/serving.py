@@ -107,7 +107,7 @@ class Serving(Base):
     ) -> None:
         def work() -> None:
             stopping = callq.current().stopping
-            threading.Thread(target=lambda: stopping.wait() and gate.mark("ended")).start()
+            threading.Thread(target=lambda: gate.mark("ended") if stopping.wait() else None).start()
             threading.Thread(target=gate.hold, name="generate").start()
             time.sleep(600)
 
@@ -161,9 +161,13 @@ class Serving(Base):
         assert q.status().crashes == 0
 
     def test_a_worker_that_has_grown_is_replaced(self, make: Make) -> None:
+        def grow() -> int:
+            load(b"x" * 200_000_000)
+            return os.getpid()
+
         q = make(needs="linux processes", max_memory=150_000_000)
         pid = q.submit(os.getpid).result()
-        assert q.submit(lambda: load(b"x" * 200_000_000) or os.getpid()).result() == pid
+        assert q.submit(grow).result() == pid
         assert (q.submit(os.getpid).result() != pid, q.status().crashes) == (True, 0)
 
     def test_a_replacement_outlasts_an_outage(self, make: Make, gate: Gate) -> None:
@@ -191,8 +195,12 @@ class Serving(Base):
         assert (q.submit(os.getpid).result() != pid, q.status().crashes) == (True, 0)
 
     def test_terminating_ends_even_native_code_by_sigterm(self, make: Make, gate: Gate) -> None:
+        def spin() -> int:
+            gate.mark("task")
+            return sum(range(10**15))
+
         q = make(needs="linux processes", grace=600)
-        running = q.submit(lambda: gate.mark("task") or sum(range(10**15)))
+        running = q.submit(spin)
         gate.wait_for()
         q.terminate_workers()
         error = running.exception(PATIENCE)
