@@ -220,11 +220,11 @@ class FutureCall(Call):
     def on_end(self, ended: Ended) -> None:
         if self.ended is not None:
             return
-        self.ended, detail = ended, ended.detail
-        if detail is not None:
-            self.future.worker = detail.worker
+        self.ended, detail, future = ended, ended.detail, self.future
         if type(detail) is Reply:
-            self.future.seconds = detail.seconds
+            future.worker, future.seconds = detail.worker, detail.seconds
+        elif detail is not None:
+            future.worker = detail.worker
         if ended.cause is None and not self.client.reports.pending:
             self.complete(ended)
         else:

@@ -54,17 +54,23 @@ class Future(concurrent.futures.Future[T]):
 
     _verdict: Verdict = "error"  # if it ends with an exception
     _has_progress = False
+    _waiting: list[Any] | None = None
     _progress_callbacks: tuple[tuple[Callable[[Any], object], RLock], ...] = ()
 
     def __init__(self, source: Source | None = None) -> None:
         self._condition = RLock()  # type: ignore[assignment]  # nobody waits on it
         self._state = PENDING
         self._result = self._exception = None
-        self._waiters = []
         self._done_callbacks: Any = ()  # a list once there are any
         self._source = source
         self.worker: int | None = None
         self.seconds: float | None = None
+
+    @property
+    def _waiters(self) -> list[Any]:  # type: ignore[override]
+        """Made on first use. A list in each of many futures keeps the garbage collector busy."""
+        waiting: list[Any] = vars(self).setdefault("_waiting", [])
+        return waiting
 
     @property
     def status(self) -> Verdict | None:
@@ -205,7 +211,7 @@ class Future(concurrent.futures.Future[T]):
             if self._state in _DONE:
                 return False
             self._result, self._exception, self._state, self._source = value, error, state, None
-            for waiter in self._waiters.copy() if self._waiters else ():
+            for waiter in self._waiting.copy() if self._waiting else ():
                 if state == CANCELLED:
                     waiter.add_cancelled(self)
                 elif error is None:

@@ -43,13 +43,14 @@ class Admission:
     # In.
 
     def submit(self, request: Submit) -> None:
-        limit = self._policy.most_pending
-        if self._is_too_late(request):
+        limit, lifecycle = self._policy.most_pending, self._lifecycle
+        is_doubtful = lifecycle.closing or request.terms.session
+        if (is_doubtful or request.client not in lifecycle.clients) and self._is_too_late(request):
             return
         if limit and request.terms.refusable and request.items is None and self._is_full(limit):
             self._actions.append(Ended(request.client, request.id, Cause.REFUSED))
         else:
-            self._lifecycle.dormant = False
+            lifecycle.dormant = False
             self._dispatcher.enqueue(self._tasks.add(request))
 
     def lent(self, event: events.Lent) -> None:

@@ -35,7 +35,7 @@ from callq.scheduler.records import Records
 from callq.scheduler.stages import Stage
 from callq.scheduler.timers import Alarm
 from callq.wire.notices import Cause
-from callq.wire.requests import Batching, Submit
+from callq.wire.requests import NO_TERMS, Batching, Submit
 
 # If a worker that was sent work ahead finishes nothing for this long, it has met a long task.
 STALL_SECONDS = 0.02
@@ -71,7 +71,8 @@ class Dispatcher:
             stage.delayed.remove(task)
         task.move(WAITING)
         task.worker = None
-        (backlog := stage.backlog_of(task)).add(task)
+        backlog = stage.shared if terms is NO_TERMS else stage.backlog_of(task)
+        backlog.add(task)
         if terms.batching is not None:
             self._ripen(backlog, terms.batching)
         if terms.pin is None:

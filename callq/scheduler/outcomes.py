@@ -86,7 +86,10 @@ class Outcomes:
             policy = self._policy
             fits = reply.seconds * policy.window < AHEAD_SECONDS
             worker.window = policy.window if fits else int(AHEAD_SECONDS / reply.seconds) or 1
-            self._finish(task, reply)
+            if task.stopping is reply.failure is task.map is None:
+                self._tasks.end(task, None, reply)
+            else:
+                self._finish(task, reply)
         else:
             self._timers.clear(task)
             if task.role is not CARRIER:

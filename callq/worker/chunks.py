@@ -62,9 +62,11 @@ class _Chunk:
         self._worker = worker
 
     def run(self, fn: Callable[..., Any], items: Iterable[Any]) -> None:
-        keep, deadline, copy = self.results.append, self.deadline, copy_context().copy
+        keep, deadline, variables = self.results.append, self.deadline, copy_context()
         for item in items:
-            value = (variables := copy()).run(fn, item)
+            if variables:  # else it is still as good as a new one
+                variables = copy_context()
+            value = variables.run(fn, item)
             if type(value) in SCALARS:
                 keep(value)
             else:
