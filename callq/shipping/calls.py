@@ -12,7 +12,7 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import Any, TypeAlias
-from weakref import WeakValueDictionary
+from weakref import WeakValueDictionary, proxy
 
 from callq.backend import Frame
 from callq.shipping.changes import digest
@@ -52,8 +52,9 @@ class Sender:
         self._local, self._ids, self._publish = local, ids, publish
         self._surroundings = surroundings
         self._shared_frames: WeakValueDictionary[bytes, SharedObject] = WeakValueDictionary()
-        self.script = Script(self._share_frame)
-        self._tables = Tables(self.script, lambda blob: self._share_frame(blob)[0])
+        me = proxy(self)  # the script's nodes form cycles, which must not keep the queue
+        self.script = Script(lambda frame: me._share_frame(frame))
+        self._tables = Tables(self.script)
         self.modules: dict[str, ModuleType] = {}  # whose functions were sent by name
         self.replaced = replaced  # those that have since been imported afresh
         # By the id of an importable function: its globals, its name, its needs, and itself.

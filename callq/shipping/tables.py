@@ -8,7 +8,7 @@ rebound, so that a worker drops its old values even of those that the call does 
 
 import marshal
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from callq.errors import SerializationError
@@ -144,8 +144,8 @@ class Shortcut:
 class Tables:
     """Makes the tables of one queue. Its user holds a lock around each call."""
 
-    def __init__(self, script: Script, share: Callable[[bytes], SharedObject]) -> None:
-        self._script, self._share = script, share
+    def __init__(self, script: Script) -> None:
+        self._script = script
         self._messages: dict[tuple[Any, ...], bytes | SharedObject] = {}
         self._shortcuts: dict[tuple[Any, ...], Shortcut] = {}
 
@@ -169,7 +169,8 @@ class Tables:
             if len(self._messages) >= _MOST_REMEMBERED:
                 self._messages.clear()
             blob = marshal.dumps(tuple(walk.contents()))
-            message = self._messages[summary] = blob if len(blob) < LARGE else self._share(blob)
+            message = blob if len(blob) < LARGE else self._script.share_frame(blob)[0]
+            self._messages[summary] = message
         kept = [node.kept for node in walk.reached if node.kept is not None]
         for node in walk.reached:
             kept += node.sent.frames if isinstance(node, Variable) and node.sent else ()
