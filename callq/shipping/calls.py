@@ -161,7 +161,6 @@ class Sender:
         """Let go of the globals' pickles, whose shared objects hold memory and descriptors."""
         self._tables.clear()
         self.script.clear()
-        self._publish = lambda _: None  # the script is full of cycles, which must not hold the pool
 
     def share(self, value: Any) -> Shared[Any]:
         needs: Needs = []

@@ -197,15 +197,20 @@ class ModuleCode:
         if used:
             imported.index.update(reread=True)
         self.addresses = [found for each in used if (found := imported.address_of(each, False))]
-        self._found: tuple[int, Needs] = -1, []
+        self._found: tuple[int, list[tuple[str, imported.Address]]] = -1, []
 
     def refresh(self) -> Needs:
+        if not self.addresses:
+            return []
         values = getattr(sys.modules.get("__main__"), "__dict__", {})
-        if self.addresses and self._found[0] != len(values):
-            held = set(map(id, list(values.values())))
-            both = [each for each in self.addresses if id(imported.value_at(each)) in held]
-            self._found = len(values), [Wanted(self._script.import_node(x), True) for x in both]
-        return self._found[1]
+        if self._found[0] != len(values):
+            own = {id(imported.value_at(each)): each for each in self.addresses}
+            names = [(name, own[id(x)]) for name, x in list(values.items()) if id(x) in own]
+            self._found = len(values), names
+        held = (
+            each for name, each in self._found[1] if values.get(name) is imported.value_at(each)
+        )
+        return [Wanted(self._script.import_node(each)) for each in held]
 
 
 class Script:

@@ -23,6 +23,8 @@ def _rate(): return settings.rate
 STEPS = {}
 def register(step): STEPS[step.__name__] = step
 def call(name): return STEPS[name]()
+TABLE = bytearray(1_000_000)
+def first(): return TABLE[0]
 def pick(value): return value is UNSET, value is NOTHING
 """
 
@@ -55,6 +57,11 @@ LIGHT = {
         for task in (price, lambda: price(), lambda: library.price()):
             settings.rate += 1
             same(task)
+    """,
+    "edits of a module's large object": """
+        from library import TABLE, first
+        for TABLE[0] in range(3):
+            same(first)
     """,
     "an edit spares what a worker loaded": """
         import library
