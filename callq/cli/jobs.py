@@ -59,6 +59,12 @@ def _define_work(parser: argparse.ArgumentParser) -> None:
         help="further pairs; a queue is served only while those before it are empty",
     )
     add("--burst", action="store_true", help="exit once the queues are empty")
+    add(
+        "--batch",
+        metavar="N",
+        type=_checked("positive", int),
+        help="call the function with a list of up to N jobs",
+    )
     add("--workers", metavar="N", type=_checked("positive", int), help="(one for each core)")
     add("--setup", metavar="module:function", type=_function, help="called once in each worker")
     add("--timeout", metavar="S", type=_checked("lease", float), help="fail a job that runs longer")
@@ -203,6 +209,7 @@ def _work(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> int
         lease=arguments.lease,
         max_attempts=arguments.max_attempts,
         burst=arguments.burst,
+        batch=arguments.batch,
     )
     return work(settings)
 

@@ -31,6 +31,12 @@ def load_once():
 def other(job):
     return "other", handle(job)
 
+def handle_all(jobs):
+    return [KeyError("mine") if job.get("refuse") else handle(job) for job in jobs]
+
+def sizes(jobs):
+    return [len(jobs)] * len(jobs)
+
 def handle(job):
     with open("runs", "a") as runs:
         print(job.get("name"), file=runs)
@@ -100,6 +106,7 @@ def worker_at(folder, gate):
         (["a:b", "r,q", "a:c"], "'q' is named twice"),
         (["a:b", "r,", "a:c"], "a queue's name must have 1 to"),
         (["a:b", "--workers", "0"], "must be between 1"),
+        (["a:b", "--batch", "0"], "must be between 1"),
         (["a:b", "--workers", "many"], "invalid int value: 'many'"),
     ],
 )
@@ -292,6 +299,45 @@ def test_a_burst_waits_for_retries_but_not_for_tomorrows_job(queue, work):
     queue.add_job({}, delay=86400)
     assert work("--burst", "--max-attempts", "3").wait() == 0
     assert queue.stats() == callq.jobs.Stats(delayed=1, dead=1, done=2)
+
+
+@on_every_store
+def test_a_batch_is_up_to_n_of_the_jobs_that_wait(queue, work):
+    futures = [queue.submit({}) for _ in range(7)]
+    assert work("--batch", "3", "--burst", function="handlers:sizes").wait() == 0
+    assert [future.result(60) for future in futures] == [3, 3, 3, 3, 3, 3, 1]
+
+
+def test_one_bad_job_of_a_batch_fails_alone(queue, work):
+    jobs = [{"n": 2}, {"n": 0}, {"refuse": True}, {"unstorable": "lock"}, {"n": 4}]
+    first, raises, refused, unstorable, last = map(queue.submit, jobs)
+    work("--batch", "5", "--max-attempts", "2", function="handlers:handle_all")
+    assert [future.result(60)["ratio"] for future in (first, last)] == [0.5, 0.25]
+    assert "ZeroDivisionError" in str(raises.exception(60))
+    assert "KeyError" in str(refused.exception(60))
+    assert "result has the type" in str(unstorable.exception(60))
+    assert [queue.inspect(f.job_id).attempts for f in (raises, refused, unstorable)] == [2, 2, 1]
+
+
+def test_a_batch_function_must_return_a_list(queue, work):
+    futures = [queue.submit({}) for _ in range(2)]
+    work("--batch", "2", "--max-attempts", "1", function="builtins:repr")
+    assert all("must return a list of results, not str" in str(f.exception(60)) for f in futures)
+
+
+def test_a_job_of_a_running_batch_can_be_cancelled(queue, work, tmp_path):
+    cancelled, kept = queue.submit({"gate": "a"}), queue.submit({"n": 2})
+    work("--batch", "2", function="handlers:handle_all")
+    worker = worker_at(tmp_path, "a")
+    assert cancelled.interrupt()
+    assert isinstance(cancelled.exception(60), callq.TaskInterrupted)
+    (tmp_path / "a.open").touch()
+    assert kept.result(60) == {"pid": worker, "loads": None, "ratio": 0.5}
+
+    alone = queue.submit({"gate": "shut"})
+    worker_at(tmp_path, "shut")
+    assert alone.interrupt()
+    assert queue.submit({}).result(60)["pid"] == worker
 
 
 def test_work_outlasts_a_suspended_holder_of_the_file(queue, work, uri):

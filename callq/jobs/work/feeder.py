@@ -28,7 +28,7 @@ from callq.jobs.operations import AskedToStop, NoJob, ReportProgress
 from callq.jobs.rules import FOREVER, LONGEST_BACKOFF, RESULT_LIFETIME
 from callq.jobs.waiting import Waiter
 from callq.jobs.work.settings import WorkSettings
-from callq.jobs.work.tasks import Encoded, run_job
+from callq.jobs.work.tasks import Encoded, Unstorable, run_batch, run_job
 
 log = logging.getLogger("callq.work")
 
@@ -36,12 +36,13 @@ _PROGRESS_INTERVAL = 0.1  # Each report is a synced write.
 _MAX_PROGRESS = 100_000
 _RETRY = 1
 _WORKER_CHECK = 0.02
+_BATCH_WAIT = 5  # Only a batch that loses a job before it starts waits this long.
 
 
 @dataclass
 class ServedQueue:
     client: StoreClient
-    submit: "Callable[[bytes], callq.Future[Encoded]]"
+    function: str
 
 
 @dataclass(eq=False)
@@ -80,13 +81,9 @@ class Feeder:
         self.settled_at = 0.0
         self._settings = settings
         self._pool = pool
-        submit = pool.options(timeout=settings.timeout).submit
-        self._queues = [
-            ServedQueue(
-                client, functools.partial(submit, run_job, settings.functions[client.queue])
-            )
-            for client in clients
-        ]
+        self._limited = pool.options(timeout=settings.timeout)
+        self._jobs_per_worker = settings.batch or 1
+        self._queues = [ServedQueue(client, settings.functions[client.queue]) for client in clients]
         self._running: list[RunningJob] = []
         self._waiter = Waiter()
         self._stops_heard = False
@@ -188,14 +185,14 @@ class Feeder:
             client.release(hold)  # The store ends a job that was asked to stop.
             return
         outcome = task.exception() or task.result()
-        if not isinstance(outcome, BaseException):
+        if isinstance(outcome, Unstorable):
+            outcome = hold.unstorable = outcome.error
+        elif not isinstance(outcome, BaseException):
             try:
                 client.finish(hold, outcome, RESULT_LIFETIME)
                 return
             except RequestTooLarge as error:
                 outcome = hold.unstorable = error
-        elif task.exception() is None:
-            hold.unstorable = outcome
         log.warning("Job %r failed: %r", hold.job_id, FailedAttempt.of(outcome).headline)
         client.fail(hold, outcome)
 
@@ -217,30 +214,48 @@ class Feeder:
                     self.draining = True
                 return min(empty)
         # Nothing announces that a worker has come up.
-        is_short = not self.draining and len(self._running) < self._pool.max_workers
+        room = self._pool.max_workers * self._jobs_per_worker
+        is_short = not self.draining and len(self._running) < room
         return _WORKER_CHECK if is_short else FOREVER
 
     def _start_next(self) -> NoJob | None:
-        """Start the first job of the first queue that has one, or say when to look again."""
+        """Start a job or a batch from the first queue that has one, or say when to look again."""
         soonest = NoJob(FOREVER, FOREVER)
         for queue in self._queues:
-            taken = queue.client.try_take(self._settings.lease, self._settings.max_attempts)
-            if not isinstance(taken, NoJob):
-                self._start(queue, *taken)
+            jobs: list[tuple[Hold, bytes]] = []
+            try:
+                while len(jobs) < self._jobs_per_worker:
+                    taken = queue.client.try_take(self._settings.lease, self._settings.max_attempts)
+                    if isinstance(taken, NoJob):
+                        soonest = NoJob(*map(min, soonest, taken))
+                        break
+                    jobs.append(taken)
+            finally:  # Those already held must run, even if the store has just gone away.
+                self._start(queue, jobs)
+            if jobs:
                 return None
-            soonest = NoJob(*map(min, soonest, taken))
         return soonest
 
-    def _start(self, queue: ServedQueue, hold: Hold, payload: bytes) -> None:
-        if self.draining:
-            queue.client.release(hold)
+    def _start(self, queue: ServedQueue, jobs: list[tuple[Hold, bytes]]) -> None:
+        if self.draining or not jobs:
+            for hold, _ in jobs:
+                queue.client.release(hold)
             return
-        job = RunningJob(queue.client, hold, queue.submit(payload))
-        self._running.append(job)
-        if self.interrupting:  # The main thread may have missed it.
-            job.interrupt()
-        job.task.add_progress_callback(self._waiter.wake)
-        job.task.add_done_callback(self._waiter.wake)
+        submit = self._submitter(queue.function, len(jobs))
+        for hold, payload in jobs:
+            job = RunningJob(queue.client, hold, submit(payload))
+            self._running.append(job)
+            if self.interrupting:  # The main thread may have missed it.
+                job.interrupt()
+            job.task.add_progress_callback(self._waiter.wake)
+            job.task.add_done_callback(self._waiter.wake)
+
+    def _submitter(self, function: str, count: int) -> "Callable[[bytes], callq.Future[Encoded]]":
+        if self._settings.batch is None:
+            return functools.partial(self._limited.submit, run_job, function)
+        # The worker is idle, so it would start on the first job alone. This holds it for the last.
+        run = functools.partial(run_batch, function)
+        return self._limited.batched(run, max_size=count, max_wait=_BATCH_WAIT).submit
 
     def _has_idle_worker(self) -> bool:
         status = self._pool.status()
@@ -248,4 +263,5 @@ class Feeder:
             self._ready.result()  # Raises if workers cannot be set up, rather than wait for ever.
             self._ready = self._pool.ready()
         idle = sum(worker.state == "idle" for worker in status.workers)
-        return idle > status.pending and len(self._running) < len(status.workers)
+        room = len(status.workers) * self._jobs_per_worker
+        return idle > status.pending and len(self._running) < room

@@ -15,3 +15,4 @@ class WorkSettings:
     lease: float
     max_attempts: int | None
     burst: bool
+    batch: int | None  # the most jobs in a list; None calls the function with a bare job
