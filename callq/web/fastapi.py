@@ -13,6 +13,7 @@ try:
     from fastapi import FastAPI, HTTPException, Request, Response, WebSocket, status
     from fastapi.encoders import jsonable_encoder
     from fastapi.responses import JSONResponse, StreamingResponse
+    from starlette.datastructures import Headers
     from starlette.types import Receive, Scope, Send
 except ModuleNotFoundError as error:
     raise callq.MissingExtra("callq.web.fastapi", "fastapi") from error
@@ -51,15 +52,20 @@ class JSONLines(StreamingResponse):
     """Sends each item of a stream as a line of JSON, and stops the task if the client leaves.
 
     The status has been sent by the time a task fails, so the last line is then `{"error": ...}`.
+    Its type is `application/jsonl`, or `text/plain` for a client that accepts only that.
     """
 
-    media_type = "application/jsonl"
+    # What `response_class=JSONLines` declares, and so what `/docs` asks for. That page parses any
+    # type with "json" in its name as one value, and shows an error if there are several lines.
+    media_type = "text/plain"
 
     def __init__(self, stream: "callq.Stream[Any]", status_code: int = 200) -> None:
-        super().__init__(_lines(stream), status_code)
+        super().__init__(_lines(stream), status_code, {"Vary": "Accept"}, "application/jsonl")
         self._stream = stream
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if Headers(scope=scope).get("Accept") == JSONLines.media_type:
+            self.headers["Content-Type"] = "text/plain; charset=utf-8"
         # Starlette drops the body's generator without closing it.
         with self._stream:
             await super().__call__(scope, receive, send)
@@ -79,7 +85,7 @@ def _line(item: object) -> str:
 
 
 def add_error_handlers(app: FastAPI) -> None:
-    """Answer a full queue or a lost worker with 503, a timeout with 504, lost state with 410."""
+    """Answer a full queue, or no worker or resource, with 503; a timeout, 504; lost state, 410."""
     for kind in NOTICES:
         app.exception_handler(kind)(_answer)
 

@@ -15,6 +15,7 @@ NOTICES: dict[type[Exception], Notice] = {
     callq.QueueFull: Notice(503, "The server is busy. Try again shortly."),
     callq.WorkerCrashed: Notice(503, "The worker that ran this task died. Try again."),
     callq.WorkerStartError: Notice(503, "The server's workers could not start."),
+    callq.ResourceError: Notice(503, "The server could not load what this task needs."),
     callq.TaskTimeout: Notice(504, "The task ran past its time limit."),
     callq.StateLost: Notice(410, "The worker that held this session is gone. Start again."),
 }

@@ -63,6 +63,7 @@ def test_a_full_queue_answers_503_and_a_waiting_client_can_leave(api):
         ("/act/crash", 503, "died"),
         ("/act/slow?timeout=0.05", 504, "time limit"),
         ("/lose-session", 410, "Start again"),
+        ("/lack-resource", 503, "could not load"),
         ("/act/raise", 500, "Internal Server Error"),
         ("/act/exit", 500, "Internal Server Error"),
     ],

@@ -48,6 +48,12 @@ async def lose_session(request: Request):
     return await session.submit(chores.act, "pid")
 
 
+@app.get("/lack-resource")
+async def lack_resource(request: Request):
+    broken = request.state.queue.resource(int, "private words")
+    return await request.state.queue.submit(broken.bit_length)
+
+
 @app.get("/status")
 async def status(request: Request):
     return request.state.queue.status()
