@@ -35,9 +35,8 @@ def _model() -> Any:
     os.environ["OMP_NUM_THREADS"] = "1"  # the same in every pool; callq alone would set it
     import model
 
-    model.load("full")
-    return model
+    return model.Encoder("full")
 
 
 def embed(texts: list[str]) -> Any:
-    return _model().embed(texts)
+    return [_model().embed([text]) for text in texts]

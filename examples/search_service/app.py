@@ -3,13 +3,13 @@
 uvicorn --app-dir examples/search_service app:app
 """
 
+import asyncio
 import logging
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, closing
 from dataclasses import asdict
 from typing import Annotated
 
-import tasks
 from fastapi import Depends, FastAPI, HTTPException, Request, Response, WebSocket, status
 from fastapi.exceptions import RequestValidationError, WebSocketException
 from fastapi.requests import HTTPConnection
@@ -24,30 +24,45 @@ from inputs import (
     Text,
     Texts,
 )
+from tasks import Query, Ranking, Searcher
 
 import callq
 from callq.web.fastapi import JSONLines, add_error_handlers, while_connected
 
 WORKERS = 2
-MOST_WAITING = 16
-MOST_SECONDS = 300  # so that a client that stops reading cannot keep a worker for ever
+MOST_WAITING = 64
+MOST_IN_BATCH = 32
+SEARCH_SECONDS = 30  # waiting included
+LOAD_SECONDS = 120  # so that a download that hangs cannot keep a worker for ever
+MOST_SECONDS = 300  # nor can a client that stops reading
+
+
+class Workers:
+    """The queue, and handles to what its workers hold."""
+
+    def __init__(self, queue: callq.TaskQueue) -> None:
+        self.queue = queue
+        self.limited = queue.options(timeout=MOST_SECONDS)
+        self.searcher = queue.resource(Searcher, "full")
+        urgent = queue.options(priority=1, retries=1, deadline=SEARCH_SECONDS)
+        self.search = urgent.batched(self.searcher.search, max_size=MOST_IN_BATCH)
 
 
 @asynccontextmanager
-async def lifespan(app: FastAPI) -> AsyncIterator[dict[str, callq.TaskQueue]]:
-    async with callq.TaskQueue(
-        WORKERS, initializer=tasks.load, initargs=("full",), max_pending=MOST_WAITING
-    ) as queue:
-        await queue.ready()
-        yield {"queue": queue}
+async def lifespan(app: FastAPI) -> AsyncIterator[dict[str, Workers]]:
+    async with callq.TaskQueue(WORKERS, max_pending=MOST_WAITING) as queue:
+        workers = Workers(queue)
+        # A resource that cannot be built fails only its tasks. Try one, rather than start without.
+        await asyncio.gather(*queue.broadcast(workers.searcher.search, []))
+        yield {"workers": workers}
 
 
-async def shared_queue(connection: HTTPConnection) -> callq.TaskQueue:
-    queue: callq.TaskQueue = connection.state.queue
-    return queue
+async def shared_workers(connection: HTTPConnection) -> Workers:
+    workers: Workers = connection.state.workers
+    return workers
 
 
-Queue = Annotated[callq.TaskQueue, Depends(shared_queue)]
+Shared = Annotated[Workers, Depends(shared_workers)]
 
 app = FastAPI(title="Semantic search on callq", lifespan=lifespan, max_body_size=MOST_BODY_BYTES)
 add_error_handlers(app)
@@ -61,31 +76,31 @@ async def refuse(request: Request, error: RequestValidationError) -> Response:
 
 
 @app.get("/search")
-async def search(request: Request, queue: Queue, q: Text, limit: Limit = 5) -> tasks.Ranking:
+async def search(request: Request, workers: Shared, q: Text, limit: Limit = 5) -> Ranking:
     """The service's documents that are closest in meaning to `q`."""
-    urgent = queue.options(priority=1, retries=1)
-    return await while_connected(request, urgent.submit(tasks.search, q, limit))
+    return await while_connected(request, workers.search.submit(Query(q, limit)))
 
 
 @app.post("/rank")
-async def rank(request: Request, queue: Queue, body: Candidates) -> tasks.Ranking:
+async def rank(request: Request, workers: Shared, body: Candidates) -> Ranking:
     """The same search, over your own texts."""
-    limited = queue.options(timeout=MOST_SECONDS)
-    ranking = limited.submit(tasks.rank, body.query, body.texts, body.limit)
+    query = Query(body.query, body.limit)
+    ranking = workers.limited.submit(workers.searcher.rank, query, body.texts)
     return await while_connected(request, ranking)
 
 
 @app.post("/embed", response_class=JSONLines)
-async def embed(queue: Queue, body: Texts) -> JSONLines:
+async def embed(workers: Shared, body: Texts) -> JSONLines:
     """A line of JSON for each text, sent as soon as its vector is made."""
-    return JSONLines(queue.options(timeout=MOST_SECONDS).stream(tasks.embed_each, body.texts))
+    return JSONLines(workers.limited.stream(workers.searcher.embed_each, body.texts))
 
 
 @app.put("/model")
-async def swap(queue: Queue, choice: Choice) -> Choice:
-    """Change every worker's model. Requests that came earlier finish on the old one."""
+async def swap(workers: Shared, choice: Choice) -> Choice:
+    """Change the model, on one worker at a time. The other goes on serving."""
+    limited = workers.queue.options(timeout=LOAD_SECONDS)
     try:
-        await queue.setup(tasks.load, choice.variant, replace=True)
+        await limited.swap(workers.searcher, Searcher, choice.variant)
     except Exception as error:
         logging.getLogger(__name__).exception("the %s model did not load", choice.variant)
         detail = f"The {choice.variant} model did not load, so the model is unchanged."
@@ -94,14 +109,15 @@ async def swap(queue: Queue, choice: Choice) -> Choice:
 
 
 @app.websocket("/notes")
-async def notes(socket: WebSocket, queue: Queue) -> None:
+async def notes(socket: WebSocket, workers: Shared) -> None:
     """Answers each note with the most similar ones that this connection sent before."""
     await socket.accept()
-    with closing(queue.session()) as notebook:
+    with closing(workers.queue.session()) as notebook:
         for _ in range(MOST_TEXTS):
             if (note := await next_note(socket)) is None:
                 return
-            await socket.send_json(asdict(await notebook.submit(tasks.take_note, note)))
+            related = await notebook.submit(workers.searcher.take_note, note)
+            await socket.send_json(asdict(related))
     raise WebSocketException(status.WS_1008_POLICY_VIOLATION, f"The limit is {MOST_TEXTS} notes.")
 
 
@@ -118,9 +134,9 @@ async def next_note(socket: WebSocket) -> str | None:
 
 
 @app.get("/health")
-async def health(queue: Queue, response: Response) -> callq.Status:
+async def health(workers: Shared, response: Response) -> callq.Status:
     """Asks no worker, so it answers at once however busy they are. 503 if there is none."""
-    snapshot = queue.status()
+    snapshot = workers.queue.status()
     if not snapshot.workers:
         response.status_code = status.HTTP_503_SERVICE_UNAVAILABLE
     return snapshot

@@ -1,15 +1,13 @@
-"""A pretrained sentence encoder, held by whichever process calls `load`."""
+"""A pretrained sentence encoder."""
 
+import json
 import os
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Literal, NamedTuple
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
-
-if TYPE_CHECKING:
-    from onnxruntime import InferenceSession  # type: ignore[import-untyped]
-    from tokenizers import CompiledTokenizer
 
 Variant = Literal["full", "quantized"]
 Vectors = NDArray[np.float32]
@@ -20,53 +18,59 @@ DIMENSIONS = 384
 MOST_TOKENS = 256  # the rest of a longer text is left out
 
 
-class Model(NamedTuple):
-    variant: Variant
-    tokenizer: "CompiledTokenizer"
-    network: "InferenceSession"
+class Encoder:
+    def __init__(self, variant: Variant = "full") -> None:
+        """Fetch the model by name, unless it is cached."""
+        # Imported here, because the web process imports this module too and needs none of them.
+        import onnxruntime  # type: ignore[import-untyped]
+        from huggingface_hub import hf_hub_download
+        from tokenizers import Tokenizer
 
+        if variant not in FILES:
+            raise ValueError(f'variant must be "full" or "quantized", not {variant!r}')
+        self.variant = variant
+        # Through JSON, since tokenizers 1 has a new interface and transformers needs the old one.
+        settings = json.loads(Path(hf_hub_download(REPOSITORY, "tokenizer.json")).read_bytes())
+        settings["padding"], settings["truncation"]["max_length"] = None, MOST_TOKENS
+        tokenizer: Any = Tokenizer.from_str(json.dumps(settings))
+        self._tokenizer = tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
+        options = onnxruntime.SessionOptions()
+        # callq sets this variable to the worker's share of the CPUs. onnxruntime does not read it.
+        options.intra_op_num_threads = int(os.environ.get("OMP_NUM_THREADS", "").split(",")[0] or 0)
+        self._network = onnxruntime.InferenceSession(
+            hf_hub_download(REPOSITORY, FILES[variant]), options, ["CPUExecutionProvider"]
+        )
 
-_model: Model | None = None
+    def embed(self, texts: Sequence[str]) -> Vectors:
+        """One row of unit length for each text."""
+        if isinstance(texts, str):
+            raise TypeError("embed takes a list of texts, not one text")
+        vectors = [vector for group in self._groups(texts) for vector in self._run(group)]
+        return np.array(vectors, np.float32).reshape(-1, DIMENSIONS)
 
+    def _groups(self, texts: Sequence[str]) -> Iterator[list[list[int]]]:
+        """The texts' tokens, divided into native calls.
 
-def load(variant: Variant = "full") -> None:
-    """Fetch the model by name, unless it is cached, and make it this process's model."""
-    # Imported here, because the web process imports this module too and needs none of them.
-    import onnxruntime
-    from huggingface_hub import hf_hub_download
-    from tokenizers import Tokenizer, Truncation
+        An interrupt takes effect only between calls, so none is larger than one long text. The
+        quantized model takes one text at a time, or a vector would depend on its neighbours.
+        """
+        room = MOST_TOKENS if self.variant == "full" else 0
+        group: list[list[int]] = []
+        for text in texts:
+            ids = list(self._tokenizer.encode(text).ids)
+            if group and (len(group) + 1) * max(map(len, [*group, ids])) > room:
+                yield group
+                group = []
+            group.append(ids)
+        if group:
+            yield group
 
-    global _model
-    if variant not in FILES:
-        raise ValueError(f'variant must be "full" or "quantized", not {variant!r}')
-    tokenizer = Tokenizer.from_file(hf_hub_download(REPOSITORY, "tokenizer.json"))
-    tokenizer.padding, tokenizer.truncation = None, Truncation(max_length=MOST_TOKENS)
-    options = onnxruntime.SessionOptions()
-    # callq sets this variable to the worker's share of the CPUs, but onnxruntime does not read it.
-    options.intra_op_num_threads = int(os.environ.get("OMP_NUM_THREADS", "").split(",")[0] or 0)
-    weights = hf_hub_download(REPOSITORY, FILES[variant])
-    network = onnxruntime.InferenceSession(weights, options, providers=["CPUExecutionProvider"])
-    _model = Model(variant, tokenizer.compile(), network)
-
-
-def loaded() -> Model:
-    if _model is None:
-        raise RuntimeError("no model is loaded in this process: call load() first")
-    return _model
-
-
-def embed(texts: Sequence[str]) -> Vectors:
-    """One row of unit length for each text."""
-    if isinstance(texts, str):
-        raise TypeError("embed takes a list of texts, not one text")
-    # One native call a text: an interrupt takes effect only between calls, and in a batch the
-    # quantized model would give a text a vector that depends on its neighbours.
-    return np.array([_embed_one(text) for text in texts], np.float32).reshape(-1, DIMENSIONS)
-
-
-def _embed_one(text: str) -> Vectors:
-    model = loaded()
-    ids = np.array([model.tokenizer.encode(text).ids], np.int64)
-    inputs = {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": 0 * ids}
-    vector: Vectors = model.network.run(None, inputs)[0][0].mean(axis=0)
-    return vector / np.linalg.norm(vector)
+    def _run(self, group: list[list[int]]) -> Vectors:
+        ids = np.zeros((len(group), max(map(len, group))), np.int64)
+        mask = np.zeros_like(ids)
+        for row, tokens in enumerate(group):
+            ids[row, : len(tokens)], mask[row, : len(tokens)] = tokens, 1
+        inputs = {"input_ids": ids, "attention_mask": mask, "token_type_ids": 0 * ids}
+        sums = (self._network.run(None, inputs)[0] * mask[..., None]).sum(axis=1)
+        vectors: Vectors = sums / np.linalg.norm(sums, axis=1, keepdims=True)
+        return vectors

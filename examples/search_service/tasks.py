@@ -1,16 +1,22 @@
 """What the workers run.
 
-Vectors are compared only in the worker that made them, within one task. A swap happens between
-tasks, so no comparison can mix two models.
+The encoder and the documents' vectors are one resource, so a swap replaces them together. A task
+sees one version of it, so no comparison can mix two models.
 """
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
-import model
+from model import Encoder, Variant, Vectors
 
 import callq
+
+
+class Query(NamedTuple):
+    text: str
+    limit: int
 
 
 @dataclass
@@ -33,50 +39,55 @@ class Embedding:
 
 
 class Index:
-    """Texts with their vectors, which are made again when the model has changed."""
+    """Texts with their vectors. It keeps no encoder, so that a swap can free the old one."""
 
-    def __init__(self, texts: Sequence[str] = ()) -> None:
-        self.texts = list(texts)
-        self._variant, self._vectors = model.loaded().variant, list(model.embed(texts))
+    def __init__(self, encoder: Encoder, texts: Sequence[str] = ()) -> None:
+        self.variant, self.texts = encoder.variant, list(texts)
+        self._vectors = list(encoder.embed(texts))
 
-    def search(self, query: str, limit: int) -> Ranking:
-        if (variant := model.loaded().variant) != self._variant:
-            self._variant, self._vectors = variant, list(model.embed(self.texts))
-        (wanted,) = model.embed([query])
+    def nearest(self, wanted: Vectors, limit: int) -> Ranking:
         scores = [float(vector @ wanted) for vector in self._vectors]
         hits = sorted(map(Hit, self.texts, scores), key=lambda hit: -hit.score)
-        return Ranking(variant, hits[:limit])
+        return Ranking(self.variant, hits[:limit])
 
-    def add(self, text: str) -> None:
-        self._vectors.extend(model.embed([text]))
+    def add(self, text: str, vector: Vectors) -> None:
         self.texts.append(text)
+        self._vectors.append(vector)
 
 
-def load(variant: model.Variant) -> None:
-    model.load(variant)
-    documents = Path(__file__).with_name("documents.txt").read_text("utf-8").splitlines()
-    callq.current().state.index = Index(documents)
+class Searcher:
+    """Each worker builds one, and keeps it."""
 
+    def __init__(self, variant: Variant) -> None:
+        self._encoder = Encoder(variant)
+        documents = Path(__file__).with_name("documents.txt").read_text("utf-8").splitlines()
+        self._documents = Index(self._encoder, documents)
 
-def search(query: str, limit: int) -> Ranking:
-    index: Index = callq.current().state.index
-    return index.search(query, limit)
+    def search(self, queries: list[Query]) -> list[Ranking]:
+        """Takes a batch: the queries of all the visitors who were waiting."""
+        vectors = self._encoder.embed([query.text for query in queries])
+        return [
+            self._documents.nearest(vector, query.limit)
+            for query, vector in zip(queries, vectors, strict=True)
+        ]
 
+    def rank(self, query: Query, texts: list[str]) -> Ranking:
+        (wanted,) = self._encoder.embed([query.text])
+        return Index(self._encoder, texts).nearest(wanted, query.limit)
 
-def rank(query: str, texts: list[str], limit: int) -> Ranking:
-    return Index(texts).search(query, limit)
+    def embed_each(self, texts: list[str]) -> Iterator[Embedding]:
+        for position, text in enumerate(texts):
+            (vector,) = self._encoder.embed([text])
+            yield Embedding(position, self._encoder.variant, vector.tolist())
 
-
-def embed_each(texts: list[str]) -> Iterator[Embedding]:
-    for position, text in enumerate(texts):
-        yield Embedding(position, model.loaded().variant, model.embed([text])[0].tolist())
-
-
-def take_note(note: str) -> Ranking:
-    """Keep a note in the session, and return the earlier notes that are most like it."""
-    session = callq.current().session
-    if not hasattr(session, "notes"):
-        session.notes = Index()
-    related: Ranking = session.notes.search(note, limit=3)
-    session.notes.add(note)
-    return related
+    def take_note(self, note: str) -> Ranking:
+        """Keep a note in the session, and return the earlier notes that are most like it."""
+        session = callq.current().session
+        notes: Index = getattr(session, "notes", None) or Index(self._encoder)
+        if notes.variant != self._encoder.variant:  # a session outlives a swap
+            notes = Index(self._encoder, notes.texts)
+        (vector,) = self._encoder.embed([note])
+        related = notes.nearest(vector, limit=3)
+        notes.add(note, vector)
+        session.notes = notes
+        return related

@@ -4,6 +4,8 @@ import json
 import os
 import shutil
 import signal
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from pathlib import Path
@@ -126,15 +128,43 @@ def test_a_full_service_answers_503_until_its_clients_leave(service):
         for _ in range(2):
             clients.enter_context(send_only(service, "POST", "/rank", LONG_JOB))
         wait_until(lambda: load() == (2, 0))
-        for _ in range(16):
+        for _ in range(64):
             clients.enter_context(send_only(service, "POST", "/rank", LONG_JOB))
-        wait_until(lambda: load() == (2, 16))
+        wait_until(lambda: load() == (2, 64))
         refused = service.http.get("/search", params={"q": QUERY})
         assert (refused.status_code, refused.headers["Retry-After"]) == (503, "1")
         assert service.http.get("/health").status_code == 200
     wait_until_idle(service)
     assert pids(service) == before
     assert "puncture" in search(service)["hits"][0]["text"]
+
+
+@pytest.mark.parametrize("variant", ["quantized", "full"])
+def test_a_search_has_the_same_answer_in_a_batch_as_alone(service, variant):
+    swap(service, variant).raise_for_status()
+    queries = [QUERY, "insomnia", "how do I keep copies of my files? " * 30, "bread", "rain"]
+    alone = [search(service, query)["hits"] for query in queries]
+    with ThreadPoolExecutor(len(queries)) as threads, send_only(service, "POST", "/rank", LONG_JOB):
+        with send_only(service, "POST", "/rank", LONG_JOB):
+            wait_until(lambda: health(service)["running"] == 2)
+            answers = threads.map(lambda query: search(service, query)["hits"], queries)
+            wait_until(lambda: health(service)["pending"] == len(queries))
+        together = list(answers)  # from the one worker that is now free
+    for hits, expected in zip(together, alone, strict=True):
+        assert hits == [hit | {"score": pytest.approx(hit["score"], abs=1e-5)} for hit in expected]
+
+
+def test_a_swap_beside_an_open_stream_stalls_no_search(service):
+    with ThreadPoolExecutor(1) as thread:
+        with service.http.stream("POST", "/embed", json=LONG_JOB) as response:
+            lines = response.iter_lines()
+            next(lines)
+            swapping = thread.submit(swap, service, "quantized")
+            wait_until(lambda: search(service)["model"] == "quantized")
+            assert json.loads(next(lines))["model"] == "full"
+            assert not swapping.done()
+        swapping.result().raise_for_status()
+    swap(service, "full").raise_for_status()
 
 
 def test_a_live_swap_never_mixes_two_models(service):
@@ -200,6 +230,15 @@ def test_the_api_describes_itself(service):
     assert set(paths) == {"/search", "/rank", "/embed", "/model", "/health"}
 
 
+def test_the_docs_page_is_sent_lines_as_plain_text(service):
+    """It asks for the declared type, and cannot show several lines of any type named "json"."""
+    operation = service.http.get("/openapi.json").json()["paths"]["/embed"]["post"]
+    (declared,) = operation["responses"]["200"]["content"]
+    response = service.http.post("/embed", json={"texts": ["a", "b"]}, headers={"Accept": declared})
+    assert response.headers["Content-Type"] == "text/plain; charset=utf-8"
+    assert [json.loads(line)["position"] for line in response.iter_lines()] == [0, 1]
+
+
 def test_killed_workers_come_back_with_the_swapped_model(service):
     swap(service, "quantized").raise_for_status()
     expected, crashes = search(service), health(service)["crashes"]
@@ -224,9 +263,17 @@ def test_a_swap_that_fails_keeps_the_old_model(model_files, tmp_path):
     shutil.copytree(repository, tmp_path / "hub" / repository.name, ignore=without_quantized)
     env = {"HF_HUB_CACHE": str(tmp_path / "hub"), "HF_HUB_OFFLINE": "1"}
     with serve(tmp_path, *COMMAND, env=env) as service:
-        expected, refused = search(service), swap(service, "quantized")
+        before, expected, refused = pids(service), search(service), swap(service, "quantized")
         assert (refused.status_code, "unchanged" in refused.text) == (502, True)
-        assert search(service) == expected
+        assert (search(service), pids(service)) == (expected, before)
+
+
+@pytest.mark.slow
+def test_the_service_does_not_start_without_its_model(tmp_path):
+    env = os.environ | {"HF_HUB_CACHE": str(tmp_path), "HF_HUB_OFFLINE": "1"}
+    command = [sys.executable, "-m", *COMMAND, "--port", "0"]
+    ended = subprocess.run(command, env=env, capture_output=True, text=True, timeout=100)
+    assert ended.returncode != 0 and "ResourceError" in ended.stderr
 
 
 @pytest.mark.slow
