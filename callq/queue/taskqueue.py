@@ -157,9 +157,17 @@ class TaskQueue(View):
         status: Status | None = client.ask(requests.GetStatus(client.id, next(client.ids)))
         return status or Status(0, 0, client.closed.crashes if client.closed else 0, [])
 
+    @overload
+    def broadcast(
+        self, fn: Callable[P, Awaitable[T]], /, *args: P.args, **kwargs: P.kwargs
+    ) -> list[Future[T]]: ...
+
+    @overload
     def broadcast(
         self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs
-    ) -> list[Future[T]]:
+    ) -> list[Future[T]]: ...
+
+    def broadcast(self, fn: Any, /, *args: Any, **kwargs: Any) -> list[Future[Any]]:
         """Run `fn` once on each present worker, ahead of the backlog. Later workers do not run it.
 
         Returns a future for each worker, by index.

@@ -209,7 +209,7 @@ class View(concurrent.futures.Executor):
     @overload
     def batched(
         self,
-        fn: Callable[[list[Item]], Awaitable[Iterable[T]]],
+        fn: Callable[[list[Item]], Awaitable[Iterable[T | BaseException]]],
         *,
         max_size: int,
         max_wait: float = 0.0,
@@ -219,7 +219,7 @@ class View(concurrent.futures.Executor):
     @overload
     def batched(
         self,
-        fn: Callable[[list[Item]], Iterable[T]],
+        fn: Callable[[list[Item]], Iterable[T | BaseException]],
         *,
         max_size: int,
         max_wait: float = 0.0,
