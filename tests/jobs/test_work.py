@@ -173,17 +173,27 @@ def test_work_does_not_answer_a_new_job_with_the_result_of_a_cleared_one(queue, 
     assert queue.future("key").result(60)["ratio"] == 0.5
 
 
-@pytest.mark.parametrize("way", ["Ctrl-C", "SIGTERM twice", "SIGTERM to the worker too"])
+@pytest.mark.parametrize("way", ["Ctrl-C", "SIGTERM twice"])
 def test_work_that_is_cut_short_gives_the_attempt_back(queue, work, tmp_path, way):
     job_id, process = queue.add_job({"gate": "shut"}), work()
-    worker = worker_at(tmp_path, "shut")
+    worker_at(tmp_path, "shut")
     process.send_signal(signal.SIGINT if way == "Ctrl-C" else signal.SIGTERM)
     if way != "Ctrl-C":
         hear(process, "Draining")
-        os.kill(process.pid if way == "SIGTERM twice" else worker, signal.SIGTERM)
+        process.terminate()
     process.wait()
     job = queue.inspect(job_id)
     assert (job.state, job.attempts, job.errors) == ("waiting", 0, [])
+
+
+def test_sigterm_to_every_process_lets_the_job_finish(queue, work, tmp_path):
+    future, process = queue.submit({"gate": "a"}), work()
+    worker = worker_at(tmp_path, "a")
+    process.terminate()
+    os.kill(worker, signal.SIGTERM)
+    hear(process, "Draining")
+    (tmp_path / "a.open").touch()
+    assert (process.wait(), future.result(60)["pid"]) == (0, worker)
 
 
 @pytest.mark.slow
