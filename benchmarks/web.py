@@ -6,10 +6,7 @@ Run `python benchmarks/web.py`. The page is timed in the Chromium on PATH.
 import http.client
 import json
 import shutil
-import signal
-import socket
 import statistics
-import subprocess
 import sys
 import threading
 import time
@@ -19,6 +16,7 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
+from loopback import serve
 from playwright.sync_api import sync_playwright
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
@@ -27,27 +25,7 @@ PAUSE = 0.005  # between checks, so that they meet the workers at every point of
 CLIENTS = 6  # for two workers, so that some always wait
 JOB = json.dumps({"query": "rain", "texts": ["The morning was wet and grey. " * 8] * 40})
 VISITS = 7
-
-
-@contextmanager
-def serve(*command: str | Path) -> Iterator[int]:
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        port: int = listener.getsockname()[1]
-    options = "--port", str(port), "--log-level", "warning"
-    with subprocess.Popen([sys.executable, "-m", *command, *options]) as server:
-        try:
-            while not is_listening(port):
-                if server.poll() is not None:
-                    sys.exit(f"{command[0]} did not start")
-                time.sleep(0.1)
-            yield port
-        finally:
-            server.send_signal(signal.SIGINT)
-
-
-def is_listening(port: int) -> bool:
-    with socket.socket() as probe:
-        return probe.connect_ex(("127.0.0.1", port)) == 0
+QUIET = "--log-level", "warning"
 
 
 def ask(connection: http.client.HTTPConnection, path: str, body: str | None = None) -> bytes:
@@ -108,14 +86,15 @@ def page_seconds(port: int, chromium: str) -> list[float]:
 
 def main() -> None:
     chromium = shutil.which("chromium") or sys.exit("chromium is not on PATH")
-    with serve("uvicorn", "--app-dir", EXAMPLES / "search_service", "app:app") as port:
+    search = "--app-dir", EXAMPLES / "search_service", "app:app"
+    with serve("-m", "uvicorn", *QUIET, *search) as (port, _):
         print(f"{'GET /health, ms':24}{'median':>8}{'99th':>8}{'most':>8}{'all workers busy':>18}")
         report_health("idle", port)
         for path in ("/rank", "/embed"):
             with saturated(port, path):
                 report_health(f"saturated by {path}", port)
     print("(target: the 99th percentile under 20 ms)\n")
-    with serve("shiny", "run", EXAMPLES / "shiny_plots" / "app.py") as port:
+    with serve("-m", "shiny", "run", *QUIET, EXAMPLES / "shiny_plots" / "app.py") as (port, _):
         seconds = page_seconds(port, chromium)
     print(
         f"Four plots of 2.5 s: the page is complete in {statistics.median(seconds):.2f} s "
