@@ -6,7 +6,7 @@ from types import MethodType
 from typing import Any
 
 from callq.queue.client import Client
-from callq.shipping.resources import Handle, name_of
+from callq.shipping.resources import Handle, key_of
 from callq.wire import messages
 from callq.wire.requests import SetUp, Submit, Terms
 
@@ -34,7 +34,7 @@ def pack_build(
 def _identity(fn: Any) -> object:
     """What makes two set-ups calls of one function, even after a notebook has redefined it."""
     if isinstance(fn, Handle):
-        return name_of(fn)
+        return key_of(fn)
     if isinstance(fn, partial):
         return _identity(fn.func)
     if isinstance(fn, MethodType):

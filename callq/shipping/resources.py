@@ -64,6 +64,12 @@ def target_of(handle: Handle, owner: object) -> tuple[Resource, tuple[str, ...]]
     return _target(handle)
 
 
+def key_of(handle: Handle) -> Hashable:
+    """Unlike its name, this tells two resources of one class apart."""
+    resource, path = _target(handle)
+    return resource.key, path
+
+
 def name_of(handle: Handle) -> str:
     resource, path = _target(handle)
     return ".".join((resource.name, *path))

@@ -33,6 +33,16 @@ class Resources(Base):
         q.restart()
         assert q.submit(first.count).result() == 1
 
+    def test_replacing_a_setup_on_one_resource_keeps_those_on_another(self, make: Make) -> None:
+        q = make()
+        first, second = q.resource(lambda: [0]), q.resource(lambda: [0])
+        q.setup(first.append, 1)
+        q.setup(second.append, 2)
+        q.setup(second.append, 3, replace=True).result()
+        q.restart()
+        q.ready().result()
+        assert q.submit(repr, (first, second)).result() == "([0, 1], [0, 3])"
+
     def test_a_factory_that_raises_fails_only_its_users(self, make: Make) -> None:
         q = make(2)
         broken: Any = q.resource(throw, FileNotFoundError("no weights"))
