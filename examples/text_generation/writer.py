@@ -32,7 +32,7 @@ class Writer:
         self, prompt: str, most_tokens: int, pieces: Any, stopping: threading.Event
     ) -> None:
         try:
-            inputs = self._tokenizer.apply_chat_template(
+            inputs: Any = self._tokenizer.apply_chat_template(
                 [{"role": "user", "content": prompt}],
                 add_generation_prompt=True,
                 return_tensors="pt",

@@ -12,7 +12,7 @@ from web.serving import serve
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(300)]
 
 COMMAND = "uvicorn", "--app-dir", ROOT / "examples" / "text_generation", "app:app"
-# The model never ends this by itself. Its 2,000 tokens take minutes, which no test waits for.
+# The model goes on counting for far longer than the queue's grace.
 ENDLESS = {"prompt": "Continue: 1, 2, 3, 4, 5, 6, 7, 8, 9, 10,", "most_tokens": 2_000}
 SHORT = {"prompt": "What is the capital of France?", "most_tokens": 12}
 
