@@ -6,7 +6,7 @@ from typing import Any
 
 from callq.queue.client import Client
 from callq.shipping.references import Needs
-from callq.shipping.resources import Handle, Resource, name_of
+from callq.shipping.resources import Handle, Resource, key_of
 from callq.wire import messages
 from callq.wire.requests import SetUp, Submit, Terms
 
@@ -50,7 +50,7 @@ def _resources_given(client: Client, id: int, *call: Any) -> list[Resource]:
 def _identity(fn: Any) -> object:
     """What makes two set-ups calls of one function, even after a notebook has redefined it."""
     if isinstance(fn, Handle):
-        return name_of(fn)
+        return key_of(fn)
     if isinstance(fn, partial):
         return _identity(fn.func)
     if isinstance(fn, MethodType):

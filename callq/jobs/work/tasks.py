@@ -9,13 +9,21 @@ import inspect
 import pkgutil
 import sys
 from collections.abc import Callable, Coroutine
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
+from callq.errors import BatchError
 from callq.jobs import payloads
 from callq.jobs.errors import PayloadError
 
+
+class Unstorable(NamedTuple):
+    """Wraps the error, since a bare one among a batch's results is an ordinary failure."""
+
+    error: PayloadError
+
+
 # The result's payload, None for no result, or why it cannot be stored.
-Encoded = bytes | PayloadError | None
+Encoded = bytes | Unstorable | None
 
 T = TypeVar("T")
 
@@ -43,11 +51,24 @@ def _then(value: Any, finish: Callable[[Any], T]) -> T | Coroutine[Any, Any, T]:
     return awaiting() if inspect.iscoroutine(value) else finish(value)
 
 
+def run_batch(function: str, jobs: list[bytes]) -> Any:
+    """Each job's encoded result, or the exception that fails it."""
+
+    def encode_each(results: Any) -> list[Any]:
+        if not isinstance(results, list | tuple) and not hasattr(results, "dtype"):
+            error = f"{function} must return a list of results, not {type(results).__name__}"
+            # Raising it would have the batch split, and every job run again in vain.
+            results = [BatchError(error)] * len(jobs)
+        return [each if isinstance(each, BaseException) else _encode(each) for each in results]
+
+    return _then(_resolve(function)([payloads.decode(payload) for payload in jobs]), encode_each)
+
+
 def _encode(result: Any) -> Encoded:
     try:
         return None if result is None else payloads.encode(result, "result")
     except PayloadError as error:
-        return error
+        return Unstorable(error)
 
 
 @functools.cache
