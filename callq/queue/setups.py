@@ -16,6 +16,9 @@ def pack(
 ) -> SetUp:
     """What it uses is kept until the pool says that no worker will run it again."""
     call, frames, shared, client.kept[id] = client.sender.pack_call(fn, args, kwargs, is_setup=True)
+    # The scheduler orders the replay by the resources that each step uses.
+    keys: list[Any] = [each.key for each in client.kept[id] if isinstance(each, Resource)]
+    shared = [*shared, *keys]
     task = Submit(client.id, id, (call, replace), frames, shared, terms, messages.SETUP)
     return SetUp(client.id, task, _identity(fn), replace)
 
