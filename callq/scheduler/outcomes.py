@@ -221,7 +221,7 @@ class Outcomes:
                 self._rollout.fail_swap(order.request, cause, loss)
             elif order.role is SETUP and (stage := self._stages.get(order.stage)) and stage.setup:
                 if order.request.kind == BUILD:  # no other worker is to try it
-                    order.request.call = *order.request.call[:2], None, tuple(loss)
+                    order.request.call = *order.request.call[:3], tuple(loss)
                 else:
                     self._lifecycle.fail_setup(stage, cause, loss)
 

@@ -133,6 +133,8 @@ class Stages(dict[int, Stage]):
         setup, replaced = self.pop(self.first.number).setup, []
         self.first = self[self.first.number + 1]
         if setup is not None:
+            if setup.key in self.built:  # the factory works, though a worker may have died in it
+                setup.task.call = setup.task.call[:3]
             if setup.replaces:
                 replaced = [earlier for earlier in self.replay if earlier.key == setup.key]
                 self.replay = [earlier for earlier in self.replay if earlier.key != setup.key]

@@ -22,7 +22,7 @@ class Resources(dict[Hashable, Built]):
         key, version, call, *loss = order
         previous = self.get(key)
         try:
-            if call is None:  # it crashed another worker
+            if loss:  # it crashed another worker
                 raise crash_error(*loss)
             self._runner.seed(None)
             loaded = self._runner.load(call, frames, timed)

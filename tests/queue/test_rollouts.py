@@ -1,6 +1,9 @@
 """Resources, swaps and restarts, where they meet set-ups, crashes and each other."""
 
-from callq.testing.tasks import PATIENCE, Model, load, model
+import os
+
+import callq
+from callq.testing.tasks import PATIENCE, Model, eventually, load, model
 
 
 def after_a_restart(q, fn):
@@ -24,3 +27,19 @@ def test_a_later_worker_builds_a_swapped_resource_before_the_setups_that_use_it(
     words = q.resource(Model, "words")
     q.swap(swapped, lambda given: Model(given.name), words).result(PATIENCE)
     assert after_a_restart(q, swapped.version) == ["words"]
+
+
+def test_a_crash_during_a_build_that_works_elsewhere_does_not_bar_later_workers(make, gate):
+    def factory():
+        if callq.current().worker == 1 and not gate.is_marked("crash"):
+            gate.hold("crash")
+            os._exit(1)
+        return Model("sound")
+
+    q = make(2)
+    q.ready().result(PATIENCE)
+    built = q.resource(factory)
+    assert q.options(worker=0).submit(built.version).result(PATIENCE) == "sound"
+    gate.open()
+    eventually(lambda: q.status().crashes)
+    assert after_a_restart(q, built.version) == ["sound", "sound"]
