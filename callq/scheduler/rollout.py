@@ -52,9 +52,10 @@ class Rollout:
         """Runs before tasks are given out, so it sees each worker that has just become free."""
         while self.swaps and self._is_swap_complete(dormant):
             self._commit()
-        if self._is_turn_taken():
+        if self._is_building() or ((renewing := self._is_renewing()) and not self.swaps):
             return
-        due = sorted(filter(self._is_due, self._roster.ready), key=lambda worker: worker.index)
+        due = [worker for worker in self._roster.ready if self._is_due(worker, renewing)]
+        due.sort(key=lambda worker: worker.index)
         free = [worker for worker in due if worker.is_free and not worker.steps]
         if free or self._held not in due:
             self._hold(None)
@@ -68,12 +69,14 @@ class Rollout:
             self._timers.set(self, Alarm.TURN, HOLD_SECONDS)
         self.active = bool(self.swaps or any(w.outdated or w.worn for w in self._roster.ready))
 
-    def _is_turn_taken(self) -> bool:
-        roster, builder = self._roster, self._building
+    def _is_building(self) -> bool:
+        builder = self._building
         orders = (*builder.steps, *builder.sent.values()) if builder else ()
-        if any(order.role is SWAP for order in orders):
-            return True
-        if (index := self._renewing) is None or self.swaps:
+        return any(order.role is SWAP for order in orders)
+
+    def _is_renewing(self) -> bool:
+        roster = self._roster
+        if (index := self._renewing) is None:
             return False
         if index in roster.failures:  # the others would not come back either
             for worker in roster.ready:
@@ -86,16 +89,21 @@ class Rollout:
             self._policy.idle_timeout is None or index in roster.outages
         )
 
-    def _is_due(self, worker: Worker) -> bool:
+    def _is_due(self, worker: Worker, renewing: bool) -> bool:
         if worker.draining:
             return False
         if not self.swaps:
             return worker.outdated or (worker.worn and not worker.sessions)
-        submitted_in = self._tasks.by_id[self.swaps[0].task.id].stage
-        return worker not in self._swapped and worker.stage >= submitted_in
+        if self._has_reached_swap(worker):
+            return worker not in self._swapped
+        # A task that waits for its replacement would keep it from ever reaching the swap.
+        return worker.outdated and not renewing
+
+    def _has_reached_swap(self, worker: Worker) -> bool:
+        return worker.stage >= self._tasks.by_id[self.swaps[0].task.id].stage
 
     def _take_turn(self, worker: Worker) -> None:
-        if self.swaps:
+        if self.swaps and self._has_reached_swap(worker):
             self._building = worker
             self._dispatcher.add_step(worker, self.swaps[0].task, SWAP)
         else:

@@ -43,3 +43,21 @@ def test_a_crash_during_a_build_that_works_elsewhere_does_not_bar_later_workers(
     gate.open()
     eventually(lambda: q.status().crashes)
     assert after_a_restart(q, built.version) == ["sound", "sound"]
+
+
+def test_a_swap_behind_a_setup_and_a_task_that_awaits_a_restart_ends(make, gate):
+    q = make(2)
+    swapped = q.resource(Model, "old")
+    q.ready().result(PATIENCE)
+    for index in range(2):
+        q.options(worker=index).submit(gate.hold, str(index))
+        gate.wait_for(str(index))
+    old = {worker.pid for worker in q.status().workers}
+    q.restart()
+    pids = q.broadcast(os.getpid)
+    q.setup(load, "settings")
+    swap = q.swap(swapped, Model, "new")
+    q.status()
+    gate.open()
+    swap.result(PATIENCE)
+    assert old.isdisjoint(future.result() for future in pids)
