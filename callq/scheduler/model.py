@@ -147,6 +147,7 @@ class Worker:
     sessions: set[SessionRecord] = field(default_factory=set)
     last_number: int = 0
     last_reply: float = 0.0  # when it came
+    coroutine_seconds: float = 0.0  # how long the last of those in `concurrent` took
     window: int = 1  # how many tasks it may hold
     finished: int = 0
     draining: bool = False  # to be stopped before it takes another task

@@ -78,6 +78,7 @@ class Outcomes:
             if (task := worker.concurrent.pop(reply.number, None)) is None:
                 return None
             dispatcher.idle.pop(worker, None)  # so that its idle time starts now
+            worker.coroutine_seconds = reply.seconds
         worker.last_reply = self._timers.now
         dispatcher.touched[worker] = None
         if len(worker.sent) < 2:

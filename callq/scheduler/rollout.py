@@ -2,7 +2,7 @@
 
 There is one turn. It goes to whichever worker that needs it is free first, so a long task delays
 only its own worker's turn. If none is free, one is held back from new tasks until it is, and after
-a second the next is tried instead.
+a second, or as long as its coroutines need, the next is tried instead.
 
 In a swap, each worker builds the new version beside the old, and its tasks then use the new one.
 Only when all have, are they told to drop the old. If one fails, they are told to go back to it.
@@ -65,8 +65,10 @@ class Rollout:
             self._turns += 1
             # A lone worker is held only half the time, or its one long task would stop the rest.
             rests = len(self._roster.ready) == 1 and not self._turns % 2
-            self._hold(None if rests else due[self._turns % len(due)])
-            self._timers.set(self, Alarm.TURN, HOLD_SECONDS)
+            self._hold(held := None if rests else due[self._turns % len(due)])
+            # Coroutines overlap, so their worker falls free only if the hold outlasts them all.
+            needed = 2 * held.coroutine_seconds if held and held.concurrent else 0.0
+            self._timers.set(self, Alarm.TURN, max(HOLD_SECONDS, needed))
         self.active = bool(self.swaps or any(w.outdated or w.worn for w in self._roster.ready))
 
     def _is_building(self) -> bool:

@@ -227,3 +227,21 @@ def test_one_client_closes_while_the_other_goes_on():
     assert not rig.pool.is_over
     rig.step(requests.Close(BOB))
     assert rig.pool.is_over
+
+
+@pytest.mark.parametrize("size", [1, 2])
+def test_a_restart_gets_its_turn_among_coroutines_that_always_overlap(size):
+    rig, running = Rig(size, concurrency=64), []
+    rig.submit(1)
+    for id in range(2, 200):
+        for identity, orders in list(rig.backend.orders.items()):
+            while orders:
+                number, _ = rig.backend.begin(identity)
+                running.append((rig.now + 3, identity, number))
+                rig.backend.say(identity, number, messages.DETACHED, None)
+                rig.step()
+        while running and running[0][0] <= rig.now:
+            rig.backend.say(*running.pop(0)[1:], messages.REPLY, 3.0, None, 0, None)
+        rig.step(*[requests.Restart(ALICE)] * (id == 10), seconds=0.25)
+        rig.submit(id)
+    assert len(rig.backend.orders) == 2 * size
