@@ -19,6 +19,7 @@ from callq.scheduler.model import (
     DELAYED,
     LEAVING,
     NEVER,
+    NEW,
     READY,
     SENT,
     SETUP,
@@ -66,7 +67,7 @@ class Dispatcher:
             return self._tasks.end(task, Cause.EXPIRED if expired else Cause.CANCELLED)
         if terms.session is not None and self._tasks.is_lost(task):
             return self._tasks.end(task, Cause.STATE_LOST)
-        stage = self._stages[task.stage]
+        stage, is_new = self._stages[task.stage], task.state is NEW
         if task.state is DELAYED:
             stage.delayed.remove(task)
         task.move(WAITING)
@@ -74,7 +75,7 @@ class Dispatcher:
         backlog = stage.shared if terms is NO_TERMS else stage.backlog_of(task)
         backlog.add(task)
         if terms.batching is not None:
-            self._ripen(backlog, terms.batching)
+            self._ripen(backlog, terms.batching, is_new)
         if terms.pin is None:
             if terms.priority > self._lowest_ahead or terms.batching is not None:
                 self._make_way(task, list(self.ahead))
@@ -83,8 +84,9 @@ class Dispatcher:
             self._make_way(task, [worker])
         return None
 
-    def _ripen(self, items: Backlog, batching: Batching) -> None:
-        if items.size >= batching.max_size:
+    def _ripen(self, items: Backlog, batching: Batching, is_new: bool) -> None:
+        """An item that comes back has had its wait, and a set-up may be behind it by now."""
+        if items.size >= batching.max_size or not is_new:
             items.ripe_at = 0.0
         elif items.size == 1 and batching.max_wait:
             items.ripe_at = self._timers.now + batching.max_wait
@@ -158,7 +160,7 @@ class Dispatcher:
             self.idle[worker] = None
             if self._policy.idle_timeout is not None and not was_idle:
                 self._timers.set(worker, Alarm.IDLE, self._policy.idle_timeout)
-        elif not worker.sessions:
+        elif not worker.sessions and worker.index not in stage.named:
             self._stop_once_free(worker)
 
     def _is_spent(self, worker: Worker) -> bool:

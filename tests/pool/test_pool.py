@@ -245,3 +245,10 @@ def test_a_restart_gets_its_turn_among_coroutines_that_always_overlap(size):
         rig.step(*[requests.Restart(ALICE)] * (id == 10), seconds=0.25)
         rig.submit(id)
     assert len(rig.backend.orders) == 2 * size
+
+
+def test_a_surplus_worker_stays_for_an_item_that_waits_for_a_fuller_batch():
+    rig = Rig(2)
+    rig.submit(1, kind=messages.BATCH, pin=1, batching=requests.Batching(b"", 2, 5.0, True))
+    rig.notices += rig.pool.step((), [requests.Resize(ALICE, 1)])
+    assert not rig.backend.events

@@ -61,3 +61,18 @@ def test_a_swap_behind_a_setup_and_a_task_that_awaits_a_restart_ends(make, gate)
     gate.open()
     swap.result(PATIENCE)
     assert old.isdisjoint(future.result() for future in pids)
+
+
+def test_an_item_that_is_retried_before_a_setup_costs_no_worker(make, gate):
+    def second_time(items):
+        gate.hold()
+        return [callq.current().attempt == 2 or ValueError() for _ in items]
+
+    q = make()
+    pid = q.submit(os.getpid).result(PATIENCE)
+    item = q.options(retries=1).batched(second_time, max_size=2, max_wait=PATIENCE).submit(0)
+    q.setup(load, "settings")
+    q.status()
+    gate.open()
+    assert item.result(PATIENCE / 2)
+    assert q.submit(os.getpid).result(PATIENCE) == pid
