@@ -78,6 +78,7 @@ class Outcomes:
             if (task := worker.concurrent.pop(reply.number, None)) is None:
                 return None
             dispatcher.idle.pop(worker, None)  # so that its idle time starts now
+            worker.coroutine_seconds = reply.seconds
         worker.last_reply = self._timers.now
         dispatcher.touched[worker] = None
         if len(worker.sent) < 2:
@@ -221,7 +222,7 @@ class Outcomes:
                 self._rollout.fail_swap(order.request, cause, loss)
             elif order.role is SETUP and (stage := self._stages.get(order.stage)) and stage.setup:
                 if order.request.kind == BUILD:  # no other worker is to try it
-                    order.request.call = *order.request.call[:2], None, tuple(loss)
+                    order.request.call = *order.request.call[:3], tuple(loss)
                 else:
                     self._lifecycle.fail_setup(stage, cause, loss)
 

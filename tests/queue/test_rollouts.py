@@ -1,0 +1,78 @@
+"""Resources, swaps and restarts, where they meet set-ups, crashes and each other."""
+
+import os
+
+import callq
+from callq.testing.tasks import PATIENCE, Model, eventually, load, model
+
+
+def after_a_restart(q, fn):
+    q.restart()
+    q.ready().result(PATIENCE)
+    return [future.result(PATIENCE) for future in q.broadcast(fn)]
+
+
+def test_a_later_worker_builds_a_swapped_resource_after_what_came_before_the_swap(make):
+    q = make()
+    swapped, words = q.resource(Model, "old"), q.resource(Model, "words")
+    q.setup(load, "settings")
+    q.swap(swapped, lambda given: Model(f"{given.name} and {model()}"), words).result(PATIENCE)
+    assert after_a_restart(q, swapped.version) == ["words and settings"]
+
+
+def test_a_later_worker_builds_a_swapped_resource_before_the_setups_that_use_it(make):
+    q = make()
+    swapped = q.resource(Model, "old")
+    q.setup(swapped.count)
+    words = q.resource(Model, "words")
+    q.swap(swapped, lambda given: Model(given.name), words).result(PATIENCE)
+    assert after_a_restart(q, swapped.version) == ["words"]
+
+
+def test_a_crash_during_a_build_that_works_elsewhere_does_not_bar_later_workers(make, gate):
+    def factory():
+        if callq.current().worker == 1 and not gate.is_marked("crash"):
+            gate.hold("crash")
+            os._exit(1)
+        return Model("sound")
+
+    q = make(2)
+    q.ready().result(PATIENCE)
+    built = q.resource(factory)
+    assert q.options(worker=0).submit(built.version).result(PATIENCE) == "sound"
+    gate.open()
+    eventually(lambda: q.status().crashes)
+    assert after_a_restart(q, built.version) == ["sound", "sound"]
+
+
+def test_a_swap_behind_a_setup_and_a_task_that_awaits_a_restart_ends(make, gate):
+    q = make(2)
+    swapped = q.resource(Model, "old")
+    q.ready().result(PATIENCE)
+    for index in range(2):
+        q.options(worker=index).submit(gate.hold, str(index))
+        gate.wait_for(str(index))
+    old = {worker.pid for worker in q.status().workers}
+    q.restart()
+    pids = q.broadcast(os.getpid)
+    q.setup(load, "settings")
+    swap = q.swap(swapped, Model, "new")
+    q.status()
+    gate.open()
+    swap.result(PATIENCE)
+    assert old.isdisjoint(future.result() for future in pids)
+
+
+def test_an_item_that_is_retried_before_a_setup_costs_no_worker(make, gate):
+    def second_time(items):
+        gate.hold()
+        return [callq.current().attempt == 2 or ValueError() for _ in items]
+
+    q = make()
+    pid = q.submit(os.getpid).result(PATIENCE)
+    item = q.options(retries=1).batched(second_time, max_size=2, max_wait=PATIENCE).submit(0)
+    q.setup(load, "settings")
+    q.status()
+    gate.open()
+    assert item.result(PATIENCE / 2)
+    assert q.submit(os.getpid).result(PATIENCE) == pid
