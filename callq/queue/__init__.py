@@ -3,9 +3,10 @@
 from callq.queue.batched import Batched
 from callq.queue.future import Future
 from callq.queue.retry import Retry
+from callq.queue.session import Session
 from callq.queue.stream import Stream
 from callq.queue.taskqueue import TaskQueue
-from callq.queue.view import Session, View
+from callq.queue.view import View
 from callq.shipping.shared import Shared
 from callq.wire.notices import Status, WorkerStatus
 

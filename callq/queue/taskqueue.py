@@ -15,9 +15,9 @@ from callq.queue import arguments, lifetime, setups
 from callq.queue.calls import FutureCall
 from callq.queue.client import Client
 from callq.queue.future import Future
-from callq.queue.view import Seeds, Session, View
+from callq.queue.session import Session
+from callq.queue.view import Seeds, View
 from callq.shipping.replies import encode_error
-from callq.shipping.resources import Handle, Resource
 from callq.wire import requests
 from callq.wire.notices import Reply, Status
 from callq.wire.requests import NO_TERMS, SetUp, Terms
@@ -124,7 +124,7 @@ class TaskQueue(View):
     ) -> tuple[SetUp | None, Reply | None]:
         id = next(self._client.ids)
         try:
-            return fn and setups.pack(self._client, id, NO_TERMS, fn, args, {}, False), None
+            return fn and setups.pack(self._client, id, NO_TERMS, (fn, args, {})), None
         except SerializationError as error:
             return None, Reply(0, 0, 0, 0.0, (), 0, encode_error(error))
 
@@ -179,32 +179,6 @@ class TaskQueue(View):
             view._seeds = None
             futures.append(view.submit(fn, *args, **kwargs))
         return futures
-
-    @overload
-    def resource(
-        self, factory: Callable[P, Awaitable[T]], /, *args: P.args, **kwargs: P.kwargs
-    ) -> T: ...
-
-    @overload
-    def resource(self, factory: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T: ...
-
-    def resource(self, factory: Any, /, *args: Any, **kwargs: Any) -> Any:
-        """Build `factory(*args, **kwargs)` once in each worker, present and future.
-
-        Returns at once, with a handle that stands for each worker's own object. Submit its methods,
-        as in `q.submit(model.embed, texts)`, or use it as an argument or a global. If the factory
-        raises, the tasks that use it fail with `ResourceError`. It is freed when the handle, and
-        every task that uses it, is gone. Raises `SerializationError` if the call cannot be pickled.
-        """
-        self._refuse_if_closed()
-        client, call = self._client, FutureCall(self._client)
-        name = getattr(factory, "__name__", type(factory).__name__)
-        resource = Resource(client.sender.script, call.id, name)
-        task = setups.pack_build(client, call.id, NO_TERMS, resource, factory, args, kwargs)
-        client.mailbox.post_when_dropped(resource, requests.Release(client.id, resource.key))
-        client.follow_interpreter()
-        call.post(SetUp(client.id, task, resource.key))
-        return Handle(resource)
 
     def session(self) -> Session:
         """An Executor tied to the least loaded worker, with state of its own there."""

@@ -270,13 +270,34 @@ class View(concurrent.futures.Executor):
         Args:
             replace: Drop this function's earlier calls from what later workers replay.
         """
-        replace = bool(kwargs.pop("replace", False))
+        client, replace = self._client, bool(kwargs.pop("replace", False))
         return self._post_control(
             "set-up",
-            lambda call, terms: setups.pack(
-                self._client, call.id, terms, fn, args, kwargs, replace
-            ),
+            lambda call: setups.pack(client, call.id, call.terms, (fn, args, kwargs), replace),
         )
+
+    @overload
+    def resource(
+        self, factory: Callable[P, Awaitable[T]], /, *args: P.args, **kwargs: P.kwargs
+    ) -> T: ...
+
+    @overload
+    def resource(self, factory: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T: ...
+
+    def resource(self, factory: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Build `factory(*args, **kwargs)` once in each worker, present and future.
+
+        Returns at once, with a handle that stands for each worker's own object. Submit its methods,
+        as in `q.submit(model.embed, texts)`, or use it as an argument or a global. If the factory
+        raises, or outlasts a view's `timeout`, the tasks that use it fail with `ResourceError`. It
+        is freed when the handle, and every task that uses it, is gone. Raises `SerializationError`
+        if the call cannot be pickled.
+        """
+        self._refuse_if_closed()
+        if self._terms.pin is not None:
+            raise ValueError("a resource is for every worker, so it cannot be tied to one")
+        terms = Terms(timeout=self._terms.timeout)
+        return setups.make_resource(self._client, terms, (factory, args, kwargs))
 
     def swap(
         self, handle: object, factory: Callable[P, object], /, *args: P.args, **kwargs: P.kwargs
@@ -285,23 +306,14 @@ class View(concurrent.futures.Executor):
 
         Each worker builds the new object beside the old, between two tasks, while the others serve.
         Once the future has ended, every task has the new one. If it raises, because the factory did
-        or was stopped, every worker is back on the old one.
+        or was stopped, every worker is back on the old one. Raises `ValueError` if a set-up or
+        another resource's factory uses the resource.
         """
         if not isinstance(handle, Handle) or target_of(handle, self._client.sender.script)[1]:
             raise TypeError(f"swap takes the handle that resource() returned, not {handle!r}")
         resource, _ = target_of(handle, self._client.sender.script)
-        for holder in resource.holders:
-            raise ValueError(
-                f"{holder.name} was given this {resource.name}, and would go on with the old one; "
-                "have its methods take the handle as an argument, or read it as a global"
-            )
-
-        def make(call: FutureCall, terms: Terms) -> requests.Swap:
-            call.kept = [resource]
-            task = setups.pack_build(self._client, call.id, terms, resource, factory, args, kwargs)
-            return requests.Swap(self._client.id, task, resource.key)
-
-        return self._post_control("swap", make)
+        new = factory, args, kwargs
+        return self._post_control("swap", lambda call: setups.pack_swap(call, resource, new))
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
         """Take no more tasks through this view. The queue goes on.
@@ -413,7 +425,7 @@ class View(concurrent.futures.Executor):
             if call.ended is not None and call.ended.cause is Cause.REFUSED:
                 raise QueueFull(f"max_pending tasks ({client.max_pending}) are already waiting")
 
-    def _post_control(self, what: str, make: Callable[[FutureCall, Terms], Any]) -> Future[None]:
+    def _post_control(self, what: str, make: Callable[[FutureCall], Any]) -> Future[None]:
         """For a set-up or a swap, which takes only the view's limits on time."""
         self._refuse_if_closed()
         if self._terms.pin is not None:
@@ -422,7 +434,7 @@ class View(concurrent.futures.Executor):
         call.scopes = self._scopes
         call.terms = Terms(timeout=self._terms.timeout, deadline=self._terms.deadline)
         try:
-            request = make(call, call.terms)
+            request = make(call)
         except SerializationError as error:
             call.settle(FINISHED, None, without_frames(error))
         else:
@@ -435,31 +447,3 @@ class View(concurrent.futures.Executor):
         self._client.refuse_a_fork()
         if self._client.closing or any(scope.closed for scope in self._scopes):
             raise RuntimeError(CLOSED)
-
-
-class Session(View):
-    """An Executor whose tasks all run on one worker, where `current().session` holds their state.
-
-    The state is freed once the session is closed or dropped and its tasks have ended. If the worker
-    is replaced, its tasks fail with `StateLost`.
-
-    Attributes:
-        worker: The index of its worker.
-    """
-
-    def __init__(self, queue: View) -> None:
-        client = queue._client
-        queue._refuse_if_closed()
-        self._closing = requests.CloseSession(client.id, id := next(client.ids))
-        client.mailbox.post_when_dropped(self, self._closing)
-        if (index := client.ask(requests.OpenSession(client.id, id))) is None:
-            raise RuntimeError(CLOSED)
-        super().__init__(queue, Terms(pin=index, session=id))
-        self.worker: int = index
-
-    def close(self) -> None:
-        """Take no more tasks, and free the state once those submitted have ended."""
-        self.shutdown(wait=False)
-
-    def _on_closed(self) -> None:
-        self._client.post(self._closing)

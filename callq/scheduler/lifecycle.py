@@ -233,6 +233,11 @@ class Lifecycle:
         if old := self._stages.replace_build(key, None):
             self._actions.append(Released(old.client, old.task.id))
         self._stages.built.discard(key)
+        for worker in self._roster.workers.values():
+            worker.failed_builds.pop(key, None)
+            build = worker.first.request if worker.sent else None
+            if build and build.kind == BUILD and build.call[0] == key:  # it may never end
+                self._dispatcher.interrupt(worker.first, Cause.INTERRUPTED)
         self._tell_all(Submit(request.client, 0, (None, None, key), kind=FORGET))
 
     # Readiness.

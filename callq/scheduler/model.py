@@ -1,6 +1,7 @@
 """The scheduler's records, and the only ways in which their states may change."""
 
 from collections import deque
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 
 from callq.wire.notices import Cause, Reply
@@ -35,6 +36,7 @@ READINESS = "readiness"  # runs nowhere, and ends once every worker is ready
 SETUP = "setup"  # a new set-up, or one worker's run of it
 SWAP = "swap"  # a new version of a resource, or one worker's build of it
 REPLAY = "replay"  # one step of a worker's start
+REBUILD = "rebuild"  # another try at a resource that other workers have been able to build
 UPKEEP = "upkeep"  # new settings, or something to forget; a worker that fails it is replaced
 
 
@@ -134,6 +136,13 @@ class SessionRecord:
     unfinished: int = 0
 
 
+@dataclass(eq=False)
+class FailedBuild:
+    worker: "Worker"
+    request: Submit
+    tries: int = 0
+
+
 @dataclass(slots=True, eq=False)
 class Worker:
     identity: int
@@ -145,6 +154,7 @@ class Worker:
     concurrent: dict[int, Task] = field(default_factory=dict)  # coroutines, no longer in `sent`
     steps: deque[Task] = field(default_factory=deque)  # control tasks, which come first
     sessions: set[SessionRecord] = field(default_factory=set)
+    failed_builds: dict[Hashable, FailedBuild] = field(default_factory=dict)  # by resource
     last_number: int = 0
     last_reply: float = 0.0  # when it came
     coroutine_seconds: float = 0.0  # how long the last of those in `concurrent` took

@@ -20,6 +20,7 @@ from callq.scheduler.model import (
     Task,
     Worker,
 )
+from callq.scheduler.rebuilds import Rebuilds
 from callq.scheduler.records import Records
 from callq.scheduler.rollout import Rollout
 from callq.scheduler.tasks import FAILURES, STOPS
@@ -33,10 +34,16 @@ AHEAD_SECONDS = 0.005
 
 class Outcomes:
     def __init__(
-        self, records: Records, dispatcher: Dispatcher, rollout: Rollout, lifecycle: Lifecycle
+        self,
+        records: Records,
+        dispatcher: Dispatcher,
+        rollout: Rollout,
+        rebuilds: Rebuilds,
+        lifecycle: Lifecycle,
     ) -> None:
         self._policy, self._timers, self._stages, self._tasks, self._roster, self._actions = records
         self._dispatcher, self._rollout, self._lifecycle = dispatcher, rollout, lifecycle
+        self._rebuilds = rebuilds
 
     # On the way.
 
@@ -87,7 +94,7 @@ class Outcomes:
             policy = self._policy
             fits = reply.seconds * policy.window < AHEAD_SECONDS
             worker.window = policy.window if fits else int(AHEAD_SECONDS / reply.seconds) or 1
-            if task.stopping is reply.failure is task.map is None:
+            if task.stopping is None and reply.failure is None and task.map is None:
                 self._tasks.end(task, None, reply)
             else:
                 self._finish(task, reply)
@@ -139,11 +146,12 @@ class Outcomes:
             else:
                 self._rollout.fail_swap(step.request, step.stopping or Cause.SETUP_FAILED, reply)
             return
-        if key is not None and reply.failure is None:
-            self._stages.built.add(key)
+        has_failed = step.stopping is not None or reply.failure is not None
         # A factory's error is kept for the tasks that use it, unless a new worker can do better.
-        excused = key is not None and (step.role is SETUP or key not in self._stages.built)
-        if step.stopping is not None or (reply.failure is not None and not excused):
+        excused = key is not None and (step.role is not REPLAY or key not in self._stages.built)
+        if key is not None and (excused or not has_failed):
+            self._rebuilds.ended(worker, step.request, reply.failure is not None)
+        if has_failed and not excused:
             self._fail_step(worker, step, reply)
         elif step.role is SETUP and worker.state == READY and not worker.draining:
             self._stages[step.stage].proven = True

@@ -24,6 +24,10 @@ MOST_FAILED_LAUNCHES = 5
 FIRST_PAUSE, PAUSE_FACTOR, LONGEST_PAUSE, OUTAGE_SECONDS = 0.2, 1.5, 30.0, 10.0
 
 
+def pause_after(failures: int) -> float:
+    return min(FIRST_PAUSE * PAUSE_FACTOR ** min(failures - 1, 64), LONGEST_PAUSE)
+
+
 def is_going(worker: Worker) -> bool:
     return worker.draining or worker.outdated
 
@@ -144,8 +148,7 @@ class Roster:
     def fail_start(self, index: int, why: Reply | Loss) -> None:
         deaths = self._deaths[index] = self._deaths.get(index, 0) + 1
         if index in self._proven and not self._policy.inline:
-            pause = min(FIRST_PAUSE * PAUSE_FACTOR ** min(deaths - 1, 64), LONGEST_PAUSE)
-            self._timers.set(("index", index), Alarm.RELAUNCH, pause)
+            self._timers.set(("index", index), Alarm.RELAUNCH, pause_after(deaths))
             since = self.outages.setdefault(index, self._timers.now)
             if self._timers.now - since >= OUTAGE_SECONDS:
                 self.failures[index] = why

@@ -23,6 +23,7 @@ through. Each part uses only those listed before it:
     Roster      the workers
     Dispatcher  which worker holds which task
     Rollout     swaps, restarts and recycling, one worker at a time
+    Rebuilds    factories that failed on some workers only
     Lifecycle   clients, launching, settling set-ups, readiness and closing
     Outcomes    what follows from a reply or a lost worker
     Admission   taking tasks in, and withdrawing them
@@ -41,6 +42,7 @@ from callq.scheduler.lifecycle import Lifecycle
 from callq.scheduler.model import GONE, READY, Policy, Task
 from callq.scheduler.outcomes import Outcomes
 from callq.scheduler.questions import Questions
+from callq.scheduler.rebuilds import Rebuilds
 from callq.scheduler.records import new_records
 from callq.scheduler.rollout import Rollout
 from callq.scheduler.timers import Alarm
@@ -56,7 +58,8 @@ class Scheduler:
         dispatcher = self._dispatcher = Dispatcher(records)
         rollout = self._rollout = Rollout(records, dispatcher)
         lifecycle = self._lifecycle = Lifecycle(records, dispatcher, rollout)
-        outcomes = Outcomes(records, dispatcher, rollout, lifecycle)
+        rebuilds = Rebuilds(records, dispatcher, rollout)
+        outcomes = Outcomes(records, dispatcher, rollout, rebuilds, lifecycle)
         admission = self._admission = Admission(records, dispatcher, rollout, lifecycle, outcomes)
         questions = self._questions = Questions(records, admission)
         self._handlers: dict[type | Alarm, Callable[[Any], None]] = {
@@ -102,6 +105,7 @@ class Scheduler:
             Alarm.STALL: dispatcher.check_stall,
             Alarm.IDLE: lifecycle.check_idle,
             Alarm.RIPE: lambda _: dispatcher.touch_all(),
+            Alarm.REBUILD: rebuilds.retry,
             Alarm.GIVE_UP: admission.give_up,
             Alarm.TURN: lambda _: None,  # these two only prompt a review
             Alarm.RELAUNCH: lambda _: None,

@@ -81,20 +81,6 @@ def _present(backlogs: dict[Any, Backlog], key: Any) -> Backlog:
     return backlogs.get(key) or backlogs.setdefault(key, Backlog())
 
 
-def _placed(build: SetUp, steps: list[SetUp]) -> list[SetUp]:
-    """A new factory may rely on any earlier step, so it goes last, or just before its first user.
-
-    The resources that it uses itself go before it in either case.
-    """
-    users = (n for n, step in enumerate(steps) if build.key in step.task.shared)
-    position = next(users, len(steps))
-    ahead, behind = [build], list[SetUp]()
-    for step in reversed(steps[position:]):
-        is_needed = any(step.key in each.task.shared for each in ahead)
-        (ahead if is_needed else behind).insert(0, step)
-    return [*steps[:position], *ahead, *behind]
-
-
 class Stages(dict[int, Stage]):
     """By number."""
 
@@ -118,13 +104,14 @@ class Stages(dict[int, Stage]):
             stage.workers.discard(worker)
 
     def replace_build(self, key: Hashable, task: Submit | None) -> SetUp | None:
-        """Change how later workers make a resource, or with None drop it. Returns the old way."""
+        """Change how later workers make a resource, or with None drop it. Returns the old way.
+
+        The new way goes last, since it may rely on any earlier step, and none uses the resource.
+        """
         for position, old in enumerate(self.replay):
             if old.key == key:
-                later = self.replay[position + 1 :]
-                self.replay[position:] = (
-                    _placed(SetUp(task.client, task, key), later) if task else later
-                )
+                del self.replay[position]
+                self.replay += [SetUp(task.client, task, key)] if task else []
                 return old
         return None
 

@@ -22,8 +22,9 @@ class Alarm(Enum):
     OVERDUE = auto()  # it was asked to exit, and has had its grace
     AGAIN = auto()  # it was sent SIGTERM
     TURN = auto()  # it has been held for a while, and is still not free
-    # For a worker's index, a backlog of items, and a client.
+    # For a worker's index, a failed build, a backlog of items, and a client.
     RELAUNCH = auto()
+    REBUILD = auto()
     RIPE = auto()  # an item has waited `max_wait`
     GIVE_UP = auto()  # it ended on an error, and no worker has come for its tasks
 

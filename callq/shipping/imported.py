@@ -62,7 +62,7 @@ def is_sentinel(value: object) -> bool:
         return True
     if kind.__flags__ & (_HEAP_TYPE | _NO_INSTANCES) != _HEAP_TYPE or issubclass(kind, type):
         return False
-    if kind.__eq__ is not object.__eq__ or getattr(kind, "__slots__", ()):
+    if kind.__eq__ is not object.__eq__ or getattr(kind, "__slots__", None):
         return False
     if kind.__dictoffset__ and object.__getattribute__(value, "__dict__"):
         return False

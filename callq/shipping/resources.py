@@ -4,7 +4,7 @@ from collections.abc import Hashable, Sequence
 from contextvars import ContextVar
 from functools import reduce
 from typing import Any, NamedTuple, NoReturn
-from weakref import WeakSet
+from weakref import ref
 
 from callq.errors import ResourceError, describe
 from callq.shipping import handles
@@ -16,7 +16,9 @@ class Resource:
     def __init__(self, owner: object, key: Hashable, name: str) -> None:
         self.owner, self.key, self.name = owner, key, name
         self.version = "resource", key
-        self.holders: WeakSet[Resource] = WeakSet()  # those whose factories were given this one
+        # The ids of the set-ups and builds that use it, and what each of the latter makes.
+        self.users: dict[int, ref[Resource] | None] = {}
+        self.last_swap: Any = None  # its future
 
     @property
     def kept(self) -> "Resource":
@@ -48,6 +50,11 @@ class Handle:
             f"{name_of(self)} lives in the workers, so it cannot be called here: "
             "submit it, as in q.submit(model.method, argument)"
         )
+
+    def __bool__(self) -> bool:
+        if self.__target[1]:
+            raise TypeError(f"{name_of(self)} lives in the workers, so only a task can test it")
+        return True
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("a resource's handle can only be passed to tasks of the queue that made it")

@@ -7,8 +7,9 @@ from traceback import clear_frames
 from typing import Any
 
 from callq.backend import Frame
-from callq.errors import crash_error
+from callq.errors import TaskTimeout, crash_error
 from callq.shipping.resources import Built
+from callq.worker.control import Interrupt
 from callq.worker.runner import Runner
 
 
@@ -31,7 +32,8 @@ class Resources(dict[Hashable, Built]):
         except BaseException as error:
             if previous is None:
                 clear_frames(error.__traceback__)  # which may hold half a model
-                self[key] = Built(version, None, error)
+                timeout = TaskTimeout("its factory ran past its time limit")
+                self[key] = Built(version, None, timeout if isinstance(error, Interrupt) else error)
             raise
         self._unbind(key)
         self[key] = Built(version, value, None, previous)

@@ -43,7 +43,7 @@ class Workers:
     def __init__(self, queue: callq.TaskQueue) -> None:
         self.queue = queue
         self.limited = queue.options(timeout=MOST_SECONDS)
-        self.searcher = queue.resource(Searcher, "full")
+        self.searcher = queue.options(timeout=LOAD_SECONDS).resource(Searcher, "full")
         urgent = queue.options(priority=1, retries=1, deadline=SEARCH_SECONDS)
         self.search = urgent.batched(self.searcher.search, max_size=MOST_IN_BATCH)
 

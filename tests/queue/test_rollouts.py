@@ -1,6 +1,10 @@
 """Resources, swaps and restarts, where they meet set-ups, crashes and each other."""
 
 import os
+import time
+
+import pytest
+from support import wait_until
 
 import callq
 from callq.testing.tasks import PATIENCE, Model, eventually, load, model
@@ -20,13 +24,48 @@ def test_a_later_worker_builds_a_swapped_resource_after_what_came_before_the_swa
     assert after_a_restart(q, swapped.version) == ["words and settings"]
 
 
-def test_a_later_worker_builds_a_swapped_resource_before_the_setups_that_use_it(make):
+def test_a_resource_is_never_both_swapped_and_used_by_a_setup(make, gate):
     q = make()
-    swapped = q.resource(Model, "old")
+    used, swapped = q.resource(Model, "used"), q.resource(Model, "old")
+    q.setup(used.count)
+    with pytest.raises(ValueError, match="a set-up or another resource's factory uses it"):
+        q.swap(used, Model, "new")
+    swap = q.swap(swapped, lambda: (gate.hold(), Model("new"))[1])
+    with pytest.raises(ValueError, match="wait for the swap"):
+        q.setup(swapped.count)
+    gate.open()
+    swap.result(PATIENCE)
     q.setup(swapped.count)
-    words = q.resource(Model, "words")
-    q.swap(swapped, lambda given: Model(given.name), words).result(PATIENCE)
-    assert after_a_restart(q, swapped.version) == ["words"]
+    assert after_a_restart(q, swapped.count) == [2]
+
+
+def test_a_factory_that_failed_on_one_worker_only_is_tried_again_there(make, gate):
+    def flaky():
+        if callq.current().worker == 0 and not gate.is_marked("mended"):
+            raise ConnectionError("the store is away")
+        return Model("built")
+
+    q = make(2)
+    handle, pinned = q.resource(flaky), q.options(worker=0)
+    pid = pinned.submit(os.getpid).result(PATIENCE)
+    assert isinstance(pinned.submit(handle.version).exception(PATIENCE), callq.ResourceError)
+    gate.mark("mended")
+    wait_until(lambda: pinned.submit(handle.version).exception(PATIENCE) is None)
+    assert pinned.submit(os.getpid).result(PATIENCE) == pid
+
+
+def test_a_first_build_that_hangs_ends_by_its_timeout_or_when_it_is_dropped(make, gate):
+    q = make()
+    pid = q.submit(os.getpid).result(PATIENCE)
+    limited = q.options(timeout=0.1).resource(time.sleep, 600)
+    error = q.submit(repr, limited).exception(PATIENCE)
+    assert (type(error), type(error.__cause__)) == (callq.ResourceError, callq.TaskTimeout)
+    dropped = q.resource(gate.hold)
+    gate.wait_for()
+    with pytest.raises(TypeError, match="only a task can test it"):
+        bool(dropped.is_loaded)
+    del dropped
+    assert q.submit(os.getpid).result(PATIENCE) == pid
 
 
 def test_a_crash_during_a_build_that_works_elsewhere_does_not_bar_later_workers(make, gate):

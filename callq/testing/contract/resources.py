@@ -94,7 +94,7 @@ class Resources(Base):
         with pytest.raises(ValueError, match="from the old one"):
             q.swap(model, lambda old: old, model)
         holder = q.resource(dict, inner=[model])
-        with pytest.raises(ValueError, match="dict was given this Model"):
+        with pytest.raises(ValueError, match="factory uses it"):
             q.swap(model, Model, "new")
         del holder
         q.swap(model, Model, "new").result()
