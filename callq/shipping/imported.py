@@ -25,7 +25,6 @@ Address: TypeAlias = tuple[str, str]  # a module, and a name in it
 _ANONYMOUS = {*SCALARS, *TEXTS, tuple, frozenset, range}
 _ANONYMOUS |= {FunctionType, BuiltinFunctionType, MethodType}
 _HEAP_TYPE, _NO_INSTANCES = 1 << 9, 1 << 7  # flags of a class
-_LEFT_ALONE = "__new__", "__reduce__", "__reduce_ex__", "__getstate__"
 _PROCESS_WIDE = [
     *(("sys", name) for name in ("stdin", "stdout", "stderr", "modules")),
     *[("os", "environ"), ("dataclasses", "MISSING"), *generators.DEFAULTS],
@@ -62,11 +61,11 @@ def is_sentinel(value: object) -> bool:
         return True
     if kind.__flags__ & (_HEAP_TYPE | _NO_INSTANCES) != _HEAP_TYPE or issubclass(kind, type):
         return False
-    if kind.__eq__ is not object.__eq__ or getattr(kind, "__slots__", ()):
+    if kind.__eq__ is not object.__eq__ or kind.__new__ is not object.__new__:
         return False
-    if kind.__dictoffset__ and object.__getattribute__(value, "__dict__"):
+    if kind.__getstate__ is not object.__getstate__ or object.__getstate__(value) is not None:
         return False
-    return all(getattr(kind, name) is getattr(object, name) for name in _LEFT_ALONE)
+    return kind.__reduce__ is object.__reduce__ and kind.__reduce_ex__ is object.__reduce_ex__
 
 
 def _globals(module: str) -> dict[str, Any]:

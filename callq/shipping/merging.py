@@ -259,21 +259,27 @@ def _build(sent: Any) -> Any:
 def _refill(live: Any, new: Any) -> Any:
     """Give `live` the state of `new`, so that all who hold it see the edit. Else returns `new`."""
     kind: Any = type(live)
-    if kind is not type(new) or live is new or kind.__hash__ not in (None, object.__hash__):
+    hashing: Any = kind.__hash__
+    if kind is not type(new) or live is new or hashing not in (None, object.__hash__):
         return new
-    if issubclass(kind, dict | set):
-        live.clear()
-        live.update(new)
-    elif issubclass(kind, list | deque | bytearray):
-        live.clear()
-        live.extend(new)
-    elif kind.__name__ == "ndarray":
-        if (live.shape, live.dtype, live.flags.writeable) != (new.shape, new.dtype, True):
-            return new
-        live[...] = new
-    else:
+    if refill_container(live, new):
+        return live
+    if kind.__name__ != "ndarray":
         return _restore(live, new)
+    if (live.shape, live.dtype, live.flags.writeable) != (new.shape, new.dtype, True):
+        return new
+    live[...] = new
     return live
+
+
+def refill_container(container: Any, items: Any) -> bool:
+    """Exchange what a built-in container holds. False if it is something else."""
+    if not isinstance(container, dict | set | list | deque | bytearray):
+        return False
+    container.clear()
+    fill = container.update if isinstance(container, dict | set) else container.extend
+    fill(items)
+    return True
 
 
 def _restore(live: Any, new: Any) -> Any:
@@ -282,8 +288,8 @@ def _restore(live: Any, new: Any) -> Any:
         reduced: Any = new.__reduce_ex__(pickle.HIGHEST_PROTOCOL)
     except (TypeError, pickle.PicklingError):  # only a pickler's own reduction carries it
         return new
-    make, arguments, state = (*reduced, None, None)[:3]
-    if type(reduced) is str or make is not copyreg.__newobj__ or len(arguments) > 1 or not state:  # type: ignore[attr-defined]
+    make, _, state = (*reduced, None, None)[:3]
+    if type(reduced) is str or make is not copyreg.__newobj__ or len(reduced[1]) > 1 or not state:  # type: ignore[attr-defined]
         return new
     if hasattr(type(live), "__setstate__"):
         live.__setstate__(state)

@@ -7,6 +7,7 @@ from contextlib import suppress
 from typing import Any
 
 from callq.pipeline.code.fingerprint import Fingerprint
+from callq.shipping.merging import refill_container
 
 
 class Snapshot:
@@ -53,13 +54,7 @@ def _can_refill(original: Any, clean: Any) -> bool:
 
 
 def _refill(original: Any, clean: Any) -> None:
-    if isinstance(original, dict | set):
-        original.clear()
-        original.update(clean)
-    elif isinstance(original, list | deque | bytearray):
-        original.clear()
-        original.extend(clean)
-    elif not hasattr(original, "__dict__"):
+    if not refill_container(original, clean) and not hasattr(original, "__dict__"):
         original[...] = clean
     if hasattr(original, "__dict__") and vars(original) is not vars(clean):
         _refill(vars(original), vars(clean))
