@@ -66,8 +66,8 @@ class Class:
         """What travels, by name, as of this `submit`."""
         if self._last_check != self.script.checks.serial:
             if not identical(self._read[0], outline := self._outline()):
+                self.script.new_version()  # which ends every shortcut
                 self._read = outline, self._take_apart()
-                self.script.new_version()
             self._last_check = self.script.checks.serial
         return self._read[1]
 

@@ -1,6 +1,8 @@
 """Random programs, run on a queue and on a simple model of the three rules for globals."""
 
 import copy
+import itertools
+import sys
 
 import pytest
 from hypothesis import given, settings
@@ -142,3 +144,29 @@ def test_a_thread_may_edit_a_global_throughout(tmp_path):
                 assert before <= q.submit(lambda: STATE["count"]).result() <= STATE["count"]
     """
     run_script(tmp_path, source)
+
+
+def test_ctrl_c_at_any_line_of_shipping_leaves_the_records_right(make):
+    script, q = {"__name__": "script", "K": 0, "ROW": [0]}, make()
+    exec("class Box: ...\nTABLE = [ROW]\ndef look(): return K, Box.k, TABLE[0], ROW", script)
+
+    def interrupt(frame, event, _):
+        if "/callq/shipping/" not in frame.f_code.co_filename:
+            return None
+        if event == "line" and next(lines) == n:
+            raise KeyboardInterrupt
+        return interrupt
+
+    for n in itertools.count():
+        script["K"] = script["Box"].k = script["ROW"][0] = n
+        lines, tracer = itertools.count(), sys.gettrace()
+        sys.settrace(interrupt)
+        try:
+            q.submit(script["look"])
+            break
+        except KeyboardInterrupt:
+            pass
+        finally:
+            sys.settrace(tracer)
+        assert q.submit(script["look"]).result() == (n, n, [n], [n])
+    assert n > 100
