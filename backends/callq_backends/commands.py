@@ -46,7 +46,8 @@ def _count(text: str) -> int:
 
 
 def _keygen(arguments: argparse.Namespace) -> int:
-    from callq_backends.zeromq.keys import Key, write_private
+    from callq_backends.remote.files import write_private
+    from callq_backends.zeromq.keys import Key
 
     try:
         write_private(os.path.expanduser(arguments.file), Key().text)

@@ -11,7 +11,7 @@ from _thread import RLock
 from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import CancelledError, InvalidStateError
 from contextlib import suppress
-from typing import Any, Literal, Protocol, Self, TypeAlias, TypeVar
+from typing import Any, Literal, Protocol, Self, TypeAlias, TypeVar, cast
 
 from callq import _compat
 from callq._compat import CANCELLED, FINISHED, PENDING, RUNNING
@@ -66,11 +66,8 @@ class Future(concurrent.futures.Future[T]):
         self.worker: int | None = None
         self.seconds: float | None = None
 
-    @property
-    def _waiters(self) -> list[Any]:  # type: ignore[override]
-        """Made on first use. A list in each of many futures keeps the garbage collector busy."""
-        waiting: list[Any] = vars(self).setdefault("_waiting", [])
-        return waiting
+    # Made on first use. A list in each of many futures would keep the garbage collector busy.
+    _waiters = cast(list[Any], property(lambda self: vars(self).setdefault("_waiting", [])))
 
     @property
     def status(self) -> Verdict | None:

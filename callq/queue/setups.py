@@ -34,7 +34,7 @@ def pack(
             )
         if used.last_swap is not None and not used.last_swap.done():
             raise ValueError(f"{used.name} is being swapped: wait for the swap's future first")
-        used.users[id] = builds and weakref.ref(builds)
+        used.users[id] = weakref.ref(builds) if builds else None
     client.kept[id] = kept
     task = Submit(client.id, id, (body, replace), frames, shared, terms, messages.SETUP)
     return SetUp(client.id, task, _identity(call[0]), replace)

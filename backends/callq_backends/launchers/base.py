@@ -1,15 +1,12 @@
 """What a launcher is: something that runs a command somewhere, and can tell whether it ended."""
 
-import os
 import sys
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
-from typing import BinaryIO, Protocol
+from typing import Protocol
 
 from callq.errors import Unsupported
 from callq_backends.remote.addresses import Address
-
-_TAIL_BYTES = 4096
 
 
 @dataclass(frozen=True)
@@ -57,12 +54,3 @@ class Manual(Launcher):
 
     def start(self, command: Command) -> Running:
         raise Unsupported("with Manual, you run `callq worker` yourself")
-
-
-def last_words(log: BinaryIO) -> str:
-    start = max(0, os.fstat(log.fileno()).st_size - _TAIL_BYTES)
-    return os.pread(log.fileno(), _TAIL_BYTES, start).decode(errors="replace").strip()
-
-
-def with_stderr(what_happened: str, stderr: str) -> str:
-    return f"{what_happened}:\n{stderr}" if stderr else what_happened

@@ -7,7 +7,7 @@ from contextlib import ExitStack, suppress
 
 from callq.children import Child, kill_group
 from callq.errors import describe_exit
-from callq_backends.launchers.base import last_words, with_stderr
+from callq_backends.remote.files import last_words, with_stderr
 
 _GRACE_SECONDS = 1.0
 

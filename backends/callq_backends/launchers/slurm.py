@@ -14,8 +14,8 @@ from time import monotonic
 from callq.children import ExitCleaner, spawn
 from callq.errors import CallqError, describe_exit
 from callq.queue import arguments
-from callq_backends.launchers.base import Command, Launcher, Running, last_words, with_stderr
-from callq_backends.zeromq.keys import write_private
+from callq_backends.launchers.base import Command, Launcher, Running
+from callq_backends.remote.files import last_words, with_stderr, write_private
 
 Option = str | int | float | bool | os.PathLike[str] | None
 

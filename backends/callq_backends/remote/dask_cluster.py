@@ -17,8 +17,8 @@ from typing import Any
 
 from callq.children import Child, private
 from callq.errors import describe_exit
-from callq_backends.launchers.base import last_words, with_stderr
 from callq_backends.remote.dask_comms import CHUNK_BYTES, Paced, ask, copy, offer, until_either_ends
+from callq_backends.remote.files import last_words, with_stderr
 
 _START_SECONDS, _EXIT_SECONDS = 120.0, 5.0
 

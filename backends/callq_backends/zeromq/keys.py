@@ -50,9 +50,3 @@ class Key:
         """The public and the secret key of "queue" or of "worker"."""
         secret = z85.encode(hmac.digest(bytes.fromhex(self.text), role.encode(), "sha256"))
         return zmq.curve_public(secret), secret
-
-
-def write_private(path: str | os.PathLike[str], text: str) -> None:
-    """A new file, which nobody else can read at any moment."""
-    with open(path, "x", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
-        file.write(text + "\n")

@@ -18,9 +18,10 @@ from callq.children import ExitCleaner
 from callq_backends.launchers import Command, Launcher, Manual
 from callq_backends.remote import addresses
 from callq_backends.remote.addresses import Address
+from callq_backends.remote.files import write_private
 from callq_backends.remote.placement import Post
 from callq_backends.remote.relay import Relay
-from callq_backends.zeromq.keys import Key, write_private
+from callq_backends.zeromq.keys import Key
 from callq_backends.zeromq.launching import Launching
 from callq_backends.zeromq.router import Router
 
