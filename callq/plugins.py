@@ -1,7 +1,6 @@
 """Finding a backend by name, through pluggy and the entry point group "callq"."""
 
-from collections.abc import Iterator
-from importlib.metadata import EntryPoint, distributions, entry_points
+from pkgutil import resolve_name
 
 import pluggy
 
@@ -10,6 +9,9 @@ from callq.errors import CallqError
 
 hookimpl = pluggy.HookimplMarker("callq")
 
+# Known without reading the packages' metadata, which would add a tenth to every program's start.
+_OWN = "subprocess", "zmq", "loky", "thread", "inline", "dask"
+
 
 class Hooks:
     @pluggy.HookspecMarker("callq")(firstresult=True)
@@ -17,32 +19,32 @@ class Hooks:
         """Make a new backend. Only the plugin whose entry point has this name is asked."""
 
 
-def _plugins() -> Iterator[EntryPoint]:
-    """Our own first, because reading every installed package's is slow."""
-    for ours in distributions(name="callq"):
-        yield from ours.entry_points.select(group="callq")
-    yield from entry_points(group="callq")
+def find_plugin(name: str) -> tuple[str, str]:
+    """Its name as registered, and the module or object that has its hook."""
+    if (wanted := name.strip().lower()) in _OWN:
+        return wanted, f"callq_backends.{wanted}:"
+    from importlib.metadata import entry_points
 
-
-def find_plugin(name: str) -> EntryPoint:
-    for entry in _plugins():
-        if entry.name.lower() == name.strip().lower():
-            return entry
-    known = ", ".join(sorted({entry.name for entry in _plugins()}))
+    others = entry_points(group="callq")
+    for entry in others:
+        if entry.name.lower() == wanted:
+            return entry.name, f"{entry.module}:{entry.attr or ''}"
+    known = ", ".join(sorted({*_OWN, *others.names}))
     raise ValueError(f"unknown backend {name!r}; the known ones are: {known}")
 
 
 def make_backend(name: str) -> Backend:
-    entry = find_plugin(name)
+    registered, target = find_plugin(name)
+    place = target.removesuffix(":")  # with the colon, an error in importing it is not hidden
     manager = pluggy.PluginManager("callq")
     manager.add_hookspecs(Hooks)
     try:
-        manager.register(entry.load())
-        backend = manager.hook.callq_backend(name=entry.name)
+        manager.register(resolve_name(target))
+        backend = manager.hook.callq_backend(name=registered)
     except CallqError:
         raise
     except Exception as error:
-        raise CallqError(f"backend {name!r} ({entry.value}) failed to load: {error!r}") from error
+        raise CallqError(f"backend {name!r} ({place}) failed to load: {error!r}") from error
     if not isinstance(backend, Backend):
-        raise CallqError(f"the callq_backend hook of {entry.value} gave {backend!r}, not a Backend")
+        raise CallqError(f"the callq_backend hook of {place} gave {backend!r}, not a Backend")
     return backend

@@ -2,13 +2,13 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
-from hashlib import blake2b
 from typing import Any, Generic, Protocol, TypeVar
 
 from callq.queue.calls import FutureCall
 from callq.queue.client import Client
 from callq.queue.future import Future
 from callq.shipping.calls import Packed
+from callq.shipping.changes import digest
 from callq.wire import messages
 from callq.wire.requests import Batching, Terms
 
@@ -74,10 +74,8 @@ class Batched(Generic[Item, T]):
         if function != last or frames:
             base = self._view._terms
             options = self._batching[1:], base.session, base.timeout
-            key = blake2b(messages.encode((function, options)), digest_size=16)
-            for frame in frames:
-                key.update(frame)
-            terms = replace(base, batching=self._batching._replace(key=key.digest()))
+            key = b"".join(map(digest, [messages.encode((function, options)), *frames]))
+            terms = replace(base, batching=self._batching._replace(key=key))
             self._last = function, terms
         return terms
 
