@@ -80,7 +80,7 @@ class Sender:
             if home.get(target[1]) is fn and (code is None or not code.refresh()):
                 # With no dict in it, the garbage collector soon stops looking at this.
                 return (self._surroundings.now(), None, target, args, kwargs or None), (), (), ()
-        where, needs = self._surroundings.now_exactly(), needs or []
+        where, needs = self._surroundings.now(), needs or []
         call: tuple[Any, ...]
         frames: Sequence[Frame] = ()
         if (described := self._target(fn, needs)) is not None and plain:

@@ -17,6 +17,9 @@ from callq import _compat
 from callq.shipping.modules import is_own
 from callq.wire import inheritance
 
+# Seconds in which no folder is replaced, filled and entered. A burst of calls looks only so often.
+_TOO_SOON = 1e-4
+
 
 class Baseline(NamedTuple):
     folder: str | None  # None if it has been deleted
@@ -44,10 +47,6 @@ class Surroundings:
         """What a call carries: None, or how the caller's differ from the baseline."""
         return None
 
-    def now_exactly(self) -> bytes | None:
-        """The same, at the price of noticing a folder that was replaced under its own name."""
-        return None
-
 
 class _Copy(NamedTuple):
     """Stands in for the count of a dict's edits, on a Python that keeps none."""
@@ -61,6 +60,7 @@ class _Copy(NamedTuple):
 
 class CallersSurroundings(Surroundings):
     def __init__(self) -> None:
+        self._trusted_until = 0.0
         self._raw = _compat.raw_environment()
         self._edits = _compat.edit_counter(self._raw) or _Copy(self._raw)
         count, self._has_moved = self._edits.value, False
@@ -69,16 +69,17 @@ class CallersSurroundings(Surroundings):
         self._last: tuple[Any, ...] = self.baseline.folder, count, None, self._first_inode
 
     def now(self) -> bytes | None:
-        folder, count, message, _ = self._last
+        folder, count, message, inode = self._last
         try:
-            if os.getcwd() == folder and self._edits.value == count:
-                return message  # type: ignore[no-any-return]
+            if os.getcwd() != folder or self._edits.value != count:
+                return self._describe()
         except OSError:
-            pass
-        return self._describe()
-
-    def now_exactly(self) -> bytes | None:
-        return self.now() if _inode() == self._last[3] else self._describe()
+            return self._describe()
+        if (moment := time.monotonic()) > self._trusted_until:
+            if _inode() != inode:  # it was replaced under its own name
+                return self._describe()
+            self._trusted_until = moment + _TOO_SOON
+        return message  # type: ignore[no-any-return]
 
     def _describe(self) -> bytes | None:
         count, folder, inode = self._edits.value, _folder(), _inode()
