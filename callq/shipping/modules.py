@@ -56,7 +56,7 @@ def is_findable(module: ModuleType) -> bool:
 
 
 def _real(path: str | None) -> str | None:
-    return path and os.path.realpath(path)
+    return os.path.realpath(path) if path and os.path.isabs(path) else path  # or "built-in"
 
 
 def _find(name: str, folders: list[str] | None) -> ModuleSpec | None:
