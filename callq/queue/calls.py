@@ -92,10 +92,10 @@ class Call:
             self.client.post(requests.Abandon(self.client.id, self.id))
 
     def release(self) -> None:
-        self.client.calls.pop(self.id, None)
         self.kept = ()
         for scope in self.scopes:
             scope.remove(self.id)
+        self.client.calls.pop(self.id, None)  # last, so that one cut short is released again
 
     def on_started(self) -> None:
         pass

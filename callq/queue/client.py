@@ -170,6 +170,9 @@ class Client:
         if self.forked or self.waits_for_this_thread():
             return
         self.post(requests.Hurry(self.id, list(self.calls)))
+        # Python sleeps through a Ctrl-C that comes just as a wait begins, so look up now and then.
+        while timeout is None and not self.over.wait(0.25):
+            pass
         if self.over.wait(timeout):
             for thread in list(self.reports.executor.threads):
                 thread.join()
