@@ -243,9 +243,9 @@ class Dispatcher:
         self.touched.clear()
 
     def _top_up(self, worker: Worker) -> None:
-        stage = self._stages[worker.stage]
         if worker.steps or worker.draining or worker.held or worker.state != READY:
             return
+        stage = self._stages[worker.stage]  # a leaving worker's may be gone
         backlog = self._backlog_for(worker, stage)
         if backlog is None or worker.first.exclusive or worker.last.stopping:
             return

@@ -252,3 +252,18 @@ def test_a_surplus_worker_stays_for_an_item_that_waits_for_a_fuller_batch():
     rig.submit(1, kind=messages.BATCH, pin=1, batching=requests.Batching(b"", 2, 5.0, True))
     rig.notices += rig.pool.step((), [requests.Resize(ALICE, 1)])
     assert not rig.backend.events
+
+
+def test_a_worker_may_leave_with_a_step_in_hand_as_its_stage_is_dropped():
+    rig = Rig(2, window=8)
+    rig.submit(1, pin=0)
+    rig.submit(2, pin=1)
+    rig.finish(2)
+    build = requests.SetUp(ALICE, Submit(ALICE, 3, (3, 3, None), kind=messages.BUILD), 3)
+    rig.pool.step((), [build, requests.Release(ALICE, 3), requests.Close(ALICE)])
+    rig.backend.say(1, 0, messages.GROWN, None)
+    rig.backend.reply(1, rig.backend.begin(1)[0])
+    rig.pool.step(rig.backend.poll(0), ())
+    for event in reversed(rig.backend.poll(0)):
+        rig.pool.step([event], ())
+    assert rig.pool.is_over
