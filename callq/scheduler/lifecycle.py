@@ -126,7 +126,8 @@ class Lifecycle:
         if (first is not last or self._rollout.swaps) and not roster.ready:
             demand = max(demand, 1)
         elastic = len(self.closing) == len(self.clients) or self._policy.idle_timeout is not None
-        roster.launch(demand, self._named(), on_demand=elastic and not self.awaiting_ready)
+        named = [*self._named(), *self._rollout.awaited]
+        roster.launch(demand, named, on_demand=elastic and not self.awaiting_ready)
         stranded = first is not last and first.demand and not first.workers
         if stranded and roster.ready and len(roster.ready) == len(roster.workers):
             # Its worker is gone for good, and the others are past the set-up that it precedes.

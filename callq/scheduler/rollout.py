@@ -48,6 +48,12 @@ class Rollout:
             elif worker.state != LAUNCHING:
                 self._dispatcher.drain(worker)
 
+    @property
+    def awaited(self) -> list[int]:
+        """The index whose replacement the next turn waits for, even in a queue that is closing."""
+        index = self._renewing if self.active and self._policy.idle_timeout is None else None
+        return [] if index is None or index >= self._roster.size else [index]
+
     def review(self, dormant: bool) -> None:
         """Runs before tasks are given out, so it sees each worker that has just become free."""
         while self.swaps and self._is_swap_complete(dormant):

@@ -1,5 +1,6 @@
 """Resources, swaps and restarts, where they meet set-ups, crashes and each other."""
 
+import atexit
 import os
 
 import callq
@@ -76,3 +77,16 @@ def test_an_item_that_is_retried_before_a_setup_costs_no_worker(make, gate):
     gate.open()
     assert item.result(PATIENCE / 2)
     assert q.submit(os.getpid).result(PATIENCE) == pid
+
+
+def test_a_shutdown_during_a_restart_still_runs_a_task_for_a_later_worker(make, gate):
+    q = make(2)
+    q.ready().result(PATIENCE)
+    q.options(worker=1).submit(gate.hold)
+    gate.wait_for()
+    q.options(worker=0).submit(lambda: atexit.register(gate.hold) and None).result(PATIENCE)
+    q.restart()
+    last = q.options(worker=1).submit(abs, -1)
+    q.shutdown(wait=False)
+    gate.open()
+    assert last.result(PATIENCE) == 1
