@@ -31,13 +31,13 @@ def pack_build(
         raise TypeError(f"a resource needs a class or a function that makes it, not {factory!r}")
     task = pack(client, id, terms, factory, args, kwargs, False).task
     task.kind, task.call = messages.BUILD, (resource.key, id, task.call[0])
-    given = _resources_given(client, id, factory, args, kwargs)
-    if resource in given:
+    if resource.key in task.shared:
         del client.kept[id]
         raise ValueError(
-            f"the new {resource.name} cannot be made from the old one, which later workers lack"
+            f"the new {resource.name} cannot be made from the old one, which later workers lack; "
+            "its factory must not take the handle, or read it as a global"
         )
-    for each in given:
+    for each in _resources_given(client, id, factory, args, kwargs):
         each.holders.add(resource)
     return task
 

@@ -3,6 +3,8 @@
 import atexit
 import os
 
+import pytest
+
 import callq
 from callq.testing.tasks import PATIENCE, Model, eventually, load, model
 
@@ -90,3 +92,12 @@ def test_a_shutdown_during_a_restart_still_runs_a_task_for_a_later_worker(make, 
     q.shutdown(wait=False)
     gate.open()
     assert last.result(PATIENCE) == 1
+
+
+def test_a_swap_whose_factory_reads_the_old_version_as_a_global_is_refused(make):
+    q, script = make(), {"__name__": "script"}
+    exec("def factory(): return MODEL.name", script)
+    swapped = script["MODEL"] = q.resource(Model, "old")
+    with pytest.raises(ValueError, match="from the old one"):
+        q.swap(swapped, script["factory"])
+    assert after_a_restart(q, swapped.version) == ["old"]
