@@ -22,7 +22,7 @@ from callq.backend import Event
 from callq.pool.loan import Loan
 from callq.pool.pool import Pool
 from callq.wire.notices import Closed, Notice, Reset
-from callq.wire.requests import Request, Submit
+from callq.wire.requests import Request, Submit, Withdraw
 
 _MOST_REQUESTS = 2000  # in one step, so that a burst of them never holds results up for long
 # While workers are well supplied, replies gather for this long, and are not woken for one by one.
@@ -41,6 +41,7 @@ class Watch(weakref.ref[Any]):
     """Posts its request once its object has been dropped."""
 
     request: Request
+    prompt: "weakref.ref[Any]"
 
 
 class Mailbox(ABC):
@@ -209,6 +210,12 @@ class InlineMailbox(Mailbox):
         except BaseException:
             self._recover(ticket)
             raise
+
+    def post_when_dropped(self, watched: object, request: Request) -> Watch:
+        watch = super().post_when_dropped(watched, request)
+        if type(request) is Withdraw:  # or a stream that was left would wait for the next request
+            watch.prompt = weakref.ref(watched, lambda _: self.post(request))
+        return watch
 
     def is_own_thread(self) -> bool:
         return self._stepping == threading.get_ident()

@@ -126,6 +126,9 @@ class Pool:
         elif type(event) is Printed:
             worker.print(event.stream, event.data, told)
         elif type(event) is Lost:
+            if event.last_started is None and any(e.identity == event[0] for e in self._lent):
+                # A caller may have written its task to the worker after this was found.
+                event = event._replace(last_started=self.backend.revoke(event.identity))
             happened.append(self._workers.pop(event.identity).lose(event, told))
             return
         else:

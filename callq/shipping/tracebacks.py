@@ -11,7 +11,7 @@ def places(traceback: TracebackType | None) -> list[Place]:
     found: list[Place] = []
     for frame, line in walk_tb(traceback):
         if not str(frame.f_globals.get("__name__")).startswith("callq.worker"):
-            found.append((frame.f_code.co_filename, frame.f_code.co_name, line or 0))
+            found.append((frame.f_code.co_filename, frame.f_code.co_name, max(line or 0, 0)))
     return found
 
 

@@ -82,7 +82,8 @@ class LocalBackend(Backend):
             child.signal(data)
 
     def revoke(self, identity: int) -> int | None:
-        child = self._children.get(identity)
+        dead = (child for child in self._dead if child.identity == identity)
+        child = self._children.get(identity) or next(dead, None)
         return None if child is None else child.tokens.revoke()
 
     def last_started(self, identity: int, last_sent: int) -> int | None:

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
 
-from callq.backend import Event, Launch, Lost
+from callq.backend import Event, Launch, Lost, Message
 from callq_backends.remote.notes import BEATS
 from callq_backends.subprocess import SubprocessBackend
 
@@ -21,6 +21,7 @@ class LocalWorkers(SubprocessBackend):
             self._watch(descriptor, lambda *_: None)
         self._frozen_beats: Counter[int] = Counter()
         self._reasons: dict[int, str] = {}
+        self._last_sent: dict[int, int] = {}
 
     def launch(self, launch: Launch) -> None:
         try:
@@ -28,14 +29,22 @@ class LocalWorkers(SubprocessBackend):
         except OSError as error:
             self._events.append(Lost(launch.identity, reason=f"could not be launched ({error})"))
 
+    def send(self, identity: int, messages: Sequence[Message]) -> None:
+        if identity in self._children and messages[-1][0]:
+            self._last_sent[identity] = messages[-1][0]
+        super().send(identity, messages)
+
     def poll(self, timeout: float | None) -> Sequence[Event]:
         events = super().poll(timeout)
-        return [self._explain(event) for event in events] if self._reasons else events
+        return [self._explain(event) if isinstance(event, Lost) else event for event in events]
 
-    def _explain(self, event: Event) -> Event:
-        if isinstance(event, Lost) and event.identity in self._reasons:
-            return event._replace(reason=self._reasons.pop(event.identity))
-        return event
+    def _explain(self, lost: Lost) -> Lost:
+        """What the queue has sent may not have got here, and then it has surely not started."""
+        last_sent = self._last_sent.pop(lost.identity, 0)
+        return lost._replace(
+            last_started=last_sent if lost.last_started is None else lost.last_started,
+            reason=self._reasons.pop(lost.identity, lost.reason),
+        )
 
     def kill_frozen(self, reason: str) -> None:
         """Call once a beat. A worker that is only busy, even in C code, is left alone."""
