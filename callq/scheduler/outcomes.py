@@ -141,6 +141,7 @@ class Outcomes:
             return
         if key is not None and reply.failure is None:
             self._stages.built.add(key)
+            step.request.call = step.request.call[:3]  # another worker's crash was not its fault
         # A factory's error is kept for the tasks that use it, unless a new worker can do better.
         excused = key is not None and (step.role is SETUP or key not in self._stages.built)
         if step.stopping is not None or (reply.failure is not None and not excused):
@@ -221,10 +222,15 @@ class Outcomes:
             if order.role is SWAP:
                 self._rollout.fail_swap(order.request, cause, loss)
             elif order.role is SETUP and (stage := self._stages.get(order.stage)) and stage.setup:
-                if order.request.kind == BUILD:  # no other worker is to try it
-                    order.request.call = *order.request.call[:3], tuple(loss)
+                if order.request.kind == BUILD:
+                    _blame_factory(order, loss)
                 else:
                     self._lifecycle.fail_setup(stage, cause, loss)
+            elif order.role is REPLAY and self._is_unproven_build(order):
+                _blame_factory(order, loss)
+
+    def _is_unproven_build(self, step: Task) -> bool:
+        return step.request.kind == BUILD and step.request.call[0] not in self._stages.built
 
     def _lose_sessions(self, worker: Worker) -> None:
         for session in worker.sessions:
@@ -234,3 +240,8 @@ class Outcomes:
                 if self._tasks.is_lost(task):
                     self._tasks.end(task, Cause.STATE_LOST)
         worker.sessions.clear()
+
+
+def _blame_factory(build: Task, loss: Loss) -> None:
+    """No other worker is to try it. Each keeps the crash as the resource's error instead."""
+    build.request.call = *build.request.call[:3], tuple(loss)

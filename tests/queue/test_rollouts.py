@@ -101,3 +101,11 @@ def test_a_swap_whose_factory_reads_the_old_version_as_a_global_is_refused(make)
     with pytest.raises(ValueError, match="from the old one"):
         q.swap(swapped, script["factory"])
     assert after_a_restart(q, swapped.version) == ["old"]
+
+
+def test_a_factory_that_crashes_the_first_worker_on_demand_fails_only_its_users(make):
+    q = make(idle_timeout=PATIENCE)
+    broken = q.resource(os._exit, 7)
+    q.status()
+    assert q.submit(abs, -1).result(PATIENCE) == 1
+    assert q.submit(broken.version).exception(PATIENCE).__cause__.exitcode == 7
