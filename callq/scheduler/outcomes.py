@@ -229,10 +229,15 @@ class Outcomes:
             if order.role is SWAP:
                 self._rollout.fail_swap(order.request, cause, loss)
             elif order.role is SETUP and (stage := self._stages.get(order.stage)) and stage.setup:
-                if order.request.kind == BUILD:  # no other worker is to try it
-                    order.request.call = *order.request.call[:3], tuple(loss)
+                if order.request.kind == BUILD:
+                    _blame_factory(order, loss)
                 else:
                     self._lifecycle.fail_setup(stage, cause, loss)
+            elif order.role is REPLAY and self._is_unproven_build(order):
+                _blame_factory(order, loss)
+
+    def _is_unproven_build(self, step: Task) -> bool:
+        return step.request.kind == BUILD and step.request.call[0] not in self._stages.built
 
     def _lose_sessions(self, worker: Worker) -> None:
         for session in worker.sessions:
@@ -242,3 +247,8 @@ class Outcomes:
                 if self._tasks.is_lost(task):
                     self._tasks.end(task, Cause.STATE_LOST)
         worker.sessions.clear()
+
+
+def _blame_factory(build: Task, loss: Loss) -> None:
+    """No other worker is to try it. Each keeps the crash as the resource's error instead."""
+    build.request.call = *build.request.call[:3], tuple(loss)

@@ -30,6 +30,7 @@ class Rebuilds:
                 self._wait(failed)
             return
         worker.failed_builds.pop(key, None)
+        request.call = request.call[:3]  # another worker's crash was not the factory's fault
         if key not in self._stages.built:
             self._stages.built.add(key)
             for other in self._workers.values():
