@@ -114,6 +114,18 @@ def test_a_timeout_counts_from_the_start_and_a_deaf_task_costs_its_worker():
     assert rig.pool.seconds_until_due() is None
 
 
+def test_a_task_that_was_written_to_a_worker_just_found_dead_runs_elsewhere():
+    rig = Rig()
+    rig.backend.lend = lambda identity: lambda number, head: iter([None, None])
+    loan = rig.pool.lend()
+    rig.backend.events.append(Lost(1, -9))
+    assert loan.take(requests.Submit(ALICE, 1))
+    rig.pool.end_loan(loan)
+    rig.step()
+    rig.finish(identity=2)
+    assert rig.ended() == {1: None}
+
+
 def test_an_urgent_task_goes_before_those_that_were_sent_ahead():
     rig = Rig(window=8)
     for id in range(1, 20):

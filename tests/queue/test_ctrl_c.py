@@ -18,8 +18,11 @@ from callq.testing.tasks import load, model
 
 OURS = tuple(os.path.dirname(package.__file__) for package in (callq, callq_backends))
 
-# Python reports an exception in a finalizer, and goes on.
-pytestmark = pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+
+@pytest.fixture(autouse=True)
+def forget_unraisable(monkeypatch):
+    """Python reports an exception in a finalizer and goes on. pytest would keep its frames."""
+    monkeypatch.setattr(sys, "unraisablehook", lambda _: None)
 
 
 def interrupt_at(position, action):
