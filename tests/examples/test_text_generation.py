@@ -12,8 +12,8 @@ from web.serving import serve
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(300)]
 
 COMMAND = "uvicorn", "--app-dir", ROOT / "examples" / "text_generation", "app:app"
-# The model goes on counting for far longer than the queue's grace.
-ENDLESS = {"prompt": "Continue: 1, 2, 3, 4, 5, 6, 7, 8, 9, 10,", "most_tokens": 2_000}
+# The model repeats itself on this, for far longer than the queue's grace.
+ENDLESS = {"prompt": "List 200 animals.", "most_tokens": 2_000}
 SHORT = {"prompt": "What is the capital of France?", "most_tokens": 12}
 
 
