@@ -302,10 +302,11 @@ def test_memory_stays_flat_over_many_tasks(make):
     pid = q.submit(os.getpid).result()
     tracemalloc.start()
     try:
-        first, _, last = burst(), burst(), burst()
+        first, *_, last = [burst() for _ in range(11)]
     finally:
         tracemalloc.stop()
-    assert last[0] - first[0] < 100_000
+    # Under 17 bytes a task. The tables of unfinished tasks keep whatever size they last needed.
+    assert last[0] - first[0] < 500_000
     assert last[1] - first[1] < 1_000_000
 
 
