@@ -5,9 +5,6 @@ import os
 import time
 
 import pytest
-from support import wait_until
-
-import pytest
 
 import callq
 from callq.testing.tasks import PATIENCE, Model, eventually, load, model
@@ -53,7 +50,7 @@ def test_a_factory_that_failed_on_one_worker_only_is_tried_again_there(make, gat
     pid = pinned.submit(os.getpid).result(PATIENCE)
     assert isinstance(pinned.submit(handle.version).exception(PATIENCE), callq.ResourceError)
     gate.mark("mended")
-    wait_until(lambda: pinned.submit(handle.version).exception(PATIENCE) is None)
+    eventually(lambda: pinned.submit(handle.version).exception(PATIENCE) is None)
     assert pinned.submit(os.getpid).result(PATIENCE) == pid
 
 
