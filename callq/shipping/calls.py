@@ -79,8 +79,9 @@ class Sender:
             home, target, code, _ = known
             if home.get(target[1]) is fn and (code is None or not code.refresh()):
                 # With no dict in it, the garbage collector soon stops looking at this.
-                return (self._surroundings.now(), None, target, args, kwargs or None), (), (), ()
-        where, needs = self._surroundings.now(), needs or []
+                where = self._surroundings.now(True)
+                return (where, None, target, args, kwargs or None), (), (), ()
+        where, needs = self._surroundings.now(plain), needs or []
         call: tuple[Any, ...]
         frames: Sequence[Frame] = ()
         if (described := self._target(fn, needs)) is not None and plain:

@@ -17,8 +17,9 @@ from callq import _compat
 from callq.shipping.modules import is_own
 from callq.wire import inheritance
 
-# Seconds in which no folder is replaced, filled and entered. A burst of calls looks only so often.
-_TOO_SOON = 1e-4
+# Whether the folder was replaced under its own name is costly to ask, so small calls that follow
+# each other ask only once in this many seconds.
+_TOO_SOON = 1e-3
 
 
 class Baseline(NamedTuple):
@@ -43,7 +44,7 @@ def _inode() -> int | None:
 class Surroundings:
     """For workers that do not follow: remote ones, and those in the caller's own process."""
 
-    def now(self) -> bytes | None:
+    def now(self, is_small: bool) -> bytes | None:
         """What a call carries: None, or how the caller's differ from the baseline."""
         return None
 
@@ -60,29 +61,29 @@ class _Copy(NamedTuple):
 
 class CallersSurroundings(Surroundings):
     def __init__(self) -> None:
-        self._trusted_until = 0.0
         self._raw = _compat.raw_environment()
         self._edits = _compat.edit_counter(self._raw) or _Copy(self._raw)
-        count, self._has_moved = self._edits.value, False
-        self.baseline, self._first_inode = Baseline(_folder(), dict(os.environ)), _inode()
+        self._path, self._identity = _compat.folder_probes() or (_folder, _inode)
+        self._trusted_until, self._has_moved = 0.0, False
         # One tuple, so that neither a Ctrl-C nor another thread can leave it half written.
-        self._last: tuple[Any, ...] = self.baseline.folder, count, None, self._first_inode
+        self._last: tuple[Any, ...] = *self._marks(), None
+        self.baseline, self._first_inode = Baseline(_folder(), dict(os.environ)), _inode()
 
-    def now(self) -> bytes | None:
-        folder, count, message, inode = self._last
-        try:
-            if os.getcwd() != folder or self._edits.value != count:
-                return self._describe()
-        except OSError:
+    def _marks(self) -> tuple[Any, ...]:
+        return self._path(), self._identity(), self._edits.value
+
+    def now(self, is_small: bool) -> bytes | None:
+        path, identity, count, message = self._last
+        if self._path() != path or self._edits.value != count:
             return self._describe()
-        if (moment := time.monotonic()) > self._trusted_until:
-            if _inode() != inode:  # it was replaced under its own name
+        if (moment := time.monotonic()) > self._trusted_until or not is_small:
+            if self._identity() != identity:  # it was replaced under its own name
                 return self._describe()
             self._trusted_until = moment + _TOO_SOON
         return message  # type: ignore[no-any-return]
 
     def _describe(self) -> bytes | None:
-        count, folder, inode = self._edits.value, _folder(), _inode()
+        marks, folder, inode = self._marks(), _folder(), _inode()
         old, new = self.baseline.variables, _variables()
         changes = {name: new.get(name) for name, _ in sorted(old.items() ^ new.items())}
         is_same = not changes and (folder, inode) == (self.baseline.folder, self._first_inode)
@@ -91,7 +92,7 @@ class CallersSurroundings(Surroundings):
         message = (
             None if is_same and not roots else marshal.dumps((folder, inode, changes, roots), 2)
         )
-        self._last = folder, count, message, inode
+        self._last = *marks, message
         return message
 
 
