@@ -85,6 +85,8 @@ class Sender:
         call: tuple[Any, ...]
         frames: Sequence[Frame] = ()
         if (described := self._target(fn, needs)) is not None and plain:
+            if not (needs or items or kwargs) and SCALARS.issuperset(map(type, args)):
+                return (where, None, described, args, None), (), (), ()
             call = described, args, kwargs or None
         else:
             body, frames = self.pack((fn, args, kwargs), needs, "the function or an argument")
@@ -109,14 +111,15 @@ class Sender:
         """A plain description of the function, if there is one, to spare it the pickler."""
         if type(fn) not in _NAMED:
             return None
-        name, home = fn.__qualname__, fn.__module__
-        module = sys.modules.get(home)
-        if type(module) is ModuleType and module.__dict__.get(name) is fn:
+        if "<" not in (name := fn.__qualname__):
+            module = sys.modules.get(home := fn.__module__)
+            if type(module) is not ModuleType or module.__dict__.get(name) is not fn:
+                return None
             if self.modules.get(home) is module or (home != "__main__" and is_importable(module)):
                 return self._name(fn, module, (home, name), needs)
             needs.append(node := self.script.origin(module.__dict__).node(name))
             return node.slot
-        if type(fn) is not FunctionType or "<" not in name or fn.__dict__ or fn.__kwdefaults__:
+        if type(fn) is not FunctionType or fn.__dict__ or fn.__kwdefaults__:
             return None
         closure, defaults = fn.__closure__, fn.__defaults__
         cells: Any = closure and tuple(cell_values(closure))
@@ -129,6 +132,8 @@ class Sender:
             needs.append(recipe)
         if cells or defaults:
             needs += recipe.origin.named_by([cells, defaults])
+        elif not closure:
+            return recipe.plain_target
         return *recipe.arguments, defaults, cells
 
     def _name(

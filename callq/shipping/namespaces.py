@@ -9,7 +9,7 @@ from collections.abc import Hashable, Sequence
 from contextvars import ContextVar
 from functools import lru_cache, partial
 from importlib import import_module
-from types import CellType, FunctionType, ModuleType
+from types import CellType, CodeType, FunctionType, ModuleType
 from typing import Any
 
 from callq.backend import Frame
@@ -197,24 +197,23 @@ def _beneath(script: dict[str, Any], fn: Any, /, *args: Any, **kwargs: Any) -> A
     return eval(_CALL, {"_callq_task": partial(fn, *args, **kwargs)}, script)
 
 
-_code = lru_cache(4096)(marshal.loads)
-
-
 @lru_cache(4096)
-def _written_by(blob: bytes) -> frozenset[str]:
-    return analyse(_code(blob)).writes
+def _code(blob: bytes) -> tuple[CodeType, frozenset[str]]:
+    """With the globals that it writes."""
+    code = marshal.loads(blob)
+    return code, analyse(code).writes
 
 
 def new_function(
     blob: bytes, key: OriginKey, package: str | None, closure: tuple[CellType, ...] | None
 ) -> FunctionType:
-    here = receiver.get()
+    here, (code, written) = receiver.get(), _code(blob)
     namespace = here.namespace(key, package)
-    for name in _written_by(blob):
+    for name in written:
         here.writers[key] = namespace
         if key[0] != "__main__" and not key[1] and name.isidentifier():
             here.published.setdefault((key[0], name), Missing)
-    return FunctionType(_code(blob), namespace.values, None, None, closure)
+    return FunctionType(code, namespace.values, None, None, closure)
 
 
 def bind_globals(module: str, names: list[str]) -> None:

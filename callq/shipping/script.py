@@ -152,6 +152,7 @@ class Recipe:
         origin.written |= self.writes
         blob = marshal.dumps(assignments.marked(self.code, origin.values))
         self.arguments = blob, origin.key, origin.values.get("__package__")
+        self.plain_target = *self.arguments, None, None  # with no defaults and no cells
         self.reads = [origin.node(name) for name in reads]
         # Whether this code, or something that it makes, may outlive its task in a worker.
         is_async = iscoroutinefunction(function) or isasyncgenfunction(function)
