@@ -12,10 +12,10 @@ STUBBORN = ["sh", "-c", "trap '' TERM HUP; sleep 600 & echo $!; wait"]
 
 def test_a_killed_parent_takes_any_program_and_its_group_along(tmp_path):
     source = f"""
-        import time
+        import os, time
         from callq.children import Child
         child = Child({STUBBORN!r})
-        print(child.pid, flush=True)
+        os.write(1, b"%d\\n" % child.pid)  # in one piece, since the shell writes here too
         time.sleep(600)
     """
     with subprocess.Popen(script_command(tmp_path, source), stdout=subprocess.PIPE) as parent:

@@ -77,10 +77,10 @@ class Control:
 
     def wait_while_paused(self) -> None:
         """Any of a task's threads may wait here, and an interrupt must leave no lock held."""
-        while self.requested != self.current and (
-            self.paused or self.reported > self._heard + REPORT_WINDOW
-        ):
-            time.sleep(0.01)
+        while self.paused or self.reported > self._heard + REPORT_WINDOW:
+            time.sleep(0.01)  # even if asked to stop, since the interrupt cannot land in a report
+            if self.requested == self.current:
+                return
 
     def stop(self, number: int) -> None:
         """Raise in the order with this number, if its code is running."""
