@@ -162,7 +162,7 @@ class Submitter:
                 payloads[branch.code.digest] = error
         if isinstance(payload := payloads[branch.code.digest], Exception):
             raise payload.with_traceback(None)
-        inputs = self._pack(branch.elements)
+        inputs = pickle.dumps(self._pack(branch.elements), 5)
         view = self._queue.options(
             seed=derive_seed(target.name, branch.id),
             timeout=None if self._debugging else target.timeout,

@@ -66,14 +66,14 @@ class StoreOutOfSight(Exception):
     """The worker is on another machine, so it needs its inputs as bytes."""
 
 
-def run(payload: bytes, inputs: dict[str, Packed], wary: bool) -> bytes:
-    """Takes a pickled `TargetPayload`, and gives a pickled `Made`, `Mismatch` or `StoreOutOfSight`.
+def run(payload: bytes, inputs: bytes, wary: bool) -> bytes:
+    """Takes a `TargetPayload` and a branch's inputs. Gives `Made`, `Mismatch` or `StoreOutOfSight`.
 
-    Neither holds the user's objects, so plain pickle will do, and the first is pickled only once.
+    None holds the user's objects, so all go as plain pickles, and the first is pickled only once.
     A refusal is returned, not raised, so that it uses up none of the target's retries.
     """
     load = _small_payload if len(payload) < WORTH_SHARING else pickle.loads
-    return pickle.dumps(_run(load(payload), inputs, wary), 5)
+    return pickle.dumps(_run(load(payload), pickle.loads(inputs), wary), 5)
 
 
 _small_payload = lru_cache(maxsize=4)(pickle.loads)
