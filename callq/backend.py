@@ -23,6 +23,7 @@ class Launch(NamedTuple):
     env: Mapping[str, str]  # to lay over the worker's environment
     capture: bool  # whether to report what it prints, or let it inherit the streams
     pool_size: int = 1  # the most workers that the queue may have
+    preload: Sequence[str] = ()  # modules that it will import first, unless it already has them
 
 
 class Joined(NamedTuple):

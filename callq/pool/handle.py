@@ -37,7 +37,7 @@ class WorkerHandle:
         self,
         identity: int,
         index: int,
-        limits: tuple[int, int | None],
+        limits: tuple[int, int | None, tuple[str, ...]],
         backend: Backend,
         show_output: bool,
         requests_of: Callable[[int, int | None], list[Submit]],

@@ -38,12 +38,13 @@ class Pool:
         output: str = "prefix",
         variables: Sequence[Mapping[str, str]] = (),
         max_memory: int | None = None,
+        preload: tuple[str, ...] = (),
         clock: Callable[[], float] = monotonic,
     ) -> None:
         """`variables` is the user's environment for each worker, by index."""
         self.backend, self._output, self._variables, self._clock = backend, output, variables, clock
         self._scheduler = Scheduler(policy)
-        self._limits = policy.concurrency, max_memory
+        self._limits, self._preload = (policy.concurrency, max_memory, preload), preload
         self._workers: dict[int, WorkerHandle] = {}  # by identity
         self._unlaunched: dict[int, events.Start] = {}
         self._shared: dict[int, Share] = {}
@@ -217,7 +218,9 @@ class Pool:
             variables = environment.for_worker(self.backend, chosen, size)
             try:
                 capture = self._output != "inherit"
-                self.backend.launch(Launch(identity, index, variables, capture, size))
+                self.backend.launch(
+                    Launch(identity, index, variables, capture, size, self._preload)
+                )
             except Exception as error:
                 failures.append(self._never_launched(identity, error))
         return failures

@@ -2,8 +2,9 @@
 
 import operator
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from numbers import Real
+from types import ModuleType
 from typing import Any, TypeAlias
 
 Env: TypeAlias = Mapping[str, str] | Callable[[int], Mapping[str, str]]
@@ -25,6 +26,19 @@ def seconds(name: str, value: Any, zero: bool = True) -> float:
     if not (float(value) > 0 or (zero and value == 0)):
         raise ValueError(f"{name} must be {'0 or more' if zero else 'more than 0'}, not {value!r}")
     return float(value)
+
+
+def module_names(modules: Iterable[ModuleType | str]) -> tuple[str, ...]:
+    """One module alone is taken for a list of one."""
+    names = []
+    for module in [modules] if isinstance(modules, ModuleType | str) else modules:
+        name = module.__name__ if isinstance(module, ModuleType) else module
+        if not isinstance(name, str):
+            raise TypeError(f"preload takes modules or their names, not {module!r}")
+        if name == "__main__" or not all(map(str.isidentifier, name.strip().split("."))):
+            raise ValueError(f"preload takes importable modules, and {name!r} is not one")
+        names.append(name.strip())
+    return tuple(dict.fromkeys(names))
 
 
 def variables(env: Env | None, index: int) -> dict[str, str]:

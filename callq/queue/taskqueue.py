@@ -61,6 +61,7 @@ class TaskQueue(View):
         concurrency: How many `async def` tasks and async streams each worker runs at once.
         seed: Give each task its own reproducible random stream.
         ship: Modules whose source is sent to workers that cannot import them.
+        preload: Modules that are imported once, in a fresh process that each worker is forked from.
 
     Attributes:
         seed: The queue's seed, or None.
@@ -85,6 +86,7 @@ class TaskQueue(View):
         concurrency: int = 1,
         seed: int | None = None,
         ship: Iterable[ModuleType | str] = (),
+        preload: Iterable[ModuleType | str] = (),
     ) -> None:
         if mp_context is not None:
             raise ValueError(
@@ -109,7 +111,9 @@ class TaskQueue(View):
         self.seed = _inherited_seed() if seed is None else arguments.integer("seed", seed, 0)
         self._env, self._variables = env, [arguments.variables(env, index) for index in range(size)]
 
-        pool = Pool(transport, policy, shown, self._variables, max_memory)
+        pool = Pool(
+            transport, policy, shown, self._variables, max_memory, arguments.module_names(preload)
+        )
         mailbox = ThreadMailbox(pool) if transport.needs_driver else InlineMailbox(pool)
         client = Client(mailbox, transport, ship, shown != "discard")
         client.size, client.max_pending, client.dormant = size, policy.most_pending, policy.dormant

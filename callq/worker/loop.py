@@ -9,6 +9,7 @@ from contextlib import suppress
 from contextvars import Context as Variables
 from contextvars import copy_context
 from functools import partial
+from importlib import import_module
 from time import perf_counter
 from types import AsyncGeneratorType, CoroutineType, SimpleNamespace
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -163,7 +164,13 @@ class Worker(Runner):
         return None, 0, None, ()
 
     def _configure(
-        self, index: int, concurrency: int, max_memory: int | None, settings: Any, reloaded: Any
+        self,
+        index: int,
+        concurrency: int,
+        max_memory: int | None,
+        preload: Sequence[str],
+        settings: Any,
+        reloaded: Any,
     ) -> None:
         self.context.worker, self.max_memory = index, max_memory or 0
         if concurrency > 1 and self._concurrency is None:
@@ -173,6 +180,8 @@ class Worker(Runner):
         if self.own_process and self._client is not None:
             self._settings_of[self._client] = settings
             self._settings.apply(settings, reloaded)
+        for name in preload:
+            import_module(name)
 
     def _unbind(self, key: Hashable) -> None:
         for receiver in self._receivers.values() if key in self._resources else ():
