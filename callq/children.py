@@ -18,6 +18,7 @@ from typing import Any, Protocol, TypeVar
 from weakref import WeakSet
 
 from callq import _compat
+from callq.errors import Unsupported
 
 
 class Closable(Protocol):
@@ -55,6 +56,15 @@ if hasattr(os, "register_at_fork"):
 def pipe() -> tuple[FileIO, FileIO]:
     reading, writing = os.pipe()
     return FileIO(reading), FileIO(writing, "w")
+
+
+def refuse_frozen_app() -> None:
+    """Call before starting `sys.executable`, which in a frozen app is the app itself."""
+    if getattr(sys, "frozen", False):
+        raise Unsupported(
+            "a frozen app, such as PyInstaller makes, has no Python for callq to start, and would "
+            'start copies of itself instead; a TaskQueue can use backend="thread" there'
+        )
 
 
 def spawn(command: Sequence[str], **options: Any) -> "subprocess.Popen[Any]":
@@ -100,6 +110,8 @@ class Child(subprocess.Popen[bytes]):
     """A `spawn`ed process on a tether."""
 
     def __init__(self, command: Sequence[str], **options: Any) -> None:
+        if command[0] == sys.executable:
+            refuse_frozen_app()
         with no_forks:
             super().__init__(command, start_new_session=True, **options)
             try:

@@ -14,14 +14,24 @@ if TYPE_CHECKING:
 
 
 def add_commands(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
-    keygen = commands.add_parser("keygen", help="make a key for a TaskQueue and its workers")
+    keygen = commands.add_parser(
+        "keygen",
+        help="TaskQueue over TCP: make the key that it shares with `callq worker`",
+        description="Make the secret key with which a TaskQueue that listens on TCP and its "
+        "`callq worker` commands prove who they are. A JobQueue does not use it.",
+    )
     keygen.add_argument("file", metavar="FILE", help="a new file, which only you can read")
     keygen.set_defaults(run=_keygen)
 
-    worker = commands.add_parser("worker", help="run workers for a TaskQueue that listens on TCP")
+    worker = commands.add_parser(
+        "worker",
+        help="TaskQueue over TCP: lend it this machine (for a JobQueue, see `work`)",
+        description="Run workers on this machine for a running program's TaskQueue, made with "
+        "backend=ZmqBackend(listen=...). To run the stored jobs of a JobQueue, use `callq work`.",
+    )
     add = worker.add_argument
-    add("address", metavar="tcp://HOST:PORT", type=_address)
-    add("--key-file", metavar="FILE", required=True, help="the queue's key; - for standard input")
+    add("address", metavar="tcp://HOST:PORT", type=_address, help="where the queue listens")
+    add("--key-file", metavar="FILE", required=True, help="from `callq keygen`; - reads stdin")
     add("--workers", metavar="N", type=_count, default=1, help="the most to run (%(default)s)")
     add("--launch", help=argparse.SUPPRESS)  # the token of the launcher's command
     worker.set_defaults(run=_work)

@@ -8,7 +8,7 @@ from io import FileIO
 from typing import Any
 
 from callq.backend import Backend, Event, Lender, Printed
-from callq.children import kill_group
+from callq.children import kill_group, refuse_frozen_app
 from callq.wire.framing import encode_small
 from callq_backends.processes import system
 from callq_backends.processes.child import WorkerProcess
@@ -23,6 +23,7 @@ class LocalBackend(Backend):
     can_interrupt = can_kill = True
 
     def open(self) -> None:
+        refuse_frozen_app()
         self._children: dict[int, WorkerProcess] = {}
         self._events: list[Event] = []  # that arose outside `poll`
         self._dead: list[WorkerProcess] = []  # their descriptors may still be on loan
