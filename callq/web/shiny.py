@@ -4,6 +4,7 @@ import asyncio
 import contextvars
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import Any, Generic, Literal, TypeVar
 
 import callq
@@ -19,6 +20,9 @@ __all__ = ["Background", "background"]
 
 T = TypeVar("T")
 Status = Literal["initial", "running", "success", "error", "cancelled"]
+
+# Between two showings of a task's progress. Each costs the browser several messages an output.
+_PAUSE_SECONDS = 0.3
 
 _followers: set[asyncio.Task[None]] = set()  # the event loop holds its tasks only weakly
 
@@ -39,6 +43,8 @@ class Background(Generic[T]):
         self._future: callq.Future[T] | None = None
         self._state: reactive.Value[tuple[Status, Any]] = reactive.value(("initial", None))
         self._progress: reactive.Value[Any] = reactive.value(None)
+        # Shiny leaves in a busy output whatever it last showed. An error has to be wiped first.
+        self._error_shown = reactive.value(False)
         # Ahead of the outputs, so that none shows an old result beside new inputs.
         reactive.effect(priority=1)(self._restart)
 
@@ -48,8 +54,10 @@ class Background(Generic[T]):
         if status == "success":
             value: T = outcome
             return value
+        if status == "running" and not self._error_shown():
+            raise SilentOperationInProgressException
         if status != "error":
-            raise SilentOperationInProgressException if status == "running" else SilentException
+            raise SilentException
         if notice := notice_for(outcome):
             raise SafeException(notice.text) from outcome
         if not isinstance(outcome, Exception):  # a task's `sys.exit()` must not stop the server
@@ -61,7 +69,10 @@ class Background(Generic[T]):
         return self._state()[0]
 
     def progress(self) -> Any:
-        """The last value that the task gave to `current().progress`, or None."""
+        """The last value that the task gave to `current().progress`, or None.
+
+        It changes about three times a second at most, however often the task reports.
+        """
         return self._progress()
 
     def cancel(self) -> None:
@@ -80,6 +91,8 @@ class Background(Generic[T]):
         # Shiny invalidates an effect when an input changes, and also when its session ends.
         reactive.get_current_context().on_invalidate(self._stop)  # type: ignore[attr-defined]
         self._progress.set(None)
+        with reactive.isolate():
+            self._error_shown.set(self.status() == "error")
         try:
             self._future = _checked(self._start())
         except SilentException:
@@ -95,7 +108,8 @@ class Background(Generic[T]):
 
     async def _follow(self, future: "callq.Future[T]") -> None:
         """Never cancelled, because a flush also runs other visitors' effects."""
-        news = _news_of(future)
+        news, end = _events_of(future)
+        news.set()  # so that outputs which were wiped are now shown as busy
         while self._future is future:
             await news.wait()
             async with reactive.lock():
@@ -103,12 +117,15 @@ class Background(Generic[T]):
                 if self._future is future:
                     self._show(future)
                     await reactive.flush()
+            with suppress(TimeoutError):
+                await asyncio.wait_for(end.wait(), _PAUSE_SECONDS)
 
     def _show(self, future: "callq.Future[T]") -> None:
         if future.done():
             self._future = None
             self._state.set(_ending(future))
         self._progress.set(future.progress)
+        self._error_shown.set(False)
 
 
 def _checked(future: "callq.Future[T]") -> "callq.Future[T]":
@@ -118,17 +135,18 @@ def _checked(future: "callq.Future[T]") -> "callq.Future[T]":
     return future
 
 
-def _news_of(future: "callq.Future[Any]") -> asyncio.Event:
-    """An event that is set on progress and at the end, which callq's threads report."""
-    loop, news = asyncio.get_running_loop(), asyncio.Event()
+def _events_of(future: "callq.Future[Any]") -> tuple[asyncio.Event, asyncio.Event]:
+    """One that is set on progress and at the end, and one for the end alone."""
+    loop, news, end = asyncio.get_running_loop(), asyncio.Event(), asyncio.Event()
 
-    def announce(_: object) -> None:
+    def announce(event: asyncio.Event, _: object) -> None:
         with suppress(RuntimeError):  # the loop has closed
-            loop.call_soon_threadsafe(news.set)
+            loop.call_soon_threadsafe(event.set)
 
-    future.add_progress_callback(announce)
-    future.add_done_callback(announce)
-    return news
+    future.add_progress_callback(partial(announce, news))
+    future.add_done_callback(partial(announce, news))
+    future.add_done_callback(partial(announce, end))
+    return news, end
 
 
 def _ending(future: "callq.Future[Any]") -> tuple[Status, Any]:

@@ -8,14 +8,15 @@ walks nor draws, so it stays responsive.
 
 import base64
 import io
+import math
 import threading
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from shiny import App, Inputs, Outputs, Session, reactive, render, req, ui
-from shiny.types import SafeException
-from walk import BOUNDARIES, Result, Simulation, Statistics
+from walk import BOUNDARIES, MODELS, Result, Simulation, Statistics
 
 import callq
 from callq.web.shiny import background
@@ -36,10 +37,10 @@ BOXES = {
     "seed": Box("Seed", 1, 0, 1_000_000_000),
 }
 REASONS = {
-    "touched_black": "Stopped on a black cell",
     "black_neighbor": "Stopped next to a black cell",
     "hit_boundary": "Crossed the edge",
     "max_steps": "Ran out of steps",
+    "never_placed": "Had no room to start",
 }
 STATES = {
     "initial": "Press Run to start.",
@@ -47,17 +48,20 @@ STATES = {
     "success": "Finished.",
     "cancelled": "Cancelled.",
 }
+LIVE = "#state, #worker_states"
 
 
 class Progress(NamedTuple):
-    ended: int
-    walkers: int
-    workers: list[callq.WorkerStatus]
+    stage: str
+    done: int
+    total: int
+    workers: list[tuple[int, int | None, str]]  # the index, pid and state of each
 
 
 class Report(NamedTuple):
     grid: str  # with the next, a data URL
     paths: str
+    cells: int
     statistics: Statistics
 
 
@@ -65,44 +69,79 @@ class Report(NamedTuple):
 
 
 def simulate(simulation: Simulation, workers: int) -> Report:
-    result = run_with_progress(simulation, callq.TaskQueue(workers) if workers else None)
-    return Report(draw(result, paths=False), draw(result, paths=True), result.statistics)
+    result, last = run_with_progress(simulation, callq.TaskQueue(workers) if workers else None)
+    stopped = [(index, pid, "stopped") for index, pid, _ in last.workers]
+
+    def report(done: int) -> None:
+        callq.current().progress(Progress("paths are drawn", done, len(result.paths), stopped))
+
+    report(0)
+    pictures = draw_grid(result), draw_paths(result, report)
+    return Report(*pictures, result.grid.size, result.statistics)
 
 
-def run_with_progress(simulation: Simulation, queue: callq.TaskQueue | None) -> Result:
+def run_with_progress(
+    simulation: Simulation, queue: callq.TaskQueue | None
+) -> tuple[Result, Progress]:
     """The simulation has a thread, so that this one can watch the workers while they walk."""
-    counts, stop = [0], threading.Event()
-    seen: dict[int, callq.WorkerStatus] = {}
+    counts, stop, last = [0], threading.Event(), None
+    seen: dict[int, tuple[int, int | None, str]] = {}
     with ThreadPoolExecutor(1) as thread:
         try:
             run = thread.submit(simulation.run, queue, counts.append, stop.is_set)
             while True:
                 over = bool(wait([run], timeout=0.1).done)
-                seen |= {each.index: each for each in (queue.status().workers if queue else [])}
-                workers = [seen[index] for index in sorted(seen)]
-                callq.current().progress(Progress(counts[-1], simulation.n_walkers, workers))
+                for each in queue.status().workers if queue else []:
+                    seen[each.index] = each.index, each.pid, each.state
+                workers = sorted(seen.values())
+                now = Progress("walkers are done", counts[-1], simulation.n_walkers, workers)
                 if over:
-                    return run.result()
+                    return run.result(), now
+                if now != last:
+                    callq.current().progress(last := now)
         finally:
             stop.set()  # Cancel, or a closed tab, raises in this thread
 
 
-def draw(result: Result, paths: bool) -> str:
+def draw_grid(result: Result) -> str:
+    axes = blank_axes(len(result.grid))
+    axes.imshow(result.grid, cmap="binary", vmin=0, vmax=1, interpolation="nearest")
+    axes.figure.canvas.draw()
+    return data_url(axes)
+
+
+def draw_paths(result: Result, progress: Callable[[int], None]) -> str:
+    """Each line is painted and then dropped, as matplotlib keeps several copies of its points."""
+    axes = blank_axes(len(result.grid))
+    axes.figure.canvas.draw()
+    for done, path in enumerate(result.paths, 1):
+        if len(path):
+            # Lift the pen where a walker went round the edge.
+            jumps = np.flatnonzero(np.abs(np.diff(path, axis=0)).max(axis=1) > 1) + 1
+            rows, columns = np.insert(path.astype(float), jumps, np.nan, axis=0).T
+            style = {"linewidth": 0.9, "alpha": 0.8, "marker": "o", "markersize": 3}
+            (line,) = axes.plot(columns, rows, markevery=[0], **style)
+            axes.draw_artist(line)
+            line.remove()
+        progress(done)
+    return data_url(axes)
+
+
+def blank_axes(size: int) -> Any:
+    from matplotlib.backends.backend_agg import FigureCanvasAgg
     from matplotlib.figure import Figure
 
-    size, figure = len(result.grid), Figure(figsize=(5, 5))
-    axes = figure.add_axes((0.01, 0.01, 0.98, 0.98), xticks=[], yticks=[])
-    axes.set(xlim=(-0.5, size - 0.5), ylim=(size - 0.5, -0.5))
-    if not paths:
-        axes.imshow(result.grid, cmap="binary", vmin=0, vmax=1, interpolation="nearest")
-    for path in filter(None, result.paths if paths else []):
-        cells = np.array(path, float)
-        # Lift the pen where a walker went round the edge.
-        jumps = np.flatnonzero(np.abs(np.diff(cells, axis=0)).max(axis=1) > 1) + 1
-        rows, columns = np.insert(cells, jumps, np.nan, axis=0).T
-        axes.plot(columns, rows, linewidth=0.9, alpha=0.8, marker="o", markersize=3, markevery=[0])
+    figure = FigureCanvasAgg(Figure(figsize=(5, 5), dpi=110)).figure
+    limits = {"xlim": (-0.5, size - 0.5), "ylim": (size - 0.5, -0.5)}
+    return figure.add_axes((0.01, 0.01, 0.98, 0.98), xticks=[], yticks=[], **limits)
+
+
+def data_url(axes: Any) -> str:
+    """What has been painted so far."""
+    from matplotlib.image import imsave
+
     png = io.BytesIO()
-    figure.savefig(png, format="png", dpi=110)
+    imsave(png, axes.figure.canvas.buffer_rgba(), format="png")
     return "data:image/png;base64," + base64.b64encode(png.getvalue()).decode()
 
 
@@ -112,11 +151,18 @@ def draw(result: Result, paths: bool) -> str:
 runs = callq.TaskQueue(2, max_pending=8)
 
 
-def number(input: Inputs, name: str) -> int:
-    box, value = BOXES[name], input[name]()  # None when the box is empty
-    if not isinstance(value, int) or not box.least <= value <= box.most:
-        raise SafeException(f"{box.label} must be a whole number from {box.least} to {box.most:,}.")
-    return value
+def complaint(input: Inputs) -> str:
+    for name, box in BOXES.items():
+        value = input[name]()  # None when the box is empty
+        if not isinstance(value, int) or not box.least <= value <= box.most:
+            return f"{box.label} must be a whole number from {box.least} to {box.most:,}."
+    return ""
+
+
+def with_percent(part: int, whole: int) -> str:
+    """With enough decimals to show one cell, so that 0% means none and 100% means all."""
+    decimals = max(math.ceil(math.log10(whole)) - 2, 0)
+    return f"{part:,} ({part / whole:.{decimals}%})"
 
 
 def table(rows: list[tuple[object, ...]]) -> ui.Tag:
@@ -128,19 +174,30 @@ def card(title: str, output: str) -> ui.Tag:
     return ui.card(ui.card_header(title), ui.output_ui(output), fill=False, min_height="120px")
 
 
+def pairs(*controls: ui.Tag) -> ui.Tag:
+    """Two to a row, so that the controls and the progress fit on one screen of a phone."""
+    return ui.div(*controls, style="display: grid; grid-template-columns: 1fr 1fr; gap: 0 0.8rem")
+
+
 page = ui.page_sidebar(
     ui.sidebar(
-        *[
-            ui.input_numeric(name, box.label, box.first, min=box.least, max=box.most)
-            for name, box in BOXES.items()
-        ],
-        ui.input_radio_buttons("neighborhood", "Neighbourhood", ["4", "8"], inline=True),
-        ui.input_radio_buttons("boundary", "Boundary", list(BOUNDARIES), inline=True),
-        ui.input_action_button("run", "Run", class_="btn-primary"),
-        ui.input_action_button("cancel", "Cancel", disabled=True),
-        gap="0.7rem",
+        pairs(
+            *[
+                ui.input_numeric(name, box.label, box.first, min=box.least, max=box.most)
+                for name, box in BOXES.items()
+            ],
+            ui.input_radio_buttons("neighborhood", "Neighbourhood", ["4", "8"], inline=True),
+            ui.input_radio_buttons("boundary", "Boundary", list(BOUNDARIES)),
+            ui.input_radio_buttons("model", "Model", list(MODELS), selected="side by side"),
+            ui.input_action_button("run", "Run", class_="btn-primary"),
+            ui.input_action_button("cancel", "Cancel", disabled=True),
+        ),
+        ui.div(ui.output_text("problem"), class_="text-danger", role="alert"),
+        ui.output_ui("state"),
+        open={"mobile": "always-above"},
+        width=340,
+        gap="0.4rem",
     ),
-    ui.div(ui.output_text("state"), ui.output_ui("bar")),
     ui.layout_column_wrap(
         card("Grid", "grid"),
         card("Paths", "paths"),
@@ -150,18 +207,30 @@ page = ui.page_sidebar(
         heights_equal="row",
     ),
     ui.busy_indicators.use(pulse=False),
+    # These two change while a run lasts, and would flicker if Shiny dimmed them each time.
+    ui.busy_indicators.options(
+        fade_opacity=1, fade_selector=LIVE, spinner_size="0px", spinner_selector=LIVE
+    ),
     title="Random walkers",
 )
 
 
 def server(input: Inputs, output: Outputs, session: Session) -> None:
-    @background
+    order, refusal, walking = reactive.value(None), reactive.value(""), reactive.value(None)
+
+    @reactive.effect
     @reactive.event(input.run)
+    def check() -> None:
+        """Only good settings reach `run`, so a slip leaves the run in progress alone."""
+        refusal.set(complaint(input))
+        if not refusal():
+            settings = {name: input[name]() for name in (*BOXES, "boundary", "model")}
+            workers, neighborhood = settings.pop("workers"), int(input.neighborhood())
+            order.set((Simulation(neighborhood=neighborhood, **settings), workers))
+
+    @background
     def run() -> callq.Future[Report]:
-        numbers = {name: number(input, name) for name in BOXES}
-        workers, neighborhood = numbers.pop("workers"), int(input.neighborhood())
-        simulation = Simulation(neighborhood=neighborhood, boundary=input.boundary(), **numbers)
-        return runs.submit(simulate, simulation, workers)
+        return runs.submit(simulate, *req(order()))
 
     @reactive.effect
     @reactive.event(input.cancel)
@@ -172,22 +241,34 @@ def server(input: Inputs, output: Outputs, session: Session) -> None:
     def offer_cancel() -> None:
         ui.update_action_button("cancel", disabled=run.status() != "running")
 
+    @reactive.effect
+    def note_workers() -> None:
+        """The count changes all the time and the workers seldom, so they are kept apart."""
+        workers = progress.workers if (progress := run.progress()) else None
+        if workers and run.status() != "running":
+            workers = [(index, pid, "stopped") for index, pid, _ in workers]
+        with reactive.isolate():
+            if workers != walking():
+                walking.set(workers)
+
     def report() -> Report:
         req(run.status() != "error")  # `state` shows it, once
         return run.result()
 
     @render.text
-    def state() -> str:
-        if run.status() == "error":
-            run.result()
-        if run.status() == "running" and (progress := run.progress()):
-            return f"{progress.ended:,} of {progress.walkers:,} walkers have stopped."
-        return STATES[run.status()]
+    def problem() -> str:
+        return refusal()
 
     @render.ui
-    def bar() -> ui.Tag:
-        progress = run.progress() or Progress(0, 1, [])
-        return ui.tags.progress(value=progress.ended, max=progress.walkers, class_="w-100")
+    def state() -> ui.TagList:
+        if run.status() == "error":
+            run.result()
+        stage, done, total, _ = run.progress() or Progress("", 0, 1, [])
+        under_way = stage and run.status() == "running"
+        return ui.TagList(
+            f"{done:,} of {total:,} {stage}." if under_way else STATES[run.status()],
+            ui.tags.progress(value=done, max=total, class_="w-100"),
+        )
 
     @render.ui
     def grid() -> ui.Tag:
@@ -203,7 +284,7 @@ def server(input: Inputs, output: Outputs, session: Session) -> None:
         return table(
             [
                 ("Total steps", f"{totals.total_steps:,}"),
-                ("Black cells", f"{totals.black_cells:,} ({totals.black_percent:.1f}%)"),
+                ("Black cells", with_percent(totals.black_cells, report().cells)),
                 *[(REASONS[reason], count) for reason, count in totals.reasons.items()],
                 ("Seconds", f"{totals.seconds:.2f}"),
             ]
@@ -211,15 +292,9 @@ def server(input: Inputs, output: Outputs, session: Session) -> None:
 
     @render.ui
     def worker_states() -> ui.TagChild:
-        progress, running = req(run.progress()), run.status() == "running"
-        if not progress.workers:
-            return "No workers are walking."
-        return table(
-            [
-                (f"Worker {each.index}", f"pid {each.pid}", each.state if running else "stopped")
-                for each in progress.workers
-            ]
-        )
+        req(walking() is not None)
+        rows = [(f"Worker {index}", f"pid {pid}", state) for index, pid, state in walking()]
+        return table(rows) if rows else "No workers are walking."
 
 
 app = App(page, server)

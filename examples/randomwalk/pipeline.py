@@ -33,8 +33,8 @@ def simulation(grid_size: int, walkers: int) -> Result:
 
 @pipe.target(cross=("grid_size", "walkers"))
 def parallel_simulation(grid_size: int, walkers: int) -> Result:
-    """The variant in which each simulation has two workers of its own."""
-    return run_simulation(grid_size, walkers, workers=2)
+    """The other model, in which each simulation can use two workers of its own."""
+    return run_simulation(grid_size, walkers, workers=2, model="side by side")
 
 
 @pipe.target

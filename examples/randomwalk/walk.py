@@ -2,15 +2,22 @@
 
     python examples/randomwalk/walk.py
 
-Each walker starts on a white cell and wanders until it is on or next to a black one, leaves the
-grid or runs out of steps. Then every cell that it visited turns black.
+Each walker starts on a white cell and wanders until it is next to a black one, leaves the grid or
+runs out of steps. Then every cell that it visited turns black. There are two models:
+
+- "in turn": each walker sees the cells that were blackened before it, so one walks at a time.
+- "side by side": all see the first grid, so many can walk at once.
+
+The number of workers changes only how long a run takes.
 """
 
 import random
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from dataclasses import dataclass
+from itertools import takewhile
 from typing import NamedTuple
 
 import numpy as np
@@ -21,16 +28,19 @@ import callq
 Cell = tuple[int, int]
 Grid = NDArray[np.bool_]
 """True is black."""
+Cells = NDArray[np.int16]
+"""A row and a column for each. As tuples, ten million cells would take over a gigabyte."""
 
 MOVES = {4: [(-1, 0), (1, 0), (0, -1), (0, 1)]}
 MOVES[8] = [*MOVES[4], (-1, -1), (-1, 1), (1, -1), (1, 1)]
 BOUNDARIES = ("terminate", "wrap")
-REASONS = ("touched_black", "black_neighbor", "hit_boundary", "max_steps")
+MODELS = ("in turn", "side by side")
+REASONS = ("black_neighbor", "hit_boundary", "max_steps", "never_placed")
 LIMITS = {"grid_size": (1, 5_000), "n_walkers": (0, 1_000_000), "max_steps": (0, 10_000_000)}
 
 
 class Walk(NamedTuple):
-    path: list[Cell]
+    path: Cells
     reason: str
 
 
@@ -44,7 +54,7 @@ class Statistics(NamedTuple):
 
 class Result(NamedTuple):
     grid: Grid
-    paths: list[list[Cell]]
+    paths: list[Cells]
     statistics: Statistics
 
 
@@ -58,6 +68,7 @@ class Simulation:
     boundary: str
     max_steps: int
     seed: int
+    model: str = "in turn"
 
     def __post_init__(self) -> None:
         for name, (least, most) in LIMITS.items():
@@ -68,6 +79,8 @@ class Simulation:
             raise ValueError(f"neighborhood must be 4 or 8: {self.neighborhood!r}")
         if self.boundary not in BOUNDARIES:
             raise ValueError(f'boundary must be "terminate" or "wrap": {self.boundary!r}')
+        if self.model not in MODELS:
+            raise ValueError(f'model must be "in turn" or "side by side": {self.model!r}')
 
     def first_grid(self) -> Grid:
         grid = np.zeros((self.grid_size, self.grid_size), dtype=np.bool_)
@@ -79,18 +92,21 @@ class Simulation:
         chance = random.Random(f"{self.seed} {walker}")
         white = np.flatnonzero(~grid)
         if not white.size:
-            return Walk([], "touched_black")
+            return Walk(np.empty((0, 2), np.int16), "never_placed")
         path = [divmod(int(white[chance.randrange(white.size)]), int(self.grid_size))]
+        reason = self._wander(grid, path, chance)
+        return Walk(np.array(path, np.int16), reason)
+
+    def _wander(self, grid: Grid, path: list[Cell], chance: random.Random) -> str:
+        """Extend the path, and return why it ends."""
         while True:
             neighbors = self.neighbors(path[-1])
-            if grid[path[-1]]:
-                return Walk(path, "touched_black")
             if any(cell and grid[cell] for cell in neighbors):
-                return Walk(path, "black_neighbor")
+                return "black_neighbor"
             if len(path) > self.max_steps:
-                return Walk(path, "max_steps")
+                return "max_steps"
             if (cell := chance.choice(neighbors)) is None:
-                return Walk(path, "hit_boundary")
+                return "hit_boundary"
             path.append(cell)
 
     def neighbors(self, cell: Cell) -> list[Cell | None]:
@@ -107,61 +123,61 @@ class Simulation:
         progress: Callable[[int], object] = lambda done: None,
         cancelled: Callable[[], bool] = lambda: False,
     ) -> Result:
-        """Run the walkers in turn, or on `queue`, which is shut down afterwards.
+        """Run the walkers in this thread, or on `queue`, which is shut down afterwards.
 
         `progress` is told how many have ended. Once `cancelled()` is true, the result holds only
         those.
         """
         started = time.perf_counter()
         grid = self.first_grid()
-        if queue is None:
-            walks = self._in_turn(grid, progress, cancelled)
-        else:
-            walks = self._side_by_side(grid, queue, progress, cancelled)
+        ended: dict[int, Walk] = {}
+        with nullcontext() if queue is None else callq.Controller(queue) as controller:
+            for group in takewhile(lambda _: not cancelled(), self._groups()):
+                if controller is None:
+                    arrivals = self._walk_here(grid.copy(), group, cancelled)
+                else:
+                    arrivals = self._walk_on(controller, queue.share(grid.copy()), group, cancelled)
+                for walker, walk in arrivals:
+                    ended[walker] = walk
+                    grid[tuple(walk.path.T)] = True
+                    progress(len(ended))
+        walks = [ended[walker] for walker in sorted(ended)]
         statistics = measure(grid, walks, time.perf_counter() - started)
         return Result(grid, [walk.path for walk in walks], statistics)
 
-    def _in_turn(
-        self, grid: Grid, progress: Callable[[int], object], cancelled: Callable[[], bool]
-    ) -> list[Walk]:
-        walks: list[Walk] = []
-        while len(walks) < self.n_walkers and not cancelled():
-            walks.append(self.walk(grid, len(walks)))
-            blacken(grid, walks[-1])
-            progress(len(walks))
-        return walks
+    def _groups(self) -> list[range]:
+        """The walkers of one group see the same grid."""
+        if self.model == "side by side":
+            return [range(self.n_walkers)]
+        return [range(walker, walker + 1) for walker in range(self.n_walkers)]
 
-    def _side_by_side(
+    def _walk_here(
+        self, grid: Grid, group: range, cancelled: Callable[[], bool]
+    ) -> Iterator[tuple[int, Walk]]:
+        for walker in takewhile(lambda _: not cancelled(), group):
+            yield walker, self.walk(grid, walker)
+
+    def _walk_on(
         self,
-        grid: Grid,
-        queue: "callq.TaskQueue",
-        progress: Callable[[int], object],
+        controller: callq.Controller,
+        grid: object,
+        group: range,
         cancelled: Callable[[], bool],
-    ) -> list[Walk]:
-        ended: dict[int, Walk] = {}
-        with callq.Controller(queue) as controller:
-            snapshot = queue.share(grid.copy())
-            for walker in range(self.n_walkers):
-                controller.push(self.walk, (snapshot, walker), name=str(walker))
-            while len(ended) < self.n_walkers and not cancelled():
-                controller.wait("one", timeout=0.1)
-                if (outcome := controller.pop()) is None:
-                    continue
-                if outcome.status != "success":
-                    controller.terminate()
-                    raise RuntimeError(f"walker {outcome.name} failed:\n{outcome.traceback}")
-                ended[int(outcome.name)] = outcome.result
-                progress(len(ended))
-            if len(ended) < self.n_walkers:
+    ) -> Iterator[tuple[int, Walk]]:
+        """`grid` is a handle from `share`, so that it is not sent with every walker."""
+        for walker in group:
+            controller.push(self.walk, (grid, walker), name=str(walker))
+        while not controller.empty():
+            if cancelled():
                 controller.terminate()
-        for walk in ended.values():
-            blacken(grid, walk)
-        return [ended[walker] for walker in sorted(ended)]
-
-
-def blacken(grid: Grid, walk: Walk) -> None:
-    for cell in walk.path:
-        grid[cell] = True
+                return
+            controller.wait("one", timeout=0.1)
+            if (outcome := controller.pop()) is None:
+                continue
+            if outcome.status != "success":
+                controller.terminate()
+                raise RuntimeError(f"walker {outcome.name} failed:\n{outcome.traceback}")
+            yield int(outcome.name), outcome.result
 
 
 def measure(grid: Grid, walks: list[Walk], seconds: float) -> Statistics:
@@ -183,16 +199,16 @@ def run_simulation(
     boundary: str = "terminate",
     max_steps: int = 10_000,
     seed: int | None = None,
+    model: str = "in turn",
 ) -> Result:
-    """With no workers, each walker sees the cells blackened before it. With some, all see the
-    first grid. The default seed is drawn from `random`, which a seeded task has seeded."""
+    """The default seed is drawn from `random`, which a seeded task has seeded."""
     seed = random.getrandbits(64) if seed is None else seed
-    simulation = Simulation(grid_size, n_walkers, neighborhood, boundary, max_steps, seed)
+    simulation = Simulation(grid_size, n_walkers, neighborhood, boundary, max_steps, seed, model)
     return simulation.run(callq.TaskQueue(workers) if workers else None)
 
 
 if __name__ == "__main__":
-    result = run_simulation(grid_size=30, n_walkers=8, workers=2, seed=1)
+    result = run_simulation(grid_size=30, n_walkers=8, workers=2, seed=1, model="side by side")
     for row in result.grid:
         print("".join("##" if black else " ." for black in row))
     print(result.statistics)

@@ -6,16 +6,20 @@ shiny run examples/shiny_plots/app.py
 from collections.abc import Callable
 
 import plots
-from shiny import App, Inputs, Outputs, Session, module, reactive, render, ui
-from shiny.types import SafeException
+from shiny import App, Inputs, Outputs, Session, module, reactive, render, req, ui
 
 import callq
-from callq.web.shiny import background
+from callq.web.shiny import Background, background
 
 MOST_SEED = 1_000_000_000
 MOST_SECONDS = 600
 
 queue = callq.TaskQueue(4, initializer=plots.warm_up, max_pending=40)
+
+
+def count_plots() -> str:
+    status = queue.status()
+    return f"{status.running} running, {status.pending} waiting"
 
 
 @module.ui
@@ -33,9 +37,17 @@ def plot_server(
     session: Session,
     kind: str,
     settings: Callable[[], tuple[int, float]],
-) -> None:
+) -> Background[plots.Plot]:
+    attempts = reactive.value(1)
+
+    @reactive.effect
+    @reactive.event(input.again)
+    def try_again() -> None:
+        attempts.set(attempts() + 1)
+
     @background
     def plot() -> callq.Future[plots.Plot]:
+        attempts()
         return queue.submit(plots.slow_plot, kind, *settings())
 
     @render.ui
@@ -46,11 +58,15 @@ def plot_server(
     def state() -> ui.TagChild:
         if plot.status() == "success":
             return ui.tags.small(f"drawn by worker {plot.result().worker}", class_="text-muted")
+        if plot.status() == "error":
+            return ui.input_action_link("again", "Try again")
         if plot.status() != "running":
             return None
         if plot.progress() is None:
             return ui.tags.small("waiting for a worker", class_="text-muted")
         return ui.tags.progress(value=plot.progress())
+
+    return plot
 
 
 page = ui.page_sidebar(
@@ -59,8 +75,12 @@ page = ui.page_sidebar(
         ui.input_numeric(
             "seconds", "Seconds for each plot", 2.5, min=0, max=MOST_SECONDS, step=0.5
         ),
+        ui.div(ui.output_text("problem"), class_="text-danger", role="alert"),
         ui.help_text("A change stops the plots that are being drawn, and starts new ones."),
+        ui.div(ui.strong("Your plots"), ui.output_text("tally")),
         ui.div(ui.strong("All visitors' plots"), ui.output_text("load")),
+        open={"mobile": "always-above"},
+        gap="0.6rem",
     ),
     ui.layout_column_wrap(*[plot_card(kind, kind) for kind in plots.KINDS], width=1 / 2),
     ui.busy_indicators.use(pulse=False),
@@ -70,22 +90,34 @@ page = ui.page_sidebar(
 
 def server(input: Inputs, output: Outputs, session: Session) -> None:
     @reactive.calc
-    def settings() -> tuple[int, float]:
+    def complaint() -> str:
         seed, seconds = input.seed(), input.seconds()  # None when a box is empty
         if not isinstance(seed, int) or not 0 <= seed <= MOST_SEED:
-            raise SafeException(f"The seed must be a whole number from 0 to {MOST_SEED:,}.")
+            return f"The seed must be a whole number from 0 to {MOST_SEED:,}."
         if not isinstance(seconds, int | float) or not 0 <= seconds <= MOST_SECONDS:
-            raise SafeException(f"The seconds must be a number from 0 to {MOST_SECONDS}.")
-        return seed, seconds
+            return f"The seconds must be a number from 0 to {MOST_SECONDS}."
+        return ""
 
-    for kind in plots.KINDS:
-        plot_server(kind, kind, settings)
+    def settings() -> tuple[int, float]:
+        req(not complaint())
+        return input.seed(), input.seconds()
+
+    tasks = [plot_server(kind, kind, settings) for kind in plots.KINDS]
 
     @render.text
+    def problem() -> str:
+        return complaint()
+
+    @render.text
+    def tally() -> str:
+        statuses = [task.status() for task in tasks]
+        drawn, failed = statuses.count("success"), statuses.count("error")
+        return f"{drawn} of {len(tasks)} drawn" + (f", {failed} failed" if failed else "")
+
+    @render.text
+    @reactive.poll(count_plots, 0.5)  # so that the page is sent only the changes
     def load() -> str:
-        reactive.invalidate_later(0.25)
-        status = queue.status()
-        return f"{status.running} running, {status.pending} waiting"
+        return count_plots()
 
 
 app = App(page, server)

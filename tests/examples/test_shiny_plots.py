@@ -1,5 +1,6 @@
 """The four-plot page, in a real browser."""
 
+import psutil
 import pytest
 from playwright.sync_api import expect
 from support import ROOT
@@ -24,7 +25,7 @@ def occupy_every_worker(site, page):
     """Returns once the page shows four plots under way that will take ten minutes."""
     page.goto(site.url)
     page.fill("#seconds", "")
-    expect(page.get_by_text("The seconds must be")).to_have_count(4)
+    expect(page.get_by_text("The seconds must be")).to_have_count(1)
     page.fill("#seconds", "600")
     expect(page.locator("progress[value='0.0']")).to_have_count(4)
 
@@ -41,11 +42,35 @@ def test_plots_overlap_and_a_second_visitor_is_served_meanwhile(site, page):
     expect(second.locator("#load")).to_have_text("0 running, 0 waiting")
 
 
+def test_on_a_phone_bad_input_is_named_beside_its_box_until_it_is_mended(site, page):
+    page.set_viewport_size({"width": 360, "height": 640})
+    logged = len(site.log)
+    occupy_every_worker(site, page)
+    expect(page.get_by_text("must be")).to_have_count(0)
+    expect(page.locator("progress").first).to_be_in_viewport()
+    page.fill("#seed", "")
+    for each in (page.get_by_text("The seed must be"), page.locator("#seed")):
+        expect(each).to_be_in_viewport()
+    assert "Traceback" not in site.log[logged:]
+
+
+@pytest.mark.slow
+def test_a_plot_whose_worker_died_can_be_tried_again(site, page):
+    occupy_every_worker(site, page)
+    for _ in range(2):
+        psutil.Process(site.process.pid).children()[0].kill()
+        expect(page.locator("#tally")).to_have_text("0 of 4 drawn, 1 failed")
+        expect(page.get_by_text("died")).to_have_count(1)
+        page.get_by_role("link", name="Try again").click()
+        expect(page.locator("progress")).to_have_count(4)
+        expect(page.get_by_text("died")).to_have_count(0)
+
+
 @pytest.mark.slow
 def test_the_seed_decides_the_plots_and_a_bad_one_gets_a_message(site, page):
     def plots_after(bad, good):
         page.fill("#seed", bad)
-        expect(page.get_by_text("The seed must be a whole number from 0 to")).to_have_count(4)
+        expect(page.get_by_text("The seed must be a whole number from 0 to")).to_have_count(1)
         expect(page.get_by_text("drawn by worker")).to_have_count(0)
         page.fill("#seed", good)
         return finished_plots(page)
@@ -63,4 +88,4 @@ def test_ctrl_c_ends_the_app_while_it_draws(tmp_path, page):
         occupy_every_worker(site, page)
         site.press_ctrl_c()
         assert "Application shutdown complete" in site.log
-        assert "KeyboardInterrupt" not in site.log
+        assert "Traceback" not in site.log

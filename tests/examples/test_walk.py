@@ -22,6 +22,10 @@ def walk(monkeypatch):
     del sys.modules["walk"]
 
 
+def paths_of(result):
+    return [list(map(tuple, path.tolist())) for path in result.paths]
+
+
 @pytest.mark.parametrize("boundary", ["terminate", "wrap"])
 @pytest.mark.parametrize("neighborhood", [4, 8])
 def test_walkers_in_turn_keep_the_rules(walk, neighborhood, boundary):
@@ -32,7 +36,8 @@ def test_walkers_in_turn_keep_the_rules(walk, neighborhood, boundary):
         gaps = [min(gap, size - gap) for gap in gaps] if boundary == "wrap" else gaps
         return (sum if neighborhood == 4 else max)(gaps) == 1
 
-    grid, paths, statistics = walk.run_simulation(size, 30, 0, neighborhood, boundary, limit, 3)
+    result = walk.run_simulation(size, 30, 0, neighborhood, boundary, limit, 3)
+    grid, paths, statistics = result.grid, paths_of(result), result.statistics
     black, attached = {(7, 7)}, 0
     for path in paths:
         touching = [any(adjacent(cell, other) for other in black) for cell in path]
@@ -53,28 +58,41 @@ def test_walkers_in_turn_keep_the_rules(walk, neighborhood, boundary):
     assert (statistics.reasons["hit_boundary"] > 0) == (boundary == "terminate")
 
 
-def test_one_and_two_workers_give_the_same_picture(walk):
-    one, two = (walk.run_simulation(20, 12, workers, seed=5) for workers in (1, 2))
-    assert one.paths == two.paths and np.array_equal(one.grid, two.grid)
-    assert len(one.paths) == 12
-    assert one.paths != walk.run_simulation(20, 12, 0, seed=5).paths
-    assert one.paths[0] != walk.run_simulation(20, 1, 0, seed=6).paths[0]
+@pytest.mark.parametrize("model", ["in turn", "side by side"])
+def test_the_number_of_workers_never_changes_a_result(walk, model):
+    none, *others = (walk.run_simulation(20, 12, n, seed=5, model=model) for n in (0, 1, 2))
+    assert len(none.paths) == 12
+    for other in others:
+        assert paths_of(other) == paths_of(none) and np.array_equal(other.grid, none.grid)
+        assert other.statistics[:-1] == none.statistics[:-1]
 
 
+def test_the_model_and_the_seed_do(walk):
+    first, other_model, other_seed = (
+        paths_of(walk.run_simulation(20, 12, seed=seed, model=model))
+        for seed, model in [(5, "in turn"), (5, "side by side"), (6, "in turn")]
+    )
+    assert first != other_model and first[0] == other_model[0] != other_seed[0]
+
+
+@pytest.mark.parametrize("model", ["in turn", "side by side"])
 @pytest.mark.parametrize("workers", [0, 1])
-def test_progress_and_cancelling(walk, workers):
-    seen = []
+def test_progress_and_cancelling(walk, workers, model):
+    seen, simulation = [], walk.Simulation(50, 200, 4, "wrap", 1000, 1, model)
     queue = callq.TaskQueue(workers) if workers else None
-    result = walk.Simulation(50, 200, 4, "wrap", 1000, 1).run(queue, seen.append, lambda: 3 in seen)
+    result = simulation.run(queue, seen.append, lambda: 3 in seen)
     assert (seen, len(result.paths)) == ([1, 2, 3], 3)
 
 
-def test_a_grid_may_fill_up(walk):
-    assert walk.run_simulation(2, 10, seed=1).statistics.black_percent == 100
+def test_walkers_that_find_the_grid_full_are_counted_apart(walk):
+    statistics = walk.run_simulation(2, 10, boundary="wrap", neighborhood=8, seed=1).statistics
+    assert statistics.black_percent == 100
+    assert (statistics.reasons["black_neighbor"], statistics.reasons["never_placed"]) == (3, 7)
 
 
 @pytest.mark.parametrize(
-    "bad", [{"grid_size": 0}, {"n_walkers": 1.5}, {"neighborhood": 6}, {"boundary": "bounce"}]
+    "bad",
+    [{"grid_size": 0}, {"n_walkers": 1.5}, {"neighborhood": 6}, {"boundary": "x"}, {"model": 2}],
 )
 def test_bad_settings_are_named(walk, bad):
     with pytest.raises(ValueError, match=next(iter(bad))):

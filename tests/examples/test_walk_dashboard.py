@@ -1,5 +1,6 @@
 """The random walk's dashboard, in a real browser."""
 
+import json
 import os
 import re
 import runpy
@@ -49,11 +50,14 @@ def start_endless_run(site, page):
     return pids
 
 
-def finish(page, **boxes):
-    """Returns the statistics and the two pictures. The refusal clears those of the last run."""
-    run(page, seed="")
-    expect(page.locator("#state")).to_contain_text("Seed must be a whole number from 0 to")
+def finish(site, page, **boxes):
+    """Returns the statistics and the two pictures of a new visit's run."""
+    visit(site, page)
     run(page, **boxes)
+    return results(page)
+
+
+def results(page):
     expect(page.locator("#state")).to_have_text("Finished.")
     page.wait_for_function("[...document.images].filter(each => each.naturalWidth).length == 2")
     expect(page.locator("#statistics tr")).to_have_count(7)
@@ -71,7 +75,9 @@ def test_a_run_shows_progress_can_be_cancelled_and_then_run_again(site, page):
     wait_until(lambda: all(map(is_gone, pids)))
 
     page.get_by_label("8", exact=True).check()
-    shown, _ = finish(page, grid_size=30, n_walkers=9, max_steps=40, workers=0, seed=5)
+    page.get_by_label("in turn").check()
+    run(page, grid_size=30, n_walkers=9, max_steps=40, workers=0, seed=5)
+    shown, _ = results(page)
     run_simulation = runpy.run_path(EXAMPLE / "walk.py")["run_simulation"]
     expected = run_simulation(30, 9, 0, 8, "wrap", 40, 5).statistics
     assert shown["Total steps"] == f"{expected.total_steps:,}"
@@ -84,26 +90,43 @@ def test_a_run_shows_progress_can_be_cancelled_and_then_run_again(site, page):
 def test_a_second_visitor_is_served_and_a_closed_tab_stops_its_run(site, page):
     pids = start_endless_run(site, page)
     second = page.context.new_page()
-    visit(site, second)
-    finish(second, grid_size=10, workers=0, seed=1)
+    finish(site, second, grid_size=10, workers=0, seed=1)
     expect(page.locator("#state")).to_contain_text("of 1,000 walkers")
     page.close()
     wait_until(lambda: all(map(is_gone, pids)))
 
 
 @pytest.mark.slow
-def test_one_and_two_workers_draw_the_same_pictures(site, page):
-    visit(site, page)
-    one, two, other = (
-        finish(page, grid_size=30, workers=workers, seed=seed)[1]
-        for workers, seed in [(1, 3), (2, 3), (2, 4)]
+def test_any_number_of_workers_draws_the_same_pictures(site, page):
+    none, two, other = (
+        finish(site, page, grid_size=30, workers=workers, seed=seed)[1]
+        for workers, seed in [(0, 3), (2, 3), (2, 4)]
     )
-    assert one == two != other
+    assert none == two != other
 
 
 @pytest.mark.slow
-def test_a_bad_number_is_named(site, page):
+def test_a_few_black_cells_are_not_shown_as_none(site, page):
+    shown, _ = finish(site, page, grid_size=500, n_walkers=1, max_steps=1, workers=0)
+    assert shown["Black cells"] == "3 (0.0012%)"
+
+
+@pytest.mark.slow
+def test_a_run_sends_only_the_outputs_that_changed(site, page):
+    messages = []
+    page.on("websocket", lambda socket: socket.on("framereceived", lambda m: messages.append(m)))
     visit(site, page)
+    page.get_by_label("wrap").check()
+    run(page, grid_size=500, n_walkers=100, workers=0)
+    results(page)
+    values = [json.loads(message).get("values", {}) for message in messages]
+    tables = [each["worker_states"] for each in values if each.get("worker_states")]
+    assert [table["html"] for table in tables] == ["No workers are walking."]
+
+
+def test_a_bad_number_is_named_beside_run_on_a_phone_and_the_run_goes_on(site, page):
+    page.set_viewport_size({"width": 360, "height": 640})
+    pids, logged = start_endless_run(site, page), len(site.log)
     for boxes, message in [
         ({"workers": 9}, "Workers must be a whole number from 0 to 8."),
         ({"n_walkers": 2.5}, "Walkers must be a whole number from 1 to 1,000."),
@@ -111,6 +134,11 @@ def test_a_bad_number_is_named(site, page):
     ]:
         run(page, **boxes)
         expect(page.get_by_text(message)).to_have_count(1)
+    for name in ("grid_size", "run", "problem", "state progress"):
+        expect(page.locator(f"#{name}")).to_be_in_viewport()
+    expect(page.locator("#state")).to_contain_text("of 1,000 walkers")
+    assert not any(map(is_gone, pids))
+    assert "Traceback" not in site.log[logged:]
 
 
 @pytest.mark.slow

@@ -1,5 +1,6 @@
 """callq.web.shiny, in a real browser."""
 
+import re
 from pathlib import Path
 
 import pytest
@@ -44,6 +45,17 @@ def test_a_task_is_followed_replaced_cancelled_and_stopped_with_its_tab(site, ta
     start("closed")
     tab.close()
     site.wait_for_file("closed.ended")
+
+
+@pytest.mark.parametrize("failure", ["raise", "no future"])
+def test_an_error_is_wiped_while_the_next_task_runs(tab, failure):
+    result = tab.locator("#result")
+    tab.fill("#what", failure)
+    expect(result).to_have_class(re.compile("shiny-output-error"))
+    tab.fill("#what", "next")
+    expect(tab.locator("#state")).to_have_text("running: holding next")
+    expect(result).to_be_empty()
+    expect(result).to_have_class(re.compile("recalculating"))
 
 
 def test_a_failure_shows_in_the_output_and_the_visit_goes_on(tab):
