@@ -1,6 +1,13 @@
-"""Workers in batch jobs."""
+"""Workers in batch jobs.
 
+Each job's worker dials the queue, so Slurm is asked only about jobs that have not connected, to
+learn whether they failed. A job's key, log and id are files in a private folder, where a cleaner
+finds what to cancel if this program is killed.
+"""
+
+import math
 import os
+import re
 import shlex
 import subprocess
 import sys
@@ -22,6 +29,10 @@ Option = str | int | float | bool | os.PathLike[str] | None
 # A job that ran again by itself would find its launch gone. SIGTERM before the time limit drains.
 _DEFAULTS = {"job_name": "callq", "no_requeue": True, "signal": "B:TERM@60", "output": os.devnull}
 _UNSUPPORTED = {"array", "clusters", "test_only", "wait", "wrap"}
+_UNSUPPORTED_LETTERS = {"a": "array", "M": "clusters", "W": "wait"}
+# A cluster's controller serves everyone. It is first asked when a job is this old, and the gap
+# between two questions grows with the wait.
+_FIRST_POLL_SECONDS, _LEAST_GAP_SECONDS, _MOST_GAP_SECONDS = 3.0, 10.0, 60.0
 _ENDED = {"BOOT_FAIL", "CANCELLED", "COMPLETED", "DEADLINE", "FAILED", "NODE_FAIL"}
 _ENDED |= {"OUT_OF_MEMORY", "PREEMPTED", "TIMEOUT"}
 _CLEAN_UP = 'jobs=$(cat "$1"/*.job); [ -z "$jobs" ] || scancel $jobs; rm -rf -- "$1"'
@@ -50,6 +61,8 @@ class Slurm(Launcher):
         if not isinstance(setup, str):
             raise TypeError(f"setup must be shell code in one string, not {setup!r}")
         self._setup = setup.replace("\r\n", "\n")
+        for name in _directives(self._setup):
+            _refuse_unsupported(name)
         self._flags = list(_flags(_DEFAULTS | options))
         self._spool = _Spool(os.path.abspath(os.path.expanduser(folder)))
 
@@ -57,6 +70,7 @@ class Slurm(Launcher):
         return worker // self._workers_per_job
 
     def start(self, command: Command) -> Running:
+        _refuse_other_clusters()
         job = _Job(self._spool, command.token)
         try:
             write_private(job.key_file, command.key)
@@ -86,14 +100,12 @@ class _Spool:
     def __init__(self, parent: str) -> None:
         self._parent, self._users = parent, 0
         self._lock = threading.Lock()  # several queues may use one launcher
-        self.states: dict[str, str] = {}  # by job, from one squeue for them all
-        self.asked_at = self.known_at = 0.0
 
     def acquire(self) -> Path:
         with self._lock:
             if not self._users:
                 self._folder = tempfile.mkdtemp(prefix=".callq-", dir=self._parent)
-                self._cleaner = ExitCleaner(_CLEAN_UP, self._folder, env=_without_filters())
+                self._cleaner = ExitCleaner(_CLEAN_UP, self._folder, env=_environment())
             self._users += 1
             return Path(self._folder)
 
@@ -103,13 +115,35 @@ class _Spool:
             if not self._users:
                 self._cleaner.finish()
 
-    def refresh(self) -> None:
-        """While the controller does not answer, jobs stay as they were."""
-        self.asked_at = now = monotonic()
-        answer = _run("squeue", "--me", "--all", "--states=all", "--noheader", "--format=%i %T")
-        if answer.returncode == 0:
-            rows = (row.partition(" ") for row in answer.stdout.splitlines())
-            self.states, self.known_at = {job: state for job, _, state in rows}, now
+
+class _Poller:
+    """One squeue for all of this program's jobs, however many queues and launchers it has."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._asked_at = -math.inf
+        self._answer: tuple[float, dict[str, str]] = -math.inf, {}  # when, and each job's state
+
+    def state(self, job: str, submitted_at: float) -> str | None:
+        """None once Slurm has forgotten it. While the controller is silent, nothing changes."""
+        now = monotonic()
+        if self._take_turn(now, now - submitted_at):
+            answer = _run("squeue", "--me", "--all", "--states=all", "--noheader", "--format=%i %T")
+            if answer.returncode == 0:
+                rows = (row.partition(" ") for row in answer.stdout.splitlines())
+                self._answer = now, {each: state for each, _, state in rows}
+        known_at, states = self._answer
+        return states.get(job) if known_at > submitted_at else "PENDING"
+
+    def _take_turn(self, now: float, age: float) -> bool:
+        gap = min(max(age / 4, _LEAST_GAP_SECONDS), _MOST_GAP_SECONDS)
+        with self._lock:
+            if is_due := age > _FIRST_POLL_SECONDS and now - self._asked_at > gap:
+                self._asked_at = now
+        return is_due
+
+
+_poller = _Poller()
 
 
 class _Job:
@@ -123,7 +157,8 @@ class _Job:
     def submit(self, flags: list[str], script: str) -> None:
         argv = ["sbatch", "--parsable", f"--error={_literal(self._log)}", *flags]
         with self._record.open("wb") as record:
-            answer = spawn(argv, stdin=subprocess.PIPE, stdout=record, stderr=subprocess.PIPE)
+            pipes = {"stdin": subprocess.PIPE, "stderr": subprocess.PIPE}
+            answer = spawn(argv, stdout=record, env=_environment(), **pipes)
             complaint = answer.communicate(os.fsencode(script))[1]
         if answer.returncode != 0:
             stderr = complaint.decode(errors="replace").strip()
@@ -133,12 +168,8 @@ class _Job:
         self._submitted_at = monotonic()
 
     def ended(self) -> str | None:
-        spool, now = self._spool, monotonic()
-        # The longer the wait has been, the less often the controller is bothered.
-        if now - spool.asked_at > min(max((now - self._submitted_at) / 4, 0.5), 30):
-            spool.refresh()
-        state = spool.states.get(self._id)
-        if spool.known_at < self._submitted_at or (state is not None and state not in _ENDED):
+        state = _poller.state(self._id, self._submitted_at)
+        if state is not None and state not in _ENDED:
             return None
         ending = f"Slurm job {self._id} ended" + (f" as {state}" if state else "")
         with suppress(FileNotFoundError), self._log.open("rb") as log:
@@ -158,8 +189,7 @@ class _Job:
 def _flags(options: Mapping[str, object]) -> Iterator[str]:
     for name, value in options.items():
         flag = "--" + name.replace("_", "-")
-        if name.replace("-", "_") in _UNSUPPORTED:
-            raise ValueError(f"callq cannot follow a job that is submitted with {flag}")
+        _refuse_unsupported(name)
         if not isinstance(value, str | int | float | os.PathLike | None):
             raise TypeError(f"the value of {flag} must be text, a number or True, not {value!r}")
         if value is True:
@@ -168,16 +198,43 @@ def _flags(options: Mapping[str, object]) -> Iterator[str]:
             yield f"{flag}={value}"
 
 
+def _directives(script: str) -> Iterator[str]:
+    """The names of the options in a script's #SBATCH lines."""
+    for line in re.findall(r"^#SBATCH(.*)", script, re.MULTILINE):
+        for word in shlex.split(line, comments=True):
+            if word.startswith("--"):
+                yield word[2:].partition("=")[0]
+            elif word.startswith("-") and word[1:2] in _UNSUPPORTED_LETTERS:
+                yield _UNSUPPORTED_LETTERS[word[1]]
+
+
+def _refuse_unsupported(name: str) -> None:
+    """sbatch also takes the beginning of an option's name."""
+    for option in sorted(each.replace("_", "-") for each in _UNSUPPORTED):
+        if option.startswith(name.replace("_", "-")):
+            raise ValueError(f"callq cannot follow a job that is submitted with --{option}")
+
+
+def _refuse_other_clusters() -> None:
+    """There, a job's id could name a different job for squeue and scancel."""
+    chosen = os.environ.get("SLURM_CLUSTERS", "")  # which all three commands obey
+    if os.environ.get("SBATCH_CLUSTERS", chosen) != chosen or "," in chosen or chosen == "all":
+        raise CallqError(
+            "callq cannot follow a job on one of several clusters: unset SBATCH_CLUSTERS, and "
+            "name one cluster at most in SLURM_CLUSTERS"
+        )
+
+
 def _literal(path: Path) -> str:
     """Slurm expands % in a file name, unless the name has a backslash, which it then removes."""
     name = str(path)
     return name.replace("\\", "\\\\") if "\\" in name else name.replace("%", "%%")
 
 
-def _without_filters() -> dict[str, str]:
-    """A user's defaults for these commands could hide a job from them."""
-    filters = "SQUEUE_", "SCANCEL_"
-    return {name: value for name, value in os.environ.items() if not name.startswith(filters)}
+def _environment() -> dict[str, str]:
+    """Without the user's defaults that could hide a job, multiply it or make sbatch wait for it."""
+    unwanted = re.compile("SQUEUE_.*|SCANCEL_.*|SBATCH_ARRAY_INX|SBATCH_WAIT")
+    return {name: value for name, value in os.environ.items() if not unwanted.fullmatch(name)}
 
 
 def _run(*argv: str) -> "subprocess.CompletedProcess[str]":
@@ -187,7 +244,7 @@ def _run(*argv: str) -> "subprocess.CompletedProcess[str]":
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
         errors="replace",
-        env=_without_filters(),
+        env=_environment(),
     )
     stdout, stderr = process.communicate()
     return subprocess.CompletedProcess(argv, process.returncode, stdout, stderr)

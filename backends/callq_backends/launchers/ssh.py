@@ -3,9 +3,11 @@
 import os
 import secrets
 import shlex
+import subprocess
 import sys
 from collections.abc import Iterable
 
+from callq.children import ExitCleaner, spawn
 from callq_backends.launchers.base import Command, Launcher, Running
 from callq_backends.launchers.process import Process
 from callq_backends.remote.addresses import Address
@@ -14,6 +16,8 @@ from callq_backends.remote.addresses import Address
 _TUNNEL_PORTS = range(20000, 32768)
 # These follow the user's options, and ssh keeps the first value that it is given.
 _DEFAULTS = ("BatchMode=yes", "ConnectTimeout=30", "ControlMaster=no", "RemoteCommand=none")
+# With no configuration file, or it would cancel the user's own tunnels too.
+_CANCEL = 'ssh -F /dev/null -o ConnectTimeout=30 -S "$1" -O cancel -R "$2" -- "$3"'
 
 
 class SSH(Launcher):
@@ -49,7 +53,37 @@ class SSH(Launcher):
         tunnel = f"{mouth.host}:{mouth.port}:{queue.bracketed}:{queue.port}"
         options = [*self._options, *(f"-o{option}" for option in _DEFAULTS), "-T", "-R", tunnel]
         remote = "exec " + shlex.join(command.argv(self._python, mouth))
-        return Process(["ssh", *options, "--", self._hosts[command.place], remote], command.key)
+        host = self._hosts[command.place]
+        argv = ["ssh", *options, "--", host, remote]
+        if (socket := _control_path(argv)) is None:
+            return Process(argv, command.key)
+        return _Multiplexed(argv, command.key, socket.replace("%", "%%"), tunnel, host)
+
+
+class _Multiplexed(Process):
+    """A tunnel that is opened through a master connection stays until someone cancels it."""
+
+    def __init__(self, argv: list[str], key: str, socket: str, tunnel: str, host: str) -> None:
+        self._cleaner = ExitCleaner(_CANCEL, socket, tunnel, host)
+        try:
+            super().__init__(argv, key)
+        except BaseException:
+            self._cleaner.finish()
+            raise
+
+    def stop(self) -> None:
+        try:
+            super().stop()
+        finally:
+            self._cleaner.finish()
+
+
+def _control_path(argv: list[str]) -> str | None:
+    """Where this ssh command would look for a master connection. -G connects to nothing."""
+    quiet = {"stdin": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+    settings = spawn(["ssh", "-G", *argv[1:]], stdout=subprocess.PIPE, **quiet).communicate()[0]
+    rows = (row.partition(" ") for row in os.fsdecode(settings).splitlines())
+    return next((value for name, _, value in rows if name == "controlpath"), None)
 
 
 def _host(host: str) -> str:

@@ -5,10 +5,11 @@ import subprocess
 import sys
 import threading
 from contextlib import ExitStack, suppress
+from pathlib import Path
 
 import psutil
 import pytest
-from remote.rig import PATIENCE, Here, running
+from remote.rig import PATIENCE, Here, Host, is_listening, running
 from remote.servers import start_sshd
 from support import free_port, is_gone, run_script, script_command, wait_until
 
@@ -171,6 +172,39 @@ def test_ssh_workers_find_the_callers_folder_and_modules(sshd, tmp_path):
     """
     finished = run_script(tmp_path, script)
     assert (finished.stdout, finished.stderr) == ("found\n", "")
+
+
+@pytest.mark.parametrize("ending", ["shutdown", "kill"])
+def test_ssh_uses_a_master_connection_and_leaves_it_as_it_was(resources, tmp_path, ending):
+    def listening():
+        rows = Path("/proc/thread-self/net/tcp").read_text().splitlines()
+        return {row.split()[1] for row in rows if row.split()[3] == "0A"}
+
+    resources.enter_context(Host(resources, "localhost").entered())
+    options, own = list(map(str, start_sshd(resources, tmp_path))), free_port()
+    with open(options[1], "a") as config:
+        config.write(f'ControlPath "100%% %n"\nRemoteForward 127.0.0.1:{own} 127.0.0.1:1\n')
+    resources.enter_context(running(["ssh", *options, "-M", "-N", "one"], cwd=tmp_path))
+    wait_until(lambda: (tmp_path / "100% one").exists() and is_listening(own))
+    (tmp_path / "user").unlink()  # as with a second factor, only the master gets in
+    before = listening()
+    script = f"""
+        import callq
+        from callq_backends.launchers import SSH
+        from callq_backends.zmq import ZmqBackend
+
+        with callq.TaskQueue(1, backend=ZmqBackend(launcher=SSH("one", options={options}))) as q:
+            print(q.submit(pow, 2, 8).result(), flush=True)
+            input()
+    """
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    host = resources.enter_context(running(script_command(tmp_path, script), cwd=tmp_path, **pipes))
+    assert host.stdout.readline() == b"256\n"
+    assert len(listening() - before) == 2  # the queue and its tunnel
+    if ending == "kill":
+        host.kill()
+    host.communicate(b"\n", PATIENCE)
+    wait_until(lambda: listening() == before)
 
 
 def test_ssh_reports_its_own_stderr(queue_on, sshd):

@@ -11,7 +11,9 @@ from remote.servers import SlurmCluster
 from support import is_gone, script_command, wait_until
 
 import callq
-from callq_backends.launchers import Slurm
+from callq_backends.launchers import Command, Slurm
+from callq_backends.launchers import slurm as module
+from callq_backends.remote.addresses import Address
 from callq_backends.zmq import ZmqBackend
 
 slow = pytest.mark.slow
@@ -124,6 +126,45 @@ def test_the_warning_before_the_time_limit_moves_work_to_a_new_job(slurm, queue_
     wait_until(lambda: is_gone(supervisor))
 
 
+def test_slurm_is_asked_three_times_in_half_a_minute_about_all_jobs(slurm, resources, monkeypatch):
+    now, polls, jobs, run = 0, [], [], module._run
+
+    def note(*argv):
+        polls.extend([now] if argv[0] == "squeue" else [])
+        return run(*argv)
+
+    monkeypatch.setattr(module, "monotonic", lambda: now)
+    monkeypatch.setattr(module, "_poller", module._Poller())
+    monkeypatch.setattr(module, "_run", note)
+    address = Address("127.0.0.1", 1)  # the jobs are held, so none dials it
+    for now in (tenth / 10 for tenth in range(700)):
+        if now in (0, 0.5, 7, 18, 29):
+            jobs.append(Slurm(hold=True).start(Command(0, 1, address, address, "key", "job")))
+            resources.callback(jobs[-1].stop)
+        assert not any(job.ended() for job in jobs)
+    assert polls[0] < 5 and len(polls) > 3
+    assert all(fourth - first > 30 for first, fourth in zip(polls, polls[3:], strict=False))
+
+    slurm.ask("scancel", slurm.jobs("%i")[0])
+    now += 20
+    assert sum("CANCELLED" in (job.ended() or "") for job in jobs) == 1
+
+
+def test_the_users_defaults_make_no_array_and_do_not_wait(slurm, queue_on, monkeypatch):
+    for name, value in {"ARRAY_INX": "1-3", "WAIT": "1", "TIMELIMIT": "7"}.items():
+        monkeypatch.setenv(f"SBATCH_{name}", value)
+    q = queue_on(ZmqBackend(launcher=Slurm(hold=True)), 2)
+    wait_until(lambda: slurm.jobs("%K %l") == ["N/A 7:00"] * 2)
+    q.shutdown()
+
+
+@pytest.mark.parametrize(("name", "value"), [("SBATCH_CLUSTERS", "b"), ("SLURM_CLUSTERS", "a,b")])
+def test_a_variable_that_sends_jobs_elsewhere_is_named(slurm, queue_on, monkeypatch, name, value):
+    monkeypatch.setenv(name, value)
+    with pytest.raises(callq.WorkerStartError, match=name):
+        queue_on(ZmqBackend(launcher=Slurm())).ready().result(PATIENCE)
+
+
 def test_sbatch_reports_its_own_stderr(slurm, queue_on):
     q = queue_on(ZmqBackend(launcher=Slurm(partition="absent")))
     with pytest.raises(callq.WorkerStartError, match="invalid partition specified: absent"):
@@ -132,7 +173,9 @@ def test_sbatch_reports_its_own_stderr(slurm, queue_on):
 
 @slow
 @pytest.mark.parametrize("name", ["%j", "back\\slash %j"])
-def test_a_job_that_fails_reports_its_own_stderr(slurm, queue_on, tmp_path, name):
+def test_a_job_that_fails_reports_its_own_stderr(slurm, queue_on, tmp_path, name, monkeypatch):
+    monkeypatch.setattr(module, "_FIRST_POLL_SECONDS", 0)
+    monkeypatch.setattr(module, "_LEAST_GAP_SECONDS", 0.5)
     (tmp_path / name).mkdir()
     q = queue_on(ZmqBackend(launcher=Slurm(python="/no/python", folder=tmp_path / name)))
     with pytest.raises(callq.WorkerStartError, match=r"as FAILED:\n.*/no/python: No such file"):
@@ -143,6 +186,10 @@ def test_a_job_that_fails_reports_its_own_stderr(slurm, queue_on, tmp_path, name
     ("options", "cause"),
     [
         ({"array": "1-9"}, "--array"),
+        ({"arr": "1-9"}, "--array"),
+        ({"cluster": "other"}, "--clusters"),
+        ({"setup": "#SBATCH --time=5 --wait  # it's slow"}, "--wait"),
+        ({"setup": "#SBATCH -a1-9"}, "--array"),
         ({"gres": ["gpu"]}, "--gres must be text"),
         ({"workers_per_job": 0}, "workers_per_job"),
         ({"setup": ["module load"]}, "one string"),
