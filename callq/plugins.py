@@ -1,16 +1,20 @@
 """Finding a backend by name, through pluggy and the entry point group "callq"."""
 
+import sys
 from pkgutil import resolve_name
 
 import pluggy
 
 from callq.backend import Backend
-from callq.errors import CallqError
+from callq.errors import CallqError, Unsupported
 
 hookimpl = pluggy.HookimplMarker("callq")
 
 # Known without reading the packages' metadata, which would add a tenth to every program's start.
 _OWN = "subprocess", "zmq", "loky", "thread", "inline", "dask"
+_POSIX_ONLY = "subprocess", "zmq", "dask"
+
+DEFAULT_BACKEND = "loky" if sys.platform == "win32" else "subprocess"
 
 
 class Hooks:
@@ -33,8 +37,18 @@ def find_plugin(name: str) -> tuple[str, str]:
     raise ValueError(f"unknown backend {name!r}; the known ones are: {known}")
 
 
+def require_posix(feature: str) -> None:
+    if sys.platform == "win32":
+        raise Unsupported(
+            f'{feature} needs Linux or macOS. On Windows, use backend="loky", which is the '
+            "default there, or a JobQueue to reach other machines"
+        )
+
+
 def make_backend(name: str) -> Backend:
     registered, target = find_plugin(name)
+    if registered in _POSIX_ONLY:
+        require_posix(f"the {registered} backend")
     place = target.removesuffix(":")  # with the colon, an error in importing it is not hidden
     manager = pluggy.PluginManager("callq")
     manager.add_hookspecs(Hooks)

@@ -1,6 +1,10 @@
-"""Finding the processes that the running task started. Linux only: it reads /proc."""
+"""Finding the processes that the running task started.
+
+Linux lists them in /proc, and Windows in a job object. On other systems none are found.
+"""
 
 import os
+import signal
 import sys
 import time
 from contextlib import suppress
@@ -13,7 +17,7 @@ class _Process(NamedTuple):
     tick: int
 
 
-class Commands:
+class _LinuxCommands:
     def __init__(self) -> None:
         self._newest = b"0"
         self._loadavg: int | None = None
@@ -62,7 +66,35 @@ def _is_tracker(pid: int) -> bool:
     return False
 
 
-def end(pids: list[int], signal: int) -> None:
+if sys.platform == "win32":
+    from callq import _win32
+
+    class Commands:
+        def __init__(self) -> None:
+            self._job = _win32.Job(os.getpid())
+            self._earlier = {os.getpid()}
+
+        def mark(self) -> None:
+            self._earlier = self._job.pids()
+
+        def started(self, seconds_ago: float) -> list[int]:
+            import psutil
+
+            members, parents = self._job.pids(), {}
+            for pid in members - self._earlier:
+                with suppress(psutil.Error):
+                    parents[pid] = psutil.Process(pid).ppid()
+            spared = (members & self._earlier) - {os.getpid()}
+            while offspring := {pid for pid in parents.keys() - spared if parents[pid] in spared}:
+                spared |= offspring
+            return list(parents.keys() - spared)
+
+else:
+    Commands = _LinuxCommands
+
+
+def end(pids: list[int], gently: bool) -> None:
+    """On Windows there is no gentle way."""
     for pid in pids:
         with suppress(OSError):
-            os.kill(pid, signal)
+            os.kill(pid, signal.SIGTERM if gently or sys.platform == "win32" else signal.SIGKILL)

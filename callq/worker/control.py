@@ -1,6 +1,8 @@
 """Signals from the pool: stopping the running task, pacing a stream, and pausing reports."""
 
+import _thread
 import signal
+import sys
 import threading
 import time
 from collections.abc import Callable
@@ -115,7 +117,10 @@ class SignalControl(Control):
         self._main = threading.get_ident()
         self._ended: list[int] = []
         self._rested, self._threads = 0.0, threading.enumerate()
-        signal.signal(signal.SIGUSR2, self._on_signal)
+        if sys.platform == "win32":  # it has none to spare, and Ctrl-Break is for the caller anyway
+            signal.signal(signal.SIGBREAK, self._on_signal)
+        else:
+            signal.signal(signal.SIGUSR2, self._on_signal)
 
     def rest(self, now: float) -> None:
         if now - self._rested > _FRESH:
@@ -123,7 +128,13 @@ class SignalControl(Control):
             self._commands.mark()
 
     def poke(self) -> None:
-        signal.pthread_kill(self._main, signal.SIGUSR2)
+        if sys.platform == "win32":
+            from callq import _win32
+
+            _thread.interrupt_main(signal.SIGBREAK)
+            _win32.set_event(_compat.sleepers_event())
+        else:
+            signal.pthread_kill(self._main, signal.SIGUSR2)
 
     def stop(self, number: int) -> None:
         with self._lock:
@@ -132,7 +143,7 @@ class SignalControl(Control):
             self._ended = self._commands_of_task()
             self.poke()
             # Now, not afterwards: `os.system` and `with Popen(...)` wait for their command.
-            commands.end(self._ended, signal.SIGTERM)
+            commands.end(self._ended, gently=True)
         self.signalled.set()
         pause = 0.001
         while self.armed == number:  # the handler may have found a bad moment
@@ -144,7 +155,7 @@ class SignalControl(Control):
 
     def clean_up(self) -> None:
         with self._lock:
-            commands.end([*self._ended, *self._commands_of_task()], signal.SIGKILL)
+            commands.end([*self._ended, *self._commands_of_task()], gently=False)
             self._ended = []
         leftovers.log_threads_other_than(self._threads)
 

@@ -2,6 +2,7 @@
 
 import os
 import sys
+from contextlib import suppress
 
 
 def resident_bytes(pid: int, private: bool = False) -> int | None:
@@ -13,6 +14,12 @@ def resident_bytes(pid: int, private: bool = False) -> int | None:
         except (OSError, ValueError):
             return None
         return (resident - shared * private) * os.sysconf("SC_PAGE_SIZE")
+    if sys.platform == "win32":
+        import psutil
+
+        with suppress(psutil.Error):
+            used = psutil.Process(pid).memory_info()
+            return int(min(used.rss, used.private) if private else used.rss)
     if sys.platform == "darwin" and pid == os.getpid():
         import resource
 

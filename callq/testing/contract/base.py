@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 import pytest
 
 from callq.backend import Backend
+from callq.errors import Unsupported
 from callq.plugins import make_backend
 from callq.queue import TaskQueue
 from callq.testing.tasks import PATIENCE, Gate
@@ -19,6 +20,7 @@ _ABILITIES: dict[str, Callable[[Backend], bool]] = {
     "background": lambda backend: backend.needs_driver,
     "processes": lambda backend: backend.can_kill and not backend.in_process,
     "interrupts": lambda backend: backend.can_interrupt,
+    "separate memory": lambda backend: not backend.in_process,
     "linux processes": lambda backend: not backend.in_process and sys.platform == "linux",
     "no interrupts": lambda backend: not backend.can_interrupt,
 }
@@ -43,7 +45,10 @@ class Base:
         def make(
             workers: int = 1, needs: str | None = None, ready: bool = True, **options: Any
         ) -> TaskQueue:
-            backend = new_backend()
+            try:
+                backend = new_backend()
+            except Unsupported as error:  # on this operating system
+                pytest.skip(str(error))
             if needs is not None and not _ABILITIES[needs](backend):
                 pytest.skip(f"needs a backend with {needs}")
             queues.append(TaskQueue(workers, backend=backend, **options))

@@ -33,6 +33,7 @@ class Faults(Base):
         assert {future.result() for future in futures} == {("m", 1)}
         assert q.status().crashes == 1
 
+    @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
     def test_a_crash_is_seen_while_a_fork_holds_the_pipes(self, make: Make) -> None:
         def fork_and_die() -> None:
             if os.fork() == 0:
@@ -47,7 +48,7 @@ class Faults(Base):
     def test_an_idle_workers_death_costs_nothing(self, make: Make) -> None:
         q = make(needs="processes")
         pid = q.status().workers[0].pid
-        os.kill(pid, signal.SIGKILL)
+        os.kill(pid, getattr(signal, "SIGKILL", signal.SIGTERM))  # which on Windows is as hard
         assert q.submit(os.getpid).result() != pid
 
     def test_a_crash_in_a_map_names_its_items(self, make: Make) -> None:

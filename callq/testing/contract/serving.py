@@ -165,7 +165,7 @@ class Serving(Base):
             load(b"x" * 200_000_000)
             return os.getpid()
 
-        q = make(needs="linux processes", max_memory=150_000_000)
+        q = make(needs="separate memory", max_memory=150_000_000)
         pid = q.submit(os.getpid).result()
         assert q.submit(grow).result() == pid
         assert (q.submit(os.getpid).result() != pid, q.status().crashes) == (True, 0)

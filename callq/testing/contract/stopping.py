@@ -6,7 +6,6 @@ import subprocess
 import sys
 import time
 from contextlib import suppress
-from pathlib import Path
 
 import pytest
 
@@ -44,7 +43,10 @@ class Stopping(Base):
 
     def test_a_task_that_will_not_stop_costs_its_worker(self, make: Make, gate: Gate) -> None:
         def deaf() -> None:
-            signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+            if sys.platform == "win32":
+                signal.signal(signal.SIGBREAK, signal.SIG_IGN)
+            else:
+                signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
             gate.hold()
 
         q = make(needs="interrupts", grace=0.1, initializer=load, initargs=("m",))
@@ -54,14 +56,16 @@ class Stopping(Base):
         assert isinstance(future.exception(), callq.TaskInterrupted)
         assert q.submit(model).result() == "m"
 
-    @pytest.mark.skipif(sys.platform != "linux", reason="commands are found through /proc")
+    @pytest.mark.skipif(sys.platform not in ("linux", "win32"), reason="needs /proc or job objects")
     def test_a_tasks_commands_end_and_a_setups_survive(self, make: Make, gate: Gate) -> None:
+        sleeper = [sys.executable, "-S", "-c", "import time; time.sleep(600)"]
+
         def start_server() -> None:
-            load(subprocess.Popen(["sleep", "600"]))
+            load(subprocess.Popen(sleeper))
 
         def run_command() -> None:
-            with subprocess.Popen(["sleep", "600"]) as command:
-                note(command.pid)
+            with subprocess.Popen(sleeper) as command:
+                callq.current().state.command = command
                 gate.mark("task")
                 command.wait()
 
@@ -70,9 +74,7 @@ class Stopping(Base):
         future = q.submit(run_command)
         gate.wait_for()
         future.interrupt()
-        pid, _ = q.submit(note, None).result()
-        stat = Path(f"/proc/{pid}/stat")
-        eventually(lambda: not stat.exists() or ") Z" in stat.read_text())
+        eventually(lambda: q.submit(lambda: callq.current().state.command.poll()).result())
         assert q.submit(lambda: model().poll()).result() is None
 
     def test_cancelling_an_await_stops_an_async_task(self, make: Make, gate: Gate) -> None:
