@@ -13,9 +13,29 @@ from callq.errors import MissingExtra
 
 
 def add_commands(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
-    _define_server(commands.add_parser("server", help="serve job queues over HTTP"))
-    _define_work(commands.add_parser("work", help="run a function on each job of some queues"))
-    _define_jobs(commands.add_parser("jobs", help="list, inspect, requeue and cancel jobs"))
+    work = commands.add_parser(
+        "work",
+        help="for a JobQueue: run a function on each of its jobs",
+        description="Take the jobs that programs add to a callq.JobQueue, and call a function of "
+        "yours on each, in a pool of workers. It runs until it is stopped.",
+        epilog="Example: callq work renders tasks:render --store jobs.db",
+    )
+    jobs = commands.add_parser(
+        "jobs",
+        help="for a JobQueue: list, inspect, requeue and cancel its jobs",
+        description="See and manage the jobs that programs have added to a callq.JobQueue. "
+        "With no action, it shows every queue in the store and its counts.",
+    )
+    server = commands.add_parser(
+        "server",
+        help="for a JobQueue: let other machines reach its jobs over HTTP",
+        description="Put a store of jobs behind HTTP, with a status page, so that other machines "
+        'can use callq.JobQueue(uri="http://HOST:PORT"). It runs no jobs: `callq work` does. '
+        "On one machine, a JobQueue needs no server.",
+    )
+    _define_work(work)
+    _define_jobs(jobs)
+    _define_server(server)
 
 
 def _define_server(parser: argparse.ArgumentParser) -> None:
@@ -50,8 +70,8 @@ def _define_server(parser: argparse.ArgumentParser) -> None:
 
 def _define_work(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("queue", metavar="QUEUE", help="or several with commas between, to share the function")
-    add("function", metavar="module:function", help="called with each job")
+    add("queue", metavar="QUEUE", help="the JobQueue's name, or several with commas between")
+    add("function", metavar="module:function", help="called with each job; found from this folder")
     add(
         "more",
         metavar="QUEUE module:function",
@@ -66,12 +86,35 @@ def _define_work(parser: argparse.ArgumentParser) -> None:
         type=_checked("positive", int),
         help="call the function with a list of up to N jobs",
     )
-    add("--workers", metavar="N", type=_checked("positive", int), help="(one for each core)")
+    add(
+        "--workers",
+        metavar="N",
+        type=_checked("positive", int),
+        help="how many (one for each core)",
+    )
+    add(
+        "--preload",
+        metavar="MODULE",
+        action="extend",
+        type=_modules,
+        default=[],
+        help="import it before --setup, once for all workers where they can be forked; "
+        "repeat this, or put commas between names",
+    )
     add("--setup", metavar="module:function", type=_function, help="called once in each worker")
     add("--timeout", metavar="S", type=_checked("lease", float), help="fail a job that runs longer")
-    add("--lease", metavar="S", type=_checked("lease", float), default=30, help="(%(default)s)")
     add(
-        "--max-attempts", metavar="N", type=_checked("positive", int), help="(the producer's, or 5)"
+        "--lease",
+        metavar="S",
+        type=_checked("lease", float),
+        default=30,
+        help="seconds until its jobs go to others, should this command die (%(default)s)",
+    )
+    add(
+        "--max-attempts",
+        metavar="N",
+        type=_checked("positive", int),
+        help="tries before a job is dead (the producer's, or 5)",
     )
     _define_store(parser)
     allow_options_anywhere(parser)
@@ -117,7 +160,8 @@ def _define_store(parser: argparse.ArgumentParser, default: str | None = None) -
         "--uri",
         metavar="URI",
         default=default,
-        help="where the jobs are (CALLQ_URI, or a file in your data directory)",
+        help="the JobQueue's uri: a file, redis://... or http://... "
+        "(CALLQ_URI, or a file in your data directory)",
     )
     parser.add_argument(
         "--allow-volatile",
@@ -145,10 +189,24 @@ def _word(text: str) -> str:
     return text.strip().lower()
 
 
+def _module(text: str) -> str | None:
+    """A shell completes it as a file, so it may be written as one."""
+    name = re.sub(r"[/\\]", ".", re.sub(r"^\.[/\\]|(\.py|[/\\])$", "", text.strip()))
+    return name if re.fullmatch(r"\w[\w.]*", name) else None
+
+
+def _modules(text: str) -> list[str]:
+    names = [_module(word) for word in text.replace(",", " ").split()]
+    if not names or None in names:
+        raise argparse.ArgumentTypeError(f"write modules' names, such as torch,numpy, not {text!r}")
+    return list(filter(None, names))
+
+
 def _function(text: str) -> str:
-    if not (match := re.fullmatch(r"(?:\./)?(\w[\w./]*?)(?:\.py)?(:[\w.]+)", text.strip())):
+    module, _, function = text.strip().partition(":")
+    if not (name := _module(module)) or not re.fullmatch(r"[\w.]+", function):
         raise argparse.ArgumentTypeError(f"write module:function, not {text!r}")
-    return match[1].replace("/", ".") + match[2]  # A shell completes it as a file.
+    return f"{name}:{function}"
 
 
 def _functions_by_queue(words: list[str]) -> dict[str, str]:
@@ -211,6 +269,7 @@ def _work(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> int
         store=store,
         functions=functions,
         setup=arguments.setup,
+        preload=arguments.preload,
         workers=arguments.workers,
         timeout=arguments.timeout,
         lease=arguments.lease,

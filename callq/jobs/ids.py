@@ -27,4 +27,5 @@ def _start_tokens() -> None:
 
 
 _start_tokens()
-os.register_at_fork(after_in_child=_start_tokens)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_start_tokens)

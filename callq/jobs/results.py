@@ -15,6 +15,7 @@ from concurrent.futures import Future
 from contextlib import suppress
 from typing import Any, NamedTuple
 
+from callq import waits
 from callq.errors import TaskInterrupted
 from callq.jobs import payloads
 from callq.jobs.client import StoreClient
@@ -45,6 +46,16 @@ class JobFuture(Future[Any]):
         self._encoded_progress = b""
         self._progress_callbacks: list[Callable[[Any], object]] = []
         self._progress_lock = threading.RLock()
+
+    def result(self, timeout: float | None = None) -> Any:
+        self.exception(timeout)
+        return super().result()
+
+    def exception(self, timeout: float | None = None) -> BaseException | None:
+        for seconds in waits.slices(timeout):
+            with suppress(TimeoutError):
+                return super().exception(seconds)
+        raise TimeoutError
 
     def running(self) -> bool:
         """Whether a consumer holds the job at this moment. It asks the store."""

@@ -6,6 +6,7 @@ from contextlib import suppress
 from queue import Empty, SimpleQueue
 from typing import Self
 
+from callq import waits
 from callq.jobs.stores import JobStore
 from callq.jobs.stores.notices import LONGEST_SLEEP, Named, Subject, Watcher
 
@@ -49,7 +50,7 @@ class Waiter:
             limit = min(limit, (start - self._active_at) / 10, _LONGEST_PAUSE)
         woken = False
         with suppress(Empty):
-            self._wakes.get(timeout=min(max(limit, _SHORTEST_SLEEP), LONGEST_SLEEP))
+            waits.get(self._wakes, min(max(limit, _SHORTEST_SLEEP), LONGEST_SLEEP))
             woken, self._active_at = True, time.monotonic()
         if time.monotonic() - start > 1:
             self.looked_for_job(found=True)  # Such rare notices cost nothing.

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import signal
+import sys
 from contextlib import AsyncExitStack
 
 from aiohttp import web
@@ -15,6 +16,7 @@ from callq.jobs.server.native import native_routes
 from callq.jobs.server.settings import ServerSettings
 from callq.jobs.server.traffic import Traffic
 from callq.jobs.server.zaku import ZakuRoutes
+from callq.jobs.signals import STOP_SIGNALS
 
 
 def serve(settings: ServerSettings) -> None:
@@ -24,8 +26,12 @@ def serve(settings: ServerSettings) -> None:
 
 async def _serve(settings: ServerSettings) -> None:
     tls, stop = settings.tls(), asyncio.Event()
-    for number in (signal.SIGINT, signal.SIGTERM):
-        asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    loop = asyncio.get_running_loop()
+    for number in STOP_SIGNALS:
+        if sys.platform == "win32":  # Its loop takes no handlers, but a signal does wake it.
+            signal.signal(number, lambda *_: loop.call_soon_threadsafe(stop.set))
+        else:
+            loop.add_signal_handler(number, stop.set)
     async with AsyncExitStack() as cleanup:
         gateway = await cleanup.enter_async_context(Gateway(settings.store))
         runner = web.AppRunner(

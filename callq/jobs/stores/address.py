@@ -2,10 +2,12 @@
 
 import os
 import re
+import sys
 from dataclasses import dataclass, field
 from typing import Self
 from urllib.parse import unquote, urlsplit
 
+from callq.errors import Unsupported
 from callq.jobs.errors import StoreError
 
 _KINDS = {"redis": "redis", "rediss": "redis", "unix": "redis", "http": "http", "https": "http"}
@@ -39,6 +41,8 @@ class StoreAddress:
             raise StoreError(
                 f"a store is a file's path, redis://... or http://..., not {scheme}://"
             )
+        if scheme == "unix" and sys.platform == "win32":
+            raise Unsupported("Python has no Unix sockets on Windows; reach Redis by redis://")
         url = f"{scheme}://{rest.rstrip('/')}"
         token = token or _secret_in(url) or os.environ.get("CALLQ_TOKEN", "")
         if not token.strip().isprintable():

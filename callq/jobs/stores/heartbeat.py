@@ -1,20 +1,21 @@
 """The program of the process that renewer.py starts.
 
 Standard input brings `[parent's pid, address]`, then `[token, queue, lease]` to keep a token and
-`[token]` to drop it. Another thread sends the renewals, so that a silent store cannot keep this
-process after its parent has gone.
+`[token]` to drop it. One thread reads those, and another sends the renewals, so that a silent store
+cannot keep this process after its parent has gone.
 """
 
 import math
 import os
-import select
 import signal
+import sys
 import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
-from queue import Queue
+from io import FileIO
+from queue import Empty, Queue, SimpleQueue
 from typing import Any
 
 import msgpack
@@ -22,33 +23,44 @@ import msgpack
 from callq.jobs.errors import StoreError
 from callq.jobs.operations import Renew
 from callq.jobs.rules import BATCH_ITEMS
+from callq.jobs.signals import STOP_SIGNALS
 from callq.jobs.stores import JobStore, StoreAddress, open_store
 
 _BEATS_PER_LEASE = 4
 _PARENT_CHECK = 5
 
 Kept = dict[str, tuple[str, float]]  # the queue and lease of each token
+Messages = SimpleQueue[list[Any] | None]  # None is the end
 
 
 def main() -> None:
     # A service manager sends SIGTERM to every process, while the parent may still be draining.
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    messages = msgpack.Unpacker()
-    while (greeting := next(messages, None)) is None:
-        if not _read_into(messages):
-            return
+    # So does the console of Windows, with Ctrl-C and Ctrl-Break.
+    for number in STOP_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)
+    messages: Messages = SimpleQueue()
+    threading.Thread(target=_read_into, args=(messages,), daemon=True).start()
+    if (greeting := messages.get()) is None:
+        return
     parent, address = greeting
     store = open_store(StoreAddress(*address))
-    with suppress(BrokenPipeError):
+    with suppress(OSError):
         os.write(1, b"!")
     beats: Queue[Kept] = Queue()
     sender = threading.Thread(target=_renew_at_each, args=(beats, store), daemon=True)
     sender.start()
-    # A fork made in C keeps the pipe open, so its end alone does not tell of the parent's.
-    _beat_while(lambda: os.getppid() == parent and sender.is_alive(), beats, messages)
+    _beat_while(lambda: not _is_orphaned(parent) and sender.is_alive(), beats, messages)
 
 
-def _beat_while(is_alive: Callable[[], bool], beats: Queue[Kept], messages: Any) -> None:
+def _is_orphaned(parent: int) -> bool:
+    """A fork made in C keeps the pipe open, so its end alone does not tell of the parent's.
+
+    Windows has no forks, and in a venv there, our own parent is only a launcher.
+    """
+    return sys.platform != "win32" and os.getppid() != parent
+
+
+def _beat_while(is_alive: Callable[[], bool], beats: Queue[Kept], messages: Messages) -> None:
     kept: Kept = {}
     next_beat = math.inf
     while is_alive():
@@ -58,9 +70,10 @@ def _beat_while(is_alive: Callable[[], bool], beats: Queue[Kept], messages: Any)
             if beats.empty():
                 beats.put(kept)
         pause = min(max(next_beat - time.monotonic(), 0), _PARENT_CHECK)
-        if select.select([0], [], [], pause)[0] and not _read_into(messages):
-            return
-        for token, *terms in messages:
+        with suppress(Empty):
+            if (message := messages.get(timeout=pause)) is None:
+                return
+            token, *terms = message
             if terms:
                 kept[token] = (terms[0], terms[1])
                 next_beat = min(next_beat, time.monotonic() + terms[1] / _BEATS_PER_LEASE)
@@ -68,9 +81,12 @@ def _beat_while(is_alive: Callable[[], bool], beats: Queue[Kept], messages: Any)
                 kept.pop(token, None)
 
 
-def _read_into(messages: Any) -> bool:
-    messages.feed(data := os.read(0, 65536))
-    return bool(data)
+def _read_into(messages: Messages) -> None:
+    try:
+        for message in msgpack.Unpacker(FileIO(0, closefd=False)):
+            messages.put(message)
+    finally:
+        messages.put(None)
 
 
 def _renew_at_each(beats: Queue[Kept], store: JobStore) -> None:

@@ -82,7 +82,7 @@ class _HeartbeatProcess:
 
     def send(self, message: list[Any]) -> None:
         if self._process and self._process.stdin:
-            with suppress(BrokenPipeError):  # Its replacement will be told everything.
+            with suppress(OSError):  # Its replacement will be told everything.
                 self._process.stdin.write(msgpack.packb(message))
 
     def stop(self) -> None:
@@ -139,4 +139,5 @@ def _disown_all() -> None:
     _renewers.clear()
 
 
-os.register_at_fork(after_in_child=_disown_all)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_disown_all)

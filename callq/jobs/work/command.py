@@ -7,6 +7,7 @@ command can end without that thread if a silent store has it stuck.
 import logging
 import os
 import signal
+import sys
 import threading
 import time
 from concurrent.futures import Future
@@ -14,10 +15,12 @@ from contextlib import suppress
 from queue import Empty, SimpleQueue
 
 import callq
+from callq import waits
 from callq.errors import CallqError
 from callq.jobs.client import StoreClient
 from callq.jobs.errors import StoreLocked
 from callq.jobs.operations import Create
+from callq.jobs.signals import STOP_SIGNALS
 from callq.jobs.work.feeder import Feeder
 from callq.jobs.work.settings import WorkSettings
 from callq.jobs.work.tasks import prepare_worker
@@ -30,9 +33,13 @@ _LAST_WORD = 1.5  # seconds that the store gets for each job, once nothing else 
 def work(settings: WorkSettings) -> int:
     """Run jobs until a signal comes or a burst is over, and return the exit status."""
     clients = [_open(StoreClient(settings.store, queue)) for queue in settings.functions]
+    if settings.preload:  # Workers import these before their set-up, by this process's path.
+        sys.path.insert(0, os.getcwd())
     terms = os.getcwd(), list(settings.functions.values()), settings.setup
     try:
-        pool = callq.TaskQueue(settings.workers, initializer=prepare_worker, initargs=terms)
+        pool = callq.TaskQueue(
+            settings.workers, initializer=prepare_worker, initargs=terms, preload=settings.preload
+        )
     except ValueError as error:  # such as an unknown CALLQ_BACKEND
         raise CallqError(str(error)) from error
     with pool:
@@ -56,7 +63,7 @@ def _open(client: StoreClient) -> StoreClient:
 
 def _supervise(feeder: Feeder, settings: WorkSettings) -> None:
     signals: SimpleQueue[int | None] = SimpleQueue()  # Its put is safe in a signal handler.
-    for number in (signal.SIGINT, signal.SIGTERM):
+    for number in STOP_SIGNALS:
         signal.signal(number, lambda number, frame: signals.put(number))
     for queue, function in settings.functions.items():
         log.info("Feeding %r at %s to %s", queue, settings.store, function)
@@ -65,7 +72,7 @@ def _supervise(feeder: Feeder, settings: WorkSettings) -> None:
     worth_waiting_at = time.monotonic()
     while not fed.done():
         with suppress(Empty):
-            if received := signals.get(timeout=0.05 if feeder.draining else None):
+            if received := waits.get(signals, 0.05 if feeder.draining else None):
                 feeder.stop(interrupt=feeder.draining or received == signal.SIGINT)
                 worth_waiting_at = time.monotonic()
         if feeder.is_worth_waiting_for():

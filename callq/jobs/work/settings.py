@@ -10,6 +10,7 @@ class WorkSettings:
     store: StoreAddress
     functions: dict[str, str]  # each queue's `module:function`, in order of preference
     setup: str | None
+    preload: list[str]
     workers: int | None
     timeout: float | None
     lease: float

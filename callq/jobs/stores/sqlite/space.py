@@ -14,6 +14,7 @@ Call everything here under the store's lock.
 import math
 import os
 import sqlite3
+import sys
 from contextlib import suppress
 
 _STEP = 1 << 16
@@ -109,6 +110,11 @@ def _file_size(path: str) -> int:
 def _extend(descriptor: int, size: int) -> None:
     """Append zeros, all or none. macOS has no posix_fallocate."""
     start = end = os.fstat(descriptor).st_size
+    if sys.platform == "win32":  # There no write can pass the bytes that SQLite locks, at 1 GiB.
+        from callq import _win32
+
+        _win32.set_size(descriptor, max(start, size))
+        return
     try:
         while end < size:
             end += os.write(descriptor, bytes(min(size - end, _MEGABYTE)))
