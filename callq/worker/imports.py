@@ -15,6 +15,15 @@ from callq.shipping.modules import is_own
 from callq.worker.seeds import Streams
 
 _WITH_GENERATORS = {module.removesuffix(".mtrand") for module, _ in generators.DEFAULTS}
+_awaited: dict[str, Callable[[ModuleType], None]] = {}
+
+
+def when_imported(name: str, adjust: Callable[[ModuleType], None]) -> None:
+    """Adjust a library now, or once someone has imported it. The latest call for it counts."""
+    if name in sys.modules:
+        adjust(sys.modules[name])
+    else:
+        _awaited[name] = adjust
 
 
 class ImportWatcher:
@@ -35,7 +44,8 @@ class ImportWatcher:
             )
         finally:
             self._asking.discard(name)
-        if spec is not None and (name in _WITH_GENERATORS or is_own(spec.origin)):
+        is_wanted = name in _WITH_GENERATORS or name in _awaited
+        if spec is not None and (is_wanted or is_own(spec.origin)):
             self._wrap(spec.loader, name)
         return spec
 
@@ -55,6 +65,8 @@ class ImportWatcher:
     def _run(self, run: Callable[[ModuleType], None], module: ModuleType) -> None:
         if not is_own(vars(module).get("__file__")):
             run(module)
+            if adjust := _awaited.pop(module.__name__, None):
+                adjust(module)
             self._streams.on_library()
             return
         with self._streams.importing(module):
