@@ -67,7 +67,7 @@ class ImportWatcher:
             run(module)
             if adjust := _awaited.pop(module.__name__, None):
                 adjust(module)
-            self._streams.on_library()
+            self._streams.on_library(module.__name__)
             return
         with self._streams.importing(module):
             run(module)

@@ -92,7 +92,7 @@ class Streams:
     def __init__(self, own_process: bool) -> None:
         self._own_process = own_process
         self._seed: int | None = None  # of the task that is running
-        self._in_setup = self._has_torch = False
+        self._in_setup = False
         self._tracked: dict[tuple[Any, str], Saved] = {}  # with the states that set-ups left
         self._defaults: dict[str, Any] = {}  # the same, for those that an import has used
         self._made: dict[str, list[Any]] = {}  # by set-ups; only a seeded task reseeds these
@@ -120,6 +120,12 @@ class Streams:
                 _seed_default(module, generator, seed, self._own_process)
             for name, found in ({} if self._own_process else _callers_own()).items():
                 _start(name, found, seed)
+
+    def diverge(self, unseeded: list[Any]) -> None:
+        """This is a fork. Set-ups still draw as its siblings' do, except from these generators."""
+        with self.setting_up(list):
+            _start("", unseeded, None)
+        self.seed(None)
 
     @contextmanager
     def setting_up(self, assigned: Callable[[], list[tuple[str, str, Any]]]) -> Iterator[None]:
@@ -153,7 +159,7 @@ class Streams:
         is_outermost = not imports
         if is_outermost:
             imports.update(modules=[], before={})
-            self._note_defaults()
+            self._note_defaults(generators.defaults())
         try:
             yield
             imports["modules"].append(module.__name__)
@@ -161,18 +167,17 @@ class Streams:
             if is_outermost:
                 self._after_imports(imports.pop("modules"), imports.pop("before"))
 
-    def on_library(self) -> None:
-        """A library that has a default generator has just been imported."""
-        torch = generators.defaults().get("torch")
-        if torch is not None and self._seed is not None and not self._has_torch:
-            _seed_default("torch", torch, self._seed, self._own_process)
-        self._has_torch = torch is not None
-        self._note_defaults()
+    def on_library(self, library: str) -> None:
+        """It has just been imported. Others may be halfway, when torch's generator would crash."""
+        loaded = generators.defaults().items()
+        own = {name: each for name, each in loaded if name.startswith(library)}
+        if "torch" in own and self._seed is not None:
+            _seed_default("torch", own["torch"], self._seed, self._own_process)
+        self._note_defaults(own)
 
-    def _note_defaults(self) -> None:
+    def _note_defaults(self, loaded: dict[str, Any]) -> None:
         if (before := vars(self._imports).get("before")) is not None:
-            loaded = generators.defaults().items()
-            before |= {name: get_state(each) for name, each in loaded if name not in before}
+            before |= {name: get_state(each) for name, each in loaded.items() if name not in before}
 
     def _after_imports(self, modules: list[str], before: dict[str, Any]) -> None:
         self._modules += modules
