@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import callq
+from callq.pipeline.code import settings
 from callq.pipeline.worker.isolation import Borrowed
 from callq.pipeline.worker.seeding import seeded
 
@@ -40,6 +41,7 @@ def _make(key: int, seed: int) -> None:
     call = _calls[key]
     with call.code.lend() as code, seeded(code.reach, seed, is_alone=False):
         try:
-            call.value = code.function(**call.arguments)
+            with settings.applied(settings.changed()):
+                call.value = code.function(**call.arguments)
         except BaseException as error:
             call.error = error

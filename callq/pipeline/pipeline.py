@@ -37,7 +37,6 @@ from callq.pipeline.graph import (
     in_order,
     split_axes,
 )
-from callq.pipeline.observed import variables
 from callq.pipeline.observed.access import relative
 from callq.pipeline.report import Branch, Progress, Report
 from callq.pipeline.store.store import Pruned, ResultStore
@@ -66,7 +65,6 @@ class Pipeline:
         self._is_script = False
         if runner.building.get() is None:
             sources.remember(Origins(str(self._home.get("__name__"))))
-            variables.changes()  # To know the values that a queue started from now on inherits.
 
     @overload
     def target(self, function: F, /) -> F: ...

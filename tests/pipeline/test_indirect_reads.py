@@ -9,7 +9,7 @@ from pipeline.reads import targets
 from support import require
 
 HEADER = """
-import contextlib, os, subprocess
+import contextlib, os, shutil, subprocess
 from filecmp import cmp
 from pathlib import Path
 def shell(command): return subprocess.check_output(command, shell=True, text=True)
@@ -20,6 +20,10 @@ def with_fallback(path):
     with contextlib.suppress(FileNotFoundError): return path.read_text()
     path.write_text("1")
     return path.read_text()
+def runs(path):
+    with contextlib.suppress(OSError): return subprocess.check_output(path)
+def of_open(path):
+    with open(path) as file: return os.fstat(file.fileno())
 def extend(path, mode):
     with open(path, mode) as file:
         file.write("more")
@@ -28,6 +32,9 @@ def extend(path, mode):
 LINKS = "mkdir a b; printf 1 > a/x; printf 2 > b/x; ln -s a now", "ln -sfn b now"
 AGES = "touch -t 202001010000 1; touch -t 202001020000 2", "touch 1"
 EDIT = "printf 1 > x", "printf 22 > x"
+ALLOW = r"printf '#!/bin/sh\necho 1' > x", "chmod +x x"
+LINKED = "echo 1 > x; cp x y", "ln -sf y x"
+FOLDER_AGES = f"mkdir 1 2; {AGES[0]}", AGES[1]
 # Each has a folder, `@`: what the target returns, a command that fills it, and one that changes it.
 CASES = {
     "resolved": ("(Path('@/now').resolve() / 'x').read_text()", *LINKS),
@@ -39,11 +46,23 @@ CASES = {
     "entry_size": ("[each.stat().st_size for each in os.scandir('@')]", *EDIT),
     "stat_field": ("os.stat('@/x')[6]", *EDIT),
     "read_and_timed": ("Path('@/1').read_text() + str(os.path.getmtime('@/1'))", *AGES),
-    "newest_folder": ("max('@/1', '@/2', key=os.path.getmtime)", f"mkdir 1 2; {AGES[0]}", AGES[1]),
+    "newest_folder": ("max('@/1', '@/2', key=os.path.getmtime)", *FOLDER_AGES),
     "newest_file": ("max(Path('@').glob('?'), key=os.path.getmtime).resolve().name", *AGES),
     "compared": ("cmp('@/x', '@/y', shallow=False)", "printf 1 > x; printf 22 > y", EDIT[1]),
     "optional_script": ("os.path.exists('@/local.py')", "true", "touch local.py"),
     "journal": ("Path('@/x-journal').read_text()", "echo 1 > x-journal", "echo 2 > x-journal"),
+    "executable": ("os.access('@/x', os.X_OK)", *ALLOW),
+    "by_keyword": ("os.access('@/x', mode=os.X_OK)", *ALLOW),
+    "which": ("shutil.which('x', path='@')", *ALLOW),
+    "mode": ("Path('@/x').stat().st_mode", *ALLOW),
+    "mode_of_code": ("os.stat('@/x.py').st_mode", "touch x.py", "chmod +x x.py"),
+    "mode_of_folder": ("(os.stat('@').st_mode, os.listdir('@'))", "true", "chmod 700 ."),
+    "mode_of_open": ("of_open('@/x').st_mode", *ALLOW),
+    "time_of_open": ("of_open('@/1').st_mtime", *AGES),
+    "changed": ("os.path.getctime('@/x')", *ALLOW),
+    "links": ("os.stat('@/x').st_nlink", "touch x", "ln x y"),
+    "is_link": ("os.path.islink('@/x')", *LINKED),
+    "entry_is_link": ("sum(each.is_symlink() for each in os.scandir('@'))", *LINKED),
     "lookalike": (
         "Path('@/site-packages.txt').read_text()",
         "echo 1 > site-packages.txt",
@@ -57,6 +76,11 @@ TRACED_CASES = {
         r"printf 'y: x\n\tcp x y' > Makefile; echo 1 > x; make -s; touch -t 202001010000 x y",
         EDIT[1],
     ),
+    "folders_by_time": ("shell('ls -t @')", *FOLDER_AGES),
+    "long_listing": ("shell('ls -l @')", *ALLOW),
+    "tested": ("shell('test -x @/x && echo yes; cat @/x')", *ALLOW),
+    "refused": ("runs('@/x')", *ALLOW),
+    "not_installed": ("runs('@/x')", "true", "; ".join(ALLOW)),
     "native_link": ("shell('cat $(realpath @/now)/x')", *LINKS),
 }
 
@@ -104,21 +128,6 @@ def test_scratch_files_and_logs_stay_out_when_the_code_looks_for_files(project, 
     os.remove("scratch.parquet")
     os.remove("log.csv")
     assert pipe.outdated() == {}
-
-
-def test_going_through_the_environment_counts_beside_a_command(project, monkeypatch):
-    project.write(
-        flow="""
-            import os, subprocess
-            @pipe.target(ignore="native")
-            def looks(): return [x for x in os.environ if "APP_" in x], subprocess.call("true")
-            @pipe.target(ignore="native")
-            def passes_on(): return subprocess.call("true", env=os.environ | {"LANG": "C"})"""
-    )
-    pipe = project.load()
-    pipe.make(max_workers=0)
-    monkeypatch.setenv("APP_MODE", "fast")
-    assert pipe.outdated() == {"looks": "the environment changed"}
 
 
 def test_a_computed_pattern_counts_beside_a_literal_one(project, tracing):

@@ -136,9 +136,12 @@ def test_a_command_with_mounts_of_its_own_cannot_be_vouched_for(pipe):
         ("open", ["a", os.O_RDONLY], ["read a"]),
         ("open", ["a", os.O_WRONLY | os.O_APPEND], ["append a"]),
         ("creat", ["b", 0o644], ["write b"]),
+        ("creat", ["a", 0o644], ["write a"]),
+        ("readlink", ["b"], ["probe b"]),
         ("stat", ["a"], ["probe a"]),
         ("lstat", ["a"], ["probe a"]),
-        ("access", ["b", os.R_OK], ["probe b"]),
+        ("access", ["b", os.F_OK], ["probe b"]),
+        ("access", ["a", os.X_OK], ["probe a execute permission"]),
         ("mkdir", ["b", 0o755], ["mkdir b"]),
         ("rmdir", ["b"], ["write b"]),
         ("unlink", ["a"], ["write a"]),
@@ -153,4 +156,4 @@ def test_calls_without_a_folder_start_from_the_current_one(project, name, argume
     raw = [ctypes.addressof(paths[each]) if each in paths else each for each in arguments]
     call = Syscall(0, os.getpid(), name, [*raw, *[0] * (6 - len(raw))])
     accesses = _Listener(None, -1, os.getpid())._decode(call)
-    assert [f"{each.action} {os.path.relpath(each.path)}" for each in accesses] == expected
+    assert [" ".join([x.action, os.path.relpath(x.path), *x.traits]) for x in accesses] == expected

@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping
 from functools import cache
 from typing import Any, NamedTuple
 
-from callq.pipeline.code import sources
+from callq.pipeline.code import settings, sources
 from callq.pipeline.code.digest import checksum
 from callq.pipeline.code.fingerprint import Fingerprint, fingerprint
 from callq.pipeline.code.origins import Origins
@@ -21,6 +21,7 @@ class Code(NamedTuple):
     reach: Fingerprint
     parts: dict[str, str]
     digest: str
+    settings: settings.Settings
 
 
 class Project:
@@ -34,6 +35,7 @@ class Project:
         self._code = cache(self._examine_code)
         self.defines = cache(self._defines)
         self._reach = cache(self._follow)
+        self._settings: settings.Settings = {}
         sources.refresh(self.origins)
 
     def examine(self, targets: Collection[str]) -> None:
@@ -44,7 +46,8 @@ class Project:
             for target in targets:
                 self._reach(target, frozenset())
             if len(sys.modules) == loaded:  # Or an import may have changed what others had seen.
-                return
+                break
+        self._settings = settings.changed()
 
     def code(self, target: str, needs: frozenset[str]) -> Code:
         """Branches share one unless their inputs bring different code."""
@@ -63,7 +66,9 @@ class Project:
         sources.check(reach)
         ignore = [self.origins.relocate(each) for each in target.ignore]
         parts = reach.parts | {"its `ignore`": checksum(ignore)}
-        return Code(roots, reach, parts, checksum([target.file, sorted(parts.items())]))
+        chosen = {x: self._settings[x] for x in settings.libraries_in(reach)}
+        parts |= {f"the settings of `{x}`": checksum(repr(each)) for x, each in chosen.items()}
+        return Code(roots, reach, parts, checksum([target.file, sorted(parts.items())]), chosen)
 
     def _unpickled(self, spelled: tuple[str, ...]) -> tuple[str, list[str]]:
         """The digest of what a task loaded from a pickle, and why that may not be all of it."""

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import callq
 from callq.pipeline.building.plan import BranchPlan, Input, Planner, TargetPlan
 from callq.pipeline.errors import StaleCode
-from callq.pipeline.observed import variables
+from callq.pipeline.observed import copies
 from callq.pipeline.observed.watch import WatchSettings
 from callq.pipeline.store.records import Status
 from callq.pipeline.worker import runner
@@ -75,7 +75,6 @@ class Submitter:
         self.is_fresh = is_fresh
         self._home_is_script = home_is_script
         self._debugging = debugging
-        self._environment = variables.changes()
         self._is_tracing = False  # Whether the workers of the moment may have been given a filter.
         self._in_place = True  # Whether they are taken to see the store.
         self._waiting: deque[_Task] = deque()
@@ -176,10 +175,13 @@ class Submitter:
     def _prepare(self, plan: TargetPlan, branch: BranchPlan) -> Any:
         planner, target, (roots, reach, *_) = self._planner, plan.target, branch.code
         bundle = pack(roots, reach, planner.project.names, self._home_is_script)
-        scope = WatchSettings(str(planner.store.folder), target.ignore, self._traces(plan))
-        environment = {} if self.is_fresh else self._environment
+        passes_on = "environ" in reach.names and copies.only_go_to_commands(reach.functions)
+        scope = WatchSettings(
+            str(planner.store.folder), target.ignore, self._traces(plan), passes_on
+        )
         inputs = self._pack(plan.whole)
-        payload = TargetPayload(self._inbox, target.file, scope, environment, bundle, inputs)
+        settings = branch.code.settings
+        payload = TargetPayload(self._inbox, target.file, scope, settings, bundle, inputs)
         runner.borrowed[bundle.id] = Borrowed(roots, reach, planner.project.names)
         self._lent.append(bundle.id)
         if reach.unknown and self._is_wary:

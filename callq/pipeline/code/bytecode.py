@@ -10,7 +10,7 @@ from itertools import takewhile
 from types import CodeType
 from typing import Any, NamedTuple
 
-from callq.pipeline.code.digest import checksum
+from callq.pipeline.code.digest import checksum, is_atom
 from callq.shipping.code import READS, nested
 
 Chain = tuple[str, ...]
@@ -97,11 +97,18 @@ def _decode(code: CodeType) -> Iterator[Instruction]:
                 yield Instruction(each.offset, operation, name)
         elif each.opcode in dis.hasconst:
             yield Instruction(each.offset, each.opname, code.co_consts[each.arg or 0])
+        elif each.opname == "LOAD_COMMON_CONSTANT" and _is_literal(each):
+            yield Instruction(each.offset, "LOAD_CONST", each.argval)
         elif each.opcode in dis.hasjrel:
             yield Instruction(each.offset, each.opname, each.argval, is_jump=True)
         elif each.opname not in _PADDING:
             argument = each.argval if isinstance(each.argval, str) else each.arg
             yield Instruction(each.offset, each.opname.removesuffix("_BORROW"), argument)
+
+
+def _is_literal(common: dis.Instruction) -> bool:
+    """From 3.15, `None`, `""` and a few more are loaded this way. 3.14 shows only a number."""
+    return is_atom(common.argval) and common.argrepr == repr(common.argval)
 
 
 @lru_cache(maxsize=8192)

@@ -83,7 +83,7 @@ class Fingerprint(Digester):
         self._add("roots", "its definition", "", partial(self.digest, roots[0]))
         self._add("brought", BROUGHT, "", partial(self.each, roots[1:]))
         self._drain()
-        while self._reach_passed_names():
+        while self._reach_passed_names() or self._reach_extensions():
             self._drain()
         direct, count = set(self.parts), 0
         while count < len(self.parts):
@@ -120,6 +120,8 @@ class Fingerprint(Digester):
         if isinstance(value, ModuleType):
             self.fixtures.append(value)
             return "module", self._whole_module(value)
+        if recipe := kinds.c_recipe(value):
+            return "C type", type(value).__name__, self.each(recipe[1])
         if isinstance(value, type):
             return "class", self._class(value)
         if isinstance(value, FunctionType):
@@ -192,6 +194,8 @@ class Fingerprint(Digester):
 
     def _global(self, namespace: dict[str, Any], name: str, chains: Iterable[Chain]) -> None:
         module = str(namespace.get("__name__"))
+        if type(value := namespace.get(name)).__name__ == "lazy_import":  # From Python 3.15.
+            namespace[name] = value.resolve()  # type: ignore[union-attr]
         if name not in kinds.MODULE_BOOKKEEPING:
             label = f"value {self.origins.title(module, name)}"
             self._slot(Slot(namespace, name), label, module, chains)
@@ -255,6 +259,8 @@ class Fingerprint(Digester):
 
     def _class_content(self, cls: type) -> Any:
         attributes = kinds.class_attributes(cls)
+        if any(map(kinds.is_of_an_orm, vars(cls).values())):
+            self.unknown.append(f"{self._current} is built by SQLAlchemy")
         self.held.update(x for name in attributes if type(x := vars(cls)[name]) in _FUNCTIONS)
         for name in attributes:
             label = f"attribute `{name}` of {self._current}"
@@ -319,6 +325,12 @@ class Fingerprint(Digester):
         for each in functions if names else ():
             found = (x for x in names if x[0] in each.__globals__ and x[0] not in variables)
             self._reach_unlisted(each, sorted(found))
+        return bool(self._pending)
+
+    def _reach_extensions(self) -> bool:
+        """A library finds these by name, as pandas finds the class behind `frame.geo`."""
+        for name, value in kinds.extensions(self.names, self.origins.is_own):
+            self._add(name, f"`{name}`", value.__module__, partial(self.digest, value))
         return bool(self._pending)
 
     def _import(

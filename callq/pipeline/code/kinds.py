@@ -4,9 +4,10 @@ import enum
 import functools
 import inspect
 import logging
+import operator
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from importlib.machinery import EXTENSION_SUFFIXES
 from types import (
     BuiltinFunctionType,
@@ -46,6 +47,12 @@ _INERT = (
     *(logging.Logger, logging.Handler),
 )
 _INERT_IN_LIBRARIES = {("rich.console", "Console"), ("loguru._logger", "Logger")}
+# These classes invite others to add to them.
+_EXTENSIBLE = {
+    "pandas": ("DataFrame", "Series", "Index"),
+    "polars": ("DataFrame", "LazyFrame", "Series", "Expr"),
+    "xarray": ("Dataset", "DataArray"),
+}
 _COMPILED_FUNCTIONS = {"cython_function_or_method", "fused_cython_function", "ufunc"}
 _CLASS_BOOKKEEPING = {
     *("__module__", "__doc__", "__firstlineno__", "__static_attributes__", "__slotnames__"),
@@ -82,6 +89,37 @@ def is_patch(value: object, is_own: Callable[[str], bool]) -> bool:
     """Whether an attribute of a library's module is a function of the user's."""
     module = value.__globals__.get("__name__") if type(value) is FunctionType else None
     return module in sys.modules and is_own(str(module))
+
+
+def extensions(names: set[str], is_own: Callable[[str], bool]) -> Iterator[tuple[str, Any]]:
+    """The user's accessors and methods on the classes of data frames that have one of `names`."""
+    for package, titles in _EXTENSIBLE.items():
+        for title in titles:
+            host = getattr(sys.modules.get(package), title, object)
+            for name in sorted(names & vars(host).keys()):
+                value = getattr(host, name, None)
+                if isinstance(value, type | FunctionType) and value.__module__ in sys.modules:
+                    yield from [(f"{package}.{title}.{name}", value)] * is_own(value.__module__)
+
+
+def c_recipe(value: Any) -> tuple[Any, tuple[Any, ...]] | None:
+    """The call that makes a ctypes array, pointer or function type, which no module defines."""
+    ctypes = sys.modules.get("ctypes")
+    if ctypes is None or not isinstance(value, type) or is_named(value):
+        return None
+    match type(value).__name__:
+        case "PyCArrayType":
+            return operator.mul, (vars(value)["_type_"], vars(value)["_length_"])
+        case "PyCPointerType":
+            return ctypes.POINTER, (vars(value)["_type_"],)
+        case "PyCFuncPtrType" if value.__name__ == "CFunctionType":
+            return ctypes.CFUNCTYPE, (vars(value)["_restype_"], *vars(value)["_argtypes_"])
+    return None
+
+
+def is_of_an_orm(attribute: object) -> bool:
+    """SQLAlchemy's parts of a model cannot be pickled, and change as they are used."""
+    return str(type(attribute).__module__).startswith("sqlalchemy.")
 
 
 def is_compiled(module: object) -> bool:
@@ -148,6 +186,8 @@ def class_attributes(cls: type) -> list[str]:
         for name, value in vars(cls).items()
         if name not in _CLASS_BOOKKEEPING
         and not isinstance(value, GetSetDescriptorType | MemberDescriptorType)
+        and type(value).__name__ != "CField"  # ctypes derives these from `_fields_`.
+        and not is_of_an_orm(value)
         # A Protocol's subclass copies in its inherited `__init__` when it is first called.
         and not (name == "__init__" and any(vars(x).get(name) is value for x in cls.__mro__[1:]))
     )

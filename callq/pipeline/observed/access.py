@@ -19,10 +19,10 @@ Action = Literal[
     "connect",
 ]
 
-Signature = tuple[str, int, int, int, int]
-"""A kind, then the size, inode and times, of which one moves with any write."""
+Signature = tuple[str, int, int, int, int, int, int, int]
+"""A kind; the size, inode and times, of which one moves with any write; the mode and owners."""
 
-ABSENT: Signature = ("absent", 0, 0, 0, 0)
+ABSENT: Signature = ("absent", 0, 0, 0, 0, 0, 0, 0)
 
 _stat, _readlink = os.stat, os.readlink  # As they are before `hooks` wraps them.
 
@@ -38,6 +38,8 @@ class Access(NamedTuple):
     """What a listing found, or where a link led."""
     patterns: tuple[str, ...] = ("*",)
     """Those of the names that the code asked for."""
+    traits: tuple[str, ...] = ()
+    """The permissions that a probe tested."""
 
 
 def signature_of(path: str) -> Signature:
@@ -46,7 +48,8 @@ def signature_of(path: str) -> Signature:
     except (OSError, ValueError):
         return ABSENT
     kind = {stat.S_IFREG: "file", stat.S_IFDIR: "folder"}.get(stat.S_IFMT(status.st_mode), "other")
-    return kind, status.st_size, status.st_ino, status.st_mtime_ns, status.st_ctime_ns
+    times, owners = (status.st_mtime_ns, status.st_ctime_ns), (status.st_uid, status.st_gid)
+    return kind, status.st_size, status.st_ino, *times, status.st_mode, *owners
 
 
 def names_in(folder: str) -> tuple[str, ...]:

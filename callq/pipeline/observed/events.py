@@ -8,12 +8,11 @@ Python's. In a Python that the task started, they are known by the calls before 
 import os
 import sys
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from fnmatch import fnmatch
-from glob import has_magic
 from typing import TYPE_CHECKING
 
-from callq.pipeline.observed.access import Access, absolute
+from callq.pipeline.observed.access import Access
 from callq.pipeline.observed.hooks import Notes
 from callq.pipeline.observed.places import is_code, is_installed
 
@@ -21,8 +20,10 @@ if TYPE_CHECKING:
     from callq.pipeline.observed.listener import TraceEvent
 
 
-def task_accesses(events: list["TraceEvent"], notes: Notes, strings: list[str]) -> Iterator[Access]:
-    """`strings` are the code's, which may hold the pattern behind a native listing."""
+def task_accesses(
+    events: list["TraceEvent"], notes: Notes, foreseen: Callable[[], list[Access]]
+) -> Iterator[Access]:
+    """`foreseen` gives all that the code has its native readers do, or else nothing."""
     by_python = Counter(notes.listed)
     imports = _imports([each for each in events if not each.is_worker])
     read = {each.access.path for each in events if each.access and each.access.action == "read"}
@@ -30,7 +31,9 @@ def task_accesses(events: list["TraceEvent"], notes: Notes, strings: list[str]) 
         if (access := event.access) is None:
             continue
         is_command = bool(notes.commands) and not event.is_worker
-        if is_command and access.action == "probe":
+        if access.traits:  # No import tests a permission, and such a test takes nothing else.
+            yield access
+        elif is_command and access.action == "probe":
             # Whether `make`, `du` or `ls -t` took a size or a time does not show.
             yield access._replace(action="read" if id(event) in imports else "measure")
         elif is_code(access.path) and access.action in ("read", "probe"):
@@ -44,7 +47,7 @@ def task_accesses(events: list["TraceEvent"], notes: Notes, strings: list[str]) 
         elif by_python[access.path]:
             by_python[access.path] -= 1
         else:
-            yield access._replace(patterns=_patterns(access, strings, read) or access.patterns)
+            yield access._replace(patterns=_patterns(access, foreseen(), read) or access.patterns)
 
 
 def _imports(events: list["TraceEvent"]) -> set[int]:
@@ -80,19 +83,13 @@ def _is_search(listing: Access, before: list[Access], after: list[Access]) -> bo
     )
 
 
-def _patterns(listing: Access, strings: list[str], read: set[str]) -> tuple[str, ...]:
-    """The patterns, bare or quoted, that the code has for this very folder."""
-    words = (word for text in strings for word in text.replace('"', "'").split("'"))
-    patterns = (
-        absolute(word, os.getcwd()) for word in words if has_magic(word) and "\0" not in word
-    )
-    names = [os.path.basename(x) for x in patterns if os.path.dirname(x) == listing.path]
-    is_plausible = any(fnmatch(name, pattern) for name in listing.names for pattern in names)
-    # A file that was read, though no pattern or string names it, shows a pattern that was computed.
-    others = (
-        name
+def _patterns(listing: Access, foreseen: list[Access], read: set[str]) -> tuple[str, ...]:
+    """The patterns behind a native listing, if they account for all that it led to."""
+    listings = (x for x in foreseen if x.action == "list" and x.path == listing.path)
+    patterns = sorted({pattern for each in listings for pattern in each.patterns})
+    surprises = read - {each.path for each in foreseen}
+    is_whole = all(
+        os.path.join(listing.path, name) not in surprises or any(fnmatch(name, x) for x in patterns)
         for name in listing.names
-        if os.path.join(listing.path, name) in read and not any(fnmatch(name, x) for x in names)
     )
-    is_whole = is_plausible and all(any(name in text for text in strings) for name in others)
-    return tuple(names) if is_whole else ()
+    return tuple(patterns) if is_whole else ()

@@ -13,10 +13,11 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cache, wraps
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
+from callq.pipeline.observed import traits
 from callq.pipeline.observed.access import Access, Action, absolute, accessed, opened
 from callq.pipeline.observed.places import is_code, is_users_code
 
@@ -42,7 +43,7 @@ class Notes:
     is_alone: bool
     """Whether the task has its process to itself, so that every thread works for it."""
     seeks_files: bool = False
-    """Whether its code asks if files exist. A tracer cannot tell that from an import."""
+    """Whether its code asks about files. A tracer cannot tell that from an import."""
     accesses: list[Access] = field(default_factory=list)
     sought: set[str] = field(default_factory=set)
     """The paths that such code tried itself, as opposed to a library that was about to write."""
@@ -51,7 +52,8 @@ class Notes:
     variables: dict[str, str | None] = field(default_factory=dict)
     assigned: dict[str, str | None] = field(default_factory=dict)
     """The variables that the task set, with the values from before."""
-    read_all_variables: bool = False
+    walkers: set[CodeType] = field(default_factory=set)
+    """The code that went through all variables, or copied them."""
     gave_environment: bool = False
     """Whether it gave a process variables of its choosing."""
     addresses: set[str] = field(default_factory=set)
@@ -75,6 +77,12 @@ class Notes:
         self._note_sought(frame, path)
         if not self.is_traced or os.fsdecode(path).endswith(".py"):
             self._add(frame, accessed("probe", os.fsdecode(path), os.getcwd()))
+
+    def on_access(self, frame: FrameType, path: Any, mode: int = -1) -> None:
+        """A mode that was given by keyword does not show, so it may be any."""
+        self._note_sought(frame, path)
+        access = accessed("probe", os.fsdecode(path), os.getcwd())
+        self._add(frame, access._replace(traits=traits.tested_by(mode)))
 
     def on_rename(self, frame: FrameType, source: Any, destination: Any, *_: Any) -> None:
         self.on_path(frame, "update", source)
@@ -124,9 +132,11 @@ class Notes:
             words = command if isinstance(command, list | tuple) else ["sh", "-c", command]
             self.commands.append([os.fsdecode(word) for word in words])
 
-    def on_popen(self, frame: FrameType, _program: Any, words: Any, _folder: Any, env: Any) -> None:
+    def on_popen(self, frame: FrameType, program: Any, words: Any, folder: Any, env: Any) -> None:
         self.gave_environment |= env is not None
         self.on_command(frame, words)
+        if os.path.dirname(program):  # If it is missing or may not be run, nothing else shows.
+            self.on_access(frame, os.path.join(folder or "", os.fsdecode(program)), os.X_OK)
 
     def on_getenv(self, frame: FrameType, _environ: Any, key: Any) -> None:
         name = os.fsdecode(key)
@@ -137,7 +147,10 @@ class Notes:
 
     def on_environ(self, frame: FrameType, _environ: Any) -> None:
         if _is_for_the_user(frame):
-            self.read_all_variables = True
+            walker = frame
+            while _package(walker) in _ENVIRONMENT_HELPERS and walker.f_back:
+                walker = walker.f_back
+            self.walkers.add(walker.f_code)
             self._being_copied = set(os.environ)
 
     def on_setenv(self, frame: FrameType, _environ: Any, key: Any, *_: Any) -> None:
@@ -257,8 +270,8 @@ def _wrap(with_probes: bool) -> None:
     if ssl := sys.modules.get("ssl"):
         places.append((ssl.SSLSocket, "send", Notes.on_send))
     if with_probes:
-        places += [(os, name, Notes.on_probe) for name in ("stat", "lstat", "access")]
-        places.append((os, "readlink", _as("follow")))
+        places += [(os, name, Notes.on_probe) for name in ("stat", "lstat")]
+        places += (os, "access", Notes.on_access), (os, "readlink", _as("follow"))
     if with_probes and sys.platform == "win32":  # There these do not call `os.stat`.
         places += [(os.path, name, Notes.on_probe) for name in ("exists", "isfile", "isdir")]
     for owner, name, handler in places:

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from callq.pipeline.code.digest import checksum
-from callq.pipeline.observed import variables
+from callq.pipeline.observed import traits, variables
 from callq.pipeline.observed.access import (
     Signature,
     absolute,
@@ -23,7 +23,7 @@ from callq.pipeline.observed.access import (
     target_of,
 )
 from callq.pipeline.observed.places import Ignored, is_within
-from callq.pipeline.observed.summary import WRITE_AHEAD_LOGS, Aspect, Use
+from callq.pipeline.observed.summary import WRITE_AHEAD_LOGS, Use
 from callq.pipeline.observed.watch import Observation
 from callq.pipeline.store.files import Contents
 
@@ -40,7 +40,7 @@ _VERBS = {
 
 
 class PathInput(NamedTuple):
-    aspect: Aspect
+    aspect: str
     path: str
     in_project: bool
     state: str
@@ -72,7 +72,8 @@ class Inputs(NamedTuple):
     def describe(self) -> Iterator[str]:
         for each in self.paths:
             is_probe = each.aspect == "presence" or each.state == _ABSENT
-            verb = "looked for" if is_probe else _VERBS[each.aspect]
+            verb = "looked for" if is_probe else _VERBS.get(each.aspect)
+            verb = verb or f"looked at the {each.aspect} of"
             yield f"{verb} {each.path}"
         yield from (f"read ${name}" for name in self.variables)
         yield from (f"unpickled {name.replace(':', '.').lstrip('.')}" for name in self.unpickled)
@@ -142,6 +143,8 @@ class Inspector:
         now = self._cached_state(each.aspect, path, tuple(each.patterns), tuple(each.besides))
         if now == each.state:
             return None
+        if each.aspect in traits.ALL:
+            return f"the {each.aspect} of `{each.path}` changed"
         is_folder = any(state.startswith("folder") for state in (now, each.state))
         noun = "folder" if each.aspect == "names" or is_folder else "file"
         noun = "link" if each.aspect == "link" else noun
@@ -158,6 +161,9 @@ class Inspector:
             state = self._listing(access.path, access.names, patterns, besides)
         elif aspect == "link":
             state = _leads(access.names)
+        elif aspect in traits.ALL:
+            is_same = signature_of(access.path)[5:] == access.signature[5:]
+            state = self._state(aspect, access.path, (), ()) if is_same else _UNSETTLED
         elif aspect != "contents":
             state = _status(aspect, access.signature)
         else:
@@ -175,10 +181,12 @@ class Inspector:
         return absolute(each.path, self._roots[-1] if each.in_project else self._folder)
 
     def _state(
-        self, aspect: Aspect, path: str, patterns: Sequence[str], besides: Sequence[str]
+        self, aspect: str, path: str, patterns: Sequence[str], besides: Sequence[str]
     ) -> str:
         if aspect == "link":
             return _leads(target_of(path))
+        if aspect in traits.ALL:
+            return checksum(traits.current(aspect, path))
         signature = signature_of(path)
         if aspect == "names" and signature[0] == "folder":
             return self._listing(path, names_in(path), patterns, besides)
@@ -215,8 +223,8 @@ def _leads(target: Sequence[str]) -> str:
     return f"to {target[0]}" if target else "no link"
 
 
-def _status(aspect: Aspect, signature: Signature) -> str:
-    kind, size, _, modified, _ = signature
+def _status(aspect: str, signature: Signature) -> str:
+    kind, size, _, modified, *_ = signature
     if (kind, aspect) == ("folder", "time"):
         return f"folder at {modified}"
     if kind != "file" or aspect not in ("size", "time"):

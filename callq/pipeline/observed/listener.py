@@ -14,7 +14,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from callq.pipeline.observed import seccomp
+from callq.pipeline.observed import seccomp, traits
 from callq.pipeline.observed.access import ABSENT, Access, accessed, opened, signature_of
 
 REQUEST = struct.Struct("=QQQ")
@@ -108,7 +108,7 @@ class _Listener:
     def _decode(self, call: seccomp.Syscall) -> Iterator[Access]:
         thread, name, arguments = call.thread, str(call.name), call.arguments
         if name == "creat":
-            arguments = [arguments[0], os.O_CREAT | os.O_WRONLY]
+            arguments = [arguments[0], os.O_CREAT | os.O_WRONLY | os.O_TRUNC]
         if name in ("rename", "link"):
             arguments = [arguments[0], _AT_FDCWD, arguments[1]]
         if name in _WITHOUT_FOLDER:
@@ -136,6 +136,9 @@ class _Listener:
                     yield access
                 elif access.signature == ABSENT:
                     yield access._replace(action="probe")
+            case "faccessat" | "faccessat2":
+                access = accessed("probe", *self._path(thread, *arguments[:2]))
+                yield access._replace(traits=traits.tested_by(arguments[2]))
             case "mkdirat":
                 yield accessed("mkdir", *self._path(thread, *arguments[:2]))
             case "bind" | "connect":

@@ -12,8 +12,8 @@ import platformdirs
 
 import callq
 
-NETWORK, NATIVE = "network", "native"
-"""The two entries of `ignore` that are neither a path nor a variable."""
+NETWORK, NATIVE, STATE = "network", "native", "state"
+"""The entries of `ignore` that are neither a path nor a variable."""
 
 _PACKAGE_FOLDER = re.compile(
     r"[/\\]((site|dist)-packages|__pycache__|[^/\\]*\.(dist|egg)-info)([/\\]|$)"

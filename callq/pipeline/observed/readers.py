@@ -3,6 +3,8 @@
 A reader is a library's function whose name says that it reads, unless that library is known to
 open files through Python. The task can be vouched for only if the path of each call to a reader
 can be worked out beforehand. Anything else is reported as a reason why callq cannot tell.
+
+A tracer needs this too, for one thing: it sees that a folder is listed, but not for which pattern.
 """
 
 import glob
@@ -34,6 +36,8 @@ _THROUGH_PYTHON = {
     *("PIL", "yaml", "toml", "tomli", "tomlkit", "dotenv", "openpyxl", "networkx", "torch"),
     *("numba", "rich", "tqdm", "pydantic", "requests", "httpx", "patsy", "formulaic", "loguru"),
 }
+# All the readers of these are known.
+_FAMILIAR = {"polars", "duckdb", "_duckdb", "pyarrow"}
 _PANDAS_NATIVE = {"read_parquet", "read_orc", "read_hdf", "read_spss", "HDFStore", "read_iceberg"}
 _TAKE_SQL = {"sql", "execute", "executemany", "query", "from_query"}
 _DUCKDB_METHODS = {"sql", "execute", "read_csv", "read_parquet", "read_json"}
@@ -78,7 +82,7 @@ class Readers:
         libraries = reach.packages - _THROUGH_PYTHON
         if libraries or self._guess.may_write or reach.names & _PANDAS_NATIVE:
             self._follow_all(function, arguments)
-        if libraries or "CDLL" in reach.names or reach.has_compiled_code:
+        if libraries or self._has_own_native_code:
             # What a reader of an unforeseen name is given is most likely spelled out.
             strings = [text for each in reach.functions for text in strings_of(each)]
             self._add_files(strings + [x for x in arguments.values() if _is_path(x)])
@@ -102,6 +106,16 @@ class Readers:
         if reach.starts_workers and any(map(_INPUT_NAMES.fullmatch, reach.names)):
             self._cannot_tell("a process of its own")
         return guess
+
+    def foresee(self, input_types: set[str]) -> list[Access]:
+        """What the readers do. Nothing, if there may be one whose path is not known."""
+        guess, reach = self.finish(Notes(False, False), input_types), self._reach
+        has_strangers = reach.packages - _THROUGH_PYTHON - _FAMILIAR or self._has_own_native_code
+        return [] if guess.unknown or has_strangers else guess.accesses
+
+    @property
+    def _has_own_native_code(self) -> bool:
+        return "CDLL" in self._reach.names or self._reach.has_compiled_code
 
     def _follow_all(self, function: Any, arguments: Mapping[str, Any]) -> None:
         if isinstance(function, FunctionType):
@@ -177,7 +191,7 @@ class Readers:
     def _read_sql(self, sql: str, call: CallSite, reader: str) -> None:
         words = ["".join(groups) for groups in _WORDS.findall(sql)]
         self._guess.may_write |= bool(re.search(r"(?i)\b(copy|create|insert|update|delete)\b", sql))
-        if re.search(r"(?i)(read_\w+|_scan)\s*\(\s*(?!['\"\[][^)]*\))|\|\|.*\.\w+'", sql):
+        if re.search(r"(?i)(read_\w+|_scan|glob)\s*\(\s*(?!['\"\[][^)]*\))|\|\|.*\.\w+'", sql):
             self._cannot_tell(reader)  # The path is a parameter, or is computed.
         for word in words:
             if "://" in word or (glob.has_magic(word) and re.search(r"[./]\w", word)):

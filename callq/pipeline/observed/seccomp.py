@@ -39,6 +39,7 @@ _NAMES = {number: name for name, number in _NUMBERS.items()}
 # libc makes `fstat` of these, with AT_EMPTY_PATH in this argument. That names no path.
 _FLAGS_ARGUMENT = {"newfstatat": 3, "statx": 2}
 _AT_EMPTY_PATH = 0x1000
+_X32 = 0x40000000  # Set in the calls of an x32 program, which has the AUDIT_ARCH of x86-64.
 
 _LOAD, _IF_EQUAL, _IF_SET, _RETURN = 0x20, 0x15, 0x45, 0x06
 _ALLOW, _NOTIFY = 0x7FFF0000, 0x7FC00000
@@ -85,6 +86,7 @@ def _program() -> list[tuple[int, int, int, int]]:
     """Each instruction is an operation, how many to skip if true and if false, and a constant."""
     notify, allow = (_RETURN, 0, 0, _NOTIFY), (_RETURN, 0, 0, _ALLOW)
     program = [(_LOAD, 0, 0, 4), (_IF_EQUAL, 1, 0, _ARCHITECTURE), notify, (_LOAD, 0, 0, 0)]
+    program += (_IF_SET, 0, 1, _X32), notify
     for name, number in _NUMBERS.items():
         body = [notify]
         if name in _FLAGS_ARGUMENT:
@@ -103,7 +105,7 @@ def hand_over_directly(descriptor: int) -> None:
 def receive(descriptor: int) -> Syscall:
     data = fcntl.ioctl(descriptor, _RECEIVE, bytes(_NOTIFICATION.size))
     identity, thread, number, architecture, *arguments = _NOTIFICATION.unpack(data)
-    name = _NAMES[number] if architecture == _ARCHITECTURE else None
+    name = _NAMES.get(number) if architecture == _ARCHITECTURE else None
     return Syscall(identity, thread, name, arguments)
 
 

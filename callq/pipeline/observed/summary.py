@@ -5,11 +5,12 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
+from callq.pipeline.observed import traits
 from callq.pipeline.observed.access import ABSENT, Access, Signature, signature_of
 from callq.pipeline.observed.places import lineage
 
 Aspect = Literal["contents", "names", "presence", "size", "time", "link"]
-"""What about a path a result depends on."""
+"""What about a path a result depends on, unless that is one of the `traits`."""
 
 # SQLite and DuckDB keep recent commits in a log beside the database.
 WRITE_AHEAD_LOGS = "-wal", ".wal"
@@ -19,7 +20,7 @@ _PROBES = "probe", "measure", "follow"
 
 
 class Use(NamedTuple):
-    aspect: Aspect
+    aspect: Aspect | str
     access: Access
     """With the path as the task found it, or as it left it if it changed what it had read."""
 
@@ -29,6 +30,7 @@ class Curiosity(NamedTuple):
 
     aspect: Aspect
     """What it may take from a `stat`."""
+    traits: frozenset[str]
     sought: set[str]
     """The paths of which it asked whether they exist."""
 
@@ -56,7 +58,8 @@ def summarise(
     # A folder that the task moved into place, or made and removed, is the task's with all in it.
     own_folders = {path for path in summary.written if _is_own_folder(by_path[path])}
     # A library probes the folders that it lists or goes through, and not for their times.
-    untimed = _entered(by_path) if asks.aspect == "time" else set()
+    untimed = _entered(by_path)
+    listed = {path for path in untimed if any(x.action == "list" for x in by_path.get(path, ()))}
     for path, history in by_path.items():
         actions = {each.action for each in history}
         is_own = bool(own_folders) and not own_folders.isdisjoint(lineage(path))
@@ -67,7 +70,13 @@ def summarise(
         if "connect" in actions and "bind" not in actions and history[0].signature != ABSENT:
             summary.sockets.append(path)
         is_written = path in summary.written
-        summary.uses += _uses(history, asks, is_written, is_written or path in untimed)
+        is_untimed = is_written or path in untimed
+        # `ls -t` lists the folders that it compares. `mkdir -p` and `test -d` do not.
+        is_entry = history[0].signature[0] == "folder" and os.path.dirname(path) in listed
+        is_telling = history[0].signature[0] == "file" or (is_entry and not is_untimed)
+        is_measured = is_telling and "measure" in actions and actions.issubset(_PROBES)
+        summary.uses += _uses(history, asks, is_written, is_untimed, is_measured)
+        summary.uses += () if is_written else _traits(history, asks, is_untimed, is_measured)
         is_output = is_written and actions.isdisjoint(_APPENDS)
         if is_output and (now := signature_of(path))[0] == "file":
             summary.outputs[path] = now
@@ -110,7 +119,7 @@ def _entered(by_path: dict[str, list[Access]]) -> set[str]:
 
 
 def _uses(
-    history: list[Access], asks: Curiosity, is_written: bool, is_untimed: bool
+    history: list[Access], asks: Curiosity, is_written: bool, is_untimed: bool, is_measured: bool
 ) -> Iterator[Use]:
     first = next((x for x in history if x.action not in (*_PROBES, "mkdir")), None)
     probes = [each for each in history if each.action in _PROBES]
@@ -124,13 +133,22 @@ def _uses(
         patterns = sorted({pattern for each in listings for pattern in each.patterns})
         yield Use("names", listings[0]._replace(patterns=tuple(patterns)))
     elif len(probes) == len(history):
-        is_measured = access.signature[0] == "file" and any(x.action == "measure" for x in probes)
         aspect = "time" if is_measured else _probed(access, asks, is_untimed)
         yield Use(aspect, access)
     if first and probes and _probed(probes[0], asks, is_untimed) == "time":
         yield Use("time", probes[0])  # Its contents do not show that.
     if not is_written:
         yield from [Use("link", each) for each in probes if each.action == "follow"][:1]
+
+
+def _traits(
+    history: list[Access], asks: Curiosity, is_untimed: bool, is_measured: bool
+) -> Iterator[Use]:
+    if probes := [each for each in history if each.action in _PROBES]:
+        asked = asks.traits.union(*(each.traits for each in probes))
+        asked |= traits.SHOWN_BY_COMMANDS if is_measured else set()
+        asked -= traits.MOVED_BY_USE if is_untimed else set()
+        yield from (Use(trait, probes[0]) for trait in sorted(asked))
 
 
 def _builds_on(history: list[Access], asks: Curiosity) -> bool:

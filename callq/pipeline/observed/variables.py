@@ -1,4 +1,4 @@
-"""Environment variables: their digests, and bringing a worker's up to date.
+"""Environment variables: their digests, and which of them a command may read.
 
 Only digests are stored or sent back, since a value may be a secret.
 """
@@ -6,6 +6,7 @@ Only digests are stored or sent back, since a value may be a secret.
 import os
 import re
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 
 from callq.pipeline.code.digest import checksum
 from callq.pipeline.observed.places import Ignored
@@ -13,14 +14,15 @@ from callq.pipeline.observed.places import Ignored
 EVERY = "*"
 """Stands for the whole environment."""
 
-Changes = dict[str, tuple[str | None, set[str]]]
-"""For each variable that the caller has changed: its value, and the digests of earlier ones."""
-
 # A shell changes these from one command or terminal to the next.
 _OF_THE_SESSION = re.compile(r"_|(OLD)?PWD|SHLVL|COLUMNS|LINES|(SSH|TERM|TMUX|XDG_SESSION)\w*")
 _IN_A_COMMAND = re.compile(r"\$\{?([A-Za-z_]\w*)")
-
-_history: list[dict[str, str]] = [dict(os.environ)]
+# As shells, make, Python, R, Julia, Perl, Ruby, awk and JavaScript spell it.
+_IN_A_SCRIPT = re.compile(
+    r"""(?:\$[{(]?|(?i:env(?:iron)?\b(?:\.get|\.fetch)?)[(\[{.,\s"']+)([A-Za-z_]\w*)"""
+)
+_SCRIPT = re.compile(r"(?i)(\.(py|r|rmd|qmd|jl|pl|rb|awk|[cm]?js|(ba|z)?sh|mk)|makefile)$")
+_LONGEST_SCRIPT = 1 << 20
 
 
 def digest(name: str, value: str | None) -> str:
@@ -34,31 +36,24 @@ def current_digest(name: str, ignored: Ignored) -> str:
     return checksum(sorted((each, os.environ[each]) for each in kept))
 
 
-def named_in(strings: Iterable[str], bare: bool) -> set[str]:
-    """Those that a shell would expand, and with `bare` any string that could be a variable."""
-    names = set()
-    for text in strings:
-        names.update(_IN_A_COMMAND.findall(text))
-        if bare and text.isidentifier() and (text.isupper() or text in os.environ):
-            names.add(text)
-    return names
+def in_commands(words: Iterable[str]) -> set[str]:
+    """Those that a shell would expand."""
+    return {name for text in words for name in _IN_A_COMMAND.findall(text)}
 
 
-def changes() -> Changes:
-    """What this process has been seen to change, so that a worker may still have the old value."""
-    now = dict(os.environ)
-    if now not in _history:
-        _history.append(now)
-    names = {name for earlier in _history for name, _ in earlier.items() ^ now.items()}
-    return {x: (now.get(x), {digest(x, each.get(x)) for each in _history}) for x in names}
+def in_script(path: str) -> set[str]:
+    """Those that a file mentions, if it is a script. No one can watch a command look one up."""
+    with suppress(OSError), open(path, "rb") as file:
+        if file.read(2) == b"#!" or _SCRIPT.search(path):
+            file.seek(0)
+            names = _IN_A_SCRIPT.findall(file.read(_LONGEST_SCRIPT).decode(errors="replace"))
+            return {name for name in among(names) if not _OF_THE_SESSION.fullmatch(name)}
+    return set()
 
 
-def catch_up(changed: Changes) -> dict[str, str | None]:
-    """Returns the values to put back. One that the caller never had is the worker's own."""
-    before = {name: os.environ.get(name) for name in changed}
-    old = {name: value for name, value in before.items() if digest(name, value) in changed[name][1]}
-    assign({name: changed[name][0] for name in old})
-    return old
+def among(strings: Iterable[str]) -> set[str]:
+    """Those that could be the name of a variable."""
+    return {x for x in strings if x.isidentifier() and (x.isupper() or x in os.environ)}
 
 
 def assign(values: Mapping[str, str | None]) -> None:

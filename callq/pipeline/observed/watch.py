@@ -2,14 +2,14 @@
 
 import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from callq.pipeline.code import bytecode
 from callq.pipeline.code.fingerprint import Fingerprint
-from callq.pipeline.observed import hooks, places, variables
+from callq.pipeline.observed import hooks, places, traits, variables
 from callq.pipeline.observed.access import ABSENT, Access, absolute, accessed
 from callq.pipeline.observed.events import task_accesses
 from callq.pipeline.observed.readers import Readers
@@ -23,7 +23,7 @@ _ASKS_PRESENCE = {"exists", "lexists", "isfile", "is_file", "FileNotFoundError"}
 _ASKS_SIZE = {"getsize", "st_size", "stat", "lstat"}
 _ASKS_TIME = {
     *("getmtime", "st_mtime", "st_mtime_ns", "ST_MTIME"),
-    *("getctime", "st_ctime", "st_ctime_ns", "st_birthtime", "cmp", "cmpfiles", "dircmp"),
+    *("st_birthtime", "cmp", "cmpfiles", "dircmp"),
 }
 
 
@@ -33,6 +33,8 @@ class WatchSettings(NamedTuple):
     store: str
     ignore: tuple[str, ...]
     trace: bool
+    copies_for_commands: bool
+    """Whether the code copies the environment only to give it to a command."""
 
 
 @dataclass
@@ -77,7 +79,9 @@ class TaskWatcher:
         self._scope, self._reach = scope, reach
         self._folder = os.getcwd()
         self._tracer = tracer() if scope.trace and is_alone else None
-        seeks_files = not _ASKS_PRESENCE.isdisjoint(reach.names)
+        self._traits = traits.named_in(reach.names)
+        self._is_curious = bool(self._traits) or self._probed != "presence"
+        seeks_files = self._is_curious or not _ASKS_PRESENCE.isdisjoint(reach.names)
         self._notes = hooks.Notes(self._tracer is not None, is_alone, seeks_files)
         self._arguments: Mapping[str, Any] = {}
 
@@ -85,7 +89,8 @@ class TaskWatcher:
         self, function: Any, arguments: Mapping[str, Any], input_types: set[str]
     ) -> tuple[Any, Observation]:
         notes, self._arguments = self._notes, arguments
-        readers = None if self._tracer else Readers(self._reach, function, arguments, self._folder)
+        find_readers = partial(Readers, self._reach, function, arguments, self._folder)
+        readers = None if self._tracer else find_readers()
         if self._tracer:
             self._tracer.clear()
         try:
@@ -93,28 +98,33 @@ class TaskWatcher:
                 value = function(**arguments)
         finally:
             variables.assign(notes.assigned)  # So that the next task does not find them set.
-        observation = Observation(variables=self._variables(), unpickled=notes.unpickled)
+        observation = Observation(unpickled=notes.unpickled)
         if readers:
             accesses = self._guessed(readers, input_types, observation)
         else:
-            accesses = self._traced(observation) + notes.accesses
+            accesses = self._traced(lambda: find_readers().foresee(input_types), observation)
+            accesses += notes.accesses
         if accesses:
-            asks = Curiosity(self._probed, notes.sought)
+            asks = Curiosity(self._probed, self._traits, notes.sought)
+            accesses += self._unshown_probes(accesses) if self._is_curious else ()
             observation.files = summarise(accesses, asks, self._counts)
             observation.files.uses = [x for x in observation.files.uses if not self._is_moot(*x)]
             observation.spells_root = self._spells_root()
+        observation.variables = self._variables(observation.files)
         addresses = [*sorted(notes.addresses), *observation.files.sockets]
         if addresses and not self._ignored.has_word(places.NETWORK):
             observation.unknown = f"it uses the network ({addresses[0]})"
         return value, observation
 
-    def _traced(self, observation: Observation) -> list[Access]:
+    def _traced(
+        self, foresee: Callable[[], list[Access]], observation: Observation
+    ) -> list[Access]:
         assert self._tracer
         if not (events := self._tracer.events()):
             return []
         if any(each.access is None for each in events):
             self._cannot_see("a command of its", observation)
-        accesses = list(task_accesses(events, self._notes, self._strings))
+        accesses = list(task_accesses(events, self._notes, cache(foresee)))
         self._notes.addresses.update(x.path for x in accesses if not os.path.isabs(x.path))
         return [each for each in accesses if os.path.isabs(each.path)]
 
@@ -124,36 +134,51 @@ class TaskWatcher:
             self._cannot_see(guess.unknown, observation)
         self._notes.addresses.update(guess.addresses)
         observation.writes_unseen = guess.may_write
-        return guess.written + self._notes.accesses + guess.accesses + self._scanned()
+        return guess.written + self._notes.accesses + guess.accesses
 
-    def _scanned(self) -> list[Access]:
-        """Python does not show a `stat` of an entry of `scandir`, so each may have had one."""
-        if self._probed == "presence" or "scandir" not in self._reach.names:
-            return []
-        return [
-            accessed("probe", os.path.join(each.path, name), "")._replace(folder=each.folder)
-            for each in self._notes.accesses
-            if each.action == "list"
-            for name in each.names
-        ]
+    def _unshown_probes(self, accesses: list[Access]) -> list[Access]:
+        """Nothing shows what is asked of an open file, or of an entry of `scandir`."""
+        names, probes = self._reach.names, []
+        if "fstat" in names:
+            probes += [x._replace(action="probe") for x in accesses if x.action == "read"]
+        if "scandir" in names and (self._traits or not self._tracer):  # A tracer sees its `stat`.
+            probes += [
+                accessed("probe", os.path.join(each.path, name), "")._replace(folder=each.folder)
+                for each in self._notes.accesses
+                if each.action == "list"
+                for name in each.names
+            ]
+        return probes
 
     def _cannot_see(self, reader: str, observation: Observation) -> None:
         if not self._ignored.has_word(places.NATIVE):
             observation.unknown = f"callq cannot tell which files {reader} reads"
 
-    def _variables(self) -> dict[str, str | None]:
+    def _variables(self, files: Summary) -> dict[str, str | None]:
         notes, reach = self._notes, self._reach
-        names = set()
-        if notes.commands or reach.starts_workers:
-            # Other processes read them unseen.
+        expanded, likely = set(), set()
+        if notes.commands or reach.starts_workers:  # Other processes read them unseen.
             texts = self._strings + [word for words in notes.commands for word in words]
-            names = variables.named_in(texts, bare=bool(reach.names & {"environ", "getenv"}))
-        # A copy of the environment that goes to a process is made for that one's sake.
-        if notes.read_all_variables and not notes.gave_environment:
-            names.add(variables.EVERY)
-        seen = {name: variables.digest(name, value) for name, value in notes.variables.items()}
-        found: dict[str, str | None] = dict.fromkeys(names) | seen
+            expanded = variables.in_commands(texts)
+            likely = variables.among(texts if reach.names & {"environ", "getenv"} else ())
+            read = (x.access.path for x in files.uses if notes.commands and x.aspect == "contents")
+            likely.update(*map(variables.in_script, read))
+        if notes.walkers and not self._only_passed_them_on():
+            likely.add(variables.EVERY)
+        elif notes.walkers:  # A look-up in the copy does not show.
+            likely |= variables.among(self._strings)
+        values = {name: os.environ.get(name) for name in expanded} | notes.variables
+        seen = {name: variables.digest(name, value) for name, value in values.items()}
+        found: dict[str, str | None] = dict.fromkeys(likely) | seen
         return {name: each for name, each in found.items() if not self._ignored.has_variable(name)}
+
+    def _only_passed_them_on(self) -> bool:
+        """A copy of the environment that goes to a process is made for that one's sake."""
+        notes = self._notes
+        is_plain = (
+            places.is_users_code(x.co_filename) and "environ" in x.co_names for x in notes.walkers
+        )
+        return self._scope.copies_for_commands and notes.gave_environment and all(is_plain)
 
     def _counts(self, path: str) -> bool:
         """A system file counts if it is in the project, or if the code names it."""
@@ -163,13 +188,17 @@ class TaskWatcher:
             return False
         return not places.is_system(path) or places.is_within(path, self._named_places)
 
-    def _is_moot(self, aspect: Aspect, access: Access) -> bool:
+    def _is_moot(self, aspect: str, access: Access) -> bool:
         """Resolving a path probes every folder above it."""
-        is_measured = aspect in ("size", "time") and access.signature[0] == "file"
+        is_trait = aspect in traits.ALL
+        is_measured = (is_trait or aspect in ("size", "time")) and access.signature[0] == "file"
         if is_measured or aspect in ("contents", "names"):
             return False
+        if is_trait and access.path in self._homes:
+            return False
         is_above = any(places.is_within(each, [access.path]) for each in self._homes)
-        return (is_above and access.signature != ABSENT) or places.is_searched(access.path)
+        is_searched = "which" not in self._reach.names and places.is_searched(access.path)
+        return (is_above and access.signature != ABSENT) or is_searched
 
     def _spells_root(self) -> bool:
         written = [

@@ -19,7 +19,7 @@ from callq.pipeline.code.digest import checksum
 from callq.pipeline.code.fingerprint import fingerprint
 from callq.pipeline.code.origins import Origins
 from callq.pipeline.values import Names, definition
-from callq.shipping import classes, functions, imported, stdlib
+from callq.shipping import classes, functions, imported, statements, stdlib
 from callq.shipping.code import submodules
 from callq.shipping.modules import goes_by_name, is_named
 from callq.shipping.pickling import Pickler
@@ -66,7 +66,14 @@ class _CodePickler(Pickler):
             return functions.reduce_cell(functions.cell_values((value,)))
         if kind in (FunctionType, stdlib.CachedFunction) and self._is_copied(value):
             return stdlib.reduce_decorated(value) or self._reduce_function(value)
+        if recipe := kinds.c_recipe(value):
+            return recipe
         if issubclass(kind, type) and classes.goes_by_value(value):
+            if statements.is_needed(value):
+                raise TypeError(
+                    f"the class {value.__qualname__} is built by a library, so it cannot be "
+                    "copied; move it to a module that workers can import"
+                )
             return classes.reduce_afresh(value)
         if jit.is_jitted(value):
             return self._reduce_jitted(value)

@@ -13,7 +13,7 @@ from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
-from callq.pipeline.code import jit, sources
+from callq.pipeline.code import jit, kinds, sources
 from callq.pipeline.code.digest import checksum, is_atom
 from callq.pipeline.code.fingerprint import Fingerprint, fingerprint
 from callq.pipeline.code.origins import Origins
@@ -101,7 +101,8 @@ def tidy(reach: Fingerprint) -> Iterator[None]:
         for holder, before in holders:
             now = vars(holder) if isinstance(holder, type) else holder
             for name in now.keys() - before:
-                if not name.startswith("__") and not isinstance(now[name], ModuleType):
+                is_kept = isinstance(now[name], ModuleType) or kinds.is_of_an_orm(now[name])
+                if not name.startswith("__") and not is_kept:
                     Slot(holder, name).set(ABSENT)
         for _, module, versions in _loaded_packages(reach):
             _first_seen.setdefault(module, versions)

@@ -12,10 +12,9 @@ from typing import Any, NamedTuple
 import callq
 from callq.errors import SerializationError
 from callq.pipeline import values
-from callq.pipeline.code import sources
+from callq.pipeline.code import settings, sources
 from callq.pipeline.code.digest import checksum
 from callq.pipeline.code.fingerprint import fingerprint
-from callq.pipeline.observed import variables
 from callq.pipeline.observed.watch import Observation, TaskWatcher, WatchSettings, tracer
 from callq.pipeline.store.files import paths_in
 from callq.pipeline.store.objects import Blob
@@ -46,7 +45,7 @@ class TargetPayload:
     """The build's folder in the store."""
     file: bool
     scope: WatchSettings
-    environment: variables.Changes
+    settings: settings.Settings
     bundle: CodeBundle
     inputs: dict[str, Packed]
 
@@ -90,14 +89,14 @@ def _run(
         stack.callback(building.reset, building.set(payload.scope.store))
         stack.callback(_move_to, _current_folder())
         _move_to(bundle.folder)
-        if is_local and not local:
-            stack.callback(variables.assign, variables.catch_up(payload.environment))
         try:
             code = stack.enter_context(
                 local.lend() if local else loaded(bundle, payload.inbox, wary)
             )
         except Mismatch as mismatch:
             return mismatch
+        if payload.settings:
+            stack.enter_context(settings.applied(payload.settings))
         value, seen = _call(payload.scope, code, inputs, is_alone=not local)
         paths = paths_in(value) if payload.file else []
         try:
@@ -120,7 +119,9 @@ def _call(
         stack.enter_context(seeded(code.reach, callq.current().seed or 0, is_alone))
         stack.enter_context(sources.importing(code.names.origins))
         uses_state = {"current", "state"} <= code.reach.names
-        carried = stack.enter_context(tracked_state()) if uses_state else None
+        carried = (
+            stack.enter_context(tracked_state(scope, code.reach.names)) if uses_state else None
+        )
         value, seen = TaskWatcher(scope, code.reach, is_alone).call(code.function, arguments, types)
         if carried:
             carried.add(seen)

@@ -6,31 +6,52 @@ Only the first task in a worker opens the model's file, but the results of all d
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import islice
+from typing import Any, NamedTuple
 
 import callq
-from callq.pipeline.observed import variables
-from callq.pipeline.observed.access import signature_of
-from callq.pipeline.observed.watch import Observation
+from callq.pipeline.observed import places, variables
+from callq.pipeline.observed.access import signature_of, target_of
+from callq.pipeline.observed.summary import Use
+from callq.pipeline.observed.watch import Observation, WatchSettings
 
 _ATTRIBUTE = "_callq_sources"
+_REACH_ANY_NAME = {"getattr", "vars", "__dict__"}
+_DEEPEST, _MOST_ITEMS = 3, 20
+
+
+class _Source(NamedTuple):
+    seen: Observation
+    environment: dict[str, str]
 
 
 @contextmanager
-def tracked_state() -> Iterator[Observation]:
-    """Yields what the state was made from. Add the task's own observation to that."""
+def tracked_state(scope: WatchSettings, names: set[str]) -> Iterator[Observation]:
+    """Yields what the state was made from. Add the task's own observation to that.
+
+    `names` are those that the task's code uses.
+    """
     state = vars(callq.current().state)
-    sources: dict[str, Observation] = state.pop(_ATTRIBUTE, {})
+    sources: dict[str, _Source] = state.pop(_ATTRIBUTE, {})
     for name in [name for name in sources if name not in state or _is_stale(sources[name])]:
         del sources[name]
         state.pop(name, None)  # So that the task loads it again.
-    before, seen = dict(state), Observation()
+    before, seen = {name: _outline(value) for name, value in state.items()}, Observation()
     for each in sources.values():
-        seen.add(each)
+        seen.add(each.seen)
+    foreign = state.keys() - sources.keys()
+    used = foreign if names & _REACH_ANY_NAME else foreign & names
+    if used and not places.Ignored(scope.ignore, ()).has_word(places.STATE):
+        seen.unknown = f"callq did not see what its worker's `state.{min(used)}` was made from"
+
+    def filled() -> list[str]:
+        return [x for x in state.keys() - foreign if _outline(state[x]) != before.get(x)]
+
     try:
         yield seen
-        sources |= {x: seen for x in state if x not in before or state[x] is not before[x]}
+        sources |= dict.fromkeys(filled(), _Source(seen, dict(os.environ)))
     except BaseException:
-        for name in state.keys() - before.keys():  # What it was made from is not known.
+        for name in filled():  # What it was made from is not known.
             del state[name]
         raise
     finally:
@@ -38,9 +59,36 @@ def tracked_state() -> Iterator[Observation]:
             state[_ATTRIBUTE] = sources
 
 
-def _is_stale(seen: Observation) -> bool:
-    files = (use.access for use in seen.files.uses if use.aspect == "contents")
-    return any(signature_of(each.path) != each.signature for each in files) or any(
-        digest not in (None, variables.digest(name, os.environ.get(name)))
-        for name, digest in seen.variables.items()
+class _Same:
+    """Equal only for the very same object, which it keeps alive."""
+
+    def __init__(self, value: object) -> None:
+        self.value = value
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Same) and other.value is self.value
+
+
+def _outline(value: Any, depth: int = _DEEPEST) -> list[Any]:
+    """Enough to see that it was replaced or added to, as a cache of models is, but quick."""
+    is_container = isinstance(value, dict | list | set)
+    inner = value if is_container else getattr(value, "__dict__", {})
+    items = islice(inner.values() if hasattr(inner, "values") else inner, _MOST_ITEMS * bool(depth))
+    return [_Same(value), len(inner), [_outline(each, depth - 1) for each in items]]
+
+
+def _is_stale(source: _Source) -> bool:
+    seen, then = source
+    is_whole = variables.EVERY in seen.variables
+    names = then.keys() | os.environ.keys() if is_whole else seen.variables
+    return any(map(_has_moved, seen.files.uses)) or any(
+        then.get(name) != os.environ.get(name) for name in names
     )
+
+
+def _has_moved(use: Use) -> bool:
+    aspect, access = use
+    if aspect == "link":
+        return target_of(access.path) != access.names
+    now = signature_of(access.path)
+    return now[0] != access.signature[0] if aspect == "presence" else now != access.signature
