@@ -492,3 +492,11 @@ def test_an_edit_right_after_a_build_is_not_hidden_by_bytecode(project, monkeypa
     for number in "123":
         (project.folder / "walk.py").write_text(f"N = {number}")
         assert project.run()[1] == {"answer": number}
+
+
+@pytest.mark.skipif(sys.version_info < (3, 15), reason="needs lazy imports")
+def test_a_lazy_import_is_followed(project):
+    project.write(late="N = 1", flow="lazy import late\npipe.target(name='a')(lambda: late.N)")
+    assert project.run() == [["a"], {"a": "1"}] and project.load().outdated() == {}
+    project.edit("late", "1", "2")
+    assert project.run() == [["a"], {"a": "2"}]

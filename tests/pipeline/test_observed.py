@@ -442,7 +442,7 @@ def test_a_loaded_model_is_cached_until_its_class_changes(project, make, load):
     assert project.load().outdated() == {}
     project.edit("model", "1", "2")
     pipe = project.load()
-    assert pipe.outdated() == {"a": "the code of something that it unpickled changed"}
+    assert pipe.outdated() == {"a": "the code of something that it loaded by name changed"}
     assert (make(pipe), pipe.read("a"), pipe.outdated()) == (["a"], 2, {})
 
 

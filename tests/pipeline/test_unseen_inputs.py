@@ -4,13 +4,16 @@ import os
 import re
 import shutil
 import sys
+from datetime import date
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from pipeline.reads import targets
 from pipeline.workspace import build
 
 import callq
+from callq.pipeline import building
 
 
 @pytest.mark.parametrize("workers", [1, 0], ids=["traced", "inline"])
@@ -169,6 +172,42 @@ def test_a_task_has_the_default_dtype_that_its_script_chose(project):
     top = "import torch\ntorch.set_default_dtype(torch.float64)\n"
     project.write(flow=top + targets({"a": "torch.ones(1).element_size()"}))
     assert project.run() == [["a"], {"a": "8"}]
+
+
+def test_the_command_line_counts_for_a_target_that_reads_it(pipe, queue, monkeypatch):
+    pipe.target(name="words")(lambda: sys.argv[1:])
+    pipe.target(name="plain")(lambda: 1)
+    monkeypatch.setattr(sys, "argv", ["flow.py", "--fast"])
+    pipe.make(executor=queue)
+    monkeypatch.setattr(sys, "argv", ["flow.py", "--slow"])
+    assert pipe.outdated() == {"words": "the command line changed"}
+    pipe.make(executor=queue)
+    assert pipe.read("words") == ["--slow"]
+
+
+def test_a_target_that_asks_for_today_reruns_on_another_day(pipe, monkeypatch):
+    pipe.target(name="dated")(lambda: date.today().year)
+    pipe.target(name="labelled", ignore="date")(lambda: date.today().year)
+    monkeypatch.setattr(building.project, "date", SimpleNamespace(today=lambda: date(2001, 1, 1)))
+    assert (build(pipe), build(pipe)) == (["dated", "labelled"], [])
+    monkeypatch.undo()
+    assert pipe.outdated() == {"dated": "the date changed"}
+
+
+def test_code_that_a_library_is_given_by_name_counts(project):
+    imported = "pydantic.TypeAdapter(pydantic.ImportString).validate_python"
+    given = {"spelled": "'models:Net'", "configured": "json.loads(SETTINGS.read_text())['net']"}
+    project.write(
+        models="class Net: size = 1\ndef spare(): return 7",
+        flow="import json, pathlib, pydantic\nSETTINGS = pathlib.Path('settings.json')\n"
+        + targets({name: f"{imported}({text}).size" for name, text in given.items()}),
+    )
+    Path("settings.json").write_text('{"net": "models.Net"}')
+    project.run()
+    project.edit("models", "7", "8")
+    assert project.load().outdated() == {}
+    project.edit("models", "1", "2")
+    assert project.run() == [list(given), dict.fromkeys(given, "2")]
 
 
 def test_a_data_frames_accessor_counts_as_code(project):

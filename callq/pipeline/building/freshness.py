@@ -68,7 +68,7 @@ class Checker:
             all(map(self._project.defines, inputs.unpickled))
             and self._project.unpickled(tuple(inputs.unpickled))[0] == inputs.unpickled_digest
         ):
-            return "the code of something that it unpickled changed"
+            return "the code of something that it loaded by name changed"
         return ""
 
     def _left_its_files(self, result: Result) -> bool:

@@ -3,6 +3,7 @@
 import sys
 from collections import defaultdict
 from collections.abc import Collection, Mapping
+from datetime import date
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -11,6 +12,7 @@ from callq.pipeline.code.digest import checksum
 from callq.pipeline.code.fingerprint import Fingerprint, fingerprint
 from callq.pipeline.code.origins import Origins
 from callq.pipeline.graph import Target
+from callq.pipeline.observed import places
 from callq.pipeline.values import Names, Needs
 
 
@@ -35,6 +37,7 @@ class Project:
         self._code = cache(self._examine_code)
         self.defines = cache(self._defines)
         self._reach = cache(self._follow)
+        self._today = str(date.today())
         self._settings: settings.Settings = {}
         sources.refresh(self.origins)
 
@@ -67,7 +70,9 @@ class Project:
         ignore = [self.origins.relocate(each) for each in target.ignore]
         parts = reach.parts | {"its `ignore`": checksum(ignore)}
         chosen = {x: self._settings[x] for x in settings.libraries_in(reach)}
-        parts |= {f"the settings of `{x}`": checksum(repr(each)) for x, each in chosen.items()}
+        parts |= {settings.label(x): checksum(repr(each)) for x, each in chosen.items()}
+        if "today" in reach.names and not places.Ignored(target.ignore, ()).has_word(places.DATE):
+            parts["the date"] = self._today
         return Code(roots, reach, parts, checksum([target.file, sorted(parts.items())]), chosen)
 
     def _unpickled(self, spelled: tuple[str, ...]) -> tuple[str, list[str]]:

@@ -89,7 +89,7 @@ class Recorder:
         if not made.unpickled:
             return inputs
         if gone := [each for each in made.unpickled if not self._project.defines(each)]:
-            return inputs._replace(unknown=f"it unpickled `{gone[0]}`, which callq cannot find")
+            return inputs._replace(unknown=f"it loaded `{gone[0]}`, which callq cannot find")
         digest, unknown = self._project.unpickled(tuple(made.unpickled))
         return inputs._replace(
             unpickled=made.unpickled,

@@ -207,7 +207,7 @@ class Submitter:
             self._waiting.appendleft(task)
             return None
         if isinstance(outcome, Made) and (name := self._stale_class(outcome)):
-            outcome = Mismatch(f"it unpickled another version of `{name}`")
+            outcome = Mismatch(f"it loaded another version of `{name}`")
         if not isinstance(outcome, Mismatch):
             return task.end(outcome, future)
         if task.was_refused:

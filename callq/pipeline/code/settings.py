@@ -1,4 +1,4 @@
-"""The settings of well-known libraries, which are globals that no code of the user's names.
+"""The settings of well-known libraries, and `sys.argv`: globals that are not the user's own.
 
 Those that the caller has changed are part of a target's fingerprint, and a task runs with just
 those. Only changes count, so it makes no difference whether a library has been imported yet.
@@ -11,7 +11,7 @@ import sys
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
 from callq.pipeline.code.fingerprint import Fingerprint
@@ -36,7 +36,11 @@ def _of_figures(parameters: Any) -> Values:
 
 def _pandas_options(pandas: Any, which: str) -> Values:
     """As text, from the one public place that has the defaults. How frames print is left out."""
-    text = pandas.describe_option(r"^(?!display|styler)", _print_desc=False)
+    return _options_in(pandas.describe_option(r"^(?!display|styler)", _print_desc=False), which)
+
+
+@lru_cache(maxsize=8)
+def _options_in(text: str, which: str) -> Values:
     pattern = r"(?ms)^(?P<key>\w+\.\S+).*?\[default: (?P<default>.*?)] \[currently: (?P<now>.*?)]"
     return {each["key"]: each[which] for each in re.finditer(pattern, text)}
 
@@ -84,19 +88,29 @@ _LIBRARIES = {
         lambda _: {"transform_output": "default", "enable_metadata_routing": False},
         lambda sklearn, values: sklearn.set_config(**values),
     ),
+    "sys": _Library(
+        lambda sys: {"argv": sys.argv[1:]},
+        lambda _: {"argv": []},
+        lambda sys, values: setattr(sys, "argv", sys.argv[:1] + values["argv"]),
+    ),
     "torch": _Library(
         lambda torch: {key: getattr(torch, names[0])() for key, names in _TORCH.items()},
         lambda torch: dict(zip(_TORCH, (torch.float32, "highest", False), strict=True)),
         lambda torch, values: [getattr(torch, _TORCH[key][1])(x) for key, x in values.items()],
     ),
 }
+_HINTS = {"savefig": "matplotlib", "Decimal": "decimal"}
+_HINTS |= dict.fromkeys(("argv", "parse_args", "parse_known_args"), "sys")
+
+
+def label(library: str) -> str:
+    return "the command line" if library == "sys" else f"the settings of `{library}`"
 
 
 def libraries_in(reach: Fingerprint) -> list[str]:
     """Those that the code uses itself, or through a package that requires them."""
     used = reach.packages.union(*(reach.origins.versions(x) or () for x in reach.packages))
-    hints = {"savefig": "matplotlib", "Decimal": "decimal"}
-    used |= {hints[name] for name in hints.keys() & reach.names}
+    used |= {_HINTS[name] for name in _HINTS.keys() & reach.names}
     return [name for name in _LIBRARIES if name in used]
 
 

@@ -76,7 +76,7 @@ class Inputs(NamedTuple):
             verb = verb or f"looked at the {each.aspect} of"
             yield f"{verb} {each.path}"
         yield from (f"read ${name}" for name in self.variables)
-        yield from (f"unpickled {name.replace(':', '.').lstrip('.')}" for name in self.unpickled)
+        yield from (f"loaded {name.replace(':', '.').lstrip('.')}" for name in self.unpickled)
 
 
 class Inspector:

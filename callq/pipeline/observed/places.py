@@ -12,7 +12,7 @@ import platformdirs
 
 import callq
 
-NETWORK, NATIVE, STATE = "network", "native", "state"
+NETWORK, NATIVE, STATE, DATE = "network", "native", "state", "date"
 """The entries of `ignore` that are neither a path nor a variable."""
 
 _PACKAGE_FOLDER = re.compile(

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from callq.pipeline.code import bytecode
 from callq.pipeline.code.fingerprint import Fingerprint
-from callq.pipeline.observed import hooks, places, traits, variables
+from callq.pipeline.observed import hooks, mentions, places, traits, variables
 from callq.pipeline.observed.access import ABSENT, Access, absolute, accessed
 from callq.pipeline.observed.events import task_accesses
 from callq.pipeline.observed.readers import Readers
@@ -43,6 +43,7 @@ class Observation:
     variables: dict[str, str | None] = field(default_factory=dict)
     """The digest of what the task got, or None where that was not seen."""
     unpickled: set[tuple[str, str]] = field(default_factory=set)
+    """What it loaded by name: from a pickle, or through a library that was given the name."""
     unknown: str = ""
     """Why this may not be all that the result depends on."""
     writes_unseen: bool = False
@@ -110,7 +111,11 @@ class TaskWatcher:
             observation.files = summarise(accesses, asks, self._counts)
             observation.files.uses = [x for x in observation.files.uses if not self._is_moot(*x)]
             observation.spells_root = self._spells_root()
-        observation.variables = self._variables(observation.files)
+        read = [x.access.path for x in observation.files.uses if x.aspect == "contents"]
+        observation.variables = self._variables(read)
+        if self._reach.packages:
+            is_own = self._reach.origins.is_own
+            observation.unpickled.update(mentions.definitions(self._strings, read, is_own))
         addresses = [*sorted(notes.addresses), *observation.files.sockets]
         if addresses and not self._ignored.has_word(places.NETWORK):
             observation.unknown = f"it uses the network ({addresses[0]})"
@@ -154,15 +159,14 @@ class TaskWatcher:
         if not self._ignored.has_word(places.NATIVE):
             observation.unknown = f"callq cannot tell which files {reader} reads"
 
-    def _variables(self, files: Summary) -> dict[str, str | None]:
+    def _variables(self, read: list[str]) -> dict[str, str | None]:
         notes, reach = self._notes, self._reach
         expanded, likely = set(), set()
         if notes.commands or reach.starts_workers:  # Other processes read them unseen.
             texts = self._strings + [word for words in notes.commands for word in words]
             expanded = variables.in_commands(texts)
             likely = variables.among(texts if reach.names & {"environ", "getenv"} else ())
-            read = (x.access.path for x in files.uses if notes.commands and x.aspect == "contents")
-            likely.update(*map(variables.in_script, read))
+            likely.update(*map(variables.in_script, read if notes.commands else ()))
         if notes.walkers and not self._only_passed_them_on():
             likely.add(variables.EVERY)
         elif notes.walkers:  # A look-up in the copy does not show.
