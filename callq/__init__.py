@@ -33,8 +33,10 @@ if TYPE_CHECKING:
         Shared,
         Status,
         Stream,
+        TaskEvent,
         TaskQueue,
         View,
+        WorkerEvent,
         WorkerStatus,
     )
     from callq.worker.context import current
@@ -58,12 +60,14 @@ __all__ = [
     "StateLost",
     "Status",
     "Stream",
+    "TaskEvent",
     "TaskInterrupted",
     "TaskQueue",
     "TaskTimeout",
     "Unsupported",
     "View",
     "WorkerCrashed",
+    "WorkerEvent",
     "WorkerStartError",
     "WorkerStatus",
     "current",
@@ -83,6 +87,8 @@ _HOMES = {
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> Any:
+        if name == "prometheus":
+            return import_module("callq.prometheus")
         if name not in __all__:
             raise AttributeError(f"module 'callq' has no attribute {name!r}")
         value = globals()[name] = getattr(import_module(_HOMES.get(name, "callq.queue")), name)

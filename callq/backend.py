@@ -24,6 +24,10 @@ class Launch(NamedTuple):
     capture: bool  # whether to report what it prints, or let it inherit the streams
     pool_size: int = 1  # the most workers that the queue may have
     preload: Sequence[str] = ()  # modules that it will import first, unless it already has them
+    # For a backend that imports those ahead of the worker. This order readies an interpreter for
+    # them, and what was imported for an earlier generation may be stale.
+    settings: bytes = b""
+    generation: int = 0
 
 
 class Joined(NamedTuple):

@@ -1,7 +1,9 @@
 """Every error that callq raises on its own account."""
 
 import signal
-from typing import Any
+from typing import Any, Literal
+
+Verdict = Literal["success", "error", "crash", "timeout", "cancel"]  # how a task ended
 
 
 class CallqError(Exception):
@@ -87,7 +89,7 @@ def describe_exit(exitcode: int) -> str:
 
 def crash_error(loss: tuple[Any, ...], doing: str = "") -> WorkerCrashed:
     """For the fields of a `Loss`."""
-    _, worker, pid, exitcode, _, reason, stderr = loss
+    _, worker, pid, exitcode, _, reason, stderr, *_ = loss
     how = reason or ("was lost" if exitcode is None else describe_exit(exitcode))
     message = f"worker {worker}{f' (pid {pid})' if pid else ''} {how}{doing}"
     if stderr:

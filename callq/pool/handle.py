@@ -5,6 +5,7 @@ makes one is paused: the backend stops reading its output, and the worker itself
 logs, warns or starts a task. Its replies and signals still travel, so a task can be stopped.
 """
 
+import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -15,11 +16,13 @@ from callq.scheduler.model import Task
 from callq.wire import messages
 from callq.wire.buffers import SharedMemory
 from callq.wire.messages import CALL, REPLY, SIGNAL, decode, encode
-from callq.wire.notices import Loss, Notice, Output, Reply, Reported
+from callq.wire.notices import Loss, Notice, Output, Reply, Reported, Stack
 from callq.wire.requests import Share, Submit
 
 # What a task that was told to stop may still report to a congested client, so that it can tidy up.
 _LEEWAY_BYTES = 1 << 20
+
+_MARK = re.compile(messages.OUTPUT_MARK.replace(b"%x", b"([0-9a-f]+)"))
 
 _ABOUT_A_TASK: dict[int, Callable[[int, int], Event]] = {
     messages.STARTED: Began,
@@ -44,11 +47,16 @@ class WorkerHandle:
     ) -> None:
         self.identity, self.index, self._limits = identity, index, limits
         self.pid: int | None = None
+        self.generation: int | None = None  # of its launch, if it may be forked from a template
         self.client = 0  # whose order it was last sent
+        self.is_traceable = False  # it will answer a request for its stack
+        self.stack_file: int | None = None  # its descriptor for one that is written without the GIL
+        self.stack: Stack | None = None  # its last answer
         self.shared: dict[int, bool] = {}  # the ids of the shared objects that it has
         self._backend, self._show_output, self._requests_of = backend, show_output, requests_of
         self._lines = {1: Lines(), 2: Lines()}
-        self._has_partial_line = self._paused = False
+        self._audience = {1: 0, 2: 0}  # the client that each stream is for
+        self._has_partial_line = self.paused = False
         self._leeway = self._heard = self._acknowledged = 0
 
     # Out.
@@ -72,10 +80,18 @@ class WorkerHandle:
                 elif kind == messages.CONFIGURE:
                     call = self.index, *self._limits, *call
             session, timed = request.terms.session, request.terms.timeout is not None
-            head = encode((kind, request.client, attempt, seed, session, timed, call))
+            head = encode(
+                (kind, request.client, attempt, seed, session, timed, request.trace, call)
+            )
             orders.append((task.number, head, frames))
-        self.client = request.client
+        self.note_client(request.client)
         self._backend.send(self.identity, orders)
+
+    def note_client(self, client: int) -> None:
+        """Its first client has its output, until it marks that another does."""
+        if not self.client:
+            self._audience = dict.fromkeys(self._lines, client)
+        self.client = client
 
     def _share(self, request: Submit, shared: Mapping[int, Share]) -> list[Message]:
         """The orders that give it the shared objects that it lacks for a task."""
@@ -98,8 +114,8 @@ class WorkerHandle:
             self.set_paused(True)
 
     def set_paused(self, paused: bool) -> None:
-        if paused != self._paused:
-            self._paused, what = paused, messages.PAUSE if paused else messages.RESUME
+        if paused != self.paused:
+            self.paused, what = paused, messages.PAUSE if paused else messages.RESUME
             self._backend.signal(self.identity, SIGNAL.pack(what, 0, 0))
             self._backend.pause_output(self.identity, paused)
 
@@ -135,6 +151,10 @@ class WorkerHandle:
             happened.append(_ABOUT_THE_WORKER[kind](self.identity))
         elif kind in (messages.LOG, messages.WARNING):
             self._acknowledge(size)
+        elif kind == messages.TRACEABLE:
+            self.is_traceable, self.stack_file = True, content
+        elif kind == messages.STACK:
+            self.stack = content
         if kind in (messages.ITEM, messages.PROGRESS, messages.WARNING, messages.LOG):
             tasks = [(task.client, task.id) for task in self._requests_of(self.identity, number)]
             # Every item of a batch has its progress, but a record or a warning is shown once.
@@ -151,13 +171,20 @@ class WorkerHandle:
 
     def print(self, stream: int, data: bytes, told: list[Notice]) -> None:
         self._has_partial_line = True
-        self._show(stream, self._lines[stream].feed(data), told)
+        lines, parts = self._lines[stream], _MARK.split(data)
+        self._show(stream, lines.feed(parts[0]), told)
+        for client, text in zip(parts[1::2], parts[2::2], strict=True):
+            self._show(stream, lines.flush(), told)
+            self._audience[stream] = int(client, 16)
+            self._show(stream, lines.feed(text), told)
 
     def lose(self, lost: Lost, told: list[Notice]) -> Loss:
         self._end_lines(told)
         identity, exitcode, last_started, reason = lost
         tail = self._lines[2].tail()
-        return Loss(identity, self.index, self.pid, exitcode, last_started, reason, tail)
+        return Loss(
+            identity, self.index, self.pid, exitcode, last_started, reason, tail, self.stack
+        )
 
     def _end_lines(self, told: list[Notice]) -> None:
         self._has_partial_line = False
@@ -166,9 +193,13 @@ class WorkerHandle:
 
     def _show(self, stream: int, data: bytes, told: list[Notice]) -> None:
         if data and self._show_output:
-            tasks = self._requests_of(self.identity, None)
-            client = tasks[0].client if tasks else self.client
-            told.append(Output(client, self.index, stream, data))
+            told.append(Output(self._audience[stream], self.index, stream, data))
+
+
+def settings_order(client: int, settings: Any, index: int) -> bytes:
+    """A worker's first order, less its limits and its imports."""
+    call = index, 1, None, (), settings, ()
+    return encode((messages.CONFIGURE, client, 0, None, None, False, None, call))
 
 
 def _share_order(share: Share) -> Message:
@@ -178,7 +209,7 @@ def _share_order(share: Share) -> Message:
         place = frames.place()
         frames = () if place else frames.frames()
     content = share.id, share.body, place
-    return 0, encode((messages.SHARE, share.client, 0, None, None, False, content)), frames
+    return 0, messages.encode_bare(messages.SHARE, content), frames
 
 
 def _chunk(task: Task) -> tuple[Any, list[Frame], messages.SeedSource | None]:

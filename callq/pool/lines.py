@@ -13,7 +13,7 @@ class Lines:
     def feed(self, data: bytes) -> bytes:
         """Returns the lines that are now complete."""
         self.recent = (self.recent + data)[-_TAIL_BYTES:]
-        if self._cut_short:
+        if self._cut_short and data:
             data, self._cut_short = data.removeprefix(b"\n"), False
         data = self.partial + data
         end = data.rfind(b"\n") + 1

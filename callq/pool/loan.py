@@ -10,7 +10,6 @@ are an iterator, so each happens once, whichever of the two threads gets to it.
 """
 
 from collections.abc import Iterator
-from contextlib import suppress
 from time import sleep
 
 from callq.backend import Lender
@@ -21,10 +20,11 @@ _LEFT = object()  # among the results of the writes: the caller has stopped maki
 
 
 class Loan:
-    __slots__ = ("_claim", "_lender", "identity", "number")
+    __slots__ = ("_claim", "_lender", "error", "identity", "number")
 
     def __init__(self, identity: int, number: int, lender: Lender) -> None:
         self.identity, self.number, self._lender = identity, number, lender
+        self.error: OSError | None = None  # of a write, after which the worker is of no more use
         self._claim: dict[None, tuple[Submit, Iterator[object], list[object]] | None] = {}
 
     def take(self, request: Submit) -> bool:
@@ -33,7 +33,9 @@ class Loan:
         if self._claim or request.kind != CALL or request.frames or request.shared:
             return False
         timed = terms.timeout is not None
-        head = encode((CALL, request.client, 1, request.seed, None, timed, request.call))
+        head = encode(
+            (CALL, request.client, 1, request.seed, None, timed, request.trace, request.call)
+        )
         # Only the pool can keep a deadline, and only a small write to an idle worker is whole.
         if terms.pin is not None or request.expires is not None or len(head) >= LARGE:
             return False
@@ -44,8 +46,8 @@ class Loan:
             return False
         try:
             results.extend(writes)
-        except OSError:  # the worker has died, and its loss will return the task
-            pass
+        except OSError as error:  # the loss of the worker will settle the task
+            self.error = error
         finally:
             results.append(_LEFT)
         return True
@@ -56,8 +58,10 @@ class Loan:
             return None
         request, writes, results = claim
         if len(results) < 2:
-            with suppress(OSError):
+            try:
                 results.extend(writes)
                 while len(results) < 2 and _LEFT not in results:  # the caller is inside a write
                     sleep(0)
+            except OSError as error:
+                self.error = error
         return request

@@ -45,8 +45,9 @@ class Watch(weakref.ref[Any]):
 
 
 class Mailbox(ABC):
-    def __init__(self, pool: Pool) -> None:
-        self._pool = pool
+    is_running = True  # false in a fork that has not used it
+
+    def __init__(self) -> None:
         self._requests: deque[Request] = deque()
         self._receivers: dict[int, Receiver] = {}
         self._watches: dict[int, Watch] = {}
@@ -55,6 +56,14 @@ class Mailbox(ABC):
     def connect(self, client: int, receiver: Receiver) -> None:
         """The client's first request must then be `Join`."""
         self._receivers[client] = receiver
+
+    @abstractmethod
+    def open(self) -> None:
+        """Acquire what it needs. An error here reaches whoever made the queue."""
+
+    def after_fork(self) -> bool:
+        """In the child. Returns whether it can still be used."""
+        return False
 
     @abstractmethod
     def start(self) -> None: ...
@@ -98,27 +107,28 @@ class Mailbox(ABC):
                 if type(notice) is Closed:
                     del receivers[notice.client]
 
-    def _close(self, error: BaseException | None = None) -> None:
+    def _close(self, pool: Pool, error: BaseException | None = None) -> None:
         try:
-            self._pool.close()
+            pool.close()
         finally:
-            self._deliver([Closed(client, self._pool.crashes, error) for client in self._receivers])
+            self._deliver([Closed(client, pool.crashes, error) for client in self._receivers])
             self._requests.clear()
             self._watches.clear()
 
 
-class ThreadMailbox(Mailbox):
-    """Runs the pool on a thread of its own. This is the one loop that polls a backend."""
+class BackgroundMailbox(Mailbox):
+    """Has a thread that takes the requests, and one that posts for what has been dropped."""
 
-    def __init__(self, pool: Pool) -> None:
-        super().__init__(pool)
-        self._asleep = False
-        self._loan: Loan | None = None
-        self._wake = pool.backend.wake
+    def __init__(self, wake: Callable[[], None]) -> None:
+        super().__init__()
+        self._asleep, self._wake = False, wake
         self._threads: list[threading.Thread] = []
 
     def start(self) -> None:
         self._start("callq-pool", self._run)
+
+    @abstractmethod
+    def _run(self) -> None: ...
 
     def _start(self, name: str, target: Callable[[], None]) -> None:
         self._threads.append(thread := threading.Thread(target=target, name=name, daemon=True))
@@ -134,13 +144,30 @@ class ThreadMailbox(Mailbox):
             self._wake()
             raise
 
+    def is_own_thread(self) -> bool:
+        return threading.current_thread() in self._threads
+
+    def _post_for_the_dropped(self) -> None:
+        while (watch := self._dropped.get()) is not None:
+            if self._watches.pop(id(watch), None) is not None:
+                self.post(watch.request)
+
+
+class ThreadMailbox(BackgroundMailbox):
+    """Runs the pool on a thread of its own. This is the one loop that polls a backend."""
+
+    def __init__(self, pool: Pool) -> None:
+        super().__init__(pool.backend.wake)
+        self._pool = pool
+        self._loan: Loan | None = None
+
+    def open(self) -> None:
+        self._pool.backend.open()
+
     def submit(self, request: Submit) -> None:
         # The task must not overtake a request. The pool ends a loan before it takes any.
         if (loan := self._loan) is None or self._requests or not loan.take(request):
             self.post(request)
-
-    def is_own_thread(self) -> bool:
-        return threading.current_thread() in self._threads
 
     def join(self) -> None:
         for thread in self._threads if self._pool.is_over else ():
@@ -173,12 +200,7 @@ class ThreadMailbox(Mailbox):
             logging.getLogger("callq").error("a queue stopped on an internal error", exc_info=True)
             error = fault
         self._dropped.put(None)
-        self._close(error)
-
-    def _post_for_the_dropped(self) -> None:
-        while (watch := self._dropped.get()) is not None:
-            if self._watches.pop(id(watch), None) is not None:
-                self.post(watch.request)
+        self._close(pool, error)
 
 
 class InlineMailbox(Mailbox):
@@ -189,12 +211,16 @@ class InlineMailbox(Mailbox):
     """
 
     def __init__(self, pool: Pool) -> None:
-        super().__init__(pool)
+        super().__init__()
+        self._pool = pool
         self._lock = threading.RLock()
         self._stepping: int | None = None  # the thread
         self._turn: dict[None, list[int]] = {}  # who polls; `setdefault` takes it in one step
         self._posted = False
         self._closed = False
+
+    def open(self) -> None:
+        self._pool.backend.open()
 
     def start(self) -> None:
         self.post(self._requests.pop())
@@ -248,7 +274,7 @@ class InlineMailbox(Mailbox):
                 self._deliver(self._pool.step(events, self._take_requests()))
             if self._pool.is_over and self._receivers:
                 self._closed = True
-                self._close()
+                self._close(self._pool)
             self._stepping = None
 
     def _recover(self, ticket: list[int]) -> None:

@@ -16,8 +16,8 @@ from typing import Any
 
 from callq import backend as transport
 from callq.backend import Backend, Launch, Lost, Printed, Spoke
-from callq.pool import environment
-from callq.pool.handle import WorkerHandle
+from callq.pool import environment, stacks
+from callq.pool.handle import WorkerHandle, settings_order
 from callq.pool.loan import Loan
 from callq.scheduler import Policy, Scheduler, events
 from callq.scheduler.events import Action, Event
@@ -28,6 +28,8 @@ from callq.wire.requests import Request, Share, Submit
 
 # Launching many workers must not hold up the results of others for longer than this.
 _LAUNCHING_SECONDS = 0.02
+# How long a worker gets to show its stack: when asked, and before it is killed.
+_STACK_SECONDS, _LAST_STACK_SECONDS = 5.0, 0.5
 
 
 class Pool:
@@ -50,6 +52,9 @@ class Pool:
         self._shared: dict[int, Share] = {}
         self._lent: list[events.Lent] = []  # what the scheduler has yet to hear of
         self._congested: set[int] = set()  # clients
+        self._settings: tuple[int, Any] = 0, None  # the latest, and whose they are
+        self._generation = 0  # counts restarts and reloads, after which templates are stale
+        self._inquiries: dict[WorkerHandle, stacks.Inquiry] = {}
 
     @property
     def is_over(self) -> bool:
@@ -67,6 +72,8 @@ class Pool:
         if self._unlaunched:
             return 0.0
         due = self._scheduler.next_alarm
+        if self._inquiries:
+            due = min(due, self._clock() + stacks.STEP_SECONDS)
         return None if due == NEVER else min(max(due - self._clock(), 0.0), 86400.0)
 
     def lend(self) -> Loan | None:
@@ -79,6 +86,8 @@ class Pool:
         if (request := loan.end()) is not None:
             self._workers[loan.identity].client = request.client
             self._lent = [events.Lent(loan.identity, loan.number, request)]
+            if loan.error is not None:  # or it would wait for ever for the rest of the order
+                self.backend.kill(loan.identity)
 
     def _requests_of(self, identity: int, number: int | None) -> list[Submit]:
         known = self._scheduler.requests_of(identity, number)
@@ -96,11 +105,15 @@ class Pool:
             if type(request) is Submit:
                 happened.append(request)
             else:
-                self._take(request, happened)
+                self._take(request, happened, told)
         self._lent = []
         self._decide(happened, told)
         if self._unlaunched:
             self._decide(self._launch_some(), told)
+        if self._inquiries:
+            self._advance_inquiries(told)
+        if self._congested:
+            self._resume_for_others()
         return told
 
     def recover(self) -> list[Notice]:
@@ -132,6 +145,8 @@ class Pool:
                 event = event._replace(last_started=self.backend.revoke(event.identity))
             happened.append(self._workers.pop(event.identity).lose(event, told))
             return
+        elif type(event) is transport.Joined and worker.generation not in (None, self._generation):
+            happened.append(transport.Leaving(event.identity))
         else:
             worker.pid = event.pid if type(event) is transport.Joined else worker.pid
             happened.append(event)
@@ -140,13 +155,13 @@ class Pool:
                 [notice for notice in told[before:] if notice.client in self._congested]
             )
 
-    def _take(self, request: Request, happened: list[Event]) -> None:
+    def _take(self, request: Request, happened: list[Event], told: list[Notice]) -> None:
         match request:
             case Share():
                 self._shared[request.id] = request
             case requests.Unshare(client, id):
                 self._shared.pop(id, None)
-                forget = Submit(client, 0, (None, id, None), kind=messages.FORGET)
+                forget = Submit(client, 0, ("shared", id), kind=messages.FORGET)
                 for worker in self._workers.values():
                     if worker.shared.pop(id, None):
                         happened.append(events.Upkeep(worker.identity, forget))
@@ -156,6 +171,20 @@ class Pool:
                 self._congested.discard(client)
                 for worker in self._workers.values():
                     worker.set_paused(False)
+            case requests.GetStack(client, id, index):
+                if found := [each for each in self._workers.values() if each.index == index]:
+                    self._inquire(found[0], _STACK_SECONDS).askers.append(request)
+                else:
+                    told.append(notices.Ended(client, id, None))
+            case requests.Join() | requests.Configure():
+                self._settings = request.client, request.settings
+                self._generation += isinstance(request, requests.Configure) and bool(
+                    request.reloaded
+                )
+                happened.append(request)
+            case requests.Restart():
+                self._generation += 1
+                happened.append(request)
             case requests.Resize():
                 self._variables = request.variables
                 happened.append(request)
@@ -192,22 +221,49 @@ class Pool:
             case events.Allow(identity, number, items):
                 backend.signal(identity, messages.SIGNAL.pack(messages.ALLOW, number, items))
             case events.Stop(identity, number):
-                order = messages.encode((messages.STOP, 0, 0, None, None, False, None))
-                backend.send(identity, [(number, order, ())])
+                backend.send(identity, [(number, messages.encode_bare(messages.STOP), ())])
             case events.Start(identity, index, _):
                 shown, requested = self._output != "discard", self._requests_of
                 self._workers[identity] = WorkerHandle(
                     identity, index, self._limits, backend, shown, requested
                 )
                 self._unlaunched[identity] = action
-            case events.Kill(identity, _) if self._unlaunched.pop(identity, None):
+            case events.Kill(identity, _, _) if self._unlaunched.pop(identity, None):
                 answers.append(self._never_launched(identity, "it was no longer wanted"))
-            case events.Kill(identity, gently):
+            case events.Kill(identity, _, True) if (
+                worker := self._workers.get(identity)
+            ) and worker.is_traceable:
+                self._inquire(worker, _LAST_STACK_SECONDS).kills = True
+            case events.Kill(identity, gently, _):
                 backend.kill(identity, gently)
             case events.Send():
                 raise AssertionError("handled on the fast path")
             case _:
                 told.append(action)
+
+    def _inquire(self, worker: WorkerHandle, patience: float) -> stacks.Inquiry:
+        deadline = self._clock() + patience
+        if (inquiry := self._inquiries.get(worker)) is None:
+            inquiry = self._inquiries[worker] = stacks.Inquiry(worker, self.backend, deadline)
+        inquiry.deadline = min(inquiry.deadline, deadline)
+        return inquiry
+
+    def _advance_inquiries(self, told: list[Notice]) -> None:
+        for worker, inquiry in list(self._inquiries.items()):
+            if worker.identity not in self._workers or inquiry.advance(self._clock()):
+                del self._inquiries[worker]
+                reply = notices.Reply(worker.identity, worker.index, 0, 0.0, None, 0, worker.stack)
+                told += [
+                    notices.Ended(each.client, each.id, None, reply) for each in inquiry.askers
+                ]
+                if inquiry.kills:
+                    self.backend.kill(worker.identity)
+
+    def _resume_for_others(self) -> None:
+        """One client's blocked output must not hold up another's task."""
+        for worker in self._workers.values():
+            if worker.paused and (tasks := self._requests_of(worker.identity, None)):
+                worker.set_paused(tasks[0].client in self._congested)
 
     def _launch_some(self) -> list[Event]:
         failures: list[Event] = []
@@ -216,11 +272,15 @@ class Pool:
             identity, index, size = self._unlaunched.pop(next(iter(self._unlaunched)))
             chosen = self._variables[index] if index < len(self._variables) else {}
             variables = environment.for_worker(self.backend, chosen, size)
-            try:
-                capture = self._output != "inherit"
-                self.backend.launch(
-                    Launch(identity, index, variables, capture, size, self._preload)
+            launch = Launch(identity, index, variables, self._output != "inherit", size)
+            if self._preload or not self.backend.local:  # `callq worker` has a --preload too
+                self._workers[identity].generation = self._generation
+                settings = settings_order(*self._settings, index)
+                launch = launch._replace(
+                    preload=self._preload, settings=settings, generation=self._generation
                 )
+            try:
+                self.backend.launch(launch)
             except Exception as error:
                 failures.append(self._never_launched(identity, error))
         return failures

@@ -2,6 +2,7 @@
 
 from callq.queue.batched import Batched
 from callq.queue.future import Future
+from callq.queue.observers import TaskEvent, WorkerEvent
 from callq.queue.retry import Retry
 from callq.queue.session import Session
 from callq.queue.stream import Stream
@@ -18,7 +19,9 @@ __all__ = [
     "Shared",
     "Status",
     "Stream",
+    "TaskEvent",
     "TaskQueue",
     "View",
+    "WorkerEvent",
     "WorkerStatus",
 ]

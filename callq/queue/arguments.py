@@ -9,6 +9,8 @@ from typing import Any, TypeAlias
 
 Env: TypeAlias = Mapping[str, str] | Callable[[int], Mapping[str, str]]
 
+_LONGEST_NAME = 100
+
 
 def integer(name: str, value: Any, least: int | None = None) -> int:
     try:
@@ -20,12 +22,27 @@ def integer(name: str, value: Any, least: int | None = None) -> int:
     return number
 
 
+def worker_index(index: int, size: int) -> None:
+    if index >= size:
+        raise ValueError(f"there is no worker {index}: they are numbered 0 to {size - 1}")
+
+
 def seconds(name: str, value: Any, zero: bool = True) -> float:
     if not isinstance(value, Real):
         raise TypeError(f"{name} must be a number of seconds, not {value!r}")
     if not (float(value) > 0 or (zero and value == 0)):
         raise ValueError(f"{name} must be {'0 or more' if zero else 'more than 0'}, not {value!r}")
     return float(value)
+
+
+def queue_name(name: object) -> str:
+    if not isinstance(name, str):
+        raise TypeError(f"name must be text, not {name!r}")
+    if not 0 < len(name := name.strip()) <= _LONGEST_NAME:
+        raise ValueError(f"name must have 1 to {_LONGEST_NAME} characters, not {len(name)}")
+    if "/" in name or "\\" in name or not name.isprintable():
+        raise ValueError(f"name cannot hold a path separator or a control character: {name!r}")
+    return name
 
 
 def module_names(modules: Iterable[ModuleType | str]) -> tuple[str, ...]:

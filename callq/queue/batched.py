@@ -1,28 +1,22 @@
 """Submitting single items to a function that takes a list. The scheduler forms the batches."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from typing import Any, Generic, Protocol, TypeVar
+from time import monotonic
+from typing import Any, Generic, TypeVar
 
+from callq._compat import FINISHED
+from callq.errors import SerializationError
 from callq.queue.calls import FutureCall
-from callq.queue.client import Client
+from callq.queue.failures import without_frames
 from callq.queue.future import Future
-from callq.shipping.calls import Packed
+from callq.queue.submitter import Submitter, name_of
 from callq.shipping.changes import digest
 from callq.wire import messages
 from callq.wire.requests import Batching, Terms
 
 Item = TypeVar("Item")
 T = TypeVar("T")
-
-
-class Submitter(Protocol):
-    """The view that the batches are made on."""
-
-    _client: Client
-    _terms: Terms
-
-    def _submit_item(self, call: FutureCall, pack: Callable[[], tuple[Packed, Terms]]) -> None: ...
 
 
 class ItemCall(FutureCall):
@@ -33,7 +27,7 @@ class Batched(Generic[Item, T]):
     """A function of a list, to which items are submitted one at a time. See `View.batched`."""
 
     def __init__(self, view: Submitter, fn: Any, batching: Batching) -> None:
-        self._view, self._fn, self._batching = view, fn, batching
+        self._view, self._fn, self._batching, self._name = view, fn, batching, name_of(fn)
         self._last: tuple[Any, Terms] = None, view._terms
 
     def submit(self, item: Item, /) -> Future[T]:
@@ -49,23 +43,23 @@ class Batched(Generic[Item, T]):
         return map(_next_result, [futures[::-1]] * len(futures))
 
     def _submit(self, item: Item, refusable: bool) -> Future[T]:
-        def pack() -> tuple[Packed, Terms]:
-            sender = self._view._client.sender
+        view, sender = self._view, self._view._client.sender
+        call = ItemCall(view._client)
+        call.name, call.expires = (
+            self._name,
+            view._terms.deadline and monotonic() + view._terms.deadline,
+        )
+        try:
             function, frames, shared, kept = sender.pack_call(self._fn, (), {})
             # As the argument of a call that is never made, so that it brings the classes it needs.
-            value, *rest = sender.pack_call(tuple, (item,), {})
-            terms = self._terms_for(function, frames)
-            packed: Any = (
-                (function, len(frames), value),
-                *(
-                    [*first, *second]
-                    for first, second in zip((frames, shared, kept), rest, strict=True)
-                ),
-            )
-            return packed, terms if refusable else replace(terms, refusable=False)
-
-        call = ItemCall(self._view._client)
-        self._view._submit_item(call, pack)
+            value, own_frames, own_shared, own_kept = sender.pack_call(tuple, (item,), {})
+        except SerializationError as error:
+            view._refuse_if_closed()
+            call.settle(FINISHED, None, without_frames(error))
+            return call.future
+        terms, body = self._terms_for(function, frames), (function, len(frames), value)
+        packed = body, [*frames, *own_frames], [*shared, *own_shared], [*kept, *own_kept]
+        view._post(call, packed, terms if refusable else replace(terms, refusable=False))
         return call.future
 
     def _terms_for(self, function: Any, frames: Any) -> Terms:

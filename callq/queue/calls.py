@@ -8,20 +8,23 @@ import threading
 from collections import deque
 from collections.abc import Sequence
 from contextvars import Context, copy_context
+from functools import partial
 from time import monotonic
 from typing import Any
 
 from callq._compat import CANCELLED, FINISHED, PENDING, RUNNING
 from callq.backend import Frame
-from callq.errors import SerializationError, Unsupported
+from callq.errors import CallqError, SerializationError, Unsupported, Verdict, WorkerCrashed
+from callq.queue import tracing
 from callq.queue.client import CLOSED, Client
 from callq.queue.executors import run_quietly
-from callq.queue.failures import explain, without_frames
-from callq.queue.future import Future, Verdict
+from callq.queue.failures import explain, format_stack, without_frames
+from callq.queue.future import Future
+from callq.queue.observers import TaskEvent
 from callq.queue.waiting import SignalSafeEvent
 from callq.shipping.replies import decode_result
 from callq.wire import messages, requests
-from callq.wire.notices import Cause, Ended, Reply, Reported
+from callq.wire.notices import Cause, Ended, Reply, Reported, Started
 from callq.wire.requests import NO_TERMS, Request, Submit
 
 # A stopped task ends behind its output, but a blocked stream or log handler delays it only so long.
@@ -30,11 +33,12 @@ _OUTPUT_SECONDS = 0.5
 _MOST_BEHIND = 3
 
 _STOPPED = Cause.TIMED_OUT, Cause.EXPIRED, Cause.INTERRUPTED
-_VERDICTS: dict[Cause | None, Verdict] = {
+VERDICTS: dict[Cause | None, Verdict] = {
     Cause.CRASHED: "crash",
     Cause.TIMED_OUT: "timeout",
     Cause.EXPIRED: "timeout",
     Cause.INTERRUPTED: "cancel",
+    Cause.CANCELLED: "cancel",
 }
 
 
@@ -54,12 +58,14 @@ class Scope:
 
 
 class Call:
-    __slots__ = ("client", "context", "expires", "id", "kept", "scopes", "terms")
+    __slots__ = ("client", "context", "expires", "id", "kept", "name", "scopes", "span", "terms")
     kind = messages.CALL
 
     def __init__(self, client: Client) -> None:
         self.client, self.id = client, next(client.ids)
-        self.context = copy_context() or None  # which holds the warning filters, on some Pythons
+        self.context = copy_context() or None  # in which its log records and warnings are handled
+        self.name = ""  # of the function, if this is a task of the user's
+        self.span: Any = None
         self.terms = NO_TERMS
         self.expires: float | None = None
         self.scopes: Sequence[Scope] = ()
@@ -97,13 +103,35 @@ class Call:
             scope.remove(self.id)
         self.client.calls.pop(self.id, None)  # last, so that one cut short is released again
 
-    def on_started(self) -> None:
+    def leave_to(self, client: Client) -> None:
+        """In a fork, where no view must wait for it."""
+        self.client = client
+        for scope in self.scopes:
+            scope.calls.pop(self.id, None)
+
+    def count_unfinished(self) -> int:
+        raise NotImplementedError
+
+    def observe(self, status: Verdict, ended: Ended | None, count: int = 1) -> None:
+        """Tell the observers of `count` tasks, which shared one run."""
+        observers, details = self.client.observers, _details(ended)
+        event = TaskEvent(self.name, status, **details)
+        for _ in range(count):
+            observers.tell(event)
+
+    def end_span(self, status: Verdict, error: BaseException | None, ended: Ended | None) -> None:
+        """On another thread, since an exporter may block."""
+        span, self.span = self.span, None
+        self.client.callbacks.put(partial(tracing.end, span, status, error, **_details(ended)))
+
+    def on_started(self, started: Started) -> None:
         pass
 
     def on_report(self, report: Reported) -> None:
-        if report.kind == messages.WARNING:
+        if report.kind in (messages.WARNING, messages.LOG):
+            show = self.warn if report.kind == messages.WARNING else self.client.log
             worker, content, context = report.worker, report.content, self.context or Context()
-            self.client.reports.add(worker, report.size, context.run, self.warn, worker, content)
+            self.client.reports.add(worker, report.size, context.run, show, worker, content)
 
     def warn(self, worker: int, content: Any) -> None:
         self.client.reports.show_warning(worker, content)
@@ -153,7 +181,7 @@ class FutureCall(Call):
         self.client.refuse_a_fork()
 
     def has_started(self) -> bool:
-        if not self.client.forked and not self.client.mailbox.is_own_thread():
+        if not (self.ended or self.client.forked or self.client.mailbox.is_own_thread()):
             self.ask(probe=True)
         if (ended := self.ended) is not None:  # and its outcome is still being unpickled
             return ended.detail is not None and ended.cause is not Cause.NOT_STARTED
@@ -199,9 +227,13 @@ class FutureCall(Call):
 
     # What the pool says.
 
-    def on_started(self) -> None:
-        if self.ended is None and self.future._state == PENDING:
-            self.future._state = RUNNING
+    def count_unfinished(self) -> int:
+        return int(self.ended is None)
+
+    def on_started(self, started: Started) -> None:
+        future = self.future
+        if self.ended is None and future._state in (PENDING, RUNNING):
+            future._state, future._worker, future._waited = RUNNING, started.worker, started.waited
 
     def on_report(self, report: Reported) -> None:
         if report.kind != messages.PROGRESS:
@@ -221,10 +253,11 @@ class FutureCall(Call):
         if self.ended is not None:
             return
         self.ended, detail, future = ended, ended.detail, self.future
+        future._waited = ended.waited
         if type(detail) is Reply:
-            future.worker, future.seconds = detail.worker, detail.seconds
+            future._worker, future.seconds = detail.worker, detail.seconds
         elif detail is not None:
-            future.worker = detail.worker
+            future._worker = detail.worker
         if ended.cause is None and not self.client.reports.pending:
             self.complete(ended)
         else:
@@ -250,7 +283,7 @@ class FutureCall(Call):
         value: Any = None
         error: BaseException | None = self._warning
         if cause is not None or (isinstance(detail, Reply) and detail.failure is not None):
-            self.future._verdict = _VERDICTS.get(cause, "error")
+            self.future._verdict = VERDICTS.get(cause, "error")
             error = explain(ended, self.terms)
         elif error is None and isinstance(detail, Reply):
             try:
@@ -265,21 +298,64 @@ class FutureCall(Call):
         if error is None and (self.future._state == RUNNING or self.ended is not None):
             self.future._verdict = "cancel"
             error = explain(Ended(0, 0, Cause.INTERRUPTED), self.terms)
+        elif isinstance(error, WorkerCrashed):
+            self.future._verdict = "crash"
         self.settle(CANCELLED if error is None else FINISHED, None, error)
 
     def settle(self, state: str, value: Any = None, error: BaseException | None = None) -> None:
         future = self.future
+        if (self.span is not None or self.client.observers.functions) and not future.done():
+            self._report(state, error)  # first, so that events keep the order that a caller sees
         future._end(state, value, error)
         if future._done_callbacks and not (state is CANCELLED and self._withdrawing):
             self.client.callbacks.put(self._run_callbacks)
         else:
             self.release()
 
+    def _report(self, state: str, error: BaseException | None) -> None:
+        failed = self.future._verdict if error is not None else None
+        status: Verdict = "cancel" if state is CANCELLED else failed or "success"
+        if self.span is not None:
+            self.end_span(status, error, self.ended)
+        is_refused = self.ended is not None and self.ended.cause is Cause.REFUSED
+        if self.name and self.client.observers.functions and not is_refused:
+            self.observe(status, self.ended)
+
     def _run_callbacks(self) -> None:
         try:
             self.future._invoke_callbacks()
         finally:
             self.release()
+
+
+class StackCall(FutureCall):
+    """Its future gets a worker's stack, as text."""
+
+    def complete(self, ended: Ended) -> None:
+        self.client.loads.put(self._load, ended)  # since that reads source files
+
+    def _load(self, ended: Ended) -> None:
+        if isinstance(ended.detail, Reply) and ended.detail.outcome is not None:
+            self.settle(FINISHED, format_stack(ended.detail.outcome))
+        elif ended.detail is None:
+            self.settle(FINISHED, None, CallqError("no worker is running at that index"))
+        else:
+            message = "the worker did not answer: it has gone, is stopped, or is out of reach"
+            self.settle(FINISHED, None, CallqError(message))
+
+
+def _details(ended: Ended | None) -> dict[str, Any]:
+    """What an event or a span says of a run. A chunk's items get equal shares of its time."""
+    if ended is None:
+        return {}
+    detail, count = ended.detail, len(ended.items or (0,))
+    return {
+        "worker": None if detail is None else detail.worker,
+        "waited": ended.waited or 0.0,
+        "seconds": detail.seconds / count if isinstance(detail, Reply) else None,
+        "attempt": ended.attempt,
+        "batch_size": ended.batch_size,
+    }
 
 
 class _Progress:

@@ -12,16 +12,19 @@ and there is one for each kind, so that no kind can hold up another:
     reports    output, log records and warnings, in order
     loads      unpickling results and errors
     stops      ending tasks that timed out or were interrupted
-    callbacks  futures' callbacks, and progress
+    callbacks  futures' callbacks, progress, and the ends of spans
+
+Observers have a thread of their own too.
 
 An inline queue has no threads, so there the posting thread runs all that before `post` returns.
 """
 
+import copy
 import itertools
 import logging
 import os
 import threading
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from functools import partial
 from types import ModuleType
 from typing import Any, Protocol
@@ -29,7 +32,7 @@ from typing import Any, Protocol
 from callq.backend import Backend
 from callq.errors import CallqError
 from callq.pool import Mailbox
-from callq.queue import reports
+from callq.queue import observers, reports
 from callq.queue.executors import DeferredExecutor, ElasticExecutor, SerialExecutor
 from callq.queue.interpreter import Interpreter
 from callq.queue.waiting import SignalSafeEvent
@@ -46,7 +49,13 @@ CLOSED = "cannot schedule new futures after shutdown"
 class Pending(Protocol):
     """Something that was submitted, and awaits the pool's notices. See `calls.py`."""
 
-    def on_started(self) -> None: ...
+    name: str
+
+    def count_unfinished(self) -> int: ...
+
+    def leave_to(self, client: "Client") -> None: ...
+
+    def on_started(self, started: notices.Started) -> None: ...
 
     def on_report(self, report: Reported) -> None: ...
 
@@ -61,12 +70,14 @@ class Client:
         mailbox: Mailbox,
         backend: Backend,
         ship: Iterable[ModuleType | str] = (),
-        show_output: bool = True,
+        output: str = "prefix",
+        script: Hashable = None,
     ) -> None:
-        # Random, so that clients in different processes need not agree on anything.
-        self.id = int.from_bytes(os.urandom(6)) << 40
-        self.ids = itertools.count(self.id + 1)
-        self.mailbox, self.backend, self._show_output = mailbox, backend, show_output
+        """Clients with the same `script` share its globals in each worker."""
+        self.id = next(ids := _new_ids())
+        self.ids = ids
+        self.mailbox, self.backend, self._output = mailbox, backend, output
+        self.name: str | None = None
         self.size = 1  # the pool's, as last set
         self.max_pending: int | None = None
         self.dormant = False  # the pool launches no worker until the first task
@@ -78,10 +89,16 @@ class Client:
         self.unread_maps: dict[Any, Sequence[object]] = {}  # paced ones, with their views' scopes
         self.over = SignalSafeEvent()
         self._answers: dict[int, _Answer] = {}
-        self.interpreter = Interpreter(backend.local and not backend.in_process, ship)
+        self.interpreter = Interpreter(
+            backend.local and not backend.in_process, ship, script or self.id
+        )
         publish = partial(_publish, mailbox, self.id)
         followed = self.interpreter.reloaded, self.interpreter.surroundings
         self.sender = Sender(backend.local, self.ids, publish, *followed)
+        self._make_executors([])
+
+    def _make_executors(self, watching: list[Any]) -> None:
+        backend, mailbox = self.backend, self.mailbox
         ordered = self.loads = self.stops = self.callbacks = self._deferred = DeferredExecutor()
         if backend.needs_driver:
             ordered = SerialExecutor("callq-reports")
@@ -89,7 +106,10 @@ class Client:
                 ElasticExecutor(f"callq-{name}") for name in ("loads", "stops", "callbacks")
             )
         self.reports = reports.Reports(ordered, partial(_congested, mailbox, self.id))
-        self._executors = self.stops, self.loads, self.callbacks, ordered
+        self.observers = observers.Observers(
+            watching, None if backend.needs_driver else self._deferred
+        )
+        self._executors = self.stops, self.loads, self.callbacks, ordered, self.observers
 
     def join(self, initializer: requests.SetUp | None, failure: notices.Reply | None) -> None:
         self.mailbox.connect(self.id, self)
@@ -98,6 +118,23 @@ class Client:
         if not self.backend.in_process:
             self.interpreter.watch()
 
+    def after_fork(self) -> None:
+        """No thread has come along, so no task that was submitted will ever end here.
+
+        A client of a named pool goes on as a new one, and leaves those tasks to a copy of itself.
+        """
+        if self.closing or not self.mailbox.after_fork():
+            self.forked = self.closing = True
+            return
+        parent = copy.copy(self)
+        parent.forked = parent.closing = True
+        self.calls, self.unread_maps, self._answers, self.ids = {}, {}, {}, _new_ids()
+        for call in parent.calls.values():
+            call.leave_to(parent)
+        self.sender.after_fork(self.ids)
+        self.interpreter.after_fork()
+        self._make_executors(self.observers.functions)
+
     # In the caller's threads.
 
     def post(self, request: Request) -> None:
@@ -105,8 +142,8 @@ class Client:
         if self.closed is None:
             self.mailbox.post(request)
 
-    def ask(self, question: Question) -> Any:
-        """Wait for the pool's answer. None if the queue has ended."""
+    def ask(self, question: Question, timeout: float | None = None) -> Any:
+        """Wait for the pool's answer. None if the queue has ended, or it is not in time."""
         if self.mailbox.is_own_thread():
             raise CallqError("a finalizer or a log handler on the queue's own thread cannot use it")
         answer = _Answer()
@@ -114,7 +151,7 @@ class Client:
             self._answers[question.id] = answer
             self.post(question)
             if self.closed is None:
-                answer.wait()
+                answer.wait(timeout)
         finally:
             self._answers.pop(question.id, None)
         return answer.value
@@ -130,9 +167,9 @@ class Client:
         if not self.mailbox.is_own_thread():
             self.ask(requests.GetTask(self.id, next(self.ids), 0))
 
-    def withdraw(self, ids: Sequence[int], wait: bool) -> None:
+    def withdraw(self, ids: Sequence[int], wait: bool, interrupt: bool = False) -> None:
         """A finalizer must not wait: it may have stopped a thread that the pool is waiting for."""
-        self.post(requests.Withdraw(self.id, ids))
+        self.post(requests.Withdraw(self.id, ids, interrupt))
         if wait:
             self.settle()
 
@@ -189,21 +226,32 @@ class Client:
             case Reported():
                 self._on_report(notice)
             case notices.Output(_, worker, stream, data):
-                self.reports.add(worker, len(data), reports.write, stream, worker, data)
+                write = reports.write_raw if self._output == "inherit" else reports.write
+                self.reports.add(worker, len(data), write, stream, worker, data)
             case notices.Answer(_, id, value):
                 if answer := self._answers.get(id):
                     answer.value = value
                     answer.set()
-            case notices.Started(_, id) if id in self.calls:
-                self.calls[id].on_started()
+            case notices.Started(id=id) if id in self.calls:
+                self.calls[id].on_started(notice)
             case notices.Released(_, id):
                 self.kept.pop(id, None)
             case notices.StartFailed(_, reply):
                 message = f"worker {reply.worker} could not start: {reply.outcome['summary']}"
                 self.reports.add(reply.worker, 0, logging.getLogger("callq").error, "%s", message)
+            case notices.Retrying():
+                self.reports.add(notice.worker, 0, observers.log_retry, notice)
+            case notices.WorkerChanged():
+                self._on_worker_changed(notice)
+            case notices.Resized(_, size):
+                self.size = size
+            case notices.Aborted(_, ids, error):
+                if error is not None:
+                    self.reports.executor.put(observers.log.warning, "%s", error)
+                self.reports.executor.put(self._abort, ids, error)
             case notices.Reset():
                 self.reports.pending.clear()
-                self._abort_all(None)
+                self._abort(list(self.calls), None)
             case notices.Closed():
                 self.closing, self.closed = True, notice
                 self.reports.executor.put(self._wind_up, notice.error)
@@ -212,18 +260,27 @@ class Client:
 
     def _on_report(self, report: Reported) -> None:
         _, id, worker, kind, content, _, size = report
-        if kind == messages.LOG:
-            self.reports.add(worker, size, reports.log, worker, content, self._show_output)
-        elif (call := self.calls.get(id)) is not None:
+        if (call := self.calls.get(id)) is not None:
             call.on_report(report)
-        elif kind == messages.WARNING:  # from a control task, or a thread that outlived its task
-            self.reports.add(worker, size, self.reports.show_warning, worker, content)
+        elif kind in (messages.LOG, messages.WARNING):  # from a control task, or a stray thread
+            show = self.log if kind == messages.LOG else self.reports.show_warning
+            self.reports.add(worker, size, show, worker, content)
+
+    def log(self, worker: int, content: Any) -> None:
+        reports.log(worker, content, self._output != "discard")
+
+    def _on_worker_changed(self, change: notices.WorkerChanged) -> None:
+        event = observers.worker_event(change)
+        if self.observers.functions:
+            self.observers.tell(event)
+        if change.is_first and change.loss is not None and change.why != "":
+            self.reports.add(change.worker, 0, observers.log_departure, event)
 
     def catch_up(self) -> None:
         self._deferred.catch_up()
 
-    def _abort_all(self, error: BaseException | None) -> None:
-        for call in list(self.calls.values()):
+    def _abort(self, ids: Sequence[int], error: BaseException | None) -> None:
+        for call in filter(None, map(self.calls.get, ids)):
             call.abort(error)
 
     def _wind_up(self, cause: BaseException | None) -> None:
@@ -234,8 +291,9 @@ class Client:
             error = cause and CallqError(f"the queue stopped on an internal error: {cause!r}")
             if error is not None:
                 error.__cause__ = cause
-            self._abort_all(error)  # also those that were submitted just too late
+            self._abort(list(self.calls), error)  # also those that were submitted just too late
             self.callbacks.close()
+            self.observers.close()
             self.reports.executor.close()
         finally:
             self.interpreter.unwatch()
@@ -247,6 +305,11 @@ class Client:
 
 class _Answer(SignalSafeEvent):
     value: Any = None
+
+
+def _new_ids() -> Iterator[int]:
+    """From a random start, so that clients in different processes need not agree on anything."""
+    return itertools.count(int.from_bytes(os.urandom(6)) << 40)
 
 
 def _publish(mailbox: Mailbox, client: int, shared: SharedObject) -> None:

@@ -1,5 +1,8 @@
 """Turning the pool's reasons into errors that name their cause. This unpickles."""
 
+import re
+import traceback
+
 from callq.errors import (
     CallqError,
     SerializationError,
@@ -11,15 +14,20 @@ from callq.errors import (
     describe,
 )
 from callq.shipping.replies import decode_error
+from callq.shipping.resources import IN_USE
 from callq.shipping.tracebacks import places, rebuild
-from callq.wire.notices import Cause, Ended, Loss
+from callq.wire.notices import Cause, Ended, Loss, Stack
 from callq.wire.requests import Terms
+
+_OURS = re.compile(r"[/\\]callq(_backends|[/\\]worker)[/\\]|^<string>$")
 
 
 def explain(ended: Ended, terms: Terms) -> BaseException:
     cause, detail, items = ended.cause, ended.detail, ended.items
     if cause is Cause.STATE_LOST:
-        return StateLost(f"worker {terms.pin} was replaced, and this session's state went with it")
+        return StateLost(f"worker {terms.pin} is gone, and this session's state went with it")
+    if cause is Cause.IN_USE:
+        return ValueError(f"the resource {IN_USE}")
     origin: BaseException | None = None
     if isinstance(detail, Loss):
         origin = crash_error(detail, _doing(items if cause is Cause.CRASHED else None))
@@ -37,8 +45,20 @@ def explain(ended: Ended, terms: Terms) -> BaseException:
         error = TaskTimeout(f"the task missed its deadline of {terms.deadline:g} s")
     else:
         error = TaskInterrupted(f"the task was interrupted{lost}")
+    if isinstance(detail, Loss) and detail.stack:
+        error.args = (f"{error}. It was at:\n{format_stack(detail.stack)}",)
     error.__cause__ = origin  # for a stopped task, this shows where it had got to
     return error
+
+
+def format_stack(stack: Stack) -> str:
+    """As a traceback shows it, without the worker's own frames unless it has no others."""
+    parts = []
+    for thread, frames in stack.items():
+        users = [frame for frame in frames if not _OURS.search(frame[0])]
+        lines = traceback.format_list([(*frame, None) for frame in users or frames])
+        parts.append(f"{thread} (most recent call last):\n{''.join(lines)}")
+    return "\n".join(parts).rstrip()
 
 
 def _doing(items: range | None) -> str:

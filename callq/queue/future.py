@@ -11,15 +11,14 @@ from _thread import RLock
 from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import CancelledError, InvalidStateError
 from contextlib import suppress
-from typing import Any, Literal, Protocol, Self, TypeAlias, TypeVar, cast
+from typing import Any, Protocol, Self, TypeVar, cast
 
 from callq import _compat
 from callq._compat import CANCELLED, FINISHED, PENDING, RUNNING
-from callq.errors import Unsupported
+from callq.errors import Unsupported, Verdict
 from callq.queue.waiting import LoopWaker, SignalSafeEvent
 
 T = TypeVar("T")
-Verdict: TypeAlias = Literal["success", "error", "crash", "timeout", "cancel"]
 
 _DONE = (FINISHED, CANCELLED)
 
@@ -43,7 +42,6 @@ class Future(concurrent.futures.Future[T]):
     Attributes:
         progress: The last value that the task gave to `current().progress`, or None.
         seed: The task's seed, on a seeded queue or view.
-        worker: The index of the worker that ran it, once it has ended.
         seconds: How long it ran, once it has ended.
         warnings: What it warned of.
     """
@@ -63,7 +61,8 @@ class Future(concurrent.futures.Future[T]):
         self._result = self._exception = None
         self._done_callbacks: Any = ()  # a list once there are any
         self._source = source
-        self.worker: int | None = None
+        self._worker: int | None = None
+        self._waited: float | None = None
         self.seconds: float | None = None
 
     # Made on first use. A list in each of many futures would keep the garbage collector busy.
@@ -78,6 +77,22 @@ class Future(concurrent.futures.Future[T]):
         if self._state != FINISHED:
             return "cancel" if self._state == CANCELLED else None
         return "success" if self._exception is None else self._verdict
+
+    @property
+    def worker(self) -> int | None:
+        """The index of the worker that is running it, or that ran it. Else None."""
+        self._look_up()
+        return self._worker
+
+    @property
+    def waited(self) -> float | None:
+        """Seconds from `submit` until it started, or ended without. None while it still waits."""
+        self._look_up()
+        return self._waited
+
+    def _look_up(self) -> None:
+        if (source := self._source) is not None:
+            source.has_started()
 
     def done(self) -> bool:
         """Whether the task has ended or was cancelled."""

@@ -3,7 +3,7 @@
 import logging
 import sys
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from importlib import import_module
 from multiprocessing.process import current_process
 from pathlib import Path
@@ -21,16 +21,17 @@ _meta_path_lock = threading.RLock()
 class Interpreter:
     """While its queue is open it stands among the import system's finders, only to listen."""
 
-    def __init__(self, local: bool, ship: Iterable[ModuleType | str]) -> None:
+    def __init__(self, local: bool, ship: Iterable[ModuleType | str], script: Hashable) -> None:
         modules = [ship] if isinstance(ship, ModuleType | str) else ship
         self._ship = [import_module(m) if isinstance(m, str) else m for m in modules]
-        self._fixed: dict[str, Any] | None = None
+        self._fixed: dict[str, Any] = {"script": script}
+        self._is_local = local
         self.surroundings = Surroundings()
         if local:
             self.surroundings = own = CallersSurroundings()
             authkey = bytes(current_process().authkey)
             argv = [str(argument) for argument in sys.argv]
-            self._fixed = {"surroundings": tuple(own.baseline), "argv": argv, "authkey": authkey}
+            self._fixed |= {"surroundings": tuple(own.baseline), "argv": argv, "authkey": authkey}
         self.reloaded: list[str] = []  # since the workers were last told
         self._level_marks = _compat.emptied_when_levels_change()
         self._mark = object()
@@ -49,6 +50,9 @@ class Interpreter:
             # A new list, since removing from one that an import is reading would skip a finder.
             sys.meta_path = [finder for finder in sys.meta_path if finder is not self]
 
+    def after_fork(self) -> None:
+        self._lock = threading.RLock()
+
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> None:
         if target is not None:  # only `importlib.reload` passes one
             self.reloaded.append(name)
@@ -62,9 +66,9 @@ class Interpreter:
             self._path, path, reloaded = None, list(sys.path), list(self.reloaded)
             self._level_marks[self._mark] = True
             shipped = _sources(self._ship) if reloaded else self.settings["shipped"]
-            new = {"levels": _levels(), "shipped": shipped}
-            if self._fixed is not None:
-                new |= self._fixed | {"path": [str(entry) for entry in path]}
+            new = {"levels": _levels(), "shipped": shipped, **self._fixed}
+            if self._is_local:
+                new["path"] = [str(entry) for entry in path]
             if reloaded or new != self.settings:
                 tell_pool(new, reloaded)
             del self.reloaded[: len(reloaded)]

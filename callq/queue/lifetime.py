@@ -22,7 +22,7 @@ def start(
     """Once the pool runs, either the caller holds the queue or dropping it closes the client."""
     if _exiting:
         raise RuntimeError("cannot start a queue after interpreter shutdown")
-    client.backend.open()
+    client.mailbox.open()
     client.mailbox.post_when_dropped(queue, requests.Close(client.id, dropped=True))
     client.join(initializer, failure)
     client.mailbox.start()
@@ -63,7 +63,8 @@ def _at_exit() -> None:
     interrupted = None
     for client in list(_clients):
         try:
-            finish(client, interrupted or error)
+            if client.mailbox.is_running:
+                finish(client, interrupted or error)
         except KeyboardInterrupt as interrupt:
             interrupted = interrupt
     if interrupted is not None:
@@ -71,10 +72,10 @@ def _at_exit() -> None:
 
 
 def _after_fork() -> None:
-    """No thread has come along, so no task of these queues will ever end here."""
     for client in list(_clients):
-        client.forked = client.closing = True
-    _clients.clear()
+        client.after_fork()
+        if client.forked:
+            _clients.remove(client)
 
 
 _compat.before_threads_are_joined(_at_exit)

@@ -9,31 +9,23 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Sequence, S
 from concurrent.futures import CancelledError
 from dataclasses import replace
 from functools import partial
-from itertools import chain, islice, repeat
+from itertools import chain, groupby, islice, repeat
 from time import monotonic
-from typing import Any, Protocol
+from typing import Any
 
 from callq.backend import Frame
-from callq.errors import SerializationError, TaskInterrupted
-from callq.queue.calls import Call
+from callq.errors import SerializationError, TaskInterrupted, Verdict
+from callq.queue import arguments
+from callq.queue.calls import VERDICTS, Call
 from callq.queue.client import Client
 from callq.queue.failures import explain
 from callq.queue.items import capture
+from callq.queue.submitter import Submitter, name_of
 from callq.queue.waiting import SignalSafeEvent
 from callq.shipping.replies import decode_error, decode_result
 from callq.wire import messages
 from callq.wire.notices import Cause, Ended, Reply
-from callq.wire.requests import Items
-
-
-class Submitter(Protocol):
-    """The view that a map was made on."""
-
-    _seeds: Any
-
-    def _submit(self, call: Call, packed: Any, items: Items | None = None) -> None: ...
-
-    def _skip(self, count: int) -> int | None: ...
+from callq.worker.control import Interrupt
 
 
 class Inbox:
@@ -69,12 +61,16 @@ class MapCall(Call):
     """A stretch of a map's items."""
 
     kind = messages.CHUNK
+    _status: Verdict = "success"  # for its span, until an item fails
 
     def __init__(self, client: Client, inbox: Inbox, items: range) -> None:
         super().__init__(client)
         self._inbox, self._items = inbox, items
         self._delivered: list[range] = []
         self._left = len(items)
+
+    def count_unfinished(self) -> int:
+        return self._left
 
     def on_end(self, ended: Ended) -> None:
         if ended.items is not None:
@@ -90,20 +86,31 @@ class MapCall(Call):
         if cause is None and isinstance(detail, Reply) and type(detail.outcome) is not dict:
             outcome = *detail.outcome, detail.frames
             self._inbox.seconds = detail.seconds / len(items)
+        if self.span is not None or self.client.observers.functions:
+            self._report(ended, _verdicts(ended, outcome))
         self._inbox.put(items, outcome)
         self._delivered.append(items)
         if not self._left and sum(map(len, self._delivered)) == len(self._items):
             self.release()
 
+    def _report(self, ended: Ended | None, verdicts: Sequence[Verdict]) -> None:
+        for status, run in groupby(verdicts):
+            self._status = self._status if status == "success" else status
+            if self.client.observers.functions:
+                self.observe(status, ended, len(list(run)))
+
     def abort(self, error: BaseException | None) -> None:
         start, end = self._items.start, range(self._items.stop, self._items.stop)
         for items in (*sorted(self._delivered, key=lambda items: items.start), end):
             if start < items.start:
+                self._report(None, ["crash" if error else "cancel"] * (items.start - start))
                 self._inbox.put(range(start, items.start), error and (lambda: error))
             start = items.stop
         self.release()
 
     def release(self) -> None:
+        if self.span is not None:
+            self.end_span(self._status, None, None)
         self._inbox.calls.pop(self.id, None)
         super().release()
 
@@ -134,11 +141,9 @@ class MapRun:
     _raised = False  # an item's error has reached the reader
     _cut_short: Exception | None = None  # why no more could be fed, for after the last result
 
-    def __init__(
-        self, client: Client, view: Submitter, fn: Any, chunksize: int | None, limit: float | None
-    ) -> None:
-        self._expires = limit and monotonic() + limit
-        self._client, self._chunksize = client, chunksize
+    def __init__(self, view: Submitter, fn: Any, chunksize: int | None) -> None:
+        self._expires = view._terms.deadline and monotonic() + view._terms.deadline
+        self._client, self._chunksize = view._client, chunksize
         self._inbox = Inbox()
         # The input that is still unread, and what it takes to submit it.
         self._source: tuple[Submitter, Any, Iterator[tuple[Any, ...]]] | None = view, fn, iter(())
@@ -192,7 +197,7 @@ class MapRun:
             inbox.put(span, lambda error=error: error)
         else:
             call = MapCall(self._client, inbox, span)
-            inbox.calls[call.id], call.expires = None, self._expires
+            inbox.calls[call.id], call.expires, call.name = None, self._expires, name_of(fn)
             items = items._replace(chunksize=self._chunksize, seconds=inbox.seconds)
             view._submit(call, packed, items)
         self._fed = span.stop
@@ -277,8 +282,40 @@ class MapRun:
             self._client.withdraw(ids, wait)
 
 
-def is_lazy(iterables: Sequence[Iterable[Any]]) -> bool:
-    return not any(isinstance(each, Sized) for each in iterables)
+def start_map(
+    view: Submitter,
+    fn: Any,
+    iterables: Sequence[Iterable[Any]],
+    timeout: float | None,
+    chunksize: int | None,
+    buffersize: int | None,
+    ordered: bool,
+) -> Results:
+    deadline = None if timeout is None else monotonic() + timeout
+    if buffersize is not None and not isinstance(buffersize, int):
+        raise TypeError("buffersize must be an integer or None")
+    if buffersize is not None and buffersize < 1:
+        raise ValueError("buffersize must be None or > 0")
+    if chunksize is not None:
+        chunksize = arguments.integer("chunksize", chunksize, 1)
+    view._refuse_if_closed()
+    client, run = view._client, MapRun(view, fn, chunksize)
+    ahead = buffersize and buffersize * (chunksize or 1)
+    is_lazy = not any(isinstance(each, Sized) for each in iterables)
+    if ahead is None and client.max_pending is not None and is_lazy:
+        ahead, client.unread_maps[run] = client.max_pending, view._scopes
+    try:
+        run.start(iterables, ahead)
+        return run.results(deadline, ordered)
+    except (KeyboardInterrupt, Interrupt):
+        run.cancel(wait=False)
+        raise
+
+
+def _verdicts(ended: Ended, outcome: Any) -> list[Verdict]:
+    if type(outcome) is tuple:
+        return ["error" if type(each) is dict else "success" for each in outcome[0]]
+    return [VERDICTS.get(ended.cause, "error")] * len(ended.items or ())
 
 
 def _throw(error: BaseException) -> None:

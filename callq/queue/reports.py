@@ -15,6 +15,7 @@ from contextlib import suppress
 from typing import Any
 
 from callq.queue.executors import DeferredExecutor
+from callq.shipping.replies import decode_error
 from callq.wire import records
 
 _HIGH_WATER, _LOW_WATER = 1 << 22, 1 << 20  # bytes that wait to be shown
@@ -81,6 +82,12 @@ def write(stream: int, worker: int, data: bytes) -> None:
         file.flush()
 
 
+def write_raw(stream: int, worker: int, data: bytes) -> None:
+    """Where a worker that inherited this process's descriptors would have written it."""
+    with suppress(OSError), open(stream, "wb", closefd=False) as file:
+        file.write(data)
+
+
 def _loaded(blob: bytes | None, fallback: Any) -> Any:
     if blob is not None:
         with suppress(Exception):
@@ -92,6 +99,9 @@ def log(worker: int, content: tuple[Any, ...], show_output: bool) -> None:
     """The caller's settings decide. Where it has none, the worker's own do."""
     logged = records.Logged(*content)
     record = logging.makeLogRecord({name: _loaded(*field) for name, field in logged.fields.items()})
+    if logged.error is not None:
+        error = decode_error(logged.error)
+        record.exc_info = type(error), error, error.__traceback__
     logger = logging.getLogger(record.name)
     handlers = records.handlers(logger, logged.last_logger)
     due = [each for each in handlers if getattr(each, "baseFilename", None) not in logged.files]

@@ -4,24 +4,30 @@ import os
 import sys
 import weakref
 from collections.abc import Awaitable, Callable, Iterable
+from dataclasses import replace
 from types import ModuleType
 from typing import Any, Literal, ParamSpec, TypeVar, cast, overload
 
 from callq.backend import Backend
+from callq.children import refuse_frozen_app
 from callq.errors import SerializationError, Unsupported
 from callq.plugins import find_plugin, make_backend
-from callq.pool import InlineMailbox, Policy, Pool, ThreadMailbox, environment
+from callq.pool import InlineMailbox, Mailbox, Policy, Pool, ThreadMailbox, environment
 from callq.queue import arguments, lifetime, setups
-from callq.queue.calls import FutureCall
+from callq.queue.calls import FutureCall, StackCall
 from callq.queue.client import Client
 from callq.queue.future import Future
+from callq.queue.observers import Event
 from callq.queue.session import Session
-from callq.queue.view import Seeds, View
+from callq.queue.submitter import Seeds
+from callq.queue.view import View
 from callq.shipping.replies import encode_error
+from callq.shipping.signatures import script_identity, signature
 from callq.wire import requests
 from callq.wire.notices import Reply, Status
 from callq.wire.requests import NO_TERMS, SetUp, Terms
 from callq.worker import context
+from callq.worker.memory import resident_bytes
 from callq.worker.seeds import derive
 
 P = ParamSpec("P")
@@ -46,6 +52,8 @@ class TaskQueue(View):
         max_workers: How many workers; by default, one for each CPU. 0 runs tasks inline.
         mp_context: Refused. Workers are never forks of the caller.
         initializer: The first set-up of every worker, called with `initargs`.
+        name: Share one pool, in a process of its own, with every process of this project that makes
+            the same queue. `shutdown` then ends only this process's use of it.
         backend: A name, such as "subprocess" or "zmq", or a `Backend`. By default, the variable
             `CALLQ_BACKEND`, else "subprocess".
         env: Environment variables for the workers, or a function of a worker's index that returns
@@ -64,6 +72,7 @@ class TaskQueue(View):
         preload: Modules that are imported once, in a fresh process that each worker is forked from.
 
     Attributes:
+        name: The queue's name, or None.
         seed: The queue's seed, or None.
     """
 
@@ -74,6 +83,7 @@ class TaskQueue(View):
         initializer: Callable[..., object] | None = None,
         initargs: Iterable[Any] = (),
         *,
+        name: str | None = None,
         backend: str | Backend | None = None,
         env: arguments.Env | None = None,
         output: Literal["prefix", "inherit", "discard"] = "prefix",
@@ -97,7 +107,8 @@ class TaskQueue(View):
             raise TypeError("initializer must be a callable")
         if (shown := str(output).strip().lower()) not in ("prefix", "inherit", "discard"):
             raise ValueError(f'output must be "prefix", "inherit" or "discard", not {output!r}')
-        transport, size = _choose(backend, max_workers)
+        self.name = None if name is None else arguments.queue_name(name)
+        transport, registered, size = _choose(backend, max_workers)
         if env and transport.in_process:
             raise Unsupported(f"{type(transport).__name__} has no processes to give env to")
         if max_memory is not None:
@@ -111,15 +122,22 @@ class TaskQueue(View):
         self.seed = _inherited_seed() if seed is None else arguments.integer("seed", seed, 0)
         self._env, self._variables = env, [arguments.variables(env, index) for index in range(size)]
 
-        pool = Pool(
-            transport, policy, shown, self._variables, max_memory, arguments.module_names(preload)
-        )
-        mailbox = ThreadMailbox(pool) if transport.needs_driver else InlineMailbox(pool)
-        client = Client(mailbox, transport, ship, shown != "discard")
+        initargs, modules = tuple(initargs), arguments.module_names(preload)
+        mailbox: Mailbox
+        # A worker that imports an app's module makes its queue too, and is no client.
+        if self.name is None or transport.in_process or policy.dormant:
+            pool = Pool(transport, policy, shown, self._variables, max_memory, modules)
+            mailbox = ThreadMailbox(pool) if transport.needs_driver else InlineMailbox(pool)
+            client = Client(mailbox, transport, ship, shown)
+        else:
+            parameters = registered, policy, shown, self._variables, max_memory, modules
+            mailbox = _connect(self.name, parameters, (initializer, (*initargs, self.seed), {}))
+            client = Client(mailbox, transport, ship, shown, script_identity())
+            client.name = self.name
         client.size, client.max_pending, client.dormant = size, policy.most_pending, policy.dormant
         super().__init__(client, NO_TERMS)
         self._seeds = None if self.seed is None else Seeds(self.seed, "queue")
-        first = self._pack_initializer(initializer, tuple(initargs))
+        first = self._pack_initializer(initializer, initargs)
         _used_backends.add(transport)
         lifetime.start(client, self, *first)
 
@@ -159,7 +177,37 @@ class TaskQueue(View):
         """How many tasks wait and run, how many workers have crashed, and what each is doing."""
         client = self._client
         status: Status | None = client.ask(requests.GetStatus(client.id, next(client.ids)))
-        return status or Status(0, 0, client.closed.crashes if client.closed else 0, [])
+        if status is None:
+            return Status(0, 0, client.closed.crashes if client.closed else 0, [])
+        if not client.backend.local:
+            return status
+        workers = [replace(each, rss=resident_bytes(each.pid)) for each in status.workers]
+        return replace(status, workers=workers)
+
+    def stack(self, worker: int) -> Future[str]:
+        """Where the worker with this index is now, as the text of a traceback.
+
+        It works while the worker is busy or stuck, and does not disturb its task.
+        """
+        client, index = self._client, arguments.integer("worker", worker, 0)
+        if client.backend.in_process:
+            raise Unsupported("this backend's workers are in your own process, with no stack apart")
+        self._refuse_if_closed()
+        arguments.worker_index(index, client.size)
+        call = StackCall(client)
+        call.post(requests.GetStack(client.id, call.id, index))
+        return call.future
+
+    def add_observer(self, fn: Callable[[Event], object]) -> None:
+        """Call `fn` with a `TaskEvent` for each task that ends, and with each `WorkerEvent`.
+
+        Events arrive in order, on a thread that nothing else waits for, and all before `shutdown`
+        returns. On a named queue they cover this process's tasks, and every worker.
+        """
+        if not callable(fn):
+            raise TypeError(f"an observer is a function of one event, not {fn!r}")
+        self._refuse_if_closed()
+        self._client.observers.functions.append(fn)
 
     @overload
     def broadcast(
@@ -226,7 +274,10 @@ class TaskQueue(View):
             self._client.wait()
 
     def terminate_workers(self) -> None:
-        """Shut down now: cancel waiting tasks, send SIGTERM, and kill what outlasts `grace`."""
+        """Shut down now: cancel waiting tasks, send SIGTERM, and kill what outlasts `grace`.
+
+        On a named queue, this and `kill_workers` stop only this process's tasks.
+        """
         lifetime.terminate(self._client, gently=True)
 
     def kill_workers(self) -> None:
@@ -237,13 +288,24 @@ class TaskQueue(View):
         lifetime.finish(self._client, error)
 
     def __repr__(self) -> str:
-        return f"<callq.TaskQueue of {self.max_workers} on {type(self._client.backend).__name__}>"
+        client, name = self._client, "" if self.name is None else f" {self.name!r}"
+        state = "closed" if client.closed else "closing" if client.closing else "open"
+        if not (client.forked or client.mailbox.is_own_thread()):
+            # A debugger may have stopped the thread that answers.
+            question = requests.GetStatus(client.id, next(client.ids))
+            if status := client.ask(question, timeout=0.5):
+                state += f", {status.running} running, {status.pending} pending"
+        backend = type(client.backend).__name__
+        return f"<callq.TaskQueue{name} of {self.max_workers} workers on {backend}: {state}>"
 
     def __reduce__(self) -> Any:
         raise TypeError("a TaskQueue cannot be sent to a worker; a task can open one of its own")
 
 
-def _choose(backend: str | Backend | None, max_workers: int | None) -> tuple[Backend, int]:
+def _choose(
+    backend: str | Backend | None, max_workers: int | None
+) -> tuple[Backend, str | None, int]:
+    """The backend, its name if it was chosen by one, and the number of workers."""
     if max_workers is not None and arguments.integer("max_workers", max_workers) < 0:
         raise ValueError("max_workers must be greater than 0, or 0 to run tasks inline")
     if backend is None:
@@ -254,13 +316,33 @@ def _choose(backend: str | Backend | None, max_workers: int | None) -> tuple[Bac
         if isinstance(backend, str):
             find_plugin(backend)  # a mistyped name should not wait for production
         backend = "inline"
+    name = backend.strip().lower() if isinstance(backend, str) else None
     if isinstance(backend, str):
         backend = make_backend(backend)
     if backend in _used_backends:
         raise ValueError("a backend instance serves one queue; make another")
     if not backend.needs_driver:
-        return backend, 1
-    return backend, _size(environment.cpu_count() if max_workers is None else int(max_workers))
+        return backend, name, 1
+    return (
+        backend,
+        name,
+        _size(environment.cpu_count() if max_workers is None else int(max_workers)),
+    )
+
+
+def _connect(name: str, parameters: tuple[Any, ...], call: setups.Factory) -> Mailbox:
+    if sys.platform == "win32":
+        raise Unsupported("a named queue needs Unix sockets: use one process, or a JobQueue")
+    if parameters[0] is None:
+        raise Unsupported("a named queue makes its backend in its own process, so give its name")
+    refuse_frozen_app()
+    from callq.named.connection import Connection
+    from callq.named.messages import Plan
+
+    try:
+        return Connection(Plan(name, *parameters), signature(call, None))
+    except SerializationError:  # no worker will start, and each future will say why
+        return Connection(Plan(name, *parameters), b"")
 
 
 def _size(workers: int) -> int:

@@ -1,62 +1,33 @@
-"""Executors that submit to a queue: with options, or as a session on one worker."""
+"""The public ways to submit, which a queue, its views and its sessions all have."""
 
 import concurrent.futures
-import threading
-from collections.abc import AsyncIterable, Awaitable, Callable, Iterable, Iterator, Sequence
+from collections.abc import AsyncIterable, Awaitable, Callable, Iterable, Iterator
 from dataclasses import replace
-from time import monotonic
 from typing import Any, ParamSpec, Self, TypeVar, overload
 
-from callq._compat import FINISHED
-from callq.errors import QueueFull, SerializationError, Unsupported
+from callq.errors import Unsupported
 from callq.queue import arguments, setups
 from callq.queue.batched import Batched
-from callq.queue.calls import Call, FutureCall, Scope
-from callq.queue.client import CLOSED, Client
-from callq.queue.failures import without_frames
+from callq.queue.calls import FutureCall
+from callq.queue.client import Pending
 from callq.queue.future import Future
-from callq.queue.map import MapRun, is_lazy
+from callq.queue.map import start_map
 from callq.queue.retry import Retry
 from callq.queue.stream import Stream, StreamCall
-from callq.shipping.calls import Packed
-from callq.shipping.resources import Handle, target_of
+from callq.queue.submitter import Seeds, Submitter
 from callq.wire import requests
-from callq.wire.messages import SeedSource
-from callq.wire.notices import Cause
-from callq.wire.requests import Items, Submit, Terms
 from callq.worker.control import Interrupt
-from callq.worker.seeds import derive
 
 P = ParamSpec("P")
 T = TypeVar("T")
 Item = TypeVar("Item")
 
 
-class Seeds:
-    """Hands out the positions in one family of streams."""
-
-    def __init__(self, base: int, family: str) -> None:
-        self.lock = threading.RLock()  # only callers take it
-        self.next: SeedSource = base, family, 0
-
-    def advance(self, count: int) -> None:
-        self.next = *self.next[:2], self.next[2] + count
-
-
-class View(concurrent.futures.Executor):
+class View(Submitter, concurrent.futures.Executor):
     """An Executor for a queue, which applies its options to every task. See `TaskQueue.options`.
 
     Shutting a view down waits for its own tasks, and leaves the queue running.
     """
-
-    def __init__(self, parent: "View | Client", terms: Terms) -> None:
-        self._terms = terms
-        self._parent = parent  # dropping a queue or a session must not end it while views remain
-        self._client: Client = parent._client if isinstance(parent, View) else parent
-        self._seeds: Seeds | None = parent._seeds if isinstance(parent, View) else None
-        self._scopes: Sequence[Scope] = (
-            (Scope(), *parent._scopes) if isinstance(parent, View) else ()
-        )
 
     def options(
         self,
@@ -83,9 +54,8 @@ class View(concurrent.futures.Executor):
             index = arguments.integer("worker", worker, 0)
             if terms.session is not None and terms.pin != index:
                 raise ValueError(f"this session is tied to worker {terms.pin}")
-            if terms.session is None and index >= client.size:
-                last = client.size - 1
-                raise ValueError(f"there is no worker {index}: they are numbered 0 to {last}")
+            if terms.session is None:
+                arguments.worker_index(index, client.size)
             terms = replace(terms, pin=index)
         for name, limit in (("timeout", timeout), ("deadline", deadline)):
             if limit is not None and not client.backend.can_interrupt:
@@ -184,27 +154,7 @@ class View(concurrent.futures.Executor):
             buffersize: Read only this many items, or chunks of `chunksize`, ahead of the results.
             ordered: If false, results come as they finish.
         """
-        deadline = None if timeout is None else monotonic() + timeout
-        if buffersize is not None and not isinstance(buffersize, int):
-            raise TypeError("buffersize must be an integer or None")
-        if buffersize is not None and buffersize < 1:
-            raise ValueError("buffersize must be None or > 0")
-        if chunksize is not None:
-            chunksize = arguments.integer("chunksize", chunksize, 1)
-        self._refuse_if_closed()
-        client = self._client
-        run, ahead = (
-            MapRun(client, self, fn, chunksize, self._terms.deadline),
-            buffersize and buffersize * (chunksize or 1),
-        )
-        if ahead is None and client.max_pending is not None and is_lazy(iterables):
-            ahead, client.unread_maps[run] = client.max_pending, self._scopes
-        try:
-            run.start(iterables, ahead)
-            return run.results(deadline, ordered)
-        except (KeyboardInterrupt, Interrupt):
-            run.cancel(wait=False)
-            raise
+        return start_map(self, fn, iterables, timeout, chunksize, buffersize, ordered)
 
     @overload
     def batched(
@@ -270,11 +220,8 @@ class View(concurrent.futures.Executor):
         Args:
             replace: Drop this function's earlier calls from what later workers replay.
         """
-        client, replace = self._client, bool(kwargs.pop("replace", False))
-        return self._post_control(
-            "set-up",
-            lambda call: setups.pack(client, call.id, call.terms, (fn, args, kwargs), replace),
-        )
+        replace = bool(kwargs.pop("replace", False))
+        return setups.set_up(self, (fn, args, kwargs), replace)
 
     @overload
     def resource(
@@ -293,11 +240,7 @@ class View(concurrent.futures.Executor):
         is freed when the handle, and every task that uses it, is gone. Raises `SerializationError`
         if the call cannot be pickled.
         """
-        self._refuse_if_closed()
-        if self._terms.pin is not None:
-            raise ValueError("a resource is for every worker, so it cannot be tied to one")
-        terms = Terms(timeout=self._terms.timeout)
-        return setups.make_resource(self._client, terms, (factory, args, kwargs))
+        return setups.make_resource(self, (factory, args, kwargs))
 
     def swap(
         self, handle: object, factory: Callable[P, object], /, *args: P.args, **kwargs: P.kwargs
@@ -309,11 +252,26 @@ class View(concurrent.futures.Executor):
         or was stopped, every worker is back on the old one. Raises `ValueError` if a set-up or
         another resource's factory uses the resource.
         """
-        if not isinstance(handle, Handle) or target_of(handle, self._client.sender.script)[1]:
-            raise TypeError(f"swap takes the handle that resource() returned, not {handle!r}")
-        resource, _ = target_of(handle, self._client.sender.script)
-        new = factory, args, kwargs
-        return self._post_control("swap", lambda call: setups.pack_swap(call, resource, new))
+        return setups.swap(self, handle, (factory, args, kwargs))
+
+    def cancel_all(self) -> int:
+        """Cancel this executor's waiting tasks, and interrupt its running ones. It stays open.
+
+        Returns how many there were. Set-ups and swaps go on, and so do running tasks on a backend
+        that cannot interrupt them.
+        """
+        self._client.refuse_a_fork()
+        calls = self._own_calls()
+        count = sum(call.count_unfinished() for call in calls.values())
+        self._client.withdraw(list(calls), wait=True, interrupt=True)
+        if not self._client.backend.can_interrupt:
+            count -= sum(call.count_unfinished() for call in calls.values())
+        return count
+
+    def _own_calls(self) -> dict[int, Pending]:
+        calls = self._client.calls.copy()
+        ids = list(self._scopes[0].calls) if self._scopes else calls
+        return {id: calls[id] for id in ids if id in calls and calls[id].name}
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
         """Take no more tasks through this view. The queue goes on.
@@ -358,92 +316,16 @@ class View(concurrent.futures.Executor):
             await asyncio.to_thread(self.__exit__, kind, KeyboardInterrupt(), None)
             raise
 
-    def _run(self, call: FutureCall, fn: Any, args: Any, kwargs: Any) -> None:
-        if self._terms.deadline is not None:
-            call.expires = monotonic() + self._terms.deadline
-        try:
-            packed = self._client.sender.pack_call(fn, args, kwargs)
-        except SerializationError as error:
-            call.future.seed = self._skip(1)
-            call.settle(FINISHED, None, without_frames(error))
-            return
-        if self._seeds is None:
-            self._post(call, packed, self._terms)
-        else:
-            self._submit(call, packed)
-
-    def _submit_item(self, call: FutureCall, pack: Callable[[], tuple[Packed, Terms]]) -> None:
-        if self._terms.deadline is not None:
-            call.expires = monotonic() + self._terms.deadline
-        try:
-            packed, terms = pack()
-        except SerializationError as error:
-            self._refuse_if_closed()
-            call.settle(FINISHED, None, without_frames(error))
-        else:
-            self._post(call, packed, terms)
-
-    def _skip(self, count: int) -> int | None:
-        """What could not be pickled still takes its turn among the seeds. Returns the first."""
-        self._refuse_if_closed()
-        if (seeds := self._seeds) is None:
-            return None
-        with seeds.lock:
-            first = derive(*seeds.next)
-            seeds.advance(count)
-        return first
-
-    def _submit(self, call: Call, packed: Packed, items: Items | None = None) -> None:
-        if (seeds := self._seeds) is None:
-            self._post(call, packed, self._terms, None, items)
-            return
-        with seeds.lock:  # a task that is refused takes no turn
-            if isinstance(call, FutureCall):
-                call.future.seed = derive(*seeds.next)
-            self._post(call, packed, self._terms, seeds.next, items)
-            seeds.advance(1 if items is None else items.size)
-
-    def _post(
-        self,
-        call: Call,
-        packed: Packed,
-        terms: Terms,
-        seed: SeedSource | None = None,
-        items: Items | None = None,
-    ) -> None:
-        client = self._client
-        body, frames, shared, call.kept = packed
-        call.terms, call.scopes = terms, self._scopes
-        if client.dormant or client.interpreter.may_have_changed():
-            client.prepare()
-        id, kind = call.id, call.kind
-        call.post(
-            Submit(client.id, id, body, frames, shared, terms, kind, seed, items, call.expires)
+    def __repr__(self) -> str:
+        terms = self._terms
+        chosen = {"worker": terms.pin, "timeout": terms.timeout, "deadline": terms.deadline}
+        chosen |= {
+            "retries": terms.retry and terms.retry.retries,
+            "priority": terms.priority or None,
+        }
+        options = "".join(
+            f" {name}={value:g}" for name, value in chosen.items() if value is not None
         )
-        if client.max_pending is not None and isinstance(call, FutureCall) and terms.refusable:
-            call.ask()
-            if call.ended is not None and call.ended.cause is Cause.REFUSED:
-                raise QueueFull(f"max_pending tasks ({client.max_pending}) are already waiting")
-
-    def _post_control(self, what: str, make: Callable[[FutureCall], Any]) -> Future[None]:
-        """For a set-up or a swap, which takes only the view's limits on time."""
-        self._refuse_if_closed()
-        if self._terms.pin is not None:
-            raise ValueError(f"a {what} is for every worker, so it cannot be tied to one")
-        call = FutureCall(self._client)
-        call.scopes = self._scopes
-        call.terms = Terms(timeout=self._terms.timeout, deadline=self._terms.deadline)
-        try:
-            request = make(call)
-        except SerializationError as error:
-            call.settle(FINISHED, None, without_frames(error))
-        else:
-            request.task.expires = call.terms.deadline and monotonic() + call.terms.deadline
-            self._client.follow_interpreter()
-            call.post(request)
-        return call.future
-
-    def _refuse_if_closed(self) -> None:
-        self._client.refuse_a_fork()
-        if self._client.closing or any(scope.closed for scope in self._scopes):
-            raise RuntimeError(CLOSED)
+        unfinished = sum(call.count_unfinished() for call in self._own_calls().values())
+        state = "closed" if self._is_closed() else "open"
+        return f"<callq.{type(self).__name__}{options}: {state}, {unfinished} unfinished>"

@@ -57,6 +57,7 @@ class Admission:
         worker = self._roster.workers[event.identity]
         del self._dispatcher.idle[worker]
         self._dispatcher.assign(worker, self._tasks.add(event.request))
+        worker.since = event.request.at
 
     def set_up(self, request: requests.SetUp) -> None:
         if not self._is_too_late(request.task):
@@ -71,18 +72,21 @@ class Admission:
             self._rollout.add_swap(request)
 
     def await_ready(self, request: requests.AwaitReady) -> None:
-        if not self._is_too_late(task := Submit(request.client, request.id)):
+        if not self._is_too_late(task := Submit(request.client, request.id, at=self._timers.now)):
             self._lifecycle.awaiting_ready[self._tasks.add(task, READINESS)] = None
             self._lifecycle.dormant = False
 
     def _is_too_late(self, request: Submit) -> bool:
-        """A request can lose a race with the closing of its queue or its session."""
-        session = request.terms.session
-        if self._lifecycle.is_open(request.client) and (
-            not session or session in self._tasks.sessions
-        ):
+        """A request can lose a race with the closing of its queue or its session.
+
+        A session may also be from an earlier pool, whose process was lost.
+        """
+        is_open, session = self._lifecycle.is_open(request.client), request.terms.session
+        if is_open and (not session or session in self._tasks.sessions):
             return False
-        self._actions.append(Ended(request.client, request.id, Cause.CANCELLED))
+        cause = Cause.STATE_LOST if is_open else Cause.CANCELLED
+        items = request.items and range(request.items.size)
+        self._actions.append(Ended(request.client, request.id, cause, None, items))
         return True
 
     def _is_full(self, limit: int) -> bool:
@@ -102,7 +106,7 @@ class Admission:
     # Out.
 
     def withdraw(self, request: requests.Withdraw) -> None:
-        for task in self._tasks.parts(request.ids):
+        for task in self._tasks.parts(request.client, request.ids):
             self._withdraw(task, Cause.INTERRUPTED if request.interrupt else Cause.CANCELLED)
 
     def abandon(self, request: requests.Abandon) -> None:
@@ -111,7 +115,7 @@ class Admission:
         self.withdraw(requests.Withdraw(request.client, [request.id], interrupt=True))
 
     def expire(self, request: Submit) -> None:
-        for task in self._tasks.parts([request.id]):
+        for task in self._tasks.parts(request.client, [request.id]):
             self._withdraw(task, Cause.EXPIRED)
 
     def _withdraw(self, task: Task, cause: Cause) -> None:
@@ -150,6 +154,12 @@ class Admission:
         if request.failed and not prompt:
             self._timers.set(request.client, Alarm.GIVE_UP, LAST_CALL_SECONDS)
 
+    def leave(self, request: requests.Leave) -> None:
+        self._lifecycle.close(request.client)
+        for task in self._tasks.of_client(request.client):
+            if task.role is not SETUP and task.role is not SWAP:
+                self._withdraw(task, Cause.INTERRUPTED)
+
     def _spared(self) -> set[Task]:
         """Tasks that only an interpreter's start-up keeps from running.
 
@@ -180,7 +190,7 @@ class Admission:
         return index
 
     def close_session(self, request: requests.CloseSession) -> None:
-        if session := self._tasks.sessions.get(request.id):
+        if (session := self._tasks.sessions.get(request.id)) and session.client == request.client:
             session.closed = True
             self.free_session(session)
 
@@ -190,7 +200,7 @@ class Admission:
         self._roster.drop_session(session)
         if session.worker is not None:
             self._dispatcher.idle.pop(session.worker, None)  # so that its idle time starts now
-            forget = Submit(session.client, 0, (session.id, None, None), kind=FORGET)
+            forget = Submit(session.client, 0, ("session", session.id), kind=FORGET)
             self._dispatcher.add_step(session.worker, forget)
 
     # Streams.
@@ -211,7 +221,7 @@ class Admission:
 
     def hurry(self, request: requests.Hurry) -> None:
         self._dispatcher.flush_batches()
-        for task in self._tasks.parts(request.ids):
+        for task in self._tasks.parts(request.client, request.ids):
             if task.stream is not None and not task.stream.hurried:
                 task.stream.hurried = True
                 self._watch_reader(task, task.stream)

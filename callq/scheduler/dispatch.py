@@ -147,7 +147,7 @@ class Dispatcher:
         was_idle = self.idle.pop(worker, False) is None
         stage, surplus = self._stages[worker.stage], worker.index >= self._roster.size
         if worker.draining or (self._policy.most_tasks and self._is_spent(worker)):
-            self._stop_once_free(worker)
+            self._stop_once_free(worker, "it had run max_tasks_per_child tasks")
         elif worker.steps:
             self._give(worker, worker.steps.popleft())
         elif worker.held or len(worker.concurrent) >= self._policy.concurrency:
@@ -161,7 +161,7 @@ class Dispatcher:
             if self._policy.idle_timeout is not None and not was_idle:
                 self._timers.set(worker, Alarm.IDLE, self._policy.idle_timeout)
         elif not worker.sessions and worker.index not in stage.named:
-            self._stop_once_free(worker)
+            self._stop_once_free(worker, "the queue was made smaller")
 
     def _is_spent(self, worker: Worker) -> bool:
         """Whether it has had `max_tasks_per_child`, and may not serve on until its turn comes.
@@ -210,7 +210,7 @@ class Dispatcher:
                 members.append(backlog.take(1))
             for member in members:
                 member.move(SENT)
-                member.worker = worker
+                member.worker, member.batch_size = worker, len(members)
             task = Task(first.request, role=CARRIER, exclusive=True, members=members)
         stage.tidy(first)
         self._give(worker, task)
@@ -221,6 +221,7 @@ class Dispatcher:
 
     def assign(self, worker: Worker, task: Task) -> None:
         self._hand_over(worker, (task,))
+        worker.since = self._timers.now
         if (timeout := task.request.terms.timeout) is not None:
             self._timers.set(task, Alarm.TIMEOUT, timeout + LOADING_SECONDS)
         for member in task.members or ():
@@ -275,7 +276,7 @@ class Dispatcher:
     # Back from the workers.
 
     def check_stall(self, worker: Worker) -> None:
-        quiet = self._timers.now - worker.last_reply
+        quiet = self._timers.now - worker.since
         if worker in self.ahead and quiet < STALL_SECONDS:
             self._timers.set(worker, Alarm.STALL, max(STALL_SECONDS - quiet, 1e-3))
         else:
@@ -329,24 +330,26 @@ class Dispatcher:
         if not holder[number].live():
             self.interrupt(holder[number], cause)
 
-    def drain(self, worker: Worker) -> None:
+    def drain(self, worker: Worker, why: str) -> None:
         """Replace a worker once its running tasks have ended."""
-        worker.draining = True
+        worker.draining, worker.why = True, worker.why or why
         self.touched[worker] = None
         self.revoke_ahead(worker)
 
-    def _stop_once_free(self, worker: Worker) -> None:
+    def _stop_once_free(self, worker: Worker, why: str) -> None:
         if not worker.concurrent:
-            self.stop(worker)
+            self.stop(worker, why)
 
-    def stop(self, worker: Worker) -> None:
+    def stop(self, worker: Worker, why: str) -> None:
+        worker.why = worker.why or why
         self.forget(worker)
         self._stages.leave(worker)
         self._roster.stop(worker)
 
-    def kill(self, worker: Worker, gently: bool = False) -> None:
+    def kill(self, worker: Worker, gently: bool = False, is_deaf: bool = False) -> None:
+        worker.why = "its task did not stop within grace" if is_deaf else worker.why or ""
         self.forget(worker)
-        self._roster.kill(worker, gently)
+        self._roster.kill(worker, gently, is_deaf)
 
     def forget(self, worker: Worker) -> None:
         """It will be given nothing more."""

@@ -125,6 +125,7 @@ class Stop(NamedTuple):
 class Kill(NamedTuple):
     identity: int
     gently: bool
+    wants_stack: bool = False  # find out first where its task is stuck
 
 
 Action: TypeAlias = Start | Send | Revoke | Probe | Interrupt | Allow | Stop | Kill | Notice

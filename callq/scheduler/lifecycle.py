@@ -15,7 +15,7 @@ from callq.scheduler.stages import Stage
 from callq.scheduler.timers import Alarm
 from callq.wire import requests
 from callq.wire.messages import BUILD, CONFIGURE, FORGET
-from callq.wire.notices import Cause, Closed, Loss, Released, Reply
+from callq.wire.notices import Cause, Closed, Loss, Released, Reply, Resized, WorkerChanged
 from callq.wire.requests import Submit
 
 
@@ -25,6 +25,7 @@ class Lifecycle:
         self._dispatcher, self._rollout = dispatcher, rollout
         self.dormant = self._policy.dormant
         self.clients: dict[int, Submit] = {}  # each one's settings, as a step for new workers
+        self._former: dict[int, Submit] = {}  # the same, for those whose set-ups outlast them
         self.closing: dict[int, list[int]] = {}  # by client: tasks that may not have ended
         self.awaiting_ready: dict[Task, None] = {}
         self.over = False  # the last client has closed, and the last worker has gone
@@ -57,6 +58,7 @@ class Lifecycle:
 
     def join(self, request: requests.Join) -> None:
         self.configure(requests.Configure(request.client, request.settings))
+        self._roster.reset_failures()  # whatever kept workers from starting may have passed
         if request.failure is not None:
             self._roster.fail_launches(request.failure)
         if request.initializer is not None:
@@ -108,15 +110,25 @@ class Lifecycle:
         if not self._is_wanted():
             for worker in list(self._roster.workers.values()):
                 if worker.state != LEAVING:
-                    self._dispatcher.stop(worker)
+                    self._dispatcher.stop(worker, "")
             self.over = not self._roster.workers
             return
         for client, ids in list(self.closing.items()):
             while ids and ids[-1] not in self._tasks.by_id:
                 ids.pop()
             if not ids and len(self.clients) > 1:
-                del self.closing[client], self.clients[client]
-                self._actions.append(Closed(client, self._roster.crashes))
+                self._remove(client)
+
+    def _remove(self, client: int) -> None:
+        del self.closing[client]
+        self._former[client] = self.clients.pop(client)
+        self._stages.turns.pop(client, None)
+        sessions = self._tasks.sessions.values()
+        self._tasks.emptied_sessions += [each for each in sessions if each.client == client]
+        self._actions.append(Closed(client, self._roster.crashes))
+        for former in self._former.keys() - {setup.client for setup in self._stages.replay}:
+            del self._former[former]
+            self._tell_all(Submit(former, 0, ("client", former), kind=FORGET))
 
     # Workers coming and going.
 
@@ -131,7 +143,10 @@ class Lifecycle:
         stranded = first is not last and first.demand and not first.workers
         if stranded and roster.ready and len(roster.ready) == len(roster.workers):
             # Its worker is gone for good, and the others are past the set-up that it precedes.
-            self._dispatcher.drain(min(roster.ready, key=lambda worker: worker.index))
+            self._dispatcher.drain(
+                min(roster.ready, key=lambda worker: worker.index),
+                "a task needed a worker from before a set-up",
+            )
             self._dispatcher.dispatch()
 
     def _named(self) -> list[int]:
@@ -144,18 +159,30 @@ class Lifecycle:
             self._roster.move(worker, STARTING)
             self._roster.bind_sessions(worker)
             self._stages.enter(worker, self._stages.first)
-            for step in (*self.clients.values(), *(setup.task for setup in self._stages.replay)):
+            for step in (*self.settings(), *(setup.task for setup in self._stages.replay)):
                 self._dispatcher.add_step(worker, step, REPLAY)
+
+    def settings(self) -> list[Submit]:
+        return [*self.clients.values(), *self._former.values()]
+
+    def announce(self, worker: Worker, loss: Loss | None, why: str | None) -> None:
+        for position, client in enumerate(self.clients):
+            self._actions.append(
+                WorkerChanged(client, worker.index, worker.pid, loss, why, not position)
+            )
 
     def resize(self, request: requests.Resize) -> None:
         self._roster.resize(request.size)
+        self._actions += [
+            Resized(each, request.size) for each in self.clients if each != request.client
+        ]
         self._roster.reset_failures()
         for worker in list(self._roster.workers.values()):
             self._dispatcher.touched[worker] = None
             if worker.index >= request.size:
                 self._dispatcher.revoke_ahead(worker)
                 if worker.state == LAUNCHING and worker.index not in self._named():
-                    self._dispatcher.stop(worker)
+                    self._dispatcher.stop(worker, "the queue was made smaller")
 
     def restart(self, _: requests.Restart) -> None:
         self._roster.reset_failures()
@@ -170,7 +197,7 @@ class Lifecycle:
         if needed or self._rollout.swaps or worker.index in self._named() or worker.steps:
             self._timers.set(worker, Alarm.IDLE, max(self._policy.idle_timeout or 0, 0.01))
         elif len(roster.ready) + absent > self._policy.minimum:
-            self._dispatcher.stop(worker)
+            self._dispatcher.stop(worker, "it had been idle for idle_timeout")
 
     def _fail_the_hopeless(self) -> bool:
         """End what waits for workers that will never start. Returns whether that was a set-up."""
@@ -217,7 +244,7 @@ class Lifecycle:
             if runs_it := worker.sent and worker.first.request is setup.task:
                 self._dispatcher.interrupt(worker.first, Cause.INTERRUPTED)
             if runs_it or worker.stage > stage.number:
-                self._dispatcher.drain(worker)
+                self._dispatcher.drain(worker, "it had run a set-up that failed")
         self._drop_setup(stage, cause, detail)
 
     def _drop_setup(self, stage: Stage, cause: Cause, detail: Reply | Loss | None = None) -> None:
@@ -239,7 +266,7 @@ class Lifecycle:
             build = worker.first.request if worker.sent else None
             if build and build.kind == BUILD and build.call[0] == key:  # it may never end
                 self._dispatcher.interrupt(worker.first, Cause.INTERRUPTED)
-        self._tell_all(Submit(request.client, 0, (None, None, key), kind=FORGET))
+        self._tell_all(Submit(request.client, 0, ("resource", key), kind=FORGET))
 
     # Readiness.
 

@@ -96,6 +96,8 @@ class Task:
     number: int = 0  # of its last send
     attempt: int = 1
     last_index: int | None = None  # where its previous attempt ran
+    waited: float | None = None  # until its first attempt, once that has ended or detached
+    batch_size: int | None = None
     started: bool = False  # known to have begun, so it can no longer end as cancelled
     withdrawn: Cause | None = None  # asked for, and not yet known to be possible
     stopping: Cause | None = None  # it has been told to stop, and will end with this cause
@@ -104,6 +106,13 @@ class Task:
         if state not in TASK_TRANSITIONS[self.state]:
             raise AssertionError(f"a task cannot go from {self.state} to {state}")
         self.state = state
+
+    def note_wait(self, now: float) -> float:
+        """Its worker must not yet have moved on to the next task."""
+        if self.waited is None:
+            began = now if self.worker is None else self.worker.since
+            self.waited = max(began - self.request.at, 0.0)
+        return self.waited
 
     def live(self) -> "list[Task]":
         """The user's unfinished tasks that this stands for."""
@@ -156,7 +165,7 @@ class Worker:
     sessions: set[SessionRecord] = field(default_factory=set)
     failed_builds: dict[Hashable, FailedBuild] = field(default_factory=dict)  # by resource
     last_number: int = 0
-    last_reply: float = 0.0  # when it came
+    since: float = 0.0  # when the first of `sent` began, as far as we have heard
     coroutine_seconds: float = 0.0  # how long the last of those in `concurrent` took
     window: int = 1  # how many tasks it may hold
     finished: int = 0
@@ -164,6 +173,7 @@ class Worker:
     outdated: bool = False  # to be replaced in its turn, because of a restart
     worn: bool = False  # the same, because of its age or size, but not while it has sessions
     held: bool = False  # it is given no task, so that it becomes free for its turn
+    why: str | None = None  # it has been asked to go
     failure: Reply | None = None  # of one of the steps of its start
 
     def move(self, state: str) -> None:

@@ -10,6 +10,8 @@ from callq.scheduler.lifecycle import Lifecycle
 from callq.scheduler.model import (
     CARRIER,
     DELAYED,
+    LAUNCHING,
+    LEAVING,
     READY,
     REPLAY,
     SENT,
@@ -26,7 +28,7 @@ from callq.scheduler.rollout import Rollout
 from callq.scheduler.tasks import FAILURES, STOPS
 from callq.scheduler.timers import Alarm
 from callq.wire.messages import BUILD
-from callq.wire.notices import Cause, Loss, Reply, StartFailed
+from callq.wire.notices import Cause, Loss, Reply, Retrying, StartFailed
 
 # A worker is sent about this many seconds of work ahead, so long tasks are never sent ahead.
 AHEAD_SECONDS = 0.005
@@ -59,19 +61,23 @@ class Outcomes:
             self._dispatcher.touched[worker] = None
             for running in task.live():
                 running.started = True
+                running.note_wait(self._timers.now)
 
     def grown(self, event: events.Grown) -> None:
-        self._rollout.wear_out(self._roster.workers[event.identity])
+        self._rollout.wear_out(self._roster.workers[event.identity], "it grew past max_memory")
 
     def leaving(self, event: Leaving) -> None:
-        self._dispatcher.drain(self._roster.workers[event.identity])
+        if (worker := self._roster.workers[event.identity]).state == LAUNCHING:
+            self._dispatcher.stop(worker, "its code was stale")
+        else:
+            self._dispatcher.drain(worker, "it was sent SIGTERM")
 
     def deaf(self, task: Task) -> None:
         """A task was told to stop, and has had its grace."""
         worker = task.worker
         assert worker is not None and task.stopping is not None
         if not worker.sent or task.number in worker.sent or not worker.first.live():
-            self._dispatcher.kill(worker)
+            self._dispatcher.kill(worker, is_deaf=True)
         elif task.role is USER:  # a plain function has the thread, so the coroutine is not to blame
             self._dispatcher.end_early(task, task.stopping)
         else:
@@ -86,7 +92,6 @@ class Outcomes:
                 return None
             dispatcher.idle.pop(worker, None)  # so that its idle time starts now
             worker.coroutine_seconds = reply.seconds
-        worker.last_reply = self._timers.now
         dispatcher.touched[worker] = None
         if len(worker.sent) < 2:
             dispatcher.ahead.pop(worker, None)
@@ -104,8 +109,10 @@ class Outcomes:
                 return self._finish_step(worker, task, reply)
             self._finish_batch(task, reply)
         worker.finished += 1
+        if self._policy.concurrency == 1:  # any that was sent ahead has now begun
+            worker.since = self._timers.now
         if worker.finished == self._policy.most_tasks:
-            self._rollout.wear_out(worker)
+            self._rollout.wear_out(worker, "it had run max_tasks_per_child tasks")
         return None
 
     def _finish(self, task: Task, reply: Reply) -> None:
@@ -158,6 +165,7 @@ class Outcomes:
             self._stages.enter(worker, self._stages[step.stage + 1])
         elif worker.state == STARTING and not worker.steps and not worker.draining:
             self._roster.move(worker, READY)
+            self._lifecycle.announce(worker, None, None)
 
     def _fail_step(self, worker: Worker, step: Task, reply: Reply) -> None:
         if step.role is SETUP and step.stage in self._stages:
@@ -168,7 +176,7 @@ class Outcomes:
             self._roster.fail_start(worker.index, reply)
             if self._roster.ready or worker.index in self._roster.outages:
                 self._actions.append(StartFailed(step.request.client, reply))
-        self._dispatcher.drain(worker)
+        self._dispatcher.drain(worker, "a set-up failed in it, or its code was stale")
 
     def _fail(self, task: Task, cause: Cause, detail: Reply | Loss) -> None:
         if not self._retried(task, FAILURES.get(cause, ())):
@@ -178,6 +186,12 @@ class Outcomes:
         if self._dispatcher.halted or (delay := self._tasks.retry_delay(task, failure)) is None:
             return False
         assert task.worker is not None
+        request, error = task.request, next(iter(failure))
+        notice = Retrying(
+            request.client, request.name, task.attempt, task.worker.index, error, delay
+        )
+        self._actions.append(notice)
+        task.note_wait(self._timers.now)
         task.attempt, task.started, task.last_index = task.attempt + 1, True, task.worker.index
         task.worker = task.stopping = task.withdrawn = None
         self._timers.clear(task)
@@ -213,6 +227,7 @@ class Outcomes:
 
     def lost(self, loss: Loss) -> None:
         worker = self._roster.workers[loss.identity]
+        self._lifecycle.announce(worker, loss, worker.why if worker.state == LEAVING else None)
         self._dispatcher.forget(worker)
         self._roster.remove(worker, loss)
         self._stages.leave(worker)
@@ -251,4 +266,4 @@ class Outcomes:
 
 def _blame_factory(build: Task, loss: Loss) -> None:
     """No other worker is to try it. Each keeps the crash as the resource's error instead."""
-    build.request.call = *build.request.call[:3], tuple(loss)
+    build.request.call = *build.request.call[:3], loss[:-1]

@@ -2,16 +2,18 @@
 
 from typing import Any, Literal
 
+from callq.errors import crash_error
 from callq.scheduler import events
 from callq.scheduler.admission import Admission
-from callq.scheduler.model import LEAVING, SENT, SETUP, STARTING, SWAP, Worker
+from callq.scheduler.model import LEAVING, SENT, SETUP, STARTING, SWAP, Task, Worker
 from callq.scheduler.records import Records
 from callq.wire import requests
-from callq.wire.notices import Answer, Started, Status, WorkerStatus
+from callq.wire.notices import Answer, Loss, Reply, Started, Status, WorkerStatus
 
 
 class Questions:
     def __init__(self, records: Records, admission: Admission) -> None:
+        self._timers = records.timers
         self._tasks, self._roster, self._actions = records.tasks, records.roster, records.actions
         self._admission = admission
         self.unanswered: list[requests.Question] = []
@@ -29,7 +31,7 @@ class Questions:
                         self._probe(task.worker, question)
                         continue
                     if task is not None and (task.started or task.role in (SETUP, SWAP)):
-                        self._actions.append(Started(client, id))
+                        self._actions.append(self._started(task))
                     value = task is not None and task.stopping is not None
                 case requests.GetStatus():
                     value = self._status()
@@ -38,6 +40,12 @@ class Questions:
                 case requests.OpenSession(client, id):
                     value = self._admission.open_session(client, id)
             self._actions.append(Answer(question.client, question.id, value))
+
+    def _started(self, task: Task) -> Started:
+        request, worker = task.request, task.worker
+        if worker is None:
+            return Started(request.client, request.id, None, task.waited)
+        return Started(request.client, request.id, worker.index, task.note_wait(self._timers.now))
 
     def _probe(self, worker: Worker, question: requests.GetTask) -> None:
         self.unanswered.append(question._replace(probe=False))
@@ -54,13 +62,35 @@ class Questions:
                     task.started |= task.map is None
 
     def _status(self) -> Status:
-        joined = sorted((w for w in self._roster.workers.values() if w.pid), key=lambda w: w.index)
+        roster = self._roster
+        joined = {worker.index: worker for worker in roster.workers.values() if worker.pid}
+        indices = joined.keys() | {index for index in roster.setbacks if index < roster.size}
         return Status(
             pending=self._admission.count_pending(),
-            running=sum(len(worker.running()) for worker in joined),
-            crashes=self._roster.crashes,
-            workers=[WorkerStatus(w.index, w.pid, _state(w), w.finished) for w in joined],
+            running=sum(len(worker.running()) for worker in joined.values()),
+            crashes=roster.crashes,
+            workers=[self._describe(index, joined.get(index)) for index in sorted(indices)],
+            finished=roster.finished + sum(worker.finished for worker in joined.values()),
         )
+
+    def _describe(self, index: int, worker: Worker | None) -> WorkerStatus:
+        error = _summary(self._roster.setbacks.get(index))
+        if worker is None or worker.failure is not None:
+            return WorkerStatus(index, 0, "failed", 0, error=error)
+        name = since = None
+        if worker.sent:
+            name, since = worker.first.request.name or None, self._timers.now - worker.since
+        elif running := worker.running():  # coroutines, of which this is the oldest
+            request, waited = running[0].request, running[0].note_wait(self._timers.now)
+            name, since = request.name, self._timers.now - request.at - waited
+        details = name, since if name else None, None, error
+        return WorkerStatus(index, worker.pid, _state(worker), worker.finished, *details)
+
+
+def _summary(why: Reply | Loss | None) -> str | None:
+    if isinstance(why, Loss):
+        return str(crash_error(why))
+    return None if why is None else str(why.outcome["summary"])
 
 
 def _state(worker: Worker) -> Literal["starting", "idle", "busy", "stopping"]:

@@ -37,8 +37,9 @@ class Rollout:
         self.swaps.append(swap)
         self.active = True
 
-    def wear_out(self, worker: Worker) -> None:
+    def wear_out(self, worker: Worker, why: str) -> None:
         worker.worn = self.active = True
+        worker.why = worker.why or why
 
     def restart(self) -> None:
         for worker in self._roster.workers.values():
@@ -46,7 +47,7 @@ class Rollout:
                 worker.outdated = self.active = True
                 self._dispatcher.revoke_ahead(worker)
             elif worker.state != LAUNCHING:
-                self._dispatcher.drain(worker)
+                self._dispatcher.drain(worker, "the queue was restarted")
 
     @property
     def awaited(self) -> list[int]:
@@ -116,7 +117,7 @@ class Rollout:
             self._dispatcher.add_step(worker, self.swaps[0].task, SWAP)
         else:
             self._renewing = worker.index
-            self._dispatcher.drain(worker)
+            self._dispatcher.drain(worker, "the queue was restarted")
 
     def _hold(self, worker: Worker | None) -> None:
         if self._held is not None:
@@ -144,7 +145,7 @@ class Rollout:
     def _commit(self) -> None:
         swap = self.swaps[0]
         self._stages.built.add(swap.key)
-        if old := self._stages.replace_build(swap.key, swap.task):
+        if old := self._stages.replace_build(swap.key, swap):
             self._actions.append(Released(old.client, old.task.id))
         self._conclude(swap, None, None)
 

@@ -43,7 +43,8 @@ class Roster:
         self.vacant = set(range(policy.size))
         self.unbound: dict[int, set[SessionRecord]] = {}  # by index: those that await a worker
         self.failures: dict[int, Reply | Loss] = {}  # by index: why it is no longer launched
-        self.crashes = 0
+        self.setbacks: dict[int, Reply | Loss] = {}  # by index: why the last launch failed
+        self.crashes = self.finished = 0  # the second counts the tasks of workers that have gone
         self._identities = itertools.count(1)
         self.outages: dict[int, float] = {}  # by index: since when replacements have failed
         self._deaths: dict[int, int] = {}
@@ -97,7 +98,7 @@ class Roster:
         self._file(worker)
         if state == READY:
             self._proven.add(worker.index)
-            for record in (self._deaths, self.outages, self.failures):
+            for record in (self._deaths, self.outages, self.failures, self.setbacks):
                 record.pop(worker.index, None)
 
     def _file(self, worker: Worker) -> None:
@@ -120,9 +121,9 @@ class Roster:
         grace = min(self._policy.grace, 1.0) if worker.sent else max(self._policy.grace, 1.0)
         self._timers.set(worker, Alarm.OVERDUE, grace)
 
-    def kill(self, worker: Worker, gently: bool = False) -> None:
+    def kill(self, worker: Worker, gently: bool = False, wants_stack: bool = False) -> None:
         self.move(worker, LEAVING)
-        self._actions.append(Kill(worker.identity, gently))
+        self._actions.append(Kill(worker.identity, gently, wants_stack))
         if gently:
             # A worker takes one SIGTERM as a request to leave after its task. The second ends it.
             self._timers.set(worker, Alarm.AGAIN, 0.05)
@@ -131,6 +132,7 @@ class Roster:
     def remove(self, worker: Worker, loss: Loss) -> None:
         index = worker.index
         self.crashes += worker.state in (STARTING, READY)
+        self.finished += worker.finished
         if worker.state in (LAUNCHING, STARTING) and worker.failure is None:
             self.fail_start(index, loss)
         self.move(worker, GONE)
@@ -146,6 +148,7 @@ class Roster:
     # Workers that cannot start.
 
     def fail_start(self, index: int, why: Reply | Loss) -> None:
+        self.setbacks[index] = why
         deaths = self._deaths[index] = self._deaths.get(index, 0) + 1
         if index in self._proven and not self._policy.inline:
             self._timers.set(("index", index), Alarm.RELAUNCH, pause_after(deaths))
@@ -157,7 +160,8 @@ class Roster:
 
     def fail_launches(self, why: Reply) -> None:
         """No worker can ever start."""
-        self.failures[0], self._hopeless = why, True
+        self.failures[0] = self.setbacks[0] = why
+        self._hopeless = True
 
     def reset_failures(self) -> None:
         if not self._hopeless:

@@ -30,7 +30,7 @@ through. Each part uses only those listed before it:
     Questions   what clients ask
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
 from callq.backend import Joined, Leaving
@@ -73,6 +73,7 @@ class Scheduler:
             requests.Hurry: admission.hurry,
             requests.CloseSession: admission.close_session,
             requests.Close: admission.close,
+            requests.Leave: admission.leave,
             requests.Join: lifecycle.join,
             requests.Configure: lifecycle.configure,
             requests.Release: lifecycle.release,
@@ -149,6 +150,15 @@ class Scheduler:
     @property
     def crashes(self) -> int:
         return self._roster.crashes
+
+    @property
+    def replay(self) -> list[requests.SetUp]:
+        """What a new worker would run."""
+        return self._stages.replay
+
+    def has_only_failed(self, resource: Hashable) -> bool:
+        has_failed = any(resource in worker.failed_builds for worker in self._roster.ready)
+        return has_failed and resource not in self._stages.built
 
     def is_well_supplied(self) -> bool:
         return bool(self._dispatcher.ahead) and self._dispatcher.is_well_supplied()

@@ -13,15 +13,15 @@ a new worker runs to enter the first stage. Nearly always there is just one stag
 from collections.abc import Hashable
 from typing import Any
 
-from callq.scheduler.backlog import Backlog
+from callq.scheduler.backlog import Backlog, Turns
 from callq.scheduler.model import Task, Worker
-from callq.wire.requests import SetUp, Submit
+from callq.wire.requests import SetUp, Swap
 
 
 class Stage:
-    def __init__(self, number: int) -> None:
-        self.number = number
-        self.shared = Backlog()
+    def __init__(self, number: int, turns: Turns) -> None:
+        self.number, self._turns = number, turns
+        self.shared = Backlog(turns)
         # These two hold only the backlogs that have tasks.
         self.pinned: dict[int, Backlog] = {}  # by worker's index
         self.batches: dict[tuple[int | None, bytes], Backlog] = {}  # by pin and key
@@ -54,8 +54,8 @@ class Stage:
     def backlog_of(self, task: Task) -> Backlog:
         terms = task.request.terms
         if terms.batching is not None:
-            return _present(self.batches, (terms.pin, terms.batching.key))
-        return self.shared if terms.pin is None else _present(self.pinned, terms.pin)
+            return self._present(self.batches, (terms.pin, terms.batching.key))
+        return self.shared if terms.pin is None else self._present(self.pinned, terms.pin)
 
     def tidy(self, task: Task) -> None:
         """The task has just left its backlog, which may now be empty."""
@@ -74,11 +74,11 @@ class Stage:
         for (pin, _), items in self.batches.items():
             if (also_shared if pin is None else pin == index) and items.ripe_at <= now:
                 choices.append(items)
-        return min(filter(None, choices), key=lambda backlog: backlog.peek().place, default=None)
+        rank = self._turns.rank
+        return min(filter(None, choices), key=lambda backlog: rank(backlog.peek()), default=None)
 
-
-def _present(backlogs: dict[Any, Backlog], key: Any) -> Backlog:
-    return backlogs.get(key) or backlogs.setdefault(key, Backlog())
+    def _present(self, backlogs: dict[Any, Backlog], key: Any) -> Backlog:
+        return backlogs.get(key) or backlogs.setdefault(key, Backlog(self._turns))
 
 
 class Stages(dict[int, Stage]):
@@ -87,11 +87,12 @@ class Stages(dict[int, Stage]):
     def __init__(self) -> None:
         self.replay: list[SetUp] = []
         self.built: set[Hashable] = set()  # the resources whose factory has ever succeeded
-        self.first = self.last = self[0] = Stage(0)
+        self.turns = Turns()
+        self.first = self.last = self[0] = Stage(0, self.turns)
 
     def append(self, setup: SetUp) -> None:
         self.last.setup = setup
-        self.last = Stage(self.last.number + 1)
+        self.last = Stage(self.last.number + 1, self.turns)
         self[self.last.number] = self.last
 
     def enter(self, worker: Worker, stage: Stage) -> None:
@@ -103,7 +104,7 @@ class Stages(dict[int, Stage]):
         if stage := self.get(worker.stage):
             stage.workers.discard(worker)
 
-    def replace_build(self, key: Hashable, task: Submit | None) -> SetUp | None:
+    def replace_build(self, key: Hashable, swap: Swap | None) -> SetUp | None:
         """Change how later workers make a resource, or with None drop it. Returns the old way.
 
         The new way goes last, since it may rely on any earlier step, and none uses the resource.
@@ -111,7 +112,7 @@ class Stages(dict[int, Stage]):
         for position, old in enumerate(self.replay):
             if old.key == key:
                 del self.replay[position]
-                self.replay += [SetUp(task.client, task, key)] if task else []
+                self.replay += [SetUp(swap.client, swap.task, key, uses=swap.uses)] if swap else []
                 return old
         return None
 

@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterable
 
 from callq.errors import SerializationError, TaskTimeout, WorkerCrashed
+from callq.scheduler.backlog import PRIORITY_STEP
 from callq.scheduler.events import Action
 from callq.scheduler.model import (
     DELAYED,
@@ -21,9 +22,7 @@ from callq.wire.messages import CALL, STREAM, class_names
 from callq.wire.notices import Cause, Ended, Loss, Reply
 from callq.wire.requests import NO_TERMS, Items, Submit
 
-# A task's place is its order of submission, less this for each step of priority.
-PRIORITY_STEP = 1 << 48
-# And less this if it was sent to one worker by name, which puts it ahead of the shared backlog.
+# A task's place is less by this if it was sent to one worker by name: ahead of the shared backlog.
 _PINNED_STEP = 1 << 128
 
 # The causes that stop a running task when it is withdrawn. Cancelling does not.
@@ -76,13 +75,15 @@ class Tasks:
         self.maps.add(task.map)
         self._places += items.size
 
-    def parts(self, ids: Iterable[int]) -> list[Task]:
-        """The unfinished tasks with these ids, and every unfinished part of those that are maps."""
-        found = (task for id in ids if (task := self.by_id.get(id)))
+    def parts(self, client: int, ids: Iterable[int]) -> list[Task]:
+        """Its unfinished tasks with these ids, and every unfinished part of those that are maps."""
+        found = (
+            task for id in ids if (task := self.by_id.get(id)) and task.request.client == client
+        )
         return [part for task in found for part in (task.map.parts if task.map else (task,))]
 
     def of_client(self, client: int) -> list[Task]:
-        return self.parts(id for id, task in self.by_id.items() if task.request.client == client)
+        return self.parts(client, self.by_id)
 
     def is_lost(self, task: Task) -> bool:
         """Whether it belongs to a session whose worker has gone."""
@@ -102,7 +103,7 @@ class Tasks:
         """The one way for a task to end. No worker may hold it, except in a carrier."""
         if task.started and cause is Cause.CANCELLED:
             cause = Cause.INTERRUPTED
-        state, request = task.state, task.request
+        state, request, waited = task.state, task.request, task.note_wait(self._timers.now)
         task.move(ENDED)
         task.worker = None
         if state is WAITING:
@@ -113,7 +114,18 @@ class Tasks:
             self._stages[task.stage].delayed.remove(task)
         if task in self._timers.by_subject:
             self._timers.clear(task)
-        self._actions.append(Ended(request.client, request.id, cause, detail, task.items))
+        self._actions.append(
+            Ended(
+                request.client,
+                request.id,
+                cause,
+                detail,
+                task.items,
+                waited,
+                task.attempt,
+                task.batch_size,
+            )
+        )
         if task.map is not None:
             task.map.parts.remove(task)
             if task.map.parts:

@@ -13,6 +13,8 @@ What a worker can import goes by name. A script's code goes by value, with the g
         namespaces  updates  ledgers  merging  handles
     objects that stay in the workers
         resources  shared
+    whether two processes mean the same call, and the same code
+        signatures  sources
     results and errors
         replies  tracebacks  identities
 

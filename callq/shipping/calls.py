@@ -163,6 +163,9 @@ class Sender:
         self._publish(shared)
         return shared
 
+    def after_fork(self, ids: Iterator[int]) -> None:
+        self._ids, self._lock = ids, threading.RLock()
+
     def clear(self) -> None:
         """Let go of the globals' pickles, whose shared objects hold memory and descriptors."""
         self._tables.clear()

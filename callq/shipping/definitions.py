@@ -43,7 +43,7 @@ class Attribute(Variable):
 
 class Class:
     def __init__(self, script: "Script", cls: type) -> None:
-        self.script, self.kept, self.key = script, cls, identities.key_of_original(cls)
+        self.script, self.kept, self.key = script, cls, identities.key_of_class(cls)
         self.version = "class", self.key
         self.is_restated = statements.is_needed(cls)
         self.attributes: dict[str, Attribute] = {}
@@ -66,7 +66,7 @@ class Class:
         """What travels, by name, as of this `submit`."""
         if self._last_check != self.script.checks.serial:
             if not identical(self._read[0], outline := self._outline()):
-                self.script.new_version()  # which ends every shortcut
+                self.script.note_change()
                 self._read = outline, self._take_apart()
             self._last_check = self.script.checks.serial
         return self._read[1]

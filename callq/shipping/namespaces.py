@@ -5,7 +5,7 @@ The caller's pickles call the functions at the foot of this file.
 
 import marshal
 import sys
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from contextvars import ContextVar
 from functools import lru_cache, partial
 from importlib import import_module
@@ -35,15 +35,27 @@ _CALL = compile("_callq_task()", "<script>", "eval")
 receiver: ContextVar["Receiver"] = ContextVar("receiver")
 
 
-class Receiver:
-    """Unpickles calls for one worker, from one client, and owns what they leave there."""
+class Common:
+    """What all the receivers of one worker share."""
 
-    def __init__(self, own_process: bool, on_generators: OnGenerators) -> None:
-        self.own_process, self.on_generators = own_process, on_generators
+    def __init__(self, own_process: bool, on_rebind: Callable[[], None]) -> None:
+        """`on_rebind` is called before a variable that has a value is given another."""
+        self.own_process, self.on_rebind = own_process, on_rebind
+        self.shared: dict[int, SharedCopy] = {}
+        self.as_imported: dict[str, dict[str, Any]] = {}  # modules' globals, before any task
+        self.active: Receiver | None = None
+
+
+class Receiver:
+    """Unpickles one script's calls for one worker, and owns what they leave there."""
+
+    def __init__(self, common: Common, on_generators: OnGenerators) -> None:
+        self._common, self.on_generators = common, on_generators
+        self.own_process, self.shared = common.own_process, common.shared
         self._main = ModuleType("__main__")
         self._namespaces: dict[OriginKey, Namespace] = {}
         self._last: tuple[Any, Contents] | None = None  # the table that was last applied
-        self._as_imported: dict[str, dict[str, Any]] = {}
+        self._as_imported = common.as_imported
         # The globals that a module's closures assign, and the value last passed on to the module.
         self.published: dict[tuple[str, str], Any] = {}
         self.writers: dict[OriginKey, Namespace] = {}  # where code may leave marks
@@ -51,11 +63,14 @@ class Receiver:
         self.loaded: dict[Any, dict[str, Loaded]] = {}  # by the two halves of a slot
         self.classes: dict[int, ClassCopy] = {}
         self.sentinels: dict[int, object] = {}
-        self.shared: dict[int, SharedCopy] = {}
 
     def activate(self) -> None:
-        """The calls that follow are this client's."""
+        """The calls that follow are this script's."""
         receiver.set(self)
+        if self._common.active is not self:  # another script may have edited a module's objects
+            self._common.active, self._last = self, None
+            for module in [owner for owner in self.loaded if type(owner) is str]:
+                del self.loaded[module]
         if self.own_process:
             sys.modules["__main__"] = self._main  # where plain pickle looks for a script's names
 
@@ -121,6 +136,10 @@ class Receiver:
 
     def _update(self, table: Contents) -> None:
         self._collect_marks()
+        for (owner, name), entry in table.entries.items():
+            if (loaded := self.loaded.get(owner, {}).get(name)) and loaded.version != entry[0]:
+                self._common.on_rebind()
+                break
         if len(self.classes) > MOST_CLASSES:
             local = [key for key, copy in self.classes.items() if "<" in copy.cls.__qualname__]
             for key in local[: -MOST_CLASSES // 2]:
@@ -174,15 +193,8 @@ class Receiver:
         self.loaded.get(owner, {}).pop(name, None)
         self._last = None
 
-    def forget(self, id: int) -> None:
-        """Free a shared object, also from the globals that it was applied to."""
-        if self.shared.pop(id, None) is not None:
-            self.unbind(("shared", id))
-
     def unbind(self, handle: Hashable) -> None:
         """Drop whatever was loaded with the object that this handle stood for."""
-        for shared in self.shared.values():
-            shared.unbind(handle)
         for owner, variables in self.loaded.items():
             for name in [name for name, loaded in variables.items() if handle in loaded.handles]:
                 self.drop(owner, name)

@@ -100,8 +100,12 @@ class CallPickler(Pickler):
             resource, path = target_of(obj, self._script)
             self.needs.append(resource)
             return find_resource, (resource.key, path)
-        elif kind is object and not imported.reduce_sentinel(obj) and self._script.holds(obj):
-            return namespaces.find_sentinel, (identities.key_of_original(obj),)
+        elif (
+            kind is object
+            and not imported.reduce_sentinel(obj)
+            and (name := self._script.name_of(obj))
+        ):
+            return namespaces.find_sentinel, (identities.key_of_sentinel(obj, name),)
         elif issubclass(kind, _proxy_class()):
             self.needs.append(Kept(obj))
         elif reduced := orm.reduce_schema(obj) or loggers.reduce_core(obj):

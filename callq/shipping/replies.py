@@ -28,7 +28,11 @@ class ReplyPickler(Pickler):
         kind = type(obj)
         if kind is object or issubclass(kind, type):
             if (key := identities.key_of_copy(obj)) is not None:
-                return identities.original, (key,)
+                return identities.original, (key,) if kind is object else (
+                    key,
+                    obj.__module__,
+                    obj.__name__,
+                )
             if kind is not object and classes.goes_by_value(obj):
                 return _reduce_class(obj)
         elif (kind is FunctionType or kind is CachedFunction) and not goes_by_name(obj):

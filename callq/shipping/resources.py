@@ -9,6 +9,11 @@ from weakref import ref
 from callq.errors import ResourceError, describe
 from callq.shipping import handles
 
+IN_USE = (
+    "cannot be swapped, because a set-up or another resource's factory uses it, and would not run "
+    "again. Do that work in its own factory, or pass the handle to each task"
+)
+
 
 class Resource:
     """What the handles of one resource share. It lives while a handle or a task refers to it."""

@@ -81,7 +81,7 @@ class Global(Variable):
     def retire(self) -> None:
         """What the workers were given is no longer the caller's."""
         if self.sent is not None:
-            self.origin.rebound[self.name] = self._script.new_version()
+            self.origin.rebound[self.name] = self.next_version()
             self.sent = None
 
     def refresh(self) -> Needs:
@@ -150,7 +150,8 @@ class Recipe:
         self.version = "recipe", next(_serials)
         reads, self.writes, self._names, self.assigned_first = analyse(self.code)
         origin.written |= self.writes
-        blob = marshal.dumps(assignments.marked(self.code, origin.values))
+        # Later formats also record which objects are one, and so differ between processes.
+        blob = marshal.dumps(assignments.marked(self.code, origin.values), 2)
         self.arguments = blob, origin.key, origin.values.get("__package__")
         self.plain_target = *self.arguments, None, None  # with no defaults and no cells
         self.reads = [origin.node(name) for name in reads]
@@ -221,7 +222,7 @@ class Script:
         """`share_frame` gives a lasting copy of a frame, and that copy's bytes."""
         self.share_frame = share_frame
         self.checks = Checks()
-        self.generation = 0  # the last version given to any variable
+        self.generation = 0  # another after each change to any node
         self._loose_serials = itertools.count(1)
         self.holders = Holders()
         self._modules: dict[int, Origin] = {}
@@ -241,9 +242,9 @@ class Script:
         for variable in variables:
             variable.sent = None
 
-    def new_version(self) -> int:
-        self.generation = version = next(_serials)
-        return version
+    def note_change(self) -> None:
+        """This ends every shortcut."""
+        self.generation = next(_serials)
 
     def origin(self, values: dict[str, Any]) -> Origin:
         origin = self._modules.get(id(values)) or self._loose.get(id(values))
@@ -309,9 +310,11 @@ class Script:
         holder: Variable | None = self.holders.find(id(obj))
         return holder
 
-    def holds(self, obj: Any) -> bool:
+    def name_of(self, obj: Any) -> str | None:
+        """The first global that holds it, if any does."""
         origins = [*self._modules.values(), *self._loose.values()]
-        return any(obj is value for origin in origins for value in list(origin.values.values()))
+        items = ((each.key, *item) for each in origins for item in list(each.values.items()))
+        return next((f"{key} {name}" for key, name, value in items if value is obj), None)
 
 
 def _has_state(value: Any) -> bool:

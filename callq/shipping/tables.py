@@ -46,7 +46,7 @@ class Walk:
         if is_setup or any(type(node) is Recipe and node.may_stay for node in self.reached):
             for node in self.reached:
                 if type(node) is Global and not node.is_lasting:
-                    script.new_version()  # which ends every shortcut
+                    script.note_change()
                     node.is_lasting = True
         self._try([wanted for origin in self.origins for wanted in self._sweep(origin)])
 
@@ -107,7 +107,7 @@ class Walk:
         """Equal for two walks whose contents are."""
         versions = [node.version for node in self.reached]
         withheld = [node.withheld for node in self.reached if type(node) is Global]
-        rebound = [version for origin in self.origins for version in origin.rebound.values()]
+        rebound = [(each.key, *item) for each in self.origins for item in each.rebound.items()]
         return *versions, *self.reached.values(), *withheld, *rebound
 
 
@@ -168,7 +168,7 @@ class Tables:
         if (message := self._messages.get(summary := walk.summary())) is None:
             if len(self._messages) >= _MOST_REMEMBERED:
                 self._messages.clear()
-            blob = marshal.dumps(tuple(walk.contents()))
+            blob = marshal.dumps(tuple(walk.contents()), 2)
             message = blob if len(blob) < LARGE else self._script.share_frame(blob)[0]
             self._messages[summary] = message
         kept = [node.kept for node in walk.reached if node.kept is not None]

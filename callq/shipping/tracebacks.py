@@ -3,15 +3,17 @@
 from traceback import walk_tb
 from types import FunctionType, TracebackType
 
-Place = tuple[str, str, int]  # file, function, line
+Place = tuple[str, str, int, str]  # file, function, line, module
 
 
 def places(traceback: TracebackType | None) -> list[Place]:
     """Where the error passed, from the first frame that is not the worker loop's own."""
     found: list[Place] = []
     for frame, line in walk_tb(traceback):
-        if not str(frame.f_globals.get("__name__")).startswith("callq.worker"):
-            found.append((frame.f_code.co_filename, frame.f_code.co_name, max(line or 0, 0)))
+        if not (module := str(frame.f_globals.get("__name__", ""))).startswith("callq.worker"):
+            found.append(
+                (frame.f_code.co_filename, frame.f_code.co_name, max(line or 0, 0), module)
+            )
     return found
 
 
@@ -22,8 +24,8 @@ def _stand_in() -> object:
 
 def rebuild(passed: list[Place]) -> TracebackType | None:
     traceback = None
-    for file, function, line in reversed(passed):
+    for file, function, line, module in reversed(passed):
         code = _stand_in.__code__.replace(co_filename=file, co_name=function, co_firstlineno=line)
-        frame = FunctionType(code, {})().gi_frame
+        frame = FunctionType(code, {"__name__": module})().gi_frame
         traceback = TracebackType(traceback, frame, 0, line)  # instruction 0 has no columns to mark
     return traceback

@@ -3,6 +3,9 @@
 Each variable has a pickle of its own, with a version. The fingerprint is taken from the very bytes
 that are kept for sending, so a version describes them exactly, whatever other threads do. All that
 is known about a version lies in one `Sent`, which a Ctrl-C cannot leave half written.
+
+A version is a count of changes, followed by a digest. So processes that run one script give equal
+values equal versions, and a worker that serves them all keeps what it has done to its copy.
 """
 
 import itertools
@@ -19,7 +22,15 @@ from callq.backend import Frame
 from callq.errors import SerializationError
 from callq.shipping import aliases, imported
 from callq.shipping.aliases import Loan
-from callq.shipping.changes import Fingerprint, are_frozen, held_by, identical, is_frozen, is_noise
+from callq.shipping.changes import (
+    Fingerprint,
+    are_frozen,
+    digest,
+    held_by,
+    identical,
+    is_frozen,
+    is_noise,
+)
 from callq.shipping.pickling import Body, TooLarge
 from callq.shipping.references import GlobalPickler, Needs
 from callq.shipping.replies import unsendable
@@ -109,6 +120,7 @@ class Variable:
     with_locks = True
     _too_large: Callable[[Any], bool] | None = None
     _seconds = 0.0
+    _changes = 0
 
     def __init__(self, script: "Script", slot: tuple[Any, str], module: str, title: str) -> None:
         self._script, self.slot, self.module, self.title = script, slot, module, title
@@ -119,6 +131,12 @@ class Variable:
     @property
     def version(self) -> int:
         return self.sent.version if self.sent else 0
+
+    def next_version(self) -> int:
+        """Higher than any so far, with room below the next for a digest."""
+        self._script.note_change()
+        self._changes += 1
+        return self._changes << 128
 
     def refresh(self) -> Needs:
         return self._check().needs
@@ -253,8 +271,10 @@ class Variable:
         frames = [each for each, _ in shared]
         copies = [copy for _, copy in shared]
         fingerprint = Fingerprint.of(attempt.body, copies, attempt.known)
-        version = self._script.new_version()
         lent = tuple((loan.lender.slot, loan.positions) for loan in attempt.loans)
+        sources = self.slot, lent, [loan.version for loan in attempt.loans]
+        contents = digest(repr((sources, fingerprint.digests, digest(fingerprint.pickle))).encode())
+        version = self.next_version() + int.from_bytes(contents)
         label = attempt.pickler.random and (self.module, self.title)
         entry = version, attempt.body, tuple(each.id for each in frames), lent, label
         watch = self._watch(value, attempt, counter)

@@ -70,7 +70,7 @@ class SharedMemory:
     _open: ClassVar["weakref.WeakSet[SharedMemory]"] = weakref.WeakSet()
 
     def __init__(self, frames: Sequence[Frame]) -> None:
-        self.descriptor = _new_memfd()
+        self.descriptor = new_memfd("callq-shared")
         weakref.finalize(self, os.close, self.descriptor).atexit = False
         self._open.add(self)
         self._spans = []
@@ -113,11 +113,11 @@ def _libc() -> Any:
     return ctypes.CDLL(None, use_errno=True)
 
 
-def _new_memfd() -> int:
+def new_memfd(name: str) -> int:
     import ctypes  # because conda's builds of Python lack `os.memfd_create`
 
     close_on_exec = 1
-    descriptor: int = _libc().memfd_create(b"callq-shared", close_on_exec)
+    descriptor: int = _libc().memfd_create(name.encode(), close_on_exec)
     if descriptor < 0:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     return descriptor

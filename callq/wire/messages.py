@@ -2,7 +2,7 @@
 
 The head of a message is a tuple of plain values, so reading one runs no user code:
 
-    order   (kind, client, attempt, seed, session, timed, call)
+    order   (kind, client, attempt, seed, session, timed, trace, call)
     reply   (REPLY, seconds, failure, done, outcome)
     report  (kind, content)
 
@@ -17,16 +17,24 @@ import struct
 from collections.abc import Iterable
 from typing import Any, TypeAlias
 
-PROTOCOL = 2
+PROTOCOL = 3
 
 # Orders.
 CALL, CHUNK, STREAM, BATCH, SETUP, BUILD, SETTLE, CONFIGURE, SHARE, FORGET, STOP = range(11)
 # The reply that ends an order, and reports on the way there.
-REPLY, STARTED, DETACHED, ITEM, PROGRESS, LOG, WARNING, LEAVING, GROWN = range(20, 29)
+REPLY, STARTED, DETACHED, ITEM, PROGRESS, LOG, WARNING, LEAVING, GROWN, TRACEABLE, STACK = range(
+    20, 31
+)
 
 # Signals: what to do, the number of the order that it concerns, and a count of items or bytes.
 SIGNAL = struct.Struct("<BQQ")
-INTERRUPT, ALLOW, PAUSE, RESUME, HEARD = range(5)
+INTERRUPT, ALLOW, PAUSE, RESUME, HEARD, SHOW_STACK = range(6)
+
+# A Linux worker that gets this real-time signal writes its stack to a file, without the GIL.
+STACK_SIGNAL = 61
+
+# A worker writes this to stdout and stderr where what follows is for another client.
+OUTPUT_MARK = b"\0callq %x\0"
 
 # How many bytes of records and warnings a worker may send ahead of what the pool has HEARD. A
 # transport may buffer without limit, and a PAUSE alone could then come too late.
@@ -50,6 +58,11 @@ decode = marshal.loads
 def encode(head: tuple[Any, ...]) -> bytes:
     # Version 2 keeps no table of repeated objects, which triples the cost of a list of numbers.
     return marshal.dumps(head, 2)
+
+
+def encode_bare(kind: int, content: Any = None) -> bytes:
+    """An order that is no client's task."""
+    return encode((kind, 0, 0, None, None, False, None, content))
 
 
 def all_plain(values: Iterable[Any]) -> bool:

@@ -7,6 +7,9 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 
 from callq.backend import Frame
 
+# By thread's name: each frame's file, line and function, from the outermost.
+Stack: TypeAlias = dict[str, list[tuple[str, int, str]]]
+
 
 class Cause(Enum):
     """Why a task ended without a result of its own."""
@@ -20,6 +23,7 @@ class Cause(Enum):
     STATE_LOST = auto()
     NOT_STARTED = auto()  # no worker could be started for it
     SETUP_FAILED = auto()
+    IN_USE = auto()  # a swap met another client's set-up that uses the resource, or the reverse
 
 
 @dataclass(slots=True)
@@ -46,6 +50,7 @@ class Loss(NamedTuple):
     last_started: int | None = None  # later orders surely never started; None if unknown
     reason: str = ""
     stderr: str = ""
+    stack: Stack | None = None  # where it was, if it was killed because a task would not stop
 
 
 class Started(NamedTuple):
@@ -53,6 +58,8 @@ class Started(NamedTuple):
 
     client: int
     id: int
+    worker: int | None = None  # None between two attempts
+    waited: float | None = None
 
 
 @dataclass(slots=True)
@@ -64,6 +71,9 @@ class Ended:
     cause: Cause | None
     detail: Reply | Loss | None = None
     items: range | None = None  # of a map: those that have ended
+    waited: float | None = None  # seconds until it first started, or until now if it never did
+    attempt: int = 1
+    batch_size: int | None = None
 
 
 class Reported(NamedTuple):
@@ -94,6 +104,31 @@ class StartFailed(NamedTuple):
     reply: Reply
 
 
+class Retrying(NamedTuple):
+    client: int
+    name: str
+    attempt: int  # that failed
+    worker: int
+    failure: str  # the qualified name of the error's class
+    delay: float
+
+
+class WorkerChanged(NamedTuple):
+    """A worker has become ready or, with a `loss`, has gone. Every client hears of it."""
+
+    client: int
+    worker: int
+    pid: int
+    loss: Loss | None
+    why: str | None  # it was asked to go; "" at a shutdown, and None if it was not asked
+    is_first: bool  # of the clients that are told, so that only one logs it
+
+
+class Resized(NamedTuple):
+    client: int
+    size: int
+
+
 class Released(NamedTuple):
     """No worker will run this set-up again, so what it uses can be freed."""
 
@@ -113,6 +148,14 @@ class Reset(NamedTuple):
     client: int
 
 
+class Aborted(NamedTuple):
+    """The pool's process was lost with these tasks, or could not be reached for them."""
+
+    client: int
+    ids: Sequence[int]
+    error: BaseException | None  # None if they came too late, and are cancelled
+
+
 class Closed(NamedTuple):
     """The last notice. `error` says why the pool broke down, if it did."""
 
@@ -121,19 +164,31 @@ class Closed(NamedTuple):
     error: BaseException | None = None
 
 
-Notice: TypeAlias = (
-    Started | Ended | Reported | Output | StartFailed | Released | Answer | Reset | Closed
-)
+TaskNotice: TypeAlias = Started | Ended | Reported | Retrying | Released | Answer | Aborted
+Notice: TypeAlias = TaskNotice | Output | StartFailed | WorkerChanged | Resized | Reset | Closed
 
 
 @dataclass(frozen=True)
 class WorkerStatus:
-    """One worker, at the moment of `TaskQueue.status()`. `finished` counts its tasks."""
+    """One worker, at the moment of `TaskQueue.status()`.
+
+    Attributes:
+        pid: 0 in the state "failed", in which there is no process.
+        finished: How many tasks it has run.
+        task: The name of the function that it is running, or None.
+        since: Seconds since that function was given to it, or None.
+        rss: Bytes of resident memory. None for a remote worker, and except on Linux.
+        error: Why the last worker at this index could not start, until one has.
+    """
 
     index: int
     pid: int
-    state: Literal["starting", "idle", "busy", "stopping"]
+    state: Literal["starting", "idle", "busy", "stopping", "failed"]
     finished: int
+    task: str | None = None
+    since: float | None = None
+    rss: int | None = None
+    error: str | None = None
 
 
 @dataclass(frozen=True)
@@ -144,3 +199,4 @@ class Status:
     running: int
     crashes: int
     workers: list[WorkerStatus]
+    finished: int = 0  # tasks, by all the workers that it has had

@@ -6,13 +6,12 @@ from typing import Any, NamedTuple
 
 
 class Logged(NamedTuple):
-    fields: dict[
-        str, tuple[bytes | None, Any]
-    ]  # a pickle, if any, and a plain value to fall back on
+    fields: dict[str, tuple[bytes | None, Any]]  # a pickle, and a plain value to fall back on
     last_logger: str  # the one at which it stopped propagating in the worker
     files: list[str]  # that the worker's own handlers wrote it to
     lines: list[tuple[int, str]]  # what its console handlers would have shown, by descriptor
     handled: bool  # whether the worker had any handler for it
+    error: dict[str, Any] | None  # its `exc_info`, encoded as a task's error is
 
 
 def route(logger: logging.Logger, last: str | None = None) -> Iterator[logging.Logger]:

@@ -71,9 +71,12 @@ class Submit:
     shared: Sequence[int] = ()  # the shared objects that it uses
     terms: Terms = NO_TERMS
     kind: int = CALL
+    name: str = ""  # of its function
+    at: float = 0.0  # when it was submitted, on the machine's monotonic clock
     seed: SeedSource | None = None
     items: Items | None = None
-    expires: float | None = None  # the deadline, on the machine's monotonic clock
+    expires: float | None = None  # the deadline, on the same clock
+    trace: dict[str, str] | None = None  # OpenTelemetry's context, as headers
 
 
 class SetUp(NamedTuple):
@@ -83,6 +86,7 @@ class SetUp(NamedTuple):
     task: Submit
     key: Hashable = None  # the same for calls of one function; or the resource's
     replaces: bool = False  # whether later workers skip earlier set-ups with this key
+    uses: Sequence[Hashable] = ()  # the keys of the resources that it takes
 
 
 class Swap(NamedTuple):
@@ -91,6 +95,7 @@ class Swap(NamedTuple):
     client: int
     task: Submit
     key: Hashable
+    uses: Sequence[Hashable] = ()
 
 
 class Release(NamedTuple):
@@ -98,6 +103,7 @@ class Release(NamedTuple):
 
     client: int
     key: Hashable
+    id: int = 0  # of the `SetUp` that asked for it
 
 
 class Join(NamedTuple):
@@ -178,6 +184,12 @@ class Close(NamedTuple):
     failed: bool = False  # the program is ending on an error, and will not wait long for workers
 
 
+class Leave(NamedTuple):
+    """As `Close`, but stop this client's tasks. Its set-ups and swaps are for all, and go on."""
+
+    client: int
+
+
 class Terminate(NamedTuple):
     client: int
     gently: bool
@@ -202,6 +214,14 @@ class Congested(NamedTuple):
 
     client: int
     congested: bool
+
+
+class GetStack(NamedTuple):
+    """A task whose outcome is the `Stack` of the worker with this index, or None."""
+
+    client: int
+    id: int
+    worker: int
 
 
 # Questions. Each gets an `Answer`, once all that was asked before it has taken effect.
@@ -238,6 +258,6 @@ class OpenSession(NamedTuple):
 Question: TypeAlias = GetTask | GetStatus | ListWorkers | OpenSession
 TaskRequest: TypeAlias = Submit | SetUp | Swap | AwaitReady | Withdraw | Abandon | Taken | Hurry
 PoolRequest: TypeAlias = (
-    Join | Configure | Release | CloseSession | Resize | Restart | Close | Terminate
+    Join | Configure | Release | CloseSession | Resize | Restart | Close | Leave | Terminate
 )
-Request: TypeAlias = TaskRequest | PoolRequest | Question | Share | Unshare | Congested
+Request: TypeAlias = TaskRequest | PoolRequest | Question | Share | Unshare | Congested | GetStack

@@ -93,6 +93,18 @@ class Concurrency:
                 loop.run_until_complete(waiting)
         return waiting.result()
 
+    def wait_for_clients_other_than(self, client: int) -> None:
+        loop, running = self._runner.event_loop().loop, self._runner.control.detached.values()
+        others = [
+            each.task
+            for each in running
+            if isinstance(each, Detached) and each.context._client != client
+        ]
+        for task in () if loop.is_running() else others:
+            while not task.done():
+                with suppress(BaseException):
+                    loop.run_until_complete(task)
+
     def detach(
         self, work: Callable[[Detached], Coroutine[Any, Any, Result]], variables: Variables
     ) -> None:

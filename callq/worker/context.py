@@ -24,6 +24,7 @@ class Context:
     """
 
     queues_opened = 0
+    _client = 0
 
     def __init__(self, worker: int, state: SimpleNamespace, reporter: Reporter) -> None:
         self.worker, self.state, self._reporter = worker, state, reporter

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from callq import _compat
-from callq.shipping.replies import pickled
+from callq.shipping.replies import encode_error, pickled
 from callq.wire import records
 from callq.wire.messages import LOG
 from callq.worker.context import current
@@ -67,7 +67,9 @@ def _send(
 ) -> None:
     try:
         lines = [(descriptor, str(handler.format(record))) for descriptor, handler in consoles]
-        reporter.report(LOG, (_fields(record), last_logger, files, lines, handled))
+        raised = record.exc_info[1] if isinstance(record.exc_info, tuple) else None
+        error = None if raised is None else encode_error(raised)
+        reporter.report(LOG, (_fields(record), last_logger, files, lines, handled, error))
     except Exception:
         _placeholder.handleError(record)
 

@@ -1,21 +1,15 @@
-"""The loop that serves every backend: take an order, run it, reply.
-
-A worker may serve several clients. It keeps each one's globals, classes, shared objects and
-settings apart, and puts them in place when the orders turn from one client to another.
-"""
+"""The loop that serves every backend: take an order, run it, reply."""
 
 from collections.abc import Callable, Generator, Hashable, Iterator, Sequence
 from contextlib import suppress
 from contextvars import Context as Variables
 from contextvars import copy_context
-from functools import partial
 from importlib import import_module
 from time import perf_counter
 from types import AsyncGeneratorType, CoroutineType, SimpleNamespace
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from callq.backend import Channel, Frame, Message
-from callq.shipping.namespaces import Receiver
 from callq.shipping.replies import encode_result
 from callq.shipping.resources import built
 from callq.shipping.shared import SharedCopy
@@ -23,14 +17,17 @@ from callq.wire import messages
 from callq.wire.messages import CALL, CHUNK, SETUP, STREAM, decode
 from callq.worker import chunks
 from callq.worker.building import Resources
+from callq.worker.clients import Clients
 from callq.worker.control import Control, Interrupt
 from callq.worker.runner import Result, Runner
-from callq.worker.settings import Settings
 
 if TYPE_CHECKING:
     from callq.worker.concurrency import Concurrency
 
 T = TypeVar("T")
+
+# These orders run none of a client's code, and may outlast the client that caused them.
+_IMPERSONAL = messages.CONFIGURE, messages.FORGET, messages.SETTLE
 
 
 class Worker(Runner):
@@ -39,11 +36,10 @@ class Worker(Runner):
     def __init__(self, channel: Channel, control: Control, own_process: bool) -> None:
         super().__init__(channel, control, own_process)
         self.stopped = False
+        self.preload: list[str] = []  # its backend's modules, to import before the queue's
         self.paused: Generator[None, None, None] | None = None
-        self._client: int | None = None
-        self._receivers: dict[int, Receiver] = {}  # by client
-        self._settings_of: dict[int, dict[str, Any]] = {}
-        self._settings = Settings()
+        self.greeting: tuple[int, Any] | None = None  # a report, for when the pool first speaks
+        self._clients = Clients(own_process, self.streams, self._let_other_clients_finish)
         self._resources = Resources(self, self._unbind)
         self._concurrency: Concurrency | None = None
         self._sessions: dict[int, SimpleNamespace] = {}
@@ -65,14 +61,12 @@ class Worker(Runner):
 
     def handle(self, message: Message) -> None:
         number, head, frames = message
-        kind, client, attempt, seed, session, timed, call = decode(head)
+        kind, client, attempt, seed, session, timed, trace, call = decode(head)
         if kind == messages.STOP:
             self.stopped = True
             return
-        if client != self._client:
-            self._turn_to(client)
         if kind == messages.SHARE:
-            self.receiver.shared[call[0]] = SharedCopy(call[1], call[2], frames)
+            self._clients.common.shared[call[0]] = SharedCopy(call[1], call[2], frames)
             return
         self.reporter.number = 0  # first, so that no late request marks the context after this
         if self.context._stopping:
@@ -80,10 +74,13 @@ class Worker(Runner):
         self.control.began = perf_counter()
         self.control.current = self.reporter.number = number
         context = self.context
-        context.attempt = attempt
+        context.attempt, context._client = attempt, client
         context.session = session and self._sessions.setdefault(session, SimpleNamespace())
         result: Result | None
+        leave_trace = None if trace is None else _enter_trace(trace)
         try:
+            if client != self._clients.current and kind not in _IMPERSONAL:
+                self._turn_to(client)
             if kind == CALL:
                 fn, args, kwargs = self.load(call, frames, timed)
                 if seed is not None or context.seed is not None:
@@ -99,6 +96,8 @@ class Worker(Runner):
                 result = self._handle_other(kind, seed, timed, call, frames)
         except BaseException as error:
             result = self.failure(error)
+        if leave_trace is not None:
+            leave_trace()
         if result is not None:
             self._reply(result)
 
@@ -113,16 +112,14 @@ class Worker(Runner):
         return None, 0, *encode_result(self.complete(coroutine, variables))
 
     def _turn_to(self, client: int) -> None:
-        if client not in self._receivers:
-            self._receivers[client] = Receiver(
-                self.own_process, partial(self.streams.adopt, client)
-            )
-        self.receiver = self._receivers[client]
-        self.receiver.activate()
-        built.set(self._resources)
-        if client != self._client and client in self._settings_of:
-            self._settings.apply(self._settings_of[client])
-        self._client = client
+        if client != self._clients.current:
+            self.receiver = self._clients.turn_to(client)
+            built.set(self._resources)
+
+    def _let_other_clients_finish(self) -> None:
+        """A global is about to take this client's value, which their coroutines must not see."""
+        if self._concurrency is not None:
+            self._concurrency.wait_for_clients_other_than(self.context._client)
 
     def _handle_other(
         self, kind: int, seed: Any, timed: bool, call: Any, frames: Sequence[Frame]
@@ -157,10 +154,7 @@ class Worker(Runner):
         elif kind == messages.CONFIGURE:
             self._configure(*call)
         else:
-            session, shared, resource = call
-            self._sessions.pop(session, None)
-            self.receiver.forget(shared)
-            self._resources.free(resource)
+            self._forget(*call)
         return None, 0, None, ()
 
     def _configure(
@@ -177,15 +171,27 @@ class Worker(Runner):
             from callq.worker.concurrency import Concurrency
 
             self._concurrency = Concurrency(self)
-        if self.own_process and self._client is not None:
-            self._settings_of[self._client] = settings
-            self._settings.apply(settings, reloaded)
-        for name in preload:
+        if self.greeting is not None:
+            self.reporter.report(*self.greeting)
+            self.greeting = None
+        self._clients.configure(self.context._client, settings, reloaded)
+        self._turn_to(self.context._client)
+        for name in (*self.preload, *preload):
             import_module(name)
 
+    def _forget(self, what: str, key: Any) -> None:
+        if what == "session":
+            self._sessions.pop(key, None)
+        elif what == "client":
+            self._clients.forget(key)
+        elif what == "resource":
+            self._resources.free(key)
+        elif self._clients.common.shared.pop(key, None) is not None:
+            self._clients.unbind(("shared", key))
+
     def _unbind(self, key: Hashable) -> None:
-        for receiver in self._receivers.values() if key in self._resources else ():
-            receiver.unbind(("resource", key))
+        if key in self._resources:
+            self._clients.unbind(("resource", key))
 
     def _batch(self, call: Any, frames: Sequence[Frame], timed: bool) -> Result | None:
         from callq.worker.batches import Batch, drive, is_async
@@ -209,13 +215,12 @@ class Worker(Runner):
 
     def _load_item(self, client: int, call: Any, frames: Sequence[Frame]) -> Any:
         """A batch's items may come from several clients."""
-        previous = self._client
+        previous = self.context._client
         try:
             self._turn_to(client)
             return self.load(call, frames, False)[1][0]
         finally:
-            if previous is not None and previous != client:
-                self._turn_to(previous)
+            self._turn_to(previous)
 
     def _stream(self, source: Any, variables: Variables) -> Generator[None, None, None]:
         control = self.control
@@ -272,3 +277,13 @@ class Worker(Runner):
         self.close_event_loop()
         if self._concurrency is not None:
             self._concurrency.close()
+
+
+def _enter_trace(headers: dict[str, str]) -> Callable[[], None] | None:
+    """Make the task's OpenTelemetry span the current one. Returns what undoes that."""
+    try:
+        from opentelemetry import context, propagate
+    except ImportError:  # then no code in this worker could use it
+        return None
+    token = context.attach(propagate.extract(headers))
+    return lambda: context.detach(token)

@@ -2,7 +2,6 @@
 
 import _thread
 import faulthandler
-import io
 import os
 import signal
 import sys
@@ -10,34 +9,49 @@ import threading
 import warnings
 from collections.abc import Callable
 from contextlib import suppress
+from typing import Any
 
 from callq.backend import Channel
-from callq.wire.messages import LEAVING
-from callq.worker import context, logs
+from callq.shipping import sources
+from callq.wire.messages import LEAVING, SHOW_STACK, STACK, TRACEABLE
+from callq.worker import context, logs, output, stacks
 from callq.worker.control import Control, SignalControl
 from callq.worker.imports import ImportWatcher
 from callq.worker.loop import Worker
 
 
-def serve(channel: Channel, next_signal: Callable[[], bytes], lifeline: int | None = None) -> None:
+class _Watcher(ImportWatcher):
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
+        spec = super().find_spec(name, path, target)
+        if sources.RECORD and spec is not None and spec.has_location:
+            sources.append(sources.RECORD, sources.stamps([(name, spec.origin)]))
+        return spec
+
+
+def serve(
+    channel: Channel,
+    next_signal: Callable[[], bytes],
+    lifeline: int | None = None,
+    prepare: Callable[[Worker], None] = lambda worker: None,
+) -> None:
     """Serve a queue until it says stop. The process must lead a session of its own.
 
     `next_signal` waits for what `Backend.signal` sent, and gives b"" or raises EOFError once the
     queue is gone. A backend that cannot put the process on a `Tether` may give `lifeline`: the
     reading end of a pipe that only the queue's process can write to.
+
+    `prepare` is called while there is only one thread, so it may fork, and return in the child.
     """
     if lifeline is not None:
         from callq.children import kill_on_hangup
 
         kill_on_hangup(lifeline, os.getpid())
-    _prepare_streams()
+    output.prepare()
+    faulthandler.enable(2, all_threads=False)
     control = Control() if sys.platform == "win32" else SignalControl()
     worker = Worker(channel, control, own_process=True)
     context.of_process = worker.context
-    sys.meta_path.insert(0, ImportWatcher(worker.streams))
-    threading.Thread(
-        target=_listen, args=(next_signal, control), name="callq-signals", daemon=True
-    ).start()
+    sys.meta_path.insert(0, _Watcher(worker.streams))
 
     show_warning = warnings.showwarning
     context.forward_warnings()
@@ -64,8 +78,15 @@ def serve(channel: Channel, next_signal: Callable[[], bytes], lifeline: int | No
         stop_forwarding()
 
     if sys.platform != "win32":
-        os.register_at_fork(after_in_child=leave_channel_to_parent)
         _catch_once(signal.SIGTERM, leave)
+    prepare(worker)
+    output.connect()
+    worker.greeting = TRACEABLE, stacks.open_dump_file()
+    if sys.platform != "win32":
+        os.register_at_fork(after_in_child=leave_channel_to_parent)
+    threading.Thread(
+        target=_listen, args=(next_signal, worker), name="callq-signals", daemon=True
+    ).start()
     worker.serve()
     stop_forwarding()
 
@@ -80,26 +101,17 @@ def _catch_once(number: int, handler: Callable[..., None]) -> None:
         reset_on_delivery(number, ctypes.c_void_p(ctypes.pythonapi.PyOS_getsig(number)))
 
 
-def _listen(next_signal: Callable[[], bytes], control: Control) -> None:
+def _listen(next_signal: Callable[[], bytes], worker: Worker) -> None:
     if sys.platform != "win32":
         # Signals sent to the process must wake the main thread, where handlers run.
         signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
     with suppress(EOFError, OSError):
         while data := next_signal():
-            control.receive(data)
+            if data[0] == SHOW_STACK:  # in a thread, since the main one may be stuck in a send
+                _thread.start_new_thread(worker.reporter.report, (STACK, stacks.of_threads()))
+            else:
+                worker.control.receive(data)
     # The queue went before it had tethered us, or the platform has no tethers.
     if sys.platform != "win32":
         os.killpg(os.getpid(), signal.SIGKILL)
     os._exit(1)
-
-
-def _prepare_streams() -> None:
-    """The process starts unbuffered for the sake of C's stdio. Python's lines are kept whole."""
-    for name, descriptor in (("stdout", 1), ("stderr", 2)):
-        raw = io.FileIO(descriptor, "w", closefd=False)
-        stream = io.TextIOWrapper(
-            io.BufferedWriter(raw), "utf-8", "backslashreplace", line_buffering=True
-        )
-        setattr(sys, name, stream)
-        setattr(sys, f"__{name}__", stream)
-    faulthandler.enable(2, all_threads=False)

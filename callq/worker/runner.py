@@ -48,7 +48,7 @@ class Runner:
         old = self.context
         self.reporter = Reporter(self.channel, self.control, self.reporter.lock)
         self.context = Context(old.worker, old.state, self.reporter)
-        self.context.seed = old.seed
+        self.context.seed, self.context._client = old.seed, old._client
         if self.own_process:
             contexts.of_process = self.context
         else:

@@ -1,0 +1,94 @@
+"""`callq top`: a live view of this user's named pools."""
+
+import sys
+import time
+from argparse import Namespace
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from callq.errors import CallqError, Unsupported
+from callq.wire.notices import Status, WorkerStatus
+from callq.worker.memory import resident_bytes
+
+_INTERVAL = 1.0
+_PATIENCE = 2.0  # for a pool to answer
+_ROW = "  {:>6}  {:>8}  {:<8}  {:>9}  {:>9}  {:>9}  {}"
+_CLEAR = "\x1b[H\x1b[J"
+
+
+class Sample(NamedTuple):
+    name: str
+    project: str
+    pid: int
+    clients: int
+    status: Status
+    taken: float
+
+
+def add_commands(commands: Any) -> None:
+    parser = commands.add_parser("top", help="watch this user's named queues: TaskQueue(name=...)")
+    parser.add_argument("name", nargs="?", metavar="NAME", help="show only the queue of this name")
+    parser.add_argument("--once", action="store_true", help="print it once, as when it is piped")
+    parser.set_defaults(run=run)
+
+
+def run(arguments: Namespace) -> int:
+    if sys.platform == "win32":
+        raise Unsupported("there are no named queues on Windows")
+    name, is_live = arguments.name, sys.stdout.isatty() and not arguments.once
+    earlier = _sample(name)
+    time.sleep(_INTERVAL / 2 if earlier else 0)  # a rate takes two samples
+    while True:
+        samples = _sample(name)
+        if not samples and name is not None and not is_live:
+            raise CallqError(f"no queue named {name!r} is running for this user")
+        parts = [_describe(sample, earlier.get(pid, sample)) for pid, sample in samples.items()]
+        print(_CLEAR * is_live + ("\n\n".join(parts) or "No named queue is running."), flush=True)
+        if not is_live:
+            return 0
+        earlier = samples
+        time.sleep(_INTERVAL)
+
+
+def _sample(name: str | None) -> dict[int, Sample]:
+    """Looking makes no client, so it keeps no pool alive."""
+    from callq.named import folders
+    from callq.named.messages import Hello, Line
+    from callq.wire.requests import GetStatus
+
+    samples, root = [], folders.users_folder()
+    for path in root.glob("*") if folders.check(root) else ():
+        with suppress(EOFError, OSError), folders.Folder(path).connect() as end:
+            end.settimeout(_PATIENCE)
+            (welcome,) = (line := Line(end)).ask(Hello(0))
+            if name is None or name.strip().casefold() == welcome.name.casefold():
+                (answer,) = line.ask(GetStatus(0, 0))
+                about = welcome.name, welcome.project, welcome.pid, welcome.clients
+                samples.append(Sample(*about, answer.value, time.monotonic()))
+    return {sample.pid: sample for sample in sorted(samples, key=lambda sample: sample[:3])}
+
+
+def _describe(now: Sample, before: Sample) -> str:
+    status, seconds = now.status, now.taken - before.taken
+    rate = (status.finished - before.status.finished) / seconds if seconds else 0.0
+    lines = [
+        f"{now.name}  pid {now.pid}  {_printable(now.project)}",
+        f"  {now.clients} clients, {status.running} running, {status.pending} pending, "
+        f"{rate:,.1f} tasks/s, {status.finished:,} finished, {status.crashes} crashes",
+        _ROW.format("WORKER", "PID", "STATE", "FINISHED", "MEMORY", "FOR", "TASK"),
+    ]
+    return "\n".join([*lines, *map(_row, status.workers)])
+
+
+def _row(worker: WorkerStatus) -> str:
+    rss = resident_bytes(worker.pid)
+    memory = "-" if rss is None else f"{rss / 1e6:,.0f} MB"
+    since = "-" if worker.since is None else f"{worker.since:.1f} s"
+    doing = _printable((worker.task or worker.error or "-").splitlines()[0])
+    cells = worker.index, worker.pid or "-", worker.state, worker.finished, memory, since, doing
+    return _ROW.format(*cells)
+
+
+def _printable(text: str) -> str:
+    """A name or an error must not be able to steer the terminal."""
+    return "".join(char if char.isprintable() else "?" for char in text)
