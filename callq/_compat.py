@@ -4,12 +4,13 @@ Each is used only through this file, and `tests/test_compat.py` checks each on t
 interpreter. Workers import this, so anything slow is imported where it is used.
 """
 
+import os
 import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from types import FrameType
+from types import FrameType, SimpleNamespace
 from typing import Any
 
 # A future's states. `concurrent.futures.wait` and `as_completed` read `_state`, `_condition` and
@@ -36,6 +37,53 @@ def interpreter_flags() -> list[str]:
     import subprocess
 
     return subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined,no-any-return]
+
+
+def sleepers_event() -> int:
+    """On Windows, the event that makes the main thread leave `time.sleep` and run its handlers.
+
+    The public way to set it is to raise SIGINT, whose handler many an initializer replaces.
+    """
+    import ctypes
+
+    function = ctypes.pythonapi["_PyOS_SigintEvent"]
+    function.restype = ctypes.c_void_p
+    return int(function())
+
+
+class Inherited:
+    """Among a process's arguments, it arrives as the child's own descriptor, or handle on Windows.
+
+    The public ways pass only connections and sockets, and on Windows neither is a plain pipe.
+    """
+
+    def __init__(self, descriptor: int) -> None:
+        self._number = descriptor
+        if sys.platform == "win32":
+            import msvcrt
+
+            self._number = msvcrt.get_osfhandle(descriptor)
+
+    def __reduce__(self) -> Any:
+        from multiprocessing.context import get_spawning_popen
+
+        starter: Any = get_spawning_popen()
+        return int, (starter.duplicate_for_child(self._number),)
+
+
+@contextmanager
+def loky_in_any_folder() -> Iterator[None]:
+    """loky asks for the current folder's name to start a process, and a deleted one has none."""
+    from loky.backend import spawn
+
+    try:
+        os.getcwd()
+    except OSError:
+        spawn.os = SimpleNamespace(**vars(os) | {"getcwd": lambda: os.curdir})
+    try:
+        yield
+    finally:
+        spawn.os = os
 
 
 def emptied_when_levels_change() -> dict[Any, bool]:
@@ -205,8 +253,6 @@ def folder_probes() -> tuple[Callable[[], object], Callable[[], object]] | None:
 
 def raw_environment() -> dict[Any, Any]:
     """The dict behind `os.environ`, which decodes every variable to be read in any other way."""
-    import os
-
     return getattr(os.environ, "_data", os.environ)  # type: ignore[arg-type]
 
 

@@ -4,6 +4,7 @@ A child leads a process group, and a `Tether` ties that group to us. On Linux th
 whose two ends we hold, each set to send SIGKILL to the group when the other closes. The kernel
 closes them when we die, so no code has to run, here or in the child, and any program will do.
 Other POSIX systems get a shell that waits for a pipe of ours to close and then kills the group.
+On Windows the group is a job object, whose only handle is ours.
 """
 
 import os
@@ -101,6 +102,10 @@ class Tether:
             if sys.platform == "linux":
                 for end in [held.enter_context(private(end)) for end in pipe()]:
                     kill_on_hangup(end.fileno(), pid)
+            elif sys.platform == "win32":
+                from callq import _win32
+
+                held.callback(_win32.Job(pid).close)
             elif os.name == "posix":
                 held.callback(ExitCleaner('kill -s KILL -- "-$1"', str(pid)).finish)
             self.close = held.pop_all().close

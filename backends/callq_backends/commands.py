@@ -8,6 +8,7 @@ from contextlib import closing
 from typing import TYPE_CHECKING
 
 from callq.errors import CallqError
+from callq.plugins import require_posix
 
 if TYPE_CHECKING:
     from callq_backends.remote.addresses import Address
@@ -67,6 +68,7 @@ def _keygen(arguments: argparse.Namespace) -> int:
 
 
 def _work(arguments: argparse.Namespace) -> int:
+    require_posix("callq worker")
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())  # until there are workers to drain
 
     import zmq

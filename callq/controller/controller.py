@@ -12,6 +12,7 @@ from queue import SimpleQueue
 from typing import Any, Literal, Self, get_args
 
 import callq
+from callq import waits
 from callq.controller.outcome import Outcome, Verdict, outcome_of
 from callq.controller.progress import progress_bar
 
@@ -175,7 +176,7 @@ class Controller:
                 if len(outcomes) == len(futures):
                     time.sleep(0.01)  # other tasks fill the queue, and nothing says when they end
                     continue
-                position = done.get()
+                position = waits.get(done)
                 outcomes[position] = self._count(str(position), futures[position])
                 advance(outcomes[position].status != "success")
             on_error.pop_all()

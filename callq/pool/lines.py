@@ -1,5 +1,7 @@
 """Cutting what a worker prints into lines, and keeping its last words."""
 
+import sys
+
 _TAIL_BYTES, _TAIL_LINES = 8192, 40
 _LONGEST_LINE = 1 << 16
 
@@ -13,9 +15,11 @@ class Lines:
     def feed(self, data: bytes) -> bytes:
         """Returns the lines that are now complete."""
         self.recent = (self.recent + data)[-_TAIL_BYTES:]
+        data = self.partial + data
+        if sys.platform == "win32":  # the caller's own stream puts the "\r" back
+            data = data.replace(b"\r\n", b"\n")
         if self._cut_short and data:
             data, self._cut_short = data.removeprefix(b"\n"), False
-        data = self.partial + data
         end = data.rfind(b"\n") + 1
         complete, self.partial = data[:end], data[end:]
         if len(self.partial) > _LONGEST_LINE and self.partial[-1:].isascii():

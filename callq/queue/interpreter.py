@@ -11,6 +11,7 @@ from types import ModuleType
 from typing import Any
 
 from callq import _compat
+from callq.locks import holding
 from callq.shipping.surroundings import CallersSurroundings, Surroundings
 
 _MOST_SHIPPED_BYTES = 1 << 26
@@ -62,17 +63,19 @@ class Interpreter:
 
     def update(self, tell_pool: Callable[[dict[str, Any], list[str]], None]) -> None:
         """Nothing counts as told until it has been, in case a Ctrl-C or another thread comes."""
-        with self._lock:
-            self._path, path, reloaded = None, list(sys.path), list(self.reloaded)
-            self._level_marks[self._mark] = True
-            shipped = _sources(self._ship) if reloaded else self.settings["shipped"]
-            new = {"levels": _levels(), "shipped": shipped, **self._fixed}
-            if self._is_local:
-                new["path"] = [str(entry) for entry in path]
-            if reloaded or new != self.settings:
-                tell_pool(new, reloaded)
-            del self.reloaded[: len(reloaded)]
-            self.settings, self._path = new, path
+        holding(self._lock, self._update, tell_pool)
+
+    def _update(self, tell_pool: Callable[[dict[str, Any], list[str]], None]) -> None:
+        self._path, path, reloaded = None, list(sys.path), list(self.reloaded)
+        self._level_marks[self._mark] = True
+        shipped = _sources(self._ship) if reloaded else self.settings["shipped"]
+        new = {"levels": _levels(), "shipped": shipped, **self._fixed}
+        if self._is_local:
+            new["path"] = [str(entry) for entry in path]
+        if reloaded or new != self.settings:
+            tell_pool(new, reloaded)
+        del self.reloaded[: len(reloaded)]
+        self.settings, self._path = new, path
 
 
 def _levels() -> dict[str, int]:

@@ -10,6 +10,7 @@ from typing import Any
 
 from callq._compat import FINISHED
 from callq.errors import QueueFull, SerializationError
+from callq.locks import holding
 from callq.queue import tracing
 from callq.queue.calls import Call, FutureCall, Scope
 from callq.queue.client import CLOSED, Client
@@ -31,6 +32,11 @@ class Seeds:
 
     def advance(self, count: int) -> None:
         self.next = *self.next[:2], self.next[2] + count
+
+    def skip(self, count: int) -> int:
+        first = derive(*self.next)
+        self.advance(count)
+        return first
 
 
 class Submitter:
@@ -65,20 +71,20 @@ class Submitter:
         self._refuse_if_closed()
         if (seeds := self._seeds) is None:
             return None
-        with seeds.lock:
-            first = derive(*seeds.next)
-            seeds.advance(count)
-        return first
+        return holding(seeds.lock, seeds.skip, count)
 
     def _submit(self, call: Call, packed: Packed, items: Items | None = None) -> None:
         if (seeds := self._seeds) is None:
             self._post(call, packed, self._terms, None, items)
-            return
-        with seeds.lock:  # a task that is refused takes no turn
-            if isinstance(call, FutureCall):
-                call.future.seed = derive(*seeds.next)
-            self._post(call, packed, self._terms, seeds.next, items)
-            seeds.advance(1 if items is None else items.size)
+        else:
+            holding(seeds.lock, self._post_seeded, call, packed, seeds, items)
+
+    def _post_seeded(self, call: Call, packed: Packed, seeds: Seeds, items: Items | None) -> None:
+        """A task that is refused takes no turn."""
+        if isinstance(call, FutureCall):
+            call.future.seed = derive(*seeds.next)
+        self._post(call, packed, self._terms, seeds.next, items)
+        seeds.advance(1 if items is None else items.size)
 
     def _post(
         self,

@@ -11,7 +11,7 @@ from typing import Any, Literal, ParamSpec, TypeVar, cast, overload
 from callq.backend import Backend
 from callq.children import refuse_frozen_app
 from callq.errors import SerializationError, Unsupported
-from callq.plugins import find_plugin, make_backend
+from callq.plugins import DEFAULT_BACKEND, find_plugin, make_backend
 from callq.pool import InlineMailbox, Mailbox, Policy, Pool, ThreadMailbox, environment
 from callq.queue import arguments, lifetime, setups
 from callq.queue.calls import FutureCall, StackCall
@@ -55,7 +55,7 @@ class TaskQueue(View):
         name: Share one pool, in a process of its own, with every process of this project that makes
             the same queue. `shutdown` then ends only this process's use of it.
         backend: A name, such as "subprocess" or "zmq", or a `Backend`. By default, the variable
-            `CALLQ_BACKEND`, else "subprocess".
+            `CALLQ_BACKEND`, else "subprocess", or "loky" on Windows.
         env: Environment variables for the workers, or a function of a worker's index that returns
             them.
         output: "prefix" shows what workers print with their index, "inherit" lets them write to
@@ -113,10 +113,8 @@ class TaskQueue(View):
             raise Unsupported(f"{type(transport).__name__} has no processes to give env to")
         if max_memory is not None:
             max_memory = arguments.integer("max_memory", max_memory, 1)
-            if transport.in_process or sys.platform == "win32":
-                raise Unsupported(
-                    f"{type(transport).__name__} cannot measure a worker's memory here"
-                )
+            if transport.in_process:
+                raise Unsupported(f"{type(transport).__name__} cannot measure a worker's memory")
         limits = min_workers, idle_timeout, max_tasks_per_child, max_pending, grace, concurrency
         policy = _policy(transport, size, *limits)
         self.seed = _inherited_seed() if seed is None else arguments.integer("seed", seed, 0)
@@ -309,7 +307,7 @@ def _choose(
     if max_workers is not None and arguments.integer("max_workers", max_workers) < 0:
         raise ValueError("max_workers must be greater than 0, or 0 to run tasks inline")
     if backend is None:
-        backend = os.environ.get("CALLQ_BACKEND", "").strip() or "subprocess"
+        backend = os.environ.get("CALLQ_BACKEND", "").strip() or DEFAULT_BACKEND
     if not isinstance(backend, str | Backend):
         raise TypeError(f"backend must be a name or a Backend instance, not {backend!r}")
     if max_workers == 0:

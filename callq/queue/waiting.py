@@ -7,6 +7,8 @@ held, and whichever of the queue's threads set the event next would wait for eve
 from _thread import LockType, allocate_lock
 from contextlib import suppress
 
+from callq.waits import slices
+
 
 class SignalSafeEvent:
     def __init__(self) -> None:
@@ -31,8 +33,9 @@ class SignalSafeEvent:
         gate = allocate_lock()
         gate.acquire()
         self._sleepers.append(gate)
-        if self.is_set or gate.acquire(True, -1 if timeout is None else min(max(timeout, 0), 1e9)):
-            return True
+        for left in slices(timeout):
+            if self.is_set or gate.acquire(True, -1 if left is None else min(max(left, 0), 1e9)):
+                return True
         with suppress(ValueError):
             self._sleepers.remove(gate)
         return False

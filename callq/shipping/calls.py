@@ -15,6 +15,7 @@ from typing import Any, TypeAlias
 from weakref import WeakValueDictionary, proxy
 
 from callq.backend import Frame
+from callq.locks import holding
 from callq.shipping.changes import digest
 from callq.shipping.functions import cell_values
 from callq.shipping.modules import is_importable
@@ -97,8 +98,7 @@ class Sender:
             needs += self.script.origin(fn.__globals__).named_by(data)
         if not needs:
             return (where, None, *call), frames, (), ()
-        with self._lock:
-            table, shared, kept = self._tables.table(needs, is_setup)
+        table, shared, kept = holding(self._lock, self._tables.table, needs, is_setup)
         return (where, table, *call), frames, shared, kept
 
     def pack(self, value: Any, needs: Needs, what: str) -> tuple[Body, list[Frame]]:

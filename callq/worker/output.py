@@ -13,7 +13,7 @@ _audience = 0  # the client that the pool takes the output to be for
 _pipes: list[int] = []  # copies, since a task may point descriptors 1 and 2 elsewhere
 
 
-class _Stream(io.FileIO):
+class _Stream(io.BufferedWriter):
     def write(self, data: Any) -> int:
         # Coroutines of several clients take turns without any order in between.
         if (running := context.running()) is not None and not running._reporter.muted:
@@ -24,7 +24,8 @@ class _Stream(io.FileIO):
 def prepare() -> None:
     """The process starts unbuffered for the sake of C's stdio. Python's lines are kept whole."""
     for name, descriptor in (("stdout", 1), ("stderr", 2)):
-        buffered = io.BufferedWriter(_Stream(descriptor, "w", closefd=False))
+        # `open` knows the Windows console.
+        buffered = _Stream(open(descriptor, "wb", buffering=0, closefd=False))  # noqa: SIM115
         stream = io.TextIOWrapper(buffered, "utf-8", "backslashreplace", line_buffering=True)
         setattr(sys, name, stream)
         setattr(sys, f"__{name}__", stream)

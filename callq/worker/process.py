@@ -15,7 +15,7 @@ from callq.backend import Channel
 from callq.shipping import sources
 from callq.wire.messages import LEAVING, SHOW_STACK, STACK, TRACEABLE
 from callq.worker import context, logs, output, stacks
-from callq.worker.control import Control, SignalControl
+from callq.worker.control import SignalControl
 from callq.worker.imports import ImportWatcher
 from callq.worker.loop import Worker
 
@@ -48,7 +48,7 @@ def serve(
         kill_on_hangup(lifeline, os.getpid())
     output.prepare()
     faulthandler.enable(2, all_threads=False)
-    control = Control() if sys.platform == "win32" else SignalControl()
+    control = SignalControl()
     worker = Worker(channel, control, own_process=True)
     context.of_process = worker.context
     sys.meta_path.insert(0, _Watcher(worker.streams))

@@ -231,6 +231,7 @@ def test_one_client_closes_while_the_other_goes_on():
     rig.step()
     assert rig.finish() == BOB + 1
     assert [(type(n).__name__, n.client) for n in rig.notices] == [
+        ("WorkerChanged", ALICE),
         ("Ended", ALICE),
         ("Ended", ALICE),
         ("Closed", ALICE),

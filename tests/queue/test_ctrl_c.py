@@ -88,11 +88,21 @@ def result(q):
     return [future], future.result
 
 
+def known_closure(q):
+    def action():
+        seeded.submit(lambda: OURS).result()
+
+    seeded = vars(q).setdefault("seeded", q.options(seed=1))
+    assert in_another_thread(action) == [None]  # so the last interrupt left no lock held
+    return [], action
+
+
 # Each gives the futures that must end whatever happens, and what to interrupt.
 ACTIONS = {
     "submit": lambda q: ([], lambda: q.submit(abs, -1)),
     "submit to a busy queue": lambda q: ([q.submit(time.sleep, 0.001)], lambda: q.submit(abs, -1)),
     "submit a closure to a view": lambda q: ([], lambda: q.submit(lambda: OURS)),
+    "submit a known closure with a seed": known_closure,
     "result": result,
     "cancel": cancel,
     "map": lambda q: ([], lambda: q.map(abs, [1, 2])),

@@ -11,7 +11,7 @@ import traceback
 import warnings
 
 import pytest
-from support import run_script, wait_until
+from support import run_script
 
 import callq
 from callq.testing.tasks import throw
@@ -237,7 +237,8 @@ def test_an_initializer_that_crashes_is_launched_a_bounded_number_of_times(make,
     q = make(initializer=crash)
     error = q.submit(abs, 1).exception()
     assert (type(error), error.__cause__.exitcode) == (callq.WorkerStartError, 9)
-    wait_until(lambda: not q.status().workers)
+    (failed,) = q.status().workers
+    assert (failed.state, "exited with code 9" in failed.error) == ("failed", True)
     assert len(list(tmp_path.iterdir())) == 5
 
 

@@ -258,8 +258,9 @@ class Pool(RuleBasedStateMachine):
                 process.applied.append(request.id)
             elif request.kind == messages.CONFIGURE:
                 process.settings = request.call[0]
+            outcome = failure and {"summary": "Exception"}
             process.replies.append(
-                Reply(process.identity, process.index, number, 1e-6, failure, done, None)
+                Reply(process.identity, process.index, number, 1e-6, failure, done, outcome)
             )
         elif process.tokens:
             self.begin(process, process.take())
