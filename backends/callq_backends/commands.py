@@ -34,6 +34,15 @@ def add_commands(commands: "argparse._SubParsersAction[argparse.ArgumentParser]"
     add("address", metavar="tcp://HOST:PORT", type=_address, help="where the queue listens")
     add("--key-file", metavar="FILE", required=True, help="from `callq keygen`; - reads stdin")
     add("--workers", metavar="N", type=_count, default=1, help="the most to run (%(default)s)")
+    add(
+        "--preload",
+        metavar="MODULE",
+        type=_modules,
+        action="extend",
+        default=[],
+        help="import it once, and fork the workers from that process; "
+        "repeat this, or put commas between names",
+    )
     add("--launch", help=argparse.SUPPRESS)  # the token of the launcher's command
     worker.set_defaults(run=_work)
 
@@ -54,6 +63,15 @@ def _count(text: str) -> int:
     if not text.strip().isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"must be a whole number above 0, not {text!r}")
     return int(text)
+
+
+def _modules(text: str) -> tuple[str, ...]:
+    from callq.queue.arguments import module_names
+
+    try:
+        return module_names(text.split(","))
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
 
 
 def _keygen(arguments: argparse.Namespace) -> int:
@@ -86,5 +104,5 @@ def _work(arguments: argparse.Namespace) -> int:
         if by_hand:
             print("callq: connected", file=sys.stderr)
         path = [os.getcwd()] if by_hand else []
-        Supervisor(line, arguments.workers, arguments.launch, path).run()
+        Supervisor(line, arguments.workers, arguments.launch, path, arguments.preload).run()
     return 0

@@ -14,6 +14,7 @@ from callq_backends.processes.local import LocalBackend
 from callq_backends.processes.streams import Reader, Writer
 
 _BUFFER_BYTES = 1 << 20
+_WORKER_MODULE = "callq_backends.processes.pipe_worker"
 
 
 @hookimpl
@@ -26,11 +27,11 @@ class _Line:
         end.setblocking(False)
         self.socket, self.lender = end, lender
         self.reader, self.writer = Reader(end.fileno()), Writer(end.fileno())
+        self.has_failed = False
 
 
 class SubprocessBackend(LocalBackend):
     can_send_ahead = True
-    worker_module = "callq_backends.processes.pipe_worker"
 
     def open(self) -> None:
         super().open()
@@ -38,20 +39,22 @@ class SubprocessBackend(LocalBackend):
 
     def launch(self, launch: Launch) -> None:
         ours, theirs = socket.socketpair()
-        with theirs:
-            try:
-                for end in (ours, theirs):
-                    end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _BUFFER_BYTES)
-                number = theirs.fileno()
-                child = WorkerProcess(launch, self.worker_module, [str(number)], [number])
-            except BaseException:
-                ours.close()
-                raise
+        try:
+            for end in (ours, theirs):
+                end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _BUFFER_BYTES)
+            os.set_blocking(theirs.fileno(), True)  # which gevent's and eventlet's are not
+            self._adopt(child := WorkerProcess(launch, _WORKER_MODULE, theirs))
+        except BaseException:
+            ours.close()
+            theirs.close()
+            raise
         lender = self._lender(child, partial(os.write, ours.fileno()))
         line = self._lines[child.identity] = _Line(ours, lender)
-        self._adopt(child)
         self._watch(ours, partial(self._on_ready, child, line))
-        self._events.append(Joined(child.identity, child.pid))
+
+    def _on_started(self, child: WorkerProcess, events: list[Event]) -> None:
+        assert child.process.pid is not None
+        events.append(Joined(child.identity, child.process.pid))
 
     def send(self, identity: int, messages: Sequence[Message]) -> None:
         if (child := self._children.get(identity)) is None:
@@ -59,8 +62,8 @@ class SubprocessBackend(LocalBackend):
         line = self._lines[identity]
         try:
             line.writer.write(messages)
-        except OSError:  # it has died, and `poll` will say so
-            line.writer.unsent.clear()
+        except OSError as error:
+            self._cut_off(child, error)
         child.tokens.grant(messages)
         if line.writer.unsent:
             self._want(line, selectors.EVENT_READ | selectors.EVENT_WRITE)
@@ -80,19 +83,27 @@ class SubprocessBackend(LocalBackend):
                 events.append(Spoke(child.identity, messages))
         except BlockingIOError:
             pass
-        except (EOFError, OSError):
+        except (EOFError, OSError) as error:
             self._unwatch(line.socket)
-            self.kill(child.identity)  # dead already, or of no more use
+            self._cut_off(child, error)
         if mask & selectors.EVENT_WRITE:
-            self._flush(line)
+            self._flush(child, line)
 
-    def _flush(self, line: _Line) -> None:
+    def _flush(self, child: WorkerProcess, line: _Line) -> None:
         try:
             line.writer.flush()
-        except OSError:
-            line.writer.unsent.clear()
+        except OSError as error:
+            self._cut_off(child, error)
         if not line.writer.unsent:
             self._want(line, selectors.EVENT_READ)
+
+    def _cut_off(self, child: WorkerProcess, error: Exception) -> None:
+        """It is dead already, or of no more use."""
+        line = self._lines[child.identity]
+        line.writer.unsent.clear()
+        if not isinstance(error, EOFError | ConnectionError):
+            child.reason, line.has_failed = f"was lost to an error on its socket ({error})", True
+        self.kill(child.identity)
 
     def _bury(self, child: WorkerProcess, events: list[Event]) -> None:
         line = self._lines[child.identity]
@@ -101,6 +112,8 @@ class SubprocessBackend(LocalBackend):
             while True:
                 messages += line.reader.read()
         events += [*child.printed(), Spoke(child.identity, messages)]
+        if line.has_failed:  # or the order that cannot be sent would be tried without end
+            child.tokens.take_one()
         super()._bury(child, events)
         self._unwatch(line.socket)
 

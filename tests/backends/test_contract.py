@@ -1,6 +1,12 @@
 """Every built-in local backend passes the suite that plugin authors import."""
 
+from functools import partial
+
+import pytest
+
+from callq import TaskQueue
 from callq.testing import BackendContract
+from callq.testing.contract import base
 
 
 class TestSubprocess(BackendContract):
@@ -21,3 +27,19 @@ class TestThread(BackendContract):
 
 class TestInline(BackendContract):
     backend = "inline"
+
+
+class Preloading(BackendContract):
+    @pytest.fixture(autouse=True)
+    def preload(self, monkeypatch):
+        monkeypatch.setattr(base, "TaskQueue", partial(TaskQueue, preload=["numpy.random"]))
+
+
+@pytest.mark.slow
+class TestSubprocessWithPreload(Preloading):
+    backend = "subprocess"
+
+
+@pytest.mark.slow
+class TestZmqWithPreload(Preloading):
+    backend = "zmq"

@@ -1,12 +1,17 @@
-"""One worker process on this machine, with every line to it but the one for messages."""
+"""One worker process on this machine, with every line to it but the one for messages.
+
+The lines come first, and the process later: `spawn` starts a fresh interpreter on them, or a
+template forks one. It runs `child_main`, with the `connect` of its backend's worker module.
+"""
 
 import os
 import select
 import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from io import FileIO
+from typing import Protocol
 
 from callq import _compat, children
 from callq.backend import Event, Launch, Lost, Printed
@@ -15,22 +20,89 @@ from callq_backends.processes.tokens import Tokens
 
 # -P keeps the current folder off the path, and the caller's path goes behind the standard
 # library until the worker has loaded. Nothing here is text from the user: that comes as arguments.
+# Loading makes no garbage, and looking for some would take a tenth of its time.
 _BOOT = (
-    "import sys; module, count, *rest = sys.argv[1:]; sys.path += rest[int(count):]; "
+    "import gc, sys; gc.disable(); "
+    "module, count, *rest = sys.argv[1:]; sys.path += rest[int(count):]; "
     "__import__(module, fromlist=['main']).main(*rest[:int(count)])"
 )
 
 
-class WorkerProcess:
-    """Runs `module.main(tokens, signals, *arguments)` in a fresh interpreter."""
+class File(children.Closable, Protocol):
+    def fileno(self) -> int: ...
 
-    def __init__(
-        self, launch: Launch, module: str, arguments: Sequence[str], inherit: Sequence[int] = ()
-    ) -> None:
-        self.identity = launch.identity
+
+class Process(Protocol):
+    """A `Spawned` or a `Forked` one."""
+
+    @property
+    def pid(self) -> int | None:
+        """None until it exists."""
+
+    @property
+    def news(self) -> File:
+        """Turns readable when `hear` has something to learn."""
+
+    def hear(self) -> bool:
+        """Returns whether it has ended."""
+
+    def kill(self, gently: bool) -> None: ...
+
+    def end(self) -> int | None:
+        """Kill whatever is left of its group, and return its exit code if that can be known."""
+
+
+def interpreter(
+    module: str, arguments: Sequence[str], files: Sequence[File], launch: Launch, output: list[File]
+) -> children.Child:
+    """Runs `module.main(descriptors, *arguments)`, where the first lists the numbers of `files`."""
+    numbers = [file.fileno() for file in files]
+    given = [",".join(map(str, numbers)), *arguments]
+    boot = ["-P", "-u", "-c", _BOOT, module, str(len(given))]
+    path = [os.path.abspath(entry) for entry in sys.path]
+    stdout, stderr = output or (None, None)
+    return children.Child(
+        [sys.executable, *_compat.interpreter_flags(), *boot, *given, *path],
+        stdin=subprocess.DEVNULL,
+        stdout=stdout,
+        stderr=stderr,
+        pass_fds=numbers,
+        env={**os.environ, **launch.env},
+    )
+
+
+class Spawned:
+    """A worker that is our own child."""
+
+    def __init__(self, child: children.Child) -> None:
+        self.pid, self.end = child.pid, child.end
+        try:
+            self.news = system.exit_notice(child.pid)
+        except BaseException:
+            child.end()
+            raise
+
+    def hear(self) -> bool:
+        return True
+
+    def kill(self, gently: bool) -> None:
+        children.kill_group(self.pid, gently)
+
+
+class WorkerProcess:
+    """Its channel will be `module.connect(tokens, line, *arguments)`. It takes `line` over."""
+
+    process: Process
+
+    def __init__(self, launch: Launch, module: str, line: File, *arguments: str) -> None:
+        self.launch, self.identity = launch, launch.identity
+        self.module, self.arguments = module, arguments
+        self.reason = ""  # why it was lost, where its exit code will not say
         self.output: dict[int, FileIO] = {}
-        self._printed = select.poll()
-        with children.no_forks, ExitStack() as ours, ExitStack() as theirs:
+        self.their_output: list[File] = []
+        with children.no_forks, ExitStack() as ours:
+            theirs = ours.enter_context(ExitStack())
+            theirs.callback(line.close)
             self.tokens = Tokens()
             ours.enter_context(self.tokens.reading)
             ours.enter_context(children.private(self.tokens.writing))
@@ -38,26 +110,24 @@ class WorkerProcess:
             theirs.enter_context(signals)
             ours.enter_context(children.private(self._signals))
             os.set_blocking(self._signals.fileno(), False)
-            streams = {}
             for stream in (1, 2) if launch.capture else ():
                 reading, writing = children.pipe()
                 self.output[stream] = ours.enter_context(reading)
-                streams[stream] = theirs.enter_context(writing)
+                self.their_output.append(theirs.enter_context(writing))
                 os.set_blocking(reading.fileno(), False)
-                self._printed.register(reading, select.POLLIN)
-            lines = [self.tokens.reading.fileno(), signals.fileno()]
-            self._process = children.Child(
-                _command(module, [*map(str, lines), *arguments]),
-                stdin=subprocess.DEVNULL,
-                stdout=streams.get(1),
-                stderr=streams.get(2),
-                pass_fds=[*lines, *inherit],
-                env={**os.environ, **launch.env},
-            )
-            ours.callback(self._process.end)
-            self.pid = self._process.pid
-            self.exited = ours.enter_context(system.exit_notice(self.pid))
-            self.close = ours.pop_all().close
+            self.their_lines: list[File] = [signals, self.tokens.reading, line]
+            self.close_theirs, self._ours = theirs.close, ours.pop_all()
+        self._has_printed = _probe(self.output)
+
+    def spawn(self) -> None:
+        main, arguments = "callq_backends.processes.child_main", [self.module, *self.arguments]
+        child = interpreter(main, arguments, self.their_lines, self.launch, self.their_output)
+        self.run_in(Spawned(child))
+        self.close_theirs()
+
+    def run_in(self, process: Process) -> None:
+        self.process = process
+        self._ours.callback(process.news.close)
 
     def signal(self, data: bytes) -> None:
         with suppress(BrokenPipeError):
@@ -65,18 +135,27 @@ class WorkerProcess:
 
     def printed(self) -> list[Event]:
         """Ask after reading messages: the output that came before them is then in the pipes."""
-        if not self._printed.poll(0):
+        if not self._has_printed(0):
             return []
         chunks = ((stream, pipe.read(1 << 20)) for stream, pipe in self.output.items())
         return [Printed(self.identity, stream, data) for stream, data in chunks if data]
 
     def bury(self) -> list[Event]:
         """Kill whatever is left of it, and say how it went."""
-        exitcode = self._process.end()
-        return [*self.printed(), Lost(self.identity, exitcode, self.tokens.revoke())]
+        if (exitcode := self.process.end()) is None and not self.reason:
+            was_forked = self.process.pid is not None
+            self.reason = "died after its template had" if was_forked else "could not be forked"
+        return [*self.printed(), Lost(self.identity, exitcode, self.tokens.revoke(), self.reason)]
+
+    def close(self) -> None:
+        self._ours.close()
 
 
-def _command(module: str, arguments: list[str]) -> list[str]:
-    path = [os.path.abspath(entry) for entry in sys.path]
-    boot = ["-P", "-u", "-c", _BOOT, module, str(len(arguments))]
-    return [sys.executable, *_compat.interpreter_flags(), *boot, *arguments, *path]
+def _probe(pipes: Mapping[int, FileIO]) -> Callable[[int], object]:
+    """One system call that says whether any is worth reading."""
+    if not hasattr(select, "poll"):  # eventlet removes it
+        return lambda timeout: True
+    probe = select.poll()
+    for pipe in pipes.values():
+        probe.register(pipe, select.POLLIN)
+    return probe.poll

@@ -1,14 +1,53 @@
 """The inside of a `WorkerProcess`."""
 
+import gc
 import os
+import sys
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from functools import partial
+from importlib import import_module
+from typing import TypeAlias
 
 from callq.backend import Channel
 from callq.wire.messages import SIGNAL
 from callq.worker import process
+from callq_backends.processes import SUPERVISOR_VARIABLE
+
+Connect: TypeAlias = Callable[..., AbstractContextManager[Channel]]
 
 
-def serve(channel: Channel, tokens: str, signals: str) -> None:
-    for descriptor in (tokens, signals):
-        os.set_inheritable(int(descriptor), False)
-    process.serve(channel, partial(os.read, int(signals), SIGNAL.size))
+def main(descriptors: str, module: str, *arguments: str) -> None:
+    signals, *lines = inherited(descriptors)
+    connect, preload = load(module)
+    with connect(*lines, *arguments) as channel:
+        process.serve(
+            channel, partial(next_signal, signals), prepare=lambda w: w.preload.extend(preload)
+        )
+
+
+def inherited(descriptors: str) -> list[int]:
+    """They go no further, to a command that a task runs."""
+    numbers = list(map(int, descriptors.split(",")))
+    for number in numbers:
+        os.set_inheritable(number, False)
+    return numbers
+
+
+def load(module: str) -> tuple[Connect, list[str]]:
+    """The last of the worker's own imports. Also returns what its supervisor preloads."""
+    connect: Connect = import_module(module).connect
+    gc.freeze()
+    gc.enable()
+    if not (given := os.environ.pop(SUPERVISOR_VARIABLE, None)):
+        return connect, []
+    import json
+
+    folders, preload = json.loads(given)
+    # Only now, so that no file of the project can stand in for a module that the worker needs.
+    sys.path[:] = dict.fromkeys([*folders, *sys.path])
+    return connect, preload
+
+
+def next_signal(descriptor: int) -> bytes:
+    return os.read(descriptor, SIGNAL.size)

@@ -2,17 +2,21 @@
 
 import operator
 import selectors
+import sys
 from collections.abc import Callable, Sequence
 from functools import partial
 from io import FileIO
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from callq.backend import Backend, Event, Lender, Printed
-from callq.children import kill_group, refuse_frozen_app
+from callq.children import refuse_frozen_app
 from callq.wire.framing import encode_small
 from callq_backends.processes import system
 from callq_backends.processes.child import WorkerProcess
 from callq_backends.processes.tokens import TOKEN
+
+if TYPE_CHECKING:
+    from callq_backends.processes.templates import Templates
 
 Handler = Callable[[int, list[Event]], None]
 
@@ -21,6 +25,7 @@ class LocalBackend(Backend):
     """Watches children's exits and output. A subclass moves their messages."""
 
     can_interrupt = can_kill = True
+    _templates: "Templates | None" = None
 
     def open(self) -> None:
         refuse_frozen_app()
@@ -39,10 +44,48 @@ class LocalBackend(Backend):
             self._selector.unregister(file)
 
     def _adopt(self, child: WorkerProcess) -> None:
+        try:
+            self._start(child, bool(child.launch.preload))
+        except BaseException:
+            child.close()
+            raise
         self._children[child.identity] = child
         system.allow_descriptors(len(self._children) + 1)
-        self._watch(child.exited, lambda *_: self._dead.append(child))
         self.pause_output(child.identity, False)
+
+    def _start(self, child: WorkerProcess, may_fork: bool) -> None:
+        # On macOS, the system's own libraries do not survive a fork.
+        if not (may_fork and sys.platform == "linux" and self._fork(child)):
+            child.spawn()
+            self._on_started(child, self._events)
+        self._watch(child.process.news, partial(self._on_news, child))
+
+    def _fork(self, child: WorkerProcess) -> bool:
+        if self._templates is None:
+            from callq_backends.processes.templates import Templates
+
+            self._templates = Templates(self._watch, self._unwatch, self._start_again)
+        return self._templates.fork(child)
+
+    def _start_again(self, child: WorkerProcess, may_fork: bool) -> None:
+        """The template that it waited for has ended."""
+        news = child.process.news
+        try:
+            self._start(child, may_fork)
+        except OSError as error:  # and those news will say that it has ended
+            child.reason = f"could not be launched: {error}"
+        else:
+            self._unwatch(news)
+
+    def _on_news(self, child: WorkerProcess, _: int, events: list[Event]) -> None:
+        is_new = child.process.pid is None
+        if child.process.hear():
+            self._dead.append(child)
+        if is_new and child.process.pid is not None:
+            self._on_started(child, events)
+
+    def _on_started(self, child: WorkerProcess, events: list[Event]) -> None:
+        """Its process now exists."""
 
     def pause_output(self, identity: int, paused: bool) -> None:
         child = self._children.get(identity)
@@ -70,13 +113,15 @@ class LocalBackend(Backend):
         return events
 
     def _bury(self, child: WorkerProcess, events: list[Event]) -> None:
-        for file in (child.exited, *child.output.values()):
+        for file in (child.process.news, *child.output.values()):
             self._unwatch(file)
         del self._children[child.identity]
         events += child.bury()
 
     def _release(self, child: WorkerProcess) -> None:
         child.close()
+        if self._templates is not None:
+            self._templates.forget(child)
 
     def signal(self, identity: int, data: bytes) -> None:
         if child := self._children.get(identity):
@@ -103,7 +148,7 @@ class LocalBackend(Backend):
 
     def kill(self, identity: int, gently: bool = False) -> None:
         if child := self._children.get(identity):
-            kill_group(child.pid, gently)
+            child.process.kill(gently)
 
     def close(self) -> None:
         for child in list(self._children.values()):
@@ -111,5 +156,7 @@ class LocalBackend(Backend):
             self._dead.append(child)
         while self._dead:
             self._release(self._dead.pop())
+        if self._templates is not None:
+            self._templates.close()
         self._selector.close()
         self._waker.close()

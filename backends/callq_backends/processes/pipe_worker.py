@@ -1,11 +1,11 @@
 """The worker's side of the subprocess backend."""
 
 import os
+from contextlib import nullcontext
 
 from callq.backend import Message
 from callq.wire import framing
 from callq.wire.messages import LARGE
-from callq_backends.processes import child_main
 from callq_backends.processes.streams import Reader
 from callq_backends.processes.tokens import Gate
 
@@ -26,6 +26,5 @@ class PipeChannel:
                 piece = memoryview(piece)[count:]
 
 
-def main(tokens: str, signals: str, line: str) -> None:
-    os.set_inheritable(int(line), False)
-    child_main.serve(PipeChannel(int(tokens), int(line)), tokens, signals)
+def connect(tokens: int, line: int) -> "nullcontext[PipeChannel]":
+    return nullcontext(PipeChannel(tokens, line))

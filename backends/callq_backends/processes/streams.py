@@ -1,9 +1,12 @@
 """Reading and writing messages on a descriptor."""
 
+import errno
 import os
 from collections import deque
 from collections.abc import Sequence
+from io import FileIO
 from itertools import islice
+from typing import Any
 
 from callq.backend import Frame, Message
 from callq.wire import framing
@@ -13,7 +16,7 @@ _READ_SIZE = 1 << 16
 
 class Writer:
     def __init__(self, descriptor: int) -> None:
-        self._descriptor = descriptor
+        self._descriptor, self._file = descriptor, FileIO(descriptor, "w", closefd=False)
         self.unsent: deque[Frame] = deque()
 
     def write(self, messages: Sequence[Message]) -> None:
@@ -29,18 +32,35 @@ class Writer:
             count = os.writev(self._descriptor, list(islice(unsent, framing.MOST_PIECES)))
         except BlockingIOError:
             return
+        except OSError as error:
+            _unless_too_large(error)
+            count = self._file.write(unsent[0]) or 0
         framing.consume(unsent, count)
 
 
 class Reader:
     def __init__(self, descriptor: int) -> None:
         self._descriptor, self._decoder = descriptor, framing.Decoder()
+        self._file = FileIO(descriptor, closefd=False)  # eventlet's `os.read` would wait
 
     def read(self) -> list[Message]:
         """One system call's worth. Raises EOFError, or BlockingIOError if there is nothing."""
         if not self._decoder.in_message:
-            if data := os.read(self._descriptor, _READ_SIZE):
+            if data := self._file.read(_READ_SIZE):
                 return self._decoder.feed(data)
-        elif count := os.readv(self._descriptor, self._decoder.spaces()):
+            raise BlockingIOError if data is None else EOFError
+        spaces: list[Any] = self._decoder.spaces()
+        try:
+            count = os.readv(self._descriptor, spaces)
+        except OSError as error:
+            _unless_too_large(error)
+            count = self._file.readinto(spaces[0])
+        if count:
             return self._decoder.filled(count)
-        raise EOFError
+        raise BlockingIOError if count is None else EOFError
+
+
+def _unless_too_large(error: OSError) -> None:
+    """macOS refuses pieces that add up to 2 GiB. Given only one, Python asks for what it can."""
+    if error.errno != errno.EINVAL:
+        raise error

@@ -4,7 +4,7 @@ import os
 import sys
 import threading
 import weakref
-from contextlib import suppress
+from contextlib import closing, suppress
 from io import FileIO
 
 from callq.children import private
@@ -32,19 +32,14 @@ class _WatchedExit(FileIO):
 
 def _watch(pid: int, writing: FileIO) -> None:
     with writing, suppress(ChildProcessError):
-        if hasattr(os, "waitid"):
-            os.waitid(os.P_PID, pid, os.WEXITED | os.WNOWAIT)
+        if sys.platform == "darwin":  # whose waitid also returns for a child that has only stopped
+            import select
+
+            event = select.kevent(pid, select.KQ_FILTER_PROC, fflags=select.KQ_NOTE_EXIT)
+            with suppress(ProcessLookupError), closing(select.kqueue()) as queue:
+                queue.control([event], 1)
         else:
-            _wait_with_kqueue(pid)
-
-
-def _wait_with_kqueue(pid: int) -> None:
-    if sys.platform == "darwin":  # which has no waitid before Python 3.13
-        import select
-
-        event = select.kevent(pid, select.KQ_FILTER_PROC, fflags=select.KQ_NOTE_EXIT)
-        with suppress(ProcessLookupError):
-            select.kqueue().control([event], 1)
+            os.waitid(os.P_PID, pid, os.WEXITED | os.WNOWAIT)
 
 
 def allow_descriptors(workers: int) -> None:

@@ -35,6 +35,10 @@ class Tokens:
         size = fcntl.ioctl(self.reading, termios.FIONREAD, bytes(4))
         return int.from_bytes(size, sys.byteorder) // TOKEN.size
 
+    def take_one(self) -> None:
+        """Make the next message count as started."""
+        self.reading.read(TOKEN.size)
+
     def revoke(self) -> int | None:
         """Returns the highest number that may have started, or None if all may have."""
         drained = self.reading.read(1 << 16)

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from callq.backend import Event, Launch, Lost, Message
+from callq_backends.processes.child import WorkerProcess
 from callq_backends.remote.notes import BEATS
 from callq_backends.subprocess import SubprocessBackend
 
@@ -13,14 +14,11 @@ from callq_backends.subprocess import SubprocessBackend
 class LocalWorkers(SubprocessBackend):
     """The default backend, with a `poll` that also returns when one of `descriptors` stirs."""
 
-    worker_module = "callq_backends.remote.worker"
-
     def __init__(self, descriptors: Sequence[int]) -> None:
         self.open()
         for descriptor in descriptors:
             self._watch(descriptor, lambda *_: None)
         self._frozen_beats: Counter[int] = Counter()
-        self._reasons: dict[int, str] = {}
         self._last_sent: dict[int, int] = {}
 
     def launch(self, launch: Launch) -> None:
@@ -41,22 +39,23 @@ class LocalWorkers(SubprocessBackend):
     def _explain(self, lost: Lost) -> Lost:
         """What the queue has sent may not have got here, and then it has surely not started."""
         last_sent = self._last_sent.pop(lost.identity, 0)
-        return lost._replace(
-            last_started=last_sent if lost.last_started is None else lost.last_started,
-            reason=self._reasons.pop(lost.identity, lost.reason),
-        )
+        return lost._replace(last_started=last_sent) if lost.last_started is None else lost
 
     def kill_frozen(self, reason: str) -> None:
         """Call once a beat. A worker that is only busy, even in C code, is left alone."""
-        frozen = (identity for identity, child in self._children.items() if _is_stopped(child.pid))
+        frozen = (child.identity for child in self._children.values() if _is_stopped(child))
         self._frozen_beats = Counter({each: self._frozen_beats[each] + 1 for each in frozen})
         for identity, beats in self._frozen_beats.items():
             if beats >= BEATS:
-                self._reasons[identity] = reason
+                self._children[identity].reason = reason
                 self.kill(identity)
 
 
-def _is_stopped(pid: int) -> bool:
+def _is_stopped(child: WorkerProcess) -> bool:
+    if (pid := child.process.pid) is None:
+        return False
+    with suppress(OSError), open(f"/proc/{pid}/stat", "rb") as file:  # a fork is not our child
+        return file.read().rpartition(b") ")[2].startswith(b"T")
     with suppress(AttributeError, ChildProcessError):  # macOS has no waitid before Python 3.13
         return os.waitid(os.P_PID, pid, os.WSTOPPED | os.WNOHANG | os.WNOWAIT) is not None
     return False

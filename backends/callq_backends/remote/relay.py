@@ -234,7 +234,9 @@ class Relay(Backend):
                 # Nobody watches the streams of a supervisor that the queue started.
                 capture = launch.capture or post.token is not None
                 order = launch.identity, launch.worker, dict(launch.env), capture
-                self._transmit(post.line, pack("launch", *order))
+                template = launch.preload, launch.generation
+                note = pack("launch", *order, *template, frames=[launch.settings])
+                self._transmit(post.line, note)
             elif is_new and post.token is not None:
                 self._start(post.token, launch)
 

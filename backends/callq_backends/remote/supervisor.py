@@ -13,10 +13,10 @@ from callq.backend import Event, Frame, Joined, Launch, Lost, Printed, Spoke
 from callq.errors import CallqError
 from callq.pool.environment import cpu_share, with_thread_caps
 from callq.wire.framing import Decoder
+from callq_backends.processes import SUPERVISOR_VARIABLE
 from callq_backends.remote import notes
 from callq_backends.remote.local_workers import LocalWorkers
 from callq_backends.remote.notes import BEATS, pack
-from callq_backends.remote.worker import PATH_VARIABLE
 
 _RETRY_SECONDS = 0.002
 
@@ -44,8 +44,16 @@ class Supervisor:
     _asked_to_drain = False
     _dismissed = False
 
-    def __init__(self, line: Line, workers: int, token: str | None, path: Sequence[str]) -> None:
-        self._line, self._workers, self._path = line, workers, list(path)
+    def __init__(
+        self,
+        line: Line,
+        workers: int,
+        token: str | None,
+        path: Sequence[str],
+        preload: Sequence[str] = (),
+    ) -> None:
+        """`preload` is imported before the modules that the queue names."""
+        self._line, self._workers, self._path, self._preload = line, workers, list(path), preload
         self._decoder = Decoder()
         about = {"host": socket.gethostname(), "token": token, "workers": workers}
         line.send(pack("hello", about | {"versions": notes.versions()}))
@@ -92,8 +100,12 @@ class Supervisor:
                 self._local.send(identity, [(number, frames[0], frames[1:])])
             case ["signal", identity]:
                 self._local.signal(identity, bytes(frames[0]))
-            case ["launch", identity, worker, env, capture]:
-                self._local.launch(Launch(identity, worker, self._environment(env), capture))
+            case ["launch", identity, worker, env, capture, preload, generation]:
+                launch = Launch(identity, worker, self._environment(env), capture, self._workers)
+                modules, settings = [*self._preload, *preload], bytes(frames[0])
+                self._local.launch(
+                    launch._replace(preload=modules, settings=settings, generation=generation)
+                )
             case ["kill", identity, gently]:
                 self._local.kill(identity, gently)
             case ["pause", identity, paused]:
@@ -110,7 +122,7 @@ class Supervisor:
 
     def _environment(self, variables: Mapping[str, str]) -> dict[str, str]:
         return with_thread_caps(variables, cpu_share(self._workers)) | {
-            PATH_VARIABLE: json.dumps(self._path)
+            SUPERVISOR_VARIABLE: json.dumps([self._path, self._preload])
         }
 
     def _report(self, event: Event) -> None:

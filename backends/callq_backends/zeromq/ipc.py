@@ -34,14 +34,14 @@ class IpcBackend(LocalBackend):
         self._rings: dict[int, ReplyRing] = {}
 
     def launch(self, launch: Launch) -> None:
-        with tempfile.TemporaryFile(dir=self.folder, buffering=0) as file:
-            try:
-                ring = ReplyRing.create(file)
-            except OSError as error:
-                raise OSError(f"{error.strerror} in {self.folder}; TMPDIR can move it") from error
-            arguments = [self.folder, str(launch.identity), str(file.fileno())]
-            self._adopt(WorkerProcess(launch, _WORKER_MODULE, arguments, [file.fileno()]))
-            self._rings[launch.identity] = ring
+        file = tempfile.TemporaryFile(dir=self.folder, buffering=0)  # noqa: SIM115
+        try:
+            ring = ReplyRing.create(file)
+        except OSError as error:
+            file.close()
+            raise OSError(f"{error.strerror} in {self.folder}; TMPDIR can move it") from error
+        self._adopt(WorkerProcess(launch, _WORKER_MODULE, file, self.folder, str(launch.identity)))
+        self._rings[launch.identity] = ring
 
     def _listen(self) -> None:
         """Not in `open`: pyzmq is slow to import, and can load while the first workers start."""
@@ -75,13 +75,19 @@ class IpcBackend(LocalBackend):
             identity, messages, in_ring = self._router.receive()
             if (child := self._children.get(identity)) and not messages:
                 self._lenders[identity] = self._lender(child, self._router.connect(identity))
-                events.append(Joined(identity, child.pid))
+                self._on_greeting(child, events)
             elif child:
                 heard.setdefault(identity, []).extend(messages)
                 self._rings[identity].count += in_ring
         for identity, messages in heard.items():
             events += self._children[identity].printed()
             events.append(Spoke(identity, messages))
+
+    def _on_greeting(self, child: WorkerProcess, events: list[Event]) -> None:
+        if child.process.pid is None:  # a fork has told that first, but on another line
+            child.process.hear()
+        if child.process.pid is not None:
+            events.append(Joined(child.identity, child.process.pid))
 
     def _bury(self, child: WorkerProcess, events: list[Event]) -> None:
         self._receive(events)

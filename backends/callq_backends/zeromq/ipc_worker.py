@@ -1,13 +1,14 @@
 """The worker's side of the local zmq backend."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 
 import zmq
 
 from callq.backend import Message
 from callq.wire.framing import Decoder
-from callq_backends.processes import child_main
 from callq_backends.processes.tokens import Gate
 from callq_backends.zeromq import frames, ipc_lines
 from callq_backends.zeromq.ipc_lines import IDENTITY, RECEIPT
@@ -33,8 +34,9 @@ class ZmqChannel:
             self._replies.recv()
 
 
-def main(tokens: str, signals: str, folder: str, identity: str, ring: str) -> None:
-    channel = ZmqChannel(int(tokens), folder, int(identity), ReplyRing(int(ring)))
-    os.close(int(ring))
-    child_main.serve(channel, tokens, signals)
+@contextmanager
+def connect(tokens: int, ring: int, folder: str, identity: str) -> Iterator[ZmqChannel]:
+    channel = ZmqChannel(tokens, folder, int(identity), ReplyRing(ring))
+    os.close(ring)
+    yield channel
     channel.context.destroy()

@@ -1,0 +1,211 @@
+"""The inside of a template: a worker that imports the modules, and then forks instead of serving.
+
+So the imports meet all that they would in any worker: the caller's path and settings, shipped
+modules, and the watch on generators. Each fork returns from `prepare` with lines of its own, and
+carries on as a worker. The first also passes on what the imports logged and warned of.
+"""
+
+import gc
+import marshal
+import os
+import select
+import signal
+import socket
+import sys
+import warnings
+import weakref
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
+from importlib import import_module, invalidate_caches
+from io import FileIO
+from typing import Any, NoReturn
+
+from callq import children
+from callq.backend import Channel, Message
+from callq.worker import process
+from callq.worker.loop import Worker
+from callq.worker.unseeded import finding_unseeded
+from callq_backends.processes import child_main
+from callq_backends.processes.hazards import Inspector, Refused, Unfit
+from callq_backends.processes.template_notes import (
+    EXITED,
+    MOST_BYTES,
+    NEWS,
+    READY,
+    REFUSED,
+    STARTED,
+    UNFIT,
+)
+
+_MOST_DESCRIPTORS = 6
+
+
+def main(descriptors: str, module: str) -> None:
+    line, plan = child_main.inherited(descriptors)
+    with ExitStack() as channel:
+        template = _Template(socket.socket(fileno=line), plan, child_main.load(module)[0], channel)
+        process.serve(template.reports, template.next_signal, prepare=template.prepare)
+
+
+class _Reports:
+    """The channel of a template, which has no queue to tell."""
+
+    def __init__(self) -> None:
+        self.kept: list[Message] = []
+
+    def send(self, message: Message, final: bool) -> None:
+        if not final:
+            self.kept.append(message)
+
+    def receive(self) -> Message:
+        raise EOFError
+
+    def pass_on(self, channel: Any) -> None:
+        """As reports on the first order, since only those reach a client."""
+        receive = channel.receive
+
+        def receive_first() -> Message:
+            channel.receive = receive
+            order: Message = receive()
+            for _, head, frames in self.kept:
+                channel.send((order[0], head, frames), False)
+            return order
+
+        channel.receive = receive_first
+
+
+class _Template:
+    def __init__(
+        self, line: socket.socket, plan: int, connect: child_main.Connect, channel: ExitStack
+    ) -> None:
+        self._line, self._connect, self._channel = children.private(line), connect, channel
+        with open(plan, "rb") as file:
+            self._modules, self._settings, self._capture = marshal.load(file)
+        self.reports = _Reports()
+        self._news: dict[int, FileIO] = {}  # by pid
+        self._finalizers: list[Any] = []
+
+    def next_signal(self) -> bytes:
+        return child_main.next_signal(self._signals)
+
+    def prepare(self, worker: Worker) -> None:
+        """Returns in each fork, and never in the template."""
+        worker.handle((1, self._settings, ()))
+        worker.control.current = 0  # or a flood of records would wait for a queue to hear them
+        inspector = Inspector(worker.context)
+        try:
+            # As in a set-up, generators stay as the imports leave them until those have ended.
+            with worker.streams.setting_up(list), finding_unseeded() as generators:
+                for name in self._modules:
+                    import_module(name)
+                    inspector.check(name)
+        except (Unfit, Refused) as error:
+            self._give_up(UNFIT if type(error) is Unfit else REFUSED, str(error))
+        except BaseException:  # each worker will meet it too, and report it
+            self._give_up(b"", "")
+        inspector.finish()
+        self._take_finalizers()
+        worker.control.reported = 0
+        self._release_output()
+        gc.freeze()  # a collection writes to each object, and so would copy every page
+
+        arguments, (news, self._signals, tokens, line, *output) = self._fork_on_order()
+        os.setsid()
+        for stream, pipe in enumerate(output, 1):
+            os.dup2(pipe, stream)
+            os.close(pipe)
+        os.write(news, NEWS.pack(STARTED, os.getpid()))
+        # It stays open to the very end, and in this process alone.
+        os.register_at_fork(after_in_child=partial(_close_once, [news]))
+        inspector.reopen_files()
+        invalidate_caches()
+        worker.streams.diverge(generators)
+        channel: Channel = self._channel.enter_context(self._connect(tokens, line, *arguments))
+        worker.channel = worker.reporter.channel = channel
+        self.reports.pass_on(channel)
+
+    def _give_up(self, verdict: bytes, reason: str) -> NoReturn:
+        self._take_finalizers()
+        self._exit(verdict + reason.encode(errors="replace"))
+
+    def _take_finalizers(self) -> None:
+        """Or the first worker to exit would remove, say, a temporary folder that all are using."""
+        found: list[Any] = [each for each in gc.get_objects() if type(each) is weakref.finalize]
+        self._finalizers = [each for each in found if each.atexit]
+        for finalizer in self._finalizers:
+            finalizer.atexit = False
+
+    def _release_output(self) -> None:
+        """Captured streams are the first worker's."""
+        for stream in (sys.stdout, sys.stderr):
+            with suppress(Exception):  # a module closed or replaced it
+                stream.flush()
+        with open(os.devnull, "wb") as nowhere:
+            for number in (1, 2) if self._capture else ():
+                os.dup2(nowhere.fileno(), number)
+
+    def _fork_on_order(self) -> tuple[Sequence[str], list[int]]:
+        """In each fork, returns its arguments and its descriptors."""
+        with _woken_by_children() as wakeups, warnings.catch_warnings(action="ignore"):
+            poll = select.poll()
+            for file in (self._line, wakeups):
+                poll.register(file, select.POLLIN)
+            while True:
+                try:
+                    self._line.send(READY)
+                    while self._line.fileno() not in dict(poll.poll()):
+                        wakeups.read(4096)
+                        self._reap()
+                    order, files, _, _ = socket.recv_fds(self._line, MOST_BYTES, _MOST_DESCRIPTORS)
+                except ConnectionError:
+                    self._exit()
+                if not order:
+                    self._exit()
+                for number in files:
+                    os.set_inheritable(number, False)
+                with suppress(OSError):  # then closing its lines says that it has failed
+                    if not (pid := os.fork()):
+                        return marshal.loads(order), files
+                    self._news[pid] = children.private(FileIO(files.pop(0), "w"))
+                    self.reports.kept = []
+                for number in files:
+                    os.close(number)
+
+    def _reap(self) -> None:
+        with suppress(ChildProcessError):
+            while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+                with suppress(KeyError, BrokenPipeError), self._news.pop(ended[0]) as news:
+                    news.write(NEWS.pack(EXITED, os.waitstatus_to_exitcode(ended[1])))
+
+    def _exit(self, note: bytes = b"") -> NoReturn:
+        """The modules' exit handlers are for the workers, whose state is the one that counts."""
+        for finalizer in self._finalizers:
+            with suppress(Exception):
+                finalizer()
+        with suppress(OSError):
+            self._line.send(note[:MOST_BYTES])
+        os._exit(0)
+
+
+def _close_once(descriptors: list[int]) -> None:
+    while descriptors:
+        os.close(descriptors.pop())
+
+
+@contextmanager
+def _woken_by_children() -> Iterator[FileIO]:
+    """A pipe that stirs when a child ends. A fork leaves the block, and gets its handlers back.
+
+    systemd sends SIGTERM to every process of a service, and the workers need us until they go.
+    """
+    reading, writing = children.pipe()
+    with reading, writing:
+        os.set_blocking(writing.fileno(), False)
+        wakeup = signal.set_wakeup_fd(writing.fileno(), warn_on_full_buffer=False)
+        handler = signal.signal(signal.SIGCHLD, lambda *_: None)
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+        yield reading
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL if handler is None else handler)
+        signal.set_wakeup_fd(wakeup)
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)

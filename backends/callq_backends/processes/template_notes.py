@@ -1,0 +1,11 @@
+"""What a template and its workers tell the process that started them. See `templates.py`."""
+
+import struct
+
+# On a template's socket, each as one packet. The last two are followed by a reason.
+READY, UNFIT, REFUSED = b"+", b"?", b"!"
+MOST_BYTES = 1 << 16
+
+# On the pipe of each fork: the worker writes its pid, and the template its exit code.
+NEWS = struct.Struct("<ii")
+STARTED, EXITED = range(2)

@@ -1,0 +1,215 @@
+"""Templates: fresh interpreters that import the `preload` modules once, and fork the workers.
+
+Libraries read the environment as they are imported, so only launches with the same one share a
+template. A launch makes its worker's lines at once, and waits in line. Each time that the template
+says READY, it is sent the lines of one worker, and forks. So nothing here waits for an import.
+
+The template is the workers' parent, and passes on their exit codes. Nothing else depends on it: we
+tether and kill them ourselves, and they outlive it.
+
+If a template ends before it is ready, its workers are spawned instead. Each then imports the
+modules itself, and so reports an error or a crash as any worker would. `template_main.py` is the
+other side.
+"""
+
+import logging
+import os
+import selectors
+import socket
+import subprocess
+from collections import deque
+from collections.abc import Callable, Hashable
+from contextlib import ExitStack, suppress
+from functools import partial
+from tempfile import TemporaryFile
+from typing import Any
+
+from callq import children
+from callq.backend import Launch
+from callq.wire.messages import encode
+from callq_backends.processes.child import File, WorkerProcess, interpreter
+from callq_backends.processes.template_notes import EXITED, MOST_BYTES, NEWS, READY, REFUSED, UNFIT
+
+_PATIENCE = 5.0  # seconds, for a template that has been stopped or is stuck
+_MAIN = "callq_backends.processes.template_main"
+
+
+class Forked:
+    """A worker that is a template's child, or is waiting to be.
+
+    Both hold the other end of `news`, so if the template has died, it closes when the worker does.
+    """
+
+    def __init__(self) -> None:
+        with children.no_forks:
+            self.news, self.theirs = map(children.private, children.pipe())
+        os.set_blocking(self.news.fileno(), False)
+        self.pid: int | None = None
+        self._exitcode: int | None = None
+        self._has_ended = self._is_unwanted = False
+        self._tether: children.Tether | None = None
+
+    def hear(self) -> bool:
+        while not self._has_ended and (data := self.news.read(NEWS.size)) is not None:
+            kind, number = NEWS.unpack(data) if data else (EXITED, None)
+            if kind == EXITED:
+                self._has_ended, self._exitcode = True, number
+            else:
+                self._adopt(number)
+        return self._has_ended
+
+    def _adopt(self, pid: Any) -> None:
+        self.pid = pid
+        try:
+            self._tether = children.Tether(pid)
+        except OSError:  # it has died already, or must not run untethered
+            self._is_unwanted = True
+        if self._is_unwanted:
+            self.kill(False)
+
+    def kill(self, gently: bool) -> None:
+        if self.pid is None:
+            self._is_unwanted = True
+            self.theirs.close()  # which is the end of it, unless the template has been sent that
+        elif not self._has_ended:
+            children.kill_group(self.pid, gently)
+
+    def end(self) -> int | None:
+        self.kill(False)
+        if not self.hear():
+            with selectors.DefaultSelector() as selector:
+                selector.register(self.news, selectors.EVENT_READ)
+                while selector.select(_PATIENCE) and not self.hear():
+                    pass
+        if self._tether is not None:
+            self._tether.close()
+        return self._exitcode
+
+
+class Template:
+    """What its imports print goes to the pipes of the first worker."""
+
+    def __init__(self, first: WorkerProcess) -> None:
+        launch = first.launch
+        self.waiting: deque[tuple[WorkerProcess, Forked]] = deque()
+        self.workers: set[WorkerProcess] = set()  # waiting or alive
+        self.has_imported = self._is_ready = False
+        with children.no_forks, ExitStack() as ours, TemporaryFile() as plan:
+            plan.write(encode((tuple(launch.preload), launch.settings, launch.capture)))
+            plan.seek(0)
+            self.socket, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+            ours.enter_context(children.private(self.socket))
+            with theirs:
+                os.set_blocking(theirs.fileno(), True)  # which gevent's and eventlet's are not
+                files: list[File] = [theirs, plan]
+                self._child = interpreter(_MAIN, [first.module], files, launch, first.their_output)
+            ours.pop_all()
+
+    def add(self, worker: WorkerProcess) -> None:
+        worker.run_in(forked := Forked())
+        self.workers.add(worker)
+        self.waiting.append((worker, forked))
+        self._order()
+
+    def hear(self) -> bytes:
+        """Its next note, which is empty if it has died."""
+        note = b""
+        with suppress(OSError):
+            note = self.socket.recv(MOST_BYTES)
+        if note == READY:
+            self.has_imported = self._is_ready = True
+            self._order()
+        return note
+
+    def _order(self) -> None:
+        while self._is_ready and self.waiting:
+            worker, forked = self.waiting.popleft()
+            if forked.theirs.closed:
+                continue
+            self._is_ready = False
+            files = [forked.theirs, *worker.their_lines, *worker.their_output]
+            try:
+                with forked.theirs:
+                    numbers = [file.fileno() for file in files]
+                    socket.send_fds(self.socket, [encode(worker.arguments)], numbers)
+            except OSError as error:
+                worker.reason = f"could not be forked ({error})"
+                self._is_ready = True
+            worker.close_theirs()
+
+    def close(self) -> None:
+        self.socket.close()
+        with suppress(subprocess.TimeoutExpired):  # it removes what the imports left to remove
+            self._child.wait(_PATIENCE if self.has_imported else 0)
+        self._child.end()
+
+
+class Templates:
+    """Those of one backend, which gives the means to watch a socket, and to start a worker anew."""
+
+    def __init__(
+        self,
+        watch: Callable[[Any, Callable[..., None]], None],
+        unwatch: Callable[[Any], None],
+        start_again: Callable[[WorkerProcess, bool], None],
+    ) -> None:
+        self._watch, self._unwatch, self._start_again = watch, unwatch, start_again
+        self._running: dict[Hashable, Template] = {}
+        self._verdicts: dict[Hashable, bytes] = {}  # the last notes of those that would not fork
+        self._latest: dict[int, Hashable] = {}  # by index: what a replacement is likely to need
+        self._generation = 0
+
+    def fork(self, worker: WorkerProcess) -> bool:
+        """Returns False if it has to be spawned instead."""
+        launch, key = worker.launch, _key(worker.launch)
+        if launch.generation > self._generation:
+            self._generation, self._latest = launch.generation, {}
+            self._end_unused()
+        self._latest[launch.worker] = key
+        if (verdict := self._verdicts.get(key, b"")).startswith(REFUSED):
+            raise OSError(verdict[1:].decode(errors="replace"))
+        if verdict:
+            return False
+        if key not in self._running:
+            self._running[key] = Template(worker)
+            self._watch(self._running[key].socket, partial(self._hear, key))
+        self._running[key].add(worker)
+        return True
+
+    def _hear(self, key: Hashable, *_: object) -> None:
+        template = self._running[key]
+        if (note := template.hear()) == READY:
+            return
+        if note.startswith(UNFIT) and note not in self._verdicts.values():
+            logging.getLogger("callq").warning("%s", note[1:].decode(errors="replace"))
+        if note:
+            self._verdicts[key] = note
+        self._end(key)
+        for worker, forked in template.waiting:
+            if not forked.theirs.closed:
+                self._start_again(worker, bool(note) or template.has_imported)
+                forked.theirs.close()
+
+    def forget(self, worker: WorkerProcess) -> None:
+        for template in self._running.values():
+            template.workers.discard(worker)
+        self._end_unused()
+
+    def _end_unused(self) -> None:
+        """A template stays while it has workers, or may be needed for another."""
+        for key, template in list(self._running.items()):
+            if not template.workers and key not in self._latest.values():
+                self._end(key)
+
+    def _end(self, key: Hashable) -> None:
+        template = self._running.pop(key)
+        self._unwatch(template.socket)
+        template.close()
+
+    def close(self) -> None:
+        for key in list(self._running):
+            self._end(key)
+
+
+def _key(launch: Launch) -> Hashable:
+    return launch.generation, tuple(launch.preload), frozenset(launch.env.items()), launch.capture
