@@ -13,8 +13,9 @@ from typing import Any, Literal, Self, get_args
 
 import callq
 from callq import waits
-from callq.controller.outcome import Outcome, Verdict, outcome_of
+from callq.controller.outcome import Outcome, outcome_of
 from callq.controller.progress import progress_bar
+from callq.errors import Verdict
 
 
 class Controller:

@@ -1,11 +1,10 @@
 """How one task ended."""
 
 import traceback
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import callq
-
-Verdict = Literal["success", "error", "crash", "timeout", "cancel"]
+from callq.errors import Verdict
 
 
 class Outcome(NamedTuple):

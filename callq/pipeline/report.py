@@ -5,7 +5,7 @@ import traceback
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
-from callq.pipeline.store.records import Status
+from callq.errors import Verdict
 
 State = Literal["running", "built", "skipped", "failed", "blocked"]
 
@@ -35,7 +35,7 @@ class Branch(NamedTuple):
 
     inputs: dict[str, Any]
     """The element that it gets for each parameter that the target branches over."""
-    status: Status
+    status: Verdict
     """As an `Outcome`'s. It is "cancel" for a branch that has not run."""
     value: Any
     error: BaseException | None

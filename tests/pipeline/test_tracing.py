@@ -81,6 +81,11 @@ def test_commands_are_seen_where_the_listener_may_read_only_the_worker(project):
     assert str(project.folder / "flow.py") in project.python("yama.py")[0].split()
 
 
+def test_a_python_without_memfd_create_can_trace(project):
+    start = "from callq.pipeline.observed.watch import tracer; assert tracer()"
+    project.python("-c", f"import os; vars(os).pop('memfd_create', None); {start}")
+
+
 def listener_of(worker):
     for each in psutil.process_iter(["cmdline"]):
         words = each.info["cmdline"] or [""]

@@ -14,11 +14,11 @@ from queue import Empty, SimpleQueue
 from typing import Any, NamedTuple
 
 import callq
+from callq.errors import Verdict
 from callq.pipeline.building.plan import BranchPlan, Input, Planner, TargetPlan
 from callq.pipeline.errors import StaleCode
 from callq.pipeline.observed import copies
 from callq.pipeline.observed.watch import WatchSettings
-from callq.pipeline.store.records import Status
 from callq.pipeline.worker import runner
 from callq.pipeline.worker.bundle import pack
 from callq.pipeline.worker.isolation import Borrowed, Mismatch
@@ -37,7 +37,7 @@ class Ended(NamedTuple):
     outcome: Made | BaseException
     seconds: float | None = None
     warnings: Sequence[str] = ()
-    status: Status = "error"  # if the outcome is an exception
+    status: Verdict = "error"  # if the outcome is an exception
 
 
 @dataclass(slots=True)
@@ -52,7 +52,7 @@ class _Task:
         if future is None:
             return Ended(self.plan, self.branch, outcome)
         warnings = [str(each) for each in future.warnings]
-        status: Status = "error" if future.status == "success" else future.status or "cancel"
+        status: Verdict = "error" if future.status == "success" else future.status or "cancel"
         return Ended(self.plan, self.branch, outcome, future.seconds, warnings, status)
 
 

@@ -13,12 +13,13 @@ import sys
 from contextlib import suppress
 from typing import NamedTuple
 
-# Each machine's AUDIT_ARCH, its number for `seccomp`, and those of the calls that name a path.
+# Each machine's AUDIT_ARCH, its `seccomp` and `memfd_create`, and its calls that name a path.
 _ON_BOTH = {"openat2": 437, "faccessat2": 439}
 _MACHINES = {
     "aarch64": (
         0xC00000B7,
         277,
+        279,
         {"openat": 56, "newfstatat": 79, "statx": 291, "faccessat": 48, "getdents64": 61}
         | {"mkdirat": 34, "unlinkat": 35, "linkat": 37, "renameat": 38, "renameat2": 276}
         | {"bind": 200, "connect": 203, "readlinkat": 78},
@@ -26,6 +27,7 @@ _MACHINES = {
     "x86_64": (
         0xC000003E,
         317,
+        319,
         {"openat": 257, "newfstatat": 262, "statx": 332, "faccessat": 269, "getdents64": 217}
         | {"mkdirat": 258, "unlinkat": 263, "linkat": 265, "renameat": 264, "renameat2": 316}
         | {"bind": 49, "connect": 42, "open": 2, "creat": 85, "stat": 4, "lstat": 6, "access": 21}
@@ -33,7 +35,7 @@ _MACHINES = {
         | {"readlink": 89, "readlinkat": 267},
     ),
 }
-_ARCHITECTURE, _SECCOMP, _OWN = _MACHINES.get(os.uname().machine, (0, 0, {}))
+_ARCHITECTURE, _SECCOMP, _MEMFD_CREATE, _OWN = _MACHINES.get(os.uname().machine, (0, 0, 0, {}))
 _NUMBERS = _OWN | _ON_BOTH
 _NAMES = {number: name for name, number in _NUMBERS.items()}
 # libc makes `fstat` of these, with AT_EMPTY_PATH in this argument. That names no path.
@@ -48,7 +50,7 @@ _PR_SET_NO_NEW_PRIVS, _PR_SET_PTRACER = 38, 0x59616D61
 _RECEIVE, _SEND, _SET_FLAGS = 0xC0502100, 0xC0182101, 0x40082104
 _NOTIFICATION = struct.Struct("=QI4xiI8x6Q")
 _RESPONSE = struct.Struct("=Q12xI")
-_CONTINUE = _SYNCHRONOUS = 1
+_CONTINUE = _SYNCHRONOUS = _CLOSE_ON_EXEC = 1
 
 _libc = ctypes.CDLL(None, use_errno=True)
 
@@ -117,6 +119,11 @@ def allow_reader(pid: int) -> None:
     """Under Yama, as on Ubuntu, only ancestors and this one process may read our memory."""
     with suppress(OSError):  # There is no Yama.
         _call("prctl", _PR_SET_PTRACER, pid, 0, 0, 0)
+
+
+def file_in_memory(name: bytes) -> int:
+    """A Python that was built for an old libc, as conda's is, has no `os.memfd_create`."""
+    return _call("syscall", _MEMFD_CREATE, name, _CLOSE_ON_EXEC)
 
 
 def read_memory(pid: int, address: int, size: int) -> bytes:

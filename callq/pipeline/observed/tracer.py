@@ -39,7 +39,7 @@ class Tracer:
         self._line, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         self._line.settimeout(None)
         # Appending puts the listener's next write at the start once the log has been emptied.
-        memory = os.memfd_create("callq-trace")
+        memory = seccomp.file_in_memory(b"callq-trace")
         self._log = open(f"/proc/self/fd/{memory}", "a+b", buffering=0)  # noqa: SIM115
         os.close(memory)
         try:

@@ -1,8 +1,8 @@
 """The entries of a store's journal. Each is written as a JSON list of its fields."""
 
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
-Status = Literal["success", "error", "crash", "timeout", "cancel"]
+from callq.errors import Verdict
 
 
 class Run(NamedTuple):
@@ -35,7 +35,7 @@ class FailedRun(NamedTuple):
     """The latest run of a branch, if that failed. The branch keeps its result."""
 
     key: str
-    status: Status
+    status: Verdict
     error: str
     """The object that holds the exception."""
     traceback: str
