@@ -169,6 +169,14 @@ def virtual_subclasses(cls: type) -> tuple[type, ...]:
     return tuple(subclass for reference in references if (subclass := reference()))
 
 
+def lazy_import_target(placeholder: Any) -> tuple[str, str | None]:
+    """The module of a `lazy import`, and the name taken from it. Its repr runs the two together."""
+    import gc
+
+    module, *name = (each for each in gc.get_referents(placeholder) if type(each) is str)
+    return module, name[0] if name else None
+
+
 def redis_socket(connection: Any) -> Any:
     """The socket of one of redis-py's connections, or None while it is closed.
 

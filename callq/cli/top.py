@@ -26,7 +26,7 @@ class Sample(NamedTuple):
 
 
 def add_commands(commands: Any) -> None:
-    parser = commands.add_parser("top", help="watch this user's named queues: TaskQueue(name=...)")
+    parser = commands.add_parser("top", help="watch the workers and backlog of this user's queues")
     parser.add_argument("name", nargs="?", metavar="NAME", help="show only the queue of this name")
     parser.add_argument("--once", action="store_true", help="print it once, as when it is piped")
     parser.set_defaults(run=run)
@@ -71,9 +71,10 @@ def _sample(name: str | None) -> dict[int, Sample]:
 def _describe(now: Sample, before: Sample) -> str:
     status, seconds = now.status, now.taken - before.taken
     rate = (status.finished - before.status.finished) / seconds if seconds else 0.0
+    clients = "1 client" if now.clients == 1 else f"{now.clients} clients"
     lines = [
         f"{now.name}  pid {now.pid}  {_printable(now.project)}",
-        f"  {now.clients} clients, {status.running} running, {status.pending} pending, "
+        f"  {clients}, {status.running} running, {status.pending} pending, "
         f"{rate:,.1f} tasks/s, {status.finished:,} finished, {status.crashes} crashes",
         _ROW.format("WORKER", "PID", "STATE", "FINISHED", "MEMORY", "FOR", "TASK"),
     ]

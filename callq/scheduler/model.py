@@ -164,6 +164,7 @@ class Worker:
     steps: deque[Task] = field(default_factory=deque)  # control tasks, which come first
     sessions: set[SessionRecord] = field(default_factory=set)
     failed_builds: dict[Hashable, FailedBuild] = field(default_factory=dict)  # by resource
+    predates: set[Hashable] = field(default_factory=set)  # resources first built after its launch
     last_number: int = 0
     since: float = 0.0  # when the first of `sent` began, as far as we have heard
     coroutine_seconds: float = 0.0  # how long the last of those in `concurrent` took

@@ -155,7 +155,8 @@ class Outcomes:
             return
         has_failed = step.stopping is not None or reply.failure is not None
         # A factory's error is kept for the tasks that use it, unless a new worker can do better.
-        excused = key is not None and (step.role is not REPLAY or key not in self._stages.built)
+        is_new = step.role is REPLAY and key in self._stages.built and key not in worker.predates
+        excused = key is not None and not is_new
         if key is not None and (excused or not has_failed):
             self._rebuilds.ended(worker, step.request, reply.failure is not None)
         if has_failed and not excused:

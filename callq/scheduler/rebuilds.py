@@ -7,7 +7,7 @@ about it. It is not replaced, since that would cost its other resources and its 
 from collections.abc import Hashable
 
 from callq.scheduler.dispatch import Dispatcher
-from callq.scheduler.model import GONE, REBUILD, FailedBuild, Worker
+from callq.scheduler.model import GONE, LAUNCHING, REBUILD, STARTING, FailedBuild, Worker
 from callq.scheduler.records import Records
 from callq.scheduler.rollout import Rollout
 from callq.scheduler.roster import pause_after
@@ -34,6 +34,8 @@ class Rebuilds:
         if key not in self._stages.built:
             self._stages.built.add(key)
             for other in self._workers.values():
+                if other.state in (LAUNCHING, STARTING):
+                    other.predates.add(key)
                 if key in other.failed_builds:
                     self._wait(other.failed_builds[key])
 

@@ -67,7 +67,7 @@ def attributes(cls: Any) -> dict[str, Any]:
         if name not in _DERIVED and name not in _AT_CREATION and not is_slot(cls, value)
     }
     if vars(cls).get("__annotate_func__"):
-        with suppress(NameError):  # from 3.14 they are evaluated here, and may name nothing
+        with suppress(ImportError, NameError):  # from 3.14 they are evaluated here, and may fail
             found["__annotations__"] = cls.__annotations__
     found |= _compat.pydantic_scratch(cls)
     if registered := virtual_subclasses(cls):
@@ -87,7 +87,11 @@ def virtual_subclasses(cls: type) -> tuple[type, ...]:
 
 
 def is_slot(cls: type, value: Any) -> bool:
-    return type(value) in (MemberDescriptorType, GetSetDescriptorType) and value.__objclass__ is cls
+    if type(value) not in (MemberDescriptorType, GetSetDescriptorType):
+        return False
+    # From 3.15, all classes share one descriptor for each of these two.
+    is_shared = value.__objclass__ is object and value.__name__ in ("__dict__", "__weakref__")
+    return is_shared or value.__objclass__ is cls
 
 
 def _native_base(cls: type) -> Any:

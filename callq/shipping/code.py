@@ -6,6 +6,8 @@ from collections.abc import Collection, Iterable, Iterator
 from types import CodeType, ModuleType
 from typing import Any, NamedTuple
 
+from callq.shipping import lazy
+
 READS = {"LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS", "DELETE_GLOBAL"}
 
 
@@ -43,6 +45,7 @@ def submodules(values: Iterable[Any], names: Collection[str]) -> Iterator[Module
     modules = [value for value in values if issubclass(type(value), ModuleType)]
     for parent in modules:
         for name in names:
+            lazy.load_submodule(parent, name)
             module = sys.modules.get(f"{parent.__name__}.{name}")
             if isinstance(module, ModuleType) and module not in modules:
                 modules.append(module)

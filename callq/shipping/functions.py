@@ -12,7 +12,7 @@ def attributes(function: FunctionType) -> dict[str, Any]:
     found = {name: getattr(function, name) for name in _ATTRIBUTES}
     found["__kwdefaults__"] = function.__kwdefaults__ and dict(function.__kwdefaults__)
     found["__dict__"] = dict(function.__dict__)
-    with suppress(NameError):  # from 3.14 they are evaluated here, and may name nothing
+    with suppress(ImportError, NameError):  # from 3.14 they are evaluated here, and may fail
         found["__annotations__"] = dict(function.__annotations__)
     return found
 

@@ -12,7 +12,7 @@ from importlib import import_module
 from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
 from typing import Any, TypeAlias
 
-from callq.shipping import generators
+from callq.shipping import generators, lazy
 from callq.shipping.code import names_of
 from callq.shipping.functions import cell_values
 from callq.shipping.modules import is_importable, is_own
@@ -173,12 +173,13 @@ def used_by(roots: Iterable[Any], names: frozenset[str] = frozenset()) -> list[A
             continue
         seen.add(key)
         if kind is ModuleType and is_own(vars(value).get("__file__")):
-            pending += [(vars(value)[n], attributes) for n in attributes & vars(value).keys()]
+            own = vars(value)
+            pending += [(lazy.peek(own[name]), attributes) for name in attributes & own.keys()]
         elif kind is FunctionType:
             values, used = value.__globals__, names_of(value.__code__)
             inner = [*cell_values(value.__closure__), *(value.__defaults__ or ())]
             if is_own(values.get("__file__")):
-                inner += [values[name] for name in used & values.keys()]
+                inner += [lazy.peek(values[name]) for name in used & values.keys()]
                 pending += [(each, used) for each in inner]
             pending.append((vars(value).get("__wrapped__"), used))
         elif issubclass(kind, type):

@@ -16,7 +16,7 @@ from typing import Any, TypeAlias
 import cloudpickle
 
 from callq.backend import Frame
-from callq.shipping import arrays, exceptions, imported, stdlib
+from callq.shipping import arrays, exceptions, imported, lazy, stdlib
 from callq.shipping.modules import is_importable
 from callq.wire.buffers import Concatenation, snapshot
 from callq.wire.messages import LARGE
@@ -44,6 +44,7 @@ _REDUCERS: dict[tuple[str, str], Callable[[Any], Any]] = {
     ("concurrent.futures._base", "Future"): _refuse_future,
     ("_asyncio", "Future"): _refuse_future,
     ("_asyncio", "Task"): _refuse_future,
+    ("builtins", "lazy_import"): lazy.reduce,
     **stdlib.REDUCERS,
 }
 

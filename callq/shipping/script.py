@@ -10,7 +10,7 @@ from typing import Any
 
 from callq.backend import Frame
 from callq.errors import SerializationError
-from callq.shipping import aliases, assignments, imported, merging, strings
+from callq.shipping import aliases, assignments, imported, lazy, merging, strings
 from callq.shipping.aliases import Holders, Loan
 from callq.shipping.changes import identical, is_frozen
 from callq.shipping.code import analyse, submodules
@@ -70,13 +70,20 @@ class Mentioned:
 class Global(Variable):
     withheld: str | None = None  # why the value is not being sent
     is_lasting = False  # code that stays in the workers may read it
+    _unimportable: Any = None  # a lazy import that failed, and is not tried at every call
 
     def __init__(self, origin: Origin, name: str) -> None:
         super().__init__(origin.script, (origin.key, name), origin.key[0], f"the global {name!r}")
         self.origin, self.name = origin, name
 
     def value(self) -> Any:
-        return self.origin.values.get(self.name, Missing)
+        value = self.origin.values.get(self.name, Missing)
+        if type(value) is lazy.Placeholder and value is not self._unimportable:
+            try:
+                value = self.origin.values[self.name] = value.resolve()
+            except Exception:
+                self._unimportable = value
+        return value
 
     def retire(self) -> None:
         """What the workers were given is no longer the caller's."""
@@ -164,7 +171,7 @@ class Recipe:
 
     def refresh(self) -> Needs:
         values = self.origin.values
-        clues = [v for node in self.reads if type(v := values.get(node.name)) in (str, ModuleType)]
+        clues = [v for node in self.reads if type(v := node.value()) in (str, ModuleType)]
         if self._found[0] != len(values) or not identical(self._found[1], clues):
             self._found = len(values), clues, [*self.reads, *self._implied(clues)]
         sent = list(self.origin.nodes.values()) if self._is_dynamic else ()
@@ -283,7 +290,7 @@ class Script:
         """The globals that its postponed annotations name."""
         try:
             found = list(strings.annotation_globals(definition))
-        except NameError:  # from 3.14 they are evaluated here, and may name nothing
+        except (ImportError, NameError):  # from 3.14 they are evaluated here, and may fail
             return []
         return [Wanted(self.origin(values).node(name[0])) for values, name in found]
 

@@ -10,11 +10,11 @@ values equal versions, and a worker that serves them all keeps what it has done 
 
 import itertools
 import logging
+import time
 import weakref
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import cached_property
-from time import thread_time
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from callq import _compat
@@ -44,6 +44,7 @@ _COSTLY = 1.0  # seconds of checking, after which the user is told
 _WORTH_A_COUNTER = 1000  # items in a dict
 _TRIES = 10
 _serials = itertools.count(1)
+thread_time = getattr(time, "thread_time", time.perf_counter)  # Pyodide has no clock for a thread
 
 
 class Attempt:

@@ -1,13 +1,15 @@
 """Semantic search with a model that only the workers load.
 
-uvicorn --app-dir examples/search_service app:app
+uvicorn --app-dir examples/search_service app:app --workers 3
+
+All the web processes share one pool, so the model is loaded once for each worker of that.
 """
 
 import asyncio
 import logging
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, closing
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Annotated
 
 from fastapi import Depends, FastAPI, HTTPException, Request, Response, WebSocket, status
@@ -50,7 +52,7 @@ class Workers:
 
 @asynccontextmanager
 async def lifespan(app: FastAPI) -> AsyncIterator[dict[str, Workers]]:
-    async with callq.TaskQueue(WORKERS, max_pending=MOST_WAITING) as queue:
+    async with callq.TaskQueue(WORKERS, name="search", max_pending=MOST_WAITING) as queue:
         workers = Workers(queue)
         # A resource that cannot be built fails only its tasks. Try one, rather than start without.
         await asyncio.gather(*queue.broadcast(workers.searcher.search, []))
@@ -137,6 +139,7 @@ async def next_note(socket: WebSocket) -> str | None:
 async def health(workers: Shared, response: Response) -> callq.Status:
     """Asks no worker, so it answers at once however busy they are. 503 if there is none."""
     snapshot = workers.queue.status()
-    if not snapshot.workers:
+    if all(worker.state == "failed" for worker in snapshot.workers):
         response.status_code = status.HTTP_503_SERVICE_UNAVAILABLE
-    return snapshot
+    # An error can quote a worker's stderr, which is not for visitors.
+    return replace(snapshot, workers=[replace(each, error=None) for each in snapshot.workers])

@@ -54,6 +54,22 @@ def test_a_factory_that_failed_on_one_worker_only_is_tried_again_there(make, gat
     assert pinned.submit(os.getpid).result(PATIENCE) == pid
 
 
+def test_a_factory_that_fails_on_a_slow_starter_fails_only_its_own_tasks(make, gate):
+    def flaky():
+        if callq.current().worker == 0:
+            raise ConnectionError("the store is away")
+        return Model("built")
+
+    q = make(2, idle_timeout=600, initializer=lambda: callq.current().worker or gate.hold())
+    handle, pinned = q.resource(flaky), q.options(worker=0)  # before any worker is launched
+    unrelated = pinned.submit(abs, -1)
+    gate.wait_for()
+    q.options(worker=1).submit(handle.version).result(PATIENCE)
+    gate.open()
+    assert unrelated.result(PATIENCE) == 1
+    assert isinstance(pinned.submit(handle.version).exception(PATIENCE), callq.ResourceError)
+
+
 def test_a_first_build_that_hangs_ends_by_its_timeout_or_when_it_is_dropped(make, gate):
     q = make()
     pid = q.submit(os.getpid).result(PATIENCE)

@@ -1,0 +1,32 @@
+"""A named queue is a whole TaskQueue: it passes the backends' contract."""
+
+import tempfile
+
+import pytest
+
+import callq
+from callq.testing import BackendContract
+
+
+@pytest.mark.slow
+class TestNamed(BackendContract):
+    backend = "subprocess"
+
+    @pytest.fixture
+    def make(self, gate, tmp_path, monkeypatch):
+        monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+        queues = []
+
+        def make(workers=1, needs=None, ready=True, **options):
+            if needs == "no interrupts":
+                pytest.skip("needs a backend that cannot interrupt")
+            queues.append(callq.TaskQueue(workers, name=f"pool {len(queues)}", **options))
+            if ready:
+                queues[-1].ready().result(60)
+            return queues[-1]
+
+        yield make
+        gate.open()
+        for queue in queues:
+            queue.kill_workers()
+            queue.shutdown()
