@@ -4,15 +4,14 @@ import math
 import os
 from collections.abc import Mapping
 from contextlib import suppress
-from pathlib import Path
 
 from callq.backend import WORKER_VARIABLE, Backend
 from callq.wire import inheritance
 
-_CGROUP = Path("/sys/fs/cgroup")
+_CGROUP = "/sys/fs/cgroup"
 _QUOTA_FILES = (
-    [_CGROUP / "cpu.max"],
-    [_CGROUP / "cpu/cpu.cfs_quota_us", _CGROUP / "cpu/cpu.cfs_period_us"],
+    [f"{_CGROUP}/cpu.max"],
+    [f"{_CGROUP}/cpu/cpu.cfs_quota_us", f"{_CGROUP}/cpu/cpu.cfs_period_us"],
 )
 _THREAD_CAPS = (
     "OMP_NUM_THREADS",
@@ -37,9 +36,14 @@ def cpu_count() -> int:
         limits.append(len(os.sched_getaffinity(0)))
     for files in _QUOTA_FILES:
         with suppress(OSError, ValueError):  # no such cgroup, or a quota of "max"
-            quota, period = map(int, " ".join(file.read_text() for file in files).split())
+            quota, period = map(int, " ".join(map(_read, files)).split())
             limits += [math.ceil(quota / period)] if quota > 0 else []
     return max(1, min(limits))
+
+
+def _read(path: str) -> str:
+    with open(path, encoding="ascii") as file:
+        return file.read()
 
 
 def cpu_share(workers: int) -> int:

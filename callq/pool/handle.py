@@ -44,7 +44,9 @@ class WorkerHandle:
         backend: Backend,
         show_output: bool,
         requests_of: Callable[[int, int | None], list[Submit]],
+        audience: int,
     ) -> None:
+        """`audience` is the client that sees what it prints before its first order."""
         self.identity, self.index, self._limits = identity, index, limits
         self.pid: int | None = None
         self.generation: int | None = None  # of its launch, if it may be forked from a template
@@ -55,7 +57,7 @@ class WorkerHandle:
         self.shared: dict[int, bool] = {}  # the ids of the shared objects that it has
         self._backend, self._show_output, self._requests_of = backend, show_output, requests_of
         self._lines = {1: Lines(), 2: Lines()}
-        self._audience = {1: 0, 2: 0}  # the client that each stream is for
+        self._audience = {1: audience, 2: audience}  # the client that each stream is for
         self._has_partial_line = self.paused = False
         self._leeway = self._heard = self._acknowledged = 0
 

@@ -9,7 +9,7 @@ into C. `setdefault` settles whether a caller took the loan before the pool ende
 are an iterator, so each happens once, whichever of the two threads gets to it.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from time import sleep
 
 from callq.backend import Lender
@@ -20,10 +20,12 @@ _LEFT = object()  # among the results of the writes: the caller has stopped maki
 
 
 class Loan:
-    __slots__ = ("_claim", "_lender", "error", "identity", "number")
+    __slots__ = ("_claim", "_lender", "_wake", "error", "identity", "number")
 
-    def __init__(self, identity: int, number: int, lender: Lender) -> None:
-        self.identity, self.number, self._lender = identity, number, lender
+    def __init__(
+        self, identity: int, number: int, lender: Lender, wake: Callable[[], None]
+    ) -> None:
+        self.identity, self.number, self._lender, self._wake = identity, number, lender, wake
         self.error: OSError | None = None  # of a write, after which the worker is of no more use
         self._claim: dict[None, tuple[Submit, Iterator[object], list[object]] | None] = {}
 
@@ -48,6 +50,7 @@ class Loan:
             results.extend(writes)
         except OSError as error:  # the loss of the worker will settle the task
             self.error = error
+            self._wake()
         finally:
             results.append(_LEFT)
         return True

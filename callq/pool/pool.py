@@ -79,7 +79,7 @@ class Pool:
     def lend(self) -> Loan | None:
         """End it before the next `step`, and before taking the requests for that."""
         if (taker := self._scheduler.next_taker()) and (lender := self.backend.lend(taker[0])):
-            return Loan(*taker, lender)
+            return Loan(*taker, lender, self.backend.wake)
         return None
 
     def end_loan(self, loan: Loan) -> None:
@@ -225,7 +225,7 @@ class Pool:
             case events.Start(identity, index, _):
                 shown, requested = self._output != "discard", self._requests_of
                 self._workers[identity] = WorkerHandle(
-                    identity, index, self._limits, backend, shown, requested
+                    identity, index, self._limits, backend, shown, requested, self._settings[0]
                 )
                 self._unlaunched[identity] = action
             case events.Kill(identity, _, _) if self._unlaunched.pop(identity, None):

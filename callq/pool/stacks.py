@@ -8,7 +8,6 @@ that writes the main thread's stack to a file, and that file is read through /pr
 import os
 import re
 from contextlib import suppress
-from pathlib import Path
 
 from callq.backend import Backend
 from callq.pool.handle import WorkerHandle
@@ -41,16 +40,19 @@ class Inquiry:
             self._backend.signal(worker.identity, SIGNAL.pack(SHOW_STACK, 0, 0))
         is_silent = self._asked is not None and now - self._asked >= _SILENT_SECONDS
         if is_silent and worker.stack is None and worker.stack_file and self._backend.local:
+            assert worker.pid is not None
             with suppress(OSError):
-                self._follow_dump(Path(f"/proc/{worker.pid}/fd/{worker.stack_file}"))
+                self._follow_dump(worker.pid, worker.stack_file)
         return worker.stack is not None or now >= self.deadline
 
-    def _follow_dump(self, file: Path) -> None:
+    def _follow_dump(self, pid: int, descriptor: int) -> None:
+        path = f"/proc/{pid}/fd/{descriptor}"
         if self._start is None:
-            self._start = file.stat().st_size
-            os.kill(int(file.parts[2]), STACK_SIGNAL)
+            self._start = os.stat(path).st_size
+            os.kill(pid, STACK_SIGNAL)
             return
-        before, self._text = self._text, file.read_bytes()[self._start :]
+        with open(path, "rb") as file:
+            before, self._text = self._text, file.read()[self._start :]
         # Nothing marks its end but the outermost frame, or an ellipsis in a very deep stack.
         if self._text == before and before.endswith((b"in <module>\n", b"...\n")):
             self._worker.stack = _parse(before.decode("unicode_escape"))

@@ -6,13 +6,15 @@ import threading
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from importlib import import_module
 from multiprocessing.process import current_process
-from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from callq import _compat
 from callq.locks import holding
 from callq.shipping.surroundings import CallersSurroundings, Surroundings
+
+if TYPE_CHECKING:
+    from pathlib import Path
 
 _MOST_SHIPPED_BYTES = 1 << 26
 
@@ -97,8 +99,10 @@ def _sources(modules: list[ModuleType]) -> dict[str, tuple[str, bytes, bool]]:
     return sources
 
 
-def _files(module: ModuleType) -> Iterator[tuple[str, Path, bool]]:
+def _files(module: ModuleType) -> Iterator[tuple[str, "Path", bool]]:
     """A submodule cannot be imported without its package, so the whole package goes."""
+    from pathlib import Path  # slow to import, and few queues ship anything
+
     if not isinstance(module, ModuleType):
         raise TypeError(f"ship takes modules or their names, not {module!r}")
     name = module.__name__.partition(".")[0]

@@ -4,6 +4,7 @@ import copy
 import logging
 import sys
 from collections.abc import Sequence
+from functools import partial
 from importlib import invalidate_caches
 from importlib.machinery import ModuleSpec
 from types import ModuleType
@@ -11,6 +12,7 @@ from typing import Any
 
 from callq.errors import CallqError
 from callq.shipping import surroundings
+from callq.worker.imports import when_imported
 
 
 class Settings:
@@ -32,10 +34,8 @@ class Settings:
             surroundings.here.start(surroundings.Baseline(*settings["surroundings"]))
         if "argv" in changed:
             sys.argv[:] = settings["argv"]
-        if "authkey" in changed:
-            from multiprocessing.process import current_process
-
-            current_process().authkey = settings["authkey"]  # for a manager's proxies
+        if "authkey" in changed:  # for a manager's proxies
+            when_imported("multiprocessing.process", partial(_set_authkey, settings["authkey"]))
         if "path" in changed:
             sys.path[:] = settings["path"] + surroundings.here.roots
         if "path" in changed or reloaded:
@@ -44,6 +44,10 @@ class Settings:
         for name in old["levels"].keys() | levels.keys() if "levels" in changed else ():
             if levels.get(name) != old["levels"].get(name):
                 logging.getLogger(name).setLevel(levels.get(name, logging.NOTSET))
+
+
+def _set_authkey(key: bytes, process: ModuleType) -> None:
+    process.current_process().authkey = key
 
 
 class ShippedModules:

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import psutil
 import pytest
-from support import is_gone, script_command, wait_until
+from support import is_gone, run_script, script_command, wait_until
 
 import callq
 from callq.testing.tasks import PATIENCE
@@ -105,6 +105,30 @@ def test_the_queue_answers_and_ends_while_the_template_imports(make, module, gat
     q.shutdown()
     assert future.cancelled()
     assert [each.is_running() for each in templates] == [False]
+
+
+@both
+def test_what_the_import_prints_logs_and_warns_is_shown_once(tmp_path, module, backend):
+    module("""
+        import logging, sys, warnings
+        print("printed", end="")
+        os.write(2, b"written\\n")
+        logging.getLogger("heavy").info("logged")
+        warnings.warn("warned")
+        warnings.filterwarnings("ignore", "unwanted")
+    """)
+    source = f"""
+        import logging, warnings, callq
+        logging.basicConfig(level="INFO", format="%(name)s %(message)s")
+        warnings.simplefilter("always")
+        with callq.TaskQueue(3, backend={backend!r}, preload=["heavy"]) as q:
+            q.ready().result()
+            q.submit(warnings.warn, "unwanted").result()
+    """
+    finished = run_script(tmp_path, source)
+    assert finished.stdout == "[callq worker 0] printed\n"
+    expected = "[callq worker 0] written", "heavy logged", "UserWarning: warned", "unwanted"
+    assert [finished.stderr.count(text) for text in expected] == [1, 1, 1, 0]
 
 
 def test_forks_draw_independent_streams(make, module, tmp_path, monkeypatch):

@@ -41,6 +41,22 @@ def test_an_error_on_the_socket_fails_the_task_by_name(make, monkeypatch, name):
     assert q.submit(pow, 2, 8).result(PATIENCE) == 256
 
 
+def test_an_error_in_a_callers_own_write_ends_the_future(make, monkeypatch):
+    real, failed = os.write, []
+
+    def write(descriptor, data):
+        if b"unlucky" in data:
+            failed.append(data)
+            raise OSError(errno.ENOBUFS, "no buffer space")
+        return real(descriptor, data)
+
+    monkeypatch.setattr(os, "write", write)
+    q = make(backend="subprocess")
+    while not failed:  # until a task finds the worker on loan
+        future = q.submit(len, "unlucky")
+        assert isinstance(future.exception(PATIENCE), callq.WorkerCrashed) or future.result() == 7
+
+
 @pytest.mark.parametrize("backend", ["subprocess", "zmq"])
 def test_a_frozen_app_is_refused_at_once(monkeypatch, backend):
     monkeypatch.setattr(sys, "frozen", True, raising=False)

@@ -6,7 +6,8 @@ A change to any other note needs a new `messages.PROTOCOL`.
 
 from a supervisor                           from the relay
 hello    about                              welcome  liveness, folder, path
-joined   identity, pid                      launch   identity, worker, env, capture
+joined   identity, pid                      launch   identity, worker, env, capture,
+                                                     preload, generation + settings
 message  identity, number + head, frames    message  identity, number + head, frames
 printed  identity, stream + data            signal   identity + data
 lost     identity, exitcode, last, reason   kill     identity, gently
