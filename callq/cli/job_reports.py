@@ -3,6 +3,7 @@
 import os
 import pprint
 import shlex
+import sys
 import time
 import unicodedata
 from argparse import Namespace
@@ -135,12 +136,18 @@ def _name(text: str) -> str:
     """A name as one word, which cannot be taken for several columns or reorder the next ones."""
     word = _printable(shlex.quote(text) if " " in text else text)
     is_right_to_left = any(unicodedata.bidirectional(c) in ("R", "AL") for c in word)
-    return word + "\N{LEFT-TO-RIGHT MARK}" * is_right_to_left
+    return word + _encodable("\N{LEFT-TO-RIGHT MARK}") * is_right_to_left
 
 
 def _printable(text: str) -> str:
     """Names and errors come from other people, and must not drive the terminal."""
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+    return _encodable("".join(c if c.isprintable() else ascii(c)[1:-1] for c in text))
+
+
+def _encodable(text: str) -> str:
+    """Output that is redirected on Windows has an encoding of 256 characters."""
+    encoding = sys.stdout.encoding or "utf-8"
+    return text.encode(encoding, "backslashreplace").decode(encoding)
 
 
 def _width(text: str) -> int:

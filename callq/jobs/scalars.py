@@ -32,8 +32,10 @@ def _build_moment(kind: type[datetime | time], text: str, fold: int, zone: str |
 
 
 def _path_codec(code: int, kind: Callable[[str], Any]) -> Codec:
-    # As bytes, since a file's name need not be valid text.
-    return Codec(code, os.fsencode, lambda name: kind(os.fsdecode(name)))
+    # As bytes, since a file's name need not be valid text, and with slashes for every system.
+    return Codec(
+        code, lambda path: os.fsencode(path.as_posix()), lambda name: kind(os.fsdecode(name))
+    )
 
 
 CODECS: dict[type, Codec] = {

@@ -19,7 +19,7 @@ def resident_bytes(pid: int, private: bool = False) -> int | None:
 
         with suppress(psutil.Error):
             used = psutil.Process(pid).memory_info()
-            return int(min(used.rss, used.private) if private else used.rss)
+            return int(min(used.rss, used.vms) if private else used.rss)  # vms is what it owns
     if sys.platform == "darwin" and pid == os.getpid():
         import resource
 

@@ -121,3 +121,12 @@ def test_cancel_goes_on_past_a_wrong_id(connect, jobs):
     with pytest.raises(CancelledError):
         waiting.result(30)
     assert queue.stats() == callq.jobs.Stats()
+
+
+def test_a_name_is_shown_whatever_the_outputs_encoding(tmp_path):
+    store = str(tmp_path / "jobs.db")
+    callq.JobQueue("שלום é", store).close()
+    shown = subprocess.check_output(
+        [*CALLQ, "jobs", "--store", store], env=os.environ | {"PYTHONIOENCODING": "cp1252"}
+    )
+    assert r"'\u05e9\u05dc\u05d5\u05dd é'" in shown.decode("cp1252")

@@ -329,6 +329,31 @@ def test_queues_are_served_in_order_each_by_its_function(connect, work, name, tm
 
 
 @on_every_store
+@pytest.mark.parametrize(
+    "options", [["--preload", "first, colorsys"], ["--preload=./first.py", "--preload", "colorsys"]]
+)
+def test_preloaded_modules_come_before_the_setup(queue, work, tmp_path, options):
+    (tmp_path / "first.py").write_text("")
+    (tmp_path / "looks.py").write_text(
+        "import sys\nFOUND = {'first', 'colorsys'} & set(sys.modules)\n"
+        "def look(job=None): return sorted(FOUND)"
+    )
+    future = queue.submit({})
+    assert work("--burst", "--setup", "looks:look", *options, function="looks:look").wait() == 0
+    assert future.result(60) == ["colorsys", "first"]
+
+
+@pytest.mark.parametrize(
+    ("module", "said"), [("absent", "'absent'"), ("a-b", "'a-b'"), (",", "','")]
+)
+def test_a_bad_preload_is_named_and_costs_no_job(queue, work, module, said):
+    queue.add_job({})
+    process = work("--preload", module)
+    assert said in process.communicate()[1]
+    assert process.returncode != 0
+    assert [job.attempts for job in queue.jobs()] == [0]
+
+
 def test_a_burst_waits_for_retries_but_not_for_tomorrows_job(queue, work):
     queue.add_jobs([{}, {"n": 0}, {}])
     queue.add_job({}, delay=86400)
