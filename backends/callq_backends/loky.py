@@ -1,10 +1,10 @@
-"""Workers launched by loky, over multiprocessing connections.
+"""Workers launched by loky. This is the default on Windows.
 
-It uses portable calls only, with a thread for each direction where others would poll.
+Windows cannot poll pipes as POSIX does, so each worker has two threads: one writes its orders, and
+one listens to it and fills the queue that `poll` reads. Whatever goes wrong in either, the worker
+is killed, and the listener's last act is to report it `Lost`.
 """
 
-import os
-import sys
 import threading
 from collections.abc import Sequence
 from contextlib import suppress
@@ -12,14 +12,16 @@ from multiprocessing.connection import Pipe, wait
 from queue import Empty, SimpleQueue
 from typing import Any
 
-from loky.backend import get_context
-
 from callq import children
 from callq.backend import Backend, Event, Joined, Launch, Lost, Message, Printed, Spoke
+from callq.errors import describe
 from callq.plugins import hookimpl
-from callq_backends.processes import loky_worker, system
+from callq.wire import framing
+from callq_backends.processes import loky_launch, loky_worker
 
 _MOST_UNPOLLED = 16  # events of one worker, after which it has to wait for the pool
+_MOST_PRINTED = 1 << 20  # in one read, which is more than a pipe holds
+_LAST_MOMENTS = 1.0  # seconds by which a dying worker's pipes may break before it has exited
 
 
 @hookimpl
@@ -30,103 +32,135 @@ def callq_backend(name: str) -> Backend:
 class _Worker:
     def __init__(self, launch: Launch, events: "SimpleQueue[Event | None]") -> None:
         self._identity, self._events = launch.identity, events
-        self._line, line = Pipe()
-        signals, self.signals = Pipe(False)
-        output = {stream: Pipe(False) for stream in ((1, 2) if launch.capture else ())}
-        self._output: dict[Any, int] = {ends[0]: stream for stream, ends in output.items()}
-        theirs = [line, signals, *(ends[1] for ends in output.values())]
-        for end in (self._line, self.signals):
-            children.private(end)
-        env = {"PYTHONSAFEPATH": "1", "PYTHONUNBUFFERED": "1", **launch.env}
-        self.process = get_context("loky").Process(target=loky_worker.main, args=theirs, env=env)
-        self.process.start()
-        self._tether = children.Tether(self.process.pid)
-        for end in theirs:
-            end.close()
+        self._paused, self._nudge = False, Pipe(False)
+        self._decoder = framing.Decoder()
+        self._trouble = ""  # why we gave it up, if it did not end by itself
         self.outbox: SimpleQueue[Message | None] = SimpleQueue()
-        self.lock = threading.Lock()
+        self.lock = threading.Lock()  # keeps the pipes from being closed during a write
+        self.is_over = False
         self.last_started = 0
         self.room = threading.Semaphore(_MOST_UNPOLLED)
-        self._paused, self._nudge = False, Pipe(False)
         self.listener = threading.Thread(target=self._listen, name="callq-loky", daemon=True)
+        self._writer = threading.Thread(target=self._write, name="callq-loky", daemon=True)
+        self.process = loky_launch.LokyProcess(launch)
+        try:
+            self.listener.start()
+        except BaseException:
+            self.process.end()
+            self.process.close()
+            raise
+
+    def signal(self, data: bytes) -> None:
+        with self.lock, suppress(OSError):
+            if not self.is_over:
+                self.process.signals.write(data)
 
     def pause_output(self, paused: bool) -> None:
         self._paused = paused
-        with self.lock, suppress(OSError):
-            self._nudge[1].send_bytes(b"")
+        with self.lock:
+            if not self.is_over:
+                self._nudge[1].send_bytes(b"!")
+
+    def kill(self, gently: bool = False) -> None:
+        with self.lock:
+            if not self.is_over:  # or its number may be someone else's by now
+                children.kill_group(self.process.pid, gently)
 
     def _write(self) -> None:
-        with suppress(OSError):
+        try:
             while (message := self.outbox.get()) is not None:
-                loky_worker.send(self._line, message)
+                loky_worker.write(self.process.write_some, message)
                 del message
+        except Exception as error:
+            # A write also fails because the worker is dying, and then its exit code says more.
+            if not wait([self.process.exited], _LAST_MOMENTS):
+                self._trouble = f"could not be written to: {describe(error)}"
+                self.kill()
 
     def _listen(self) -> None:
-        writer = threading.Thread(target=self._write, name="callq-loky", daemon=True)
-        writer.start()
-        pid = self.process.pid
-        exited: Any = self.process.sentinel if sys.platform == "win32" else system.exit_notice(pid)
-        with suppress(EOFError, OSError):
-            while exited not in self._wait(exited) or self._line.poll():
-                if self._line.poll():
-                    self._pass_on(loky_worker.receive(self._line))
-                elif not self._paused:
-                    self._pass_on(None)
-        children.kill_group(pid)
-        self.process.join()
-        self._pass_on(None)
-        self.outbox.put(None)
-        writer.join()
-        with self.lock:
-            for end in (
-                self._line,
-                self.signals,
-                self._tether,
-                *self._output,
-                exited,
-                *self._nudge,
-            ):
-                if hasattr(end, "close"):  # a Windows process handle is only a number
-                    end.close()
-        self._events.put(Lost(self._identity, self.process.exitcode, self.last_started))
+        self._events.put(Joined(self._identity, self.process.pid))
+        exitcode = None
+        try:
+            self._writer.start()
+            self._hear_to_the_end()
+        except Exception as error:
+            self._trouble = f"could not be listened to: {describe(error)}"
+        try:
+            exitcode = self._bury()
+        finally:
+            # After trouble, its task may have started unheard, or may be what cannot be written.
+            last_started = None if self._trouble else self.last_started
+            self._events.put(Lost(self._identity, exitcode, last_started, self._trouble))
 
-    def _wait(self, exited: Any) -> list[Any]:
-        ready = wait([self._line, exited, self._nudge[0], *(() if self._paused else self._output)])
-        if self._nudge[0] in ready:
-            self._nudge[0].recv_bytes()
-        return ready
+    def _hear_to_the_end(self) -> None:
+        process, nudge = self.process, self._nudge[0]
+        lines: list[Any] = [process.replies, process.exited, nudge]
+        with suppress(EOFError):
+            while process.exited not in (ready := wait(lines + self._heeded())):
+                if nudge in ready:
+                    nudge.recv_bytes()
+                if not self._pass_on_messages() and not self._paused:
+                    self._pass_on_output()
+            while self._pass_on_messages():
+                pass
+        wait([process.exited], _LAST_MOMENTS)
+
+    def _heeded(self) -> list[Any]:
+        return [] if self._paused else list(self.process.output)
+
+    def _pass_on_messages(self) -> bool:
+        """Returns whether there was anything to read."""
+        messages = loky_worker.read(self.process.replies, self._decoder)
+        for number, head, _ in messages or ():
+            if not head:
+                self.last_started = number
+        if spoken := [message for message in messages or () if message[1]]:
+            self._pass_on_output()  # whatever was printed before them is in the pipes by now
+            self._report(Spoke(self._identity, spoken))
+        return messages is not None
+
+    def _pass_on_output(self) -> None:
+        for pipe, stream in list(self.process.output.items()):
+            if data := pipe.read(_MOST_PRINTED):
+                self._report(Printed(self._identity, stream, data))
+            elif data is not None:
+                del self.process.output[pipe]
 
     def _report(self, event: Event) -> None:
         self.room.acquire()
         self._events.put(event)
 
-    def _pass_on(self, message: Message | None) -> None:
-        """Output first: whatever was printed before the message is in the pipes by now."""
-        for pipe in wait(list(self._output), 0):
-            if data := loky_worker.read_output(pipe):
-                self._report(Printed(self._identity, self._output[pipe], data))
-            else:
-                del self._output[pipe]
-                pipe.close()  # type: ignore[union-attr]
-        if message is not None and message[1]:
-            self._report(Spoke(self._identity, [message]))
-        elif message is not None:
-            self.last_started = message[0]
+    def _bury(self) -> int | None:
+        children.kill_group(self.process.pid)  # a signal that it does not read may hold the lock
+        with self.lock:
+            self.is_over = True
+        try:
+            exitcode = self.process.end()
+            with suppress(OSError):
+                self._pass_on_output()
+        finally:
+            self.outbox.put(None)
+            self.process.stop_writing()
+            if self._writer.is_alive():
+                self._writer.join()
+            for end in (self.process, *self._nudge):
+                end.close()
+        return exitcode
 
 
 class LokyBackend(Backend):
-    can_interrupt = os.name == "posix"
+    can_interrupt = True
     can_kill = True
 
     def __init__(self) -> None:
         self._workers: dict[int, _Worker] = {}
         self._events: SimpleQueue[Event | None] = SimpleQueue()
 
+    def open(self) -> None:
+        loky_launch.refuse_if_unusable()
+
     def launch(self, launch: Launch) -> None:
-        with children.no_forks:
-            worker = self._workers[launch.identity] = _Worker(launch, self._events)
-        self._events.put(Joined(launch.identity, worker.process.pid))
-        worker.listener.start()
+        self._workers[launch.identity] = _Worker(launch, self._events)
 
     def send(self, identity: int, messages: Sequence[Message]) -> None:
         if worker := self._workers.get(identity):
@@ -135,8 +169,7 @@ class LokyBackend(Backend):
 
     def signal(self, identity: int, data: bytes) -> None:
         if worker := self._workers.get(identity):
-            with worker.lock, suppress(OSError):
-                worker.signals.send_bytes(data)
+            worker.signal(data)
 
     def last_started(self, identity: int, last_sent: int) -> int | None:
         worker = self._workers.get(identity)
@@ -161,8 +194,8 @@ class LokyBackend(Backend):
         self._events.put(None)
 
     def kill(self, identity: int, gently: bool = False) -> None:
-        if (worker := self._workers.get(identity)) and worker.listener.is_alive():
-            children.kill_group(worker.process.pid, gently)
+        if worker := self._workers.get(identity):
+            worker.kill(gently)
 
     def close(self) -> None:
         for identity, worker in self._workers.items():

@@ -1,81 +1,108 @@
-"""The worker's side of the loky backend, and how both sides use a connection."""
+"""The worker's side of the loky backend, and how both sides move messages on a pipe."""
 
 import multiprocessing
 import os
 import sys
 import threading
+from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
+from functools import partial
+from io import FileIO
+from typing import Any, Protocol
 
-from callq.backend import Message
+from callq.backend import Frame, Message
 from callq.children import private
 from callq.wire import framing
+from callq.wire.messages import SIGNAL
 from callq.worker import process
 
-_PIECE = 1 << 20  # a connection buffers each piece whole before handing it over
+_READ_SIZE = 1 << 16
+_WRITE_SIZE = 1 << 20  # Windows holds the whole of a write in the kernel's memory
 
 
-def send(connection: Any, message: Message) -> None:
+class Readable(Protocol):
+    """Both reads give None if they would have to wait, and nothing at the end."""
+
+    def read(self, size: int, /) -> bytes | None: ...
+
+    def readinto(self, space: Any, /) -> int | None: ...
+
+    def fileno(self) -> int: ...
+
+    def close(self) -> None: ...
+
+
+def write(write_some: Callable[[Frame], int], message: Message) -> None:
     for piece in framing.encode([message]):
-        for start in range(0, len(piece), _PIECE):
-            connection.send_bytes(memoryview(piece)[start : start + _PIECE])
+        unsent = memoryview(piece)
+        while unsent:
+            unsent = unsent[write_some(unsent[:_WRITE_SIZE]) :]
 
 
-def receive(connection: Any, begun: Callable[[int], None] = lambda number: None) -> Message:
-    decoder = framing.Decoder()
-    whole = decoder.feed(connection.recv_bytes())
-    begun(whole[0][0] if whole else decoder.number)
-    while not whole:
-        whole = decoder.feed(connection.recv_bytes())
-    return whole[0]
+def read(pipe: Readable, decoder: framing.Decoder) -> list[Message] | None:
+    """The messages that one read makes whole, or None if nothing has come. Raises EOFError."""
+    got: Any = pipe.readinto(decoder.spaces()[0]) if decoder.in_message else pipe.read(_READ_SIZE)
+    if got is None:
+        return None
+    if not got:
+        raise EOFError
+    return decoder.filled(got) if decoder.in_message else decoder.feed(got)
 
 
-def read_output(pipe: Any) -> bytes:
-    """b"" at the end. A Windows pipe keeps each of the worker's writes as a message."""
-    with suppress(EOFError, OSError):
-        return (
-            bytes(pipe.recv_bytes()) if sys.platform == "win32" else os.read(pipe.fileno(), _PIECE)
-        )
-    return b""
-
-
-class ConnectionChannel:
-    def __init__(self, connection: Any) -> None:
-        self._connection = connection
+class PipeChannel:
+    def __init__(self, orders: FileIO, replies: FileIO) -> None:
+        self._orders, self._replies = orders, replies
+        self._decoder = framing.Decoder()
+        self._whole: deque[Message] = deque()
+        self._announced = 0
         self._lock = threading.RLock()
 
     def receive(self) -> Message:
-        return receive(self._connection, self._announce)
+        while not self._whole:
+            if self._decoder.in_message:  # merely taking in a large one can cost the worker's life
+                self._announce(self._decoder.number)
+            self._whole += read(self._orders, self._decoder) or ()
+        self._announce(self._whole[0][0])
+        return self._whole.popleft()
 
     def _announce(self, number: int) -> None:
         """An empty head says that a message has started, so that a crash blames the right one."""
-        if number:
+        if number > self._announced:
+            self._announced = number
             self.send((number, b"", ()), False)
 
     def send(self, message: Message, final: bool) -> None:
         with self._lock:
-            send(self._connection, message)
+            write(self._replies.write, message)
 
 
-def main(line: Any, signals: Any, *output: Any) -> None:
-    for stream, pipe in enumerate(output, 1):
-        os.dup2(_descriptor(pipe), stream)
-    if sys.platform != "win32":
+def main(*inherited: int) -> None:
+    orders, signals, replies, *output = map(_descriptor, inherited)
+    for stream, descriptor in [(0, os.open(os.devnull, os.O_RDONLY)), *enumerate(output, 1)]:
+        if descriptor != stream:
+            os.dup2(descriptor, stream)
+            os.close(descriptor)
+    if sys.platform == "win32":
+        from callq import _win32
+
+        _win32.ignore_ctrl_c()
+    else:
         os.setsid()
-        os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
         for name in os.listdir("/dev/fd"):  # loky leaves its own pipes open to every command
             with suppress(OSError):
                 os.set_inheritable(int(name), int(name) <= 2)
+        os.set_blocking(orders, True)  # a socket that gevent made is not
     os.environ.pop("PYTHONSAFEPATH", None)
     multiprocessing.set_start_method(None, force=True)  # loky made itself the default
-    channel = ConnectionChannel(private(line))
-    process.serve(channel, signals.recv_bytes)
+    # The caller takes the closing of `replies` for our end, so it stays open while we exit.
+    ends = FileIO(orders, closefd=False), FileIO(replies, "w", closefd=False)
+    process.serve(PipeChannel(*map(private, ends)), partial(os.read, signals, SIGNAL.size))
 
 
-def _descriptor(pipe: Any) -> int:
+def _descriptor(inherited: int) -> int:
     if sys.platform == "win32":
         import msvcrt
 
-        return msvcrt.open_osfhandle(pipe.fileno(), os.O_WRONLY)
-    return int(pipe.fileno())
+        return msvcrt.open_osfhandle(inherited, os.O_NOINHERIT)
+    return inherited
