@@ -26,9 +26,9 @@ def _checked(result: int) -> int:
     return result
 
 
-def _succeeded(result: int, unless: int) -> bool:
-    """False for that one error. Any other is raised."""
-    return bool((result or ctypes.get_last_error() != unless) and _checked(result))
+def _succeeded(result: int, *expected: int) -> bool:
+    """False for an expected error. Any other is raised."""
+    return bool((result or ctypes.get_last_error() not in expected) and _checked(result))
 
 
 def _handle(descriptor: int) -> HANDLE:
@@ -82,7 +82,7 @@ class Job:
         id_list, found = 3, ctypes.create_string_buffer(room)
         ok = _kernel32.QueryInformationJobObject(self._job, id_list, found, room, None)
         total, listed = struct.unpack_from("II", found)
-        if not _succeeded(ok, unless=_MORE_DATA) or listed < total:
+        if not _succeeded(ok, _MORE_DATA) or listed < total:
             return self.pids(4 * room)
         return set(struct.unpack_from(f"II{listed}N", found)[2:])
 
@@ -112,7 +112,7 @@ class PipeReader:
     def _is_ready(self) -> bool:
         waiting = DWORD()
         ok = _kernel32.PeekNamedPipe(HANDLE(self._handle), None, 0, None, byref(waiting), None)
-        return not _succeeded(ok, unless=_BROKEN_PIPE) or waiting.value > 0
+        return not _succeeded(ok, _BROKEN_PIPE) or waiting.value > 0
 
 
 def pipe(size: int) -> tuple[PipeReader, FileIO]:
@@ -136,13 +136,13 @@ class _Position(ctypes.Structure):
 def lock_byte(descriptor: int, offset: int, exclusive: bool, wait: bool) -> bool:
     flags, position = 2 * exclusive + (not wait), _Position(offset=offset)
     ok = _kernel32.LockFileEx(_handle(descriptor), flags, 0, 1, 0, byref(position))
-    return _succeeded(ok, unless=_LOCK_VIOLATION)
+    return _succeeded(ok, _LOCK_VIOLATION)
 
 
 def unlock_byte(descriptor: int, offset: int) -> None:
     """One that is not locked is left as it is."""
     ok = _kernel32.UnlockFileEx(_handle(descriptor), 0, 1, 0, byref(_Position(offset=offset)))
-    _succeeded(ok, unless=_NOT_LOCKED)
+    _succeeded(ok, _NOT_LOCKED, _LOCK_VIOLATION)  # the second is how wine says it
 
 
 def set_size(descriptor: int, size: int) -> None:
