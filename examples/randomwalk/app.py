@@ -48,7 +48,6 @@ STATES = {
     "success": "Finished.",
     "cancelled": "Cancelled.",
 }
-LIVE = "#state, #worker_states"
 
 
 class Progress(NamedTuple):
@@ -206,11 +205,9 @@ page = ui.page_sidebar(
         width=1 / 2,
         heights_equal="row",
     ),
-    ui.busy_indicators.use(pulse=False),
+    ui.busy_indicators.use(pulse=False, spinners=False),  # the bar does their job
     # These two change while a run lasts, and would flicker if Shiny dimmed them each time.
-    ui.busy_indicators.options(
-        fade_opacity=1, fade_selector=LIVE, spinner_size="0px", spinner_selector=LIVE
-    ),
+    ui.busy_indicators.options(fade_opacity=1, fade_selector="#state, #worker_states"),
     title="Random walkers",
 )
 
