@@ -14,10 +14,18 @@ class Adapter(NamedTuple):
     close: Callable[[], Any]
     share: Callable[[Any], Any] = lambda value: value
     lambdas: bool = True
+    executor: Any = None
 
 
 def _executor(executor: Any, **more: Any) -> Adapter:
-    return Adapter(executor.submit, methodcaller("result"), executor.map, executor.shutdown, **more)
+    return Adapter(
+        executor.submit,
+        methodcaller("result"),
+        executor.map,
+        executor.shutdown,
+        executor=executor,
+        **more,
+    )
 
 
 def open_pool(name: str) -> Adapter:

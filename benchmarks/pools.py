@@ -18,9 +18,24 @@ POOLS = (*OURS, "Pool", "ProcessPoolExecutor", "loky", "pebble", "Dask")
 
 Table = dict[str, dict[str, float]]  # figure, pool
 
+# With their targets.
+PAYLOADS = {
+    "384 float32": 0.5,
+    "a 224 x 224 x 3 image": 0.5,
+    "a 1 MB array": 0.5,
+    "a 10 MB array": 0.25,
+    "a frame of 1,000 rows": 0.65,
+    "1,000 small dicts": 0.8,
+}
 # Each kind of work in workloads.py gives one or more figures: their titles and units.
 WORKS = {
-    "round_trip": [("round trip, median", "µs"), ("round trip, 99th percentile", "µs")],
+    "round_trip": [
+        ("round trip, median", "µs"),
+        ("round trip, 99th percentile", "µs"),
+        ("round trip after a pause of 3 ms", "µs"),
+    ],
+    "awaited": [("round trip with `await`", "µs")],
+    "payloads": [(f"{what} there and back", "µs") for what in PAYLOADS],
     "submit": [("submits", "/s")],
     "submit_lambda": [("submits of a lambda", "/s")],
     "default_map": [("default map", "/s")],
@@ -30,8 +45,13 @@ WORKS = {
     "start": [("import to first result", "ms"), ("idle workers' PSS", "MB")],
     "model": [("ONNX batches", "/s")],
 }
-# These copy the array for each task, as loky does, and take half a minute a round to show it.
-LEFT_OUT = {"shared": ("Pool", "ProcessPoolExecutor", "pebble")}
+LEFT_OUT = {
+    # These copy the array for each task, as loky does, and take half a minute a round to show it.
+    "shared": ("Pool", "ProcessPoolExecutor", "pebble"),
+    "awaited": ("Pool", "pebble", "Dask"),  # they are not Executors
+    "payloads": ("Dask",),  # its round trip alone is longer than most of these
+}
+EXECUTORS = "ProcessPoolExecutor", "loky"
 UNITS = dict(figure for figures in WORKS.values() for figure in figures)
 
 
@@ -46,6 +66,12 @@ TARGETS = [
     Target("round trip, median", "subprocess", "ProcessPoolExecutor", 0.4),
     Target("round trip, median", "subprocess", "best peer", 0.6),
     Target("round trip, median", "zmq", "ProcessPoolExecutor", 1),
+    Target("round trip with `await`", "subprocess", "best Executor", 0.45),
+    *(
+        Target(f"{what} there and back", "subprocess", "best Executor", PAYLOADS[what])
+        for what in PAYLOADS
+    ),
+    *(Target(f"{what} there and back", "zmq", "best Executor", 1) for what in PAYLOADS),
     Target("submits", "subprocess", "Pool", 2.5),
     Target("submits", "zmq", "ProcessPoolExecutor", 1),
     Target("submits of a lambda", "subprocess", "loky", 4),
@@ -98,6 +124,8 @@ def show(table: Table, pools: list[str]) -> None:
         row = dict(table.get(figure, {}))
         if peers := [value for pool, value in row.items() if pool not in OURS]:
             row["best peer"] = min(peers)
+        if executors := [row[pool] for pool in EXECUTORS if pool in row]:
+            row["best Executor"] = min(executors)
         if backend in row and peer in row:
             ratio, rate = row[backend] / row[peer], higher_is_better(figure)
             met = "yes" if (ratio >= bound if rate else ratio <= bound) else "**no**"
@@ -108,7 +136,7 @@ def show(table: Table, pools: list[str]) -> None:
 def plot(table: Table, file: Path) -> None:
     import matplotlib.pyplot as plt
 
-    figure, grid = plt.subplots(-(-len(table) // 3), 3, figsize=(12, 9), layout="constrained")
+    figure, grid = plt.subplots(-(-len(table) // 3), 3, figsize=(12, 14), layout="constrained")
     for axes, (title, row) in zip(grid.flat, table.items(), strict=False):
         names = [f"callq {pool}" if pool in OURS else pool for pool in row]
         colours = ["#1f6feb" if pool in OURS else "#b0b7c0" for pool in row]

@@ -3,7 +3,9 @@
 import sys
 import warnings
 from collections.abc import Callable
-from time import perf_counter
+from functools import partial
+from statistics import median
+from time import perf_counter, sleep
 from typing import Any
 
 import tasks
@@ -49,14 +51,55 @@ def pss(pids: set[int]) -> float:
     return float(sum(psutil.Process(pid).memory_full_info().pss for pid in pids))
 
 
-def round_trip(pool: Adapter) -> Figures:
-    times, until = [], perf_counter() + 3
+def round_trips(pool: Adapter, value: Any, seconds: float, pause: float = 0.0) -> list[float]:
+    """In µs, and sorted. The first few, in which workers import what they need, are left out."""
+    run_all(pool, tasks.no_op, [value] * 8)
+    times, until = [], perf_counter() + seconds
     while len(times) < 10_000 and perf_counter() < until:
+        if pause:
+            sleep(pause)
         started = perf_counter()
-        pool.result(pool.submit(tasks.no_op, 1))
+        result = pool.result(pool.submit(tasks.no_op, value))
         times.append((perf_counter() - started) * 1e6)
-    times.sort()
-    return [times[len(times) // 2], times[len(times) * 99 // 100]]
+        del result
+    return sorted(times)
+
+
+def round_trip(pool: Adapter) -> Figures:
+    times = round_trips(pool, 1, 1.5)
+    paused = round_trips(pool, 1, 0.75, pause=0.003)
+    return [median(times), times[len(times) * 99 // 100], median(paused)]
+
+
+def awaited(pool: Adapter) -> Figures:
+    """A peer is awaited through `run_in_executor`, so it must be an Executor."""
+    import asyncio
+
+    async def measure() -> float:
+        loop, times, until = asyncio.get_running_loop(), [], perf_counter() + 1
+        is_awaitable = hasattr(pool.submit(tasks.no_op, 1), "__await__")
+        submit = pool.submit if is_awaitable else partial(loop.run_in_executor, pool.executor)
+        while (started := perf_counter()) < until:
+            await submit(tasks.no_op, 1)
+            times.append((perf_counter() - started) * 1e6)
+        return median(times)
+
+    return [asyncio.run(measure())]
+
+
+def payloads(pool: Adapter) -> Figures:
+    import numpy
+    import pandas
+
+    values = [
+        numpy.ones(384, "float32"),
+        numpy.ones((224, 224, 3), "uint8"),
+        numpy.ones(125_000),
+        numpy.ones(1_250_000),
+        pandas.DataFrame({"id": range(1000), "name": [f"name {n}" for n in range(1000)]}),
+        [{"id": n, "name": f"name {n}", "score": n / 7} for n in range(1000)],
+    ]
+    return [median(round_trips(pool, value, 0.6)) for value in values]
 
 
 def submit(pool: Adapter) -> Figures:
