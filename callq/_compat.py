@@ -279,6 +279,24 @@ def without_pandas_cache(state: Any) -> Any:
     return state
 
 
+def pandas_options() -> tuple[dict[str, Any], dict[str, Any]]:
+    """The nested dicts that hold its options, and each option's default.
+
+    The public functions take a microsecond for each option, and give the defaults only as text.
+    """
+    config = sys.modules["pandas._config.config"]
+    return config._global_config, {key: x.defval for key, x in config._registered_options.items()}
+
+
+def sklearn_defaults() -> dict[str, Any]:
+    """The configuration that each thread starts with."""
+    return dict(sys.modules["sklearn._config"]._global_config)
+
+
+def is_half_imported(module: Any) -> bool:
+    return bool(getattr(getattr(module, "__spec__", None), "_initializing", False))
+
+
 def pydantic_scratch(cls: type) -> dict[str, Any]:
     """Empty values for what a model keeps for itself: a cache, and its maker's local variables."""
     empty: dict[str, Any] = {"__pydantic_setattr_handlers__": {}}

@@ -101,6 +101,8 @@ class Pool:
         for event in reported:
             if (worker := self._workers.get(event[0])) is not None:
                 self._hear(worker, event, happened, told)
+        if self._lent and len(happened) == 2 and (lent := self._lent[0]).is_ended_by(happened[1]):
+            lent.reply = happened.pop()  # type: ignore[assignment]
         for request in asked:
             if type(request) is Submit:
                 happened.append(request)

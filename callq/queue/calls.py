@@ -4,6 +4,7 @@ The `on_` methods run on the pool's thread, so they pass anything that may run t
 one of the client's executors.
 """
 
+import sys
 import threading
 from collections import deque
 from collections.abc import Sequence
@@ -270,8 +271,8 @@ class FutureCall(Call):
         ):
             if type(outcome := detail.outcome) is not list:
                 return self.settle(FINISHED, outcome)
-            if outcome[2]:  # only built-in containers, so loading it runs none of the user's code
-                return self.settle(FINISHED, decode_result(outcome))
+            if outcome[2] in sys.modules:  # so loading it runs none of the user's code
+                return self._load(ended)
         if cause in (Cause.CANCELLED, Cause.REFUSED):
             return self.settle(CANCELLED)
         if cause in _STOPPED:  # this is already a thread for that

@@ -39,6 +39,7 @@ class Admission:
         self._policy, self._timers, self._stages, self._tasks, self._roster, self._actions = records
         self._dispatcher, self._rollout = dispatcher, rollout
         self._lifecycle, self._outcomes = lifecycle, outcomes
+        self._workers_are_lasting = self._policy.idle_timeout is self._policy.most_tasks is None
 
     # In.
 
@@ -54,10 +55,18 @@ class Admission:
             self._dispatcher.enqueue(self._tasks.add(request))
 
     def lent(self, event: events.Lent) -> None:
-        worker = self._roster.workers[event.identity]
+        """One that has already succeeded leaves its worker as it was, and needs no record."""
+        worker, request, reply = self._roster.workers[event.identity], event.request, event.reply
+        if reply is not None and reply.failure is None and self._workers_are_lasting:
+            worker.last_number = event.number
+            worker.finished += 1
+            self._actions.append(Ended(request.client, request.id, None, reply, None, 0.0))
+            return
         del self._dispatcher.idle[worker]
-        self._dispatcher.assign(worker, self._tasks.add(event.request))
-        worker.since = event.request.at
+        self._dispatcher.assign(worker, self._tasks.add(request))
+        worker.since = request.at
+        if reply is not None:
+            self._outcomes.replied(reply)
 
     def set_up(self, request: requests.SetUp) -> None:
         if not self._is_too_late(request.task):

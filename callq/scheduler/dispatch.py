@@ -347,7 +347,8 @@ class Dispatcher:
         self._roster.stop(worker)
 
     def kill(self, worker: Worker, gently: bool = False, is_deaf: bool = False) -> None:
-        worker.why = "its task did not stop within grace" if is_deaf else worker.why or ""
+        why = "its task did not stop within grace" if is_deaf else worker.why
+        worker.why = "" if self.halted or why is None else why
         self.forget(worker)
         self._roster.kill(worker, gently, is_deaf)
 

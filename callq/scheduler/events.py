@@ -68,6 +68,12 @@ class Lent:
     identity: int
     number: int
     request: Submit
+    reply: Reply | None = None  # if that is the next thing to have happened
+
+    def is_ended_by(self, event: object) -> bool:
+        return (
+            type(event) is Reply and event.identity == self.identity and event.number == self.number
+        )
 
 
 TaskEvent: TypeAlias = Began | Detached | Yielded | Reply

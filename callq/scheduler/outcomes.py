@@ -68,7 +68,7 @@ class Outcomes:
 
     def leaving(self, event: Leaving) -> None:
         if (worker := self._roster.workers[event.identity]).state == LAUNCHING:
-            self._dispatcher.stop(worker, "its code was stale")
+            self._dispatcher.stop(worker, "")
         else:
             self._dispatcher.drain(worker, "it was sent SIGTERM")
 

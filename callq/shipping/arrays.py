@@ -17,6 +17,20 @@ _MOST_MERGED = 1 << 18  # cells of a table; merging copies them
 in_files: ContextVar[Callable[[Any, bool], Any] | None] = ContextVar("in_files", default=None)
 
 
+def kind() -> Any:
+    return getattr(sys.modules.get("numpy"), "ndarray", None)
+
+
+def reduce_plain(array: Any) -> Any:
+    """For the usual array, without the cost of pickling its dtype. None for any other."""
+    dtype, flags = array.dtype, array.flags
+    if dtype.isbuiltin == 1 and dtype.kind in "biufc" and flags.carray and array.size:
+        return (
+            None if in_files.get() else (type(array), (array.shape, dtype.str, PickleBuffer(array)))
+        )
+    return None
+
+
 def reduce_array(array: Any) -> Any:
     """numpy hands over a buffer only for contiguous numbers, and keeps a read-only flag."""
     if array.dtype.hasobject:

@@ -3,7 +3,8 @@
     call = (surroundings, table, target, args, kwargs)
 
 `surroundings.py` has the first and `tables.py` the second. `target` describes the function in plain
-values. Where that cannot be done it is None, and `args` is a pickle of all three.
+values. Where that cannot be done it is None, and `args` is a pickle of all three. Where only the
+arguments need pickling, `args` is None and `kwargs` is a pickle of both.
 """
 
 import pickle
@@ -76,19 +77,24 @@ class Sender:
         For a map, `items` are its columns, and `needs` is what their pickles depend on.
         """
         plain = all_plain(args) and (not kwargs or all_plain([*kwargs, *kwargs.values()]))
-        if plain and not needs and (known := self._by_name.get(id(fn))):
+        where, described = self._surroundings.now(plain), None
+        if known := self._by_name.get(id(fn)):
             home, target, code, _ = known
             if home.get(target[1]) is fn and (code is None or not code.refresh()):
-                # With no dict in it, the garbage collector soon stops looking at this.
-                where = self._surroundings.now(True)
-                return (where, None, target, args, kwargs or None), (), (), ()
-        where, needs = self._surroundings.now(plain), needs or []
+                if plain and not needs:
+                    # With no dict in it, the garbage collector soon stops looking at this.
+                    return (where, None, target, args, kwargs or None), (), (), ()
+                described = target
+        needs = needs or []
         call: tuple[Any, ...]
         frames: Sequence[Frame] = ()
-        if (described := self._target(fn, needs)) is not None and plain:
+        if (described := described or self._target(fn, needs)) is not None and plain:
             if not (needs or items or kwargs) and SCALARS.issuperset(map(type, args)):
                 return (where, None, described, args, None), (), (), ()
             call = described, args, kwargs or None
+        elif described is not None and len(described) == 2:  # it goes by name
+            body, frames = self.pack((args, kwargs), needs, "the function or an argument")
+            call = described, None, body
         else:
             body, frames = self.pack((fn, args, kwargs), needs, "the function or an argument")
             call = None, body, None

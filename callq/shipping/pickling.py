@@ -7,19 +7,24 @@ number of leading frames that hold it. The other frames are its out-of-band buff
 import io
 import marshal
 import pickle
+import sys
+import weakref
 from collections.abc import Callable, Sequence
+from functools import partial
 from importlib import import_module
 from itertools import groupby
-from types import CodeType, ModuleType, SimpleNamespace
+from types import CodeType, FunctionType, ModuleType
 from typing import Any, TypeAlias
 
 import cloudpickle
 
 from callq.backend import Frame
 from callq.shipping import arrays, exceptions, imported, lazy, stdlib
-from callq.shipping.modules import is_importable
+from callq.shipping.modules import is_importable, is_own
 from callq.wire.buffers import Concatenation, snapshot
 from callq.wire.messages import LARGE
+
+_by_value = cloudpickle.list_registry_pickle_by_value
 
 Body: TypeAlias = bytes | int
 
@@ -53,6 +58,39 @@ class TooLarge(Exception):
     """A pickle has passed the limit that it was given."""
 
 
+class _Ids(dict[int, Any]):
+    """A set of classes or functions that keeps none alive, and is quick to look in."""
+
+    def add(self, member: Any) -> None:
+        key = id(member)
+        self[key] = weakref.ref(member, lambda _: self.pop(key, None))
+
+
+class _Output:
+    """pickle passes large bytes to `write` as they are, so a list collects them uncopied."""
+
+    __slots__ = ("buffers", "limit", "pieces", "threshold", "write")
+
+    def __init__(self, threshold: float, limit: int | None) -> None:
+        self.pieces: list[Any] = []
+        self.buffers: list[Frame] = []
+        self.threshold, self.write = threshold, self.pieces.append
+        if limit is not None:
+            self.write = partial(_write_within, limit, self.pieces, self.buffers)
+
+    def keep_in_band(self, buffer: pickle.PickleBuffer) -> bool:
+        if (raw := buffer.raw()).nbytes < self.threshold:
+            return True
+        self.buffers.append(raw)
+        return False
+
+
+def _write_within(limit: int, pieces: list[Any], buffers: list[Frame], piece: Any) -> None:
+    pieces.append(piece)
+    if sum(memoryview(each).nbytes for each in (*pieces, *buffers)) > limit:
+        raise TooLarge
+
+
 class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     """Pickles one value. Buffers from `threshold` bytes up stay out of the pickle."""
 
@@ -60,23 +98,12 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     is_global = False
 
     def __init__(self, threshold: float = LARGE, limit: int | None = None) -> None:
-        pieces: list[Any] = []
-        buffers: list[Frame] = []
-        self.pieces, self.buffers = pieces, buffers
-
-        def write_within_limit(piece: Any) -> None:
-            pieces.append(piece)
-            if sum(memoryview(each).nbytes for each in (*pieces, *buffers)) > (limit or 0):
-                raise TooLarge
-
-        def keep_in_band(buffer: pickle.PickleBuffer) -> bool:
-            if (raw := buffer.raw()).nbytes >= threshold:
-                buffers.append(raw)
-            return raw.nbytes < threshold
-
-        # pickle passes large bytes to `write` as they are, so a list collects them uncopied.
-        write = pieces.append if limit is None else write_within_limit
-        super().__init__(SimpleNamespace(write=write), 5, keep_in_band)
+        output = _Output(threshold, limit)
+        self.pieces, self.buffers = output.pieces, output.buffers
+        # cloudpickle chains the two, and a chain runs Python code for every object.
+        own, registered = cloudpickle.Pickler.dispatch_table.maps
+        self.dispatch_table = registered | own
+        super().__init__(output, 5, output.keep_in_band)
 
     def pack(self, value: object, *, copy: bool) -> tuple[Body, list[Frame]]:
         """Without `copy`, the frames alias the value's memory."""
@@ -114,6 +141,50 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if issubclass(kind, property) and kind is not property:
             return stdlib.reduce_property(obj)
         return imported.reduce_sentinel(obj) or super().reducer_override(obj)
+
+
+class QuickPickler(Pickler):
+    """For arguments and results, most of whose parts are of kinds that need nothing from us.
+
+    A subclass gives `reduce` in place of `reducer_override`. Once that has passed over an instance
+    or a library's definition, it is not asked about that kind or that definition again.
+    """
+
+    has_arrays = False  # whose loading runs only numpy's constructor, and so is harmless too
+    _kinds: _Ids
+    _definitions: _Ids
+
+    def __init_subclass__(cls) -> None:
+        cls._kinds, cls._definitions = _Ids(), _Ids()
+
+    def reducer_override(self, obj: Any) -> Any:
+        kind = type(obj)
+        if id(obj) in self._definitions and not _by_value():
+            self.harmless = self.harmless and self.has_arrays and obj is arrays.kind()
+            return NotImplemented
+        if id(kind) in self._kinds and not imported.is_sentinel(obj):
+            self.harmless = False
+            return NotImplemented
+        if kind is arrays.kind() and (plain := arrays.reduce_plain(obj)):
+            self.has_arrays = True
+            return plain
+        reduced, self.harmless = self.reduce(obj), False
+        if reduced is not NotImplemented:
+            return reduced
+        if kind is FunctionType or issubclass(kind, type):
+            if not is_own(getattr(sys.modules.get(obj.__module__), "__file__", None)):
+                self._definitions.add(obj)
+        elif not self._depends_on_instance(kind):
+            self._kinds.add(kind)
+        return NotImplemented
+
+    def reduce(self, obj: Any) -> Any:
+        return super().reducer_override(obj)
+
+    def _depends_on_instance(self, kind: type) -> bool:
+        key = kind.__module__, kind.__name__
+        is_known = key in _REDUCERS or key in _ARRAYS or kind is stdlib.CachedFunction
+        return is_known or issubclass(kind, ModuleType)
 
 
 def _raw(piece: Any) -> Any:

@@ -23,7 +23,7 @@ from callq.shipping import (
 )
 from callq.shipping.changes import function_parts
 from callq.shipping.modules import goes_by_name
-from callq.shipping.pickling import Pickler
+from callq.shipping.pickling import QuickPickler
 from callq.shipping.resources import Handle, find_resource, target_of
 from callq.shipping.shared import Shared
 from callq.wire.messages import LARGE
@@ -71,7 +71,7 @@ class Kept:
         return []
 
 
-class CallPickler(Pickler):
+class CallPickler(QuickPickler):
     """For arguments and shared objects."""
 
     def __init__(
@@ -80,7 +80,7 @@ class CallPickler(Pickler):
         super().__init__(threshold, limit)
         self._script, self.needs = script, needs
 
-    def reducer_override(self, obj: Any) -> Any:
+    def reduce(self, obj: Any) -> Any:
         kind = type(obj)
         if kind is FunctionType or kind is stdlib.CachedFunction:
             if not goes_by_name(obj):
@@ -110,7 +110,11 @@ class CallPickler(Pickler):
             self.needs.append(Kept(obj))
         elif reduced := orm.reduce_schema(obj) or loggers.reduce_core(obj):
             return reduced
-        return super().reducer_override(obj)
+        return super().reduce(obj)
+
+    def _depends_on_instance(self, kind: type) -> bool:
+        is_watched = str(kind.__module__).startswith(("sqlalchemy.", "loguru."))
+        return is_watched or issubclass(kind, _proxy_class()) or super()._depends_on_instance(kind)
 
     def _reduce_class(self, cls: type) -> Any:
         self.needs.append(node := self._script.class_node(cls))
@@ -168,7 +172,7 @@ class GlobalPickler(CallPickler):
         self.harmless, self.last = False, obj
         kind = type(obj)
         if kind is FunctionType or kind is CellType or issubclass(kind, type):
-            return super().reducer_override(obj)
+            return self.reduce(obj)
         if (kind.__module__, kind.__name__) in _SIGNALS:
             raise TypeError(
                 f"a copy of a {kind.__module__}.{kind.__name__} would never hear from the "
@@ -177,7 +181,7 @@ class GlobalPickler(CallPickler):
         self.random = self.random or generators.is_generator(obj)
         self.may_vary = self.may_vary or any(type(getattr(kind, h)) is FunctionType for h in _HOOKS)
         reduced = (self._with_locks and stdlib.reduce_thread_state(obj)) or None
-        return reduced or arrays.reduce_without_caches(obj) or super().reducer_override(obj)
+        return reduced or arrays.reduce_without_caches(obj) or self.reduce(obj)
 
     def _reduce_cell(self, cell: CellType) -> Any:
         self.read.append((cell, contents := functions.cell_values((cell,))))

@@ -1,7 +1,7 @@
 """What a worker sends back: values, and errors with their chains and tracebacks.
 
-An encoded value is itself when plain. Otherwise it is a list, `[body, frame count, harmless]`,
-or for an error a dict.
+An encoded value is itself when plain. Otherwise it is a list, `[body, frame count, module]`, or
+for an error a dict. `module` is False unless loading it is quick and runs only that module's code.
 """
 
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ from callq.backend import Frame
 from callq.errors import SerializationError, describe
 from callq.shipping import classes, identities, tracebacks
 from callq.shipping.modules import goes_by_name
-from callq.shipping.pickling import Pickler, load
+from callq.shipping.pickling import QuickPickler, load
 from callq.shipping.stdlib import CachedFunction, reduce_decorated
 from callq.wire.messages import LARGE, SCALARS, TEXTS
 
@@ -22,9 +22,8 @@ _LONGEST_CHAIN = 100
 _skeletons: WeakSet[type] = WeakSet()
 
 
-class ReplyPickler(Pickler):
-    def reducer_override(self, obj: Any) -> Any:
-        self.harmless = False
+class ReplyPickler(QuickPickler):
+    def reduce(self, obj: Any) -> Any:
         kind = type(obj)
         if kind is object or issubclass(kind, type):
             if (key := identities.key_of_copy(obj)) is not None:
@@ -36,8 +35,8 @@ class ReplyPickler(Pickler):
             if kind is not object and classes.goes_by_value(obj):
                 return _reduce_class(obj)
         elif (kind is FunctionType or kind is CachedFunction) and not goes_by_name(obj):
-            return reduce_decorated(obj) or super().reducer_override(obj)
-        return super().reducer_override(obj)
+            return reduce_decorated(obj) or super().reduce(obj)
+        return super().reduce(obj)
 
 
 def _reduce_class(cls: type) -> Any:
@@ -95,7 +94,12 @@ def encode_result(value: Any, what: str = "the result") -> tuple[Any, Sequence[F
         body, frames = pickler.pack(value, copy=False)
     except BaseException as error:
         raise unsendable(what, "pickled", error) from error
-    return [body, len(frames), pickler.harmless and not frames], frames
+    is_harmless = pickler.harmless and type(body) is bytes
+    return [
+        body,
+        len(frames),
+        is_harmless and ("numpy" if pickler.has_arrays else "builtins"),
+    ], frames
 
 
 def decode_result(encoded: Any, frames: Sequence[Frame] = (), what: str = "the result") -> Any:
