@@ -14,10 +14,11 @@ assert sys.platform == "win32"
 import msvcrt  # noqa: E402
 
 _kernel32 = ctypes.WinDLL("kernel32", use_last_error=True)
-for _name in ("CreateJobObjectW", "CreateNamedPipeW", "OpenProcess"):
+for _name in ("CreateFileW", "CreateJobObjectW", "CreateNamedPipeW", "OpenProcess"):
     getattr(_kernel32, _name).restype = ctypes.c_ssize_t
 
 _LOCK_VIOLATION, _BROKEN_PIPE, _NOT_LOCKED, _MORE_DATA = 33, 109, 158, 234
+_TICKS_BEFORE_1970 = 11_644_473_600 * 10**7
 
 
 def _checked(result: int) -> int:
@@ -150,3 +151,17 @@ def set_size(descriptor: int, size: int) -> None:
     end_of_file, end = 6, c_uint64(size)
     set_information = _kernel32.SetFileInformationByHandle
     _checked(set_information(_handle(descriptor), end_of_file, byref(end), sizeof(end)))
+
+
+def change_time_ns(path: str) -> int:
+    """What POSIX calls ctime. It is 0 on a file system that keeps none, such as FAT."""
+    read_attributes, share_all, existing, folders_too, basic_info = 0x80, 7, 3, 0x2000000, 0
+    opened = _kernel32.CreateFileW(
+        path, read_attributes, share_all, None, existing, folders_too, None
+    )
+    file, times = HANDLE(_checked(opened)), (c_uint64 * 5)()
+    try:
+        _checked(_kernel32.GetFileInformationByHandleEx(file, basic_info, times, sizeof(times)))
+    finally:
+        _kernel32.CloseHandle(file)
+    return max(times[3] - _TICKS_BEFORE_1970, 0) * 100

@@ -5,7 +5,6 @@ from pipeline.workspace import Workspace
 from support import unavailable
 
 import callq
-from callq.pipeline.observed import seccomp
 
 
 @pytest.fixture
@@ -33,5 +32,9 @@ def queue():
 
 @pytest.fixture(scope="module")
 def tracing():
+    if sys.platform != "linux":
+        pytest.skip("needs seccomp")
+    from callq.pipeline.observed import seccomp
+
     if not seccomp.is_supported():
         unavailable("this system has no seccomp notifications")

@@ -3,6 +3,7 @@
 import importlib
 import sys
 import textwrap
+import time
 
 import pytest
 from pipeline.cases import IMPORTS, KIT, ROUTES
@@ -208,6 +209,19 @@ def test_versions_of_packages_and_their_requirements_count(project, queue):
     assert pipe.outdated().keys() == {"top", "inside"}
     pipe.make(executor=queue)
     assert pipe.read("inside") == 33
+
+
+def test_a_new_worker_does_not_hide_a_package_that_was_preloaded_before_an_upgrade(project, make):
+    install(project, "solver", "1")
+    project.write(flow="import solver\n@pipe.target\ndef top(): return solver.major()")
+    queue = make(preload=["solver"], max_tasks_per_child=1)
+    queue.ready().result()
+    install(project, "solver", "22")
+    time.sleep(0.03)  # A process's age is known to a hundredth of a second.
+    queue.submit(abs, 1).result()
+    pipe = project.load()
+    pipe.make(executor=queue)
+    assert pipe.read("top") == 22
 
 
 @pytest.mark.parametrize(

@@ -14,6 +14,7 @@ from queue import Empty, SimpleQueue
 from typing import Any, NamedTuple
 
 import callq
+from callq import waits
 from callq.errors import Verdict
 from callq.pipeline.building.plan import BranchPlan, Input, Planner, TargetPlan
 from callq.pipeline.errors import StaleCode
@@ -106,7 +107,7 @@ class Submitter:
                         self._ended.put(self._ended.get(timeout=_WAIT_FOR_ROOM))
                 except Exception as error:
                     return task.end(error, None)
-            elif ended := self._collect(self._ended.get()):
+            elif ended := self._collect(waits.get(self._ended)):
                 return ended
 
     def abandon(self) -> list[Ended]:

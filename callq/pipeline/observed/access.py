@@ -4,6 +4,8 @@ import os
 import stat
 from typing import Literal, NamedTuple
 
+from callq.pipeline.filesystem import changed_ns
+
 Action = Literal[
     "probe",  # Asks whether something is there.
     "measure",  # A probe that may take the size and time too.
@@ -48,7 +50,7 @@ def signature_of(path: str) -> Signature:
     except (OSError, ValueError):
         return ABSENT
     kind = {stat.S_IFREG: "file", stat.S_IFDIR: "folder"}.get(stat.S_IFMT(status.st_mode), "other")
-    times, owners = (status.st_mtime_ns, status.st_ctime_ns), (status.st_uid, status.st_gid)
+    times, owners = (status.st_mtime_ns, changed_ns(path, status)), (status.st_uid, status.st_gid)
     return kind, status.st_size, status.st_ino, *times, status.st_mode, *owners
 
 

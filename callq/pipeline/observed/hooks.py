@@ -9,11 +9,11 @@ import os
 import socket
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cache, wraps
-from types import CodeType, FrameType
+from types import BuiltinFunctionType, CodeType, FrameType, FunctionType
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
@@ -33,6 +33,13 @@ _SETTINGS_LIBRARIES = {"decouple", "environs", "pydantic_settings"}
 _PATH_HELPERS = {"pathlib", "genericpath", "posixpath", "ntpath"}
 # The commands of these start workers, or ask about the machine.
 _HARMLESS_LAUNCHERS = {"callq_backends", "loky", "joblib", "platform", "ctypes", "matplotlib"}
+_SHELL = ("cmd", "/c") if sys.platform == "win32" else ("sh", "-c")
+# On Windows some of these are written in C, and do not call `os.stat`.
+_NATIVE_PROBES = {
+    name: function
+    for name in ("exists", "lexists", "isfile", "isdir", "islink", "isjunction")
+    if type(function := getattr(os.path, name, None)) is BuiltinFunctionType
+}
 
 
 @dataclass(eq=False)
@@ -88,6 +95,11 @@ class Notes:
         self.on_path(frame, "update", source)
         self.on_path(frame, "write", destination)
 
+    def on_copy(self, frame: FrameType, source: Any, destination: Any, *_: Any) -> None:
+        """How `shutil.copy2` copies on Windows, with no `open`."""
+        self.on_open(frame, source, None, os.O_RDONLY)
+        self.on_open(frame, destination, None, os.O_WRONLY | os.O_CREAT | os.O_TRUNC)
+
     def on_database(self, frame: FrameType, name: Any) -> None:
         if (path := os.fsdecode(name)).startswith("file:"):
             path = unquote(urlsplit(path).path)
@@ -129,7 +141,7 @@ class Notes:
     def on_command(self, frame: FrameType, command: Any) -> None:
         packages = {_package(each) for each in _library_frames(frame)}
         if packages.isdisjoint(_HARMLESS_LAUNCHERS) and not _is_machinery(frame):
-            words = command if isinstance(command, list | tuple) else ["sh", "-c", command]
+            words = command if isinstance(command, list | tuple) else [*_SHELL, command]
             self.commands.append([os.fsdecode(word) for word in words])
 
     def on_popen(self, frame: FrameType, program: Any, words: Any, folder: Any, env: Any) -> None:
@@ -191,6 +203,7 @@ _EVENTS: dict[str, Handler] = {
     "os.mkdir": _unless_in_folder(_as("mkdir")),
     "os.remove": _unless_in_folder(_as("write")),
     "os.rmdir": _unless_in_folder(_as("write")),
+    "_winapi.CopyFile2": Notes.on_copy,
     "ctypes.dlopen": _as("read"),
     "sqlite3.connect": Notes.on_database,
     "glob.glob": lambda notes, _, pattern, recursive: notes.on_glob(pattern),
@@ -212,7 +225,7 @@ _noting = threading.local()  # Set while a handler runs, since handlers cause ev
 
 
 @contextmanager
-def noting(notes: Notes) -> Iterator[None]:
+def noting(notes: Notes, functions: Iterable[FunctionType]) -> Iterator[None]:
     """Fill `notes` with what this thread does, and the threads that start meanwhile."""
     thread = threading.get_ident()
     if not notes.is_alone:
@@ -222,6 +235,7 @@ def noting(notes: Notes) -> Iterator[None]:
             if not _running:
                 _add_audit_hook()
                 _wrap(with_probes=notes.seeks_files or not notes.is_traced)
+            _wrap_imported_probes(functions)
             _running.setdefault(thread, []).append(notes)
         yield
     finally:
@@ -272,8 +286,7 @@ def _wrap(with_probes: bool) -> None:
     if with_probes:
         places += [(os, name, Notes.on_probe) for name in ("stat", "lstat")]
         places += (os, "access", Notes.on_access), (os, "readlink", _as("follow"))
-    if with_probes and sys.platform == "win32":  # There these do not call `os.stat`.
-        places += [(os.path, name, Notes.on_probe) for name in ("exists", "isfile", "isdir")]
+        places += [(os.path, name, Notes.on_probe) for name in _NATIVE_PROBES]
     for owner, name, handler in places:
         original = getattr(owner, name)
         wrapper = _wrapper(original, handler)
@@ -287,6 +300,15 @@ def _wrap(with_probes: bool) -> None:
             if original in abilities:
                 abilities.add(wrapper)
                 _unwrapping.callback(abilities.discard, wrapper)
+
+
+def _wrap_imported_probes(functions: Iterable[FunctionType]) -> None:
+    """What `from os.path import exists` has left among the task's globals."""
+    for function in functions if _NATIVE_PROBES else ():
+        for name, value in list(function.__globals__.items()):
+            if type(value) is BuiltinFunctionType and value in _NATIVE_PROBES.values():
+                _unwrapping.callback(function.__globals__.__setitem__, name, value)
+                function.__globals__[name] = _wrapper(value, Notes.on_probe)
 
 
 @cache

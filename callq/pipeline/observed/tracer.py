@@ -24,7 +24,7 @@ from callq.pipeline.observed.listener import REQUEST, TraceEvent
 _BOOT = f"""
 import sys
 sys.modules["callq"] = sys.modules["{__package__}"] = package = type(sys)("{__package__}")
-package.__path__ = [sys.argv[1]]
+sys.modules["callq.pipeline"], package.__path__ = package, [sys.argv[1], sys.argv[1] + "/.."]
 from {__package__}.listener import main
 main(*map(int, sys.argv[2:]))
 """

@@ -95,7 +95,7 @@ class TaskWatcher:
         if self._tracer:
             self._tracer.clear()
         try:
-            with hooks.noting(notes):
+            with hooks.noting(notes, self._reach.functions):
                 value = function(**arguments)
         finally:
             variables.assign(notes.assigned)  # So that the next task does not find them set.

@@ -2,13 +2,13 @@
 
 import hashlib
 import os
-import sys
 import time
 from collections.abc import Iterator
 from pathlib import Path, PurePath
 from typing import Any
 
 from callq.pipeline.code.digest import checksum
+from callq.pipeline.filesystem import changed_ns
 from callq.pipeline.store.journal import AppendOnlyMap
 
 # A file changed this recently could change again without its timestamps moving.
@@ -39,14 +39,14 @@ class Contents:
         key = "file", os.path.abspath(path), ""
         try:
             now, status = time.time_ns(), os.stat(path)
-            signature = [status.st_size, status.st_ino, status.st_mtime_ns, status.st_ctime_ns]
+            touched = changed_ns(path, status)
+            signature = [status.st_size, status.st_ino, status.st_mtime_ns, touched]
             if (known := self._journal.get(key)) and known[0] == signature:
                 return str(known[1])
             with open(path, "rb", buffering=0) as file:
                 digest = hashlib.file_digest(file, "sha256").hexdigest()
         except OSError:
             return None
-        touched = status.st_mtime_ns if sys.platform == "win32" else status.st_ctime_ns
         if now - touched > (_SETTLED_NS if touched % 10**9 else _SETTLED_IN_WHOLE_SECONDS_NS):
             self._journal.put(key, [signature, digest])
         return digest

@@ -1,12 +1,13 @@
 """A small map on disk that a kill cannot harm: checksummed lines, of which the last one wins."""
 
 import json
-import os
 import zlib
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any
+
+from callq.pipeline import filesystem
 
 Key = tuple[str, str, str]
 
@@ -57,7 +58,7 @@ def replace(path: Path, data: bytes) -> None:
     """Readers see all of the old file or all of the new. One writer at a time."""
     partial = path.with_suffix(".partial")
     partial.write_bytes(data)
-    os.replace(partial, path)
+    filesystem.replace(partial, path)
 
 
 def _checksum(text: bytes) -> bytes:

@@ -8,11 +8,13 @@ import hashlib
 import io
 import os
 import re
+import sys
 import uuid
 from contextlib import suppress
 from pathlib import Path
 from typing import IO, NamedTuple
 
+from callq.pipeline import filesystem
 from callq.pipeline.errors import NotBuilt
 from callq.pipeline.store.files import Contents
 
@@ -70,7 +72,11 @@ class Objects:
     def save(self, blob: Blob) -> str:
         """A file that a kill leaves half written fails its checksum, and no entry names it."""
         if isinstance(blob, OnDisk):
-            os.replace(blob.path, self._path(blob.name))
+            # A task may be reading an equal value, and Windows cannot replace a file that is open.
+            if sys.platform == "win32" and self.has(blob.name):
+                os.remove(blob.path)
+            else:
+                filesystem.replace(blob.path, self._path(blob.name))
             self._read_through.add(blob.name)
             return blob.name
         name = hashlib.sha256(blob).hexdigest()

@@ -23,6 +23,7 @@ from callq.pipeline.values import Names
 from callq.pipeline.worker.snapshot import Snapshot
 from callq.shipping.generators import is_generator
 
+_FORKED_WITHOUT_EXEC = 0x40  # Among the flags of a process, as for a worker with `preload`.
 _IMPORTED = time.time()
 _first_seen: WeakKeyDictionary[ModuleType, object] = WeakKeyDictionary()
 _loans: set["_Loan"] = set()
@@ -68,6 +69,8 @@ def check_age(origins: Origins) -> None:
 def _process_start() -> float:
     try:
         fields = Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()
+        if int(fields[6]) & _FORKED_WITHOUT_EXEC:  # It has the modules that its parent imported.
+            fields = Path(f"/proc/{os.getppid()}/stat").read_bytes().rpartition(b")")[2].split()
     except OSError:  # Not Linux: the best that is known is when a pipeline first came here.
         return _IMPORTED
     age = time.clock_gettime(time.CLOCK_BOOTTIME) - int(fields[19]) / os.sysconf("SC_CLK_TCK")
