@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN = $(VENV)/bin
 PYTEST = $(BIN)/python -m pytest -n 3 --dist worksteal
 
-.PHONY: demo test test-slow test-core lint bench
+.PHONY: demo test test-slow test-core test-windows lint bench
 
 demo: $(VENV)/has-callq
 	$(BIN)/python examples/demo.py
@@ -17,6 +17,13 @@ test-slow: $(VENV)/has-test
 # The queue alone, which needs few packages: for trying another Python.
 test-core: $(VENV)/has-test-core
 	$(PYTEST) -m "not slow" tests/test_compat.py tests/test_children.py $(addprefix tests/,backends/test_contract.py controller pool queue scheduler shipping wire worker)
+
+# On Windows itself, give these files to pytest. Here they run under wine, which takes long, so
+# ARGS can choose among them: make test-windows ARGS="-k 'test_windows or sqlite'"
+WINDOWS_TESTS = test_windows.py backends/test_contract.py backends/test_loky.py \
+	jobs/test_contract.py jobs/test_futures.py jobs/test_upgrade.py
+test-windows: | $(BIN)/python
+	PYTHON=$(BIN)/python tests/wine $(VENV)/windows -m pytest --timeout 900 $(addprefix tests/,$(WINDOWS_TESTS)) $(ARGS)
 
 lint: $(VENV)/has-test $(VENV)/has-lint
 	$(BIN)/ruff check .
