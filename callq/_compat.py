@@ -9,7 +9,6 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial
 from types import FrameType, SimpleNamespace
 from typing import Any
 
@@ -239,24 +238,20 @@ def edit_counter(mapping: dict[Any, Any]) -> Any:
     return ctypes.c_uint64.from_address(id(mapping) + after_size + -after_size % 8)
 
 
-def folder_probes() -> tuple[Callable[[], object], Callable[[], object]] | None:
-    """Two functions, whose values change with the current folder's path and with its identity.
+def folder_probe() -> Callable[[], object] | None:
+    """A function whose value changes with the current folder's identity, and with its times.
 
-    Those in `os` let go of the GIL. The pool's thread would then take every task of a burst by
-    itself, which halves the rate. None where the C library has no such functions.
+    `os.stat` lets go of the GIL. The pool's thread would then take every task of a burst by itself,
+    which halves the rate. None where the C library has no such function.
     """
     import ctypes
 
     try:
-        libc = ctypes.PyDLL(None)
-        getcwd, stat = libc.getcwd, libc.stat
+        stat = ctypes.PyDLL(None).stat
     except (AttributeError, OSError, TypeError):
         return None
-    getcwd.restype = ctypes.c_char_p
-    path, status = ctypes.create_string_buffer(1 << 16), ctypes.create_string_buffer(512)
-    get_path = partial(getcwd, path, ctypes.c_size_t(len(path)))
-    # Every `struct stat` of a 64-bit system begins with the device and the inode.
-    return get_path, lambda: stat(b".", status) or status[:16]
+    status = ctypes.create_string_buffer(256)  # more than any system's `struct stat`
+    return lambda: stat(b".", status) or status.raw
 
 
 def raw_environment() -> dict[Any, Any]:

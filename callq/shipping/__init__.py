@@ -8,7 +8,9 @@ What a worker can import goes by name. A script's code goes by value, with the g
         code  strings  modules  imported
     a queue's calls, in the caller
         calls  tables  script  definitions  variables  changes  aliases  references
-        assignments  statements  orm  loggers  surroundings
+        assignments  statements  orm  loggers
+    what a task finds around it
+        surroundings  options  libraries  constants
     a queue's calls, in a worker
         namespaces  updates  ledgers  merging  handles
     objects that stay in the workers

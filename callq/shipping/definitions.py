@@ -51,6 +51,7 @@ class Class:
         self._skeleton: Any = None
         self._annotated: Needs = []
         self._last_check = 0
+        self.methods = Methods(self)
 
     def _outline(self) -> list[Any]:
         own = dict(vars(self.kept))
@@ -101,3 +102,17 @@ class Class:
             except SerializationError:
                 return self.script.checks.limit is not None
         return True
+
+
+class Methods:
+    """A class whose instance the workers already have, so that nothing that builds one matters."""
+
+    kept = None
+
+    def __init__(self, whole: Class) -> None:
+        self.whole, self.version = whole, ("methods", whole.key)
+
+    def refresh(self) -> Needs:
+        self.whole.refresh()
+        attributes = self.whole.attributes.items()
+        return [node for name, node in attributes if name not in (SKELETON, "__init__")]

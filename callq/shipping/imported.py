@@ -160,12 +160,18 @@ def _sentinel(address: Address, kind: Any) -> Any:
     return kind.__new__(kind)
 
 
-def used_by(roots: Iterable[Any], names: frozenset[str] = frozenset()) -> list[Any]:
+def named_modules(names: Iterable[str]) -> list[ModuleType]:
+    """The user's modules that code with these names may import as it runs."""
+    return [sys.modules[name] for name in names if is_own(_globals(name).get("__file__"))]
+
+
+def used_by(roots: Iterable[Any], names: frozenset[str]) -> tuple[list[Any], list[dict[str, Any]]]:
     """The mutable objects that the user's importable code names, itself or through more code.
 
-    `names` are the attributes that may be taken from a module among the roots.
+    Also the globals of the modules on the way. `names` are the attributes that may be taken from a
+    module among the roots.
     """
-    found, seen = [], set()
+    found, modules, seen = [], [], set()
     pending = [(root, names) for root in roots]
     for value, attributes in pending:
         kind = type(value)
@@ -173,14 +179,15 @@ def used_by(roots: Iterable[Any], names: frozenset[str] = frozenset()) -> list[A
             continue
         seen.add(key)
         if kind is ModuleType and is_own(vars(value).get("__file__")):
-            own = vars(value)
+            modules.append(own := vars(value))
             pending += [(lazy.peek(own[name]), attributes) for name in attributes & own.keys()]
         elif kind is FunctionType:
             values, used = value.__globals__, names_of(value.__code__)
             inner = [*cell_values(value.__closure__), *(value.__defaults__ or ())]
             if is_own(values.get("__file__")):
+                modules.append(values)
                 inner += [lazy.peek(values[name]) for name in used & values.keys()]
-                pending += [(each, used) for each in inner]
+                pending += [(each, used) for each in (*inner, *named_modules(used))]
             pending.append((vars(value).get("__wrapped__"), used))
         elif issubclass(kind, type):
             if is_own(_globals(value.__module__).get("__file__")):
@@ -190,4 +197,4 @@ def used_by(roots: Iterable[Any], names: frozenset[str] = frozenset()) -> list[A
         elif has_identity(value) and not issubclass(kind, logging.Logger):
             found.append(value)
             pending.append((kind, names))
-    return found
+    return found, modules

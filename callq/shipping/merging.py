@@ -21,7 +21,7 @@ from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 from callq.errors import SerializationError
-from callq.shipping import generators, imported
+from callq.shipping import constants, generators, imported
 from callq.shipping.changes import digest
 from callq.shipping.modules import goes_by_name, is_own
 from callq.shipping.pickling import Pickler
@@ -149,6 +149,7 @@ def _plain_digest(value: Any) -> Any:
 
 def note_import(module: ModuleType) -> None:
     """Take the baselines of one of the user's modules, whose import has just ended."""
+    constants.note_import(module)
     _baselines[module] = {
         name: (id(value), outline(value, _plain_digest) if _may_be_sent(name, value) else None)
         for name, value in list(vars(module).items())

@@ -41,6 +41,7 @@ class Common:
     def __init__(self, own_process: bool, on_rebind: Callable[[], None]) -> None:
         """`on_rebind` is called before a variable that has a value is given another."""
         self.own_process, self.on_rebind = own_process, on_rebind
+        self.follower = surroundings.here if own_process else surroundings.for_a_guest(False)
         self.shared: dict[int, SharedCopy] = {}
         self.as_imported: dict[str, dict[str, Any]] = {}  # modules' globals, before any task
         self.active: Receiver | None = None
@@ -95,8 +96,8 @@ class Receiver:
 
     def load_call(self, call: tuple[Any, ...], frames: Sequence[Frame]) -> tuple[Any, Any, Any]:
         where, table, target, args, kwargs = call
-        if where != surroundings.here.applied and self.own_process:
-            surroundings.here.follow(where)
+        if where != (follower := self._common.follower).applied:
+            follower.follow(where)
         if self.published:
             self._publish()
         if table is not None:
@@ -114,6 +115,10 @@ class Receiver:
             blob, key, package, defaults, cells = target
             fn = new_function(blob, key, package, cells and tuple(map(CellType, cells)))
             fn.__defaults__ = defaults
+        if args is None:
+            args, kwargs = load(kwargs, frames)
+        if not follower.options.is_settled:
+            follower.options.settle()
         if table is not None and "polars" in sys.modules and _returns_at_once(fn):
             return partial(_beneath, vars(self._main), fn), args, kwargs or {}
         return fn, args, kwargs or {}

@@ -18,19 +18,21 @@ IN_USE = (
 class Resource:
     """What the handles of one resource share. It lives while a handle or a task refers to it."""
 
-    def __init__(self, owner: object, key: Hashable, name: str) -> None:
+    def __init__(self, owner: Any, key: Hashable, name: str) -> None:
         self.owner, self.key, self.name = owner, key, name
         self.version = "resource", key
         # The ids of the set-ups and builds that use it, and what each of the latter makes.
         self.users: dict[int, ref[Resource] | None] = {}
         self.last_swap: Any = None  # its future
+        self.classes: dict[type, None] = {}  # those of the script that its factories have used
 
     @property
     def kept(self) -> "Resource":
         return self
 
     def refresh(self) -> Sequence[Any]:
-        return ()
+        """Its code stays in the workers, but reads globals that go on changing in the caller."""
+        return self.owner.needs_of_resource(self.classes)  # type: ignore[no-any-return]
 
 
 class Handle:

@@ -3,14 +3,14 @@
 import itertools
 import marshal
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from inspect import isasyncgenfunction, iscoroutinefunction
 from types import CellType, FunctionType, ModuleType
 from typing import Any
 
 from callq.backend import Frame
 from callq.errors import SerializationError
-from callq.shipping import aliases, assignments, imported, lazy, merging, strings
+from callq.shipping import aliases, assignments, constants, imported, lazy, merging, strings
 from callq.shipping.aliases import Holders, Loan
 from callq.shipping.changes import identical, is_frozen
 from callq.shipping.code import analyse, submodules
@@ -40,6 +40,7 @@ class Origin:
         self.written: set[str] = set()  # by the functions that have been sent
         self.nodes: dict[str, Global] = {}
         self.rebound: dict[str, int] = {}  # a worker's value from before this version is stale
+        self.presence = Mentioned(self, [])  # a call that has this hears what has been rebound
 
     def node(self, name: str) -> "Global":
         return self.nodes.get(name) or self.nodes.setdefault(name, Global(self, name))
@@ -165,7 +166,8 @@ class Recipe:
         # Whether this code, or something that it makes, may outlive its task in a worker.
         is_async = iscoroutinefunction(function) or isasyncgenfunction(function)
         self.may_stay = bool(self.writes or is_async or self._names & _KEEPERS)
-        self.is_bare = not (reads or self.writes or strings.strings_of(function))
+        is_open = reads or self.writes or imported.named_modules(self._names)
+        self.is_bare = not (is_open or strings.strings_of(function))
         self._is_dynamic = not _ANY_GLOBAL.isdisjoint(reads)
         self._found: tuple[int, list[Any], Needs] = -1, [], []
 
@@ -188,6 +190,7 @@ class Recipe:
             names += origin.values.keys() & strings.strings_of(function)
         needs: Needs = [Wanted(origin.node(name)) for name in names if not name.startswith("__")]
         modules = [each for each in clues if type(each) is ModuleType]
+        modules += imported.named_modules(self._names)
         return needs + ModuleCode(origin.script, modules, self._names).refresh()
 
     def submodules(self) -> Iterator[ModuleType]:
@@ -202,8 +205,10 @@ class ModuleCode:
 
     def __init__(self, script: "Script", roots: list[Any], names: frozenset[str]) -> None:
         self._script, self.roots = script, roots
-        used = list(filter(_has_state, imported.used_by(roots, names)))
-        if used:
+        used, modules = imported.used_by(roots, names)
+        for values in modules:
+            constants.note_use(values)
+        if used := list(filter(_has_state, used)):
             imported.index.update(reread=True)
         self.addresses = [found for each in used if (found := imported.address_of(each, False))]
         self._found: tuple[int, list[tuple[str, imported.Address]]] = -1, []
@@ -232,6 +237,7 @@ class Script:
         self.generation = 0  # another after each change to any node
         self._loose_serials = itertools.count(1)
         self.holders = Holders()
+        self.with_lasting_code: dict[Origin, None] = {}  # see `Global.is_lasting`
         self._modules: dict[int, Origin] = {}
         self._loose: dict[int, Origin] = {}
         self._recipes: dict[int, Recipe] = {}
@@ -273,6 +279,10 @@ class Script:
         return self._classes.get(id(cls)) or _store(
             self._classes, cls, Class(self, cls), MOST_CLASSES
         )
+
+    def needs_of_resource(self, classes: Iterable[type]) -> Needs:
+        needs: Needs = [self.class_node(cls).methods for cls in list(classes)]
+        return needs + [origin.presence for origin in self.with_lasting_code]
 
     def import_node(self, address: imported.Address) -> Import:
         return self._imports.get(address) or self._imports.setdefault(

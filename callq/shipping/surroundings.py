@@ -1,8 +1,9 @@
-"""The caller's folder and environment, which a local worker follows from task to task.
+"""What a task finds around it: the caller's options and, if it is local, folder and environment.
 
-A queue tells its workers once how both stood when it was made. Each call then says how they differ
-from that, which is most often not at all. So a task sees them as they were at its own `submit`,
-whenever and wherever it runs. What `env=` gave a worker, and what it has changed itself, stays.
+A queue tells its workers once how the folder and the environment stood when it was made. Each call
+then says what differs from that, and which options differ from their defaults (`options.py`). Most
+often nothing does. So a task sees them as they were at its own `submit`, whenever and wherever it
+runs. What `env=` gave a worker, and what it has changed itself, stays.
 """
 
 import marshal
@@ -14,16 +15,15 @@ from types import ModuleType
 from typing import Any, NamedTuple
 
 from callq import _compat
+from callq.shipping import constants, options
+from callq.shipping.libraries import Scope, Watch
 from callq.shipping.modules import is_own
 from callq.wire import inheritance
-
-# Whether the folder was replaced under its own name is costly to ask, so small calls that follow
-# each other ask only once in this many seconds.
-_TOO_SOON = 1e-3
 
 
 class Baseline(NamedTuple):
     folder: str | None  # None if it has been deleted
+    identity: tuple[int, int] | None
     variables: dict[str, str]
 
 
@@ -34,19 +34,41 @@ def _folder() -> str | None:
         return None
 
 
-def _inode() -> int | None:
+def _identity() -> tuple[int, int] | None:
     try:
-        return os.stat(".").st_ino
+        status = os.stat(".")
     except OSError:
         return None
+    return status.st_dev, status.st_ino
 
 
 class Surroundings:
-    """For workers that do not follow: remote ones, and those in the caller's own process."""
+    """For workers that take only the options: remote ones, and those in the caller's process."""
 
-    def now(self, is_small: bool) -> bytes | None:
-        """What a call carries: None, or how the caller's differ from the baseline."""
-        return None
+    def __init__(self) -> None:
+        self._readings: dict[str, options.Reading] = {}
+        # One tuple, so that neither a Ctrl-C nor another thread can leave it half written.
+        self._last: tuple[int, int, list[Watch], bytes | None] = 0, 0, [], None
+
+    def now(self, _: object = None) -> bytes | None:
+        """What a call carries, which is None if nothing differs."""
+        modules, uses, watches, message = self._last
+        if len(sys.modules) != modules or len(constants.uses) != uses:
+            return self._describe()
+        return message if not watches or options.still_hold(watches) else self._describe()
+
+    def _describe(self) -> bytes | None:
+        modules, uses = len(sys.modules), len(constants.uses)
+        readings, is_whole = options.read(self._readings)
+        watches, place = self._place()
+        watches += [each.holds for each in readings.values()]
+        changed = {name: each.pickles for name, each in readings.items() if each.pickles}
+        message = marshal.dumps((place, changed), 2) if place or changed else None
+        self._readings, self._last = readings, (modules if is_whole else 0, uses, watches, message)
+        return message
+
+    def _place(self) -> tuple[list[Watch], Any]:
+        return [], None
 
 
 class _Copy(NamedTuple):
@@ -61,39 +83,33 @@ class _Copy(NamedTuple):
 
 class CallersSurroundings(Surroundings):
     def __init__(self) -> None:
+        super().__init__()
         self._raw = _compat.raw_environment()
         self._edits = _compat.edit_counter(self._raw) or _Copy(self._raw)
-        self._path, self._identity = _compat.folder_probes() or (_folder, _inode)
-        self._trusted_until, self._has_moved = 0.0, False
-        # One tuple, so that neither a Ctrl-C nor another thread can leave it half written.
-        self._last: tuple[Any, ...] = *self._marks(), None
-        self.baseline, self._first_inode = Baseline(_folder(), dict(os.environ)), _inode()
+        # Windows lets nobody replace a folder that a worker is in, so there the path is enough.
+        slowly = _folder if sys.platform == "win32" else lambda: (_folder(), _identity())
+        self._probe = _compat.folder_probe() or slowly
+        self._has_moved = False
+        self.baseline = Baseline(_folder(), _identity(), _variables())
 
-    def _marks(self) -> tuple[Any, ...]:
-        return self._path(), self._identity(), self._edits.value
+    def _place(self) -> tuple[list[Watch], Any]:
+        probe, edits = self._probe, self._edits
+        status, count, where = probe(), edits.value, (_folder(), _identity())
 
-    def now(self, is_small: bool) -> bytes | None:
-        path, identity, count, message = self._last
-        if self._path() != path or self._edits.value != count:
-            return self._describe()
-        if (moment := time.monotonic()) > self._trusted_until or not is_small:
-            if self._identity() != identity:  # it was replaced under its own name
-                return self._describe()
-            self._trusted_until = moment + _TOO_SOON
-        return message  # type: ignore[no-any-return]
+        def holds() -> bool:
+            nonlocal status
+            if (latest := probe()) != status:  # most often, only a file in it has come or gone
+                if (_folder(), _identity()) != where:
+                    return False
+                status = latest
+            return bool(edits.value == count)
 
-    def _describe(self) -> bytes | None:
-        marks, folder, inode = self._marks(), _folder(), _inode()
         old, new = self.baseline.variables, _variables()
         changes = {name: new.get(name) for name, _ in sorted(old.items() ^ new.items())}
-        is_same = not changes and (folder, inode) == (self.baseline.folder, self._first_inode)
-        self._has_moved |= folder != self.baseline.folder
+        self._has_moved |= where[0] != self.baseline.folder
         roots = _roots_left_behind() if self._has_moved else []
-        message = (
-            None if is_same and not roots else marshal.dumps((folder, inode, changes, roots), 2)
-        )
-        self._last = *marks, message
-        return message
+        is_same = not changes and not roots and where == self.baseline[:2]
+        return [holds], None if is_same else (*where, changes, roots)
 
 
 def _roots_left_behind() -> list[str]:
@@ -117,35 +133,48 @@ def _variables() -> dict[str, str]:
 class Follower:
     """A worker's side. It takes whatever differs from what it last set for the worker's own."""
 
-    def __init__(self) -> None:
+    def __init__(self, options: options.Follower) -> None:
+        self.options = options
         self.applied: Any = None
         self.roots: list[str] = []
         self._baseline: Baseline | None = None
+        self._last_place: Any = None
 
     def start(self, baseline: Baseline) -> None:
         """The calls that follow are relative to this. The first comes before the user's code."""
         is_first, self._baseline = self._baseline is None, baseline
-        self.applied = "unknown"
+        self.applied = self._last_place = "unknown"
         if is_first:
             self._variables = dict(os.environ)
             self._own, self._defaults = inheritance.sort_out(self._variables)
-            self._place = _inode()
+            self._entered = _identity()
             self.follow(None)
 
     def follow(self, message: bytes | None) -> None:
-        if self._baseline is None:
-            return
-        unchanged: Any = self._baseline.folder, None, {}, []
-        folder, _, changes, roots = marshal.loads(message) if message else unchanged
+        place, wanted = marshal.loads(message) if message else (None, {})
+        if self._baseline is not None and place != self._last_place:
+            self._move(self._baseline, *place or (*self._baseline[:2], {}, []))
+            self._last_place = place
+        self.options.follow(wanted)
+        self.applied = message
+
+    def _move(
+        self,
+        baseline: Baseline,
+        folder: str | None,
+        identity: tuple[int, int] | None,
+        changes: dict[str, str | None],
+        roots: list[str],
+    ) -> None:
         self.roots += [root for root in roots if root not in self.roots]
         sys.path += [root for root in self.roots if root not in sys.path]
-        if _inode() == self._place:
+        # If it is there already, the path does not matter, and a parent may have been renamed.
+        if _identity() == self._entered and (self._entered != identity or identity is None):
             _enter(folder)
-            self._place = _inode()
+            self._entered = _identity()
         for name in changes:
             self._defaults.pop(name, None)
-        self._set(self._baseline.variables | self._defaults | changes)
-        self.applied = message
+        self._set(baseline.variables | self._defaults | changes)
 
     def _set(self, wanted: dict[str, Any]) -> None:
         for name in (wanted.keys() | self._variables.keys()) - self._own:
@@ -175,4 +204,9 @@ def _enter(folder: str | None) -> None:
         os.rmdir(empty)
 
 
-here = Follower()
+def for_a_guest(has_own_thread: bool) -> Follower:
+    """For a worker in the caller's process, which sees the rest as the caller does."""
+    return Follower(options.Follower(Scope.THREAD if has_own_thread else Scope.CONTEXT))
+
+
+here = Follower(options.here)

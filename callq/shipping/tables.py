@@ -12,8 +12,9 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from callq.errors import SerializationError
-from callq.shipping.definitions import Class
+from callq.shipping.definitions import Class, Methods
 from callq.shipping.references import Needs, Node, Wanted
+from callq.shipping.resources import Resource
 from callq.shipping.script import Global, Import, Mentioned, ModuleCode, Origin, Recipe, Script
 from callq.shipping.shared import SharedObject
 from callq.shipping.updates import Contents
@@ -48,6 +49,8 @@ class Walk:
                 if type(node) is Global and not node.is_lasting:
                     script.note_change()
                     node.is_lasting = True
+                    if not node.origin.key[1]:
+                        script.with_lasting_code[node.origin] = None
         self._try([wanted for origin in self.origins for wanted in self._sweep(origin)])
 
     def _visit(
@@ -90,7 +93,10 @@ class Walk:
         recipes = [node for node in self.reached if type(node) is Recipe]
         assigned = {name for recipe in recipes for name in recipe.assigned_first}
         named = [node for node in variables if type(node) is Global and node.name not in assigned]
-        definitions = [node for node in self.reached if type(node) is Class]
+        definitions = {n.whole: flag for n, flag in self.reached.items() if type(n) is Methods}
+        for node, flag in self.reached.items():
+            if type(node) is Class:
+                definitions[node] = flag or definitions.get(node, False)
         # Functions, modules and constants first: unpickling the rest may call on them.
         bound = [node for node in variables if node.sent and type(node) in (Global, Import)]
         bound.sort(key=_waits_for_others)
@@ -98,7 +104,7 @@ class Walk:
             sorted({module.__name__ for recipe in recipes for module in recipe.submodules()}),
             {node.slot: node.sent.entry for node in variables if node.sent},
             [(node.slot, self.reached[node]) for node in bound],
-            {n.key: (list(n.attributes), n.is_restated, self.reached[n]) for n in definitions},
+            {n.key: (list(n.attributes), n.is_restated, flag) for n, flag in definitions.items()},
             {origin.key: origin.rebound for origin in self.origins if origin.rebound},
             [(*n.slot, n.withheld) for n in named if n.withheld and self.reached[n]],
         )
@@ -122,6 +128,7 @@ class Shortcut:
     def __init__(self, script: Script, walk: Walk, table: Table) -> None:
         self._script, self._generation, self.table = script, script.generation, table
         self._watched = [node for node in walk.reached if isinstance(node, Variable | Class)]
+        self._watched += [node.whole for node in walk.reached if type(node) is Methods]
         nodes = [node for origin in walk.origins for node in list(origin.nodes.values())]
         self._others = [node for node in nodes if node.sent and node not in walk.reached]
         namespaces = [origin.values for origin in walk.origins]
@@ -150,6 +157,16 @@ class Tables:
         self._shortcuts: dict[tuple[Any, ...], Shortcut] = {}
 
     def table(self, needs: Needs, is_setup: bool) -> Table:
+        if Resource not in map(type, needs):
+            return self._table(needs, is_setup)
+        # A shortcut must not hold a resource, which could then never be freed.
+        resources = [need for need in needs if type(need) is Resource]
+        needs = [need for need in needs if type(need) is not Resource]
+        needs += [need for each in resources for need in each.refresh()]
+        message, shared, kept = self._table(needs, is_setup) if needs else (None, (), ())
+        return Table(message, shared, [*kept, *resources])
+
+    def _table(self, needs: Needs, is_setup: bool) -> Table:
         roots = tuple(needs) if len(needs) < 8 else tuple(dict.fromkeys(needs))
         if (shortcut := self._shortcuts.get(roots)) and not is_setup and shortcut.holds():
             return shortcut.table

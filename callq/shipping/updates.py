@@ -11,7 +11,7 @@ from contextlib import nullcontext, suppress
 from importlib import import_module
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
-from callq.errors import SerializationError
+from callq.errors import ResourceError, SerializationError
 from callq.shipping import generators, handles, identities, merging
 from callq.shipping.ledgers import SKELETON, ClassCopy, Ledger, Missing, OriginKey
 from callq.shipping.pickling import Body, open_pickle
@@ -25,6 +25,8 @@ if TYPE_CHECKING:
 Slot: TypeAlias = tuple[Any, str]
 # Takes a name that is the same in every worker, and the generators that a variable holds.
 OnGenerators: TypeAlias = Callable[[str, list[Any]], None]
+
+_FAILURES = ResourceError, SerializationError
 
 
 class Entry(NamedTuple):
@@ -69,10 +71,12 @@ class Update:
                 if 0 < namespace.applied(name) < version:
                     self._receiver.drop(origin, name)
         for slot, is_needed in table.bindings:
-            with nullcontext() if is_needed else suppress(SerializationError):
+            with nullcontext() if is_needed else suppress(*_FAILURES):
                 self.bind(slot)
         for key, (_, _, is_needed) in table.classes.items():
-            with nullcontext() if is_needed else suppress(SerializationError):
+            if key not in self._receiver.classes and (key, SKELETON) not in table.entries:
+                continue  # it is that of a resource, which this worker could not build
+            with nullcontext() if is_needed else suppress(*_FAILURES):
                 self.find_class(key)
                 self._fill(key)
 
@@ -107,7 +111,8 @@ class Update:
     def _fill(self, key: int) -> None:
         copy, names = self._receiver.classes[key], self._table.classes[key][0]
         for name in names:
-            if name != SKELETON and not self._must_wait((key, name)):
+            is_sent = name != SKELETON and (key, name) in self._table.entries
+            if is_sent and not self._must_wait((key, name)):
                 self._bind(copy, (key, name))
         for name in copy.given.keys() - names:
             if copy.applied(name) and copy.is_callers(name):  # the caller has deleted it
@@ -143,7 +148,7 @@ class Update:
             unpickler = open_pickle(entry.body, frames, known)
             value = unpickler.load()
         except Exception as error:
-            if isinstance(error, SerializationError):
+            if isinstance(error, _FAILURES):
                 raise
             raise unloadable(self._describe(slot), error) from error
         finally:

@@ -1,0 +1,180 @@
+"""Carrying to the workers what a script has set in modules, as it stood at each `submit`.
+
+That is libraries' settings (`libraries.py`) and the constants of the user's own modules
+(`constants.py`). A call says which differ from the defaults, and most often none does. A worker
+sets them once it has the module, which it never imports for their sake. Its own changes stay.
+"""
+
+import logging
+import pickle
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from math import inf
+from types import ModuleType
+from typing import Any, NamedTuple, TypeAlias
+
+from callq import _compat
+from callq.shipping import constants
+from callq.shipping.libraries import LIBRARIES, Scope, Watch
+from callq.shipping.modules import is_own
+from callq.shipping.pickling import Pickler
+
+Pickled: TypeAlias = dict[str, dict[str, bytes]]  # by module, then by setting
+
+_log = logging.getLogger("callq")
+
+
+class Reading(NamedTuple):
+    """One module's settings in the caller."""
+
+    holds: Watch
+    pickles: dict[str, bytes]
+
+
+def read(earlier: dict[str, Reading]) -> tuple[dict[str, Reading], bool]:
+    """For each module that the caller has. Also whether none is still being imported."""
+    readings, is_whole = {}, True
+    for name in [*LIBRARIES, *(name for name, known in list(constants.in_use.items()) if known)]:
+        if (module := module_of(name)) is None:
+            continue
+        if name in LIBRARIES and _compat.is_half_imported(module):
+            is_whole = False
+        elif name in earlier and name in LIBRARIES and still_hold([earlier[name].holds]):
+            readings[name] = earlier[name]
+        else:
+            readings[name] = _read(name, module)
+    return readings, is_whole
+
+
+def module_of(name: str) -> Any:
+    """None for a library's namesake: a test's mock, a stub that loads lazily, a user's module."""
+    module = sys.modules.get(name)
+    if name not in LIBRARIES or module is None:
+        return module
+    file = vars(module).get("__file__") if type(module) is ModuleType else None
+    return module if file and (file.endswith("__init__.py") or not is_own(file)) else None
+
+
+def still_hold(watches: list[Watch]) -> bool:
+    try:
+        for holds in watches:
+            if not holds():
+                return False
+    except Exception:  # a new value that cannot be compared with the old
+        return False
+    return True
+
+
+def _read(name: str, module: ModuleType) -> Reading:
+    if name in LIBRARIES:
+        holds, values = LIBRARIES[name].watch(module), LIBRARIES[name].changed(module)
+    else:
+        holds, values = constants.OWN_MODULE.watch(module), constants.assigned(module)
+    pickles = {}
+    for key, value in values.items():
+        try:
+            pickles[key] = Pickler(inf).in_one_piece(value)
+        except Exception as error:
+            _log.warning(
+                "Tasks will not see %s's %s, which cannot be pickled: %s", name, key, error
+            )
+    # If another thread has changed one meanwhile, changing it back must not make this look true.
+    return Reading(holds if still_hold([holds]) else bool, pickles)
+
+
+class _Given(NamedTuple):
+    pickle: bytes
+    value: Any  # as the library gave it back
+
+
+class Follower:
+    """A worker's side. `widest` is the widest scope that is not also the caller's."""
+
+    def __init__(self, widest: Scope) -> None:
+        self._widest = widest
+        self._wanted: Pickled = {}
+        self._given: dict[str, dict[str, _Given]] = {}
+        self._own: set[tuple[str, str]] = set()
+        self._imported: list[str] = []  # by a task, whose context and thread may since have ended
+        self.is_settled = True
+
+    def follow(self, wanted: Pickled) -> None:
+        self._wanted = wanted
+        self.settle()
+
+    def settle(self) -> None:
+        """To be called in the worker's own context, from which each task's is copied."""
+        self.is_settled = True
+        while self._imported:
+            self._forget_lost(self._imported.pop())
+        for name in self._wanted.keys() | self._given.keys():
+            if (module := module_of(name)) is not None:
+                self._set(name, module)
+            elif name not in LIBRARIES:
+                self.is_settled = False  # loading a call may import it
+
+    def on_import(self, module: ModuleType) -> None:
+        if (name := module.__name__) in self._wanted:
+            self._set(name, module)
+            self._imported += [name] if name in LIBRARIES else []
+            self.is_settled = False
+
+    def _forget_lost(self, name: str) -> None:
+        changed = LIBRARIES[name].changed(sys.modules[name])
+        self._given[name] = {k: x for k, x in self._given.get(name, {}).items() if k in changed}
+
+    def _set(self, name: str, module: ModuleType) -> None:
+        wanted, given = self._wanted.get(name, {}), self._given.setdefault(name, {})
+        keys = [key for key in wanted if key not in given or given[key].pickle != wanted[key]]
+        keys += [key for key in given if key not in wanted]
+        if not (keys := [key for key in keys if (name, key) not in self._own]):
+            return
+        library = LIBRARIES.get(name, constants.OWN_MODULE)
+        now, usual = library.read(module), library.defaults(module)
+        written = []
+        for key in keys:
+            if key not in usual or library.scope(module, key) > self._widest:
+                continue
+            old = given.pop(key).value if key in given else usual[key]
+            if library.differ(now.get(key, old), old):
+                self._own.add((name, key))
+                continue
+            try:
+                value = pickle.loads(wanted[key]) if key in wanted else usual[key]
+                library.set(module, {key: value})
+                written.append(key)
+            except Exception as error:
+                _log.warning("This worker cannot take the caller's %s of %s: %s", key, name, error)
+        now = library.read(module)
+        given |= {key: _Given(wanted[key], now.get(key)) for key in written if key in wanted}
+
+    @contextmanager
+    def suspended(self) -> Iterator[None]:
+        """Go without them for a while."""
+        if not (wanted := self._wanted):
+            yield
+            return
+        self.follow({})
+        try:
+            yield
+        finally:
+            self.follow(wanted)
+
+    @contextmanager
+    def undoing_changes(self) -> Iterator[None]:
+        """For an import that the caller has made too. What that sets has come with the call."""
+        before = {x: LIBRARIES[x].changed(sys.modules[x]) for x in _ready()}
+        yield
+        for name in _ready():
+            module, given = sys.modules[name], self._given.get(name, {})
+            old = before.get(name, {key: each.value for key, each in given.items()})
+            LIBRARIES[name].move(module, LIBRARIES[name].changed(module), old)
+
+
+def _ready() -> list[str]:
+    modules = ((name, module_of(name)) for name in LIBRARIES)
+    return [name for name, each in modules if each and not _compat.is_half_imported(each)]
+
+
+here = Follower(Scope.PROCESS)
