@@ -3,6 +3,7 @@
 A process takes many seconds to start under emulation, so each test gets much out of its own.
 """
 
+import _thread
 import ctypes
 import os
 import signal
@@ -103,6 +104,25 @@ def test_what_else_cannot_work_says_so(capsys):
         callq.JobQueue(uri="unix:///run/redis.sock")
     assert main(["worker", "tcp://127.0.0.1:1", "--key-file", "key"]) == 1
     assert "needs Linux or macOS" in capsys.readouterr().err
+
+
+def test_green_threads_are_refused(monkeypatch):
+    real = _thread.start_new_thread
+    monkeypatch.setattr(_thread, "start_new_thread", lambda *args: real(*args))  # as gevent does
+    with pytest.raises(callq.Unsupported, match="gevent"):
+        callq.TaskQueue(1)
+
+
+def test_a_stalled_holder_of_a_stores_lock_is_reported(tmp_path):
+    from callq import _win32
+
+    with callq.JobQueue("a", tmp_path / "jobs.db", reconnect=0) as queue:
+        with (tmp_path / "jobs.db-lock").open("r+b") as other:  # a handle counts as a process
+            assert _win32.lock_byte(other.fileno(), 0, exclusive=True, wait=False)
+            with pytest.raises(callq.jobs.StoreUnavailable, match="another process holds the lock"):
+                queue.add_job(1)
+        queue.add_job(2)
+        assert queue.take()[1] == 2
 
 
 def test_the_default_queue(make, capsys):

@@ -15,20 +15,20 @@ from callq.errors import MissingExtra
 def add_commands(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
     work = commands.add_parser(
         "work",
-        help="for a JobQueue: run a function on each of its jobs",
+        help="run a function on each of a JobQueue's jobs",
         description="Take the jobs that programs add to a callq.JobQueue, and call a function of "
         "yours on each, in a pool of workers. It runs until it is stopped.",
         epilog="Example: callq work renders tasks:render --store jobs.db",
     )
     jobs = commands.add_parser(
         "jobs",
-        help="for a JobQueue: list, inspect, requeue and cancel its jobs",
+        help="list, inspect, requeue and cancel a JobQueue's jobs",
         description="See and manage the jobs that programs have added to a callq.JobQueue. "
         "With no action, it shows every queue in the store and its counts.",
     )
     server = commands.add_parser(
         "server",
-        help="for a JobQueue: let other machines reach its jobs over HTTP",
+        help="let other machines reach a JobQueue's jobs over HTTP",
         description="Put a store of jobs behind HTTP, with a status page, so that other machines "
         'can use callq.JobQueue(uri="http://HOST:PORT"). It runs no jobs: `callq work` does. '
         "On one machine, a JobQueue needs no server.",

@@ -79,6 +79,8 @@ class PipeChannel:
 
 def main(*inherited: int) -> None:
     orders, signals, replies, *output = map(_descriptor, inherited)
+    if not output and sys.stdout is None:  # under pythonw there is none to inherit
+        output = [os.open(os.devnull, os.O_WRONLY) for _ in (1, 2)]
     for stream, descriptor in [(0, os.open(os.devnull, os.O_RDONLY)), *enumerate(output, 1)]:
         if descriptor != stream:
             os.dup2(descriptor, stream)
