@@ -53,7 +53,8 @@ def run(arguments: Namespace) -> int:
 def _sample(name: str | None) -> dict[int, Sample]:
     """Looking makes no client, so it keeps no pool alive."""
     from callq.named import folders
-    from callq.named.messages import Hello, Line
+    from callq.named.line import Line
+    from callq.named.messages import Hello
     from callq.wire.requests import GetStatus
 
     samples, root = [], folders.users_folder()

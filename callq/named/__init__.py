@@ -5,12 +5,22 @@
 
 The client and the pool are the same as in any queue. Only the mailbox between them is longer.
 
-    folders     where pools are found, who may use them, and what keeps one alive
-    messages    what the two ends say besides requests and notices, and the bytes of it all
-    connection  the client's end, which connects again after a fork or the pool's death
-    joining     finding the right pool, or starting it
-    history     what a client must tell a pool that it joins
-    server      the pool's process: its sockets, its start and its end
-    shared      what differs when clients come and go: resources and objects that they hold together
-    state       the set-ups on disk, for the pool that follows one that was killed
+    Both ends
+    folders      where pools are found, who may use them, and what keeps one alive
+    messages     what the ends say besides requests and notices, and the bytes of it all
+    line         one end of the socket
+
+    The client's
+    connection   its mailbox, which connects again after a fork or the pool's death
+    joining      finding the right pool, or starting it
+    history      what it must tell a pool that it joins
+    outstanding  what the pool has yet to answer
+    shortcut     a caller's own write to the socket
+
+    The pool's
+    server       its process: the start, the end, and accepting clients
+    peer         one client's socket
+    shared       what differs when clients come and go
+    holdings     the resources and shared objects that clients hold together
+    state        the set-ups on disk, for the pool that follows one that was killed
 """

@@ -3,38 +3,48 @@
 Callers post as they always do. One thread owns everything else: it finds or starts the pool, writes
 the requests, and reads the notices. It connects when a request first needs the pool, which is at
 once in the process that made the queue, and at the next use after a fork or the pool's death.
+
+Under gevent that thread is a greenlet, which comes along into a fork. There it stops as soon as it
+finds that it is no longer this connection's own.
 """
 
 import logging
+import queue
 import selectors
 import socket
 import threading
 from collections import deque
-from typing import Any, get_args
+from typing import Any
 
+from callq import children
 from callq.errors import CallqError, WorkerCrashed, WorkerStartError, describe
-from callq.named import folders, joining
+from callq.named import folders
 from callq.named.history import History
-from callq.named.messages import Hello, Line, Plan, Welcome, encode
+from callq.named.joining import Membership
+from callq.named.line import Line
+from callq.named.messages import Plan, Welcome, encode
+from callq.named.outstanding import Outstanding
+from callq.named.shortcut import Shortcut
 from callq.pool import BackgroundMailbox
 from callq.wire import notices, requests
 from callq.wire.notices import Ended, Notice
 from callq.wire.requests import Submit
 
 _MOST_REQUESTS = 2000  # in one message
-_ENDINGS = requests.Close, requests.Terminate
-_QUESTIONS = get_args(requests.Question)
 # No pool is started just to hear one of these.
-_IDLE = {
-    *_ENDINGS,
-    *(
-        requests.Share,
-        requests.Unshare,
-        requests.Release,
-        requests.CloseSession,
-        requests.Congested,
-    ),
-    *(requests.Withdraw, requests.Abandon, requests.Taken, requests.Hurry, requests.GetTask),
+_NEED_NO_POOL = {
+    requests.Abandon,
+    requests.Close,
+    requests.CloseSession,
+    requests.Congested,
+    requests.GetTask,
+    requests.Hurry,
+    requests.Release,
+    requests.Share,
+    requests.Taken,
+    requests.Terminate,
+    requests.Unshare,
+    requests.Withdraw,
 }
 
 
@@ -43,33 +53,46 @@ class Connection(BackgroundMailbox):
         """`initializer` is the signature of that call."""
         super().__init__(self._rouse)
         self._name, self._history = plan.name, History()
-        self._membership = joining.Membership(plan, initializer)
+        self._membership = Membership(plan, initializer)
         self._begin()
 
     def _begin(self) -> None:
+        """All that a fork has anew."""
         self.is_running, self._asleep, self._threads = False, True, []
         self._only_one = threading.Lock()
+        self._bell: socket.socket | None = None
         self._line: Line | None = None
-        self._mask = 0  # what the selector waits for on it
+        self._shortcut: Shortcut | None = None
+        self._outstanding = Outstanding()
+        self._mask = 0  # what the selector waits for on the line
         self._pid = self._crashes = 0  # the pool's
-        self._unfinished: dict[int, int] = {}  # what the pool has: how many tasks or items, by id
-        self._questions: set[int] = set()
         self._is_closing = False
+
+    # In the caller's threads.
 
     def open(self) -> None:
         folders.check(folders.users_folder())
 
-    def after_fork(self) -> bool:
-        for request in self._requests:
-            self._history.note(request)
-        self._requests = deque()
-        if self.is_running:
-            self._close_descriptors()
-        self._begin()
-        return True
+    def start(self) -> None:
+        try:
+            if type(self._dropped) is not queue.SimpleQueue:  # our waits would stop every greenlet
+                raise CallqError(
+                    "gevent patched this process after callq was imported. Call "
+                    "gevent.monkey.patch_all() first: with gunicorn --preload, in gunicorn.conf.py"
+                )
+            super().start()
+        except BaseException:
+            self._asleep = True  # so that the next request tries again
+            raise
+        self.is_running = True
+
+    def submit(self, request: Submit) -> None:
+        # The task must not overtake a request. The thread ends a shortcut before it takes any.
+        if (shortcut := self._shortcut) is None or self._requests or not shortcut.take(request):
+            self.post(request)
 
     def _rouse(self) -> None:
-        if not self.is_running:  # a fork starts no thread until it uses the queue
+        if self._bell is None:  # a fork starts no thread until it uses the queue
             self.start()
             return
         try:  # noqa: SIM105, which costs as much as the write
@@ -77,108 +100,136 @@ class Connection(BackgroundMailbox):
         except OSError:  # it is full, or closed
             pass
 
+    def after_fork(self) -> bool:
+        for request in self._requests:
+            self._history.note(request)
+        self._requests = deque()
+        self._begin()
+        return True
+
     def join(self) -> None:
         for thread in self._threads if not self._receivers else ():
-            thread.join()
+            if thread.is_alive():
+                thread.join()
 
     # In its own thread.
 
     def _run(self) -> None:
-        if not self._only_one.acquire(blocking=False):
+        if not self.is_own_thread() or not self._only_one.acquire(blocking=False):
             return
         error = None
         try:
-            self._bell, self._ringing = socket.socketpair()
-            self._bell.setblocking(False)
-            self._selector = selectors.DefaultSelector()
-            self._selector.register(self._ringing, selectors.EVENT_READ)
-            self.is_running = True
+            self._open_descriptors()
             self._start("callq-finalizers", self._post_for_the_dropped)
-            while self._line is not None or not self._is_closing:
+            while self.is_own_thread() and (self._line is not None or not self._is_closing):
                 self._step()
         except BaseException as fault:
-            logging.getLogger("callq").error("a queue stopped on an internal error", exc_info=True)
             error = fault
+        if self.is_own_thread():
+            self._end(error)
+
+    def _open_descriptors(self) -> None:
+        with children.no_forks:
+            self._selector = children.private(selectors.DefaultSelector())
+            bell, self._ringing = map(children.private, socket.socketpair())
+        bell.setblocking(False)
+        self._selector.register(self._ringing, selectors.EVENT_READ)
+        self._bell = bell
+
+    def _end(self, error: BaseException | None) -> None:
         self._dropped.put(None)
         try:
-            self._close_descriptors()
+            if error is not None:
+                log = logging.getLogger("callq")
+                log.error("a queue stopped on an internal error", exc_info=error)
+            self._hang_up()
+            for each in (self._selector, self._bell, self._ringing) if self._bell else ():
+                each.close()
             self._membership.leave()
         finally:
             self._watches.clear()
+            self._requests.clear()
             self._history = History()
             self._tell(notices.Closed(0, self._crashes, error))
             self._receivers.clear()
 
-    def _close_descriptors(self) -> None:
-        for each in (self._selector, self._bell, self._ringing):
-            each.close()
-        if self._line is not None:
-            self._line.socket.close()
-
     def _step(self) -> None:
+        line = self._line
+        shortcut = None if line is None or line.unsent else Shortcut(line.socket, self._rouse)
         # The flag first and the deque second; a caller does the two the other way round.
-        self._asleep = True
+        self._asleep, self._shortcut = True, shortcut
         ready = self._selector.select(0 if self._requests else None)
-        self._asleep = False
-        try:
-            for key, mask in ready:  # first, so that nothing is written to a pool that has died
-                if key.fileobj is self._ringing:
-                    self._ringing.recv(4096)
-                elif self._line is not None:
-                    if mask & selectors.EVENT_WRITE:
-                        self._flush(self._line)
-                    if mask & selectors.EVENT_READ:
-                        self._hear(self._line.read())
-            if self._requests:
-                self._send()
-        except (EOFError, ConnectionError):
+        self._asleep, self._shortcut = False, None
+        if shortcut and (task := shortcut.end()):
+            self._outstanding.note_task(task)
+        else:
+            task = None
+        is_lost = not self._serve(ready)  # first, so that nothing is written to a dead pool
+        # A reply can come before its caller is back from the write, and then saves waiting for it.
+        if shortcut and task and task.id in self._outstanding.tasks and not shortcut.has_sent():
+            del self._outstanding.tasks[task.id]
+            self._requests.appendleft(task)
+        if is_lost:
             self._lose(WorkerCrashed(self._membership.describe_death(self._pid), pid=self._pid))
+        if self._requests:
+            self._send()
+
+    def _serve(self, ready: list[tuple[selectors.SelectorKey, int]]) -> bool:
+        """Returns False if the pool has died."""
+        for key, mask in ready:
+            if key.fileobj is self._ringing:
+                self._ringing.recv(4096)
+            elif self._line is not None:
+                if mask & selectors.EVENT_WRITE:
+                    self._flush(self._line)
+                try:
+                    said = self._line.read() if mask & selectors.EVENT_READ else []
+                except (EOFError, ConnectionError):
+                    return False
+                self._hear(said)
+        return True
 
     # Out.
 
     def _send(self) -> None:
-        waiting, unfinished, batch = self._requests, self._unfinished, list[Any]()
-        error = None
-        for _ in range(min(len(waiting), _MOST_REQUESTS)):
+        waiting, error = self._requests, None
+        count = min(len(waiting), _MOST_REQUESTS)
+        if self._line is None and (self._is_closing or type(waiting[0]) in _NEED_NO_POOL):
+            count = 1
+        elif self._line is None:
+            error = self._connect()
+        batch: list[Any] = []
+        for _ in range(count):
             request = waiting[0]  # left there until it is noted, in case of a fork
-            if (
-                self._line is None
-                and not error
-                and not self._is_closing
-                and type(request) not in _IDLE
-            ):
-                batch, error = self._connect(request)
             if type(request) is Submit:
-                unfinished[request.id] = 1 if request.items is None else request.items.size
+                self._outstanding.note_task(request)
                 batch.append(request)
             else:
                 batch += self._note(request)
             waiting.popleft()
         if self._line is None:
             self._lose(error)
-        elif batch:
-            self._line.unsent += encode(batch)
+        else:
+            self._line.unsent += encode(batch) if batch else ()
             self._flush(self._line)
 
     def _note(self, request: Any) -> list[Any]:
         """Returns what the pool should hear of it."""
         self._history.note(request)
-        self._is_closing |= type(request) in _ENDINGS
+        self._outstanding.note(request)
         match request:
+            case requests.Join():  # `Hello` has said it
+                return []
             case requests.SetUp() | requests.Swap():
-                self._unfinished[request.task.id] = 1
                 self._membership.note_imports()
-            case requests.AwaitReady() | requests.GetStack() | requests.Abandon():
-                self._unfinished.setdefault(request.id, 1)
             case requests.Release():
                 self._tell(notices.Released(0, request.id))
                 return [] if self._history.holds(request.key) else [request]
+            case requests.Close():
+                self._is_closing = True
             case requests.Terminate():
+                self._is_closing = True
                 return [requests.Leave(0)]
-            case requests.Join():
-                return []
-            case _ if isinstance(request, _QUESTIONS):
-                self._questions.add(request.id)
         return [request]
 
     def _flush(self, line: Line) -> None:
@@ -187,42 +238,45 @@ class Connection(BackgroundMailbox):
         if wanted != self._mask:
             self._mask = self._selector.modify(line.socket, wanted).events
 
-    def _connect(self, request: Any) -> tuple[list[Any], BaseException | None]:
-        """Returns what to send first, or why there is no pool."""
+    def _connect(self) -> BaseException | None:
+        """Returns why there is no pool, if there is none."""
         history = self._history
-        if type(request) is requests.Join:
-            history.note(request)
-            self._membership.failure = request.failure
+        if type(self._requests[0]) is requests.Join:
+            history.note(self._requests[0])
         try:
-            hello = Hello(0, history.settings, list(history.shares))
-            line, said = self._membership.join(history.first_step, hello)
+            line, said = self._membership.join(history)
         except (CallqError, OSError) as cause:
+            if not self.is_own_thread():
+                raise SystemExit from None
             error = WorkerStartError(f"the pool {self._name!r} could not start: {describe(cause)}")
             error.__cause__ = cause
-            return [], error
-        self._line, self._mask = line, selectors.EVENT_READ
-        line.socket.setblocking(False)
-        self._selector.register(line.socket, self._mask)
+            return error
+        if not self.is_own_thread():
+            line.socket.close()
+            raise SystemExit
         welcome: Welcome = said[0]
-        self._pid = welcome.pid
-        self._hear([notices.Resized(0, welcome.size), *said[1:]])
-        return [*(history.shares[id] for id in welcome.missing), *history.setups.values()], None
+        line.socket.setblocking(False)
+        line.unsent += encode(history.retell(welcome.missing))
+        self._mask = self._selector.register(line.socket, selectors.EVENT_READ).events
+        self._line, self._pid = line, welcome.pid
+        if not any(type(each) is requests.Resize for each in self._requests.copy()):
+            self._tell(notices.Resized(0, welcome.size))
+        self._hear(said[1:])
+        return None
 
     # In.
 
     def _hear(self, said: list[Any]) -> None:
-        (receiver,), unfinished = self._receivers.values(), self._unfinished
+        (receiver,), history = self._receivers.values(), self._history
         for notice in said:
             if type(notice) is Ended:
-                left = unfinished.pop(notice.id, 0)
-                if notice.items is not None and left > len(notice.items):
-                    unfinished[notice.id] = left - len(notice.items)
-                if self._history.setups:
-                    self._history.note_end(notice.id, notice.cause is not None)
+                self._outstanding.note_end(notice)
+                if history.swaps:
+                    history.note_end(notice)
             elif type(notice) is notices.Answer:
-                self._questions.discard(notice.id)
+                self._outstanding.note_answer(notice)
             elif type(notice) is notices.Released:
-                self._history.forget(notice.id)
+                history.forget(notice.id)
             elif type(notice) is notices.Closed:
                 self._crashes, self._is_closing = notice.crashes, True
                 self._lose(None)
@@ -231,17 +285,17 @@ class Connection(BackgroundMailbox):
 
     def _lose(self, error: BaseException | None) -> None:
         """There is no pool any more, so nothing that it was asked will be answered."""
+        self._hang_up()
+        for id in self._outstanding.tasks:
+            self._history.forget(id)
+        for notice in self._outstanding.give_up(error):
+            self._tell(notice)
+
+    def _hang_up(self) -> None:
         if (line := self._line) is not None:
             self._line = None
             self._selector.unregister(line.socket)
             line.socket.close()
-        if error is not None or self._unfinished:
-            self._tell(notices.Aborted(0, list(self._unfinished), error))
-        for id in self._unfinished:
-            self._history.forget(id)
-        for id in self._questions:
-            self._tell(notices.Answer(0, id, None))
-        self._unfinished, self._questions = {}, set()
 
     def _tell(self, notice: Notice) -> None:
         for receiver in self._receivers.values():

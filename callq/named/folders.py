@@ -1,7 +1,7 @@
 """Where named pools are found, and what keeps one alive.
 
     <temporary folder>/callq-<user id>/<key>-<random>/
-        socket  log  plan  sources  state  step-<id>...
+        socket  log  founding  sources  state  step-<id>...
 
 The key is a digest of the name, the parameters, the interpreter and the project's folder. Pools of
 one key stand side by side when the code has changed, until the old one's clients have gone.
@@ -19,6 +19,7 @@ import shutil
 import socket
 import stat
 import tempfile
+import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -64,11 +65,12 @@ class Lock:
 
 
 @contextmanager
-def locked(path: Path, how: int = fcntl.LOCK_EX) -> Iterator[Lock]:
+def _locked(path: Path) -> Iterator[Lock]:
+    """Raises BlockingIOError if anyone else has a lock on it."""
     with children.no_forks:
         lock = children.private(Lock(path))
     try:
-        lock.take(how)
+        lock.take(fcntl.LOCK_EX | fcntl.LOCK_NB)
         yield lock
     finally:
         lock.close()
@@ -76,7 +78,7 @@ def locked(path: Path, how: int = fcntl.LOCK_EX) -> Iterator[Lock]:
 
 def _is_held(path: Path) -> bool:
     try:
-        with locked(path, fcntl.LOCK_EX | fcntl.LOCK_NB):
+        with _locked(path):
             return False
     except FileNotFoundError:
         return False
@@ -93,15 +95,22 @@ def turn(root: Path) -> Iterator[None]:
                 root.mkdir(0o700)
             try:
                 check(root)
-                lock = held.enter_context(locked(root))
+                lock = held.enter_context(_locked(root))
                 if not (check(root) and os.path.samestat(os.fstat(lock.descriptor), root.lstat())):
                     continue
             except FileNotFoundError:  # whoever had the last turn has removed it
                 continue
+            except BlockingIOError:  # under gevent, waiting in `flock` could stop its holder too
+                time.sleep(0.005)
+                continue
+            held.callback(_remove_if_empty, root)
             yield
-            with suppress(OSError):
-                root.rmdir()
             return
+
+
+def _remove_if_empty(folder: Path) -> None:
+    with suppress(OSError):
+        folder.rmdir()
 
 
 class Folder:
@@ -109,6 +118,7 @@ class Folder:
 
     def __init__(self, path: Path) -> None:
         self.path, self.log, self.sources = path, path / "log", str(path / "sources")
+        self.founding = path / "founding"
 
     def is_running(self) -> bool:
         return _is_held(self.log)
@@ -155,7 +165,7 @@ class Folder:
 def sweep(root: Path) -> list[Folder]:
     """During a `turn`: remove the folders of pools that have died unused, and return the rest."""
     kept = []
-    for folder in map(Folder, sorted(root.iterdir())):
+    for folder in map(Folder, sorted(filter(Path.is_dir, root.iterdir()))):
         if folder.is_running() or folder.is_in_use():
             kept.append(folder)
         else:

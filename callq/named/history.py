@@ -4,55 +4,62 @@ That happens in a fork, and after the pool's process was killed. The pool ignore
 has, so a resource that another client has swapped stays swapped.
 """
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from typing import Any
 
-from callq.named.messages import Step
+from callq.named.messages import Hello, Step
 from callq.wire.messages import BUILD
+from callq.wire.notices import Ended, Reply
 from callq.wire.requests import Configure, Join, Release, SetUp, Share, Swap, Unshare
 
 
 class History:
     def __init__(self) -> None:
-        self.settings: Any = None
-        self.shares: dict[int, Share] = {}
-        self.setups: dict[int, SetUp] = {}  # by id, with the builds of resources
-        self.first_step = Step(None, None, ())
-        self._swaps: dict[int, Swap] = {}  # that have not ended
+        self.initializer = Step(None, None, ())
+        self.failure: Reply | None = None  # why there is no initializer
+        self.swaps: dict[int, Swap] = {}  # that have not ended
+        self._settings: Any = None
+        self._shares: dict[int, Share] = {}
+        self._setups: dict[int, SetUp] = {}  # by id, with the builds of resources
+
+    def hello(self) -> Hello:
+        return Hello(0, self._settings, list(self._shares))
+
+    def retell(self, shares: Iterable[int]) -> list[Share | SetUp]:
+        """For a pool that lacks these shared objects."""
+        return [*(self._shares[id] for id in shares), *self._setups.values()]
+
+    def holds(self, resource: Hashable) -> bool:
+        return any(setup.key == resource for setup in self._setups.values())
 
     def note(self, request: Any) -> None:
         """Noting a request twice does no harm."""
         match request:
-            case Join(_, settings, initializer):
-                needed = initializer.task.shared if initializer else ()
-                self.first_step = Step(settings, initializer, [self.shares[id] for id in needed])
-                self.settings = settings
+            case Join(_, settings, setup, failure):
+                shares = [self._shares[id] for id in (setup.task.shared if setup else ())]
+                self.initializer, self.failure = Step(settings, setup, shares), failure
+                self._settings = settings
             case Configure():
-                self.settings = request.settings
+                self._settings = request.settings
             case Share():
-                self.shares[request.id] = request
+                self._shares[request.id] = request
             case Unshare():
-                self.shares.pop(request.id, None)
+                self._shares.pop(request.id, None)
             case SetUp():
-                self.setups[request.task.id] = request
+                self._setups[request.task.id] = request
             case Swap():
-                self._swaps[request.task.id] = request
+                self.swaps[request.task.id] = request
             case Release():
-                self.setups.pop(request.id, None)
+                self._setups.pop(request.id, None)
 
-    def holds(self, resource: Hashable) -> bool:
-        return any(setup.key == resource for setup in self.setups.values())
-
-    def note_end(self, id: int, has_failed: bool) -> None:
-        """A swap that worked is now the way to build its resource."""
-        if (swap := self._swaps.pop(id, None)) is not None and not has_failed:
-            for first, setup in list(self.setups.items()):
-                if setup.key == swap.key:
-                    del self.setups[first]
-                    self.setups[first] = setup._replace(task=swap.task, uses=swap.uses)
+    def note_end(self, ended: Ended) -> None:
+        """A swap that worked is now the way to build its resource. It goes last, as in a pool."""
+        if (swap := self.swaps.pop(ended.id, None)) is not None and ended.cause is None:
+            for id in [id for id, setup in self._setups.items() if setup.key == swap.key]:
+                self._setups[id] = self._setups.pop(id)._replace(task=swap.task, uses=swap.uses)
 
     def forget(self, id: int) -> None:
         """A set-up has failed or been replaced. A resource stays for as long as its handle."""
-        self._swaps.pop(id, None)
-        if id in self.setups and self.setups[id].task.kind != BUILD:
-            del self.setups[id]
+        self.swaps.pop(id, None)
+        if id in self._setups and self._setups[id].task.kind != BUILD:
+            del self._setups[id]

@@ -5,7 +5,7 @@ import os
 import subprocess
 import sys
 import time
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
@@ -14,11 +14,12 @@ from callq.backend import WORKER_VARIABLE
 from callq.errors import CallqError
 from callq.named import folders, state
 from callq.named.folders import Folder, Lock
-from callq.named.messages import Hello, Line, Plan, Step
+from callq.named.history import History
+from callq.named.line import Line
+from callq.named.messages import Founding, Plan
 from callq.shipping import sources
 from callq.shipping.changes import digest
 from callq.wire.messages import PROTOCOL
-from callq.wire.notices import Reply
 
 _PATIENCE = 10.0  # for a dying pool's process to let go of its folder
 
@@ -32,61 +33,64 @@ _BOOT = (
 
 class Membership:
     def __init__(self, plan: Plan, initializer: bytes) -> None:
-        self.failure: Reply | None = None  # why there is no initializer
-        interpreter = sys.prefix, os.path.realpath(sys.executable), sys.version, sys.flags.optimize
-        parameters = plan._replace(name=plan.name.casefold(), variables=())
-        variables = [sorted(each.items()) for each in plan.variables]
         self._plan, self._project = plan, os.getcwd()
-        whole = PROTOCOL, interpreter, self._project, parameters, variables, initializer
-        self._key = digest(ascii(whole).encode()).hex()
+        self._key = _key(plan, self._project, initializer)
         self._sources = sources.loaded()  # now, while they are the files that were imported
         self._folder: Folder | None = None
         self._lease: Lock | None = None
 
-    def join(self, first: Step, hello: Hello) -> tuple[Line, list[Any]]:
+    def join(self, history: History) -> tuple[Line, list[Any]]:
         """Returns the line, and what the pool has said on it so far."""
         deadline = time.monotonic() + _PATIENCE
         while True:
             with folders.turn(root := folders.users_folder()):
-                folder = self._choose(root, first)
+                folder = self._find(root, history) or self._found(root, history)
+                self._enter(folder)
                 if is_ours := not folder.is_running():
                     _start(folder)
-            line = None
             try:
-                line = Line(folder.connect())
-                return line, line.ask(hello)
+                with ExitStack() as on_failure:
+                    line = Line(on_failure.enter_context(folder.connect()))
+                    said = line.ask(history.hello())
+                    on_failure.pop_all()
+                    return line, said
             except (EOFError, OSError) as error:
-                if line is not None:
-                    line.socket.close()
                 if is_ours or time.monotonic() > deadline:
                     raise CallqError(f"its process ended at once{self._last_words()}") from error
             time.sleep(0.01)
 
-    def _choose(self, root: Path, first: Step) -> Folder:
+    def _find(self, root: Path, history: History) -> Folder | None:
         """A fork stays with its parent's pool, whose code it has, unless it is another user now."""
         present = folders.sweep(root)
         if self._folder is not None and any(each.path == self._folder.path for each in present):
             return self._folder
-        key = self._key if self.failure is None else "failed"
-        for folder in (each for each in present if each.path.name.startswith(self._key)):
-            with suppress(FileNotFoundError):
-                if self.failure is None and sources.agree(
-                    sources.read(folder.sources), self._sources
-                ):
-                    break
-        else:
-            (path := root / f"{key}-{os.urandom(4).hex()}").mkdir(0o700)
-            state.write(path / "plan", [[self._plan, self._project, first, self.failure]])
-            Path((folder := Folder(path)).sources).touch()
-        sources.append(folder.sources, set(self._sources) - sources.read(folder.sources))
-        if self._lease is not None:
-            self._lease.close()
-        # A task that uses its own pool must not keep it alive.
-        self._folder, self._lease = (
-            folder,
-            None if folder.sources == sources.RECORD else folder.lease(),
-        )
+        for folder in present if history.failure is None else ():
+            if folder.path.name.startswith(self._key) and sources.agree(
+                folder.sources, self._sources
+            ):
+                return folder
+        return None
+
+    def _found(self, root: Path, history: History) -> Folder:
+        """A pool that can start no worker is found by nobody else."""
+        key = self._key if history.failure is None else "failed"
+        (folder := Folder(root / f"{key}-{os.urandom(4).hex()}")).path.mkdir(0o700)
+        founding = Founding(self._plan, self._project, history.initializer, history.failure)
+        try:
+            state.write(folder.founding, founding)
+            sources.begin(folder.sources, self._sources)
+        except OSError:
+            folder.remove()
+            raise
         return folder
+
+    def _enter(self, folder: Folder) -> None:
+        sources.append(folder.sources, self._sources)
+        # A task that uses its own pool must not keep it alive.
+        lease = None if folder.sources == sources.RECORD else folder.lease()
+        self._folder, self._lease, earlier = folder, lease, self._lease
+        if earlier is not None:
+            earlier.close()
 
     def note_imports(self) -> None:
         """A set-up may bring code from modules that were imported after the queue was made."""
@@ -111,6 +115,14 @@ class Membership:
             if self._folder is not None and not self._folder.is_running():
                 with folders.turn(root := self._folder.path.parent):
                     folders.sweep(root)
+
+
+def _key(plan: Plan, project: str, initializer: bytes) -> str:
+    interpreter = sys.prefix, os.path.realpath(sys.executable), sys.version, sys.flags.optimize
+    parameters = plan._replace(name=plan.name.casefold(), variables=())
+    variables = [sorted(each.items()) for each in plan.variables]
+    whole = PROTOCOL, interpreter, project, parameters, variables, initializer
+    return digest(ascii(whole).encode()).hex()
 
 
 def _start(folder: Folder) -> None:

@@ -2,31 +2,25 @@
 
 Each message is a pickled list of requests or of notices, in the usual framing. These hold only
 plain values and the user's pickles as bytes, so loading one runs none of the user's code.
+
+The two kinds that every task has, `Submit` and `Ended`, go as tuples, which is several times
+quicker. Each tuple starts with the task's id and its frames.
 """
 
 import io
-import os
 import pickle
-import socket
-import struct
-import sys
-from collections import deque
 from collections.abc import Mapping, Sequence
-from itertools import islice
 from typing import Any, NamedTuple
 
 from callq.backend import Frame
-from callq.errors import CallqError
 from callq.pool import Policy
 from callq.wire import framing
 from callq.wire.buffers import SharedMemory
+from callq.wire.messages import LARGE
 from callq.wire.notices import Ended, Reply
 from callq.wire.requests import NO_TERMS, SetUp, Share, Submit
 
-_READ_SIZE = 1 << 16
-# A program may have put SIGPIPE back to its default, and the pool's death must not end it.
-_QUIETLY = int(getattr(socket, "MSG_NOSIGNAL", 0))
-_SEND_FLAGS = _QUIETLY | int(socket.MSG_DONTWAIT)
+_ENDED_FIELDS = 5  # which tells its tuple from a `Submit`'s
 
 
 class Plan(NamedTuple):
@@ -49,6 +43,15 @@ class Step(NamedTuple):
     shares: Sequence[Share]
 
 
+class Founding(NamedTuple):
+    """What the first client leaves in a pool's folder, for its process to start from."""
+
+    plan: Plan
+    project: str
+    initializer: Step
+    failure: Reply | None  # why there is no initializer
+
+
 class Hello(NamedTuple):
     """The first request. With no settings, it comes from someone who only wants to look."""
 
@@ -67,14 +70,50 @@ class Welcome(NamedTuple):
     missing: Sequence[int]  # of those shares
 
 
-def check_user(end: socket.socket) -> None:
-    """Refuse a socket whose other end belongs to anyone else."""
-    if sys.platform == "linux":
-        _, user, _ = struct.unpack("3I", end.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
-    else:  # LOCAL_PEERCRED, whose structure begins with a version and the user
-        _, user = struct.unpack_from("2I", end.getsockopt(0, 1, 128))
-    if user != os.geteuid():
-        raise CallqError(f"the other end of the pool's socket belongs to another user ({user})")
+def encode(items: Sequence[Any]) -> list[Frame]:
+    if len(items) == 1 and type(row := _row(items[0])) is tuple and not row[1]:
+        head = pickle.dumps([row], 5)  # a lone task, whose caller is waiting
+        if len(head) < LARGE:
+            return [framing.encode_small(0, head)]
+        return framing.encode([(0, head, ())])
+    file, buffers = io.BytesIO(), list[pickle.PickleBuffer]()
+    _Pickler(file, 5, buffer_callback=buffers.append).dump([*map(_row, items)])
+    return framing.encode([(0, file.getvalue(), [buffer.raw() for buffer in buffers])])
+
+
+def _row(item: Any) -> Any:
+    if type(item) is Submit and item.items is None:
+        terms = None if item.terms is NO_TERMS else item.terms
+        return (
+            item.id, item.frames, item.call, item.shared, terms, item.kind, item.name, item.at,
+            item.seed, None, item.expires, item.trace,
+        )  # fmt: skip
+    if type(item) is Ended and type(reply := item.detail) is Reply:
+        run = reply.worker, 0, reply.seconds, reply.failure, reply.done, reply.outcome
+        rest = item.items, item.waited, item.attempt, item.batch_size
+        return item.id, reply.frames, item.cause, run, rest
+    return item
+
+
+def decode(head: Frame, frames: Sequence[Frame], client: int) -> list[Any]:
+    """The receiver says whose they are, so that no client can speak for another."""
+    items: list[Any] = []
+    for row in pickle.loads(head, buffers=frames):
+        if type(row) is not tuple:
+            items.append(relabel(row, client))
+        elif len(row) == _ENDED_FIELDS:
+            id, own, cause, run, rest = row
+            items.append(Ended(client, id, cause, Reply(0, *run, own), *rest))  # type: ignore[call-arg]
+        else:
+            id, own, call, shared, terms = row[:5]
+            items.append(Submit(client, id, call, own, shared, terms or NO_TERMS, *row[5:]))
+    return items
+
+
+def relabel(item: Any, client: int) -> Any:
+    if type(task := getattr(item, "task", item)) is Submit:
+        task.client = client
+    return item._replace(client=client) if "client" in getattr(item, "_fields", ()) else item
 
 
 def _in_memory(*frames: Frame) -> Sequence[Frame] | SharedMemory:
@@ -87,91 +126,3 @@ class _Pickler(pickle.Pickler):
         memoryview: lambda view: (memoryview, (pickle.PickleBuffer(view),)),
         SharedMemory: lambda memory: (_in_memory, tuple(memory.frames())),
     }
-
-
-def encode(items: Sequence[Any]) -> list[Frame]:
-    """The two kinds that every task has go as tuples, which is several times quicker."""
-    rows: list[Any] = []
-    for each in items:
-        if type(each) is Submit:
-            terms = None if each.terms is NO_TERMS else each.terms
-            rest = each.kind, each.name, each.at, each.seed, each.items, each.expires, each.trace
-            each = each.id, each.call, each.frames, each.shared, terms, rest
-        elif type(each) is Ended and type(reply := each.detail) is Reply:
-            run = (
-                reply.worker,
-                0,
-                reply.seconds,
-                reply.failure,
-                reply.done,
-                reply.outcome,
-                reply.frames,
-            )
-            each = (
-                each.id,
-                each.cause,
-                run,
-                (each.items, each.waited, each.attempt, each.batch_size),
-            )
-        rows.append(each)
-    file, buffers = io.BytesIO(), list[pickle.PickleBuffer]()
-    _Pickler(file, 5, buffer_callback=buffers.append).dump(rows)
-    return framing.encode([(0, file.getvalue(), [buffer.raw() for buffer in buffers])])
-
-
-def decode(head: Frame, frames: Sequence[Frame], client: int) -> list[Any]:
-    """The receiver says whose they are, so that no client can speak for another."""
-    items: list[Any] = []
-    for each in pickle.loads(head, buffers=frames):
-        if type(each) is not tuple:
-            items.append(relabel(each, client))
-        elif len(each) == 4:
-            items.append(Ended(client, each[0], each[1], Reply(0, *each[2]), *each[3]))
-        else:
-            id, call, own, shared, terms, rest = each
-            items.append(Submit(client, id, call, own, shared, terms or NO_TERMS, *rest))
-    return items
-
-
-def relabel(item: Any, client: int) -> Any:
-    if type(task := getattr(item, "task", None)) is Submit:
-        task.client = client
-    return item._replace(client=client) if "client" in getattr(item, "_fields", ()) else item
-
-
-class Line:
-    """One end of a connection. Its two directions may be used by different threads."""
-
-    def __init__(self, end: socket.socket, client: int = 0) -> None:
-        check_user(end)
-        end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1 << 20)
-        self.socket, self.client = end, client
-        self.unsent: deque[Frame] = deque()
-        self._decoder = framing.Decoder()
-
-    def flush(self) -> None:
-        """Send what the socket takes without waiting."""
-        try:
-            pieces = list(islice(self.unsent, framing.MOST_PIECES))
-            framing.consume(self.unsent, self.socket.sendmsg(pieces, (), _SEND_FLAGS))
-        except BlockingIOError:
-            pass
-
-    def read(self) -> list[Any]:
-        """One system call's worth, which may be nothing yet. Raises EOFError."""
-        if self._decoder.in_message:
-            count = self.socket.recv_into(self._decoder.spaces()[0])
-            whole = self._decoder.filled(count)
-        else:
-            count = len(data := self.socket.recv(_READ_SIZE))
-            whole = self._decoder.feed(data)
-        if not count:
-            raise EOFError
-        return [item for _, head, frames in whole for item in decode(head, frames, self.client)]
-
-    def ask(self, request: Any) -> list[Any]:
-        """While the socket still blocks. Returns the answer, and any notices that came with it."""
-        self.socket.sendall(b"".join(encode([request])), _QUIETLY)
-        while not (said := self.read()):
-            pass
-        return said

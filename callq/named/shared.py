@@ -2,10 +2,6 @@
 
 It looks at requests before the pool does, and at notices after, all on the pool's thread.
 
-Clients that make the same call have one resource, and a fork has its parent's shared objects. Each
-is freed once no client holds it and no set-up uses it. A resource waits a little longer, for the
-web process that is about to replace the last one.
-
 The pool's own client never closes, which keeps the workers while no other is there. Output that is
 for a client who has gone, as from its set-up on a later worker, goes to the oldest present one.
 """
@@ -13,78 +9,73 @@ for a client who has gone, as from its set-up on a later worker, goes to the old
 import itertools
 import logging
 import os
-from collections import defaultdict
 from collections.abc import Hashable, Iterable
+from dataclasses import replace
 from typing import Any
 
-from callq.backend import Backend, Event
-from callq.named.messages import Hello, Plan, Step, Welcome, relabel
-from callq.named.state import State
+from callq.backend import Event
+from callq.named.holdings import Holdings
+from callq.named.messages import Founding, Hello, Step, Welcome, relabel
+from callq.named.state import Index, State
+from callq.plugins import make_backend
 from callq.pool import Pool
 from callq.wire import notices, requests
 from callq.wire.messages import BUILD, LOG, WARNING
-from callq.wire.notices import Cause, Ended, Reply
+from callq.wire.notices import Cause, Ended
 from callq.wire.requests import Join, Request, SetUp, Submit, Swap
 
-LINGER_SECONDS = 5.0
+_REVIEW_SECONDS = 1.0  # between looks at what waits to be freed, or could not be saved
 
 
 class SharedPool(Pool):
-    def __init__(
-        self,
-        backend: Backend,
-        state: State,
-        plan: Plan,
-        project: str,
-        first: Step,
-        failure: Reply | None,
-    ) -> None:
+    def __init__(self, founding: Founding, state: State) -> None:
+        plan = founding.plan
         # This process has no streams to inherit, so each client writes the output to its own.
         output = "discard" if plan.output == "discard" else "prefix"
-        super().__init__(
-            backend, plan.policy, output, plan.variables, plan.max_memory, plan.preload
-        )
+        limits = plan.variables, plan.max_memory, plan.preload
+        super().__init__(make_backend(plan.backend), plan.policy, output, *limits)
         self.ids = itertools.count(1)  # for clients
         self.owner = next(self.ids)
-        self._state, self._about, self._size = (
-            state,
-            (plan.name, project, os.getpid()),
-            plan.policy.size,
-        )
+        self._plan, self._project, self._state = plan, founding.project, state
         self._clients: dict[int, Any] = {}  # those present, the oldest first, with their settings
-        self._holders: defaultdict[Hashable, set[int]] = defaultdict(set)  # of shares and resources
-        self._unheld: dict[Hashable, float] = {}  # when each may be freed
+        self._holdings = Holdings()
         self._unfinished: dict[int, SetUp | Swap] = {}
-        self._settings_for: dict[int, Any] = {}  # by the id of a set-up, until it is saved
-        self._saved: list[SetUp] = []
-        self._has_changed = False
-        self._seen: set[Hashable] = set()  # set-ups' ids, and the resources that were ever swapped
+        self._repeaters: dict[int, list[int]] = {}  # other clients that have sent one of those
+        self._settings_for: dict[int, Any] = {}  # by the id of a set-up, to be saved with it
+        self._seen: set[Hashable] = set()  # as in `Index`
         self._resize: requests.Resize | None = None
-        self._opening: list[Any] = [Join(self.owner, first.settings, None, failure)]
-        self._resume(first)
+        self._saved: list[SetUp] = []
+        self._save_at: float | None = None  # even if the set-ups stay as they are
+        self._opening = self._open(founding)
 
-    def _resume(self, first: Step) -> None:
-        """Each set-up comes as the initializer of a client who leaves at once."""
-        steps, client, last = [first], 0, None
+    def _open(self, founding: Founding) -> list[Request]:
+        """The first requests. Each set-up is the initializer of a client who leaves at once.
+
+        Its resources stay until a client has held them, since one that is idle may still do so.
+        """
+        opening: list[Any] = [
+            Join(self.owner, founding.initializer.settings, None, founding.failure)
+        ]
+        steps, leaving, last = [founding.initializer], list[requests.Close](), None
         if (saved := self._state.load()) is not None:
             (_, self._seen, resize), steps = saved
-            self._opening += [] if resize is None else self._admit(resize, [])
-        leaving = []
+            opening += [] if resize is None else self._admit(resize, [])
         for settings, setup, shares in steps:
             if setup is not None:
-                if settings != last:
-                    client, last = next(self.ids), settings
-                    leaving.append(requests.Close(client))
+                if not leaving or settings != last:
+                    leaving.append(requests.Close(next(self.ids)))
+                client, last = leaving[-1].client, settings
                 self._settings_for[setup.task.id] = settings
-                self._opening += [*shares, Join(client, settings, relabel(setup, client))]
-                held = [each.id for each in shares] + [setup.key] * (setup.task.kind == BUILD)
-                self._unheld |= dict.fromkeys(held, self._clock() + LINGER_SECONDS)
-        self._opening += leaving
+                opening += [*shares, Join(client, settings, relabel(setup, client))]
+                for share in shares:
+                    self._holdings.hold(share.id, self.owner)
+        self._holdings.let_go_of_all(self.owner)
+        return [*opening, *leaving]
 
     def seconds_until_due(self) -> float | None:
         due = 0.0 if self._opening else super().seconds_until_due()
-        if self._unheld:  # something that is in use by a set-up is looked at again now and then
-            return min(1.0, 1.0 if due is None else due)
+        if self._holdings.unheld or self._save_at is not None:
+            return _REVIEW_SECONDS if due is None else min(due, _REVIEW_SECONDS)
         return due
 
     def step(self, reported: Iterable[Event], asked: Iterable[Request]) -> list[Any]:
@@ -95,140 +86,141 @@ class SharedPool(Pool):
                 admitted.append(request)
             else:
                 admitted += self._admit(request, told)
-        for notice in super().step(reported, admitted):
-            if type(notice) is not Ended:
-                told.append(self._route(notice))
-            else:
-                told.append(notice)
-                if self._unfinished:
-                    self._unfinished.pop(notice.id, None)
-        if self._unheld and (freed := self._free()):
-            told += super().step((), freed)
-        if self._has_changed or self._scheduler.replay != self._saved:
+        self._pass_on(super().step(reported, admitted), told)
+        if self._holdings.unheld and (unwanted := self._holdings.take_unwanted(self._find_used)):
+            self._pass_on(super().step((), map(self._freeing, unwanted)), told)
+        is_due = self._save_at is not None and self._save_at <= self._clock()
+        if is_due or self._scheduler.replay != self._saved:
             self._save()  # before any client hears that its swap has ended
         return told
 
     # Requests.
 
     def _admit(self, request: Any, told: list[Any]) -> list[Any]:
+        """Returns what the pool should hear of it."""
         client = request.client
         match request:
-            case Hello(_, settings, shares):
-                missing = [
-                    id for id in shares if id not in self._shared and not self._holders.get(id)
-                ]
-                told.append(Welcome(client, *self._about, self._size, len(self._clients), missing))
-                if settings is None:
-                    return []
-                self._clients[client] = settings
-                for id in set(shares).difference(missing):
-                    self._hold(id, client)
-                return [Join(client, settings)]
+            case Hello():
+                return self._welcome(request, told)
+            case SetUp() | Swap():
+                return self._admit_setup(request, told)
             case requests.Configure():
                 self._clients[client] = request.settings
             case requests.Share():
-                self._hold(request.id, client)
-            case requests.Unshare():
-                self._let_go(request.id, client)
-                return []
-            case requests.Release():
-                self._let_go(request.key, client)
+                self._holdings.hold(request.id, client)
+            case requests.Unshare(_, thing) | requests.Release(_, thing):
+                self._holdings.let_go(thing, client)
                 return []
             case requests.Resize():
-                self._resize, self._size, self._has_changed = request, request.size, True
-            case SetUp() | Swap():
-                return self._admit_setup(request, told)
+                self._resize, self._save_at = request, 0.0
+            case requests.Close(failed=True) if not self._plan.policy.prompt:
+                return [requests.Leave(client)]  # giving up on workers would end every client
         return [request]
+
+    def _welcome(self, hello: Hello, told: list[Any]) -> list[Any]:
+        client, settings, shares = hello
+        missing = [id for id in shares if id not in self._holdings]
+        size = (self._resize or self._plan.policy).size
+        about = self._plan.name, self._project, os.getpid(), size, len(self._clients)
+        told.append(Welcome(client, *about, missing))
+        if settings is None:
+            return []
+        self._clients[client] = settings
+        for id in set(shares).difference(missing):
+            self._holdings.hold(id, client)
+        return [Join(client, settings)]
 
     def _admit_setup(self, request: SetUp | Swap, told: list[Any]) -> list[Any]:
-        client, id, key, live = request.client, request.task.id, request.key, self._live()
-        cause = None
-        if isinstance(request, Swap):
-            is_admitted = not any(key in each.uses for each in live)
-            cause = Cause.IN_USE
-            self._seen.add(key)
-        elif request.task.kind == BUILD:
-            self._hold(key, client)
-            # One that has never worked is tried again, since a restart is how users ask for that.
-            is_coming = any(each.key == key for each in self._unfinished.values())
-            retries = (
-                self._scheduler.has_only_failed(key) and not is_coming and key not in self._seen
-            )
-            is_admitted = retries or not any(each.key == key for each in live)
+        client, id = request.client, request.task.id
+        if isinstance(request, SetUp) and request.task.kind == BUILD:
+            self._holdings.hold(request.key, client)
             request = request._replace(replaces=True)
+        if id in self._unfinished:  # a fork and its parent have both sent it, in either order
+            self._repeaters.setdefault(id, []).append(client)
+        elif self._is_repeat(request):
+            told.append(Ended(client, id, None))
+        elif self._is_in_conflict(request):
+            told += [Ended(client, id, Cause.IN_USE), notices.Released(client, id)]
         else:
-            is_admitted = id not in self._seen  # a fork repeats its parent's
-            self._seen.add(id)
-        swapping = {each.key for each in self._unfinished.values() if isinstance(each, Swap)}
-        if is_admitted and not swapping.isdisjoint(request.uses):
-            is_admitted, cause = False, Cause.IN_USE
-        if not is_admitted:
-            told += [Ended(client, id, cause), *[notices.Released(client, id)] * bool(cause)]
-            return []
-        self._unfinished[id], self._settings_for[id] = request, self._clients.get(client)
-        return [request]
+            if isinstance(request, Swap) or request.task.kind != BUILD:
+                self._seen.add(request.key if isinstance(request, Swap) else id)
+            self._unfinished[id], self._settings_for[id] = request, self._clients.get(client)
+            return [request]
+        return []
 
-    # What is held.
+    def _is_repeat(self, request: SetUp | Swap) -> bool:
+        if isinstance(request, Swap):
+            return False
+        if request.task.kind != BUILD:
+            return request.task.id in self._seen
+        if any(each.key == request.key for each in self._unfinished.values()):
+            return True
+        # A factory that has never worked is tried again, since a restart is how users ask for that.
+        is_retry = self._scheduler.has_only_failed(request.key) and request.key not in self._seen
+        return not is_retry and any(each.key == request.key for each in self._scheduler.replay)
+
+    def _is_in_conflict(self, request: SetUp | Swap) -> bool:
+        """A resource is either used by set-ups or being swapped, and never both."""
+        if isinstance(request, Swap) and any(request.key in each.uses for each in self._live()):
+            return True
+        return any(isinstance(each, Swap) and each.key in request.uses for each in self._live())
+
+    # What is kept.
 
     def _live(self) -> list[SetUp | Swap]:
         return [*self._scheduler.replay, *self._unfinished.values()]
 
-    def _hold(self, thing: Hashable, client: int) -> None:
-        self._holders[thing].add(client)
-        self._unheld.pop(thing, None)
-
-    def _let_go(self, thing: Hashable, client: int) -> None:
-        if client in (holders := self._holders.get(thing, set())):
-            holders.remove(client)
-            if not holders:
-                del self._holders[thing]
-                self._unheld[thing] = self._clock() + (0 if type(thing) is int else LINGER_SECONDS)
-
-    def _free(self) -> list[Request]:
-        now, freed = self._clock(), []
-        if not (due := [thing for thing, when in self._unheld.items() if when <= now]):
-            return []
+    def _find_used(self) -> set[Hashable]:
         used: set[Hashable] = set()
         for each in self._live():
-            used.update(each.task.shared, each.uses, [each.key] * isinstance(each, Swap))
-        for thing in due:
-            if thing in used:
-                self._unheld[thing] = now + LINGER_SECONDS
-            else:
-                del self._unheld[thing]
-                kind: Any = requests.Unshare if type(thing) is int else requests.Release
-                freed.append(kind(self.owner, thing))
-        return freed
+            used.update(each.task.shared, each.uses, [each.key] if isinstance(each, Swap) else ())
+        return used
+
+    def _freeing(self, thing: Hashable) -> Request:
+        if type(thing) is int:
+            return requests.Unshare(self.owner, thing)
+        self._seen.discard(thing)
+        return requests.Release(self.owner, thing)
 
     def _save(self) -> None:
         def step_of(setup: SetUp) -> Step:
             shares = [self._shared[id] for id in setup.task.shared if id in self._shared]
             return Step(self._settings_for[setup.task.id], setup, shares)
 
-        self._saved, self._has_changed = self._scheduler.replay.copy(), False
+        self._saved = replay = self._scheduler.replay.copy()
         live = {each.task.id for each in self._live()}
         self._settings_for = {id: each for id, each in self._settings_for.items() if id in live}
+        index = Index([setup.task.id for setup in replay], self._seen, self._resize)
         try:
-            self._state.save(self._saved, step_of, self._seen, self._resize)
-        except OSError:
-            logging.getLogger("callq").exception("the pool's set-ups could not be saved")
+            self._state.save(index, replay, step_of)
+            self._save_at = None
+        except OSError as error:
+            if not self._save_at:
+                logging.getLogger("callq").error("the set-ups could not be saved: %s", error)
+            self._save_at = self._clock() + 5 * _REVIEW_SECONDS
 
     # Notices.
 
+    def _pass_on(self, said: list[Any], told: list[Any]) -> None:
+        for notice in said:
+            if type(notice) is not Ended:
+                told.append(self._route(notice))
+                continue
+            told.append(notice)
+            if notice.id in self._unfinished:
+                del self._unfinished[notice.id]
+                told += [replace(notice, client=c) for c in self._repeaters.pop(notice.id, ())]
+
     def _route(self, notice: Any) -> Any:
-        client, oldest = notice.client, next(iter(self._clients), 0)
+        is_present, oldest = notice.client in self._clients, next(iter(self._clients), 0)
         match notice:
-            case notices.Closed() if client in self._clients:
-                del self._clients[client]
-                for thing in list(self._holders):
-                    self._let_go(thing, client)
+            case notices.Closed() if is_present:
+                del self._clients[notice.client]
+                self._holdings.let_go_of_all(notice.client)
             case notices.WorkerChanged():
-                return notice._replace(is_first=client == oldest)
-            case notices.Output() | notices.StartFailed() if client not in self._clients:
+                return notice._replace(is_first=notice.client == oldest)
+            case notices.Output() | notices.StartFailed() if not is_present:
                 return notice._replace(client=oldest)
-            case notices.Reported() if client not in self._clients and notice.kind in (
-                LOG,
-                WARNING,
-            ):
+            case notices.Reported(kind=kind) if not is_present and kind in (LOG, WARNING):
                 return notice._replace(client=oldest, id=0)
         return notice

@@ -13,15 +13,19 @@ from callq.wire.requests import Resize, SetUp
 
 
 class Index(NamedTuple):
-    steps: list[int]
-    seen: set[Hashable]
+    steps: list[int]  # the ids of the set-ups that a new worker runs
+    seen: set[Hashable]  # the ids of all set-ups so far, and the resources that have been swapped
     resize: Resize | None
 
 
-def write(path: Path, items: Sequence[Any]) -> None:
-    with (partial := path.with_suffix(".partial")).open("wb") as file:
-        file.writelines(encode(items))
-    partial.replace(path)
+def write(path: Path, item: Any) -> None:
+    partial = path.with_suffix(".partial")
+    try:
+        with partial.open("wb") as file:
+            file.writelines(encode([item]))
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
 
 
 def read(path: Path) -> list[Any]:
@@ -31,22 +35,21 @@ def read(path: Path) -> list[Any]:
 
 class State:
     def __init__(self, folder: Path) -> None:
-        self._folder, self._saved = folder, set[int]()
+        self._folder, self._written = folder, set[int]()
 
     def load(self) -> tuple[Index, list[Step]] | None:
         if not (self._folder / "state").exists():
             return None
         (index,) = read(self._folder / "state")
-        self._saved = set(index.steps)
+        self._written = set(index.steps)
         return index, [read(self._folder / f"step-{id}")[0] for id in index.steps]
 
-    def save(self, replay: Sequence[SetUp], step_of: Callable[[SetUp], Step], *rest: Any) -> None:
-        ids = [setup.task.id for setup in replay]
+    def save(self, index: Index, replay: Sequence[SetUp], step_of: Callable[[SetUp], Step]) -> None:
         for setup in replay:
-            if setup.task.id not in self._saved:
-                write(self._folder / f"step-{setup.task.id}", [step_of(setup)])
-                self._saved.add(setup.task.id)
-        write(self._folder / "state", [Index(ids, *rest)])
-        for id in self._saved.difference(ids):
-            (self._folder / f"step-{id}").unlink()
-            self._saved.remove(id)
+            if setup.task.id not in self._written:
+                write(self._folder / f"step-{setup.task.id}", step_of(setup))
+                self._written.add(setup.task.id)
+        write(self._folder / "state", index)
+        for id in self._written.difference(index.steps):
+            (self._folder / f"step-{id}").unlink(missing_ok=True)
+            self._written.remove(id)

@@ -7,7 +7,6 @@ the observers in order, so a slow observer delays only later events.
 import logging
 import threading
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass
 from queue import SimpleQueue
 from typing import Literal, TypeAlias
@@ -80,9 +79,11 @@ class Observers:
         self._events.put(event)
         if not self.threads:
             thread = threading.Thread(target=self._serve, name="callq-observers", daemon=True)
-            with suppress(RuntimeError):  # the interpreter is exiting, so `close` does its work
+            self.threads.append(thread)  # first, since an observer may ask whether it is ours
+            try:
                 thread.start()
-                self.threads.append(thread)
+            except RuntimeError:  # the interpreter is exiting, so `close` does its work
+                self.threads.remove(thread)
 
     def _serve(self) -> None:
         with self._turn:
@@ -96,7 +97,7 @@ class Observers:
 
     def close(self) -> None:
         self._events.put(None)
-        for thread in self.threads:
+        for thread in filter(threading.Thread.is_alive, self.threads):
             thread.join()
         self._serve()
 

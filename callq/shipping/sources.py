@@ -8,12 +8,15 @@ import os
 import sys
 from collections.abc import Iterable
 from contextlib import suppress
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from callq.shipping.modules import is_own
 
 VARIABLE = "CALLQ_SOURCES"
 RECORD = os.environ.get(VARIABLE)  # in a worker of a named pool
+
+_END = b"\0\n"  # of an entry
 
 
 class Source(NamedTuple):
@@ -52,26 +55,56 @@ def loaded(known: Iterable[Source] = ()) -> list[Source]:
     return [each for each in new if each.module not in names]
 
 
+def _entries(sources: Iterable[Source]) -> list[bytes]:
+    return [os.fsencode("\0".join(each)) + _END for each in sources]
+
+
+class _Reader:
+    """Follows a record as others add to it."""
+
+    def __init__(self, record: str) -> None:
+        self._record, self._position, self._entries = record, 0, set[bytes]()
+
+    def entries(self) -> set[bytes]:
+        with open(self._record, "rb") as file:
+            start = file.seek(self._position)
+            *whole, partial = (data := file.read()).split(_END)
+        self._entries.update(each + _END for each in whole)
+        self._position = start + len(data) - len(partial)
+        return self._entries
+
+
+_reader = lru_cache(maxsize=4)(_Reader)
+
+
+def begin(record: str, sources: Iterable[Source]) -> None:
+    with open(record, "xb") as file:
+        file.writelines(_entries(sources))
+
+
 def append(record: str, sources: Iterable[Source]) -> None:
-    if not (text := "".join("\0".join(each) + "\0" for each in sources)):
-        return
-    with suppress(FileNotFoundError):  # the pool is ending
-        descriptor = os.open(record, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
-        with open(descriptor, "wb", buffering=0) as file:
-            file.write(os.fsencode(text))
+    """A record that cannot be kept whole is removed, so that nobody else joins its pool."""
+    with suppress(OSError):
+        known = _reader(record).entries()
+        data = b"".join(each for each in _entries(sources) if each not in known)
+        with open(os.open(record, os.O_WRONLY | os.O_APPEND), "wb", buffering=0) as file:
+            if file.write(data) == len(data):
+                return
+    with suppress(OSError):
+        os.unlink(record)
 
 
-def read(record: str) -> set[Source]:
-    with open(record, "rb") as file:
-        fields = iter(os.fsdecode(file.read()).split("\0"))
-    return set(map(Source, fields, fields, fields))
-
-
-def agree(recorded: Iterable[Source], own: Iterable[Source]) -> bool:
+def agree(record: str, own: Iterable[Source]) -> bool:
     """Whether a process that has loaded `own` has, or would import, just what was recorded."""
-    mine = {each.module: each for each in own}
-    for module, path, stamp in recorded:
+    try:
+        entries = _Reader(record).entries()
+    except FileNotFoundError:
+        return False
+    mine = {each.module: each.stamp for each in own}
+    for module, path, stamp, _ in (os.fsdecode(entry).split("\0") for entry in entries):
+        if module == path and module not in mine:
+            continue  # workers keep another script apart from ours, so it may change or go
         # The stamp has the inode, so it also tells another project's module of the same name.
-        if stamp != (mine[module].stamp if module in mine else _stamp(path)):
+        if stamp != (mine.get(module) or _stamp(path)):
             return False
     return True

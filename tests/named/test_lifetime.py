@@ -10,7 +10,7 @@ import pytest
 from support import is_gone, unavailable, wait_until
 
 import callq
-from callq.named.messages import Line
+from callq.named.line import Line
 
 MODEL = """
     q = callq.TaskQueue(1, name="pool", initializer=lib.keep, initargs=["first", 1])

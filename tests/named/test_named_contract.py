@@ -30,3 +30,7 @@ class TestNamed(BackendContract):
         for queue in queues:
             queue.kill_workers()
             queue.shutdown()
+
+    @pytest.mark.skip("a named queue's workers are every client's, so it only stops its own tasks")
+    def test_terminating_ends_even_native_code_by_sigterm(self):
+        pass

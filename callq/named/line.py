@@ -1,0 +1,79 @@
+"""One end of the socket between a client and its pool."""
+
+import os
+import socket
+import struct
+import sys
+from collections import deque
+from contextlib import suppress
+from itertools import islice
+from typing import Any
+
+from callq.backend import Frame
+from callq.errors import CallqError
+from callq.named.messages import decode, encode
+from callq.wire import framing
+
+_READ_SIZE = 1 << 16
+# A program may have put SIGPIPE back to its default, and the pool's death must not end it.
+_QUIETLY = int(getattr(socket, "MSG_NOSIGNAL", 0))
+AT_ONCE = _QUIETLY | int(socket.MSG_DONTWAIT)
+
+
+class Line:
+    """Its two directions may be used by different threads."""
+
+    def __init__(self, end: socket.socket, client: int = 0) -> None:
+        _check_user(end)
+        end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1 << 20)
+        self.socket, self.client = end, client
+        self.unsent: deque[Frame] = deque()
+        self._decoder = framing.Decoder()
+
+    def flush(self) -> None:
+        """Send what the socket takes without waiting."""
+        unsent = self.unsent
+        try:
+            if len(unsent) == 1:
+                framing.consume(unsent, self.socket.send(unsent[0], AT_ONCE))
+            elif unsent:
+                pieces = list(islice(unsent, framing.MOST_PIECES))
+                framing.consume(unsent, self.socket.sendmsg(pieces, (), AT_ONCE))
+        except BlockingIOError:
+            pass
+        except OSError:  # the other end has gone, or must now, since a message is missing
+            unsent.clear()
+            with suppress(OSError):
+                self.socket.shutdown(socket.SHUT_WR)
+
+    def read(self) -> list[Any]:
+        """One system call's worth, which may be nothing yet. Raises EOFError."""
+        if self._decoder.in_message:
+            count = self.socket.recv_into(self._decoder.spaces()[0])
+            whole = self._decoder.filled(count)
+        else:
+            count = len(data := self.socket.recv(_READ_SIZE))
+            whole = self._decoder.feed(data)
+        if not count:
+            raise EOFError
+        items: list[Any] = []
+        for _, head, frames in whole:
+            items += decode(head, frames, self.client)
+        return items
+
+    def ask(self, request: Any) -> list[Any]:
+        """While the socket still blocks. Returns the answer, and any notices that came with it."""
+        self.socket.sendall(b"".join(encode([request])), _QUIETLY)
+        while not (said := self.read()):
+            pass
+        return said
+
+
+def _check_user(end: socket.socket) -> None:
+    """Refuse a socket whose other end belongs to anyone else."""
+    if sys.platform == "linux":
+        _, user, _ = struct.unpack("3I", end.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
+    else:  # LOCAL_PEERCRED, whose structure begins with a version and the user
+        _, user = struct.unpack_from("2I", end.getsockopt(0, 1, 128))
+    if user != os.geteuid():
+        raise CallqError(f"the other end of the pool's socket belongs to another user ({user})")
