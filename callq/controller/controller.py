@@ -206,6 +206,12 @@ class Controller:
         for queue in self.queues.values():
             queue.shutdown()
 
+    def __repr__(self) -> str:
+        counts = self.summary()
+        ended = "".join(f", {counts[each]} {each}" for each in get_args(Verdict) if counts[each])
+        state = f"{counts['unfinished']} unfinished, {len(self._finished)} to pop{ended}"
+        return f"<callq.Controller of {', '.join(self.queues)}: {state}>"
+
     def __enter__(self) -> Self:
         return self
 

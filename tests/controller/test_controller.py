@@ -170,3 +170,10 @@ def test_ctrl_c_in_a_map_leaves_the_finished_outcomes(make):
         controller.map(work, range(9))
     assert [(o.name, o.result) for o in controller.collect()] == [("0", 0), ("1", 1), ("2", 2)]
     assert controller.empty()
+
+
+def test_its_repr_says_its_state(make, gate):
+    controller = callq.Controller(make())
+    controller.push(int, ["x"]).exception()
+    controller.push(gate.hold)
+    assert repr(controller) == "<callq.Controller of default: 1 unfinished, 1 to pop, 1 error>"
