@@ -81,6 +81,8 @@ class MissingExtra(CallqError, ImportError):
 
 def describe_exit(exitcode: int) -> str:
     """Say how a process ended, given its code as `subprocess` reports it."""
+    if exitcode >= 1 << 31:  # a crash on Windows, whose codes are known in this form
+        return f"exited with code 0x{exitcode:X}"
     if exitcode >= 0:
         return f"exited with code {exitcode}"
     names = {known.value: known.name for known in signal.Signals}

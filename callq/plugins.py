@@ -12,7 +12,6 @@ hookimpl = pluggy.HookimplMarker("callq")
 
 # Known without reading the packages' metadata, which would add a tenth to every program's start.
 _OWN = "subprocess", "zmq", "loky", "thread", "inline", "dask"
-_POSIX_ONLY = "subprocess", "zmq", "dask"
 
 DEFAULT_BACKEND = "loky" if sys.platform == "win32" else "subprocess"
 
@@ -47,8 +46,6 @@ def require_posix(feature: str) -> None:
 
 def make_backend(name: str) -> Backend:
     registered, target = find_plugin(name)
-    if registered in _POSIX_ONLY:
-        require_posix(f"the {registered} backend")
     place = target.removesuffix(":")  # with the colon, an error in importing it is not hidden
     manager = pluggy.PluginManager("callq")
     manager.add_hookspecs(Hooks)

@@ -97,6 +97,8 @@ def start(tmp_path_factory):
 def test_a_backend_for_posix_says_what_to_use(name):
     with pytest.raises(callq.Unsupported, match='use backend="loky"'):
         callq.TaskQueue(backend=name)
+    with pytest.raises(callq.Unsupported, match='use backend="loky"'):
+        __import__(f"callq_backends.{name.strip().lower()}")
 
 
 def test_what_else_cannot_work_says_so(capsys):

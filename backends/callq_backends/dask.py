@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from callq.backend import Backend, Frame, Launch
 from callq.errors import CallqError, MissingExtra
 from callq.plugins import hookimpl
+from callq_backends import posix_only  # noqa: F401
 from callq_backends.remote.placement import Post
 from callq_backends.remote.relay import Relay
 

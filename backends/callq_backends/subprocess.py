@@ -9,6 +9,7 @@ from functools import partial
 
 from callq.backend import Backend, Event, Joined, Launch, Lender, Message, Spoke
 from callq.plugins import hookimpl
+from callq_backends import posix_only  # noqa: F401
 from callq_backends.processes.child import WorkerProcess
 from callq_backends.processes.local import LocalBackend
 from callq_backends.processes.streams import Reader, Writer

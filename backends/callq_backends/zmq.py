@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, cast
 
 from callq.backend import Backend
 from callq.plugins import hookimpl
+from callq_backends import posix_only  # noqa: F401
 from callq_backends.zeromq.ipc import IpcBackend
 
 if TYPE_CHECKING:

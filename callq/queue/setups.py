@@ -91,11 +91,14 @@ def pack(
     for used in uses:
         if builds is not None and used.key == builds.key:
             raise ValueError(
-                f"the new {used.name} cannot be made from the old one, which later workers lack"
+                f"the new {used.name} cannot be made from the old one, which later workers lack. "
+                "If its methods read its handle as a global, have them use `self`"
             )
         if used.last_swap is not None and not used.last_swap.done():
             raise ValueError(f"{used.name} is being swapped: wait for the swap's future first")
         used.users[id] = weakref.ref(builds) if builds else None
+    if builds is not None:
+        builds.classes |= dict.fromkeys(each for each in kept if isinstance(each, type))
     client.kept[id] = kept
     task = Submit(client.id, id, (body, replace), frames, shared, terms, messages.SETUP)
     task.name, task.at = name_of(call[0]), monotonic()

@@ -77,20 +77,20 @@ class Sender:
         For a map, `items` are its columns, and `needs` is what their pickles depend on.
         """
         plain = all_plain(args) and (not kwargs or all_plain([*kwargs, *kwargs.values()]))
-        where, described = self._surroundings.now(plain), None
+        where, described = self._surroundings.now, None  # last, since packing may add to it
         if known := self._by_name.get(id(fn)):
             home, target, code, _ = known
             if home.get(target[1]) is fn and (code is None or not code.refresh()):
                 if plain and not needs:
                     # With no dict in it, the garbage collector soon stops looking at this.
-                    return (where, None, target, args, kwargs or None), (), (), ()
+                    return (where(), None, target, args, kwargs or None), (), (), ()
                 described = target
         needs = needs or []
         call: tuple[Any, ...]
         frames: Sequence[Frame] = ()
         if (described := described or self._target(fn, needs)) is not None and plain:
             if not (needs or items or kwargs) and SCALARS.issuperset(map(type, args)):
-                return (where, None, described, args, None), (), (), ()
+                return (where(), None, described, args, None), (), (), ()
             call = described, args, kwargs or None
         elif described is not None and len(described) == 2:  # it goes by name
             body, frames = self.pack((args, kwargs), needs, "the function or an argument")
@@ -103,9 +103,9 @@ class Sender:
             data = [*args, *kwargs.values(), *(list(column[:1000]) for column in items)]
             needs += self.script.origin(fn.__globals__).named_by(data)
         if not needs:
-            return (where, None, *call), frames, (), ()
+            return (where(), None, *call), frames, (), ()
         table, shared, kept = holding(self._lock, self._tables.table, needs, is_setup)
-        return (where, table, *call), frames, shared, kept
+        return (where(), table, *call), frames, shared, kept
 
     def pack(self, value: Any, needs: Needs, what: str) -> tuple[Body, list[Frame]]:
         try:

@@ -10,6 +10,7 @@ from typing import Any
 
 from callq.backend import Frame
 from callq.errors import ResourceError
+from callq.shipping import options
 from callq.shipping.pickling import load
 from callq.shipping.replies import decode_error, encode_result, unloadable
 from callq.wire.buffers import snapshot
@@ -65,6 +66,8 @@ class _Chunk:
         keep, deadline, variables = self.results.append, self.deadline, copy_context()
         for item in items:
             if variables:  # else it is still as good as a new one
+                if not options.here.is_settled:  # an item has imported a library
+                    options.here.settle()
                 variables = copy_context()
             value = variables.run(fn, item)
             if type(value) in SCALARS:

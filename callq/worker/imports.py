@@ -6,12 +6,14 @@ caller's edits are measured from. Only a worker with a process of its own does t
 
 import sys
 from collections.abc import Callable
+from contextlib import nullcontext
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-from callq.shipping import generators, imported, merging
+from callq.shipping import generators, imported, merging, options
 from callq.shipping.modules import is_own
+from callq.worker.context import is_loading
 from callq.worker.seeds import Streams
 
 _WITH_GENERATORS = {module.removesuffix(".mtrand") for module, _ in generators.DEFAULTS}
@@ -69,7 +71,10 @@ class ImportWatcher:
                 adjust(module)
             self._streams.on_library(module.__name__)
             return
-        with self._streams.importing(module):
+        settings = options.here.undoing_changes() if is_loading() else nullcontext()
+        with self._streams.importing(module), settings:
             run(module)
         imported.index.expire()
         merging.note_import(module)
+        if not is_loading():  # else other modules take their copies first, as in the caller
+            options.here.on_import(module)

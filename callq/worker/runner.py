@@ -15,7 +15,6 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 from callq.backend import Channel, Frame
 from callq.errors import ResourceError, SerializationError
 from callq.shipping.namespaces import Receiver
-from callq.shipping.pickling import load
 from callq.shipping.replies import encode_error, unloadable
 from callq.wire.messages import GROWN, REPLY, STARTED, SeedSource, class_names, encode
 from callq.worker import context as contexts
@@ -69,8 +68,6 @@ class Runner:
         self.context.loading = True
         try:
             loaded = self.receiver.load_call(call, frames)
-            if loaded[1] is None:
-                loaded = loaded[0], *load(loaded[2], frames)
         except (ResourceError, SerializationError):
             raise
         except BaseException as error:

@@ -66,8 +66,7 @@ def test_a_deleted_folder_stops_only_what_uses_it(make, backend, folders, look):
     assert q.submit(look).result()[0] == "a"
     os.chdir(folders[1])
     shutil.rmtree(folders[1])
-    later = [] if backend == "loky" else [make(backend=backend)]  # loky cannot launch from there
-    for each in (q, *later):
+    for each in (q, make(backend=backend)):
         assert each.submit(abs, -1).result() == 1
         assert isinstance(each.submit(look).exception(), FileNotFoundError)
     os.chdir(folders[0])

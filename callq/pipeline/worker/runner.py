@@ -95,8 +95,7 @@ def _run(
             )
         except Mismatch as mismatch:
             return mismatch
-        if payload.settings:
-            stack.enter_context(settings.applied(payload.settings))
+        stack.enter_context(settings.applied(payload.settings))
         value, seen = _call(payload.scope, code, inputs, is_alone=not local)
         paths = paths_in(value) if payload.file else []
         try:
