@@ -1,138 +1,202 @@
-"""Constants of the user's modules that the caller has assigned from outside: `config.RATE = 5`.
+"""Names in the user's modules that the caller has assigned from outside: `config.RATE = 5`.
 
 A worker imports its own copy of a module, and much that an import computes should differ there. So
-a constant travels only if the caller is known to have assigned it:
+a value travels only if the caller is known to have assigned it:
 
-- the module sets it to a literal, and it now has another value;
-- the script has a statement that assigns it; or
-- it has changed since a task first used the module.
+- the module sets the name to a literal, and it now has another value;
+- the script has a statement that assigns it, or an attribute of one of the module's classes; or
+- it held a constant when a task first used the module, and holds something else now.
 
 What a module's own functions assign is its state, and stays each process's own. So do all its
 names once one has been given a live object, since `READY = True` is no good without its `MODEL`.
 """
 
 import linecache
+import logging
 import re
-import sys
 from contextlib import suppress
+from functools import cache
+from math import inf
 from operator import is_, is_not
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 from callq import _compat
+from callq.shipping import outside
 from callq.shipping.changes import is_frozen
 from callq.shipping.ledgers import Missing
 from callq.shipping.libraries import Library, Values, Watch
+from callq.shipping.modules import is_own
+from callq.shipping.pickling import Pickler, TooLarge
 from callq.shipping.stdlib import LOCKS
 
-# In the caller: the modules that tasks use, and their constants as importing leaves them.
-in_use: dict[str, Values] = {}
-_specs: dict[str, Any] = {}
-uses: list[str] = []  # it grows with each change to those
-
-# In a worker.
-_as_imported: WeakKeyDictionary[ModuleType, Values] = WeakKeyDictionary()
+_MOST_BYTES = 1 << 13  # it goes with every call
 
 
 def _is_constant(value: Any) -> bool:
     is_code = callable(value) or issubclass(type(value), ModuleType)
-    return not is_code and type(value) not in (object, *LOCKS) and is_frozen(value)
+    return not is_code and type(value) not in (object, *LOCKS) and is_frozen(value, depth=3)
 
 
-def _is_plain(value: Any, depth: int = 3) -> bool:
-    if type(value) not in (list, set, dict):
-        return _is_constant(value)
-    parts = [*value, *value.values()] if type(value) is dict else list(value)
-    return depth > 0 and len(parts) <= 200 and all(_is_plain(x, depth - 1) for x in parts)
+def _get(values: dict[str, Any], key: str) -> Any:
+    """A key is a global's name, or `Class.name`."""
+    owner, _, name = key.rpartition(".")
+    return (getattr(values.get(owner), "__dict__", {}) if owner else values).get(name, Missing)
+
+
+# In the caller.
+
+
+class _Use(NamedTuple):
+    spec: Any  # a reload makes another
+    constants: Values  # as importing left them, as far as is known
+    literals: set[str]  # those for which that is certain
+    state: set[str]
+
+
+in_use: dict[str, _Use] = {}
+uses: list[str] = []  # it grows with each change to `in_use`
 
 
 def note_use(values: dict[str, Any]) -> None:
     """For the globals of a module that a task's code reaches."""
     name, spec = values.get("__name__", ""), values.get("__spec__")
-    if spec is None or name == "__main__" or _specs.get(name) is spec:  # a reload makes another
+    if spec is None or name == "__main__" or (name in in_use and in_use[name].spec is spec):
         return
-    plain = {k: x for k, x in list(values.items()) if not k.startswith("__") and _is_plain(x)}
     linecache.checkcache(values["__file__"])
     literals, state = _bindings("".join(linecache.getlines(values["__file__"])))
-    known = plain | {key: x for key, x in literals.items() if _is_constant(x)}
-    known |= dict.fromkeys(_assigned_by_script(values) & plain.keys(), Missing)
-    for key in known.keys() & plain.keys():
-        if type(known[key]) is type(plain[key]) and known[key] == plain[key]:
-            known[key] = plain[key]  # from here on, identity tells
-    in_use[name] = {key: x for key, x in known.items() if key not in state}
-    _specs[name] = spec
+    known = {key: x for key, x in list(values.items()) if key[:2] != "__" and _is_constant(x)}
+    for key, literal in literals.items():
+        if type(known.get(key, Missing)) is not type(literal) or known[key] != literal:
+            known[key] = literal  # else it keeps the very object, so that identity tells
+    in_use[name] = _Use(spec, known, set(literals), state)
     uses.append(name)
+
+
+def has_state(values: dict[str, Any]) -> bool:
+    """Whether these are the globals of a user's module whose functions assign some of them."""
+    if not values.get("__spec__") or not is_own(file := values.get("__file__")):
+        return False
+    return bool(re.search(r"\bglobal\s", "".join(linecache.getlines(str(file)))))
 
 
 def _bindings(source: str) -> tuple[Values, set[str]]:
     """The names that only `NAME = literal` binds, and those that functions declare global."""
     import ast  # which a worker is spared
 
-    literals: Values = {}
-    with suppress(SyntaxError, ValueError):  # the file has been edited since
+    try:
         tree = ast.parse(source)
-        for statement in tree.body:
-            match statement:
-                case ast.Assign([ast.Name(name)], value) | ast.AnnAssign(ast.Name(name), _, value):
-                    with suppress(ValueError, TypeError):
-                        literals[name] = ast.literal_eval(value)  # type: ignore[arg-type]
-        nodes = list(ast.walk(tree))
-        state = {name for node in nodes if type(node) is ast.Global for name in node.names}
-        bound = [x.id for x in nodes if type(x) is ast.Name and type(x.ctx) is not ast.Load]
-        bound += [x.asname or x.name for x in nodes if type(x) is ast.alias]
-        return {name: x for name, x in literals.items() if bound.count(name) == 1}, state
-    return {}, set()
+    except (SyntaxError, ValueError):  # the file has been edited since
+        return {}, set()
+    literals: Values = {}
+    for statement in tree.body:
+        match statement:
+            case ast.Assign([ast.Name(name)], value) | ast.AnnAssign(ast.Name(name), _, value):
+                with suppress(ValueError, TypeError):
+                    literals[name] = ast.literal_eval(value)  # type: ignore[arg-type]
+    nodes = list(ast.walk(tree))
+    bound = [x.id for x in nodes if type(x) is ast.Name and type(x.ctx) is not ast.Load]
+    bound += [x.asname or x.name for x in nodes if type(x) is ast.alias]
+    bound += [x.name for x in nodes if type(x) is ast.FunctionDef or type(x) is ast.ClassDef]
+    once = {key: x for key, x in literals.items() if bound.count(key) == 1 and _is_constant(x)}
+    return once, {name for node in nodes if type(node) is ast.Global for name in node.names}
 
 
-def _assigned_by_script(module: dict[str, Any]) -> set[str]:
-    script = getattr(sys.modules.get("__main__"), "__dict__", {})
-    names = [k for k, x in list(script.items()) if type(x) is ModuleType and vars(x) is module]
-    cells = script["In"] if "get_ipython" in script and "In" in script else ()
-    text = "\n".join([*linecache.getlines(script.get("__file__") or ""), *cells])
-    owners = "|".join(map(re.escape, [module["__name__"], *names]))
-    return set(re.findall(rf"(?m)^\s*(?:{owners})\.(\w+)\s*[-+*/|]?=(?!=)", text))
-
-
-def assigned(module: ModuleType) -> Values:
-    values, known = vars(module), in_use.get(module.__name__, {})
-    new = {key: x for key in known if (x := values.get(key, known[key])) is not known[key]}
-    return new if all(map(_is_plain, new.values())) else {}
-
-
-def _watch(module: ModuleType) -> Watch:
-    values, keys = vars(module), list(in_use.get(module.__name__, ()))
-    counter, seen = _compat.edit_counter(values), [*map(values.get, keys)]
+def read(module: ModuleType) -> tuple[Watch | None, dict[str, bytes]]:
+    """How to tell that nothing has changed since, and the pickles of what was assigned."""
+    values, use, cells = vars(module), in_use[module.__name__], outside.cells()
+    length, counter = len(cells), _compat.edit_counter(values)
     count = counter and counter.value
+    known = use.constants | dict.fromkeys(outside.assigned(module.__name__) - use.literals, Missing)
+    seen = {key: _get(values, key) for key in known if key not in use.state}
+    new = {key: x for key, x in seen.items() if x is not known[key] and x is not Missing}
+    pickles = _pickles(module.__name__, new)
+    names, attributes = ([key for key in seen if ("." in key) is dot] for dot in (False, True))
+    named = [values.get(name) if seen[name] is Missing else seen[name] for name in names]
+    mutable = [key for key in pickles if not _is_constant(new[key])]
+    is_simple = not (attributes or mutable or cells)
 
     def holds() -> bool:
-        if counter is not None and counter.value == count:
-            return True
-        return all(map(is_, map(values.get, keys), seen))
+        is_untouched = counter is not None and counter.value == count
+        if not (is_untouched or all(map(is_, map(values.get, names), named))):
+            return False
+        return is_simple or (
+            len(cells) == length
+            and all(_get(values, key) is seen[key] for key in attributes)
+            and all(_pickle(new[key]) == pickles[key] for key in mutable)
+        )
 
-    if not (lists := [x for x in assigned(module).values() if not is_frozen(x)]):
-        return holds
-    text = repr(lists)
-    return lambda: holds() and repr(lists) == text
+    return holds if seen or cells else None, pickles
+
+
+def _pickle(value: Any) -> bytes:
+    return Pickler(inf, limit=_MOST_BYTES).in_one_piece(value)
+
+
+def _pickles(module: str, values: Values) -> dict[str, bytes]:
+    pickles = {}
+    for key, value in values.items():
+        try:
+            pickles[key] = _pickle(value)
+        except Exception as error:
+            _warn(module, key, "is large" if type(error) is TooLarge else "cannot be pickled")
+            return {}
+    return pickles
+
+
+@cache
+def _warn(module: str, key: str, reason: str) -> None:
+    logging.getLogger("callq").warning(
+        "What this process has assigned in the module %s is not sent with tasks, because its %s "
+        "%s. If tasks need those values, a set-up must assign them in the workers.",
+        *(module, key, reason),
+    )
+
+
+# In a worker.
+
+
+class _Id(int):
+    """Stands for an object that may be large, and must be freed if the worker drops it."""
+
+
+_as_imported: WeakKeyDictionary[ModuleType, Values] = WeakKeyDictionary()
+
+
+def _names(module: ModuleType) -> Values:
+    values = dict(vars(module))
+    for owner, cls in list(values.items()):
+        if issubclass(type(cls), type) and cls.__module__ == module.__name__:
+            values |= {f"{owner}.{name}": value for name, value in vars(cls).items()}
+    return values
 
 
 def note_import(module: ModuleType) -> Values:
-    """In a worker, as the module's import ends."""
-    items = list(vars(module).items())
-    _as_imported[module] = {key: x for key, x in items if key[:2] != "__" and _may_be_plain(x)}
-    return _as_imported[module]
+    """As the module's import ends."""
+    marks = {key: x if _is_constant(x) else _Id(id(x)) for key, x in _names(module).items()}
+    _as_imported[module] = marks
+    return marks
 
 
-def _may_be_plain(value: Any) -> bool:
-    """A quick guess, which keeps no model alive after the worker has dropped it."""
-    return type(value) in (list, set, dict, tuple) or _is_constant(value)
+def _is(mark: Any, value: Any) -> bool:
+    return mark == id(value) if type(mark) is _Id else mark is value
 
 
-# Any module of the user's. `defaults` is for workers, and `watch` for the caller.
-OWN_MODULE = Library(
-    vars,
-    lambda module: _as_imported.get(module) or note_import(module),
-    lambda module, values: vars(module).update(values),
-    _watch,
-    differ=is_not,
-)
+def _write(module: ModuleType, values: Values) -> None:
+    for key, value in values.items():
+        owner, _, name = key.rpartition(".")
+        holder = vars(module)[owner] if owner else module
+        if value is Missing:
+            delattr(holder, name)
+        else:
+            setattr(holder, name, value)
+
+
+class _OwnModule(Library):
+    def changed(self, module: Any) -> Values:
+        marks = _as_imported.get(module) or note_import(module)
+        return {k: x for k, x in _names(module).items() if not _is(marks.get(k, Missing), x)}
+
+
+OWN_MODULE = _OwnModule(_names, note_import, _write, lambda _: bool, differ=is_not)

@@ -36,6 +36,10 @@ PROCESS_WIDE_KINDS = [
 ]
 
 
+class _Empty:
+    pass
+
+
 def process_wide(value: object) -> Address | None:
     """The address of an object whose state is each process's own affair."""
     for module, name in _PROCESS_WIDE:
@@ -60,6 +64,8 @@ def is_sentinel(value: object) -> bool:
     if kind is object:
         return True
     if kind.__flags__ & (_HEAP_TYPE | _NO_INSTANCES) != _HEAP_TYPE or issubclass(kind, type):
+        return False
+    if kind.__basicsize__ > _Empty.__basicsize__:  # it has state in C, as a connection does
         return False
     if kind.__eq__ is not object.__eq__ or kind.__new__ is not object.__new__:
         return False

@@ -12,6 +12,7 @@ from importlib import import_module
 from types import CellType, CodeType, FunctionType, ModuleType
 from typing import Any
 
+from callq import _compat
 from callq.backend import Frame
 from callq.errors import SerializationError
 from callq.shipping import assignments, handles, identities, surroundings
@@ -47,6 +48,20 @@ class Common:
         self.active: Receiver | None = None
 
 
+class _Mirror(dict[str, Any]):
+    """The globals of a module's lambdas, which are a copy so that they need not import it.
+
+    If its functions assign globals, each read first brings the copy and the module into step.
+    """
+
+    def __init__(self, align: Callable[[str], None]) -> None:
+        self._align = align
+
+    def __getitem__(self, name: str) -> Any:
+        self._align(name)
+        return super().__getitem__(name)
+
+
 class Receiver:
     """Unpickles one script's calls for one worker, and owns what they leave there."""
 
@@ -75,11 +90,15 @@ class Receiver:
         if self.own_process:
             sys.modules["__main__"] = self._main  # where plain pickle looks for a script's names
 
-    def namespace(self, key: OriginKey, package: str | None = None) -> Namespace:
+    def namespace(
+        self, key: OriginKey, package: str | None = None, is_mirrored: bool = False
+    ) -> Namespace:
         if (namespace := self._namespaces.get(key)) is None:
             for kept in (self._namespaces, self.writers, self.loaded) if key[1] else ():
                 kept.pop((key[0], key[1] - MOST_ORIGINS), None)
             values = vars(self._main) if key == ("__main__", 0) else {}
+            if is_mirrored and self.own_process:
+                values = _Mirror(partial(self._align, key))
             namespace = self._namespaces[key] = Namespace(key[0], values)
         if package:
             namespace.values["__package__"] = package  # for relative imports
@@ -179,6 +198,12 @@ class Receiver:
             if assigned and module in self._as_imported and module in sys.modules:
                 vars(sys.modules[module])[name] = self.published[module, name] = value
 
+    def _align(self, key: OriginKey, name: str) -> None:
+        if (module := sys.modules.get(key[0])) and not _compat.is_half_imported(module):
+            self._note_import(key[0])
+            self._publish()
+            self._mirror(key, name)
+
     def _mirror(self, key: OriginKey, name: str) -> None:
         """Let a module's lambdas see what its importable functions have loaded in this worker."""
         real = getattr(sys.modules.get(key[0]), "__dict__", {}).get(name, Missing)
@@ -186,6 +211,8 @@ class Receiver:
         version, given = namespace.given.get(name, (0, Missing))
         if real is not self._as_imported[key[0]].get(name, Missing) and real is not Missing:
             namespace.values[name] = real
+            if (key[0], name) in self.published:
+                self.published[key[0], name] = real  # or it would be passed back, over a newer one
             self._as_imported[key[0]].pop(name, None)  # going back to that value is a change too
         elif type(given) is type(real) in _CACHES and not given and name not in namespace.owned:
             namespace.bind(name, version, real)  # filled here, and empty in the caller

@@ -16,6 +16,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from callq import _compat
 from callq.shipping import constants
+from callq.shipping.ledgers import Missing
 from callq.shipping.libraries import LIBRARIES, Scope, Watch
 from callq.shipping.modules import is_own
 from callq.shipping.pickling import Pickler
@@ -35,15 +36,21 @@ class Reading(NamedTuple):
 def read(earlier: dict[str, Reading]) -> tuple[dict[str, Reading], bool]:
     """For each module that the caller has. Also whether none is still being imported."""
     readings, is_whole = {}, True
-    for name in [*LIBRARIES, *(name for name, known in list(constants.in_use.items()) if known)]:
+    for name in [*LIBRARIES, *constants.in_use]:
         if (module := module_of(name)) is None:
             continue
-        if name in LIBRARIES and _compat.is_half_imported(module):
+        if name not in LIBRARIES:
+            holds, pickles = constants.read(module)
+        elif _compat.is_half_imported(module):
             is_whole = False
-        elif name in earlier and name in LIBRARIES and still_hold([earlier[name].holds]):
-            readings[name] = earlier[name]
+            continue
+        elif name in earlier and still_hold([earlier[name].holds]):
+            holds, pickles = earlier[name]
         else:
-            readings[name] = _read(name, module)
+            holds, pickles = LIBRARIES[name].watch(module), _pickles(name, module)
+        if holds is not None:
+            # If another thread has changed one meanwhile, changing it back must not hide that.
+            readings[name] = Reading(holds if still_hold([holds]) else bool, pickles)
     return readings, is_whole
 
 
@@ -66,26 +73,22 @@ def still_hold(watches: list[Watch]) -> bool:
     return True
 
 
-def _read(name: str, module: ModuleType) -> Reading:
-    if name in LIBRARIES:
-        holds, values = LIBRARIES[name].watch(module), LIBRARIES[name].changed(module)
-    else:
-        holds, values = constants.OWN_MODULE.watch(module), constants.assigned(module)
+def _pickles(name: str, module: ModuleType) -> dict[str, bytes]:
     pickles = {}
-    for key, value in values.items():
+    for key, value in LIBRARIES[name].changed(module).items():
         try:
             pickles[key] = Pickler(inf).in_one_piece(value)
         except Exception as error:
             _log.warning(
                 "Tasks will not see %s's %s, which cannot be pickled: %s", name, key, error
             )
-    # If another thread has changed one meanwhile, changing it back must not make this look true.
-    return Reading(holds if still_hold([holds]) else bool, pickles)
+    return pickles
 
 
 class _Given(NamedTuple):
     pickle: bytes
     value: Any  # as the library gave it back
+    before: Any
 
 
 class Follower:
@@ -131,23 +134,20 @@ class Follower:
         if not (keys := [key for key in keys if (name, key) not in self._own]):
             return
         library = LIBRARIES.get(name, constants.OWN_MODULE)
-        now, usual = library.read(module), library.defaults(module)
-        written = []
-        for key in keys:
-            if key not in usual or library.scope(module, key) > self._widest:
-                continue
-            old = given.pop(key).value if key in given else usual[key]
-            if library.differ(now.get(key, old), old):
+        now, changed, written = library.read(module), library.changed(module), {}
+        for key in [key for key in keys if library.scope(module, key) <= self._widest]:
+            last, value = given.pop(key, None), now.get(key, Missing)
+            if library.differ(value, last.value) if last else key in changed:
                 self._own.add((name, key))
                 continue
+            before = last.before if last else value
             try:
-                value = pickle.loads(wanted[key]) if key in wanted else usual[key]
-                library.set(module, {key: value})
-                written.append(key)
+                library.set(module, {key: pickle.loads(wanted[key]) if key in wanted else before})
+                written[key] = before
             except Exception as error:
                 _log.warning("This worker cannot take the caller's %s of %s: %s", key, name, error)
         now = library.read(module)
-        given |= {key: _Given(wanted[key], now.get(key)) for key in written if key in wanted}
+        given |= {k: _Given(wanted[k], now.get(k), x) for k, x in written.items() if k in wanted}
 
     @contextmanager
     def suspended(self) -> Iterator[None]:

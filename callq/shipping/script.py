@@ -10,7 +10,16 @@ from typing import Any
 
 from callq.backend import Frame
 from callq.errors import SerializationError
-from callq.shipping import aliases, assignments, constants, imported, lazy, merging, strings
+from callq.shipping import (
+    aliases,
+    assignments,
+    constants,
+    imported,
+    lazy,
+    merging,
+    outside,
+    strings,
+)
 from callq.shipping.aliases import Holders, Loan
 from callq.shipping.changes import identical, is_frozen
 from callq.shipping.code import analyse, submodules
@@ -37,6 +46,7 @@ class Origin:
         name = str(values.get("__name__"))
         is_module = getattr(sys.modules.get(name), "__dict__", None) is values
         self.key = name, 0 if is_module else next(serial)
+        self.is_mirrored = is_module and name != "__main__" and constants.has_state(values)
         self.written: set[str] = set()  # by the functions that have been sent
         self.nodes: dict[str, Global] = {}
         self.rebound: dict[str, int] = {}  # a worker's value from before this version is stale
@@ -166,7 +176,7 @@ class Recipe:
         # Whether this code, or something that it makes, may outlive its task in a worker.
         is_async = iscoroutinefunction(function) or isasyncgenfunction(function)
         self.may_stay = bool(self.writes or is_async or self._names & _KEEPERS)
-        is_open = reads or self.writes or imported.named_modules(self._names)
+        is_open = reads or self.writes or origin.is_mirrored or imported.named_modules(self._names)
         self.is_bare = not (is_open or strings.strings_of(function))
         self._is_dynamic = not _ANY_GLOBAL.isdisjoint(reads)
         self._found: tuple[int, list[Any], Needs] = -1, [], []
@@ -188,6 +198,8 @@ class Recipe:
         names = [name for name, *_ in strings.named_globals(function)]
         if self._is_dynamic:
             names += origin.values.keys() & strings.strings_of(function)
+        if "__subclasses__" in self._names:  # so the script's classes matter, though none is named
+            names += [name for name, x in list(origin.values.items()) if issubclass(type(x), type)]
         needs: Needs = [Wanted(origin.node(name)) for name in names if not name.startswith("__")]
         modules = [each for each in clues if type(each) is ModuleType]
         modules += imported.named_modules(self._names)
@@ -198,7 +210,7 @@ class Recipe:
 
 
 class ModuleCode:
-    """Importable code. It needs the objects of its modules that the script has imported too."""
+    """Importable code. It needs the objects of its modules that the script imports or edits."""
 
     kept = None
     version = "module code"
@@ -212,6 +224,7 @@ class ModuleCode:
             imported.index.update(reread=True)
         self.addresses = [found for each in used if (found := imported.address_of(each, False))]
         self._found: tuple[int, list[tuple[str, imported.Address]]] = -1, []
+        self._edited: list[imported.Address] = []
 
     def refresh(self) -> Needs:
         if not self.addresses:
@@ -220,11 +233,12 @@ class ModuleCode:
         if self._found[0] != len(values):
             own = {id(imported.value_at(each)): each for each in self.addresses}
             names = [(name, own[id(x)]) for name, x in list(values.items()) if id(x) in own]
+            self._edited = sorted(outside.edited().intersection(self.addresses))
             self._found = len(values), names
         held = (
             each for name, each in self._found[1] if values.get(name) is imported.value_at(each)
         )
-        return [Wanted(self._script.import_node(each)) for each in held]
+        return [Wanted(self._script.import_node(each)) for each in (*held, *self._edited)]
 
 
 class Script:

@@ -1,9 +1,9 @@
-"""What a task finds around it: the caller's options and, if it is local, folder and environment.
+"""What a task finds around it: the caller's options and, on its machine, the state of its process.
 
-A queue tells its workers once how the folder and the environment stood when it was made. Each call
-then says what differs from that, and which options differ from their defaults (`options.py`). Most
-often nothing does. So a task sees them as they were at its own `submit`, whenever and wherever it
-runs. What `env=` gave a worker, and what it has changed itself, stays.
+A queue tells its workers once how the folder, the environment, `sys.argv` and the recursion limit
+stood when it was made. Each call then says what differs from that, and which options differ from
+their defaults (`options.py`). Most often nothing does. So a task sees them as they were at its own
+`submit`, whenever it runs. What `env=` gave a worker, and what it has changed itself, stays.
 """
 
 import marshal
@@ -25,6 +25,8 @@ class Baseline(NamedTuple):
     folder: str | None  # None if it has been deleted
     identity: tuple[int, int] | None
     variables: dict[str, str]
+    argv: list[str]
+    recursion_limit: int
 
 
 def _folder() -> str | None:
@@ -32,6 +34,10 @@ def _folder() -> str | None:
         return os.getcwd()
     except OSError:
         return None
+
+
+def _interpreter() -> tuple[list[str], int]:
+    return [str(argument) for argument in sys.argv], sys.getrecursionlimit()
 
 
 def _identity() -> tuple[int, int] | None:
@@ -90,11 +96,12 @@ class CallersSurroundings(Surroundings):
         slowly = _folder if sys.platform == "win32" else lambda: (_folder(), _identity())
         self._probe = _compat.folder_probe() or slowly
         self._has_moved = False
-        self.baseline = Baseline(_folder(), _identity(), _variables())
+        self.baseline = Baseline(_folder(), _identity(), _variables(), *_interpreter())
 
     def _place(self) -> tuple[list[Watch], Any]:
         probe, edits = self._probe, self._edits
         status, count, where = probe(), edits.value, (_folder(), _identity())
+        argv, limit, interpreter = list(sys.argv), sys.getrecursionlimit(), _interpreter()
 
         def holds() -> bool:
             nonlocal status
@@ -102,14 +109,18 @@ class CallersSurroundings(Surroundings):
                 if (_folder(), _identity()) != where:
                     return False
                 status = latest
-            return bool(edits.value == count)
+            return edits.value == count and sys.argv == argv and sys.getrecursionlimit() == limit
 
         old, new = self.baseline.variables, _variables()
         changes = {name: new.get(name) for name, _ in sorted(old.items() ^ new.items())}
         self._has_moved |= where[0] != self.baseline.folder
         roots = _roots_left_behind() if self._has_moved else []
-        is_same = not changes and not roots and where == self.baseline[:2]
-        return [holds], None if is_same else (*where, changes, roots)
+        place = *where, changes, roots, *interpreter
+        return [holds], None if place == _unmoved(self.baseline) else place
+
+
+def _unmoved(baseline: Baseline) -> tuple[Any, ...]:
+    return baseline.folder, baseline.identity, {}, [], baseline.argv, baseline.recursion_limit
 
 
 def _roots_left_behind() -> list[str]:
@@ -147,13 +158,13 @@ class Follower:
         if is_first:
             self._variables = dict(os.environ)
             self._own, self._defaults = inheritance.sort_out(self._variables)
-            self._entered = _identity()
+            self._entered, self._argv = _identity(), list(sys.argv)
             self.follow(None)
 
     def follow(self, message: bytes | None) -> None:
         place, wanted = marshal.loads(message) if message else (None, {})
         if self._baseline is not None and place != self._last_place:
-            self._move(self._baseline, *place or (*self._baseline[:2], {}, []))
+            self._move(self._baseline, *place or _unmoved(self._baseline))
             self._last_place = place
         self.options.follow(wanted)
         self.applied = message
@@ -165,7 +176,12 @@ class Follower:
         identity: tuple[int, int] | None,
         changes: dict[str, str | None],
         roots: list[str],
+        argv: list[str],
+        recursion_limit: int,
     ) -> None:
+        if sys.argv == self._argv:
+            sys.argv[:] = self._argv = argv
+        sys.setrecursionlimit(max(recursion_limit, sys.getrecursionlimit()))
         self.roots += [root for root in roots if root not in self.roots]
         sys.path += [root for root in self.roots if root not in sys.path]
         # If it is there already, the path does not matter, and a parent may have been renamed.

@@ -102,6 +102,7 @@ class Walk:
         bound.sort(key=_waits_for_others)
         return Contents(
             sorted({module.__name__ for recipe in recipes for module in recipe.submodules()}),
+            sorted(origin.key for origin in self.origins if origin.is_mirrored),
             {node.slot: node.sent.entry for node in variables if node.sent},
             [(node.slot, self.reached[node]) for node in bound],
             {n.key: (list(n.attributes), n.is_restated, flag) for n, flag in definitions.items()},

@@ -41,6 +41,7 @@ class Contents(NamedTuple):
     """A table. Each flag says whether the call cannot do without that part."""
 
     modules: list[str]
+    mirrored: list[OriginKey]  # see `namespaces._Mirror`
     entries: dict[Slot, Any]
     bindings: list[tuple[Slot, bool]]
     classes: dict[int, tuple[list[str], bool, bool]]  # attributes; whether restated; the flag
@@ -65,6 +66,8 @@ class Update:
         for module in table.modules:
             if module not in sys.modules:
                 import_module(module)
+        for origin in table.mirrored:
+            self._receiver.namespace(origin, is_mirrored=True)
         for origin, names in table.rebound.items():
             namespace = self._receiver.namespace(origin)
             for name, version in names.items():

@@ -35,8 +35,6 @@ class Settings:
         changed = {name for name, value in settings.items() if value != old.get(name)}
         if "surroundings" in changed:
             surroundings.here.start(surroundings.Baseline(*settings["surroundings"]))
-        if "argv" in changed:
-            sys.argv[:] = settings["argv"]
         if "authkey" in changed:  # for a manager's proxies
             when_imported("multiprocessing.process", partial(_set_authkey, settings["authkey"]))
         if "path" in changed:

@@ -25,6 +25,33 @@ def register(step): STEPS[step.__name__] = step
 def call(name): return STEPS[name]()
 TABLE = bytearray(1_000_000)
 def first(): return TABLE[0]
+import os
+RATE, PID, FOLDER, LAYERS, READY = 1, os.getpid(), os.path.join("a", "b"), [1], False
+def constants(): return RATE, FOLDER, list(LAYERS)
+def pid(): return PID
+ARGS, SIZES = None, {"low": 1}
+COUNT = 0
+def bump():
+    global COUNT
+    COUNT += 1
+def count(): return COUNT
+def closure():
+    def both_ways():
+        global COUNT
+        COUNT = 10
+        bump()
+        after = COUNT
+        COUNT += 5
+        return after, count()
+    return both_ways, lambda: (bump(), COUNT)
+class Config:
+    debug = False
+def fetch(): return "real"
+def configured(): return ARGS, dict(SIZES), settings.rate, Config.debug, fetch()
+def warm():
+    global READY
+    was, READY = READY, True
+    return was
 def pick(value): return value is UNSET, value is NOTHING
 """
 
@@ -41,6 +68,124 @@ LIGHT = {
         same(lambda: (APP["models"] is library.MODELS, APP["db"] is DB is library.DB))
         same(lambda: (pick(APP["missing"]), settings is library.settings, len(log.handlers)))
         assert run(lambda: [UNSET, NOTHING]) == [UNSET, NOTHING]
+    """,
+    "a module's constants": """
+        import library, os
+        from unittest import mock
+        setattr(library, "RATE", 5)
+        library.FOLDER = "elsewhere"
+        def inside():
+            import library
+            return library.RATE
+        def assign(): library.RATE = 9
+
+        same(inside), same(library.constants), same(lambda: library.RATE)
+        with mock.patch("library.RATE", 5.0):
+            same(lambda: repr(library.constants()))
+        library.RATE, library.LAYERS = 1, [2]
+        same(library.constants)
+        library.LAYERS.append(3)
+        same(library.constants)
+        library.warm()
+        assert run(library.pid) == run(os.getpid) and run(library.warm) is False
+        run(assign)
+        library.RATE = 7
+        assert run(library.constants)[0] == 9
+    """,
+    "what the script sets through a module": """
+        import argparse, library
+        from library import Config
+
+        same(library.configured)
+
+        library.SIZES["low"] = 2
+        library.settings.rate = 3
+        Config.debug = True
+        library.ARGS = argparse.Namespace(size=1)
+        library.fetch = lambda: "fake"
+        same(library.configured), same(lambda: library.configured())
+
+        library.ARGS.size = 2
+        library.SIZES.update(high=3)
+        Config.debug = False
+        same(library.configured)
+    """,
+    "a module's closures share its globals within a task": """
+        import library
+        both_ways, reads = library.closure()
+
+        same(reads), same(both_ways), same(reads), same(library.bump), same(both_ways)
+    """,
+    "the interpreter's state": """
+        import sys
+        class Plugin: ...
+        class First(Plugin): ...
+        class Second(Plugin): ...
+        def deep(n): return n and deep(n - 1)
+
+        same(lambda: [each.__name__ for each in Plugin.__subclasses__()])
+        sys.argv = ["program", "--fast"]
+        sys.setrecursionlimit(9000)
+        same(lambda: sys.argv), same(deep, 8000)
+    """,
+    "a resource's methods read globals": """
+        LIMITS, RATE, SEEN = {"high": 1}, 1, []
+        class Base:
+            def limit(self): return LIMITS["high"]
+        class Model(Base):
+            scale = 1
+            def __init__(self): self.seen = len(SEEN)
+            def read(self): return self.limit(), RATE, self.scale
+            def is_own(self): return model is self
+        def make(): return lambda: RATE
+        model, closure = q.resource(Model), q.resource(make)
+
+        assert run(model.is_own) and run(model.read) == (1, 1, 1) and run(closure) == 1
+        RATE = 2
+        assert run(closure) == 2
+        LIMITS["high"], RATE, Model.scale = 3, 4, 5
+        SEEN.append(__import__("threading").Event())  # which only building would have to send
+        assert run(model.read) == run(lambda: model.read()) == (3, 4, 5)
+    """,
+    "a failed resource as a global": """
+        class Broken:
+            def __init__(self): raise ValueError("no")
+            def read(self): return broken
+        broken = q.resource(Broken)
+
+        for task in (broken.read, lambda: broken.read()):
+            assert isinstance(q.submit(task).exception(), callq.ResourceError)
+    """,
+    "decimal's context and mpmath's precision": """
+        # mpmath
+        import decimal, mpmath
+        def third(): return str(decimal.Decimal(2) / 3), str(mpmath.mpf(2) / 3)
+
+        same(third)
+        decimal.getcontext().prec, mpmath.mp.dps = 5, 40
+        same(third)
+        with decimal.localcontext(rounding=decimal.ROUND_DOWN):
+            same(third)
+        same(third)
+        decimal.getcontext().traps[decimal.DivisionByZero] = False
+        same(lambda: decimal.Decimal(1) / 0)
+    """,
+    "the options of numpy and pandas": """
+        # numpy pandas
+        import numpy as np, pandas as pd
+        def show(): return str(np.array([1 / 3])), np.geterr(), pd.Series([1 / 3]).to_string()
+
+        same(show)
+        np.seterr(divide="raise"), np.set_printoptions(precision=2)
+        pd.set_option("display.precision", 1)
+        same(show)
+        np.set_printoptions(formatter={"float": lambda x: "x"})
+        pd.options.display.float_format = "{:.0%}".format
+        same(show)
+        with np.errstate(all="ignore"), pd.option_context("display.float_format", None):
+            same(show)
+        np.set_printoptions(precision=8), pd.reset_option("display.float_format")
+        same(show)
     """,
     "edits of a module's objects": """
         import library
@@ -365,6 +510,20 @@ HEAVY = {
         def dose(x): return x / 10
         same(slope), same(slope, "y ~ np.log(x)")
     """,
+    "matplotlib's and scikit-learn's settings": """
+        # matplotlib sklearn
+        import matplotlib.style, sklearn
+        def look():
+            names = "font.sans-serif", "axes.facecolor", "axes.prop_cycle"
+            return [matplotlib.rcParams[name] for name in names], sklearn.get_config()
+
+        same(look)
+        matplotlib.rcParams["font.sans-serif"].insert(0, "SimHei")
+        same(look)
+        with matplotlib.style.context("ggplot"), sklearn.config_context(transform_output="pandas"):
+            same(look)
+        same(look)
+    """,
     "numba": """
         # numba
         import numba, numpy as np
@@ -393,5 +552,17 @@ HEAVY = {
         same(lambda: MODEL(torch.ones(3)).item()), same(step), same(step)
         OPTIMIZER.param_groups[0]["lr"] = 0.25
         same(step)
+
+        def modes():
+            value = torch.ones(1, 1, requires_grad=True) @ torch.ones(1, 1)
+            return value.dtype, value.requires_grad
+        for mode in (torch.no_grad(), torch.inference_mode(), torch.autocast("cpu")):
+            with mode:
+                same(modes)
+            same(modes)
+        torch.set_default_dtype(torch.float64)
+        same(modes)
+        torch.backends.mkldnn.matmul.fp32_precision = "bf16"  # then the older getter raises
+        same(modes)
     """,
 }

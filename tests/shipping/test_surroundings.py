@@ -76,9 +76,21 @@ def test_a_deleted_folder_stops_only_what_uses_it(make, backend, folders, look):
 def test_a_folder_may_be_replaced_under_its_name(make, folders, look):
     q = make()
     q.submit(look).result()
-    folders[0].rename(folders[0].with_name("old"))
-    os.chdir(folders[1].rename(folders[0]))
-    assert q.submit(look).result()[0] == "b"
+    for expected in "ba" * 20:
+        q.submit(int).result()
+        old = folders[0].rename(folders[0].with_name("old"))
+        os.chdir(folders[1].rename(folders[0]))
+        old.rename(folders[1])
+        assert q.submit(look).result()[0] == expected
+
+
+def test_a_parent_of_the_folder_may_be_renamed(make, folders, look):
+    (folders[0] / "inner").mkdir()
+    os.chdir(folders[1].rename(folders[0] / "inner/b"))
+    q = make(max_tasks_per_child=1)
+    q.submit(look).result()
+    folders[0].rename(folders[0].with_name("new"))
+    assert [q.submit(look).result()[0] for _ in range(2)] == ["b", "b"]
 
 
 def test_a_notebooks_modules_are_still_found_after_it_has_moved(tmp_path):
