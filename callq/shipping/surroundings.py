@@ -56,7 +56,7 @@ class Surroundings:
         # One tuple, so that neither a Ctrl-C nor another thread can leave it half written.
         self._last: tuple[int, int, list[Watch], bytes | None] = 0, 0, [], None
 
-    def now(self, _: object = None) -> bytes | None:
+    def now(self) -> bytes | None:
         """What a call carries, which is None if nothing differs."""
         modules, uses, watches, message = self._last
         if len(sys.modules) != modules or len(constants.uses) != uses:
