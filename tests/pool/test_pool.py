@@ -280,3 +280,19 @@ def test_a_worker_may_leave_with_a_step_in_hand_as_its_stage_is_dropped():
     for event in reversed(rig.backend.poll(0)):
         rig.pool.step([event], ())
     assert rig.pool.is_over
+
+
+@pytest.mark.parametrize("policy", [{}, {"most_tasks": 2}], ids=["lasting", "recycled"])
+def test_a_lent_task_that_is_first_heard_of_with_its_reply_counts_like_any_other(policy):
+    rig = Rig(**policy)
+    rig.backend.lend = lambda identity: lambda number, head: iter([None, None])
+    for id in (1, 2):
+        loan = rig.pool.lend()
+        assert loan.take(requests.Submit(ALICE, id))
+        rig.backend.reply(loan.identity, loan.number)
+        rig.pool.end_loan(loan)
+        rig.step()
+    rig.submit(3)
+    assert rig.finish(identity=2 if policy else 1) == 3
+    rig.step(requests.GetStatus(ALICE, 4))
+    assert (rig.ended(), rig.notices[-1].value.finished) == (dict.fromkeys([1, 2, 3]), 3)
