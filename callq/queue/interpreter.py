@@ -71,7 +71,8 @@ class Interpreter:
         self._path, path, reloaded = None, list(sys.path), list(self.reloaded)
         self._level_marks[self._mark] = True
         shipped = _sources(self._ship) if reloaded else self.settings["shipped"]
-        new = {"levels": _levels(), "shipped": shipped, **self._fixed}
+        hook = getattr(logging.Logger.callHandlers, "__module__", None)
+        new = {"levels": _levels(), "log_hook": hook, "shipped": shipped, **self._fixed}
         if self._is_local:
             new["path"] = [str(entry) for entry in path]
         if reloaded or new != self.settings:

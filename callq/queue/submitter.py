@@ -1,5 +1,6 @@
 """What every way of submitting goes through: packing a call, giving it its seed, and posting it."""
 
+import os
 import sys
 import threading
 from collections.abc import Callable, Sequence
@@ -7,6 +8,7 @@ from functools import partial
 from time import monotonic
 from types import FunctionType
 from typing import Any
+from weakref import WeakSet
 
 from callq._compat import FINISHED
 from callq.errors import QueueFull, SerializationError
@@ -29,6 +31,7 @@ class Seeds:
     def __init__(self, base: int, family: str) -> None:
         self.lock = threading.RLock()  # only callers take it
         self.next: SeedSource = base, family, 0
+        _all_seeds.add(self)
 
     def advance(self, count: int) -> None:
         self.next = *self.next[:2], self.next[2] + count
@@ -37,6 +40,17 @@ class Seeds:
         first = derive(*self.next)
         self.advance(count)
         return first
+
+
+def _free_locks() -> None:
+    """A fork goes on using a named queue, and another thread may have been submitting to it."""
+    for seeds in _all_seeds:
+        seeds.lock = threading.RLock()
+
+
+_all_seeds: WeakSet[Seeds] = WeakSet()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_free_locks)
 
 
 class Submitter:
