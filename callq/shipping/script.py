@@ -216,7 +216,7 @@ class ModuleCode:
     version = "module code"
 
     def __init__(self, script: "Script", roots: list[Any], names: frozenset[str]) -> None:
-        self._script, self.roots = script, roots
+        self._script, self._roots = script, roots  # held, so that their ids stay theirs
         used, modules = imported.used_by(roots, names)
         for values in modules:
             constants.note_use(values)

@@ -55,6 +55,22 @@ def test_pandas_blocks_and_caches():
     assert "_cache" not in _compat.without_pandas_cache((vars(dtype),))[0]
 
 
+def test_pandas_options_are_live():
+    pandas = pytest.importorskip("pandas")
+    options, defaults = _compat.pandas_options()
+    with pandas.option_context("display.precision", 1):
+        assert (options["display"]["precision"], defaults["display.precision"]) == (1, 6)
+
+
+def test_a_module_is_half_imported_while_its_code_runs(tmp_path, monkeypatch):
+    source = "import sys, callq._compat as c; WAS = c.is_half_imported(sys.modules[__name__])"
+    (tmp_path / "halfway.py").write_text(source)
+    monkeypatch.syspath_prepend(tmp_path)
+    module = importlib.import_module("halfway")
+    del sys.modules["halfway"]
+    assert module.WAS and not _compat.is_half_imported(module)
+
+
 def test_pydantics_scratch():
     class Model(pytest.importorskip("pydantic").BaseModel):
         x: int
