@@ -4,8 +4,8 @@ Callers post as they always do. One thread owns everything else: it finds or sta
 the requests, and reads the notices. It connects when a request first needs the pool, which is at
 once in the process that made the queue, and at the next use after a fork or the pool's death.
 
-Under gevent that thread is a greenlet, which comes along into a fork. There it stops as soon as it
-finds that it is no longer this connection's own.
+Under gevent its threads are greenlets, which come along into a fork. There they share nothing with
+the new ones, and this one stops as soon as it finds that it is no longer the connection's own.
 """
 
 import logging
@@ -13,6 +13,7 @@ import queue
 import selectors
 import socket
 import threading
+import time
 from collections import deque
 from typing import Any
 
@@ -81,6 +82,9 @@ class Connection(BackgroundMailbox):
                     "gevent.monkey.patch_all() first: with gunicorn --preload, in gunicorn.conf.py"
                 )
             super().start()
+            # A fork must meet no greenlet that is half started.
+            while self._bell is None and self._receivers and not self.is_own_thread():
+                time.sleep(0.0005)
         except BaseException:
             self._asleep = True  # so that the next request tries again
             raise
@@ -103,7 +107,13 @@ class Connection(BackgroundMailbox):
     def after_fork(self) -> bool:
         for request in self._requests:
             self._history.note(request)
-        self._requests = deque()
+        self._requests, watches = deque(), self._watches
+        self._watches, self._dropped = {}, type(self._dropped)()
+        for watch in watches.values():
+            if (watched := watch()) is None:
+                self._requests.append(watch.request)
+            else:
+                self.post_when_dropped(watched, watch.request)
         self._begin()
         return True
 
@@ -115,18 +125,19 @@ class Connection(BackgroundMailbox):
     # In its own thread.
 
     def _run(self) -> None:
-        if not self.is_own_thread() or not self._only_one.acquire(blocking=False):
+        if not self._only_one.acquire(blocking=False):
             return
         error = None
         try:
-            self._open_descriptors()
             self._start("callq-finalizers", self._post_for_the_dropped)
+            self._open_descriptors()
             while self.is_own_thread() and (self._line is not None or not self._is_closing):
                 self._step()
         except BaseException as fault:
             error = fault
-        if self.is_own_thread():
-            self._end(error)
+        if not self.is_own_thread():
+            threading.Event().wait()  # `threading` has forgotten it, and would fail at its end
+        self._end(error)
 
     def _open_descriptors(self) -> None:
         with children.no_forks:
@@ -220,8 +231,11 @@ class Connection(BackgroundMailbox):
         match request:
             case requests.Join():  # `Hello` has said it
                 return []
-            case requests.SetUp() | requests.Swap():
+            case requests.SetUp():
                 self._membership.note_imports()
+            case requests.Swap():
+                self._membership.note_imports()
+                return [*self._note_the_dropped(), request]
             case requests.Release():
                 self._tell(notices.Released(0, request.id))
                 return [] if self._history.holds(request.key) else [request]
@@ -231,6 +245,14 @@ class Connection(BackgroundMailbox):
                 self._is_closing = True
                 return [requests.Leave(0)]
         return [request]
+
+    def _note_the_dropped(self) -> list[Any]:
+        """A resource that has been dropped must not stand in the way of a later swap."""
+        batch = []
+        for watch in self._watches.copy().values():
+            if type(watch.request) is requests.Release and watch() is None:
+                batch += self._note(watch.request)  # the pool ignores the finalizer's repeat
+        return batch
 
     def _flush(self, line: Line) -> None:
         line.flush()

@@ -8,6 +8,7 @@ A shared object is known by its id, which is an integer, and a resource by its k
 """
 
 from collections.abc import Callable, Container, Hashable
+from math import inf
 from time import monotonic
 
 LINGER_SECONDS = 5.0
@@ -36,15 +37,14 @@ class Holdings:
         for thing in list(self._holders):
             self.let_go(thing, client)
 
-    def take_unwanted(self, find_used: Callable[[], Container[Hashable]]) -> list[Hashable]:
-        """Forget and return what should now be freed. What is in use is looked at again later."""
+    def reconsider(self) -> None:
+        """The set-ups have changed, so what was in use may no longer be."""
+        self.unheld |= {thing: 0.0 for thing, when in self.unheld.items() if when == inf}
+
+    def find_unwanted(self, find_used: Callable[[], Container[Hashable]]) -> list[Hashable]:
+        """What should now be freed, and taken from `unheld`. What is in use stays there."""
         now = monotonic()
-        if not (due := [thing for thing, when in self.unheld.items() if when <= now]):
-            return []
-        used = find_used()
-        for thing in due:
-            if thing in used:
-                self.unheld[thing] = now + LINGER_SECONDS
-            else:
-                del self.unheld[thing]
+        due = [thing for thing, when in self.unheld.items() if when <= now]
+        used = find_used() if due else ()
+        self.unheld |= {thing: inf for thing in due if thing in used}
         return [thing for thing in due if thing not in used]

@@ -9,7 +9,7 @@ for a client who has gone, as from its set-up on a later worker, goes to the old
 import itertools
 import logging
 import os
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -87,7 +87,7 @@ class SharedPool(Pool):
             else:
                 admitted += self._admit(request, told)
         self._pass_on(super().step(reported, admitted), told)
-        if self._holdings.unheld and (unwanted := self._holdings.take_unwanted(self._find_used)):
+        if self._holdings.unheld and (unwanted := self._holdings.find_unwanted(self._find_used)):
             self._pass_on(super().step((), map(self._freeing, unwanted)), told)
         is_due = self._save_at is not None and self._save_at <= self._clock()
         if is_due or self._scheduler.replay != self._saved:
@@ -142,9 +142,13 @@ class SharedPool(Pool):
         elif self._is_in_conflict(request):
             told += [Ended(client, id, Cause.IN_USE), notices.Released(client, id)]
         else:
-            if isinstance(request, Swap) or request.task.kind != BUILD:
-                self._seen.add(request.key if isinstance(request, Swap) else id)
             self._unfinished[id], self._settings_for[id] = request, self._clients.get(client)
+            if isinstance(request, Swap):
+                self._seen.add(request.key)
+                lingering = {user.key for user in self._users_of(request.key)}
+                return [*map(self._freeing, lingering), request]
+            if request.task.kind != BUILD:
+                self._seen.add(id)
             return [request]
         return []
 
@@ -161,7 +165,8 @@ class SharedPool(Pool):
 
     def _is_in_conflict(self, request: SetUp | Swap) -> bool:
         """A resource is either used by set-ups or being swapped, and never both."""
-        if isinstance(request, Swap) and any(request.key in each.uses for each in self._live()):
+        users = self._users_of(request.key) if isinstance(request, Swap) else ()
+        if any(isinstance(user, Swap) or user.key not in self._holdings.unheld for user in users):
             return True
         return any(isinstance(each, Swap) and each.key in request.uses for each in self._live())
 
@@ -170,6 +175,16 @@ class SharedPool(Pool):
     def _live(self) -> list[SetUp | Swap]:
         return [*self._scheduler.replay, *self._unfinished.values()]
 
+    def _users_of(self, resource: Hashable) -> Iterator[SetUp | Swap]:
+        """Also those that use it through another resource."""
+        waiting, found = [resource], {resource}
+        for key in waiting:
+            for user in (each for each in self._live() if key in each.uses):
+                yield user
+                if user.key not in found:
+                    found.add(user.key)
+                    waiting.append(user.key)
+
     def _find_used(self) -> set[Hashable]:
         used: set[Hashable] = set()
         for each in self._live():
@@ -177,6 +192,8 @@ class SharedPool(Pool):
         return used
 
     def _freeing(self, thing: Hashable) -> Request:
+        self._holdings.unheld.pop(thing, None)
+        self._holdings.reconsider()
         if type(thing) is int:
             return requests.Unshare(self.owner, thing)
         self._seen.discard(thing)
@@ -209,6 +226,7 @@ class SharedPool(Pool):
             told.append(notice)
             if notice.id in self._unfinished:
                 del self._unfinished[notice.id]
+                self._holdings.reconsider()
                 told += [replace(notice, client=c) for c in self._repeaters.pop(notice.id, ())]
 
     def _route(self, notice: Any) -> Any:

@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any
 
 from callq.shipping.namespaces import Common, Receiver
-from callq.worker import output
+from callq.worker import logs, output
 from callq.worker.seeds import Streams
 from callq.worker.settings import Settings
 
@@ -36,6 +36,7 @@ class Clients:
         receiver.activate()
         if self.common.own_process:
             output.mark(client)
+            logs.callers_hook = settings.get("log_hook")
             self._settings.apply(settings)
         self.current = client
         return receiver

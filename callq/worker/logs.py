@@ -16,6 +16,8 @@ from callq.worker.reporting import Reporter
 _PLAIN = (type(None), bool, int, float, str)
 # Makes `basicConfig` do nothing, or importing the caller's module could empty its log file.
 _placeholder = logging.NullHandler()
+# The module that has hooked into the delivery of the caller's records, as Sentry's does.
+callers_hook: str | None = None
 
 
 def forward() -> Callable[[], None]:
@@ -39,12 +41,22 @@ def forward() -> Callable[[], None]:
         reporter.wait_while_paused()
         _send(reporter, record, route[-1].name, files, consoles, handled)
 
+    def make_record(*args: Any, **kwargs: Any) -> logging.LogRecord:
+        """Drop the caller's hook if importing the app has added it here, or it would run twice."""
+        if getattr(logging.Logger.callHandlers, "__module__", "") == callers_hook:
+            _compat.replace_call_handlers(call_handlers)
+        return factory(*args, **kwargs)
+
     def stop() -> None:
+        global callers_hook
+        callers_hook = None
         logging.root.removeHandler(_placeholder)
         _compat.replace_call_handlers(original)
 
     logging.root.addHandler(_placeholder)
     original = _compat.replace_call_handlers(call_handlers)
+    factory = logging.getLogRecordFactory()
+    logging.setLogRecordFactory(make_record)
     return stop
 
 

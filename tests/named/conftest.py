@@ -75,7 +75,7 @@ class Client:
         self._log = project.path / f"client{len(project.clients)}.log"
         with self._log.open("w") as log:
             self.process = subprocess.Popen(
-                [sys.executable, "-u", script, *arguments],
+                [*project.prefix, sys.executable, "-u", script, *arguments],
                 cwd=project.path,
                 env=project.env | {"ANSWERS": str(writing)},
                 stdin=subprocess.PIPE,
@@ -118,6 +118,7 @@ class Client:
 class Project:
     def __init__(self, path):
         self.path, self.temporary, self.clients = path / "project", path / "tmp", []
+        self.prefix = []  # of each client's command
         self.path.mkdir()
         self.temporary.mkdir()
         self.env = os.environ | {"TMPDIR": str(self.temporary), "PYTHONDONTWRITEBYTECODE": "1"}

@@ -31,6 +31,15 @@ class TestNamed(BackendContract):
             queue.kill_workers()
             queue.shutdown()
 
+    def test_killing_the_workers_ends_every_future(self, make, gate):
+        """The workers are every client's, so they stay."""
+        q = make()
+        running, waiting = q.submit(gate.hold), q.submit(abs, 1)
+        gate.wait_for()
+        q.terminate_workers()
+        assert isinstance(running.exception(), callq.TaskInterrupted)
+        assert waiting.cancelled()
+
     @pytest.mark.skip("a named queue's workers are every client's, so it only stops its own tasks")
     def test_terminating_ends_even_native_code_by_sigterm(self):
         pass

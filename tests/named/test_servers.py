@@ -94,12 +94,27 @@ def serve(project):
         assert "Traceback" not in site.log.read_text()
 
 
+def slow(command):
+    return pytest.param(command, marks=pytest.mark.slow)
+
+
 def values(answers, key):
     return {answer[key] for answer in answers}
 
 
-@pytest.mark.parametrize("command", ["gunicorn", "gunicorn --preload", "uvicorn"])
+@pytest.mark.parametrize(
+    "command",
+    [
+        "gunicorn",
+        "gunicorn --preload",
+        "uvicorn",
+        slow("gunicorn --preload --threads 4"),
+        slow("gunicorn -k gevent"),
+        slow("gunicorn -k gevent --preload -c patch.py"),
+    ],
+)
 def test_web_processes_share_one_model_and_one_swap(project, serve, command):
+    project.write("patch.py", "import gevent.monkey; gevent.monkey.patch_all()")
     site = serve(*command.split())
     before = site.hear_from(3)
     site.get("/swap")
@@ -123,6 +138,39 @@ def test_a_reload_under_load_fails_no_request_and_brings_the_new_code(project, s
     assert all(answer["code"] == answer["web code"] for answer in answers)
     assert len(values(answers, "pool") - {old_pool}) == 1
     wait_until(lambda: old_pool not in [process.pid for process in project.processes()])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("options", [[], ["--preload"]])
+def test_a_swap_outlasts_recycled_web_processes(project, serve, options):
+    site = serve("gunicorn", "--max-requests", "3", *options)
+    site.get("/swap")
+    answers = site.hear_from(8)
+    assert (values(answers, "model"), len(values(answers, "pool"))) == ({"large"}, 1)
+
+
+@pytest.mark.slow
+def test_an_upgrade_by_usr2_brings_the_new_code_beside_the_old(project, serve):
+    project.env["PYTHONSAFEPATH"] = "1"  # or the new master's own folder would hide `http`
+    site = serve("gunicorn", "--preload")
+    site.hear_from(1)
+    project.write("lib.py", (project.path / "lib.py").read_text().replace('"old"', '"new"'))
+    site.process.send_signal(signal.SIGUSR2)
+    answers = site.hear_from(1, lambda answer: answer["web code"] == "new")
+    assert all(answer["code"] == answer["web code"] for answer in answers)
+
+
+def test_patching_by_gevent_after_the_import_is_refused_and_does_not_hang(project):
+    source = """
+        q = callq.TaskQueue(1, name="pool")
+        if pid := os.fork():
+            os._exit(os.waitpid(pid, 0)[1])
+        import gevent.monkey
+        gevent.monkey.patch_all()
+    """
+    client = project.client(source)
+    for use in ("q.submit(abs, 1)", "q.status()"):
+        assert client(use).startswith("CallqError: gevent patched this process after")
 
 
 def reachable_by_all(stash):

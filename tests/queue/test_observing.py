@@ -1,5 +1,6 @@
 """Seeing inside a queue: status, stacks, events, metrics, traces and logs."""
 
+import asyncio
 import concurrent.futures
 import contextvars
 import ctypes
@@ -240,6 +241,51 @@ def test_sentry_gets_the_requests_scope_the_exception_and_each_frames_module(tmp
     """
     lines = run_script(tmp_path, source).stdout.splitlines()
     assert lines == [f"{id} KeyError jobs fail" for id in ("a", "b", None)]
+
+
+@pytest.mark.parametrize(("where", "scope"), [("both", "a"), ("worker", None)])
+def test_sentry_in_a_module_that_workers_import_gets_each_event_once(tmp_path, where, scope):
+    pytest.importorskip("sentry_sdk")
+    (tmp_path / "web.py").write_text(
+        "import logging, os, sentry_sdk\n"
+        "from sentry_sdk.integrations.logging import LoggingIntegration\n"
+        "class Printing(sentry_sdk.transport.Transport):\n"
+        "    def capture_envelope(self, envelope):\n"
+        "        if event := envelope.get_event():\n"
+        "            print(event.get('tags', {}).get('request'))\n"
+        f"if {where == 'both'} or os.getppid() != {os.getpid()}:\n"
+        "    logs = LoggingIntegration(event_level=40)\n"
+        "    sentry_sdk.init('http://key@127.0.0.1/1', transport=Printing, integrations=[logs])\n"
+        "def task(): logging.getLogger('web').error('failed')\n"
+    )
+    source = """
+        import callq, sentry_sdk, web
+        sentry_sdk.set_tag("request", "a")
+        with callq.TaskQueue(1) as q:
+            q.submit(web.task).result()
+    """
+    lines = run_script(tmp_path, source).stdout.splitlines()
+    assert [line.split()[-1] for line in lines] == [str(scope)]
+
+
+def test_waited_and_since_leave_out_retries_and_follow_coroutines(make, gate):
+    async def hold():
+        await asyncio.to_thread(gate.hold)
+
+    q = make(concurrency=2)
+    q.ready().result(PATIENCE)
+    before = time.monotonic()
+    held = q.submit(hold)
+    gate.wait_for()
+    started = time.monotonic()
+    retried = q.options(retries=callq.Retry(1, backoff=0.2)).submit(throw, KeyError())
+    retried.exception(PATIENCE)
+    ended = time.monotonic()
+    (worker,) = q.status().workers
+    assert worker.task == "hold" and ended - started <= worker.since <= time.monotonic() - before
+    assert 0 <= retried.waited <= ended - started - 0.1
+    assert (held.worker, 0 <= held.waited <= started - before) == (0, True)
+    assert "in hold\n" in q.stack(0).result(PATIENCE)
 
 
 def test_each_task_is_a_span_that_is_current_in_its_worker(tmp_path):

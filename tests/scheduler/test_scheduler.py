@@ -1,6 +1,7 @@
 """The scheduler against a model of workers, their token pipes and their delayed replies.
 
-The model sees only what a pool sees: the events that go in, and the actions that come out.
+The model sees only what a pool sees: the events that go in, and the actions that come out. One
+client does everything, and guests come, submit and go, as the clients of a named pool do.
 """
 
 import itertools
@@ -31,7 +32,7 @@ class Process:
         self.running = None
         self.interrupted = {}  # by number: when
         self.applied = []  # the set-ups that it has run
-        self.settings = None
+        self.settings = {}  # by client
         self.last_heard = 0.0
 
     def send(self, number, request, items):
@@ -79,6 +80,7 @@ class Pool(RuleBasedStateMachine):
         self.starts, self.ends, self.said_started = Counter(), {}, set()
         self.setups, self.settings, self.settings_at = [0], 0, {}
         self.closing = False
+        self.guests, self.leaving, self.closed = [], set(), set()
         first = requests.SetUp(CLIENT, Submit(CLIENT, 0, kind=messages.SETUP))
         self.tell(requests.Join(CLIENT, self.settings, first))
 
@@ -121,12 +123,20 @@ class Pool(RuleBasedStateMachine):
                 self.said_started.add(id)
             case notices.Answer(_, id, value):
                 self.answers[id] = value
+            case notices.Closed(client):
+                assert client in self.leaving - self.closed or self.closing
+                assert all(self.submitted[id].client != client for id, _ in self.unended())
+                self.closed.add(client)
             case notices.Ended():
                 self.record_end(action)
         return None
 
+    def unended(self):
+        return self.units - self.ends.keys()
+
     def record_end(self, ended):
         request = self.submitted[ended.id]
+        assert ended.client == request.client
         for unit in units(ended.id, ended.items):
             assert unit not in self.ends
             self.ends[unit] = ended.cause
@@ -139,9 +149,9 @@ class Pool(RuleBasedStateMachine):
             if ended.cause is Cause.CRASHED:
                 assert self.starts[unit]
 
-    def record(self, items=None, kind=messages.CALL, **terms):
+    def record(self, items=None, kind=messages.CALL, client=CLIENT, **terms):
         id = next(self.ids)
-        request = self.submitted[id] = Submit(CLIENT, id, terms=Terms(**terms), kind=kind)
+        request = self.submitted[id] = Submit(client, id, terms=Terms(**terms), kind=kind)
         if items is not None:
             request.items = Items(items, [range(items)], False, {}, 100)
         self.after[id], self.settings_at[id] = list(self.setups), self.settings
@@ -202,6 +212,31 @@ class Pool(RuleBasedStateMachine):
             self.size = size
             self.tell(requests.Resize(CLIENT, size))
 
+    @precondition(lambda self: not self.closing)
+    @rule(n=pick, what=st.sampled_from(["calls", "calls", "map", "setup"]))
+    def a_guest_submits(self, n, what):
+        if not self.guests or not n % 4:
+            self.guests.append(1000 + next(self.ids))
+            self.tell(requests.Join(self.guests[-1], 0))
+        guest = self.guests[n % len(self.guests)]
+        if what == "setup":
+            self.setups.append((request := self.record(None, messages.SETUP, guest)).id)
+            self.tell(requests.SetUp(guest, request))
+        elif what == "map":
+            self.tell(self.record(1 + n, messages.CHUNK, guest))
+        else:
+            self.tell(*(self.record(client=guest, priority=n % 2) for _ in range(4)))
+
+    @precondition(lambda self: self.guests)
+    @rule(n=pick, kind=st.sampled_from([requests.Close, requests.Leave]))
+    def a_guest_goes(self, n, kind):
+        self.leaving.add(guest := self.guests.pop(n % len(self.guests)))
+        others = {unit for unit in self.unended() if self.submitted[unit[0]].client != guest}
+        self.tell(kind(guest))
+        assert others <= self.unended()
+        for request in self.unfinished_calls() if kind is requests.Leave else ():
+            assert request.client != guest or self.starts[request.id, None]
+
     def unfinished_calls(self):
         calls = (r for r in self.submitted.values() if r.kind == messages.CALL)
         return [request for request in calls if (request.id, None) not in self.ends]
@@ -217,7 +252,7 @@ class Pool(RuleBasedStateMachine):
             assert (id in self.said_started) == bool(started)
             assert tokens == [list(p.tokens) for p in self.processes]  # asking moves no work
         else:
-            self.tell(requests.Withdraw(CLIENT, [id], how == "interrupt"))
+            self.tell(requests.Withdraw(self.submitted[id].client, [id], how == "interrupt"))
             assert (self.ends.get((id, None)) is Cause.CANCELLED) == (not started)
 
     @precondition(lambda self: len(self.submitted) > 25)
@@ -257,7 +292,9 @@ class Pool(RuleBasedStateMachine):
             if request.kind == messages.SETUP:
                 process.applied.append(request.id)
             elif request.kind == messages.CONFIGURE:
-                process.settings = request.call[0]
+                process.settings[request.client] = request.call[0]
+            elif request.kind == messages.FORGET and request.call[0] == "client":
+                del process.settings[request.client]
             outcome = failure and {"summary": "Exception"}
             process.replies.append(
                 Reply(process.identity, process.index, number, 1e-6, failure, done, outcome)
@@ -271,6 +308,8 @@ class Pool(RuleBasedStateMachine):
             self.lose(process)
             return
         process.running = message
+        if request.kind in (messages.CALL, messages.CHUNK, messages.SETUP):
+            assert request.client in process.settings
         if request.kind in (messages.CALL, messages.CHUNK):
             self.check_start(process, request, items)
         if request.terms.timeout:
@@ -282,7 +321,7 @@ class Pool(RuleBasedStateMachine):
         # Control tasks: it sees just the set-ups before it that have not failed, in their order.
         wanted = [setup for setup in self.after[id] if not self.ends.get((setup, None))]
         assert [s for s in process.applied if not self.ends.get((s, None))] == wanted
-        assert process.settings >= self.settings_at[id]
+        assert process.settings[CLIENT] >= self.settings_at[id]
         for unit in units(id, items):
             assert unit not in self.ends
             self.starts[unit] += 1
@@ -350,7 +389,7 @@ class Pool(RuleBasedStateMachine):
         if not hasattr(self, "scheduler"):
             return
         self.closing = True
-        self.tell(requests.Close(CLIENT))
+        self.tell(*map(requests.Close, [CLIENT, *self.guests]))
         for _ in range(3000):
             if self.scheduler.is_over:
                 break
@@ -358,6 +397,17 @@ class Pool(RuleBasedStateMachine):
             self.time_passes(0.1)
         assert self.scheduler.is_over and not self.processes
         assert self.ends.keys() == self.units
+
+
+def test_clients_of_one_priority_take_turns():
+    pool = Pool()
+    pool.start(size=1, window=1, idle=None, most=None)
+    pool.tell(requests.Join(2, 0), requests.Join(3, 0))
+    pool.tell(*(pool.record(client=client) for client in (1, 1, 1, 1, 2, 2, 3)))
+    pool.tell(pool.record(client=2, priority=1))
+    pool.guests = [2, 3]
+    pool.teardown()
+    assert [pool.submitted[id].client for id, _ in pool.ends] == [2, 1, 3, 2, 1, 2, 1, 1]
 
 
 def units(id, items):
