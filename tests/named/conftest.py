@@ -150,6 +150,13 @@ class Project:
                     found.append(process)
         return found
 
+    def pools(self):
+        found = []
+        for process in self.processes():
+            with suppress(psutil.Error):
+                found += [process] * ("callq.named.server" in " ".join(process.cmdline()))
+        return found
+
 
 @pytest.fixture
 def project(tmp_path):

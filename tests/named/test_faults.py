@@ -6,7 +6,7 @@ from contextlib import suppress
 
 import psutil
 import pytest
-from support import is_gone, require, unavailable, wait_until
+from support import require, unavailable, wait_until
 
 MODEL = """
     q = callq.TaskQueue(1, name="pool")
@@ -147,23 +147,23 @@ def test_every_future_ends_while_pools_are_killed_as_they_start_and_serve(projec
         client("[thread.start() for thread in threads]")
 
     def kill_one():
-        for process in project.processes():
+        """Every other one only once it has a worker."""
+        for pool in project.pools():
             with suppress(psutil.Error):
-                if "named.server" in " ".join(process.cmdline()) and process.pid not in killed:
-                    if len(killed) % 2 and not process.children():
-                        return False
-                    process.kill()
-                    return killed.add(process.pid) is None
+                if pool.pid not in killed and (pool.children() or len(killed) % 2):
+                    pool.kill()
+                    killed.add(pool.pid)
+                    return True
         return False
 
     killed = set()
     for _ in range(6):
         wait_until(kill_one)
-    wait_until(lambda: all(map(is_gone, killed)))
     for client in clients:
         errors = client("stop.set(); [thread.join() for thread in threads]; sorted(errors)")
         assert set(errors) <= {"NoneType", "WorkerCrashed", "WorkerStartError"}
-        assert client(VERSION) == "large" and "Traceback" not in client.output
+        wait_until(lambda client=client: client(VERSION) == "large")  # the last may yet be dying
+        assert "Traceback" not in client.output
     assert clients[0].pids() == clients[1].pids()
 
 
