@@ -130,6 +130,7 @@ def test_what_a_killed_pool_had_not_finished_fails_and_is_not_resumed(project, d
     assert client(VERSION) == "small"
 
 
+@pytest.mark.slow
 def test_every_future_ends_while_pools_are_killed_as_they_start_and_serve(project):
     source = """
         import threading

@@ -26,6 +26,7 @@ ARRAYS = """
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", ["subprocess", "subprocess helper", "zmq", "loky"])
 def test_buffers_arrive_as_in_any_queue_and_a_killed_pool_comes_back(project, how):
     client = project.client(ARRAYS, *how.split())

@@ -285,7 +285,7 @@ def test_waited_and_since_leave_out_retries_and_follow_coroutines(make, gate):
     assert worker.task == "hold" and ended - started <= worker.since <= time.monotonic() - before
     assert 0 <= retried.waited <= ended - started - 0.1
     assert (held.worker, 0 <= held.waited <= started - before) == (0, True)
-    assert "in hold\n" in q.stack(0).result(PATIENCE)
+    assert "await asyncio.to_thread(gate.hold)" in q.stack(0).result(PATIENCE)
 
 
 def test_each_task_is_a_span_that_is_current_in_its_worker(tmp_path):
