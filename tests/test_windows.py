@@ -306,3 +306,44 @@ def test_a_pipeline_with_its_defaults_sees_what_changes(tmp_path, monkeypatch):
         threading.Timer(1, reader.close).start()
         pipe.prune()
     assert (build(pipe), pipe.read("size")) == ([], 1_000_000)
+
+
+READS = {
+    "backslash": r"open('d\\n.txt').read()",
+    "other_case": "Path('D/N.TXT').read_text()",
+    "whole_path": "Path('d/../d/n.txt').resolve().read_text()",
+    "size": "os.path.getsize('d/n.txt')",
+    "pattern": r"len(glob.glob('d\\*.csv'))",
+    "pathlib_pattern": "len(list(Path().rglob('*.CSV')))",
+    "walk": "sum(len(files) for _, _, files in os.walk('d'))",
+    "present": "Path('d/2.csv').is_file()",
+    "variable": "os.environ['number']",
+    "array": "int(numpy.loadtxt('d/n.txt'))",
+}
+NO_READS = {
+    "scratch": "tempfile.TemporaryFile().write(b'1')",
+    "null": "open(os.devnull, 'w').write('1')",
+    "loop": "asyncio.run(asyncio.to_thread(int))",
+}
+COMMAND = {"command": r"subprocess.check_output('type d\\n.txt', shell=True)"}
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+@pytest.mark.filterwarnings("ignore::ResourceWarning")
+def test_a_pipeline_follows_reads_as_they_are_spelled_there(tmp_path, monkeypatch):
+    def write_data(number):
+        (tmp_path / "d/n.txt").write_text("1" * number)
+        (tmp_path / f"d/{number}.csv").touch()
+        monkeypatch.setenv("NUMBER", str(number))
+
+    monkeypatch.chdir(tmp_path)
+    source = "import asyncio, glob, numpy, os, subprocess, tempfile\nfrom pathlib import Path\n"
+    for name, read in (READS | NO_READS | COMMAND).items():
+        source += f"@pipe.target\ndef {name}(): return {read}\n"
+    (project := Workspace(tmp_path)).write(flow=source)
+    (tmp_path / "d").mkdir()
+    write_data(1)
+    build(pipe := project.load_as_script())
+    assert list(pipe.outdated()) == ["command"]  # what that reads cannot be seen
+    write_data(2)
+    assert list(pipe.outdated()) == [*READS, "command"]
