@@ -33,8 +33,7 @@ class Interpreter:
         if local:
             self.surroundings = own = CallersSurroundings()
             authkey = bytes(current_process().authkey)
-            argv = [str(argument) for argument in sys.argv]
-            self._fixed |= {"surroundings": tuple(own.baseline), "argv": argv, "authkey": authkey}
+            self._fixed |= {"surroundings": tuple(own.baseline), "authkey": authkey}
         self.reloaded: list[str] = []  # since the workers were last told
         self._level_marks = _compat.emptied_when_levels_change()
         self._mark = object()
