@@ -181,7 +181,7 @@ class Connection(BackgroundMailbox):
             del self._outstanding.tasks[task.id]
             self._requests.appendleft(task)
         if is_lost:
-            self._lose(WorkerCrashed(self._membership.describe_death(self._pid), pid=self._pid))
+            self._lose(WorkerCrashed(self._membership.note_death(self._pid), pid=self._pid))
         if self._requests:
             self._send()
 

@@ -22,6 +22,7 @@ from callq.shipping.changes import digest
 from callq.wire.messages import PROTOCOL
 
 _PATIENCE = 10.0  # for a dying pool's process to let go of its folder
+_DYING_SECONDS = 1.0  # the same, once its socket has closed
 
 # It forks at once, so that it is nobody's child: a web server reaps its own, and may take their
 # exit codes for its workers'. Nothing here is text from the user: that comes as arguments.
@@ -36,8 +37,10 @@ class Membership:
         self._plan, self._project = plan, os.getcwd()
         self._key = _key(plan, self._project, initializer)
         self._sources = sources.loaded()  # now, while they are the files that were imported
+        self._environment = digest(ascii(sorted(os.environ.copy().items())).encode())
         self._folder: Folder | None = None
         self._lease: Lock | None = None
+        self._gone_by = 0.0  # when a pool that was seen to die will have let go of its folder
 
     def join(self, history: History) -> tuple[Line, list[Any]]:
         """Returns the line, and what the pool has said on it so far."""
@@ -64,12 +67,19 @@ class Membership:
         present = folders.sweep(root)
         if self._folder is not None and any(each.path == self._folder.path for each in present):
             return self._folder
-        for folder in present if history.failure is None else ():
-            if folder.path.name.startswith(self._key) and sources.agree(
-                folder.sources, self._sources
-            ):
+        named = [each for each in present if each.path.name.startswith(self._key)]
+        in_use = [each for each in named if each.is_in_use()]
+        # Modules read variables as they are imported, so a restart with others needs new workers.
+        left = [each for each in named if each not in in_use and self._has_our_environment(each)]
+        for folder in (*in_use, *left) if history.failure is None else ():
+            if sources.agree(folder.sources, self._sources):
                 return folder
         return None
+
+    def _has_our_environment(self, folder: Folder) -> bool:
+        with suppress(FileNotFoundError):
+            return folder.environment.read_bytes() == self._environment
+        return False
 
     def _found(self, root: Path, history: History) -> Folder:
         """A pool that can start no worker is found by nobody else."""
@@ -78,6 +88,7 @@ class Membership:
         founding = Founding(self._plan, self._project, history.initializer, history.failure)
         try:
             state.write(folder.founding, founding)
+            folder.environment.write_bytes(self._environment)
             sources.begin(folder.sources, self._sources)
         except OSError:
             folder.remove()
@@ -98,7 +109,9 @@ class Membership:
         if self._folder is not None:
             sources.append(self._folder.sources, new)
 
-    def describe_death(self, pid: int) -> str:
+    def note_death(self, pid: int) -> str:
+        """Returns what is known of it."""
+        self._gone_by = time.monotonic() + _DYING_SECONDS
         how = f"died{words}" if (words := self._last_words()) else "was killed"
         return f"the process of the pool {self._plan.name!r} (pid {pid}) {how}"
 
@@ -109,12 +122,19 @@ class Membership:
         return ""
 
     def leave(self) -> None:
+        """If the pool was killed, its last client tidies up."""
         if self._lease is not None:
             self._lease.close()
-        with suppress(CallqError, OSError):  # if the pool was killed, its last client tidies up
-            if self._folder is not None and not self._folder.is_running():
-                with folders.turn(root := self._folder.path.parent):
-                    folders.sweep(root)
+        if (folder := self._folder) is None:
+            return
+        with suppress(CallqError, OSError):
+            # A dying process lets go of its socket a moment before it lets go of its log.
+            while folder.is_running():
+                if folder.is_in_use() or time.monotonic() >= self._gone_by:
+                    return
+                time.sleep(0.01)
+            with folders.turn(root := folder.path.parent):
+                folders.sweep(root)
 
 
 def _key(plan: Plan, project: str, initializer: bytes) -> str:

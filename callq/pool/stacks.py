@@ -17,6 +17,8 @@ from callq.wire.requests import GetStack
 
 STEP_SECONDS = 0.02
 _SILENT_SECONDS = 0.1
+# Nothing marks a dump's end but the outermost frame, or an ellipsis in a very deep stack.
+_ENDS = b"in <module>\n", b"in _run_module_as_main\n", b"...\n"
 _FRAME = re.compile(r'File "(.*)", line (\d+) in (.*)')
 
 
@@ -53,8 +55,7 @@ class Inquiry:
             return
         with open(path, "rb") as file:
             before, self._text = self._text, file.read()[self._start :]
-        # Nothing marks its end but the outermost frame, or an ellipsis in a very deep stack.
-        if self._text == before and before.endswith((b"in <module>\n", b"...\n")):
+        if self._text == before and before.endswith(_ENDS):
             self._worker.stack = _parse(before.decode("unicode_escape"))
 
 

@@ -110,6 +110,17 @@ def _watch_decimal(decimal: Any) -> Watch:
     return lambda: fields(context()) == seen[1]
 
 
+# locale
+
+# The categories that Python leaves at "C". It takes LC_CTYPE from the environment by itself.
+_CATEGORIES = "LC_COLLATE", "LC_MONETARY", "LC_NUMERIC", "LC_TIME"
+
+
+def _write_locale(locale: Any, values: Values) -> None:
+    for category, name in values.items():
+        locale.setlocale(getattr(locale, category), name)
+
+
 # matplotlib
 
 
@@ -229,6 +240,12 @@ LIBRARIES = {
         _write_decimal,
         _watch_decimal,
         lambda *_: Scope.CONTEXT,
+    ),
+    "locale": Library(
+        lambda locale: {each: locale.setlocale(getattr(locale, each)) for each in _CATEGORIES},
+        lambda _: dict.fromkeys(_CATEGORIES, "C"),
+        _write_locale,
+        lambda locale: _watch(partial(locale.setlocale, locale.LC_ALL)),
     ),
     "matplotlib": Library(
         lambda matplotlib: _of_figures(matplotlib.rcParams),

@@ -10,6 +10,7 @@ import pickle
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib import import_module
 from math import inf
 from types import ModuleType
 from typing import Any, NamedTuple, TypeAlias
@@ -103,6 +104,8 @@ class Follower:
         self.is_settled = True
 
     def follow(self, wanted: Pickled) -> None:
+        if "locale" in wanted:  # it also governs code that never imports it, such as `strftime`
+            import_module("locale")
         self._wanted = wanted
         self.settle()
 

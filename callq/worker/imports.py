@@ -1,7 +1,8 @@
 """Seeing each of the user's modules as its import leaves it, before any task has touched it.
 
 That is when its random generators have their first state, and its objects the state that the
-caller's edits are measured from. Only a worker with a process of its own does this.
+caller's edits are measured from. Only a worker with a process of its own does this. In a named
+pool it also adds every module's file to the pool's record of its code.
 """
 
 import sys
@@ -11,7 +12,7 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-from callq.shipping import generators, imported, merging, options
+from callq.shipping import generators, imported, merging, options, sources
 from callq.shipping.modules import is_own
 from callq.worker.context import is_loading
 from callq.worker.seeds import Streams
@@ -46,6 +47,8 @@ class ImportWatcher:
             )
         finally:
             self._asking.discard(name)
+        if sources.RECORD and spec is not None and spec.has_location:
+            sources.append(sources.RECORD, sources.stamps([(name, spec.origin)]))
         is_wanted = name in _WITH_GENERATORS or name in _awaited
         if spec is not None and (is_wanted or is_own(spec.origin)):
             self._wrap(spec.loader, name)

@@ -12,20 +12,11 @@ from contextlib import suppress
 from typing import Any
 
 from callq.backend import Channel
-from callq.shipping import sources
 from callq.wire.messages import LEAVING, SHOW_STACK, STACK, TRACEABLE
 from callq.worker import context, logs, output, stacks
 from callq.worker.control import SignalControl
 from callq.worker.imports import ImportWatcher
 from callq.worker.loop import Worker
-
-
-class _Watcher(ImportWatcher):
-    def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
-        spec = super().find_spec(name, path, target)
-        if sources.RECORD and spec is not None and spec.has_location:
-            sources.append(sources.RECORD, sources.stamps([(name, spec.origin)]))
-        return spec
 
 
 def serve(
@@ -51,7 +42,7 @@ def serve(
     control = SignalControl()
     worker = Worker(channel, control, own_process=True)
     context.of_process = worker.context
-    sys.meta_path.insert(0, _Watcher(worker.streams))
+    sys.meta_path.insert(0, ImportWatcher(worker.streams))
 
     show_warning = warnings.showwarning
     context.forward_warnings()

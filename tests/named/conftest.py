@@ -56,7 +56,7 @@ import callq, lib
 logging.basicConfig(stream=sys.stderr, format="%(message)s")
 {}
 def _serve():
-    answers = open(int(os.environ["ANSWERS"]), "w", buffering=1)
+    answers = open(int(sys.stdin.readline()), "w", buffering=1)
     for line in sys.stdin:
         *statements, last = json.loads(line).split("; ")
         try:
@@ -77,13 +77,14 @@ class Client:
             self.process = subprocess.Popen(
                 [*project.prefix, sys.executable, "-u", script, *arguments],
                 cwd=project.path,
-                env=project.env | {"ANSWERS": str(writing)},
+                env=project.env,
                 stdin=subprocess.PIPE,
                 stdout=log,
                 stderr=log,
                 pass_fds=[writing],
                 text=True,
             )
+        print(writing, file=self.process.stdin, flush=True)
         os.close(writing)
         self.answers = open(reading)  # noqa: SIM115
 

@@ -127,6 +127,19 @@ def test_a_process_that_starts_after_an_edit_never_gets_the_old_code(project, ed
     assert old("q.submit(lib.code).result()") == ["old", "old"]
 
 
+def test_a_restart_with_other_variables_gets_workers_that_have_read_them(project):
+    project.write("helper.py", 'import os; CODE = os.environ["MODEL"]')
+    project.env["MODEL"] = "small"
+    old = project.client()
+    assert old("q.submit(lib.code).result()") == ["old", "small"]
+    old.end()
+    project.env["MODEL"] = "large"
+    new = project.client()
+    assert new("q.submit(lib.code).result()") == ["old", "large"]
+    project.env["MODEL"] = "small"  # a pool that is in use comes before one that was left
+    assert project.client().pids() == new.pids()
+
+
 def test_a_pool_belongs_to_one_name_folder_and_set_of_parameters(project):
     (project.path / "elsewhere").mkdir()
     client = project.client()

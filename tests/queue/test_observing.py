@@ -68,8 +68,9 @@ def test_a_stack_shows_the_line_and_leaves_the_task_running(make, gate, backend)
     q = make(backend=backend)
     future = q.submit(gate.hold)
     gate.wait_for()
-    text = q.stack(0).result(PATIENCE)
-    assert 'eventually((self.folder / "open").exists)' in text and "loop.py" not in text
+    line = 'eventually((self.folder / "open").exists)'
+    wait_until(lambda: line in q.stack(0).result(PATIENCE))  # it may still be making its mark
+    assert "loop.py" not in q.stack(0).result(PATIENCE)
     gate.open()
     assert future.result(PATIENCE) == "task"
     with pytest.raises(ValueError, match="no worker 1"):
@@ -85,6 +86,16 @@ def test_native_code_that_holds_the_gil_shows_its_stack_live_and_in_its_timeout(
     error = q.options(worker=1, timeout=1).submit(stuck_in_native_code, gate).exception(PATIENCE)
     assert type(error) is callq.TaskTimeout
     assert str(error).endswith("in stuck_in_native_code\n    libc.pthread_mutex_lock(mutex)")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+@pytest.mark.parametrize("how", [{"backend": "loky"}, {"backend": "zmq"}, {"preload": ["json"]}])
+def test_it_does_so_however_the_worker_was_started(make, gate, how):
+    q = make(grace=0.1, **how)
+    q.submit(stuck_in_native_code, gate)
+    gate.wait_for()
+    wait_until(lambda: q.stack(0).result(PATIENCE).endswith("libc.pthread_mutex_lock(mutex)"))
+    q.kill_workers()
 
 
 def test_deaths_retries_and_replacements_are_logged_with_their_cause(make, caplog, name):

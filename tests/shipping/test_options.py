@@ -52,6 +52,20 @@ def test_what_a_set_up_has_changed_wins(make, look):
             assert q.submit(look).result() == (5, "ignore")
 
 
+def test_a_task_has_the_locale_without_importing_it(tmp_path):
+    source = """
+        import callq, locale
+        def look():
+            import _locale
+            return _locale.setlocale(_locale.LC_TIME)
+        q = callq.TaskQueue(1)
+        for name in ("C.UTF-8", "C"):
+            locale.setlocale(locale.LC_ALL, name)
+            print(q.submit(look).result())
+    """
+    assert run_script(tmp_path, source).stdout.split() == ["C.UTF-8", "C"]
+
+
 def test_a_worker_sets_them_only_once_it_imports_the_library(tmp_path):
     source = """
         import callq, numpy, sys

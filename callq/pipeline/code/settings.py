@@ -28,6 +28,7 @@ _LIBRARIES = LIBRARIES | {
 _PRINTING = "display", "styler", "print"
 _HINTS = {"savefig": "matplotlib", "Decimal": "decimal"}
 _HINTS |= dict.fromkeys(("argv", "parse_args", "parse_known_args"), "sys")
+_HINTS |= dict.fromkeys(("strftime", "strptime"), "locale")
 
 
 def label(library: str) -> str:
