@@ -59,7 +59,7 @@ class Origin:
         """The globals that a query or a formula among some data would look up."""
         if not any(map(sys.modules.__contains__, _READ_STRINGS)):
             return []
-        texts = list(strings.strings_in(value))
+        texts = strings.strings_in(value)
         names = {name for name, *_ in strings.names_in(texts)} if texts else ()
         return [Mentioned(self, sorted(names))] if names else []
 

@@ -11,7 +11,7 @@ import inspect
 import os
 import re
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import lru_cache
 from types import CodeType, FunctionType, ModuleType
@@ -25,6 +25,7 @@ _WORD = re.compile(rf"(?<![\w.])({_DOTTED})")
 _MARKED = re.compile(rf"(?<!\w)@({_DOTTED})")
 _FORMULA = re.compile(r"~(?![/\\])")  # Not a home folder.
 _SQL = re.compile(r"(?is)\bselect\b|^\s*(from|join|describe|summarize|(un)?pivot|copy|table)\b")
+_SIGNS = "@", "~", "select", "from", "join", "describe", "summarize", "pivot", "copy", "table"
 _TABLE = re.compile(
     r'(?i)(?:\b(?:from|join|using|describe|summarize|pivot|unpivot|copy|table)\s|,)[\s("]*(\w+)'
 )
@@ -35,6 +36,7 @@ _TAKE_TABLES = {"sql", "table"}
 _LONGEST = 100_000
 _MOST_ITEMS = 1000
 _DEEPEST = 3
+_CONTAINERS = frozenset({list, tuple, set, frozenset, dict})
 
 
 class _Mentions(NamedTuple):
@@ -55,8 +57,10 @@ def named_globals(function: FunctionType) -> list[Name]:
     )
 
 
-def names_in(texts: Iterable[str]) -> set[Name]:
+def names_in(texts: Sequence[str]) -> set[Name]:
     """What these strings would look up, in whichever function they are handed to."""
+    if not any(map("".join(texts).lower().__contains__, _SIGNS)):  # most are only data
+        return set()
     expressions, tables = _parse(tuple(texts), frozenset())
     return expressions | tables
 
@@ -84,17 +88,28 @@ def strings_of(function: FunctionType) -> list[str]:
     return [*mentions.strings, *(text for value in values for text in strings_in(value))]
 
 
-def strings_in(value: Any, depth: int = _DEEPEST) -> Iterator[str]:
-    """The strings and paths that a value is, or holds in small containers."""
-    kind = type(value)
-    if issubclass(kind, str):
-        yield from [value] if len(value) <= _LONGEST else ()
-    elif kind in (list, tuple, set, frozenset, dict):
-        if depth and len(value) <= _MOST_ITEMS:
-            for each in list(value.values() if kind is dict else value):
-                yield from strings_in(each, depth - 1)
-    elif str(kind.__module__).startswith("pathlib") and hasattr(kind, "__fspath__"):
-        yield os.fspath(value)
+def strings_in(value: Any) -> list[str]:
+    """The strings and paths that a value is, or holds in small containers.
+
+    It goes level by level and sorts by type, since it looks at every argument of a script's task.
+    """
+    found: list[str] = []
+    level = [value]
+    for _ in range(_DEEPEST + 1):
+        kinds, below = set(map(type, level)), list[Any]()
+        if texts := {kind for kind in kinds if issubclass(kind, str) or _is_path(kind)}:
+            paths = [os.fspath(each) for each in level if type(each) in texts]
+            found += [text for text in paths if len(text) <= _LONGEST]
+        for each in () if kinds.isdisjoint(_CONTAINERS) else level:
+            if (kind := type(each)) in _CONTAINERS and len(each) <= _MOST_ITEMS:
+                below += each.values() if kind is dict else each
+        if not (level := below):
+            break
+    return found
+
+
+def _is_path(kind: type) -> bool:
+    return str(kind.__module__).startswith("pathlib") and hasattr(kind, "__fspath__")
 
 
 def annotation_globals(definition: Any) -> Iterator[tuple[dict[str, Any], Name]]:
