@@ -1,7 +1,7 @@
 """Where named pools are found, and what keeps one alive.
 
     <temporary folder>/callq-<user id>/<key>-<random>/
-        socket  log  founding  environment  sources  state  step-<id>...
+        socket  log  founding  lineage  sources  state  step-<id>...
 
 The key is a digest of the name, the parameters, the interpreter and the project's folder. Pools of
 one key stand side by side when the code has changed, until the old one's clients have gone.
@@ -118,7 +118,7 @@ class Folder:
 
     def __init__(self, path: Path) -> None:
         self.path, self.log, self.sources = path, path / "log", str(path / "sources")
-        self.founding, self.environment = path / "founding", path / "environment"
+        self.founding, self.lineage = path / "founding", path / "lineage"
 
     def is_running(self) -> bool:
         return _is_held(self.log)
@@ -132,7 +132,9 @@ class Folder:
         return lock
 
     def remove(self) -> None:
-        shutil.rmtree(self.path, ignore_errors=True)
+        """It is renamed first, since its process may be about to save something there."""
+        with suppress(OSError):
+            shutil.rmtree(self.path.rename(self.path.with_suffix(".gone")), ignore_errors=True)
 
     def listen(self) -> socket.socket:
         (self.path / "socket").unlink(missing_ok=True)

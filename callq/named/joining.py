@@ -37,7 +37,7 @@ class Membership:
         self._plan, self._project = plan, os.getcwd()
         self._key = _key(plan, self._project, initializer)
         self._sources = sources.loaded()  # now, while they are the files that were imported
-        self._environment = digest(ascii(sorted(os.environ.copy().items())).encode())
+        self._lineage = _lineage()
         self._folder: Folder | None = None
         self._lease: Lock | None = None
         self._gone_by = 0.0  # when a pool that was seen to die will have let go of its folder
@@ -69,16 +69,15 @@ class Membership:
             return self._folder
         named = [each for each in present if each.path.name.startswith(self._key)]
         in_use = [each for each in named if each.is_in_use()]
-        # Modules read variables as they are imported, so a restart with others needs new workers.
-        left = [each for each in named if each not in in_use and self._has_our_environment(each)]
+        left = [each for each in named if each not in in_use and self._is_kin(each)]
         for folder in (*in_use, *left) if history.failure is None else ():
             if sources.agree(folder.sources, self._sources):
                 return folder
         return None
 
-    def _has_our_environment(self, folder: Folder) -> bool:
+    def _is_kin(self, folder: Folder) -> bool:
         with suppress(FileNotFoundError):
-            return folder.environment.read_bytes() == self._environment
+            return folder.lineage.read_bytes() == self._lineage
         return False
 
     def _found(self, root: Path, history: History) -> Folder:
@@ -88,7 +87,7 @@ class Membership:
         founding = Founding(self._plan, self._project, history.initializer, history.failure)
         try:
             state.write(folder.founding, founding)
-            folder.environment.write_bytes(self._environment)
+            folder.lineage.write_bytes(self._lineage)
             sources.begin(folder.sources, self._sources)
         except OSError:
             folder.remove()
@@ -143,6 +142,21 @@ def _key(plan: Plan, project: str, initializer: bytes) -> str:
     variables = [sorted(each.items()) for each in plan.variables]
     whole = PROTOCOL, interpreter, project, parameters, variables, initializer
     return digest(ascii(whole).encode()).hex()
+
+
+def _lineage() -> bytes:
+    """The same for a web process and the one that its server starts in its place.
+
+    Only such a one may take over a pool that has no client left. A program that is started anew
+    must load everything anew, since its settings or its model's file may have changed.
+    """
+    parent = os.getppid()
+    try:
+        is_served = os.path.samefile("/proc/self/exe", f"/proc/{parent}/exe")
+        starter: object = parent if is_served else os.getpid()
+    except OSError:  # the parent is root, or there is no /proc; a shell makes a group for each run
+        starter = parent, os.getpgrp()
+    return digest(ascii((starter, sys.argv, sorted(os.environ.copy().items()))).encode())
 
 
 def _start(folder: Folder) -> None:

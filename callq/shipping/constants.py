@@ -105,7 +105,12 @@ def _bindings(source: str) -> tuple[Values, set[str]]:
 
 def read(module: ModuleType) -> tuple[Watch | None, dict[str, bytes]]:
     """How to tell that nothing has changed since, and the pickles of what was assigned."""
-    values, use, cells = vars(module), in_use[module.__name__], outside.cells()
+    values, cells = getattr(module, "__dict__", {}), outside.cells()
+    if is_own(values.get("__file__")):
+        note_use(values)  # it may have been imported afresh, and computed other constants
+    use = in_use.get(values.get("__name__", ""))
+    if use is None or use.spec is not values.get("__spec__"):
+        return None, {}
     length, counter = len(cells), _compat.edit_counter(values)
     count = counter and counter.value
     known = use.constants | dict.fromkeys(outside.assigned(module.__name__) - use.literals, Missing)

@@ -15,10 +15,9 @@ from typing import Any
 from callq.shipping.imported import Address
 from callq.shipping.modules import is_own
 
-_STATEMENT = (
-    r"(?m)(?:^|[:;])[ \t]*(\w+(?:\.\w+)+?)(?:[ \t]*[-+*/|]?=(?!=)|(\[.*\][ \t]*[-+*/|]?=(?!=)"
-    r"|\.(?:add|append|clear|extend|insert|pop|remove|setdefault|update)\())"
-)
+# A dotted name, and then what assigns it or one of its items.
+_MENTION = r"(?<![\w.])(\w+(?:\.\w+)+)(?:(?=(\[.*\])?[ \t]*([-+*/|]?=)(?!=)))?"
+_EDITS = {"add", "append", "clear", "extend", "insert", "pop", "remove", "setdefault", "update"}
 
 
 def _script() -> dict[str, Any]:
@@ -32,22 +31,28 @@ def cells() -> Sequence[str]:
 
 
 @lru_cache(1)
-def _targets(file: str | None, count: int) -> set[tuple[str, str]]:
+def _targets(file: str | None, count: int) -> set[tuple[str, str, str]]:
     text = "\n".join([*linecache.getlines(file or ""), *cells()[:count]])
-    return set(re.findall(_STATEMENT, text))
+    return set(re.findall(_MENTION, text))
 
 
 def _statements() -> Iterator[tuple[Address, bool]]:
-    """A name in a module, or `Class.name`; and whether it is assigned, rather than edited."""
+    """A name in a module, or `Class.name`; and whether its value must be sent whole.
+
+    Any other use may edit the object, by a method or under another name.
+    """
     script = _script()
-    for target, edit in _targets(script.get("__file__"), len(cells())):
+    for target, item, assignment in _targets(script.get("__file__"), len(cells())):
         first, *path = target.split(".")
         holder, address = script.get(first), None
         while path and (place := _place_of(holder)):
             address = place[0], place[1] + path[0]
             holder = vars(holder).get(path.pop(0))
-        if address is not None:
-            yield address, not (path or edit)
+        if address is not None and "." in address[1]:
+            is_edited = type(holder) in (dict, list, set) and not _EDITS.isdisjoint(path)
+            yield address, bool(assignment or is_edited)
+        elif address is not None:
+            yield address, bool(assignment and not (path or item))
 
 
 def _place_of(holder: Any) -> Address | None:

@@ -9,7 +9,6 @@ import threading
 import warnings
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
 
 from callq.backend import Channel
 from callq.wire.messages import LEAVING, SHOW_STACK, STACK, TRACEABLE

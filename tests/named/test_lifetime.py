@@ -140,6 +140,19 @@ def test_a_restart_with_other_variables_gets_workers_that_have_read_them(project
     assert project.client().pids() == new.pids()
 
 
+def test_a_program_that_is_run_again_at_once_loads_its_data_again(project):
+    source = """
+        import callq, pathlib
+        with callq.TaskQueue(1, name="pool") as q:
+            print(q.submit(str, q.resource(pathlib.Path("weights").read_text)).result().strip())
+    """
+    project.write("once.py", source)
+    line = 'echo old > weights; "$0" once.py; echo new > weights; "$0" once.py; true'
+    command = ["sh", "-c", line, sys.executable]
+    output = subprocess.check_output(command, cwd=project.path, env=project.env, text=True)
+    assert output.split() == ["old", "new"]
+
+
 def test_a_pool_belongs_to_one_name_folder_and_set_of_parameters(project):
     (project.path / "elsewhere").mkdir()
     client = project.client()

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import httpx
 import pytest
-from support import ROOT, free_port, require, unavailable, wait_until
+from support import ROOT, free_port, is_gone, require, unavailable, wait_until
 
 COMMON = """
 import os
@@ -119,6 +119,7 @@ def test_web_processes_share_one_model_and_one_swap(project, serve, command):
     before = site.hear_from(3)
     site.get("/swap")
     os.kill(before[0]["web"], signal.SIGTERM)  # the server replaces it
+    wait_until(lambda: is_gone(before[0]["web"]))  # uvicorn drops what it accepts as it stops
     after = site.hear_from(1, lambda answer: answer["web"] not in values(before, "web"))
     assert (values(before, "model"), values(after, "model")) == ({"small"}, {"large"})
     assert len(values(before + after, "pool")) == 1
@@ -141,7 +142,15 @@ def test_a_reload_under_load_fails_no_request_and_brings_the_new_code(project, s
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("options", [[], ["--preload"]])
+def test_a_server_that_is_stopped_and_started_begins_afresh(serve):
+    (old := serve("gunicorn")).get("/swap")
+    old.process.terminate()
+    old.process.wait(60)
+    assert serve("gunicorn").get()["model"] == "small"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("options", [[], ["--preload"], ["--workers", "1"]])
 def test_a_swap_outlasts_recycled_web_processes(project, serve, options):
     site = serve("gunicorn", "--max-requests", "3", *options)
     site.get("/swap")

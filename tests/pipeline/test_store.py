@@ -197,6 +197,7 @@ def test_every_value_in_a_store_of_format_1_can_be_read(old, first):
 
 def test_results_of_format_1_rebuild_once_with_their_seeds_unless_their_cue_is_never(old):
     Path("number.txt").write_text("1\n")
+    assert all("built by an earlier callq" in reason for reason in old.outdated().values())
     assert set(build(old)) == {"sizes", "points", "source", "number", "blocked"}
     assert [point.x for point in old.read("points")] == POINTS
     assert (build(old), old.read("costly")) == ([], [10, 20])

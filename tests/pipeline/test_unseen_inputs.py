@@ -4,10 +4,11 @@ import os
 import re
 import shutil
 import sys
-from datetime import date
+from datetime import date, datetime
 from pathlib import Path
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 from pipeline.reads import targets
 from pipeline.workspace import build
@@ -190,6 +191,17 @@ def test_a_target_that_asks_for_today_reruns_on_another_day(pipe, monkeypatch):
     pipe.target(name="labelled", ignore="date")(lambda: date.today().year)
     monkeypatch.setattr(building.project, "date", SimpleNamespace(today=lambda: date(2001, 1, 1)))
     assert (build(pipe), build(pipe)) == (["dated", "labelled"], [])
+    monkeypatch.undo()
+    assert pipe.outdated() == {"dated": "the date changed"}
+
+
+@pytest.mark.parametrize(
+    "year", [lambda: datetime.now().date().year, lambda: str(np.datetime64("today"))[:4]]
+)
+def test_so_does_one_that_asks_in_other_words(pipe, monkeypatch, year):
+    pipe.target(name="dated")(year)
+    monkeypatch.setattr(building.project, "date", SimpleNamespace(today=lambda: date(2001, 1, 1)))
+    build(pipe)
     monkeypatch.undo()
     assert pipe.outdated() == {"dated": "the date changed"}
 

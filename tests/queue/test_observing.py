@@ -4,6 +4,7 @@ import asyncio
 import concurrent.futures
 import contextvars
 import ctypes
+import importlib.metadata
 import logging
 import os
 import signal
@@ -340,6 +341,6 @@ def test_the_command_has_a_version_and_groups_its_help():
     def run(option):
         return subprocess.check_output([sys.executable, "-m", "callq", option], text=True)
 
-    assert run("--version") == "callq 0.1.0\n"
+    assert run("--version") == f"callq {importlib.metadata.version('callq')}\n"
     groups = {part.split(",")[0]: part for part in run("--help").split("\n\n")}
     assert "\n  work " in groups["For a JobQueue"] and "worker " not in groups["For a JobQueue"]

@@ -29,6 +29,9 @@ import os
 RATE, PID, FOLDER, LAYERS, READY = 1, os.getpid(), os.path.join("a", "b"), [1], False
 def constants(): return RATE, FOLDER, list(LAYERS)
 def pid(): return PID
+NESTED = {"db": {"host": "a"}, "ports": [1]}
+class Plugins: names = []
+def nested(): return NESTED, Plugins.names
 ARGS, SIZES = None, {"low": 1}
 COUNT = 0
 def bump():
@@ -91,6 +94,29 @@ LIGHT = {
         run(assign)
         library.RATE = 7
         assert run(library.constants)[0] == 9
+    """,
+    "edits deep in a module's objects": """
+        import library
+        same(library.nested)
+
+        library.NESTED["db"].update(host="b")
+        library.NESTED["ports"].append(2)
+        same(library.nested)
+
+        inner = library.NESTED["db"]
+        inner["host"] = "c"
+        setattr(library.settings, "rate", 4)
+        same(library.nested), same(library.price)
+
+        library.Plugins.names.append("new")
+        same(library.nested)
+    """,
+    "a module that is imported afresh": """
+        import importlib, library, os, sys
+        run(library.pid)
+        del sys.modules["library"]
+        library = importlib.import_module("library")
+        assert run(lambda: __import__("library").pid() == os.getpid())
     """,
     "what the script sets through a module": """
         import argparse, library

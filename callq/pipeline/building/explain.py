@@ -5,6 +5,7 @@ from collections.abc import Mapping
 
 from callq.pipeline.building.freshness import DIFFERENT, NEW
 from callq.pipeline.building.plan import FAILED, Planner, TargetPlan
+from callq.pipeline.building.project import IGNORED
 from callq.pipeline.code.fingerprint import BROUGHT
 from callq.pipeline.graph import Target
 from callq.pipeline.store.records import Attempt
@@ -68,6 +69,8 @@ def _reason(planner: Planner, target: Target, upstream: list[str]) -> str | None
 
 
 def _edits(planner: Planner, target: Target, last: Attempt, now: Mapping[str, str]) -> str:
+    if last.parts and IGNORED not in last.parts:  # Every result since format 2 has that part.
+        return "it was built by an earlier callq, which kept no record of what it read"
     definitions = planner.project.code(target.name, frozenset()).reach.definitions
     function = inspect.unwrap(target.function)
     return _changed(

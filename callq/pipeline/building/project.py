@@ -14,6 +14,9 @@ from callq.pipeline.code.origins import Origins
 from callq.pipeline.graph import Target
 from callq.pipeline.observed import places
 from callq.pipeline.values import Names, Needs
+from callq.shipping import strings
+
+IGNORED = "its `ignore`"
 
 
 class Code(NamedTuple):
@@ -68,10 +71,10 @@ class Project:
         roots, reach = self._reach(name, needs)
         sources.check(reach)
         ignore = [self.origins.relocate(each) for each in target.ignore]
-        parts = reach.parts | {"its `ignore`": checksum(ignore)}
+        parts = reach.parts | {IGNORED: checksum(ignore)}
         chosen = {x: self._settings[x] for x in settings.libraries_in(reach)}
         parts |= {settings.label(x): checksum(repr(each)) for x, each in chosen.items()}
-        if "today" in reach.names and not places.Ignored(target.ignore, ()).has_word(places.DATE):
+        if _reads_the_date(reach) and not places.Ignored(target.ignore, ()).has_word(places.DATE):
             parts["the date"] = self._today
         return Code(roots, reach, parts, checksum([target.file, sorted(parts.items())]), chosen)
 
@@ -105,3 +108,10 @@ class Project:
                 if name and (isinstance(each, type) or "<" not in name):
                     claims[name][id(each)] = each
         return {name: rivals.popitem()[1] for name, rivals in claims.items() if len(rivals) == 1}
+
+
+def _reads_the_date(reach: Fingerprint) -> bool:
+    """As `date.today()`, `datetime.now().date()` and `pd.Timestamp("today")` do."""
+    if "today" in reach.names or {"now", "date"} <= reach.names:
+        return True
+    return any("today" in strings.strings_of(function) for function in reach.functions)

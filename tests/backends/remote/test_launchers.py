@@ -96,7 +96,7 @@ def test_a_slow_launcher_holds_nothing_up(queue_on):
     q.ready().result(PATIENCE)
 
 
-def test_a_supervisor_outlasts_a_crash_and_is_launched_again_if_lost(queue_on, capsys):
+def test_a_supervisor_outlasts_a_crash_and_is_launched_again_if_lost(queue_on, capfd):
     q = queue_on(ZmqBackend(launcher=Here()), output="inherit")
     supervisor = q.submit(os.getppid).result(PATIENCE)
     assert q.submit(os._exit, 1).exception().exitcode == 1
@@ -104,7 +104,7 @@ def test_a_supervisor_outlasts_a_crash_and_is_launched_again_if_lost(queue_on, c
     psutil.Process(supervisor).kill()
     wait_until(lambda: q.status().crashes == 2)
     assert q.submit(lambda: print("seen") or os.getppid()).result(PATIENCE) != supervisor
-    assert "seen" in capsys.readouterr().out
+    assert "seen" in capfd.readouterr().out
 
 
 def test_a_volunteer_may_take_the_seat_of_a_launch_that_waits(queue_on, worker, key, tmp_path):
