@@ -5,7 +5,6 @@ earlier version, that worker would differ from the rest. So a resource is either
 being swapped, and never both.
 """
 
-import marshal
 import os
 import weakref
 from collections.abc import Callable
@@ -21,6 +20,7 @@ from callq.queue.client import Client
 from callq.queue.failures import without_frames
 from callq.queue.future import Future
 from callq.queue.submitter import Submitter, name_of
+from callq.shipping.code import to_bytes
 from callq.shipping.resources import IN_USE, Handle, Resource, key_of, target_of
 from callq.shipping.signatures import home_of, signature
 from callq.wire import messages
@@ -135,6 +135,6 @@ def _identity(fn: Any) -> object:
     if isinstance(fn, MethodType):
         return _identity(fn.__func__), os.getpid(), id(fn.__self__)
     if getattr(fn, "__name__", "") == "<lambda>":
-        return marshal.dumps(fn.__code__, 2)
+        return to_bytes(fn.__code__)
     named = fn if hasattr(fn, "__qualname__") else type(fn)
     return home_of(named), named.__qualname__

@@ -1,6 +1,7 @@
 """What a function's bytecode says about the globals that it uses."""
 
 import dis
+import marshal
 import sys
 from collections.abc import Collection, Iterable, Iterator
 from types import CodeType, ModuleType
@@ -26,6 +27,14 @@ def analyse(code: CodeType) -> Analysis:
     first = {each.argval: each.opname for each in uses}
     assigned = frozenset(name for name in writes if first[name] == "STORE_GLOBAL")
     return Analysis(tuple(dict.fromkeys(reads)), writes, names_of(code), assigned)
+
+
+def to_bytes(code: CodeType) -> bytes:
+    """For `marshal.loads`, and the same in every process that has compiled the same source."""
+    try:
+        return marshal.dumps(code, 2)  # later formats note which parts other objects also hold
+    except ValueError:  # from 3.14 a slice can be a constant. Nothing else holds a copy's parts.
+        return marshal.dumps(marshal.loads(marshal.dumps(code)))
 
 
 def nested(code: CodeType) -> Iterator[CodeType]:

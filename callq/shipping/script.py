@@ -1,7 +1,6 @@
 """The caller's record of the code and globals that travel by value: the nodes of a graph."""
 
 import itertools
-import marshal
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from inspect import isasyncgenfunction, iscoroutinefunction
@@ -22,7 +21,7 @@ from callq.shipping import (
 )
 from callq.shipping.aliases import Holders, Loan
 from callq.shipping.changes import identical, is_frozen
-from callq.shipping.code import analyse, submodules
+from callq.shipping.code import analyse, submodules, to_bytes
 from callq.shipping.definitions import Class
 from callq.shipping.ledgers import MOST_CLASSES, MOST_ORIGINS, Missing
 from callq.shipping.pickling import TooLarge
@@ -168,8 +167,7 @@ class Recipe:
         self.version = "recipe", next(_serials)
         reads, self.writes, self._names, self.assigned_first = analyse(self.code)
         origin.written |= self.writes
-        # Later formats also record which objects are one, and so differ between processes.
-        blob = marshal.dumps(assignments.marked(self.code, origin.values), 2)
+        blob = to_bytes(assignments.marked(self.code, origin.values))
         self.arguments = blob, origin.key, origin.values.get("__package__")
         self.plain_target = *self.arguments, None, None  # with no defaults and no cells
         self.reads = [origin.node(name) for name in reads]

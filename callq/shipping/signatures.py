@@ -4,13 +4,13 @@ A pickle will not do: its bytes depend on which equal objects are one object, on
 which differs between processes, and on the numbers that a client gave its shared objects.
 """
 
-import marshal
 import os
 import sys
 from types import CodeType, FunctionType
 from typing import Any
 
 from callq.shipping.changes import digest
+from callq.shipping.code import to_bytes
 from callq.shipping.functions import cell_values
 from callq.shipping.identities import key_of_class
 from callq.shipping.modules import goes_by_name
@@ -73,7 +73,7 @@ class _Signer(Pickler):
             parts = frames.frames() if isinstance(frames, SharedMemory) else frames
             return b"".join(map(digest, [repr(shared.body).encode(), *parts]))
         if kind is CodeType:
-            return marshal.dumps(obj, 2)
+            return to_bytes(obj)
         if kind is FunctionType or issubclass(kind, type):
             return self._describe(obj)
         if kind.__hash__ is None or kind.__dictoffset__:  # it may hold itself

@@ -15,8 +15,10 @@ from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import cache, lru_cache
 from types import ModuleType
-from typing import Any, TypeAlias
+from typing import Any, ClassVar, TypeAlias
+from weakref import WeakSet
 
+from callq.locks import holding
 from callq.shipping import generators, imported
 from callq.shipping.generators import get_state, reseed, set_state
 
@@ -216,25 +218,29 @@ def restore(saved: Saved) -> None:
 class Loan:
     """Lends the caller's generators to seeded tasks in its own process, and gives them back."""
 
-    _lock = threading.Lock()
-    _borrowers = 0
+    _lock = threading.RLock()
+    _open: ClassVar["WeakSet[Loan]"] = WeakSet()  # one that a Ctrl-C cuts short drops out
     _callers: Saved
     _thread = threading.local()
 
     def __enter__(self) -> None:
-        with Loan._lock:
-            self._found = save()
-            if not Loan._borrowers:
-                Loan._callers = self._found
-            Loan._borrowers += 1
+        holding(Loan._lock, self._borrow)
         self._nested = getattr(Loan._thread, "borrowing", False)
         Loan._thread.borrowing = True
 
     def __exit__(self, *_: object) -> None:
         Loan._thread.borrowing = self._nested
-        with Loan._lock:
-            Loan._borrowers -= 1
-            if not Loan._borrowers:
-                restore(Loan._callers)
-            elif self._nested:
-                restore(self._found)
+        holding(Loan._lock, self._give_back)
+
+    def _borrow(self) -> None:
+        self._found = save()
+        if not Loan._open:
+            Loan._callers = self._found
+        Loan._open.add(self)
+
+    def _give_back(self) -> None:
+        Loan._open.discard(self)
+        if not Loan._open:
+            restore(Loan._callers)
+        elif self._nested:
+            restore(self._found)

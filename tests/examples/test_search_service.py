@@ -313,5 +313,5 @@ def test_a_reload_replaces_the_workers_and_their_code(model_files, tmp_path):
         assert "puncture" in first_hit()
         tasks.write_text(tasks.read_text().replace('read_text("utf-8")', "read_text().upper()"))
         wait_until(lambda: "PUNCTURE" in (first_hit() or ""), timeout=90)
-        assert all(map(is_gone, old))
+        wait_until(lambda: all(map(is_gone, old)))  # their pool stays for a few seconds
         assert "Traceback" not in service.log

@@ -62,6 +62,7 @@ class Batches(Base):
         hold(q, gate)
         futures = [q.batched(invert, max_size=9).submit([n]) for n in (1, 0, 2, 7, 3, 0)]
         together = [q.batched(invert, max_size=9, isolate=False).submit([n]) for n in (1, 0)]
+        assert q.status().pending == 8
         gate.open()
         outcomes = [type(future.exception() or future.result()) for future in futures + together]
         failed = ZeroDivisionError

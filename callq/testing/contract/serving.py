@@ -99,6 +99,7 @@ class Serving(Base):
         q.submit(note, "older")
         last = session.submit(note, "session")
         q.options(priority=1).submit(note, "urgent")
+        assert q.status().pending == 3
         gate.open()
         assert last.result() == ["urgent", "older", "session"]
 

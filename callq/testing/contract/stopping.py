@@ -69,12 +69,15 @@ class Stopping(Base):
                 gate.mark("task")
                 command.wait()
 
+        def has_ended() -> bool:  # with 0, if the interrupt made `wait` lose the exit code
+            return callq.current().state.command.poll() is not None
+
         q = make(needs="interrupts")
         q.setup(start_server)
         future = q.submit(run_command)
         gate.wait_for()
         future.interrupt()
-        eventually(lambda: q.submit(lambda: callq.current().state.command.poll()).result())
+        eventually(lambda: q.submit(has_ended).result())
         assert q.submit(lambda: model().poll()).result() is None
 
     def test_cancelling_an_await_stops_an_async_task(self, make: Make, gate: Gate) -> None:
