@@ -11,6 +11,7 @@ import os
 import select
 import signal
 import socket
+import struct
 import subprocess
 import sys
 import threading
@@ -93,7 +94,9 @@ class Tracer:
             raise OSError("the listener may not read this process's memory")
         descriptor = seccomp.install()
         try:
-            socket.send_fds(self._line, [b"."], [descriptor])
+            # Not `send_fds`, which may import a module: until this has gone, every path waits.
+            rights = socket.SOL_SOCKET, socket.SCM_RIGHTS, struct.pack("i", descriptor)
+            self._line.sendmsg([b"."], [rights])
         finally:
             os.close(descriptor)
 
