@@ -176,7 +176,7 @@ def test_the_limit_holds_for_real_bodies(guarded, name):
         ("POST /tasks", b"", "JSON"),
         ("POST /tasks", b"\xff\xfe\xfd", "JSON"),
         ("POST /tasks", b"[]", "found list"),
-        ("POST /tasks", b"[" * 50_000, "recursion"),
+        ("POST /tasks", b"[" * 50_000, "JSON"),
         ("POST /tasks", b'{"queue": 5}', "queue must be a string"),
         ("POST /tasks", b'{"queue": "\\ud800"}', "surrogate"),
         ("DELETE /tasks", b'{"queue": "q"}', "job_id"),

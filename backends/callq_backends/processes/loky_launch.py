@@ -5,14 +5,12 @@ takes large writes is a socket where there is a choice. Under gevent or eventlet
 turns, a wait on either then lets the others run.
 """
 
-import _thread
 import os
 import socket
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
 from io import FileIO
-from types import BuiltinFunctionType
 from typing import Any
 
 from loky.backend import get_context
@@ -70,7 +68,7 @@ class LokyProcess:
 
 def refuse_if_unusable() -> None:
     children.refuse_frozen_app()
-    if sys.platform == "win32" and not isinstance(_thread.start_new_thread, BuiltinFunctionType):
+    if sys.platform == "win32" and system.has_green_threads():
         raise Unsupported(
             "on Windows, the threads of gevent and eventlet cannot wait for a worker's pipes; "
             'leave threading unpatched, or use backend="thread"'

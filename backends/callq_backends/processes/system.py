@@ -1,13 +1,18 @@
 """The operating system's part in watching a worker process, and in waking its watcher."""
 
+import _thread
 import os
 import sys
 import threading
+import time
 import weakref
 from contextlib import closing, suppress
 from io import FileIO
+from types import BuiltinFunctionType
 
 from callq.children import private
+
+_GREEN_PAUSE = 0.02
 
 
 def exit_notice(pid: int) -> FileIO:
@@ -32,7 +37,12 @@ class _WatchedExit(FileIO):
 
 def _watch(pid: int, writing: FileIO) -> None:
     with writing, suppress(ChildProcessError):
-        if sys.platform == "darwin":  # whose waitid also returns for a child that has only stopped
+        if has_green_threads():  # a wait in the kernel would stop them all
+            while not _has_exited(pid):
+                time.sleep(_GREEN_PAUSE)
+        elif (
+            sys.platform == "darwin"
+        ):  # whose waitid also returns for a stopped child
             import select
 
             event = select.kevent(pid, select.KQ_FILTER_PROC, fflags=select.KQ_NOTE_EXIT)
@@ -40,6 +50,16 @@ def _watch(pid: int, writing: FileIO) -> None:
                 queue.control([event], 1)
         else:
             os.waitid(os.P_PID, pid, os.WEXITED | os.WNOWAIT)
+
+
+def _has_exited(pid: int) -> bool:
+    found = os.waitid(os.P_PID, pid, os.WEXITED | os.WNOWAIT | os.WNOHANG)
+    return found is not None and found.si_code != os.CLD_STOPPED
+
+
+def has_green_threads() -> bool:
+    """Whether gevent or eventlet has replaced the real ones."""
+    return not isinstance(_thread.start_new_thread, BuiltinFunctionType)
 
 
 def allow_descriptors(workers: int) -> None:
