@@ -265,6 +265,11 @@ def merged_blocks(obj: Any, most_cells: int) -> Any:
     return obj.consolidate() if is_storage and obj.shape[0] * obj.shape[1] <= most_cells else None
 
 
+def blocks_of(frame: Any) -> list[tuple[Any, Any]]:
+    """A frame's arrays, each with its columns' positions. Only the way back is public."""
+    return [(block.values, block.mgr_locs.as_array) for block in frame._mgr.blocks]
+
+
 def without_pandas_cache(state: Any) -> Any:
     """A pandas object's pickled state, less what it has only remembered."""
     if type(state) is tuple:

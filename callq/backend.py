@@ -12,7 +12,7 @@ Frame: TypeAlias = bytes | bytearray | memoryview
 # A send number, a head and any large buffers. A backend reads only the number. It counts up
 # for each worker, except that 0 marks data for the next message, which is never taken back.
 Message: TypeAlias = tuple[int, Frame, Sequence[Frame]]
-Lender: TypeAlias = Callable[[int, bytes], Iterator[object]]
+Lender: TypeAlias = Callable[[Message], Iterator[object] | None]
 
 
 class Launch(NamedTuple):
@@ -113,8 +113,8 @@ class Backend(ABC):
     def lend(self, identity: int) -> Lender | None:
         """A way for another thread to send one small message to this idle worker, if there is one.
 
-        Given a number and a head, it returns an iterator of two steps that send the message, and
-        run no Python code. It must stay safe to use until the second `poll` from now.
+        Given the message, it returns an iterator of two steps that send it whole and run no Python
+        code, or None if it is too large. It must stay safe to use until the second `poll` from now.
         """
         return None
 

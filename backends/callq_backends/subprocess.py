@@ -49,7 +49,9 @@ class SubprocessBackend(LocalBackend):
             ours.close()
             theirs.close()
             raise
-        lender = self._lender(child, partial(os.write, ours.fileno()))
+        # The kernel counts its own records against the buffer too.
+        room = ours.getsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF) // 2
+        lender = self._lender(child, partial(os.write, ours.fileno()), room)
         line = self._lines[child.identity] = _Line(ours, lender)
         self._watch(ours, partial(self._on_ready, child, line))
 

@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator
 from time import sleep
 
 from callq.backend import Lender
-from callq.wire.messages import CALL, LARGE, encode
+from callq.wire.messages import CALL, encode
 from callq.wire.requests import Submit
 
 _LEFT = object()  # among the results of the writes: the caller has stopped making them
@@ -32,16 +32,16 @@ class Loan:
     def take(self, request: Submit) -> bool:
         """In a caller's thread. Returns whether the task has been sent."""
         terms = request.terms
-        if self._claim or request.kind != CALL or request.frames or request.shared:
+        if self._claim or request.kind != CALL or request.shared:
+            return False
+        if terms.pin is not None or request.expires is not None:  # only the pool keeps a deadline
             return False
         timed = terms.timeout is not None
         head = encode(
             (CALL, request.client, 1, request.seed, None, timed, request.trace, request.call)
         )
-        # Only the pool can keep a deadline, and only a small write to an idle worker is whole.
-        if terms.pin is not None or request.expires is not None or len(head) >= LARGE:
+        if (writes := self._lender((self.number, head, request.frames))) is None:
             return False
-        writes = self._lender(self.number, head)
         results: list[object] = []
         claim = request, writes, results
         if self._claim.setdefault(None, claim) is not claim:

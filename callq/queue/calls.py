@@ -4,7 +4,6 @@ The `on_` methods run on the pool's thread, so they pass anything that may run t
 one of the client's executors.
 """
 
-import sys
 import threading
 from collections import deque
 from collections.abc import Sequence
@@ -23,7 +22,7 @@ from callq.queue.failures import explain, format_stack, without_frames
 from callq.queue.future import Future
 from callq.queue.observers import TaskEvent
 from callq.queue.waiting import SignalSafeEvent
-from callq.shipping.replies import decode_result
+from callq.shipping.replies import decode_result, is_quick_to_load
 from callq.wire import messages, requests
 from callq.wire.notices import Cause, Ended, Reply, Reported, Started
 from callq.wire.requests import NO_TERMS, Request, Submit
@@ -271,7 +270,7 @@ class FutureCall(Call):
         ):
             if type(outcome := detail.outcome) is not list:
                 return self.settle(FINISHED, outcome)
-            if outcome[2] in sys.modules:  # so loading it runs none of the user's code
+            if is_quick_to_load(outcome):
                 return self._load(ended)
         if cause in (Cause.CANCELLED, Cause.REFUSED):
             return self.settle(CANCELLED)

@@ -3,7 +3,7 @@
 What a worker can import goes by name. A script's code goes by value, with the globals that it uses.
 
     how each kind of object is pickled
-        pickling  functions  classes  arrays  memmaps  stdlib  exceptions  generators
+        pickling  functions  classes  arrays  dataframes  memmaps  stdlib  exceptions  generators
     what code uses
         code  strings  modules  imported
     a queue's calls, in the caller

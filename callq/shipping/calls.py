@@ -11,6 +11,7 @@ import pickle
 import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import Any, TypeAlias
 from weakref import WeakValueDictionary, proxy
@@ -20,7 +21,7 @@ from callq.locks import holding
 from callq.shipping.changes import digest
 from callq.shipping.functions import cell_values
 from callq.shipping.modules import is_importable
-from callq.shipping.pickling import Body
+from callq.shipping.pickling import Body, Reused
 from callq.shipping.references import CallPickler, Needs
 from callq.shipping.replies import unsendable
 from callq.shipping.script import ModuleCode, Script
@@ -57,6 +58,7 @@ class Sender:
         me = proxy(self)  # the script's nodes form cycles, which must not keep the queue
         self.script = Script(lambda frame: me._share_frame(frame))
         self._tables = Tables(self.script)
+        self._picklers = Reused(partial(CallPickler, self.script, []))
         self.modules: dict[str, ModuleType] = {}  # whose functions were sent by name
         self.replaced = replaced  # those that have since been imported afresh
         # By the id of an importable function: its globals, its name, its needs, and itself.
@@ -108,10 +110,15 @@ class Sender:
         return (where(), table, *call), frames, shared, kept
 
     def pack(self, value: Any, needs: Needs, what: str) -> tuple[Body, list[Frame]]:
+        pickler = self._picklers.take()
+        pickler.needs = needs
         try:
-            return CallPickler(self.script, needs).pack(value, copy=True)
+            body, frames = pickler.pack(value, copy=True)
         except Exception as error:
             raise unsendable(what, "pickled", error) from error
+        pickler.needs = []
+        self._picklers.give_back(pickler, body)
+        return body, frames
 
     def _target(self, fn: Any, needs: Needs) -> tuple[Any, ...] | None:
         """A plain description of the function, if there is one, to spare it the pickler."""

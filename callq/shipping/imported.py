@@ -60,7 +60,10 @@ def has_identity(value: object) -> bool:
 
 def is_sentinel(value: object) -> bool:
     """Whether it is a bare object, or an empty instance that only its identity tells apart."""
-    kind: Any = type(value)
+    return may_be_sentinel(type(value)) and object.__getstate__(value) is None
+
+
+def may_be_sentinel(kind: Any) -> bool:
     if kind is object:
         return True
     if kind.__flags__ & (_HEAP_TYPE | _NO_INSTANCES) != _HEAP_TYPE or issubclass(kind, type):
@@ -69,7 +72,7 @@ def is_sentinel(value: object) -> bool:
         return False
     if kind.__eq__ is not object.__eq__ or kind.__new__ is not object.__new__:
         return False
-    if kind.__getstate__ is not object.__getstate__ or object.__getstate__(value) is not None:
+    if kind.__getstate__ is not object.__getstate__:
         return False
     return kind.__reduce__ is object.__reduce__ and kind.__reduce_ex__ is object.__reduce_ex__
 

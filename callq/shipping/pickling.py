@@ -9,24 +9,27 @@ import marshal
 import pickle
 import sys
 import weakref
+from collections import deque
 from collections.abc import Callable, Sequence
 from functools import partial
 from importlib import import_module
 from itertools import groupby
-from types import CodeType, FunctionType, ModuleType
-from typing import Any, TypeAlias
+from types import CodeType, ModuleType
+from typing import Any, Generic, TypeAlias, TypeVar
 
 import cloudpickle
 
 from callq.backend import Frame
-from callq.shipping import arrays, exceptions, imported, lazy, stdlib
+from callq.shipping import arrays, dataframes, exceptions, imported, lazy, stdlib
 from callq.shipping.modules import is_importable, is_own
 from callq.wire.buffers import Concatenation, snapshot
 from callq.wire.messages import LARGE
 
+_TABLES = cloudpickle.Pickler.dispatch_table.maps  # its own reducers, and those of `copyreg`
 _by_value = cloudpickle.list_registry_pickle_by_value
 
 Body: TypeAlias = bytes | int
+P = TypeVar("P", bound="QuickPickler")
 
 
 def _refuse_future(_: Any) -> Any:
@@ -38,6 +41,7 @@ def _reduce_process_wide(value: Any) -> Any:
     return (imported.resolve, address) if address else NotImplemented
 
 
+_FUNCTIONS = {"function", "builtin_function_or_method", "cython_function_or_method"}
 _ARRAYS = ("numpy", "ndarray"), ("numpy", "memmap")
 # Keyed by name, so that no optional library has to be imported.
 _REDUCERS: dict[tuple[str, str], Callable[[Any], Any]] = {
@@ -58,12 +62,20 @@ class TooLarge(Exception):
     """A pickle has passed the limit that it was given."""
 
 
-class _Ids(dict[int, Any]):
-    """A set of classes or functions that keeps none alive, and is quick to look in."""
+class _Homes(dict[int, str]):
+    """The modules of classes or functions, by id. It keeps none alive, and is quick to look in."""
+
+    def __init__(self) -> None:
+        self._watches: dict[int, object] = {}
 
     def add(self, member: Any) -> None:
         key = id(member)
-        self[key] = weakref.ref(member, lambda _: self.pop(key, None))
+        self._watches[key] = weakref.ref(member, partial(self._forget, key))
+        self[key] = str(member.__module__)
+
+    def _forget(self, key: int, _: object) -> None:
+        self.pop(key, None)
+        self._watches.pop(key, None)
 
 
 class _Output:
@@ -94,15 +106,13 @@ def _write_within(limit: int, pieces: list[Any], buffers: list[Frame], piece: An
 class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     """Pickles one value. Buffers from `threshold` bytes up stay out of the pickle."""
 
-    harmless = True  # only built-in containers so far, so loading will run no user code
     is_global = False
 
     def __init__(self, threshold: float = LARGE, limit: int | None = None) -> None:
         output = _Output(threshold, limit)
         self.pieces, self.buffers = output.pieces, output.buffers
         # cloudpickle chains the two, and a chain runs Python code for every object.
-        own, registered = cloudpickle.Pickler.dispatch_table.maps
-        self.dispatch_table = registered | own
+        self.dispatch_table = _TABLES[1] | _TABLES[0]
         super().__init__(output, 5, output.keep_in_band)
 
     def pack(self, value: object, *, copy: bool) -> tuple[Body, list[Frame]]:
@@ -110,7 +120,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self.dump(value)
         pieces = self.pieces
         if len(pieces) == 1 and len(pieces[0]) < LARGE:
-            body, frames = pieces[0], self.buffers
+            body, frames = pieces[0], self.buffers.copy()
         else:
             stream = _merge_small(pieces)
             body, frames = len(stream), stream + self.buffers
@@ -124,7 +134,6 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return b"".join(map(_raw, self.pieces))
 
     def reducer_override(self, obj: Any) -> Any:
-        self.harmless = False
         kind = type(obj)
         key = kind.__module__, kind.__name__
         to_file = key in _ARRAYS and arrays.in_files.get()
@@ -150,32 +159,39 @@ class QuickPickler(Pickler):
     or a library's definition, it is not asked about that kind or that definition again.
     """
 
-    has_arrays = False  # whose loading runs only numpy's constructor, and so is harmless too
-    _kinds: _Ids
-    _definitions: _Ids
+    _kinds: _Homes
+    _kinds_unless_empty: _Homes  # an empty instance of one of these may be a module's sentinel
+    _definitions: _Homes
 
     def __init_subclass__(cls) -> None:
-        cls._kinds, cls._definitions = _Ids(), _Ids()
+        cls._kinds, cls._kinds_unless_empty, cls._definitions = _Homes(), _Homes(), _Homes()
+
+    def __init__(self, threshold: float = LARGE, limit: int | None = None) -> None:
+        super().__init__(threshold, limit)
+        self.modules: set[str] = set()  # all whose code may run as the pickle is loaded
+        self.tables, self.largest = [*map(dict, _TABLES)], 0  # for `Reused`
+        if _by_value():
+            self._definitions = _Homes()
 
     def reducer_override(self, obj: Any) -> Any:
+        if home := self._kinds.get(id(type(obj))) or self._definitions.get(id(obj)):
+            self.modules.add(home)
+            return NotImplemented
         kind = type(obj)
-        if id(obj) in self._definitions and not _by_value():
-            self.harmless = self.harmless and self.has_arrays and obj is arrays.kind()
-            return NotImplemented
-        if id(kind) in self._kinds and not imported.is_sentinel(obj):
-            self.harmless = False
-            return NotImplemented
         if kind is arrays.kind() and (plain := arrays.reduce_plain(obj)):
-            self.has_arrays = True
             return plain
-        reduced, self.harmless = self.reduce(obj), False
-        if reduced is not NotImplemented:
+        if (home := self._kinds_unless_empty.get(id(kind))) and not imported.is_sentinel(obj):
+            self.modules.add(home)
+            return NotImplemented
+        is_definition = issubclass(kind, type) or kind.__name__ in _FUNCTIONS
+        self.modules.add(home := str((obj if is_definition else kind).__module__))
+        if (reduced := dataframes.reduce(obj) or self.reduce(obj)) is not NotImplemented:
             return reduced
-        if kind is FunctionType or issubclass(kind, type):
-            if not is_own(getattr(sys.modules.get(obj.__module__), "__file__", None)):
+        if is_definition:
+            if not is_own(getattr(sys.modules.get(home), "__file__", None)):
                 self._definitions.add(obj)
         elif not self._depends_on_instance(kind):
-            self._kinds.add(kind)
+            (self._kinds_unless_empty if imported.may_be_sentinel(kind) else self._kinds).add(kind)
         return NotImplemented
 
     def reduce(self, obj: Any) -> Any:
@@ -183,8 +199,35 @@ class QuickPickler(Pickler):
 
     def _depends_on_instance(self, kind: type) -> bool:
         key = kind.__module__, kind.__name__
-        is_known = key in _REDUCERS or key in _ARRAYS or kind is stdlib.CachedFunction
-        return is_known or issubclass(kind, ModuleType)
+        is_known = key in _REDUCERS or key in _ARRAYS or key in dataframes.REDUCERS
+        return is_known or kind is stdlib.CachedFunction or issubclass(kind, ModuleType)
+
+
+class Reused(Generic[P]):
+    """Keeps a pickler between values, since making one and growing its memo take much of the time.
+
+    It is put back only once it is clean, so neither a Ctrl-C nor another thread can find it dirty.
+    """
+
+    def __init__(self, make: Callable[[], P]) -> None:
+        self._make = make
+        self._idle: deque[P] = deque(maxlen=1)
+
+    def take(self) -> P:
+        try:
+            pickler = self._idle.pop()
+        except IndexError:
+            return self._make()
+        return pickler if pickler.tables == _TABLES and not _by_value() else self._make()
+
+    def give_back(self, pickler: P, body: Body) -> None:
+        """A memo never shrinks, and emptying a large one would slow each small value."""
+        if type(body) is bytes and pickler.largest <= 8 * max(len(body), 512):
+            pickler.largest = max(pickler.largest, len(body))
+            pickler.clear_memo()
+            for each in (pickler.pieces, pickler.buffers, pickler.globals_ref, pickler.modules):
+                each.clear()
+            self._idle.append(pickler)
 
 
 def _raw(piece: Any) -> Any:

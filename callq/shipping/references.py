@@ -169,7 +169,7 @@ class GlobalPickler(CallPickler):
         self._with_locks = with_locks
 
     def reducer_override(self, obj: Any) -> Any:
-        self.harmless, self.last = False, obj
+        self.last = obj
         kind = type(obj)
         if kind is FunctionType or kind is CellType or issubclass(kind, type):
             return self.reduce(obj)

@@ -1,10 +1,13 @@
 """What a worker sends back: values, and errors with their chains and tracebacks.
 
-An encoded value is itself when plain. Otherwise it is a list, `[body, frame count, module]`, or
-for an error a dict. `module` is False unless loading it is quick and runs only that module's code.
+An encoded value is itself when plain. Otherwise it is a list, `[body, frame count, modules]`, or
+for an error a dict. `modules` is None unless the pickle is small, and runs only the code of those
+modules, all of which are libraries of data types.
 """
 
+import sys
 from collections.abc import Sequence
+from functools import cache
 from types import FunctionType
 from typing import Any
 from weakref import WeakSet
@@ -12,13 +15,14 @@ from weakref import WeakSet
 from callq import _compat
 from callq.backend import Frame
 from callq.errors import SerializationError, describe
-from callq.shipping import classes, identities, tracebacks
+from callq.shipping import classes, dataframes, identities, tracebacks
 from callq.shipping.modules import goes_by_name
-from callq.shipping.pickling import QuickPickler, load
+from callq.shipping.pickling import QuickPickler, Reused, load
 from callq.shipping.stdlib import CachedFunction, reduce_decorated
 from callq.wire.messages import LARGE, SCALARS, TEXTS
 
 _LONGEST_CHAIN = 100
+_DATA_PACKAGES = {"builtins", "collections", "datetime", "decimal", "numpy", "pandas", "pyarrow"}
 _skeletons: WeakSet[type] = WeakSet()
 
 
@@ -37,6 +41,9 @@ class ReplyPickler(QuickPickler):
         elif (kind is FunctionType or kind is CachedFunction) and not goes_by_name(obj):
             return reduce_decorated(obj) or super().reduce(obj)
         return super().reduce(obj)
+
+
+_picklers = Reused(ReplyPickler)
 
 
 def _reduce_class(cls: type) -> Any:
@@ -89,17 +96,25 @@ def encode_result(value: Any, what: str = "the result") -> tuple[Any, Sequence[F
     kind = type(value)
     if kind in SCALARS or (kind in TEXTS and len(value) < LARGE):
         return value, ()
-    pickler = ReplyPickler()
+    pickler = _picklers.take()
     try:
         body, frames = pickler.pack(value, copy=False)
     except BaseException as error:
         raise unsendable(what, "pickled", error) from error
-    is_harmless = pickler.harmless and type(body) is bytes
-    return [
-        body,
-        len(frames),
-        is_harmless and ("numpy" if pickler.has_arrays else "builtins"),
-    ], frames
+    is_quick = type(body) is bytes and all(map(_is_for_data, pickler.modules))
+    modules = tuple(pickler.modules) if is_quick else None
+    _picklers.give_back(pickler, body)
+    return [body, len(frames), modules], frames
+
+
+@cache
+def _is_for_data(module: str) -> bool:
+    return module.partition(".")[0] in _DATA_PACKAGES or module == dataframes.__name__
+
+
+def is_quick_to_load(encoded: list[Any]) -> bool:
+    """Whether decoding it imports nothing, and runs none of the user's code."""
+    return encoded[2] is not None and all(map(sys.modules.__contains__, encoded[2]))
 
 
 def decode_result(encoded: Any, frames: Sequence[Frame] = (), what: str = "the result") -> Any:

@@ -302,7 +302,7 @@ class Variable:
         """What it can lend. An object that pickling only made for the moment is not in two."""
         members: Mapping[int, Any] = {} if self.is_fixed else attempt.members
         again = members
-        if members and not attempt.pickler.harmless:
+        if members and attempt.pickler.last is not None:  # it met more than plain containers
             again = self._dump(value, attempt.loans).memo
         return {key: position for key, (position, _) in members.items() if key in again}
 

@@ -33,7 +33,8 @@ def allocate(size: int) -> memoryview:
 
 def snapshot(frame: Frame) -> memoryview:
     """A writable copy, made in slices so that other threads get the GIL meanwhile."""
-    source = memoryview(frame)
+    if len(source := memoryview(frame)) < _HUGE_PAGE:
+        return memoryview(bytearray(source))
     copy = allocate(len(source))
     for start in range(0, len(source), _HUGE_PAGE):
         copy[start : start + _HUGE_PAGE] = source[start : start + _HUGE_PAGE]

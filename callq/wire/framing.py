@@ -21,7 +21,7 @@ MOST_PIECES = 512  # for one system call
 
 
 def encode_small(number: int, head: Frame) -> bytes:
-    """A message with no frames, and a head under `LARGE`."""
+    """A message with no frames, in one piece."""
     return _HEADER.pack(number, len(head), 0) + head
 
 

@@ -116,7 +116,7 @@ def test_a_timeout_counts_from_the_start_and_a_deaf_task_costs_its_worker():
 
 def test_a_task_that_was_written_to_a_worker_just_found_dead_runs_elsewhere():
     rig = Rig()
-    rig.backend.lend = lambda identity: lambda number, head: iter([None, None])
+    rig.backend.lend = lambda identity: lambda message: iter([None, None])
     loan = rig.pool.lend()
     rig.backend.events.append(Lost(1, -9))
     assert loan.take(requests.Submit(ALICE, 1))
@@ -285,7 +285,7 @@ def test_a_worker_may_leave_with_a_step_in_hand_as_its_stage_is_dropped():
 @pytest.mark.parametrize("policy", [{}, {"most_tasks": 2}], ids=["lasting", "recycled"])
 def test_a_lent_task_that_is_first_heard_of_with_its_reply_counts_like_any_other(policy):
     rig = Rig(**policy)
-    rig.backend.lend = lambda identity: lambda number, head: iter([None, None])
+    rig.backend.lend = lambda identity: lambda message: iter([None, None])
     for id in (1, 2):
         loan = rig.pool.lend()
         assert loan.take(requests.Submit(ALICE, id))

@@ -3,9 +3,11 @@
 import collections
 import sys
 import threading
+import weakref
 
 import cloudpickle
 import numpy as np
+import pytest
 from support import run_script
 
 from callq.testing.tasks import PATIENCE, eventually
@@ -95,3 +97,80 @@ def test_a_reducer_that_is_registered_later_is_used(make, monkeypatch):
     assert [q.submit(len, value).result(PATIENCE) for _ in "ab"] == [1, 1]
     monkeypatch.setitem(sys.modules["copyreg"].dispatch_table, type(value), lambda _: (list, ()))
     assert q.submit(len, value).result(PATIENCE) == 0
+
+
+def frames():
+    pd = pytest.importorskip("pandas")
+    columns = {
+        "int": [1, 2, 3],
+        "text": ["a", None, "é"],
+        "float": [0.5, np.nan, 2],
+        "second int": [4, 5, 6],
+        "string": pd.array(["a", None, "c"], dtype="string"),
+        "masked": pd.array([1, None, 3]),
+        "category": pd.Categorical(["x", "y", "x"]),
+        "time": pd.date_range("2020", periods=3),
+        "zoned": pd.date_range("2020", periods=3, tz="Europe/Paris"),
+        "span": pd.to_timedelta([1, 2, 3], "s"),
+        "period": pd.period_range("2020", periods=3, freq="M"),
+        "interval": pd.interval_range(0, 3),
+        "sparse": pd.arrays.SparseArray([0, 0, 1]),
+    }
+    whole = pd.DataFrame(columns)
+    noted = whole.copy()
+    noted.attrs["unit"] = "m"
+    return [
+        *(whole, whole[1:], whole[::-2], whole[:0], whole[[]], whole.T, whole["text"], noted),
+        whole.set_flags(allows_duplicate_labels=False),
+        whole.set_index(["text", "int"]),
+        whole.rename_axis(index="row", columns="column"),
+        pd.concat([whole, whole], axis=1),
+        pd.concat([whole[["text"]]] * 2),
+        pd.DataFrame({"long": [f"row {n}" for n in range(30_000)], "n": range(30_000)})[7:],
+    ]
+
+
+def test_every_kind_of_frame_arrives_as_it_was_and_can_be_edited(make):
+    testing, q = pytest.importorskip("pandas.testing"), make()
+    for frame in frames() * 2:
+        back = q.submit(lambda x: x, frame).result(PATIENCE)
+        check = testing.assert_frame_equal if frame.ndim == 2 else testing.assert_series_equal
+        check(back, frame, check_index_type=True, check_exact=True)
+        assert back.attrs == frame.attrs
+    back = q.submit(lambda x: x, frames()[0]).result(PATIENCE)
+    back.loc[0, ["int", "text"]] = 9, "z"
+    assert (back["int"].tolist(), back["text"][0]) == ([9, 2, 3], "z")
+
+
+def test_a_slice_of_a_frame_does_not_bring_the_rest(make):
+    head = frames()[-1].head()
+    sizes = lambda x: x["long"].array.__arrow_array__().get_total_buffer_size()  # noqa: E731
+    assert make().submit(sizes, head).result(PATIENCE) < 200
+
+
+def test_a_frame_may_hold_itself_and_what_is_slow_to_load(make, gate):
+    pd, q = pytest.importorskip("pandas"), make()
+    frame = pd.DataFrame({"holder": [[]]})
+    frame["holder"][0].append(frame)
+    assert q.submit(lambda x: x["holder"][0][0] is x, frame).result(PATIENCE)
+    slow = q.submit(lambda: pd.DataFrame({"slow": [SlowToLoad(gate)]}))
+    gate.wait_for()
+    assert q.submit(pd.DataFrame, {"a": [1]}).result(PATIENCE).shape == (1, 1)
+    gate.open()
+    assert slow.result(PATIENCE).shape == (1, 1)
+
+
+def test_a_value_is_not_kept_once_it_has_been_sent(make):
+    q, value = make(), np.ones(3)
+    assert q.submit(len, [value]).result(PATIENCE) == 1
+    gone = weakref.ref(value)
+    del value
+    assert gone() is None
+
+
+@pytest.mark.parametrize("backend", ["subprocess", "zmq"])
+def test_arrays_around_the_size_that_a_caller_writes_itself(make, backend):
+    q = make(backend=backend)
+    for size in [*range(30_000, 280_000, 10_007)] * 2:
+        array = np.arange(size).astype("uint8")
+        np.testing.assert_array_equal(q.submit(np.negative, array).result(PATIENCE), -array)

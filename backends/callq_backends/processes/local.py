@@ -3,20 +3,22 @@
 import operator
 import selectors
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from io import FileIO
 from typing import TYPE_CHECKING, Any
 
-from callq.backend import Backend, Event, Lender, Printed
+from callq.backend import Backend, Event, Lender, Message, Printed
 from callq.children import refuse_frozen_app
-from callq.wire.framing import encode_small
+from callq.wire import framing
 from callq_backends.processes import system
 from callq_backends.processes.child import WorkerProcess
 from callq_backends.processes.tokens import TOKEN
 
 if TYPE_CHECKING:
     from callq_backends.processes.templates import Templates
+
+_MOST_LENT = 1 << 18  # joining a larger message costs more than waking the pool's thread
 
 Handler = Callable[[int, list[Event]], None]
 
@@ -136,12 +138,22 @@ class LocalBackend(Backend):
         child = self._children.get(identity)
         return None if child is None else last_sent - child.tokens.untaken()
 
-    def _lender(self, child: WorkerProcess, send: Callable[[bytes], object]) -> Lender:
-        """`send` writes one small piece to the worker, and runs no Python code."""
+    def _lender(self, child: WorkerProcess, send: Callable[[bytes], object], room: int) -> Lender:
+        """`send` writes up to `room` bytes to an idle worker, and runs no Python code."""
         writers = child.tokens.writing.write, send  # the worker wakes while the second is written
-        return lambda number, head: map(
-            operator.call, writers, (TOKEN.pack(number), encode_small(number, head))
-        )
+        room = min(room, _MOST_LENT)
+
+        def lend(message: Message) -> Iterator[object] | None:
+            number, head, frames = message
+            if not frames and len(head) < room:
+                whole = framing.encode_small(number, head)
+            elif len(head) + sum(map(len, frames)) < room:
+                whole = b"".join(framing.encode((message,)))
+            else:
+                return None
+            return map(operator.call, writers, (TOKEN.pack(number), whole))
+
+        return lend
 
     def wake(self) -> None:
         self._waker.wake()

@@ -11,7 +11,7 @@ from typing import Any
 from callq.backend import Frame, Message
 from callq.wire import framing
 
-_READ_SIZE = 1 << 16
+_READ_SIZE = 1 << 15
 
 
 class Writer:
@@ -44,11 +44,12 @@ class Reader:
         self._file = FileIO(descriptor, closefd=False)  # eventlet's `os.read` would wait
 
     def read(self) -> list[Message]:
-        """One system call's worth. Raises EOFError, or BlockingIOError if there is nothing."""
+        """What has come. Raises EOFError, or BlockingIOError if that is nothing or too little."""
         if not self._decoder.in_message:
-            if data := self._file.read(_READ_SIZE):
-                return self._decoder.feed(data)
-            raise BlockingIOError if data is None else EOFError
+            if not (data := self._file.read(_READ_SIZE)):
+                raise BlockingIOError if data is None else EOFError
+            if (messages := self._decoder.feed(data)) or not self._decoder.in_message:
+                return messages
         spaces: list[Any] = self._decoder.spaces()
         try:
             count = os.readv(self._descriptor, spaces)

@@ -40,9 +40,7 @@ def _watch(pid: int, writing: FileIO) -> None:
         if has_green_threads():  # a wait in the kernel would stop them all
             while not _has_exited(pid):
                 time.sleep(_GREEN_PAUSE)
-        elif (
-            sys.platform == "darwin"
-        ):  # whose waitid also returns for a stopped child
+        elif sys.platform == "darwin":  # whose waitid also returns for a stopped child
             import select
 
             event = select.kevent(pid, select.KQ_FILTER_PROC, fflags=select.KQ_NOTE_EXIT)

@@ -13,10 +13,13 @@ import termios
 from collections import deque
 from collections.abc import Callable, Sequence
 from io import FileIO
+from time import perf_counter
 
 from callq.backend import Message
 
 TOKEN = struct.Struct("<Q")
+
+_SHORT_WAIT = 150e-6  # seconds
 
 
 class Tokens:
@@ -53,13 +56,13 @@ class Gate:
         self._poll = select.poll()
         self._poll.register(descriptor, select.POLLIN)
         self._messages: deque[Message] = deque()
-        self._token = 0
+        self._token, self._last_wait = 0, 0.0
 
     def receive(self) -> Message:
         messages, token = self._messages, self._token
         while not token:
             if not messages:
-                self._poll.poll()
+                self._wait()
             if data := self._pipe.read(TOKEN.size):
                 token = TOKEN.unpack(data)[0]
             elif data is not None:
@@ -73,3 +76,18 @@ class Gate:
             if message[0] == token or not message[0]:
                 self._token = token - message[0]
                 return message
+
+    def _wait(self) -> None:
+        """While orders follow replies closely, it looks for the next one before it sleeps.
+
+        They do where each call needs the last one's result, as in a solver or a simulator's steps.
+        A worker that slept there would be woken on another core each time, with cold caches.
+        """
+        began = perf_counter()
+        while self._last_wait < _SHORT_WAIT and perf_counter() - began < _SHORT_WAIT:
+            if self._poll.poll(0):
+                break
+            os.sched_yield()
+        else:
+            self._poll.poll()
+        self._last_wait = perf_counter() - began

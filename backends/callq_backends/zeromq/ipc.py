@@ -1,6 +1,7 @@
 """Workers dial a ZeroMQ ROUTER, over ipc in a private folder."""
 
 import os
+import sys
 import tempfile
 from collections.abc import Sequence
 from contextlib import closing, suppress
@@ -24,6 +25,7 @@ _WORKER_MODULE = "callq_backends.zeromq.ipc_worker"
 class IpcBackend(LocalBackend):
     can_send_ahead = True
     _router: "Router | None" = None
+    _may_have_input = False
 
     def open(self) -> None:
         super().open()
@@ -47,7 +49,7 @@ class IpcBackend(LocalBackend):
         """Not in `open`: pyzmq is slow to import, and can load while the first workers start."""
         from callq_backends.zeromq.ipc_lines import Router
 
-        self._router = Router(self.folder)
+        self._router, self._may_have_input = Router(self.folder), True
         self._watch(self._router.descriptor, lambda _, events: self._receive(events))
 
     def send(self, identity: int, messages: Sequence[Message]) -> None:
@@ -61,8 +63,7 @@ class IpcBackend(LocalBackend):
     def poll(self, timeout: float | None) -> Sequence[Event]:
         if self._router is None and self._children:
             self._listen()
-        # Its descriptor is edge-triggered, and a send can swallow the edge.
-        if self._router is not None and self._router.has_input():
+        if self._may_have_input:  # its descriptor is edge-triggered, and will not say so again
             self._receive(self._events)
             timeout = 0.0
         return super().poll(timeout)
@@ -70,11 +71,13 @@ class IpcBackend(LocalBackend):
     def _receive(self, events: list[Event]) -> None:
         heard: dict[int, list[Message]] = {}
         for _ in range(_MOST_PER_POLL):
-            if self._router is None or not self._router.has_input():
+            self._may_have_input = self._router is not None and self._router.has_input()
+            if self._router is None or not self._may_have_input:
                 break
             identity, messages, in_ring = self._router.receive()
             if (child := self._children.get(identity)) and not messages:
-                self._lenders[identity] = self._lender(child, self._router.connect(identity))
+                send = self._router.connect(identity)
+                self._lenders[identity] = self._lender(child, send, sys.maxsize)
                 self._on_greeting(child, events)
             elif child:
                 heard.setdefault(identity, []).extend(messages)

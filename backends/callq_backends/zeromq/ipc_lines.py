@@ -69,5 +69,6 @@ class Router:
         messages = receive(self._socket, self._decoder)
         if wants_receipt := len(messages) > 1:
             with suppress(zmq.ZMQError):  # it has died, and `poll` will say so
-                self._socket.send_multipart([address, b""])
+                frames.send(self._socket, address, frames.MORE)
+                frames.send(self._socket, b"")
         return IDENTITY.unpack(address)[1], messages[-1:], not wants_receipt

@@ -13,8 +13,8 @@ from typing import BinaryIO, Self
 from callq.backend import Message
 
 _ENTRY = struct.Struct("<QQH")  # its serial, the message's number, and the length of the head
-_SLOT = 1024
-_SLOTS = 512  # more than a worker is ever sent ahead
+_SLOT = 4096  # room for an embedding
+_SLOTS = 320  # more than a worker is ever sent ahead
 
 
 class ReplyRing:
