@@ -254,6 +254,13 @@ def folder_probe() -> Callable[[], object] | None:
     return lambda: stat(b".", status) or status.raw
 
 
+def query_locale() -> Callable[[int], str]:
+    """`locale.setlocale` without its wrapper in Python, which triples the cost at each `submit`."""
+    import _locale
+
+    return _locale.setlocale
+
+
 def raw_environment() -> dict[Any, Any]:
     """The dict behind `os.environ`, which decodes every variable to be read in any other way."""
     return getattr(os.environ, "_data", os.environ)  # type: ignore[arg-type]

@@ -78,7 +78,7 @@ class Sender:
 
         For a map, `items` are its columns, and `needs` is what their pickles depend on.
         """
-        plain = all_plain(args) and (not kwargs or all_plain([*kwargs, *kwargs.values()]))
+        plain = all_plain([*args, *kwargs, *kwargs.values()] if kwargs else args)
         where, described = self._surroundings.now, None  # last, since packing may add to it
         if known := self._by_name.get(id(fn)):
             home, target, code, _ = known

@@ -121,6 +121,13 @@ def _write_locale(locale: Any, values: Values) -> None:
         locale.setlocale(getattr(locale, category), name)
 
 
+def _watch_locale(locale: Any) -> Watch:
+    query = _compat.query_locale()
+    a, b, c, d = (getattr(locale, each) for each in _CATEGORIES)  # LC_ALL's long name is slower
+    seen = query(a), query(b), query(c), query(d)
+    return lambda: (query(a), query(b), query(c), query(d)) == seen
+
+
 # matplotlib
 
 
@@ -245,7 +252,7 @@ LIBRARIES = {
         lambda locale: {each: locale.setlocale(getattr(locale, each)) for each in _CATEGORIES},
         lambda _: dict.fromkeys(_CATEGORIES, "C"),
         _write_locale,
-        lambda locale: _watch(partial(locale.setlocale, locale.LC_ALL)),
+        _watch_locale,
     ),
     "matplotlib": Library(
         lambda matplotlib: _of_figures(matplotlib.rcParams),

@@ -1,6 +1,7 @@
 """Each private name that shipping relies on still does what `_compat.py` says."""
 
 import importlib
+import locale
 import os
 import pickle
 import sys
@@ -42,6 +43,10 @@ def test_a_named_class_goes_home_as_the_original():
     original, copy = type("Local", (), {}), type("Local", (), {})
     _compat.name_class(_compat.tracking_name(original), copy)
     assert type(cloudpickle.loads(cloudpickle.dumps(copy()))) is original
+
+
+def test_the_locale_is_read_as_the_public_function_reads_it():
+    assert _compat.query_locale()(locale.LC_ALL) == locale.setlocale(locale.LC_ALL)
 
 
 def test_pandas_blocks_and_caches():
