@@ -14,9 +14,9 @@ test: $(VENV)/has-test
 test-slow: $(VENV)/has-test
 	$(PYTEST) -m slow
 
-# The queue alone, which needs few packages: for trying another Python.
+# The queue, and a pipeline's commands, which need few packages: for trying another Python.
 test-core: $(VENV)/has-test-core
-	$(PYTEST) -m "not slow" tests/test_compat.py tests/test_children.py $(addprefix tests/,backends/test_contract.py controller pool queue scheduler shipping wire worker)
+	$(PYTEST) -m "not slow" tests/test_compat.py tests/test_children.py $(addprefix tests/,backends/test_contract.py controller pipeline/test_cli.py pool queue scheduler shipping wire worker)
 
 # On Windows itself, give these files to pytest. Here they run under wine, which takes long, so
 # ARGS can choose among them: make test-windows ARGS="-k 'test_windows or sqlite'"

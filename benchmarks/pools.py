@@ -51,6 +51,8 @@ LEFT_OUT = {
     "awaited": ("Pool", "pebble", "Dask"),  # they are not Executors
     "payloads": ("Dask",),  # its round trip alone is longer than most of these
 }
+# `Pool`'s rate of submits varies twofold between processes, and loky's start by a fifth.
+ROUNDS = dict.fromkeys(WORKS, 5) | {"submit": 15, "start": 15, "array": 3, "shared": 3, "model": 3}
 EXECUTORS = "ProcessPoolExecutor", "loky"
 UNITS = dict(figure for figures in WORKS.values() for figure in figures)
 
@@ -93,11 +95,12 @@ def measure(work: str, pool: str) -> list[float | None]:
     return figures
 
 
-def run(works: list[str], chosen: list[str], rounds: int) -> Table:
+def run(works: list[str], chosen: list[str], rounds: int | None) -> Table:
     table: Table = {}
     for work in works:
         pools = [pool for pool in chosen if pool not in LEFT_OUT.get(work, ())]
-        results = [{pool: measure(work, pool) for pool in pools} for _ in range(rounds)]
+        count = rounds or ROUNDS[work]
+        results = [{pool: measure(work, pool) for pool in pools} for _ in range(count)]
         for position, (title, _) in enumerate(WORKS[work]):
             samples = {pool: [result[pool][position] for result in results] for pool in pools}
             table[title] = {p: statistics.median(s) for p, s in samples.items() if None not in s}
@@ -136,7 +139,7 @@ def show(table: Table, pools: list[str]) -> None:
 def plot(table: Table, file: Path) -> None:
     import matplotlib.pyplot as plt
 
-    figure, grid = plt.subplots(-(-len(table) // 3), 3, figsize=(12, 14), layout="constrained")
+    figure, grid = plt.subplots(-(-len(table) // 3), 3, figsize=(12, 15), layout="constrained")
     for axes, (title, row) in zip(grid.flat, table.items(), strict=False):
         names = [f"callq {pool}" if pool in OURS else pool for pool in row]
         colours = ["#1f6feb" if pool in OURS else "#b0b7c0" for pool in row]
@@ -155,7 +158,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("works", nargs="*", metavar="WORK", help=", ".join(WORKS))
     parser.add_argument("--pools", nargs="+", choices=POOLS, default=POOLS)
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int)
     parser.add_argument("--plot", type=Path, help="where to save a picture of the table")
     options = parser.parse_args()
     if unknown := set(options.works) - WORKS.keys():

@@ -69,11 +69,13 @@ def test_a_frozen_app_is_refused_at_once(monkeypatch, backend):
 @pytest.mark.parametrize(
     "patch", ["gevent.monkey.patch_all", "eventlet.monkey_patch"], ids=["gevent", "eventlet"]
 )
-def test_it_works_among_green_threads(tmp_path, patch):
+@pytest.mark.parametrize("missing", ["", "pidfd_open"])  # as in conda's builds of Python
+def test_it_works_among_green_threads(tmp_path, patch, missing):
     source = f"""
         import {patch.rpartition(".")[0]}
         {patch}()
         import os, time, callq
+        vars(os).pop({missing!r}, None)
         def crash():
             if not os.fork():  # it keeps the socket open
                 time.sleep(600)
