@@ -151,6 +151,8 @@ def plot(table: Table, file: Path) -> None:
         axes.margins(x=0.2)
         axes.tick_params(labelsize=8, bottom=False, labelbottom=False)
         axes.spines[["top", "right", "bottom"]].set_visible(False)
+    for unused in grid.flat[len(table) :]:
+        unused.set_visible(False)
     figure.savefig(file, dpi=90)
 
 

@@ -26,7 +26,9 @@ from callq.pipeline.worker.isolation import Borrowed, Mismatch
 from callq.pipeline.worker.runner import Made, StoreOutOfSight, TargetPayload
 from callq.pipeline.worker.seeding import derive_seed
 
-_TASKS_PER_WORKER = 4  # Enough to keep it busy, without every branch's inputs in memory at once.
+# Enough to keep a worker busy, without every branch's inputs in memory at once. One that sees the
+# store reads its large inputs there, so it can be given more.
+_TASKS_PER_WORKER, _TASKS_IN_PLACE = 4, 16
 _WAIT_FOR_ROOM = 0.05  # A queue that others have filled gives no sign when it has room again.
 
 log = logging.getLogger("callq.pipeline")
@@ -96,7 +98,8 @@ class Submitter:
     def next(self) -> Ended:
         """Wait for a branch to end. Those that have ended come first, so that they get stored."""
         while True:
-            has_room = len(self._running) < _TASKS_PER_WORKER * max(self._queue.max_workers, 1)
+            each = _TASKS_IN_PLACE if self._in_place else _TASKS_PER_WORKER
+            has_room = len(self._running) < each * max(self._queue.max_workers, 1)
             if self._waiting and has_room and self._ended.empty() and self._can_start_next():
                 task = self._waiting.popleft()
                 try:
