@@ -85,6 +85,15 @@ def loky_in_any_folder() -> Iterator[None]:
         spawn.os = os
 
 
+def disown_trackers() -> None:
+    """Have the helper processes that loky starts count as inherited, so that nobody waits for them.
+
+    Recent Pythons do so in a finalizer, at exit, and by then gevent's `waitpid` never returns.
+    """
+    for module in ("multiprocessing.resource_tracker", "loky.backend.resource_tracker"):
+        sys.modules[module]._resource_tracker._pid = None
+
+
 def emptied_when_levels_change() -> dict[Any, bool]:
     """A dict that `logging` clears whenever any logger's level is set.
 

@@ -128,3 +128,17 @@ def test_classes_keep_cloudpickles_names():
     assert name.encode() in cloudpickle.dumps(local)
     assert _compat.tracked_class(name) is _compat.track_class(name, other) is local
     assert pickle.loads(cloudpickle.dumps(local)) is local
+
+
+def test_trackers_that_are_disowned_go_on_serving(tmp_path):
+    source = """
+        import callq, multiprocessing.resource_tracker as tracker
+        with callq.TaskQueue(1, backend="loky") as q:
+            q.ready().result()
+            assert tracker._resource_tracker._pid
+            callq._compat.disown_trackers()
+            q.restart()
+            q.ready().result()
+            assert tracker._resource_tracker._pid is None and q.submit(abs, -1).result() == 1
+    """
+    run_script(tmp_path, source)

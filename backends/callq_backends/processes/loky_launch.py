@@ -44,6 +44,8 @@ class LokyProcess:
             )
             with _compat.loky_in_any_folder():
                 self._process.start()
+            if system.has_green_threads():
+                _compat.disown_trackers()
             self.pid: int = self._process.pid
             try:
                 self._tether = children.Tether(self.pid)
