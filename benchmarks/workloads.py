@@ -87,11 +87,11 @@ def awaited(pool: Adapter) -> Figures:
     return [asyncio.run(measure())]
 
 
-def payloads(pool: Adapter) -> Figures:
+def payload_values() -> list[Any]:
     import numpy
     import pandas
 
-    values = [
+    return [
         numpy.ones(384, "float32"),
         numpy.ones((224, 224, 3), "uint8"),
         numpy.ones(125_000),
@@ -99,7 +99,10 @@ def payloads(pool: Adapter) -> Figures:
         pandas.DataFrame({"id": range(1000), "name": [f"name {n}" for n in range(1000)]}),
         [{"id": n, "name": f"name {n}", "score": n / 7} for n in range(1000)],
     ]
-    return [median(round_trips(pool, value, 0.6)) for value in values]
+
+
+def payloads(pool: Adapter) -> Figures:
+    return [median(round_trips(pool, value, 0.6)) for value in payload_values()]
 
 
 def submit(pool: Adapter) -> Figures:
