@@ -33,7 +33,10 @@ import ctypes, os, signal, subprocess, sys, threading, time, callq, callq.cli
 def press_keys():
     while not time.sleep(0.02):
         for key in {"ctrl-c", "ctrl-break"}.intersection(os.listdir()):
-            os.rmdir(key)
+            try:
+                os.rmdir(key)
+            except PermissionError:  # whoever made it still has it open
+                continue
             if key == "ctrl-c":
                 os.kill(0, signal.CTRL_C_EVENT)
             else:  # wine's console does not have this one
@@ -73,7 +76,7 @@ class Program(subprocess.Popen):
     def hear(self, words=""):
         heard = [self.stdout.readline()]
         while words not in heard[-1]:
-            assert heard[-1], "".join(heard)
+            assert heard[-1] and "Exception in thread" not in heard[-1], "".join(heard)
             heard.append(self.stdout.readline())
         return heard[-1].strip()
 

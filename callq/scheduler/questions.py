@@ -76,7 +76,7 @@ class Questions:
     def _describe(self, index: int, worker: Worker | None) -> WorkerStatus:
         error = _summary(self._roster.setbacks.get(index))
         if worker is None or worker.failure is not None:
-            return WorkerStatus(index, 0, "failed", 0, error=error)
+            return WorkerStatus(index, None, "failed", 0, error=error)
         name = since = None
         if worker.sent:
             name, since = worker.first.request.name or None, self._timers.now - worker.since

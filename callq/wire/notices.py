@@ -173,7 +173,7 @@ class WorkerStatus:
     """One worker, at the moment of `TaskQueue.status()`.
 
     Attributes:
-        pid: 0 in the state "failed", in which there is no process.
+        pid: None in the state "failed", in which there is no process.
         finished: How many tasks it has run.
         task: The name of the function that it is running, or None.
         since: Seconds since that function was given to it, or None.
@@ -182,7 +182,7 @@ class WorkerStatus:
     """
 
     index: int
-    pid: int
+    pid: int | None  # never 0, which `os.kill` would take for the caller's own group
     state: Literal["starting", "idle", "busy", "stopping", "failed"]
     finished: int
     task: str | None = None

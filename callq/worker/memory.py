@@ -5,8 +5,10 @@ import sys
 from contextlib import suppress
 
 
-def resident_bytes(pid: int, private: bool = False) -> int | None:
+def resident_bytes(pid: int | None, private: bool = False) -> int | None:
     """With `private`, leave out files and shared objects. None where that cannot be known."""
+    if pid is None:
+        return None
     if sys.platform == "linux":
         try:
             with open(f"/proc/{pid}/statm", "rb") as file:

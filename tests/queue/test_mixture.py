@@ -81,9 +81,9 @@ class User:
 
     def disturb(self):
         q, how = self.q, self.chance.randrange(6)
-        if how < 2 and (workers := q.status().workers):
+        if how < 2 and (pids := [each.pid for each in q.status().workers if each.pid]):
             with suppress(ProcessLookupError):
-                os.kill(self.chance.choice(workers).pid, signal.SIGKILL)
+                os.kill(self.chance.choice(pids), signal.SIGKILL)
         elif how == 2:
             self.session = q.session()
         elif how == 3:

@@ -63,6 +63,7 @@ def test_status_shows_a_worker_that_cannot_start(make):
     assert isinstance(q.ready().exception(PATIENCE), callq.WorkerStartError)
     failed = q.status().workers[0]
     assert (failed.state, failed.error) == ("failed", "ZeroDivisionError: division by zero")
+    assert failed.pid is failed.rss is None
 
 
 def test_a_stack_shows_the_line_and_leaves_the_task_running(make, gate, backend):

@@ -48,6 +48,7 @@ class Faults(Base):
     def test_an_idle_workers_death_costs_nothing(self, make: Make) -> None:
         q = make(needs="processes")
         pid = q.status().workers[0].pid
+        assert pid is not None
         os.kill(pid, getattr(signal, "SIGKILL", signal.SIGTERM))  # which on Windows is as hard
         assert q.submit(os.getpid).result() != pid
 

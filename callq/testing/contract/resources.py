@@ -16,7 +16,7 @@ def versions(q: callq.TaskQueue, model: Model) -> list[str]:
 
 
 def pids(q: callq.TaskQueue) -> list[int]:
-    return [worker.pid for worker in q.status().workers]
+    return [worker.pid for worker in q.status().workers if worker.pid]
 
 
 class Resources(Base):
