@@ -248,11 +248,10 @@ class Connection(BackgroundMailbox):
 
     def _note_the_dropped(self) -> list[Any]:
         """A resource that has been dropped must not stand in the way of a later swap."""
-        batch = []
-        for watch in self._watches.copy().values():
-            if type(watch.request) is requests.Release and watch() is None:
-                batch += self._note(watch.request)  # the pool ignores the finalizer's repeat
-        return batch
+        dropped = [watch.request for watch in self._watches.copy().values() if watch() is None]
+        # Looked at second, since a request is posted before its watch is removed.
+        releases = [x for x in (*dropped, *self._requests.copy()) if type(x) is requests.Release]
+        return [sent for each in releases for sent in self._note(each)]  # the pool ignores repeats
 
     def _flush(self, line: Line) -> None:
         line.flush()

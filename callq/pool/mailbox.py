@@ -19,6 +19,7 @@ from time import sleep
 from typing import Any, Protocol
 
 from callq.backend import Event
+from callq.locks import holding
 from callq.pool.loan import Loan
 from callq.pool.pool import Pool
 from callq.wire.notices import Closed, Notice, Reset
@@ -149,8 +150,9 @@ class BackgroundMailbox(Mailbox):
 
     def _post_for_the_dropped(self) -> None:
         while (watch := self._dropped.get()) is not None:
-            if self._watches.pop(id(watch), None) is not None:
+            if id(watch) in self._watches:
                 self.post(watch.request)
+                self._watches.pop(id(watch), None)
 
 
 class ThreadMailbox(BackgroundMailbox):
@@ -252,30 +254,30 @@ class InlineMailbox(Mailbox):
     def _drive(self, ticket: list[int]) -> None:
         """Run what can be run. If another thread or an outer call is doing so, leave it to them."""
         receivers = list(self._receivers.values())
-        self._locked_step(())
+        holding(self._lock, self._step, ())
         self._posted = True
         while self._posted and not self._closed and self._turn.setdefault(None, ticket) is ticket:
             self._posted = False
             wait = self._pool.seconds_until_due()  # as for a retry, with nobody else to wake us
             events = self._pool.backend.poll(wait or 0.0)
-            self._locked_step(events)
+            holding(self._lock, self._step, events)
             self._posted |= bool(events or self._requests) or wait is not None
             del self._turn[None]
             _catch_up(receivers)  # a callback may submit, and wait for the result
         _catch_up(receivers)
 
-    def _locked_step(self, events: Sequence[Event]) -> None:
-        with self._lock:
-            self._stepping = threading.get_ident()
-            while not self._dropped.empty():
-                if (watch := self._watches.pop(id(self._dropped.get()), None)) is not None:
-                    self._requests.append(watch.request)
-            if not self._closed:
-                self._deliver(self._pool.step(events, self._take_requests()))
-            if self._pool.is_over and self._receivers:
-                self._closed = True
-                self._close(self._pool)
-            self._stepping = None
+    def _step(self, events: Sequence[Event]) -> None:
+        """With the lock."""
+        self._stepping = threading.get_ident()
+        while not self._dropped.empty():
+            if (watch := self._watches.pop(id(self._dropped.get()), None)) is not None:
+                self._requests.append(watch.request)
+        if not self._closed:
+            self._deliver(self._pool.step(events, self._take_requests()))
+        if self._pool.is_over and self._receivers:
+            self._closed = True
+            self._close(self._pool)
+        self._stepping = None
 
     def _recover(self, ticket: list[int]) -> None:
         with self._lock:

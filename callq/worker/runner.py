@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 from callq.backend import Channel, Frame
 from callq.errors import ResourceError, SerializationError
+from callq.locks import holding
 from callq.shipping.namespaces import Receiver
 from callq.shipping.replies import encode_error, unloadable
 from callq.wire.messages import GROWN, REPLY, STARTED, SeedSource, class_names, encode
@@ -113,8 +114,7 @@ class Runner:
             reporter.report(GROWN, None)
         failure, done, outcome, frames = result
         head = encode((REPLY, seconds, failure, done, outcome))
-        with reporter.lock:
-            self.channel.send((reporter.number, head, frames), True)
+        holding(reporter.lock, self.channel.send, (reporter.number, head, frames), True)
 
     def failure(self, error: BaseException) -> Result:
         if self.forked:

@@ -241,3 +241,15 @@ def test_a_full_temporary_folder_is_named_and_can_be_recovered_from(project):
     assert client(f"os.remove(filler); {VERSION}") == "small"
     assert client(f'fill(); q.swap(model, lib.Model, "large").result(); {VERSION}') == "large"
     assert client("q.submit(lambda: __import__('numpy').ones(3).sum()).result()") == 3
+
+
+def test_a_resource_that_was_just_dropped_never_stands_in_the_way_of_a_swap(project):
+    source = """
+        q = callq.TaskQueue(1, name="pool")
+        model = q.resource(lib.Model, "first")
+        def swap(n):
+            holder = q.resource(dict, inner=[model], n=n)
+            del holder
+            return q.swap(model, lib.Model, str(n)).exception()
+    """
+    assert project.client(source)("[swap(n) for n in range(200)]") == [None] * 200
