@@ -105,6 +105,9 @@ class WorkerHandle:
 
     def interrupt(self, number: int) -> None:
         self._backend.signal(self.identity, SIGNAL.pack(messages.INTERRUPT, number, 0))
+        self._give_leeway()
+
+    def _give_leeway(self) -> None:
         self._leeway = _LEEWAY_BYTES
         self.set_paused(False)
 
@@ -155,6 +158,8 @@ class WorkerHandle:
             self._acknowledge(size)
         elif kind == messages.TRACEABLE:
             self.is_traceable, self.stack_file = True, content
+        elif kind == messages.TIDYING:
+            self._give_leeway()
         elif kind == messages.STACK:
             self.stack = content
         if kind in (messages.ITEM, messages.PROGRESS, messages.WARNING, messages.LOG):

@@ -25,6 +25,8 @@ CALL, CHUNK, STREAM, BATCH, SETUP, BUILD, SETTLE, CONFIGURE, SHARE, FORGET, STOP
 REPLY, STARTED, DETACHED, ITEM, PROGRESS, LOG, WARNING, LEAVING, GROWN, TRACEABLE, STACK = range(
     20, 31
 )
+# A task that is being stopped has been paused again, before it could tidy up.
+TIDYING = 31
 
 # Signals: what to do, the number of the order that it concerns, and a count of items or bytes.
 SIGNAL = struct.Struct("<BQQ")

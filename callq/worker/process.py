@@ -11,7 +11,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from callq.backend import Channel
-from callq.wire.messages import LEAVING, SHOW_STACK, STACK, TRACEABLE
+from callq.wire.messages import LEAVING, PAUSE, SHOW_STACK, STACK, TIDYING, TRACEABLE
 from callq.worker import context, logs, output, stacks
 from callq.worker.control import SignalControl
 from callq.worker.imports import ImportWatcher
@@ -95,12 +95,17 @@ def _listen(next_signal: Callable[[], bytes], worker: Worker) -> None:
     if sys.platform != "win32":
         # Signals sent to the process must wake the main thread, where handlers run.
         signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+    control, excused = worker.control, 0
     with suppress(EOFError, OSError):
         while data := next_signal():
             if data[0] == SHOW_STACK:  # in a thread, since the main one may be stuck in a send
                 _thread.start_new_thread(worker.reporter.report, (STACK, stacks.of_threads()))
             else:
-                worker.control.receive(data)
+                control.receive(data)
+            # A task may print all that it was allowed for tidying up before the interrupt lands.
+            if data[0] == PAUSE and excused < control.requested == control.current:
+                excused = control.requested
+                _thread.start_new_thread(worker.reporter.report, (TIDYING, None))
     # The queue went before it had tethered us, or the platform has no tethers.
     if sys.platform != "win32":
         os.killpg(os.getpid(), signal.SIGKILL)

@@ -75,6 +75,20 @@ def test_a_task_waits_for_a_blocked_caller_and_can_still_be_stopped(
     assert q.status().workers[0].pid == pid
 
 
+def test_a_task_that_has_used_up_its_leeway_can_still_tidy_up(make, blocked, monkeypatch):
+    def task():
+        try:
+            while True:
+                print("x" * 50_000)
+        finally:
+            for _ in range(30):  # half as much again as a stopped task is first allowed
+                print("x" * 50_000)
+
+    monkeypatch.setattr(sys, "stdout", blocked)
+    future = make(grace=60).options(timeout=1).submit(task)
+    assert isinstance(future.exception(30), callq.TaskTimeout)
+
+
 def test_many_short_tasks_wait_for_a_blocked_caller_too(make, blocked, monkeypatch, tmp_path):
     monkeypatch.setattr(sys, "stdout", blocked)
     q, text = make(2), "x" * 20_000
