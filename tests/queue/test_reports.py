@@ -78,14 +78,15 @@ def test_a_task_waits_for_a_blocked_caller_and_can_still_be_stopped(
 def test_a_task_that_has_used_up_its_leeway_can_still_tidy_up(make, blocked, monkeypatch):
     def task():
         try:
-            while True:
-                print("x" * 50_000)
+            time.sleep(600)
         finally:
             for _ in range(30):  # half as much again as a stopped task is first allowed
                 print("x" * 50_000)
 
     monkeypatch.setattr(sys, "stdout", blocked)
-    future = make(grace=60).options(timeout=1).submit(task)
+    q = make(2, grace=60)
+    q.options(worker=0).submit(lambda: [print("x" * 50_000) for _ in range(200)])
+    future = q.options(worker=1, timeout=1).submit(task)
     assert isinstance(future.exception(30), callq.TaskTimeout)
 
 
