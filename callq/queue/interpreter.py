@@ -6,11 +6,13 @@ import threading
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from importlib import import_module
 from multiprocessing.process import current_process
-from types import ModuleType
+from types import FrameType, ModuleType
 from typing import TYPE_CHECKING, Any
 
 from callq import _compat
 from callq.locks import holding
+from callq.shipping import imported
+from callq.shipping.modules import applications, installed_package
 from callq.shipping.surroundings import CallersSurroundings, Surroundings
 
 if TYPE_CHECKING:
@@ -27,7 +29,8 @@ class Interpreter:
     def __init__(self, local: bool, ship: Iterable[ModuleType | str], script: Hashable) -> None:
         modules = [ship] if isinstance(ship, ModuleType | str) else ship
         self._ship = [import_module(m) if isinstance(m, str) else m for m in modules]
-        self._fixed: dict[str, Any] = {"script": script}
+        imported.claim(_application())
+        self._fixed: dict[str, Any] = {"script": script, "applications": sorted(applications)}
         self._is_local = local
         self.surroundings = Surroundings()
         if local:
@@ -78,6 +81,15 @@ class Interpreter:
             tell_pool(new, reloaded)
         del self.reloaded[: len(reloaded)]
         self.settings, self._path = new, path
+
+
+def _application() -> list[str]:
+    """The installed package that is making this queue, so that installing it changes no result."""
+    frame: FrameType | None = sys._getframe()
+    while frame is not None and str(frame.f_globals.get("__name__")).startswith("callq."):
+        frame = frame.f_back
+    package = frame and installed_package(frame.f_code.co_filename)
+    return [package] if package and package != "joblib" else []
 
 
 def _levels() -> dict[str, int]:

@@ -18,6 +18,7 @@ from weakref import WeakValueDictionary, proxy
 
 from callq.backend import Frame
 from callq.locks import holding
+from callq.shipping import constants
 from callq.shipping.changes import digest
 from callq.shipping.functions import cell_values
 from callq.shipping.modules import is_importable
@@ -27,7 +28,7 @@ from callq.shipping.replies import unsendable
 from callq.shipping.script import ModuleCode, Script
 from callq.shipping.shared import Shared, SharedObject
 from callq.shipping.surroundings import Surroundings
-from callq.shipping.tables import Tables
+from callq.shipping.tables import NO_TABLE, Tables
 from callq.wire.buffers import SharedMemory
 from callq.wire.messages import SCALARS, all_plain
 
@@ -79,20 +80,18 @@ class Sender:
         For a map, `items` are its columns, and `needs` is what their pickles depend on.
         """
         plain = all_plain([*args, *kwargs, *kwargs.values()] if kwargs else args)
-        where, described = self._surroundings.now, None  # last, since packing may add to it
+        where, described = self._surroundings.now(), None
         if known := self._by_name.get(id(fn)):
             home, target, code, _ = known
             if home.get(target[1]) is fn and (code is None or not code.refresh()):
                 if plain and not needs:
                     # With no dict in it, the garbage collector soon stops looking at this.
-                    return (where(), None, target, args, kwargs or None), (), (), ()
+                    return (where, None, target, args, kwargs or None), (), (), ()
                 described = target
-        needs = needs or []
+        needs, news = needs or [], len(constants.news)
         call: tuple[Any, ...]
         frames: Sequence[Frame] = ()
         if (described := described or self._target(fn, needs)) is not None and plain:
-            if not (needs or items or kwargs) and SCALARS.issuperset(map(type, args)):
-                return (where(), None, described, args, None), (), (), ()
             call = described, args, kwargs or None
         elif described is not None and len(described) == 2:  # it goes by name
             body, frames = self.pack((args, kwargs), needs, "the function or an argument")
@@ -100,14 +99,16 @@ class Sender:
         else:
             body, frames = self.pack((fn, args, kwargs), needs, "the function or an argument")
             call = None, body, None
-        is_script = type(fn) is FunctionType and id(fn) not in self._by_name
-        if is_script and (items or kwargs or not SCALARS.issuperset(map(type, args))):
+        has_data = items or kwargs or not SCALARS.issuperset(map(type, args))
+        if has_data and type(fn) is FunctionType and id(fn) not in self._by_name:
             data = [*args, *kwargs.values(), *(list(column[:1000]) for column in items)]
             needs += self.script.origin(fn.__globals__).named_by(data)
-        if not needs:
-            return (where(), None, *call), frames, (), ()
-        table, shared, kept = holding(self._lock, self._tables.table, needs, is_setup)
-        return (where(), table, *call), frames, shared, kept
+        table, shared, kept = (
+            holding(self._lock, self._tables.table, needs, is_setup) if needs else NO_TABLE
+        )
+        if len(constants.news) != news:  # it is the first call to reach one of the user's modules
+            where = self._surroundings.now()
+        return (where, table, *call), frames, shared, kept
 
     def pack(self, value: Any, needs: Needs, what: str) -> tuple[Body, list[Frame]]:
         pickler = self._picklers.take()

@@ -4,17 +4,18 @@ A worker imports its own copy of a module, and much that an import computes shou
 a value travels only if the caller is known to have assigned it:
 
 - the module sets the name to a literal, and it now has another value;
-- the script has a statement that assigns it, or an attribute of one of the module's classes; or
-- it held a constant when a task first used the module, and holds something else now.
+- it held a constant when a task first used the module, and holds something else now; or
+- another text assigns it, or it was computed from such a name (`outside.py`).
 
-What a module's own functions assign is its state, and stays each process's own. So do all its
-names once one has been given a live object, since `READY = True` is no good without its `MODEL`.
+A small value goes with every call. A large one, or an object that may be just as the import made
+it, goes only with the calls that use it, and is merged into the worker's own (`merging.py`).
+
+What a module's own functions assign is its state, and stays each process's own.
 """
 
 import linecache
 import logging
 import re
-from contextlib import suppress
 from functools import cache
 from math import inf
 from operator import is_, is_not
@@ -23,26 +24,21 @@ from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 from callq import _compat
-from callq.shipping import outside
+from callq.shipping import outside, paths
 from callq.shipping.changes import is_frozen
-from callq.shipping.ledgers import Missing
 from callq.shipping.libraries import Library, Values, Watch
 from callq.shipping.modules import is_own
+from callq.shipping.outside import Change
+from callq.shipping.paths import Missing
 from callq.shipping.pickling import Pickler, TooLarge
 from callq.shipping.stdlib import LOCKS
 
-_MOST_BYTES = 1 << 13  # it goes with every call
+_MOST_BYTES = 1 << 13  # for a value that goes with every call
 
 
 def _is_constant(value: Any) -> bool:
     is_code = callable(value) or issubclass(type(value), ModuleType)
     return not is_code and type(value) not in (object, *LOCKS) and is_frozen(value, depth=3)
-
-
-def _get(values: dict[str, Any], key: str) -> Any:
-    """A key is a global's name, or `Class.name`."""
-    owner, _, name = key.rpartition(".")
-    return (getattr(values.get(owner), "__dict__", {}) if owner else values).get(name, Missing)
 
 
 # In the caller.
@@ -53,10 +49,11 @@ class _Use(NamedTuple):
     constants: Values  # as importing left them, as far as is known
     literals: set[str]  # those for which that is certain
     state: set[str]
+    merged: set[str]  # once a name has gone that way it stays there, so that it has one owner
 
 
 in_use: dict[str, _Use] = {}
-uses: list[str] = []  # it grows with each change to `in_use`
+news: list[object] = []  # it grows whenever tasks may have come to need more of any module
 
 
 def note_use(values: dict[str, Any]) -> None:
@@ -65,97 +62,96 @@ def note_use(values: dict[str, Any]) -> None:
     if spec is None or name == "__main__" or (name in in_use and in_use[name].spec is spec):
         return
     linecache.checkcache(values["__file__"])
-    literals, state = _bindings("".join(linecache.getlines(values["__file__"])))
+    outside.survey(is_stale=name in in_use)
+    text = outside.text_of(outside.source_of(values))
+    literals = {key: x for key, x in text.literals().items() if _is_constant(x)}
     known = {key: x for key, x in list(values.items()) if key[:2] != "__" and _is_constant(x)}
     for key, literal in literals.items():
         if type(known.get(key, Missing)) is not type(literal) or known[key] != literal:
             known[key] = literal  # else it keeps the very object, so that identity tells
-    in_use[name] = _Use(spec, known, set(literals), state)
-    uses.append(name)
+    in_use[name] = _Use(spec, known, set(literals), text.declared_global, set())
+    news.append(name)
+    read(values)  # to sort out what is merged
 
 
 def has_state(values: dict[str, Any]) -> bool:
     """Whether these are the globals of a user's module whose functions assign some of them."""
-    if not values.get("__spec__") or not is_own(file := values.get("__file__")):
-        return False
-    return bool(re.search(r"\bglobal\s", "".join(linecache.getlines(str(file)))))
+    is_users = values.get("__spec__") and is_own(values.get("__file__"))
+    return bool(is_users and re.search(r"\bglobal\s", outside.source_of(values)))
 
 
-def _bindings(source: str) -> tuple[Values, set[str]]:
-    """The names that only `NAME = literal` binds, and those that functions declare global."""
-    import ast  # which a worker is spared
-
-    try:
-        tree = ast.parse(source)
-    except (SyntaxError, ValueError):  # the file has been edited since
-        return {}, set()
-    literals: Values = {}
-    for statement in tree.body:
-        match statement:
-            case ast.Assign([ast.Name(name)], value) | ast.AnnAssign(ast.Name(name), _, value):
-                with suppress(ValueError, TypeError):
-                    literals[name] = ast.literal_eval(value)  # type: ignore[arg-type]
-    nodes = list(ast.walk(tree))
-    bound = [x.id for x in nodes if type(x) is ast.Name and type(x.ctx) is not ast.Load]
-    bound += [x.asname or x.name for x in nodes if type(x) is ast.alias]
-    bound += [x.name for x in nodes if type(x) is ast.FunctionDef or type(x) is ast.ClassDef]
-    once = {key: x for key, x in literals.items() if bound.count(key) == 1 and _is_constant(x)}
-    return once, {name for node in nodes if type(node) is ast.Global for name in node.names}
-
-
-def read(module: ModuleType) -> tuple[Watch | None, dict[str, bytes]]:
+def read(values: dict[str, Any]) -> tuple[Watch | None, dict[str, bytes]]:
     """How to tell that nothing has changed since, and the pickles of what was assigned."""
-    values, cells = getattr(module, "__dict__", {}), outside.cells()
     if is_own(values.get("__file__")):
         note_use(values)  # it may have been imported afresh, and computed other constants
-    use = in_use.get(values.get("__name__", ""))
+    use = in_use.get(module := values.get("__name__", ""))
     if use is None or use.spec is not values.get("__spec__"):
         return None, {}
-    length, counter = len(cells), _compat.edit_counter(values)
+    survey, counter = outside.survey(), _compat.edit_counter(values)
+    if survey.serial not in news:
+        news.append(survey.serial)
     count = counter and counter.value
-    known = use.constants | dict.fromkeys(outside.assigned(module.__name__) - use.literals, Missing)
-    seen = {key: _get(values, key) for key in known if key not in use.state}
+    assigned = [each for each in survey.changes(module) if each.how in ("assigns", "may assign")]
+    known = dict.fromkeys((each.key for each in assigned), Missing)
+    known = use.constants | known | {key: use.constants[key] for key in use.literals}
+    seen = {key: paths.get(values, key) for key in known.keys() - use.state - use.merged}
     new = {key: x for key, x in seen.items() if x is not known[key] and x is not Missing}
-    pickles = _pickles(module.__name__, new)
+    pickles = _pickles(module, new, assigned)
     names, attributes = ([key for key in seen if ("." in key) is dot] for dot in (False, True))
     named = [values.get(name) if seen[name] is Missing else seen[name] for name in names]
     mutable = [key for key in pickles if not _is_constant(new[key])]
-    is_simple = not (attributes or mutable or cells)
+    is_simple = not (attributes or mutable)
 
     def holds() -> bool:
         is_untouched = counter is not None and counter.value == count
         if not (is_untouched or all(map(is_, map(values.get, names), named))):
             return False
         return is_simple or (
-            len(cells) == length
-            and all(_get(values, key) is seen[key] for key in attributes)
+            all(paths.get(values, key) is seen[key] for key in attributes)
             and all(_pickle(new[key]) == pickles[key] for key in mutable)
         )
 
-    return holds if seen or cells else None, pickles
+    return holds if seen else None, pickles
 
 
 def _pickle(value: Any) -> bytes:
     return Pickler(inf, limit=_MOST_BYTES).in_one_piece(value)
 
 
-def _pickles(module: str, values: Values) -> dict[str, bytes]:
-    pickles = {}
-    for key, value in values.items():
-        try:
-            pickles[key] = _pickle(value)
-        except Exception as error:
-            _warn(module, key, "is large" if type(error) is TooLarge else "cannot be pickled")
-            return {}
-    return pickles
+def _pickles(module: str, values: Values, assigned: list[Change]) -> dict[str, bytes]:
+    """Of those that are to go with every call."""
+    use, pickles, live = in_use[module], {}, set()
+    by_script = {x.key for x in assigned if (x.how, x.module) == ("assigns", "__main__")}
+    for key, value in sorted(values.items()):
+        is_certain = key in by_script or key in use.constants
+        if not is_certain and paths.is_data(key, value) and not is_frozen(value, depth=3):
+            _merge_from_now_on(use, key)
+        elif not paths.is_definition(module, key, value):
+            try:
+                pickles[key] = _pickle(value)
+            except TooLarge:
+                _merge_from_now_on(use, key)
+            except Exception:
+                live.add(key)
+                if is_certain:
+                    _warn(module, key)
+    # `READY = True` is no good without the connection that the same function has made.
+    makers = {(x.module, x.function) for x in assigned if x.key in live and x.function}
+    flags = {x.key for x in assigned if (x.module, x.function) in makers}
+    return {k: x for k, x in pickles.items() if not (k in flags and type(values[k]) is bool)}
+
+
+def _merge_from_now_on(use: _Use, key: str) -> None:
+    use.merged.add(key)
+    news.append(key)
 
 
 @cache
-def _warn(module: str, key: str, reason: str) -> None:
+def _warn(module: str, key: str) -> None:
     logging.getLogger("callq").warning(
-        "What this process has assigned in the module %s is not sent with tasks, because its %s "
-        "%s. If tasks need those values, a set-up must assign them in the workers.",
-        *(module, key, reason),
+        "What this process has assigned to %s.%s cannot be pickled, so each worker keeps its own. "
+        "If tasks need it, a set-up must assign it in the workers.",
+        *(module, key),
     )
 
 
@@ -169,17 +165,11 @@ class _Id(int):
 _as_imported: WeakKeyDictionary[ModuleType, Values] = WeakKeyDictionary()
 
 
-def _names(module: ModuleType) -> Values:
-    values = dict(vars(module))
-    for owner, cls in list(values.items()):
-        if issubclass(type(cls), type) and cls.__module__ == module.__name__:
-            values |= {f"{owner}.{name}": value for name, value in vars(cls).items()}
-    return values
-
-
 def note_import(module: ModuleType) -> Values:
     """As the module's import ends."""
-    marks = {key: x if _is_constant(x) else _Id(id(x)) for key, x in _names(module).items()}
+    marks = {
+        key: x if _is_constant(x) else _Id(id(x)) for key, x in paths.everything(module).items()
+    }
     _as_imported[module] = marks
     return marks
 
@@ -188,20 +178,22 @@ def _is(mark: Any, value: Any) -> bool:
     return mark == id(value) if type(mark) is _Id else mark is value
 
 
+def is_as_imported(module: ModuleType, key: str) -> bool:
+    marks = _as_imported.get(module) or note_import(module)
+    return _is(marks.get(key, Missing), paths.get(vars(module), key))
+
+
 def _write(module: ModuleType, values: Values) -> None:
     for key, value in values.items():
-        owner, _, name = key.rpartition(".")
-        holder = vars(module)[owner] if owner else module
-        if value is Missing:
-            delattr(holder, name)
-        else:
-            setattr(holder, name, value)
+        paths.put(module, key, value)
 
 
 class _OwnModule(Library):
     def changed(self, module: Any) -> Values:
         marks = _as_imported.get(module) or note_import(module)
-        return {k: x for k, x in _names(module).items() if not _is(marks.get(k, Missing), x)}
+        return {
+            k: x for k, x in paths.everything(module).items() if not _is(marks.get(k, Missing), x)
+        }
 
 
-OWN_MODULE = _OwnModule(_names, note_import, _write, lambda _: bool, differ=is_not)
+OWN_MODULE = _OwnModule(paths.everything, note_import, _write, lambda _: bool, differ=is_not)

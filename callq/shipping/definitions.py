@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING, Any
 from callq.errors import SerializationError
 from callq.shipping import classes, identities, orm, statements
 from callq.shipping.changes import identical, is_frozen
-from callq.shipping.ledgers import SKELETON, Missing
+from callq.shipping.ledgers import SKELETON
+from callq.shipping.paths import Missing
 from callq.shipping.references import Needs
 from callq.shipping.variables import Variable
 

@@ -12,10 +12,10 @@ from importlib import import_module
 from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
 from typing import Any, TypeAlias
 
-from callq.shipping import generators, lazy
+from callq.shipping import generators, lazy, paths
 from callq.shipping.code import names_of
 from callq.shipping.functions import cell_values
-from callq.shipping.modules import is_importable, is_own
+from callq.shipping.modules import applications, is_importable, is_own
 from callq.shipping.stdlib import CachedFunction
 from callq.wire.messages import SCALARS, TEXTS
 
@@ -43,7 +43,7 @@ class _Empty:
 def process_wide(value: object) -> Address | None:
     """The address of an object whose state is each process's own affair."""
     for module, name in _PROCESS_WIDE:
-        if value is _globals(module).get(name, _PROCESS_WIDE):
+        if value is globals_of(module).get(name, _PROCESS_WIDE):
             return module, name
     return None
 
@@ -77,7 +77,7 @@ def may_be_sentinel(kind: Any) -> bool:
     return kind.__reduce__ is object.__reduce__ and kind.__reduce_ex__ is object.__reduce_ex__
 
 
-def _globals(module: str) -> dict[str, Any]:
+def globals_of(module: str) -> dict[str, Any]:
     """Past any `__getattribute__`, with which a lazy module would load itself."""
     found = sys.modules.get(module)
     is_module = issubclass(type(found), ModuleType)
@@ -91,6 +91,9 @@ class _Index:
     """
 
     def __init__(self) -> None:
+        self.reset()
+
+    def reset(self) -> None:
         self._seen: set[str] = set()
         self._count = 0
         self.own_modules: list[str] = []  # in the order that their imports ended
@@ -111,28 +114,36 @@ class _Index:
         self.own = {
             id(value): (module, name)
             for module in reversed(self.own_modules)
-            for name, value in _objects(module)
+            for name, value in objects_of(module)
         }
         self._count = len(names)
 
     def _add(self, module: str) -> None:
-        if module in ("builtins", "__main__") or not _globals(module).get("__spec__"):
+        if module in ("builtins", "__main__") or not globals_of(module).get("__spec__"):
             return
-        if not is_own(_globals(module).get("__file__")):
-            for name, value in _objects(module):
+        if not is_own(globals_of(module).get("__file__")):
+            for name, value in objects_of(module):
                 if not name.startswith("_") or type(value) is object:
                     self.libraries.setdefault(id(value), (module, name))
         elif module not in self.own_modules and is_importable(sys.modules[module]):
             self.own_modules.append(module)
 
 
-def _objects(module: str) -> Iterator[tuple[str, Any]]:
-    for name, value in list(_globals(module).items()):
+def objects_of(module: str) -> Iterator[tuple[str, Any]]:
+    for name, value in list(globals_of(module).items()):
         if type(value) not in _ANONYMOUS and has_identity(value) and str(name)[:2] != "__":
             yield name, value
 
 
 index = _Index()
+
+
+def claim(packages: Iterable[str]) -> None:
+    """Count these installed packages as the user's own."""
+    if not applications.issuperset(packages):
+        applications.update(packages)
+        is_own.cache_clear()
+        index.reset()
 
 
 def address_of(value: object, in_libraries: bool) -> Address | None:
@@ -149,7 +160,7 @@ def is_a_librarys(value: object) -> bool:
 
 
 def value_at(address: Address) -> Any:
-    return _globals(address[0]).get(address[1])
+    return paths.get(globals_of(address[0]), address[1], None)
 
 
 def reduce_sentinel(value: object) -> Any:
@@ -171,39 +182,59 @@ def _sentinel(address: Address, kind: Any) -> Any:
 
 def named_modules(names: Iterable[str]) -> list[ModuleType]:
     """The user's modules that code with these names may import as it runs."""
-    return [sys.modules[name] for name in names if is_own(_globals(name).get("__file__"))]
+    return [sys.modules[name] for name in names if is_own(globals_of(name).get("__file__"))]
 
 
-def used_by(roots: Iterable[Any], names: frozenset[str]) -> tuple[list[Any], list[dict[str, Any]]]:
-    """The mutable objects that the user's importable code names, itself or through more code.
+class Reach:
+    """What the user's importable code names, itself or through more code.
 
-    Also the globals of the modules on the way. `names` are the attributes that may be taken from a
-    module among the roots.
+    `words` are the attributes that may be taken from a module among the roots.
+
+    Attributes:
+        objects: The mutable ones.
+        modules: The globals of each of the user's modules on the way, by its name.
+        words: Every global and attribute that the code names.
+        functions: The module and the name of each.
     """
-    found, modules, seen = [], [], set()
-    pending = [(root, names) for root in roots]
-    for value, attributes in pending:
+
+    def __init__(self, roots: Iterable[Any], words: frozenset[str]) -> None:
+        self.objects: list[Any] = []
+        self.modules: dict[str, dict[str, Any]] = {}
+        self.words = set(words)
+        self.functions: set[Address] = set()
+        pending, seen = [(root, words) for root in roots], set()
+        for value, attributes in pending:
+            key = id(value), attributes if type(value) is ModuleType else None
+            if key not in seen:
+                seen.add(key)
+                pending += self._visit(value, attributes, words)
+
+    def _visit(
+        self, value: Any, attributes: frozenset[str], words: frozenset[str]
+    ) -> Iterator[tuple[Any, frozenset[str]]]:
         kind = type(value)
-        if (key := (id(value), attributes if kind is ModuleType else None)) in seen:
-            continue
-        seen.add(key)
-        if kind is ModuleType and is_own(vars(value).get("__file__")):
-            modules.append(own := vars(value))
-            pending += [(lazy.peek(own[name]), attributes) for name in attributes & own.keys()]
+        if kind is ModuleType and self._enter(own := vars(value)):
+            yield from ((lazy.peek(own[name]), attributes) for name in attributes & own.keys())
         elif kind is FunctionType:
             values, used = value.__globals__, names_of(value.__code__)
-            inner = [*cell_values(value.__closure__), *(value.__defaults__ or ())]
-            if is_own(values.get("__file__")):
-                modules.append(values)
+            if self._enter(values):
+                self.words |= {*used, value.__name__}
+                self.functions.add((values.get("__name__"), value.__code__.co_name))
+                inner = [*cell_values(value.__closure__), *(value.__defaults__ or ())]
                 inner += [lazy.peek(values[name]) for name in used & values.keys()]
-                pending += [(each, used) for each in (*inner, *named_modules(used))]
-            pending.append((vars(value).get("__wrapped__"), used))
+                yield from ((each, used) for each in (*inner, *named_modules(used)))
+            yield vars(value).get("__wrapped__"), used
         elif issubclass(kind, type):
-            if is_own(_globals(value.__module__).get("__file__")):
-                pending += [(each, names) for each in (*vars(value).values(), *value.__bases__)]
+            if self._enter(globals_of(value.__module__)):
+                self.words.add(value.__name__)
+                yield from ((each, words) for each in (*vars(value).values(), *value.__bases__))
         elif kind in (classmethod, staticmethod, CachedFunction, property):
-            pending.append((value.fget if kind is property else value.__wrapped__, names))
+            yield value.fget if kind is property else value.__wrapped__, words
         elif has_identity(value) and not issubclass(kind, logging.Logger):
-            found.append(value)
-            pending.append((kind, names))
-    return found, modules
+            self.objects.append(value)
+            yield kind, words
+
+    def _enter(self, values: dict[str, Any]) -> bool:
+        if found := is_own(values.get("__file__")):
+            self.modules[str(values.get("__name__"))] = values
+        return found

@@ -10,6 +10,7 @@ from collections.abc import Mapping
 from typing import Any, TypeAlias
 
 from callq.shipping import classes
+from callq.shipping.paths import Missing
 
 # A module's name, and 0 or, for globals that are no module's own (as under `exec`), a serial.
 OriginKey: TypeAlias = tuple[str, int]
@@ -19,10 +20,6 @@ MOST_ORIGINS = 1024
 MOST_CLASSES = 1024
 
 SKELETON = ""  # the name under which a bare class travels, beside its attributes
-
-
-class Missing:
-    """The value of a name that is not bound."""
 
 
 class Ledger:

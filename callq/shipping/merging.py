@@ -21,7 +21,7 @@ from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 from callq.errors import SerializationError
-from callq.shipping import constants, generators, imported
+from callq.shipping import constants, generators, imported, paths
 from callq.shipping.changes import digest
 from callq.shipping.modules import goes_by_name, is_own
 from callq.shipping.pickling import Pickler
@@ -169,7 +169,7 @@ def adopt(address: imported.Address, sent: Any, may_edit: bool) -> Any:
             raise
         return _build(sent)  # with no module here, nothing else can hold the object
     name, values = address[1], vars(module)
-    live = values.get(name)
+    live = paths.get(values, name, None)
     if sent is Unsent and not imported.has_identity(live):
         raise SerializationError(
             f"{'.'.join(address)} cannot be pickled, and importing its module does not make it; "
@@ -179,13 +179,14 @@ def adopt(address: imported.Address, sent: Any, may_edit: bool) -> Any:
         return live
     baselines = _baselines.setdefault(module, {})
     is_new = "__name__" not in baselines or name not in values  # only `note_import` lists it
+    is_new |= "." in name and constants.is_as_imported(module, name)
     made, baseline = baselines.get(name) or (id(live) if is_new else 0, _Unread(id(live)))
     if made != id(live):
         return live  # the worker has assigned this name
     merged, baseline = _merge(live, baseline, sent)
     if merged is not live and is_own(values.get("__file__")):
         _rebind(live, merged)
-        values[name] = live = merged
+        paths.put(module, name, live := merged)
     baselines[name] = id(live), baseline
     return merged
 

@@ -5,7 +5,7 @@ import sys
 from contextlib import suppress
 from functools import lru_cache
 from importlib.machinery import ModuleSpec
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from types import ModuleType
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -17,14 +17,25 @@ _SITE_FOLDERS = {"site-packages", "dist-packages"}
 _CALLQ = os.path.dirname(os.path.dirname(__file__))
 
 
+# Installed packages that are the user's own all the same, since they have made a queue.
+applications: set[str] = set()
+
+
 @lru_cache(maxsize=4096)
 def is_own(file: str | None) -> bool:
     """Whether a module's file is the user's own, and not Python's or an installed library's."""
     if not isinstance(file, str) or not file.endswith(".py"):
         return False
-    folders = file.split(os.sep)
-    is_library = file.startswith((os.path.dirname(os.__file__) + os.sep, _CALLQ + os.sep))
-    return not is_library and _SITE_FOLDERS.isdisjoint(folders) and "callq_backends" not in folders
+    if file.startswith(_CALLQ + os.sep) or "callq_backends" in file.split(os.sep):
+        return False
+    if package := installed_package(file):
+        return package in applications
+    return not file.startswith(os.path.dirname(os.__file__) + os.sep)
+
+
+def installed_package(file: str) -> str | None:
+    """The file or folder just below `site-packages`."""
+    return next((b for a, b in pairwise(file.split(os.sep)) if a in _SITE_FOLDERS), None)
 
 
 def is_importable(module: ModuleType) -> bool:

@@ -17,14 +17,8 @@ from callq.backend import Frame
 from callq.errors import SerializationError
 from callq.shipping import assignments, handles, identities, surroundings
 from callq.shipping.code import analyse
-from callq.shipping.ledgers import (
-    MOST_CLASSES,
-    MOST_ORIGINS,
-    ClassCopy,
-    Missing,
-    Namespace,
-    OriginKey,
-)
+from callq.shipping.ledgers import MOST_CLASSES, MOST_ORIGINS, ClassCopy, Namespace, OriginKey
+from callq.shipping.paths import Missing
 from callq.shipping.pickling import load
 from callq.shipping.shared import SharedCopy
 from callq.shipping.updates import Contents, Loaded, OnGenerators, Update

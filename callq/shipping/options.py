@@ -17,9 +17,9 @@ from typing import Any, NamedTuple, TypeAlias
 
 from callq import _compat
 from callq.shipping import constants
-from callq.shipping.ledgers import Missing
 from callq.shipping.libraries import LIBRARIES, Scope, Watch
 from callq.shipping.modules import is_own
+from callq.shipping.paths import Missing
 from callq.shipping.pickling import Pickler
 
 Pickled: TypeAlias = dict[str, dict[str, bytes]]  # by module, then by setting
@@ -41,7 +41,7 @@ def read(earlier: dict[str, Reading]) -> tuple[dict[str, Reading], bool]:
         if (module := module_of(name)) is None:
             continue
         if name not in LIBRARIES:
-            holds, pickles = constants.read(module)
+            holds, pickles = constants.read(getattr(module, "__dict__", {}))
         elif _compat.is_half_imported(module):
             is_whole = False
             continue

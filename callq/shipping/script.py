@@ -17,13 +17,15 @@ from callq.shipping import (
     lazy,
     merging,
     outside,
+    paths,
     strings,
 )
 from callq.shipping.aliases import Holders, Loan
 from callq.shipping.changes import identical, is_frozen
 from callq.shipping.code import analyse, submodules, to_bytes
 from callq.shipping.definitions import Class
-from callq.shipping.ledgers import MOST_CLASSES, MOST_ORIGINS, Missing
+from callq.shipping.ledgers import MOST_CLASSES, MOST_ORIGINS
+from callq.shipping.paths import Missing
 from callq.shipping.pickling import TooLarge
 from callq.shipping.references import Needs, Wanted
 from callq.shipping.shared import SharedObject
@@ -177,13 +179,14 @@ class Recipe:
         is_open = reads or self.writes or origin.is_mirrored or imported.named_modules(self._names)
         self.is_bare = not (is_open or strings.strings_of(function))
         self._is_dynamic = not _ANY_GLOBAL.isdisjoint(reads)
-        self._found: tuple[int, list[Any], Needs] = -1, [], []
+        self._found: tuple[Any, list[Any], Needs] = None, [], []
 
     def refresh(self) -> Needs:
         values = self.origin.values
         clues = [v for node in self.reads if type(v := node.value()) in (str, ModuleType)]
-        if self._found[0] != len(values) or not identical(self._found[1], clues):
-            self._found = len(values), clues, [*self.reads, *self._implied(clues)]
+        sizes = len(values), len(constants.news)
+        if self._found[0] != sizes or not identical(self._found[1], clues):
+            self._found = sizes, clues, [*self.reads, *self._implied(clues)]
         sent = list(self.origin.nodes.values()) if self._is_dynamic else ()
         return self._found[2] + [
             Wanted(node) for node in sent if node.sent or node.name in self.origin.rebound
@@ -208,35 +211,54 @@ class Recipe:
 
 
 class ModuleCode:
-    """Importable code. It needs the objects of its modules that the script imports or edits."""
+    """Importable code. It needs those objects of its modules that the caller may have changed."""
 
     kept = None
     version = "module code"
 
     def __init__(self, script: "Script", roots: list[Any], names: frozenset[str]) -> None:
         self._script, self._roots = script, roots  # held, so that their ids stay theirs
-        used, modules = imported.used_by(roots, names)
-        for values in modules:
+        reach = imported.Reach(roots, names)
+        self._modules, self._words, self._functions = [*reach.modules], reach.words, reach.functions
+        for values in reach.modules.values():
             constants.note_use(values)
-        if used := list(filter(_has_state, used)):
+        if used := list(filter(_has_state, reach.objects)):
             imported.index.update(reread=True)
-        self.addresses = [found for each in used if (found := imported.address_of(each, False))]
-        self._found: tuple[int, list[tuple[str, imported.Address]]] = -1, []
-        self._edited: list[imported.Address] = []
+        self._objects = [found for each in used if (found := imported.address_of(each, False))]
+        self.reads_data = bool(self._objects) or any(
+            paths.is_data(name, values[name]) or paths.is_class_of(module, values[name])
+            for module, values in reach.modules.items()
+            for name in reach.words & values.keys()
+        )
+        self._sizes = -1, -1
+        self._names: list[tuple[str, imported.Address]] = []  # that the script has for them
+        self._changed: list[imported.Address] = []
 
     def refresh(self) -> Needs:
-        if not self.addresses:
+        if not self.reads_data:
             return []
         values = getattr(sys.modules.get("__main__"), "__dict__", {})
-        if self._found[0] != len(values):
-            own = {id(imported.value_at(each)): each for each in self.addresses}
-            names = [(name, own[id(x)]) for name, x in list(values.items()) if id(x) in own]
-            self._edited = sorted(outside.edited().intersection(self.addresses))
-            self._found = len(values), names
-        held = (
-            each for name, each in self._found[1] if values.get(name) is imported.value_at(each)
-        )
-        return [Wanted(self._script.import_node(each)) for each in (*held, *self._edited)]
+        if self._sizes != (sizes := (len(values), len(constants.news))):
+            own = {id(imported.value_at(each)): each for each in self._objects}
+            self._names = [(name, own[id(x)]) for name, x in list(values.items()) if id(x) in own]
+            self._changed, self._sizes = sorted({*self._edited(own), *self._merged()}), sizes
+        if not (self._names or self._changed):
+            return []
+        held = (each for name, each in self._names if values.get(name) is imported.value_at(each))
+        return [Wanted(self._script.import_node(each)) for each in (*held, *self._changed)]
+
+    def _edited(self, own: dict[int, imported.Address]) -> Iterator[imported.Address]:
+        """What this code itself does to an object, it will do in the worker too."""
+        for module in {*self._modules, *(home for home, _ in self._objects)} - {"__main__"}:
+            for key, how, by, function in outside.survey().changes(module):
+                address = own.get(id(imported.value_at((module, key))))
+                if address and "assign" not in how and (by, function) not in self._functions:
+                    yield address
+
+    def _merged(self) -> Iterator[imported.Address]:
+        for module in constants.in_use.keys() & self._modules:
+            keys = list(constants.in_use[module].merged)
+            yield from ((module, key) for key in keys if key.partition(".")[0] in self._words)
 
 
 class Script:
@@ -302,11 +324,11 @@ class Script:
         )
 
     def module_code(self, definition: Any) -> list[ModuleCode]:
-        """Empty if this importable function or class uses none of its modules' objects."""
+        """Empty if this importable function or class uses none of its modules' data."""
         if (node := self._module_code.get(id(definition))) is None:
             node = ModuleCode(self, [definition], frozenset())
             _store(self._module_code, definition, node, _MOST_RECIPES)
-        return [node] if node.addresses else []
+        return [node] if node.reads_data else []
 
     def annotated_by(self, definition: Any) -> Needs:
         """The globals that its postponed annotations name."""

@@ -1,9 +1,10 @@
 """What a task finds around it: the caller's options and, on its machine, the state of its process.
 
 A queue tells its workers once how the folder, the environment, `sys.argv` and the recursion limit
-stood when it was made. Each call then says what differs from that, and which options differ from
-their defaults (`options.py`). Most often nothing does. So a task sees them as they were at its own
-`submit`, whenever it runs. What `env=` gave a worker, and what it has changed itself, stays.
+stood when it was made. Each call then says what differs from that, its umask, and which options
+differ from their defaults (`options.py`). Most often nothing does. So a task sees them as they were
+at its own `submit`, whenever it runs. What `env=` gave a worker, and what it has changed itself,
+stays.
 """
 
 import marshal
@@ -15,7 +16,7 @@ from types import ModuleType
 from typing import Any, NamedTuple
 
 from callq import _compat
-from callq.shipping import constants, options
+from callq.shipping import constants, options, outside
 from callq.shipping.libraries import Scope, Watch
 from callq.shipping.modules import is_own
 from callq.wire import inheritance
@@ -40,6 +41,15 @@ def _interpreter() -> tuple[list[str], int]:
     return [str(argument) for argument in sys.argv], sys.getrecursionlimit()
 
 
+def _umask() -> int | None:
+    """Only Linux lets it be read without changing it, under the feet of other threads."""
+    from pathlib import Path
+
+    with suppress(OSError, IndexError):
+        return int(Path("/proc/self/status").read_bytes().split(b"\nUmask:")[1].split()[0], 8)
+    return None
+
+
 def _identity() -> tuple[int, int] | None:
     try:
         status = os.stat(".")
@@ -58,22 +68,24 @@ class Surroundings:
 
     def now(self) -> bytes | None:
         """What a call carries, which is None if nothing differs."""
-        modules, uses, watches, message = self._last
-        if len(sys.modules) != modules or len(constants.uses) != uses:
+        modules, news, watches, message = self._last
+        if len(sys.modules) != modules or len(constants.news) != news:
             return self._describe()
         return message if not watches or options.still_hold(watches) else self._describe()
 
     def _describe(self) -> bytes | None:
-        modules, uses = len(sys.modules), len(constants.uses)
+        modules, news = len(sys.modules), len(constants.news)
         readings, is_whole = options.read(self._readings)
-        watches, place = self._place()
+        survey, cells = outside.survey(), outside.cells()
+        watches, place = self._place(survey)
+        watches += [lambda: len(cells) == survey.count] if cells else []
         watches += [each.holds for each in readings.values()]
         changed = {name: each.pickles for name, each in readings.items() if each.pickles}
         message = marshal.dumps((place, changed), 2) if place or changed else None
-        self._readings, self._last = readings, (modules if is_whole else 0, uses, watches, message)
+        self._readings, self._last = readings, (modules if is_whole else 0, news, watches, message)
         return message
 
-    def _place(self) -> tuple[list[Watch], Any]:
+    def _place(self, survey: outside.Survey) -> tuple[list[Watch], Any]:
         return [], None
 
 
@@ -98,7 +110,7 @@ class CallersSurroundings(Surroundings):
         self._has_moved = False
         self.baseline = Baseline(_folder(), _identity(), _variables(), *_interpreter())
 
-    def _place(self) -> tuple[list[Watch], Any]:
+    def _place(self, survey: outside.Survey) -> tuple[list[Watch], Any]:
         probe, edits = self._probe, self._edits
         status, count, where = probe(), edits.value, (_folder(), _identity())
         argv, limit, interpreter = list(sys.argv), sys.getrecursionlimit(), _interpreter()
@@ -115,12 +127,16 @@ class CallersSurroundings(Surroundings):
         changes = {name: new.get(name) for name, _ in sorted(old.items() ^ new.items())}
         self._has_moved |= where[0] != self.baseline.folder
         roots = _roots_left_behind() if self._has_moved else []
-        place = *where, changes, roots, *interpreter
-        return [holds], None if place == _unmoved(self.baseline) else place
+        # Reading the umask costs more than the rest of a call, and few programs ever set it.
+        mask = _umask() if survey.mentions("umask") else None
+        place = *where, changes, roots, *interpreter, mask
+        watches = [holds] if mask is None else [holds, lambda: _umask() == mask]
+        return watches, None if place == _unmoved(self.baseline) else place
 
 
 def _unmoved(baseline: Baseline) -> tuple[Any, ...]:
-    return baseline.folder, baseline.identity, {}, [], baseline.argv, baseline.recursion_limit
+    folder, identity, _, argv, recursion_limit = baseline
+    return folder, identity, {}, [], argv, recursion_limit, None
 
 
 def _roots_left_behind() -> list[str]:
@@ -159,6 +175,8 @@ class Follower:
             self._variables = dict(os.environ)
             self._own, self._defaults = inheritance.sort_out(self._variables)
             self._entered, self._argv = _identity(), list(sys.argv)
+            self._mask = self._first_mask = os.umask(0o077)
+            os.umask(self._mask)
             self.follow(None)
 
     def follow(self, message: bytes | None) -> None:
@@ -178,7 +196,13 @@ class Follower:
         roots: list[str],
         argv: list[str],
         recursion_limit: int,
+        mask: int | None,
     ) -> None:
+        if (mask := self._first_mask if mask is None else mask) != self._mask:
+            if (found := os.umask(mask)) == self._mask:
+                self._mask = mask
+            else:
+                os.umask(found)
         if sys.argv == self._argv:
             sys.argv[:] = self._argv = argv
         sys.setrecursionlimit(max(recursion_limit, sys.getrecursionlimit()))

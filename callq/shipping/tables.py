@@ -12,6 +12,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from callq.errors import SerializationError
+from callq.shipping import constants
 from callq.shipping.definitions import Class, Methods
 from callq.shipping.references import Needs, Node, Wanted
 from callq.shipping.resources import Resource
@@ -29,6 +30,9 @@ class Table(NamedTuple):
     message: bytes | int | None  # a large one is a shared object, and this its id
     shared: Sequence[int]
     kept: Sequence[Any]
+
+
+NO_TABLE = Table(None, (), ())
 
 
 class Walk:
@@ -135,7 +139,8 @@ class Shortcut:
         namespaces = [origin.values for origin in walk.origins]
         if any(type(node) is ModuleCode for node in walk.reached):
             namespaces.append(getattr(sys.modules.get("__main__"), "__dict__", {}))
-        self._sizes = [(values, len(values)) for values in namespaces]  # a new name may be needed
+        # With a new name in any of these, more may be needed.
+        self._sizes = [(each, len(each)) for each in (*namespaces, constants.news)]
 
     def holds(self) -> bool:
         for values, size in self._sizes:
@@ -164,7 +169,7 @@ class Tables:
         resources = [need for need in needs if type(need) is Resource]
         needs = [need for need in needs if type(need) is not Resource]
         needs += [need for each in resources for need in each.refresh()]
-        message, shared, kept = self._table(needs, is_setup) if needs else (None, (), ())
+        message, shared, kept = self._table(needs, is_setup) if needs else NO_TABLE
         return Table(message, shared, [*kept, *resources])
 
     def _table(self, needs: Needs, is_setup: bool) -> Table:

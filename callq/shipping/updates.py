@@ -13,7 +13,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 from callq.errors import ResourceError, SerializationError
 from callq.shipping import generators, handles, identities, merging
-from callq.shipping.ledgers import SKELETON, ClassCopy, Ledger, Missing, OriginKey
+from callq.shipping.ledgers import SKELETON, ClassCopy, Ledger, OriginKey
+from callq.shipping.paths import Missing
 from callq.shipping.pickling import Body, open_pickle
 from callq.shipping.replies import unloadable
 from callq.wire.buffers import snapshot

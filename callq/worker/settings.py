@@ -11,7 +11,7 @@ from types import ModuleType
 from typing import Any
 
 from callq.errors import CallqError
-from callq.shipping import options, surroundings
+from callq.shipping import imported, options, surroundings
 from callq.shipping.libraries import LIBRARIES
 from callq.worker.imports import when_imported
 
@@ -29,6 +29,7 @@ class Settings:
         old, self._applied = self._applied, settings
         for name in LIBRARIES if "script" not in old else ():
             when_imported(name, options.here.on_import)
+        imported.claim(settings["applications"])
         self._shipped.sources = settings["shipped"]
         if settings["shipped"] and self._shipped not in sys.meta_path:
             sys.meta_path.insert(1, self._shipped)  # behind the worker's `ImportWatcher`

@@ -119,7 +119,7 @@ def test_a_module_with_a_live_object_keeps_its_own_flags(tmp_path):
         with callq.TaskQueue(1) as q:
             assert q.submit(use).result() == (1,)
     """
-    assert "its CLIENT cannot be pickled" in run_script(tmp_path, source).stderr
+    assert "state.CLIENT cannot be pickled" in run_script(tmp_path, source).stderr
 
 
 @pytest.mark.slow

@@ -1,0 +1,205 @@
+"""A task sees what any of the user's modules has done to another, and what followed from that."""
+
+import os
+import sys
+import textwrap
+
+import pytest
+from support import run_script
+
+CONFIG = """
+import os, sqlite3
+RATE, DATA, CONNECTION, PID = 1, None, None, os.getpid()
+FOLDER = os.path.join("a", "b")
+SIZES, NAMES = {"low": 1}, []
+class Settings:
+    def __init__(self): self.level = 0
+    def load(self, level): self.level = level
+settings = Settings()
+class Options:
+    debug, table = False, None
+def current(): return settings
+def double(): return 2 * RATE
+def fetch(): return "real"
+def look():
+    data = DATA and (len(DATA), DATA[0]), Options.table and len(Options.table)
+    return RATE, FOLDER, dict(SIZES), list(NAMES), settings.level, Options.debug, fetch(), data
+def pid(): return PID
+"""
+
+# Each is the body of a function in another module than `config`.
+CHANGES = {
+    "a computed constant": "config.FOLDER = 'c'",
+    "an item": "config.SIZES['low'] = 2",
+    "a method of a container": "config.NAMES.append('x')",
+    "an augmented name": "from config import NAMES; NAMES += ['x']",
+    "an attribute": "config.settings.level = 2",
+    "an imported object": "from config import settings; settings.level = 2",
+    "an object under another name": "from config import settings as s; s.level = 2",
+    "a module under another name": "import config as c; c.FOLDER = 'c'",
+    "a local alias": "sizes = config.SIZES; sizes['low'] = 2",
+    "a getter's object": "found = config.current(); found.level = 2",
+    "a method of its own": "config.settings.load(2)",
+    "a helper that is given it": "(lambda s: s.load(2)).__call__(config.settings)",
+    "a class's attribute": "config.Options.debug = True",
+    "a computed name": "[setattr(config, *item) for item in {'FOLDER': 'c'}.items()]",
+    "the module's dict": "vars(config).update(FOLDER='c')",
+    "a patch": "mock.patch('config.fetch', lambda: 'fake').start()",
+    "a patched object": "mock.patch.object(config, 'FOLDER', 'c').start()",
+    "a large list": "config.DATA = list(range(100_000))",
+    "a large string": "config.DATA = 'x' * 100_000",
+    "a large attribute": "config.Options.table = list(range(100_000))",
+    "one beside a connection": "config.CONNECTION = sqlite3.connect(':memory:'); config.RATE = 2",
+}
+
+MAIN = """
+import callq, os, sqlite3
+from unittest import mock
+{imports}
+def change():
+    {change}
+def main(is_early):
+    is_early and change()
+    with callq.TaskQueue(1) as q:
+        before = q.submit(config.look).result()
+        is_early or change()
+        assert (before == config.look()) == is_early
+        assert q.submit(config.look).result() == config.look()
+        assert q.submit(lambda: config.look()).result() == config.look()
+"""
+
+
+def write(folder, **modules):
+    folder.mkdir(parents=True, exist_ok=True)
+    for name, source in modules.items():
+        (folder / f"{name}.py").write_text(textwrap.dedent(source))
+
+
+@pytest.mark.parametrize("is_early", [True, False], ids=["before the queue", "between tasks"])
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_change_by_another_module(tmp_path, change, is_early):
+    write(tmp_path, config=CONFIG, cli=MAIN.format(imports="import config", change=CHANGES[change]))
+    run_script(tmp_path, f"from cli import main; main({is_early})")
+
+
+def test_an_application_gives_the_same_once_it_is_installed(tmp_path):
+    change = "config.RATE = 2; config.settings.load(3)"
+    main = MAIN.format(imports="from . import config", change=change)
+    write(packages := tmp_path / "site-packages" / "shop", __init__="", config=CONFIG, cli=main)
+    path = os.pathsep.join([str(packages.parent), *sys.path])
+    run_script(tmp_path, "from shop.cli import main; main(False)", env={"PYTHONPATH": path})
+
+
+def test_a_value_may_grow_and_shrink_and_a_workers_own_still_wins(tmp_path):
+    write(tmp_path, config=CONFIG)
+    source = """
+        import callq, config
+        def assign(): config.DATA = "own"
+        with callq.TaskQueue(1) as q:
+            for config.DATA in ([1], [2] * 100_000, [3], None, "x" * 100_000, [4] * 100_000):
+                assert q.submit(config.look).result() == config.look()
+            config.DATA[0] = 5
+            assert q.submit(config.look).result() == config.look()
+            q.submit(assign).result()
+            config.DATA = [6] * 100_000
+            assert q.submit(config.look).result()[-1][0] == (3, "o")
+    """
+    run_script(tmp_path, source)
+
+
+def test_a_patch_that_has_ended_leaves_nothing_behind(tmp_path):
+    test = """
+        import callq, config
+        from unittest import mock
+        def main():
+            with callq.TaskQueue(1) as q:
+                assert q.submit(config.look).result() == (before := config.look())
+                with mock.patch("config.fetch", lambda: "fake"), mock.patch.dict(config.SIZES, a=1):
+                    assert q.submit(config.look).result() == config.look() != before
+                assert q.submit(config.look).result() == before
+    """
+    write(tmp_path, config=CONFIG, trial=test)
+    run_script(tmp_path, "from trial import main; main()")
+
+
+MODEL = """
+import dataclasses, os, typing
+import config, middle
+from config import RATE, settings
+LIMIT, PID = 10 * config.RATE, os.getpid()
+TWICE, LEVEL, FURTHER = config.double(), settings.level + 1, middle.SCALE + 1
+TABLE = {}
+for each in range(2):
+    TABLE[each] = each * LIMIT
+@dataclasses.dataclass
+class Run:
+    rate: int = config.RATE
+    notes: list = dataclasses.field(default_factory=list)
+class Pair(typing.NamedTuple):
+    rate: int = RATE
+def step(rate=config.RATE, *, again=RATE, shared=settings): return rate, again, shared is settings
+def look():
+    return LIMIT, RATE, TWICE, LEVEL, FURTHER, TABLE, vars(Run()), Run.rate, Pair().rate, step()
+def pid(): return PID
+"""
+
+
+@pytest.mark.parametrize(
+    "order",
+    [
+        "config.RATE = 5; config.settings.level = 2; import model",
+        "import model; config.RATE = 5; config.settings.level = 2",
+        "config.RATE = 5; import model; config.RATE = 6",
+        "config.RATE = 5; import model; config.RATE = 1",
+    ],
+)
+def test_what_an_import_computed_from_an_assignment(tmp_path, order):
+    write(tmp_path, config=CONFIG, model=MODEL, middle="from config import *\nSCALE = 3 * RATE")
+    source = f"""
+        import callq, config, os
+        {order}
+        with callq.TaskQueue(1) as q:
+            there = q.submit(model.look).result()
+            assert there == model.look(), (there, model.look())
+            assert q.submit(model.pid).result() == q.submit(os.getpid).result()
+    """
+    run_script(tmp_path, source)
+
+
+def test_an_object_that_only_tasks_touch_is_never_pickled(tmp_path):
+    model = """
+        class Net:
+            def __reduce__(self): raise SystemExit("it was pickled")
+            def eval(self): pass
+            def run(self, x): return x
+        net = Net()
+    """
+    tasks = """
+        from model import net
+        def predict(x):
+            net.eval()
+            return net.run(x)
+        def other(x):
+            print(net)
+            return net.run(x)
+    """
+    write(tmp_path, model=model, work=tasks)
+    run_script(tmp_path, "import callq, work; callq.TaskQueue(1).submit(work.predict, 1).result()")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux shows the umask")
+def test_a_task_has_the_umask_of_its_submit_unless_its_worker_set_one(tmp_path):
+    source = """
+        import callq, os
+        def mode(name):
+            open(name, "x").close()
+            return os.stat(name).st_mode & 0o777
+        with callq.TaskQueue(1) as q:
+            for mask in (0o022, 0o077, 0o007):
+                os.umask(mask)
+                assert q.submit(mode, str(mask)).result() == 0o666 & ~mask
+            q.setup(os.umask, 0o066)
+            os.umask(0)
+            assert q.submit(mode, "own").result() == 0o600
+    """
+    run_script(tmp_path, source)
