@@ -36,7 +36,7 @@ from callq.shipping.stdlib import LOCKS
 _MOST_BYTES = 1 << 13  # for a value that goes with every call
 
 
-def _is_constant(value: Any) -> bool:
+def is_constant(value: Any) -> bool:
     is_code = callable(value) or issubclass(type(value), ModuleType)
     return not is_code and type(value) not in (object, *LOCKS) and is_frozen(value, depth=3)
 
@@ -64,8 +64,8 @@ def note_use(values: dict[str, Any]) -> None:
     linecache.checkcache(values["__file__"])
     outside.survey(is_stale=name in in_use)
     text = outside.text_of(outside.source_of(values))
-    literals = {key: x for key, x in text.literals().items() if _is_constant(x)}
-    known = {key: x for key, x in list(values.items()) if key[:2] != "__" and _is_constant(x)}
+    literals = {key: x for key, x in text.literals().items() if is_constant(x)}
+    known = {key: x for key, x in list(values.items()) if key[:2] != "__" and is_constant(x)}
     for key, literal in literals.items():
         if type(known.get(key, Missing)) is not type(literal) or known[key] != literal:
             known[key] = literal  # else it keeps the very object, so that identity tells
@@ -99,7 +99,7 @@ def read(values: dict[str, Any]) -> tuple[Watch | None, dict[str, bytes]]:
     pickles = _pickles(module, new, assigned)
     names, attributes = ([key for key in seen if ("." in key) is dot] for dot in (False, True))
     named = [values.get(name) if seen[name] is Missing else seen[name] for name in names]
-    mutable = [key for key in pickles if not _is_constant(new[key])]
+    mutable = [key for key in pickles if not is_constant(new[key])]
     is_simple = not (attributes or mutable)
 
     def holds() -> bool:
@@ -168,7 +168,7 @@ _as_imported: WeakKeyDictionary[ModuleType, Values] = WeakKeyDictionary()
 def note_import(module: ModuleType) -> Values:
     """As the module's import ends."""
     marks = {
-        key: x if _is_constant(x) else _Id(id(x)) for key, x in paths.everything(module).items()
+        key: x if is_constant(x) else _Id(id(x)) for key, x in paths.everything(module).items()
     }
     _as_imported[module] = marks
     return marks

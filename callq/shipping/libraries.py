@@ -68,7 +68,7 @@ def _copied(value: Any) -> Any:
     return list(map(_copied, value)) if type(value) is list else value
 
 
-def _watch(read: Callable[[], Any]) -> Watch:
+def watching(read: Callable[[], Any]) -> Watch:
     seen = _copied(read())
     return lambda: read() == seen
 
@@ -108,6 +108,21 @@ def _watch_decimal(decimal: Any) -> Watch:
     copy = context().copy()
     seen = copy, fields(copy)  # its traps point into it, but do not keep it alive
     return lambda: fields(context()) == seen[1]
+
+
+# jax
+
+_JAX: Values = {
+    "jax_enable_x64": False,
+    "jax_default_matmul_precision": None,
+    "jax_debug_nans": False,
+}
+_JAX |= {"jax_numpy_dtype_promotion": "standard", "jax_numpy_rank_promotion": "allow"}
+_JAX |= {"jax_default_prng_impl": "threefry2x32"}
+
+
+def _read_jax(jax: Any) -> Values:
+    return {key: getattr(jax.config, key) for key in _JAX}
 
 
 # locale
@@ -237,7 +252,7 @@ def _write_torch(torch: Any, values: Values) -> None:
 
 def _watch_torch(torch: Any) -> Watch:
     readers = list(_torch_readers(torch).values())
-    return _watch(lambda: [*map(call, readers)])
+    return watching(lambda: [*map(call, readers)])
 
 
 LIBRARIES = {
@@ -247,6 +262,12 @@ LIBRARIES = {
         _write_decimal,
         _watch_decimal,
         lambda *_: Scope.CONTEXT,
+    ),
+    "jax": Library(
+        _read_jax,
+        lambda _: _JAX,
+        lambda jax, values: [jax.config.update(*item) for item in values.items()],
+        lambda jax: watching(partial(attrgetter(*_JAX), jax.config)),
     ),
     "locale": Library(
         lambda locale: {each: locale.setlocale(getattr(locale, each)) for each in _CATEGORIES},
@@ -258,13 +279,13 @@ LIBRARIES = {
         lambda matplotlib: _of_figures(matplotlib.rcParams),
         _matplotlib_defaults,
         lambda matplotlib, values: matplotlib.rcParams.update(_copied(values)),
-        lambda matplotlib: _watch(partial(list, dict.values(matplotlib.rcParams))),
+        lambda matplotlib: watching(partial(list, dict.values(matplotlib.rcParams))),
     ),
     "mpmath": Library(
         lambda mpmath: {"prec": mpmath.mp.prec},
         lambda _: {"prec": 53},
         lambda mpmath, values: setattr(mpmath.mp, "prec", values["prec"]),
-        lambda mpmath: _watch(partial(getattr, mpmath.mp, "prec")),
+        lambda mpmath: watching(partial(getattr, mpmath.mp, "prec")),
     ),
     "numpy": Library(
         lambda numpy: numpy.geterr() | _prefixed(numpy.get_printoptions()),
@@ -283,7 +304,7 @@ LIBRARIES = {
         lambda sklearn: sklearn.get_config(),
         lambda _: _compat.sklearn_defaults(),
         lambda sklearn, values: sklearn.set_config(**values),
-        lambda sklearn: _watch(sklearn.get_config),
+        lambda sklearn: watching(sklearn.get_config),
         lambda *_: Scope.THREAD,
     ),
     "torch": Library(

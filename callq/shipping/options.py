@@ -1,8 +1,9 @@
 """Carrying to the workers what a script has set in modules, as it stood at each `submit`.
 
-That is libraries' settings (`libraries.py`) and the constants of the user's own modules
-(`constants.py`). A call says which differ from the defaults, and most often none does. A worker
-sets them once it has the module, which it never imports for their sake. Its own changes stay.
+That is libraries' settings (`libraries.py`, `attributes.py`) and the constants of the user's own
+modules (`constants.py`). A call says which differ from the defaults, and most often none does. A
+worker sets them once it has the module, which it never imports for their sake. Its own changes
+stay.
 """
 
 import logging
@@ -16,8 +17,8 @@ from types import ModuleType
 from typing import Any, NamedTuple, TypeAlias
 
 from callq import _compat
-from callq.shipping import constants
-from callq.shipping.libraries import LIBRARIES, Scope, Watch
+from callq.shipping import attributes, constants, outside
+from callq.shipping.libraries import LIBRARIES, Library, Scope, Values, Watch
 from callq.shipping.modules import is_own
 from callq.shipping.paths import Missing
 from callq.shipping.pickling import Pickler
@@ -37,10 +38,14 @@ class Reading(NamedTuple):
 def read(earlier: dict[str, Reading]) -> tuple[dict[str, Reading], bool]:
     """For each module that the caller has. Also whether none is still being imported."""
     readings, is_whole = {}, True
-    for name in [*LIBRARIES, *constants.in_use]:
+    holds: Watch | None
+    assigned = attributes.assigned(outside.survey(), len(sys.modules))
+    for name in [*LIBRARIES, *assigned, *constants.in_use]:
         if (module := module_of(name)) is None:
             continue
-        if name not in LIBRARIES:
+        if library := assigned.get(name):
+            holds, pickles = library.watch(module), _pickles(name, library.read(module))
+        elif name not in LIBRARIES:
             holds, pickles = constants.read(getattr(module, "__dict__", {}))
         elif _compat.is_half_imported(module):
             is_whole = False
@@ -48,7 +53,8 @@ def read(earlier: dict[str, Reading]) -> tuple[dict[str, Reading], bool]:
         elif name in earlier and still_hold([earlier[name].holds]):
             holds, pickles = earlier[name]
         else:
-            holds, pickles = LIBRARIES[name].watch(module), _pickles(name, module)
+            library = LIBRARIES[name]
+            holds, pickles = library.watch(module), _pickles(name, library.changed(module))
         if holds is not None:
             # If another thread has changed one meanwhile, changing it back must not hide that.
             readings[name] = Reading(holds if still_hold([holds]) else bool, pickles)
@@ -74,9 +80,9 @@ def still_hold(watches: list[Watch]) -> bool:
     return True
 
 
-def _pickles(name: str, module: ModuleType) -> dict[str, bytes]:
+def _pickles(name: str, values: Values) -> dict[str, bytes]:
     pickles = {}
-    for key, value in LIBRARIES[name].changed(module).items():
+    for key, value in values.items():
         try:
             pickles[key] = Pickler(inf).in_one_piece(value)
         except Exception as error:
@@ -120,6 +126,14 @@ class Follower:
             elif name not in LIBRARIES:
                 self.is_settled = False  # loading a call may import it
 
+    def wants(self, name: str) -> bool:
+        return name in self._wanted
+
+    def _library(self, name: str) -> Library:
+        if attributes.is_of_a_library(name):
+            return attributes.library_of({*self._wanted.get(name, ()), *self._given.get(name, ())})
+        return LIBRARIES.get(name, constants.OWN_MODULE)
+
     def on_import(self, module: ModuleType) -> None:
         if (name := module.__name__) in self._wanted:
             self._set(name, module)
@@ -136,7 +150,7 @@ class Follower:
         keys += [key for key in given if key not in wanted]
         if not (keys := [key for key in keys if (name, key) not in self._own]):
             return
-        library = LIBRARIES.get(name, constants.OWN_MODULE)
+        library = self._library(name)
         now, changed, written = library.read(module), library.changed(module), {}
         for key in [key for key in keys if library.scope(module, key) <= self._widest]:
             last, value = given.pop(key, None), now.get(key, Missing)
@@ -154,11 +168,11 @@ class Follower:
 
     @contextmanager
     def suspended(self) -> Iterator[None]:
-        """Go without them for a while."""
+        """For a while, go without those that a pipeline looks after itself."""
         if not (wanted := self._wanted):
             yield
             return
-        self.follow({})
+        self.follow({name: x for name, x in wanted.items() if attributes.is_of_a_library(name)})
         try:
             yield
         finally:
@@ -168,7 +182,11 @@ class Follower:
     def undoing_changes(self) -> Iterator[None]:
         """For an import that the caller has made too. What that sets has come with the call."""
         before = {x: LIBRARIES[x].changed(sys.modules[x]) for x in _ready()}
+        others = {x: self._library(x) for x in self._given if attributes.is_of_a_library(x)}
+        assigned = {name: library.read(sys.modules[name]) for name, library in others.items()}
         yield
+        for name, library in others.items():
+            library.set(sys.modules[name], assigned[name])
         for name in _ready():
             module, given = sys.modules[name], self._given.get(name, {})
             old = before.get(name, {key: each.value for key, each in given.items()})

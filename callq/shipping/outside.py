@@ -16,7 +16,7 @@ import linecache
 import re
 import sys
 from collections.abc import Iterator, Sequence
-from functools import cached_property
+from functools import cache, cached_property
 from types import FunctionType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -62,6 +62,7 @@ class Survey:
 
     def __init__(self, specs: dict[str, Any], count: int) -> None:
         self.specs, self.count, self.serial = specs, count, next(_serials)
+        self.find = cache(self._find)
         self._direct: dict[str, list[Change]] = {}
         self._computed: dict[str, list[Change]] = {}
 
@@ -70,8 +71,10 @@ class Survey:
         sources = {name: [source_of(imported.globals_of(name))] for name in self.specs}
         return sources | {"__main__": [source_of(_script()), *cells()[: self.count]]}
 
-    def mentions(self, word: str) -> bool:
-        return any(word in source for sources in self._sources.values() for source in sources)
+    def _find(self, pattern: str) -> set[tuple[str, str]]:
+        """Each match, with the module in whose text it is."""
+        texts = ((name, each) for name, sources in self._sources.items() for each in sources)
+        return {(name, match) for name, text in texts for match in re.findall(pattern, text)}
 
     def changes(self, module: str) -> list[Change]:
         if module not in self._direct:

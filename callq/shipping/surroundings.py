@@ -128,7 +128,7 @@ class CallersSurroundings(Surroundings):
         self._has_moved |= where[0] != self.baseline.folder
         roots = _roots_left_behind() if self._has_moved else []
         # Reading the umask costs more than the rest of a call, and few programs ever set it.
-        mask = _umask() if survey.mentions("umask") else None
+        mask = _umask() if survey.find("umask") else None
         place = *where, changes, roots, *interpreter, mask
         watches = [holds] if mask is None else [holds, lambda: _umask() == mask]
         return watches, None if place == _unmoved(self.baseline) else place

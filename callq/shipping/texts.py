@@ -5,6 +5,7 @@ subscripts on the way left out: `config.get().DB["x"].host` is `("config", "get"
 """
 
 import ast
+import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import lru_cache
@@ -46,7 +47,7 @@ class Text(ast.NodeVisitor):
         self.imported: set[str] = set()  # every word of its import statements
         self.declared_global: set[str] = set()
         self._function = ""
-        self._top = _parse(source)
+        self._top = parse(source)
         self.visit(self._top)
 
     def literals(self) -> dict[str, Any]:
@@ -130,7 +131,7 @@ class Text(ast.NodeVisitor):
             case [holder, *_] if name == "setattr":
                 self._note(holder, "assigns", ANY)
             case [*_, ast.Constant(str(code))] if name in _MAGICS:
-                self.visit(_parse(code))
+                self.visit(parse(code))
         if name in _EDITS and isinstance(call.func, ast.Attribute):
             self._note(call.func.value, "edits")
 
@@ -153,9 +154,10 @@ def dotted(node: ast.AST) -> Dotted:
     return ()
 
 
-def _parse(source: str) -> ast.Module:
+def parse(source: str | bytes) -> ast.Module:
     try:
-        return ast.parse(source)
+        with warnings.catch_warnings(action="ignore"):  # Python gave them when it ran the text
+            return ast.parse(source)
     except (SyntaxError, ValueError):
         return ast.Module([], [])
 
@@ -171,7 +173,7 @@ def _bound(tree: ast.AST) -> Iterator[str]:
                 yield alias or name
 
 
-def _words(nodes: Iterable[ast.AST | None]) -> frozenset[str]:
+def words_in(nodes: Iterable[ast.AST | None]) -> frozenset[str]:
     inner = (each for node in filter(None, nodes) for each in ast.walk(node))
     return frozenset(
         filter(None, (getattr(x, "id", None) or getattr(x, "attr", "") for x in inner))
@@ -185,7 +187,7 @@ def _bindings(body: list[ast.stmt], owner: str) -> Iterator[Binding]:
                 names = [*given.posonlyargs, *given.args, *given.kwonlyargs]
                 defaults = [*given.defaults, *given.kw_defaults]
                 for each, default in zip(names[::-1], defaults[::-1], strict=False):
-                    yield Binding([f"{owner}{name}.{each.arg}"], _words([default]))
+                    yield Binding([f"{owner}{name}.{each.arg}"], words_in([default]))
             case ast.ClassDef(name, body=members) if not owner:
                 yield from _bindings(members, f"{name}.")
             case ast.ImportFrom(names=names):
@@ -199,7 +201,7 @@ def _bindings(body: list[ast.stmt], owner: str) -> Iterator[Binding]:
                 keys = [place + name for name in _bound(statement) for place in places]
                 edits = filter(_is_edit, ast.walk(statement))
                 keys += [word for each in edits for word in dotted(each)[:1]]
-                yield Binding(keys, _words([statement]))
+                yield Binding(keys, words_in([statement]))
 
 
 def _is_edit(node: ast.AST) -> bool:

@@ -49,7 +49,7 @@ class ImportWatcher:
             self._asking.discard(name)
         if sources.RECORD and spec is not None and spec.has_location:
             sources.append(sources.RECORD, sources.stamps([(name, spec.origin)]))
-        is_wanted = name in _WITH_GENERATORS or name in _awaited
+        is_wanted = name in _WITH_GENERATORS or name in _awaited or options.here.wants(name)
         if spec is not None and (is_wanted or is_own(spec.origin)):
             self._wrap(spec.loader, name)
         return spec
@@ -72,6 +72,8 @@ class ImportWatcher:
             run(module)
             if adjust := _awaited.pop(module.__name__, None):
                 adjust(module)
+            elif not is_loading():  # else one of the user's modules may be about to set it too
+                options.here.on_import(module)
             self._streams.on_library(module.__name__)
             return
         settings = options.here.undoing_changes() if is_loading() else nullcontext()

@@ -203,3 +203,36 @@ def test_a_task_has_the_umask_of_its_submit_unless_its_worker_set_one(tmp_path):
             assert q.submit(mode, "own").result() == 0o600
     """
     run_script(tmp_path, source)
+
+
+@pytest.mark.parametrize("task", ["lambda: imaging.limits.look()", "late", "style.look"])
+def test_a_constant_that_is_assigned_in_any_library_follows(tmp_path, task):
+    limits = """
+        MOST = 1
+        class Theme:
+            name = property(lambda self: self._name, lambda self, x: setattr(self, "_name", x))
+            _name = "plain"
+        theme = Theme()
+        def look(): return MOST, theme.name
+    """
+    write(package := tmp_path / "site-packages/imaging", __init__="", limits=limits)
+    style = "from imaging import limits\nlimits.MOST = 2\ndef look(): return limits.look()"
+    write(tmp_path, style=style)
+    source = f"""
+        import callq, imaging.limits, style
+        from imaging import limits
+        def late():
+            from imaging.limits import look
+            return look()
+        def own(): limits.MOST = "own"
+        with callq.TaskQueue(1) as q:
+            for most in (None, 3):
+                limits.MOST = most
+                imaging.limits.theme.name = f"dark {{most}}"
+                assert q.submit({task}).result() == q.submit(style.look).result() == limits.look()
+            q.setup(own)
+            limits.MOST = 4
+            assert q.submit({task}).result() == ("own", "dark 3")
+    """
+    path = os.pathsep.join([str(package.parent), *sys.path])
+    run_script(tmp_path, source, env={"PYTHONPATH": path})

@@ -39,6 +39,7 @@ def sharpen_reasons(planner: Planner, plan: TargetPlan, upstream: list[str]) -> 
     parts, inputs = parts_of(plan), planner.input_keys(upstream)
     changed = [f"upstream `{name}`" for name in inputs if inputs[name] != last.inputs.get(name)]
     added = [label for label in parts if label not in last.parts]
+    added = added or [label for label in last.parts if label not in parts]
     cause = _edits(planner, plan.target, last, parts) or _changed(changed or added)
     known = set(last.branches)
     for branch in vague:

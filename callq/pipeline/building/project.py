@@ -5,14 +5,15 @@ from collections import defaultdict
 from collections.abc import Collection, Mapping
 from datetime import date
 from functools import cache
+from itertools import filterfalse
 from typing import Any, NamedTuple
 
-from callq.pipeline.code import settings, sources
+from callq.pipeline.code import configuration, settings, sources
 from callq.pipeline.code.digest import checksum
 from callq.pipeline.code.fingerprint import Fingerprint, fingerprint
 from callq.pipeline.code.origins import Origins
 from callq.pipeline.graph import Target
-from callq.pipeline.observed import places
+from callq.pipeline.observed import places, variables
 from callq.pipeline.values import Names, Needs
 from callq.shipping import strings
 
@@ -27,6 +28,7 @@ class Code(NamedTuple):
     parts: dict[str, str]
     digest: str
     settings: settings.Settings
+    configuring: set[str]  # the modules whose import configures a library that it uses
 
 
 class Project:
@@ -74,9 +76,16 @@ class Project:
         parts = reach.parts | {IGNORED: checksum(ignore)}
         chosen = {x: self._settings[x] for x in settings.libraries_in(reach)}
         parts |= {settings.label(x): checksum(repr(each)) for x, each in chosen.items()}
-        if _reads_the_date(reach) and not places.Ignored(target.ignore, ()).has_word(places.DATE):
+        statements = configuration.statements_for(reach)
+        for library, digest in configuration.digests(statements, self.origins).items():
+            parts[f"the configuration of `{library}`"] = digest
+        ignored = places.Ignored(target.ignore, ())
+        for each in filterfalse(ignored.has_variable, configuration.variables_for(reach)):
+            parts[f"environment variable `{each}`"] = variables.current_digest(each, ignored)
+        if _reads_the_date(reach) and not ignored.has_word(places.DATE):
             parts["the date"] = self._today
-        return Code(roots, reach, parts, checksum([target.file, sorted(parts.items())]), chosen)
+        digest = checksum([target.file, sorted(parts.items())])
+        return Code(roots, reach, parts, digest, chosen, {each.module for each in statements})
 
     def _unpickled(self, spelled: tuple[str, ...]) -> tuple[str, list[str]]:
         """The digest of what a task loaded from a pickle, and why that may not be all of it."""

@@ -71,6 +71,11 @@ class Fingerprint(Digester):
         return [x for label, x in self.definitions.items() if label.startswith("helper ")]
 
     @property
+    def libraries(self) -> set[str]:
+        """The packages that the code uses itself, or through one that requires them."""
+        return self.packages.union(*(self.origins.versions(x) or () for x in self.packages))
+
+    @property
     def has_compiled_code(self) -> bool:
         return any(map(kinds.is_compiled, self.definitions.values()))
 

@@ -36,9 +36,7 @@ def label(library: str) -> str:
 
 
 def libraries_in(reach: Fingerprint) -> list[str]:
-    """Those that the code uses itself, or through a package that requires them."""
-    used = reach.packages.union(*(reach.origins.versions(x) or () for x in reach.packages))
-    used |= {_HINTS[name] for name in _HINTS.keys() & reach.names}
+    used = reach.libraries | {_HINTS[name] for name in _HINTS.keys() & reach.names}
     return [name for name in _LIBRARIES if name in used]
 
 

@@ -19,6 +19,7 @@ from callq.pipeline.code import bytecode
 from callq.pipeline.code.fingerprint import Fingerprint
 from callq.pipeline.code.origins import Origins
 from callq.pipeline.errors import StaleCode
+from callq.shipping import texts
 from callq.shipping.code import nested
 
 
@@ -120,27 +121,34 @@ def check(reach: Fingerprint) -> None:
     for label, definition in reach.definitions.items():
         module = loaded.get(reach.modules[label])
         if module and isinstance(definition, FunctionType) and _is_gone(definition, module.path):
-            raise _stale(label, module)
+            raise stale(label, module.spec.name)
     used = {slot.key: label for label, slot in reach.slots.items() if slot.is_global}
     for module in loaded.values():
         if module.from_stale_bytecode:
-            raise _stale(f"module `{module.spec.name}`", module)
+            raise stale(f"module `{module.spec.name}`", module.spec.name)
         if _is_edited(module):
             for name in sorted(_reassigned(module.source, read_source(module.path)) & used.keys()):
                 label = used[name]
                 ours = vars(sys.modules[module.spec.name]).get(name)
                 if reach.modules[label] == module.spec.name or reach.slots[label].get() is ours:
-                    raise _stale(label, module)
+                    raise stale(label, module.spec.name)
 
 
 def check_all(origins: Origins) -> None:
     """For code that could use any module that this process holds."""
     for name, module in remember(origins).items():
         if _is_edited(module) and module.path.exists():
-            raise _stale(f"module `{name}`", module)
+            raise stale(f"module `{name}`", name)
 
 
-def _stale(label: str, module: _Loaded) -> StaleCode:
+def as_imported(name: str) -> bytes | None:
+    """A module's source when this process first saw it."""
+    module = _loaded.get(name)
+    return module.source if module else None
+
+
+def stale(label: str, name: str) -> StaleCode:
+    module = _loaded[name]
     if _has_stale_bytecode(module.path):
         return StaleCode(
             f"{label} changed in {module.path} without a new size or time, so Python loads the "
@@ -181,14 +189,12 @@ def _reassigned(before: bytes, after: bytes) -> set[str]:
 def _statements(source: bytes) -> dict[str, list[str]]:
     """For each global, the top-level statements that bind or fill it, without function bodies."""
     statements: dict[str, list[str]] = {}
-    with suppress(SyntaxError, ValueError), _quietly():
-        tree = ast.parse(source)
-        for node in ast.walk(tree):
-            if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
-                node.body = []
-        for statement in tree.body:
-            for name in _bound_by(statement):
-                statements.setdefault(name, []).append(ast.dump(statement))
+    for node in ast.walk(tree := texts.parse(source)):
+        if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
+            node.body = []
+    for statement in tree.body:
+        for name in _bound_by(statement):
+            statements.setdefault(name, []).append(ast.dump(statement))
     return statements
 
 

@@ -57,6 +57,7 @@ class Notes:
     listed: list[str] = field(default_factory=list)
     """Each folder that Python listed, for whatever purpose."""
     variables: dict[str, str | None] = field(default_factory=dict)
+    libraries_variables: set[str] = field(default_factory=set)
     assigned: dict[str, str | None] = field(default_factory=dict)
     """The variables that the task set, with the values from before."""
     walkers: set[CodeType] = field(default_factory=set)
@@ -65,6 +66,8 @@ class Notes:
     """Whether it gave a process variables of its choosing."""
     addresses: set[str] = field(default_factory=set)
     commands: list[list[str]] = field(default_factory=list)
+    programs: set[str] = field(default_factory=set)
+    """Those that it left to be found on the `PATH`."""
     unpickled: set[tuple[str, str]] = field(default_factory=set)
     _being_copied: set[str] = field(default_factory=set)
     _globs: set[str] = field(default_factory=set)
@@ -149,6 +152,8 @@ class Notes:
         self.on_command(frame, words)
         if os.path.dirname(program):  # If it is missing or may not be run, nothing else shows.
             self.on_access(frame, os.path.join(folder or "", os.fsdecode(program)), os.X_OK)
+        else:
+            self.programs.add(os.fsdecode(program))
 
     def on_getenv(self, frame: FrameType, _environ: Any, key: Any) -> None:
         name = os.fsdecode(key)
@@ -156,14 +161,16 @@ class Notes:
             self._being_copied.remove(name)
         elif name not in self.assigned and _is_for_the_user(frame):
             self.variables.setdefault(name, os.environ.get(name))
+        elif name not in self.assigned and _is_for_a_library(frame):
+            self.libraries_variables.add(name)
 
     def on_environ(self, frame: FrameType, _environ: Any) -> None:
+        self._being_copied = set(os.environ)
         if _is_for_the_user(frame):
             walker = frame
             while _package(walker) in _ENVIRONMENT_HELPERS and walker.f_back:
                 walker = walker.f_back
             self.walkers.add(walker.f_code)
-            self._being_copied = set(os.environ)
 
     def on_setenv(self, frame: FrameType, _environ: Any, key: Any, *_: Any) -> None:
         if _is_for_the_user(frame) or _package(frame) == "dotenv":
@@ -354,7 +361,6 @@ def _is_machinery(frame: FrameType) -> bool:
 
 
 def _is_for_the_user(frame: FrameType) -> bool:
-    """Libraries read many variables of their own, which no result depends on."""
     for each in _library_frames(frame):
         if _package(each) in _SETTINGS_LIBRARIES:
             return True
@@ -362,3 +368,10 @@ def _is_for_the_user(frame: FrameType) -> bool:
         if _package(each) not in _ENVIRONMENT_HELPERS and not is_expanding:
             return False
     return True
+
+
+def _is_for_a_library(frame: FrameType) -> bool:
+    """An installed one that is at work. What an import reads, only a worker's first task sees."""
+    packages = (_package(each) for each in _library_frames(frame))
+    reader = next((each for each in packages if each not in _ENVIRONMENT_HELPERS), "os")
+    return reader not in (*sys.stdlib_module_names, "callq") and not _is_machinery(frame)

@@ -5,6 +5,7 @@ folder if the task gave it so, relative to the project if it lies there, and oth
 """
 
 import os
+import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from fnmatch import fnmatch
@@ -90,6 +91,7 @@ class Inspector:
         self._origins = [roots[-1], self._folder]
         self._ignored = Ignored(ignore, [self._folder, *roots])
         self._cached_state = cache(self._state)
+        self._find_program = cache(shutil.which)
         self._spells_root = cache(self._file_spells_root)
 
     def record(self, seen: Observation, holds_root: bool, is_local: bool, is_fresh: bool) -> Inputs:
@@ -120,7 +122,10 @@ class Inspector:
         if inputs.is_pinned and inputs.origins[0] != self._origins[0]:
             return f"it holds a path into {inputs.origins[0]}, from where the project has moved"
         for each in inputs.paths:
-            if trouble := self._compare(each, self._locate(each)):
+            if each.aspect == "program":
+                if self._find_program(each.path):
+                    return f"program `{each.path}` appeared"
+            elif trouble := self._compare(each, self._locate(each)):
                 return trouble
             for other in self._counterparts(each, inputs.origins):
                 if os.path.exists(other) and self._compare(each, other):
@@ -155,6 +160,8 @@ class Inspector:
 
     def _record(self, use: Use, written: list[str]) -> PathInput:
         aspect, access = use
+        if aspect == "program":
+            return PathInput(aspect, access.path, False, _ABSENT)
         patterns = access.patterns if aspect == "names" else ()
         besides = written if aspect == "names" else []
         if aspect == "names":

@@ -9,7 +9,7 @@ from callq.pipeline.observed import traits
 from callq.pipeline.observed.access import ABSENT, Access, Signature, signature_of
 from callq.pipeline.observed.places import lineage
 
-Aspect = Literal["contents", "names", "presence", "size", "time", "link"]
+Aspect = Literal["contents", "names", "presence", "size", "time", "link", "program"]
 """What about a path a result depends on, unless that is one of the `traits`."""
 
 # SQLite and DuckDB keep recent commits in a log beside the database.

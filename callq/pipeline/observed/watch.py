@@ -1,19 +1,22 @@
 """Watches one task in its worker, and says what it read."""
 
 import os
+import shutil
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cache, cached_property, partial
+from itertools import filterfalse
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from callq.pipeline.code import bytecode
+from callq.pipeline.code.configuration import INCIDENTAL
 from callq.pipeline.code.fingerprint import Fingerprint
 from callq.pipeline.observed import hooks, mentions, places, traits, variables
 from callq.pipeline.observed.access import ABSENT, Access, absolute, accessed
 from callq.pipeline.observed.events import task_accesses
 from callq.pipeline.observed.readers import Readers
-from callq.pipeline.observed.summary import Aspect, Curiosity, Summary, summarise
+from callq.pipeline.observed.summary import Aspect, Curiosity, Summary, Use, summarise
 from callq.shipping.strings import strings_in, strings_of
 
 if TYPE_CHECKING:
@@ -111,6 +114,7 @@ class TaskWatcher:
             observation.files = summarise(accesses, asks, self._counts)
             observation.files.uses = [x for x in observation.files.uses if not self._is_moot(*x)]
             observation.spells_root = self._spells_root()
+        observation.files.uses += self._missing_programs(accesses)
         read = [x.access.path for x in observation.files.uses if x.aspect == "contents"]
         observation.variables = self._variables(read)
         if self._reach.packages:
@@ -155,17 +159,27 @@ class TaskWatcher:
             ]
         return probes
 
+    def _missing_programs(self, accesses: list[Access]) -> Iterator[Use]:
+        """A search that gets as far as the last folder of the `PATH` has failed in all others."""
+        if not (accesses or self._notes.programs):
+            return
+        last = absolute(os.get_exec_path()[-1], self._folder)
+        missed = (os.path.split(each.path) for each in accesses if each.signature == ABSENT)
+        for name in sorted(self._notes.programs | {x for folder, x in missed if folder == last}):
+            if shutil.which(name) is None and not self._ignored.has_word(name.lower()):
+                yield Use("program", Access("probe", name, "", ABSENT))
+
     def _cannot_see(self, reader: str, observation: Observation) -> None:
         if not self._ignored.has_word(places.NATIVE):
             observation.unknown = f"callq cannot tell which files {reader} reads"
 
     def _variables(self, read: list[str]) -> dict[str, str | None]:
         notes, reach = self._notes, self._reach
-        expanded, likely = set(), set()
+        expanded, likely = set(), set(filterfalse(INCIDENTAL.fullmatch, notes.libraries_variables))
         if notes.commands or reach.starts_workers:  # Other processes read them unseen.
             texts = self._strings + [word for words in notes.commands for word in words]
             expanded = variables.in_commands(texts)
-            likely = variables.among(texts if reach.names & {"environ", "getenv"} else ())
+            likely |= variables.among(texts if reach.names & {"environ", "getenv"} else ())
             likely.update(*map(variables.in_script, read if notes.commands else ()))
         if notes.walkers and not self._only_passed_them_on():
             likely.add(variables.EVERY)

@@ -3,10 +3,13 @@
 Only the first task in a worker opens the model's file, but the results of all depend on it.
 """
 
+import gc
 import os
-from collections.abc import Iterator
+import shutil
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from itertools import islice
+from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 import callq
@@ -14,6 +17,7 @@ from callq.pipeline.observed import places, variables
 from callq.pipeline.observed.access import signature_of, target_of
 from callq.pipeline.observed.summary import Use
 from callq.pipeline.observed.watch import Observation, WatchSettings
+from callq.shipping.functions import cell_values
 
 _ATTRIBUTE = "_callq_sources"
 _REACH_ANY_NAME = {"getattr", "vars", "__dict__"}
@@ -71,10 +75,17 @@ class _Same:
 
 def _outline(value: Any, depth: int = _DEEPEST) -> list[Any]:
     """Enough to see that it was replaced or added to, as a cache of models is, but quick."""
-    is_container = isinstance(value, dict | list | set)
-    inner = value if is_container else getattr(value, "__dict__", {})
-    items = islice(inner.values() if hasattr(inner, "values") else inner, _MOST_ITEMS * bool(depth))
-    return [_Same(value), len(inner), [_outline(each, depth - 1) for each in items]]
+    if isinstance(value, dict | list | set):
+        parts: Collection[Any] = value.values() if isinstance(value, dict) else value
+    elif isinstance(value, FunctionType):  # Its globals are not the state's.
+        parts = [*cell_values(value.__closure__), *(value.__defaults__ or ())]
+    elif isinstance(value, type | ModuleType):
+        parts = ()
+    else:  # That takes in slots, and what a cache in C holds.
+        own = getattr(value, "__dict__", {})
+        parts = [*own.values(), *(each for each in gc.get_referents(value) if each is not own)]
+    items = islice(parts, _MOST_ITEMS * bool(depth))
+    return [_Same(value), len(parts), [_outline(each, depth - 1) for each in items]]
 
 
 def _is_stale(source: _Source) -> bool:
@@ -88,6 +99,8 @@ def _is_stale(source: _Source) -> bool:
 
 def _has_moved(use: Use) -> bool:
     aspect, access = use
+    if aspect == "program":
+        return shutil.which(access.path) is not None
     if aspect == "link":
         return target_of(access.path) != access.names
     now = signature_of(access.path)

@@ -92,6 +92,7 @@ class Batches(Base):
             assert isinstance(one.exception(), callq.TaskInterrupted)
             other.interrupt() if name == "all" else gate.mark("end some")
             assert q.submit(abs, -1).result() == 1
+            other.exception()  # a stopped task's future is ended by a thread of its own
             assert other.status == ("cancel" if name == "all" else "success")
 
     def test_a_crash_fails_the_batch_unless_it_is_retried(self, make: Make) -> None:

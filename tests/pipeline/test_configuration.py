@@ -1,0 +1,156 @@
+"""What reaches a result only through a library, the `PATH` or a worker's state."""
+
+import os
+import sys
+from pathlib import Path
+
+import pytest
+from pipeline.reads import targets
+from pipeline.workspace import build
+
+import callq
+
+SOLVER = """
+import os
+OPTIONS, KINDS, LIMIT, MODE = {"steps": 1}, {}, 1, os.getenv("SOLVER_MODE")
+def set_options(**options): OPTIONS.update(options)
+def register(name, kind=None): return KINDS.setdefault(name, kind) if kind else (
+    lambda kind: KINDS.setdefault(name, kind))
+def solve(): return OPTIONS["steps"], LIMIT, [kind().size() for kind in KINDS.values()]
+def site(): return os.getenv("DATA_SITE"), os.getenv("OMP_NUM_THREADS", "")[:0]
+"""
+PREPARE = """
+import solver
+STEPS, IS_STRICT = 2, False
+solver.set_options(steps=STEPS)
+if IS_STRICT:
+    solver.LIMIT = 3
+class Maze:
+    def size(self): return 4
+solver.register("maze", Maze)
+@solver.register("grid")
+class Grid:
+    def size(self): return 5
+def unrelated(): return 6
+"""
+
+
+@pytest.fixture
+def solver(project, monkeypatch):
+    packages = project.folder / "site-packages"
+    (info := packages / "solver-1.dist-info").mkdir(parents=True)
+    (info / "METADATA").write_text("Name: solver\nVersion: 1")
+    (info / "RECORD").write_text("solver.py,,\n")
+    (packages / "solver.py").write_text(SOLVER)
+    monkeypatch.syspath_prepend(packages)
+    monkeypatch.setenv("PYTHONPATH", os.pathsep.join(sys.path))
+
+
+def test_a_statement_that_configures_a_library_counts_with_what_it_names(project, solver):
+    flow = targets({"solved": "solver.solve()", "other": "0"})
+    project.write(prepare=PREPARE, flow="import prepare, solver\n" + flow)
+    assert project.run()[1]["solved"] == "(2, 1, [4, 5])"
+    project.edit("prepare", "return 6", "return 7")
+    assert project.load().outdated() == {}
+    for old, new, value in [
+        ("2, False", "8, False", (8, 1, [4, 5])),
+        ("False", "True", (8, 3, [4, 5])),
+        ("return 4", "return 0", (8, 3, [0, 5])),
+        ("return 5", "return 9", (8, 3, [0, 9])),
+        ("solver.set_options(steps=STEPS)", "", (1, 3, [0, 9])),
+    ]:
+        project.edit("prepare", old, new)
+        assert project.load().outdated() == {"solved": "the configuration of `solver` changed"}
+        assert project.run() == [["solved"], {"solved": repr(value), "other": "0"}]
+
+
+def test_such_a_statement_that_is_edited_but_not_reloaded_is_refused(project, solver):
+    flow = "import prepare, solver\n" + targets({"solved": "solver.solve()"})
+    project.write(prepare=PREPARE, flow=flow)
+    build(pipe := project.load())
+    project.edit("prepare", "steps=STEPS", "steps=9")
+    assert "holds the earlier version" in pipe.outdated()["solved"]
+
+
+def test_what_a_script_assigns_in_a_library_reaches_its_workers(project, solver):
+    project.write(flow="import solver\nsolver.LIMIT = 2\n" + targets({"solved": "solver.solve()"}))
+    assert project.run()[1] == {"solved": "(1, 2, [])"}
+    project.edit("flow", "LIMIT = 2", "LIMIT = 3")
+    assert project.run()[1] == {"solved": "(1, 3, [])"}
+
+
+def test_the_variables_of_libraries_count_unless_they_cannot_matter(project, solver, monkeypatch):
+    bodies = {"mode": "solver.MODE", "site": "solver.site()[0]", "hour": "time.localtime(0)[3]"}
+    project.write(flow="import solver, time\n" + targets(bodies))
+    monkeypatch.setenv("TZ", "UTC0")
+    project.run()
+    for name in ("OMP_NUM_THREADS", "SOLVER_CACHE_DIR", "SOLVER_VERBOSE", "UNRELATED"):
+        monkeypatch.setenv(name, "1")
+    assert project.load().outdated() == {}
+    for name, value, changed in [
+        ("DATA_SITE", "north", ["site"]),
+        ("SOLVER_MODE", "fast", ["mode", "site"]),
+        ("TZ", "EAST-3", list(bodies)),
+    ]:
+        monkeypatch.setenv(name, value)
+        reason = f"environment variable `{name}` changed"
+        assert project.load().outdated() == dict.fromkeys(changed, reason)
+        values = project.run()[1]
+    assert values == {"mode": "'fast'", "site": "'north'", "hour": "3"}
+    monkeypatch.delenv("SOLVER_MODE")
+    assert project.load().outdated()["mode"] == "environment variable `SOLVER_MODE` changed"
+
+
+def test_a_program_that_was_missing_counts_once_it_appears(project, tracing, monkeypatch):
+    searches = {
+        "shell": "subprocess.getoutput('fancy-tool 2>/dev/null || echo plain')",
+        "which": "shutil.which('fancy-tool') and 'fancy' or 'plain'",
+        "direct": "attempt()",
+    }
+    helper = """
+import shutil, subprocess
+def attempt():
+    try: return subprocess.check_output(["fancy-tool"], text=True).strip()
+    except FileNotFoundError: return "plain"
+"""
+    project.write(flow=helper + targets(searches | {"other": "subprocess.call('true')"}))
+    pipe = project.load()
+    pipe.make(max_workers=1)
+    assert pipe.outdated() == {} and "looked for fancy-tool" in pipe.log("shell")
+    (tools := project.folder / "tools").mkdir()
+    (tools / "fancy-tool").write_text("#!/bin/sh\necho fancy")
+    (tools / "fancy-tool").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tools), prepend=os.pathsep)
+    assert pipe.outdated() == dict.fromkeys(searches, "program `fancy-tool` appeared")
+    pipe.make(max_workers=1)
+    assert [pipe.read(name) for name in searches] == ["fancy"] * 3
+
+
+@pytest.mark.parametrize(
+    "loader", ["functools.cache(read)", "functools.lru_cache(8)(read)", "remembering()", "Slots()"]
+)
+def test_a_cache_of_any_kind_in_a_workers_state_is_not_stale(project, loader):
+    project.write(
+        flow=f"""
+            import functools, pathlib
+            def read(name): return pathlib.Path(name).read_text()
+            def remembering():
+                known = {{}}
+                return lambda name: known.get(name) or known.setdefault(name, read(name))
+            class Slots:
+                __slots__ = ["known"]
+                def __init__(self): self.known = {{}}
+                def __call__(self, x): return self.known.get(x) or self.known.setdefault(x, read(x))
+            @pipe.target(cross={{"name": ["a", "b"], "n": [1, 2]}})
+            def text(name, n):
+                state = callq.current().state
+                if not hasattr(state, "load"): state.load = {loader}
+                return state.load(name) * n"""
+    )
+    Path("a").write_text("a")
+    pipe = project.load()
+    with callq.TaskQueue(1) as queue:
+        for text in "xy":
+            Path("b").write_text(text)
+            pipe.make(executor=queue)
+            assert pipe.read("text") == ["a", "aa", text, text * 2]
