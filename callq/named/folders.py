@@ -1,7 +1,7 @@
 """Where named pools are found, and what keeps one alive.
 
     <temporary folder>/callq-<user id>/<key>-<random>/
-        socket  log  founding  lineage  sources  state  step-<id>...
+        socket  log  founding  lineage  variables  sources  state  step-<id>...
 
 The key is a digest of the name, the parameters, the interpreter and the project's folder. Pools of
 one key stand side by side when the code has changed, until the old one's clients have gone.
@@ -119,6 +119,7 @@ class Folder:
     def __init__(self, path: Path) -> None:
         self.path, self.log, self.sources = path, path / "log", str(path / "sources")
         self.founding, self.lineage = path / "founding", path / "lineage"
+        self.variables = path / "variables"
 
     def is_running(self) -> bool:
         return _is_held(self.log)

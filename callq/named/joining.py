@@ -2,6 +2,7 @@
 
 import fcntl
 import os
+import re
 import subprocess
 import sys
 import time
@@ -24,6 +25,12 @@ from callq.wire.messages import PROTOCOL
 _PATIENCE = 10.0  # for a dying pool's process to let go of its folder
 _DYING_SECONDS = 1.0  # the same, once its socket has closed
 
+# Shells and process managers give each process its own. They are no app's settings.
+_OF_ONE_PROCESS = re.compile(
+    r"_|(OLD)?PWD|SHLVL|INVOCATION_ID|(GUNICORN|JOURNAL|LISTEN|MEMORY_PRESSURE|NOTIFY|SSH"
+    r"|SUPERVISOR|SYSTEMD|TERM|TMUX|WATCHDOG|XDG_SESSION)\w*"
+)
+
 # It forks at once, so that it is nobody's child: a web server reaps its own, and may take their
 # exit codes for its workers'. Nothing here is text from the user: that comes as arguments.
 _BOOT = (
@@ -37,7 +44,7 @@ class Membership:
         self._plan, self._project = plan, os.getcwd()
         self._key = _key(plan, self._project, initializer)
         self._sources = sources.loaded()  # now, while they are the files that were imported
-        self._lineage = _lineage()
+        self._lineage, self._variables = _lineage(), _variables()
         self._folder: Folder | None = None
         self._lease: Lock | None = None
         self._gone_by = 0.0  # when a pool that was seen to die will have let go of its folder
@@ -71,9 +78,17 @@ class Membership:
         in_use = [each for each in named if each.is_in_use()]
         left = [each for each in named if each not in in_use and self._is_kin(each)]
         for folder in (*in_use, *left) if history.failure is None else ():
-            if sources.agree(folder.sources, self._sources):
+            if sources.agree(folder.sources, self._sources, self._differing(folder)):
                 return folder
         return None
+
+    def _differing(self, folder: Folder) -> set[str]:
+        try:
+            (theirs,) = state.read(folder.variables)
+        except FileNotFoundError:  # its founder died while making it
+            theirs = {}
+        names = {name for name, _ in theirs.items() ^ self._variables.items()}
+        return names if all(map(_OF_ONE_PROCESS.fullmatch, names)) else names | {sources.EVERY}
 
     def _is_kin(self, folder: Folder) -> bool:
         with suppress(FileNotFoundError):
@@ -88,6 +103,7 @@ class Membership:
         try:
             state.write(folder.founding, founding)
             folder.lineage.write_bytes(self._lineage)
+            state.write(folder.variables, self._variables)
             sources.begin(folder.sources, self._sources)
         except OSError:
             folder.remove()
@@ -142,6 +158,11 @@ def _key(plan: Plan, project: str, initializer: bytes) -> str:
     variables = [sorted(each.items()) for each in plan.variables]
     whole = PROTOCOL, interpreter, project, parameters, variables, initializer
     return digest(ascii(whole).encode()).hex()
+
+
+def _variables() -> dict[str, bytes]:
+    """Digests, since a value may be a secret."""
+    return {name: digest(os.fsencode(value)) for name, value in os.environ.copy().items()}
 
 
 def _lineage() -> bytes:

@@ -62,7 +62,7 @@ def note_use(values: dict[str, Any]) -> None:
     if spec is None or name == "__main__" or (name in in_use and in_use[name].spec is spec):
         return
     linecache.checkcache(values["__file__"])
-    outside.survey(is_stale=name in in_use)
+    outside.survey(is_stale=outside.survey().specs.get(name) is not spec)
     text = outside.text_of(outside.source_of(values))
     literals = {key: x for key, x in text.literals().items() if is_constant(x)}
     known = {key: x for key, x in list(values.items()) if key[:2] != "__" and is_constant(x)}

@@ -1,21 +1,27 @@
-"""Which files of code a named pool has used, and as they then were.
+"""Which code and settings a named pool has used, and as they then were.
 
-Each client and worker appends the modules that it loads to the pool's record. A process may join
-only if every one of those is unchanged, so one that starts after a deploy never gets old code.
+Each client and worker appends the modules that it loads to the pool's record, and a worker also the
+files and variables that it has read for good (`worker/reads.py`). A process may join only if every
+one of those is unchanged, so one that starts after a deploy never gets old code or old settings.
 """
 
 import os
 import sys
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from contextlib import suppress
 from functools import lru_cache
 from typing import Any, NamedTuple
 
+from callq.shipping.changes import digest
 from callq.shipping.modules import is_own
 
 VARIABLE = "CALLQ_SOURCES"
 RECORD = os.environ.get(VARIABLE)  # in a worker of a named pool
 
+EVERY = "*"  # stands for the whole environment
+
+_FILE, _VARIABLE = "<file>", "<variable>"  # in place of a module's name
+_LONGEST_COMPARED = 1 << 22
 _END = b"\0\n"  # of an entry
 
 
@@ -33,6 +39,22 @@ def _stamp(path: str) -> str:
     # An installer that makes hard links changes the ctime of files that stay the same.
     changed = status.st_ctime_ns if is_own(path) else 0
     return f"{status.st_ino} {status.st_size} {status.st_mtime_ns} {changed}"
+
+
+def _contents(path: str) -> str:
+    """A deploy may write a settings file anew, with nothing changed."""
+    with suppress(OSError):
+        if os.path.isfile(path) and os.path.getsize(path) <= _LONGEST_COMPARED:
+            with open(path, "rb") as file:
+                return digest(file.read()).hex()
+    return _stamp(path)
+
+
+def settings(variables: Iterable[str], files: Iterable[str]) -> list[Source]:
+    """Only a variable's name is kept. It is for clients to compare their values."""
+    kept = (path for path in files if not path.startswith(("/proc/", "/sys/", "/dev/")))
+    found = [Source(_FILE, path, _contents(path)) for path in kept]
+    return found + [Source(_VARIABLE, name, "") for name in variables]
 
 
 def stamps(modules: Iterable[tuple[str, Any]]) -> list[Source]:
@@ -94,17 +116,25 @@ def append(record: str, sources: Iterable[Source]) -> None:
         os.unlink(record)
 
 
-def agree(record: str, own: Iterable[Source]) -> bool:
-    """Whether a process that has loaded `own` has, or would import, just what was recorded."""
+def agree(record: str, own: Iterable[Source], differing: Collection[str]) -> bool:
+    """Whether a process that has loaded `own` has, or would read, just what was recorded.
+
+    `differing` are the variables for which it has other values than the pool's first client.
+    """
     try:
         entries = _Reader(record).entries()
     except FileNotFoundError:
         return False
     mine = {each.module: each.stamp for each in own}
     for module, path, stamp, _ in (os.fsdecode(entry).split("\0") for entry in entries):
-        if module == path and module not in mine:
+        if module == _VARIABLE:
+            is_same = path not in differing
+        elif module == _FILE:
+            is_same = stamp == _contents(path)
+        elif module == path and module not in mine:
             continue  # workers keep another script apart from ours, so it may change or go
-        # The stamp has the inode, so it also tells another project's module of the same name.
-        if stamp != (mine.get(module) or _stamp(path)):
+        else:  # the stamp has the inode, so it also tells another project's module of the same name
+            is_same = stamp == (mine.get(module) or _stamp(path))
+        if not is_same:
             return False
     return True

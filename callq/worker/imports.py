@@ -14,6 +14,7 @@ from typing import Any
 
 from callq.shipping import generators, imported, merging, options, sources
 from callq.shipping.modules import is_own
+from callq.worker import reads
 from callq.worker.context import is_loading
 from callq.worker.seeds import Streams
 
@@ -77,7 +78,7 @@ class ImportWatcher:
             self._streams.on_library(module.__name__)
             return
         settings = options.here.undoing_changes() if is_loading() else nullcontext()
-        with self._streams.importing(module), settings:
+        with self._streams.importing(module), settings, reads.noted(with_files=True):
             run(module)
         imported.index.expire()
         merging.note_import(module)

@@ -15,7 +15,7 @@ from callq.shipping.resources import built
 from callq.shipping.shared import SharedCopy
 from callq.wire import messages
 from callq.wire.messages import CALL, CHUNK, SETUP, STREAM, decode
-from callq.worker import chunks
+from callq.worker import chunks, reads
 from callq.worker.building import Resources
 from callq.worker.clients import Clients
 from callq.worker.control import Control, Interrupt
@@ -140,14 +140,14 @@ class Worker(Runner):
             return self._batch(call, frames, timed)
         if kind == SETUP:
             self.seed(None)
-            with self.streams.setting_up(self.receiver.assigned):
+            with self.streams.setting_up(self.receiver.assigned), reads.noted(with_files=False):
                 loaded = self.load(call[0], frames, timed)
                 self.streams.begin(getattr(loaded[0], "__qualname__", None), replaces=call[1])
                 self.run(*loaded, variables := copy_context())  # its result is not sent back
             for variable, value in variables.items():  # every later task starts from these
                 variable.set(value)
         elif kind == messages.BUILD:
-            with self.streams.setting_up(self.receiver.assigned):
+            with self.streams.setting_up(self.receiver.assigned), reads.noted(with_files=False):
                 self._resources.build(call, frames, timed)
         elif kind == messages.SETTLE:
             self._resources.settle(*call)

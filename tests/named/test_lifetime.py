@@ -127,17 +127,49 @@ def test_a_process_that_starts_after_an_edit_never_gets_the_old_code(project, ed
     assert old("q.submit(lib.code).result()") == ["old", "old"]
 
 
-def test_a_restart_with_other_variables_gets_workers_that_have_read_them(project):
-    project.write("helper.py", 'import os; CODE = os.environ["MODEL"]')
-    project.env["MODEL"] = "small"
+@pytest.mark.parametrize(
+    "reading",
+    [
+        'os.environ.get("MODEL", "small")',
+        'dict(os.environ).get("MODEL", "small")',
+        'pathlib.Path("settings").read_text()',
+    ],
+)
+def test_a_process_that_starts_after_a_setting_has_changed_never_gets_the_old_one(project, reading):
+    scratch = 'f = tempfile.mkstemp()[1]; open(f).close(); os.remove(f); open("log", "a").close()'
+    project.write("helper.py", f"import os, pathlib, tempfile; CODE = {reading}; {scratch}")
+    project.write("settings", "small")
     old = project.client()
     assert old("q.submit(lib.code).result()") == ["old", "small"]
-    old.end()
+    project.write("settings", "small")
+    project.env["SUPERVISOR_PROCESS_NAME"] = "second"
+    assert project.client().pids() == old.pids()
+    project.write("settings", "large")
     project.env["MODEL"] = "large"
-    new = project.client()
-    assert new("q.submit(lib.code).result()") == ["old", "large"]
-    project.env["MODEL"] = "small"  # a pool that is in use comes before one that was left
-    assert project.client().pids() == new.pids()
+    first, second = project.client(), project.client()
+    assert first("q.submit(lib.code).result()") == ["old", "large"]
+    assert first.pids() == second.pids() != old.pids()
+    assert old("q.submit(lib.code).result()") == ["old", "small"]
+
+
+def test_a_variable_that_a_factory_read_counts_and_one_that_a_task_reads_does_not(project):
+    source = 'q = callq.TaskQueue(1, name="pool"); model = q.resource(os.getenv, "MODEL")'
+    look = 'q.submit(lambda model: (model, os.environ["WHO"]), model).result()'
+    clients = []
+    for model, who in [("small", "a"), ("small", "b"), ("large", "b")]:
+        project.env |= {"MODEL": model, "WHO": who}
+        clients.append(project.client(source))
+        assert clients[-1](look) == [model, who]
+    assert clients[0].pids() == clients[1].pids() != clients[2].pids()
+
+
+def test_a_pool_that_is_in_use_comes_before_one_that_was_left(project):
+    project.env["WHO"] = "a"
+    project.client().end()
+    project.env["WHO"] = "b"
+    pids = project.client().pids()
+    project.env["WHO"] = "a"
+    assert project.client().pids() == pids
 
 
 def test_a_program_that_is_run_again_at_once_loads_its_data_again(project):

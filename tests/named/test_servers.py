@@ -142,6 +142,19 @@ def test_a_reload_under_load_fails_no_request_and_brings_the_new_code(project, s
 
 
 @pytest.mark.slow
+def test_a_reload_brings_a_setting_that_has_changed(project, serve):
+    library = (project.path / "lib.py").read_text()
+    project.write("lib.py", library.replace('"old"', 'os.environ["RELEASE"]'))
+    project.write("gunicorn.conf.py", 'raw_env = ["RELEASE=old"]')
+    (site := serve("gunicorn")).hear_from(3)
+    project.write("gunicorn.conf.py", 'raw_env = ["RELEASE=newer"]')
+    site.process.send_signal(signal.SIGHUP)
+    answers = site.hear_from(3, lambda answer: answer["web code"] == "newer")
+    assert all(answer["code"] == answer["web code"] for answer in answers)
+    assert len(values(answers, "pool")) <= 2
+
+
+@pytest.mark.slow
 def test_a_server_that_is_stopped_and_started_begins_afresh(serve):
     (old := serve("gunicorn")).get("/swap")
     old.process.terminate()

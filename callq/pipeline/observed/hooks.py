@@ -20,15 +20,13 @@ from urllib.parse import unquote, urlsplit
 from callq.pipeline.observed import traits
 from callq.pipeline.observed.access import Access, Action, absolute, accessed, opened
 from callq.pipeline.observed.places import is_code, is_users_code
+from callq.shipping.modules import ENVIRONMENT_HELPERS, SETTINGS_LIBRARIES
 
 # These look for code and read it.
 _MACHINERY = (
     *("importlib", "_frozen_importlib", "zipimport", "pkgutil", "linecache", "inspect"),
     *("callq.pipeline.code", "numba"),
 )
-# These read the environment for their caller.
-_ENVIRONMENT_HELPERS = {"os", "collections", "_collections_abc", "string", "re"}
-_SETTINGS_LIBRARIES = {"decouple", "environs", "pydantic_settings"}
 # These look for a file for their caller.
 _PATH_HELPERS = {"pathlib", "genericpath", "posixpath", "ntpath"}
 # The commands of these start workers, or ask about the machine.
@@ -168,7 +166,7 @@ class Notes:
         self._being_copied = set(os.environ)
         if _is_for_the_user(frame):
             walker = frame
-            while _package(walker) in _ENVIRONMENT_HELPERS and walker.f_back:
+            while _package(walker) in ENVIRONMENT_HELPERS and walker.f_back:
                 walker = walker.f_back
             self.walkers.add(walker.f_code)
 
@@ -362,10 +360,10 @@ def _is_machinery(frame: FrameType) -> bool:
 
 def _is_for_the_user(frame: FrameType) -> bool:
     for each in _library_frames(frame):
-        if _package(each) in _SETTINGS_LIBRARIES:
+        if _package(each) in SETTINGS_LIBRARIES:
             return True
         is_expanding = each.f_code.co_qualname.startswith("expandvars")
-        if _package(each) not in _ENVIRONMENT_HELPERS and not is_expanding:
+        if _package(each) not in ENVIRONMENT_HELPERS and not is_expanding:
             return False
     return True
 
@@ -373,5 +371,5 @@ def _is_for_the_user(frame: FrameType) -> bool:
 def _is_for_a_library(frame: FrameType) -> bool:
     """An installed one that is at work. What an import reads, only a worker's first task sees."""
     packages = (_package(each) for each in _library_frames(frame))
-    reader = next((each for each in packages if each not in _ENVIRONMENT_HELPERS), "os")
+    reader = next((each for each in packages if each not in ENVIRONMENT_HELPERS), "os")
     return reader not in (*sys.stdlib_module_names, "callq") and not _is_machinery(frame)

@@ -62,6 +62,8 @@ class _CodePickler(Pickler):
             return definition, (name,)
         if address := kinds.process_wide(value):
             return imported.resolve, address
+        if self._names and (reduced := imported.reduce_sentinel(value)):
+            return _unspoilt, reduced
         if kind is CellType:
             return functions.reduce_cell(functions.cell_values((value,)))
         if kind in (FunctionType, stdlib.CachedFunction) and self._is_copied(value):
@@ -124,6 +126,12 @@ def _fill_function(function: FunctionType, state: tuple[Any, Any, Any]) -> None:
     used, attributes, _ = state
     function.__globals__.update(used)
     functions.fill(function, attributes)
+
+
+def _unspoilt(find: Any, arguments: Any) -> Any:
+    """A module's empty instance, or a new one if a task has put something in it."""
+    found = find(*arguments)
+    return found if imported.is_sentinel(found) else object.__new__(type(found))
 
 
 def _jitted(digest: str, *definition: Any) -> Any:
