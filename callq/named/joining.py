@@ -1,6 +1,7 @@
 """Finding the pool that a client belongs to, and starting its process if that is not running."""
 
 import fcntl
+import logging
 import os
 import re
 import subprocess
@@ -28,7 +29,7 @@ _DYING_SECONDS = 1.0  # the same, once its socket has closed
 # Shells and process managers give each process its own. They are no app's settings.
 _OF_ONE_PROCESS = re.compile(
     r"_|(OLD)?PWD|SHLVL|INVOCATION_ID|(GUNICORN|JOURNAL|LISTEN|MEMORY_PRESSURE|NOTIFY|SSH"
-    r"|SUPERVISOR|SYSTEMD|TERM|TMUX|WATCHDOG|XDG_SESSION)\w*"
+    r"|NODE_APP|PM2|pm_|SUPERVISOR|SYSTEMD|TERM|TMUX|WATCHDOG|XDG_SESSION)\w*"
 )
 
 # It forks at once, so that it is nobody's child: a web server reaps its own, and may take their
@@ -77,9 +78,18 @@ class Membership:
         named = [each for each in present if each.path.name.startswith(self._key)]
         in_use = [each for each in named if each.is_in_use()]
         left = [each for each in named if each not in in_use and self._is_kin(each)]
+        changes: list[str] = []
         for folder in (*in_use, *left) if history.failure is None else ():
-            if sources.agree(folder.sources, self._sources, self._differing(folder)):
+            change = sources.difference(folder.sources, self._sources, self._differing(folder))
+            if change is None:
                 return folder
+            changes += [change] if folder in in_use else []
+        if changes:
+            logging.getLogger("callq").warning(
+                "starting another pool named %r, because %s has changed",
+                self._plan.name,
+                changes[0],
+            )
         return None
 
     def _differing(self, folder: Folder) -> set[str]:

@@ -5,7 +5,7 @@ a value travels only if the caller is known to have assigned it:
 
 - the module sets the name to a literal, and it now has another value;
 - it held a constant when a task first used the module, and holds something else now; or
-- another text assigns it, or it was computed from such a name (`outside.py`).
+- another text assigns it (`outside.py`).
 
 A small value goes with every call. A large one, or an object that may be just as the import made
 it, goes only with the calls that use it, and is merged into the worker's own (`merging.py`).
@@ -16,6 +16,7 @@ What a module's own functions assign is its state, and stays each process's own.
 import linecache
 import logging
 import re
+import sys
 from functools import cache
 from math import inf
 from operator import is_, is_not
@@ -24,7 +25,7 @@ from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 from callq import _compat
-from callq.shipping import outside, paths
+from callq.shipping import imported, outside, paths
 from callq.shipping.changes import is_frozen
 from callq.shipping.libraries import Library, Values, Watch
 from callq.shipping.modules import is_own
@@ -61,17 +62,22 @@ def note_use(values: dict[str, Any]) -> None:
     name, spec = values.get("__name__", ""), values.get("__spec__")
     if spec is None or name == "__main__" or (name in in_use and in_use[name].spec is spec):
         return
+    from callq.shipping import texts  # a worker is spared `ast`
+
     linecache.checkcache(values["__file__"])
     outside.survey(is_stale=outside.survey().specs.get(name) is not spec)
-    text = outside.text_of(outside.source_of(values))
-    literals = {key: x for key, x in text.literals().items() if is_constant(x)}
+    text = texts.read(outside.source_of(values), False)
+    literals = {key: x for key, x in text.literals.items() if is_constant(x)}
     known = {key: x for key, x in list(values.items()) if key[:2] != "__" and is_constant(x)}
     for key, literal in literals.items():
         if type(known.get(key, Missing)) is not type(literal) or known[key] != literal:
             known[key] = literal  # else it keeps the very object, so that identity tells
-    in_use[name] = _Use(spec, known, set(literals), text.declared_global, set())
+    for origin, _ in outside.survey().made_before.get(name, ()):
+        note_use(imported.globals_of(origin))
+    # It is listed only once it is known what is merged, since other threads take that as done.
+    _read(values, use := _Use(spec, known, set(literals), text.declared_global, set()))
+    in_use[name] = use
     news.append(name)
-    read(values)  # to sort out what is merged
 
 
 def has_state(values: dict[str, Any]) -> bool:
@@ -84,10 +90,12 @@ def read(values: dict[str, Any]) -> tuple[Watch | None, dict[str, bytes]]:
     """How to tell that nothing has changed since, and the pickles of what was assigned."""
     if is_own(values.get("__file__")):
         note_use(values)  # it may have been imported afresh, and computed other constants
-    use = in_use.get(module := values.get("__name__", ""))
-    if use is None or use.spec is not values.get("__spec__"):
-        return None, {}
-    survey, counter = outside.survey(), _compat.edit_counter(values)
+    use = in_use.get(values.get("__name__", ""))
+    return _read(values, use) if use and use.spec is values.get("__spec__") else (None, {})
+
+
+def _read(values: dict[str, Any], use: _Use) -> tuple[Watch | None, dict[str, bytes]]:
+    module, survey, counter = values["__name__"], outside.survey(), _compat.edit_counter(values)
     if survey.serial not in news:
         news.append(survey.serial)
     count = counter and counter.value
@@ -96,7 +104,7 @@ def read(values: dict[str, Any]) -> tuple[Watch | None, dict[str, bytes]]:
     known = use.constants | known | {key: use.constants[key] for key in use.literals}
     seen = {key: paths.get(values, key) for key in known.keys() - use.state - use.merged}
     new = {key: x for key, x in seen.items() if x is not known[key] and x is not Missing}
-    pickles = _pickles(module, new, assigned)
+    pickles = _pickles(module, use, new, assigned)
     names, attributes = ([key for key in seen if ("." in key) is dot] for dot in (False, True))
     named = [values.get(name) if seen[name] is Missing else seen[name] for name in names]
     mutable = [key for key in pickles if not is_constant(new[key])]
@@ -118,14 +126,15 @@ def _pickle(value: Any) -> bytes:
     return Pickler(inf, limit=_MOST_BYTES).in_one_piece(value)
 
 
-def _pickles(module: str, values: Values, assigned: list[Change]) -> dict[str, bytes]:
+def _pickles(module: str, use: _Use, values: Values, assigned: list[Change]) -> dict[str, bytes]:
     """Of those that are to go with every call."""
-    use, pickles, live = in_use[module], {}, set()
+    pickles, live = {}, set()
     by_script = {x.key for x in assigned if (x.how, x.module) == ("assigns", "__main__")}
     for key, value in sorted(values.items()):
         is_certain = key in by_script or key in use.constants
         if not is_certain and paths.is_data(key, value) and not is_frozen(value, depth=3):
-            _merge_from_now_on(use, key)
+            if not imported.is_a_librarys(value):
+                _merge_from_now_on(use, key)
         elif not paths.is_definition(module, key, value):
             try:
                 pickles[key] = _pickle(value)
@@ -176,6 +185,10 @@ def note_import(module: ModuleType) -> Values:
 
 def _is(mark: Any, value: Any) -> bool:
     return mark == id(value) if type(mark) is _Id else mark is value
+
+
+def has_been_imported(name: str) -> bool:
+    return sys.modules.get(name) in _as_imported
 
 
 def is_as_imported(module: ModuleType, key: str) -> bool:

@@ -13,8 +13,8 @@ import copyreg
 import pickle
 import sys
 from collections import OrderedDict, defaultdict, deque
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from importlib import import_module
 from types import FunctionType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
@@ -109,6 +109,7 @@ def is_named_code(value: Any) -> bool:
 # In the worker.
 
 _baselines: WeakKeyDictionary[ModuleType, dict[str, tuple[int, Any]]] = WeakKeyDictionary()
+_edited_by: dict[str, set[imported.Address]] = {}
 
 
 class _DigestPickler(Pickler):
@@ -160,8 +161,26 @@ def _may_be_sent(name: str, value: Any) -> bool:
     return not name.startswith("__") and imported.has_identity(value)
 
 
-def adopt(address: imported.Address, sent: Any, may_edit: bool) -> Any:
-    """The worker's object at this address, with the caller's edits."""
+@contextmanager
+def undoing_edits(module: str) -> Iterator[None]:
+    """For an import whose edits have come with the caller's objects, and must not count twice."""
+
+    def shallow(part: Any) -> Any:
+        is_small = type(part) in (list, set, deque) or type(part) in SCALARS | TEXTS
+        return copy.copy(part) if is_small else Unsent
+
+    objects = map(imported.value_at, _edited_by.pop(module, ()))
+    before = [(live, outline(live, shallow)) for live in objects]
+    yield
+    for live, old in before:
+        _merge(live, _baseline_of(outline(live, shallow)), old)
+
+
+def adopt(address: imported.Address, sent: Any, editors: list[str], may_edit: bool) -> Any:
+    """The worker's object at this address, with the caller's edits.
+
+    `editors` are the modules that edited it as the caller imported them.
+    """
     try:
         module = import_module(address[0])
     except ModuleNotFoundError:
@@ -177,6 +196,8 @@ def adopt(address: imported.Address, sent: Any, may_edit: bool) -> Any:
         )
     if not may_edit:
         return live
+    for editor in editors:
+        _edited_by.setdefault(editor, set()).add(address)
     baselines = _baselines.setdefault(module, {})
     is_new = "__name__" not in baselines or name not in values  # only `note_import` lists it
     is_new |= "." in name and constants.is_as_imported(module, name)

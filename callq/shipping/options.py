@@ -9,7 +9,7 @@ stay.
 import logging
 import pickle
 import sys
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from importlib import import_module
 from math import inf
@@ -24,6 +24,7 @@ from callq.shipping.paths import Missing
 from callq.shipping.pickling import Pickler
 
 Pickled: TypeAlias = dict[str, dict[str, bytes]]  # by module, then by setting
+Order: TypeAlias = dict[str, list[tuple[str, str]]]  # what was assigned before a module's import
 
 _log = logging.getLogger("callq")
 
@@ -59,6 +60,16 @@ def read(earlier: dict[str, Reading]) -> tuple[dict[str, Reading], bool]:
             # If another thread has changed one meanwhile, changing it back must not hide that.
             readings[name] = Reading(holds if still_hold([holds]) else bool, pickles)
     return readings, is_whole
+
+
+def order_of(changed: Pickled, survey: outside.Survey) -> Order:
+    if changed.keys().isdisjoint(constants.in_use):
+        return {}
+    return {
+        name: found
+        for name, addresses in survey.made_before.items()
+        if (found := [(home, key) for home, key in addresses if key in changed.get(home, ())])
+    }
 
 
 def module_of(name: str) -> Any:
@@ -104,6 +115,8 @@ class Follower:
     def __init__(self, widest: Scope) -> None:
         self._widest = widest
         self._wanted: Pickled = {}
+        self.order: Order = {}
+        self._visible: Collection[tuple[str, str]] | None = None  # of the user's; None is all
         self._given: dict[str, dict[str, _Given]] = {}
         self._own: set[tuple[str, str]] = set()
         self._imported: list[str] = []  # by a task, whose context and thread may since have ended
@@ -146,6 +159,8 @@ class Follower:
 
     def _set(self, name: str, module: ModuleType) -> None:
         wanted, given = self._wanted.get(name, {}), self._given.setdefault(name, {})
+        if self._visible is not None and self._library(name) is constants.OWN_MODULE:
+            wanted = {key: x for key, x in wanted.items() if (name, key) in self._visible}
         keys = [key for key in wanted if key not in given or given[key].pickle != wanted[key]]
         keys += [key for key in given if key not in wanted]
         if not (keys := [key for key in keys if (name, key) not in self._own]):
@@ -177,6 +192,25 @@ class Follower:
             yield
         finally:
             self.follow(wanted)
+
+    @contextmanager
+    def importing(self, name: str, is_loading: bool) -> Iterator[None]:
+        """One of the user's modules finds the others as it did in the caller.
+
+        One that a task imports as it runs finds them as they are, unless the caller knows better.
+        """
+        outer = self._visible
+        self._show(self.order.get(name, () if is_loading else outer))
+        try:
+            yield
+        finally:
+            self._show(outer)
+
+    def _show(self, visible: Collection[tuple[str, str]] | None) -> None:
+        self._visible = visible
+        for name in self._wanted.keys() & sys.modules.keys():
+            if self._library(name) is constants.OWN_MODULE and constants.has_been_imported(name):
+                self._set(name, sys.modules[name])
 
     @contextmanager
     def undoing_changes(self) -> Iterator[None]:

@@ -3,47 +3,51 @@
 Python has no hook for an assignment, and the queue may be made long after it. So the evidence is in
 the texts of the script and of the user's other modules:
 
-- they assign a name, as in `config.RATE = 5` or `monkeypatch.setattr(config, "RATE", 5)`;
-- they edit an object, or call something for its effect on one. Any use by the script counts;
-- the module computed a name from one of those as it was imported: `LIMIT = 2 * config.RATE`.
+- they assign a name, as in `config.RATE = 5` or `monkeypatch.setattr(config, "RATE", 5)`; or
+- they edit an object, or call something for its effect on one. Any use by the script counts.
 
 The texts only say where to look, and the values that are found there decide what travels. So they
 are read loosely, by their words alone: a false alarm costs a comparison, and a miss a wrong result.
+A project may be large, so a text is parsed only if it imports something that matters, and once.
+
+They also show which changes came before a module was imported. A worker keeps to that order, so
+that its copy computes the same from them, be that `LIMIT = 2 * config.RATE` or a connection.
 """
 
 import itertools
 import linecache
 import re
 import sys
-from collections.abc import Iterator, Sequence
-from functools import cache, cached_property
-from types import FunctionType
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cache, cached_property, lru_cache
+from types import FunctionType, ModuleType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from callq.shipping import imported, paths
-from callq.shipping.code import names_of
 from callq.shipping.modules import applications, is_own
 
 if TYPE_CHECKING:
-    from callq.shipping.texts import How, Text
+    from callq.shipping.texts import How, Use
 
+SCRIPT = "__main__"
+
+# The ways in which a text gets at another module.
+_IMPORTS = r"from [\w.]+(?= import)|import(?: \([^)]*|.*)|patch\(\s*.*|setattr\(\s*.*"
 _serials = itertools.count()
 
 
 class Change(NamedTuple):
-    key: str  # a global's name, or a dotted path from one
+    key: str  # see `paths.py`
     how: "How"
     module: str  # whose text makes it
-    function: str = ""
-
-
-def _script() -> dict[str, Any]:
-    return imported.globals_of("__main__")
+    function: str
+    place: tuple[int, int]  # the cell, counting the file as the first, and the line
 
 
 def cells() -> Sequence[str]:
     """A notebook's, in a list that grows as they run."""
-    found = _script().get("In") if "get_ipython" in _script() else None
+    script = imported.globals_of(SCRIPT)
+    found = script.get("In") if "get_ipython" in script else None
     return found if type(found) is list else ()
 
 
@@ -51,10 +55,22 @@ def source_of(values: dict[str, Any]) -> str:
     return "".join(linecache.getlines(str(values.get("__file__"))))
 
 
-def text_of(source: str) -> "Text":
-    from callq.shipping import texts  # a worker is spared `ast`
+@lru_cache(maxsize=1 << 15)
+def _matches(pattern: str, source: str) -> frozenset[str]:
+    return frozenset(re.findall(pattern, source))
 
-    return texts.read(source)
+
+@lru_cache(maxsize=1 << 13)
+def _imports(source: str) -> frozenset[str]:
+    return frozenset(re.findall(r"\w+", " ".join(re.findall(_IMPORTS, source))))
+
+
+def _short(dotted: str) -> str:
+    return dotted.rpartition(".")[2]
+
+
+def _package(module: str) -> str:
+    return module.partition(".")[0]
 
 
 class Survey:
@@ -62,99 +78,129 @@ class Survey:
 
     def __init__(self, specs: dict[str, Any], count: int) -> None:
         self.specs, self.count, self.serial = specs, count, next(_serials)
-        self.find = cache(self._find)
-        self._direct: dict[str, list[Change]] = {}
-        self._computed: dict[str, list[Change]] = {}
+        self.find, self.changes = cache(self._find), cache(self._changes)
+        self._uses = cache(self._uses_by_word)
 
     @cached_property
     def _sources(self) -> dict[str, list[str]]:
-        sources = {name: [source_of(imported.globals_of(name))] for name in self.specs}
-        return sources | {"__main__": [source_of(_script()), *cells()[: self.count]]}
+        sources = {name: [source_of(imported.globals_of(name))] for name in (*self.specs, SCRIPT)}
+        sources[SCRIPT] += cells()[: self.count]
+        return sources
+
+    @cached_property
+    def _imported(self) -> dict[str, frozenset[str]]:
+        """The words of each text's imports."""
+        return {name: frozenset().union(*map(_imports, x)) for name, x in self._sources.items()}
+
+    @cached_property
+    def _program(self) -> set[str]:
+        """The texts that count. What a package does that never uses callq is its own state."""
+        packages = {_package(name) for name in self.specs if "." in name}
+        packages -= set(map(_package, self._importers(["callq"])))
+        return {name for name in self._sources if _package(name) not in packages}
+
+    @cached_property
+    def entry_points(self) -> set[str]:
+        """Those that use callq, or that only the script imports."""
+        imports = frozenset().union(*(x for name, x in self._imported.items() if name != SCRIPT))
+        roots = {name for name in self._program if _short(name) not in imports}
+        return {SCRIPT, *self._importers(["callq"]), *roots}
+
+    def _importers(self, words: Iterable[str]) -> list[str]:
+        wanted = set(words)
+        return [name for name, each in self._imported.items() if not wanted.isdisjoint(each)]
 
     def _find(self, pattern: str) -> set[tuple[str, str]]:
         """Each match, with the module in whose text it is."""
-        texts = ((name, each) for name, sources in self._sources.items() for each in sources)
-        return {(name, match) for name, text in texts for match in re.findall(pattern, text)}
+        sources = ((name, each) for name in self._program for each in self._sources[name])
+        return {(name, match) for name, source in sources for match in _matches(pattern, source)}
 
-    def changes(self, module: str) -> list[Change]:
-        if module not in self._direct:
-            self._direct[module] = list(self._made_by_others(module))
-        if module not in self._computed:
-            self._computed[module] = []  # modules may import each other
-            self._computed[module] = list(self._computed_from_others(module))
-        return self._direct[module] + self._computed[module]
+    def _changes(self, module: str) -> list[Change]:
+        target, found = _Target(module), list[Change]()
+        for name in {*self._importers(target.words), SCRIPT} & self._program - {module}:
+            words, sources = self._imported[name], self._sources[name]
+            known = target.words if name == SCRIPT or target.short in words else words
+            if any(word in source for word in target.words & known for source in sources):
+                uses = self._uses(name)
+                for cell, use in {x for word in uses.keys() & target.words for x in uses[word]}:
+                    rest = name, use.function, (cell, use.line)
+                    found += (Change(key, how, *rest) for key, how in target.keys_in(use, known))
+        return found
 
-    def _made_by_others(self, module: str) -> Iterator[Change]:
-        target = _Target(module)
-        for name, sources in self._sources.items():
-            if name != module and any(map(target.pattern.search, sources)):
-                yield from target.changes_by(name, list(map(text_of, sources)))
+    def _uses_by_word(self, name: str) -> dict[str, list[tuple[int, "Use"]]]:
+        """Each is listed as it is written, and with its aliases spelled out."""
+        from callq.shipping import texts  # a worker is spared `ast`
 
-    def _computed_from_others(self, module: str) -> Iterator[Change]:
-        from callq.shipping.texts import ANY, Binding
+        read = [texts.read(source, name == SCRIPT) for source in self._sources[name]]
+        aliases = {alias: words for text in read for alias, words in text.aliases.items()}
+        for alias, value in imported.globals_of(name).copy().items():
+            if type(value) is ModuleType:
+                aliases[alias] = (_short(value.__name__),)
+        by_word: dict[str, list[tuple[int, Use]]] = {}
+        for cell, use in ((cell, use) for cell, text in enumerate(read) for use in text.uses):
+            for words in _spellings(use.words, aliases):
+                for word in words:
+                    by_word.setdefault(word, []).append((cell, use._replace(words=words)))
+        return by_word
 
-        values = imported.globals_of(module)
-        text = text_of(source_of(values))
-        homes = [sys.modules.get(x) for x in self.specs if x.rpartition(".")[2] in text.imported]
-        bindings = [each for each in text.bindings() if each.words]
-        if ANY in text.imported:
-            bindings[:0] = (Binding([name], frozenset([name])) for name in list(values))
+    @cached_property
+    def made_before(self) -> dict[str, dict[imported.Address, "How"]]:
+        """For a module, what an entry point had changed in those that it imports, before it did."""
+        found: dict[str, dict[imported.Address, How]] = {}
+        wanted = frozenset().union(*map(self._imported.__getitem__, self.entry_points))
+        order = list(self.specs)  # in which their imports ended
+        for origin in order:
+            if _short(origin) not in wanted or not (dependants := self._dependants(origin)):
+                continue
+            for each in self.changes(origin):
+                if each.module in self.entry_points and each.how != "reads":
+                    earlier = {_short(origin), *self._imported_before(each)}
+                    last = max(n for n, name in enumerate(order) if _short(name) in earlier)
+                    for name in dependants.intersection(order[last + 1 :]) - {each.module}:
+                        found.setdefault(name, {})[origin, each.key] = each.how
+        return found
 
-        def is_affected(words: frozenset[str], own: set[str]) -> bool:
-            reach = imported.Reach([*homes, *map(values.get, words)], words)
-            changed = own | {
-                each.key.partition(".")[0]
-                for other in reach.modules.keys() - {module}
-                for each in self.changes(other)
-                if each.how not in ("may edit", "reads") and each.module != module
-            }
-            return not changed.isdisjoint(reach.words)
+    def _dependants(self, module: str) -> set[str]:
+        found, latest = set[str](), {module}
+        while latest := set(self._importers(map(_short, latest))) - found - {SCRIPT}:
+            found |= latest
+        return found - {module}
 
-        affected: set[str] = set()
-        if is_affected(frozenset().union(*(each.words for each in bindings)), affected):
-            for keys, words in bindings:
-                if is_affected(words, affected):
-                    affected.update(key.partition(".")[0] for key in keys)
-                    yield from (Change(key, "may assign", module) for key in keys)
+    def _imported_before(self, change: Change) -> frozenset[str]:
+        """A function is taken to be called once the imports at the top level are done."""
+        (cell, line), sources = change.place, self._sources[change.module]
+        earlier = [*sources[:cell], *sources[cell].splitlines()[: line - 1]]
+        if change.function:
+            earlier += re.findall(r"(?m)^(?:from|import) .*", "\n".join(sources))
+        return _imports("\n".join(earlier))
 
 
 class _Target:
     """A module whose names other texts may change."""
 
     def __init__(self, module: str) -> None:
-        self._name, self._short = module, module.rpartition(".")[2]
-        self._values = values = imported.globals_of(module).copy()
+        self.short, self._values = _short(module), imported.globals_of(module).copy()
         self._objects = {name for name, _ in imported.objects_of(module)}
-        self._classes = {name for name, x in values.items() if paths.is_class_of(module, x)}
-        words = map(re.escape, [self._short, *self._objects, *self._classes])
-        self.pattern = re.compile(rf"\b({'|'.join(words)})\b")
+        self._classes = {name for name, x in self._values.items() if paths.is_class_of(module, x)}
+        self._getters = {
+            name: self._objects.intersection(value.__code__.co_names)
+            for name, value in self._values.items()
+            if type(value) is FunctionType and value.__module__ == module
+        }
+        self.words = {self.short, *self._objects, *self._classes}
+        self.words.update(name for name, objects in self._getters.items() if objects)
 
-    def changes_by(self, name: str, texts: list["Text"]) -> Iterator[Change]:
-        aliases = {alias: words for text in texts for alias, words in text.aliases.items()}
-        known = {word for text in texts for word in text.imported}
-        for alias, value in imported.globals_of(name).copy().items():
-            if value is sys.modules.get(self._name):
-                aliases[alias] = (self._short,)
-                known.add(self._short)
-        if self._short in known:
-            known.update(self._values)
-        for use in (use for text in texts for use in text.uses):
-            if use.how != "reads" or name == "__main__":
-                for words in _spellings(use.words, aliases):
-                    found = self._keys(words, use.how, known)
-                    yield from (Change(key, how, name, use.function) for key, how in found)
-
-    def _keys(
-        self, words: tuple[str, ...], how: "How", known: set[str]
-    ) -> Iterator[tuple[str, "How"]]:
+    def keys_in(self, use: "Use", known: Iterable[str]) -> Iterator[tuple[str, "How"]]:
+        """`known` are the words that can mean this module's names in that text."""
         from callq.shipping.texts import ANY
 
+        words, how, *_ = use
         is_change = how in ("assigns", "edits")
         for word, after in zip(words, (*words[1:], ""), strict=True):
-            if word == self._short and after == ANY and is_change:
+            if word == self.short and after == ANY and is_change:
                 data = (item for item in self._values.items() if paths.is_data(*item))
                 yield from ((key, "may assign") for key, _ in data)
-            elif word == self._short and words[-2:] == (word, after) and how == "assigns":
+            elif word == self.short and words[-2:] == (word, after) and how == "assigns":
                 yield after, how
                 return
             elif word not in known:
@@ -163,17 +209,16 @@ class _Target:
                 yield word, "edits" if is_change else how
             elif word in self._classes and after and is_change:
                 yield f"{word}.{after}", "assigns"
-            elif type(getter := self._values.get(word)) is FunctionType and is_change:
-                yield from ((x, "edits") for x in self._objects & names_of(getter.__code__))
+            elif is_change:
+                yield from ((key, "edits") for key in self._getters.get(word, ()))
 
 
-def _spellings(words: tuple[str, ...], aliases: dict[str, Any]) -> Iterator[tuple[str, ...]]:
-    """As it is written, and then with each alias at its start spelled out."""
-    seen = set()
-    yield words
+def _spellings(words: tuple[str, ...], aliases: dict[str, Any]) -> set[tuple[str, ...]]:
+    found, seen = {words}, set()
     while words[0] in aliases and words[0] not in seen:
         seen.add(words[0])
-        yield (words := (*aliases[words[0]], *words[1:]))
+        found.add(words := (*aliases[words[0]], *words[1:]))
+    return found
 
 
 _survey, _sizes = Survey({}, 0), (0, 0, 0)
@@ -188,9 +233,10 @@ def survey(is_stale: bool = False) -> Survey:
         specs = {
             name: values.get("__spec__")
             for name, values in loaded.items()
-            if values is not _script() and is_own(values.get("__file__"))
+            if values is not loaded.get(SCRIPT) and is_own(values.get("__file__"))
         }
-        if is_stale or (specs, len(cells())) != (_survey.specs, _survey.count):
-            _survey = Survey(specs, len(cells()))
+        is_same = specs.keys() == _survey.specs.keys() and sizes[1] == _survey.count
+        if not is_same or any(spec is not _survey.specs[name] for name, spec in specs.items()):
+            _survey = Survey(specs, sizes[1])
         _sizes = sizes
     return _survey

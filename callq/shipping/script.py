@@ -147,13 +147,16 @@ class Import(Variable):
         return [] if is_root else super()._borrow(objects, is_root)
 
     def _dump(self, value: Any, loans: list[Loan]) -> Attempt:
-        dump = super()._dump
+        dump, (module, key) = super()._dump, self.slot
+        changes = outside.survey().changes(module) if module in outside.survey().specs else ()
+        editors = sorted({x.module for x in changes if x.key == key and not x.function})
         if merging.is_named_code(value):
-            return dump(merging.Unsent, loans)
-        attempt = dump(merging.sendable(value, lambda _: True), loans)
+            return dump((merging.Unsent, editors), loans)
+        attempt = dump((merging.sendable(value, lambda _: True), editors), loans)
         if attempt.error is None or isinstance(attempt.error, TooLarge):
             return attempt
-        return dump(merging.sendable(value, lambda part: not dump(part, loans).error), loans)
+        outline = merging.sendable(value, lambda part: not dump(part, loans).error)
+        return dump((outline, editors), loans)
 
     def _lasting_members(self, value: Any, attempt: Attempt) -> dict[int, int]:
         return {}
@@ -179,6 +182,7 @@ class Recipe:
         is_open = reads or self.writes or origin.is_mirrored or imported.named_modules(self._names)
         self.is_bare = not (is_open or strings.strings_of(function))
         self._is_dynamic = not _ANY_GLOBAL.isdisjoint(reads)
+        self.modules: list[str] = []  # of the user's, that it reaches
         self._found: tuple[Any, list[Any], Needs] = None, [], []
 
     def refresh(self) -> Needs:
@@ -204,7 +208,9 @@ class Recipe:
         needs: Needs = [Wanted(origin.node(name)) for name in names if not name.startswith("__")]
         modules = [each for each in clues if type(each) is ModuleType]
         modules += imported.named_modules(self._names)
-        return needs + ModuleCode(origin.script, modules, self._names).refresh()
+        code = ModuleCode(origin.script, modules, self._names)
+        self.modules = code.modules
+        return needs + code.refresh()
 
     def submodules(self) -> Iterator[ModuleType]:
         return submodules([node.value() for node in self.reads], self._names)
@@ -219,13 +225,15 @@ class ModuleCode:
     def __init__(self, script: "Script", roots: list[Any], names: frozenset[str]) -> None:
         self._script, self._roots = script, roots  # held, so that their ids stay theirs
         reach = imported.Reach(roots, names)
-        self._modules, self._words, self._functions = [*reach.modules], reach.words, reach.functions
+        self.modules, self._words, self._functions = [*reach.modules], reach.words, reach.functions
         for values in reach.modules.values():
             constants.note_use(values)
         if used := list(filter(_has_state, reach.objects)):
-            imported.index.update(reread=True)
+            imported.index.update(reread=not script.checks.has_reread)
+            script.checks.has_reread = bool(script.checks.active)
         self._objects = [found for each in used if (found := imported.address_of(each, False))]
-        self.reads_data = bool(self._objects) or any(
+        is_late = not outside.survey().made_before.keys().isdisjoint(self.modules)
+        self.reads_data = bool(self._objects or is_late) or any(
             paths.is_data(name, values[name]) or paths.is_class_of(module, values[name])
             for module, values in reach.modules.items()
             for name in reach.words & values.keys()
@@ -241,22 +249,38 @@ class ModuleCode:
         if self._sizes != (sizes := (len(values), len(constants.news))):
             own = {id(imported.value_at(each)): each for each in self._objects}
             self._names = [(name, own[id(x)]) for name, x in list(values.items()) if id(x) in own]
-            self._changed, self._sizes = sorted({*self._edited(own), *self._merged()}), sizes
+            changed = {*self._edited(own), *self._merged(), *self._computed_from()}
+            self._changed, self._sizes = sorted(changed), sizes
         if not (self._names or self._changed):
             return []
         held = (each for name, each in self._names if values.get(name) is imported.value_at(each))
         return [Wanted(self._script.import_node(each)) for each in (*held, *self._changed)]
 
     def _edited(self, own: dict[int, imported.Address]) -> Iterator[imported.Address]:
-        """What this code itself does to an object, it will do in the worker too."""
-        for module in {*self._modules, *(home for home, _ in self._objects)} - {"__main__"}:
-            for key, how, by, function in outside.survey().changes(module):
+        """What this code does to an object, or importing it does, a worker does too.
+
+        The rest of its modules is most often more code for workers, so there a hint is not enough.
+        """
+        survey = outside.survey()
+        repeated = {*self._functions, *((module, "") for module in self.modules)}
+        repeated.discard((outside.SCRIPT, ""))
+        for module in {*self.modules, *(home for home, _ in self._objects)} - {outside.SCRIPT}:
+            for key, how, by, function, _ in survey.changes(module):
+                is_hint = how != "edits" and by in self.modules and by not in survey.entry_points
                 address = own.get(id(imported.value_at((module, key))))
-                if address and "assign" not in how and (by, function) not in self._functions:
+                if address and not ("assign" in how or is_hint or (by, function) in repeated):
                     yield address
 
+    def _computed_from(self) -> Iterator[imported.Address]:
+        """The objects that were changed before one of these modules was imported."""
+        for module in self.modules:
+            for (home, key), how in outside.survey().made_before.get(module, {}).items():
+                is_merged = home in constants.in_use and key in constants.in_use[home].merged
+                if is_merged or ("edit" in how and _has_state(imported.value_at((home, key)))):
+                    yield home, key
+
     def _merged(self) -> Iterator[imported.Address]:
-        for module in constants.in_use.keys() & self._modules:
+        for module in constants.in_use.keys() & self.modules:
             keys = list(constants.in_use[module].merged)
             yield from ((module, key) for key in keys if key.partition(".")[0] in self._words)
 

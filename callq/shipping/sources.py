@@ -116,15 +116,15 @@ def append(record: str, sources: Iterable[Source]) -> None:
         os.unlink(record)
 
 
-def agree(record: str, own: Iterable[Source], differing: Collection[str]) -> bool:
-    """Whether a process that has loaded `own` has, or would read, just what was recorded.
+def difference(record: str, own: Iterable[Source], differing: Collection[str]) -> str | None:
+    """The first thing that a process which has loaded `own` has, or would read, otherwise.
 
     `differing` are the variables for which it has other values than the pool's first client.
     """
     try:
         entries = _Reader(record).entries()
     except FileNotFoundError:
-        return False
+        return "its record"
     mine = {each.module: each.stamp for each in own}
     for module, path, stamp, _ in (os.fsdecode(entry).split("\0") for entry in entries):
         if module == _VARIABLE:
@@ -136,5 +136,7 @@ def agree(record: str, own: Iterable[Source], differing: Collection[str]) -> boo
         else:  # the stamp has the inode, so it also tells another project's module of the same name
             is_same = stamp == (mine.get(module) or _stamp(path))
         if not is_same:
-            return False
-    return True
+            return (
+                f"${path}".replace(f"${EVERY}", "the environment") if module == _VARIABLE else path
+            )
+    return None

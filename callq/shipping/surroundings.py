@@ -81,7 +81,8 @@ class Surroundings:
         watches += [lambda: len(cells) == survey.count] if cells else []
         watches += [each.holds for each in readings.values()]
         changed = {name: each.pickles for name, each in readings.items() if each.pickles}
-        message = marshal.dumps((place, changed), 2) if place or changed else None
+        order = options.order_of(changed, survey)
+        message = marshal.dumps((place, changed, order), 2) if place or changed else None
         self._readings, self._last = readings, (modules if is_whole else 0, news, watches, message)
         return message
 
@@ -180,7 +181,7 @@ class Follower:
             self.follow(None)
 
     def follow(self, message: bytes | None) -> None:
-        place, wanted = marshal.loads(message) if message else (None, {})
+        place, wanted, self.options.order = marshal.loads(message) if message else (None, {}, {})
         if self._baseline is not None and place != self._last_place:
             self._move(self._baseline, *place or _unmoved(self._baseline))
             self._last_place = place

@@ -12,8 +12,9 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from callq.errors import SerializationError
-from callq.shipping import constants
+from callq.shipping import constants, outside
 from callq.shipping.definitions import Class, Methods
+from callq.shipping.modules import is_importable
 from callq.shipping.references import Needs, Node, Wanted
 from callq.shipping.resources import Resource
 from callq.shipping.script import Global, Import, Mentioned, ModuleCode, Origin, Recipe, Script
@@ -106,6 +107,7 @@ class Walk:
         bound.sort(key=_waits_for_others)
         return Contents(
             sorted({module.__name__ for recipe in recipes for module in recipe.submodules()}),
+            self._import_order() if Import in map(type, bound) else [],
             sorted(origin.key for origin in self.origins if origin.is_mirrored),
             {node.slot: node.sent.entry for node in variables if node.sent},
             [(node.slot, self.reached[node]) for node in bound],
@@ -113,6 +115,13 @@ class Walk:
             {origin.key: origin.rebound for origin in self.origins if origin.rebound},
             [(*n.slot, n.withheld) for n in named if n.withheld and self.reached[n]],
         )
+
+    def _import_order(self) -> list[tuple[str, list[Any]]]:
+        """As in the caller, since an import may compute something from an object."""
+        codes = (node.modules for node in self.reached if isinstance(node, ModuleCode | Recipe))
+        survey, used = outside.survey(), set().union(*codes)
+        found = [x for x in survey.specs if x in used and is_importable(sys.modules.get(x, sys))]
+        return [(name, list(survey.made_before.get(name, ()))) for name in found]
 
     def summary(self) -> tuple[Any, ...]:
         """Equal for two walks whose contents are."""

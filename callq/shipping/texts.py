@@ -1,4 +1,4 @@
-"""What a source text says about names: which it binds as it is imported, and which it changes.
+"""What a source text says about names: which it binds to literals, and which it changes.
 
 Nothing here looks at a live object. A dotted name is a tuple of its words, with any calls and
 subscripts on the way left out: `config.get().DB["x"].host` is `("config", "get", "DB", "host")`.
@@ -6,7 +6,8 @@ subscripts on the way left out: `config.get().DB["x"].host` is `("config", "get"
 
 import ast
 import warnings
-from collections.abc import Iterable, Iterator
+from collections import Counter
+from collections.abc import Iterator
 from contextlib import suppress
 from functools import lru_cache
 from typing import Any, Literal, NamedTuple, TypeAlias
@@ -23,188 +24,123 @@ _EDITS |= {"popitem", "reverse", "setdefault", "sort"}
 _ASSIGN_BY_NAME = {"setattr", "patch", "object"}  # the last is `mock.patch.object`
 _ONLY_SHOW = {"print", "pprint", "display", "debug", "info", "warning", "error", "exception"}
 _MAGICS = {"run_line_magic", "run_cell_magic"}
+_FUNCTIONS = ast.FunctionDef, ast.AsyncFunctionDef
 
 
 class Use(NamedTuple):
     words: Dotted
     how: How
     function: str  # that it stands in, or "" at the top level
+    line: int
 
 
-class Binding(NamedTuple):
-    """Something that an import computes. Its keys are globals, or dotted paths from them."""
-
-    keys: list[str]
-    words: frozenset[str]  # that it is computed from
-
-
-class Text(ast.NodeVisitor):
-    """Empty if it does not parse: a cell that never ran, or a file that has been edited since."""
-
-    def __init__(self, source: str) -> None:
-        self.uses: list[Use] = []
-        self.aliases: dict[str, Dotted] = {}
-        self.imported: set[str] = set()  # every word of its import statements
-        self.declared_global: set[str] = set()
-        self._function = ""
-        self._top = parse(source)
-        self.visit(self._top)
-
-    def literals(self) -> dict[str, Any]:
-        """The names that only `NAME = literal` binds."""
-        found = {}
-        for statement in self._top.body:
-            match statement:
-                case ast.Assign([ast.Name(name)], value) | ast.AnnAssign(ast.Name(name), _, value):
-                    with suppress(ValueError, TypeError):
-                        found[name] = ast.literal_eval(value)  # type: ignore[arg-type]
-        bound = list(_bound(self._top))
-        return {name: value for name, value in found.items() if bound.count(name) == 1}
-
-    def bindings(self) -> Iterator[Binding]:
-        """In the order in which an import makes them."""
-        return _bindings(self._top.body, "")
-
-    def _note(self, node: ast.AST, how: How, *more: str) -> None:
-        if words := dotted(node):
-            self.uses.append(Use((*words, *more), how, self._function))
-
-    def _note_effect(self, node: ast.AST) -> None:
-        """A call whose result nobody keeps is made for what it changes."""
-        call = node.value if isinstance(node, ast.Await) else node
-        self._note(call, "may edit")
-        if isinstance(call, ast.Call) and _ONLY_SHOW.isdisjoint(dotted(call)[-1:]):
-            for argument in (*call.args, *(each.value for each in call.keywords)):
-                self._note(argument, "may edit")
-
-    def _note_alias(self, target: ast.AST | None, value: ast.AST | None) -> None:
-        if isinstance(target, ast.Name) and value is not None and (words := dotted(value)):
-            self.aliases[target.id] = words
-
-    def visit_FunctionDef(self, node: ast.FunctionDef | ast.AsyncFunctionDef) -> None:
-        for decorator in node.decorator_list:
-            self._note_effect(decorator)
-        outer, self._function = self._function, node.name
-        self.generic_visit(node)
-        self._function = outer
-
-    visit_AsyncFunctionDef = visit_FunctionDef
-
-    def visit_Global(self, node: ast.Global) -> None:
-        self.declared_global.update(node.names)
-
-    def visit_Import(self, node: ast.Import | ast.ImportFrom) -> None:
-        home = (getattr(node, "module", None) or "").split(".")
-        for each in node.names:
-            self.imported.update(words := (*home, *each.name.split(".")))
-            if each.asname:
-                self.aliases[each.asname] = words
-
-    visit_ImportFrom = visit_Import
-
-    def generic_visit(self, node: ast.AST) -> None:
-        match node:
-            case ast.Attribute(ctx=context):
-                self._note(node, "reads" if isinstance(context, ast.Load) else "assigns")
-            case ast.Subscript(holder, _, ast.Store() | ast.Del()) | ast.AugAssign(holder):
-                self._note(holder, "edits")
-            case ast.Assign([target], value) | ast.AnnAssign(target, _, value):
-                self._note_alias(target, value)
-            case ast.For(target, value):
-                self._note_alias(target, value)
-            case ast.Expr(ast.Call() | ast.Await() as call) | ast.withitem(call):
-                self._note_effect(call)
-            case ast.ClassDef(decorator_list=decorators):
-                for decorator in decorators:
-                    self._note_effect(decorator)
-            case ast.Call():
-                self._note_call(node)
-        super().generic_visit(node)
-
-    def _note_call(self, call: ast.Call) -> None:
-        name = "".join(dotted(call)[-1:])
-        match call.args:
-            case [ast.Constant(str()) as path, *_] if name in _ASSIGN_BY_NAME:
-                self._note(path, "assigns")
-            case [holder, ast.Constant(str(key)), *_] if name in _ASSIGN_BY_NAME:
-                self._note(holder, "assigns", key)
-            case [holder, *_] if name == "setattr":
-                self._note(holder, "assigns", ANY)
-            case [*_, ast.Constant(str(code))] if name in _MAGICS:
-                self.visit(parse(code))
-        if name in _EDITS and isinstance(call.func, ast.Attribute):
-            self._note(call.func.value, "edits")
-
-
-read = lru_cache(maxsize=256)(Text)
-
-
-def dotted(node: ast.AST) -> Dotted:
-    match node:
-        case ast.Name(name):
-            return (name,)
-        case ast.Attribute(holder, "__dict__") | ast.Call(ast.Name("vars"), [holder]):
-            return *dotted(holder), ANY
-        case ast.Attribute(holder, name):
-            return *dotted(holder), name
-        case ast.Subscript(holder) | ast.Call(holder):
-            return dotted(holder)
-        case ast.Constant(str(text)) if "." in text and text.replace(".", "").isidentifier():
-            return tuple(text.split("."))
-    return ()
+class Text(NamedTuple):
+    uses: set[Use]
+    aliases: dict[str, Dotted]
+    literals: dict[str, Any]  # of the names that only `NAME = literal` binds
+    declared_global: set[str]
 
 
 def parse(source: str | bytes) -> ast.Module:
+    """Empty for a cell that never ran, or a file that has been broken since."""
     try:
         with warnings.catch_warnings(action="ignore"):  # Python gave them when it ran the text
             return ast.parse(source)
-    except (SyntaxError, ValueError):
+    except (SyntaxError, ValueError, RecursionError):
         return ast.Module([], [])
 
 
-def _bound(tree: ast.AST) -> Iterator[str]:
-    for node in ast.walk(tree):
+@lru_cache(maxsize=1 << 13)
+def read(source: str, with_reads: bool) -> Text:
+    text, tree, bound = Text(set(), {}, {}, set()), parse(source), Counter[str]()
+    for node, function in _walk(tree):
         match node:
-            case ast.Name(name, ast.Store() | ast.Del()) | ast.FunctionDef(name):
-                yield name
-            case ast.ClassDef(name):
-                yield name
+            case ast.Name(_, ast.Load()) | ast.Constant():
+                continue
+            case ast.Attribute(_, _, ast.Load()) if not with_reads:
+                continue
+            case ast.Name(name) | ast.FunctionDef(name) | ast.ClassDef(name):
+                bound[name] += 1
             case ast.alias(name, alias):
-                yield alias or name
-
-
-def words_in(nodes: Iterable[ast.AST | None]) -> frozenset[str]:
-    inner = (each for node in filter(None, nodes) for each in ast.walk(node))
-    return frozenset(
-        filter(None, (getattr(x, "id", None) or getattr(x, "attr", "") for x in inner))
-    )
-
-
-def _bindings(body: list[ast.stmt], owner: str) -> Iterator[Binding]:
-    for statement in body:
+                bound[alias or name] += 1
+                text.aliases.update({alias: tuple(name.split("."))} if alias else {})
+            case ast.Assign([ast.Name(name)], value) | ast.For(ast.Name(name), value):
+                text.aliases.update({name: words} if (words := dotted(value)) else {})
+            case ast.Global(names):
+                text.declared_global.update(names)
+        for subject, how, *last in _uses(node):
+            if words := dotted(subject):
+                text.uses.add(Use((*words, *last), how, function, subject.lineno))
+    for statement in tree.body:
         match statement:
-            case ast.FunctionDef(name, given) | ast.AsyncFunctionDef(name, given):
-                names = [*given.posonlyargs, *given.args, *given.kwonlyargs]
-                defaults = [*given.defaults, *given.kw_defaults]
-                for each, default in zip(names[::-1], defaults[::-1], strict=False):
-                    yield Binding([f"{owner}{name}.{each.arg}"], words_in([default]))
-            case ast.ClassDef(name, body=members) if not owner:
-                yield from _bindings(members, f"{name}.")
-            case ast.ImportFrom(names=names):
-                yield from (Binding([x.asname or x.name], frozenset([x.name])) for x in names)
-            case ast.Assign([ast.Tuple(targets)], ast.Tuple(values)) if len(targets) == len(values):
-                pairs = zip(targets, values, strict=True)
-                yield from _bindings([ast.Assign([name], value) for name, value in pairs], owner)
+            case ast.Assign([ast.Name(name)], x) | ast.AnnAssign(ast.Name(name), _, x) if x:
+                with suppress(ValueError, TypeError, RecursionError):
+                    text.literals.update({name: ast.literal_eval(x)} if bound[name] == 1 else {})
+    return text
+
+
+def _walk(tree: ast.AST) -> Iterator[tuple[ast.AST, str]]:
+    """Each node, with the function that it runs in. Generated code is too deep for recursion."""
+    pending = [(tree, "")]
+    while pending:
+        yield (entry := pending.pop())
+        node, function = entry
+        inner = node.name if isinstance(node, _FUNCTIONS) else function
+        pending += [(x, inner) for x in ast.iter_child_nodes(node) if x._fields]
+        match node:
+            case ast.Call(ast.Attribute(_, name), [*_, ast.Constant(str(code))]) if name in _MAGICS:
+                pending.append((parse(code), function))
+
+
+def _uses(node: ast.AST) -> Iterator[tuple[Any, ...]]:
+    """An expression, what the node does to it, and perhaps one more word."""
+    match node:
+        case ast.Attribute(_, _, context):
+            yield node, "reads" if isinstance(context, ast.Load) else "assigns"
+        case ast.Call(callee, given):
+            name = _last_word(callee)
+            if name in _EDITS and isinstance(callee, ast.Attribute):
+                yield callee.value, "edits"
+            elif name in _ASSIGN_BY_NAME:
+                yield from _assigned_by_name(name, given)
+        case ast.Subscript(holder, _, ast.Store() | ast.Del()) | ast.AugAssign(holder):
+            yield holder, "edits"
+        case ast.Expr(ast.Await(call) | call) | ast.withitem(call):
+            # A call whose result nobody keeps is made for what it changes.
+            if isinstance(call, ast.Call) and _last_word(call.func) not in _ONLY_SHOW:
+                parts = call.func, *call.args, *(each.value for each in call.keywords)
+                yield from ((each, "may edit") for each in parts)
+        case ast.FunctionDef() | ast.AsyncFunctionDef() | ast.ClassDef():
+            yield from ((each, "may edit") for each in node.decorator_list)
+
+
+def _assigned_by_name(callee: str, given: list[ast.expr]) -> Iterator[tuple[Any, ...]]:
+    match given:
+        case [ast.Constant(str()) as path, *_]:
+            yield path, "assigns"
+        case [holder, ast.Constant(str(key)), *_]:
+            yield holder, "assigns", key
+        case [holder, *_] if callee == "setattr":
+            yield holder, "assigns", ANY
+
+
+def dotted(node: ast.AST) -> Dotted:
+    words: Dotted = ()
+    while True:
+        match node:
+            case ast.Name(name):
+                return name, *words
+            case ast.Attribute(node, "__dict__") | ast.Call(ast.Name("vars"), [node]):
+                words = ANY, *words
+            case ast.Attribute(node, name):
+                words = name, *words
+            case ast.Subscript(inner) | ast.Call(inner):
+                node = inner
+            case ast.Constant(str(text)) if "." in text and text.replace(".", "").isidentifier():
+                return *text.split("."), *words
             case _:
-                # A dataclass or a named tuple takes its defaults from its body.
-                places = (owner, f"{owner}__init__.", f"{owner}__new__.") if owner else ("",)
-                keys = [place + name for name in _bound(statement) for place in places]
-                edits = filter(_is_edit, ast.walk(statement))
-                keys += [word for each in edits for word in dotted(each)[:1]]
-                yield Binding(keys, words_in([statement]))
+                return ()
 
 
-def _is_edit(node: ast.AST) -> bool:
-    if isinstance(node, ast.Attribute | ast.Subscript):
-        return not isinstance(node.ctx, ast.Load) or getattr(node, "attr", None) in _EDITS
-    return False
+def _last_word(node: ast.AST) -> str:
+    return getattr(node, "id", None) or getattr(node, "attr", "")

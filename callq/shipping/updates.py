@@ -42,6 +42,7 @@ class Contents(NamedTuple):
     """A table. Each flag says whether the call cannot do without that part."""
 
     modules: list[str]
+    order: list[tuple[str, list[Slot]]]  # the user's modules, each with the edits that came first
     mirrored: list[OriginKey]  # see `namespaces._Mirror`
     entries: dict[Slot, Any]
     bindings: list[tuple[Slot, bool]]
@@ -74,6 +75,11 @@ class Update:
             for name, version in names.items():
                 if 0 < namespace.applied(name) < version:
                     self._receiver.drop(origin, name)
+        for module, slots in table.order:
+            with suppress(Exception):  # it is for the task's own import to fail
+                for slot in slots:
+                    self.bind(slot)
+                import_module(module)
         for slot, is_needed in table.bindings:
             with nullcontext() if is_needed else suppress(*_FAILURES):
                 self.bind(slot)
@@ -137,7 +143,8 @@ class Update:
             with handles.noting() as resolved:
                 objects = self._unpickle(slot)
             if type(slot[0]) is str:
-                objects = {-1: merging.adopt(slot, objects[-1], self._receiver.own_process)}
+                sent, editors = objects[-1]
+                objects = {-1: merging.adopt(slot, sent, editors, self._receiver.own_process)}
             loaded[slot[1]] = Loaded(version, objects, resolved)
         handles.note(loaded[slot[1]].handles)
         return loaded[slot[1]].objects

@@ -107,6 +107,7 @@ class Checks:
     """What one `submit` has looked at. A variable is checked once, however it is reached."""
 
     limit: int | None = None  # on a pickle's size, while the call could do without it
+    has_reread = False  # the index of modules' objects, which one pickle may ask for many times
 
     def __init__(self) -> None:
         self.serial = next(_serials)
@@ -172,10 +173,13 @@ class Variable:
         if checks.limit is not None and self._too_large and self._too_large(value):
             raise SerializationError(f"{self.title} is too large")
         checks.active.add(self)
+        began, is_repeated = thread_time(), self.sent is not None and self.sent.is_of(value)
         try:
             check = checks.done[self] = self._compare(value) or self._send(value)
         finally:
             checks.active.discard(self)
+        if is_repeated and isinstance(check, Attempt):
+            self._count(thread_time() - began)
         return check
 
     def _compare(self, value: Any) -> Attempt | Watch | None:
@@ -185,13 +189,12 @@ class Variable:
             return None
         if sent.watch and sent.watch.holds():
             return sent.watch
-        began, counter = thread_time(), _counter(value)
+        counter = _counter(value)
         attempt = self._dump(value, sent.loans)
         if attempt.error or not self._is_same(sent, value, attempt):
             return None
         if sent.watch and self.sent and attempt.is_sent:
             self.sent = self.sent._replace(watch=self._watch(value, attempt, counter))
-        self._count(thread_time() - began)
         return attempt
 
     def _is_same(self, sent: Sent, value: Any, attempt: Attempt) -> bool:

@@ -77,10 +77,10 @@ class ImportWatcher:
                 options.here.on_import(module)
             self._streams.on_library(module.__name__)
             return
-        settings = options.here.undoing_changes() if is_loading() else nullcontext()
-        with self._streams.importing(module), settings, reads.noted(with_files=True):
-            run(module)
-        imported.index.expire()
-        merging.note_import(module)
-        if not is_loading():  # else other modules take their copies first, as in the caller
-            options.here.on_import(module)
+        with options.here.importing(name := module.__name__, is_loading()):
+            settings = options.here.undoing_changes() if is_loading() else nullcontext()
+            edits, noted = merging.undoing_edits(name), reads.noted(with_files=True)
+            with self._streams.importing(module), settings, edits, noted:
+                run(module)
+            imported.index.expire()
+            merging.note_import(module)

@@ -1,6 +1,7 @@
 """How a named pool begins and ends, and whom it belongs to."""
 
 import os
+import re
 import socket
 import subprocess
 import sys
@@ -149,6 +150,9 @@ def test_a_process_that_starts_after_a_setting_has_changed_never_gets_the_old_on
     first, second = project.client(), project.client()
     assert first("q.submit(lib.code).result()") == ["old", "large"]
     assert first.pids() == second.pids() != old.pids()
+    assert re.search(
+        "another pool .*(MODEL|environment|settings) has", first.output + second.output
+    )
     assert old("q.submit(lib.code).result()") == ["old", "small"]
 
 

@@ -16,11 +16,14 @@ OPTIONS, KINDS, LIMIT, MODE = {"steps": 1}, {}, 1, os.getenv("SOLVER_MODE")
 def set_options(**options): OPTIONS.update(options)
 def register(name, kind=None): return KINDS.setdefault(name, kind) if kind else (
     lambda kind: KINDS.setdefault(name, kind))
+def log(text): print(text)
 def solve(): return OPTIONS["steps"], LIMIT, [kind().size() for kind in KINDS.values()]
 def site(): return os.getenv("DATA_SITE"), os.getenv("OMP_NUM_THREADS", "")[:0]
 """
 PREPARE = """
-import solver
+import solver, time
+STARTED = time.time()
+solver.log(f"started at {STARTED}")
 STEPS, IS_STRICT = 2, False
 solver.set_options(steps=STEPS)
 if IS_STRICT:
@@ -46,11 +49,13 @@ def solver(project, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", os.pathsep.join(sys.path))
 
 
-def test_a_statement_that_configures_a_library_counts_with_what_it_names(project, solver):
+@pytest.mark.parametrize("place", ["prepare", "flow"])
+def test_a_statement_that_configures_a_library_counts_with_what_it_names(project, solver, place):
     flow = targets({"solved": "solver.solve()", "other": "0"})
-    project.write(prepare=PREPARE, flow="import prepare, solver\n" + flow)
+    start = PREPARE if place == "flow" else "import prepare, solver\n"
+    project.write(prepare=PREPARE, flow=start + flow)
     assert project.run()[1]["solved"] == "(2, 1, [4, 5])"
-    project.edit("prepare", "return 6", "return 7")
+    project.edit(place, "return 6", "return 7")
     assert project.load().outdated() == {}
     for old, new, value in [
         ("2, False", "8, False", (8, 1, [4, 5])),
@@ -59,7 +64,7 @@ def test_a_statement_that_configures_a_library_counts_with_what_it_names(project
         ("return 5", "return 9", (8, 3, [0, 9])),
         ("solver.set_options(steps=STEPS)", "", (1, 3, [0, 9])),
     ]:
-        project.edit("prepare", old, new)
+        project.edit(place, old, new)
         assert project.load().outdated() == {"solved": "the configuration of `solver` changed"}
         assert project.run() == [["solved"], {"solved": repr(value), "other": "0"}]
 

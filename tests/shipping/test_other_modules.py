@@ -123,45 +123,88 @@ def test_a_patch_that_has_ended_leaves_nothing_behind(tmp_path):
 
 
 MODEL = """
-import dataclasses, os, typing
+import dataclasses, os, sqlite3
 import config, middle
 from config import RATE, settings
-LIMIT, PID = 10 * config.RATE, os.getpid()
+LIMIT, PID, SLOT = 10 * config.RATE, os.getpid(), os.getenv("SLOT", settings.level)
 TWICE, LEVEL, FURTHER = config.double(), settings.level + 1, middle.SCALE + 1
-TABLE = {}
-for each in range(2):
-    TABLE[each] = each * LIMIT
+DB = sqlite3.connect(f"{settings.level} {RATE}.db")
 @dataclasses.dataclass
 class Run:
     rate: int = config.RATE
-    notes: list = dataclasses.field(default_factory=list)
-class Pair(typing.NamedTuple):
-    rate: int = RATE
-def step(rate=config.RATE, *, again=RATE, shared=settings): return rate, again, shared is settings
+def step(rate=config.RATE, shared=settings): return rate, shared is settings
 def look():
-    return LIMIT, RATE, TWICE, LEVEL, FURTHER, TABLE, vars(Run()), Run.rate, Pair().rate, step()
-def pid(): return PID
+    file = DB.execute("pragma database_list").fetchone()
+    return LIMIT, RATE, TWICE, LEVEL, FURTHER, Run().rate, step(), file
+def own(): return PID == os.getpid(), SLOT
 """
+CHANGE = "config.RATE = 5\nconfig.settings.level = 2"
 
 
+@pytest.mark.parametrize("task", ["model.look", "lambda: model.look()"])
 @pytest.mark.parametrize(
     "order",
     [
-        "config.RATE = 5; config.settings.level = 2; import model",
-        "import model; config.RATE = 5; config.settings.level = 2",
-        "config.RATE = 5; import model; config.RATE = 6",
-        "config.RATE = 5; import model; config.RATE = 1",
+        f"{CHANGE}\nimport model",
+        f"import model\n{CHANGE}",
+        f"import middle\n{CHANGE}\nimport model",
+        "config.RATE = 5\nimport model\nconfig.FOLDER = 'c'",
+        f"def change(): {CHANGE.replace(chr(10), ';')}\nimport model\nchange()",
+        "import model\nconfig.RATE = 5\nq.submit(config.double).result()",
     ],
 )
-def test_what_an_import_computed_from_an_assignment(tmp_path, order):
+def test_an_import_computes_what_it_did_in_the_caller(tmp_path, order, task):
     write(tmp_path, config=CONFIG, model=MODEL, middle="from config import *\nSCALE = 3 * RATE")
+    check = f"""
+        there = q.submit({task}).result()
+        assert there == model.look(), (there, model.look())
+        assert q.submit(config.look).result() == config.look()
+        assert q.submit(model.own).result() == (True, "own")
+    """
+    start = "import callq, config\nq = callq.TaskQueue(1, env={'SLOT': 'own'})\n"
+    run_script(tmp_path, start + order + textwrap.dedent(check))
+
+
+@pytest.mark.parametrize("task", ["lambda: plugin.look()", "late"])
+def test_what_a_module_does_to_another_as_it_is_imported_counts_once(tmp_path, task):
+    plugin = "import config\nconfig.NAMES.append('x'); config.SIZES['low'] = 2\nlook = lambda: 0"
+    write(tmp_path, config=CONFIG, plugin=plugin)
     source = f"""
-        import callq, config, os
-        {order}
+        import callq, config, plugin
+        def late(): import plugin
         with callq.TaskQueue(1) as q:
-            there = q.submit(model.look).result()
-            assert there == model.look(), (there, model.look())
-            assert q.submit(model.pid).result() == q.submit(os.getpid).result()
+            config.SIZES["low"] = 3
+            assert q.submit(config.look).result() == config.look()
+            q.submit({task}).result()
+            assert q.submit(config.look).result() == config.look()
+    """
+    run_script(tmp_path, source)
+
+
+def test_code_that_is_nested_very_deeply_is_read_too(tmp_path):
+    deep = f"import config\ndef change(): config.FOLDER = {' + '.join(['str(1)'] * 500)}"
+    write(tmp_path, config=CONFIG, deep=deep)
+    source = """
+        import callq, config, deep
+        deep.change()
+        assert callq.TaskQueue(1).submit(config.look).result() == config.look()
+    """
+    run_script(tmp_path, source)
+
+
+def test_threads_that_submit_for_the_first_time_at_once_all_get_it_right(tmp_path):
+    padding = "".join(f"def f{n}(x): return [x.a.b for _ in x]\n" for n in range(300))
+    write(tmp_path, config=CONFIG + padding, model=MODEL + padding, middle="SCALE = 0")
+    source = """
+        import callq, config, sys
+        from concurrent.futures import ThreadPoolExecutor
+        config.RATE = 5
+        config.FOLDER = "c"
+        import model
+        sys.setswitchinterval(1e-4)
+        with callq.TaskQueue(2) as q, ThreadPoolExecutor(6) as threads:
+            tasks = [model.look, config.look] * 4
+            assert [*threads.map(lambda f: q.submit(f).result(), tasks)] == [f() for f in tasks]
     """
     run_script(tmp_path, source)
 

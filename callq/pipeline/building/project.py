@@ -28,7 +28,7 @@ class Code(NamedTuple):
     parts: dict[str, str]
     digest: str
     settings: settings.Settings
-    configuring: set[str]  # the modules whose import configures a library that it uses
+    configurations: list[configuration.Configuration]
 
 
 class Project:
@@ -76,8 +76,8 @@ class Project:
         parts = reach.parts | {IGNORED: checksum(ignore)}
         chosen = {x: self._settings[x] for x in settings.libraries_in(reach)}
         parts |= {settings.label(x): checksum(repr(each)) for x, each in chosen.items()}
-        statements = configuration.statements_for(reach)
-        for library, digest in configuration.digests(statements, self.origins).items():
+        configurations = configuration.configurations_for(reach)
+        for library, digest in configuration.digests(configurations, self.origins).items():
             parts[f"the configuration of `{library}`"] = digest
         ignored = places.Ignored(target.ignore, ())
         for each in filterfalse(ignored.has_variable, configuration.variables_for(reach)):
@@ -85,7 +85,7 @@ class Project:
         if _reads_the_date(reach) and not ignored.has_word(places.DATE):
             parts["the date"] = self._today
         digest = checksum([target.file, sorted(parts.items())])
-        return Code(roots, reach, parts, digest, chosen, {each.module for each in statements})
+        return Code(roots, reach, parts, digest, chosen, configurations)
 
     def _unpickled(self, spelled: tuple[str, ...]) -> tuple[str, list[str]]:
         """The digest of what a task loaded from a pickle, and why that may not be all of it."""

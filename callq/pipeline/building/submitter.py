@@ -17,7 +17,6 @@ import callq
 from callq import waits
 from callq.errors import Verdict
 from callq.pipeline.building.plan import BranchPlan, Input, Planner, TargetPlan
-from callq.pipeline.code.origins import travels_by_name
 from callq.pipeline.errors import StaleCode
 from callq.pipeline.observed import copies
 from callq.pipeline.observed.watch import WatchSettings
@@ -179,8 +178,8 @@ class Submitter:
 
     def _prepare(self, plan: TargetPlan, branch: BranchPlan) -> Any:
         planner, target, (roots, reach, *_) = self._planner, plan.target, branch.code
-        bundle = pack(roots, reach, planner.project.names, self._home_is_script)
-        bundle.imported += sorted(filter(travels_by_name, branch.code.configuring - bundle.copied))
+        names, configurations = planner.project.names, branch.code.configurations
+        bundle = pack(roots, reach, names, self._home_is_script, configurations)
         passes_on = "environ" in reach.names and copies.only_go_to_commands(reach.functions)
         scope = WatchSettings(
             str(planner.store.folder), target.ignore, self._traces(plan), passes_on

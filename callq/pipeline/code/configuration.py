@@ -3,13 +3,17 @@
 A library may keep a setting or a registered class anywhere. So what counts is the cause: a
 statement such as `xarray.set_options(...)` or `gym.register(...)` at the top of one of the user's
 modules, with all that it names, and the environment variables that bear the library's name.
+
+A worker imports those modules. Of a script, which it cannot import, it runs just the statements
+that set something.
 """
 
 import ast
+import copy
 import os
 import re
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterator
 from functools import lru_cache
 from importlib.util import resolve_name
 from pathlib import Path
@@ -29,6 +33,7 @@ INCIDENTAL = re.compile(
     r"|(CALLQ|LOKY|JOBLIB|PYTHON|PYTEST|JUPYTER|JPY|XDG|CONDA|TTY).*"
     r"|HOME|PATH|USER|LOGNAME|SHELL|PWD|DISPLAY|COLUMNS|LINES|CI|VIRTUAL_ENV"
 )
+_SETTER = re.compile(r"(set(?!_?seed|_random)|use|config|register|enable|disable)")
 _STARTS_COMMANDS = {"Popen", "run", "call", "check_call", "check_output", "system", "popen"}
 _OF_THE_LOCALE = r"LANG|LC_(ALL|COLLATE|CTYPE|MONETARY|NUMERIC|TIME)"
 
@@ -42,66 +47,54 @@ def variables_for(reach: Fingerprint) -> list[str]:
     return [x for x in sorted(os.environ) if wanted.fullmatch(x) and not INCIDENTAL.fullmatch(x)]
 
 
-class Statement(NamedTuple):
+class Configuration(NamedTuple):
+    """What one module's top level does to one library, with all else cut away."""
+
     module: str
     library: str
-    text: str
-    names: list[str]  # the globals that it uses or defines
+    text: str  # of every call and assignment
+    setters: str  # of those that are known by their names to set something
+    names: list[str]  # the globals that those use
 
 
-def statements_for(reach: Fingerprint) -> list[Statement]:
+def configurations_for(reach: Fingerprint) -> list[Configuration]:
     """In the modules that the target reaches, the pipeline's own, and those that they import."""
-    origins, found = reach.origins, list[Statement]()
-    modules = sorted({origins.home, *filter(None, reach.modules.values())}, key=origins.short)
-    for name in modules:
+    origins, found = reach.origins, list[Configuration]()
+    libraries = sorted(reach.libraries - LIBRARIES.keys())  # whose settings can be read
+    modules = sorted({origins.home, *filter(None, reach.modules.values())})
+    for name in modules if libraries else ():
         values = imported.globals_of(name)
-        if origins.is_own(name) and str(file := values.get("__file__")).endswith(".py"):
-            tree = _parse(sources.read_source(Path(str(file))))
-            own = list(_statements(name, tree, reach.libraries))
-            earlier = sources.as_imported(name)
-            if earlier and own != list(_statements(name, _parse(earlier), reach.libraries)):
+        if origins.is_own(name) and (file := str(values.get("__file__"))).endswith(".py"):
+            source = sources.read_source(Path(file))
+            own = list(_configurations(name, source, libraries))
+            earlier = sources.as_imported(name) or source
+            if earlier != source and own != list(_configurations(name, earlier, libraries)):
                 raise sources.stale(f"a statement of module `{name}`", name)
             found += own
-            modules += (x for x in dict.fromkeys(_imports(tree, values)) if x not in modules)
+            modules += (x for x in dict.fromkeys(_imports(source, values)) if x not in modules)
     return sorted(found, key=lambda each: origins.short(each.module))
 
 
-def digests(statements: list[Statement], origins: Origins) -> dict[str, str]:
+def digests(configurations: list[Configuration], origins: Origins) -> dict[str, str]:
     """By library."""
     contents: dict[str, list[Any]] = {}
-    for module, library, text, names in statements:
-        values = [
-            x for x in map(imported.globals_of(module).get, names) if not kinds.is_pipeline(x)
-        ]
-        used = [each for each in values if not isinstance(each, ModuleType)]
+    for each in configurations:
+        used = [x for x in values_in(each).values() if not isinstance(x, ModuleType)]
         parts = fingerprint(origins, [None, *used]).parts
-        contents.setdefault(library, []).append([text, sorted(parts.items())])
+        contents.setdefault(each.library, []).append([each.text, sorted(parts.items())])
     return {library: checksum(each) for library, each in contents.items()}
 
 
-@lru_cache(maxsize=256)
-def _parse(source: bytes) -> list[tuple[ast.stmt, list[ast.expr]]]:
-    return list(_top_level(texts.parse(source).body, []))
+def values_in(configuration: Configuration) -> dict[str, Any]:
+    values = imported.globals_of(configuration.module)
+    return {name: values[name] for name in configuration.names if name in values}
 
 
-def _top_level(
-    body: list[ast.stmt], conditions: list[ast.expr]
-) -> Iterator[tuple[ast.stmt, list[ast.expr]]]:
-    """The simple statements that an import may run, each with what decides whether it does."""
-    for statement in body:
-        match statement:
-            case ast.If(ast.Compare(ast.Name("__name__"))):
-                pass
-            case ast.If(test) | ast.For(_, test):
-                yield from _top_level(statement.body + statement.orelse, [*conditions, test])
-            case ast.With() | ast.Try():
-                yield from _top_level(statement.body, conditions)
-            case _:
-                yield statement, conditions
+_parse = lru_cache(maxsize=256)(texts.parse)
 
 
-def _imports(tree: list[tuple[ast.stmt, Any]], values: dict[str, Any]) -> Iterator[str]:
-    for statement, _ in tree:
+def _imports(source: bytes, values: dict[str, Any]) -> Iterator[str]:
+    for statement in _parse(source).body:
         match statement:
             case ast.Import(names):
                 yield from (each.name for each in names)
@@ -111,35 +104,57 @@ def _imports(tree: list[tuple[ast.stmt, Any]], values: dict[str, Any]) -> Iterat
                 yield from filter(sys.modules.__contains__, (home, *inner))
 
 
-def _statements(
-    module: str, tree: list[tuple[ast.stmt, list[ast.expr]]], libraries: set[str]
-) -> Iterator[Statement]:
-    values = imported.globals_of(module)
-    for statement, conditions in tree:
-        for subject, node, defined in _effects(statement):
-            library = _library_of(values.get("".join(texts.dotted(subject)[:1])))
-            if library in libraries and library not in LIBRARIES:  # whose settings can be read
-                nodes = [*conditions, node]
-                names = sorted({*defined, *texts.words_in(nodes)} & values.keys())
-                yield Statement(module, library, "\n".join(map(ast.unparse, nodes)), names)
+def _configurations(module: str, source: bytes, libraries: list[str]) -> Iterator[Configuration]:
+    values, body = imported.globals_of(module), _parse(source).body
+    roots = {name: _library_of(value) for name, value in values.copy().items()}
+
+    def pruned(library: str, only_setters: bool) -> ast.Module:
+        def is_kept(words: tuple[str, ...], is_setter: bool) -> bool:
+            is_setter = is_setter or any(map(_SETTER.match, words[-2:]))
+            return bool(words) and roots.get(words[0]) == library and is_setter >= only_setters
+
+        return ast.Module(_prune(body, is_kept), [])
+
+    for library in filter(set(roots.values()).__contains__, libraries):
+        if text := ast.unparse(pruned(library, False)):
+            setters = pruned(library, True)
+            names = {node.id for node in ast.walk(setters) if isinstance(node, ast.Name)}
+            used = sorted(name for name in names if not kinds.is_pipeline(values.get(name)))
+            yield Configuration(module, library, text, ast.unparse(setters), used)
 
 
-def _effects(statement: ast.stmt) -> Iterable[tuple[ast.expr, ast.AST, list[str]]]:
-    """What it calls or assigns, the part of it that does so, and the name that it defines."""
-    match statement:
-        case ast.Expr(ast.Call() as subject) | ast.Assign(
-            [ast.Attribute() | ast.Subscript() as subject]
-        ):
-            return [(subject, statement, [])]
-        case ast.ClassDef(name) | ast.FunctionDef(name):
-            decorators = statement.decorator_list
-            return [(x, x, [name]) for x in decorators if "register" in "".join(texts.dotted(x))]
-    return []
+def _prune(
+    body: list[ast.stmt], is_kept: Callable[[tuple[str, ...], bool], bool]
+) -> list[ast.stmt]:
+    """What an import runs of the wanted statements, with the conditions and loops around them."""
+    kept: list[ast.stmt] = []
+    for statement in body:
+        match statement:
+            case ast.If(ast.Compare(ast.Name("__name__"))):
+                pass
+            case ast.If() | ast.For():
+                inner = copy.copy(statement)
+                first, inner.orelse = _prune(inner.body, is_kept), _prune(inner.orelse, is_kept)
+                inner.body = first or [ast.Pass()]
+                kept += [inner] if first or inner.orelse else []
+            case ast.With() | ast.Try():
+                kept += _prune(statement.body, is_kept)
+            case ast.Expr(ast.Call() as call) if is_kept(texts.dotted(call), False):
+                kept.append(statement)
+            case ast.Assign([ast.Attribute() | ast.Subscript() as target]):
+                kept += [statement] if is_kept(texts.dotted(target), True) else []
+            case ast.ClassDef(name) | ast.FunctionDef(name):
+                for each in statement.decorator_list:
+                    if "register" in "".join(words := texts.dotted(each)) and is_kept(words, True):
+                        kept.append(ast.Expr(ast.Call(each, [ast.Name(name)], [])))
+    return kept
 
 
 def _library_of(value: Any) -> str:
+    """The package that a module, a function, a class or an imported object is from."""
     if issubclass(type(value), ModuleType):
         return str(value.__name__).partition(".")[0]
-    is_code = issubclass(type(value), type | FunctionType)
-    is_imported = is_code or (not kinds.is_inert(value) and imported.is_a_librarys(value))
-    return str((value if is_code else type(value)).__module__).partition(".")[0] * is_imported
+    if not issubclass(type(value), type | FunctionType):
+        is_imported = imported.is_a_librarys(value) and not kinds.is_inert(value)
+        return _library_of(type(value)) if is_imported else ""
+    return str(value.__module__).partition(".")[0]

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from callq.pipeline.code import kinds
+from callq.pipeline.code.configuration import Configuration, values_in
 from callq.pipeline.code.fingerprint import Fingerprint
 from callq.pipeline.code.origins import travels_by_name
 from callq.pipeline.code.slots import ABSENT
@@ -28,6 +29,8 @@ class CodeBundle:
     """The parts that the worker supplies itself, and so has to check."""
     indirect: set[str] = field(default_factory=set)
     """Those that it may lack, because a script's annotations lead to them only in the caller."""
+    setters: dict[str, list[tuple[str, bytes]]] = field(default_factory=dict)
+    """The statements of copied modules that configure a library, with the globals that they use."""
     code: bytes = b""
     state: bytes = b""
     """The caller's values, for the slots where the worker finds others."""
@@ -38,9 +41,16 @@ class CodeBundle:
     folder: str = field(default_factory=os.getcwd)
 
 
-def pack(roots: list[Any], reach: Fingerprint, names: Names, home_is_script: bool) -> CodeBundle:
+def pack(
+    roots: list[Any],
+    reach: Fingerprint,
+    names: Names,
+    home_is_script: bool,
+    configurations: list[Configuration],
+) -> CodeBundle:
     home = reach.origins.home
-    own = {name for name in (*reach.modules.values(), home) if name and reach.origins.is_own(name)}
+    modules = *reach.modules.values(), home, *(each.module for each in configurations)
+    own = {name for name in modules if name and reach.origins.is_own(name)}
     copied = {
         name for name in own if not travels_by_name(name) or (name == home and home_is_script)
     }
@@ -64,6 +74,10 @@ def pack(roots: list[Any], reach: Fingerprint, names: Names, home_is_script: boo
     state = {label: value for label, value in data.items() if label in bundle.expected}
     with copying.by_value(copied):
         try:
+            for each in configurations:
+                if each.module in copied:
+                    setters = each.setters, copying.dump(values_in(each))
+                    bundle.setters.setdefault(each.library, []).append(setters)
             bundle.code = _code(roots, reach, names, copied, links)
         except Exception as error:
             bundle.problem = f"{_culprit(reach, copied)} cannot be sent to a worker: {error}"

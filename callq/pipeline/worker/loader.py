@@ -34,6 +34,8 @@ class _Checked(NamedTuple):
 
 # The bundle of the last task, with its code if the next task can use that as it is.
 _last: dict[str, _Checked | None] = {}
+# For each library, the statements of a script that were last run here.
+_configured: dict[str, list[tuple[str, bytes]]] = {}
 
 
 @contextmanager
@@ -75,6 +77,11 @@ def _check(bundle: CodeBundle, origins: Origins, wary: bool, undo: ExitStack) ->
 def _load(bundle: CodeBundle, origins: Origins) -> tuple[list[Any], Names, ModuleType]:
     for name in bundle.imported:
         importlib.import_module(name)
+    for library, setters in bundle.setters.items():
+        if _configured.get(library) != setters:
+            for statements, used in setters:
+                exec(statements, values.load(used, None))
+            _configured[library] = setters
     roots, table, unlisted, script_globals = values.load(bundle.code, None)
     for function, extra in unlisted:
         function.__globals__.update(extra)
