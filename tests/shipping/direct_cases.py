@@ -550,6 +550,15 @@ HEAVY = {
             same(look)
         same(look)
     """,
+    "jax": """
+        # jax
+        import jax
+        def third(): return float(jax.numpy.ones(1)[0] / 3)
+
+        for is_double in (True, False):
+            jax.config.update("jax_enable_x64", is_double)
+            same(third)
+    """,
     "numba": """
         # numba
         import numba, numpy as np
