@@ -162,10 +162,10 @@ class Client:
                 "this queue belongs to the parent process; make a new one after a fork"
             )
 
-    def settle(self) -> None:
+    def settle(self, timeout: float | None = None) -> None:
         """Wait until all that was posted has taken effect, unless the pool is below us."""
         if not self.mailbox.is_own_thread():
-            self.ask(requests.GetTask(self.id, next(self.ids), 0))
+            self.ask(requests.GetTask(self.id, next(self.ids), 0), timeout)
 
     def withdraw(self, ids: Sequence[int], wait: bool, interrupt: bool = False) -> None:
         """A finalizer must not wait: it may have stopped a thread that the pool is waiting for."""

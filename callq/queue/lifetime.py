@@ -11,6 +11,8 @@ from callq.wire import requests
 from callq.wire.notices import Reply
 from callq.worker.control import Interrupt, uninterruptible
 
+_LAUNCH_SECONDS = 0.004  # enough for the first few workers
+
 _clients: WeakSet[Client] = WeakSet()
 _exiting = False
 
@@ -27,6 +29,8 @@ def start(
     client.join(initializer, failure)
     client.mailbox.start()
     _clients.add(client)
+    # Or the caller would keep the GIL, and no worker would be launched until it next waited.
+    client.settle(_LAUNCH_SECONDS)
 
 
 def close(client: Client, cancel: bool = False, failed: bool = False) -> None:

@@ -61,7 +61,7 @@ class Upkeep(NamedTuple):
     request: Submit
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False, repr=False)
 class Lent:
     """A caller has itself sent this task to the worker that `Scheduler.next_taker` named."""
 
@@ -87,8 +87,7 @@ class Start(NamedTuple):
     pool_size: int
 
 
-@dataclass(slots=True)
-class Send:
+class Send(NamedTuple):
     """The tasks are the scheduler's own records, to be read at once and never changed."""
 
     identity: int

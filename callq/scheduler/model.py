@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Hashable
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from callq.wire.notices import Cause, Reply
 from callq.wire.requests import Submit
@@ -40,8 +41,7 @@ REBUILD = "rebuild"  # another try at a resource that other workers have been ab
 UPKEEP = "upkeep"  # new settings, or something to forget; a worker that fails it is replaced
 
 
-@dataclass(frozen=True)
-class Policy:
+class Policy(NamedTuple):
     """What the user chose, and what the backend can do."""
 
     size: int
@@ -59,7 +59,7 @@ class Policy:
     inline: bool = False  # tasks run in the caller's own thread
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Map:
     """What the chunks of one map have in common."""
 
@@ -69,7 +69,7 @@ class Map:
     parts: set["Task"] = field(default_factory=set)  # that have not ended
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class StreamRecord:
     """Counts of a stream's items."""
 
@@ -79,8 +79,10 @@ class StreamRecord:
     hurried: bool = False  # a shutdown is waiting for it
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(slots=True, eq=False, repr=False)
 class Task:
+    """A call, a chunk of a map, or a step of the pool's own, from its admission to its end."""
+
     request: Submit
     stage: int = 0  # how many set-ups were submitted before it
     place: int = 0  # in its backlog: the lowest goes first
@@ -134,8 +136,10 @@ def control_task(request: Submit, role: str, stage: int = 0) -> Task:
     return Task(request, stage, role=role, exclusive=True)
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class SessionRecord:
+    """A session, and the worker that has its state."""
+
     client: int
     id: int
     index: int
@@ -145,15 +149,19 @@ class SessionRecord:
     unfinished: int = 0
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class FailedBuild:
+    """A resource that one worker could not build, and is to try again."""
+
     worker: "Worker"
     request: Submit
     tries: int = 0
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(slots=True, eq=False, repr=False)
 class Worker:
+    """One process, from its launch until it has gone. Its replacement has the same index."""
+
     identity: int
     index: int
     state: str = LAUNCHING

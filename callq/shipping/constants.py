@@ -62,7 +62,7 @@ def note_use(values: dict[str, Any]) -> None:
     name, spec = values.get("__name__", ""), values.get("__spec__")
     if spec is None or name == "__main__" or (name in in_use and in_use[name].spec is spec):
         return
-    from callq.shipping import texts  # a worker is spared `ast`
+    from callq.shipping import texts  # which no worker needs
 
     linecache.checkcache(values["__file__"])
     outside.survey(is_stale=outside.survey().specs.get(name) is not spec)

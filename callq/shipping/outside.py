@@ -129,7 +129,7 @@ class Survey:
 
     def _uses_by_word(self, name: str) -> dict[str, list[tuple[int, "Use"]]]:
         """Each is listed as it is written, and with its aliases spelled out."""
-        from callq.shipping import texts  # a worker is spared `ast`
+        from callq.shipping import texts  # which no worker needs
 
         read = [texts.read(source, name == SCRIPT) for source in self._sources[name]]
         aliases = {alias: words for text in read for alias, words in text.aliases.items()}

@@ -44,9 +44,11 @@ class IpcBackend(LocalBackend):
             raise OSError(f"{error.strerror} in {self.folder}; TMPDIR can move it") from error
         self._adopt(WorkerProcess(launch, _WORKER_MODULE, file, self.folder, str(launch.identity)))
         self._rings[launch.identity] = ring
+        if self._router is None:
+            self._listen()
 
     def _listen(self) -> None:
-        """Not in `open`: pyzmq is slow to import, and can load while the first workers start."""
+        """Not in `open`: pyzmq is slow to import, and can load while the first worker starts."""
         from callq_backends.zeromq.ipc_lines import Router
 
         self._router, self._may_have_input = Router(self.folder), True
@@ -61,8 +63,6 @@ class IpcBackend(LocalBackend):
         return self._lenders[identity]
 
     def poll(self, timeout: float | None) -> Sequence[Event]:
-        if self._router is None and self._children:
-            self._listen()
         if self._may_have_input:  # its descriptor is edge-triggered, and will not say so again
             self._receive(self._events)
             timeout = 0.0
