@@ -1,6 +1,7 @@
 """A task queue with persistent, stateful workers."""
 
 import os
+import sys
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -30,7 +31,6 @@ if TYPE_CHECKING:
         Future,
         Retry,
         Session,
-        Shared,
         Status,
         Stream,
         TaskEvent,
@@ -39,6 +39,7 @@ if TYPE_CHECKING:
         WorkerEvent,
         WorkerStatus,
     )
+    from callq.shipping.shared import Shared
     from callq.worker.context import current
 
 __all__ = [
@@ -80,6 +81,7 @@ _HOMES = {
     "JobQueue": "callq.jobs",
     "Outcome": "callq.controller",
     "Pipeline": "callq.pipeline",
+    "Shared": "callq.shipping.shared",
     "current": "callq.worker.context",
     "hookimpl": "callq.plugins",
 }
@@ -102,3 +104,5 @@ if not TYPE_CHECKING:
 # it, and must start quickly.
 if WORKER_VARIABLE not in os.environ:
     import_module("callq.queue")
+    if "asyncio" in sys.modules:  # any other program loads this while its first workers start
+        import_module("callq.shipping.calls")

@@ -8,7 +8,6 @@ from callq.queue.session import Session
 from callq.queue.stream import Stream
 from callq.queue.taskqueue import TaskQueue
 from callq.queue.view import View
-from callq.shipping.shared import Shared
 from callq.wire.notices import Status, WorkerStatus
 
 __all__ = [
@@ -16,7 +15,6 @@ __all__ = [
     "Future",
     "Retry",
     "Session",
-    "Shared",
     "Status",
     "Stream",
     "TaskEvent",

@@ -5,13 +5,13 @@ from dataclasses import replace
 from time import monotonic
 from typing import Any, Generic, TypeVar
 
+from callq import shipping
 from callq._compat import FINISHED
 from callq.errors import SerializationError
 from callq.queue.calls import FutureCall
 from callq.queue.failures import without_frames
 from callq.queue.future import Future
 from callq.queue.submitter import Submitter, name_of
-from callq.shipping.changes import digest
 from callq.wire import messages
 from callq.wire.requests import Batching, Terms
 
@@ -68,7 +68,9 @@ class Batched(Generic[Item, T]):
         if function != last or frames:
             base = self._view._terms
             options = self._batching[1:], base.session, base.timeout
-            key = b"".join(map(digest, [messages.encode((function, options)), *frames]))
+            key = b"".join(
+                map(shipping.changes.digest, [messages.encode((function, options)), *frames])
+            )
             terms = replace(base, batching=self._batching._replace(key=key))
             self._last = function, terms
         return terms

@@ -12,6 +12,7 @@ from functools import partial
 from time import monotonic
 from typing import Any
 
+from callq import shipping
 from callq._compat import CANCELLED, FINISHED, PENDING, RUNNING
 from callq.backend import Frame
 from callq.errors import CallqError, SerializationError, Unsupported, Verdict, WorkerCrashed
@@ -22,7 +23,6 @@ from callq.queue.failures import explain, format_stack, without_frames
 from callq.queue.future import Future
 from callq.queue.observers import TaskEvent
 from callq.queue.waiting import SignalSafeEvent
-from callq.shipping.replies import decode_result, is_quick_to_load
 from callq.wire import messages, requests
 from callq.wire.notices import Cause, Ended, Reply, Reported, Started
 from callq.wire.requests import NO_TERMS, Request, Submit
@@ -270,7 +270,7 @@ class FutureCall(Call):
         ):
             if type(outcome := detail.outcome) is not list:
                 return self.settle(FINISHED, outcome)
-            if is_quick_to_load(outcome):
+            if shipping.replies.is_quick_to_load(outcome):
                 return self._load(ended)
         if cause in (Cause.CANCELLED, Cause.REFUSED):
             return self.settle(CANCELLED)
@@ -287,7 +287,7 @@ class FutureCall(Call):
             error = explain(ended, self.terms)
         elif error is None and isinstance(detail, Reply):
             try:
-                value = decode_result(detail.outcome, detail.frames)
+                value = shipping.replies.decode_result(detail.outcome, detail.frames)
             except SerializationError as problem:
                 error = without_frames(problem)
         if self._progress is not None:
@@ -382,4 +382,6 @@ class _Progress:
                 self._turn.release()
 
     def _show(self, encoded: Any, frames: Sequence[Frame]) -> None:
-        self._future._show_progress(decode_result(encoded, frames, "the progress value"))
+        self._future._show_progress(
+            shipping.replies.decode_result(encoded, frames, "the progress value")
+        )

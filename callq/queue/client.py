@@ -27,8 +27,9 @@ import threading
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from functools import partial
 from types import ModuleType
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
+from callq import shipping
 from callq.backend import Backend
 from callq.errors import CallqError
 from callq.pool import Mailbox
@@ -36,12 +37,14 @@ from callq.queue import observers, reports
 from callq.queue.executors import DeferredExecutor, ElasticExecutor, SerialExecutor
 from callq.queue.interpreter import Interpreter
 from callq.queue.waiting import SignalSafeEvent
-from callq.shipping.calls import Sender
-from callq.shipping.shared import SharedObject
 from callq.wire import messages, notices, requests
 from callq.wire.notices import Ended, Notice, Reported
 from callq.wire.requests import Question, Request
 from callq.worker import context
+
+if TYPE_CHECKING:
+    from callq.shipping.calls import Sender
+    from callq.shipping.shared import SharedObject
 
 CLOSED = "cannot schedule new futures after shutdown"
 
@@ -92,10 +95,18 @@ class Client:
         self.interpreter = Interpreter(
             backend.local and not backend.in_process, ship, script or self.id
         )
-        publish = partial(_publish, mailbox, self.id)
-        followed = self.interpreter.reloaded, self.interpreter.surroundings
-        self.sender = Sender(backend.local, self.ids, publish, *followed)
+        self._senders: dict[None, Sender] = {}  # `setdefault` keeps one, if threads race to make it
         self._make_executors([])
+
+    @property
+    def sender(self) -> "Sender":
+        """Made on first use, since loading its code need not keep the workers from starting."""
+        if not self._senders:
+            publish, interpreter = partial(_publish, self.mailbox, self.id), self.interpreter
+            followed = interpreter.reloaded, interpreter.baseline, interpreter.applications
+            made = shipping.calls.Sender(self.backend.local, self.ids, publish, *followed)
+            self._senders.setdefault(None, made)
+        return self._senders[None]
 
     def _make_executors(self, watching: list[Any]) -> None:
         backend, mailbox = self.backend, self.mailbox
@@ -131,7 +142,8 @@ class Client:
         self.calls, self.unread_maps, self._answers, self.ids = {}, {}, {}, _new_ids()
         for call in parent.calls.values():
             call.leave_to(parent)
-        self.sender.after_fork(self.ids)
+        for sender in self._senders.values():
+            sender.after_fork(self.ids)
         self.interpreter.after_fork()
         self._make_executors(self.observers.functions)
 
@@ -297,7 +309,8 @@ class Client:
             self.reports.executor.close()
         finally:
             self.interpreter.unwatch()
-            self.sender.clear()
+            for sender in self._senders.values():
+                sender.clear()
             self.kept.clear()
             self.unread_maps.clear()
             self.over.set()
@@ -312,7 +325,7 @@ def _new_ids() -> Iterator[int]:
     return itertools.count(int.from_bytes(os.urandom(6)) << 40)
 
 
-def _publish(mailbox: Mailbox, client: int, shared: SharedObject) -> None:
+def _publish(mailbox: Mailbox, client: int, shared: "SharedObject") -> None:
     mailbox.post_when_dropped(shared, requests.Unshare(client, shared.id))
     mailbox.post_quietly(requests.Share(client, shared.id, shared.body, shared.frames))
 

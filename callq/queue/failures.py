@@ -3,6 +3,7 @@
 import re
 import traceback
 
+from callq import shipping
 from callq.errors import (
     CallqError,
     SerializationError,
@@ -13,7 +14,6 @@ from callq.errors import (
     crash_error,
     describe,
 )
-from callq.shipping.replies import decode_error
 from callq.shipping.resources import IN_USE
 from callq.shipping.tracebacks import places, rebuild
 from callq.wire.notices import Cause, Ended, Loss, Stack
@@ -32,7 +32,7 @@ def explain(ended: Ended, terms: Terms) -> BaseException:
     if isinstance(detail, Loss):
         origin = crash_error(detail, _doing(items if cause is Cause.CRASHED else None))
     elif detail is not None and type(detail.outcome) is dict:
-        origin = decode_error(detail.outcome)
+        origin = shipping.replies.decode_error(detail.outcome)
     error: CallqError
     lost = ", and its worker was lost" if isinstance(detail, Loss) else ""
     if origin is not None and cause in (None, Cause.CRASHED, Cause.SETUP_FAILED):

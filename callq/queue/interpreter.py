@@ -11,9 +11,8 @@ from typing import TYPE_CHECKING, Any
 
 from callq import _compat
 from callq.locks import holding
-from callq.shipping import imported
+from callq.shipping.baseline import Baseline
 from callq.shipping.modules import applications, installed_package
-from callq.shipping.surroundings import CallersSurroundings, Surroundings
 
 if TYPE_CHECKING:
     from pathlib import Path
@@ -29,14 +28,12 @@ class Interpreter:
     def __init__(self, local: bool, ship: Iterable[ModuleType | str], script: Hashable) -> None:
         modules = [ship] if isinstance(ship, ModuleType | str) else ship
         self._ship = [import_module(m) if isinstance(m, str) else m for m in modules]
-        imported.claim(_application())
-        self._fixed: dict[str, Any] = {"script": script, "applications": sorted(applications)}
-        self._is_local = local
-        self.surroundings = Surroundings()
-        if local:
-            self.surroundings = own = CallersSurroundings()
+        self.applications = sorted({*applications, *_application()})
+        self._fixed: dict[str, Any] = {"script": script, "applications": self.applications}
+        self._is_local, self.baseline = local, Baseline.now() if local else None
+        if self.baseline is not None:
             authkey = bytes(current_process().authkey)
-            self._fixed |= {"surroundings": tuple(own.baseline), "authkey": authkey}
+            self._fixed |= {"surroundings": tuple(self.baseline), "authkey": authkey}
         self.reloaded: list[str] = []  # since the workers were last told
         self._level_marks = _compat.emptied_when_levels_change()
         self._mark = object()

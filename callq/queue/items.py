@@ -2,19 +2,21 @@
 
 from collections.abc import Sequence
 from itertools import chain
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from callq import shipping
 from callq.backend import Frame
 from callq.errors import SerializationError
-from callq.shipping.calls import Sender
-from callq.shipping.replies import encode_error
 from callq.wire.messages import LARGE, SCALARS, TEXTS
 from callq.wire.requests import Items
+
+if TYPE_CHECKING:
+    from callq.shipping.calls import Sender
 
 _CHUNK_BYTES = 1 << 20
 
 
-def capture(sender: Sender, columns: list[Sequence[Any]], needs: list[Any]) -> Items:
+def capture(sender: "Sender", columns: list[Sequence[Any]], needs: list[Any]) -> Items:
     """Immutable items are kept as they are, and any others as one pickle each."""
     count, sizes = len(columns[0]), [_plain_size(column) for column in columns]
     frames: dict[int, list[Frame]] = {}
@@ -26,7 +28,9 @@ def capture(sender: Sender, columns: list[Sequence[Any]], needs: list[Any]) -> I
             try:
                 body, large = sender.pack(row, needs, "the item")
             except SerializationError as error:
-                pickles.append(encode_error(error))  # its worker raises this, in the item's turn
+                pickles.append(
+                    shipping.replies.encode_error(error)
+                )  # its worker raises this, in the item's turn
                 continue
             pickles.append((body, len(large)))
             total += len(body) if isinstance(body, bytes) else 0

@@ -13,6 +13,7 @@ from itertools import chain, groupby, islice, repeat
 from time import monotonic
 from typing import Any
 
+from callq import shipping
 from callq.backend import Frame
 from callq.errors import SerializationError, TaskInterrupted, Verdict
 from callq.queue import arguments
@@ -22,7 +23,6 @@ from callq.queue.failures import explain
 from callq.queue.items import capture
 from callq.queue.submitter import Submitter, name_of
 from callq.queue.waiting import SignalSafeEvent
-from callq.shipping.replies import decode_error, decode_result
 from callq.wire import messages
 from callq.wire.notices import Cause, Ended, Reply
 from callq.worker.control import Interrupt
@@ -259,10 +259,10 @@ class MapRun:
 
     def _decode(self, encoded: Any, frames: Iterator[Frame]) -> Any:
         if type(encoded) is dict:
-            self._raise(decode_error(encoded))
+            self._raise(shipping.replies.decode_error(encoded))
         try:
             own = list(islice(frames, encoded[1])) if type(encoded) is list else ()
-            return decode_result(encoded, own)
+            return shipping.replies.decode_result(encoded, own)
         except SerializationError as error:
             self._raise(error)
 

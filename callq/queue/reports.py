@@ -14,8 +14,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
+from callq import shipping
 from callq.queue.executors import DeferredExecutor
-from callq.shipping.replies import decode_error
 from callq.wire import records
 
 _HIGH_WATER, _LOW_WATER = 1 << 22, 1 << 20  # bytes that wait to be shown
@@ -100,7 +100,7 @@ def log(worker: int, content: tuple[Any, ...], show_output: bool) -> None:
     logged = records.Logged(*content)
     record = logging.makeLogRecord({name: _loaded(*field) for name, field in logged.fields.items()})
     if logged.error is not None:
-        error = decode_error(logged.error)
+        error = shipping.replies.decode_error(logged.error)
         record.exc_info = type(error), error, error.__traceback__
     logger = logging.getLogger(record.name)
     handlers = records.handlers(logger, logged.last_logger)

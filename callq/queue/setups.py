@@ -13,6 +13,7 @@ from time import monotonic
 from types import MethodType
 from typing import Any, TypeAlias
 
+from callq import shipping
 from callq._compat import FINISHED
 from callq.errors import SerializationError
 from callq.queue.calls import FutureCall
@@ -20,9 +21,7 @@ from callq.queue.client import Client
 from callq.queue.failures import without_frames
 from callq.queue.future import Future
 from callq.queue.submitter import Submitter, name_of
-from callq.shipping.code import to_bytes
 from callq.shipping.resources import IN_USE, Handle, Resource, key_of, target_of
-from callq.shipping.signatures import home_of, signature
 from callq.wire import messages
 from callq.wire.requests import Release, SetUp, Submit, Swap, Terms
 
@@ -38,7 +37,11 @@ def make_resource(view: Submitter, call: Factory) -> Handle:
     client, pending = view._client, FutureCall(view._client)
     name = getattr(call[0], "__name__", type(call[0]).__name__)
     # In a named queue, the same call is the same resource, whichever client makes it.
-    key = pending.id if client.name is None else signature(call, client.sender.script)
+    key = (
+        pending.id
+        if client.name is None
+        else shipping.signatures.signature(call, client.sender.script)
+    )
     resource = Resource(client.sender.script, key, name)
     request = _pack_build(client, pending.id, Terms(timeout=view._terms.timeout), call, resource)
     client.mailbox.post_when_dropped(resource, Release(client.id, key, pending.id))
@@ -135,6 +138,6 @@ def _identity(fn: Any) -> object:
     if isinstance(fn, MethodType):
         return _identity(fn.__func__), os.getpid(), id(fn.__self__)
     if getattr(fn, "__name__", "") == "<lambda>":
-        return to_bytes(fn.__code__)
+        return shipping.code.to_bytes(fn.__code__)
     named = fn if hasattr(fn, "__qualname__") else type(fn)
-    return home_of(named), named.__qualname__
+    return shipping.signatures.home_of(named), named.__qualname__

@@ -10,13 +10,13 @@ from collections import deque
 from collections.abc import Sequence
 from typing import Any, Generic, Self, TypeVar
 
+from callq import shipping
 from callq.backend import Frame
 from callq.errors import TaskInterrupted
 from callq.queue.calls import FutureCall
 from callq.queue.client import Client
 from callq.queue.future import Future
 from callq.queue.waiting import LoopWaker, SignalSafeEvent
-from callq.shipping.replies import decode_result
 from callq.wire import messages, requests
 from callq.wire.messages import STREAM_WINDOW
 from callq.wire.notices import Reported
@@ -115,7 +115,7 @@ class Stream(Generic[T]):
             raise end
         encoded, frames = items.popleft()
         self._acknowledge()
-        item: T = decode_result(encoded, frames, "an item of the stream")
+        item: T = shipping.replies.decode_result(encoded, frames, "an item of the stream")
         return item
 
     def __next__(self) -> T:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from time import monotonic
 from types import FunctionType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from weakref import WeakSet
 
 from callq._compat import FINISHED
@@ -18,11 +18,12 @@ from callq.queue.calls import Call, FutureCall, Scope
 from callq.queue.client import CLOSED, Client
 from callq.queue.failures import without_frames
 from callq.shipping import resources
-from callq.shipping.calls import Packed
-from callq.wire.messages import SeedSource
+from callq.wire.messages import SeedSource, derive_seed
 from callq.wire.notices import Cause
 from callq.wire.requests import Items, Submit, Terms
-from callq.worker.seeds import derive
+
+if TYPE_CHECKING:
+    from callq.shipping.calls import Packed
 
 
 class Seeds:
@@ -37,7 +38,7 @@ class Seeds:
         self.next = *self.next[:2], self.next[2] + count
 
     def skip(self, count: int) -> int:
-        first = derive(*self.next)
+        first = derive_seed(*self.next)
         self.advance(count)
         return first
 
@@ -87,23 +88,23 @@ class Submitter:
             return None
         return holding(seeds.lock, seeds.skip, count)
 
-    def _submit(self, call: Call, packed: Packed, items: Items | None = None) -> None:
+    def _submit(self, call: Call, packed: "Packed", items: Items | None = None) -> None:
         if (seeds := self._seeds) is None:
             self._post(call, packed, self._terms, None, items)
         else:
             holding(seeds.lock, self._post_seeded, call, packed, seeds, items)
 
-    def _post_seeded(self, call: Call, packed: Packed, seeds: Seeds, items: Items | None) -> None:
+    def _post_seeded(self, call: Call, packed: "Packed", seeds: Seeds, items: Items | None) -> None:
         """A task that is refused takes no turn."""
         if isinstance(call, FutureCall):
-            call.future.seed = derive(*seeds.next)
+            call.future.seed = derive_seed(*seeds.next)
         self._post(call, packed, self._terms, seeds.next, items)
         seeds.advance(1 if items is None else items.size)
 
     def _post(
         self,
         call: Call,
-        packed: Packed,
+        packed: "Packed",
         terms: Terms,
         seed: SeedSource | None = None,
         items: Items | None = None,

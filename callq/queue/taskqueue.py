@@ -8,6 +8,7 @@ from dataclasses import replace
 from types import ModuleType
 from typing import Any, Literal, ParamSpec, TypeVar, cast, overload
 
+from callq import shipping
 from callq.backend import Backend
 from callq.children import refuse_frozen_app
 from callq.errors import SerializationError, Unsupported
@@ -21,14 +22,12 @@ from callq.queue.observers import Event
 from callq.queue.session import Session
 from callq.queue.submitter import Seeds
 from callq.queue.view import View
-from callq.shipping.replies import encode_error
-from callq.shipping.signatures import script_identity, signature
 from callq.wire import requests
+from callq.wire.messages import derive_seed
 from callq.wire.notices import Reply, Status
 from callq.wire.requests import NO_TERMS, SetUp, Terms
 from callq.worker import context
 from callq.worker.memory import resident_bytes
-from callq.worker.seeds import derive
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -130,7 +129,7 @@ class TaskQueue(View):
         else:
             parameters = registered, policy, shown, self._variables, max_memory, modules
             mailbox = _connect(self.name, parameters, (initializer, (*initargs, self.seed), {}))
-            client = Client(mailbox, transport, ship, shown, script_identity())
+            client = Client(mailbox, transport, ship, shown, shipping.signatures.script_identity())
             client.name = self.name
         client.size, client.max_pending, client.dormant = size, policy.most_pending, policy.dormant
         super().__init__(client, NO_TERMS)
@@ -146,7 +145,7 @@ class TaskQueue(View):
         try:
             return fn and setups.pack(self._client, id, NO_TERMS, (fn, args, {})), None
         except SerializationError as error:
-            return None, Reply(0, 0, 0, 0.0, (), 0, encode_error(error))
+            return None, Reply(0, 0, 0, 0.0, (), 0, shipping.replies.encode_error(error))
 
     @property
     def max_workers(self) -> int:
@@ -338,7 +337,7 @@ def _connect(name: str, parameters: tuple[Any, ...], call: setups.Factory) -> Ma
     from callq.named.messages import Plan
 
     try:
-        return Connection(Plan(name, *parameters), signature(call, None))
+        return Connection(Plan(name, *parameters), shipping.signatures.signature(call, None))
     except SerializationError:  # no worker will start, and each future will say why
         return Connection(Plan(name, *parameters), b"")
 
@@ -386,4 +385,4 @@ def _inherited_seed() -> int | None:
     if task is None or task.seed is None:
         return None
     task.queues_opened += 1
-    return derive(task.seed, "nested", task.queues_opened)
+    return derive_seed(task.seed, "nested", task.queues_opened)

@@ -10,7 +10,7 @@ What a worker can import goes by name. A script's code goes by value, with the g
         calls  tables  script  definitions  variables  changes  aliases  references
         assignments  statements  orm  loggers
     what a task finds around it
-        surroundings  options  libraries  attributes  constants  outside  texts  paths
+        surroundings  baseline  options  libraries  attributes  constants  outside  texts  paths
     a queue's calls, in a worker
         namespaces  updates  ledgers  merging  handles
     objects that stay in the workers
@@ -23,3 +23,19 @@ What a worker can import goes by name. A script's code goes by value, with the g
 A queue keeps a script's globals in each worker, and sends what has changed. A pipeline uses the
 first two groups alone, and gives each target fresh globals.
 """
+
+from importlib import import_module
+from types import ModuleType
+from typing import TYPE_CHECKING
+
+# A queue names these through the package, so that they load while its first workers start.
+__all__ = ["calls", "changes", "code", "replies", "signatures"]
+
+if TYPE_CHECKING:
+    from callq.shipping import calls, changes, code, replies, signatures
+else:
+
+    def __getattr__(name: str) -> ModuleType:
+        if name not in __all__:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return import_module(f"{__name__}.{name}")

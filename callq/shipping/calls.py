@@ -18,7 +18,8 @@ from weakref import WeakValueDictionary, proxy
 
 from callq.backend import Frame
 from callq.locks import holding
-from callq.shipping import constants
+from callq.shipping import constants, imported
+from callq.shipping.baseline import Baseline
 from callq.shipping.changes import digest
 from callq.shipping.functions import cell_values
 from callq.shipping.modules import is_importable
@@ -27,7 +28,7 @@ from callq.shipping.references import CallPickler, Needs
 from callq.shipping.replies import unsendable
 from callq.shipping.script import ModuleCode, Script
 from callq.shipping.shared import Shared, SharedObject
-from callq.shipping.surroundings import Surroundings
+from callq.shipping.surroundings import CallersSurroundings, Surroundings
 from callq.shipping.tables import NO_TABLE, Tables
 from callq.wire.buffers import SharedMemory
 from callq.wire.messages import SCALARS, all_plain
@@ -50,11 +51,13 @@ class Sender:
         ids: Iterator[int],
         publish: Callable[[SharedObject], None],
         replaced: list[str],
-        surroundings: Surroundings,
+        baseline: Baseline | None,
+        applications: list[str],
     ) -> None:
         """`publish` gives the pool each new shared object, for as long as that object lives."""
         self._local, self._ids, self._publish = local, ids, publish
-        self._surroundings = surroundings
+        imported.claim(applications)
+        self._surroundings = CallersSurroundings(baseline) if baseline else Surroundings()
         self._shared_frames: WeakValueDictionary[bytes, SharedObject] = WeakValueDictionary()
         me = proxy(self)  # the script's nodes form cycles, which must not keep the queue
         self.script = Script(lambda frame: me._share_frame(frame))

@@ -10,8 +10,6 @@ from types import ModuleType
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from cloudpickle import list_registry_pickle_by_value
-
 # These read the environment for their caller.
 ENVIRONMENT_HELPERS = {"os", "collections", "_collections_abc", "string", "re"}
 SETTINGS_LIBRARIES = {"decouple", "environs", "pydantic_settings"}
@@ -44,7 +42,7 @@ def installed_package(file: str) -> str | None:
 
 def is_importable(module: ModuleType) -> bool:
     """False for a script, and for a file that was loaded by its path, as pytest may do."""
-    by_value = list_registry_pickle_by_value()
+    by_value = (found := sys.modules.get("cloudpickle")) and found.list_registry_pickle_by_value()
     if by_value and not by_value.isdisjoint(accumulate(module.__name__.split("."), "{}.{}".format)):
         return False
     if (findable := _findable.get(module)) is None:

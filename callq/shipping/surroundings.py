@@ -17,28 +17,16 @@ from typing import Any, NamedTuple
 
 from callq import _compat
 from callq.shipping import constants, options, outside
+from callq.shipping.baseline import (
+    Baseline,
+    current_folder,
+    current_identity,
+    current_interpreter,
+    current_variables,
+)
 from callq.shipping.libraries import Scope, Watch
 from callq.shipping.modules import is_own
 from callq.wire import inheritance
-
-
-class Baseline(NamedTuple):
-    folder: str | None  # None if it has been deleted
-    identity: tuple[int, int] | None
-    variables: dict[str, str]
-    argv: list[str]
-    recursion_limit: int
-
-
-def _folder() -> str | None:
-    try:
-        return os.getcwd()
-    except OSError:
-        return None
-
-
-def _interpreter() -> tuple[list[str], int]:
-    return [str(argument) for argument in sys.argv], sys.getrecursionlimit()
 
 
 def _umask() -> int | None:
@@ -48,14 +36,6 @@ def _umask() -> int | None:
     with suppress(OSError, IndexError):
         return int(Path("/proc/self/status").read_bytes().split(b"\nUmask:")[1].split()[0], 8)
     return None
-
-
-def _identity() -> tuple[int, int] | None:
-    try:
-        status = os.stat(".")
-    except OSError:
-        return None
-    return status.st_dev, status.st_ino
 
 
 class Surroundings:
@@ -101,30 +81,34 @@ class _Copy(NamedTuple):
 
 
 class CallersSurroundings(Surroundings):
-    def __init__(self) -> None:
+    def __init__(self, baseline: Baseline) -> None:
         super().__init__()
         self._raw = _compat.raw_environment()
         self._edits = _compat.edit_counter(self._raw) or _Copy(self._raw)
         # Windows lets nobody replace a folder that a worker is in, so there the path is enough.
-        slowly = _folder if sys.platform == "win32" else lambda: (_folder(), _identity())
+        slowly = (
+            current_folder
+            if sys.platform == "win32"
+            else lambda: (current_folder(), current_identity())
+        )
         self._probe = _compat.folder_probe() or slowly
         self._has_moved = False
-        self.baseline = Baseline(_folder(), _identity(), _variables(), *_interpreter())
+        self.baseline = baseline
 
     def _place(self, survey: outside.Survey) -> tuple[list[Watch], Any]:
         probe, edits = self._probe, self._edits
-        status, count, where = probe(), edits.value, (_folder(), _identity())
-        argv, limit, interpreter = list(sys.argv), sys.getrecursionlimit(), _interpreter()
+        status, count, where = probe(), edits.value, (current_folder(), current_identity())
+        argv, limit, interpreter = list(sys.argv), sys.getrecursionlimit(), current_interpreter()
 
         def holds() -> bool:
             nonlocal status
             if (latest := probe()) != status:  # most often, only a file in it has come or gone
-                if (_folder(), _identity()) != where:
+                if (current_folder(), current_identity()) != where:
                     return False
                 status = latest
             return edits.value == count and sys.argv == argv and sys.getrecursionlimit() == limit
 
-        old, new = self.baseline.variables, _variables()
+        old, new = self.baseline.variables, current_variables()
         changes = {name: new.get(name) for name, _ in sorted(old.items() ^ new.items())}
         self._has_moved |= where[0] != self.baseline.folder
         roots = _roots_left_behind() if self._has_moved else []
@@ -152,12 +136,6 @@ def _roots_left_behind() -> list[str]:
     return [root for root in roots if root not in sys.path]
 
 
-def _variables() -> dict[str, str]:
-    while True:
-        with suppress(KeyError):  # another thread has just deleted one
-            return dict(os.environ)
-
-
 class Follower:
     """A worker's side. It takes whatever differs from what it last set for the worker's own."""
 
@@ -175,7 +153,7 @@ class Follower:
         if is_first:
             self._variables = dict(os.environ)
             self._own, self._defaults = inheritance.sort_out(self._variables)
-            self._entered, self._argv = _identity(), list(sys.argv)
+            self._entered, self._argv = current_identity(), list(sys.argv)
             self._mask = self._first_mask = os.umask(0o077)
             os.umask(self._mask)
             self.follow(None)
@@ -210,9 +188,9 @@ class Follower:
         self.roots += [root for root in roots if root not in self.roots]
         sys.path += [root for root in self.roots if root not in sys.path]
         # If it is there already, the path does not matter, and a parent may have been renamed.
-        if _identity() == self._entered and (self._entered != identity or identity is None):
+        if current_identity() == self._entered and (self._entered != identity or identity is None):
             _enter(folder)
-            self._entered = _identity()
+            self._entered = current_identity()
         for name in changes:
             self._defaults.pop(name, None)
         self._set(baseline.variables | self._defaults | changes)

@@ -67,6 +67,15 @@ def encode_bare(kind: int, content: Any = None) -> bytes:
     return encode((kind, 0, 0, None, None, False, None, content))
 
 
+def derive_seed(base: int, family: str, position: int) -> int:
+    """63 bits, so that a seed fits a signed 64-bit column."""
+    if family == "view" and position == 0:
+        return base
+    from hashlib import blake2b
+
+    return int.from_bytes(blake2b(f"{base:x} {family} {position}".encode()).digest()[:8]) >> 1
+
+
 def all_plain(values: Iterable[Any]) -> bool:
     """Whether these are immutable and small, so that they need no pickling and no snapshot."""
     for value in values:

@@ -9,9 +9,9 @@ from collections.abc import Sequence
 from types import FrameType
 from typing import Any
 
+from callq import shipping
 from callq.backend import Channel, Frame
 from callq.errors import SerializationError
-from callq.shipping.replies import encode_result, pickled
 from callq.wire.messages import LOG, PROGRESS, WARNING, encode
 from callq.worker.control import Control, uninterruptible
 
@@ -75,7 +75,7 @@ class Reporter:
         value, self._progress = self._progress, _NOTHING
         if value is not _NOTHING:
             self._quiet_until = time.monotonic() + _PROGRESS_INTERVAL
-            self.report(PROGRESS, *encode_result(value, "the progress value"))
+            self.report(PROGRESS, *shipping.replies.encode_result(value, "the progress value"))
 
     def flush(self) -> None:
         """The task has ended."""
@@ -97,7 +97,16 @@ class Reporter:
         if self._warnings[key] <= _MOST_REPEATS:
             self.wait_while_paused()
             plain = UserWarning(f"{category.__name__}: {message}")
-            self.report(WARNING, (pickled(message), pickled(plain), file, line, _module(file)))
+            self.report(
+                WARNING,
+                (
+                    shipping.replies.pickled(message),
+                    shipping.replies.pickled(plain),
+                    file,
+                    line,
+                    _module(file),
+                ),
+            )
 
 
 def _module(file: str) -> str | None:

@@ -17,7 +17,7 @@ from callq.errors import ResourceError, SerializationError
 from callq.locks import holding
 from callq.shipping.namespaces import Receiver
 from callq.shipping.replies import encode_error, unloadable
-from callq.wire.messages import GROWN, REPLY, STARTED, SeedSource, class_names, encode
+from callq.wire.messages import GROWN, REPLY, STARTED, SeedSource, class_names, derive_seed, encode
 from callq.worker import context as contexts
 from callq.worker import memory, seeds
 from callq.worker.context import Context
@@ -82,7 +82,7 @@ class Runner:
     def seed(self, source: SeedSource | None) -> None:
         context = self.context
         if source is not None:
-            context.seed, context.queues_opened = seeds.derive(*source), 0
+            context.seed, context.queues_opened = derive_seed(*source), 0
             self.streams.seed(context.seed)
         elif context.seed is not None:
             context.seed = None

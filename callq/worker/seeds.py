@@ -21,21 +21,13 @@ from weakref import WeakSet
 from callq.locks import holding
 from callq.shipping import generators, imported
 from callq.shipping.generators import get_state, reseed, set_state
+from callq.wire.messages import derive_seed
 
 Saved: TypeAlias = list[tuple[Any, Any]]  # generators, each with a state
 
 
-def derive(base: int, family: str, position: int) -> int:
-    """63 bits, so that a seed fits a signed 64-bit column."""
-    if family == "view" and position == 0:
-        return base
-    from hashlib import blake2b
-
-    return int.from_bytes(blake2b(f"{base:x} {family} {position}".encode()).digest()[:8]) >> 1
-
-
 def _seed_for(seed: int | None, name: str, position: int = 0) -> int:
-    return int.from_bytes(os.urandom(8)) >> 1 if seed is None else derive(seed, name, position)
+    return int.from_bytes(os.urandom(8)) >> 1 if seed is None else derive_seed(seed, name, position)
 
 
 @cache

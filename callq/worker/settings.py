@@ -12,6 +12,7 @@ from typing import Any
 
 from callq.errors import CallqError
 from callq.shipping import imported, options, surroundings
+from callq.shipping.baseline import Baseline
 from callq.shipping.libraries import LIBRARIES
 from callq.worker.imports import when_imported
 
@@ -35,7 +36,7 @@ class Settings:
             sys.meta_path.insert(1, self._shipped)  # behind the worker's `ImportWatcher`
         changed = {name for name, value in settings.items() if value != old.get(name)}
         if "surroundings" in changed:
-            surroundings.here.start(surroundings.Baseline(*settings["surroundings"]))
+            surroundings.here.start(Baseline(*settings["surroundings"]))
         if "authkey" in changed:  # for a manager's proxies
             when_imported("multiprocessing.process", partial(_set_authkey, settings["authkey"]))
         if "path" in changed:

@@ -297,3 +297,16 @@ def test_every_public_class_and_method_has_a_docstring():
         for name, member in vars(cls).items():
             if not name.startswith("_") and (callable(member) or isinstance(member, property)):
                 assert member.__doc__ or isinstance(member, type), (cls, name)
+
+
+@pytest.mark.parametrize("has_loop", [False, True])
+def test_the_pickler_loads_with_the_first_task_unless_that_could_block_a_loop(tmp_path, has_loop):
+    source = f"""
+        import sys
+        {"import asyncio" if has_loop else ""}
+        import callq
+        with callq.TaskQueue(1) as q:
+            assert ("cloudpickle" in sys.modules) is {has_loop}
+            assert q.submit(lambda: [1]).result() == [1]
+    """
+    run_script(tmp_path, source)

@@ -1,0 +1,45 @@
+"""The state of the caller's process as a queue is made. Its calls say what differs from that."""
+
+import os
+import sys
+from contextlib import suppress
+from typing import NamedTuple
+
+
+class Baseline(NamedTuple):
+    folder: str | None  # None if it has been deleted
+    identity: tuple[int, int] | None
+    variables: dict[str, str]
+    argv: list[str]
+    recursion_limit: int
+
+    @classmethod
+    def now(cls) -> "Baseline":
+        return cls(
+            current_folder(), current_identity(), current_variables(), *current_interpreter()
+        )
+
+
+def current_folder() -> str | None:
+    try:
+        return os.getcwd()
+    except OSError:
+        return None
+
+
+def current_interpreter() -> tuple[list[str], int]:
+    return [str(argument) for argument in sys.argv], sys.getrecursionlimit()
+
+
+def current_identity() -> tuple[int, int] | None:
+    try:
+        status = os.stat(".")
+    except OSError:
+        return None
+    return status.st_dev, status.st_ino
+
+
+def current_variables() -> dict[str, str]:
+    while True:
+        with suppress(KeyError):  # another thread has just deleted one
+            return dict(os.environ)
