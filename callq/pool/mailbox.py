@@ -23,7 +23,7 @@ from callq.locks import holding
 from callq.pool.loan import Loan
 from callq.pool.pool import Pool
 from callq.wire.notices import Closed, Notice, Reset
-from callq.wire.requests import Request, Submit, Withdraw
+from callq.wire.requests import NO_TERMS, Request, Submit, Withdraw
 
 _MOST_REQUESTS = 2000  # in one step, so that a burst of them never holds results up for long
 # While workers are well supplied, replies gather for this long, and are not woken for one by one.
@@ -97,8 +97,8 @@ class Mailbox(ABC):
     def join(self) -> None:  # noqa: B027
         """Wait for the pool's threads, if it has ended."""
 
-    def _take_requests(self) -> list[Request]:
-        return [self._requests.popleft() for _ in range(min(len(self._requests), _MOST_REQUESTS))]
+    def _take_requests(self, most: int = _MOST_REQUESTS) -> list[Request]:
+        return [self._requests.popleft() for _ in range(min(len(self._requests), most))]
 
     def _deliver(self, notices: Iterable[Notice]) -> None:
         receivers = self._receivers
@@ -123,6 +123,7 @@ class BackgroundMailbox(Mailbox):
     def __init__(self, wake: Callable[[], None]) -> None:
         super().__init__()
         self._asleep, self._wake = False, wake
+        self._is_urgent = False  # there may be a request that is more than a task with no options
         self._threads: list[threading.Thread] = []
 
     def start(self) -> None:
@@ -135,13 +136,16 @@ class BackgroundMailbox(Mailbox):
         self._threads.append(thread := threading.Thread(target=target, name=name, daemon=True))
         thread.start()
 
-    def post(self, request: Request) -> None:
+    def post(self, request: Request, is_urgent: bool = True) -> None:
         try:
             self._requests.append(request)
+            if is_urgent:
+                self._is_urgent = True
             if self._asleep:
                 self._asleep = False  # so that a burst wakes it once
                 self._wake()
         except BaseException:
+            self._is_urgent = True
             self._wake()
             raise
 
@@ -156,7 +160,11 @@ class BackgroundMailbox(Mailbox):
 
 
 class ThreadMailbox(BackgroundMailbox):
-    """Runs the pool on a thread of its own. This is the one loop that polls a backend."""
+    """Runs the pool on a thread of its own. This is the one loop that polls a backend.
+
+    A task with no options can only go to the end of the backlog. While that is long, such tasks are
+    left here, where they cost less to keep, until any other request comes to stand behind them.
+    """
 
     def __init__(self, pool: Pool) -> None:
         super().__init__(pool.backend.wake)
@@ -169,11 +177,25 @@ class ThreadMailbox(BackgroundMailbox):
     def submit(self, request: Submit) -> None:
         # The task must not overtake a request. The pool ends a loan before it takes any.
         if (loan := self._loan) is None or self._requests or not loan.take(request):
-            self.post(request)
+            self.post(request, request.terms is not NO_TERMS)
 
     def join(self) -> None:
         for thread in self._threads if self._pool.is_over else ():
             thread.join()
+
+    def _count_due(self) -> int:
+        if self._is_urgent or len(self._receivers) != 1:  # several clients take turns
+            return _MOST_REQUESTS
+        return min(self._pool.count_wanted(), _MOST_REQUESTS)
+
+    def _take_due(self) -> list[Request]:
+        count, was_urgent = self._count_due(), self._is_urgent
+        if was_urgent:
+            self._is_urgent = False  # first, since a caller sets it after it has appended
+        taken = self._take_requests(count)
+        if was_urgent and self._requests:
+            self._is_urgent = True
+        return taken
 
     def _run(self) -> None:
         pool, requests, coast, error = self._pool, self._requests, False, None
@@ -183,7 +205,7 @@ class ThreadMailbox(BackgroundMailbox):
             while not pool.is_over:
                 # The flag first and the deque second; a caller does the two the other way round.
                 self._asleep, self._loan = True, (loan := pool.lend())
-                timeout = 0.0 if requests else pool.seconds_until_due()
+                timeout = 0.0 if requests and self._count_due() else pool.seconds_until_due()
                 # Last, so that a caller that this wakes does not have to wait for the GIL.
                 self._deliver(notices)
                 notices.clear()
@@ -193,7 +215,7 @@ class ThreadMailbox(BackgroundMailbox):
                 self._asleep, self._loan = False, None
                 if loan is not None:
                     pool.end_loan(loan)
-                taken = self._take_requests() if requests else ()
+                taken = self._take_due() if requests else ()
                 coast = not taken or type(taken[-1]) is Submit  # nobody is waiting for an answer
                 notices = pool.step(events, taken)
                 del events, taken, loan  # or a large value would be held until the next

@@ -67,6 +67,9 @@ class Pool:
     def is_well_supplied(self) -> bool:
         return self._scheduler.is_well_supplied()
 
+    def count_wanted(self) -> int:
+        return self._scheduler.count_wanted()
+
     def seconds_until_due(self) -> float | None:
         """How long the backend may be polled before `step` is needed anyway."""
         if self._unlaunched:

@@ -28,9 +28,8 @@ def capture(sender: "Sender", columns: list[Sequence[Any]], needs: list[Any]) ->
             try:
                 body, large = sender.pack(row, needs, "the item")
             except SerializationError as error:
-                pickles.append(
-                    shipping.replies.encode_error(error)
-                )  # its worker raises this, in the item's turn
+                # Its worker raises this, in the item's turn.
+                pickles.append(shipping.replies.encode_error(error))
                 continue
             pickles.append((body, len(large)))
             total += len(body) if isinstance(body, bytes) else 0

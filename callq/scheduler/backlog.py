@@ -146,6 +146,13 @@ class Backlog:
             self._count_out(first, len(tasks))
         return tasks
 
+    def count_unyielding(self, most: int) -> int:
+        """How many, up to `most`, surely come before a new task of the usual priority."""
+        own = next(iter(self._of.values()), None)
+        if own is None or (count := min(most + own.removed, len(own.ordered))) <= own.removed:
+            return 0
+        return count - own.removed if own.ordered[count - 1].place < PRIORITY_STEP else 0
+
     def tasks(self) -> list[Task]:
         entries = [task for own in self._of.values() for task in own.ordered]
         entries += [entry[2] for own in self._of.values() for entry in own.others]

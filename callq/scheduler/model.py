@@ -113,7 +113,7 @@ class Task:
         """Its worker must not yet have moved on to the next task."""
         if self.waited is None:
             began = now if self.worker is None else self.worker.since
-            self.waited = max(began - self.request.at, 0.0)
+            self.waited = began - self.request.at if began > self.request.at else 0.0
         return self.waited
 
     def live(self) -> "list[Task]":

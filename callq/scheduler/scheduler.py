@@ -163,6 +163,11 @@ class Scheduler:
     def is_well_supplied(self) -> bool:
         return bool(self._dispatcher.ahead) and self._dispatcher.is_well_supplied()
 
+    def count_wanted(self) -> int:
+        """How many more tasks with no options could change what the workers are given next."""
+        wanted = 2 * self._roster.size * max(self._policy.window, self._policy.concurrency)
+        return wanted - self._stages.last.shared.count_unyielding(wanted)
+
     def next_taker(self) -> tuple[int, int] | None:
         """The worker that a task for the shared backlog would go to now, and its number there."""
         if not self._dispatcher.idle or self._lifecycle.closing:

@@ -63,13 +63,11 @@ class _Chunk:
         self._worker = worker
 
     def run(self, fn: Callable[..., Any], items: Iterable[Any]) -> None:
-        keep, deadline, variables = self.results.append, self.deadline, copy_context()
+        keep, deadline, settings = self.results.append, self.deadline, options.here
         for item in items:
-            if variables:  # else it is still as good as a new one
-                if not options.here.is_settled:  # an item has imported a library
-                    options.here.settle()
-                variables = copy_context()
-            value = variables.run(fn, item)
+            if not settings.is_settled:  # an item has imported a library
+                settings.settle()
+            value = (variables := copy_context()).run(fn, item)
             if type(value) in SCALARS:
                 keep(value)
             else:
