@@ -83,18 +83,23 @@ class Sender:
         For a map, `items` are its columns, and `needs` is what their pickles depend on.
         """
         plain = all_plain([*args, *kwargs, *kwargs.values()] if kwargs else args)
+        # In this order, since another thread may be the first to reach one of the user's modules.
+        known, news = self._by_name.get(id(fn)), len(constants.news)
         where, described = self._surroundings.now(), None
-        if known := self._by_name.get(id(fn)):
+        if known:
             home, target, code, _ = known
             if home.get(target[1]) is fn and (code is None or not code.refresh()):
                 if plain and not needs:
                     # With no dict in it, the garbage collector soon stops looking at this.
                     return (where, None, target, args, kwargs or None), (), (), ()
                 described = target
-        needs, news = needs or [], len(constants.news)
+        needs = needs or []
         call: tuple[Any, ...]
         frames: Sequence[Frame] = ()
         if (described := described or self._target(fn, needs)) is not None and plain:
+            is_bare = not (needs or items or kwargs) and len(constants.news) == news
+            if is_bare and SCALARS.issuperset(map(type, args)):
+                return (where, None, described, args, None), (), (), ()
             call = described, args, kwargs or None
         elif described is not None and len(described) == 2:  # it goes by name
             body, frames = self.pack((args, kwargs), needs, "the function or an argument")
@@ -109,7 +114,7 @@ class Sender:
         table, shared, kept = (
             holding(self._lock, self._tables.table, needs, is_setup) if needs else NO_TABLE
         )
-        if len(constants.news) != news:  # it is the first call to reach one of the user's modules
+        if len(constants.news) != news:  # the call has reached more of the user's modules
             where = self._surroundings.now()
         return (where, table, *call), frames, shared, kept
 

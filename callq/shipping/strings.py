@@ -24,11 +24,10 @@ _DOTTED = r"[^\W\d]\w*(?:\.\w+)*"
 _WORD = re.compile(rf"(?<![\w.])({_DOTTED})")
 _MARKED = re.compile(rf"(?<!\w)@({_DOTTED})")
 _FORMULA = re.compile(r"~(?![/\\])")  # Not a home folder.
-_SQL = re.compile(r"(?is)\bselect\b|^\s*(from|join|describe|summarize|(un)?pivot|copy|table)\b")
-_SIGNS = "@", "~", "select", "from", "join", "describe", "summarize", "pivot", "copy", "table"
-_TABLE = re.compile(
-    r'(?i)(?:\b(?:from|join|using|describe|summarize|pivot|unpivot|copy|table)\s|,)[\s("]*(\w+)'
-)
+_STATEMENTS = "from", "join", "describe", "summarize", "pivot", "unpivot", "copy", "table"
+_SQL = re.compile(rf"(?is)\bselect\b|^\s*({'|'.join(_STATEMENTS)})\b")
+_SIGNS = "@", "~", "select", *_STATEMENTS
+_TABLE = re.compile(rf"""(?i)(?:\b(?:using|{"|".join(_STATEMENTS)})\s|,)[\s("]*(\w+)""")
 # Any string that these are given is an expression, even a formula that has no `~`.
 _EVALUATORS = {"eval", "evaluate", "dmatrix", "dmatrices", "model_matrix", "Formula"}
 _TAKE_TABLES = {"sql", "table"}

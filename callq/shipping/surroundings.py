@@ -26,6 +26,7 @@ from callq.shipping.baseline import (
 )
 from callq.shipping.libraries import Scope, Watch
 from callq.shipping.modules import is_own
+from callq.shipping.options import still_hold
 from callq.wire import inheritance
 
 
@@ -49,9 +50,8 @@ class Surroundings:
     def now(self) -> bytes | None:
         """What a call carries, which is None if nothing differs."""
         modules, news, watches, message = self._last
-        if len(sys.modules) != modules or len(constants.news) != news:
-            return self._describe()
-        return message if not watches or options.still_hold(watches) else self._describe()
+        is_same = len(sys.modules) == modules and len(constants.news) == news
+        return message if is_same and still_hold(watches) else self._describe()
 
     def _describe(self) -> bytes | None:
         modules, news = len(sys.modules), len(constants.news)

@@ -310,3 +310,17 @@ def test_the_pickler_loads_with_the_first_task_unless_that_could_block_a_loop(tm
             assert q.submit(lambda: [1]).result() == [1]
     """
     run_script(tmp_path, source)
+
+
+def test_a_long_backlog_keeps_its_order_and_every_task_of_it_can_be_seen(make, gate):
+    q = make()
+    q.submit(gate.hold)
+    last = [q.options(priority=-1).submit(time.perf_counter) for _ in range(1000)]
+    plain = [q.submit(time.perf_counter) for _ in range(5000)]
+    first = q.options(priority=1).submit(time.perf_counter)
+    plain += [q.submit(time.perf_counter) for _ in range(5000)]
+    assert plain.pop().cancel() and q.status().pending + q.status().running == 11_001
+    plain += [q.submit(time.perf_counter) for _ in range(5000)]
+    gate.open()
+    times = [future.result() for future in (first, *plain, *last)]
+    assert times == sorted(times)
