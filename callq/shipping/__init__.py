@@ -10,7 +10,8 @@ What a worker can import goes by name. A script's code goes by value, with the g
         calls  tables  script  definitions  variables  changes  aliases  references
         assignments  statements  orm  loggers
     what a task finds around it
-        surroundings  baseline  options  libraries  attributes  constants  outside  texts  paths
+        surroundings  baseline  options  libraries  attributes
+        constants  outside  history  texts  paths
     a queue's calls, in a worker
         namespaces  updates  ledgers  merging  handles
     objects that stay in the workers

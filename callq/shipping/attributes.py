@@ -4,6 +4,7 @@ The texts say which attributes to look at, and a task gets the constants that ar
 that was never assigned after all has its default, which does no harm.
 """
 
+import re
 import sys
 from collections.abc import Collection, Iterator
 from contextlib import suppress
@@ -38,7 +39,9 @@ def _places(survey: Survey) -> Iterator[imported.Address]:
             module = holder.__name__  # type: ignore[union-attr]
             while len(path) > 1 and f"{module}.{path[0]}" in sys.modules:
                 module += f".{path.pop(0)}"
-            if is_of_a_library(module):
+            # Such as `flask.g`, which stands for a request's object.
+            kind = type(imported.value_at((module, path[0])))
+            if is_of_a_library(module) and not re.search("(?i)local|proxy", kind.__name__):
                 yield module, ".".join(path)
 
 

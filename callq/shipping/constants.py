@@ -25,7 +25,7 @@ from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 from callq import _compat
-from callq.shipping import imported, outside, paths
+from callq.shipping import history, imported, outside, paths
 from callq.shipping.changes import is_frozen
 from callq.shipping.libraries import Library, Values, Watch
 from callq.shipping.modules import is_own
@@ -51,6 +51,7 @@ class _Use(NamedTuple):
     literals: set[str]  # those for which that is certain
     state: set[str]
     merged: set[str]  # once a name has gone that way it stays there, so that it has one owner
+    live: set[str]  # the names whose values cannot be pickled
 
 
 in_use: dict[str, _Use] = {}
@@ -72,10 +73,10 @@ def note_use(values: dict[str, Any]) -> None:
     for key, literal in literals.items():
         if type(known.get(key, Missing)) is not type(literal) or known[key] != literal:
             known[key] = literal  # else it keeps the very object, so that identity tells
-    for origin, _ in outside.survey().made_before.get(name, ()):
+    for origin, _ in history.changes_before(outside.survey()).get(name, ()):
         note_use(imported.globals_of(origin))
     # It is listed only once it is known what is merged, since other threads take that as done.
-    _read(values, use := _Use(spec, known, set(literals), text.declared_global, set()))
+    _read(values, use := _Use(spec, known, set(literals), text.declared_global, set(), set()))
     in_use[name] = use
     news.append(name)
 
@@ -128,31 +129,36 @@ def _pickle(value: Any) -> bytes:
 
 def _pickles(module: str, use: _Use, values: Values, assigned: list[Change]) -> dict[str, bytes]:
     """Of those that are to go with every call."""
-    pickles, live = {}, set()
+    pickles = {}
     by_script = {x.key for x in assigned if (x.how, x.module) == ("assigns", "__main__")}
     for key, value in sorted(values.items()):
+        if paths.is_definition(module, key, value):
+            continue
         is_certain = key in by_script or key in use.constants
-        if not is_certain and paths.is_data(key, value) and not is_frozen(value, depth=3):
+        is_merged = not is_certain and paths.is_data(key, value) and not is_frozen(value, depth=3)
+        use.live.discard(key)
+        try:
+            pickles[key] = _pickle(value)
+        except TooLarge:
+            is_merged = True
+        except Exception:
+            use.live.add(key)
+            if is_certain or "." in key:
+                _warn(module, key)
+        if is_merged:
+            pickles.pop(key, None)
             if not imported.is_a_librarys(value):
-                _merge_from_now_on(use, key)
-        elif not paths.is_definition(module, key, value):
-            try:
-                pickles[key] = _pickle(value)
-            except TooLarge:
-                _merge_from_now_on(use, key)
-            except Exception:
-                live.add(key)
-                if is_certain:
-                    _warn(module, key)
-    # `READY = True` is no good without the connection that the same function has made.
-    makers = {(x.module, x.function) for x in assigned if x.key in live and x.function}
-    flags = {x.key for x in assigned if (x.module, x.function) in makers}
-    return {k: x for k, x in pickles.items() if not (k in flags and type(values[k]) is bool)}
-
-
-def _merge_from_now_on(use: _Use, key: str) -> None:
-    use.merged.add(key)
-    news.append(key)
+                use.merged.add(key)
+                news.append(key)
+    # A guard, such as `READY = True`, is no good without the connection that it stands for.
+    makers = {(x.module, x.function) for x in assigned if x.key in use.live and x.function}
+    for key, _, by, function, *_ in assigned:
+        is_guard = (
+            "callq" not in outside.survey().imports.get(by, ()) or type(values.get(key)) is bool
+        )
+        if is_guard and (by, function) in makers:
+            pickles.pop(key, None)
+    return pickles
 
 
 @cache
@@ -176,11 +182,17 @@ _as_imported: WeakKeyDictionary[ModuleType, Values] = WeakKeyDictionary()
 
 def note_import(module: ModuleType) -> Values:
     """As the module's import ends."""
-    marks = {
-        key: x if is_constant(x) else _Id(id(x)) for key, x in paths.everything(module).items()
-    }
+    marks = {key: _mark(value) for key, value in paths.everything(module).items()}
     _as_imported[module] = marks
     return marks
+
+
+def take_as_imported(module: ModuleType, key: str) -> None:
+    _as_imported[module][key] = _mark(paths.get(vars(module), key))
+
+
+def _mark(value: Any) -> Any:
+    return value if is_constant(value) else _Id(id(value))
 
 
 def _is(mark: Any, value: Any) -> bool:
@@ -188,7 +200,7 @@ def _is(mark: Any, value: Any) -> bool:
 
 
 def has_been_imported(name: str) -> bool:
-    return sys.modules.get(name) in _as_imported
+    return type(module := sys.modules.get(name)) is ModuleType and module in _as_imported
 
 
 def is_as_imported(module: ModuleType, key: str) -> bool:

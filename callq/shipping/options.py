@@ -9,7 +9,8 @@ stay.
 import logging
 import pickle
 import sys
-from collections.abc import Collection, Iterator
+from ast import literal_eval
+from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib import import_module
 from math import inf
@@ -17,14 +18,17 @@ from types import ModuleType
 from typing import Any, NamedTuple, TypeAlias
 
 from callq import _compat
-from callq.shipping import attributes, constants, outside
+from callq.shipping import attributes, constants, history, outside, paths
+from callq.shipping.imported import Address
 from callq.shipping.libraries import LIBRARIES, Library, Scope, Values, Watch
 from callq.shipping.modules import is_own
 from callq.shipping.paths import Missing
 from callq.shipping.pickling import Pickler
 
 Pickled: TypeAlias = dict[str, dict[str, bytes]]  # by module, then by setting
-Order: TypeAlias = dict[str, list[tuple[str, str]]]  # what was assigned before a module's import
+# For a module that the caller has imported: the assignments that it saw, with a pickle of any value
+# that has been replaced since.
+Order: TypeAlias = dict[str, dict[Address, bytes | None]]
 
 _log = logging.getLogger("callq")
 
@@ -63,13 +67,16 @@ def read(earlier: dict[str, Reading]) -> tuple[dict[str, Reading], bool]:
 
 
 def order_of(changed: Pickled, survey: outside.Survey) -> Order:
-    if changed.keys().isdisjoint(constants.in_use):
-        return {}
-    return {
-        name: found
-        for name, addresses in survey.made_before.items()
-        if (found := [(home, key) for home, key in addresses if key in changed.get(home, ())])
-    }
+    order: Order = {}
+    for home in changed.keys() & constants.in_use:
+        assigners = (x.module for x in survey.changes(home) if x.key in changed[home])
+        order |= {name: {} for name in assigners if name != outside.SCRIPT}
+    for name, changes in history.changes_before(survey).items() if constants.in_use else ():
+        for (home, key), (_, literal) in changes.items():
+            if home in constants.in_use and (literal or key in changed.get(home, ())):
+                value = pickle.dumps(literal_eval(literal)) if literal else None
+                order.setdefault(name, {})[home, key] = value
+    return order
 
 
 def module_of(name: str) -> Any:
@@ -116,7 +123,7 @@ class Follower:
         self._widest = widest
         self._wanted: Pickled = {}
         self.order: Order = {}
-        self._visible: Collection[tuple[str, str]] | None = None  # of the user's; None is all
+        self._visible: dict[Address, bytes | None] | None = None  # of the user's; None is all
         self._given: dict[str, dict[str, _Given]] = {}
         self._own: set[tuple[str, str]] = set()
         self._imported: list[str] = []  # by a task, whose context and thread may since have ended
@@ -160,7 +167,8 @@ class Follower:
     def _set(self, name: str, module: ModuleType) -> None:
         wanted, given = self._wanted.get(name, {}), self._given.setdefault(name, {})
         if self._visible is not None and self._library(name) is constants.OWN_MODULE:
-            wanted = {key: x for key, x in wanted.items() if (name, key) in self._visible}
+            seen = ((key, x) for (home, key), x in self._visible.items() if home == name)
+            wanted = {key: x or wanted[key] for key, x in seen if x or key in wanted}
         keys = [key for key in wanted if key not in given or given[key].pickle != wanted[key]]
         keys += [key for key in given if key not in wanted]
         if not (keys := [key for key in keys if (name, key) not in self._own]):
@@ -200,17 +208,33 @@ class Follower:
         One that a task imports as it runs finds them as they are, unless the caller knows better.
         """
         outer = self._visible
-        self._show(self.order.get(name, () if is_loading else outer))
+        self._show(self.order.get(name, {} if is_loading else outer))
+        before, is_repeated = self._assignable(), is_loading or name in self.order
         try:
             yield
         finally:
+            # What it has assigned in another module, the caller's import did too.
+            for (home, key), value in self._assignable().items() if is_repeated else ():
+                given = self._given.get(home, {})
+                known = given[key].value if key in given else before.get((home, key), Missing)
+                if value is not known and value is not before.get((home, key), Missing):
+                    given.pop(key, None)
+                    constants.take_as_imported(sys.modules[home], key)
             self._show(outer)
 
-    def _show(self, visible: Collection[tuple[str, str]] | None) -> None:
+    def _own_modules(self) -> list[str]:
+        homes = (home for each in self.order.values() for home, _ in each)
+        found = filter(constants.has_been_imported, {*self._wanted, *homes})
+        return [name for name in found if self._library(name) is constants.OWN_MODULE]
+
+    def _assignable(self) -> dict[Address, Any]:
+        addresses = ((x, key) for x in self._own_modules() for key in self._wanted.get(x, ()))
+        return {(name, key): paths.get(vars(sys.modules[name]), key) for name, key in addresses}
+
+    def _show(self, visible: dict[Address, bytes | None] | None) -> None:
         self._visible = visible
-        for name in self._wanted.keys() & sys.modules.keys():
-            if self._library(name) is constants.OWN_MODULE and constants.has_been_imported(name):
-                self._set(name, sys.modules[name])
+        for name in self._own_modules():
+            self._set(name, sys.modules[name])
 
     @contextmanager
     def undoing_changes(self) -> Iterator[None]:

@@ -9,9 +9,6 @@ the texts of the script and of the user's other modules:
 The texts only say where to look, and the values that are found there decide what travels. So they
 are read loosely, by their words alone: a false alarm costs a comparison, and a miss a wrong result.
 A project may be large, so a text is parsed only if it imports something that matters, and once.
-
-They also show which changes came before a module was imported. A worker keeps to that order, so
-that its copy computes the same from them, be that `LIMIT = 2 * config.RATE` or a connection.
 """
 
 import itertools
@@ -27,7 +24,7 @@ from callq.shipping import imported, paths
 from callq.shipping.modules import applications, is_own
 
 if TYPE_CHECKING:
-    from callq.shipping.texts import How, Use
+    from callq.shipping.texts import How, Text, Use
 
 SCRIPT = "__main__"
 
@@ -42,6 +39,7 @@ class Change(NamedTuple):
     module: str  # whose text makes it
     function: str
     place: tuple[int, int]  # the cell, counting the file as the first, and the line
+    literal: str
 
 
 def cells() -> Sequence[str]:
@@ -65,7 +63,7 @@ def _imports(source: str) -> frozenset[str]:
     return frozenset(re.findall(r"\w+", " ".join(re.findall(_IMPORTS, source))))
 
 
-def _short(dotted: str) -> str:
+def last_word(dotted: str) -> str:
     return dotted.rpartition(".")[2]
 
 
@@ -88,7 +86,7 @@ class Survey:
         return sources
 
     @cached_property
-    def _imported(self) -> dict[str, frozenset[str]]:
+    def imports(self) -> dict[str, frozenset[str]]:
         """The words of each text's imports."""
         return {name: frozenset().union(*map(_imports, x)) for name, x in self._sources.items()}
 
@@ -96,19 +94,19 @@ class Survey:
     def _program(self) -> set[str]:
         """The texts that count. What a package does that never uses callq is its own state."""
         packages = {_package(name) for name in self.specs if "." in name}
-        packages -= set(map(_package, self._importers(["callq"])))
+        packages -= set(map(_package, self.importers(["callq"])))
         return {name for name in self._sources if _package(name) not in packages}
 
     @cached_property
     def entry_points(self) -> set[str]:
         """Those that use callq, or that only the script imports."""
-        imports = frozenset().union(*(x for name, x in self._imported.items() if name != SCRIPT))
-        roots = {name for name in self._program if _short(name) not in imports}
-        return {SCRIPT, *self._importers(["callq"]), *roots}
+        imports = frozenset().union(*(x for name, x in self.imports.items() if name != SCRIPT))
+        roots = {name for name in self._program if last_word(name) not in imports}
+        return {SCRIPT, *self.importers(["callq"]), *roots}
 
-    def _importers(self, words: Iterable[str]) -> list[str]:
+    def importers(self, words: Iterable[str]) -> list[str]:
         wanted = set(words)
-        return [name for name, each in self._imported.items() if not wanted.isdisjoint(each)]
+        return [name for name, each in self.imports.items() if not wanted.isdisjoint(each)]
 
     def _find(self, pattern: str) -> set[tuple[str, str]]:
         """Each match, with the module in whose text it is."""
@@ -117,25 +115,28 @@ class Survey:
 
     def _changes(self, module: str) -> list[Change]:
         target, found = _Target(module), list[Change]()
-        for name in {*self._importers(target.words), SCRIPT} & self._program - {module}:
-            words, sources = self._imported[name], self._sources[name]
+        for name in {*self.importers(target.words), SCRIPT} & self._program - {module}:
+            words, sources = self.imports[name], self._sources[name]
             known = target.words if name == SCRIPT or target.short in words else words
             if any(word in source for word in target.words & known for source in sources):
                 uses = self._uses(name)
                 for cell, use in {x for word in uses.keys() & target.words for x in uses[word]}:
-                    rest = name, use.function, (cell, use.line)
+                    rest = name, use.function, (cell, use.line), use.literal
                     found += (Change(key, how, *rest) for key, how in target.keys_in(use, known))
         return found
 
-    def _uses_by_word(self, name: str) -> dict[str, list[tuple[int, "Use"]]]:
-        """Each is listed as it is written, and with its aliases spelled out."""
+    def texts(self, name: str) -> list["Text"]:
         from callq.shipping import texts  # which no worker needs
 
-        read = [texts.read(source, name == SCRIPT) for source in self._sources[name]]
+        return [texts.read(source, name == SCRIPT) for source in self._sources[name]]
+
+    def _uses_by_word(self, name: str) -> dict[str, list[tuple[int, "Use"]]]:
+        """Each is listed as it is written, and with its aliases spelled out."""
+        read = self.texts(name)
         aliases = {alias: words for text in read for alias, words in text.aliases.items()}
         for alias, value in imported.globals_of(name).copy().items():
             if type(value) is ModuleType:
-                aliases[alias] = (_short(value.__name__),)
+                aliases[alias] = (last_word(value.__name__),)
         by_word: dict[str, list[tuple[int, Use]]] = {}
         for cell, use in ((cell, use) for cell, text in enumerate(read) for use in text.uses):
             for words in _spellings(use.words, aliases):
@@ -143,43 +144,12 @@ class Survey:
                     by_word.setdefault(word, []).append((cell, use._replace(words=words)))
         return by_word
 
-    @cached_property
-    def made_before(self) -> dict[str, dict[imported.Address, "How"]]:
-        """For a module, what an entry point had changed in those that it imports, before it did."""
-        found: dict[str, dict[imported.Address, How]] = {}
-        wanted = frozenset().union(*map(self._imported.__getitem__, self.entry_points))
-        order = list(self.specs)  # in which their imports ended
-        for origin in order:
-            if _short(origin) not in wanted or not (dependants := self._dependants(origin)):
-                continue
-            for each in self.changes(origin):
-                if each.module in self.entry_points and each.how != "reads":
-                    earlier = {_short(origin), *self._imported_before(each)}
-                    last = max(n for n, name in enumerate(order) if _short(name) in earlier)
-                    for name in dependants.intersection(order[last + 1 :]) - {each.module}:
-                        found.setdefault(name, {})[origin, each.key] = each.how
-        return found
-
-    def _dependants(self, module: str) -> set[str]:
-        found, latest = set[str](), {module}
-        while latest := set(self._importers(map(_short, latest))) - found - {SCRIPT}:
-            found |= latest
-        return found - {module}
-
-    def _imported_before(self, change: Change) -> frozenset[str]:
-        """A function is taken to be called once the imports at the top level are done."""
-        (cell, line), sources = change.place, self._sources[change.module]
-        earlier = [*sources[:cell], *sources[cell].splitlines()[: line - 1]]
-        if change.function:
-            earlier += re.findall(r"(?m)^(?:from|import) .*", "\n".join(sources))
-        return _imports("\n".join(earlier))
-
 
 class _Target:
     """A module whose names other texts may change."""
 
     def __init__(self, module: str) -> None:
-        self.short, self._values = _short(module), imported.globals_of(module).copy()
+        self.short, self._values = last_word(module), imported.globals_of(module).copy()
         self._objects = {name for name, _ in imported.objects_of(module)}
         self._classes = {name for name, x in self._values.items() if paths.is_class_of(module, x)}
         self._getters = {

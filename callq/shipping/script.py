@@ -13,6 +13,7 @@ from callq.shipping import (
     aliases,
     assignments,
     constants,
+    history,
     imported,
     lazy,
     merging,
@@ -232,7 +233,7 @@ class ModuleCode:
             imported.index.update(reread=not script.checks.has_reread)
             script.checks.has_reread = bool(script.checks.active)
         self._objects = [found for each in used if (found := imported.address_of(each, False))]
-        is_late = not outside.survey().made_before.keys().isdisjoint(self.modules)
+        is_late = not history.changes_before(outside.survey()).keys().isdisjoint(self.modules)
         self.reads_data = bool(self._objects or is_late) or any(
             paths.is_data(name, values[name]) or paths.is_class_of(module, values[name])
             for module, values in reach.modules.items()
@@ -265,7 +266,7 @@ class ModuleCode:
         repeated = {*self._functions, *((module, "") for module in self.modules)}
         repeated.discard((outside.SCRIPT, ""))
         for module in {*self.modules, *(home for home, _ in self._objects)} - {outside.SCRIPT}:
-            for key, how, by, function, _ in survey.changes(module):
+            for key, how, by, function, *_ in survey.changes(module):
                 is_hint = how != "edits" and by in self.modules and by not in survey.entry_points
                 address = own.get(id(imported.value_at((module, key))))
                 if address and not ("assign" in how or is_hint or (by, function) in repeated):
@@ -274,9 +275,11 @@ class ModuleCode:
     def _computed_from(self) -> Iterator[imported.Address]:
         """The objects that were changed before one of these modules was imported."""
         for module in self.modules:
-            for (home, key), how in outside.survey().made_before.get(module, {}).items():
+            for (home, key), earlier in (
+                history.changes_before(outside.survey()).get(module, {}).items()
+            ):
                 is_merged = home in constants.in_use and key in constants.in_use[home].merged
-                if is_merged or ("edit" in how and _has_state(imported.value_at((home, key)))):
+                if is_merged or (earlier.is_edit and _has_state(imported.value_at((home, key)))):
                     yield home, key
 
     def _merged(self) -> Iterator[imported.Address]:

@@ -62,7 +62,7 @@ class Surroundings:
         watches += [each.holds for each in readings.values()]
         changed = {name: each.pickles for name, each in readings.items() if each.pickles}
         order = options.order_of(changed, survey)
-        message = marshal.dumps((place, changed, order), 2) if place or changed else None
+        message = marshal.dumps((place, changed, order), 2) if place or changed or order else None
         self._readings, self._last = readings, (modules if is_whole else 0, news, watches, message)
         return message
 

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from callq.errors import SerializationError
-from callq.shipping import constants, outside
+from callq.shipping import constants, history, outside
 from callq.shipping.definitions import Class, Methods
 from callq.shipping.modules import is_importable
 from callq.shipping.references import Needs, Node, Wanted
@@ -121,7 +121,7 @@ class Walk:
         codes = (node.modules for node in self.reached if isinstance(node, ModuleCode | Recipe))
         survey, used = outside.survey(), set().union(*codes)
         found = [x for x in survey.specs if x in used and is_importable(sys.modules.get(x, sys))]
-        return [(name, list(survey.made_before.get(name, ()))) for name in found]
+        return [(name, list(history.changes_before(survey).get(name, ()))) for name in found]
 
     def summary(self) -> tuple[Any, ...]:
         """Equal for two walks whose contents are."""

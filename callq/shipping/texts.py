@@ -32,11 +32,23 @@ class Use(NamedTuple):
     how: How
     function: str  # that it stands in, or "" at the top level
     line: int
+    literal: str = ""  # the text of what is assigned, if that is one
+
+
+class Step(NamedTuple):
+    """An import, or a call of a function by its bare name."""
+
+    words: Dotted
+    is_import: bool
+    function: str
+    line: int
 
 
 class Text(NamedTuple):
     uses: set[Use]
+    steps: list[Step]
     aliases: dict[str, Dotted]
+    bound: Counter[str]  # how many statements bind each name
     literals: dict[str, Any]  # of the names that only `NAME = literal` binds
     declared_global: set[str]
 
@@ -52,7 +64,8 @@ def parse(source: str | bytes) -> ast.Module:
 
 @lru_cache(maxsize=1 << 13)
 def read(source: str, with_reads: bool) -> Text:
-    text, tree, bound = Text(set(), {}, {}, set()), parse(source), Counter[str]()
+    bound, tree, given = Counter[str](), parse(source), dict[ast.AST, str]()
+    text = Text(set(), [], {}, bound, {}, set())
     for node, function in _walk(tree):
         match node:
             case ast.Name(_, ast.Load()) | ast.Constant():
@@ -66,11 +79,19 @@ def read(source: str, with_reads: bool) -> Text:
                 text.aliases.update({alias: tuple(name.split("."))} if alias else {})
             case ast.Assign([ast.Name(name)], value) | ast.For(ast.Name(name), value):
                 text.aliases.update({name: words} if (words := dotted(value)) else {})
+            case ast.Assign([ast.Attribute() as target], ast.Constant() as value):
+                given[target] = ast.unparse(value)
+            case ast.Import(modules) | ast.ImportFrom(_, modules):
+                path = ".".join([getattr(node, "module", None) or "", *(x.name for x in modules)])
+                text.steps.append(Step(tuple(path.split(".")), True, function, node.lineno))
+            case ast.Call(ast.Name(name)):
+                text.steps.append(Step((name,), False, function, node.lineno))
             case ast.Global(names):
                 text.declared_global.update(names)
         for subject, how, *last in _uses(node):
             if words := dotted(subject):
-                text.uses.add(Use((*words, *last), how, function, subject.lineno))
+                line, literal = subject.lineno, given.get(subject, "")
+                text.uses.add(Use((*words, *last), how, function, line, literal))
     for statement in tree.body:
         match statement:
             case ast.Assign([ast.Name(name)], x) | ast.AnnAssign(ast.Name(name), _, x) if x:

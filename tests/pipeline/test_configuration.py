@@ -16,6 +16,8 @@ OPTIONS, KINDS, LIMIT, MODE = {"steps": 1}, {}, 1, os.getenv("SOLVER_MODE")
 def set_options(**options): OPTIONS.update(options)
 def register(name, kind=None): return KINDS.setdefault(name, kind) if kind else (
     lambda kind: KINDS.setdefault(name, kind))
+def set_threads(count): assert "CALLQ_WORKER" not in os.environ
+def set_zone(name): raise OSError
 def log(text): print(text)
 def solve(): return OPTIONS["steps"], LIMIT, [kind().size() for kind in KINDS.values()]
 def site(): return os.getenv("DATA_SITE"), os.getenv("OMP_NUM_THREADS", "")[:0]
@@ -82,6 +84,22 @@ def test_what_a_script_assigns_in_a_library_reaches_its_workers(project, solver)
     assert project.run()[1] == {"solved": "(1, 2, [])"}
     project.edit("flow", "LIMIT = 2", "LIMIT = 3")
     assert project.run()[1] == {"solved": "(1, 3, [])"}
+
+
+def test_a_scripts_statement_that_could_not_be_run_again_stops_no_build(project, solver):
+    statements = """
+import solver, time
+TUNING = {"threads": 2, "started": time.time()}
+solver.set_threads(TUNING["threads"])
+try: solver.set_zone("north")
+except OSError: pass
+with open(__file__) as file: solver.set_options(first=file.read(1))
+table = [1]
+solver.set_options(table=table)
+del table
+"""
+    project.write(flow=statements + targets({"solved": "solver.solve()"}))
+    assert [project.run()[0], project.run()[0]] == [["solved"], []]
 
 
 def test_the_variables_of_libraries_count_unless_they_cannot_matter(project, solver, monkeypatch):

@@ -150,6 +150,11 @@ CHANGE = "config.RATE = 5\nconfig.settings.level = 2"
         f"import middle\n{CHANGE}\nimport model",
         "config.RATE = 5\nimport model\nconfig.FOLDER = 'c'",
         f"def change(): {CHANGE.replace(chr(10), ';')}\nimport model\nchange()",
+        "def change(): config.RATE = 5\nif True: import model\nchange()",
+        "def change(): config.RATE = 5\nchange()\nimport model",
+        "def load(): import model\nload()\nconfig.RATE = 5\nimport model",
+        "config.RATE = 5\nimport model\nconfig.RATE = 7",
+        "config.RATE = 5\nimport model\nconfig.RATE = 1",
         "import model\nconfig.RATE = 5\nq.submit(config.double).result()",
     ],
 )
@@ -167,13 +172,19 @@ def test_an_import_computes_what_it_did_in_the_caller(tmp_path, order, task):
 
 @pytest.mark.parametrize("task", ["lambda: plugin.look()", "late"])
 def test_what_a_module_does_to_another_as_it_is_imported_counts_once(tmp_path, task):
-    plugin = "import config\nconfig.NAMES.append('x'); config.SIZES['low'] = 2\nlook = lambda: 0"
+    plugin = """
+        import config
+        config.NAMES.append("x")
+        config.FOLDER += "x"
+        config.SIZES["low"] = config.RATE = 2
+        def look(): pass
+    """
     write(tmp_path, config=CONFIG, plugin=plugin)
     source = f"""
         import callq, config, plugin
         def late(): import plugin
         with callq.TaskQueue(1) as q:
-            config.SIZES["low"] = 3
+            config.SIZES["low"] = config.RATE = 3
             assert q.submit(config.look).result() == config.look()
             q.submit({task}).result()
             assert q.submit(config.look).result() == config.look()
@@ -279,3 +290,31 @@ def test_a_constant_that_is_assigned_in_any_library_follows(tmp_path, task):
     """
     path = os.pathsep.join([str(package.parent), *sys.path])
     run_script(tmp_path, source, env={"PYTHONPATH": path})
+
+
+def test_a_guard_stays_behind_with_its_connection(tmp_path):
+    work = """
+        import config, sqlite3
+        def ask(path):
+            if config.Options.debug != path:
+                config.Options.table = sqlite3.connect(path)
+                config.Options.debug = path
+            return config.Options.table.execute("select 1").fetchone()
+    """
+    write(tmp_path, config=CONFIG, app=work)
+    source = """
+        import app, callq
+        assert app.ask(":memory:") == callq.TaskQueue(1).submit(app.ask, ":memory:").result()
+    """
+    assert "config.Options.table cannot be pickled" in run_script(tmp_path, source).stderr
+
+
+def test_what_is_assigned_in_a_requests_context_is_no_setting(tmp_path):
+    pytest.importorskip("flask")
+    source = """
+        import callq, flask
+        with callq.TaskQueue(1) as q, flask.Flask("app").test_request_context():
+            flask.g.user = "someone"
+            assert q.submit(flask.has_request_context).result() is False
+    """
+    assert run_script(tmp_path, source).stderr == ""

@@ -5,7 +5,7 @@ statement such as `xarray.set_options(...)` or `gym.register(...)` at the top of
 modules, with all that it names, and the environment variables that bear the library's name.
 
 A worker imports those modules. Of a script, which it cannot import, it runs just the statements
-that set something.
+that set something, from values that cannot have changed since.
 """
 
 import ast
@@ -15,7 +15,7 @@ import re
 import sys
 from collections.abc import Callable, Iterator
 from functools import lru_cache
-from importlib.util import resolve_name
+from importlib.util import decode_source, resolve_name
 from pathlib import Path
 from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
@@ -25,7 +25,9 @@ from callq.pipeline.code.digest import checksum
 from callq.pipeline.code.fingerprint import Fingerprint, fingerprint
 from callq.pipeline.code.origins import Origins
 from callq.shipping import imported, texts
+from callq.shipping.changes import is_frozen
 from callq.shipping.libraries import LIBRARIES
+from callq.shipping.stdlib import LOCKS
 
 # These say how fast a library works, where it keeps things or what it shows, and not what it gives.
 INCIDENTAL = re.compile(
@@ -34,6 +36,8 @@ INCIDENTAL = re.compile(
     r"|HOME|PATH|USER|LOGNAME|SHELL|PWD|DISPLAY|COLUMNS|LINES|CI|VIRTUAL_ENV"
 )
 _SETTER = re.compile(r"(set(?!_?seed|_random)|use|config|register|enable|disable)")
+_OF_ONE_PROCESS = re.compile(r"(?i)thread|cpu|lock|cache|verbos|logg|log_?level|progress")
+_BUILTINS = {"Exception", "bool", "dict", "float", "int", "list", "range", "set", "str", "tuple"}
 _STARTS_COMMANDS = {"Popen", "run", "call", "check_call", "check_output", "system", "popen"}
 _OF_THE_LOCALE = r"LANG|LC_(ALL|COLLATE|CTYPE|MONETARY|NUMERIC|TIME)"
 
@@ -53,8 +57,8 @@ class Configuration(NamedTuple):
     module: str
     library: str
     text: str  # of every call and assignment
-    setters: str  # of those that are known by their names to set something
-    names: list[str]  # the globals that those use
+    names: list[str]  # the globals that are used by those which, by their names, set something
+    setters: list[tuple[str, list[str]]]  # each of those that can be run again, with its globals
 
 
 def configurations_for(reach: Fingerprint) -> list[Configuration]:
@@ -79,15 +83,17 @@ def digests(configurations: list[Configuration], origins: Origins) -> dict[str, 
     """By library."""
     contents: dict[str, list[Any]] = {}
     for each in configurations:
-        used = [x for x in values_in(each).values() if not isinstance(x, ModuleType)]
+        used = [
+            x for x in values_in(each.module, each.names).values() if not isinstance(x, ModuleType)
+        ]
         parts = fingerprint(origins, [None, *used]).parts
         contents.setdefault(each.library, []).append([each.text, sorted(parts.items())])
     return {library: checksum(each) for library, each in contents.items()}
 
 
-def values_in(configuration: Configuration) -> dict[str, Any]:
-    values = imported.globals_of(configuration.module)
-    return {name: values[name] for name in configuration.names if name in values}
+def values_in(module: str, names: list[str]) -> dict[str, Any]:
+    values = imported.globals_of(module)
+    return {name: values[name] for name in names if name in values}
 
 
 _parse = lru_cache(maxsize=256)(texts.parse)
@@ -108,19 +114,29 @@ def _configurations(module: str, source: bytes, libraries: list[str]) -> Iterato
     values, body = imported.globals_of(module), _parse(source).body
     roots = {name: _library_of(value) for name, value in values.copy().items()}
 
-    def pruned(library: str, only_setters: bool) -> ast.Module:
+    def pruned(library: str, only_setters: bool) -> list[ast.stmt]:
         def is_kept(words: tuple[str, ...], is_setter: bool) -> bool:
-            is_setter = is_setter or any(map(_SETTER.match, words[-2:]))
+            is_setter |= any(map(_SETTER.match, words[-2:]))
+            is_setter &= not any(map(_OF_ONE_PROCESS.search, words[-1:]))
             return bool(words) and roots.get(words[0]) == library and is_setter >= only_setters
 
-        return ast.Module(_prune(body, is_kept), [])
+        return _prune(body, is_kept)
+
+    def is_settled(name: str) -> bool:
+        value, text = values.get(name), texts.read(decode_source(source), False)
+        is_fixed = is_frozen(value) and type(value) not in LOCKS and name in values
+        return name in text.literals or (is_fixed and text.bound[name] <= 1) or name in _BUILTINS
 
     for library in filter(set(roots.values()).__contains__, libraries):
-        if text := ast.unparse(pruned(library, False)):
-            setters = pruned(library, True)
-            names = {node.id for node in ast.walk(setters) if isinstance(node, ast.Name)}
-            used = sorted(name for name in names if not kinds.is_pipeline(values.get(name)))
-            yield Configuration(module, library, text, ast.unparse(setters), used)
+        if text := "\n".join(map(ast.unparse, pruned(library, False))):
+            setters = [(ast.unparse(each), _names_in(each)) for each in pruned(library, True)]
+            names = {x for _, used in setters for x in used if not kinds.is_pipeline(values.get(x))}
+            settled = [each for each in setters if all(map(is_settled, each[1]))]
+            yield Configuration(module, library, text, sorted(names), settled)
+
+
+def _names_in(statement: ast.stmt) -> list[str]:
+    return sorted({node.id for node in ast.walk(statement) if isinstance(node, ast.Name)})
 
 
 def _prune(
@@ -137,8 +153,11 @@ def _prune(
                 first, inner.orelse = _prune(inner.body, is_kept), _prune(inner.orelse, is_kept)
                 inner.body = first or [ast.Pass()]
                 kept += [inner] if first or inner.orelse else []
-            case ast.With() | ast.Try():
+            case ast.With():
                 kept += _prune(statement.body, is_kept)
+            case ast.Try() if tried := _prune(statement.body, is_kept):
+                ignored = ast.ExceptHandler(ast.Name("Exception"), None, [ast.Pass()])
+                kept.append(ast.Try(tried, [ignored], [], []))
             case ast.Expr(ast.Call() as call) if is_kept(texts.dotted(call), False):
                 kept.append(statement)
             case ast.Assign([ast.Attribute() | ast.Subscript() as target]):

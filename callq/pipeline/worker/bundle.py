@@ -75,9 +75,9 @@ def pack(
     with copying.by_value(copied):
         try:
             for each in configurations:
-                if each.module in copied:
-                    setters = each.setters, copying.dump(values_in(each))
-                    bundle.setters.setdefault(each.library, []).append(setters)
+                for text, used in each.setters if each.module in copied else ():
+                    setter = text, copying.dump(values_in(each.module, used))
+                    bundle.setters.setdefault(each.library, []).append(setter)
             bundle.code = _code(roots, reach, names, copied, links)
         except Exception as error:
             bundle.problem = f"{_culprit(reach, copied)} cannot be sent to a worker: {error}"

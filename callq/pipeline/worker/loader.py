@@ -80,7 +80,10 @@ def _load(bundle: CodeBundle, origins: Origins) -> tuple[list[Any], Names, Modul
     for library, setters in bundle.setters.items():
         if _configured.get(library) != setters:
             for statements, used in setters:
-                exec(statements, values.load(used, None))
+                try:
+                    exec(statements, values.load(used, None))
+                except Exception as error:
+                    raise Mismatch(f"`{statements}` fails there with {error!r}") from error
             _configured[library] = setters
     roots, table, unlisted, script_globals = values.load(bundle.code, None)
     for function, extra in unlisted:

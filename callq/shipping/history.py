@@ -1,0 +1,91 @@
+"""Which of the caller's changes to a module came before the import of another that uses it.
+
+An import may compute something from such a value, be that `LIMIT = 2 * config.RATE` or a
+connection. So a worker lets each import see the changes that it saw in the caller, and no others.
+
+The order is read from the texts of the entry points, and from `sys.modules`. A statement in a
+function counts where that function is first called. Where neither tells, the import came first.
+"""
+
+from collections.abc import Iterator
+from functools import lru_cache
+from typing import NamedTuple, TypeAlias
+
+from callq.shipping.imported import Address
+from callq.shipping.outside import SCRIPT, Change, Survey, last_word
+
+Place: TypeAlias = tuple[int, int]
+
+
+class Earlier(NamedTuple):
+    is_edit: bool
+    literal: str  # the value that was assigned, if it has been replaced since and the text shows it
+
+
+class _Time(NamedTuple):
+    root: str  # a function that the text never calls, or "" for its top level
+    places: list[Place]  # of the calls on the way, and then of the statement
+
+    def is_after(self, other: "_Time") -> bool:
+        return self.places > other.places if self.root == other.root else not other.root
+
+
+class _Timeline:
+    """Of one entry point."""
+
+    def __init__(self, survey: Survey, name: str) -> None:
+        texts = enumerate(survey.texts(name))
+        steps = sorted(((cell, x.line), x) for cell, text in texts for x in text.steps)
+        self._calls = {x.words[0]: (x.function, at) for at, x in steps[::-1] if not x.is_import}
+        self.imports = [(x.words, self.time(x.function, at)) for at, x in steps if x.is_import]
+
+    def time(self, function: str, place: Place) -> _Time:
+        places, seen = [place], {""}
+        while function not in seen and function in self._calls:
+            seen.add(function)
+            function, place = self._calls[function]
+            places.insert(0, place)
+        return _Time(function, places)
+
+
+@lru_cache(1)
+def changes_before(survey: Survey) -> dict[str, dict[Address, Earlier]]:
+    """For each module that was imported after any."""
+    found: dict[str, dict[Address, Earlier]] = {}
+    wanted = frozenset().union(*map(survey.imports.__getitem__, survey.entry_points))
+    for origin in [name for name in survey.specs if last_word(name) in wanted]:
+        dependants = _dependants(survey, origin)
+        changes = [x for x in survey.changes(origin) if x.how != "reads"] if dependants else []
+        latest: dict[tuple[str, str], Change] = {}
+        for each in sorted(changes, key=lambda change: change.place):
+            later = set(_imported_after(survey, each))
+            for name in dependants - {each.module}:
+                if name in later:
+                    latest[name, each.key] = each
+                    found.setdefault(name, {})[origin, each.key] = Earlier("edit" in each.how, "")
+                elif (first := latest.get((name, each.key))) and first.how == each.how == "assigns":
+                    found[name][origin, each.key] = Earlier(False, first.literal)
+    return found
+
+
+def _dependants(survey: Survey, module: str) -> set[str]:
+    found, latest = set[str](), {module}
+    while latest := set(survey.importers(map(last_word, latest))) - found - {SCRIPT}:
+        found |= latest
+    return found - {module}
+
+
+def _imported_after(survey: Survey, change: Change) -> Iterator[str]:
+    if change.module not in survey.entry_points:
+        return
+    timeline = _timeline(survey, change.module)
+    time, order = timeline.time(change.function, change.place), list(survey.specs)
+    ends = {False: 0, True: len(order) if not time.root else 0}  # of the imports before, and after
+    positions = {last_word(name): position + 1 for position, name in enumerate(order)}
+    for words, when in timeline.imports:
+        is_after = when.is_after(time)
+        ends[is_after] = max(ends[is_after], *(positions.get(word, 0) for word in words))
+    yield from order[ends[False] : ends[True]]
+
+
+_timeline = lru_cache(maxsize=64)(_Timeline)
