@@ -5,7 +5,7 @@ a value travels only if the caller is known to have assigned it:
 
 - the module sets the name to a literal, and it now has another value;
 - it held a constant when a task first used the module, and holds something else now; or
-- another text assigns it (`outside.py`).
+- another text assigns it (`outside.py`), or it comes from a value that is gone (`history.py`).
 
 A small value goes with every call. A large one, or an object that may be just as the import made
 it, goes only with the calls that use it, and is merged into the worker's own (`merging.py`).
@@ -101,7 +101,8 @@ def _read(values: dict[str, Any], use: _Use) -> tuple[Watch | None, dict[str, by
         news.append(survey.serial)
     count = counter and counter.value
     assigned = [each for each in survey.changes(module) if each.how in ("assigns", "may assign")]
-    known = dict.fromkeys((each.key for each in assigned), Missing)
+    computed = history.computed_from_lost_values(survey, module)
+    known = dict.fromkeys((*computed, *(each.key for each in assigned)), Missing)
     known = use.constants | known | {key: use.constants[key] for key in use.literals}
     seen = {key: paths.get(values, key) for key in known.keys() - use.state - use.merged}
     new = {key: x for key, x in seen.items() if x is not known[key] and x is not Missing}

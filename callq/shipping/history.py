@@ -5,6 +5,9 @@ connection. So a worker lets each import see the changes that it saw in the call
 
 The order is read from the texts of the entry points, and from `sys.modules`. A statement in a
 function counts where that function is first called. Where neither tells, the import came first.
+
+A value that was changed again afterwards is gone, unless the text shows it as a literal. Then what
+the import computed from it travels instead.
 """
 
 from collections.abc import Iterator
@@ -19,7 +22,8 @@ Place: TypeAlias = tuple[int, int]
 
 class Earlier(NamedTuple):
     is_edit: bool
-    literal: str  # the value that was assigned, if it has been replaced since and the text shows it
+    is_replaced: bool = False  # by a change after the import
+    literal: str = ""  # the value that was replaced, if the text shows it
 
 
 class _Time(NamedTuple):
@@ -62,9 +66,22 @@ def changes_before(survey: Survey) -> dict[str, dict[Address, Earlier]]:
             for name in dependants - {each.module}:
                 if name in later:
                     latest[name, each.key] = each
-                    found.setdefault(name, {})[origin, each.key] = Earlier("edit" in each.how, "")
-                elif (first := latest.get((name, each.key))) and first.how == each.how == "assigns":
-                    found[name][origin, each.key] = Earlier(False, first.literal)
+                    found.setdefault(name, {})[origin, each.key] = Earlier("edit" in each.how)
+                elif first := latest.get((name, each.key)):
+                    found[name][origin, each.key] = Earlier(
+                        "edit" in first.how, True, first.literal
+                    )
+    return found
+
+
+def computed_from_lost_values(survey: Survey, module: str) -> set[str]:
+    """The names that a module bound, as it was imported, from values that are gone."""
+    changes = changes_before(survey).get(module, {}).items()
+    lost = {last_word(key) for (_, key), each in changes if each.is_replaced and not each.literal}
+    found: set[str] = set()
+    for name, words in survey.texts(module)[0].computed if lost else ():
+        if not words.isdisjoint(lost | found):
+            found.add(name)
     return found
 
 

@@ -72,7 +72,7 @@ def order_of(changed: Pickled, survey: outside.Survey) -> Order:
         assigners = (x.module for x in survey.changes(home) if x.key in changed[home])
         order |= {name: {} for name in assigners if name != outside.SCRIPT}
     for name, changes in history.changes_before(survey).items() if constants.in_use else ():
-        for (home, key), (_, literal) in changes.items():
+        for (home, key), (*_, literal) in changes.items():
             if home in constants.in_use and (literal or key in changed.get(home, ())):
                 value = pickle.dumps(literal_eval(literal)) if literal else None
                 order.setdefault(name, {})[home, key] = value

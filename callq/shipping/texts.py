@@ -50,6 +50,7 @@ class Text(NamedTuple):
     aliases: dict[str, Dotted]
     bound: Counter[str]  # how many statements bind each name
     literals: dict[str, Any]  # of the names that only `NAME = literal` binds
+    computed: list[tuple[str, set[str]]]  # what its top level binds, and from which words
     declared_global: set[str]
 
 
@@ -65,7 +66,7 @@ def parse(source: str | bytes) -> ast.Module:
 @lru_cache(maxsize=1 << 13)
 def read(source: str, with_reads: bool) -> Text:
     bound, tree, given = Counter[str](), parse(source), dict[ast.AST, str]()
-    text = Text(set(), [], {}, bound, {}, set())
+    text = Text(set(), [], {}, bound, {}, [], set())
     for node, function in _walk(tree):
         match node:
             case ast.Name(_, ast.Load()) | ast.Constant():
@@ -95,8 +96,11 @@ def read(source: str, with_reads: bool) -> Text:
     for statement in tree.body:
         match statement:
             case ast.Assign([ast.Name(name)], x) | ast.AnnAssign(ast.Name(name), _, x) if x:
+                text.computed.append((name, set(map(_last_word, ast.walk(x)))))
                 with suppress(ValueError, TypeError, RecursionError):
                     text.literals.update({name: ast.literal_eval(x)} if bound[name] == 1 else {})
+            case ast.ImportFrom(_, names=taken):
+                text.computed.extend((x.asname or x.name, {x.name}) for x in taken)
     return text
 
 

@@ -318,3 +318,23 @@ def test_what_is_assigned_in_a_requests_context_is_no_setting(tmp_path):
             assert q.submit(flask.has_request_context).result() is False
     """
     assert run_script(tmp_path, source).stderr == ""
+
+
+def test_what_an_import_computed_from_a_value_that_has_changed_since_is_kept(tmp_path):
+    model = """
+        import config, os
+        from config import RATE
+        LOW = config.SIZES["low"]
+        TABLE = [LOW, 2 * RATE]
+        PID = os.getpid()
+        def look(): return RATE, LOW, TABLE, config.look(), PID == os.getpid()
+    """
+    write(tmp_path, config=CONFIG, model=model)
+    source = """
+        import callq, config
+        config.RATE = config.SIZES["low"] = int("2")
+        import model
+        config.RATE = config.SIZES["low"] = int("3")
+        assert callq.TaskQueue(1).submit(model.look).result() == model.look()
+    """
+    run_script(tmp_path, source)
