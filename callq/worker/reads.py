@@ -53,7 +53,7 @@ def _listen() -> None:
     class Environ(base):  # type: ignore[misc]
         def __getitem__(self, name: str) -> Any:
             for reads in _active[-1:]:
-                if name in reads.being_copied:
+                if name in reads.being_copied and _is_copying(sys._getframe(1)):
                     reads.being_copied.remove(name)
                 else:
                     reads.variables.add(name)
@@ -77,6 +77,11 @@ def _on_event(event: str, arguments: tuple[Any, ...]) -> None:
             reads.written.add(path)
         elif reads.with_files and _is_in_the_users_import(sys._getframe(1)):
             reads.read.add(path)
+
+
+def _is_copying(frame: FrameType) -> bool:
+    """A walk through the names alone must not hide the next look-up of each."""
+    return frame.f_code.co_name != "get" and not is_own(frame.f_code.co_filename)
 
 
 def _is_for_the_user(frame: FrameType | None) -> bool:

@@ -20,7 +20,8 @@ def set_threads(count): assert "CALLQ_WORKER" not in os.environ
 def set_zone(name): raise OSError
 def log(text): print(text)
 def solve(): return OPTIONS["steps"], LIMIT, [kind().size() for kind in KINDS.values()]
-def site(): return os.getenv("DATA_SITE"), os.getenv("OMP_NUM_THREADS", "")[:0]
+def names(): return len(list(os.environ))
+def site(): return os.getenv("DATA_CATALOG"), os.getenv("OMP_NUM_THREADS", "")[:0]
 """
 PREPARE = """
 import solver, time
@@ -111,7 +112,7 @@ def test_the_variables_of_libraries_count_unless_they_cannot_matter(project, sol
         monkeypatch.setenv(name, "1")
     assert project.load().outdated() == {}
     for name, value, changed in [
-        ("DATA_SITE", "north", ["site"]),
+        ("DATA_CATALOG", "north", ["site"]),
         ("SOLVER_MODE", "fast", ["mode", "site"]),
         ("TZ", "EAST-3", list(bodies)),
     ]:
@@ -122,6 +123,14 @@ def test_the_variables_of_libraries_count_unless_they_cannot_matter(project, sol
     assert values == {"mode": "'fast'", "site": "'north'", "hour": "3"}
     monkeypatch.delenv("SOLVER_MODE")
     assert project.load().outdated()["mode"] == "environment variable `SOLVER_MODE` changed"
+
+
+def test_a_library_that_lists_the_variables_hides_no_later_read(project, solver, monkeypatch):
+    project.write(flow="import os, solver\n" + targets({"a": "solver.names() and os.getenv('X')"}))
+    monkeypatch.setenv("X", "1")
+    project.run()
+    monkeypatch.setenv("X", "2")
+    assert project.load().outdated() == {"a": "environment variable `X` changed"}
 
 
 def test_a_program_that_was_missing_counts_once_it_appears(project, tracing, monkeypatch):

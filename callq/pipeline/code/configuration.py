@@ -31,12 +31,13 @@ from callq.shipping.stdlib import LOCKS
 
 # These say how fast a library works, where it keeps things or what it shows, and not what it gives.
 INCIDENTAL = re.compile(
-    r"(?i).*(THREAD|CPU|CACHE|VERBOS|LOG|DEBUG|COLOR|TERM|PROGRESS|TE?MP|_FMT_|ALLOW_EXTENSION).*"
+    r"(?i)(.*_)?(THREADS?|THREADING|CPUS?|CACHE|VERBOS[EITY]+|LOG|LOGGING|LOGLEVEL|DEBUG|COLORS?"
+    r"|(COLOR)?TERM|PROGRESS|TE?MP(DIR)?|FMT|ALLOW_EXTENSION)(_.*)?"
     r"|(CALLQ|LOKY|JOBLIB|PYTHON|PYTEST|JUPYTER|JPY|XDG|CONDA|TTY).*"
     r"|HOME|PATH|USER|LOGNAME|SHELL|PWD|DISPLAY|COLUMNS|LINES|CI|VIRTUAL_ENV"
 )
 _SETTER = re.compile(r"(set(?!_?seed|_random)|use|config|register|enable|disable)")
-_OF_ONE_PROCESS = re.compile(r"(?i)thread|cpu|lock|cache|verbos|logg|log_?level|progress")
+_OF_ONE_PROCESS = re.compile(r"(?i)thread|cpu|_lock|cache|verbos|logg|log_?level|progress")
 _BUILTINS = {"Exception", "bool", "dict", "float", "int", "list", "range", "set", "str", "tuple"}
 _STARTS_COMMANDS = {"Popen", "run", "call", "check_call", "check_output", "system", "popen"}
 _OF_THE_LOCALE = r"LANG|LC_(ALL|COLLATE|CTYPE|MONETARY|NUMERIC|TIME)"
@@ -64,9 +65,11 @@ class Configuration(NamedTuple):
 def configurations_for(reach: Fingerprint) -> list[Configuration]:
     """In the modules that the target reaches, the pipeline's own, and those that they import."""
     origins, found = reach.origins, list[Configuration]()
-    libraries = sorted(reach.libraries - LIBRARIES.keys())  # whose settings can be read
+    if not (libraries := sorted(reach.libraries - LIBRARIES.keys())):  # those are read directly
+        return []
+    imported.index.update()
     modules = sorted({origins.home, *filter(None, reach.modules.values())})
-    for name in modules if libraries else ():
+    for name in modules:
         values = imported.globals_of(name)
         if origins.is_own(name) and (file := str(values.get("__file__"))).endswith(".py"):
             source = sources.read_source(Path(file))

@@ -68,6 +68,7 @@ class Notes:
     """Those that it left to be found on the `PATH`."""
     unpickled: set[tuple[str, str]] = field(default_factory=set)
     _being_copied: set[str] = field(default_factory=set)
+    _being_copied_by_a_library: set[str] = field(default_factory=set)
     _globs: set[str] = field(default_factory=set)
     _other_threads: set[int | None] = field(default_factory=set)
 
@@ -159,16 +160,20 @@ class Notes:
             self._being_copied.remove(name)
         elif name not in self.assigned and _is_for_the_user(frame):
             self.variables.setdefault(name, os.environ.get(name))
+        elif name in self._being_copied_by_a_library:
+            self._being_copied_by_a_library.remove(name)
         elif name not in self.assigned and _is_for_a_library(frame):
             self.libraries_variables.add(name)
 
     def on_environ(self, frame: FrameType, _environ: Any) -> None:
-        self._being_copied = set(os.environ)
         if _is_for_the_user(frame):
             walker = frame
             while _package(walker) in ENVIRONMENT_HELPERS and walker.f_back:
                 walker = walker.f_back
             self.walkers.add(walker.f_code)
+            self._being_copied = set(os.environ)
+        else:
+            self._being_copied_by_a_library = set(os.environ)
 
     def on_setenv(self, frame: FrameType, _environ: Any, key: Any, *_: Any) -> None:
         if _is_for_the_user(frame) or _package(frame) == "dotenv":
