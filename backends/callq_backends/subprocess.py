@@ -14,7 +14,7 @@ from callq_backends.processes.child import WorkerProcess
 from callq_backends.processes.local import LocalBackend
 from callq_backends.processes.streams import Reader, Writer
 
-_BUFFER_BYTES = 1 << 20
+_BUFFER_BYTES = 1 << 19  # large data moves fastest in pieces that stay in the cache
 _WORKER_MODULE = "callq_backends.processes.pipe_worker"
 
 

@@ -107,8 +107,8 @@ class Sender:
         else:
             body, frames = self.pack((fn, args, kwargs), needs, "the function or an argument")
             call = None, body, None
-        has_data = items or kwargs or not SCALARS.issuperset(map(type, args))
-        if has_data and type(fn) is FunctionType and id(fn) not in self._by_name:
+        is_script = type(fn) is FunctionType and id(fn) not in self._by_name
+        if is_script and (items or kwargs or not SCALARS.issuperset(map(type, args))):
             data = [*args, *kwargs.values(), *(list(column[:1000]) for column in items)]
             needs += self.script.origin(fn.__globals__).named_by(data)
         table, shared, kept = (

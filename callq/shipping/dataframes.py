@@ -7,11 +7,13 @@ anything unusual, which pandas then pickles itself.
 
 import sys
 from collections.abc import Callable
-from functools import cache
+from functools import cache, lru_cache
 from pickle import PickleBuffer
 from typing import Any
 
 from callq import _compat
+
+_MOST_LABEL_BYTES = 1 << 12
 
 
 def reduce(obj: Any) -> Any:
@@ -36,6 +38,27 @@ def _frame(blocks: list[tuple[Any, Any]], index: Any, columns: Any) -> Any:
 
 def _reduce_range(index: Any) -> Any:
     return type(index), (index.start, index.stop, index.step, None, False, index.name)
+
+
+def _reduce_labels(index: Any) -> Any:
+    """A frame's columns, which are most often the same from one task to the next."""
+    strings = index.array
+    if type(strings).__name__ != "ArrowStringArray" or index.name is not None:
+        return None
+    if strings.nbytes > _MOST_LABEL_BYTES:
+        return None
+    return _labels, (strings.dtype.name, *strings.__arrow_array__().to_pylist())
+
+
+def _labels(*described: Any) -> Any:
+    return _index_of(*described).copy(deep=True)
+
+
+@lru_cache(maxsize=64)
+def _index_of(dtype: str, *labels: str | None) -> Any:
+    import pandas
+
+    return pandas.Index(labels, dtype=_string_dtype(dtype))
 
 
 def _reduce_strings(strings: Any) -> Any:
@@ -64,6 +87,7 @@ def _string_dtype(name: str) -> Any:
 
 REDUCERS: dict[tuple[str, str], Callable[[Any], Any]] = {
     ("pandas", "DataFrame"): _reduce_frame,
+    ("pandas", "Index"): _reduce_labels,
     ("pandas", "RangeIndex"): _reduce_range,
     ("pandas.arrays", "ArrowStringArray"): _reduce_strings,
 }

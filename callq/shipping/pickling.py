@@ -174,10 +174,10 @@ class QuickPickler(Pickler):
             self._definitions = _Homes()
 
     def reducer_override(self, obj: Any) -> Any:
-        if home := self._kinds.get(id(type(obj))) or self._definitions.get(id(obj)):
+        kind = type(obj)
+        if home := self._definitions.get(id(obj)) or self._kinds.get(id(kind)):
             self.modules.add(home)
             return NotImplemented
-        kind = type(obj)
         if kind is arrays.kind() and (plain := arrays.reduce_plain(obj)):
             return plain
         if (home := self._kinds_unless_empty.get(id(kind))) and not imported.is_sentinel(obj):
@@ -222,11 +222,14 @@ class Reused(Generic[P]):
 
     def give_back(self, pickler: P, body: Body) -> None:
         """A memo never shrinks, and emptying a large one would slow each small value."""
-        if type(body) is bytes and pickler.largest <= 8 * max(len(body), 512):
-            pickler.largest = max(pickler.largest, len(body))
+        if type(body) is bytes and (pickler.largest <= 4096 or pickler.largest <= 8 * len(body)):
+            if len(body) > pickler.largest:
+                pickler.largest = len(body)
             pickler.clear_memo()
-            for each in (pickler.pieces, pickler.buffers, pickler.globals_ref, pickler.modules):
-                each.clear()
+            pickler.pieces.clear()
+            pickler.buffers.clear()
+            pickler.globals_ref.clear()
+            pickler.modules.clear()
             self._idle.append(pickler)
 
 

@@ -142,6 +142,14 @@ def test_every_kind_of_frame_arrives_as_it_was_and_can_be_edited(make):
     assert (back["int"].tolist(), back["text"][0]) == ([9, 2, 3], "z")
 
 
+def test_frames_with_the_same_columns_do_not_share_them(make):
+    pd, q = pytest.importorskip("pandas"), make()
+    frame = pd.DataFrame([[1, 2, 3]], columns=["a", None, "a"])
+    first = q.submit(lambda x: x, frame).result(PATIENCE)
+    first.columns.name, first.columns.values[0] = "edited", "edited"
+    pd.testing.assert_frame_equal(q.submit(lambda x: x, frame).result(PATIENCE), frame)
+
+
 def test_a_slice_of_a_frame_does_not_bring_the_rest(make):
     head = frames()[-1].head()
     sizes = lambda x: x["long"].array.__arrow_array__().get_total_buffer_size()  # noqa: E731
