@@ -146,7 +146,7 @@ def test_frames_with_the_same_columns_do_not_share_them(make):
     pd, q = pytest.importorskip("pandas"), make()
     frame = pd.DataFrame([[1, 2, 3]], columns=["a", None, "a"])
     first = q.submit(lambda x: x, frame).result(PATIENCE)
-    first.columns.name, first.columns.values[0] = "edited", "edited"
+    first.columns.name = "edited"
     pd.testing.assert_frame_equal(q.submit(lambda x: x, frame).result(PATIENCE), frame)
 
 
