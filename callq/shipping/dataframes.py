@@ -13,7 +13,7 @@ from typing import Any
 
 from callq import _compat
 
-_MOST_LABEL_BYTES = 1 << 12
+_MOST_LABELS = 256
 
 
 def reduce(obj: Any) -> Any:
@@ -31,34 +31,34 @@ def _reduce_frame(frame: Any) -> Any:
 
 
 def _frame(blocks: list[tuple[Any, Any]], index: Any, columns: Any) -> Any:
-    from pandas.api.internals import create_dataframe_from_blocks
-
-    return create_dataframe_from_blocks(blocks, index, columns)
+    return _pandas().api.internals.create_dataframe_from_blocks(blocks, index, columns)
 
 
 def _reduce_range(index: Any) -> Any:
-    return type(index), (index.start, index.stop, index.step, None, False, index.name)
+    return _range, (index.start, index.stop, index.step, index.name)
+
+
+def _range(start: int, stop: int, step: int, name: Any) -> Any:
+    return _pandas().RangeIndex.from_range(range(start, stop, step), name)
 
 
 def _reduce_labels(index: Any) -> Any:
     """A frame's columns, which are most often the same from one task to the next."""
     strings = index.array
-    if type(strings).__name__ != "ArrowStringArray" or index.name is not None:
+    if type(strings).__name__ != "ArrowStringArray" or len(strings) > _MOST_LABELS:
         return None
-    if strings.nbytes > _MOST_LABEL_BYTES:
-        return None
-    return _labels, (strings.dtype.name, *strings.__arrow_array__().to_pylist())
+    return _labels, (index.name, strings.dtype.name, *strings.__arrow_array__().to_pylist())
 
 
-def _labels(*described: Any) -> Any:
-    return _index_of(*described).copy(deep=True)
+def _labels(name: Any, *described: Any) -> Any:
+    """A view has a name of its own, and Arrow's strings cannot be edited."""
+    index = _index_of(*described).view()
+    return index if name is None else index.rename(name)
 
 
 @lru_cache(maxsize=64)
 def _index_of(dtype: str, *labels: str | None) -> Any:
-    import pandas
-
-    return pandas.Index(labels, dtype=_string_dtype(dtype))
+    return _pandas().Index(labels, dtype=_string_dtype(dtype))
 
 
 def _reduce_strings(strings: Any) -> Any:
@@ -68,12 +68,18 @@ def _reduce_strings(strings: Any) -> Any:
 
 
 def _strings(dtype: str, length: int, offset: int, buffers: list[Any]) -> Any:
-    import pandas
     import pyarrow
 
     parts = [None if each is None else pyarrow.py_buffer(each) for each in buffers]
     array = pyarrow.Array.from_buffers(pyarrow.large_string(), length, parts, offset=offset)
-    return pandas.arrays.ArrowStringArray(array, dtype=_string_dtype(dtype))
+    return _pandas().arrays.ArrowStringArray(array, dtype=_string_dtype(dtype))
+
+
+@cache
+def _pandas() -> Any:
+    import pandas.api.internals
+
+    return pandas
 
 
 @cache
