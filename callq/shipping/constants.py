@@ -25,6 +25,7 @@ from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 from callq import _compat
+from callq.errors import SerializationError
 from callq.shipping import history, imported, outside, paths
 from callq.shipping.changes import is_frozen
 from callq.shipping.libraries import Library, Values, Watch
@@ -40,6 +41,31 @@ _MOST_BYTES = 1 << 13  # for a value that goes with every call
 def is_constant(value: Any) -> bool:
     is_code = callable(value) or issubclass(type(value), ModuleType)
     return not is_code and type(value) not in (object, *LOCKS) and is_frozen(value, depth=3)
+
+
+class _Withheld:
+    """Stands in a worker for an assigned value that cannot be pickled, and refuses any use.
+
+    If the assignment may never have run, `kind` names the value's class.
+    """
+
+    def __init__(self, name: str, kind: str) -> None:
+        self._name, self._kind = name, kind
+
+    def _replaces(self, own: Any) -> bool:
+        """Code looks for None to make its own, and an import's own object may be the same."""
+        return own is not None and own is not Missing and type(own).__name__ != self._kind
+
+    def _refuse(self, *_: Any, **__: Any) -> Any:
+        raise SerializationError(
+            f"the caller has assigned something to {self._name} that cannot be pickled; assign it "
+            "in each worker with a set-up"
+        )
+
+    def __getattr__(self, name: str) -> Any:
+        return object.__getattribute__(self, name) if name.startswith("_") else self._refuse()
+
+    __bool__ = __call__ = __enter__ = __exit__ = __getitem__ = __iter__ = _refuse
 
 
 # In the caller.
@@ -109,7 +135,7 @@ def _read(values: dict[str, Any], use: _Use) -> tuple[Watch | None, dict[str, by
     pickles = _pickles(module, use, new, assigned)
     names, attributes = ([key for key in seen if ("." in key) is dot] for dot in (False, True))
     named = [values.get(name) if seen[name] is Missing else seen[name] for name in names]
-    mutable = [key for key in pickles if not is_constant(new[key])]
+    mutable = [key for key in pickles if not is_constant(new[key]) and key not in use.live]
     is_simple = not (attributes or mutable)
 
     def holds() -> bool:
@@ -132,6 +158,7 @@ def _pickles(module: str, use: _Use, values: Values, assigned: list[Change]) -> 
     """Of those that are to go with every call."""
     pickles = {}
     by_script = {x.key for x in assigned if (x.how, x.module) == ("assigns", "__main__")}
+    at_the_top = {x.key for x in assigned if x.key in by_script and not x.function}
     for key, value in sorted(values.items()):
         if paths.is_definition(module, key, value):
             continue
@@ -146,6 +173,10 @@ def _pickles(module: str, use: _Use, values: Values, assigned: list[Change]) -> 
             use.live.add(key)
             if is_certain or "." in key:
                 _warn(module, key)
+            is_merged &= not callable(value)  # a mock, in place of a function
+            if not is_merged:
+                kind = "" if key in at_the_top else type(value).__name__
+                pickles[key] = _pickle(_Withheld(f"{module}.{key}", kind))
         if is_merged:
             pickles.pop(key, None)
             if not imported.is_a_librarys(value):
@@ -157,7 +188,7 @@ def _pickles(module: str, use: _Use, values: Values, assigned: list[Change]) -> 
         is_guard = (
             "callq" not in outside.survey().imports.get(by, ()) or type(values.get(key)) is bool
         )
-        if is_guard and (by, function) in makers:
+        if is_guard and (by, function) in makers and key not in use.live:
             pickles.pop(key, None)
     return pickles
 
@@ -165,7 +196,7 @@ def _pickles(module: str, use: _Use, values: Values, assigned: list[Change]) -> 
 @cache
 def _warn(module: str, key: str) -> None:
     logging.getLogger("callq").warning(
-        "What this process has assigned to %s.%s cannot be pickled, so each worker keeps its own. "
+        "What this process has assigned to %s.%s cannot be pickled, so it is not sent. "
         "If tasks need it, a set-up must assign it in the workers.",
         *(module, key),
     )
@@ -211,7 +242,8 @@ def is_as_imported(module: ModuleType, key: str) -> bool:
 
 def _write(module: ModuleType, values: Values) -> None:
     for key, value in values.items():
-        paths.put(module, key, value)
+        if type(value) is not _Withheld or value._replaces(paths.get(vars(module), key)):
+            paths.put(module, key, value)
 
 
 class _OwnModule(Library):

@@ -72,6 +72,20 @@ def test_a_statement_that_configures_a_library_counts_with_what_it_names(project
         assert project.run() == [["solved"], {"solved": repr(value), "other": "0"}]
 
 
+def test_so_does_a_function_that_an_import_calls_to_configure_one(project, solver):
+    project.write(
+        helpers="import solver\ndef tune(steps): solver.set_options(steps=steps + 1)",
+        prepare="import helpers, solver\nhelpers.tune(2)\ndef show(): solver.log('a')\nshow()",
+        flow="import prepare, solver\n" + targets({"solved": "solver.solve()[0]", "other": "0"}),
+    )
+    assert project.run()[1]["solved"] == "3"
+    project.edit("prepare", "'a'", "'b'")
+    assert project.run()[0] == []
+    for module, old, new, value in [("prepare", "2", "4", "5"), ("helpers", "+ 1", "+ 2", "6")]:
+        project.edit(module, old, new)
+        assert project.run() == [["solved"], {"solved": value, "other": "0"}]
+
+
 def test_such_a_statement_that_is_edited_but_not_reloaded_is_refused(project, solver):
     flow = "import prepare, solver\n" + targets({"solved": "solver.solve()"})
     project.write(prepare=PREPARE, flow=flow)

@@ -338,3 +338,23 @@ def test_what_an_import_computed_from_a_value_that_has_changed_since_is_kept(tmp
         assert callq.TaskQueue(1).submit(model.look).result() == model.look()
     """
     run_script(tmp_path, source)
+
+
+def test_an_assigned_value_that_cannot_travel_fails_only_the_tasks_that_use_it(tmp_path):
+    store = "import sqlite3\nDB = sqlite3.connect('real')\ndef ask(): return DB.total_changes"
+    trial = "from unittest import mock\ndef patch(): return mock.patch('config.fetch')"
+    write(tmp_path, config=CONFIG, store=store, trial=trial)
+    source = """
+        import callq, config, sqlite3, store, trial
+        def connect(): store.DB = sqlite3.connect(":memory:")
+        store.DB = sqlite3.connect(":memory:")
+        with callq.TaskQueue(1) as q:
+            with trial.patch():
+                assert "config.fetch that cannot be" in str(q.submit(config.look).exception())
+                assert q.submit(config.double).result() == 2
+            assert q.submit(config.look).result() == config.look()
+            assert isinstance(q.submit(store.ask).exception(), callq.SerializationError)
+            q.setup(connect)
+            assert q.submit(store.ask).result() == 0
+    """
+    run_script(tmp_path, source)

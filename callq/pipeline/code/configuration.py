@@ -78,8 +78,57 @@ def configurations_for(reach: Fingerprint) -> list[Configuration]:
             if earlier != source and own != list(_configurations(name, earlier, libraries)):
                 raise sources.stale(f"a statement of module `{name}`", name)
             found += own
+            found += (
+                x for x in _through_functions(name, earlier, origins) if x.library in libraries
+            )
             modules += (x for x in dict.fromkeys(_imports(source, values)) if x not in modules)
     return sorted(found, key=lambda each: origins.short(each.module))
+
+
+def _through_functions(module: str, source: bytes, origins: Origins) -> Iterator[Configuration]:
+    """A call of the user's own `configure()` counts, whole, for each library that it sets up."""
+    values = imported.globals_of(module)
+
+    def libraries_set_by(words: tuple[str, ...]) -> list[str]:
+        function = kinds.find(values, ".".join(words)) if _is_plain(values, words) else None
+        if type(function) is not FunctionType or not origins.is_own(function.__module__):
+            return []
+        return sorted(_libraries_set_in(function))
+
+    for statement in _prune(_parse(source).body, lambda words, _: bool(libraries_set_by(words))):
+        calls = (texts.dotted(x) for x in ast.walk(statement) if isinstance(x, ast.Call))
+        for words in calls:
+            given = (x for x in _names_in(statement) if not kinds.is_pipeline(values.get(x)))
+            names = [".".join(words), *given]
+            for library in libraries_set_by(words):
+                yield Configuration(module, library, ast.unparse(statement), names, [])
+
+
+def _libraries_set_in(function: FunctionType) -> set[str]:
+    code, found = function.__code__, set[str]()
+
+    def note(words: tuple[str, ...], is_assigned: bool) -> bool:
+        if words and _is_setter(words, is_assigned):
+            is_imported_there = words[0] in code.co_varnames and words[0] in sys.modules
+            found.add(
+                words[0] if is_imported_there else _library_of(function.__globals__.get(words[0]))
+            )
+        return False
+
+    for each in _parse(sources.read_source(Path(code.co_filename))).body:
+        if isinstance(each, ast.FunctionDef) and each.name == code.co_name:
+            _prune(each.body, note)
+    return found - {""}
+
+
+def _is_setter(words: tuple[str, ...], is_assigned: bool) -> bool:
+    is_named_so = any(map(_SETTER.match, words[-2:]))
+    return (is_assigned or is_named_so) and not _OF_ONE_PROCESS.search(words[-1])
+
+
+def _is_plain(values: dict[str, Any], words: tuple[str, ...]) -> bool:
+    """Whether looking it up runs no code: it is a name, or a name in a module."""
+    return len(words) == 1 or (len(words) == 2 and type(values.get(words[0])) is ModuleType)
 
 
 def digests(configurations: list[Configuration], origins: Origins) -> dict[str, str]:
@@ -96,7 +145,8 @@ def digests(configurations: list[Configuration], origins: Origins) -> dict[str, 
 
 def values_in(module: str, names: list[str]) -> dict[str, Any]:
     values = imported.globals_of(module)
-    return {name: values[name] for name in names if name in values}
+    known = (name for name in names if name.partition(".")[0] in values)
+    return {name: kinds.find(values, name) for name in known}
 
 
 _parse = lru_cache(maxsize=256)(texts.parse)
@@ -118,10 +168,9 @@ def _configurations(module: str, source: bytes, libraries: list[str]) -> Iterato
     roots = {name: _library_of(value) for name, value in values.copy().items()}
 
     def pruned(library: str, only_setters: bool) -> list[ast.stmt]:
-        def is_kept(words: tuple[str, ...], is_setter: bool) -> bool:
-            is_setter |= any(map(_SETTER.match, words[-2:]))
-            is_setter &= not any(map(_OF_ONE_PROCESS.search, words[-1:]))
-            return bool(words) and roots.get(words[0]) == library and is_setter >= only_setters
+        def is_kept(words: tuple[str, ...], is_assigned: bool) -> bool:
+            is_ours = bool(words) and roots.get(words[0]) == library
+            return is_ours and (not only_setters or _is_setter(words, is_assigned))
 
         return _prune(body, is_kept)
 
