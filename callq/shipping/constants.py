@@ -20,7 +20,7 @@ import sys
 from functools import cache
 from math import inf
 from operator import is_, is_not
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -166,15 +166,17 @@ def _pickles(module: str, use: _Use, values: Values, assigned: list[Change]) -> 
         is_merged = not is_certain and paths.is_data(key, value) and not is_frozen(value, depth=3)
         use.live.discard(key)
         try:
-            pickles[key] = _pickle(value)
-        except TooLarge:
-            is_merged = True
+            try:
+                pickles[key] = _pickle(value)
+            except TooLarge:
+                Pickler().pack(value, copy=False)  # it may fail further on
+                is_merged = True
         except Exception:
             use.live.add(key)
             if is_certain or "." in key:
                 _warn(module, key)
             is_merged &= not callable(value)  # a mock, in place of a function
-            if not is_merged:
+            if not (is_merged or _has_parts(value)):
                 kind = "" if key in at_the_top else type(value).__name__
                 pickles[key] = _pickle(_Withheld(f"{module}.{key}", kind))
         if is_merged:
@@ -191,6 +193,12 @@ def _pickles(module: str, use: _Use, values: Values, assigned: list[Change]) -> 
         if is_guard and (by, function) in makers and key not in use.live:
             pickles.pop(key, None)
     return pickles
+
+
+def _has_parts(value: Any) -> bool:
+    """Merging carries those parts of such an object that can be pickled."""
+    home = imported.globals_of(str(type(value).__module__))
+    return issubclass(type(value), dict | SimpleNamespace) or is_own(home.get("__file__"))
 
 
 @cache
