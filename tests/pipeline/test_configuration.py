@@ -74,7 +74,10 @@ def test_a_statement_that_configures_a_library_counts_with_what_it_names(project
 
 def test_so_does_a_function_that_an_import_calls_to_configure_one(project, solver):
     project.write(
-        helpers="import solver\ndef tune(steps): solver.set_options(steps=steps + 1)",
+        helpers="""
+            import solver
+            def tune(steps): apply(steps)
+            def apply(steps): solver.set_options(steps=steps + 1)""",
         prepare="import helpers, solver\nhelpers.tune(2)\ndef show(): solver.log('a')\nshow()",
         flow="import prepare, solver\n" + targets({"solved": "solver.solve()[0]", "other": "0"}),
     )

@@ -90,10 +90,7 @@ def _through_functions(module: str, source: bytes, origins: Origins) -> Iterator
     values = imported.globals_of(module)
 
     def libraries_set_by(words: tuple[str, ...]) -> list[str]:
-        function = kinds.find(values, ".".join(words)) if _is_plain(values, words) else None
-        if type(function) is not FunctionType or not origins.is_own(function.__module__):
-            return []
-        return sorted(_libraries_set_in(function))
+        return sorted(_libraries_set_by(words, values, origins, set()))
 
     for statement in _prune(_parse(source).body, lambda words, _: bool(libraries_set_by(words))):
         calls = (texts.dotted(x) for x in ast.walk(statement) if isinstance(x, ast.Call))
@@ -104,18 +101,24 @@ def _through_functions(module: str, source: bytes, origins: Origins) -> Iterator
                 yield Configuration(module, library, ast.unparse(statement), names, [])
 
 
-def _libraries_set_in(function: FunctionType) -> set[str]:
-    code, found = function.__code__, set[str]()
+def _libraries_set_by(
+    callee: tuple[str, ...], values: dict[str, Any], origins: Origins, seen: set[Any]
+) -> set[str]:
+    function = kinds.find(values, ".".join(callee)) if _is_plain(values, callee) else None
+    if type(function) is not FunctionType or function in seen:
+        return set()
+    seen.add(function)
+    code, inner, found = function.__code__, function.__globals__, set[str]()
 
     def note(words: tuple[str, ...], is_assigned: bool) -> bool:
         if words and _is_setter(words, is_assigned):
             is_imported_there = words[0] in code.co_varnames and words[0] in sys.modules
-            found.add(
-                words[0] if is_imported_there else _library_of(function.__globals__.get(words[0]))
-            )
+            found.add(words[0] if is_imported_there else _library_of(inner.get(words[0])))
+        found.update(_libraries_set_by(words, inner, origins, seen))
         return False
 
-    for each in _parse(sources.read_source(Path(code.co_filename))).body:
+    is_own = origins.is_own(str(function.__module__))
+    for each in _parse(sources.read_source(Path(code.co_filename))).body if is_own else ():
         if isinstance(each, ast.FunctionDef) and each.name == code.co_name:
             _prune(each.body, note)
     return found - {""}
