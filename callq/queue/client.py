@@ -36,7 +36,7 @@ from callq.pool import Mailbox
 from callq.queue import observers, reports
 from callq.queue.executors import DeferredExecutor, ElasticExecutor, SerialExecutor
 from callq.queue.interpreter import Interpreter
-from callq.queue.waiting import SignalSafeEvent
+from callq.queue.waiting import SignalSafeEvent, run_shielded
 from callq.wire import messages, notices, requests
 from callq.wire.notices import Ended, Notice, Reported
 from callq.wire.requests import Question, Request
@@ -102,11 +102,18 @@ class Client:
     def sender(self) -> "Sender":
         """Made on first use, since loading its code need not keep the workers from starting."""
         if not self._senders:
-            publish, interpreter = partial(_publish, self.mailbox, self.id), self.interpreter
-            followed = interpreter.reloaded, interpreter.baseline, interpreter.applications
-            made = shipping.calls.Sender(self.backend.local, self.ids, publish, *followed)
-            self._senders.setdefault(None, made)
+            if self.backend.needs_driver:
+                run_shielded(self._make_sender)
+            if not self._senders:  # the queue is inline, or that failed and its error must be seen
+                self._make_sender()
         return self._senders[None]
+
+    def _make_sender(self) -> None:
+        shipping.load()
+        publish, interpreter = partial(_publish, self.mailbox, self.id), self.interpreter
+        followed = interpreter.reloaded, interpreter.baseline, interpreter.applications
+        made = shipping.calls.Sender(self.backend.local, self.ids, publish, *followed)
+        self._senders.setdefault(None, made)
 
     def _make_executors(self, watching: list[Any]) -> None:
         backend, mailbox = self.backend, self.mailbox

@@ -4,7 +4,8 @@
 held, and whichever of the queue's threads set the event next would wait for ever.
 """
 
-from _thread import LockType, allocate_lock
+from _thread import LockType, allocate_lock, start_new_thread
+from collections.abc import Callable
 from contextlib import suppress
 
 from callq.waits import slices
@@ -39,6 +40,23 @@ class SignalSafeEvent:
         with suppress(ValueError):
             self._sleepers.remove(gate)
         return False
+
+
+def run_shielded(work: Callable[[], None]) -> None:
+    """Try it on another thread, so that a Ctrl-C ends only the wait for it. Its error is dropped.
+
+    An import that is cut short can leave its lock held, or turn the interrupt into another error.
+    """
+    ended = SignalSafeEvent()
+
+    def run() -> None:
+        with suppress(BaseException):
+            work()
+        ended.set()
+
+    with suppress(RuntimeError):  # Python is shutting down
+        start_new_thread(run, ())
+        ended.wait()
 
 
 class LoopWaker:

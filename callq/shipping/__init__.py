@@ -32,6 +32,12 @@ from typing import TYPE_CHECKING
 # A queue names these through the package, so that they load while its first workers start.
 __all__ = ["calls", "changes", "code", "replies", "signatures"]
 
+
+def load() -> None:
+    for name in __all__:
+        import_module(f"{__name__}.{name}")
+
+
 if TYPE_CHECKING:
     from callq.shipping import calls, changes, code, replies, signatures
 else:

@@ -315,6 +315,7 @@ def test_the_pickler_loads_with_the_first_task_unless_that_could_block_a_loop(tm
 def test_a_long_backlog_keeps_its_order_and_every_task_of_it_can_be_seen(make, gate):
     q = make()
     q.submit(gate.hold)
+    gate.wait_for()
     last = [q.options(priority=-1).submit(time.perf_counter) for _ in range(1000)]
     plain = [q.submit(time.perf_counter) for _ in range(5000)]
     first = q.options(priority=1).submit(time.perf_counter)
@@ -324,3 +325,17 @@ def test_a_long_backlog_keeps_its_order_and_every_task_of_it_can_be_seen(make, g
     gate.open()
     times = [future.result() for future in (first, *plain, *last)]
     assert times == sorted(times)
+
+
+def test_the_first_tasks_import_nothing_where_a_ctrl_c_could_cut_that_short(tmp_path):
+    source = """
+        import sys, threading, callq
+        main = threading.get_ident()
+        def note(event, args):
+            if event == "import" and threading.get_ident() == main:
+                print(args[0])
+        with callq.TaskQueue(1) as q:
+            sys.addaudithook(note)
+            q.submit(abs, 1).result(), list(q.map(abs, [1])), list(q.stream(range, 2))
+    """
+    assert run_script(tmp_path, source).stdout == ""
