@@ -7,8 +7,9 @@ interpreter. Workers import this, so anything slow is imported where it is used.
 import os
 import sys
 import threading
+import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from types import FrameType, SimpleNamespace
 from typing import Any
 
@@ -116,6 +117,23 @@ def replace_call_handlers(replacement: Callable[[Any, Any], None]) -> Callable[[
     original = logging.Logger.callHandlers
     logging.Logger.callHandlers = replacement  # type: ignore[method-assign,assignment]
     return original
+
+
+@contextmanager
+def ignoring_warnings() -> Iterator[None]:
+    """Two threads in `catch_warnings` at once can leave its filter in the process for good."""
+    if getattr(sys.flags, "context_aware_warnings", False):  # where each has its own filters
+        with warnings.catch_warnings(action="ignore"):
+            yield
+        return
+    filters: Any = warnings.filters
+    ours = "ignore", None, BaseException, None, 0  # no filter of the user's is for this class
+    try:
+        filters.insert(0, ours)
+        yield
+    finally:
+        with suppress(ValueError):  # someone has reset them
+            filters.remove(ours)
 
 
 def is_import(frame: FrameType) -> bool:

@@ -9,6 +9,7 @@ import signal
 import socket
 import sys
 import threading
+import warnings
 
 import cloudpickle
 import pytest
@@ -142,3 +143,15 @@ def test_trackers_that_are_disowned_go_on_serving(tmp_path):
             assert tracker._resource_tracker._pid is None and q.submit(abs, -1).result() == 1
     """
     run_script(tmp_path, source)
+
+
+def test_warnings_are_ignored_for_a_while_in_whichever_order_threads_leave():
+    if getattr(sys.flags, "context_aware_warnings", False):
+        pytest.skip("each thread has its own filters")
+    with warnings.catch_warnings(action="error"):
+        before = list(warnings.filters)
+        first, second = _compat.ignoring_warnings(), _compat.ignoring_warnings()
+        first.__enter__(), second.__enter__(), first.__exit__(None, None, None)
+        warnings.warn("ignored", stacklevel=1)
+        second.__exit__(None, None, None)
+        assert warnings.filters == before

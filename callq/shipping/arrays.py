@@ -1,7 +1,6 @@
 """Reductions that let arrays and tensors travel as raw buffers and arrive writable."""
 
 import sys
-import warnings
 from collections.abc import Callable
 from contextvars import ContextVar
 from pickle import PickleBuffer
@@ -76,9 +75,8 @@ def reduce_tensor(tensor: Any) -> Any:
 def _tensor(buffer: Any, dtype: Any, shape: tuple[int, ...]) -> Any:
     import torch
 
-    with warnings.catch_warnings():
-        # torch has no read-only tensors. A shared one lies in copy-on-write memory instead.
-        warnings.filterwarnings("ignore", "The given buffer is not writable")
+    # torch warns that it has no read-only tensors. A shared one lies in copy-on-write memory.
+    with _compat.ignoring_warnings():
         return torch.frombuffer(buffer, dtype=dtype).view(shape)
 
 

@@ -6,7 +6,6 @@ settings to a queue's workers, and a pipeline also makes them part of a target's
 
 import os
 import re
-import warnings
 from collections.abc import Callable
 from contextvars import Context
 from enum import IntEnum
@@ -49,7 +48,7 @@ class Library(NamedTuple):
         return {key: now[key] for key in usual if key in now and self.differ(now[key], usual[key])}
 
     def set(self, module: Any, values: Values) -> None:
-        with warnings.catch_warnings(action="ignore"):  # the caller was told if one is deprecated
+        with _compat.ignoring_warnings():  # the caller was told if one is deprecated
             self.write(module, values)
 
     def move(self, module: Any, present: Values, wanted: Values) -> None:

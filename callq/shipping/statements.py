@@ -20,7 +20,7 @@ from types import CodeType, FunctionType
 from typing import Any, Generic, Protocol
 
 from callq.errors import SerializationError
-from callq.shipping import classes, namespaces, orm, strings
+from callq.shipping import classes, namespaces, orm, strings, texts
 from callq.shipping.changes import is_frozen
 from callq.shipping.classes import Step
 from callq.shipping.code import READS, analyse
@@ -153,10 +153,7 @@ def _fits(statement: ast.ClassDef, cls: type) -> bool:
 @lru_cache(maxsize=8)
 def _classes_in(text: str) -> list[tuple[str, ast.ClassDef]]:
     found = []
-    try:
-        pending: list[tuple[str, ast.AST]] = [("", ast.parse(text))]
-    except SyntaxError:  # a cell that never ran
-        return []
+    pending: list[tuple[str, ast.AST]] = [("", texts.parse(text))]
     for prefix, parent in pending:
         for node in ast.iter_child_nodes(parent):
             if isinstance(node, ast.ClassDef):
@@ -173,7 +170,7 @@ def _wrap(
     statement: ast.ClassDef, parameters: tuple[str, ...], file: str, values: dict[str, Any]
 ) -> CodeType:
     """The code of a function that runs the statement and returns the class."""
-    module: Any = ast.parse(f"def make({', '.join(parameters)}): return {statement.name}")
+    module: Any = texts.parse(f"def make({', '.join(parameters)}): return {statement.name}")
     module.body[0].body.insert(0, statement)
     is_postponed = values.get("annotations") is __future__.annotations
     flags = __future__.annotations.compiler_flag if is_postponed else 0

@@ -5,12 +5,13 @@ subscripts on the way left out: `config.get().DB["x"].host` is `("config", "get"
 """
 
 import ast
-import warnings
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import lru_cache
 from typing import Any, Literal, NamedTuple, TypeAlias
+
+from callq import _compat
 
 Dotted: TypeAlias = tuple[str, ...]
 # `a.b = 1` assigns `a.b`, `a[0] = 1` and `a.append(1)` edit `a`, `a.load()` and `load(a)` may edit
@@ -56,11 +57,15 @@ class Text(NamedTuple):
 
 def parse(source: str | bytes) -> ast.Module:
     """Empty for a cell that never ran, or a file that has been broken since."""
-    try:
-        with warnings.catch_warnings(action="ignore"):  # Python gave them when it ran the text
-            return ast.parse(source)
-    except (SyntaxError, ValueError, RecursionError):
-        return ast.Module([], [])
+    while True:
+        try:
+            with _compat.ignoring_warnings():  # Python gave them when it ran the text
+                return ast.parse(source)
+        except (SyntaxError, ValueError, RecursionError):
+            return ast.Module([], [])
+        except SystemError as error:  # Python 3.11.5 to 3.12.1, if another thread parses meanwhile
+            if "recursion depth mismatch" not in str(error):
+                raise
 
 
 @lru_cache(maxsize=1 << 13)

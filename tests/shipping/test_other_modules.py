@@ -203,6 +203,18 @@ def test_code_that_is_nested_very_deeply_is_read_too(tmp_path):
     run_script(tmp_path, source)
 
 
+def test_a_text_is_read_though_something_else_parses_meanwhile(tmp_path):
+    source = """
+        import ast, gc
+        from callq.shipping import texts
+        others = [1]
+        gc.collect()
+        gc.callbacks.append(lambda *_: others and others.pop() and ast.parse("1"))
+        assert len(texts.parse("x = [1]\\n" * 5000).body) == 5000
+    """
+    run_script(tmp_path, source)
+
+
 def test_threads_that_submit_for_the_first_time_at_once_all_get_it_right(tmp_path):
     padding = "".join(f"def f{n}(x): return [x.a.b for _ in x]\n" for n in range(300))
     write(tmp_path, config=CONFIG + padding, model=MODEL + padding, middle="SCALE = 0")

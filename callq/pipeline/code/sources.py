@@ -5,16 +5,16 @@ import importlib
 import marshal
 import sys
 import time
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from functools import lru_cache, partial
+from functools import lru_cache
 from importlib.machinery import ModuleSpec, SourceFileLoader
 from importlib.util import MAGIC_NUMBER, cache_from_source
 from pathlib import Path
 from types import FunctionType, ModuleType
 
+from callq import _compat
 from callq.pipeline.code import bytecode
 from callq.pipeline.code.fingerprint import Fingerprint
 from callq.pipeline.code.origins import Origins
@@ -36,7 +36,6 @@ _SECOND_AND_A_TICK = 1.02  # Files are stamped by a clock that lags a little.
 _loaded: dict[str, _Loaded] = {}
 _imported_here: dict[str, ModuleType] = {}
 # Python gave any syntax warnings when it imported the file.
-_quietly = partial(warnings.catch_warnings, action="ignore")
 
 
 def read_source(path: Path) -> bytes:
@@ -59,7 +58,7 @@ def _trusted_bytecode(path: Path) -> bytes:
 
 def _has_stale_bytecode(path: Path) -> bool:
     """Python checks a file's size and the whole second of its last change, which may not move."""
-    with suppress(EOFError, ValueError, SyntaxError), _quietly():
+    with suppress(EOFError, ValueError, SyntaxError), _compat.ignoring_warnings():
         cached = marshal.loads(_trusted_bytecode(path))
         fresh = compile(read_source(path), str(path), "exec", dont_inherit=True)
         return cached != fresh and bytecode.digest(cached) != bytecode.digest(fresh)
@@ -173,7 +172,7 @@ def _is_gone(function: FunctionType, path: Path) -> bool:
 
 @lru_cache(maxsize=256)
 def _digests(source: bytes) -> set[str]:
-    with suppress(SyntaxError, ValueError), _quietly():
+    with suppress(SyntaxError, ValueError), _compat.ignoring_warnings():
         module = compile(source, "", "exec", dont_inherit=True)
         return {bytecode.digest(code) for code in nested(module)}
     return set()

@@ -7,11 +7,11 @@ read, and `environ` followed through copies, variables and helpers' results. It 
 
 import ast
 import linecache
-import warnings
 from collections.abc import Iterable
-from contextlib import suppress
 from functools import lru_cache
 from types import FunctionType
+
+from callq.shipping import texts
 
 _Definition = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
 
@@ -44,11 +44,10 @@ def _definitions(function: FunctionType) -> list[_Definition]:
 def _definitions_in(source: str) -> dict[tuple[str, int], list[_Definition]]:
     """By name and first line, which lambdas can share."""
     found: dict[tuple[str, int], list[_Definition]] = {}
-    with suppress(SyntaxError, ValueError), warnings.catch_warnings(action="ignore"):
-        for node in ast.walk(ast.parse(source)):
-            if isinstance(node, _Definition):
-                first = min(each.lineno for each in [node, *getattr(node, "decorator_list", ())])
-                found.setdefault((getattr(node, "name", "<lambda>"), first), []).append(node)
+    for node in ast.walk(texts.parse(source)):
+        if isinstance(node, _Definition):
+            first = min(each.lineno for each in [node, *getattr(node, "decorator_list", ())])
+            found.setdefault((getattr(node, "name", "<lambda>"), first), []).append(node)
     return found
 
 
