@@ -119,6 +119,20 @@ def replace_call_handlers(replacement: Callable[[Any, Any], None]) -> Callable[[
     return original
 
 
+def on_each_logger(adjust: Callable[[Any], None]) -> None:
+    """In a worker only, see every logger that is asked for. `logging` has no hook for a new one."""
+    import logging
+
+    manager: Any = logging.root.manager
+    original = manager.getLogger
+
+    def get_logger(name: str) -> Any:
+        adjust(logger := original(name))
+        return logger
+
+    manager.getLogger = get_logger
+
+
 @contextmanager
 def ignoring_warnings() -> Iterator[None]:
     """Two threads in `catch_warnings` at once can leave its filter in the process for good."""
@@ -325,6 +339,13 @@ def pandas_options() -> tuple[dict[str, Any], dict[str, Any]]:
 def sklearn_defaults() -> dict[str, Any]:
     """The configuration that each thread starts with."""
     return dict(sys.modules["sklearn._config"]._global_config)
+
+
+def torch_default_device(torch: Any) -> str | None:
+    """The public function makes a tensor to find the device's number, and so starts the GPU."""
+    modes = torch.overrides._get_current_function_mode_stack()
+    devices = (str(x.device) for x in modes[::-1] if type(x).__name__ == "DeviceContext")
+    return next(devices, None) if modes else None
 
 
 def is_half_imported(module: Any) -> bool:

@@ -155,3 +155,13 @@ def test_warnings_are_ignored_for_a_while_in_whichever_order_threads_leave():
         warnings.warn("ignored", stacklevel=1)
         second.__exit__(None, None, None)
         assert warnings.filters == before
+
+
+def test_every_logger_that_is_asked_for_can_be_seen(tmp_path):
+    source = """
+        import logging
+        from callq import _compat
+        _compat.on_each_logger(lambda logger: print(logger.name))
+        assert logging.getLogger("a").getChild("b").name == "a.b"
+    """
+    assert run_script(tmp_path, source).stdout.split() == ["a", "a.b"]

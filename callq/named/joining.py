@@ -3,7 +3,6 @@
 import fcntl
 import logging
 import os
-import re
 import subprocess
 import sys
 import time
@@ -21,16 +20,11 @@ from callq.named.line import Line
 from callq.named.messages import Founding, Plan
 from callq.shipping import sources
 from callq.shipping.changes import digest
+from callq.shipping.environment import OF_THE_SESSION
 from callq.wire.messages import PROTOCOL
 
 _PATIENCE = 10.0  # for a dying pool's process to let go of its folder
 _DYING_SECONDS = 1.0  # the same, once its socket has closed
-
-# Shells and process managers give each process its own. They are no app's settings.
-_OF_ONE_PROCESS = re.compile(
-    r"_|(OLD)?PWD|SHLVL|INVOCATION_ID|(GUNICORN|JOURNAL|LISTEN|MEMORY_PRESSURE|NOTIFY|SSH"
-    r"|NODE_APP|PM2|pm_|SUPERVISOR|SYSTEMD|TERM|TMUX|WATCHDOG|XDG_SESSION)\w*"
-)
 
 # It forks at once, so that it is nobody's child: a web server reaps its own, and may take their
 # exit codes for its workers'. Nothing here is text from the user: that comes as arguments.
@@ -98,7 +92,7 @@ class Membership:
         except FileNotFoundError:  # its founder died while making it
             theirs = {}
         names = {name for name, _ in theirs.items() ^ self._variables.items()}
-        return names if all(map(_OF_ONE_PROCESS.fullmatch, names)) else names | {sources.EVERY}
+        return names if all(map(OF_THE_SESSION.fullmatch, names)) else names | {sources.EVERY}
 
     def _is_kin(self, folder: Folder) -> bool:
         with suppress(FileNotFoundError):

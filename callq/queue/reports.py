@@ -102,7 +102,7 @@ def log(worker: int, content: tuple[Any, ...], show_output: bool) -> None:
     if logged.error is not None:
         error = shipping.replies.decode_error(logged.error)
         record.exc_info = type(error), error, error.__traceback__
-    logger = logging.getLogger(record.name)
+    logger = records.logger_for(str(record.name))
     handlers = records.handlers(logger, logged.last_logger)
     due = [each for each in handlers if getattr(each, "baseFilename", None) not in logged.files]
     if logged.handled and not handlers:

@@ -7,17 +7,17 @@ What a worker can import goes by name. A script's code goes by value, with the g
     what code uses
         code  strings  modules  imported
     a queue's calls, in the caller
-        calls  tables  script  definitions  variables  changes  aliases  references
-        assignments  statements  orm  loggers
+        calls  tables  script  importable  definitions  variables  changes  aliases
+        references  assignments  statements  orm  loggers
     what a task finds around it
-        surroundings  baseline  options  libraries  attributes
-        constants  outside  history  texts  paths
+        surroundings  baseline  options  libraries  attributes  setters
+        constants  originals  outside  history  texts  paths
     a queue's calls, in a worker
-        namespaces  updates  ledgers  merging  handles
+        namespaces  updates  ledgers  merging  edits  handles
     objects that stay in the workers
         resources  shared
     whether two processes mean the same call, and the same code
-        signatures  sources
+        signatures  sources  environment
     results and errors
         replies  tracebacks  identities
 

@@ -22,11 +22,12 @@ from callq.shipping import constants, imported
 from callq.shipping.baseline import Baseline
 from callq.shipping.changes import digest
 from callq.shipping.functions import cell_values
+from callq.shipping.importable import ModuleCode
 from callq.shipping.modules import is_importable
 from callq.shipping.pickling import Body, Reused
 from callq.shipping.references import CallPickler, Needs
 from callq.shipping.replies import unsendable
-from callq.shipping.script import ModuleCode, Script
+from callq.shipping.script import Script
 from callq.shipping.shared import Shared, SharedObject
 from callq.shipping.surroundings import CallersSurroundings, Surroundings
 from callq.shipping.tables import NO_TABLE, Tables

@@ -51,6 +51,11 @@ def is_frozen(value: Any, depth: int = 20) -> bool:
     return kind.__module__ in _FROZEN_IN and kind.__hash__ is not None
 
 
+def is_constant(value: Any) -> bool:
+    is_code = callable(value) or issubclass(type(value), ModuleType)
+    return not is_code and type(value) not in (object, *LOCKS) and is_frozen(value, depth=3)
+
+
 def are_frozen(values: Iterable[Any], depth: int = 20) -> bool:
     if _FROZEN.issuperset(map(type, values)):
         return True

@@ -16,59 +16,23 @@ What a module's own functions assign is its state, and stays each process's own.
 import linecache
 import logging
 import re
-import sys
+from collections.abc import Iterator
 from functools import cache
 from math import inf
-from operator import is_, is_not
-from types import ModuleType, SimpleNamespace
+from operator import is_
 from typing import Any, NamedTuple
-from weakref import WeakKeyDictionary
 
 from callq import _compat
-from callq.errors import SerializationError
-from callq.shipping import history, imported, outside, paths
-from callq.shipping.changes import is_frozen
-from callq.shipping.libraries import Library, Values, Watch
+from callq.shipping import history, imported, merging, outside, paths
+from callq.shipping.changes import is_constant, is_frozen
+from callq.shipping.libraries import Values, Watch
 from callq.shipping.modules import is_own
+from callq.shipping.originals import Withheld
 from callq.shipping.outside import Change
 from callq.shipping.paths import Missing
 from callq.shipping.pickling import Pickler, TooLarge
-from callq.shipping.stdlib import LOCKS
 
 _MOST_BYTES = 1 << 13  # for a value that goes with every call
-
-
-def is_constant(value: Any) -> bool:
-    is_code = callable(value) or issubclass(type(value), ModuleType)
-    return not is_code and type(value) not in (object, *LOCKS) and is_frozen(value, depth=3)
-
-
-class _Withheld:
-    """Stands in a worker for an assigned value that cannot be pickled, and refuses any use.
-
-    If the assignment may never have run, `kind` names the value's class.
-    """
-
-    def __init__(self, name: str, kind: str) -> None:
-        self._name, self._kind = name, kind
-
-    def _replaces(self, own: Any) -> bool:
-        """Code looks for None to make its own, and an import's own object may be the same."""
-        return own is not None and own is not Missing and type(own).__name__ != self._kind
-
-    def _refuse(self, *_: Any, **__: Any) -> Any:
-        raise SerializationError(
-            f"the caller has assigned something to {self._name} that cannot be pickled; assign it "
-            "in each worker with a set-up"
-        )
-
-    def __getattr__(self, name: str) -> Any:
-        return object.__getattribute__(self, name) if name.startswith("_") else self._refuse()
-
-    __bool__ = __call__ = __enter__ = __exit__ = __getitem__ = __iter__ = _refuse
-
-
-# In the caller.
 
 
 class _Use(NamedTuple):
@@ -78,9 +42,11 @@ class _Use(NamedTuple):
     state: set[str]
     merged: set[str]  # once a name has gone that way it stays there, so that it has one owner
     live: set[str]  # the names whose values cannot be pickled
+    first: dict[str, int]  # the id of the first such value that each was seen with
 
 
 in_use: dict[str, _Use] = {}
+edited: set[imported.Address] = set()  # the objects that have been sent to be merged
 news: list[object] = []  # it grows whenever tasks may have come to need more of any module
 
 
@@ -99,12 +65,18 @@ def note_use(values: dict[str, Any]) -> None:
     for key, literal in literals.items():
         if type(known.get(key, Missing)) is not type(literal) or known[key] != literal:
             known[key] = literal  # else it keeps the very object, so that identity tells
-    for origin, _ in history.changes_before(outside.survey()).get(name, ()):
+    for origin, _ in history.changes_before(name):
         note_use(imported.globals_of(origin))
     # It is listed only once it is known what is merged, since other threads take that as done.
-    _read(values, use := _Use(spec, known, set(literals), text.declared_global, set(), set()))
+    _read(values, use := _Use(spec, known, set(literals), text.declared_global, set(), set(), {}))
     in_use[name] = use
     news.append(name)
+
+
+def note_edit(address: imported.Address) -> None:
+    if address not in edited:
+        edited.add(address)
+        news.append(address)
 
 
 def has_state(values: dict[str, Any]) -> bool:
@@ -157,48 +129,62 @@ def _pickle(value: Any) -> bytes:
 def _pickles(module: str, use: _Use, values: Values, assigned: list[Change]) -> dict[str, bytes]:
     """Of those that are to go with every call."""
     pickles = {}
-    by_script = {x.key for x in assigned if (x.how, x.module) == ("assigns", "__main__")}
-    at_the_top = {x.key for x in assigned if x.key in by_script and not x.function}
     for key, value in sorted(values.items()):
-        if paths.is_definition(module, key, value):
-            continue
-        is_certain = key in by_script or key in use.constants
-        is_merged = not is_certain and paths.is_data(key, value) and not is_frozen(value, depth=3)
-        use.live.discard(key)
-        try:
-            try:
-                pickles[key] = _pickle(value)
-            except TooLarge:
-                Pickler().pack(value, copy=False)  # it may fail further on
-                is_merged = True
-        except Exception:
-            use.live.add(key)
-            if is_certain or "." in key:
-                _warn(module, key)
-            is_merged &= not callable(value)  # a mock, in place of a function
-            if not (is_merged or _has_parts(value)):
-                kind = "" if key in at_the_top else type(value).__name__
-                pickles[key] = _pickle(_Withheld(f"{module}.{key}", kind))
-        if is_merged:
-            pickles.pop(key, None)
-            if not imported.is_a_librarys(value):
+        if not paths.is_definition(module, key, value):
+            changes = [each for each in assigned if each.key == key and each.how == "assigns"]
+            pickle, is_merged = _route(module, use, key, value, changes)
+            if pickle and not is_merged:
+                pickles[key] = pickle
+            elif is_merged and not imported.is_a_librarys(value):
                 use.merged.add(key)
                 news.append(key)
-    # A guard, such as `READY = True`, is no good without the connection that it stands for.
+    guards = set(_guards(use, values, assigned))
+    return {key: pickle for key, pickle in pickles.items() if key not in guards}
+
+
+def _route(
+    module: str, use: _Use, key: str, value: Any, changes: list[Change]
+) -> tuple[bytes | None, bool]:
+    """The value's pickle or its stand-in's, and whether it is to be merged instead."""
+    is_certain = key in use.constants or any(each.module == outside.SCRIPT for each in changes)
+    is_merged = not is_certain and paths.is_data(key, value) and not is_frozen(value, depth=3)
+    use.live.discard(key)
+    try:
+        try:
+            return _pickle(value), is_merged
+        except TooLarge:
+            Pickler().pack(value, copy=False)  # it may fail further on
+            return None, True
+    except Exception:
+        use.live.add(key)
+    if is_certain or "." in key:
+        _warn(module, key)
+    is_merged &= not callable(value)  # a mock, in place of a function
+    if merging.has_parts(value):
+        return None, is_merged
+    if _has_been_assigned(changes, use.first.setdefault(key, id(value)) != id(value)):
+        return _pickle(Withheld(f"{module}.{key}", "")), False
+    return _pickle(Withheld(f"{module}.{key}", type(value).__name__)), is_merged
+
+
+def _has_been_assigned(changes: list[Change], is_another: bool) -> bool:
+    """By code that a worker does not run itself, as a task or as it imports a module."""
+    callers = (x for x in changes if x.function or x.module == outside.SCRIPT)
+    return any(
+        is_another or history.has_run(each)
+        for each in callers
+        if (each.module, each.function) not in outside.run_by_tasks
+    )
+
+
+def _guards(use: _Use, values: Values, assigned: list[Change]) -> Iterator[str]:
+    """One such as `READY = True` is no good without the connection that it stands for."""
     makers = {(x.module, x.function) for x in assigned if x.key in use.live and x.function}
     for key, _, by, function, *_ in assigned:
-        is_guard = (
-            "callq" not in outside.survey().imports.get(by, ()) or type(values.get(key)) is bool
-        )
+        uses_callq = "callq" in outside.survey().imports.get(by, ())
+        is_guard = not uses_callq or type(values.get(key)) is bool
         if is_guard and (by, function) in makers and key not in use.live:
-            pickles.pop(key, None)
-    return pickles
-
-
-def _has_parts(value: Any) -> bool:
-    """Merging carries those parts of such an object that can be pickled."""
-    home = imported.globals_of(str(type(value).__module__))
-    return issubclass(type(value), dict | SimpleNamespace) or is_own(home.get("__file__"))
+            yield key
 
 
 @cache
@@ -208,58 +194,3 @@ def _warn(module: str, key: str) -> None:
         "If tasks need it, a set-up must assign it in the workers.",
         *(module, key),
     )
-
-
-# In a worker.
-
-
-class _Id(int):
-    """Stands for an object that may be large, and must be freed if the worker drops it."""
-
-
-_as_imported: WeakKeyDictionary[ModuleType, Values] = WeakKeyDictionary()
-
-
-def note_import(module: ModuleType) -> Values:
-    """As the module's import ends."""
-    marks = {key: _mark(value) for key, value in paths.everything(module).items()}
-    _as_imported[module] = marks
-    return marks
-
-
-def take_as_imported(module: ModuleType, key: str) -> None:
-    _as_imported[module][key] = _mark(paths.get(vars(module), key))
-
-
-def _mark(value: Any) -> Any:
-    return value if is_constant(value) else _Id(id(value))
-
-
-def _is(mark: Any, value: Any) -> bool:
-    return mark == id(value) if type(mark) is _Id else mark is value
-
-
-def has_been_imported(name: str) -> bool:
-    return type(module := sys.modules.get(name)) is ModuleType and module in _as_imported
-
-
-def is_as_imported(module: ModuleType, key: str) -> bool:
-    marks = _as_imported.get(module) or note_import(module)
-    return _is(marks.get(key, Missing), paths.get(vars(module), key))
-
-
-def _write(module: ModuleType, values: Values) -> None:
-    for key, value in values.items():
-        if type(value) is not _Withheld or value._replaces(paths.get(vars(module), key)):
-            paths.put(module, key, value)
-
-
-class _OwnModule(Library):
-    def changed(self, module: Any) -> Values:
-        marks = _as_imported.get(module) or note_import(module)
-        return {
-            k: x for k, x in paths.everything(module).items() if not _is(marks.get(k, Missing), x)
-        }
-
-
-OWN_MODULE = _OwnModule(paths.everything, note_import, _write, lambda _: bool, differ=is_not)

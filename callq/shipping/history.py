@@ -10,10 +10,13 @@ A value that was changed again afterwards is gone, unless the text shows it as a
 the import computed from it travels instead.
 """
 
+import sys
 from collections.abc import Iterator
 from functools import lru_cache
+from traceback import walk_stack
 from typing import NamedTuple, TypeAlias
 
+from callq.shipping import outside
 from callq.shipping.imported import Address
 from callq.shipping.outside import SCRIPT, Change, Survey, last_word
 
@@ -40,20 +43,39 @@ class _Timeline:
     def __init__(self, survey: Survey, name: str) -> None:
         texts = enumerate(survey.texts(name))
         steps = sorted(((cell, x.line), x) for cell, text in texts for x in text.steps)
-        self._calls = {x.words[0]: (x.function, at) for at, x in steps[::-1] if not x.is_import}
+        self.calls = {x.words[0]: (x.function, at) for at, x in steps[::-1] if not x.is_import}
         self.imports = [(x.words, self.time(x.function, at)) for at, x in steps if x.is_import]
 
     def time(self, function: str, place: Place) -> _Time:
         places, seen = [place], {""}
-        while function not in seen and function in self._calls:
+        while function not in seen and function in self.calls:
             seen.add(function)
-            function, place = self._calls[function]
+            function, place = self.calls[function]
             places.insert(0, place)
         return _Time(function, places)
 
 
+def has_run(change: Change) -> bool:
+    """Whether this thread, or the import of its module, has gone past the statement."""
+    lines: dict[str, int] = {}
+    for frame, line in walk_stack(sys._getframe()):
+        if frame.f_globals.get("__name__") == change.module:
+            lines.setdefault(frame.f_code.co_name.removeprefix("<module>"), line)
+    calls = _timeline(survey := outside.survey(), change.module).calls.copy()
+    function, place = change.function, change.place
+    while function not in lines and function in calls:
+        function, place = calls.pop(function)
+    if function:
+        return place[1] < lines.get(function, 0)
+    return change.module == SCRIPT and place < (survey.count, lines.get("", sys.maxsize))
+
+
+def changes_before(module: str) -> dict[Address, Earlier]:
+    return all_changes(outside.survey()).get(module, {})
+
+
 @lru_cache(1)
-def changes_before(survey: Survey) -> dict[str, dict[Address, Earlier]]:
+def all_changes(survey: Survey) -> dict[str, dict[Address, Earlier]]:
     """For each module that was imported after any."""
     found: dict[str, dict[Address, Earlier]] = {}
     wanted = frozenset().union(*map(survey.imports.__getitem__, survey.entry_points))
@@ -76,7 +98,7 @@ def changes_before(survey: Survey) -> dict[str, dict[Address, Earlier]]:
 
 def computed_from_lost_values(survey: Survey, module: str) -> set[str]:
     """The names that a module bound, as it was imported, from values that are gone."""
-    changes = changes_before(survey).get(module, {}).items()
+    changes = all_changes(survey).get(module, {}).items()
     lost = {last_word(key) for (_, key), each in changes if each.is_replaced and not each.literal}
     found: set[str] = set()
     for name, words in survey.texts(module)[0].computed if lost else ():

@@ -27,7 +27,7 @@ class Scope(IntEnum):
     PROCESS = 2
 
 
-def _differ(one: Any, other: Any) -> bool:
+def differ(one: Any, other: Any) -> bool:
     try:
         return one is not other and bool(one != other)
     except ValueError:  # an array
@@ -40,7 +40,7 @@ class Library(NamedTuple):
     write: Callable[[Any, Values], object]
     watch: Callable[[Any], Watch]  # it runs at every `submit`, so it is much faster than `read`
     scope: Callable[[Any, str], Scope] = lambda module, key: Scope.PROCESS
-    differ: Callable[[Any, Any], bool] = _differ
+    differ: Callable[[Any, Any], bool] = differ
 
     def changed(self, module: Any) -> Values:
         """The settings that differ from the defaults."""
@@ -60,15 +60,17 @@ class Library(NamedTuple):
             self.set(module, values)
 
 
-def _copied(value: Any) -> Any:
-    """Its lists and dicts are new. All else is the same object, which compares at once."""
-    if type(value) is dict:
-        return {key: _copied(each) for key, each in value.items()}
-    return list(map(_copied, value)) if type(value) is list else value
+def copied(value: Any, depth: int = 8) -> Any:
+    """Its lists, sets and dicts are new. All else is the same object, which compares at once."""
+    if type(value) is dict and depth:
+        return {key: copied(each, depth - 1) for key, each in value.copy().items()}
+    if type(value) is list and depth:
+        return [copied(each, depth - 1) for each in value]
+    return value.copy() if type(value) is set else value
 
 
 def watching(read: Callable[[], Any]) -> Watch:
-    seen = _copied(read())
+    seen = copied(read())
     return lambda: read() == seen
 
 
@@ -148,7 +150,7 @@ def _watch_locale(locale: Any) -> Watch:
 def _of_figures(parameters: Any) -> Values:
     """Without those that say where figures show, which differ in a notebook."""
     items = dict.items(parameters)
-    return {key: _copied(x) for key, x in items if not key.startswith(("backend", "interactive"))}
+    return {key: copied(x) for key, x in items if not key.startswith(("backend", "interactive"))}
 
 
 @cache
@@ -222,6 +224,7 @@ def _torch_readers(torch: Any) -> dict[str, Callable[[], Any]]:
     readers = {key: getattr(torch, names[0]) for key, names in _TORCH.items()}
     readers |= {f"autocast.{device}": partial(autocast, device) for device in _DEVICES}
     readers["deterministic"] = determinism
+    readers["device"] = partial(_compat.torch_default_device, torch)
     for key, read in list(readers.items()):
         try:
             read()
@@ -231,7 +234,7 @@ def _torch_readers(torch: Any) -> dict[str, Callable[[], Any]]:
 
 
 def _torch_defaults(torch: Any) -> Values:
-    values = dict(zip(_TORCH, (torch.float32, "highest", True), strict=True))
+    values = dict(zip(_TORCH, (torch.float32, "highest", True), strict=True)) | {"device": None}
     return values | dict.fromkeys(("deterministic", *map("autocast.{}".format, _DEVICES)), False)
 
 
@@ -239,6 +242,8 @@ def _write_torch(torch: Any, values: Values) -> None:
     for key, value in values.items():
         if key in _TORCH:
             getattr(torch, _TORCH[key][1])(value)
+        elif key == "device":
+            torch.set_default_device(value)
         elif key == "deterministic":
             torch.use_deterministic_algorithms(bool(value), warn_only=value == "warn")
         else:
@@ -277,7 +282,7 @@ LIBRARIES = {
     "matplotlib": Library(
         lambda matplotlib: _of_figures(matplotlib.rcParams),
         _matplotlib_defaults,
-        lambda matplotlib, values: matplotlib.rcParams.update(_copied(values)),
+        lambda matplotlib, values: matplotlib.rcParams.update(copied(values)),
         lambda matplotlib: watching(partial(list, dict.values(matplotlib.rcParams))),
     ),
     "mpmath": Library(
@@ -297,7 +302,7 @@ LIBRARIES = {
         _read_pandas,
         lambda _: _compat.pandas_options()[1],
         lambda pandas, values: [pandas.set_option(*item) for item in values.items()],
-        lambda _: partial(_copied(options := _compat.pandas_options()[0]).__eq__, options),
+        lambda _: partial(copied(options := _compat.pandas_options()[0]).__eq__, options),
     ),
     "sklearn": Library(
         lambda sklearn: sklearn.get_config(),
@@ -311,6 +316,6 @@ LIBRARIES = {
         _torch_defaults,
         _write_torch,
         _watch_torch,
-        lambda _, key: Scope.THREAD if key.startswith(("grad", "autocast")) else Scope.PROCESS,
+        lambda _, key: Scope.THREAD if re.match("grad|autocast|device", key) else Scope.PROCESS,
     ),
 }

@@ -21,9 +21,11 @@ from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 from callq.errors import SerializationError
-from callq.shipping import constants, generators, imported, paths
+from callq.shipping import edits, generators, imported, originals, paths
 from callq.shipping.changes import digest
+from callq.shipping.edits import Edits, refill_container
 from callq.shipping.modules import goes_by_name, is_own
+from callq.shipping.paths import Missing
 from callq.shipping.pickling import Pickler
 from callq.wire.messages import LARGE, SCALARS, TEXTS
 
@@ -78,6 +80,11 @@ def _mapping(value: Any) -> dict[Any, Any] | None:
     if kind is SimpleNamespace or (_is_plain(kind) and _is_users(kind)):
         return vars(value)  # type: ignore[no-any-return]
     return None
+
+
+def has_parts(value: Any) -> bool:
+    """Whether those of its parts that can be pickled would be merged without the rest."""
+    return _mapping(value) is not None
 
 
 def _is_plain(kind: Any) -> bool:
@@ -150,7 +157,7 @@ def _plain_digest(value: Any) -> Any:
 
 def note_import(module: ModuleType) -> None:
     """Take the baselines of one of the user's modules, whose import has just ended."""
-    constants.note_import(module)
+    originals.note_import(module)
     _baselines[module] = {
         name: (id(value), outline(value, _plain_digest) if _may_be_sent(name, value) else None)
         for name, value in list(vars(module).items())
@@ -173,7 +180,7 @@ def undoing_edits(module: str) -> Iterator[None]:
     before = [(live, outline(live, shallow)) for live in objects]
     yield
     for live, old in before:
-        _merge(live, _baseline_of(outline(live, shallow)), old)
+        _merge(live, _baseline_of(outline(live, shallow)), old, Edits())
 
 
 def adopt(address: imported.Address, sent: Any, editors: list[str], may_edit: bool) -> Any:
@@ -200,12 +207,15 @@ def adopt(address: imported.Address, sent: Any, editors: list[str], may_edit: bo
         _edited_by.setdefault(editor, set()).add(address)
     baselines = _baselines.setdefault(module, {})
     is_new = "__name__" not in baselines or name not in values  # only `note_import` lists it
-    is_new |= "." in name and constants.is_as_imported(module, name)
+    is_new |= "." in name and originals.is_as_imported(module, name)
     made, baseline = baselines.get(name) or (id(live) if is_new else 0, _Unread(id(live)))
     if made != id(live):
         return live  # the worker has assigned this name
-    merged, baseline = _merge(live, baseline, sent)
+    record = edits.made.setdefault(address, Edits())
+    merged, baseline = _merge(live, baseline, sent, record)
     if merged is not live and is_own(values.get("__file__")):
+        if name in values:
+            record.note(values, name, live)
         _rebind(live, merged)
         paths.put(module, name, live := merged)
     baselines[name] = id(live), baseline
@@ -219,7 +229,7 @@ def _rebind(old: Any, new: Any) -> None:
         values.update({name: new for name, value in list(values.items()) if value is old})
 
 
-def _merge(live: Any, baseline: Any, sent: Any) -> tuple[Any, Any]:
+def _merge(live: Any, baseline: Any, sent: Any, record: Edits) -> tuple[Any, Any]:
     """Returns the merged value, which is `live` itself where possible, and the next baseline."""
     if sent is Unsent:
         return live, baseline
@@ -229,19 +239,28 @@ def _merge(live: Any, baseline: Any, sent: Any) -> tuple[Any, Any]:
         baseline = outline(live, _comparable)
     mapping = _mapping(live)
     if type(sent) is type(baseline) is Parts and mapping is not None and _fits(live, sent):
-        return live, Parts(None, _merge_parts(mapping, baseline.items, sent.items))
+        return live, Parts(None, _merge_parts(mapping, baseline.items, sent.items, record))
     now = _baseline_of(sent)
-    return live if _is_same(baseline, now) else _refill(live, _build(sent)), now
+    if _is_same(baseline, now):
+        return live, now
+    if type(live) in (dict, list, set):
+        record.note(live, edits.WHOLE, live.copy())
+    return _refill(live, _build(sent)), now
 
 
-def _merge_parts(live: dict[Any, Any], old: dict[Any, Any], sent: dict[Any, Any]) -> dict[Any, Any]:
+def _merge_parts(
+    live: dict[Any, Any], old: dict[Any, Any], sent: dict[Any, Any], record: Edits
+) -> dict[Any, Any]:
     new = {}
     for key, part in sent.items():
-        merged, new[key] = _merge(found := live.get(key, Unsent), old.get(key, Unsent), part)
+        merged, new[key] = _merge(
+            found := live.get(key, Unsent), old.get(key, Unsent), part, record
+        )
         if merged is not found:
+            record.note(live, key, live.get(key, Missing))
             live[key] = merged
     for key in old.keys() - sent.keys():
-        live.pop(key, None)
+        record.note(live, key, live.pop(key, Missing))
     if [key for key in old if key in sent] != list(sent)[: len(old.keys() & sent.keys())]:
         live.update({key: live.pop(key) for key in sent if key in live})  # the caller's order
     return new
@@ -293,16 +312,6 @@ def _refill(live: Any, new: Any) -> Any:
         return new
     live[...] = new
     return live
-
-
-def refill_container(container: Any, items: Any) -> bool:
-    """Exchange what a built-in container holds. False if it is something else."""
-    if not isinstance(container, dict | set | list | deque | bytearray):
-        return False
-    container.clear()
-    fill = container.update if isinstance(container, dict | set) else container.extend
-    fill(items)
-    return True
 
 
 def _restore(live: Any, new: Any) -> Any:

@@ -10,10 +10,6 @@ from types import ModuleType
 from typing import Any
 from weakref import WeakKeyDictionary
 
-# These read the environment for their caller.
-ENVIRONMENT_HELPERS = {"os", "collections", "_collections_abc", "string", "re"}
-SETTINGS_LIBRARIES = {"decouple", "environs", "pydantic_settings"}
-
 _findable: WeakKeyDictionary[ModuleType, bool] = WeakKeyDictionary()
 _SITE_FOLDERS = {"site-packages", "dist-packages"}
 _CALLQ = os.path.dirname(os.path.dirname(__file__))

@@ -11,14 +11,15 @@ import pickle
 import sys
 from ast import literal_eval
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from importlib import import_module
+from itertools import accumulate
 from math import inf
 from types import ModuleType
 from typing import Any, NamedTuple, TypeAlias
 
 from callq import _compat
-from callq.shipping import attributes, constants, history, outside, paths
+from callq.shipping import attributes, constants, edits, history, originals, outside, paths
 from callq.shipping.imported import Address
 from callq.shipping.libraries import LIBRARIES, Library, Scope, Values, Watch
 from callq.shipping.modules import is_own
@@ -44,12 +45,12 @@ def read(earlier: dict[str, Reading]) -> tuple[dict[str, Reading], bool]:
     """For each module that the caller has. Also whether none is still being imported."""
     readings, is_whole = {}, True
     holds: Watch | None
-    assigned = attributes.assigned(outside.survey(), len(sys.modules))
-    for name in [*LIBRARIES, *assigned, *constants.in_use]:
+    mentioned = attributes.mentioned(outside.survey(), len(sys.modules))
+    for name in [*LIBRARIES, *mentioned, *constants.in_use]:
         if (module := module_of(name)) is None:
             continue
-        if library := assigned.get(name):
-            holds, pickles = library.watch(module), _pickles(name, library.read(module))
+        if settings := mentioned.get(name):
+            holds, pickles = settings.watch(module), _pickles(name, settings.values(module))
         elif name not in LIBRARIES:
             holds, pickles = constants.read(getattr(module, "__dict__", {}))
         elif _compat.is_half_imported(module):
@@ -67,13 +68,14 @@ def read(earlier: dict[str, Reading]) -> tuple[dict[str, Reading], bool]:
 
 
 def order_of(changed: Pickled, survey: outside.Survey) -> Order:
-    order: Order = {}
+    order: Order = {name: {} for name in list(constants.in_use) if changed or constants.edited}
     for home in changed.keys() & constants.in_use:
         assigners = (x.module for x in survey.changes(home) if x.key in changed[home])
         order |= {name: {} for name in assigners if name != outside.SCRIPT}
-    for name, changes in history.changes_before(survey).items() if constants.in_use else ():
+    for name, changes in history.all_changes(survey).items() if constants.in_use else ():
         for (home, key), (*_, literal) in changes.items():
-            if home in constants.in_use and (literal or key in changed.get(home, ())):
+            is_sent = key in changed.get(home, ()) or (home, key) in constants.edited
+            if is_sent or (literal and home in constants.in_use):
                 value = pickle.dumps(literal_eval(literal)) if literal else None
                 order.setdefault(name, {})[home, key] = value
     return order
@@ -147,16 +149,23 @@ class Follower:
                 self.is_settled = False  # loading a call may import it
 
     def wants(self, name: str) -> bool:
-        return name in self._wanted
+        return bool(self._within(name))
+
+    def _within(self, package: str) -> list[str]:
+        return [name for name in self._wanted if f"{name}.".startswith(f"{package}.")]
 
     def _library(self, name: str) -> Library:
         if attributes.is_of_a_library(name):
             return attributes.library_of({*self._wanted.get(name, ()), *self._given.get(name, ())})
-        return LIBRARIES.get(name, constants.OWN_MODULE)
+        return LIBRARIES.get(name, originals.OWN_MODULE)
 
     def on_import(self, module: ModuleType) -> None:
-        if (name := module.__name__) in self._wanted:
-            self._set(name, module)
+        """A package's own import may set its modules' settings, so that must have ended too."""
+        packages = accumulate(module.__name__.split(".")[:-1], "{}.{}".format)
+        if any(_compat.is_half_imported(sys.modules.get(each)) for each in packages):
+            return
+        for name in filter(sys.modules.__contains__, self._within(module.__name__)):
+            self._set(name, sys.modules[name])
             self._imported += [name] if name in LIBRARIES else []
             self.is_settled = False
 
@@ -166,7 +175,7 @@ class Follower:
 
     def _set(self, name: str, module: ModuleType) -> None:
         wanted, given = self._wanted.get(name, {}), self._given.setdefault(name, {})
-        if self._visible is not None and self._library(name) is constants.OWN_MODULE:
+        if self._visible is not None and self._library(name) is originals.OWN_MODULE:
             seen = ((key, x) for (home, key), x in self._visible.items() if home == name)
             wanted = {key: x or wanted[key] for key, x in seen if x or key in wanted}
         keys = [key for key in wanted if key not in given or given[key].pickle != wanted[key]]
@@ -211,7 +220,8 @@ class Follower:
         self._show(self.order.get(name, {} if is_loading else outer))
         before, is_repeated = self._assignable(), is_loading or name in self.order
         try:
-            yield
+            with self._undoing_changes() if is_repeated else nullcontext():
+                yield
         finally:
             # What it has assigned in another module, the caller's import did too.
             for (home, key), value in self._assignable().items() if is_repeated else ():
@@ -219,13 +229,16 @@ class Follower:
                 known = given[key].value if key in given else before.get((home, key), Missing)
                 if value is not known and value is not before.get((home, key), Missing):
                     given.pop(key, None)
-                    constants.take_as_imported(sys.modules[home], key)
+                    originals.take_as_imported(sys.modules[home], key)
             self._show(outer)
+
+    def _of_other_libraries(self) -> list[str]:
+        return list(filter(attributes.is_of_a_library, self._given))
 
     def _own_modules(self) -> list[str]:
         homes = (home for each in self.order.values() for home, _ in each)
-        found = filter(constants.has_been_imported, {*self._wanted, *homes})
-        return [name for name in found if self._library(name) is constants.OWN_MODULE]
+        found = filter(originals.has_been_imported, {*self._wanted, *homes})
+        return [name for name in found if self._library(name) is originals.OWN_MODULE]
 
     def _assignable(self) -> dict[Address, Any]:
         addresses = ((x, key) for x in self._own_modules() for key in self._wanted.get(x, ()))
@@ -233,18 +246,20 @@ class Follower:
 
     def _show(self, visible: dict[Address, bytes | None] | None) -> None:
         self._visible = visible
+        edits.show(visible)
         for name in self._own_modules():
             self._set(name, sys.modules[name])
 
     @contextmanager
-    def undoing_changes(self) -> Iterator[None]:
+    def _undoing_changes(self) -> Iterator[None]:
         """For an import that the caller has made too. What that sets has come with the call."""
         before = {x: LIBRARIES[x].changed(sys.modules[x]) for x in _ready()}
-        others = {x: self._library(x) for x in self._given if attributes.is_of_a_library(x)}
-        assigned = {name: library.read(sys.modules[name]) for name, library in others.items()}
+        others = {x: self._library(x).read(sys.modules[x]) for x in self._of_other_libraries()}
         yield
-        for name, library in others.items():
-            library.set(sys.modules[name], assigned[name])
+        for name in self._of_other_libraries():
+            old = others.get(name, {})
+            values = {key: old.get(key, each.value) for key, each in self._given[name].items()}
+            self._library(name).set(sys.modules[name], values)
         for name in _ready():
             module, given = sys.modules[name], self._given.get(name, {})
             old = before.get(name, {key: each.value for key, each in given.items()})

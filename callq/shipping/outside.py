@@ -32,6 +32,8 @@ SCRIPT = "__main__"
 _IMPORTS = r"from [\w.]+(?= import)|import(?: \([^)]*|.*)|patch\(\s*.*|setattr\(\s*.*"
 _serials = itertools.count()
 
+run_by_tasks: set[imported.Address] = set()  # the user's functions, each with its module
+
 
 class Change(NamedTuple):
     key: str  # see `paths.py`

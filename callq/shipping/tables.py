@@ -14,10 +14,11 @@ from typing import Any, NamedTuple
 from callq.errors import SerializationError
 from callq.shipping import constants, history, outside
 from callq.shipping.definitions import Class, Methods
+from callq.shipping.importable import Import, ModuleCode
 from callq.shipping.modules import is_importable
 from callq.shipping.references import Needs, Node, Wanted
 from callq.shipping.resources import Resource
-from callq.shipping.script import Global, Import, Mentioned, ModuleCode, Origin, Recipe, Script
+from callq.shipping.script import Global, Mentioned, Origin, Recipe, Script
 from callq.shipping.shared import SharedObject
 from callq.shipping.updates import Contents
 from callq.shipping.variables import Checks, Variable
@@ -121,7 +122,7 @@ class Walk:
         codes = (node.modules for node in self.reached if isinstance(node, ModuleCode | Recipe))
         survey, used = outside.survey(), set().union(*codes)
         found = [x for x in survey.specs if x in used and is_importable(sys.modules.get(x, sys))]
-        return [(name, list(history.changes_before(survey).get(name, ()))) for name in found]
+        return [(name, list(history.changes_before(name))) for name in found]
 
     def summary(self) -> tuple[Any, ...]:
         """Equal for two walks whose contents are."""

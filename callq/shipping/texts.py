@@ -45,9 +45,16 @@ class Step(NamedTuple):
     line: int
 
 
+class Imported(NamedTuple):
+    name: str
+    words: Dotted  # what it stands for
+    function: str
+
+
 class Text(NamedTuple):
     uses: set[Use]
     steps: list[Step]
+    imports: list[Imported]
     aliases: dict[str, Dotted]
     bound: Counter[str]  # how many statements bind each name
     literals: dict[str, Any]  # of the names that only `NAME = literal` binds
@@ -71,7 +78,7 @@ def parse(source: str | bytes) -> ast.Module:
 @lru_cache(maxsize=1 << 13)
 def read(source: str, with_reads: bool) -> Text:
     bound, tree, given = Counter[str](), parse(source), dict[ast.AST, str]()
-    text = Text(set(), [], {}, bound, {}, [], set())
+    text = Text(set(), [], [], {}, bound, {}, [], set())
     for node, function in _walk(tree):
         match node:
             case ast.Name(_, ast.Load()) | ast.Constant():
@@ -90,6 +97,7 @@ def read(source: str, with_reads: bool) -> Text:
             case ast.Import(modules) | ast.ImportFrom(_, modules):
                 path = ".".join([getattr(node, "module", None) or "", *(x.name for x in modules)])
                 text.steps.append(Step(tuple(path.split(".")), True, function, node.lineno))
+                text.imports.extend(Imported(*each, function) for each in _bound_by(node))
             case ast.Call(ast.Name(name)):
                 text.steps.append(Step((name,), False, function, node.lineno))
             case ast.Global(names):
@@ -120,6 +128,15 @@ def _walk(tree: ast.AST) -> Iterator[tuple[ast.AST, str]]:
         match node:
             case ast.Call(ast.Attribute(_, name), [*_, ast.Constant(str(code))]) if name in _MAGICS:
                 pending.append((parse(code), function))
+
+
+def _bound_by(statement: ast.Import | ast.ImportFrom) -> Iterator[tuple[str, Dotted]]:
+    for each in statement.names:
+        words = tuple(each.name.split("."))
+        if isinstance(statement, ast.Import):
+            yield (each.asname, words) if each.asname else (words[0], words[:1])
+        elif not statement.level:
+            yield each.asname or each.name, (*str(statement.module).split("."), each.name)
 
 
 def _uses(node: ast.AST) -> Iterator[tuple[Any, ...]]:

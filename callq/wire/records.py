@@ -14,6 +14,18 @@ class Logged(NamedTuple):
     error: dict[str, Any] | None  # its `exc_info`, encoded as a task's error is
 
 
+def logger_for(name: str) -> logging.Logger:
+    """The logger with this name, or one that behaves as a new one would.
+
+    `getLogger` would make it for good, and a library such as astropy must make its own first.
+    """
+    found = logging.root if name in ("", "root") else logging.root.manager.loggerDict.get(name)
+    if not isinstance(found, logging.Logger):
+        found = logging.Logger(name)
+        found.parent = logger_for(name.rpartition(".")[0])
+    return found
+
+
 def route(logger: logging.Logger, last: str | None = None) -> Iterator[logging.Logger]:
     yield logger
     while logger.propagate and logger.parent is not None and logger.name != last:

@@ -7,7 +7,6 @@ pool it also adds every module's file to the pool's record of its code.
 
 import sys
 from collections.abc import Callable
-from contextlib import nullcontext
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
@@ -78,9 +77,8 @@ class ImportWatcher:
             self._streams.on_library(module.__name__)
             return
         with options.here.importing(name := module.__name__, is_loading()):
-            settings = options.here.undoing_changes() if is_loading() else nullcontext()
             edits, noted = merging.undoing_edits(name), reads.noted(with_files=True)
-            with self._streams.importing(module), settings, edits, noted:
+            with self._streams.importing(module), edits, noted:
                 run(module)
             imported.index.expire()
             merging.note_import(module)

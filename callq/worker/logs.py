@@ -3,6 +3,8 @@
 import logging
 import sys
 from collections.abc import Callable
+from functools import cache
+from itertools import accumulate
 from typing import Any
 
 from callq import _compat
@@ -58,6 +60,27 @@ def forward() -> Callable[[], None]:
     factory = logging.getLogRecordFactory()
     logging.setLogRecordFactory(make_record)
     return stop
+
+
+def set_level(name: str, level: int) -> None:
+    """Now, or once there is such a logger or one below it. See `records.logger_for`."""
+    if not name or name in logging.root.manager.loggerDict:
+        logging.getLogger(name).setLevel(level)
+    else:
+        _awaited_levels()[name] = level
+
+
+@cache
+def _awaited_levels() -> dict[str, int]:
+    levels: dict[str, int] = {}
+
+    def adjust(logger: logging.Logger) -> None:
+        for name in accumulate(logger.name.split("."), "{}.{}".format):
+            if (level := levels.pop(name, None)) is not None:
+                logging.getLogger(name).setLevel(level)
+
+    _compat.on_each_logger(adjust)
+    return levels
 
 
 def _console(handler: logging.Handler) -> int | None:

@@ -16,7 +16,8 @@ from typing import Any
 
 from callq import _compat
 from callq.shipping import sources
-from callq.shipping.modules import ENVIRONMENT_HELPERS, SETTINGS_LIBRARIES, is_own
+from callq.shipping.environment import ENVIRONMENT_HELPERS, SETTINGS_LIBRARIES
+from callq.shipping.modules import is_own
 
 
 class _Reads:

@@ -14,6 +14,7 @@ from callq.errors import CallqError
 from callq.shipping import imported, options, surroundings
 from callq.shipping.baseline import Baseline
 from callq.shipping.libraries import LIBRARIES
+from callq.worker import logs
 from callq.worker.imports import when_imported
 
 
@@ -46,7 +47,7 @@ class Settings:
         levels = settings["levels"]
         for name in old["levels"].keys() | levels.keys() if "levels" in changed else ():
             if levels.get(name) != old["levels"].get(name):
-                logging.getLogger(name).setLevel(levels.get(name, logging.NOTSET))
+                logs.set_level(name, levels.get(name, logging.NOTSET))
 
 
 def _set_authkey(key: bytes, process: ModuleType) -> None:

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 from pipeline.reads import targets
 from pipeline.workspace import build
+from support import run_script
 
 import callq
 
@@ -87,6 +88,117 @@ def test_so_does_a_function_that_an_import_calls_to_configure_one(project, solve
     for module, old, new, value in [("prepare", "2", "4", "5"), ("helpers", "+ 1", "+ 2", "6")]:
         project.edit(module, old, new)
         assert project.run() == [["solved"], {"solved": value, "other": "0"}]
+
+
+KEPT = {  # by a library that nothing can read
+    "a result that is kept": "old = vault.set_steps(2)",
+    "a result in a condition": "if vault.set_steps(2): pass",
+    "another module's constant": "vault.set_steps(helpers.STEPS)",
+    "a function's result": "done = helpers.tune(2)",
+    "a function under another name": "from helpers import tune as prepare\nprepare(2)",
+    "a function that imports it": "helpers.import_and_tune(2)",
+    "a method": "helpers.Tuner().apply(2)",
+    "an object's method": "tuner = helpers.Tuner()\ntuner.apply(2)",
+    "a constructor": "tuner = helpers.Tuned(2)",
+    "a context": "context = vault.get_context()\ncontext.steps = 2",
+}
+VAULT = """
+import json, types
+def _make():
+    kept = types.SimpleNamespace(steps=1)
+    return lambda: kept
+get_context = _make()
+def set_steps(steps): get_context().steps = steps
+def configure(path): set_steps(json.load(open(path)))
+def solve(): return get_context().steps
+"""
+HELPERS = """
+import vault
+STEPS = int("2")
+def tune(steps): return vault.set_steps(steps)
+def import_and_tune(steps):
+    from vault import set_steps
+    set_steps(steps)
+class Tuner:
+    def apply(self, steps): self._apply(steps)
+    def _apply(self, steps): vault.set_steps(steps)
+class Tuned:
+    def __init__(self, steps): tune(steps)
+"""
+
+
+@pytest.fixture
+def vault(project, solver):
+    (info := project.folder / "site-packages/vault-1.dist-info").mkdir()
+    (info / "METADATA").write_text("Name: vault\nVersion: 1")
+    (info / "RECORD").write_text("vault.py,,\n")
+    (info.parent / "vault.py").write_text(VAULT)
+    flow = "import prepare, vault\n" + targets({"solved": "vault.solve()", "other": "0"})
+    project.write(helpers=HELPERS, flow=flow)
+
+
+@pytest.mark.parametrize("way", KEPT)
+def test_every_way_to_a_setter_counts(project, vault, way):
+    project.write(prepare=f"import helpers, vault\n{KEPT[way]}\nspare = helpers.Tuner(), 7")
+    assert project.run()[1]["solved"] == "2"
+    project.edit("prepare", "7", "8")
+    assert project.run()[0] == []
+    project.edit("prepare" if "2" in KEPT[way] else "helpers", "2", "3")
+    assert project.run() == [["solved"], {"solved": "3", "other": "0"}]
+
+
+def test_so_do_the_variables_and_files_that_it_names(project, vault, monkeypatch):
+    statements = "vault.configure('steps.json')\nif os.getenv('QUICK'): vault.set_steps(0)"
+    project.write(prepare=f"import os, vault\n{statements}")
+    for steps in "23":
+        (project.folder / "steps.json").write_text(steps)
+        assert project.run()[1]["solved"] == steps
+    monkeypatch.setenv("QUICK", "1")
+    assert project.run() == [["solved"], {"solved": "0", "other": "0"}]
+
+
+@pytest.mark.parametrize(
+    "statements",
+    [
+        "OPTIONS = {'steps': 2}\nvault.set_steps(OPTIONS['steps'])",
+        "for steps in [1, 2]: vault.set_steps(steps)",
+        "def tune(steps): solver.set_options(steps=steps)\ntune(2)",
+        "steps = 2\nsolver.set_options(steps=steps)\nsteps = 5",
+    ],
+)
+def test_a_scripts_settings_reach_its_workers(project, vault, statements):
+    flow = targets({"solved": "vault.solve() * solver.solve()[0]"})
+    project.write(flow=f"import solver, vault\n{statements}\n{flow}")
+    assert project.run()[1] == {"solved": "2"}
+    project.edit("flow", "2", "3")
+    assert project.run()[1] == {"solved": "3"}
+
+
+def test_a_setting_counts_wherever_it_is_changed(project, solver):
+    flow = targets({"solved": "solver.solve()[0]", "other": "0"})
+    project.write(flow="import solver\nsolver.set_options(steps=9)\n" + flow)
+    driver = """
+        import flow, solver, sys
+        def main():
+            with open("steps") as file: solver.set_options(steps=int(file.read()))
+            print(*sorted(flow.pipe.make().built), flow.pipe.read("solved"))
+        main()
+    """
+    for steps, said in ["2", "other solved 2"], ["2", "2"], ["3", "solved 3"]:
+        (project.folder / "steps").write_text(steps)
+        assert run_script(project.folder, driver).stdout.strip() == said
+
+
+def test_what_one_target_sets_does_not_reach_the_next(project, solver):
+    bodies = {"a": "solver.set_options(steps=5)", "b": "solver.solve()[0]"}
+    project.write(flow="import solver\n" + targets(bodies))
+    assert project.run()[1] == {"a": "None", "b": "1"}
+
+
+def test_a_scripts_statement_that_no_worker_gets_is_named(project, vault):
+    statements = "import vault\ndef tune(): vault.set_steps(2)\ntune()\n"
+    project.write(flow=statements + targets({"solved": "vault.solve()"}))
+    assert "runs without the script's `tune()`" in project.python("flow.py")[1]
 
 
 def test_such_a_statement_that_is_edited_but_not_reloaded_is_refused(project, solver):

@@ -590,8 +590,9 @@ HEAVY = {
 
         def modes():
             value = torch.ones(1, 1, requires_grad=True) @ torch.ones(1, 1)
-            return value.dtype, value.requires_grad
-        for mode in (torch.no_grad(), torch.inference_mode(), torch.autocast("cpu")):
+            return value.dtype, value.requires_grad, value.device
+        meta = torch.device("meta")
+        for mode in (torch.no_grad(), torch.inference_mode(), torch.autocast("cpu"), meta):
             with mode:
                 same(modes)
             same(modes)

@@ -138,10 +138,11 @@ def look():
     return LIMIT, RATE, TWICE, LEVEL, FURTHER, Run().rate, step(), file
 def own(): return PID == os.getpid(), SLOT
 """
-CHANGE = "config.RATE = 5\nconfig.settings.level = 2"
+MIDDLE = "from config import *\nSCALE = 3 * RATE + 100 * settings.level + 1000 * len(NAMES)"
+CHANGE = "config.RATE = 5\nconfig.settings.level = 2\nconfig.NAMES.append(1)"
 
 
-@pytest.mark.parametrize("task", ["model.look", "lambda: model.look()"])
+@pytest.mark.parametrize("task", ["model.look", "lambda: model.look()", "late"])
 @pytest.mark.parametrize(
     "order",
     [
@@ -156,10 +157,13 @@ CHANGE = "config.RATE = 5\nconfig.settings.level = 2"
         "config.RATE = 5\nimport model\nconfig.RATE = 7",
         "config.RATE = 5\nimport model\nconfig.RATE = 1",
         "import model\nconfig.RATE = 5\nq.submit(config.double).result()",
+        f"import model\n{CHANGE}\nq.submit(config.look).result()",
+        f"import middle\n{CHANGE}\nq.submit(config.look).result()\nimport model",
+        f"{CHANGE}\nq.submit(config.look).result()\nimport model",
     ],
 )
 def test_an_import_computes_what_it_did_in_the_caller(tmp_path, order, task):
-    write(tmp_path, config=CONFIG, model=MODEL, middle="from config import *\nSCALE = 3 * RATE")
+    write(tmp_path, config=CONFIG, model=MODEL, middle=MIDDLE)
     check = f"""
         there = q.submit({task}).result()
         assert there == model.look(), (there, model.look())
@@ -167,6 +171,7 @@ def test_an_import_computes_what_it_did_in_the_caller(tmp_path, order, task):
         assert q.submit(model.own).result() == (True, "own")
     """
     start = "import callq, config\nq = callq.TaskQueue(1, env={'SLOT': 'own'})\n"
+    start += "def late():\n    from model import look\n    return look()\n"
     run_script(tmp_path, start + order + textwrap.dedent(check))
 
 
@@ -370,3 +375,28 @@ def test_an_assigned_value_that_cannot_travel_fails_only_the_tasks_that_use_it(t
             assert q.submit(store.ask).result() == 0
     """
     run_script(tmp_path, source)
+
+
+@pytest.mark.parametrize(
+    "program",
+    [
+        "ask()\nconnect()\nrefused()",
+        "connect()\nrefused()",
+        "def main():\n    connect()\n    refused()\nmain()",
+        "def main():\n    store.DB = sqlite3.connect('other')\n    refused()\n[main][0]()",
+        "ask()\nhooks.on_start()\nrefused()",
+        "ask()\nstore.DB = sqlite3.connect('other')\nrefused()",
+    ],
+)
+def test_a_connection_in_place_of_an_imports_own_is_refused_once_it_is_there(tmp_path, program):
+    store = "import sqlite3\nDB = sqlite3.connect('real')\ndef ask(): return DB.total_changes"
+    hooks = "import sqlite3, store\ndef on_start(): store.DB = sqlite3.connect('other')"
+    write(tmp_path, store=store, hooks=hooks)
+    start = """
+        import callq, hooks, sqlite3, store
+        q = callq.TaskQueue(1)
+        def connect(): store.DB = sqlite3.connect("other")
+        def ask(): assert q.submit(store.ask).result() == 0
+        def refused(): assert "store.DB that cannot be" in str(q.submit(store.ask).exception())
+    """
+    run_script(tmp_path, textwrap.dedent(start) + program)

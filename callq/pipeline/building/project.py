@@ -8,7 +8,7 @@ from functools import cache
 from itertools import filterfalse
 from typing import Any, NamedTuple
 
-from callq.pipeline.code import configuration, settings, sources
+from callq.pipeline.code import configuration, environment, settings, sources
 from callq.pipeline.code.digest import checksum
 from callq.pipeline.code.fingerprint import Fingerprint, fingerprint
 from callq.pipeline.code.origins import Origins
@@ -16,6 +16,7 @@ from callq.pipeline.graph import Target
 from callq.pipeline.observed import places, variables
 from callq.pipeline.values import Names, Needs
 from callq.shipping import strings
+from callq.shipping.libraries import LIBRARIES
 
 IGNORED = "its `ignore`"
 
@@ -44,7 +45,9 @@ class Project:
         self._reach = cache(self._follow)
         self._today = str(date.today())
         self._settings: settings.Settings = {}
+        self._named_settings: settings.Settings = {}
         sources.refresh(self.origins)
+        self._configurations = configuration.Configurations(self.origins)
 
     def examine(self, targets: Collection[str]) -> None:
         """Take the fingerprints now, before a task in this process can alter a global."""
@@ -55,7 +58,7 @@ class Project:
                 self._reach(target, frozenset())
             if len(sys.modules) == loaded:  # Or an import may have changed what others had seen.
                 break
-        self._settings = settings.changed()
+        self._settings, self._named_settings = settings.changed(), settings.named()
 
     def code(self, target: str, needs: frozenset[str]) -> Code:
         """Branches share one unless their inputs bring different code."""
@@ -68,6 +71,12 @@ class Project:
             )
         return self._code(target, needs)
 
+    def has_readable_settings(self, library: str) -> bool:
+        """Whether the queue carries them, so that no statement needs to run again."""
+        return library in LIBRARIES or library in (
+            x.partition(".")[0] for x in self._named_settings
+        )
+
     def _examine_code(self, name: str, needs: frozenset[str]) -> Code:
         target = self.targets[name]
         roots, reach = self._reach(name, needs)
@@ -76,16 +85,17 @@ class Project:
         parts = reach.parts | {IGNORED: checksum(ignore)}
         chosen = {x: self._settings[x] for x in settings.libraries_in(reach)}
         parts |= {settings.label(x): checksum(repr(each)) for x, each in chosen.items()}
-        configurations = configuration.configurations_for(reach)
-        for library, digest in configuration.digests(configurations, self.origins).items():
+        configurations = self._configurations.used_by(reach)
+        named = settings.among(self._named_settings, reach)
+        for library, digest in self._configurations.digests(configurations, named).items():
             parts[f"the configuration of `{library}`"] = digest
         ignored = places.Ignored(target.ignore, ())
-        for each in filterfalse(ignored.has_variable, configuration.variables_for(reach)):
+        for each in filterfalse(ignored.has_variable, environment.variables_for(reach)):
             parts[f"environment variable `{each}`"] = variables.current_digest(each, ignored)
         if _reads_the_date(reach) and not ignored.has_word(places.DATE):
             parts["the date"] = self._today
         digest = checksum([target.file, sorted(parts.items())])
-        return Code(roots, reach, parts, digest, chosen, configurations)
+        return Code(roots, reach, parts, digest, chosen | named, configurations)
 
     def _unpickled(self, spelled: tuple[str, ...]) -> tuple[str, list[str]]:
         """The digest of what a task loaded from a pickle, and why that may not be all of it."""

@@ -1,158 +1,237 @@
 """How the project configures the libraries that a target uses, in ways that no value shows.
 
 A library may keep a setting or a registered class anywhere. So what counts is the cause: a
-statement such as `xarray.set_options(...)` or `gym.register(...)` at the top of one of the user's
-modules, with all that it names, and the environment variables that bear the library's name.
+statement such as `gym.register(...)` at the top of one of the user's modules, or one that calls a
+function of theirs which has such a statement. It counts with the values that it names, and with
+the variables and the files of settings that its strings name.
 
 A worker imports those modules. Of a script, which it cannot import, it runs just the statements
-that set something, from values that cannot have changed since.
+that call a library themselves, with names that have not been bound again.
 """
 
 import ast
-import copy
-import os
+import builtins
 import re
 import sys
-from collections.abc import Callable, Iterator
-from functools import lru_cache
+from collections.abc import Iterator
+from functools import cache, lru_cache, partial
 from importlib.util import decode_source, resolve_name
 from pathlib import Path
 from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
-from callq.pipeline.code import kinds, sources
+from callq.pipeline.code import environment, kinds, sources, statements
 from callq.pipeline.code.digest import checksum
 from callq.pipeline.code.fingerprint import Fingerprint, fingerprint
 from callq.pipeline.code.origins import Origins
+from callq.pipeline.code.settings import Settings
+from callq.pipeline.code.statements import Use, Wanted
 from callq.shipping import imported, texts
-from callq.shipping.changes import is_frozen
 from callq.shipping.libraries import LIBRARIES
-from callq.shipping.stdlib import LOCKS
+from callq.shipping.modules import is_own
+from callq.shipping.setters import OF_ONE_PROCESS
+from callq.shipping.texts import Dotted
 
-# These say how fast a library works, where it keeps things or what it shows, and not what it gives.
-INCIDENTAL = re.compile(
-    r"(?i)(.*_)?(THREADS?|THREADING|CPUS?|CACHE|VERBOS[EITY]+|LOG|LOGGING|LOGLEVEL|DEBUG|COLORS?"
-    r"|(COLOR)?TERM|PROGRESS|TE?MP(DIR)?|FMT|ALLOW_EXTENSION)(_.*)?"
-    r"|(CALLQ|LOKY|JOBLIB|PYTHON|PYTEST|JUPYTER|JPY|XDG|CONDA|TTY).*"
-    r"|HOME|PATH|USER|LOGNAME|SHELL|PWD|DISPLAY|COLUMNS|LINES|CI|VIRTUAL_ENV"
+_SETTER = re.compile("set|use|config|register|enable|disable|add_")
+_SETTER_WITH_A_RESULT = re.compile(r"(set|use|configure|register|enable|disable)(_|$|[A-Z]|err)")
+# These change what `libraries.py` reads, or say where figures show.
+_READ_DIRECTLY = re.compile(
+    r"(?i)rc|options?\b|seterr|set_config|style|\buse$|cmap|default_d|grad|precision|determin|x64"
 )
-_SETTER = re.compile(r"(set(?!_?seed|_random)|use|config|register|enable|disable)")
-_OF_ONE_PROCESS = re.compile(r"(?i)thread|cpu|_lock|cache|verbos|logg|log_?level|progress")
-_BUILTINS = {"Exception", "bool", "dict", "float", "int", "list", "range", "set", "str", "tuple"}
-_STARTS_COMMANDS = {"Popen", "run", "call", "check_call", "check_output", "system", "popen"}
-_OF_THE_LOCALE = r"LANG|LC_(ALL|COLLATE|CTYPE|MONETARY|NUMERIC|TIME)"
+_UNPRUNED = {ast.While, ast.Match, ast.TryStar}
+_CALLED_IMPLICITLY = {"__init__", "__post_init__", "__enter__", "__call__"}
 
-
-def variables_for(reach: Fingerprint) -> list[str]:
-    """Those that are set, of the ones that compiled code may read unseen."""
-    patterns = ["TZ", *(rf"{re.escape(name.upper())}_\w+" for name in reach.libraries)]
-    if "setlocale" in reach.names or not _STARTS_COMMANDS.isdisjoint(reach.names):
-        patterns.append(_OF_THE_LOCALE)
-    wanted = re.compile("|".join(patterns))
-    return [x for x in sorted(os.environ) if wanted.fullmatch(x) and not INCIDENTAL.fullmatch(x)]
+_parse = lru_cache(maxsize=256)(texts.parse)
 
 
 class Configuration(NamedTuple):
-    """What one module's top level does to one library, with all else cut away."""
+    """A statement at the top of a module, and a library that it may configure."""
 
     module: str
     library: str
-    text: str  # of every call and assignment
-    names: list[str]  # the globals that are used by those which, by their names, set something
-    setters: list[tuple[str, list[str]]]  # each of those that can be run again, with its globals
+    text: str
+    names: list[str]  # the globals that it uses, if by its name it sets something
+    strings: list[str]  # of it, and of the functions that it calls
+    is_setter: bool
+    can_be_repeated: bool
 
 
-def configurations_for(reach: Fingerprint) -> list[Configuration]:
-    """In the modules that the target reaches, the pipeline's own, and those that they import."""
-    origins, found = reach.origins, list[Configuration]()
-    if not (libraries := sorted(reach.libraries - LIBRARIES.keys())):  # those are read directly
-        return []
-    imported.index.update()
-    modules = sorted({origins.home, *filter(None, reach.modules.values())})
-    for name in modules:
-        values = imported.globals_of(name)
-        if origins.is_own(name) and (file := str(values.get("__file__"))).endswith(".py"):
-            source = sources.read_source(Path(file))
-            own = list(_configurations(name, source, libraries))
-            earlier = sources.as_imported(name) or source
-            if earlier != source and own != list(_configurations(name, earlier, libraries)):
-                raise sources.stale(f"a statement of module `{name}`", name)
-            found += own
-            found += (
-                x for x in _through_functions(name, earlier, origins) if x.library in libraries
-            )
-            modules += (x for x in dict.fromkeys(_imports(source, values)) if x not in modules)
-    return sorted(found, key=lambda each: origins.short(each.module))
+class Configurations:
+    """As they stand at the start of one build or check."""
+
+    def __init__(self, origins: Origins) -> None:
+        self._origins = origins
+        self._in_module = cache(self._read)
+
+    def used_by(self, reach: Fingerprint) -> list[Configuration]:
+        """In the modules that a target reaches, the pipeline's own, and those that they import."""
+        origins, libraries, found = self._origins, reach.libraries, list[Configuration]()
+        modules = sorted({origins.home, *filter(None, reach.modules.values())}) if libraries else []
+        for name in modules:
+            values = imported.globals_of(name)
+            if origins.is_own(name) and (file := str(values.get("__file__"))).endswith(".py"):
+                source = sources.read_source(Path(file))
+                now, earlier = (
+                    [each for each in self._in_module(name, text) if each.library in libraries]
+                    for text in (source, sources.as_imported(name) or source)
+                )
+                if now != earlier:
+                    raise sources.stale(f"a statement of module `{name}`", name)
+                found += now
+                modules += (x for x in dict.fromkeys(_imports(source, values)) if x not in modules)
+        return sorted(found, key=lambda each: origins.short(each.module))
+
+    def digests(self, configurations: list[Configuration], settings: Settings) -> dict[str, str]:
+        """By library. `settings` are the values that could be read as well."""
+        contents: dict[str, list[Any]] = {}
+        for each in configurations:
+            used = list(values_in(each.module, each.names).values())
+            paths = (str(x) for x in used if isinstance(x, str | Path))
+            outside = environment.named_by({*each.strings, *paths})
+            parts = self._parts([x for x in used if not isinstance(x, ModuleType)])
+            contents.setdefault(each.library, []).append([each.text, parts, outside])
+        for module, values in sorted(settings.items()):
+            contents.setdefault(module.partition(".")[0], []).append(self._parts([values]))
+        return {library: checksum(each) for library, each in contents.items()}
+
+    def _parts(self, values: list[Any]) -> list[tuple[str, str]]:
+        return sorted(fingerprint(self._origins, [None, *values]).parts.items()) if values else []
+
+    def _read(self, module: str, source: bytes) -> list[Configuration]:
+        imported.index.update()
+        top = _TopLevel(module, source)
+        return [*top.calling_libraries(), *top.calling_functions()]
 
 
-def _through_functions(module: str, source: bytes, origins: Origins) -> Iterator[Configuration]:
-    """A call of the user's own `configure()` counts, whole, for each library that it sets up."""
-    values = imported.globals_of(module)
+class _TopLevel:
+    def __init__(self, module: str, source: bytes) -> None:
+        self._module, self._values = module, imported.globals_of(module).copy()
+        self._body, self._text = _parse(source).body, texts.read(decode_source(source), False)
+        self._roots = _libraries_in(self._values, self._text, "")
+        self._effects = cache(partial(_effects_of, self._values))
 
-    def libraries_set_by(words: tuple[str, ...]) -> list[str]:
-        return sorted(_libraries_set_by(words, values, origins, set()))
+    def calling_libraries(self) -> Iterator[Configuration]:
+        for library in sorted(set(self._roots.values()) - sys.stdlib_module_names):
+            calls = self._using(library, self._body, lambda _, use: use == "effect")
+            for each in calls if library not in LIBRARIES else ():  # those are known better
+                yield Configuration(self._module, library, ast.unparse(each), [], [], False, False)
+            for each in self._using(library, self._body, partial(_is_setter, library)):
+                yield self._setter(library, each, set(), self._can_be_repeated(library, each))
 
-    for statement in _prune(_parse(source).body, lambda words, _: bool(libraries_set_by(words))):
-        calls = (texts.dotted(x) for x in ast.walk(statement) if isinstance(x, ast.Call))
-        for words in calls:
-            given = (x for x in _names_in(statement) if not kinds.is_pipeline(values.get(x)))
-            names = [".".join(words), *given]
-            for library in libraries_set_by(words):
-                yield Configuration(module, library, ast.unparse(statement), names, [])
+    def _using(self, library: str, body: list[ast.stmt], is_wanted: Wanted) -> list[ast.stmt]:
+        def is_ours(words: Dotted, use: Use) -> bool:
+            return self._roots.get(words[0]) == library and is_wanted(words, use)
+
+        return statements.prune(body, is_ours)
+
+    def calling_functions(self) -> Iterator[Configuration]:
+        def is_wanted(words: Dotted, use: Use) -> bool:
+            return use != "assigned" and bool(self._effects(words))
+
+        for each in statements.prune(self._body, is_wanted):
+            effects = [self._effects(x) for x, use in statements.uses(each) if use != "assigned"]
+            for library in sorted(set().union(*effects)):
+                strings = set().union(*(found.get(library, ()) for found in effects))
+                yield self._setter(library, each, strings, False)
+
+    def _setter(
+        self, library: str, statement: ast.stmt, strings: set[str], can_be_repeated: bool
+    ) -> Configuration:
+        names = {self._global(words) for words in statements.names_in(statement)}
+        used = sorted(x for x in names if not kinds.is_pipeline(self._values.get(x)))
+        text, strings = ast.unparse(statement), strings | statements.strings_in(statement)
+        return Configuration(
+            self._module, library, text, used, sorted(strings), True, can_be_repeated
+        )
+
+    def _global(self, words: Dotted) -> str:
+        """As far as they lead through the user's modules."""
+        value, count = self._values.get(words[0]), 1
+        while (
+            count < len(words) and type(value) is ModuleType and is_own(vars(value).get("__file__"))
+        ):
+            value, count = vars(value).get(words[count]), count + 1
+        return ".".join(words[:count])
+
+    def _can_be_repeated(self, library: str, statement: ast.stmt) -> bool:
+        """Whether it does nothing else, and its names still stand for what they did."""
+        nodes = list(ast.walk(statement))
+        alone = self._using(library, [statement], lambda _, use: use != "result")
+        if [*map(ast.dump, alone)] != [ast.dump(statement)] or _UNPRUNED & {*map(type, nodes)}:
+            return False
+        its_own = {x.id for x in nodes if type(x) is ast.Name and type(x.ctx) is ast.Store}
+        return all(
+            (name in self._values or name in vars(builtins))
+            and self._text.bound[name] <= 1
+            and not kinds.is_pipeline(self._values.get(name))
+            for name in {words[0] for words in statements.names_in(statement)} - its_own
+        )
 
 
-def _libraries_set_by(
-    callee: tuple[str, ...], values: dict[str, Any], origins: Origins, seen: set[Any]
-) -> set[str]:
-    function = kinds.find(values, ".".join(callee)) if _is_plain(values, callee) else None
-    if type(function) is not FunctionType or function in seen:
-        return set()
-    seen.add(function)
-    code, inner, found = function.__code__, function.__globals__, set[str]()
+def _effects_of(values: dict[str, Any], callee: Dotted) -> dict[str, set[str]]:
+    """The libraries that a call of the user's code sets up, each with the strings on the way."""
+    reach = imported.Reach([root := values.get(callee[0])], frozenset(callee))
+    name = root.__name__ if type(root) is FunctionType else callee[-1]
+    called, pending = {name, callee[-1], *_CALLED_IMPLICITLY}, set(reach.functions)
+    libraries, strings = set[str](), set[str]()
+    while due := {each for each in pending if each[1] in called}:
+        pending -= due
+        for module, function in due:
+            own = reach.modules[module]
+            source = sources.as_imported(module) or sources.read_source(Path(own["__file__"]))
+            roots = _libraries_in(own, texts.read(decode_source(source), False), function)
+            for node in _definitions(source).get(function, ()):
+                strings |= statements.strings_in(node)
+                for words, use in statements.uses(node):
+                    called.add(words[-1])
+                    if (library := roots.get(words[0])) and _is_setter(library, words, use):
+                        libraries.add(library)
+    return dict.fromkeys(libraries, strings)
 
-    def note(words: tuple[str, ...], is_assigned: bool) -> bool:
-        if words and _is_setter(words, is_assigned):
-            is_imported_there = words[0] in code.co_varnames and words[0] in sys.modules
-            found.add(words[0] if is_imported_there else _library_of(inner.get(words[0])))
-        found.update(_libraries_set_by(words, inner, origins, seen))
+
+@lru_cache(maxsize=256)
+def _definitions(source: bytes) -> dict[str, list[ast.AST]]:
+    found: dict[str, list[ast.AST]] = {}
+    for node in ast.walk(_parse(source)):
+        if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
+            found.setdefault(node.name, []).append(node)
+    return found
+
+
+def _is_setter(library: str, words: Dotted, use: Use) -> bool:
+    if OF_ONE_PROCESS.search(words[-1]):
         return False
-
-    is_own = origins.is_own(str(function.__module__))
-    for each in _parse(sources.read_source(Path(code.co_filename))).body if is_own else ():
-        if isinstance(each, ast.FunctionDef) and each.name == code.co_name:
-            _prune(each.body, note)
-    return found - {""}
-
-
-def _is_setter(words: tuple[str, ...], is_assigned: bool) -> bool:
-    is_named_so = any(map(_SETTER.match, words[-2:]))
-    return (is_assigned or is_named_so) and not _OF_ONE_PROCESS.search(words[-1])
+    if library in LIBRARIES and _READ_DIRECTLY.search(".".join(words[1:] or words)):
+        return False
+    if use == "result":
+        return bool(_SETTER_WITH_A_RESULT.match(words[-1]))
+    return use == "assigned" or any(map(_SETTER.match, words[-2:]))
 
 
-def _is_plain(values: dict[str, Any], words: tuple[str, ...]) -> bool:
-    """Whether looking it up runs no code: it is a name, or a name in a module."""
-    return len(words) == 1 or (len(words) == 2 and type(values.get(words[0])) is ModuleType)
+def _libraries_in(values: dict[str, Any], text: texts.Text, function: str) -> dict[str, str]:
+    """For each name that stands for a part of one, as `context = gmpy2.get_context()` does too."""
+    roots = {name: _library_of(value) for name, value in values.copy().items()}
+    roots |= {x.name: x.words[0] for x in text.imports if function and x.function == function}
+    for name, words in text.aliases.items():
+        if words[-1].startswith("get_") and not roots.get(name):
+            roots[name] = roots.get(words[0], "")
+    return {name: library for name, library in roots.items() if library}
 
 
-def digests(configurations: list[Configuration], origins: Origins) -> dict[str, str]:
-    """By library."""
-    contents: dict[str, list[Any]] = {}
-    for each in configurations:
-        used = [
-            x for x in values_in(each.module, each.names).values() if not isinstance(x, ModuleType)
-        ]
-        parts = fingerprint(origins, [None, *used]).parts
-        contents.setdefault(each.library, []).append([each.text, sorted(parts.items())])
-    return {library: checksum(each) for library, each in contents.items()}
+def _library_of(value: Any) -> str:
+    """The package that a module, a function, a class or an imported object is from."""
+    if issubclass(type(value), ModuleType):
+        return str(value.__name__).partition(".")[0]
+    if not issubclass(type(value), type | FunctionType):
+        is_imported = imported.is_a_librarys(value) and not kinds.is_inert(value)
+        return _library_of(type(value)) if is_imported else ""
+    return str(value.__module__).partition(".")[0]
 
 
 def values_in(module: str, names: list[str]) -> dict[str, Any]:
     values = imported.globals_of(module)
     known = (name for name in names if name.partition(".")[0] in values)
     return {name: kinds.find(values, name) for name in known}
-
-
-_parse = lru_cache(maxsize=256)(texts.parse)
 
 
 def _imports(source: bytes, values: dict[str, Any]) -> Iterator[str]:
@@ -164,71 +243,3 @@ def _imports(source: bytes, values: dict[str, Any]) -> Iterator[str]:
                 home = resolve_name("." * level + (module or ""), values.get("__package__"))
                 inner = (f"{home}.{each.name}" for each in names)
                 yield from filter(sys.modules.__contains__, (home, *inner))
-
-
-def _configurations(module: str, source: bytes, libraries: list[str]) -> Iterator[Configuration]:
-    values, body = imported.globals_of(module), _parse(source).body
-    roots = {name: _library_of(value) for name, value in values.copy().items()}
-
-    def pruned(library: str, only_setters: bool) -> list[ast.stmt]:
-        def is_kept(words: tuple[str, ...], is_assigned: bool) -> bool:
-            is_ours = bool(words) and roots.get(words[0]) == library
-            return is_ours and (not only_setters or _is_setter(words, is_assigned))
-
-        return _prune(body, is_kept)
-
-    def is_settled(name: str) -> bool:
-        value, text = values.get(name), texts.read(decode_source(source), False)
-        is_fixed = is_frozen(value) and type(value) not in LOCKS and name in values
-        return name in text.literals or (is_fixed and text.bound[name] <= 1) or name in _BUILTINS
-
-    for library in filter(set(roots.values()).__contains__, libraries):
-        if text := "\n".join(map(ast.unparse, pruned(library, False))):
-            setters = [(ast.unparse(each), _names_in(each)) for each in pruned(library, True)]
-            names = {x for _, used in setters for x in used if not kinds.is_pipeline(values.get(x))}
-            settled = [each for each in setters if all(map(is_settled, each[1]))]
-            yield Configuration(module, library, text, sorted(names), settled)
-
-
-def _names_in(statement: ast.stmt) -> list[str]:
-    return sorted({node.id for node in ast.walk(statement) if isinstance(node, ast.Name)})
-
-
-def _prune(
-    body: list[ast.stmt], is_kept: Callable[[tuple[str, ...], bool], bool]
-) -> list[ast.stmt]:
-    """What an import runs of the wanted statements, with the conditions and loops around them."""
-    kept: list[ast.stmt] = []
-    for statement in body:
-        match statement:
-            case ast.If(ast.Compare(ast.Name("__name__"))):
-                pass
-            case ast.If() | ast.For():
-                inner = copy.copy(statement)
-                first, inner.orelse = _prune(inner.body, is_kept), _prune(inner.orelse, is_kept)
-                inner.body = first or [ast.Pass()]
-                kept += [inner] if first or inner.orelse else []
-            case ast.With():
-                kept += _prune(statement.body, is_kept)
-            case ast.Try() if tried := _prune(statement.body, is_kept):
-                ignored = ast.ExceptHandler(ast.Name("Exception"), None, [ast.Pass()])
-                kept.append(ast.Try(tried, [ignored], [], []))
-            case ast.Expr(ast.Call() as call) if is_kept(texts.dotted(call), False):
-                kept.append(statement)
-            case ast.Assign([ast.Attribute() | ast.Subscript() as target]):
-                kept += [statement] if is_kept(texts.dotted(target), True) else []
-            case ast.ClassDef(name) | ast.FunctionDef(name):
-                for each in statement.decorator_list:
-                    if "register" in "".join(words := texts.dotted(each)) and is_kept(words, True):
-                        kept.append(ast.Expr(ast.Call(each, [ast.Name(name)], [])))
-    return kept
-
-
-def _library_of(value: Any) -> str:
-    """The package that a module, a function, a class or an imported object is from."""
-    if issubclass(type(value), ModuleType):
-        return str(value.__name__).partition(".")[0]
-    if not issubclass(type(value), type | FunctionType):
-        is_imported = imported.is_a_librarys(value) and not kinds.is_inert(value)
-        return _library_of(type(value)) if is_imported else ""
-    return str(value.__module__).partition(".")[0]

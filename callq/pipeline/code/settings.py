@@ -1,17 +1,22 @@
-"""The settings of well-known libraries, and `sys.argv`: globals that are not the user's own.
+"""Libraries' settings, and `sys.argv`: globals that are not the user's own.
 
 Those that the caller has changed are part of a target's fingerprint, and a task runs with just
 those. Only changes count, so it makes no difference whether a library has been imported yet.
+
+Another library's defaults are not known. There, what counts is each setting that the project's
+texts name.
 """
 
 import importlib
+import re
 import sys
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 from callq.pipeline.code.fingerprint import Fingerprint
-from callq.shipping import options
+from callq.shipping import attributes, options, outside
 from callq.shipping.libraries import LIBRARIES, Library, Values
+from callq.shipping.setters import OF_ONE_PROCESS
 
 Settings = dict[str, Values]
 """For each library, the settings that differ from its defaults."""
@@ -26,6 +31,7 @@ _LIBRARIES = LIBRARIES | {
 }
 # How things print is left out, since a notebook changes that as a matter of course.
 _PRINTING = "display", "styler", "print"
+_IRRELEVANT = re.compile(rf"{OF_ONE_PROCESS.pattern}|(api_?|secret_?)key|token$|password")
 _HINTS = {"savefig": "matplotlib", "Decimal": "decimal"}
 _HINTS |= dict.fromkeys(("argv", "parse_args", "parse_known_args"), "sys")
 _HINTS |= dict.fromkeys(("strftime", "strptime"), "locale")
@@ -44,16 +50,36 @@ def changed(libraries: Iterable[str] = _LIBRARIES) -> Settings:
     return {name: _changed(name) if options.module_of(name) else {} for name in libraries}
 
 
+def named() -> Settings:
+    """Those of other libraries, by module."""
+    survey, found = outside.survey(), Settings()
+    for name, settings in attributes.mentioned(survey, len(sys.modules)).items():
+        for key, value in settings.values(sys.modules[name]).items():
+            entry = key.partition(":")[2]  # a library may fill its dict as more of it is imported
+            if not _IRRELEVANT.search(key) and (not entry or survey.find(re.escape(entry))):
+                found.setdefault(name, {})[key] = value
+    return found
+
+
+def among(settings: Settings, reach: Fingerprint) -> Settings:
+    """Of those that `named` gave, the ones that this code may use."""
+    used = {*reach.libraries, "calendar"}  # Python's other modules only set limits
+    return {name: each for name, each in settings.items() if name.partition(".")[0] in used}
+
+
 @contextmanager
 def applied(settings: Settings) -> Iterator[None]:
     """Afterwards they are as before, also where the task changed them."""
-    with options.here.suspended():  # the queue brings them all, fingerprinted or not
-        before = changed(settings)
-        _move(before, settings)
-        try:
-            yield
-        finally:
-            _move(changed(settings), before)
+    known = {name: values for name, values in settings.items() if name in _LIBRARIES}
+    with options.here.suspended(), ExitStack() as undo:  # the queue brings them all
+        _move(before := changed(known), known)
+        undo.callback(lambda: _move(changed(known), before))
+        # Importing the project may have set these again. The queue sets those imported later.
+        for name in settings.keys() & sys.modules.keys() - known.keys():
+            module, library = sys.modules[name], attributes.library_of(settings[name])
+            library.set(module, settings[name])
+            undo.callback(library.set, module, settings[name])
+        yield
 
 
 def _changed(name: str) -> Values:

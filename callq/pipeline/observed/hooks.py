@@ -20,7 +20,7 @@ from urllib.parse import unquote, urlsplit
 from callq.pipeline.observed import traits
 from callq.pipeline.observed.access import Access, Action, absolute, accessed, opened
 from callq.pipeline.observed.places import is_code, is_users_code
-from callq.shipping.modules import ENVIRONMENT_HELPERS, SETTINGS_LIBRARIES
+from callq.shipping.environment import ENVIRONMENT_HELPERS, SETTINGS_LIBRARIES
 
 # These look for code and read it.
 _MACHINERY = (

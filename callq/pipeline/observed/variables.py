@@ -10,12 +10,11 @@ from contextlib import suppress
 
 from callq.pipeline.code.digest import checksum
 from callq.pipeline.observed.places import Ignored
+from callq.shipping.environment import OF_THE_SESSION
 
 EVERY = "*"
 """Stands for the whole environment."""
 
-# A shell changes these from one command or terminal to the next.
-_OF_THE_SESSION = re.compile(r"_|(OLD)?PWD|SHLVL|COLUMNS|LINES|(SSH|TERM|TMUX|XDG_SESSION)\w*")
 _IN_A_COMMAND = re.compile(r"\$\{?([A-Za-z_]\w*)")
 # As shells, make, Python, R, Julia, Perl, Ruby, awk and JavaScript spell it.
 _IN_A_SCRIPT = re.compile(
@@ -32,7 +31,7 @@ def digest(name: str, value: str | None) -> str:
 def current_digest(name: str, ignored: Ignored) -> str:
     if name != EVERY:
         return digest(name, os.environ.get(name))
-    kept = (x for x in os.environ if not (_OF_THE_SESSION.fullmatch(x) or ignored.has_variable(x)))
+    kept = (x for x in os.environ if not (OF_THE_SESSION.fullmatch(x) or ignored.has_variable(x)))
     return checksum(sorted((each, os.environ[each]) for each in kept))
 
 
@@ -47,7 +46,7 @@ def in_script(path: str) -> set[str]:
         if file.read(2) == b"#!" or _SCRIPT.search(path):
             file.seek(0)
             names = _IN_A_SCRIPT.findall(file.read(_LONGEST_SCRIPT).decode(errors="replace"))
-            return {name for name in among(names) if not _OF_THE_SESSION.fullmatch(name)}
+            return {name for name in among(names) if not OF_THE_SESSION.fullmatch(name)}
     return set()
 
 

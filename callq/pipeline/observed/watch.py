@@ -10,7 +10,7 @@ from itertools import filterfalse
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from callq.pipeline.code import bytecode
-from callq.pipeline.code.configuration import INCIDENTAL
+from callq.pipeline.code.environment import INCIDENTAL
 from callq.pipeline.code.fingerprint import Fingerprint
 from callq.pipeline.observed import hooks, mentions, places, traits, variables
 from callq.pipeline.observed.access import ABSENT, Access, absolute, accessed

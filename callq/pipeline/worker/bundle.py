@@ -31,6 +31,8 @@ class CodeBundle:
     """Those that it may lack, because a script's annotations lead to them only in the caller."""
     setters: dict[str, list[tuple[str, bytes]]] = field(default_factory=dict)
     """The statements of copied modules that configure a library, with the globals that they use."""
+    unrepeated: list[Configuration] = field(default_factory=list)
+    """Those that a worker cannot run."""
     code: bytes = b""
     state: bytes = b""
     """The caller's values, for the slots where the worker finds others."""
@@ -73,11 +75,8 @@ def pack(
     }
     state = {label: value for label, value in data.items() if label in bundle.expected}
     with copying.by_value(copied):
+        _add_setters(bundle, [x for x in configurations if x.is_setter and x.module in copied])
         try:
-            for each in configurations:
-                for text, used in each.setters if each.module in copied else ():
-                    setter = text, copying.dump(values_in(each.module, used))
-                    bundle.setters.setdefault(each.library, []).append(setter)
             bundle.code = _code(roots, reach, names, copied, links)
         except Exception as error:
             bundle.problem = f"{_culprit(reach, copied)} cannot be sent to a worker: {error}"
@@ -86,6 +85,15 @@ def pack(
         except Exception:
             bundle.state = copying.dump(_picklable(state, names), names)
     return bundle
+
+
+def _add_setters(bundle: CodeBundle, setters: list[Configuration]) -> None:
+    for each in setters:
+        used = values_in(each.module, [name.partition(".")[0] for name in each.names])
+        if each.can_be_repeated and _can_dump(used):
+            bundle.setters.setdefault(each.library, []).append((each.text, copying.dump(used)))
+        else:
+            bundle.unrepeated.append(each)
 
 
 def _code(

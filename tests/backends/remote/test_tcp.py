@@ -136,6 +136,31 @@ def test_inherited_output_goes_to_the_workers_terminal(listen, worker):
     assert supervisor.stdout.readline() == "héllo\n"
 
 
+def test_a_worker_has_the_callers_settings_and_its_own_environment(tmp_path, key):
+    (tmp_path / "elsewhere").mkdir()
+    (tmp_path / "config.py").write_text("RATE, SIZES = 1, {}\ndef look(): return RATE, SIZES")
+    script = """
+        import calendar, callq, config, decimal, os, subprocess, sys
+        from callq_backends.zmq import ZmqBackend
+
+        def look():
+            return config.look(), calendar.firstweekday(), decimal.getcontext().prec
+
+        backend = ZmqBackend("tcp://127.0.0.1:0", key_file="callq.key")
+        with callq.TaskQueue(1, backend=backend, ship=[config]) as q:
+            command = ["worker", backend.address, "--key-file", sys.path[0] + "/callq.key"]
+            worker = subprocess.Popen([sys.executable, "-Pm", "callq", *command], cwd="elsewhere")
+            for n in (2, 3):
+                config.RATE = config.SIZES[n] = decimal.getcontext().prec = n
+                calendar.setfirstweekday(n)
+                assert q.submit(look).result() == look()
+            os.environ["ONLY_HERE"] = "1"
+            assert q.submit(os.getenv, "ONLY_HERE").result() is None
+        assert worker.wait() == 0
+    """
+    run_script(tmp_path, script)
+
+
 def test_a_missing_module_is_named_and_can_be_shipped_or_found(tmp_path, key):
     (tmp_path / "elsewhere").mkdir()
     (tmp_path / "project").mkdir()
