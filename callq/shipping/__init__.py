@@ -10,7 +10,7 @@ What a worker can import goes by name. A script's code goes by value, with the g
         calls  tables  script  importable  definitions  variables  changes  aliases
         references  assignments  statements  orm  loggers
     what a task finds around it
-        surroundings  baseline  options  libraries  attributes  setters
+        surroundings  baseline  options  libraries  attributes  setters  places
         constants  originals  outside  history  texts  paths
     a queue's calls, in a worker
         namespaces  updates  ledgers  merging  edits  handles

@@ -1,130 +1,181 @@
 """Settings that the user's code changes in any library.
 
 It may assign one (`Image.MAX_IMAGE_PIXELS = None`), edit one (`nltk.data.path.append(...)`), or
-call a function that does (`setters.py`). The texts say only which places to look at, and a task
-gets the plain data that is found there. A place that was never changed after all has its default,
-which does no harm. A place is named within its module:
-
-    a.b          an attribute
-    a.b:         what a list or a set holds, or every `a.b:key` of a dict
-    get_b/set_b  what one function gives and the other takes
+call a function that does (`setters.py`). The texts say only which places to look at (`places.py`),
+and a task gets the plain data that is found there. A place that was never changed after all has its
+default, which does no harm. Of a dict, only the entries count that the statement names: the rest
+may be this machine's own, or a secret.
 """
 
 import re
 import sys
-from collections.abc import Collection, Iterable, Iterator
-from functools import lru_cache, partial, reduce
-from operator import attrgetter
+from collections.abc import Collection, Iterator
+from functools import lru_cache
 from types import ModuleType
 from typing import Any, NamedTuple
 
-from callq.shipping import imported, outside, setters
+from callq.shipping import imported, outside, places, setters
 from callq.shipping.changes import is_constant
-from callq.shipping.edits import refill_container
-from callq.shipping.libraries import LIBRARIES, Library, Values, Watch, copied, differ, watching
+from callq.shipping.libraries import LIBRARIES, Values, Watch, watching
 from callq.shipping.modules import goes_by_name, is_own
 from callq.shipping.outside import Survey
-from callq.shipping.paths import Missing
 from callq.shipping.setters import OF_ONE_PROCESS, SETTER, Group
 
-_ASSIGNMENT = r"(?m)(?:^|[;:])[ \t]*(\w+(?:\.\w+)+) ?[-+*|]?=(?!=)"
-_EDIT = (
-    r"(?m)(?:^|[;:])[ \t]*(\w+(?:\.\w+)*)"
-    r"(?:\[.*\] ?[-+*|]?=(?!=)|(?:\[.*\])?\.(?:add|append|extend|insert|remove|update)\()"
-)
-_CALL = rf"(?<![\w.])((?:\w+\.)*(?:{SETTER}\w*|field_size_limit))[(,]"
-# All else that Python's own modules hold is the process's.
+_START = r"(?m)(?:^|[;:])[ \t]*"
+_ASSIGNMENT = _START + r"(\w+(?:\.(?:get_(?:context|config)\(\)|\w+))+) ?[-+*|]?=(?!=)"
+_EDIT = _START + r"(\w+(?:\.\w+)*)(?:\[.*\] ?[-+*|]?=(?!=)|\.(?:add|append|extend|insert|update)\()"
+_CALL = rf"(?<![\w.])((?:\w+\.)*(?:{SETTER}\w*|field_size_limit))\("
+_PATTERNS = _ASSIGNMENT, _EDIT, _CALL
+# Each with its getter. All else that Python's own modules hold is the process's.
 _OF_PYTHON = {
     ("calendar", "setfirstweekday"): "firstweekday",
     ("csv", "field_size_limit"): "field_size_limit",
     ("socket", "setdefaulttimeout"): "getdefaulttimeout",
     ("sys", "set_int_max_str_digits"): "get_int_max_str_digits",
 }
+# `flask.g` stands for a request's object, Django's settings load when they are first read, and
+# `libraries.py` knows matplotlib's better.
+_LEFT_ALONE = re.compile("(?i)local|proxy|lazy|rcparams")
 _CONTAINERS = dict, list, set
 _MOST_ITEMS = 500
-
-
-# In the caller.
 
 
 class Settings(NamedTuple):
     """Those of one module."""
 
-    groups: set[frozenset[str]]
+    groups: frozenset[Group]
 
     def watch(self, module: Any) -> Watch:
-        places = [_parse(place) for place in frozenset().union(*self.groups)]
-        return watching(lambda: [_find(module, getter, sign) for getter, sign in places])
+        keys = {key for group in self.groups for key in _watched(group, module)}
+        return watching(lambda: [places.find(module, key) for key in keys])
 
     def values(self, module: Any) -> Values:
         found: Values = {}
         for group in self.groups:
-            values = _read(group, module)
-            plain = {key: value for key, value in values.items() if _is_plain(value)}
-            found |= plain if len(group) == 1 or len(plain) == len(values) else {}
+            values = places.read(list(_keys(group, module)), module)
+            plain = {key: value for key, value in values.items() if is_plain(value)}
+            found |= plain if len(group.places) == 1 or len(plain) == len(values) else {}
         return dict(sorted(found.items()))
+
+
+def _watched(group: Group, module: Any) -> Iterator[str]:
+    """All of a dict, since it may gain an entry that is named, unless that would take too long."""
+    for place in group.places:
+        found = places.find(module, place)
+        if not place.endswith(":") or (type(found) in _CONTAINERS and len(found) <= _MOST_ITEMS):
+            yield place
+        elif issubclass(type(found), dict):
+            yield from (place + x for word in group.words for x in {word, word.replace("_", "-")})
+
+
+def _keys(group: Group, module: Any) -> Iterator[str]:
+    for place in group.places:
+        found = places.find(module, place)
+        if not place.endswith(":") or type(found) in (list, set):
+            yield place
+        elif issubclass(type(found), dict):
+            yield from _entries(place, found, group.words)
+
+
+def _entries(prefix: str, found: dict[Any, Any], words: Collection[str]) -> Iterator[str]:
+    """The innermost that are named."""
+    for key, value in list(dict.items(found)):
+        is_named = type(key) is str and key.replace("-", "_") in words and ":" not in key
+        if is_named and not OF_ONE_PROCESS.search(key):
+            is_nested = type(value) is dict and prefix.count(":") < 8
+            inner = list(_entries(f"{prefix}{key}:", value, words)) if is_nested else []
+            yield from inner or [prefix + key]
+
+
+def is_plain(value: Any, depth: int = 6) -> bool:
+    if type(value) in (*_CONTAINERS, tuple):
+        items = [*value, *value.values()] if type(value) is dict else value
+        is_small = depth > 0 and len(value) <= _MOST_ITEMS
+        return is_small and all(is_plain(each, depth - 1) for each in items)
+    if issubclass(type(value), type):  # such as `numpy.float32`
+        file = imported.globals_of(value.__module__).get("__file__")
+        return not is_own(file) and goes_by_name(value)
+    return is_constant(value)
 
 
 @lru_cache(1)
 def mentioned(survey: Survey, _modules: int) -> dict[str, Settings]:
     """By the name of each module that has any."""
-    found: dict[str, Settings] = {}
-    for module, places in _groups(survey):
-        if is_of_a_library(module):
-            found.setdefault(module, Settings(set())).groups.add(places)
-    return found
+    groups = {each for each in _groups(survey) if is_of_a_library(each.module)}
+    modules = sorted({each.module for each in groups})
+    return {name: Settings(frozenset(x for x in groups if x.module == name)) for name in modules}
+
+
+def is_followed(home: str, dotted: str) -> bool:
+    """Whether tasks get what a module's text sets by assigning, editing or calling this name."""
+    survey = outside.survey()
+    for pattern in (x for x in _PATTERNS if (home, dotted) in survey.find(x)):
+        for each in _groups_for(survey, pattern, home, dotted):
+            if is_of_a_library(each.module):
+                values = Settings(frozenset([each])).values(sys.modules[each.module])
+                if any(value is not None for value in values.values()):
+                    return True
+    return False
 
 
 def _groups(survey: Survey) -> Iterator[Group]:
-    for pattern, ending in ((_ASSIGNMENT, ""), (_EDIT, ":")):
-        for module, path in _in_modules(survey, pattern):
-            if module not in sys.stdlib_module_names:
-                yield Group(module, frozenset([".".join(path) + ending]))
-    for module, path in _in_modules(survey, _CALL):
-        if getter := _OF_PYTHON.get((module, path[0])):
-            yield Group(module, frozenset([f"{getter}/{path[0]}"]))
-        elif module.partition(".")[0] not in (*LIBRARIES, *sys.stdlib_module_names):
-            yield from setters.set_by(module, path) if is_of_a_library(module) else ()
+    for pattern in _PATTERNS:
+        for home, dotted in survey.find(pattern):
+            yield from _groups_for(survey, pattern, home, dotted)
 
 
-def _in_modules(survey: Survey, pattern: str) -> Iterator[tuple[str, tuple[str, ...]]]:
-    """Each dotted name that leads into a loaded module, as that module and the rest."""
-    for home, dotted in survey.find(pattern):
-        first, *rest = dotted.split(".")
-        for module, *path in ((*start, *rest) for start in _imported_as(survey, home, first)):
-            while len(path) > 1 and f"{module}.{path[0]}" in sys.modules:
-                module += f".{path.pop(0)}"
-            # Such as `flask.g`, which stands for a request's object.
-            kind = type(imported.value_at((module, path[0]))) if path else None
-            if module in sys.modules and kind and not re.search("(?i)local|proxy", kind.__name__):
+def _groups_for(survey: Survey, pattern: str, home: str, dotted: str) -> Iterator[Group]:
+    for module, path in _resolve(survey, home, dotted.split(".")):
+        if pattern is _CALL:
+            yield from (_with_words(x, survey, home, dotted) for x in _set_by(module, path))
+        elif module.partition(".")[0] not in sys.stdlib_module_names:
+            place = ".".join(path) + (":" if pattern is _EDIT else "")
+            yield _with_words(Group(module, frozenset([place])), survey, home, dotted)
+
+
+def _with_words(group: Group, survey: Survey, home: str, dotted: str) -> Group:
+    if not any(place.endswith(":") for place in group.places):
+        return group
+    from callq.shipping import texts  # which no worker needs
+
+    named = (
+        texts.keys_given(source, dotted) for source in survey.sources[home] if dotted in source
+    )
+    return group._replace(words=group.words.union(*named))
+
+
+def _set_by(module: str, path: tuple[str, ...]) -> set[Group]:
+    """The places that a call of this function may change."""
+    if getter := _OF_PYTHON.get((module, path[0])):
+        return {Group(module, frozenset([f"{getter}/{path[0]}"]))}
+    # torch has more settings than `libraries.py` reads.
+    is_known = module.partition(".")[0] in {*LIBRARIES, *sys.stdlib_module_names} - {"torch"}
+    return set() if is_known or not re.match(SETTER, path[-1]) else setters.set_by(module, path)
+
+
+def _resolve(survey: Survey, home: str, words: list[str]) -> Iterator[tuple[str, tuple[str, ...]]]:
+    """If a dotted name in a text leads into a loaded library: that module, and the rest."""
+    for module, *path in ((*start, *words[1:]) for start in _imported_as(survey, home, words[0])):
+        while len(path) > 1 and f"{module}.{path[0]}" in sys.modules:
+            module += f".{path.pop(0)}"
+        is_theirs = module in sys.modules and not is_own(
+            imported.globals_of(module).get("__file__")
+        )
+        if path and is_theirs and not module.startswith(("callq", "__main__")):
+            kind = type(imported.value_at((module, path[0])))
+            if not _LEFT_ALONE.search(kind.__name__):
                 yield module, tuple(path)
 
 
 def _imported_as(survey: Survey, home: str, name: str) -> Iterator[tuple[str, ...]]:
-    if issubclass(type(value := imported.globals_of(home).get(name)), ModuleType):
-        yield tuple(value.__name__.split("."))  # type: ignore[union-attr]
-    elif name in survey.imports[home]:
+    value: Any = imported.globals_of(home).get(name)
+    if issubclass(type(value), ModuleType):
+        yield tuple(value.__name__.split("."))
+    elif name in survey.imports.get(home, ()):
         for each in (each for text in survey.texts(home) for each in text.imports):
             # What a set-up imports for itself it sets for itself, perhaps before this process can.
             if each.name == name and (home, each.function) not in outside.run_by_tasks:
                 yield each.words
-
-
-def _is_plain(value: Any, depth: int = 5) -> bool:
-    if type(value) is dict:
-        value = list(value.items())
-    if type(value) in (list, set, tuple):
-        return (
-            depth > 0 and len(value) <= _MOST_ITEMS and all(_is_plain(x, depth - 1) for x in value)
-        )
-    if issubclass(type(value), type):  # such as `numpy.float32`
-        return not is_own(imported.globals_of(value.__module__).get("__file__")) and goes_by_name(
-            value
-        )
-    return is_constant(value)
-
-
-# On both sides.
 
 
 def is_of_a_library(module: str) -> bool:
@@ -135,67 +186,3 @@ def is_of_a_library(module: str) -> bool:
     is_known = module in LIBRARIES or package in ("callq", "__main__")
     file = imported.globals_of(module).get("__file__")
     return not is_known and module in sys.modules and not is_own(file)
-
-
-def _find(module: Any, getter: "attrgetter[Any]", sign: str) -> Any:
-    try:
-        value = getter(module)() if sign == "/" else getter(module)
-    except Exception:  # it is not there yet, or cannot be read
-        return Missing
-    if not issubclass(type(value), _CONTAINERS):
-        return Missing if sign == ":" else value
-    if len(value) > _MOST_ITEMS:
-        return Missing
-    return dict(dict.items(value)) if sign == ":" and isinstance(value, dict) else value
-
-
-def _parse(place: str) -> tuple["attrgetter[Any]", str]:
-    path, sign, *_ = *re.split("([:/])", place), ""
-    return attrgetter(path), sign
-
-
-def _read(places: Iterable[str], module: Any) -> Values:
-    values: Values = {}
-    for place in places:
-        value = copied(_find(module, *_parse(place)))
-        if ":" in place and type(value) is dict:
-            keys = (key for key in value if type(key) is str and not OF_ONE_PROCESS.search(key))
-            values |= {place + key: value[key] for key in keys}
-        elif value is not Missing:
-            values[place] = value
-    return values
-
-
-# In a worker.
-
-
-def library_of(keys: Collection[str]) -> Library:
-    places = {"".join(key.partition(":")[:2]) for key in keys}
-    read = partial(_read, places)
-    return Library(read, read, _write, lambda _: bool)
-
-
-def _write(module: Any, values: Values) -> None:
-    for key, value in values.items():
-        place, colon, entry = key.partition(":")
-        present = _read([place + colon], module).get(key, Missing)
-        if type(present) is type(value) and not differ(present, value):
-            continue  # others may hold that very object, and a setter may do more than it says
-        if colon:
-            _edit(attrgetter(place)(module), entry, value)
-        elif "/" in place:
-            setter = attrgetter(place.partition("/")[2])(module)
-            setter(**value) if type(value) is dict else setter(value)
-        else:
-            *owners, name = place.split(".")
-            holder = reduce(getattr, owners, module)
-            delattr(holder, name) if value is Missing else setattr(holder, name, value)
-
-
-def _edit(container: Any, key: str, value: Any) -> None:
-    if not isinstance(container, dict):
-        refill_container(container, value)
-    elif value is Missing:
-        del container[key]
-    else:
-        container[key] = value

@@ -16,7 +16,7 @@ What a module's own functions assign is its state, and stays each process's own.
 import linecache
 import logging
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from functools import cache
 from math import inf
 from operator import is_
@@ -46,7 +46,8 @@ class _Use(NamedTuple):
 
 
 in_use: dict[str, _Use] = {}
-edited: set[imported.Address] = set()  # the objects that have been sent to be merged
+# The objects that have been sent to be merged, each with the modules that were there by then.
+edited: dict[imported.Address, Collection[str]] = {}
 news: list[object] = []  # it grows whenever tasks may have come to need more of any module
 
 
@@ -75,7 +76,7 @@ def note_use(values: dict[str, Any]) -> None:
 
 def note_edit(address: imported.Address) -> None:
     if address not in edited:
-        edited.add(address)
+        edited[address] = outside.survey().specs.keys()
         news.append(address)
 
 
@@ -157,7 +158,7 @@ def _route(
             return None, True
     except Exception:
         use.live.add(key)
-    if is_certain or "." in key:
+    if is_certain or "." in key or any(each.is_patch for each in changes):
         _warn(module, key)
     is_merged &= not callable(value)  # a mock, in place of a function
     if merging.has_parts(value):
@@ -169,11 +170,13 @@ def _route(
 
 def _has_been_assigned(changes: list[Change], is_another: bool) -> bool:
     """By code that a worker does not run itself, as a task or as it imports a module."""
-    callers = (x for x in changes if x.function or x.module == outside.SCRIPT)
+    callers = [x for x in changes if (x.function or x.module == outside.SCRIPT) and not x.is_patch]
+    is_another &= not any(each.is_patch for each in changes)
+    places = [(each.module, each.function) for each in callers]
     return any(
-        is_another or history.has_run(each)
-        for each in callers
-        if (each.module, each.function) not in outside.run_by_tasks
+        history.has_run(each) or (is_another and places.count(place) == 1)  # else it may undo that
+        for each, place in zip(callers, places, strict=True)
+        if place not in outside.run_by_tasks
     )
 
 

@@ -44,6 +44,7 @@ class _Timeline:
         texts = enumerate(survey.texts(name))
         steps = sorted(((cell, x.line), x) for cell, text in texts for x in text.steps)
         self.calls = {x.words[0]: (x.function, at) for at, x in steps[::-1] if not x.is_import}
+        self.sure_calls = {x.words[0] for _, x in steps if not (x.is_import or x.is_optional)}
         self.imports = [(x.words, self.time(x.function, at)) for at, x in steps if x.is_import]
 
     def time(self, function: str, place: Place) -> _Time:
@@ -56,12 +57,18 @@ class _Timeline:
 
 
 def has_run(change: Change) -> bool:
-    """Whether this thread, or the import of its module, has gone past the statement."""
+    """Whether this thread, or the import of its module, has gone past the statement.
+
+    One under a condition counts only at a script's top level.
+    """
+    if change.is_optional and change.function:
+        return False
     lines: dict[str, int] = {}
     for frame, line in walk_stack(sys._getframe()):
         if frame.f_globals.get("__name__") == change.module:
             lines.setdefault(frame.f_code.co_name.removeprefix("<module>"), line)
-    calls = _timeline(survey := outside.survey(), change.module).calls.copy()
+    timeline = _timeline(survey := outside.survey(), change.module)
+    calls = {name: call for name, call in timeline.calls.items() if name in timeline.sure_calls}
     function, place = change.function, change.place
     while function not in lines and function in calls:
         function, place = calls.pop(function)

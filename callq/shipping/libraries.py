@@ -117,6 +117,7 @@ _JAX: Values = {
     "jax_enable_x64": False,
     "jax_default_matmul_precision": None,
     "jax_debug_nans": False,
+    "jax_disable_jit": False,
 }
 _JAX |= {"jax_numpy_dtype_promotion": "standard", "jax_numpy_rank_promotion": "allow"}
 _JAX |= {"jax_default_prng_impl": "threefry2x32"}
@@ -153,12 +154,38 @@ def _of_figures(parameters: Any) -> Values:
     return {key: copied(x) for key, x in items if not key.startswith(("backend", "interactive"))}
 
 
+def _letters(colors: Any) -> Values:
+    """The colours that one letter names, which seaborn's themes change."""
+    return {f"letter.{letter}": colors[letter] for letter in "bgrcmyk"}
+
+
+def _read_matplotlib(matplotlib: Any) -> Values:
+    return _of_figures(matplotlib.rcParams) | _letters(matplotlib.colors.get_named_colors_mapping())
+
+
+def _write_matplotlib(matplotlib: Any, values: Values) -> None:
+    for key, value in copied(values).items():
+        if key.startswith("letter."):
+            matplotlib.colors.get_named_colors_mapping()[key[-1]] = value
+        else:
+            matplotlib.rcParams[key] = value
+
+
+def _watch_matplotlib(matplotlib: Any) -> Watch:
+    parameters, colors = (
+        dict.values(matplotlib.rcParams),
+        matplotlib.colors.get_named_colors_mapping(),
+    )
+    return watching(lambda: [*parameters, colors["b"]])
+
+
 @cache
 def _matplotlib_defaults(matplotlib: Any) -> Values:
     """A script may edit a list of fonts in place, and so edit matplotlib's own record of it."""
     with open(os.path.join(matplotlib.get_data_path(), "matplotlibrc"), encoding="utf-8") as file:
         fonts = re.findall(r"(?m)^#(font\.(?:family|serif|sans-serif|monospace)):(.*)", file.read())
-    return _of_figures(matplotlib.rcParamsOrig) | _of_figures(matplotlib.RcParams(fonts))
+    parameters = _of_figures(matplotlib.rcParamsOrig) | _of_figures(matplotlib.RcParams(fonts))
+    return parameters | _letters(matplotlib.colors.BASE_COLORS)
 
 
 # numpy
@@ -280,10 +307,7 @@ LIBRARIES = {
         _watch_locale,
     ),
     "matplotlib": Library(
-        lambda matplotlib: _of_figures(matplotlib.rcParams),
-        _matplotlib_defaults,
-        lambda matplotlib, values: matplotlib.rcParams.update(copied(values)),
-        lambda matplotlib: watching(partial(list, dict.values(matplotlib.rcParams))),
+        _read_matplotlib, _matplotlib_defaults, _write_matplotlib, _watch_matplotlib
     ),
     "mpmath": Library(
         lambda mpmath: {"prec": mpmath.mp.prec},

@@ -19,7 +19,7 @@ from types import ModuleType
 from typing import Any, NamedTuple, TypeAlias
 
 from callq import _compat
-from callq.shipping import attributes, constants, edits, history, originals, outside, paths
+from callq.shipping import attributes, constants, edits, history, originals, outside, paths, places
 from callq.shipping.imported import Address
 from callq.shipping.libraries import LIBRARIES, Library, Scope, Values, Watch
 from callq.shipping.modules import is_own
@@ -78,6 +78,9 @@ def order_of(changed: Pickled, survey: outside.Survey) -> Order:
             if is_sent or (literal and home in constants.in_use):
                 value = pickle.dumps(literal_eval(literal)) if literal else None
                 order.setdefault(name, {})[home, key] = value
+    for address, earlier in list(constants.edited.items()):
+        for name in [name for name in survey.specs if name not in earlier]:
+            order.setdefault(name, {}).setdefault(address, None)
     return order
 
 
@@ -156,7 +159,7 @@ class Follower:
 
     def _library(self, name: str) -> Library:
         if attributes.is_of_a_library(name):
-            return attributes.library_of({*self._wanted.get(name, ()), *self._given.get(name, ())})
+            return places.library_of({*self._wanted.get(name, ()), *self._given.get(name, ())})
         return LIBRARIES.get(name, originals.OWN_MODULE)
 
     def on_import(self, module: ModuleType) -> None:
@@ -166,20 +169,23 @@ class Follower:
             return
         for name in filter(sys.modules.__contains__, self._within(module.__name__)):
             self._set(name, sys.modules[name])
-            self._imported += [name] if name in LIBRARIES else []
+            self._imported.append(name)
             self.is_settled = False
 
     def _forget_lost(self, name: str) -> None:
-        changed = LIBRARIES[name].changed(sys.modules[name])
-        self._given[name] = {k: x for k, x in self._given.get(name, {}).items() if k in changed}
+        library, given = self._library(name), self._given.get(name, {})
+        now = library.read(sys.modules[name]) if library is not originals.OWN_MODULE else {}
+        for key in given.keys() & now.keys():
+            if not library.differ(now[key], given[key].before):
+                del given[key]
 
     def _set(self, name: str, module: ModuleType) -> None:
         wanted, given = self._wanted.get(name, {}), self._given.setdefault(name, {})
         if self._visible is not None and self._library(name) is originals.OWN_MODULE:
             seen = ((key, x) for (home, key), x in self._visible.items() if home == name)
             wanted = {key: x or wanted[key] for key, x in seen if x or key in wanted}
-        keys = [key for key in wanted if key not in given or given[key].pickle != wanted[key]]
-        keys += [key for key in given if key not in wanted]
+        keys = [key for key in given if key not in wanted]  # first, as it may hold a new one
+        keys += [key for key in wanted if key not in given or given[key].pickle != wanted[key]]
         if not (keys := [key for key in keys if (name, key) not in self._own]):
             return
         library = self._library(name)

@@ -42,6 +42,8 @@ class Change(NamedTuple):
     function: str
     place: tuple[int, int]  # the cell, counting the file as the first, and the line
     literal: str
+    is_optional: bool
+    is_patch: bool
 
 
 def cells() -> Sequence[str]:
@@ -82,7 +84,7 @@ class Survey:
         self._uses = cache(self._uses_by_word)
 
     @cached_property
-    def _sources(self) -> dict[str, list[str]]:
+    def sources(self) -> dict[str, list[str]]:
         sources = {name: [source_of(imported.globals_of(name))] for name in (*self.specs, SCRIPT)}
         sources[SCRIPT] += cells()[: self.count]
         return sources
@@ -90,14 +92,14 @@ class Survey:
     @cached_property
     def imports(self) -> dict[str, frozenset[str]]:
         """The words of each text's imports."""
-        return {name: frozenset().union(*map(_imports, x)) for name, x in self._sources.items()}
+        return {name: frozenset().union(*map(_imports, x)) for name, x in self.sources.items()}
 
     @cached_property
     def _program(self) -> set[str]:
         """The texts that count. What a package does that never uses callq is its own state."""
         packages = {_package(name) for name in self.specs if "." in name}
         packages -= set(map(_package, self.importers(["callq"])))
-        return {name for name in self._sources if _package(name) not in packages}
+        return {name for name in self.sources if _package(name) not in packages}
 
     @cached_property
     def entry_points(self) -> set[str]:
@@ -112,25 +114,32 @@ class Survey:
 
     def _find(self, pattern: str) -> set[tuple[str, str]]:
         """Each match, with the module in whose text it is."""
-        sources = ((name, each) for name in self._program for each in self._sources[name])
+        sources = ((name, each) for name in self._program for each in self.sources[name])
         return {(name, match) for name, source in sources for match in _matches(pattern, source)}
 
     def _changes(self, module: str) -> list[Change]:
         target, found = _Target(module), list[Change]()
         for name in {*self.importers(target.words), SCRIPT} & self._program - {module}:
-            words, sources = self.imports[name], self._sources[name]
+            words, sources = self.imports[name], self.sources[name]
             known = target.words if name == SCRIPT or target.short in words else words
             if any(word in source for word in target.words & known for source in sources):
                 uses = self._uses(name)
                 for cell, use in {x for word in uses.keys() & target.words for x in uses[word]}:
-                    rest = name, use.function, (cell, use.line), use.literal
+                    rest = (
+                        name,
+                        use.function,
+                        (cell, use.line),
+                        use.literal,
+                        use.is_optional,
+                        use.is_patch,
+                    )
                     found += (Change(key, how, *rest) for key, how in target.keys_in(use, known))
         return found
 
     def texts(self, name: str) -> list["Text"]:
         from callq.shipping import texts  # which no worker needs
 
-        return [texts.read(source, name == SCRIPT) for source in self._sources[name]]
+        return [texts.read(source, name == SCRIPT) for source in self.sources[name]]
 
     def _uses_by_word(self, name: str) -> dict[str, list[tuple[int, "Use"]]]:
         """Each is listed as it is written, and with its aliases spelled out."""

@@ -4,7 +4,7 @@ Calling it again in the workers could do anything, and nobody knows what it was 
 is read instead, with that of its helpers: the dicts that they name, and the globals and attributes
 that they assign. A compiled function has no such code, but often a getter beside it.
 
-The places are named as `attributes.py` reads them.
+The places are named as `places.py` reads them.
 """
 
 import dis
@@ -39,6 +39,7 @@ class Group(NamedTuple):
 
     module: str
     places: frozenset[str]
+    words: frozenset[str] = frozenset()  # the keys that count, in a dict
 
 
 def peek(holder: Any, name: str) -> Any:
@@ -53,13 +54,18 @@ def set_by(module: str, path: tuple[str, ...]) -> set[Group]:
     holder = reduce(peek, owners, sys.modules[module])
     if OF_ONE_PROCESS.search(name):
         return set()
-    if _is_compiled(setter := peek(holder, name)) and name.startswith("set"):
-        prefix = "".join(f"{each}." for each in owners)
-        getters = f"get{name[3:]}", f"is{name[3:]}", name.replace("setUse", "use")
-        found = [x for x in getters if x != name and _is_compiled(peek(holder, x))]
-        return {Group(module, frozenset([f"{prefix}{x}/{prefix}{name}"])) for x in found[:1]}
-    receiver = _Named((module, ".".join(owners)), holder) if owners else None
-    return set(_Reader(module.partition(".")[0]).read(setter, receiver, 0))
+    receiver = _Named((module, ".".join(owners)), holder)
+    if _is_compiled(setter := peek(holder, name)):
+        return set(_with_getter(receiver, name))
+    return set(_Reader(module.partition(".")[0]).read(setter, receiver if owners else None, 0))
+
+
+def _with_getter(holder: "_Named", name: str) -> Iterator[Group]:
+    getters = f"get{name[3:]}", f"is{name[3:]}", name.replace("setUse", "use")
+    found = [x for x in getters if x != name and _is_compiled(peek(holder.value, x))]
+    if found and name.startswith("set"):
+        (module, getter), (_, setter) = (holder.attribute(x).address for x in (found[0], name))
+        yield Group(module, frozenset([f"{getter}/{setter}"]))
 
 
 def _is_compiled(value: Any) -> bool:
@@ -71,7 +77,7 @@ class _Named(NamedTuple):
     value: Any
 
     def attribute(self, name: str) -> "_Named":
-        if type(self.value) is ModuleType:
+        if issubclass(type(self.value), ModuleType):
             return _Named((self.value.__name__, name), peek(self.value, name))
         return _Named((self.address[0], f"{self.address[1]}.{name}"), peek(self.value, name))
 
@@ -109,7 +115,9 @@ class _Reader:
             if name.startswith("__") or OF_ONE_PROCESS.search(name):
                 continue
             if issubclass(type(value), dict):
-                yield Group(address[0], frozenset([f"{address[1]}:"]))
+                yield Group(address[0], frozenset([f"{address[1]}:"]), _keys_in(function.__code__))
+            elif _is_compiled(value) and holder:
+                yield from _with_getter(holder, name)
             elif name.startswith("_") or re.match(SETTER, name):
                 yield from self.read(value, holder, depth + 1)
         if not depth or re.match(f"_*{SETTER}", function.__name__):
@@ -128,6 +136,12 @@ class _Reader:
         if type(value) is ModuleType:
             return self._is_ours(value.__name__)
         return issubclass(type(value), type) or imported.has_identity(value)
+
+
+def _keys_in(code: CodeType) -> frozenset[str]:
+    """Its strings, and the keywords of its calls."""
+    constants = [x for each in code.co_consts for x in (each if type(each) is tuple else [each])]
+    return frozenset(x for x in constants if type(x) is str and x.isidentifier())
 
 
 def _has(holder: Any, name: str) -> bool:

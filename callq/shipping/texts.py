@@ -5,6 +5,7 @@ subscripts on the way left out: `config.get().DB["x"].host` is `("config", "get"
 """
 
 import ast
+import re
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
@@ -20,12 +21,22 @@ How: TypeAlias = Literal["assigns", "may assign", "edits", "may edit", "reads"]
 
 ANY = "*"  # a name that is computed, as in `setattr(config, key, value)`
 
-_EDITS = {"add", "append", "clear", "discard", "extend", "insert", "pop", "remove", "update"}
-_EDITS |= {"popitem", "reverse", "setdefault", "sort"}
+EDITS = {"add", "append", "clear", "discard", "extend", "insert", "pop", "remove", "update"}
+EDITS |= {"popitem", "reverse", "setdefault", "sort"}
 _ASSIGN_BY_NAME = {"setattr", "patch", "object"}  # the last is `mock.patch.object`
 _ONLY_SHOW = {"print", "pprint", "display", "debug", "info", "warning", "error", "exception"}
 _MAGICS = {"run_line_magic", "run_cell_magic"}
 _FUNCTIONS = ast.FunctionDef, ast.AsyncFunctionDef
+_BRANCHES = (
+    ast.If,
+    ast.IfExp,
+    ast.BoolOp,
+    ast.For,
+    ast.While,
+    ast.ExceptHandler,
+    ast.Match,
+    ast.Lambda,
+)
 
 
 class Use(NamedTuple):
@@ -34,6 +45,8 @@ class Use(NamedTuple):
     function: str  # that it stands in, or "" at the top level
     line: int
     literal: str = ""  # the text of what is assigned, if that is one
+    is_optional: bool = False  # it stands under a condition
+    is_patch: bool = False  # as by `monkeypatch.setattr`, which is undone unseen
 
 
 class Step(NamedTuple):
@@ -43,6 +56,7 @@ class Step(NamedTuple):
     is_import: bool
     function: str
     line: int
+    is_optional: bool = False
 
 
 class Imported(NamedTuple):
@@ -79,7 +93,7 @@ def parse(source: str | bytes) -> ast.Module:
 def read(source: str, with_reads: bool) -> Text:
     bound, tree, given = Counter[str](), parse(source), dict[ast.AST, str]()
     text = Text(set(), [], [], {}, bound, {}, [], set())
-    for node, function in _walk(tree):
+    for node, function, is_optional in _walk(tree):
         match node:
             case ast.Name(_, ast.Load()) | ast.Constant():
                 continue
@@ -99,13 +113,14 @@ def read(source: str, with_reads: bool) -> Text:
                 text.steps.append(Step(tuple(path.split(".")), True, function, node.lineno))
                 text.imports.extend(Imported(*each, function) for each in _bound_by(node))
             case ast.Call(ast.Name(name)):
-                text.steps.append(Step((name,), False, function, node.lineno))
+                text.steps.append(Step((name,), False, function, node.lineno, is_optional))
             case ast.Global(names):
                 text.declared_global.update(names)
         for subject, how, *last in _uses(node):
             if words := dotted(subject):
                 line, literal = subject.lineno, given.get(subject, "")
-                text.uses.add(Use((*words, *last), how, function, line, literal))
+                manner = is_optional, isinstance(node, ast.Call)
+                text.uses.add(Use((*words, *last), how, function, line, literal, *manner))
     for statement in tree.body:
         match statement:
             case ast.Assign([ast.Name(name)], x) | ast.AnnAssign(ast.Name(name), _, x) if x:
@@ -117,17 +132,53 @@ def read(source: str, with_reads: bool) -> Text:
     return text
 
 
-def _walk(tree: ast.AST) -> Iterator[tuple[ast.AST, str]]:
-    """Each node, with the function that it runs in. Generated code is too deep for recursion."""
-    pending = [(tree, "")]
+@lru_cache(maxsize=1024)
+def keys_given(source: str, name: str) -> frozenset[str]:
+    """The keywords and strings with which a dotted name is called or indexed, split at dots.
+
+    If some are computed, those of the whole text.
+    """
+    words, tree = tuple(name.split(".")), parse(source)
+    given: list[ast.AST] = []
+    for node, *_ in _walk(tree):
+        match node:
+            case ast.Call(_, arguments, keywords) if dotted(node)[: len(words)] == words:
+                is_computed = any(x.arg is None for x in keywords) or not all(
+                    isinstance(x, ast.Constant | ast.Dict) for x in arguments[:1]
+                )
+                given += [tree] if is_computed else [*arguments, *keywords]
+            case ast.Subscript(_, key) if dotted(node) == words:
+                given.append(key if isinstance(key, ast.Constant) else tree)
+    nodes = (node for each in dict.fromkeys(given) for node, *_ in _walk(each))
+    found = (x.arg if isinstance(x, ast.keyword) else getattr(x, "value", None) for x in nodes)
+    keys = [each.replace("-", "_") for each in found if type(each) is str and len(each) < 200]
+    return frozenset(word for key in keys for word in (key, *re.split(r"\.|__", key)))
+
+
+def _walk(tree: ast.AST) -> Iterator[tuple[ast.AST, str, bool]]:
+    """Each node, the function that it runs in, and whether that may end without running it.
+
+    Generated code is too deep for recursion.
+    """
+    pending = [(tree, "", False)]
     while pending:
         yield (entry := pending.pop())
-        node, function = entry
-        inner = node.name if isinstance(node, _FUNCTIONS) else function
-        pending += [(x, inner) for x in ast.iter_child_nodes(node) if x._fields]
+        node, function, is_optional = entry
+        if isinstance(node, _FUNCTIONS):
+            function, is_optional = node.name, False
+        elif isinstance(node, _BRANCHES):
+            is_optional |= not is_main_guard(node)
+        pending += [(x, function, is_optional) for x in ast.iter_child_nodes(node) if x._fields]
         match node:
             case ast.Call(ast.Attribute(_, name), [*_, ast.Constant(str(code))]) if name in _MAGICS:
-                pending.append((parse(code), function))
+                pending.append((parse(code), function, is_optional))
+
+
+def is_main_guard(node: ast.AST) -> bool:
+    match node:
+        case ast.If(ast.Compare(ast.Name("__name__"))):
+            return True
+    return False
 
 
 def _bound_by(statement: ast.Import | ast.ImportFrom) -> Iterator[tuple[str, Dotted]]:
@@ -146,7 +197,7 @@ def _uses(node: ast.AST) -> Iterator[tuple[Any, ...]]:
             yield node, "reads" if isinstance(context, ast.Load) else "assigns"
         case ast.Call(callee, given):
             name = _last_word(callee)
-            if name in _EDITS and isinstance(callee, ast.Attribute):
+            if name in EDITS and isinstance(callee, ast.Attribute):
                 yield callee.value, "edits"
             elif name in _ASSIGN_BY_NAME:
                 yield from _assigned_by_name(name, given)

@@ -111,6 +111,10 @@ get_context = _make()
 def set_steps(steps): get_context().steps = steps
 def configure(path): set_steps(json.load(open(path)))
 def solve(): return get_context().steps
+def set_colors(figure, colors): pass
+class Figure:
+    def set_title(self, title):
+        with open('titles', 'a') as file: file.write(title)
 """
 HELPERS = """
 import vault
@@ -148,10 +152,17 @@ def test_every_way_to_a_setter_counts(project, vault, way):
 
 
 def test_so_do_the_variables_and_files_that_it_names(project, vault, monkeypatch):
-    statements = "vault.configure('steps.json')\nif os.getenv('QUICK'): vault.set_steps(0)"
-    project.write(prepare=f"import os, vault\n{statements}")
+    prepare = """
+        import os, pathlib, vault
+        HERE, NAME = pathlib.Path(__file__).parent, "steps.json"
+        def configure(): vault.configure(HERE / "settings" / NAME)
+        configure()
+        if os.getenv("QUICK"): vault.set_steps(0)
+    """
+    project.write(prepare=prepare)
+    (project.folder / "settings").mkdir()
     for steps in "23":
-        (project.folder / "steps.json").write_text(steps)
+        (project.folder / "settings/steps.json").write_text(steps)
         assert project.run()[1]["solved"] == steps
     monkeypatch.setenv("QUICK", "1")
     assert project.run() == [["solved"], {"solved": "0", "other": "0"}]
@@ -195,10 +206,66 @@ def test_what_one_target_sets_does_not_reach_the_next(project, solver):
     assert project.run()[1] == {"a": "None", "b": "1"}
 
 
-def test_a_scripts_statement_that_no_worker_gets_is_named(project, vault):
-    statements = "import vault\ndef tune(): vault.set_steps(2)\ntune()\n"
-    project.write(flow=statements + targets({"solved": "vault.solve()"}))
-    assert "runs without the script's `tune()`" in project.python("flow.py")[1]
+@pytest.mark.parametrize(
+    "statements",
+    [
+        "def tune(): vault.set_steps(2)\ntune()",
+        "def tune(): vault.set_steps(2), solver.set_options(steps=2)\n"
+        "if __name__ == '__main__': tune()",
+        "if __name__ == '__main__': vault.set_steps(2)",
+        "STEPS = [2]\nvault.set_steps(STEPS[0])\nSTEPS[0] = 5",
+        "for n in (1, 2):\n    steps = 2 * n\n    if n == 1: vault.set_steps(steps)",
+    ],
+)
+def test_a_scripts_statement_that_no_worker_gets_is_named(project, vault, statements):
+    flow = targets({"solved": "vault.solve()"})
+    project.write(flow=f"import solver, vault\n{statements}\n{flow}")
+    warning = project.python("flow.py")[1]
+    assert "`solved` runs without this" in warning and "vault.set_steps(" in warning
+
+
+def test_one_under_the_main_guard_counts_for_a_build_in_that_process(project, vault):
+    main = """
+if __name__ == "__main__":
+    vault.set_steps(2)
+    pipe.make(max_workers=0)
+    raise SystemExit(print(pipe.read("solved")))
+"""
+    project.write(flow="import vault\n" + targets({"solved": "vault.solve()"}) + main)
+    assert project.python("flow.py") == ("2\n", "")
+    project.edit("flow", "(2)", "(3)")
+    assert project.python("flow.py") == ("3\n", "")
+
+
+def test_a_class_is_registered_as_the_target_has_it(project, solver):
+    statements = "import solver\n@solver.register('maze')\nclass Maze: pass\n"
+    project.write(flow=statements + targets({"a": "solver.KINDS['maze'] is Maze"}))
+    assert project.run()[1] == {"a": "True"}
+
+
+def test_what_only_resembles_configuration_is_not_repeated_and_reruns_nothing(project, vault):
+    statements = """
+import solver, time, vault
+def tune(folder): solver.set_options(steps=2)
+tune(time.time())
+def draw(title): vault.Figure().set_title(title)
+draw("first")
+vault.Figure().set_title("second")
+vault.set_colors(vault, time.time())
+def factory(title): return lambda: vault.set_steps(title)
+factory("third")
+# solver.LIMIT: None
+def unrelated(): pass
+"""
+    flow = targets({"solved": "vault.solve() + solver.solve()[0]"})
+    project.write(flow=statements + flow)
+    assert project.python("flow.py")[1] == ""
+    for word in ("first", "second", "third"):
+        project.edit("flow", word, "other")
+    project.edit("flow", "LIMIT:", "LIMIT =")
+    project.edit("flow", "(): pass", "(): solver.LIMIT = 5")
+    assert project.run() == [[], {"solved": "3"}]
+    assert (project.folder / "titles").read_text() == "firstsecondotherother"
 
 
 def test_such_a_statement_that_is_edited_but_not_reloaded_is_refused(project, solver):

@@ -8,8 +8,10 @@ from shipping.test_other_modules import write
 from support import run_script
 
 STATE = """
+import os
 OPTIONS = {"steps": 1, "nested": {"a": 1}, "check": len, "num_threads": 1}
 PATHS, _DIGITS, _IS_ON, _client, _is_connected, CALLS = ["a"], 2, False, None, False, []
+PATHS[:0] = os.getenv("TOOLS", "").split()
 
 class set_options:
     def __init__(self, **options): self.old = _apply(options)
@@ -41,6 +43,7 @@ class Theme:
     name = "plain"
     def set_name(self, name): self.name = name
 theme = Theme()
+def get_context(): return theme
 def look(): return dict(OPTIONS), list(PATHS), _DIGITS, theme.name
 """
 PACKAGE = """
@@ -52,6 +55,9 @@ CALLS.clear()
 CHANGES = {
     "a class": "tools.set_options(steps=n)",
     "a new option": "tools.set_options(extra=[n])",
+    "computed options": "options = {'steps': n}; tools.set_options(**options)",
+    "a deep option": "tools.set_options(nested={'a': {'b': {'c': {'d': n}}}})",
+    "a context": "tools.get_context().name = str(n)",
     "a function": "tools.set_digits(10 + n)",
     "a kept result": "old = tools.set_digits(10 + n)",
     "an imported name": "from tools import set_digits; set_digits(10 + n)",
@@ -118,6 +124,40 @@ def test_a_set_ups_setting_stays_when_the_caller_imports_the_library_later(run):
             assert q.submit(look).result() == (7, "own")
             import importlib; importlib.import_module("tools")
             assert q.submit(look).result() == (7, "own")
+    """)
+
+
+def test_what_no_statement_names_stays_each_processs_own(run):
+    run("""
+        import callq, os, tools
+        vars(tools)["OPTIONS"].__setitem__("token", "secret")
+        tools.set_options(steps=2)
+        tools.PATHS.append("b")
+        with callq.TaskQueue(1, env={"TOOLS": "own"}) as q:
+            options, paths, *_ = q.submit(tools.look).result()
+        assert (options["steps"], options.get("token"), paths) == (2, None, ["own", "a", "b"])
+    """)
+
+
+def test_an_object_that_loads_when_it_is_read_is_left_alone(run, tmp_path):
+    lazy = "class LazySettings:\n    def __getattr__(self, _): print('read')\nnow = LazySettings()"
+    write(tmp_path / "site-packages", web=lazy)
+    source = "import callq, web\ndef never(): web.now.DEBUG = 1\ncallq.TaskQueue(1).submit(int)"
+    assert run(source).stdout == ""
+
+
+@pytest.mark.slow
+def test_matplotlibs_parameters_and_colours_follow_but_not_its_backend(run):
+    pytest.importorskip("matplotlib")
+    run("""
+        import callq, matplotlib, matplotlib.pyplot as plt
+        matplotlib.use("pdf")
+        plt.rcParams["font.size"] = 5
+        dict.update(matplotlib.colors.get_named_colors_mapping(), b=(0, 0.5, 1))
+        def look():
+            return plt.get_backend(), plt.rcParams["font.size"], matplotlib.colors.to_hex("b")
+        with callq.TaskQueue(1, initializer=matplotlib.use, initargs=["svg"]) as q:
+            assert q.submit(look).result() == ("svg", 5, "#0080ff")
     """)
 
 

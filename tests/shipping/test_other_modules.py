@@ -377,6 +377,18 @@ def test_an_assigned_value_that_cannot_travel_fails_only_the_tasks_that_use_it(t
     run_script(tmp_path, source)
 
 
+STORE = "import sqlite3\nDB = sqlite3.connect('real')\ndef ask(): return DB.total_changes"
+HOOKS = "import sqlite3, store\ndef on_start(): store.DB = sqlite3.connect('other')"
+CONNECTING = """
+import callq, hooks, sqlite3, store
+from unittest import mock
+q = callq.TaskQueue(1)
+def connect(): store.DB = sqlite3.connect("other")
+def ask(): assert q.submit(store.ask).result() == 0
+def refused(): assert "store.DB that cannot be" in str(q.submit(store.ask).exception())
+"""
+
+
 @pytest.mark.parametrize(
     "program",
     [
@@ -389,14 +401,19 @@ def test_an_assigned_value_that_cannot_travel_fails_only_the_tasks_that_use_it(t
     ],
 )
 def test_a_connection_in_place_of_an_imports_own_is_refused_once_it_is_there(tmp_path, program):
-    store = "import sqlite3\nDB = sqlite3.connect('real')\ndef ask(): return DB.total_changes"
-    hooks = "import sqlite3, store\ndef on_start(): store.DB = sqlite3.connect('other')"
-    write(tmp_path, store=store, hooks=hooks)
-    start = """
-        import callq, hooks, sqlite3, store
-        q = callq.TaskQueue(1)
-        def connect(): store.DB = sqlite3.connect("other")
-        def ask(): assert q.submit(store.ask).result() == 0
-        def refused(): assert "store.DB that cannot be" in str(q.submit(store.ask).exception())
-    """
-    run_script(tmp_path, textwrap.dedent(start) + program)
+    write(tmp_path, store=STORE, hooks=HOOKS)
+    run_script(tmp_path, CONNECTING + program)
+
+
+@pytest.mark.parametrize(
+    "program",
+    [
+        "def main():\n    if not q: connect()\n    ask()\nmain()",
+        "try: pass\nexcept OSError: connect()\nask()",
+        "def main():\n    with mock.patch('store.DB', sqlite3.connect('other')):\n"
+        "        q.submit(store.ask).exception()\n    ask()\nmain()",
+    ],
+)
+def test_one_that_was_never_assigned_or_is_gone_again_stops_nothing(tmp_path, program):
+    write(tmp_path, store=STORE, hooks=HOOKS)
+    run_script(tmp_path, CONNECTING + program)

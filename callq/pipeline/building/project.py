@@ -12,11 +12,11 @@ from callq.pipeline.code import configuration, environment, settings, sources
 from callq.pipeline.code.digest import checksum
 from callq.pipeline.code.fingerprint import Fingerprint, fingerprint
 from callq.pipeline.code.origins import Origins
+from callq.pipeline.code.top_level import Configuration
 from callq.pipeline.graph import Target
 from callq.pipeline.observed import places, variables
 from callq.pipeline.values import Names, Needs
 from callq.shipping import strings
-from callq.shipping.libraries import LIBRARIES
 
 IGNORED = "its `ignore`"
 
@@ -29,7 +29,7 @@ class Code(NamedTuple):
     parts: dict[str, str]
     digest: str
     settings: settings.Settings
-    configurations: list[configuration.Configuration]
+    configurations: list[Configuration]
 
 
 class Project:
@@ -71,12 +71,6 @@ class Project:
             )
         return self._code(target, needs)
 
-    def has_readable_settings(self, library: str) -> bool:
-        """Whether the queue carries them, so that no statement needs to run again."""
-        return library in LIBRARIES or library in (
-            x.partition(".")[0] for x in self._named_settings
-        )
-
     def _examine_code(self, name: str, needs: frozenset[str]) -> Code:
         target = self.targets[name]
         roots, reach = self._reach(name, needs)
@@ -87,7 +81,9 @@ class Project:
         parts |= {settings.label(x): checksum(repr(each)) for x, each in chosen.items()}
         configurations = self._configurations.used_by(reach)
         named = settings.among(self._named_settings, reach)
-        for library, digest in self._configurations.digests(configurations, named).items():
+        for library, digest in self._configurations.digests(
+            configurations, settings.unusual(named)
+        ).items():
             parts[f"the configuration of `{library}`"] = digest
         ignored = places.Ignored(target.ignore, ())
         for each in filterfalse(ignored.has_variable, environment.variables_for(reach)):

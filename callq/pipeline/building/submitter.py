@@ -181,11 +181,10 @@ class Submitter:
         names, configurations = planner.project.names, branch.code.configurations
         bundle = pack(roots, reach, names, self._home_is_script, configurations)
         for each in bundle.unrepeated if not self._debugging else ():
-            if not planner.project.has_readable_settings(each.library):
-                log.warning(
-                    "`%s` runs without the script's `%s`; move that to a module which it imports",
-                    *(target.name, each.text),
-                )
+            log.warning(
+                "`%s` runs without this; move it to the top of a module that you import: %s",
+                *(target.name, each.text),
+            )
         passes_on = "environ" in reach.names and copies.only_go_to_commands(reach.functions)
         scope = WatchSettings(
             str(planner.store.folder), target.ignore, self._traces(plan), passes_on

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Collection
 from pathlib import Path
 
 from callq.pipeline.code import sources
@@ -18,7 +18,8 @@ INCIDENTAL = re.compile(
 )
 _STARTS_COMMANDS = {"Popen", "run", "call", "check_call", "check_output", "system", "popen"}
 _OF_THE_LOCALE = r"LANG|LC_(ALL|COLLATE|CTYPE|MONETARY|NUMERIC|TIME)"
-_FILE_OF_SETTINGS = re.compile(r"(?i)[^\0\n]*\.(ya?ml|toml|json|ini|cfg|conf|env)")
+_FILE = re.compile(r"(?i)[^\0\n'\"]*\.(?:ya?ml|toml|json|ini|cfg|conf|env|txt|csv|sql|parquet)\b")
+_LARGEST_READ = 1 << 26
 
 
 def variables_for(reach: Fingerprint) -> list[str]:
@@ -30,12 +31,19 @@ def variables_for(reach: Fingerprint) -> list[str]:
     return [x for x in sorted(os.environ) if wanted.fullmatch(x) and not INCIDENTAL.fullmatch(x)]
 
 
-def named_by(strings: Iterable[str]) -> list[str]:
-    """A digest of each variable and each file of settings that one of these names."""
-    found = []
-    for each in sorted(strings):
-        if _FILE_OF_SETTINGS.fullmatch(each) and os.path.isfile(each):
-            found.append(checksum(sources.read_source(Path(each))))
-        elif each.isupper() and each in os.environ and not INCIDENTAL.fullmatch(each):
-            found.append(checksum([each, os.environ[each]]))
-    return found
+def named_by(strings: Collection[str], folder: str) -> list[str]:
+    """A digest of each variable and each file that these name, alone or as the parts of a path."""
+    names = sorted(x for x in strings if x.isupper() and not INCIDENTAL.fullmatch(x))
+    found = [checksum([name, os.environ[name]]) for name in names if name in os.environ]
+    folders, short = {"", folder}, [x for x in strings if len(x) < 1000]
+    for _ in range(2):
+        folders |= set(filter(os.path.isdir, (os.path.join(x, y) for x in folders for y in short)))
+    files = {os.path.join(x, name) for x in folders for y in short for name in _FILE.findall(y)}
+    paths = {Path(os.path.realpath(each)) for each in files if os.path.isfile(each)}
+    return found + sorted(map(_digest, paths))
+
+
+def _digest(path: Path) -> str:
+    if (status := path.stat()).st_size > _LARGEST_READ:
+        return checksum([status.st_size, status.st_mtime_ns])
+    return checksum(sources.read_source(path))

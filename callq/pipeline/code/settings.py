@@ -3,8 +3,8 @@
 Those that the caller has changed are part of a target's fingerprint, and a task runs with just
 those. Only changes count, so it makes no difference whether a library has been imported yet.
 
-Another library's defaults are not known. There, what counts is each setting that the project's
-texts name.
+Of any other library, the settings are those that the project's texts name. A fresh interpreter
+shows their defaults.
 """
 
 import importlib
@@ -13,9 +13,11 @@ import sys
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 
+from callq.pipeline.code import defaults
 from callq.pipeline.code.fingerprint import Fingerprint
-from callq.shipping import attributes, options, outside
-from callq.shipping.libraries import LIBRARIES, Library, Values
+from callq.shipping import attributes, options, outside, places
+from callq.shipping.libraries import LIBRARIES, Library, Values, differ
+from callq.shipping.paths import Missing
 from callq.shipping.setters import OF_ONE_PROCESS
 
 Settings = dict[str, Values]
@@ -31,7 +33,9 @@ _LIBRARIES = LIBRARIES | {
 }
 # How things print is left out, since a notebook changes that as a matter of course.
 _PRINTING = "display", "styler", "print"
-_IRRELEVANT = re.compile(rf"{OF_ONE_PROCESS.pattern}|(api_?|secret_?)key|token$|password")
+_IRRELEVANT = re.compile(
+    rf"{OF_ONE_PROCESS.pattern}|{'|'.join(_PRINTING)}|render|(api_?|secret_?)key|token$|password"
+)
 _HINTS = {"savefig": "matplotlib", "Decimal": "decimal"}
 _HINTS |= dict.fromkeys(("argv", "parse_args", "parse_known_args"), "sys")
 _HINTS |= dict.fromkeys(("strftime", "strptime"), "locale")
@@ -52,13 +56,22 @@ def changed(libraries: Iterable[str] = _LIBRARIES) -> Settings:
 
 def named() -> Settings:
     """Those of other libraries, by module."""
-    survey, found = outside.survey(), Settings()
-    for name, settings in attributes.mentioned(survey, len(sys.modules)).items():
-        for key, value in settings.values(sys.modules[name]).items():
-            entry = key.partition(":")[2]  # a library may fill its dict as more of it is imported
-            if not _IRRELEVANT.search(key) and (not entry or survey.find(re.escape(entry))):
-                found.setdefault(name, {})[key] = value
-    return found
+    mentioned = attributes.mentioned(outside.survey(), len(sys.modules))
+    return {name: each.values(sys.modules[name]) for name, each in mentioned.items()}
+
+
+def unusual(settings: Settings) -> Settings:
+    """Of those that `named` gave, the ones that may change a result and are not the defaults."""
+    relevant = {
+        name: {key: value for key, value in values.items() if not _IRRELEVANT.search(key)}
+        for name, values in settings.items()
+    }
+    usual = defaults.of({name: list(values) for name, values in relevant.items()})
+    changed = {
+        name: {k: x for k, x in values.items() if differ(x, usual.get((name, k), Missing))}
+        for name, values in relevant.items()
+    }
+    return {name: values for name, values in changed.items() if values}
 
 
 def among(settings: Settings, reach: Fingerprint) -> Settings:
@@ -76,7 +89,7 @@ def applied(settings: Settings) -> Iterator[None]:
         undo.callback(lambda: _move(changed(known), before))
         # Importing the project may have set these again. The queue sets those imported later.
         for name in settings.keys() & sys.modules.keys() - known.keys():
-            module, library = sys.modules[name], attributes.library_of(settings[name])
+            module, library = sys.modules[name], places.library_of(settings[name])
             library.set(module, settings[name])
             undo.callback(library.set, module, settings[name])
         yield

@@ -5,11 +5,14 @@ import copy
 from collections.abc import Callable, Iterator
 from typing import Literal, TypeAlias
 
-from callq.shipping.texts import Dotted, dotted
+from callq.shipping.texts import EDITS, Dotted, dotted, is_main_guard
 
-# A name is called for its effect, called for its result, or assigned.
-Use: TypeAlias = Literal["effect", "result", "assigned"]
+# A name is called for its effect or for its result, or it is assigned. Or it is a step on the way
+# from what another call has made, as in `read_csv(...).set_index(...)`, or works on its argument.
+Use: TypeAlias = Literal["effect", "result", "assigned", "on a value"]
 Wanted: TypeAlias = Callable[[Dotted, Use], bool]
+
+_FUNCTIONS = ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda
 
 
 def prune(body: list[ast.stmt], is_wanted: Wanted) -> list[ast.stmt]:
@@ -17,7 +20,7 @@ def prune(body: list[ast.stmt], is_wanted: Wanted) -> list[ast.stmt]:
     kept: list[ast.stmt] = []
     for statement in body:
         match statement:
-            case ast.If(ast.Compare(ast.Name("__name__"))):
+            case ast.If() if is_main_guard(statement):
                 pass
             case ast.If(head) | ast.For(_, head):
                 inner = copy.copy(statement)
@@ -41,23 +44,61 @@ def prune(body: list[ast.stmt], is_wanted: Wanted) -> list[ast.stmt]:
 
 
 def _has(node: ast.AST, is_wanted: Wanted) -> bool:
-    return any(is_wanted(*each) for each in uses(node))
+    return any(is_wanted(words, use) for words, use, _ in uses(node))
 
 
-def uses(tree: ast.AST) -> Iterator[tuple[Dotted, Use]]:
-    for node in ast.walk(tree):
-        found: tuple[Dotted, Use]
+def uses(tree: ast.AST) -> Iterator[tuple[Dotted, Use, ast.AST]]:
+    """Apart from those in the functions that it only defines."""
+    pending = [tree]
+    for node in pending:
+        pending += (x for x in ast.iter_child_nodes(node) if not isinstance(x, _FUNCTIONS))
+        use: Use
         match node:
-            case ast.Expr(ast.Call() as call):
-                found = dotted(call), "effect"
-            case ast.Call():
-                found = dotted(node), "result"
+            case ast.Expr(ast.Call() as subject):
+                use = "effect"
+            case ast.Call() as subject:
+                use = "result"
             case ast.Attribute(_, _, ast.Store()) | ast.Subscript(_, _, ast.Store()):
-                found = dotted(node), "assigned"
+                use, subject = "assigned", node  # type: ignore[assignment]
             case _:
                 continue
-        if found[0]:
-            yield found
+        if words := dotted(subject):
+            yield words, "on a value" if _is_on_a_value(subject, words) else use, subject
+
+
+def _is_on_a_value(node: ast.AST, words: Dotted) -> bool:
+    match node:
+        case ast.Call(_, [ast.Name(), _, *_]) if words[-1].startswith("set_"):
+            return True  # as in `set_node_attributes(graph, values)`
+    inner = node
+    while isinstance(inner, ast.Call):  # twice for a decorator
+        inner = inner.func
+    while isinstance(inner, ast.Attribute | ast.Subscript) or is_getter(inner):
+        inner = inner.func if isinstance(inner, ast.Call) else inner.value  # type: ignore[attr-defined]
+    return isinstance(inner, ast.Call)
+
+
+def is_getter(node: ast.AST) -> bool:
+    """As `gmpy2.get_context()` is, which gives a part of the library itself."""
+    match node:
+        case ast.Call(ast.Name(name) | ast.Attribute(_, name), [], []):
+            return name.startswith("get")
+    return False
+
+
+def changed_in(body: list[ast.stmt]) -> set[str]:
+    """The names whose values a top level edits, or binds again at each turn of a loop."""
+    found: set[str] = set()
+    for statement in (x for x in body if not isinstance(x, _FUNCTIONS)):
+        for words, use, _ in uses(statement):
+            found.update(words[:1] if use == "assigned" or words[-1] in EDITS else ())
+        for loop in (x for x in ast.walk(statement) if isinstance(x, ast.For | ast.While)):
+            found |= bound_in(loop)
+    return found
+
+
+def bound_in(tree: ast.AST) -> set[str]:
+    return {x.id for x in ast.walk(tree) if type(x) is ast.Name and type(x.ctx) is ast.Store}
 
 
 def names_in(tree: ast.AST) -> list[Dotted]:
@@ -68,6 +109,6 @@ def names_in(tree: ast.AST) -> list[Dotted]:
     return sorted(set(filter(None, map(dotted, named))))
 
 
-def strings_in(tree: ast.AST) -> set[str]:
+def strings_in(tree: ast.AST) -> frozenset[str]:
     constants = (node.value for node in ast.walk(tree) if isinstance(node, ast.Constant))
-    return {each for each in constants if type(each) is str}
+    return frozenset(each for each in constants if type(each) is str)

@@ -7,13 +7,17 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from callq.pipeline.code import kinds
-from callq.pipeline.code.configuration import Configuration, values_in
+from callq.pipeline.code.configuration import values_in
 from callq.pipeline.code.fingerprint import Fingerprint
 from callq.pipeline.code.origins import travels_by_name
 from callq.pipeline.code.slots import ABSENT
+from callq.pipeline.code.top_level import Configuration
 from callq.pipeline.values import Names
 from callq.pipeline.worker import copying
 from callq.shipping.strings import Name
+
+Tied = tuple[str, dict[str, Any]]
+"""A statement and its globals, which travel in one pickle with the code."""
 
 
 @dataclass
@@ -75,9 +79,9 @@ def pack(
     }
     state = {label: value for label, value in data.items() if label in bundle.expected}
     with copying.by_value(copied):
-        _add_setters(bundle, [x for x in configurations if x.is_setter and x.module in copied])
+        tied = _add_setters(bundle, [x for x in configurations if x.module in copied], reach)
         try:
-            bundle.code = _code(roots, reach, names, copied, links)
+            bundle.code = _code(roots, reach, names, copied, links, tied)
         except Exception as error:
             bundle.problem = f"{_culprit(reach, copied)} cannot be sent to a worker: {error}"
         try:
@@ -87,17 +91,30 @@ def pack(
     return bundle
 
 
-def _add_setters(bundle: CodeBundle, setters: list[Configuration]) -> None:
+def _add_setters(
+    bundle: CodeBundle, setters: list[Configuration], reach: Fingerprint
+) -> list[Tied]:
+    """Returns those that register one of the target's classes, of which each load makes a copy."""
+    classes = {id(each) for each in reach.definitions.values() if isinstance(each, type)}
+    tied = []
     for each in setters:
         used = values_in(each.module, [name.partition(".")[0] for name in each.names])
-        if each.can_be_repeated and _can_dump(used):
+        if not (each.can_be_repeated and _can_dump(used)):
+            bundle.unrepeated += [each] if each.is_needed else []
+        elif classes.isdisjoint(map(id, used.values())):
             bundle.setters.setdefault(each.library, []).append((each.text, copying.dump(used)))
         else:
-            bundle.unrepeated.append(each)
+            tied.append((each.text, used))
+    return tied
 
 
 def _code(
-    roots: list[Any], reach: Fingerprint, names: Names, copied: set[str], links: copying.Links
+    roots: list[Any],
+    reach: Fingerprint,
+    names: Names,
+    copied: set[str],
+    links: copying.Links,
+    tied: list[Tied],
 ) -> bytes:
     definitions = *reach.definitions.values(), *reach.caches
     table = {name: each for each in definitions if (name := names.name_of(each))}
@@ -112,7 +129,7 @@ def _code(
             is_sent_anyway = not reach.unlisted and label not in reach.indirect
             if is_sent_anyway or _can_dump(slot.get()):
                 script[slot.key] = slot.get()
-    return copying.dump((roots, table, unlisted, script), links=links)
+    return copying.dump((roots, table, unlisted, script, tied), links=links)
 
 
 def _links(reach: Fingerprint, copied: set[str]) -> copying.Links:

@@ -4,7 +4,7 @@ import importlib
 import random
 import sys
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from functools import lru_cache
 from types import ModuleType
 from typing import Any, NamedTuple
@@ -36,6 +36,7 @@ class _Checked(NamedTuple):
 _last: dict[str, _Checked | None] = {}
 # For each library, the statements of a script that were last run here.
 _configured: dict[str, list[tuple[str, bytes]]] = {}
+_tied: set[str] = set()
 
 
 @contextmanager
@@ -79,19 +80,27 @@ def _load(bundle: CodeBundle, origins: Origins) -> tuple[list[Any], Names, Modul
         importlib.import_module(name)
     for library, setters in bundle.setters.items():
         if _configured.get(library) != setters:
-            for statements, used in setters:
-                try:
-                    exec(statements, values.load(used, None))
-                except Exception as error:
-                    raise Mismatch(f"`{statements}` fails there with {error!r}") from error
+            for statement, used in setters:
+                _run(statement, values.load(used, None))
             _configured[library] = setters
-    roots, table, unlisted, script_globals = values.load(bundle.code, None)
+    roots, table, unlisted, script_globals, tied = values.load(bundle.code, None)
+    for statement, used in tied:
+        with suppress(Mismatch) if statement in _tied else nullcontext():  # it may refuse a second
+            _run(statement, used)
+        _tied.add(statement)
     for function, extra in unlisted:
         function.__globals__.update(extra)
     home = {} if bundle.home in bundle.copied else vars(sys.modules[bundle.home])
     script = ModuleType("__main__")
     vars(script).update(script_globals)
     return roots, Names(origins, home, lambda: table), script
+
+
+def _run(statement: str, used: dict[str, Any]) -> None:
+    try:
+        exec(statement, used)
+    except Exception as error:
+        raise Mismatch(f"`{statement}` fails there with {error!r}") from error
 
 
 def _reconcile(
