@@ -127,21 +127,30 @@ def _groups(survey: Survey) -> Iterator[Group]:
 def _groups_for(survey: Survey, pattern: str, home: str, dotted: str) -> Iterator[Group]:
     for module, path in _resolve(survey, home, dotted.split(".")):
         if pattern is _CALL:
-            yield from (_with_words(x, survey, home, dotted) for x in _set_by(module, path))
-        elif module.partition(".")[0] not in sys.stdlib_module_names:
+            groups = _set_by(module, path)
+        else:
             place = ".".join(path) + (":" if pattern is _EDIT else "")
-            yield _with_words(Group(module, frozenset([place])), survey, home, dotted)
+            is_pythons = module.partition(".")[0] in sys.stdlib_module_names
+            groups = set() if is_pythons else {Group(module, frozenset([place]))}
+        if groups and (words := _words_for(survey, home, dotted)) is not None:
+            yield from (each._replace(words=each.words | words) for each in groups)
 
 
-def _with_words(group: Group, survey: Survey, home: str, dotted: str) -> Group:
-    if not any(place.endswith(":") for place in group.places):
-        return group
+def _words_for(survey: Survey, home: str, dotted: str) -> set[str] | None:
+    """The keys that the text gives to this name. None if only workers use it.
+
+    What a set-up imports for itself it sets for itself, perhaps before this process can.
+    """
     from callq.shipping import texts  # which no worker needs
 
-    named = (
-        texts.keys_given(source, dotted) for source in survey.sources[home] if dotted in source
-    )
-    return group._replace(words=group.words.union(*named))
+    found = []
+    for source in (each for each in survey.sources[home] if dotted in each):
+        imports = texts.read(source, home == outside.SCRIPT).imports
+        functions = (x.function for x in imports if x.name == dotted.partition(".")[0])
+        if theirs := frozenset(x for x in functions if x and (home, x) in outside.run_by_tasks):
+            source = texts.without(source, theirs)
+        found += [texts.keys_given(source, dotted)] if dotted in source else []
+    return set().union(*found) if found else None
 
 
 def _set_by(module: str, path: tuple[str, ...]) -> set[Group]:
@@ -172,10 +181,8 @@ def _imported_as(survey: Survey, home: str, name: str) -> Iterator[tuple[str, ..
     if issubclass(type(value), ModuleType):
         yield tuple(value.__name__.split("."))
     elif name in survey.imports.get(home, ()):
-        for each in (each for text in survey.texts(home) for each in text.imports):
-            # What a set-up imports for itself it sets for itself, perhaps before this process can.
-            if each.name == name and (home, each.function) not in outside.run_by_tasks:
-                yield each.words
+        imports = (each for text in survey.texts(home) for each in text.imports)
+        yield from {each.words for each in imports if each.name == name}
 
 
 def is_of_a_library(module: str) -> bool:

@@ -7,7 +7,7 @@ The order is read from the texts of the entry points, and from `sys.modules`. A 
 function counts where that function is first called. Where neither tells, the import came first.
 
 A value that was changed again afterwards is gone, unless the text shows it as a literal. Then what
-the import computed from it travels instead.
+the import computed from it travels instead. So it does for a module that only functions import.
 """
 
 import sys
@@ -21,6 +21,8 @@ from callq.shipping.imported import Address
 from callq.shipping.outside import SCRIPT, Change, Survey, last_word
 
 Place: TypeAlias = tuple[int, int]
+
+_INDENTED_IMPORT = r"(?m)(?:^[ \t]+|: )(?:from|import) .*"
 
 
 class Earlier(NamedTuple):
@@ -43,9 +45,14 @@ class _Timeline:
     def __init__(self, survey: Survey, name: str) -> None:
         texts = enumerate(survey.texts(name))
         steps = sorted(((cell, x.line), x) for cell, text in texts for x in text.steps)
-        self.calls = {x.words[0]: (x.function, at) for at, x in steps[::-1] if not x.is_import}
-        self.sure_calls = {x.words[0] for _, x in steps if not (x.is_import or x.is_optional)}
-        self.imports = [(x.words, self.time(x.function, at)) for at, x in steps if x.is_import]
+        self.calls = {
+            ".".join(x.words): (x.function, at) for at, x in steps[::-1] if not x.is_import
+        }
+        self.sure_calls = {
+            ".".join(x.words) for _, x in steps if not (x.is_import or x.is_optional)
+        }
+        self._order = list(survey.specs)
+        self._imports = [(x.words, self.time(x.function, at)) for at, x in steps if x.is_import]
 
     def time(self, function: str, place: Place) -> _Time:
         places, seen = [place], {""}
@@ -54,6 +61,15 @@ class _Timeline:
             function, place = self.calls[function]
             places.insert(0, place)
         return _Time(function, places)
+
+    def imported_after(self, time: _Time) -> list[str]:
+        order = self._order
+        ends = {False: 0, True: 0 if time.root else len(order)}  # of the imports before, and after
+        positions = {last_word(name): position + 1 for position, name in enumerate(order)}
+        for words, when in self._imports:
+            is_after = when.is_after(time)
+            ends[is_after] = max(ends[is_after], *(positions.get(word, 0) for word in words))
+        return order[ends[False] : ends[True]]
 
 
 def has_run(change: Change) -> bool:
@@ -107,6 +123,12 @@ def computed_from_lost_values(survey: Survey, module: str) -> set[str]:
     """The names that a module bound, as it was imported, from values that are gone."""
     changes = all_changes(survey).get(module, {}).items()
     lost = {last_word(key) for (_, key), each in changes if each.is_replaced and not each.literal}
+    if _is_imported_late(survey, module):
+        origins = (x for x in survey.specs if last_word(x) in survey.imports.get(module, ()))
+        sure = (
+            x for origin in origins for x in survey.changes(origin) if x.how in ("assigns", "edits")
+        )
+        lost |= {last_word(each.key) for each in sure if each.module != module}
     found: set[str] = set()
     for name, words in survey.texts(module)[0].computed if lost else ():
         if not words.isdisjoint(lost | found):
@@ -122,16 +144,27 @@ def _dependants(survey: Survey, module: str) -> set[str]:
 
 
 def _imported_after(survey: Survey, change: Change) -> Iterator[str]:
-    if change.module not in survey.entry_points:
-        return
     timeline = _timeline(survey, change.module)
-    time, order = timeline.time(change.function, change.place), list(survey.specs)
-    ends = {False: 0, True: len(order) if not time.root else 0}  # of the imports before, and after
-    positions = {last_word(name): position + 1 for position, name in enumerate(order)}
-    for words, when in timeline.imports:
-        is_after = when.is_after(time)
-        ends[is_after] = max(ends[is_after], *(positions.get(word, 0) for word in words))
-    yield from order[ends[False] : ends[True]]
+    time = timeline.time(change.function, change.place)
+    if change.module in survey.entry_points:
+        yield from timeline.imported_after(time)
+    script = _timeline(survey, SCRIPT)
+    if call := script.calls.get(f"{last_word(change.module)}.{time.root}") or script.calls.get(
+        time.root
+    ):
+        yield from script.imported_after(script.time(*call))
+
+
+def _is_imported_late(survey: Survey, module: str) -> bool:
+    """Whether only functions in other modules import it, at a time that no text shows."""
+    word = last_word(module)
+    if not any(word in line for _, line in survey.find(_INDENTED_IMPORT)):
+        return False
+    steps = (
+        (x, step) for x in survey.importers([word]) for y in survey.texts(x) for step in y.steps
+    )
+    imports = [(name, step) for name, step in steps if step.is_import and word in step.words]
+    return bool(imports) and all(name != SCRIPT and step.function for name, step in imports)
 
 
 _timeline = lru_cache(maxsize=64)(_Timeline)

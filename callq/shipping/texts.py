@@ -50,7 +50,7 @@ class Use(NamedTuple):
 
 
 class Step(NamedTuple):
-    """An import, or a call of a function by its bare name."""
+    """An import, or a call of a function by its own name or through its module."""
 
     words: Dotted
     is_import: bool
@@ -112,8 +112,8 @@ def read(source: str, with_reads: bool) -> Text:
                 path = ".".join([getattr(node, "module", None) or "", *(x.name for x in modules)])
                 text.steps.append(Step(tuple(path.split(".")), True, function, node.lineno))
                 text.imports.extend(Imported(*each, function) for each in _bound_by(node))
-            case ast.Call(ast.Name(name)):
-                text.steps.append(Step((name,), False, function, node.lineno, is_optional))
+            case ast.Call(ast.Name() | ast.Attribute(ast.Name())):
+                text.steps.append(Step(dotted(node), False, function, node.lineno, is_optional))
             case ast.Global(names):
                 text.declared_global.update(names)
         for subject, how, *last in _uses(node):
@@ -153,6 +153,16 @@ def keys_given(source: str, name: str) -> frozenset[str]:
     found = (x.arg if isinstance(x, ast.keyword) else getattr(x, "value", None) for x in nodes)
     keys = [each.replace("-", "_") for each in found if type(each) is str and len(each) < 200]
     return frozenset(word for key in keys for word in (key, *re.split(r"\.|__", key)))
+
+
+@lru_cache(maxsize=256)
+def without(source: str, functions: frozenset[str]) -> str:
+    """The text, with nothing in these functions."""
+    tree = parse(source)
+    for node, *_ in _walk(tree):
+        if isinstance(node, _FUNCTIONS) and node.name in functions:
+            node.body = [ast.Pass()]
+    return ast.unparse(tree)
 
 
 def _walk(tree: ast.AST) -> Iterator[tuple[ast.AST, str, bool]]:

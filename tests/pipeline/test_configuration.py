@@ -382,3 +382,9 @@ def test_a_cache_of_any_kind_in_a_workers_state_is_not_stale(project, loader):
             Path("b").write_text(text)
             pipe.make(executor=queue)
             assert pipe.read("text") == ["a", "aa", text, text * 2]
+
+
+def test_a_script_may_import_an_object_that_cannot_be_pickled(project):
+    flow = "from store import DB\n" + targets({"a": "DB.execute('select 7').fetchone()[0]"})
+    project.write(store="import sqlite3\nDB = sqlite3.connect(':memory:')", flow=flow)
+    assert [project.run(), project.run()] == [[["a"], {"a": "7"}]] * 2

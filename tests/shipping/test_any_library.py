@@ -122,7 +122,7 @@ def test_a_set_ups_setting_stays_when_the_caller_imports_the_library_later(run):
             return tools.look()[2:]
         with callq.TaskQueue(1, initializer=prepare) as q:
             assert q.submit(look).result() == (7, "own")
-            import importlib; importlib.import_module("tools")
+            import tools
             assert q.submit(look).result() == (7, "own")
     """)
 

@@ -417,3 +417,37 @@ def test_a_connection_in_place_of_an_imports_own_is_refused_once_it_is_there(tmp
 def test_one_that_was_never_assigned_or_is_gone_again_stops_nothing(tmp_path, program):
     write(tmp_path, store=STORE, hooks=HOOKS)
     run_script(tmp_path, CONNECTING + program)
+
+
+@pytest.mark.parametrize(
+    "order",
+    [
+        "app.configure()\nimport model",
+        "import model\napp.configure()",
+        "def main():\n    app.configure()\n    import model\nmain()",
+        "app.configure()\napp.load()",
+        "app.load()\napp.configure()",
+        "app.load()\nconfig.RATE = config.settings.level = 5",
+    ],
+)
+def test_an_import_computes_the_same_when_another_modules_functions_decide_the_order(
+    tmp_path, order
+):
+    app = """
+        import config
+        def configure(): change()
+        def change(): config.RATE = config.settings.level = 5
+        def load(): import model
+    """
+    model = """
+        import config
+        from config import settings
+        LIMIT = config.RATE + settings.level
+        def look(): return LIMIT, settings is config.settings, settings.level
+    """
+    write(tmp_path, config=CONFIG, app=app, model=model)
+    check = """
+        look = sys.modules["model"].look
+        assert callq.TaskQueue(1).submit(look).result() == look()
+    """
+    run_script(tmp_path, f"import app, callq, config, sys\n{order}{textwrap.dedent(check)}")

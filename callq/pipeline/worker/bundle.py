@@ -14,6 +14,7 @@ from callq.pipeline.code.slots import ABSENT
 from callq.pipeline.code.top_level import Configuration
 from callq.pipeline.values import Names
 from callq.pipeline.worker import copying
+from callq.shipping import imported
 from callq.shipping.strings import Name
 
 Tied = tuple[str, dict[str, Any]]
@@ -135,12 +136,18 @@ def _code(
 def _links(reach: Fingerprint, copied: set[str]) -> copying.Links:
     """Objects that a script imported from a module, and that must still be that module's own."""
     held = {id(slot.get()) for label, slot in reach.slots.items() if reach.modules[label] in copied}
-    return {
+    links = {
         id(slot.get()): (reach.modules[label], slot.key)
         for label, slot in reach.slots.items()
         if slot.is_global and reach.modules[label] not in copied
         if id(slot.get()) in held and kinds.has_identity(slot.get())
     }
+    # One that cannot be pickled, such as a registry of units, has no other way to a worker.
+    imported.index.update(reread=bool(reach.unknown))
+    for value in (x.get() for label, x in reach.slots.items() if reach.parts[label] == "unknown"):
+        if (address := imported.address_of(value, False)) and address[0] not in copied:
+            links[id(value)] = address
+    return links
 
 
 def _picklable(values: dict[str, Any], names: Names | None = None) -> dict[str, Any]:
