@@ -41,7 +41,7 @@ def _make(key: int, seed: int) -> None:
     call = _calls[key]
     with call.code.lend() as code, seeded(code.reach, seed, is_alone=False):
         try:
-            with settings.applied(settings.changed()):
+            with settings.applied(settings.changed(), is_isolated=False):
                 call.value = code.function(**call.arguments)
         except BaseException as error:
             call.error = error

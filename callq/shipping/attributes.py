@@ -24,7 +24,7 @@ from callq.shipping.setters import OF_ONE_PROCESS, SETTER, Group
 _START = r"(?m)(?:^|[;:])[ \t]*"
 _ASSIGNMENT = _START + r"(\w+(?:\.(?:get_(?:context|config)\(\)|\w+))+) ?[-+*|]?=(?!=)"
 _EDIT = _START + r"(\w+(?:\.\w+)*)(?:\[.*\] ?[-+*|]?=(?!=)|\.(?:add|append|extend|insert|update)\()"
-_CALL = rf"(?<![\w.])((?:\w+\.)*(?:{SETTER}\w*|field_size_limit))\("
+_CALL = rf"(?<![\w.])((?:\w+\.)*(?:{SETTER}\w*|field_size_limit(?!\(\))))[(,]"
 _PATTERNS = _ASSIGNMENT, _EDIT, _CALL
 # Each with its getter. All else that Python's own modules hold is the process's.
 _OF_PYTHON = {

@@ -257,15 +257,21 @@ class Follower:
             self._set(name, sys.modules[name])
 
     @contextmanager
+    def keeping_given(self) -> Iterator[None]:
+        """An import must not replace what came from the caller, in a library that is not listed."""
+        before = {x: self._library(x).read(sys.modules[x]) for x in self._of_other_libraries()}
+        yield
+        for name in self._of_other_libraries():
+            old = before.get(name, {})
+            values = {key: old.get(key, each.value) for key, each in self._given[name].items()}
+            self._library(name).set(sys.modules[name], values)
+
+    @contextmanager
     def _undoing_changes(self) -> Iterator[None]:
         """For an import that the caller has made too. What that sets has come with the call."""
         before = {x: LIBRARIES[x].changed(sys.modules[x]) for x in _ready()}
-        others = {x: self._library(x).read(sys.modules[x]) for x in self._of_other_libraries()}
-        yield
-        for name in self._of_other_libraries():
-            old = others.get(name, {})
-            values = {key: old.get(key, each.value) for key, each in self._given[name].items()}
-            self._library(name).set(sys.modules[name], values)
+        with self.keeping_given():
+            yield
         for name in _ready():
             module, given = sys.modules[name], self._given.get(name, {})
             old = before.get(name, {key: each.value for key, each in given.items()})

@@ -147,6 +147,8 @@ def keys_given(source: str, name: str) -> frozenset[str]:
                     isinstance(x, ast.Constant | ast.Dict) for x in arguments[:1]
                 )
                 given += [tree] if is_computed else [*arguments, *keywords]
+            case ast.Call(_, [first, *arguments], keywords) if dotted(first) == words:  # a set-up
+                given += [*arguments, *keywords]
             case ast.Subscript(_, key) if dotted(node) == words:
                 given.append(key if isinstance(key, ast.Constant) else tree)
     nodes = (node for each in dict.fromkeys(given) for node, *_ in _walk(each))

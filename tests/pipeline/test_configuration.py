@@ -97,6 +97,8 @@ KEPT = {  # by a library that nothing can read
     "a function's result": "done = helpers.tune(2)",
     "a function under another name": "from helpers import tune as prepare\nprepare(2)",
     "a function that imports it": "helpers.import_and_tune(2)",
+    "a chain": "vault.sql(2).run()",
+    "a loop": "OPTIONS = {'steps': 2}\nfor item in OPTIONS: vault.set_option(item, OPTIONS[item])",
     "a method": "helpers.Tuner().apply(2)",
     "an object's method": "tuner = helpers.Tuner()\ntuner.apply(2)",
     "a constructor": "tuner = helpers.Tuned(2)",
@@ -111,7 +113,12 @@ get_context = _make()
 def set_steps(steps): get_context().steps = steps
 def configure(path): set_steps(json.load(open(path)))
 def solve(): return get_context().steps
-def set_colors(figure, colors): pass
+def set_node_attributes(graph, values): pass
+def dump(value, file): pass
+def set_option(key, value): setattr(get_context(), key, value)
+class sql:
+    def __init__(self, steps): self.steps = steps
+    def run(self): set_steps(self.steps)
 class Figure:
     def set_title(self, title):
         with open('titles', 'a') as file: file.write(title)
@@ -195,7 +202,7 @@ def test_a_setting_counts_wherever_it_is_changed(project, solver):
             print(*sorted(flow.pipe.make().built), flow.pipe.read("solved"))
         main()
     """
-    for steps, said in ["2", "other solved 2"], ["2", "2"], ["3", "solved 3"]:
+    for steps, said in ["2", "other solved 2"], ["2", "2"], ["1", "solved 1"]:
         (project.folder / "steps").write_text(steps)
         assert run_script(project.folder, driver).stdout.strip() == said
 
@@ -224,17 +231,46 @@ def test_a_scripts_statement_that_no_worker_gets_is_named(project, vault, statem
     assert "`solved` runs without this" in warning and "vault.set_steps(" in warning
 
 
-def test_one_under_the_main_guard_counts_for_a_build_in_that_process(project, vault):
+def test_one_under_the_main_guard_matters_only_to_a_build_in_that_process(project, vault):
     main = """
+import sys
 if __name__ == "__main__":
     vault.set_steps(2)
-    pipe.make(max_workers=0)
-    raise SystemExit(print(pipe.read("solved")))
+    print(pipe.make(max_workers=int(sys.argv[1])).built, pipe.read("solved"))
+    raise SystemExit
 """
     project.write(flow="import vault\n" + targets({"solved": "vault.solve()"}) + main)
-    assert project.python("flow.py") == ("2\n", "")
+    assert "runs in the process that ran `vault.set_steps(2)`" in project.python("flow.py", "0")[1]
     project.edit("flow", "(2)", "(3)")
-    assert project.python("flow.py") == ("3\n", "")
+    assert project.python("flow.py", "0")[0] == "['solved'] 3\n"
+    assert project.python("flow.py", "1")[0] == "['solved'] 1\n"
+    project.edit("flow", "(3)", "(4)")
+    assert project.python("flow.py", "1") == ("[] 1\n", "")
+
+
+def test_a_lent_queues_own_setting_is_there_again_after_a_build(project, solver):
+    project.write(flow="import solver\n" + targets({"solved": "solver.solve()[0]"}))
+    driver = """
+        import callq, flow, solver
+        with callq.TaskQueue(1) as q:
+            q.setup(solver.set_options, steps=7)
+            for steps in (1, 2):
+                solver.set_options(steps=steps)
+                flow.pipe.make(executor=q)
+                print(flow.pipe.read("solved"), q.submit(solver.solve).result()[0])
+    """
+    assert run_script(project.folder, driver).stdout.split()[1:] == ["7", "2", "7"]
+
+
+def test_a_cell_is_text_whatever_its_comments_say(project, vault):
+    driver = """
+        import flow
+        from IPython.core.interactiveshell import InteractiveShell
+        InteractiveShell.instance().run_cell("# Label encoding: cities\\n1;", store_history=True)
+        assert "solved" in flow.pipe.make(max_workers=0).built
+    """
+    project.write(prepare="")
+    run_script(project.folder, driver)
 
 
 def test_a_class_is_registered_as_the_target_has_it(project, solver):
@@ -250,8 +286,10 @@ def tune(folder): solver.set_options(steps=2)
 tune(time.time())
 def draw(title): vault.Figure().set_title(title)
 draw("first")
-vault.Figure().set_title("second")
-vault.set_colors(vault, time.time())
+vault.Figure().set_title("plot")
+vault.set_node_attributes(vault, time.time())
+vault.dump(time.time(), open("run.json", "w"))
+print(time.time(), file=open("run.json", "a"))
 def factory(title): return lambda: vault.set_steps(title)
 factory("third")
 # solver.LIMIT: None
@@ -260,12 +298,12 @@ def unrelated(): pass
     flow = targets({"solved": "vault.solve() + solver.solve()[0]"})
     project.write(flow=statements + flow)
     assert project.python("flow.py")[1] == ""
-    for word in ("first", "second", "third"):
+    for word in ("first", "third"):
         project.edit("flow", word, "other")
     project.edit("flow", "LIMIT:", "LIMIT =")
     project.edit("flow", "(): pass", "(): solver.LIMIT = 5")
     assert project.run() == [[], {"solved": "3"}]
-    assert (project.folder / "titles").read_text() == "firstsecondotherother"
+    assert (project.folder / "titles").read_text() == "firstplototherplot"
 
 
 def test_such_a_statement_that_is_edited_but_not_reloaded_is_refused(project, solver):

@@ -17,6 +17,7 @@ from callq.pipeline.graph import Target
 from callq.pipeline.observed import places, variables
 from callq.pipeline.values import Names, Needs
 from callq.shipping import strings
+from callq.shipping.paths import Missing
 
 IGNORED = "its `ignore`"
 
@@ -81,9 +82,11 @@ class Project:
         parts |= {settings.label(x): checksum(repr(each)) for x, each in chosen.items()}
         configurations = self._configurations.used_by(reach)
         named = settings.among(self._named_settings, reach)
-        for library, digest in self._configurations.digests(
-            configurations, settings.unusual(named)
-        ).items():
+        unusual = settings.unusual(named)
+        chosen |= {
+            x: dict.fromkeys(each, Missing) | unusual.get(x, {}) for x, each in named.items()
+        }
+        for library, digest in self._configurations.digests(configurations, unusual).items():
             parts[f"the configuration of `{library}`"] = digest
         ignored = places.Ignored(target.ignore, ())
         for each in filterfalse(ignored.has_variable, environment.variables_for(reach)):
@@ -91,7 +94,7 @@ class Project:
         if _reads_the_date(reach) and not ignored.has_word(places.DATE):
             parts["the date"] = self._today
         digest = checksum([target.file, sorted(parts.items())])
-        return Code(roots, reach, parts, digest, chosen | named, configurations)
+        return Code(roots, reach, parts, digest, chosen, configurations)
 
     def _unpickled(self, spelled: tuple[str, ...]) -> tuple[str, list[str]]:
         """The digest of what a task loaded from a pickle, and why that may not be all of it."""

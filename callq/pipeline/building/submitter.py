@@ -180,7 +180,7 @@ class Submitter:
         planner, target, (roots, reach, *_) = self._planner, plan.target, branch.code
         names, configurations = planner.project.names, branch.code.configurations
         bundle = pack(roots, reach, names, self._home_is_script, configurations)
-        for each in bundle.unrepeated if not self._debugging else ():
+        for each in bundle.unrepeated if not self._queue._client.backend.in_process else ():
             log.warning(
                 "`%s` runs without this; move it to the top of a module that you import: %s",
                 *(target.name, each.text),

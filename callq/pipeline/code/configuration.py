@@ -24,7 +24,7 @@ from callq.pipeline.code.digest import checksum
 from callq.pipeline.code.fingerprint import Fingerprint, fingerprint
 from callq.pipeline.code.origins import Origins
 from callq.pipeline.code.settings import Settings
-from callq.pipeline.code.top_level import Configuration, TopLevel, parse
+from callq.pipeline.code.top_level import Configuration, Reader, TopLevel, decoded, parse
 from callq.shipping import imported, outside
 
 
@@ -32,7 +32,7 @@ class Configurations:
     """As they stand at the start of one build or check."""
 
     def __init__(self, origins: Origins) -> None:
-        self._origins = origins
+        self._origins, self._reader = origins, Reader()
         self._in_cells = cache(self._read_cells)
         self._in_module, self._digest = cache(self._read), cache(self._digest_of)
 
@@ -44,21 +44,24 @@ class Configurations:
             values = imported.globals_of(name)
             if origins.is_own(name) and (file := str(values.get("__file__"))).endswith(".py"):
                 source = sources.read_source(Path(file))
-                now, earlier = (
-                    [each for each in self._in_module(name, text) if each.library in libraries]
-                    for text in (source, sources.as_imported(name) or source)
-                )
-                if now != earlier:
+                earlier = sources.as_imported(name) or source
+                if self._counted(name, source, libraries) != self._counted(
+                    name, earlier, libraries
+                ):
                     raise sources.stale(f"a statement of module `{name}`", name)
-                found += now
+                found += (x for x in self._in_module(name, source) if x.library in libraries)
                 modules += (x for x in dict.fromkeys(_imports(source, values)) if x not in modules)
         found += (each for each in self._in_cells() if each.library in libraries)
         return sorted(found, key=lambda each: origins.short(each.module))
 
+    def _counted(self, module: str, source: bytes, libraries: set[str]) -> list[Configuration]:
+        found = self._in_module(module, source)
+        return [each for each in found if each.library in libraries and not each.is_callers_own]
+
     def digests(self, configurations: list[Configuration], settings: Settings) -> dict[str, str]:
         """By library. `settings` are the values that could be read as well."""
         contents: dict[str, list[Any]] = {}
-        for each in configurations:
+        for each in (each for each in configurations if not each.is_callers_own):
             contents.setdefault(each.library, []).append(self._digest(each))
         for module, values in sorted(settings.items()):
             contents.setdefault(module.partition(".")[0], []).append(self._parts([values]))
@@ -66,23 +69,19 @@ class Configurations:
 
     def _digest_of(self, each: Configuration) -> str:
         used = list(values_in(each.module, each.names).values())
-        strings = {*each.strings, *(str(x) for x in used if isinstance(x, str | Path))}
         folder = os.path.dirname(imported.globals_of(each.module).get("__file__", ""))
-        parts = self._parts([x for x in used if not isinstance(x, ModuleType)])
-        return checksum([each.text, parts, environment.named_by(strings, folder)])
+        parts = self._parts([x for x in used if not issubclass(type(x), ModuleType)])
+        return checksum([each.text, parts, environment.named_by(each.strings, folder)])
 
     def _parts(self, values: list[Any]) -> list[tuple[str, str]]:
         return sorted(fingerprint(self._origins, [None, *values]).parts.items()) if values else []
 
     def _read_cells(self) -> list[Configuration]:
-        """A notebook's. A cell that is run again counts once, where it last ran."""
-        found: list[Configuration] = []
-        for cell in reversed(dict.fromkeys(map(str.encode, reversed(outside.cells())))):
-            found += TopLevel(outside.SCRIPT, cell).callers_own(parse(cell).body)
-        return list(dict.fromkeys(found[::-1]))
+        cells = (TopLevel(self._reader, outside.SCRIPT, x) for x in dict.fromkeys(outside.cells()))
+        return [each for cell in cells for each in cell.of_a_cell()]
 
     def _read(self, module: str, source: bytes) -> list[Configuration]:
-        return list(TopLevel(module, source).configurations())
+        return list(TopLevel(self._reader, module, decoded(source)).of_a_file())
 
 
 def values_in(module: str, names: Iterable[str]) -> dict[str, Any]:
@@ -92,7 +91,7 @@ def values_in(module: str, names: Iterable[str]) -> dict[str, Any]:
 
 
 def _imports(source: bytes, values: dict[str, Any]) -> Iterator[str]:
-    for statement in parse(source).body:
+    for statement in parse(decoded(source)).body:
         match statement:
             case ast.Import(names):
                 yield from (each.name for each in names)

@@ -69,7 +69,7 @@ _MUTABLE_TYPE_MASK, _MUTABLE_TYPE = 0x300, 0x200  # A heap type, not marked immu
 def is_inert(value: object) -> bool:
     """Whether no result can depend on the object's state."""
     kind = type(value)
-    return isinstance(value, _INERT) or (kind.__module__, kind.__name__) in _INERT_IN_LIBRARIES
+    return issubclass(kind, _INERT) or (kind.__module__, kind.__name__) in _INERT_IN_LIBRARIES
 
 
 def is_marker(value: object, is_own: Callable[[str], bool]) -> bool:

@@ -81,17 +81,22 @@ def among(settings: Settings, reach: Fingerprint) -> Settings:
 
 
 @contextmanager
-def applied(settings: Settings) -> Iterator[None]:
-    """Afterwards they are as before, also where the task changed them."""
+def applied(settings: Settings, is_isolated: bool) -> Iterator[None]:
+    """Afterwards they are as before, also where the task changed them.
+
+    One that is `Missing` stays the worker's. A task that is not isolated may change it for good.
+    """
     known = {name: values for name, values in settings.items() if name in _LIBRARIES}
     with options.here.suspended(), ExitStack() as undo:  # the queue brings them all
         _move(before := changed(known), known)
         undo.callback(lambda: _move(changed(known), before))
-        # Importing the project may have set these again. The queue sets those imported later.
-        for name in settings.keys() & sys.modules.keys() - known.keys():
+        for name in settings.keys() & sys.modules.keys() - known.keys():  # the queue sets the rest
             module, library = sys.modules[name], places.library_of(settings[name])
-            library.set(module, settings[name])
-            undo.callback(library.set, module, settings[name])
+            given = {key: value for key, value in settings[name].items() if value is not Missing}
+            own = library.read(module)
+            kept = settings[name] if is_isolated else given
+            undo.callback(library.set, module, {key: own.get(key, Missing) for key in kept})
+            library.set(module, given)
         yield
 
 

@@ -2,16 +2,18 @@
 
 import ast
 import copy
+import re
 from collections.abc import Callable, Iterator
 from typing import Literal, TypeAlias
 
 from callq.shipping.texts import EDITS, Dotted, dotted, is_main_guard
 
-# A name is called for its effect or for its result, or it is assigned. Or it is a step on the way
-# from what another call has made, as in `read_csv(...).set_index(...)`, or works on its argument.
-Use: TypeAlias = Literal["effect", "result", "assigned", "on a value"]
+# A name is called for its effect or for its result, or it is assigned. The last two are an effect
+# on some value, as in `plot(...).set_title(...)`, and any other use of one.
+Use: TypeAlias = Literal["effect", "result", "assigned", "effect on a value", "on a value"]
 Wanted: TypeAlias = Callable[[Dotted, Use], bool]
 
+_WRITES = re.compile(r"(?i)write|dump|save|^to_|log|handler|print")
 _FUNCTIONS = ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda
 
 
@@ -63,13 +65,14 @@ def uses(tree: ast.AST) -> Iterator[tuple[Dotted, Use, ast.AST]]:
             case _:
                 continue
         if words := dotted(subject):
-            yield words, "on a value" if _is_on_a_value(subject, words) else use, subject
+            if _is_on_a_value(subject, words):
+                use = "effect on a value" if use == "effect" else "on a value"
+            yield words, use, subject
 
 
 def _is_on_a_value(node: ast.AST, words: Dotted) -> bool:
-    match node:
-        case ast.Call(_, [ast.Name(), _, *_]) if words[-1].startswith("set_"):
-            return True  # as in `set_node_attributes(graph, values)`
+    if re.fullmatch(r"set_\w*(attributes?|properties)", words[-1]):  # such as a graph's
+        return True
     inner = node
     while isinstance(inner, ast.Call):  # twice for a decorator
         inner = inner.func
@@ -109,6 +112,16 @@ def names_in(tree: ast.AST) -> list[Dotted]:
     return sorted(set(filter(None, map(dotted, named))))
 
 
-def strings_in(tree: ast.AST) -> frozenset[str]:
-    constants = (node.value for node in ast.walk(tree) if isinstance(node, ast.Constant))
-    return frozenset(each for each in constants if type(each) is str)
+def inputs_in(tree: ast.AST) -> tuple[list[Dotted], set[str]]:
+    """Its names and its strings, apart from those that go to a call which writes."""
+    kept = _WithoutWrites().visit(copy.deepcopy(tree))
+    constants = (node.value for node in ast.walk(kept) if isinstance(node, ast.Constant))
+    return names_in(kept), {each for each in constants if type(each) is str}
+
+
+class _WithoutWrites(ast.NodeTransformer):
+    def visit_Call(self, node: ast.Call) -> ast.AST:
+        name = "".join(dotted(node)[-1:])
+        modes = (getattr(x, "value", x) for x in (*node.args, *(x.value for x in node.keywords)))
+        opens = name == "open" and any(re.fullmatch("[wax][bt+]*", str(x)) for x in modes)
+        return ast.Constant(None) if opens or _WRITES.search(name) else self.generic_visit(node)

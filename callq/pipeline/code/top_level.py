@@ -7,7 +7,8 @@ import sys
 from collections.abc import Iterator
 from functools import cache, lru_cache, partial
 from importlib.util import decode_source
-from operator import attrgetter
+from itertools import groupby
+from operator import itemgetter
 from pathlib import Path
 from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
@@ -24,6 +25,7 @@ _SETTER = re.compile("set|use|config|register|enable|disable|add_")
 _SETTER_WITH_A_RESULT = re.compile(r"(set|use|configure|register|enable|disable)(_|$|[A-Z]|err)")
 # Of the libraries whose settings are read directly, only these change anything else.
 _BEYOND_SETTINGS = re.compile(r"register|^config\.update|enable_\w+_sdp|flush_denormal")
+_SHOWS = re.compile(r"tbl_|fmt_|display|print|render|^(structlog|loguru|logfire|sentry_sdk) ")
 _THEMES = {"seaborn"}  # these only set matplotlib's parameters
 _UNPRUNED = {ast.While, ast.Match, ast.TryStar}
 _CALLED_IMPLICITLY = {"__init__", "__post_init__", "__enter__", "__call__"}
@@ -38,70 +40,107 @@ class Configuration(NamedTuple):
     library: str
     text: str
     names: tuple[str, ...]  # the globals that count with it
-    strings: frozenset[str]  # of it, and of the functions that it calls
+    strings: frozenset[str]  # that may name what it reads, or what the functions that it calls do
     can_be_repeated: bool = False
     is_needed: bool = False  # it sets something that workers get in no other way
+    is_callers_own: bool = False  # it is a notebook's, or under the `__main__` guard
+
+
+class _Effects(NamedTuple):
+    """Of a call of the user's own code."""
+
+    setters: set[tuple[str, str]]  # each with its library, and its text
+    strings: set[str]
+    called: set[str]
+
+
+class Reader:
+    """Knows the modules as they stand at the start of one build or check."""
+
+    def __init__(self) -> None:
+        self.libraries = cache(_libraries_in)
+        self._effects_in = cache(self._read_function)
+
+    def effects(self, module: str, callee: Dotted) -> _Effects:
+        """Those of every function that it calls by name, to any depth."""
+        root = imported.globals_of(module).get(callee[0])
+        name = root.__name__ if type(root) is FunctionType else callee[-1]
+        found = _Effects(set(), set(), {name, callee[-1], *_CALLED_IMPLICITLY})
+        pending = imported.Reach([root], frozenset(callee)).functions
+        while due := {each for each in pending if each[1] in found.called}:
+            pending -= due
+            for each in due:
+                for total, part in zip(found, self._effects_in(*each), strict=True):
+                    total.update(part)  # type: ignore[attr-defined]
+        return found
+
+    def _read_function(self, module: str, function: str) -> _Effects:
+        """A setting that can be read is left out: its value says more than its cause."""
+        file = Path(str(imported.globals_of(module).get("__file__")))
+        source = decoded(sources.as_imported(module) or sources.read_source(file))
+        imports = (x for x in texts.read(source, False).imports if x.function == function)
+        roots = self.libraries(module, source) | {x.name: x.words[0] for x in imports}
+        found = _Effects(set(), set(), set())
+        for node in _definitions(source).get(function, ()):
+            found.strings.update(_strings(module, node))
+            for words, use, subject in statements.uses(node):
+                found.called.add(words[-1])
+                if (library := roots.get(words[0])) and _is_unreadable(module, library, words, use):
+                    found.setters.add((library, ast.unparse(subject)))
+        return found
 
 
 class TopLevel:
-    def __init__(self, module: str, source: bytes) -> None:
-        imported.index.update()
+    def __init__(self, reader: Reader, module: str, source: str) -> None:
         self._module, self._values = module, imported.globals_of(module).copy()
-        self._body, self._text = parse(source).body, texts.read(decode_source(source), False)
-        self._roots = _libraries_in(self._values, source, "")
-        self._effects = cache(partial(_effects_of, self._values))
+        self._body, self._text = parse(source).body, texts.read(source, False)
+        self._roots = reader.libraries(module, source)
+        self._effects = cache(partial(reader.effects, module))
 
-    def configurations(self) -> Iterator[Configuration]:
+    def of_a_file(self) -> Iterator[Configuration]:
         for library in sorted(set(self._roots.values()) - LIBRARIES.keys()):
             yield from self._calls(library)
         yield from self._setters(self._body)
-        guarded = (x for each in self._body if texts.is_main_guard(each) for x in each.body)  # type: ignore[attr-defined]
-        yield from self.callers_own(list(guarded))
+        for each in self._body:
+            if isinstance(each, ast.If) and texts.is_main_guard(each):
+                yield from self._callers_own(each.body)
 
-    def callers_own(self, body: list[ast.stmt]) -> Iterator[Configuration]:
-        """For code that no worker runs. Its text counts, since a target may run in this process."""
-        for each in filter(attrgetter("is_needed"), self._setters(body)):
-            yield each._replace(names=(), strings=frozenset(), can_be_repeated=False)
+    def of_a_cell(self) -> Iterator[Configuration]:
+        return self._callers_own(self._body)
 
-    def _setters(self, body: list[ast.stmt]) -> Iterator[Configuration]:
-        for library in sorted(set(self._roots.values())):
-            yield from self._direct(library, body)
-        yield from self._through_functions(body)
+    def _callers_own(self, body: list[ast.stmt]) -> Iterator[Configuration]:
+        needed = (each for each in self._setters(body) if each.is_needed)
+        return (each._replace(can_be_repeated=False, is_callers_own=True) for each in needed)
 
     def _calls(self, library: str) -> Iterator[Configuration]:
         """Any may change something, as SQL does. Most only show something, so few values count."""
-        for each in self._using(library, self._body, lambda _, use: use == "effect"):
-            names = tuple(x for x in self._names(each) if x in self._text.literals)
-            strings = statements.strings_in(each)
-            yield Configuration(self._module, library, ast.unparse(each), names, strings)
+        for each in self._using(library, self._body, lambda _, use: use.startswith("effect")):
+            found = self._configuration(library, each)
+            yield found._replace(names=tuple(x for x in found.names if x in self._text.literals))
 
-    def _direct(self, library: str, body: list[ast.stmt]) -> Iterator[Configuration]:
-        is_setter = partial(_is_setter, library)
-
-        def is_unreadable(words: Dotted, use: Use) -> bool:
-            return is_setter(words, use) and not _is_readable(library, self._module, words)
-
-        for each in self._using(library, body, is_setter):
-            yield Configuration(
-                *(self._module, library, ast.unparse(each), self._names(each)),
-                statements.strings_in(each),
-                self._can_be_repeated(library, each),
-                is_needed=bool(self._using(library, [each], is_unreadable)),
-            )
+    def _setters(self, body: list[ast.stmt]) -> Iterator[Configuration]:
+        for library in sorted(set(self._roots.values())):
+            is_unreadable = partial(_is_unreadable, self._module, library)
+            for each in self._using(library, body, partial(_is_setter, library)):
+                yield self._configuration(library, each)._replace(
+                    can_be_repeated=self._can_be_repeated(library, each),
+                    is_needed=bool(self._using(library, [each], is_unreadable)),
+                )
+        yield from self._through_functions(body)
 
     def _through_functions(self, body: list[ast.stmt]) -> Iterator[Configuration]:
         def is_wanted(words: Dotted, use: Use) -> bool:
-            return use != "assigned" and bool(self._effects(words))
+            return use != "assigned" and bool(self._effects(words).setters)
 
         for each in statements.prune(body, is_wanted):
-            effects = [self._effects(x) for x, use, _ in statements.uses(each) if use != "assigned"]
-            for library in sorted(set().union(*effects)):
-                found = [x[library] for x in effects if library in x]
-                strings = statements.strings_in(each).union(*(x.strings for x in found))
-                inner = sorted(set().union(*(x.setters for x in found)))
-                text = f"{ast.unparse(each)}  # {'; '.join(inner)}"
-                yield Configuration(
-                    self._module, library, text, self._names(each), strings, is_needed=True
+            effects = [self._effects(x) for x, use, _ in statements.uses(each) if is_wanted(x, use)]
+            setters = sorted({setter for x in effects for setter in x.setters})
+            for library, inner in groupby(setters, itemgetter(0)):
+                found = self._configuration(library, each)
+                yield found._replace(
+                    text=f"{found.text}  # {'; '.join(text for _, text in inner)}",
+                    strings=found.strings.union(*(x.strings for x in effects)),
+                    is_needed=True,
                 )
 
     def _using(self, library: str, body: list[ast.stmt], is_wanted: Wanted) -> list[ast.stmt]:
@@ -110,9 +149,11 @@ class TopLevel:
 
         return statements.prune(body, is_ours)
 
-    def _names(self, statement: ast.stmt) -> tuple[str, ...]:
+    def _configuration(self, library: str, statement: ast.stmt) -> Configuration:
         names = {_global(self._values, words) for words in statements.names_in(statement)}
-        return tuple(sorted(x for x in names if not kinds.is_pipeline(self._values.get(x))))
+        used = sorted(x for x in names if not kinds.is_pipeline(self._values.get(x)))
+        strings = frozenset(_strings(self._module, statement))
+        return Configuration(self._module, library, ast.unparse(statement), tuple(used), strings)
 
     def _can_be_repeated(self, library: str, statement: ast.stmt) -> bool:
         """Whether it does nothing else, and its names still stand for what they did."""
@@ -130,6 +171,13 @@ class TopLevel:
         )
 
 
+def decoded(source: bytes) -> str:
+    try:
+        return decode_source(source)
+    except (SyntaxError, ValueError):  # the file has been broken since
+        return ""
+
+
 def _global(values: dict[str, Any], words: Dotted) -> str:
     """As far as they lead through the user's modules."""
     value, count = values.get(words[0]), 1
@@ -138,46 +186,15 @@ def _global(values: dict[str, Any], words: Dotted) -> str:
     return ".".join(words[:count])
 
 
-class _Effect(NamedTuple):
-    setters: set[str]  # their texts
-    strings: set[str]  # of every function on the way
-
-
-def _effects_of(values: dict[str, Any], callee: Dotted) -> dict[str, _Effect]:
-    """What a call of the user's code does to each library.
-
-    A setting that can be read is left out: its value says more than its cause.
-    """
-    reach = imported.Reach([root := values.get(callee[0])], frozenset(callee))
-    name = root.__name__ if type(root) is FunctionType else callee[-1]
-    called, pending = {name, callee[-1], *_CALLED_IMPLICITLY}, set(reach.functions)
-    effects, strings = dict[str, _Effect](), set[str]()
-    while due := {each for each in pending if each[1] in called}:
-        pending -= due
-        for module, function in due:
-            own = reach.modules[module]
-            source = sources.as_imported(module) or sources.read_source(Path(own["__file__"]))
-            roots = _libraries_in(own, source, function)
-            for node in _definitions(source).get(function, ()):
-                named = (kinds.find(own, _global(own, x)) for x in statements.names_in(node))
-                strings |= {str(x) for x in named if isinstance(x, str | Path)}
-                strings |= statements.strings_in(node)
-                for words, use, subject in statements.uses(node):
-                    called.add(words[-1])
-                    library = roots.get(words[0], "")
-                    if (
-                        library
-                        and _is_setter(library, words, use)
-                        and not _is_readable(library, module, words)
-                    ):
-                        effects.setdefault(library, _Effect(set(), strings)).setters.add(
-                            ast.unparse(subject)
-                        )
-    return effects
+def _strings(module: str, node: ast.AST) -> set[str]:
+    """Its own, and those that its globals hold."""
+    values, (names, strings) = imported.globals_of(module), statements.inputs_in(node)
+    named = (kinds.find(values, _global(values, words)) for words in names)
+    return strings | {str(each) for each in named if issubclass(type(each), str | Path)}
 
 
 @lru_cache(maxsize=256)
-def _definitions(source: bytes) -> dict[str, list[ast.AST]]:
+def _definitions(source: str) -> dict[str, list[ast.AST]]:
     found: dict[str, list[ast.AST]] = {}
     for node in ast.walk(parse(source)):
         if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
@@ -186,7 +203,8 @@ def _definitions(source: bytes) -> dict[str, list[ast.AST]]:
 
 
 def _is_setter(library: str, words: Dotted, use: Use) -> bool:
-    if use == "on a value" or OF_ONE_PROCESS.search(words[-1]):
+    is_incidental = OF_ONE_PROCESS.search(words[-1]) or _SHOWS.search(f"{library} {words[-1]}")
+    if use.endswith("on a value") or is_incidental or library in sys.stdlib_module_names:
         return False
     if library in LIBRARIES:
         return use != "assigned" and bool(_BEYOND_SETTINGS.search(".".join(words[1:] or words)))
@@ -195,23 +213,24 @@ def _is_setter(library: str, words: Dotted, use: Use) -> bool:
     return use == "assigned" or any(map(_SETTER.match, words[-2:]))
 
 
-def _is_readable(library: str, module: str, words: Dotted) -> bool:
-    """Whether what it has set is among the values that `settings.py` reads."""
-    return library in _THEMES or attributes.is_followed(module, ".".join(words))
+def _is_unreadable(module: str, library: str, words: Dotted, use: Use) -> bool:
+    """Whether it sets something that is not among the values which `settings.py` reads."""
+    if not _is_setter(library, words, use) or library in _THEMES:
+        return False
+    return not attributes.is_followed(module, ".".join(words))
 
 
-def _libraries_in(values: dict[str, Any], source: bytes, function: str) -> dict[str, str]:
+def _libraries_in(module: str, source: str) -> dict[str, str]:
     """For each name that stands for a part of one, as `context = gmpy2.get_context()` does too."""
-    roots = {name: _library_of(value) for name, value in values.copy().items()}
-    imports = texts.read(decode_source(source), False).imports
-    roots |= {x.name: x.words[0] for x in imports if function and x.function == function}
+    imported.index.update()
+    roots = {name: _library_of(x) for name, x in imported.globals_of(module).copy().items()}
     for name, root in _gotten(source):
         roots[name] = roots.get(name) or roots.get(root, "")
     return {name: x for name, x in roots.items() if x and x not in sys.stdlib_module_names}
 
 
 @lru_cache(maxsize=256)
-def _gotten(source: bytes) -> list[tuple[str, str]]:
+def _gotten(source: str) -> list[tuple[str, str]]:
     found = []
     for node in ast.walk(parse(source)):
         match node:

@@ -24,6 +24,7 @@ from callq.pipeline.worker.isolation import (
     recompile,
     tidy,
 )
+from callq.shipping import options
 
 
 class _Checked(NamedTuple):
@@ -76,11 +77,11 @@ def _check(bundle: CodeBundle, origins: Origins, wary: bool, undo: ExitStack) ->
 
 
 def _load(bundle: CodeBundle, origins: Origins) -> tuple[list[Any], Names, ModuleType]:
-    for name in bundle.imported:
-        importlib.import_module(name)
-    for library, setters in bundle.setters.items():
-        if _configured.get(library) != setters:
-            for statement, used in setters:
+    with options.here.keeping_given():
+        for name in bundle.imported:
+            importlib.import_module(name)
+        for library, setters in bundle.setters.items():
+            for statement, used in setters if _configured.get(library) != setters else ():
                 _run(statement, values.load(used, None))
             _configured[library] = setters
     roots, table, unlisted, script_globals, tied = values.load(bundle.code, None)

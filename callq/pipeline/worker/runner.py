@@ -95,8 +95,10 @@ def _run(
             )
         except Mismatch as mismatch:
             return mismatch
-        stack.enter_context(settings.applied(payload.settings))
+        stack.enter_context(settings.applied(payload.settings, not (local or _uses_state(code))))
         value, seen = _call(payload.scope, code, inputs, is_alone=not local)
+        if local and (unseen := [x.text for x in bundle.unrepeated if x.is_callers_own]):
+            seen.unknown = seen.unknown or f"it runs in the process that ran `{unseen[0]}`"
         paths = paths_in(value) if payload.file else []
         try:
             dumped = values.dump(value, code.names, payload.inbox if is_local else None)
@@ -117,15 +119,20 @@ def _call(
     with ExitStack() as stack:
         stack.enter_context(seeded(code.reach, callq.current().seed or 0, is_alone))
         stack.enter_context(sources.importing(code.names.origins))
-        uses_state = {"current", "state"} <= code.reach.names
         carried = (
-            stack.enter_context(tracked_state(scope, code.reach.names)) if uses_state else None
+            stack.enter_context(tracked_state(scope, code.reach.names))
+            if _uses_state(code)
+            else None
         )
         value, seen = TaskWatcher(scope, code.reach, is_alone).call(code.function, arguments, types)
         if carried:
             carried.add(seen)
             seen.add(carried)
         return value, seen
+
+
+def _uses_state(code: Loaded) -> bool:
+    return {"current", "state"} <= code.reach.names
 
 
 def warm_up(path: list[str], modules: list[str], trace: bool) -> None:
