@@ -56,12 +56,12 @@ class Configurations:
 
     def _counted(self, module: str, source: bytes, libraries: set[str]) -> list[Configuration]:
         found = self._in_module(module, source)
-        return [each for each in found if each.library in libraries and not each.is_callers_own]
+        return [each for each in found if each.library in libraries and each.is_counted]
 
     def digests(self, configurations: list[Configuration], settings: Settings) -> dict[str, str]:
         """By library. `settings` are the values that could be read as well."""
         contents: dict[str, list[Any]] = {}
-        for each in (each for each in configurations if not each.is_callers_own):
+        for each in (each for each in configurations if each.is_counted):
             contents.setdefault(each.library, []).append(self._digest(each))
         for module, values in sorted(settings.items()):
             contents.setdefault(module.partition(".")[0], []).append(self._parts([values]))

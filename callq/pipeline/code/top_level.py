@@ -45,6 +45,13 @@ class Configuration(NamedTuple):
     is_needed: bool = False  # it sets something that workers get in no other way
     is_callers_own: bool = False  # it is a notebook's, or under the `__main__` guard
 
+    @property
+    def is_counted(self) -> bool:
+        """In the fingerprint of all that uses the library. An accessor is in its own users'."""
+        return not (
+            self.is_callers_own or re.search(r"register_\w+_(accessor|namespace)", self.text)
+        )
+
 
 class _Effects(NamedTuple):
     """Of a call of the user's own code."""
