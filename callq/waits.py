@@ -1,7 +1,8 @@
 """Waiting so that Ctrl-C is noticed.
 
 On Windows no signal ends a wait for a lock, and so for a queue, an event or a future. A handler
-runs only between two waits, so there a long wait is made of short ones.
+runs only between two waits, so there a long wait is made of short ones. Elsewhere the system
+resumes a wait that has no timeout, once a library such as polars has put in its own handler.
 """
 
 import math
@@ -9,17 +10,21 @@ import sys
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from itertools import repeat
 from queue import Empty, SimpleQueue
 from typing import TypeVar
 
 T = TypeVar("T")
 
 _SLICE = 0.1
+_FOR_EVER = repeat(3600.0)
 
 
-def slices(timeout: float | None) -> Iterable[float | None]:
+def slices(timeout: float | None) -> Iterable[float]:
     """The timeouts to wait with, one after another, in the place of this one."""
-    return _short_slices(timeout) if sys.platform == "win32" else (timeout,)
+    if sys.platform == "win32":
+        return _short_slices(timeout)
+    return _FOR_EVER if timeout is None else (timeout,)
 
 
 def _short_slices(timeout: float | None) -> Iterator[float]:

@@ -35,7 +35,7 @@ class SignalSafeEvent:
         gate.acquire()
         self._sleepers.append(gate)
         for left in slices(timeout):
-            if self.is_set or gate.acquire(True, -1 if left is None else min(max(left, 0), 1e9)):
+            if self.is_set or gate.acquire(True, min(max(left, 0), 1e9)):
                 return True
         with suppress(ValueError):
             self._sleepers.remove(gate)

@@ -41,23 +41,30 @@ class Reading(NamedTuple):
     pickles: dict[str, bytes]
 
 
-def read(earlier: dict[str, Reading]) -> tuple[dict[str, Reading], bool]:
-    """For each module that the caller has. Also whether none is still being imported."""
+def read(earlier: dict[str, Reading], is_same_code: bool) -> tuple[dict[str, Reading], bool]:
+    """For each module that the caller has. Also whether none is still being imported.
+
+    Unless there is new code that may use or change more, an earlier reading that holds is kept.
+    """
     readings, is_whole = {}, True
     holds: Watch | None
     mentioned = attributes.mentioned(outside.survey(), len(sys.modules))
     for name in [*LIBRARIES, *mentioned, *constants.in_use]:
         if (module := module_of(name)) is None:
             continue
-        if settings := mentioned.get(name):
+        if (
+            (is_same_code or name in LIBRARIES)
+            and name in earlier
+            and still_hold([earlier[name].holds])
+        ):
+            holds, pickles = earlier[name]
+        elif settings := mentioned.get(name):
             holds, pickles = settings.watch(module), _pickles(name, settings.values(module))
         elif name not in LIBRARIES:
             holds, pickles = constants.read(getattr(module, "__dict__", {}))
         elif _compat.is_half_imported(module):
             is_whole = False
             continue
-        elif name in earlier and still_hold([earlier[name].holds]):
-            holds, pickles = earlier[name]
         else:
             library = LIBRARIES[name]
             holds, pickles = library.watch(module), _pickles(name, library.changed(module))

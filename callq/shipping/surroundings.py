@@ -51,12 +51,12 @@ class Surroundings:
         """What a call carries, which is None if nothing differs."""
         modules, news, watches, message = self._last
         is_same = len(sys.modules) == modules and len(constants.news) == news
-        return message if is_same and still_hold(watches) else self._describe()
+        return message if is_same and still_hold(watches) else self._describe(is_same)
 
-    def _describe(self) -> bytes | None:
+    def _describe(self, is_same_code: bool) -> bytes | None:
         modules, news = len(sys.modules), len(constants.news)
-        readings, is_whole = options.read(self._readings)
         survey, cells = outside.survey(), outside.cells()
+        readings, is_whole = options.read(self._readings, is_same_code and not cells)
         watches, place = self._place(survey)
         watches += [lambda: len(cells) == survey.count] if cells else []
         watches += [each.holds for each in readings.values()]

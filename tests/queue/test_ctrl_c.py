@@ -139,6 +139,29 @@ def test_an_interrupt_at_each_instruction(make, backend, name):
     assert q.status().crashes == 0
 
 
+@pytest.mark.parametrize(
+    "wait",
+    [
+        "q.submit(task).result()",
+        "list(q.map(task, [0]))",
+        "list(q.stream(lambda: [task()]))",
+        "callq.Controller(q).map(task, [0])",
+    ],
+)
+def test_it_ends_a_wait_though_a_library_has_asked_for_waits_to_be_resumed(tmp_path, wait):
+    source = f"""
+        import callq, os, signal, time
+        signal.siginterrupt(signal.SIGINT, False)  # as importing polars does
+        def task(*_, caller=os.getpid()):
+            time.sleep(0.3)  # for the caller to be waiting
+            os.kill(caller, signal.SIGINT)
+            time.sleep(600)
+        with callq.TaskQueue(1) as q:
+            {wait}
+    """
+    assert "KeyboardInterrupt" in run_script(tmp_path, source, check=False).stderr
+
+
 def test_native_signal_handlers_are_never_touched(tmp_path):
     source = """
         import _signal, ctypes, faulthandler, signal
