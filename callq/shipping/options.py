@@ -142,8 +142,8 @@ class Follower:
         self.is_settled = True
 
     def follow(self, wanted: Pickled) -> None:
-        if "locale" in wanted:  # it also governs code that never imports it, such as `strftime`
-            import_module("locale")
+        for name in wanted.keys() & {"csv", "locale", "socket"}:
+            import_module(name)  # compiled code has their settings, with or without them
         self._wanted = wanted
         self.settle()
 

@@ -197,6 +197,16 @@ def test_pythons_own_settings_and_a_compiled_librarys(run):
     """)
 
 
+def test_a_set_up_that_is_the_setter_itself_wins(run):
+    run("""
+        import callq, csv, tools
+        def look(): return csv.field_size_limit(), tools.OPTIONS["steps"]
+        with callq.TaskQueue(1) as q:
+            q.setup(csv.field_size_limit, 7), q.setup(tools.set_options, steps=8)
+            assert q.submit(look).result() == (7, 8)
+    """)
+
+
 @pytest.mark.parametrize("first", ["the caller", "a worker"])
 def test_a_library_is_the_first_to_make_its_logger(run, tmp_path, first):
     library = """
