@@ -167,10 +167,8 @@ def _resolve(survey: Survey, home: str, words: list[str]) -> Iterator[tuple[str,
     for module, *path in ((*start, *words[1:]) for start in _imported_as(survey, home, words[0])):
         while len(path) > 1 and f"{module}.{path[0]}" in sys.modules:
             module += f".{path.pop(0)}"
-        is_theirs = module in sys.modules and not is_own(
-            imported.globals_of(module).get("__file__")
-        )
-        if path and is_theirs and not module.startswith(("callq", "__main__")):
+        file = imported.globals_of(module).get("__file__")
+        if path and module in sys.modules and not (is_own(file) or module.startswith("callq")):
             kind = type(imported.value_at((module, path[0])))
             if not _LEFT_ALONE.search(kind.__name__):
                 yield module, tuple(path)

@@ -10,6 +10,7 @@ A value that was changed again afterwards is gone, unless the text shows it as a
 the import computed from it travels instead. So it does for a module that only functions import.
 """
 
+import re
 import sys
 from collections.abc import Iterator
 from functools import lru_cache
@@ -45,12 +46,9 @@ class _Timeline:
     def __init__(self, survey: Survey, name: str) -> None:
         texts = enumerate(survey.texts(name))
         steps = sorted(((cell, x.line), x) for cell, text in texts for x in text.steps)
-        self.calls = {
-            ".".join(x.words): (x.function, at) for at, x in steps[::-1] if not x.is_import
-        }
-        self.sure_calls = {
-            ".".join(x.words) for _, x in steps if not (x.is_import or x.is_optional)
-        }
+        calls = [(".".join(x.words), at, x) for at, x in steps[::-1] if not x.is_import]
+        self.calls = {callee: (x.function, at) for callee, at, x in calls}  # the first of each
+        self.sure_calls = {callee for callee, _, x in calls if not x.is_optional}
         self._order = list(survey.specs)
         self._imports = [(x.words, self.time(x.function, at)) for at, x in steps if x.is_import]
 
@@ -103,7 +101,7 @@ def all_changes(survey: Survey) -> dict[str, dict[Address, Earlier]]:
     found: dict[str, dict[Address, Earlier]] = {}
     wanted = frozenset().union(*map(survey.imports.__getitem__, survey.entry_points))
     for origin in [name for name in survey.specs if last_word(name) in wanted]:
-        dependants = _dependants(survey, origin)
+        dependants = dependants_of(survey, origin)
         changes = [x for x in survey.changes(origin) if x.how != "reads"] if dependants else []
         latest: dict[tuple[str, str], Change] = {}
         for each in sorted(changes, key=lambda change: change.place):
@@ -125,10 +123,8 @@ def computed_from_lost_values(survey: Survey, module: str) -> set[str]:
     lost = {last_word(key) for (_, key), each in changes if each.is_replaced and not each.literal}
     if _is_imported_late(survey, module):
         origins = (x for x in survey.specs if last_word(x) in survey.imports.get(module, ()))
-        sure = (
-            x for origin in origins for x in survey.changes(origin) if x.how in ("assigns", "edits")
-        )
-        lost |= {last_word(each.key) for each in sure if each.module != module}
+        others = (x for origin in origins for x in survey.changes(origin) if x.module != module)
+        lost |= {last_word(each.key) for each in others if each.how in ("assigns", "edits")}
     found: set[str] = set()
     for name, words in survey.texts(module)[0].computed if lost else ():
         if not words.isdisjoint(lost | found):
@@ -136,7 +132,8 @@ def computed_from_lost_values(survey: Survey, module: str) -> set[str]:
     return found
 
 
-def _dependants(survey: Survey, module: str) -> set[str]:
+@lru_cache(maxsize=1024)
+def dependants_of(survey: Survey, module: str) -> set[str]:
     found, latest = set[str](), {module}
     while latest := set(survey.importers(map(last_word, latest))) - found - {SCRIPT}:
         found |= latest
@@ -149,22 +146,26 @@ def _imported_after(survey: Survey, change: Change) -> Iterator[str]:
     if change.module in survey.entry_points:
         yield from timeline.imported_after(time)
     script = _timeline(survey, SCRIPT)
-    if call := script.calls.get(f"{last_word(change.module)}.{time.root}") or script.calls.get(
-        time.root
-    ):
+    callees = f"{last_word(change.module)}.{time.root}", time.root
+    if call := next(filter(None, map(script.calls.get, callees)), None):
         yield from script.imported_after(script.time(*call))
 
 
 def _is_imported_late(survey: Survey, module: str) -> bool:
     """Whether only functions in other modules import it, at a time that no text shows."""
-    word = last_word(module)
-    if not any(word in line for _, line in survey.find(_INDENTED_IMPORT)):
+    if (word := last_word(module)) not in imported_by_functions(survey):
         return False
-    steps = (
-        (x, step) for x in survey.importers([word]) for y in survey.texts(x) for step in y.steps
-    )
-    imports = [(name, step) for name, step in steps if step.is_import and word in step.words]
+    texts = ((name, text) for name in survey.importers([word]) for text in survey.texts(name))
+    imports = [
+        (name, x) for name, text in texts for x in text.steps if x.is_import and word in x.words
+    ]
     return bool(imports) and all(name != SCRIPT and step.function for name, step in imports)
+
+
+@lru_cache(1)
+def imported_by_functions(survey: Survey) -> set[str]:
+    """The last word of each module that may be."""
+    return set(re.findall(r"\w+", " ".join(line for _, line in survey.find(_INDENTED_IMPORT))))
 
 
 _timeline = lru_cache(maxsize=64)(_Timeline)

@@ -52,12 +52,9 @@ def read(earlier: dict[str, Reading], is_same_code: bool) -> tuple[dict[str, Rea
     for name in [*LIBRARIES, *mentioned, *constants.in_use]:
         if (module := module_of(name)) is None:
             continue
-        if (
-            (is_same_code or name in LIBRARIES)
-            and name in earlier
-            and still_hold([earlier[name].holds])
-        ):
-            holds, pickles = earlier[name]
+        last = earlier.get(name) if is_same_code or name in LIBRARIES else None
+        if last and still_hold([last.holds]):
+            holds, pickles = last
         elif settings := mentioned.get(name):
             holds, pickles = settings.watch(module), _pickles(name, settings.values(module))
         elif name not in LIBRARIES:
@@ -75,7 +72,8 @@ def read(earlier: dict[str, Reading], is_same_code: bool) -> tuple[dict[str, Rea
 
 
 def order_of(changed: Pickled, survey: outside.Survey) -> Order:
-    order: Order = {name: {} for name in list(constants.in_use) if changed or constants.edited}
+    late = history.imported_by_functions(survey) if changed or constants.edited else ()
+    order: Order = {name: {} for name in list(constants.in_use) if outside.last_word(name) in late}
     for home in changed.keys() & constants.in_use:
         assigners = (x.module for x in survey.changes(home) if x.key in changed[home])
         order |= {name: {} for name in assigners if name != outside.SCRIPT}
@@ -86,7 +84,7 @@ def order_of(changed: Pickled, survey: outside.Survey) -> Order:
                 value = pickle.dumps(literal_eval(literal)) if literal else None
                 order.setdefault(name, {})[home, key] = value
     for address, earlier in list(constants.edited.items()):
-        for name in [name for name in survey.specs if name not in earlier]:
+        for name in sorted(history.dependants_of(survey, address[0]).difference(earlier)):
             order.setdefault(name, {}).setdefault(address, None)
     return order
 

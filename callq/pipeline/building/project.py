@@ -83,9 +83,8 @@ class Project:
         configurations = self._configurations.used_by(reach)
         named = settings.among(self._named_settings, reach)
         unusual = settings.unusual(named)
-        chosen |= {
-            x: dict.fromkeys(each, Missing) | unusual.get(x, {}) for x, each in named.items()
-        }
+        for module, values in named.items():
+            chosen[module] = dict.fromkeys(values, Missing) | unusual.get(module, {})
         for library, digest in self._configurations.digests(configurations, unusual).items():
             parts[f"the configuration of `{library}`"] = digest
         ignored = places.Ignored(target.ignore, ())

@@ -44,19 +44,19 @@ class Configurations:
             values = imported.globals_of(name)
             if origins.is_own(name) and (file := str(values.get("__file__"))).endswith(".py"):
                 source = sources.read_source(Path(file))
-                earlier = sources.as_imported(name) or source
-                if self._counted(name, source, libraries) != self._counted(
-                    name, earlier, libraries
-                ):
-                    raise sources.stale(f"a statement of module `{name}`", name)
+                self._refuse_an_edit(name, source, libraries)
                 found += (x for x in self._in_module(name, source) if x.library in libraries)
                 modules += (x for x in dict.fromkeys(_imports(source, values)) if x not in modules)
         found += (each for each in self._in_cells() if each.library in libraries)
         return sorted(found, key=lambda each: origins.short(each.module))
 
-    def _counted(self, module: str, source: bytes, libraries: set[str]) -> list[Configuration]:
-        found = self._in_module(module, source)
-        return [each for each in found if each.library in libraries and each.is_counted]
+    def _refuse_an_edit(self, module: str, source: bytes, libraries: set[str]) -> None:
+        now, earlier = (
+            [x for x in self._in_module(module, text) if x.library in libraries and x.is_counted]
+            for text in (source, sources.as_imported(module) or source)
+        )
+        if now != earlier:
+            raise sources.stale(f"a statement of module `{module}`", module)
 
     def digests(self, configurations: list[Configuration], settings: Settings) -> dict[str, str]:
         """By library. `settings` are the values that could be read as well."""
