@@ -38,7 +38,7 @@ class _Worker:
         self.outbox: SimpleQueue[Message | None] = SimpleQueue()
         self.lock = threading.Lock()  # keeps the pipes from being closed during a write
         self.is_over = False
-        self.last_started = 0
+        self._last_started = 0
         self.room = threading.Semaphore(_MOST_UNPOLLED)
         self.listener = threading.Thread(target=self._listen, name="callq-loky", daemon=True)
         self._writer = threading.Thread(target=self._write, name="callq-loky", daemon=True)
@@ -89,7 +89,7 @@ class _Worker:
             exitcode = self._bury()
         finally:
             # After trouble, its task may have started unheard, or may be what cannot be written.
-            last_started = None if self._trouble else self.last_started
+            last_started = None if self._trouble else self._last_started
             self._events.put(Lost(self._identity, exitcode, last_started, self._trouble))
 
     def _hear_to_the_end(self) -> None:
@@ -113,7 +113,7 @@ class _Worker:
         messages = loky_worker.read(self.process.replies, self._decoder)
         for number, head, _ in messages or ():
             if not head:
-                self.last_started = number
+                self._last_started = number
         if spoken := [message for message in messages or () if message[1]]:
             self._pass_on_output()  # whatever was printed before them is in the pipes by now
             self._report(Spoke(self._identity, spoken))
@@ -170,10 +170,6 @@ class LokyBackend(Backend):
     def signal(self, identity: int, data: bytes) -> None:
         if worker := self._workers.get(identity):
             worker.signal(data)
-
-    def last_started(self, identity: int, last_sent: int) -> int | None:
-        worker = self._workers.get(identity)
-        return None if worker is None else worker.last_started
 
     def pause_output(self, identity: int, paused: bool) -> None:
         if worker := self._workers.get(identity):
