@@ -9,11 +9,12 @@ What a worker can import goes by name. A script's code goes by value, with the g
     a queue's calls, in the caller
         calls  tables  script  importable  definitions  variables  changes  aliases
         references  assignments  statements  orm  loggers
-    what a task finds around it
+    what a task finds around it, as the caller reads it
         surroundings  baseline  options  libraries  attributes  setters  places
-        constants  originals  outside  history  texts  paths
+        constants  outside  history  texts  paths
     a queue's calls, in a worker
-        namespaces  updates  ledgers  merging  edits  handles
+        namespaces  updates  ledgers  merging  edits  originals  handles
+        worker_surroundings  worker_options
     objects that stay in the workers
         resources  shared
     whether two processes mean the same call, and the same code

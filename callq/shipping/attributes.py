@@ -26,13 +26,6 @@ _ASSIGNMENT = _START + r"(\w+(?:\.(?:get_(?:context|config)\(\)|\w+))+) ?[-+*|]?
 _EDIT = _START + r"(\w+(?:\.\w+)*)(?:\[.*\] ?[-+*|]?=(?!=)|\.(?:add|append|extend|insert|update)\()"
 _CALL = rf"(?<![\w.])((?:\w+\.)*(?:{SETTER}\w*|field_size_limit(?!\(\))))[(,]"
 _PATTERNS = _ASSIGNMENT, _EDIT, _CALL
-# Each with its getter. All else that Python's own modules hold is the process's.
-_OF_PYTHON = {
-    ("calendar", "setfirstweekday"): "firstweekday",
-    ("csv", "field_size_limit"): "field_size_limit",
-    ("socket", "setdefaulttimeout"): "getdefaulttimeout",
-    ("sys", "set_int_max_str_digits"): "get_int_max_str_digits",
-}
 # `flask.g` stands for a request's object, Django's settings load when they are first read, and
 # `libraries.py` knows matplotlib's better.
 _LEFT_ALONE = re.compile("(?i)local|proxy|lazy|rcparams")
@@ -101,7 +94,7 @@ def is_plain(value: Any, depth: int = 6) -> bool:
 @lru_cache(1)
 def mentioned(survey: Survey, _modules: int) -> dict[str, Settings]:
     """By the name of each module that has any."""
-    groups = {each for each in _groups(survey) if is_of_a_library(each.module)}
+    groups = {each for each in _groups(survey) if places.is_of_a_library(each.module)}
     modules = sorted({each.module for each in groups})
     return {name: Settings(frozenset(x for x in groups if x.module == name)) for name in modules}
 
@@ -111,7 +104,7 @@ def is_followed(home: str, dotted: str) -> bool:
     survey = outside.survey()
     for pattern in (x for x in _PATTERNS if (home, dotted) in survey.find(x)):
         for each in _groups_for(survey, pattern, home, dotted):
-            if is_of_a_library(each.module):
+            if places.is_of_a_library(each.module):
                 values = Settings(frozenset([each])).values(sys.modules[each.module])
                 if any(value is not None for value in values.values()):
                     return True
@@ -155,7 +148,7 @@ def _words_for(survey: Survey, home: str, dotted: str) -> set[str] | None:
 
 def _set_by(module: str, path: tuple[str, ...]) -> set[Group]:
     """The places that a call of this function may change."""
-    if getter := _OF_PYTHON.get((module, path[0])):
+    if getter := places.OF_PYTHON.get((module, path[0])):
         return {Group(module, frozenset([f"{getter}/{path[0]}"]))}
     # torch has more settings than `libraries.py` reads.
     is_known = module.partition(".")[0] in {*LIBRARIES, *sys.stdlib_module_names} - {"torch"}
@@ -181,13 +174,3 @@ def _imported_as(survey: Survey, home: str, name: str) -> Iterator[tuple[str, ..
     elif name in survey.imports.get(home, ()):
         imports = (each for text in survey.texts(home) for each in text.imports)
         yield from {each.words for each in imports if each.name == name}
-
-
-def is_of_a_library(module: str) -> bool:
-    """One that has no entry in `libraries.py`."""
-    package = module.partition(".")[0]
-    if package in sys.stdlib_module_names:
-        return any(module == name for name, _ in _OF_PYTHON)
-    is_known = module in LIBRARIES or package in ("callq", "__main__")
-    file = imported.globals_of(module).get("__file__")
-    return not is_known and module in sys.modules and not is_own(file)

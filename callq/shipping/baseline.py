@@ -3,7 +3,7 @@
 import os
 import sys
 from contextlib import suppress
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 
 class Baseline(NamedTuple):
@@ -18,6 +18,10 @@ class Baseline(NamedTuple):
         return cls(
             current_folder(), current_identity(), current_variables(), *current_interpreter()
         )
+
+    def unmoved(self) -> tuple[Any, ...]:
+        """What a call says of its caller's process while nothing differs."""
+        return self.folder, self.identity, {}, [], self.argv, self.recursion_limit, None
 
 
 def current_folder() -> str | None:

@@ -6,14 +6,17 @@ settings to a queue's workers, and a pipeline also makes them part of a target's
 
 import os
 import re
+import sys
 from collections.abc import Callable
 from contextvars import Context
 from enum import IntEnum
 from functools import cache, partial, reduce
 from operator import attrgetter, call, getitem
+from types import ModuleType
 from typing import Any, NamedTuple, TypeAlias
 
 from callq import _compat
+from callq.shipping.modules import is_own
 
 Values: TypeAlias = dict[str, Any]
 Watch: TypeAlias = Callable[[], bool]  # whether all is still as it was when this was made
@@ -343,3 +346,12 @@ LIBRARIES = {
         lambda _, key: Scope.THREAD if re.match("grad|autocast|device", key) else Scope.PROCESS,
     ),
 }
+
+
+def module_of(name: str) -> Any:
+    """None for a library's namesake: a test's mock, a stub that loads lazily, a user's module."""
+    module = sys.modules.get(name)
+    if name not in LIBRARIES or module is None:
+        return module
+    file = vars(module).get("__file__") if type(module) is ModuleType else None
+    return module if file and (file.endswith("__init__.py") or not is_own(file)) else None

@@ -15,7 +15,7 @@ from typing import Any
 from callq import _compat
 from callq.backend import Frame
 from callq.errors import SerializationError
-from callq.shipping import assignments, handles, identities, surroundings
+from callq.shipping import assignments, handles, identities, worker_surroundings
 from callq.shipping.code import analyse
 from callq.shipping.ledgers import MOST_CLASSES, MOST_ORIGINS, ClassCopy, Namespace, OriginKey
 from callq.shipping.paths import Missing
@@ -36,7 +36,9 @@ class Common:
     def __init__(self, own_process: bool, on_rebind: Callable[[], None]) -> None:
         """`on_rebind` is called before a variable that has a value is given another."""
         self.own_process, self.on_rebind = own_process, on_rebind
-        self.follower = surroundings.here if own_process else surroundings.for_a_guest(False)
+        self.follower = (
+            worker_surroundings.here if own_process else worker_surroundings.for_a_guest(False)
+        )
         self.shared: dict[int, SharedCopy] = {}
         self.as_imported: dict[str, dict[str, Any]] = {}  # modules' globals, before any task
         self.active: Receiver | None = None

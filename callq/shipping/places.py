@@ -9,16 +9,37 @@
 """
 
 import re
+import sys
 from collections.abc import Callable, Collection
 from functools import lru_cache, partial, reduce
 from operator import attrgetter
 from typing import Any
 
+from callq.shipping import imported
 from callq.shipping.edits import refill_container
-from callq.shipping.libraries import Library, Values, copied, differ
+from callq.shipping.libraries import LIBRARIES, Library, Values, copied, differ
+from callq.shipping.modules import is_own
 from callq.shipping.paths import Missing
 
+# Setters, each with its getter. All else that Python's own modules hold is the process's.
+OF_PYTHON = {
+    ("calendar", "setfirstweekday"): "firstweekday",
+    ("csv", "field_size_limit"): "field_size_limit",
+    ("socket", "setdefaulttimeout"): "getdefaulttimeout",
+    ("sys", "set_int_max_str_digits"): "get_int_max_str_digits",
+}
+
 _first_items: dict[tuple[str, str], list[Any]] = {}  # of each list, before the caller's came
+
+
+def is_of_a_library(module: str) -> bool:
+    """One that has no entry in `libraries.py`."""
+    package = module.partition(".")[0]
+    if package in sys.stdlib_module_names:
+        return any(module == name for name, _ in OF_PYTHON)
+    is_known = module in LIBRARIES or package in ("callq", "__main__")
+    file = imported.globals_of(module).get("__file__")
+    return not is_known and module in sys.modules and not is_own(file)
 
 
 def library_of(keys: Collection[str]) -> Library:

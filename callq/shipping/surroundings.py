@@ -3,14 +3,12 @@
 A queue tells its workers once how the folder, the environment, `sys.argv` and the recursion limit
 stood when it was made. Each call then says what differs from that, its umask, and which options
 differ from their defaults (`options.py`). Most often nothing does. So a task sees them as they were
-at its own `submit`, whenever it runs. What `env=` gave a worker, and what it has changed itself,
-stays.
+at its own `submit`, whenever it runs. `worker_surroundings.py` is the other side.
 """
 
 import marshal
 import os
 import sys
-import time
 from contextlib import suppress
 from types import ModuleType
 from typing import Any, NamedTuple
@@ -24,10 +22,9 @@ from callq.shipping.baseline import (
     current_interpreter,
     current_variables,
 )
-from callq.shipping.libraries import Scope, Watch
+from callq.shipping.libraries import Watch
 from callq.shipping.modules import is_own
 from callq.shipping.options import still_hold
-from callq.wire import inheritance
 
 
 def _umask() -> int | None:
@@ -116,12 +113,7 @@ class CallersSurroundings(Surroundings):
         mask = _umask() if survey.find("umask") else None
         place = *where, changes, roots, *interpreter, mask
         watches = [holds] if mask is None else [holds, lambda: _umask() == mask]
-        return watches, None if place == _unmoved(self.baseline) else place
-
-
-def _unmoved(baseline: Baseline) -> tuple[Any, ...]:
-    folder, identity, _, argv, recursion_limit = baseline
-    return folder, identity, {}, [], argv, recursion_limit, None
+        return watches, None if place == self.baseline.unmoved() else place
 
 
 def _roots_left_behind() -> list[str]:
@@ -134,98 +126,3 @@ def _roots_left_behind() -> list[str]:
         if file and "." not in name and name != "__main__" and is_own(file):
             roots[os.path.dirname(file.removesuffix(f"{os.sep}__init__.py"))] = None
     return [root for root in roots if root not in sys.path]
-
-
-class Follower:
-    """A worker's side. It takes whatever differs from what it last set for the worker's own."""
-
-    def __init__(self, options: options.Follower) -> None:
-        self.options = options
-        self.applied: Any = None
-        self.roots: list[str] = []
-        self._baseline: Baseline | None = None
-        self._last_place: Any = None
-
-    def start(self, baseline: Baseline) -> None:
-        """The calls that follow are relative to this. The first comes before the user's code."""
-        is_first, self._baseline = self._baseline is None, baseline
-        self.applied = self._last_place = "unknown"
-        if is_first:
-            self._variables = dict(os.environ)
-            self._own, self._defaults = inheritance.sort_out(self._variables)
-            self._entered, self._argv = current_identity(), list(sys.argv)
-            self._mask = self._first_mask = os.umask(0o077)
-            os.umask(self._mask)
-            self.follow(None)
-
-    def follow(self, message: bytes | None) -> None:
-        place, wanted, self.options.order = marshal.loads(message) if message else (None, {}, {})
-        if self._baseline is not None and place != self._last_place:
-            self._move(self._baseline, *place or _unmoved(self._baseline))
-            self._last_place = place
-        self.options.follow(wanted)
-        self.applied = message
-
-    def _move(
-        self,
-        baseline: Baseline,
-        folder: str | None,
-        identity: tuple[int, int] | None,
-        changes: dict[str, str | None],
-        roots: list[str],
-        argv: list[str],
-        recursion_limit: int,
-        mask: int | None,
-    ) -> None:
-        if (mask := self._first_mask if mask is None else mask) != self._mask:
-            if (found := os.umask(mask)) == self._mask:
-                self._mask = mask
-            else:
-                os.umask(found)
-        if sys.argv == self._argv:
-            sys.argv[:] = self._argv = argv
-        sys.setrecursionlimit(max(recursion_limit, sys.getrecursionlimit()))
-        self.roots += [root for root in roots if root not in self.roots]
-        sys.path += [root for root in self.roots if root not in sys.path]
-        # If it is there already, the path does not matter, and a parent may have been renamed.
-        if current_identity() == self._entered and (self._entered != identity or identity is None):
-            _enter(folder)
-            self._entered = current_identity()
-        for name in changes:
-            self._defaults.pop(name, None)
-        self._set(baseline.variables | self._defaults | changes)
-
-    def _set(self, wanted: dict[str, Any]) -> None:
-        for name in (wanted.keys() | self._variables.keys()) - self._own:
-            old, new = self._variables.get(name), wanted.get(name)
-            if new == old:
-                continue
-            if os.environ.get(name) != old:
-                self._own.add(name)
-            elif new is None:
-                del os.environ[name], self._variables[name]
-            else:
-                os.environ[name] = self._variables[name] = new
-            if name == "TZ" and hasattr(time, "tzset"):
-                time.tzset()
-
-
-def _enter(folder: str | None) -> None:
-    """For a folder that is gone, enter one that is gone too, lest a task read the wrong file."""
-    with suppress(OSError):
-        if folder is not None:
-            os.chdir(folder)
-            return
-    import tempfile
-
-    with suppress(OSError):  # Windows does not remove a folder that is in use
-        os.chdir(empty := tempfile.mkdtemp(prefix="callq-"))
-        os.rmdir(empty)
-
-
-def for_a_guest(has_own_thread: bool) -> Follower:
-    """For a worker in the caller's process, which sees the rest as the caller does."""
-    return Follower(options.Follower(Scope.THREAD if has_own_thread else Scope.CONTEXT))
-
-
-here = Follower(options.here)

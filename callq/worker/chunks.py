@@ -10,7 +10,7 @@ from typing import Any
 
 from callq.backend import Frame
 from callq.errors import ResourceError
-from callq.shipping import options
+from callq.shipping import worker_options
 from callq.shipping.pickling import load
 from callq.shipping.replies import decode_error, encode_result, unloadable
 from callq.wire.buffers import snapshot
@@ -63,7 +63,7 @@ class _Chunk:
         self._worker = worker
 
     def run(self, fn: Callable[..., Any], items: Iterable[Any]) -> None:
-        keep, deadline, settings = self.results.append, self.deadline, options.here
+        keep, deadline, settings = self.results.append, self.deadline, worker_options.here
         for item in items:
             if not settings.is_settled:  # an item has imported a library
                 settings.settle()

@@ -11,7 +11,7 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-from callq.shipping import generators, imported, merging, options, sources
+from callq.shipping import generators, imported, merging, sources, worker_options
 from callq.shipping.modules import is_own
 from callq.worker import reads
 from callq.worker.context import is_loading
@@ -49,7 +49,7 @@ class ImportWatcher:
             self._asking.discard(name)
         if sources.RECORD and spec is not None and spec.has_location:
             sources.append(sources.RECORD, sources.stamps([(name, spec.origin)]))
-        is_wanted = name in _WITH_GENERATORS or name in _awaited or options.here.wants(name)
+        is_wanted = name in _WITH_GENERATORS or name in _awaited or worker_options.here.wants(name)
         if spec is not None and (is_wanted or is_own(spec.origin)):
             self._wrap(spec.loader, name)
         return spec
@@ -73,10 +73,10 @@ class ImportWatcher:
             if adjust := _awaited.pop(module.__name__, None):
                 adjust(module)
             elif not is_loading():  # else one of the user's modules may be about to set it too
-                options.here.on_import(module)
+                worker_options.here.on_import(module)
             self._streams.on_library(module.__name__)
             return
-        with options.here.importing(name := module.__name__, is_loading()):
+        with worker_options.here.importing(name := module.__name__, is_loading()):
             edits, noted = merging.undoing_edits(name), reads.noted(with_files=True)
             with self._streams.importing(module), edits, noted:
                 run(module)

@@ -8,7 +8,7 @@ from typing import Any
 
 from callq import _compat
 from callq.backend import Channel, Message
-from callq.shipping import surroundings
+from callq.shipping import worker_surroundings
 from callq.wire.buffers import snapshot
 from callq.wire.messages import INTERRUPT, SIGNAL, decode
 from callq.worker import context, seeds
@@ -32,7 +32,7 @@ class InProcessWorker(Worker):
     def __init__(self, channel: Channel, inline: bool) -> None:
         super().__init__(channel, Control(), own_process=False)
         self._inline = inline
-        self._clients.common.follower = surroundings.for_a_guest(has_own_thread=not inline)
+        self._clients.common.follower = worker_surroundings.for_a_guest(has_own_thread=not inline)
         self._variables = contextvars.Context()
         self._variables.run(context.of_thread.set, self.context)
         self._seeded = False

@@ -11,7 +11,7 @@ from types import ModuleType
 from typing import Any
 
 from callq.errors import CallqError
-from callq.shipping import imported, options, surroundings
+from callq.shipping import imported, worker_options, worker_surroundings
 from callq.shipping.baseline import Baseline
 from callq.shipping.libraries import LIBRARIES
 from callq.worker import logs
@@ -30,18 +30,18 @@ class Settings:
                 raise CallqError(f"this worker's copy of {name} is stale")
         old, self._applied = self._applied, settings
         for name in LIBRARIES if "script" not in old else ():
-            when_imported(name, options.here.on_import)
+            when_imported(name, worker_options.here.on_import)
         imported.claim(settings["applications"])
         self._shipped.sources = settings["shipped"]
         if settings["shipped"] and self._shipped not in sys.meta_path:
             sys.meta_path.insert(1, self._shipped)  # behind the worker's `ImportWatcher`
         changed = {name for name, value in settings.items() if value != old.get(name)}
         if "surroundings" in changed:
-            surroundings.here.start(Baseline(*settings["surroundings"]))
+            worker_surroundings.here.start(Baseline(*settings["surroundings"]))
         if "authkey" in changed:  # for a manager's proxies
             when_imported("multiprocessing.process", partial(_set_authkey, settings["authkey"]))
         if "path" in changed:
-            sys.path[:] = settings["path"] + surroundings.here.roots
+            sys.path[:] = settings["path"] + worker_surroundings.here.roots
         if "path" in changed or reloaded:
             invalidate_caches()
         levels = settings["levels"]

@@ -15,8 +15,8 @@ from contextlib import ExitStack, contextmanager
 
 from callq.pipeline.code import defaults
 from callq.pipeline.code.fingerprint import Fingerprint
-from callq.shipping import attributes, options, outside, places
-from callq.shipping.libraries import LIBRARIES, Library, Values, differ
+from callq.shipping import attributes, outside, places, worker_options
+from callq.shipping.libraries import LIBRARIES, Library, Values, differ, module_of
 from callq.shipping.paths import Missing
 from callq.shipping.setters import OF_ONE_PROCESS
 
@@ -51,7 +51,7 @@ def libraries_in(reach: Fingerprint) -> list[str]:
 
 
 def changed(libraries: Iterable[str] = _LIBRARIES) -> Settings:
-    return {name: _changed(name) if options.module_of(name) else {} for name in libraries}
+    return {name: _changed(name) if module_of(name) else {} for name in libraries}
 
 
 def named() -> Settings:
@@ -87,7 +87,7 @@ def applied(settings: Settings, is_isolated: bool) -> Iterator[None]:
     One that is `Missing` stays the worker's. A task that is not isolated may change it for good.
     """
     known = {name: values for name, values in settings.items() if name in _LIBRARIES}
-    with options.here.suspended(), ExitStack() as undo:  # the queue brings them all
+    with worker_options.here.suspended(), ExitStack() as undo:  # the queue brings them all
         _move(before := changed(known), known)
         undo.callback(lambda: _move(changed(known), before))
         for name in settings.keys() & sys.modules.keys() - known.keys():  # the queue sets the rest

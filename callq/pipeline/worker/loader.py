@@ -24,7 +24,7 @@ from callq.pipeline.worker.isolation import (
     recompile,
     tidy,
 )
-from callq.shipping import options
+from callq.shipping import worker_options
 
 
 class _Checked(NamedTuple):
@@ -77,7 +77,7 @@ def _check(bundle: CodeBundle, origins: Origins, wary: bool, undo: ExitStack) ->
 
 
 def _load(bundle: CodeBundle, origins: Origins) -> tuple[list[Any], Names, ModuleType]:
-    with options.here.keeping_given():
+    with worker_options.here.keeping_given():
         for name in bundle.imported:
             importlib.import_module(name)
         for library, setters in bundle.setters.items():
