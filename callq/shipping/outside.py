@@ -54,7 +54,7 @@ def cells() -> Sequence[str]:
 
 
 def source_of(values: dict[str, Any]) -> str:
-    return "".join(linecache.getlines(str(values.get("__file__"))))
+    return "".join(linecache.getlines(str(file))) if (file := values.get("__file__")) else ""
 
 
 @lru_cache(maxsize=1 << 15)

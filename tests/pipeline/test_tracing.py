@@ -162,3 +162,20 @@ def test_calls_without_a_folder_start_from_the_current_one(project, name, argume
     call = Syscall(0, os.getpid(), name, [*raw, *[0] * (6 - len(raw))])
     accesses = _Listener(None, -1, os.getpid())._decode(call)
     assert [" ".join([x.action, os.path.relpath(x.path), *x.traits]) for x in accesses] == expected
+
+
+def test_a_listing_is_traced_once_and_as_its_own_processs(project):
+    script = """
+        import os, subprocess, sys
+        from callq.pipeline.observed.watch import tracer
+        os.mkdir("data"), open("data/a", "w").close()
+        trace = tracer()
+        code = "import os; fd = os.open('data', 0); print(flush=True); input(); os.listdir(fd)"
+        next(entries := os.scandir("data"))
+        child = subprocess.Popen([sys.executable, "-c", code], stdin=-1, stdout=-1)
+        child.stdout.readline(), list(entries), child.communicate(b"\\n")
+        lists = (x for x in trace.events() if x.access and x.access.action == "list")
+        print([x.is_worker for x in lists if x.access.path.endswith("data")])
+    """
+    project.write(main=script)
+    assert project.python("main.py")[0] == "[True, False]\n"

@@ -64,7 +64,7 @@ class _Listener:
     def __init__(self, line: socket.socket, log: int, worker: int) -> None:
         self._line, self._log, self._worker = line, log, worker
         self._programs: dict[int, str] = {}  # What each thread outside the worker runs.
-        self._folders: dict[int, Access] = {}  # Those opened and not yet listed, by inode.
+        self._folders: dict[int, Access] = {}  # Those last opened, by inode.
 
     def serve(self, descriptor: int) -> None:
         seccomp.hand_over_directly(descriptor)
@@ -120,8 +120,9 @@ class _Listener:
                     (flags,) = struct.unpack("=Q", self._read(thread, flags, 8))
                 yield from self._open(opened(*self._path(thread, *arguments[:2]), flags))
             case "getdents" | "getdents64":
-                inode = signature_of(f"/proc/{thread}/fd/{arguments[0] % 2**32}")[2]
-                if folder := self._folders.pop(inode, None):
+                descriptor = arguments[0] % 2**32
+                folder = self._folders.get(signature_of(f"/proc/{thread}/fd/{descriptor}")[2])
+                if folder and _is_at_the_start(thread, descriptor):
                     yield accessed("list", folder.path, "")._replace(folder=folder.folder)
             case "renameat" | "renameat2" | "linkat":
                 source = self._path(thread, *arguments[:2])
@@ -150,6 +151,7 @@ class _Listener:
     def _open(self, access: Access) -> Iterator[Access]:
         yield access
         if access.signature[0] == "folder":
+            self._folders.pop(access.signature[2], None)  # So that it is the last to be forgotten.
             self._folders[access.signature[2]] = access
         elif access.action == "read" and os.path.islink(access.path):
             # The link may be a scratch file that is gone when the task ends.
@@ -189,6 +191,12 @@ class _Listener:
         if len(reply) <= REQUEST.size:
             raise PermissionError
         return reply[REQUEST.size :]
+
+
+def _is_at_the_start(thread: int, descriptor: int) -> bool:
+    """A listing takes several calls, and other processes may open the folder between them."""
+    with open(f"/proc/{thread}/fdinfo/{descriptor}", "rb") as file:
+        return file.readline().split() == [b"pos:", b"0"]
 
 
 def _view_of(thread: int) -> list[str]:
