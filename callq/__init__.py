@@ -39,7 +39,7 @@ if TYPE_CHECKING:
         WorkerEvent,
         WorkerStatus,
     )
-    from callq.shipping.shared import Shared
+    from callq.shipping.objects.shared import Shared
     from callq.worker.context import current
 
 __all__ = [
@@ -81,7 +81,7 @@ _HOMES = {
     "JobQueue": "callq.jobs",
     "Outcome": "callq.controller",
     "Pipeline": "callq.pipeline",
-    "Shared": "callq.shipping.shared",
+    "Shared": "callq.shipping.objects.shared",
     "current": "callq.worker.context",
     "hookimpl": "callq.plugins",
 }

@@ -13,7 +13,7 @@ from types import SimpleNamespace
 from typing import Any
 
 import callq
-from callq.shipping import memmaps
+from callq.shipping.objects import memmaps
 
 try:
     import joblib

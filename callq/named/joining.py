@@ -19,8 +19,8 @@ from callq.named.history import History
 from callq.named.line import Line
 from callq.named.messages import Founding, Plan
 from callq.shipping import sources
-from callq.shipping.changes import digest
 from callq.shipping.environment import OF_THE_SESSION
+from callq.shipping.objects.changes import digest
 from callq.wire.messages import PROTOCOL
 
 _PATIENCE = 10.0  # for a dying pool's process to let go of its folder

@@ -43,7 +43,7 @@ from callq.pipeline.store.store import Pruned, ResultStore
 from callq.pipeline.worker import runner
 from callq.pipeline.worker.isolation import Borrowed
 from callq.pipeline.worker.seeding import derive_seed
-from callq.shipping import generators
+from callq.shipping.objects import generators
 
 F = TypeVar("F", bound=Callable[..., Any])
 

@@ -22,7 +22,7 @@ from callq.pipeline.code.digest import atom_digest, checksum, is_atom
 from callq.pipeline.code.fingerprint import Fingerprint
 from callq.pipeline.code.origins import Origins
 from callq.pipeline.store.objects import Blob, Spool, reader
-from callq.shipping import stdlib, strings
+from callq.shipping.objects import stdlib, strings
 
 _MOST_SEARCHED = 1 << 26  # Any larger piece of a pickle is an array's numbers.
 

@@ -44,7 +44,7 @@ from callq.worker import context
 
 if TYPE_CHECKING:
     from callq.shipping.calls import Sender
-    from callq.shipping.shared import SharedObject
+    from callq.shipping.objects.shared import SharedObject
 
 CLOSED = "cannot schedule new futures after shutdown"
 

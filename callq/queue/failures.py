@@ -14,8 +14,8 @@ from callq.errors import (
     crash_error,
     describe,
 )
+from callq.shipping.objects.tracebacks import places, rebuild
 from callq.shipping.resources import IN_USE
-from callq.shipping.tracebacks import places, rebuild
 from callq.wire.notices import Cause, Ended, Loss, Stack
 from callq.wire.requests import Terms
 

@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any
 
 from callq import _compat
 from callq.locks import holding
-from callq.shipping.baseline import Baseline
-from callq.shipping.modules import applications, installed_package
+from callq.shipping.importable import applications, installed_package
+from callq.shipping.settings.baseline import Baseline
 
 if TYPE_CHECKING:
     from pathlib import Path

@@ -18,19 +18,20 @@ from weakref import WeakValueDictionary, proxy
 
 from callq.backend import Frame
 from callq.locks import holding
-from callq.shipping import constants, imported
-from callq.shipping.baseline import Baseline
-from callq.shipping.changes import digest
-from callq.shipping.functions import cell_values
-from callq.shipping.importable import ModuleCode
-from callq.shipping.modules import is_importable
-from callq.shipping.pickling import Body, Reused
-from callq.shipping.references import CallPickler, Needs
-from callq.shipping.replies import unsendable
-from callq.shipping.script import Script
-from callq.shipping.shared import Shared, SharedObject
-from callq.shipping.surroundings import CallersSurroundings, Surroundings
-from callq.shipping.tables import NO_TABLE, Tables
+from callq.shipping.importable import is_importable
+from callq.shipping.objects import imported
+from callq.shipping.objects.changes import digest
+from callq.shipping.objects.functions import cell_values
+from callq.shipping.objects.pickling import Body, Reused
+from callq.shipping.objects.replies import unsendable
+from callq.shipping.objects.shared import Shared, SharedObject
+from callq.shipping.script.graph import Script
+from callq.shipping.script.imports import ModuleCode
+from callq.shipping.script.references import CallPickler, Needs
+from callq.shipping.script.tables import NO_TABLE, Tables
+from callq.shipping.settings import constants
+from callq.shipping.settings.baseline import Baseline
+from callq.shipping.settings.surroundings import CallersSurroundings, Surroundings
 from callq.wire.buffers import SharedMemory
 from callq.wire.messages import SCALARS, all_plain
 

@@ -1,128 +1,89 @@
-"""The nodes for what a worker imports itself: a module's code, and the objects that it uses."""
+"""Which functions and classes a worker can import, and so can travel by name."""
 
+import os
 import sys
-from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from contextlib import suppress
+from functools import lru_cache
+from importlib.machinery import ModuleSpec
+from itertools import accumulate, pairwise
+from types import ModuleType
+from typing import Any
+from weakref import WeakKeyDictionary
 
-from callq.shipping import constants, history, imported, merging, outside, paths
-from callq.shipping.aliases import Loan
-from callq.shipping.changes import is_frozen
-from callq.shipping.pickling import TooLarge
-from callq.shipping.references import Needs, Wanted
-from callq.shipping.stdlib import LOCKS
-from callq.shipping.variables import Attempt, Variable, Watch
-
-if TYPE_CHECKING:
-    from callq.shipping.script import Script
+_findable: WeakKeyDictionary[ModuleType, bool] = WeakKeyDictionary()
+_SITE_FOLDERS = {"site-packages", "dist-packages"}
+_CALLQ = os.path.dirname(os.path.dirname(__file__))
 
 
-class Import(Variable):
-    """An object that a script took from a module. Its pickle is for `merging.adopt`."""
-
-    with_locks = False  # what holds a lock is a resource, of which each worker has its own
-
-    def __init__(self, script: "Script", address: imported.Address) -> None:
-        super().__init__(script, address, address[0], f"the global {'.'.join(address)!r}")
-
-    def value(self) -> Any:
-        return imported.value_at(self.slot)
-
-    def is_rebound(self) -> bool:
-        return False  # it stands for whatever the module holds
-
-    def _positions(self, check: Attempt | Watch, objects: list[Any]) -> list[int | None]:
-        return [-1 if each is self.value() else None for each in objects]
-
-    def _borrow(self, objects: list[Any], is_root: bool) -> list[Loan]:
-        return [] if is_root else super()._borrow(objects, is_root)
-
-    def _dump(self, value: Any, loans: list[Loan]) -> Attempt:
-        dump, (module, key) = super()._dump, self.slot
-        constants.note_edit(self.slot)
-        changes = outside.survey().changes(module) if module in outside.survey().specs else ()
-        editors = sorted({x.module for x in changes if x.key == key and not x.function})
-        if merging.is_named_code(value):
-            return dump((merging.Unsent, editors), loans)
-        attempt = dump((merging.sendable(value, lambda _: True), editors), loans)
-        if attempt.error is None or isinstance(attempt.error, TooLarge):
-            return attempt
-        outline = merging.sendable(value, lambda part: not dump(part, loans).error)
-        return dump((outline, editors), loans)
-
-    def _lasting_members(self, value: Any, attempt: Attempt) -> dict[int, int]:
-        return {}
+# Installed packages that are the user's own all the same, since they have made a queue.
+applications: set[str] = set()
 
 
-class ModuleCode:
-    """Importable code. It needs those objects of its modules that the caller may have changed."""
-
-    kept = None
-    version = "module code"
-
-    def __init__(self, script: "Script", roots: list[Any], names: frozenset[str]) -> None:
-        self._script, self._roots = script, roots  # held, so that their ids stay theirs
-        reach = imported.Reach(roots, names)
-        self.modules, self._words, self._functions = [*reach.modules], reach.words, reach.functions
-        outside.run_by_tasks.update(reach.functions)
-        for values in reach.modules.values():
-            constants.note_use(values)
-        if used := list(filter(has_state, reach.objects)):
-            imported.index.update(reread=not script.checks.has_reread)
-            script.checks.has_reread = bool(script.checks.active)
-        self._objects = [found for each in used if (found := imported.address_of(each, False))]
-        is_late = any(map(history.changes_before, self.modules))
-        self.reads_data = bool(self._objects or is_late) or any(
-            paths.is_data(name, values[name]) or paths.is_class_of(module, values[name])
-            for module, values in reach.modules.items()
-            for name in reach.words & values.keys()
-        )
-        self._sizes = -1, -1
-        self._names: list[tuple[str, imported.Address]] = []  # that the script has for them
-        self._changed: list[imported.Address] = []
-
-    def refresh(self) -> Needs:
-        if not self.reads_data:
-            return []
-        values = getattr(sys.modules.get("__main__"), "__dict__", {})
-        if self._sizes != (sizes := (len(values), len(constants.news))):
-            own = {id(imported.value_at(each)): each for each in self._objects}
-            self._names = [(name, own[id(x)]) for name, x in list(values.items()) if id(x) in own]
-            changed = {*self._edited(own), *self._merged(), *self._computed_from()}
-            self._changed, self._sizes = sorted(changed), sizes
-        if not (self._names or self._changed):
-            return []
-        held = (each for name, each in self._names if values.get(name) is imported.value_at(each))
-        return [Wanted(self._script.import_node(each)) for each in (*held, *self._changed)]
-
-    def _edited(self, own: dict[int, imported.Address]) -> Iterator[imported.Address]:
-        """What this code does to an object, or importing it does, a worker does too.
-
-        The rest of its modules is most often more code for workers, so there a hint is not enough.
-        """
-        survey = outside.survey()
-        repeated = {*self._functions, *((module, "") for module in self.modules)}
-        repeated.discard((outside.SCRIPT, ""))
-        for module in {*self.modules, *(home for home, _ in self._objects)} - {outside.SCRIPT}:
-            for key, how, by, function, *_ in survey.changes(module):
-                is_hint = how != "edits" and by in self.modules and by not in survey.entry_points
-                address = own.get(id(imported.value_at((module, key))))
-                if address and not ("assign" in how or is_hint or (by, function) in repeated):
-                    yield address
-
-    def _computed_from(self) -> Iterator[imported.Address]:
-        """The objects that were changed before one of these modules was imported."""
-        for module in self.modules:
-            for (home, key), earlier in history.changes_before(module).items():
-                is_merged = home in constants.in_use and key in constants.in_use[home].merged
-                if is_merged or (earlier.is_edit and has_state(imported.value_at((home, key)))):
-                    yield home, key
-
-    def _merged(self) -> Iterator[imported.Address]:
-        for module in constants.in_use.keys() & self.modules:
-            keys = list(constants.in_use[module].merged)
-            yield from ((module, key) for key in keys if key.partition(".")[0] in self._words)
+@lru_cache(maxsize=4096)
+def is_own(file: str | None) -> bool:
+    """Whether a module's file is the user's own, and not Python's or an installed library's."""
+    if not isinstance(file, str) or not file.endswith(".py"):
+        return False
+    if file.startswith(_CALLQ + os.sep) or "callq_backends" in file.split(os.sep):
+        return False
+    if package := installed_package(file):
+        return package in applications
+    return not file.startswith(os.path.dirname(os.__file__) + os.sep)
 
 
-def has_state(value: Any) -> bool:
-    """Whether a copy of it could come to differ from it."""
-    return imported.has_identity(value) and (type(value) in LOCKS or not is_frozen(value))
+def installed_package(file: str) -> str | None:
+    """The file or folder just below `site-packages`."""
+    return next((b for a, b in pairwise(file.split(os.sep)) if a in _SITE_FOLDERS), None)
+
+
+def is_importable(module: ModuleType) -> bool:
+    """False for a script, and for a file that was loaded by its path, as pytest may do."""
+    by_value = (found := sys.modules.get("cloudpickle")) and found.list_registry_pickle_by_value()
+    if by_value and not by_value.isdisjoint(accumulate(module.__name__.split("."), "{}.{}".format)):
+        return False
+    if (findable := _findable.get(module)) is None:
+        findable = _findable[module] = is_findable(module)
+    return findable
+
+
+def is_findable(module: ModuleType) -> bool:
+    """Looks past namespace packages, since any folder named `tests` on the path makes one."""
+    parts = module.__name__.split(".")
+    if parts[0] in ("__main__", "__mp_main__"):
+        return False
+    folders = None
+    for name in accumulate(parts, "{}.{}".format):
+        loaded = getattr(sys.modules.get(name), "__spec__", None)
+        if str(getattr(loaded, "origin", "")).endswith((".so", ".pyd")):
+            return True  # compiled code has no other way to travel
+        if (found := _find(name, folders)) is None:
+            return False
+        if found.origin is not None or not found.submodule_search_locations:
+            return loaded is None or _real(loaded.origin) == _real(found.origin)
+        folders = list(found.submodule_search_locations)
+    return True
+
+
+def _real(path: str | None) -> str | None:
+    return os.path.realpath(path) if path and os.path.isabs(path) else path  # or "built-in"
+
+
+def _find(name: str, folders: list[str] | None) -> ModuleSpec | None:
+    for finder in sys.meta_path:
+        with suppress(AttributeError, KeyError):  # an old finder; a parent that is not loaded
+            if found := finder.find_spec(name, folders):
+                return found
+    return None
+
+
+def goes_by_name(obj: Any) -> bool:
+    module = sys.modules.get(getattr(obj, "__module__", None) or "")
+    return isinstance(module, ModuleType) and is_importable(module) and is_named(obj)
+
+
+def is_named(obj: Any) -> bool:
+    """Whether a function's or a class's own module and name lead to it."""
+    found: Any = sys.modules.get(obj.__module__)
+    for part in (getattr(obj, "__qualname__", None) or obj.__name__).split("."):
+        found = getattr(found, part, None)
+    return found is obj

@@ -9,15 +9,15 @@ import sys
 from types import CodeType, FunctionType
 from typing import Any
 
-from callq.shipping.changes import digest
-from callq.shipping.code import to_bytes
-from callq.shipping.functions import cell_values
-from callq.shipping.identities import key_of_class
-from callq.shipping.modules import goes_by_name
-from callq.shipping.pickling import Pickler
-from callq.shipping.replies import unsendable
+from callq.shipping.importable import goes_by_name
+from callq.shipping.objects.changes import digest
+from callq.shipping.objects.code import to_bytes
+from callq.shipping.objects.functions import cell_values
+from callq.shipping.objects.identities import key_of_class
+from callq.shipping.objects.pickling import Pickler
+from callq.shipping.objects.replies import unsendable
+from callq.shipping.objects.shared import Shared
 from callq.shipping.resources import Handle, key_of
-from callq.shipping.shared import Shared
 from callq.wire.buffers import SharedMemory
 
 _UNIQUE = os.urandom(16).hex()

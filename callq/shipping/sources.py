@@ -12,8 +12,8 @@ from contextlib import suppress
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from callq.shipping.changes import digest
-from callq.shipping.modules import is_own
+from callq.shipping.importable import is_own
+from callq.shipping.objects.changes import digest
 
 VARIABLE = "CALLQ_SOURCES"
 RECORD = os.environ.get(VARIABLE)  # in a worker of a named pool

@@ -11,7 +11,7 @@ from typing import Any
 
 from callq.backend import Frame
 from callq.errors import BatchError, SerializationError
-from callq.shipping.replies import encode_error, encode_result
+from callq.shipping.objects.replies import encode_error, encode_result
 from callq.wire.buffers import snapshot
 from callq.wire.messages import class_names
 from callq.worker.context import Context

@@ -10,9 +10,9 @@ from typing import Any
 
 from callq.backend import Frame
 from callq.errors import ResourceError
-from callq.shipping import worker_options
-from callq.shipping.pickling import load
-from callq.shipping.replies import decode_error, encode_result, unloadable
+from callq.shipping.objects.pickling import load
+from callq.shipping.objects.replies import decode_error, encode_result, unloadable
+from callq.shipping.settings import worker_options
 from callq.wire.buffers import snapshot
 from callq.wire.messages import SCALARS, SeedSource
 from callq.worker.control import Interrupt

@@ -8,7 +8,7 @@ from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from typing import Any
 
-from callq.shipping.namespaces import Common, Receiver
+from callq.shipping.script.namespaces import Common, Receiver
 from callq.worker import logs, output
 from callq.worker.seeds import Streams
 from callq.worker.settings import Settings

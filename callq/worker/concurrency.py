@@ -15,7 +15,7 @@ from contextvars import Context as Variables
 from time import perf_counter
 from typing import Any, TypeVar
 
-from callq.shipping.replies import encode_result
+from callq.shipping.objects.replies import encode_result
 from callq.wire import messages
 from callq.worker import context
 from callq.worker.runner import Result, Runner

@@ -11,8 +11,10 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-from callq.shipping import generators, imported, merging, sources, worker_options
-from callq.shipping.modules import is_own
+from callq.shipping import sources
+from callq.shipping.importable import is_own
+from callq.shipping.objects import generators, imported
+from callq.shipping.settings import merging, worker_options
 from callq.worker import reads
 from callq.worker.context import is_loading
 from callq.worker.seeds import Streams

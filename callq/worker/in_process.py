@@ -8,7 +8,7 @@ from typing import Any
 
 from callq import _compat
 from callq.backend import Channel, Message
-from callq.shipping import worker_surroundings
+from callq.shipping.settings import worker_surroundings
 from callq.wire.buffers import snapshot
 from callq.wire.messages import INTERRUPT, SIGNAL, decode
 from callq.worker import context, seeds

@@ -8,7 +8,7 @@ from itertools import accumulate
 from typing import Any
 
 from callq import _compat
-from callq.shipping.replies import encode_error, pickled
+from callq.shipping.objects.replies import encode_error, pickled
 from callq.wire import records
 from callq.wire.messages import LOG
 from callq.worker.context import current

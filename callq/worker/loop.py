@@ -10,9 +10,9 @@ from types import AsyncGeneratorType, CoroutineType, SimpleNamespace
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from callq.backend import Channel, Frame, Message
-from callq.shipping.replies import encode_result
+from callq.shipping.objects.replies import encode_result
+from callq.shipping.objects.shared import SharedCopy
 from callq.shipping.resources import built
-from callq.shipping.shared import SharedCopy
 from callq.wire import messages
 from callq.wire.messages import CALL, CHUNK, SETUP, STREAM, decode
 from callq.worker import chunks, reads

@@ -17,7 +17,7 @@ from typing import Any
 from callq import _compat
 from callq.shipping import sources
 from callq.shipping.environment import ENVIRONMENT_HELPERS, SETTINGS_LIBRARIES
-from callq.shipping.modules import is_own
+from callq.shipping.importable import is_own
 
 
 class _Reads:

@@ -15,8 +15,8 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 from callq.backend import Channel, Frame
 from callq.errors import ResourceError, SerializationError
 from callq.locks import holding
-from callq.shipping.namespaces import Receiver
-from callq.shipping.replies import encode_error, unloadable
+from callq.shipping.objects.replies import encode_error, unloadable
+from callq.shipping.script.namespaces import Receiver
 from callq.wire.messages import GROWN, REPLY, STARTED, SeedSource, class_names, derive_seed, encode
 from callq.worker import context as contexts
 from callq.worker import memory, seeds

@@ -19,8 +19,8 @@ from typing import Any, ClassVar, TypeAlias
 from weakref import WeakSet
 
 from callq.locks import holding
-from callq.shipping import generators, imported
-from callq.shipping.generators import get_state, reseed, set_state
+from callq.shipping.objects import generators, imported
+from callq.shipping.objects.generators import get_state, reseed, set_state
 from callq.wire.messages import derive_seed
 
 Saved: TypeAlias = list[tuple[Any, Any]]  # generators, each with a state

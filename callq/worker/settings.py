@@ -11,9 +11,10 @@ from types import ModuleType
 from typing import Any
 
 from callq.errors import CallqError
-from callq.shipping import imported, worker_options, worker_surroundings
-from callq.shipping.baseline import Baseline
-from callq.shipping.libraries import LIBRARIES
+from callq.shipping.objects import imported
+from callq.shipping.settings import worker_options, worker_surroundings
+from callq.shipping.settings.baseline import Baseline
+from callq.shipping.settings.libraries import LIBRARIES
 from callq.worker import logs
 from callq.worker.imports import when_imported
 

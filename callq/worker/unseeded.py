@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from callq.shipping import generators
+from callq.shipping.objects import generators
 
 # numpy asks the system for 128 bits and torch for at least 53. A seed that was typed is shorter.
 _TYPED_BITS = {"numpy": 80, "torch": 32}

@@ -5,7 +5,7 @@ import sys
 import pytest
 from pipeline.workspace import build
 
-from callq.shipping import strings
+from callq.shipping.objects import strings
 
 IMPORTS = "import duckdb, pandas as pd, statsmodels.formula.api as smf\n"
 NAMED = """

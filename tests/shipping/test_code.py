@@ -2,7 +2,7 @@
 
 import marshal
 
-from callq.shipping.code import nested, to_bytes
+from callq.shipping.objects.code import nested, to_bytes
 
 
 def test_code_has_the_same_bytes_whoever_else_holds_its_constants():

@@ -14,7 +14,7 @@ import pytest
 from support import require, script_command, unavailable, wait_until
 
 import callq
-from callq.shipping.pickling import Pickler
+from callq.shipping.objects.pickling import Pickler
 
 
 @pytest.fixture(params=["subprocess", "zmq"])
@@ -226,7 +226,7 @@ def test_any_edit_of_a_large_dict_is_seen(make):
 
 
 def test_a_costly_global_is_named_once(make, caplog, monkeypatch):
-    monkeypatch.setattr("callq.shipping.variables.thread_time", count(step=0.3).__next__)
+    monkeypatch.setattr("callq.shipping.script.variables.thread_time", count(step=0.3).__next__)
     script, q = {"__name__": "script", "TABLE": [1]}, make()
     exec("def size(): return len(TABLE)", script)
     told = []

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 from support import run_script
 
-from callq.shipping.libraries import LIBRARIES
-from callq.shipping.surroundings import Surroundings
+from callq.shipping.settings.libraries import LIBRARIES
+from callq.shipping.settings.surroundings import Surroundings
 
 
 @pytest.fixture

@@ -211,7 +211,7 @@ def test_code_that_is_nested_very_deeply_is_read_too(tmp_path):
 def test_a_text_is_read_though_something_else_parses_meanwhile(tmp_path):
     source = """
         import ast, gc
-        from callq.shipping import texts
+        from callq.shipping.settings import texts
         others = [1]
         gc.collect()
         gc.callbacks.append(lambda *_: others and others.pop() and ast.parse("1"))

@@ -16,8 +16,8 @@ from callq.pipeline.code.top_level import Configuration
 from callq.pipeline.graph import Target
 from callq.pipeline.observed import places, variables
 from callq.pipeline.values import Names, Needs
-from callq.shipping import strings
-from callq.shipping.paths import Missing
+from callq.shipping.objects import strings
+from callq.shipping.objects.paths import Missing
 
 IGNORED = "its `ignore`"
 

@@ -11,7 +11,7 @@ from types import CodeType
 from typing import Any, NamedTuple
 
 from callq.pipeline.code.digest import checksum, is_atom
-from callq.shipping.code import READS, nested
+from callq.shipping.objects.code import READS, nested
 
 Chain = tuple[str, ...]
 """The attributes taken from a name: `walk.rules.step` is the chain `("rules", "step")`."""

@@ -25,7 +25,8 @@ from callq.pipeline.code.fingerprint import Fingerprint, fingerprint
 from callq.pipeline.code.origins import Origins
 from callq.pipeline.code.settings import Settings
 from callq.pipeline.code.top_level import Configuration, Reader, TopLevel, decoded, parse
-from callq.shipping import imported, outside
+from callq.shipping.objects import imported
+from callq.shipping.settings import outside
 
 
 class Configurations:

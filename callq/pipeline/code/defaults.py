@@ -8,9 +8,9 @@ from contextlib import suppress
 from importlib import import_module
 from typing import Any
 
-from callq.shipping import attributes, places
-from callq.shipping.imported import Address
-from callq.shipping.paths import Missing
+from callq.shipping.objects.imported import Address
+from callq.shipping.objects.paths import Missing
+from callq.shipping.settings import attributes, places
 
 _START = f"import sys; sys.path[:] = sys.argv[1:]; import {__name__} as this; this.answer()"
 _MOST_SECONDS = 300

@@ -17,8 +17,8 @@ from callq.pipeline.code.bytecode import Chain
 from callq.pipeline.code.digest import Digester, checksum
 from callq.pipeline.code.origins import Origins
 from callq.pipeline.code.slots import Slot
-from callq.shipping import stdlib, strings
-from callq.shipping.modules import is_named
+from callq.shipping.importable import is_named
+from callq.shipping.objects import stdlib, strings
 
 BROUGHT = "the code in its inputs"
 _WHOLE: list[Chain] = [()]

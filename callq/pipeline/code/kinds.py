@@ -19,9 +19,9 @@ from types import (
 from typing import Any
 
 from callq.pipeline.code.digest import is_atom
-from callq.shipping import imported
-from callq.shipping.modules import is_named
-from callq.shipping.stdlib import LOCKS
+from callq.shipping.importable import is_named
+from callq.shipping.objects import imported
+from callq.shipping.objects.stdlib import LOCKS
 
 # These find code by a name that is only known at run time.
 DYNAMIC = (

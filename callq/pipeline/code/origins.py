@@ -11,7 +11,7 @@ from importlib.machinery import ModuleSpec, SourceFileLoader
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from callq.shipping.modules import is_findable
+from callq.shipping.importable import is_findable
 
 if TYPE_CHECKING:
     from importlib.metadata import Distribution

@@ -15,10 +15,10 @@ from contextlib import ExitStack, contextmanager
 
 from callq.pipeline.code import defaults
 from callq.pipeline.code.fingerprint import Fingerprint
-from callq.shipping import attributes, outside, places, worker_options
-from callq.shipping.libraries import LIBRARIES, Library, Values, differ, module_of
-from callq.shipping.paths import Missing
-from callq.shipping.setters import OF_ONE_PROCESS
+from callq.shipping.objects.paths import Missing
+from callq.shipping.settings import attributes, outside, places, worker_options
+from callq.shipping.settings.libraries import LIBRARIES, Library, Values, differ, module_of
+from callq.shipping.settings.setters import OF_ONE_PROCESS
 
 Settings = dict[str, Values]
 """For each library, the settings that differ from its defaults."""

@@ -19,8 +19,8 @@ from callq.pipeline.code import bytecode
 from callq.pipeline.code.fingerprint import Fingerprint
 from callq.pipeline.code.origins import Origins
 from callq.pipeline.errors import StaleCode
-from callq.shipping import texts
-from callq.shipping.code import nested
+from callq.shipping.objects.code import nested
+from callq.shipping.settings import texts
 
 
 @dataclass

@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Iterator
 from typing import Literal, TypeAlias
 
-from callq.shipping.texts import EDITS, Dotted, dotted, is_main_guard
+from callq.shipping.settings.texts import EDITS, Dotted, dotted, is_main_guard
 
 # A name is called for its effect or for its result, or it is assigned. The last two are an effect
 # on some value, as in `plot(...).set_title(...)`, and any other use of one.

@@ -15,11 +15,12 @@ from typing import Any, NamedTuple
 
 from callq.pipeline.code import kinds, sources, statements
 from callq.pipeline.code.statements import Use, Wanted
-from callq.shipping import attributes, imported, texts
-from callq.shipping.libraries import LIBRARIES
-from callq.shipping.modules import is_own
-from callq.shipping.setters import OF_ONE_PROCESS
-from callq.shipping.texts import Dotted
+from callq.shipping.importable import is_own
+from callq.shipping.objects import imported
+from callq.shipping.settings import attributes, texts
+from callq.shipping.settings.libraries import LIBRARIES
+from callq.shipping.settings.setters import OF_ONE_PROCESS
+from callq.shipping.settings.texts import Dotted
 
 _SETTER = re.compile("set|use|config|register|enable|disable|add_")
 _SETTER_WITH_A_RESULT = re.compile(r"(set|use|configure|register|enable|disable)(_|$|[A-Z]|err)")

@@ -17,7 +17,7 @@ from types import CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 from callq.pipeline.code import bytecode
-from callq.shipping.code import nested
+from callq.shipping.objects.code import nested
 
 UNKNOWN: Any = object()
 

@@ -11,7 +11,7 @@ from collections.abc import Iterable
 from functools import lru_cache
 from types import FunctionType
 
-from callq.shipping import texts
+from callq.shipping.settings import texts
 
 _Definition = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
 

@@ -21,7 +21,7 @@ from callq.pipeline.code.fingerprint import Fingerprint
 from callq.pipeline.observed.access import ABSENT, Access, accessed, signature_of
 from callq.pipeline.observed.calls import UNKNOWN, CallSite, Named, calls
 from callq.pipeline.observed.hooks import Notes
-from callq.shipping.strings import strings_in, strings_of
+from callq.shipping.objects.strings import strings_in, strings_of
 
 _READS = re.compile(
     r"(read|scan|load|open|imread|sniff)(_\w+|File|Image)?|\w*_(open|load)|(parse|from)_(file|url)"

@@ -17,7 +17,7 @@ from callq.pipeline.observed.access import ABSENT, Access, absolute, accessed
 from callq.pipeline.observed.events import task_accesses
 from callq.pipeline.observed.readers import Readers
 from callq.pipeline.observed.summary import Aspect, Curiosity, Summary, Use, summarise
-from callq.shipping.strings import strings_in, strings_of
+from callq.shipping.objects.strings import strings_in, strings_of
 
 if TYPE_CHECKING:
     from callq.pipeline.observed.tracer import Tracer

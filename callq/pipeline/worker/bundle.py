@@ -14,8 +14,8 @@ from callq.pipeline.code.slots import ABSENT
 from callq.pipeline.code.top_level import Configuration
 from callq.pipeline.values import Names
 from callq.pipeline.worker import copying
-from callq.shipping import imported
-from callq.shipping.strings import Name
+from callq.shipping.objects import imported
+from callq.shipping.objects.strings import Name
 
 Tied = tuple[str, dict[str, Any]]
 """A statement and its globals, which travel in one pickle with the code."""

@@ -19,10 +19,11 @@ from callq.pipeline.code.digest import checksum
 from callq.pipeline.code.fingerprint import fingerprint
 from callq.pipeline.code.origins import Origins
 from callq.pipeline.values import Names, definition
-from callq.shipping import classes, functions, imported, statements, stdlib
-from callq.shipping.code import submodules
-from callq.shipping.modules import goes_by_name, is_named
-from callq.shipping.pickling import Pickler
+from callq.shipping.importable import goes_by_name, is_named
+from callq.shipping.objects import classes, functions, imported, stdlib
+from callq.shipping.objects.code import submodules
+from callq.shipping.objects.pickling import Pickler
+from callq.shipping.script import statements
 
 Links = dict[int, tuple[str, str]]
 """Objects, by id, that the worker is to take from a module's global instead of from a copy."""

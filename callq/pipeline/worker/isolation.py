@@ -21,7 +21,7 @@ from callq.pipeline.code.slots import ABSENT, Slot
 from callq.pipeline.errors import StaleCode
 from callq.pipeline.values import Names
 from callq.pipeline.worker.snapshot import Snapshot
-from callq.shipping.generators import is_generator
+from callq.shipping.objects.generators import is_generator
 
 _FORKED_WITHOUT_EXEC = 0x40  # Among the flags of a process, as for a worker with `preload`.
 _IMPORTED = time.time()

@@ -24,7 +24,7 @@ from callq.pipeline.worker.isolation import (
     recompile,
     tidy,
 )
-from callq.shipping import worker_options
+from callq.shipping.settings import worker_options
 
 
 class _Checked(NamedTuple):

@@ -8,7 +8,7 @@ from typing import Any
 
 from callq.pipeline.code.digest import checksum
 from callq.pipeline.code.fingerprint import Fingerprint
-from callq.shipping.generators import is_generator, reseed
+from callq.shipping.objects.generators import is_generator, reseed
 
 
 def derive_seed(*sources: Any) -> int:

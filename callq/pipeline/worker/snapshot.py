@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import Any
 
 from callq.pipeline.code.fingerprint import Fingerprint
-from callq.shipping.edits import refill_container
+from callq.shipping.settings.edits import refill_container
 
 
 class Snapshot:

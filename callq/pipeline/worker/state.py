@@ -17,7 +17,7 @@ from callq.pipeline.observed import places, variables
 from callq.pipeline.observed.access import signature_of, target_of
 from callq.pipeline.observed.summary import Use
 from callq.pipeline.observed.watch import Observation, WatchSettings
-from callq.shipping.functions import cell_values
+from callq.shipping.objects.functions import cell_values
 
 _ATTRIBUTE = "_callq_sources"
 _REACH_ANY_NAME = {"getattr", "vars", "__dict__"}

@@ -1,0 +1,1 @@
+"""How each kind of object is pickled, in calls and in results."""

@@ -1,0 +1,1 @@
+"""A script's functions, classes and globals, which travel by value and last in each worker."""

@@ -1,0 +1,287 @@
+"""The caller's record of the code and globals that travel by value: the nodes of a graph."""
+
+import itertools
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from inspect import isasyncgenfunction, iscoroutinefunction
+from types import CellType, FunctionType, ModuleType
+from typing import Any
+
+from callq.backend import Frame
+from callq.errors import SerializationError
+from callq.shipping.objects import imported, lazy, strings
+from callq.shipping.objects.changes import identical
+from callq.shipping.objects.code import analyse, submodules, to_bytes
+from callq.shipping.objects.paths import Missing
+from callq.shipping.objects.pickling import TooLarge
+from callq.shipping.objects.shared import SharedObject
+from callq.shipping.objects.stdlib import CachedFunction
+from callq.shipping.script import aliases, assignments
+from callq.shipping.script.aliases import Holders
+from callq.shipping.script.definitions import Class
+from callq.shipping.script.imports import Import, ModuleCode, has_state
+from callq.shipping.script.ledgers import MOST_CLASSES, MOST_ORIGINS
+from callq.shipping.script.references import Needs, Wanted
+from callq.shipping.script.variables import Checks, Variable
+from callq.shipping.settings import constants, outside
+
+_MOST_RECIPES = 4096
+_ANY_GLOBAL = {"globals", "eval", "exec"}  # with these, code can read any
+_KEEPERS = {"state", "session", "Thread", "Timer"}
+_READ_STRINGS = "pandas", "patsy", "formulaic", "duckdb", "polars", "numexpr"
+_serials = itertools.count(1)
+
+
+class Origin:
+    """One dict of globals: a script's, a notebook's, or that of a module's lambdas."""
+
+    def __init__(self, script: "Script", values: dict[str, Any], serial: Iterator[int]) -> None:
+        self.script, self.values = script, values
+        name = str(values.get("__name__"))
+        is_module = getattr(sys.modules.get(name), "__dict__", None) is values
+        self.key = name, 0 if is_module else next(serial)
+        self.is_mirrored = is_module and name != "__main__" and constants.has_state(values)
+        self.written: set[str] = set()  # by the functions that have been sent
+        self.nodes: dict[str, Global] = {}
+        self.rebound: dict[str, int] = {}  # a worker's value from before this version is stale
+        self.presence = Mentioned(self, [])  # a call that has this hears what has been rebound
+
+    def node(self, name: str) -> "Global":
+        return self.nodes.get(name) or self.nodes.setdefault(name, Global(self, name))
+
+    def named_by(self, value: Any) -> Needs:
+        """The globals that a query or a formula among some data would look up."""
+        if not any(map(sys.modules.__contains__, _READ_STRINGS)):
+            return []
+        texts = strings.strings_in(value)
+        names = {name for name, *_ in strings.names_in(texts)} if texts else ()
+        return [Mentioned(self, sorted(names))] if names else []
+
+
+class Mentioned:
+    """Names that a string would look up, whether or not they are globals yet."""
+
+    kept = None
+    version = "mentioned"
+
+    def __init__(self, origin: Origin, names: list[str]) -> None:
+        self.origin, self._names = origin, names
+
+    def refresh(self) -> Needs:
+        origin = self.origin
+        return [Wanted(origin.node(name)) for name in self._names if name in origin.values]
+
+
+class Global(Variable):
+    withheld: str | None = None  # why the value is not being sent
+    is_lasting = False  # code that stays in the workers may read it
+    _unimportable: Any = None  # a lazy import that failed, and is not tried at every call
+
+    def __init__(self, origin: Origin, name: str) -> None:
+        super().__init__(origin.script, (origin.key, name), origin.key[0], f"the global {name!r}")
+        self.origin, self.name = origin, name
+
+    def value(self) -> Any:
+        value = self.origin.values.get(self.name, Missing)
+        if type(value) is lazy.Placeholder and value is not self._unimportable:
+            try:
+                value = self.origin.values[self.name] = value.resolve()
+            except Exception:
+                self._unimportable = value
+        return value
+
+    def retire(self) -> None:
+        """What the workers were given is no longer the caller's."""
+        if self.sent is not None:
+            self.origin.rebound[self.name] = self.next_version()
+            self.sent = None
+
+    def refresh(self) -> Needs:
+        self.withheld = None
+        if self.is_rebound():
+            self.retire()
+        if self.value() is Missing:
+            return []  # a built-in, or a name that only workers assign
+        try:
+            return super().refresh()
+        except SerializationError as error:
+            if not isinstance(error.__cause__, TooLarge):
+                self.retire()
+            if self.name not in self.origin.written:
+                raise
+            self.withheld = str(error)  # each worker may have its own, such as a connection
+            return []
+
+    def is_unchanged(self) -> bool:
+        return super().is_unchanged() if self.sent else self.value() is Missing
+
+    def _named_by(self, value: Any) -> Needs:
+        return self.origin.named_by(value)
+
+
+class Recipe:
+    """A function's code, which is analysed once however many closures are made from it."""
+
+    kept = None
+
+    def __init__(self, origin: Origin, function: FunctionType) -> None:
+        self.origin, self.code = origin, function.__code__
+        self.version = "recipe", next(_serials)
+        reads, self.writes, self._names, self.assigned_first = analyse(self.code)
+        origin.written |= self.writes
+        outside.run_by_tasks.add((origin.key[0], self.code.co_name))
+        blob = to_bytes(assignments.marked(self.code, origin.values))
+        self.arguments = blob, origin.key, origin.values.get("__package__")
+        self.plain_target = *self.arguments, None, None  # with no defaults and no cells
+        self.reads = [origin.node(name) for name in reads]
+        # Whether this code, or something that it makes, may outlive its task in a worker.
+        is_async = iscoroutinefunction(function) or isasyncgenfunction(function)
+        self.may_stay = bool(self.writes or is_async or self._names & _KEEPERS)
+        is_open = reads or self.writes or origin.is_mirrored or imported.named_modules(self._names)
+        self.is_bare = not (is_open or strings.strings_of(function))
+        self._is_dynamic = not _ANY_GLOBAL.isdisjoint(reads)
+        self.modules: list[str] = []  # of the user's, that it reaches
+        self._found: tuple[Any, list[Any], Needs] = None, [], []
+
+    def refresh(self) -> Needs:
+        values = self.origin.values
+        clues = [v for node in self.reads if type(v := node.value()) in (str, ModuleType)]
+        sizes = len(values), len(constants.news)
+        if self._found[0] != sizes or not identical(self._found[1], clues):
+            self._found = sizes, clues, [*self.reads, *self._implied(clues)]
+        sent = list(self.origin.nodes.values()) if self._is_dynamic else ()
+        return self._found[2] + [
+            Wanted(node) for node in sent if node.sent or node.name in self.origin.rebound
+        ]
+
+    def _implied(self, clues: list[Any]) -> Needs:
+        """What its strings name, and the objects that it uses through a module."""
+        origin, cells = self.origin, tuple(CellType() for _ in self.code.co_freevars)
+        function = FunctionType(self.code, origin.values, closure=cells)
+        names = [name for name, *_ in strings.named_globals(function)]
+        if self._is_dynamic:
+            names += origin.values.keys() & strings.strings_of(function)
+        if "__subclasses__" in self._names:  # so the script's classes matter, though none is named
+            names += [name for name, x in list(origin.values.items()) if issubclass(type(x), type)]
+        needs: Needs = [Wanted(origin.node(name)) for name in names if not name.startswith("__")]
+        modules = [each for each in clues if type(each) is ModuleType]
+        modules += imported.named_modules(self._names)
+        code = ModuleCode(origin.script, modules, self._names)
+        self.modules = code.modules
+        return needs + code.refresh()
+
+    def submodules(self) -> Iterator[ModuleType]:
+        return submodules([node.value() for node in self.reads], self._names)
+
+
+class Script:
+    """The nodes of one queue. Each holds its subject, so that no id is reused while it is a key."""
+
+    def __init__(self, share_frame: Callable[[Frame], tuple[SharedObject, Frame]]) -> None:
+        """`share_frame` gives a lasting copy of a frame, and that copy's bytes."""
+        self.share_frame = share_frame
+        self.checks = Checks()
+        self.generation = 0  # another after each change to any node
+        self._loose_serials = itertools.count(1)
+        self.holders = Holders()
+        self.with_lasting_code: dict[Origin, None] = {}  # see `Global.is_lasting`
+        self._modules: dict[int, Origin] = {}
+        self._loose: dict[int, Origin] = {}
+        self._recipes: dict[int, Recipe] = {}
+        self._classes: dict[int, Class] = {}
+        self._module_code: dict[int, ModuleCode] = {}
+        self._imports: dict[imported.Address, Import] = {}
+
+    def clear(self) -> None:
+        """Let go of every pickle, since the large ones hold memory and descriptors."""
+        variables: list[Variable] = [*self._imports.values()]
+        for origin in [*self._modules.values(), *self._loose.values()]:
+            variables += list(origin.nodes.values())
+        for node in list(self._classes.values()):
+            variables += node.attributes.values()
+        for variable in variables:
+            variable.sent = None
+
+    def note_change(self) -> None:
+        """This ends every shortcut."""
+        self.generation = next(_serials)
+
+    def origin(self, values: dict[str, Any]) -> Origin:
+        origin = self._modules.get(id(values)) or self._loose.get(id(values))
+        if origin is None:
+            origin = Origin(self, values, self._loose_serials)
+            origins = self._loose if origin.key[1] else self._modules
+            origin = _store(origins, values, origin, MOST_ORIGINS)
+        return origin
+
+    def recipe(self, function: FunctionType) -> Recipe:
+        recipe = self._recipes.get(id(function.__code__))
+        if recipe is None or recipe.origin.values is not function.__globals__:
+            recipe = Recipe(self.origin(function.__globals__), function)
+            self._recipes.pop(id(recipe.code), None)
+            _store(self._recipes, recipe.code, recipe, _MOST_RECIPES)
+        return recipe
+
+    def class_node(self, cls: type) -> Class:
+        return self._classes.get(id(cls)) or _store(
+            self._classes, cls, Class(self, cls), MOST_CLASSES
+        )
+
+    def needs_of_resource(self, classes: Iterable[type]) -> Needs:
+        needs: Needs = [self.class_node(cls).methods for cls in list(classes)]
+        return needs + [origin.presence for origin in self.with_lasting_code]
+
+    def import_node(self, address: imported.Address) -> Import:
+        return self._imports.get(address) or self._imports.setdefault(
+            address, Import(self, address)
+        )
+
+    def module_code(self, definition: Any) -> list[ModuleCode]:
+        """Empty if this importable function or class uses none of its modules' data."""
+        if (node := self._module_code.get(id(definition))) is None:
+            node = ModuleCode(self, [definition], frozenset())
+            _store(self._module_code, definition, node, _MOST_RECIPES)
+        return [node] if node.reads_data else []
+
+    def annotated_by(self, definition: Any) -> Needs:
+        """The globals that its postponed annotations name."""
+        try:
+            found = list(strings.annotation_globals(definition))
+        except (ImportError, NameError):  # from 3.14 they are evaluated here, and may fail
+            return []
+        return [Wanted(self.origin(values).node(name[0])) for values, name in found]
+
+    def named(self, obj: Any) -> Global | None:
+        """The global that a function or class was defined as, if it still is."""
+        values = getattr(sys.modules.get(obj.__module__), "__dict__", {})
+        name = getattr(obj, "__qualname__", "")
+        return self.origin(values).node(name) if values.get(name) is obj else None
+
+    def lender_of(self, obj: Any, borrower: Variable, in_libraries: bool) -> Variable | None:
+        """The variable that may already have sent this object, or should be the one to."""
+        if type(obj) in (FunctionType, CachedFunction):
+            if aliases.has_own_state(obj) and (name := self.named(obj)) and name is not borrower:
+                if name.is_rebound():
+                    name.retire()
+                return name
+        elif not has_state(obj) or borrower.is_fixed:
+            return None
+        elif address := imported.process_wide(obj) if in_libraries else None:
+            return self.import_node(address)
+        elif address := imported.address_of(obj, in_libraries):
+            # A module's lambdas have a copy of its globals, so that they need not import it.
+            return self.import_node(address) if address[0] != borrower.module else None
+        holder: Variable | None = self.holders.find(id(obj))
+        return holder
+
+    def name_of(self, obj: Any) -> str | None:
+        """The first global that holds it, if any does."""
+        origins = [*self._modules.values(), *self._loose.values()]
+        items = ((each.key, *item) for each in origins for item in list(each.values.items()))
+        return next((f"{key} {name}" for key, name, value in items if value is obj), None)
+
+
+def _store(cache: dict[int, Any], subject: object, node: Any, limit: int) -> Any:
+    if len(cache) >= limit:
+        cache.pop(next(iter(cache)), None)
+    return cache.setdefault(id(subject), node)

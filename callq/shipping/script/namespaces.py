@@ -1,0 +1,292 @@
+"""Unpacking calls in a worker.
+
+The caller's pickles call the functions at the foot of this file.
+"""
+
+import marshal
+import sys
+from collections.abc import Callable, Hashable, Sequence
+from contextvars import ContextVar
+from functools import lru_cache, partial
+from importlib import import_module
+from types import CellType, CodeType, FunctionType, ModuleType
+from typing import Any
+
+from callq import _compat
+from callq.backend import Frame
+from callq.errors import SerializationError
+from callq.shipping import handles
+from callq.shipping.objects import identities
+from callq.shipping.objects.code import analyse
+from callq.shipping.objects.paths import Missing
+from callq.shipping.objects.pickling import load
+from callq.shipping.objects.shared import SharedCopy
+from callq.shipping.script import assignments
+from callq.shipping.script.ledgers import (
+    MOST_CLASSES,
+    MOST_ORIGINS,
+    ClassCopy,
+    Namespace,
+    OriginKey,
+)
+from callq.shipping.script.updates import Contents, Loaded, OnGenerators, Update
+from callq.shipping.settings import worker_surroundings
+
+_CACHES = (dict, list, set)
+_SUSPENDS = 0x20 | 0x80 | 0x200  # the flags of a generator, a coroutine and an async generator
+_CALL = compile("_callq_task()", "<script>", "eval")
+
+receiver: ContextVar["Receiver"] = ContextVar("receiver")
+
+
+class Common:
+    """What all the receivers of one worker share."""
+
+    def __init__(self, own_process: bool, on_rebind: Callable[[], None]) -> None:
+        """`on_rebind` is called before a variable that has a value is given another."""
+        self.own_process, self.on_rebind = own_process, on_rebind
+        self.follower = (
+            worker_surroundings.here if own_process else worker_surroundings.for_a_guest(False)
+        )
+        self.shared: dict[int, SharedCopy] = {}
+        self.as_imported: dict[str, dict[str, Any]] = {}  # modules' globals, before any task
+        self.active: Receiver | None = None
+
+
+class _Mirror(dict[str, Any]):
+    """The globals of a module's lambdas, which are a copy so that they need not import it.
+
+    If its functions assign globals, each read first brings the copy and the module into step.
+    """
+
+    def __init__(self, align: Callable[[str], None]) -> None:
+        self._align = align
+
+    def __getitem__(self, name: str) -> Any:
+        self._align(name)
+        return super().__getitem__(name)
+
+
+class Receiver:
+    """Unpickles one script's calls for one worker, and owns what they leave there."""
+
+    def __init__(self, common: Common, on_generators: OnGenerators) -> None:
+        self._common, self.on_generators = common, on_generators
+        self.own_process, self.shared = common.own_process, common.shared
+        self._main = ModuleType("__main__")
+        self._namespaces: dict[OriginKey, Namespace] = {}
+        self._last: tuple[Any, Contents] | None = None  # the table that was last applied
+        self._as_imported = common.as_imported
+        # The globals that a module's closures assign, and the value last passed on to the module.
+        self.published: dict[tuple[str, str], Any] = {}
+        self.writers: dict[OriginKey, Namespace] = {}  # where code may leave marks
+        self.update: Update | None = None
+        self.loaded: dict[Any, dict[str, Loaded]] = {}  # by the two halves of a slot
+        self.classes: dict[int, ClassCopy] = {}
+        self.sentinels: dict[int, object] = {}
+
+    def activate(self) -> None:
+        """The calls that follow are this script's."""
+        receiver.set(self)
+        if self._common.active is not self:  # another script may have edited a module's objects
+            self._common.active, self._last = self, None
+            for module in [owner for owner in self.loaded if type(owner) is str]:
+                del self.loaded[module]
+        if self.own_process:
+            sys.modules["__main__"] = self._main  # where plain pickle looks for a script's names
+
+    def namespace(
+        self, key: OriginKey, package: str | None = None, is_mirrored: bool = False
+    ) -> Namespace:
+        if (namespace := self._namespaces.get(key)) is None:
+            for kept in (self._namespaces, self.writers, self.loaded) if key[1] else ():
+                kept.pop((key[0], key[1] - MOST_ORIGINS), None)
+            values = vars(self._main) if key == ("__main__", 0) else {}
+            if is_mirrored and self.own_process:
+                values = _Mirror(partial(self._align, key))
+            namespace = self._namespaces[key] = Namespace(key[0], values)
+        if package:
+            namespace.values["__package__"] = package  # for relative imports
+        return namespace
+
+    def assigned(self) -> list[tuple[str, str, Any]]:
+        """The module, name and value of each global that the worker has assigned."""
+        return [
+            (key[0], name, value)
+            for key, namespace in self._namespaces.items()
+            for name, value in list(namespace.values.items())
+            if not name.startswith(("__", "<")) and not namespace.is_callers(name)
+        ]
+
+    def load_call(self, call: tuple[Any, ...], frames: Sequence[Frame]) -> tuple[Any, Any, Any]:
+        where, table, target, args, kwargs = call
+        if where != (follower := self._common.follower).applied:
+            follower.follow(where)
+        if self.published:
+            self._publish()
+        if table is not None:
+            self._apply(table)
+        if target is None:
+            fn, args, kwargs = load(args, frames)
+            self._note_import(getattr(fn, "__module__", None))
+        elif type(target[0]) is str:
+            fn = getattr(sys.modules.get(target[0]) or import_module(target[0]), target[1])
+            if target[0] not in self._as_imported:
+                self._note_import(target[0])
+        elif type(target[0]) is tuple:
+            fn = self._namespaces[target[0]].values[target[1]]
+        else:
+            blob, key, package, defaults, cells = target
+            fn = new_function(blob, key, package, cells and tuple(map(CellType, cells)))
+            fn.__defaults__ = defaults
+        if args is None:
+            args, kwargs = load(kwargs, frames)
+        if not follower.options.is_settled:
+            follower.options.settle()
+        if table is not None and "polars" in sys.modules and _returns_at_once(fn):
+            return partial(_beneath, vars(self._main), fn), args, kwargs or {}
+        return fn, args, kwargs or {}
+
+    def _apply(self, message: bytes | int) -> None:
+        """Bring a call's globals up to date."""
+        if self._last is None or self._last[0] != message:
+            self._last = None
+            blob = self.shared[message]() if isinstance(message, int) else message
+            self._update(table := Contents(*marshal.loads(blob)))
+            self._last = message, table
+        table = self._last[1]
+        for (key, name), _ in table.bindings:
+            if key[0] in self._as_imported and not key[1]:
+                self._mirror(key, name)
+        for key, name, reason in table.withheld:
+            self._collect_marks()
+            if self.namespace(key).is_callers(name):  # else it has its own, and misses nothing
+                raise SerializationError(reason)
+
+    def _update(self, table: Contents) -> None:
+        self._collect_marks()
+        for (owner, name), entry in table.entries.items():
+            if (loaded := self.loaded.get(owner, {}).get(name)) and loaded.version != entry[0]:
+                self._common.on_rebind()
+                break
+        if len(self.classes) > MOST_CLASSES:
+            local = [key for key, copy in self.classes.items() if "<" in copy.cls.__qualname__]
+            for key in local[: -MOST_CLASSES // 2]:
+                del self.classes[key]
+                self.loaded.pop(key, None)
+        try:
+            self.update = Update(self, table)
+            self.update.apply()
+        finally:
+            self.update = None
+
+    def _collect_marks(self) -> None:
+        for namespace in self.writers.values():
+            for holder, name in assignments.collect(namespace.values):
+                key = identities.key_of_copy(holder) if isinstance(holder, type) else None
+                if holder is None:
+                    namespace.owned.add(name)
+                elif key in self.classes:
+                    self.classes[key].owned.add(name)
+
+    def _note_import(self, name: Any) -> None:
+        if self.own_process and name not in self._as_imported and name != "__main__":
+            self._as_imported[name] = dict(getattr(sys.modules.get(name), "__dict__", {}))
+            self._publish()
+
+    def _publish(self) -> None:
+        """Let a module's importable functions see what its closures have assigned."""
+        for (module, name), last in list(self.published.items()):
+            namespace = self._namespaces[module, 0]
+            value = namespace.values.get(name, last)
+            assigned = value is not last and not namespace.is_callers(name)
+            if assigned and module in self._as_imported and module in sys.modules:
+                vars(sys.modules[module])[name] = self.published[module, name] = value
+
+    def _align(self, key: OriginKey, name: str) -> None:
+        if (module := sys.modules.get(key[0])) and not _compat.is_half_imported(module):
+            self._note_import(key[0])
+            self._publish()
+            self._mirror(key, name)
+
+    def _mirror(self, key: OriginKey, name: str) -> None:
+        """Let a module's lambdas see what its importable functions have loaded in this worker."""
+        real = getattr(sys.modules.get(key[0]), "__dict__", {}).get(name, Missing)
+        namespace = self._namespaces[key]
+        version, given = namespace.given.get(name, (0, Missing))
+        if real is not self._as_imported[key[0]].get(name, Missing) and real is not Missing:
+            namespace.values[name] = real
+            if (key[0], name) in self.published:
+                self.published[key[0], name] = real  # or it would be passed back, over a newer one
+            self._as_imported[key[0]].pop(name, None)  # going back to that value is a change too
+        elif type(given) is type(real) in _CACHES and not given and name not in namespace.owned:
+            namespace.bind(name, version, real)  # filled here, and empty in the caller
+
+    def drop(self, owner: Any, name: str) -> None:
+        """Forget what the caller gave a global or a class attribute."""
+        ledger = self.classes.get(owner) or self._namespaces.get(owner)
+        if ledger is not None and ledger.is_callers(name):
+            ledger.bind(name, 0, Missing)
+        self.loaded.get(owner, {}).pop(name, None)
+        self._last = None
+
+    def unbind(self, handle: Hashable) -> None:
+        """Drop whatever was loaded with the object that this handle stood for."""
+        for owner, variables in self.loaded.items():
+            for name in [name for name, loaded in variables.items() if handle in loaded.handles]:
+                self.drop(owner, name)
+
+
+def _returns_at_once(fn: Any) -> bool:
+    return type(fn) is FunctionType and not fn.__code__.co_flags & _SUSPENDS
+
+
+def _beneath(script: dict[str, Any], fn: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Call from a frame that is like a script's own: polars looks for tables in callers' locals."""
+    return eval(_CALL, {"_callq_task": partial(fn, *args, **kwargs)}, script)
+
+
+@lru_cache(4096)
+def _code(blob: bytes) -> tuple[CodeType, frozenset[str]]:
+    """With the globals that it writes."""
+    code = marshal.loads(blob)
+    return code, analyse(code).writes
+
+
+def new_function(
+    blob: bytes, key: OriginKey, package: str | None, closure: tuple[CellType, ...] | None
+) -> FunctionType:
+    here, (code, written) = receiver.get(), _code(blob)
+    namespace = here.namespace(key, package)
+    for name in written:
+        here.writers[key] = namespace
+        if key[0] != "__main__" and not key[1] and name.isidentifier():
+            here.published.setdefault((key[0], name), Missing)
+    return FunctionType(code, namespace.values, None, None, closure)
+
+
+def bind_globals(module: str, names: list[str]) -> None:
+    """Ahead of their turn, for a class statement that is about to read them."""
+    if (update := receiver.get().update) is not None:
+        for name in names:
+            update.bind(((module, 0), name))
+
+
+def find_global(key: OriginKey, name: str) -> Any:
+    return receiver.get().namespace(key).values[name]
+
+
+def find_class(key: int) -> type:
+    here = receiver.get()
+    return here.update.find_class(key) if here.update else here.classes[key].cls
+
+
+def find_sentinel(key: int) -> object:
+    sentinel = receiver.get().sentinels.setdefault(key, object())
+    identities.copied_sentinels[sentinel] = key
+    return sentinel
+
+
+def find_shared(key: int) -> Any:
+    handles.note([("shared", key)])
+    return receiver.get().shared[key]()

@@ -1,0 +1,180 @@
+"""Bringing a worker up to date with the table in front of a call.
+
+Each variable has a pickle of its own, and one may need another: an instance needs its class, whose
+attribute may be that instance. So loading is on demand, and a class's attribute that would lead
+back to a pickle that is being loaded waits until the end.
+"""
+
+import sys
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import nullcontext, suppress
+from importlib import import_module
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+
+from callq.errors import ResourceError, SerializationError
+from callq.shipping import handles
+from callq.shipping.objects import generators, identities
+from callq.shipping.objects.paths import Missing
+from callq.shipping.objects.pickling import Body, open_pickle
+from callq.shipping.objects.replies import unloadable
+from callq.shipping.script.ledgers import SKELETON, ClassCopy, Ledger, OriginKey
+from callq.shipping.settings import merging
+from callq.wire.buffers import snapshot
+
+if TYPE_CHECKING:
+    from callq.shipping.script.namespaces import Receiver
+
+# A global's origin, a class's key or a module's name; and a name in it.
+Slot: TypeAlias = tuple[Any, str]
+# Takes a name that is the same in every worker, and the generators that a variable holds.
+OnGenerators: TypeAlias = Callable[[str, list[Any]], None]
+
+_FAILURES = ResourceError, SerializationError
+
+
+class Entry(NamedTuple):
+    version: int
+    body: Body
+    frames: Sequence[int]  # the ids of shared objects
+    loans: Sequence[tuple[Slot, Sequence[int]]]  # positions in lenders' memos; -1 is the value
+    random: tuple[str, str] | None  # its module and title, if it holds a random generator
+
+
+class Contents(NamedTuple):
+    """A table. Each flag says whether the call cannot do without that part."""
+
+    modules: list[str]
+    order: list[tuple[str, list[Slot]]]  # the user's modules, each with the edits that came first
+    mirrored: list[OriginKey]  # see `namespaces._Mirror`
+    entries: dict[Slot, Any]
+    bindings: list[tuple[Slot, bool]]
+    classes: dict[int, tuple[list[str], bool, bool]]  # attributes; whether restated; the flag
+    rebound: dict[OriginKey, dict[str, int]]
+    withheld: list[tuple[OriginKey, str, str]]
+
+
+class Loaded(NamedTuple):
+    version: int
+    objects: dict[int, Any]  # by position in the memo
+    handles: set[Hashable]  # that it resolved, or that those it borrows from did
+
+
+class Update:
+    def __init__(self, receiver: "Receiver", table: Contents) -> None:
+        self._receiver, self._table = receiver, table
+        self._active: list[Slot] = []
+        self._visited: set[int] = set()
+
+    def apply(self) -> None:
+        table = self._table
+        for module in table.modules:
+            if module not in sys.modules:
+                import_module(module)
+        for origin in table.mirrored:
+            self._receiver.namespace(origin, is_mirrored=True)
+        for origin, names in table.rebound.items():
+            namespace = self._receiver.namespace(origin)
+            for name, version in names.items():
+                if 0 < namespace.applied(name) < version:
+                    self._receiver.drop(origin, name)
+        for module, slots in table.order:
+            with suppress(Exception):  # it is for the task's own import to fail
+                for slot in slots:
+                    self.bind(slot)
+                import_module(module)
+        for slot, is_needed in table.bindings:
+            with nullcontext() if is_needed else suppress(*_FAILURES):
+                self.bind(slot)
+        for key, (_, _, is_needed) in table.classes.items():
+            if key not in self._receiver.classes and (key, SKELETON) not in table.entries:
+                continue  # it is that of a resource, which this worker could not build
+            with nullcontext() if is_needed else suppress(*_FAILURES):
+                self.find_class(key)
+                self._fill(key)
+
+    def bind(self, slot: Slot) -> None:
+        if slot not in self._table.entries or slot in self._active:
+            return
+        if type(slot[0]) is str:
+            self._load(slot)
+        else:
+            self._bind(self._receiver.namespace(slot[0]), slot)
+
+    def _bind(self, ledger: Ledger, slot: Slot) -> None:
+        version = self._table.entries[slot][0]
+        if ledger.wants(slot[1], version):
+            ledger.bind(slot[1], version, self._load(slot)[-1])
+
+    def find_class(self, key: int) -> type:
+        copies = self._receiver.classes
+        if key not in copies:
+            # Its base may hold it in a registry. It is then built while that base is being filled.
+            cls = self._unpickle((key, SKELETON))[-1]
+            if key not in copies:
+                is_original = cls in identities.worker_classes
+                copies[key] = ClassCopy(cls, is_original)
+                if not is_original:
+                    identities.copied_classes[cls] = key
+        if key not in self._visited and key in self._table.classes:
+            self._visited.add(key)
+            self._fill(key)
+        return copies[key].cls
+
+    def _fill(self, key: int) -> None:
+        copy, names = self._receiver.classes[key], self._table.classes[key][0]
+        for name in names:
+            is_sent = name != SKELETON and (key, name) in self._table.entries
+            if is_sent and not self._must_wait((key, name)):
+                self._bind(copy, (key, name))
+        for name in copy.given.keys() - names:
+            if copy.applied(name) and copy.is_callers(name):  # the caller has deleted it
+                copy.bind(name, 0, Missing)
+
+    def _must_wait(self, slot: Slot) -> bool:
+        if not self._active:
+            return False
+        lenders = [lender for lender, _ in self._table.entries[slot][3]]
+        return slot in self._active or any(map(self._must_wait, lenders))
+
+    def _load(self, slot: Slot) -> dict[int, Any]:
+        loaded, version = (
+            self._receiver.loaded.setdefault(slot[0], {}),
+            self._table.entries[slot][0],
+        )
+        if slot[1] not in loaded or loaded[slot[1]].version != version:
+            with handles.noting() as resolved:
+                objects = self._unpickle(slot)
+            if type(slot[0]) is str:
+                sent, editors = objects[-1]
+                objects = {-1: merging.adopt(slot, sent, editors, self._receiver.own_process)}
+            loaded[slot[1]] = Loaded(version, objects, resolved)
+        handles.note(loaded[slot[1]].handles)
+        return loaded[slot[1]].objects
+
+    def _unpickle(self, slot: Slot) -> dict[int, Any]:
+        entry = Entry(*self._table.entries[slot])
+        self._active.append(slot)
+        try:
+            lent = [(self._load(lender), positions) for lender, positions in entry.loans]
+            known = [objects[position] for objects, positions in lent for position in positions]
+            frames = [snapshot(self._receiver.shared[id]()) for id in entry.frames]
+            unpickler = open_pickle(entry.body, frames, known)
+            value = unpickler.load()
+        except Exception as error:
+            if isinstance(error, _FAILURES):
+                raise
+            raise unloadable(self._describe(slot), error) from error
+        finally:
+            self._active.pop()
+        memo = unpickler.memo.copy()
+        objects = {n: each for n, each in memo.items() if type(each) not in (str, bytes, tuple)}
+        if entry.random:
+            own = {id(each) for position, each in objects.items() if position >= len(known)}
+            held = generators.generators_in(value, entry.random[0])
+            self._receiver.on_generators(" ".join(entry.random), [g for g in held if id(g) in own])
+        return objects | {-1: value}
+
+    def _describe(self, slot: Slot) -> str:
+        if type(slot[0]) is int:
+            return "a class of the script (which might travel if it were moved to a module)"
+        return f"the global {slot[1]!r}"

@@ -1,0 +1,114 @@
+"""Putting a worker in the folder and the environment that a call describes (`surroundings.py`).
+
+What `env=` gave the worker, and what it has changed itself, stays.
+"""
+
+import marshal
+import os
+import sys
+import time
+from contextlib import suppress
+from typing import Any
+
+from callq.shipping.settings import worker_options
+from callq.shipping.settings.baseline import (
+    Baseline,
+    current_identity,
+)
+from callq.shipping.settings.libraries import Scope
+from callq.wire import inheritance
+
+
+class Follower:
+    """A worker's side. It takes whatever differs from what it last set for the worker's own."""
+
+    def __init__(self, options: worker_options.Follower) -> None:
+        self.options = options
+        self.applied: Any = None
+        self.roots: list[str] = []
+        self._baseline: Baseline | None = None
+        self._last_place: Any = None
+
+    def start(self, baseline: Baseline) -> None:
+        """The calls that follow are relative to this. The first comes before the user's code."""
+        is_first, self._baseline = self._baseline is None, baseline
+        self.applied = self._last_place = "unknown"
+        if is_first:
+            self._variables = dict(os.environ)
+            self._own, self._defaults = inheritance.sort_out(self._variables)
+            self._entered, self._argv = current_identity(), list(sys.argv)
+            self._mask = self._first_mask = os.umask(0o077)
+            os.umask(self._mask)
+            self.follow(None)
+
+    def follow(self, message: bytes | None) -> None:
+        place, wanted, self.options.order = marshal.loads(message) if message else (None, {}, {})
+        if self._baseline is not None and place != self._last_place:
+            self._move(self._baseline, *place or self._baseline.unmoved())
+            self._last_place = place
+        self.options.follow(wanted)
+        self.applied = message
+
+    def _move(
+        self,
+        baseline: Baseline,
+        folder: str | None,
+        identity: tuple[int, int] | None,
+        changes: dict[str, str | None],
+        roots: list[str],
+        argv: list[str],
+        recursion_limit: int,
+        mask: int | None,
+    ) -> None:
+        if (mask := self._first_mask if mask is None else mask) != self._mask:
+            if (found := os.umask(mask)) == self._mask:
+                self._mask = mask
+            else:
+                os.umask(found)
+        if sys.argv == self._argv:
+            sys.argv[:] = self._argv = argv
+        sys.setrecursionlimit(max(recursion_limit, sys.getrecursionlimit()))
+        self.roots += [root for root in roots if root not in self.roots]
+        sys.path += [root for root in self.roots if root not in sys.path]
+        # If it is there already, the path does not matter, and a parent may have been renamed.
+        if current_identity() == self._entered and (self._entered != identity or identity is None):
+            _enter(folder)
+            self._entered = current_identity()
+        for name in changes:
+            self._defaults.pop(name, None)
+        self._set(baseline.variables | self._defaults | changes)
+
+    def _set(self, wanted: dict[str, Any]) -> None:
+        for name in (wanted.keys() | self._variables.keys()) - self._own:
+            old, new = self._variables.get(name), wanted.get(name)
+            if new == old:
+                continue
+            if os.environ.get(name) != old:
+                self._own.add(name)
+            elif new is None:
+                del os.environ[name], self._variables[name]
+            else:
+                os.environ[name] = self._variables[name] = new
+            if name == "TZ" and hasattr(time, "tzset"):
+                time.tzset()
+
+
+def _enter(folder: str | None) -> None:
+    """For a folder that is gone, enter one that is gone too, lest a task read the wrong file."""
+    with suppress(OSError):
+        if folder is not None:
+            os.chdir(folder)
+            return
+    import tempfile
+
+    with suppress(OSError):  # Windows does not remove a folder that is in use
+        os.chdir(empty := tempfile.mkdtemp(prefix="callq-"))
+        os.rmdir(empty)
+
+
+def for_a_guest(has_own_thread: bool) -> Follower:
+    """For a worker in the caller's process, which sees the rest as the caller does."""
+    return Follower(worker_options.Follower(Scope.THREAD if has_own_thread else Scope.CONTEXT))
+
+
+here = Follower(worker_options.here)
