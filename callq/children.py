@@ -18,7 +18,7 @@ from io import FileIO
 from typing import Any, Protocol, TypeVar
 from weakref import WeakSet
 
-from callq import _compat
+from callq import _compat, forks
 from callq.errors import Unsupported
 
 
@@ -48,10 +48,9 @@ def _close_private() -> None:
             end.close()
 
 
+forks.on_fork(_close_private)
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=no_forks.acquire, after_in_parent=no_forks.release, after_in_child=_close_private
-    )
+    os.register_at_fork(before=no_forks.acquire, after_in_parent=no_forks.release)
 
 
 def pipe() -> tuple[FileIO, FileIO]:
@@ -59,17 +58,27 @@ def pipe() -> tuple[FileIO, FileIO]:
     return FileIO(reading), FileIO(writing, "w")
 
 
-def refuse_frozen_app() -> None:
-    """Call before starting `sys.executable`, which in a frozen app is the app itself."""
+def python() -> str:
+    """The interpreter to start. Where Python is embedded, `sys.executable` may be its host."""
     if getattr(sys, "frozen", False):
         raise Unsupported(
             "a frozen app, such as PyInstaller makes, has no Python for callq to start, and would "
             'start copies of itself instead; a TaskQueue can use backend="thread" there'
         )
+    if sys.orig_argv and sys.executable:  # an embedded Python has no command line of its own
+        return sys.executable
+    name = f"python{sys.version_info.major}.{sys.version_info.minor}{getattr(sys, 'abiflags', '')}"
+    installed = os.path.join(sys.exec_prefix, "bin", name)
+    if os.access(installed, os.X_OK):
+        return installed
+    if not sys.executable:
+        raise Unsupported(f"callq has no Python to start: {installed} is missing")
+    return sys.executable
 
 
 def spawn(command: Sequence[str], **options: Any) -> "subprocess.Popen[Any]":
     """Start a process in a session of its own, out of reach of the terminal's Ctrl-C."""
+    forks.notice()
     with no_forks:
         return subprocess.Popen(command, start_new_session=True, **options)
 
@@ -115,8 +124,7 @@ class Child(subprocess.Popen[bytes]):
     """A `spawn`ed process on a tether."""
 
     def __init__(self, command: Sequence[str], **options: Any) -> None:
-        if command[0] == sys.executable:
-            refuse_frozen_app()
+        forks.notice()
         with no_forks:
             super().__init__(command, start_new_session=True, **options)
             try:

@@ -1,11 +1,12 @@
 """A child, and all that it starts, ends with its parent."""
 
 import subprocess
+import sys
 
 import psutil
 from support import is_gone, script_command, wait_until
 
-from callq.children import Child
+from callq.children import Child, python
 
 STUBBORN = ["sh", "-c", "trap '' TERM HUP; sleep 600 & echo $!; wait"]
 
@@ -33,3 +34,10 @@ def test_ending_a_child_that_has_exited_ends_what_it_left():
         assert child.end() == -9
     wait_until(lambda: is_gone(left))
     assert psutil.Process().num_fds() <= before
+
+
+def test_where_python_is_embedded_its_own_interpreter_is_found(monkeypatch):
+    monkeypatch.setattr(sys, "orig_argv", [])
+    monkeypatch.setattr(sys, "executable", "/bin/false")
+    command = [python(), "-c", "import sys; print(sys.prefix, sys.version)"]
+    assert subprocess.check_output(command, text=True) == f"{sys.prefix} {sys.version}\n"

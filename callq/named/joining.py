@@ -157,7 +157,7 @@ class Membership:
 
 
 def _key(plan: Plan, project: str, initializer: bytes) -> str:
-    interpreter = sys.prefix, os.path.realpath(sys.executable), sys.version, sys.flags.optimize
+    interpreter = sys.prefix, os.path.realpath(children.python()), sys.version, sys.flags.optimize
     parameters = plan._replace(name=plan.name.casefold(), variables=())
     variables = [sorted(each.items()) for each in plan.variables]
     whole = PROTOCOL, interpreter, project, parameters, variables, initializer
@@ -186,7 +186,7 @@ def _lineage() -> bytes:
 
 def _start(folder: Folder) -> None:
     """It is given a socket that already listens, so that nobody has to wait for one to appear."""
-    command = [sys.executable, *_compat.interpreter_flags(), "-P", "-c", _BOOT, str(folder.path)]
+    command = [children.python(), *_compat.interpreter_flags(), "-P", "-c", _BOOT, str(folder.path)]
     with children.no_forks, folder.listen() as listener, folder.log.open("wb") as log:
         fcntl.flock(log, fcntl.LOCK_EX)
         starter = children.spawn(

@@ -12,7 +12,7 @@ from functools import partial
 from time import monotonic
 from typing import Any
 
-from callq import shipping
+from callq import forks, shipping
 from callq._compat import CANCELLED, FINISHED, PENDING, RUNNING
 from callq.backend import Frame
 from callq.errors import CallqError, SerializationError, Unsupported, Verdict, WorkerCrashed
@@ -62,6 +62,7 @@ class Call:
     kind = messages.CALL
 
     def __init__(self, client: Client) -> None:
+        forks.notice()  # or two forks would take the same id
         self.client, self.id = client, next(client.ids)
         self.context = copy_context() or None  # in which its log records and warnings are handled
         self.name = ""  # of the function, if this is a task of the user's

@@ -29,7 +29,7 @@ from functools import partial
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, Protocol
 
-from callq import shipping
+from callq import forks, shipping
 from callq.backend import Backend
 from callq.errors import CallqError
 from callq.pool import Mailbox
@@ -86,7 +86,7 @@ class Client:
         self.dormant = False  # the pool launches no worker until the first task
         self.closing = False  # no more may be submitted
         self.closed: notices.Closed | None = None
-        self.forked = False  # this is a copy, in a child of the process that made the queue
+        self._forked = False
         self.calls: dict[int, Pending] = {}
         self.kept: dict[int, Sequence[Any]] = {}  # what each set-up in the replay needs
         self.unread_maps: dict[Any, Sequence[object]] = {}  # paced ones, with their views' scopes
@@ -97,6 +97,12 @@ class Client:
         )
         self._senders: dict[None, Sender] = {}  # `setdefault` keeps one, if threads race to make it
         self._make_executors([])
+
+    @property
+    def forked(self) -> bool:
+        """Whether this is a useless copy, in a child of the process that made the queue."""
+        forks.notice()
+        return self._forked
 
     @property
     def sender(self) -> "Sender":
@@ -142,10 +148,10 @@ class Client:
         A client of a named pool goes on as a new one, and leaves those tasks to a copy of itself.
         """
         if self.closing or not self.mailbox.after_fork():
-            self.forked = self.closing = True
+            self._forked = self.closing = True
             return
         parent = copy.copy(self)
-        parent.forked = parent.closing = True
+        parent._forked = parent.closing = True
         self.calls, self.unread_maps, self._answers, self.ids = {}, {}, {}, _new_ids()
         for call in parent.calls.values():
             call.leave_to(parent)
@@ -163,6 +169,7 @@ class Client:
 
     def ask(self, question: Question, timeout: float | None = None) -> Any:
         """Wait for the pool's answer. None if the queue has ended, or it is not in time."""
+        self.refuse_a_fork()
         if self.mailbox.is_own_thread():
             raise CallqError("a finalizer or a log handler on the queue's own thread cannot use it")
         answer = _Answer()

@@ -1,11 +1,10 @@
 """Ending a queue, and what becomes of open ones when the program exits or forks."""
 
-import os
 import sys
 from typing import Any
 from weakref import WeakSet
 
-from callq import _compat
+from callq import _compat, forks
 from callq.queue.client import Client
 from callq.wire import requests
 from callq.wire.notices import Reply
@@ -62,6 +61,7 @@ def finish(client: Client, error: BaseException | None) -> None:
 def _at_exit() -> None:
     global _exiting
     _exiting = True
+    forks.notice()
     # At a prompt, the last error did not end the program.
     error: Any = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
     interrupted = None
@@ -83,5 +83,4 @@ def _after_fork() -> None:
 
 
 _compat.before_threads_are_joined(_at_exit)
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)
+forks.on_fork(_after_fork)

@@ -1,6 +1,5 @@
 """What every way of submitting goes through: packing a call, giving it its seed, and posting it."""
 
-import os
 import sys
 import threading
 from collections.abc import Callable, Sequence
@@ -10,6 +9,7 @@ from types import FunctionType
 from typing import TYPE_CHECKING, Any
 from weakref import WeakSet
 
+from callq import forks
 from callq._compat import FINISHED
 from callq.errors import QueueFull, SerializationError
 from callq.locks import holding
@@ -50,8 +50,7 @@ def _free_locks() -> None:
 
 
 _all_seeds: WeakSet[Seeds] = WeakSet()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_free_locks)
+forks.on_fork(_free_locks)
 
 
 class Submitter:

@@ -8,9 +8,8 @@ from dataclasses import replace
 from types import ModuleType
 from typing import Any, Literal, ParamSpec, TypeVar, cast, overload
 
-from callq import shipping
+from callq import children, forks, shipping
 from callq.backend import Backend
-from callq.children import refuse_frozen_app
 from callq.errors import SerializationError, Unsupported
 from callq.plugins import DEFAULT_BACKEND, find_plugin, make_backend
 from callq.pool import InlineMailbox, Mailbox, Policy, Pool, ThreadMailbox, environment
@@ -102,6 +101,7 @@ class TaskQueue(View):
                 "mp_context is not supported: workers are always fresh interpreters, never "
                 "forks, and backend= chooses how they start"
             )
+        forks.notice()
         if initializer is not None and not callable(initializer):
             raise TypeError("initializer must be a callable")
         if (shown := str(output).strip().lower()) not in ("prefix", "inherit", "discard"):
@@ -332,7 +332,7 @@ def _connect(name: str, parameters: tuple[Any, ...], call: setups.Factory) -> Ma
         raise Unsupported("a named queue needs Unix sockets: use one process, or a JobQueue")
     if parameters[0] is None:
         raise Unsupported("a named queue makes its backend in its own process, so give its name")
-    refuse_frozen_app()
+    children.python()  # raises if there is none to start
     from callq.named.connection import Connection
     from callq.named.messages import Plan
 

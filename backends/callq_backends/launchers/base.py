@@ -1,10 +1,10 @@
 """What a launcher is: something that runs a command somewhere, and can tell whether it ended."""
 
-import sys
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
 from typing import Protocol
 
+from callq import children
 from callq.errors import Unsupported
 from callq_backends.remote.addresses import Address
 
@@ -20,7 +20,8 @@ class Command:
     key: str = field(repr=False)
     token: str  # names this launch, and is no secret
 
-    def argv(self, python: str = sys.executable, address: Address | None = None) -> list[str]:
+    def argv(self, python: str | None = None, address: Address | None = None) -> list[str]:
+        python = python or children.python()
         options = ["--key-file", "-", "--workers", str(self.workers), "--launch", self.token]
         return [python, "-P", "-m", "callq", "worker", str(address or self.address), *options]
 

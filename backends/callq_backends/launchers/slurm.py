@@ -10,7 +10,6 @@ import os
 import re
 import shlex
 import subprocess
-import sys
 import tempfile
 import threading
 from collections.abc import Iterator, Mapping
@@ -18,6 +17,7 @@ from contextlib import suppress
 from pathlib import Path
 from time import monotonic
 
+from callq import children
 from callq.children import ExitCleaner, spawn
 from callq.errors import CallqError, describe_exit
 from callq.queue import arguments
@@ -51,13 +51,13 @@ class Slurm(Launcher):
         self,
         *,
         workers_per_job: int = 1,
-        python: str | os.PathLike[str] = sys.executable,
+        python: str | os.PathLike[str] | None = None,
         setup: str = "",
         folder: str | os.PathLike[str] = ".",
         **options: Option,
     ) -> None:
         self._workers_per_job = arguments.integer("workers_per_job", workers_per_job, 1)
-        self._python = os.path.expanduser(python)
+        self._python = os.path.expanduser(children.python() if python is None else python)
         if not isinstance(setup, str):
             raise TypeError(f"setup must be shell code in one string, not {setup!r}")
         self._setup = setup.replace("\r\n", "\n")

@@ -4,9 +4,9 @@ import os
 import secrets
 import shlex
 import subprocess
-import sys
 from collections.abc import Iterable
 
+from callq import children
 from callq.children import ExitCleaner, spawn
 from callq_backends.launchers.base import Command, Launcher, Running
 from callq_backends.launchers.process import Process
@@ -30,7 +30,7 @@ class SSH(Launcher):
         self,
         hosts: str | Iterable[str],
         *,
-        python: str | os.PathLike[str] = sys.executable,
+        python: str | os.PathLike[str] | None = None,
         options: Iterable[str | os.PathLike[str]] = (),
     ) -> None:
         self._hosts = [_host(host) for host in ([hosts] if isinstance(hosts, str) else hosts)]
@@ -40,7 +40,7 @@ class SSH(Launcher):
             raise TypeError(f'options must be a list, such as ["-p", "2222"], not {options!r}')
         self._options = [str(option) for option in options]
         # Quoting would hide a tilde from the remote shell, which starts in the home folder anyway.
-        python = os.fspath(python)
+        python = children.python() if python is None else os.fspath(python)
         self._python = f".{python[1:]}" if python.startswith("~/") else python
         first = {host: index for index, host in reversed(list(enumerate(self._hosts)))}
         self._places = [first[host] for host in self._hosts]

@@ -62,7 +62,7 @@ def interpreter(
     path = [os.path.abspath(entry) for entry in sys.path]
     stdout, stderr = output or (None, None)
     return children.Child(
-        [sys.executable, *_compat.interpreter_flags(), *boot, *given, *path],
+        [children.python(), *_compat.interpreter_flags(), *boot, *given, *path],
         stdin=subprocess.DEVNULL,
         stdout=stdout,
         stderr=stderr,

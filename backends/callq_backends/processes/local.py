@@ -8,8 +8,8 @@ from functools import partial
 from io import FileIO
 from typing import TYPE_CHECKING, Any
 
+from callq import children
 from callq.backend import Backend, Event, Lender, Message, Printed
-from callq.children import refuse_frozen_app
 from callq.wire import framing
 from callq_backends.processes import system
 from callq_backends.processes.child import WorkerProcess
@@ -30,7 +30,7 @@ class LocalBackend(Backend):
     _templates: "Templates | None" = None
 
     def open(self) -> None:
-        refuse_frozen_app()
+        children.python()  # raises if there is none to start
         self._children: dict[int, WorkerProcess] = {}
         self._events: list[Event] = []  # that arose outside `poll`
         self._dead: list[WorkerProcess] = []  # their descriptors may still be on loan

@@ -69,7 +69,11 @@ class LokyProcess:
 
 
 def refuse_if_unusable() -> None:
-    children.refuse_frozen_app()
+    if children.python() != sys.executable:
+        raise Unsupported(
+            f"loky would start {sys.executable}, which embeds Python, as if it were Python; "
+            'use backend="subprocess"'
+        )
     if sys.platform == "win32" and system.has_green_threads():
         raise Unsupported(
             "on Windows, the threads of gevent and eventlet cannot wait for a worker's pipes; "

@@ -15,7 +15,7 @@ from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
-from callq.children import Child, private
+from callq.children import Child, private, python
 from callq.errors import describe_exit
 from callq_backends.remote.dask_comms import CHUNK_BYTES, Paced, ask, copy, offer, until_either_ends
 from callq_backends.remote.files import last_words, with_stderr
@@ -84,7 +84,7 @@ def _prepare_worker(dask_worker: Any) -> None:
 async def _supervise(comm: Any, token: str, workers: int) -> None:
     loop, caller = asyncio.get_running_loop(), Paced(comm)
     module, path = "callq_backends.remote.dask_supervisor", map(os.path.abspath, sys.path)
-    argv = [sys.executable, "-P", "-m", module, token, str(workers), *path]
+    argv = [python(), "-P", "-m", module, token, str(workers), *path]
 
     async def pass_on_all_that_it_says() -> None:
         await copy(partial(loop.sock_recv, ours, CHUNK_BYTES), caller.write)
