@@ -167,6 +167,17 @@ def test_a_variable_that_a_factory_read_counts_and_one_that_a_task_reads_does_no
     assert clients[0].pids() == clients[1].pids() != clients[2].pids()
 
 
+@pytest.mark.parametrize("value", ['"/cache"', "str(os.getpid())"])
+def test_a_variable_that_the_workers_own_code_wrote_is_no_setting(project, value):
+    """As importing torch sets one, in the worker and in any client that has imported it."""
+    project.write("heavy.py", f'import os; os.environ["CACHE"] = os.getenv("CACHE", {value})')
+    source = 'q = callq.TaskQueue(1, name="pool"); model = q.resource(exec, "import heavy", {})'
+    first = project.client(source)
+    assert first("q.submit(bool, model).result()") is False
+    project.env["CACHE"] = "/cache"
+    assert project.client(source).pids() == first.pids()
+
+
 def test_a_pool_that_is_in_use_comes_before_one_that_was_left(project):
     project.env["WHO"] = "a"
     project.client().end()
