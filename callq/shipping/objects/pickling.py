@@ -21,7 +21,7 @@ import cloudpickle
 
 from callq.backend import Frame
 from callq.shipping.importable import is_importable, is_own
-from callq.shipping.objects import arrays, dataframes, exceptions, imported, lazy, stdlib
+from callq.shipping.objects import arrays, dataframes, exceptions, imported, lazy, refusals, stdlib
 from callq.wire.buffers import Concatenation, snapshot
 from callq.wire.messages import LARGE
 
@@ -149,6 +149,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return import_module, (obj.__name__,)
         if issubclass(kind, property) and kind is not property:
             return stdlib.reduce_property(obj)
+        refusals.check(obj)
         return imported.reduce_sentinel(obj) or super().reducer_override(obj)
 
 
@@ -200,7 +201,8 @@ class QuickPickler(Pickler):
     def _depends_on_instance(self, kind: type) -> bool:
         key = kind.__module__, kind.__name__
         is_known = key in _REDUCERS or key in _ARRAYS or key in dataframes.REDUCERS
-        return is_known or kind is stdlib.CachedFunction or issubclass(kind, ModuleType)
+        is_known = is_known or kind in (stdlib.CachedFunction, io.TextIOWrapper)
+        return is_known or issubclass(kind, ModuleType)
 
 
 class Reused(Generic[P]):

@@ -18,7 +18,7 @@ from callq.errors import SerializationError, describe
 from callq.shipping.importable import goes_by_name
 from callq.shipping.objects import classes, dataframes, identities, tracebacks
 from callq.shipping.objects.pickling import QuickPickler, Reused, load
-from callq.shipping.objects.stdlib import CachedFunction, reduce_decorated
+from callq.shipping.objects.stdlib import CachedFunction, reduce_classmethod, reduce_decorated
 from callq.wire.messages import LARGE, SCALARS, TEXTS
 
 _LONGEST_CHAIN = 100
@@ -39,7 +39,7 @@ class ReplyPickler(QuickPickler):
             if kind is not object and classes.goes_by_value(obj):
                 return _reduce_class(obj)
         elif (kind is FunctionType or kind is CachedFunction) and not goes_by_name(obj):
-            return reduce_decorated(obj) or super().reduce(obj)
+            return reduce_classmethod(obj) or reduce_decorated(obj) or super().reduce(obj)
         return super().reduce(obj)
 
 

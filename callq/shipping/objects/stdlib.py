@@ -1,6 +1,7 @@
 """Reductions for what a script builds with the standard library, and pickle cannot carry."""
 
 import functools
+import sys
 import threading
 import typing
 from collections.abc import Callable
@@ -47,6 +48,24 @@ def _cached(function: Callable[..., Any], parameters: dict[str, Any]) -> Any:
 def _register(function: Any, registry: dict[type, Callable[..., Any]]) -> None:
     for kind, implementation in registry.items():
         function.register(kind, implementation)
+
+
+def reduce_classmethod(function: Any) -> Any:
+    """By name, for the function inside an importable class's classmethod. None for any other.
+
+    Its own name leads to a bound method, so cloudpickle takes it for one that cannot be imported.
+    """
+    *path, name = getattr(function, "__qualname__", "").split(".")
+    cls: Any = sys.modules.get(function.__module__)
+    for part in path:
+        cls = getattr(cls, part, None)
+    method = vars(cls).get(name) if issubclass(type(cls), type) else None
+    is_inside = isinstance(method, classmethod) and method.__func__ is function
+    return (_inside_classmethod, (cls, name)) if is_inside and goes_by_name(cls) else None
+
+
+def _inside_classmethod(cls: type, name: str) -> Any:
+    return vars(cls)[name].__func__
 
 
 def reduce_property(descriptor: Any) -> Any:

@@ -82,10 +82,11 @@ class CallPickler(QuickPickler):
     def reduce(self, obj: Any) -> Any:
         kind = type(obj)
         if kind is FunctionType or kind is stdlib.CachedFunction:
-            if not goes_by_name(obj):
+            by_name = NotImplemented if goes_by_name(obj) else stdlib.reduce_classmethod(obj)
+            if by_name is None:
                 return self._reduce_function(obj)
             self.needs += self._script.module_code(obj)
-            return NotImplemented
+            return by_name
         if issubclass(kind, type):
             if classes.goes_by_value(obj):
                 return self._reduce_class(obj)

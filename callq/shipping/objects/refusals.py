@@ -1,0 +1,45 @@
+"""Objects that pickle would copy wrongly, or fail on without saying why."""
+
+import sys
+from io import TextIOWrapper
+from pickle import PicklingError
+from typing import Any
+
+# Each keeps a descriptor as a plain number, which in another process is some other file. Files,
+# sockets and the like refuse to be pickled by themselves.
+_HOLDERS = {
+    ("multiprocessing.connection", "_ConnectionBase"),
+    ("multiprocessing.popen_fork", "Popen"),
+    ("multiprocessing.resource_tracker", "ResourceTracker"),
+    ("selectors", "BaseSelector"),
+    ("selectors", "SelectorKey"),
+    ("asyncore", "file_wrapper"),
+}
+
+
+def check(obj: Any) -> None:
+    """Raises PicklingError. Apart from text files, it goes by the object's class alone."""
+    kind = type(obj)
+    for base in kind.__mro__[:-1]:
+        if (key := (base.__module__, base.__name__)) in _HOLDERS:
+            raise _holds_a_descriptor(f"a {kind.__module__}.{kind.__name__}")
+        if key == ("unittest.mock", "NonCallableMock"):
+            raise PicklingError(
+                f"{obj!r} is a mock, which cannot be copied. Use a plain function or class in its "
+                'place, or make the queue after patching, with mp_context="fork"'
+            )
+    # cloudpickle would send its text, and what a task wrote to that would be lost.
+    if kind is TextIOWrapper and "+" in getattr(obj, "mode", "") and not _is_standard(obj):
+        raise _holds_a_descriptor(f"the open file {obj.name!r}")
+
+
+def _is_standard(file: Any) -> bool:
+    """These arrive as the receiver's own."""
+    return file is sys.stdout or file is sys.stderr
+
+
+def _holds_a_descriptor(what: str) -> PicklingError:
+    return PicklingError(
+        f"{what} holds a descriptor, which means nothing in another process. Open it there, use a "
+        'queue from multiprocessing.Manager(), or put it in initargs with mp_context="fork"'
+    )
