@@ -1,4 +1,8 @@
-"""Running a chunk of a map's items."""
+"""Running a chunk of a map's items.
+
+Each item gets its own copy of the callable, as it would from `submit`, unless the caller chose the
+chunks. Loading one for each is skipped where no item could tell the difference.
+"""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextvars import Context, copy_context
@@ -10,6 +14,7 @@ from typing import Any
 
 from callq.backend import Frame
 from callq.errors import ResourceError
+from callq.shipping.objects.copies import are_interchangeable
 from callq.shipping.objects.pickling import load
 from callq.shipping.objects.replies import decode_error, encode_result, unloadable
 from callq.shipping.settings import worker_options
@@ -26,14 +31,17 @@ def run(
 ) -> Result:
     """The outcome is the items' encoded results, and whether all of them are plain."""
     function, own_frames, columns, pickled, whole = call
-    fn, _, _ = worker.load(function, frames[:own_frames], timed)
+    columns = [range(*column) if type(column) is tuple else column for column in columns]
+    if whole or len(columns[0]) == 1:
+        fn, _, _ = worker.load(function, frames[:own_frames], timed)
+    else:
+        fn = _for_each_item(worker, function, frames[:own_frames], timed)
     worker.seed(None)
     if pickled:
         fn = _unpickling(fn, iter(frames[own_frames:]))
     if seed is not None:
         fn = _seeding(fn, worker, seed)
     chunk = _Chunk(worker, float("inf") if whole else perf_counter() + _BUDGET)
-    columns = [range(*column) if type(column) is tuple else column for column in columns]
     if len(columns) > 1:
         fn, columns = partial(_spread, fn), [zip(*columns, strict=True)]
     items = iter(columns[0])
@@ -88,6 +96,16 @@ class _Chunk:
         elif frames:
             self.frames += frames
             self.deadline = 0.0  # so that no next item does
+
+
+def _for_each_item(worker: Runner, call: Any, frames: Sequence[Frame], timed: bool) -> Any:
+    def copy(timed: bool = False) -> Any:
+        return worker.load(call, [*map(snapshot, frames)], timed)[0]  # arrays lie in the frames
+
+    unused = [copy(timed), copy()]
+    if are_interchangeable(*unused):
+        return unused[0]
+    return lambda *args: (unused.pop() if unused else copy())(*args)
 
 
 def _spread(fn: Callable[..., Any], row: tuple[Any, ...]) -> Any:

@@ -1,12 +1,15 @@
 """`map` chunks itself, and stays exact."""
 
 import concurrent.futures
+import functools
 import itertools
+import operator
 import os
 import threading
 import time
 
 import hypothesis.strategies as st
+import numpy as np
 import pytest
 from hypothesis import given, settings
 from support import wait_until
@@ -176,3 +179,96 @@ def test_a_map_of_single_items_leaves_room_under_max_pending(make, gate):
     while not gate.is_marked("task"):
         counts.append(q.status().pending)
     assert max(counts, default=1) == 1
+
+
+class Counter:
+    def __call__(self, _):
+        self.count = getattr(self, "count", 0) + 1
+        return self.count
+
+    step = __call__
+
+
+def append_to(seen, item):
+    seen.append(item)
+    return len(seen)
+
+
+def add_to(item, array):
+    array[0] += 1
+    return int(array[0])
+
+
+def counting_closure():
+    count = 0
+
+    def step(_):
+        def add():
+            nonlocal count
+            count += 1
+
+        add()
+        return count
+
+    return step
+
+
+def with_a_default():
+    return lambda item, seen=[]: append_to(seen, item)
+
+
+def with_an_attribute():
+    def step(_):
+        step.count = getattr(step, "count", 0) + 1
+        return step.count
+
+    return step
+
+
+STATEFUL = {
+    "instance": Counter,
+    "method": lambda: Counter().step,
+    "list": lambda: functools.partial(append_to, []),
+    "large array": lambda: functools.partial(add_to, array=np.zeros(50_000)),
+    "closure": counting_closure,
+    "closure in a tuple": lambda: functools.partial(lambda fs, x: fs[0](x), (counting_closure(),)),
+    "default": with_a_default,
+    "attribute": with_an_attribute,
+}
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_each_item_has_its_own_copy_of_the_callable(make, workers):
+    q = make(workers)
+    results = {name: set(q.map(new(), range(200))) for name, new in STATEFUL.items()}
+    assert results == {name: {1} for name in STATEFUL}
+    assert set(q.map(Counter(), [[n] for n in range(200)])) == {1}
+    assert set(q.map(Counter(), range(5), chunksize=1)) == {1}
+
+
+def test_the_items_of_a_chosen_chunk_share_the_callable(make):
+    assert list(make(2).map(Counter(), range(7), chunksize=3)) == [1, 2, 3, 1, 2, 3, 1]
+
+
+def test_a_resource_keeps_its_state_from_item_to_item(make):
+    q = make(1)
+    assert list(q.map(q.resource(Counter).step, range(200))) == list(range(1, 201))
+
+
+def test_a_callable_with_no_state_is_not_loaded_for_each_item(make, monkeypatch):
+    from callq.worker.runner import Runner
+
+    loads, load, q, scale = [], Runner.load, make(0), 3
+    monkeypatch.setattr(Runner, "load", lambda *args: loads.append(1) or load(*args))
+    table = q.share(list(range(1000)))
+    for fn in (
+        str,
+        lambda n: n * scale,
+        functools.partial(pow, 2, mod=7),
+        functools.partial(operator.getitem, table),
+        operator.attrgetter("real"),
+        "{}".format,
+    ):
+        loads.clear()
+        assert len(list(q.map(fn, range(1000)))) == 1000
+        assert len(loads) < 500, fn
