@@ -11,14 +11,51 @@ _PNG_MODES = {"1", "L", "LA", "P", "RGB", "RGBA", "I;16"}
 _IMAGE_FORMATS = ["PNG", "TIFF", "JPEG", "GIF", "BMP", "WEBP", "PPM", "ICO", "TGA", "JPEG2000"]
 
 
+class _Counter(io.RawIOBase):
+    """A file that keeps only its length."""
+
+    length = 0
+
+    def write(self, data: Any) -> int:
+        self.length += len(data)
+        return len(data)
+
+
 def describe(value: Any) -> Form | None:
-    """The form of `value`, if it has one. A library that was never imported made no value."""
+    """The form of `value`, if it has one."""
+    match _ztype(value):
+        case "numpy.ndarray":
+            return _describe_array(value)
+        case "torch.Tensor":
+            return _describe_tensor(value, sys.modules["torch"])
+        case "image":
+            return _describe_image(value)
+    return None
+
+
+def size(value: Any, compress: bool) -> int:
+    """The bytes of data in the form of `value`, or 0. Unless `compress`, all an image's pixels."""
+    match _ztype(value):
+        case "numpy.ndarray":
+            return int(value.nbytes)
+        case "torch.Tensor":
+            return int(value.numel() * value.element_size())
+        case "image" if compress and value.mode in _PNG_MODES:
+            _save_png(value, counter := _Counter())
+            return counter.length
+        case "image":
+            return len(value.crop((0, 0, value.width, 1)).tobytes()) * int(value.height)
+    return 0
+
+
+def _ztype(value: Any) -> str | None:
+    """A library that was never imported made no value."""
     if (numpy := sys.modules.get("numpy")) and type(value) in (numpy.ndarray, numpy.memmap):
-        return _describe_array(value)
+        return "numpy.ndarray"
     if (torch := sys.modules.get("torch")) and isinstance(value, torch.Tensor):
-        return _describe_tensor(value, torch)
+        return "torch.Tensor"
     if (pil := sys.modules.get("PIL.Image")) and isinstance(value, pil.Image):
-        return _describe_image(value)
+        return "image"
     return None
 
 
@@ -65,10 +102,14 @@ def _describe_image(image: Any) -> Form:
     # Never the image's own format: saving a JPEG again would change its pixels.
     file = io.BytesIO()
     if image.mode in _PNG_MODES:
-        image.save(file, "PNG", compress_level=1)
+        _save_png(image, file)
     else:
         image.save(file, "TIFF", compression="raw")
     return {"ztype": "image", "b": file.getvalue()}
+
+
+def _save_png(image: Any, file: io.IOBase) -> None:
+    image.save(file, "PNG", compress_level=1)
 
 
 def _build_array(form: Form) -> Any:

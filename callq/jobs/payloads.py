@@ -5,20 +5,21 @@ announced by the key `_greedy`. Anywhere else that map is wrapped in a msgpack e
 no dict of the user's can be mistaken for one. The types of scalars.py are extensions everywhere.
 """
 
+import math
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import msgpack
 
-from callq.jobs import forms
+from callq.jobs import forms, sizes
 from callq.jobs.errors import PayloadError
 from callq.jobs.scalars import CODECS
+from callq.jobs.sizes import PLAIN_SCALARS
 
 MAX_BYTES = 500_000_000  # Redis takes 512 MiB.
 _MAX_DEPTH = 100
 _MARKER = "_greedy"
 _FORM, _LITERAL = 1, 2
-_SCALARS = frozenset([type(None), bool, int, float, str, bytes])
 
 
 def encode(value: Any, path: str = "value", limit: int | None = None) -> bytes:
@@ -32,17 +33,25 @@ def encode_all(values: Iterable[Any], path: str, limit: int | None = None) -> li
     limit = limit or MAX_BYTES
     for value in values:
         try:
-            is_plain = _is_plain(value) and not (type(value) is dict and _MARKER in value)
+            bound = sizes.plain_bound(value, limit)
+            if bound > limit:
+                if (size := sizes.measure(value, limit)) > limit:
+                    raise _too_large(path.format(len(payloads)), size, limit)
+                bound = sizes.plain_bound(value)
+            is_plain = bound < math.inf and not (type(value) is dict and _MARKER in value)
             payload = pack(value) if is_plain else None
         except (ValueError, OverflowError, RecursionError):
             payload = None
         # The slower walk converts what is not plain data, or finds the culprit.
         payload = payload or msgpack.packb(_convert_top(value, path.format(len(payloads))))
         if len(payload) > limit:
-            where = path.format(len(payloads))
-            raise PayloadError(f"{where} takes {len(payload):,} bytes; the limit is {limit:,}")
+            raise _too_large(path.format(len(payloads)), len(payload), limit)
         payloads.append(payload)
     return payloads
+
+
+def _too_large(path: str, size: int, limit: int) -> PayloadError:
+    return PayloadError(f"{path} takes {size:,} bytes; the limit is {limit:,}")
 
 
 def decode(payload: bytes) -> Any:
@@ -65,17 +74,6 @@ class _Literal:
 _BUILDERS: dict[int, Callable[[Any], Any]] = {_FORM: forms.build, _LITERAL: _Literal} | {
     codec.code: codec.build for codec in CODECS.values()
 }
-
-
-def _is_plain(value: Any) -> bool:
-    """msgpack cannot be asked, since it packs an ExtType, which may come back as anything."""
-    if type(value) is dict:
-        return _SCALARS.issuperset(map(type, value)) and _are_plain(value.values())
-    return _are_plain(value) if type(value) is list else type(value) in _SCALARS
-
-
-def _are_plain(items: Iterable[Any]) -> bool:
-    return _SCALARS.issuperset(map(type, items)) or all(map(_is_plain, items))
 
 
 def _without_literals(value: Any) -> Any:
@@ -121,7 +119,7 @@ def _convert(value: Any, path: str, depth: int) -> Any:
         return {_key(k, path): _convert(v, f"{path}[{k!r}]", depth + 1) for k, v in value.items()}
     if type(value) in (list, tuple):
         return [_convert(item, f"{path}[{index}]", depth + 1) for index, item in enumerate(value)]
-    if type(value) not in _SCALARS and (form := _form(value, path)):
+    if type(value) not in PLAIN_SCALARS and (form := _form(value, path)):
         return _extension(_FORM, form)
     return _scalar(bytes(value) if type(value) in (bytearray, memoryview) else value, path)
 
@@ -144,7 +142,7 @@ def _scalar(value: Any, path: str) -> Any:
         except ValueError as error:
             raise PayloadError(f"{path} cannot be stored: {error}") from error
     value = forms.unwrap_scalar(value)
-    if type(value) not in _SCALARS:
+    if type(value) not in PLAIN_SCALARS:
         raise PayloadError(
             f"{path} has the type {type(value).__name__}, which cannot be stored. Use None, bool, "
             "int, float, str, bytes, list, dict, datetime, date, time, timedelta, Path, UUID, "

@@ -3,6 +3,7 @@ import datetime
 import enum
 import io
 import re
+import sys
 import uuid
 from decimal import Decimal
 from pathlib import Path, PurePosixPath, PureWindowsPath
@@ -15,7 +16,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import callq
-from callq.jobs import PayloadError, payloads
+from callq.jobs import PayloadError, payloads, sizes
 from callq.jobs.operations import Add
 
 
@@ -165,6 +166,55 @@ def test_a_payload_over_the_limit_is_refused(queue, monkeypatch):
     monkeypatch.setattr(payloads, "MAX_BYTES", 1000)
     with pytest.raises(PayloadError, match=r"values\[1\] takes 1,003 bytes; the limit is 1,000"):
         queue.add_jobs([b"", bytes(1000)])
+
+
+@settings(max_examples=100, derandomize=True, deadline=None, database=None)
+@given(data, st.sampled_from([1, 15, 16, 31, 32, 255, 256, 2**16]), st.sampled_from("aé界😀"))
+def test_plain_data_is_measured_exactly(value, length, character):
+    for each in (value, [character * length, bytes(length), [0.5] * length, {"a": value}]):
+        assert sizes.measure(each, 10**9) == len(msgpack.packb(each)) <= sizes.plain_bound(each)
+
+
+def test_whatever_fits_the_limit_is_taken():
+    pil = pytest.importorskip("PIL.Image")
+    moment = datetime.datetime(2026, 3, 1)
+    images = [pil.new(mode, (300, 300)) for mode in ("RGB", "1", "F")]
+    for value in ["é" * 99, np.zeros(9), (moment, Path("a"), np.int8(1), uuid.uuid4()), *images]:
+        payload = payloads.encode(value)
+        assert payloads.encode(value, limit=len(payload)) == payload
+        with pytest.raises(PayloadError, match="the limit is"):
+            payloads.encode(value, limit=len(payload) - 1)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="caps memory as Linux does")
+@pytest.mark.parametrize(
+    "value",
+    [
+        "bytes(501 * 2**20)",
+        "{'deep': [(memoryview(bytes(501 * 2**20)).cast('d'),)]}",
+        "[bytes(10**6)] * 5000",
+        "['é' * 10**6] * 251",
+        "[[0.5] * 10**4] * 10**6",
+        "{'a': numpy.broadcast_to(0.0, (10**5, 10**5))}",
+        "[Image.frombytes('L', (1000, 1000), os.urandom(10**6))] * 600",
+    ],
+)
+def test_a_payload_over_the_limit_is_refused_with_no_room_to_copy_it(run, value):
+    pytest.importorskip("PIL")
+    program = run(
+        f"""
+        import resource, numpy, psutil
+        from PIL import Image
+        value = {value}
+        cap = psutil.Process().memory_info().vms + 100_000_000
+        resource.setrlimit(resource.RLIMIT_AS, (cap, cap))
+        try:
+            queue.add_job(value)
+        except callq.jobs.PayloadError as error:
+            print(error)
+        """
+    )
+    assert program.hear().endswith("bytes; the limit is 500,000,000")
 
 
 def test_a_payload_that_cannot_be_read_costs_an_attempt_and_is_kept(connect):
