@@ -1,5 +1,6 @@
 """The status page, in Chromium."""
 
+import itertools
 import os
 import re
 import subprocess
@@ -10,11 +11,28 @@ import pytest
 from jobs.rig import callq_server, holding_the_lock
 from support import require
 
+import callq
+
 pytest.importorskip("aiohttp")
 expect = pytest.importorskip("playwright.sync_api").expect
 
 MARKUP = '<img src=x onerror="document.title=1">\\"</script>'
 ODD_NAMES = ["x" * 1000, "two  spaces", "\u202eagainst", "עברית 12", "-it's $HOME\n", "界" * 1000]
+
+TEXT_BOXES = """cells => cells.map(cell => {
+    const range = new Range();
+    range.selectNode(document.createTreeWalker(cell, NodeFilter.SHOW_TEXT).nextNode());
+    return range.getBoundingClientRect().toJSON();
+})"""
+SHOWS_LAST_LETTER = """names => names.map(name => {
+    let text = name;
+    while (text.lastChild) text = text.lastChild;
+    const range = new Range();
+    range.setStart(text, text.length - 1);
+    range.setEnd(text, text.length);
+    const {x, y, width, height} = range.getBoundingClientRect();
+    return document.elementFromPoint(x + width / 2, y + height / 2) === text.parentNode;
+})"""
 
 
 @pytest.fixture
@@ -34,6 +52,11 @@ def kill(queue, key, *errors):
     for error in errors:
         queue.take()
         queue.mark_reset(error=error)
+
+
+def kill_many(queue, keys):
+    for key in keys:
+        kill(queue, key, "error")
 
 
 def add_queues(connect, count):
@@ -102,17 +125,152 @@ def test_a_refresh_leaves_the_readers_selection_focus_and_open_entry(page, queue
     page.get_by_text("read", exact=True).click()
     page.locator(".failures pre").select_text()
     page.locator("summary").focus()
-    for number in range(25):  # They push it off the first page.
+    for number in range(25):
         kill(queue, f"new-{number}", "newer")
-    expect(page.locator("summary .id").first).to_have_text("new-24")
-    expect(page.locator("details[open] .unlisted")).to_be_visible()
-    assert page.evaluate("getSelection().toString()").strip() == "the error being read"
-    expect(page.locator("details[open] summary")).to_be_focused()
-    page.get_by_text("Show older").click()
     expect(page.locator("summary .id")).to_have_text(
         [f"new-{24 - n}" for n in range(25)] + ["read"]
     )
-    expect(page.locator("details[open] .unlisted")).to_be_hidden()
+    queue.discard("read")
+    expect(page.locator("details[open] .unlisted")).to_be_visible()
+    assert page.evaluate("getSelection().toString()").strip() == "the error being read"
+    expect(page.locator("details[open] summary")).to_be_focused()
+
+
+def test_rows_stay_where_they_are_while_more_jobs_die(page, queue, uri):
+    kill_many(queue, range(130))
+    page.goto(f"{uri}/#dead={queue.name}")
+    ids = page.locator("summary .id")
+    for shown in (20, 40, 60, 80):
+        expect(ids).to_have_count(shown)
+        page.get_by_text("Show older").click()
+    page.get_by_text("35", exact=True).click()
+    opened = page.locator("details[open]")
+    expect(opened.locator("pre")).to_have_text("error")
+    place = opened.bounding_box()["y"]
+    kill_many(queue, range(130, 170))
+    expect(ids).to_have_text([str(n) for n in range(169, 29, -1)])
+    expect(opened.locator(".unlisted")).to_be_hidden()
+    assert opened.bounding_box()["y"] == pytest.approx(place, abs=2)
+    page.get_by_text("Show older").dblclick()
+    expect(ids).to_have_text([str(n) for n in range(169, -1, -1)])
+    expect(page.get_by_text("Show older")).to_be_hidden()
+
+
+@pytest.mark.slow
+def test_a_flood_of_deaths_leaves_the_rows_and_marks_them(page, queue, uri, tmp_path):
+    kill(queue, "first", "error")
+    page.goto(f"{uri}/#dead={queue.name}")
+    expect(page.locator("summary .id")).to_have_text(["first"])
+    with callq.JobQueue(queue.name, tmp_path / "served.db") as direct:
+        kill_many(direct, range(1100))
+    expect(page.get_by_text("too many have died")).to_be_visible()
+    expect(page.locator("summary .id").last).to_have_text("first")
+    page.get_by_text("Show the newest").click()
+    expect(page.locator("summary .id")).to_have_text([str(n) for n in range(1099, 1079, -1)])
+
+
+def test_what_was_opened_in_an_outage_appears_after_it(page, connect, server, uri):
+    kill(connect("a"), "key", "the cause")
+    kill(connect("b"), "other", "error")
+    page.goto(f"{uri}/#dead=a")
+    expect(page.locator("summary")).to_have_count(1)
+    server.kill()
+    with page.expect_event("requestfailed", lambda request: "failures" in request.url):
+        page.locator("summary").click()
+    with page.expect_event("requestfailed", lambda request: "queue=b" in request.url):
+        page.get_by_role("link").last.click()
+    server.start()
+    expect(page.locator(".failures pre")).to_have_text("the cause")
+    expect(page.locator("summary .id")).to_have_text(["key", "other"])
+
+
+@pytest.mark.parametrize("stem", ["tenant-" * 12, "x" * 999, "界" * 200, "עברית" * 40], ids=len)
+def test_long_names_that_differ_at_the_end_show_it_on_a_phone(page, connect, uri, stem):
+    for end in "123":
+        kill(connect(stem + end), stem + end, "error")
+    page.set_viewport_size({"width": 320, "height": 4000})
+    page.goto(uri)
+    expect(page.get_by_role("link")).to_have_count(3)
+    for link in page.get_by_role("link").all():
+        link.click()
+    expect(page.locator(".name")).to_have_text([stem + end for end in "112233"])
+    assert page.locator(".name").evaluate_all(SHOWS_LAST_LETTER) == [True] * 6
+
+
+def test_a_click_shows_all_of_a_long_name(page, connect, uri):
+    connect("x" * 1000)
+    page.goto(uri)
+    name = page.locator(".name")
+    assert name.bounding_box()["height"] < 50
+    name.click()
+    assert name.bounding_box()["height"] > 200
+
+
+def test_the_filter_shows_its_results_from_the_top(page, connect, uri):
+    add_queues(connect, 200)
+    page.goto(uri)
+    page.get_by_text("queue-199").scroll_into_view_if_needed()
+    page.get_by_label("Filter by name").press_sequentially("queue-1")
+    expect(page.locator(".counts:visible")).to_have_count(100)
+    headings, first = (page.locator(x).first.bounding_box() for x in ("thead", ".counts:visible"))
+    assert first["y"] == pytest.approx(headings["y"] + headings["height"], abs=1)
+
+
+def test_the_filter_ignores_case_and_how_accents_are_encoded(page, connect, uri):
+    typed = {
+        "caf\u00e9": "CAFE\u0301",
+        "Re\u0301sume\u0301": "r\u00e9s",
+        "Straße": "STRASSE",
+        "οδοστρωτήρας": "ΟΔΟΣ",
+        "İzmir": "izmir",
+    }
+    for name in typed:
+        connect(name)
+    page.goto(uri)
+    for name, text in typed.items():
+        page.get_by_label("Filter by name").fill(text)
+        expect(page.locator(".name:visible")).to_have_text([name])
+
+
+def test_figures_are_current_though_selected_or_gone_from_the_store(
+    page, queue, server, uri, tmp_path
+):
+    kill(queue, "key", "error")
+    queue.add_jobs(range(12))
+    page.goto(uri)
+    cells = page.locator(".counts td")
+    expect(cells.first).to_have_text("12")
+    cells.first.select_text()
+    queue.add_job("one more")
+    expect(cells.first).to_have_text("13")
+
+    page.get_by_role("link").click()
+    page.locator("summary").click()
+    expect(page.locator(".failures pre")).to_have_text("error")
+    server.kill()
+    for file in tmp_path.glob("served.db*"):
+        file.unlink()
+    server.start()
+    expect(cells).to_have_text(["0"] * 5 + [""])
+    expect(page.get_by_text("No longer in this store.")).to_be_visible()
+    expect(page.get_by_text("No longer in this list.")).to_be_visible()
+
+
+def test_headings_and_counts_stay_apart_at_any_width_and_size_of_text(page, uri):
+    counts = dict.fromkeys(["waiting", "delayed", "held", "dead", "done"], 888_888)
+    status = {"store": "s", "queues": [{"name": "renders", "oldest_wait": 7000, **counts}]}
+    page.route("**/status?", lambda route: route.fulfill(json=status))
+    page.goto(uri)
+    expect(page.get_by_role("link")).to_be_visible()
+    for size, width in itertools.product([16, 20, 24, 32], [320, 360, 390, 600, 768, 1200]):
+        page.set_viewport_size({"width": width, "height": 800})
+        page.evaluate(f"document.documentElement.style.fontSize = '{size}px'")
+        boxes = page.locator("th:visible, td:visible").evaluate_all(TEXT_BOXES)
+        assert min(box["height"] for box in boxes) > size * 0.8
+        for a, b in itertools.combinations(boxes, 2):
+            gap = max(b["left"] - a["right"], a["left"] - b["right"])
+            assert gap >= 1 or b["top"] >= a["bottom"], (size, width)
+        assert page.evaluate("document.documentElement.scrollWidth") <= width
 
 
 def test_only_counts_are_fetched_until_more_is_asked_for(page, queue, uri):

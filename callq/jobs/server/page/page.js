@@ -7,6 +7,8 @@ const copyOf = (template) => byId(template).content.firstElementChild.cloneNode(
 // Without the page's own credentials, which fetch refuses in a URL.
 const here = location.origin + location.pathname.replace(/\/$/, "");
 const rows = new Map();
+const MOST_NEWER_ROWS = 1000; // that a dead list gains by itself
+const LONGEST_WHOLE_NAME = 100;
 let outageSince = null;
 
 // Text
@@ -15,6 +17,9 @@ let outageSince = null;
 const UNSEEN = /(?![\u200c\u200d])[\p{Cc}\p{Cf}\p{Zl}\p{Zp}]/gu;
 const visible = (text) => text.replace(UNSEEN, (c) => `\\u{${c.codePointAt(0).toString(16)}}`);
 const visibleLines = (text) => text.split(/\r?\n/).map((line) => line.split("\t").map(visible).join("\t")).join("\n");
+
+// For comparing, whatever the case and however accents are encoded. "İ" is the capital of an "i".
+const folded = (text) => text.normalize("NFKC").toLowerCase().replaceAll("i\u0307", "i").toUpperCase().normalize();
 
 function shellWord(text) {
   if (/^[\w@%+=:,./-]+$/.test(text)) return text;
@@ -44,7 +49,19 @@ function isSelected(node) {
 }
 
 function setText(node, text) {
-  if (node.textContent !== text && !isSelected(node)) node.textContent = text;
+  if (node.textContent !== text) node.textContent = text;
+}
+
+// A long name shows a line of its start and a line of its end, and all of it after a click.
+function setName(node, name) {
+  node.title = node.textContent = visible(name);
+  const letters = [...node.title];
+  if (letters.length <= LONGEST_WHOLE_NAME) return;
+  const halves = copyOf("long-name");
+  halves.firstChild.textContent = letters.splice(0, letters.length / 2).join("");
+  halves.lastChild.textContent = letters.join("");
+  halves.onclick = () => halves.classList.toggle("shortened");
+  node.replaceChildren(halves);
 }
 
 // Keeps `views`, a map by key, and their nodes after `head` in step with `items`. A node is never
@@ -83,13 +100,13 @@ class QueueRow {
     this.link = this.node.querySelector("a");
     this.hash = `#dead=${encodeURIComponent(name)}`;
     this.deadList = null;
-    const label = this.node.querySelector("bdi");
-    label.title = label.textContent = visible(name);
+    setName(this.node.querySelector("bdi"), name);
     this.link.onclick = () => this.openDeadList();
   }
 
-  update(queue) {
-    if (!queue) return;
+  update(listed) {
+    const queue = listed ?? { waiting: 0, delayed: 0, held: 0, dead: 0, done: 0 };
+    this.node.querySelector(".removed").hidden = Boolean(listed);
     this.dead = queue.dead;
     ["waiting", "delayed", "held", "dead", "done"].forEach((state, index) => {
       setText(state === "dead" ? this.link : this.cells[index], count(queue[state]));
@@ -116,58 +133,99 @@ class QueueRow {
   }
 }
 
+const deadJobKey = (job) => `${job.time} ${job.id}`;
+
+// A row stays for as long as its job is dead, so the list grows as more jobs die.
 class DeadList {
   constructor(row) {
     this.row = row;
     this.node = copyOf("dead-list");
     this.jobs = new Map();
-    this.pages = 1;
+    this.olderPages = 0; // asked for, and not yet shown
+    this.room = MOST_NEWER_ROWS;
+    this.loading = Promise.resolve();
     const command = `callq jobs requeue --store ${shellWord(here)} -- ${shellWord(row.name)}`;
     this.node.querySelector("code").textContent = command;
     this.node.querySelector(".hide").onclick = () => row.closeDeadList();
+    this.node.querySelector(".behind button").onclick = () => {
+      row.closeDeadList();
+      row.link.click();
+    };
     this.node.querySelector(".more").onclick = () => {
-      this.pages++;
+      this.olderPages++;
       reporting(() => this.load());
     };
   }
 
-  // Jobs can come and go while their number stays the same.
-  get isStale() {
-    return this.total !== this.row.dead || Date.now() - this.loadedAt > 10000;
+  async refresh() {
+    // Jobs can come and go while their number stays the same.
+    const isStale = outageSince || this.total !== this.row.dead || Date.now() - this.loadedAt > 10000;
+    if (isStale) await this.load();
+    for (const job of this.jobs.values()) await job.loadIfOpen();
   }
 
-  async load() {
+  // One at a time, or a slow reply would undo a later one.
+  load() {
+    return (this.loading = this.loading.catch(() => {}).then(() => this.show()));
+  }
+
+  async show() {
+    if (this.isBehind) return;
+    const [total, olderPages] = [this.row.dead, this.olderPages];
+    const { jobs, hasOlder } = await this.fetchJobs(olderPages);
+    [this.total, this.loadedAt] = [total, Date.now()];
+    this.olderPages -= olderPages;
+    this.isBehind = !jobs;
+    if (jobs) showList(this.node.querySelector(".behind"), this.jobs, jobs, deadJobKey, DeadJob);
+    this.node.querySelector(".behind").hidden = !this.isBehind;
+    this.node.querySelector(".none").hidden = this.isBehind || jobs.length > 0;
+    this.node.querySelector(".more").hidden = !hasOlder;
+  }
+
+  // From the newest down to the oldest row, and `olderPages` further. None if there is no room.
+  async fetchJobs(olderPages) {
     const queue = this.row.name;
+    const oldest = Math.min(...[...this.jobs.values()].map((view) => view.job.time));
     const jobs = [];
-    [this.total, this.loadedAt] = [this.row.dead, Date.now()];
-    for (let page = 0, more = true; page < this.pages && more; page++) {
-      const found = await get("status/dead", { queue, skip: jobs.length });
-      jobs.push(...found.jobs.map((job) => ({ queue, ...job })));
-      more = found.jobs.length === found.page_size;
+    let older = 0;
+    while (jobs.length <= this.room) {
+      const { jobs: page, page_size: size } = await get("status/dead", { queue, skip: jobs.length });
+      for (const job of page) {
+        if (job.time <= oldest && !this.jobs.has(deadJobKey(job))) {
+          if (older >= olderPages * size && jobs.length >= size) return { jobs, hasOlder: true };
+          older++;
+          this.room++;
+        }
+        jobs.push({ queue, ...job });
+      }
+      if (page.length < size) return { jobs, hasOlder: false };
     }
-    showList(this.node.querySelector("h2"), this.jobs, jobs, (job) => `${job.time} ${job.id}`, DeadJob);
-    this.node.querySelector(".none").hidden = jobs.length > 0;
-    this.node.querySelector(".more").hidden = jobs.length >= this.total;
+    return {};
   }
 }
 
 class DeadJob {
   constructor(job) {
+    this.job = job;
     this.node = copyOf("dead-job");
     const attempts = `${job.attempts} ${job.attempts === 1 ? "attempt" : "attempts"}`;
-    for (const [part, text] of [["id", job.id], ["error", job.error], ["when", `${attempts}, ${moment(job.time)}.`]]) {
+    setName(this.node.querySelector(".id"), job.id);
+    for (const [part, text] of [["error", job.error], ["when", `${attempts}, ${moment(job.time)}.`]]) {
       const node = this.node.querySelector(`.${part}`);
       node.title = node.textContent = visible(text);
     }
-    this.node.ontoggle = () => this.node.open && !this.isLoaded && reporting(() => this.load(job));
+    this.node.ontoggle = () => reporting(() => this.loadIfOpen());
   }
 
   update(job) {
     this.node.querySelector(".unlisted").hidden = Boolean(job);
   }
 
-  async load({ queue, id }) {
+  async loadIfOpen() {
+    if (!this.node.open || this.isLoaded) return;
+    const { queue, id } = this.job;
     const { failures } = await get("status/failures", { queue, id });
+    if (this.isLoaded) return; // by a refresh, meanwhile
     const sections = failures.map((failure) => {
       const section = copyOf("failure");
       section.querySelector("h3").textContent = moment(failure.time);
@@ -180,10 +238,10 @@ class DeadJob {
 }
 
 function applyFilter() {
-  const wanted = byId("filter").value.trim().toLowerCase();
+  const wanted = folded(byId("filter").value.trim());
   for (const row of rows.values()) {
     const hasDead = row.dead > 0 || row.deadList;
-    row.node.hidden = !row.name.toLowerCase().includes(wanted) || (byId("only-dead").checked && !hasDead);
+    row.node.hidden = !folded(row.name).includes(wanted) || (byId("only-dead").checked && !hasDead);
   }
   byId("empty").hidden = [...rows.values()].some((row) => !row.node.hidden);
   setText(byId("empty"), rows.size ? "No queue matches." : "No queues yet.");
@@ -232,7 +290,7 @@ async function update() {
   showList(document.querySelector("thead"), rows, queues, (queue) => queue.name, QueueRow);
   applyFilter();
   if (isFirst) followLink();
-  for (const row of rows.values()) if (row.deadList?.isStale) await row.deadList.load();
+  for (const row of rows.values()) await row.deadList?.refresh();
   outageSince = null;
   byId("problem").hidden = true;
 }
@@ -243,7 +301,10 @@ async function refresh() {
 }
 
 byId("command").textContent = `callq jobs --store ${shellWord(here)}`;
-byId("filter").oninput = byId("only-dead").onchange = applyFilter;
+byId("filter").oninput = byId("only-dead").onchange = () => {
+  applyFilter();
+  scrollTo(0, 0);
+};
 byId("problem").lastChild.onclick = () => location.reload();
 addEventListener("hashchange", followLink);
 new ResizeObserver(() => {
