@@ -38,18 +38,25 @@ def list_jobs(arguments: Namespace) -> int:
 def inspect_job(arguments: Namespace) -> int:
     with _open(arguments) as store:
         stored = store.run(op.Inspect(arguments.queue, arguments.id, with_payload=True))
-    if stored is None:
-        raise JobNotFound(f"queue {arguments.queue!r} has no job {arguments.id!r}")
-    try:
-        value = pprint.pformat(payloads.decode(stored.payload), sort_dicts=False)
-    except PayloadError as error:  # The errors matter most when the payload cannot be read.
-        value = str(error)
-    job, titles = stored.info(), ["id", "state", "priority", "attempts", "added"]
-    _print_table(list(zip(titles, _row(job), strict=False)))
+        job = store.run(op.GetStatus(arguments.queue, arguments.id))
+    if job.state in ("cancelled", "interrupted", "gone"):
+        raise job.not_found(arguments.queue)
+    # A job that is done has left only its outcome.
+    cells = _row(stored.info()) if stored and job.state != "done" else [_name(job.id), job.state]
+    _print_table(list(zip(["id", "state", "priority", "attempts", "added"], cells, strict=False)))
+    data = {"value": stored and stored.payload, "progress": job.progress, "result": job.result}
+    sections = [(title, _pretty(payload)) for title, payload in data.items() if payload]
     errors = [(f"error{(f.time and f' at {_moment(f.time)}') or ''}", f.text) for f in job.failures]
-    for title, text in [("value", value), *errors]:
+    for title, text in sections + errors:
         print(f"\n{title}:", *(f"  {_printable(line)}" for line in text.splitlines()), sep="\n")
     return 0
+
+
+def _pretty(payload: bytes) -> str:
+    try:
+        return pprint.pformat(payloads.decode(payload), sort_dicts=False)
+    except PayloadError as error:  # The errors matter most when a payload cannot be read.
+        return str(error)
 
 
 def requeue_jobs(arguments: Namespace) -> int:

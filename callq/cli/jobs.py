@@ -134,7 +134,9 @@ def _define_jobs(parser: argparse.ArgumentParser) -> None:
         "--limit", type=_checked("positive", int), default=50, help="for each state (%(default)s)"
     )
 
-    inspect = actions.add_parser("inspect", help="one job's value and errors")
+    inspect = actions.add_parser(
+        "inspect", help="one job's state, value, progress, result and errors"
+    )
     inspect.add_argument("queue", metavar="QUEUE", type=name)
     inspect.add_argument("id", metavar="ID", type=name)
     inspect.set_defaults(run=_report("inspect_job"))

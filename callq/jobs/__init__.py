@@ -14,7 +14,7 @@ from callq.jobs.errors import (
 )
 from callq.jobs.failures import FailedAttempt
 from callq.jobs.queue import JobQueue
-from callq.jobs.records import JobInfo, Stats
+from callq.jobs.records import JobInfo, JobStatus, Stats
 from callq.jobs.results import JobFuture
 from callq.jobs.topics import Subscription
 
@@ -26,6 +26,7 @@ __all__ = [
     "JobInfo",
     "JobNotFound",
     "JobQueue",
+    "JobStatus",
     "LeaseLost",
     "PayloadError",
     "ResultLost",

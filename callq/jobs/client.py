@@ -53,8 +53,13 @@ class StoreClient:
         _open.add(self)
 
     @property
+    def is_inherited(self) -> bool:
+        """Whether this process is a fork of the one that opened it."""
+        return self._pid != os.getpid()
+
+    @property
     def usable(self) -> bool:
-        return not self.closed and self._pid == os.getpid()
+        return not (self.closed or self.is_inherited)
 
     def take(self, lease: float, attempts: int | None, timeout: float) -> tuple[Hold, bytes] | None:
         """Hold the next job, waiting up to `timeout` seconds for one."""

@@ -1,4 +1,4 @@
-"""Ids for jobs, and tokens for takes and subscriptions."""
+"""Ids and stamps for jobs, and tokens for takes and subscriptions."""
 
 import itertools
 import os
@@ -13,6 +13,10 @@ def new_job_ids(count: int) -> list[str]:
     # Ids that sort by time keep inserts at one end of the store's index.
     stem = f"{time.time_ns() // 1_000_000:011x}{secrets.token_hex(8)}-"
     return [f"{stem}{index}" for index in range(count)]
+
+
+def new_stamp() -> int:
+    return secrets.randbits(53)  # Redis's Lua holds numbers as doubles.
 
 
 def new_token() -> str:

@@ -16,15 +16,21 @@ A job's changes of state, each one a single transaction:
     any but held      Discard                          (nothing)
     any               Clear                            (nothing)
 
+A key can be the id of one job after another. Each Add gives its jobs a random stamp, which their
+outcomes keep, so an id and a stamp together name one job. Formats 1 and 2 had none: theirs is 0.
+
 Each store implements an operation under its `name`. Across a network its fields travel as a
 msgpack map and its reply as plain msgpack, which `read_reply` gives its type again.
 """
 
 import re
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import Any, ClassVar, Generic, Literal, NamedTuple, TypeVar
 
+from callq.jobs.errors import JobNotFound
 from callq.jobs.failures import FailedAttempt
+from callq.jobs.ids import new_stamp
 from callq.jobs.records import JobInfo, JobState, Stats
 
 Reply = TypeVar("Reply")
@@ -75,12 +81,27 @@ class StoredJob(NamedTuple):
 
 
 class JobOutcome(NamedTuple):
-    """`content` is the result if the job is done, and its last error if it is dead."""
+    """How a job has ended, or how far it has come."""
 
     id: str
-    kind: Literal["unfinished", "done", "dead", "cancelled", "interrupted", "gone"]
-    content: bytes = b""
+    stamp: int
+    state: JobState | Literal["done", "cancelled", "interrupted", "gone"]
+    result: bytes = b""
     progress: bytes = b""
+    errors: Sequence[Any] = ()
+
+    @property
+    def has_ended(self) -> bool:
+        return self.state not in ("waiting", "delayed", "held")
+
+    @property
+    def failures(self) -> list[FailedAttempt]:
+        return [FailedAttempt.read(stored) for stored in self.errors]
+
+    def not_found(self, queue: str) -> JobNotFound:
+        """The error for a job that has left no result."""
+        why = "" if self.state == "gone" else f": it was {self.state}"
+        return JobNotFound(f"queue {queue!r} has no job {self.id!r}{why}")
 
 
 class OutcomePage(NamedTuple):
@@ -110,6 +131,7 @@ class Add(Operation[list[str]]):
     delay: float = 0
     max_attempts: int | None = None
     awaited: bool = False
+    stamp: int = field(default_factory=new_stamp)
 
     needs_receipt = True
 
@@ -199,6 +221,7 @@ class Cancel(Operation[Literal["cancelled", "stopping"] | None]):
     queue: str
     id: str
     only_untried: bool = False
+    stamp: int | None = None  # None for whichever job has the id
 
     needs_receipt = True
 
@@ -277,11 +300,28 @@ class Inspect(Operation[StoredJob | None]):
 
 
 @dataclass
+class GetStatus(Operation[JobOutcome]):
+    """Replies with all that is known of whichever job has the id."""
+
+    queue: str
+    id: str
+
+    returns_payloads = True
+
+    def read_reply(self, reply: Any) -> JobOutcome:
+        return JobOutcome(*reply)
+
+
+@dataclass
 class GetOutcomes(Operation[OutcomePage]):
-    """Leaves out the jobs that have neither ended nor reported progress."""
+    """Leaves out the jobs that have neither ended nor reported progress.
+
+    The only error that it gives is a dead job's last.
+    """
 
     queue: str
     ids: list[str]
+    stamps: list[int]
 
     returns_payloads = True
 
@@ -295,6 +335,7 @@ class Forget(Operation[None]):
 
     queue: str
     ids: list[str]
+    stamps: list[int]
 
 
 @dataclass

@@ -10,9 +10,10 @@ from typing import Any, Self
 from callq.jobs import checks, payloads
 from callq.jobs import operations as op
 from callq.jobs.client import Hold, StoreClient
+from callq.jobs.deletions import finish_deleting
 from callq.jobs.errors import DuplicateJob, JobNotFound, PayloadError, RequestTooLarge
-from callq.jobs.ids import new_job_ids
-from callq.jobs.records import STATES, JobInfo, JobState, Stats
+from callq.jobs.ids import new_job_ids, new_stamp
+from callq.jobs.records import STATES, JobInfo, JobState, JobStatus, Stats
 from callq.jobs.results import JobFuture, ResultCollector
 from callq.jobs.rules import BATCH_BYTES, BATCH_ITEMS, RECONNECT, RESULT_LIFETIME
 from callq.jobs.stores import StoreAddress
@@ -88,13 +89,24 @@ class JobQueue:
         self, value: Any, *, key: str | int | None = None, priority: int = 0, delay: float = 0
     ) -> JobFuture:
         """Store a job and return a future for the result that its consumer gives `mark_done`."""
-        job_id, encoded = _job_id(key), _encode([value], "value")
-        self._add([job_id], encoded, priority, delay, awaited=True)
-        return self._current().watch(job_id, may_be_reused=key is not None)
+        job_id, encoded, stamp = _job_id(key), _encode([value], "value"), new_stamp()
+        self._add([job_id], encoded, priority, delay, stamp, awaited=True)
+        return self._current().watch(job_id, stamp)
 
     def future(self, job_id: str | int) -> JobFuture:
         """A future for a job that was added earlier, perhaps by another program."""
-        return self._current().watch(checks.key(job_id, "job_id"))
+        return self._current().resume(self._outcome(checks.key(job_id, "job_id")))
+
+    def status(self, job_id: str | int) -> JobStatus:
+        """A job's state, progress, result and failures. Asking changes and collects nothing.
+
+        Raises JobNotFound if neither the job nor a result of it is stored.
+        """
+        job = self._outcome(checks.job_id(job_id, "job_id"))
+        if job.state in ("cancelled", "interrupted", "gone"):
+            raise job.not_found(self.name)
+        progress, result = (payloads.decode(x) if x else None for x in (job.progress, job.result))
+        return JobStatus(job.state, progress, result, job.failures)
 
     def take(self, timeout: float | None = 0) -> tuple[str, Any] | None:
         """Hold the next job and return its id and value, or None after `timeout` seconds."""
@@ -204,6 +216,7 @@ class JobQueue:
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
         if (collector := self._collector) and collector.client.usable:
+            collector.deleter.wait()
             collector.client.close(error)
             collector.join()
 
@@ -220,6 +233,10 @@ class JobQueue:
     def _run(self, operation: op.Operation[op.Reply]) -> op.Reply:
         return self._client.store.run(operation)
 
+    def _outcome(self, job_id: str) -> op.JobOutcome:
+        finish_deleting()
+        return self._run(op.GetStatus(self.name, job_id))
+
     def _current(self) -> ResultCollector:
         if self._collector is None or not self._collector.client.usable:
             with _reopening.setdefault(os.getpid(), threading.Lock()):
@@ -233,11 +250,12 @@ class JobQueue:
         encoded: list[bytes],
         priority: int,
         delay: float,
+        stamp: int | None = None,
         awaited: bool = False,
     ) -> list[str]:
         priority, delay = checks.integer(priority, "priority"), checks.seconds(delay, "delay")
-        terms = priority, delay, self.max_attempts, awaited
-        # A key is in use while its last job's future is pending, or that would get this result.
+        terms = priority, delay, self.max_attempts, awaited, stamp or new_stamp()
+        # A key is in use while its last job's future is pending, or that would lose its result.
         in_use = self._current().unfinished(ids)
         duplicates, new_ids = [job_id for job_id in ids if job_id in in_use], ids
         if in_use:

@@ -40,3 +40,17 @@ class JobInfo:
     errors: list[str]
     value: Any = field(default=None, repr=False, kw_only=True)
     failures: list[FailedAttempt] = field(default_factory=list, repr=False, kw_only=True)
+
+
+@dataclass(frozen=True)
+class JobStatus:
+    """How a job is going, as `JobQueue.status` found it.
+
+    `progress` is the last value that its latest attempt reported, or None. `result` is None until
+    the job is done. `failures` describes its failed attempts, oldest first.
+    """
+
+    state: JobState | Literal["done"]
+    progress: Any = None
+    result: Any = field(default=None, repr=False)
+    failures: list[FailedAttempt] = field(default_factory=list, repr=False)

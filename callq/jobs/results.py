@@ -1,33 +1,36 @@
 """Futures for the results of jobs, and the thread that settles them.
 
 Outcomes are read from the store, and notices only say which to read, so no reply can come too
-early or be missed. The thread lasts while any future is pending.
+early or be missed. Reading leaves an outcome in the store: it is collected, and so deleted, only by
+`result()` or `await`. A future knows its job by id and stamp, so it never takes a later job with
+the same key for its own.
+
+The thread lasts while any future is pending that the program still has, or gave a callback.
 """
 
-import atexit
 import itertools
 import logging
 import threading
 import time
-import weakref
 from collections.abc import Callable, Generator, Iterable
-from concurrent.futures import Future
+from concurrent.futures import CancelledError, Future
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import Any
+from weakref import WeakSet, WeakValueDictionary
 
 from callq import waits
 from callq.errors import TaskInterrupted
 from callq.jobs import payloads
 from callq.jobs.client import StoreClient
+from callq.jobs.deletions import Deleter
 from callq.jobs.errors import JobFailed, PayloadError, ResultLost, StoreError
-from callq.jobs.operations import Cancel, Forget, GetOutcomes, Inspect, JobOutcome
+from callq.jobs.operations import Cancel, GetOutcomes, GetStatus, JobOutcome
 from callq.jobs.rules import FOREVER
 from callq.jobs.stores.notices import Named
 from callq.jobs.waiting import Waiter
 
 _IDS_PER_LOOK = 250
 _FIRST_LOOK = 0.01
-_CANCELLED = object()
 
 
 class JobFuture(Future[Any]):
@@ -37,18 +40,24 @@ class JobFuture(Future[Any]):
     or None.
     """
 
-    def __init__(self, job_id: str, collector: "ResultCollector", may_be_reused: bool) -> None:
+    def __init__(self, job_id: str, stamp: int, collector: "ResultCollector") -> None:
         super().__init__()
         self.job_id = job_id
         self.progress: Any = None
+        self._stamp = stamp
         self._collector = collector
-        self._may_be_reused = may_be_reused
+        self._group: WeakSet[JobFuture] | None = None  # while pending, the futures with this id
+        self._is_uncollected = False
         self._encoded_progress = b""
         self._progress_callbacks: list[Callable[[Any], object]] = []
         self._progress_lock = threading.RLock()
 
     def result(self, timeout: float | None = None) -> Any:
-        self.exception(timeout)
+        """Wait for the result and collect it: the store then no longer has it."""
+        with suppress(CancelledError):
+            self.exception(timeout)
+        if self._collect():
+            self._collector.deleter.wait()
         return super().result()
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
@@ -59,12 +68,11 @@ class JobFuture(Future[Any]):
 
     def running(self) -> bool:
         """Whether a consumer holds the job at this moment. It asks the store."""
-        return not self.done() and self._collector.is_held(self.job_id)
+        return not self.done() and self._collector.is_held(self)
 
     def cancel(self) -> bool:
         """Remove the job from the queue, unless a consumer has ever taken it."""
-        if not self.done():
-            self._collector.cancel(self.job_id, only_untried=True)
+        self._stop(only_untried=True)
         return self.cancelled()
 
     def interrupt(self) -> bool:
@@ -73,10 +81,15 @@ class JobFuture(Future[Any]):
         `callq work` stops a running job and keeps its worker, and the future then raises
         TaskInterrupted. Any other consumer runs it to its end, but it is never tried again.
         """
-        return not self.done() and self._collector.cancel(self.job_id, only_untried=False)
+        return self._stop(only_untried=False)
+
+    def add_done_callback(self, fn: Callable[[Future[Any]], object]) -> None:
+        self._collector.keep(self)
+        super().add_done_callback(fn)
 
     def add_progress_callback(self, fn: Callable[[Any], object]) -> None:
         """Call `fn(value)` when `progress` changes, and at once if there is a value already."""
+        self._collector.keep(self)
         with self._progress_lock:
             self._progress_callbacks.append(fn)
             if self._encoded_progress:
@@ -94,35 +107,51 @@ class JobFuture(Future[Any]):
 
         self.add_done_callback(wake)
         yield from ended.wait().__await__()
+        # No wait for the deletion: a coroutine that was cancelled there would lose the result.
+        self._collect()
         if self.cancelled():
             raise asyncio.CancelledError
-        return self.result()
+        return super().result()
+
+    def _collect(self) -> bool:
+        """Start to delete the outcome from the store. Returns whether there was one."""
+        was_uncollected, self._is_uncollected = self._is_uncollected, False
+        if was_uncollected:
+            self._collector.deleter.delete(self.job_id, self._stamp)
+        return was_uncollected
+
+    def _stop(self, only_untried: bool) -> bool:
+        reply = None if self.done() else self._collector.cancel(self, only_untried)
+        if reply == "cancelled":
+            super().cancel()  # The collector's thread may have been first, and not be through yet.
+        return reply is not None
+
+    def _show(self, outcome: JobOutcome) -> None:
+        """Callbacks run here, so no lock of the collector's may be held."""
+        _call_logging_errors(self._show_progress, outcome.progress)
+        if outcome.has_ended:
+            _call_logging_errors(self._end, outcome)
 
     def _show_progress(self, encoded: bytes) -> None:
         with self._progress_lock:
-            if encoded and encoded != self._encoded_progress:
+            if encoded and encoded != self._encoded_progress and not self.done():
                 self._encoded_progress, self.progress = encoded, payloads.decode(encoded)
                 for callback in list(self._progress_callbacks):
                     _call_logging_errors(callback, self.progress)
 
-    def _end(self, outcome: Any) -> None:
-        """Take a result, an error or `_CANCELLED`. A result is data, so it is neither of those."""
-        if outcome is _CANCELLED:
+    def _end(self, outcome: JobOutcome) -> None:
+        result = None if outcome.state == "cancelled" else _result_of(outcome)
+        # A result that cannot be read here is left for a program that can read it.
+        self._is_uncollected = not isinstance(result, JobFailed | ResultLost | PayloadError)
+        if outcome.state == "cancelled":
             try:
                 super().cancel()
             finally:
                 self.set_running_or_notify_cancel()  # `wait` sees a cancellation only after this.
-        elif isinstance(outcome, Exception):
-            self.set_exception(outcome)
+        elif isinstance(result, Exception):  # A result is data, so it is never one.
+            self.set_exception(result)
         else:
-            self.set_result(outcome)
-
-
-class _Ending(NamedTuple):
-    future: JobFuture
-    result: Any
-    progress: bytes = b""
-    is_stored: bool = False  # and so must be deleted
+            self.set_result(result)
 
 
 class ResultCollector:
@@ -130,54 +159,75 @@ class ResultCollector:
 
     def __init__(self, client: StoreClient) -> None:
         self.client = client
+        self.deleter = Deleter(client)
         self._lock = threading.RLock()
-        self._pending: dict[str, JobFuture] = {}
+        # Only its futures refer to a group, so an id leaves when they have ended or been dropped.
+        self._pending: WeakValueDictionary[str, WeakSet[JobFuture]] = WeakValueDictionary()
+        self._with_callbacks: set[JobFuture] = set()
         self._to_read: dict[str, None] = {}  # the ids that may have news, in the order to read them
-        self._reading = threading.RLock()  # so that an outcome has one reader
         self._waiter = Waiter()
         self._thread: threading.Thread | None = None
-        _collectors.add(self)
 
-    def watch(self, job_id: str, may_be_reused: bool = True) -> JobFuture:
-        with self._lock:
-            future = self._pending.setdefault(job_id, JobFuture(job_id, self, may_be_reused))
-            self._hear([job_id])
-            if self._thread is None:
-                self._waiter = Waiter()  # The last thread may still be leaving its own.
-                self._thread = threading.Thread(
-                    target=self._run, args=(self._waiter,), name="callq-results", daemon=True
-                )
-                self._thread.start()
+    def watch(self, job_id: str, stamp: int) -> JobFuture:
+        """A future for a job that has just been added."""
+        self._add(future := JobFuture(job_id, stamp, self))
         return future
 
-    def is_held(self, job_id: str) -> bool:
-        job = self.client.usable and self.client.store.run(Inspect(self.client.queue, job_id))
-        return bool(job and job.state == "held")
+    def resume(self, outcome: JobOutcome) -> JobFuture:
+        """A future that starts from what the store has just said."""
+        future = JobFuture(outcome.id, outcome.stamp, self)
+        future._show(outcome)
+        self._deliver(outcome)  # Its other futures get the result before this one can collect it.
+        if not outcome.has_ended:
+            self._add(future)
+        return future
 
-    def cancel(self, job_id: str, only_untried: bool) -> bool:
+    def keep(self, future: JobFuture) -> None:
+        """Settle `future` even if the program drops it."""
+        with self._lock:
+            if future._group is not None:
+                self._with_callbacks.add(future)
+
+    def is_held(self, future: JobFuture) -> bool:
         if not self.client.usable:
             return False
-        with self._reading:
-            asked = self._futures_of([job_id])
-            reply = self.client.store.run(Cancel(self.client.queue, job_id, only_untried))
-            if reply != "cancelled":
-                return reply == "stopping"
-            ended = self._claim(asked, [JobOutcome(job_id, "cancelled")])
-        self._deliver(ended)
-        return True
+        job = self.client.store.run(GetStatus(self.client.queue, future.job_id))
+        return job.state == "held" and job.stamp == future._stamp
+
+    def cancel(self, future: JobFuture, only_untried: bool) -> str | None:
+        """Returns the store's reply."""
+        if not self.client.usable:
+            return None
+        job_id, stamp = future.job_id, future._stamp
+        reply = self.client.store.run(Cancel(self.client.queue, job_id, only_untried, stamp))
+        if reply == "cancelled":
+            self._deliver(JobOutcome(job_id, stamp, "cancelled"))
+        return reply
 
     def unfinished(self, ids: list[str]) -> set[str]:
         """Of `ids`, those whose futures are still pending once the store has been asked."""
         asked = unread = [job_id for job_id in ids if job_id in self._pending]
         while unread:
             unread = self._read(unread[:_IDS_PER_LOOK])[0] + unread[_IDS_PER_LOOK:]
-        return {job_id for job_id in asked if job_id in self._pending}
+        return {future.job_id for future in self._futures_of(asked)}
 
     def join(self) -> None:
         """Wait for the thread, which ends once the client is closed."""
         self._waiter.wake()
         if (thread := self._thread) and thread is not threading.current_thread():
             thread.join()
+
+    def _add(self, future: JobFuture) -> None:
+        with self._lock:
+            future._group = self._pending.setdefault(future.job_id, WeakSet())
+            future._group.add(future)
+            self._hear([future.job_id])
+            if self._thread is None:
+                self._waiter = Waiter()  # The last thread may still be leaving its own.
+                self._thread = threading.Thread(
+                    target=self._run, args=(self._waiter,), name="callq-results", daemon=True
+                )
+                self._thread.start()
 
     def _hear(self, ids: Named) -> None:
         with self._lock:
@@ -195,7 +245,7 @@ class ResultCollector:
             waiter.sleep(_FIRST_LOOK)  # Most futures are of new jobs, with nothing to read yet.
             while (ids := self._next_ids()) is not None:
                 start, before = time.monotonic(), len(self._pending)
-                lease_ends = self._collect(ids)
+                lease_ends = self._look(ids)
                 if len(ids) >= _IDS_PER_LOOK > 2 * (before - len(self._pending)):
                     # Few had ended. Leave most of the store's time to the consumers.
                     time.sleep(min(4 * (time.monotonic() - start), 0.05))
@@ -207,6 +257,7 @@ class ResultCollector:
         with self._lock:
             if not self._pending:
                 self._thread = None
+                self._to_read.clear()
                 return None
             oldest = []
             if self.client.store.is_polled:  # Any may have news, but jobs mostly end in order.
@@ -217,62 +268,46 @@ class ResultCollector:
                 del self._to_read[job_id]
             return [job_id for job_id in dict.fromkeys(oldest + page) if job_id in self._pending]
 
-    def _collect(self, ids: list[str]) -> float:
+    def _look(self, ids: list[str]) -> float:
         """Returns the seconds until a lease next ends."""
         try:
             if self.client.closed:
                 raise StoreError("the queue was closed; future(job_id) waits for the job again")
             unread, lease_ends = self._read(ids)
         except Exception as error:
-            with self._lock:
-                futures, self._pending = self._pending, {}
-            self._deliver([_Ending(future, error) for future in futures.values()])
+            for future in filter(self._claim, self._futures_of(self._pending)):
+                _call_logging_errors(future.set_exception, error)
             return FOREVER
         self._mark(unread)
         return lease_ends
 
     def _read(self, ids: list[str]) -> tuple[list[str], float]:
         """Returns the ids that did not fit in the reply, and the seconds until a lease ends."""
-        with self._reading:
-            asked = self._futures_of(ids)
-            page = self.client.store.run(GetOutcomes(self.client.queue, ids))
-            ended = self._claim(asked, [x for x in page.outcomes if x.kind != "unfinished"])
+        jobs = dict.fromkeys((future.job_id, future._stamp) for future in self._futures_of(ids))
+        ids, stamps = [job_id for job_id, _ in jobs], [stamp for _, stamp in jobs]
+        page = self.client.store.run(GetOutcomes(self.client.queue, ids, stamps))
         for outcome in page.outcomes:
-            if outcome.kind == "unfinished" and (future := asked.get(outcome.id)):
-                _call_logging_errors(future._show_progress, outcome.progress)
-        self._deliver(ended)
+            self._deliver(outcome)
         return ids[page.ids_read :], page.lease_ends
 
-    def _futures_of(self, ids: list[str]) -> dict[str, JobFuture]:
-        """Taken before asking the store, whose reply is not about a later job with the same key."""
+    def _futures_of(self, ids: Iterable[str]) -> list[JobFuture]:
         with self._lock:
-            return {job_id: self._pending[job_id] for job_id in ids if job_id in self._pending}
+            return [future for job_id in ids for future in self._pending.get(job_id, ())]
 
-    def _claim(self, asked: dict[str, JobFuture], outcomes: list[JobOutcome]) -> list[_Ending]:
-        """Take the futures of `outcomes` out of those pending."""
-        endings = []
-        for outcome in outcomes:
-            if future := asked.get(outcome.id):
-                result = _result_of(outcome)
-                # One that cannot be read here is left for a program that can read it.
-                is_stored = not isinstance(result, JobFailed | ResultLost | PayloadError)
-                endings.append(_Ending(future, result, outcome.progress, is_stored))
-        # Deleted any later, the outcome under a key could be that of the key's next job.
-        self._forget([each for each in endings if each.future._may_be_reused])
+    def _deliver(self, outcome: JobOutcome) -> None:
+        for future in self._futures_of([outcome.id]):
+            if future._stamp == outcome.stamp and (not outcome.has_ended or self._claim(future)):
+                future._show(outcome)
+
+    def _claim(self, future: JobFuture) -> bool:
+        """Take `future` out of those pending. Only the thread that does so may end it."""
         with self._lock:
-            return [each for each in endings if self._pending.pop(each.future.job_id, None)]
-
-    def _deliver(self, endings: list[_Ending]) -> None:
-        """Callbacks run here, so no lock may be held."""
-        for future, result, progress, _ in endings:
-            _call_logging_errors(future._show_progress, progress)
-            _call_logging_errors(future._end, result)
-        self._forget([each for each in endings if not each.future._may_be_reused])
-
-    def _forget(self, endings: list[_Ending]) -> None:
-        if ids := [each.future.job_id for each in endings if each.is_stored]:
-            with suppress(StoreError):  # They expire by themselves.
-                self.client.store.run(Forget(self.client.queue, ids))
+            if future._group is None:
+                return False
+            future._group.remove(future)
+            future._group = None
+            self._with_callbacks.discard(future)
+            return True
 
 
 def _call_logging_errors(function: Callable[[Any], object], argument: Any) -> None:
@@ -285,30 +320,17 @@ def _call_logging_errors(function: Callable[[Any], object], argument: Any) -> No
 
 def _result_of(outcome: JobOutcome) -> Any:
     job = f"job {outcome.id!r}"
-    match outcome.kind:
-        case "cancelled":
-            return _CANCELLED
+    match outcome.state:
         case "interrupted":
             return TaskInterrupted(f"{job} was stopped on request")
         case "dead":
-            return JobFailed(f"{job} is dead after its last attempt:\n{outcome.content.decode()}")
+            return JobFailed(f"{job} is dead after its last attempt:\n{outcome.failures[-1].text}")
         case "gone":
             return ResultLost(
                 f"{job} has no result: it expired or was collected already, "
-                "or the job was removed or gave none"
+                "or the job was removed, was replaced by one with its key, or gave none"
             )
     try:
-        return payloads.decode(outcome.content)
+        return payloads.decode(outcome.result)
     except PayloadError as error:
         return error
-
-
-_collectors: weakref.WeakSet[ResultCollector] = weakref.WeakSet()
-
-
-@atexit.register
-def _finish_forgetting() -> None:
-    """A program often ends on its last result, while that is still being deleted."""
-    for collector in list(_collectors):
-        if (thread := collector._thread) and collector.client.usable and not collector._pending:
-            thread.join(timeout=1)

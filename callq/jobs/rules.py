@@ -1,6 +1,6 @@
 """The figures that every store keeps to. Redis's script gets them under the same names."""
 
-FORMAT = 2
+FORMAT = 3
 OLDEST_FORMAT = 1
 DEFAULT_ATTEMPTS = 5
 FIRST_BACKOFF = 0.5  # after the second failure; it then doubles

@@ -13,11 +13,20 @@ from contextlib import contextmanager, suppress
 import pytest
 from support import free_port, require, wait_until
 
+from callq.jobs import payloads
+from callq.jobs.operations import ReportProgress
+
 CALLQ = [sys.executable, "-m", "callq"]
 
 
 def on_stores(*kinds):
     return pytest.mark.parametrize("uri", kinds, indirect=True)
+
+
+def report_progress(queue, value):
+    """For the job that `queue` holds, as `callq work` does."""
+    client = queue._client
+    client.store.run(ReportProgress(queue.name, client.find(None).token, payloads.encode(value)))
 
 
 class Service:

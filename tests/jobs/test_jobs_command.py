@@ -6,7 +6,7 @@ import subprocess
 from concurrent.futures import CancelledError
 
 import pytest
-from jobs.rig import CALLQ
+from jobs.rig import CALLQ, report_progress
 
 import callq
 from callq.cli import main
@@ -42,6 +42,20 @@ def test_jobs_lists_inspects_and_requeues(connect, jobs):
     assert "{'scene': 0}" in report and "  Traceback\n  MemoryError" in report
     assert jobs("requeue", "renders", "a") == jobs("requeue", "renders") == "Requeued 1\n"
     assert queue.count() == 4
+
+
+def test_inspect_shows_progress_and_a_result_and_collects_nothing(connect, jobs):
+    queue = connect("renders")
+    queue.add_job({"scene": 1}, key="a")
+    queue.mark_reset(queue.take()[0], "flaked")
+    queue.take()
+    report_progress(queue, "half")
+    assert re.search(r"state +held.*progress:\n  'half'", jobs("inspect", "renders", "a"), re.S)
+    queue.mark_done(result=[42])
+    shown = jobs("inspect", "renders", "a")
+    assert re.search(r"state +done.*'half'.*result:\n  \[42\].*flaked", shown, re.S)
+    assert queue.future("a").result(0) == [42]
+    assert "no job 'a'" in jobs("inspect", "renders", "a", status=1)
 
 
 def test_jobs_takes_options_between_its_words(connect, jobs, uri):

@@ -104,7 +104,7 @@ def test_a_request_whose_reply_is_lost_acts_once(request, service, name, stack):
     assert (queue.count(), queue.inspect("a").attempts) == (2, 1)
     queue.take()
     losing_reply(b"finish", queue.mark_done, "a", "result")
-    assert losing_reply(b"outcomes", lambda: queue.future("a").result(30)) == "result"
+    assert losing_reply(b"forget", losing_reply(b"status", queue.future, "a").result) == "result"
     assert losing_reply(b"publish", queue.publish, "once", "news") == 1
     assert (losing_reply(b"receive", news.get, 30), news.get(0)) == ("once", None)
     assert losing_reply(b"clear", queue.clear) == 1

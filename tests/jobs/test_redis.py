@@ -48,11 +48,11 @@ def test_a_redis_that_would_lose_jobs_is_refused_unless_intended(connect, admin,
 
 def test_a_newer_format_is_refused_untouched(queue, connect, admin):
     queue.add_job("job")
-    assert admin.hget("callq:meta", "format") == b"2"
-    admin.hset("callq:meta", "format", 3)
+    assert admin.hget("callq:meta", "format") == b"3"
+    admin.hset("callq:meta", "format", 4)
     before = {key: admin.dump(key) for key in admin.scan_iter()}
     for refused in (connect, queue.clear):
-        with pytest.raises(StoreError, match="format 3, newer"):
+        with pytest.raises(StoreError, match="format 4, newer"):
             refused()
     assert {key: admin.dump(key) for key in admin.scan_iter()} == before
 

@@ -15,7 +15,7 @@ from support import require, wait_until
 import callq
 from callq.cli import main
 from callq.jobs import StoreError
-from callq.jobs.operations import Add, Take
+from callq.jobs.operations import Add, Forget, Take
 
 pytest.importorskip("aiohttp")
 
@@ -187,14 +187,15 @@ def test_the_limit_holds_for_real_bodies(guarded, name):
         ("PUT /tasks", b"\xdd\xff\xff\xff\xff", "exceeds"),
         ("PUT /tasks", msgpack.packb([[[]] * 100] * 100), "too many lists"),
         ("PUT /tasks", msgpack.packb({"queue": "q", "payload": "text"}), "payload must be binary"),
-        ("POST /callq/2/_remove", msgpack.packb([{}, None]), "no operation"),
-        ("POST /callq/2/extend_leases", msgpack.packb([{"outage": 1}, None]), "no operation"),
-        ("POST /callq/2/take", msgpack.packb([{"queue": "q"}, None]), "token is missing"),
-        ("POST /callq/2/take", msgpack.packb([vars(Take("q", "f" * 16, 1)), None]), "token must"),
-        ("POST /callq/2/clear", msgpack.packb([{"queue": "q"}, ["sender", "x"]]), "number"),
-        ("POST /callq/2/add", msgpack.packb([vars(Add("q", ["a"], [])), None]), "as many"),
-        ("POST /callq/2/listen", msgpack.packb({"queue": "q", "subject": "x"}), "cursor"),
-        ("POST /callq/1/queues", msgpack.packb([[], None]), "format 2"),
+        ("POST /callq/3/_remove", msgpack.packb([{}, None]), "no operation"),
+        ("POST /callq/3/extend_leases", msgpack.packb([{"outage": 1}, None]), "no operation"),
+        ("POST /callq/3/take", msgpack.packb([{"queue": "q"}, None]), "token is missing"),
+        ("POST /callq/3/take", msgpack.packb([vars(Take("q", "f" * 16, 1)), None]), "token must"),
+        ("POST /callq/3/clear", msgpack.packb([{"queue": "q"}, ["sender", "x"]]), "number"),
+        ("POST /callq/3/add", msgpack.packb([vars(Add("q", ["a"], [])), None]), "as many"),
+        ("POST /callq/3/forget", msgpack.packb([vars(Forget("q", ["a"], [])), None]), "as many"),
+        ("POST /callq/3/listen", msgpack.packb({"queue": "q", "subject": "x"}), "cursor"),
+        ("POST /callq/1/queues", msgpack.packb([[], None]), "format 3"),
         ("GET /status/dead?queue=q&skip=x", None, "skip=N"),
         ("GET /status/failures?queue=q", None, "id must be"),
     ],

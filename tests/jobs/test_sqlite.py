@@ -29,7 +29,7 @@ def skip_ahead(monkeypatch, seconds, clock="time"):
 
 @pytest.mark.parametrize(
     ("change", "message"),
-    [("user_version = 3", "format 3, newer"), ("application_id = 7", "another program's")],
+    [("user_version = 4", "format 4, newer"), ("application_id = 7", "another program's")],
 )
 def test_a_newer_or_foreign_database_is_refused_untouched(connect, uri, change, message):
     with connect() as queue:

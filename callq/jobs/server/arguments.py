@@ -8,7 +8,7 @@ from typing import Any
 import msgpack
 
 from callq.jobs import checks
-from callq.jobs.operations import OPERATIONS, Add, ExtendLeases, Operation
+from callq.jobs.operations import OPERATIONS, Add, ExtendLeases, Forget, GetOutcomes, Operation
 from callq.jobs.records import STATES
 from callq.jobs.rules import BATCH_ITEMS
 from callq.jobs.stores.notices import SUBJECTS
@@ -54,6 +54,8 @@ def binary(value: Any, what: str) -> bytes:
 _CHECKS: dict[str, Check] = {
     **dict.fromkeys(["queue", "topic", "id"], checks.name),
     "ids": _list_of(checks.key),
+    "stamp": _optional(checks.count),
+    "stamps": _list_of(checks.count),
     "dead_id": _optional(checks.name),
     "token": _matching("[0-6]?[0-9a-f]{1,15}"),
     "tokens": _list_of(checks.name),
@@ -86,6 +88,10 @@ def checked_operation(name: str, fields: Any) -> Operation[Any]:
     )
     if isinstance(operation, Add) and len(operation.ids) != len(operation.payloads):
         raise ValueError("add takes as many ids as payloads")
+    if isinstance(operation, Add):
+        checks.count(operation.stamp, "stamp")
+    if isinstance(operation, GetOutcomes | Forget) and len(operation.ids) != len(operation.stamps):
+        raise ValueError(f"{name} takes as many ids as stamps")
     return operation
 
 

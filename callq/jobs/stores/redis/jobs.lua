@@ -7,7 +7,8 @@
 --                    sorted sets of places, scored by -priority, due time, lease's end, -time of death
 --   counters         hash: seq, done
 --   result:ID        a result, until it expires
---   ending:ID        beside it or in its place, in msgpack: the last progress, and how it was stopped
+--   ending:ID        beside it or in its place, in msgpack: the job's stamp, last progress and
+--                    errors, and how it was stopped
 
 local JOBS, PAYLOADS, TOKENS = prefix .. 'jobs', prefix .. 'payloads', prefix .. 'tokens'
 local COUNTERS, NEVER = prefix .. 'counters', 1e18
@@ -72,17 +73,26 @@ local function forget(id)
   call('UNLINK', prefix .. 'result:' .. id, prefix .. 'ending:' .. id)
 end
 
+local function load_ending(id)
+  local ending = call('GET', prefix .. 'ending:' .. id)
+  return ending and cmsgpack.unpack(ending) or {}
+end
+
+local function stamp_of(job_or_ending)
+  return job_or_ending.stamp or 0
+end
+
 local function remove(job)
   leave(job)
   call('HDEL', JOBS, job.id)
   call('HDEL', PAYLOADS, job.id)
-  forget(job.id)  -- An earlier job with this key may have left a result, which is not this job's.
+  forget(job.id)  -- In formats 1 and 2, an earlier job's result outlasted the adding of this one.
   announce('outcomes', job.id)
 end
 
 local function store_ending(job, lifetime, stopped)
-  local ending = cmsgpack.pack({progress = job.progress, stopped = stopped})
-  call('SET', prefix .. 'ending:' .. job.id, ending, 'PX', milliseconds(lifetime))
+  local ending = {stamp = job.stamp, progress = job.progress, errors = job.errors, stopped = stopped}
+  call('SET', prefix .. 'ending:' .. job.id, cmsgpack.pack(ending), 'PX', milliseconds(lifetime))
 end
 
 local function stop(job, how)
@@ -159,10 +169,11 @@ function operations.add()
     if earlier and earlier.state ~= 'dead' then
       table.insert(duplicates, id)
     else
-      if earlier then remove(earlier) end
+      if earlier then remove(earlier) else forget(id) end
       local job = {
         id = id, seq = last + index, priority = request.priority, added = now, attempts = 0,
         errors = {}, max_attempts = request.max_attempts, awaited = request.awaited,
+        stamp = request.stamp,
       }
       call('HSET', PAYLOADS, id, request.payloads[index])
       enter(job, due and 'delayed' or 'waiting', due)
@@ -200,7 +211,7 @@ function operations.finish()
   if (request.result or job.awaited) and lifetime > 0 then
     local result = request.result or cmsgpack.pack(nil)
     call('SET', prefix .. 'result:' .. job.id, result, 'PX', milliseconds(lifetime))
-    if job.progress then store_ending(job, lifetime) end
+    store_ending(job, lifetime)
   end
   return true
 end
@@ -236,6 +247,7 @@ function operations.cancel()
   catch_up()
   local job = load(request.id)
   if not job or job.state == 'dead' or (request.only_untried and job.attempts > 0) then return end
+  if request.stamp and request.stamp ~= stamp_of(job) then return end
   if job.state ~= 'held' then
     stop(job, 'cancelled')
     return 'cancelled'
@@ -294,5 +306,7 @@ function operations.clear()
 end
 
 function operations.forget()
-  for _, id in ipairs(request.ids) do forget(id) end
+  for index, id in ipairs(request.ids) do
+    if stamp_of(load_ending(id)) == request.stamps[index] then forget(id) end
+  end
 end

@@ -14,18 +14,18 @@ local function oldest_wait()
   end
 end
 
--- Returns the kind of outcome, its content and the progress, or nothing if there is no news.
-local function outcome_of(id)
+-- The job with this id, else the ending of the last one, with its `state` and `result`.
+local function find(id)
   local job = load(id)
-  if job and job.state == 'dead' then
-    local failure = job.errors[#job.errors]
-    return 'dead', type(failure) == 'table' and failure[1] or failure, job.progress
-  elseif job then
-    return job.progress and 'unfinished', nil, job.progress
-  end
-  local result, ending = unpack(call('MGET', prefix .. 'result:' .. id, prefix .. 'ending:' .. id))
-  ending = ending and cmsgpack.unpack(ending) or {}
-  return ending.stopped or result and 'done' or 'gone', result, ending.progress
+  if job then return job end
+  local ending = load_ending(id)
+  ending.result = call('GET', prefix .. 'result:' .. id)
+  ending.state = ending.stopped or ending.result and 'done' or 'gone'
+  return ending
+end
+
+local function outcome(id, job, errors)
+  return {id, stamp_of(job), job.state, binary(job.result), binary(job.progress), errors or {}}
 end
 
 function operations.list_queues()
@@ -67,16 +67,24 @@ function operations.asked_to_stop()
   return tokens
 end
 
+function operations.get_status()
+  catch_up()
+  local job = find(request.id)
+  return outcome(request.id, job, job.errors)
+end
+
 function operations.get_outcomes()
   catch_up()
+  local unfinished = {waiting = true, delayed = true, held = true}
   local outcomes, size, ids_read = {}, 0, 0
   while ids_read < #request.ids and size <= BATCH_BYTES do
     ids_read = ids_read + 1
-    local id = request.ids[ids_read]
-    local kind, content, progress = outcome_of(id)
-    if kind then
-      table.insert(outcomes, {id, kind, binary(content), binary(progress)})
-      size = size + #(content or '') + #(progress or '')
+    local id, stamp = request.ids[ids_read], request.stamps[ids_read]
+    local job = find(id)
+    if stamp_of(job) ~= stamp then job = {stamp = stamp, state = 'gone'} end
+    if job.progress or not unfinished[job.state] then
+      table.insert(outcomes, outcome(id, job, job.state == 'dead' and {job.errors[#job.errors]}))
+      size = size + #(job.result or '') + #(job.progress or '')
     end
   end
   return {outcomes, ids_read, time_until('held')}

@@ -31,7 +31,7 @@ format = tonumber(format)
 if format and (format < OLDEST_FORMAT or format > FORMAT) then
   return redis.error_reply('CALLQFORMAT ' .. format)
 end
--- Format 1's data is read as it is. Its programs could not read what is written from now on.
+-- An earlier format's data is read as it is. Its programs could not read what is written from now on.
 if format and format < FORMAT then set_meta('format', FORMAT) end
 
 local time = call('TIME')

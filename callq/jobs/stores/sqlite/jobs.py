@@ -10,6 +10,7 @@ from callq.jobs.stores.sqlite.tables import LARGE, Tables
 
 ONE_JOB = "queue = ? AND id = ?"
 _NIL = b"\xc0"  # None, in msgpack
+_ENDING = "stamp, progress, errors"  # what an outcome keeps of its job
 _BY_TOKEN = "jobs INDEXED BY jobs_by_token"
 _IN_LINE = "jobs INDEXED BY jobs_in_line"
 _WAITING = f"SELECT 1 FROM {_IN_LINE} WHERE queue = ? AND state = 'waiting' LIMIT 1"
@@ -35,10 +36,11 @@ class JobOperations(Tables):
         place = ("delayed", self.now + request.delay) if request.delay else ("waiting", -priority)
         insert = (
             "INSERT OR IGNORE INTO jobs"
-            " (queue, id, seq, state, turn, priority, added, max_attempts, awaited)"
-            " SELECT ?, id, seq, ?, ?, ?, ?, ?, ? FROM payloads WHERE seq > ? ORDER BY seq"
+            " (queue, id, seq, state, turn, priority, added, max_attempts, awaited, stamp)"
+            " SELECT ?, id, seq, ?, ?, ?, ?, ?, ?, ? FROM payloads WHERE seq > ? ORDER BY seq"
         )
-        terms = (queue, *place, priority, self.now, request.max_attempts, request.awaited, last)
+        options = request.max_attempts, request.awaited, request.stamp
+        terms = (queue, *place, priority, self.now, *options, last)
         added = self.sql(insert, terms).rowcount
         duplicates = []
         if added < len(request.ids):
@@ -60,14 +62,13 @@ class JobOperations(Tables):
 
     def finish(self, request: op.Finish) -> bool:
         queue, id = request.queue, request.id
-        query = f"SELECT seq, awaited, progress FROM jobs WHERE {ONE_JOB} AND token = ?"
+        query = f"SELECT seq, awaited, {_ENDING} FROM jobs WHERE {ONE_JOB} AND token = ?"
         if (row := self.sql(query, (queue, id, request.token)).fetchone()) is None:
             return False
-        seq, awaited, progress = row
+        seq, awaited, *ending = row
         self._remove(queue, id, seq, done=1)
         if request.result or awaited:
-            data = request.result or _NIL
-            self._store_result(queue, id, request.lifetime, data, progress=progress)
+            self._store_result(queue, id, request.lifetime, request.result or _NIL, ending)
         return True
 
     def fail(self, request: op.Fail, back_off: bool = True) -> bool:
@@ -140,8 +141,11 @@ class JobOperations(Tables):
     def cancel(self, request: op.Cancel) -> Literal["cancelled", "stopping"] | None:
         queue, id = request.queue, request.id
         self.catch_up(queue)
-        query = f"SELECT state FROM jobs WHERE {ONE_JOB} AND NOT (? AND attempts)"
-        state = self.value(query, queue, id, request.only_untried)
+        query = (
+            f"SELECT state FROM jobs WHERE {ONE_JOB}"
+            " AND NOT (? AND attempts) AND stamp = coalesce(?, stamp)"
+        )
+        state = self.value(query, queue, id, request.only_untried, request.stamp)
         if state in (None, "dead"):
             return None
         if state != "held":
@@ -182,15 +186,17 @@ class JobOperations(Tables):
         first = "FROM jobs WHERE queue = ?1 ORDER BY id LIMIT ?2"
         terms = queue, self.max_rows
         self.sql(f"DELETE FROM payloads WHERE seq IN (SELECT seq {first})", terms)
-        delete = f"DELETE FROM jobs WHERE queue = ?1 AND id IN (SELECT id {first})"
-        if removed := self.sql(delete, terms).rowcount:
+        chosen = f"WHERE queue = ?1 AND id IN (SELECT id {first})"
+        self.sql(f"DELETE FROM results {chosen}", terms)  # of earlier jobs with these keys
+        if removed := self.sql(f"DELETE FROM jobs {chosen}", terms).rowcount:
             self._resize(queue, -removed)
             self.announce(queue, "outcomes")
         return removed
 
     def forget(self, request: op.Forget) -> None:
-        keys = [(request.queue, id) for id in request.ids]
-        self.sql_many(f"DELETE FROM results WHERE {ONE_JOB}", keys)
+        keys = [(request.queue, *job) for job in zip(request.ids, request.stamps, strict=True)]
+        stamp = "coalesce((SELECT stamp FROM endings WHERE queue = ?1 AND id = ?2), 0)"
+        self.sql_many(f"DELETE FROM results WHERE queue = ?1 AND id = ?2 AND {stamp} = ?3", keys)
 
     def catch_up(self, queue: str) -> None:
         """Apply the passing of time: no process is there to do it in the background."""
@@ -270,10 +276,10 @@ class JobOperations(Tables):
         return duplicates
 
     def _stop(self, queue: str, id: str, how: Literal["cancelled", "interrupted"]) -> None:
-        query = f"SELECT seq, progress FROM jobs WHERE {ONE_JOB}"
-        seq, progress = self.sql(query, (queue, id)).fetchone()
+        query = f"SELECT seq, {_ENDING} FROM jobs WHERE {ONE_JOB}"
+        seq, *ending = self.sql(query, (queue, id)).fetchone()
         self._remove(queue, id, seq)
-        self._store_result(queue, id, rules.RESULT_LIFETIME, b"", progress=progress, stopped=how)
+        self._store_result(queue, id, rules.RESULT_LIFETIME, b"", ending, stopped=how)
 
     def _remove(self, queue: str, id: str, seq: int, done: int = 0) -> None:
         self.sql(f"DELETE FROM jobs WHERE {ONE_JOB}", (queue, id))
@@ -291,10 +297,13 @@ class JobOperations(Tables):
         )
 
     def _store_result(
-        self, queue: str, id: str, lifetime: float, data: bytes, **columns: object
+        self, queue: str, id: str, lifetime: float, data: bytes, ending: Any, **columns: object
     ) -> None:
         self._expire_results()
-        self.insert("results", data, queue=queue, id=id, expires=self.now + lifetime, **columns)
+        stamp, progress, errors = ending
+        columns |= {"expires": self.now + lifetime, "progress": progress}
+        self.insert("results", data, queue=queue, id=id, **columns)
+        self.sql("INSERT INTO endings VALUES (?, ?, ?, ?)", (queue, id, stamp, errors))
 
     def _expire_results(self) -> None:
         expired = "SELECT rowid FROM results WHERE expires < ? LIMIT ?"

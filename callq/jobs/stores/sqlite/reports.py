@@ -5,7 +5,6 @@ import math
 from typing import Any
 
 from callq.jobs import operations as op
-from callq.jobs.failures import FailedAttempt
 from callq.jobs.records import Stats
 from callq.jobs.rules import BATCH_BYTES
 from callq.jobs.stores.sqlite.jobs import ONE_JOB, JobOperations
@@ -46,26 +45,29 @@ class ReportOperations(JobOperations):
         query = "SELECT stopping FROM jobs INDEXED BY jobs_by_token WHERE token = ? AND queue = ?"
         return [token for token in request.tokens if self.value(query, token, request.queue)]
 
+    def get_status(self, request: op.GetStatus) -> op.JobOutcome:
+        self.catch_up(request.queue)
+        return self._outcome(request.queue, request.id)
+
     def get_outcomes(self, request: op.GetOutcomes) -> op.OutcomePage:
         queue = request.queue
         self.catch_up(queue)
-        with_news = self.sql(
-            "SELECT key, value, state, iif(state = 'dead', errors, NULL), progress"
-            " FROM json_each(?) LEFT JOIN jobs ON queue = ? AND jobs.id = value"
-            " WHERE state IS NULL OR state = 'dead' OR progress IS NOT NULL",
+        rows = self.sql(
+            "SELECT key, stamp, state = 'dead' OR progress IS NOT NULL"
+            " FROM json_each(?) LEFT JOIN jobs ON queue = ? AND jobs.id = value",
             (json.dumps(request.ids), queue),
         ).fetchall()
         outcomes, size, ids_read = [], 0, len(request.ids)
-        for index, id, state, errors, progress in with_news:
-            if state is None:
-                outcome = self._stored_outcome(queue, id)
-            elif state == "dead":
-                error = FailedAttempt.read(json.loads(errors)[-1]).text
-                outcome = op.JobOutcome(id, "dead", error.encode(), progress or b"")
-            else:
-                outcome = op.JobOutcome(id, "unfinished", progress=progress)
-            outcomes.append(outcome)
-            if (size := size + len(outcome.content) + len(outcome.progress)) > BATCH_BYTES:
+        for index, stamp_found, has_news in rows:
+            id, stamp = request.ids[index], request.stamps[index]
+            if stamp_found == stamp and not has_news:
+                continue
+            outcome = self._outcome(queue, id)
+            if outcome.stamp != stamp:
+                outcome = op.JobOutcome(id, stamp, "gone")
+            errors = outcome.errors[-1:] if outcome.state == "dead" else []
+            outcomes.append(outcome._replace(errors=errors))
+            if (size := size + len(outcome.result) + len(outcome.progress)) > BATCH_BYTES:
                 ids_read = index + 1
                 break
         return op.OutcomePage(outcomes, ids_read, self.time_until(queue, "held"))
@@ -75,11 +77,21 @@ class ReportOperations(JobOperations):
         payload = self.payload(seq) if with_payload else b""
         return op.StoredJob(id, state, priority, attempts, added, json.loads(errors), payload)
 
-    def _stored_outcome(self, queue: str, id: str) -> op.JobOutcome:
-        query = f"SELECT stopped, data, progress FROM results WHERE {ONE_JOB} AND expires > ?"
-        if (row := self.sql(query, (queue, id, self.now)).fetchone()) is None:
-            return op.JobOutcome(id, "gone")
-        return op.JobOutcome(id, row[0] or "done", row[1], row[2] or b"")
+    def _outcome(self, queue: str, id: str) -> op.JobOutcome:
+        of_job = f"SELECT stamp, state, x'', progress, errors FROM jobs WHERE {ONE_JOB}"
+        of_result = (
+            "SELECT stamp, coalesce(stopped, 'done'), data, progress, errors"
+            f" FROM results LEFT JOIN endings USING (queue, id) WHERE {ONE_JOB} AND expires > ?"
+        )
+        row = (
+            self.sql(of_job, (queue, id)).fetchone()
+            or self.sql(of_result, (queue, id, self.now)).fetchone()
+        )
+        if row is None:
+            return op.JobOutcome(id, 0, "gone")
+        stamp, state, result, progress, errors = row
+        errors = json.loads(errors or "[]")  # A result of format 1 or 2 has no ending.
+        return op.JobOutcome(id, stamp or 0, state, result, progress or b"", errors)
 
     def _oldest_wait(self, queue: str) -> float:
         """The oldest job is the first of some priority, so only those are read."""

@@ -30,6 +30,16 @@ CREATE TABLE messages (
 );
 """
 
+# What a result keeps of its job. In columns after `data`, it would make SQLite copy a large result.
+_ENDINGS_TABLE = """
+CREATE TABLE endings (
+    queue TEXT, id TEXT, stamp INTEGER NOT NULL, errors TEXT NOT NULL, PRIMARY KEY (queue, id)
+) WITHOUT ROWID;
+CREATE TRIGGER delete_ending AFTER DELETE ON results BEGIN
+    DELETE FROM endings WHERE queue = old.queue AND id = old.id;
+END;
+"""
+
 _TABLES = f"""
 CREATE TABLE queues (
     name TEXT PRIMARY KEY,
@@ -58,6 +68,7 @@ CREATE TABLE jobs (
     allowed INTEGER,
     progress BLOB,
     stopping INTEGER,  -- set once its holder is asked to stop
+    stamp INTEGER NOT NULL DEFAULT 0,
     PRIMARY KEY (queue, id)
 ) WITHOUT ROWID;
 CREATE INDEX jobs_in_line ON jobs (queue, state, turn, seq);
@@ -74,6 +85,7 @@ CREATE TABLE results (
 );
 CREATE INDEX results_by_expiry ON results (expires);
 
+{_ENDINGS_TABLE}
 {_TOPIC_TABLES}
 CREATE TABLE receipts (channel TEXT PRIMARY KEY, number, reply, expires) WITHOUT ROWID;
 
@@ -92,14 +104,18 @@ DROP TABLE messages;
 {_TOPIC_TABLES}
 """
 
+_FROM_FORMAT_2 = f"""
+ALTER TABLE jobs ADD COLUMN stamp INTEGER NOT NULL DEFAULT 0;
+{_ENDINGS_TABLE}
+"""
+
 
 def connect(path: str) -> sqlite3.Connection:
     connection = sqlite3.connect(path, timeout=STALL, isolation_level=None, check_same_thread=False)
     try:
         found = _format(connection, path)
-        if (
-            found is None
-        ):  # A commit logs each page that it touches in full, and most jobs are small.
+        if found is None:
+            # A commit logs each page that it touches in full, and most jobs are small.
             connection.execute("PRAGMA page_size = 2048")
         connection.execute("PRAGMA synchronous = FULL")
         connection.execute("PRAGMA fullfsync = ON")  # On macOS, fsync stops at the disk's cache.
@@ -109,8 +125,7 @@ def connect(path: str) -> sqlite3.Connection:
         connection.execute("PRAGMA secure_delete = FAST")
         connection.execute("PRAGMA temp_store = MEMORY")  # The full disk may hold /tmp too.
         if found != FORMAT:
-            upgrade = _FROM_FORMAT_1.format(wall_to_monotonic=time.monotonic() - time.time())
-            script = _TABLES if found is None else upgrade
+            script = _TABLES if found is None else _upgrade_from(found)
             connection.executescript(
                 f"BEGIN IMMEDIATE; {script} PRAGMA user_version = {FORMAT}; COMMIT;"
             )
@@ -119,6 +134,11 @@ def connect(path: str) -> sqlite3.Connection:
         connection.close()
         raise
     return connection
+
+
+def _upgrade_from(version: int) -> str:
+    steps = "".join([_FROM_FORMAT_1, _FROM_FORMAT_2][version - 1 :])
+    return steps.format(wall_to_monotonic=time.monotonic() - time.time())
 
 
 def _format(connection: sqlite3.Connection, path: str) -> int | None:
