@@ -36,7 +36,76 @@ def interpreter_flags() -> list[str]:
     """Options such as -O and -X, which a worker must share to behave as the caller does."""
     import subprocess
 
-    return subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined,no-any-return]
+    flags: list[str] = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
+    # That function knows only a few of the -X options.
+    options = (key if value is True else f"{key}={value}" for key, value in sys._xoptions.items())
+    return flags + [part for each in options if each not in flags for part in ("-X", each)]
+
+
+def forget_exit_handlers() -> None:
+    """In a fork of the caller, which must not finish the caller's work or remove its files."""
+    import atexit
+    import weakref
+
+    atexit._clear()
+    weakref.finalize._registry.clear()  # type: ignore[attr-defined]
+    weakref.finalize._registered_with_atexit = False  # type: ignore[attr-defined]
+
+
+def run_exit_handlers() -> None:
+    """What Python does before it exits, for a fork that has to leave by `os._exit`."""
+    import atexit
+
+    threading._shutdown()  # type: ignore[attr-defined]
+    atexit._run_exitfuncs()
+
+
+def forget_import_locks() -> None:
+    """In a fork, where the imports that hold them will never end."""
+    sys.modules["_frozen_importlib"]._module_locks.clear()
+
+
+def renew_multiprocessing() -> None:
+    """In a fork, as `multiprocessing` does in its own: its locks, queues and proxies start anew."""
+    import atexit
+    from multiprocessing import process
+
+    process._children = set()  # type: ignore[attr-defined]
+    process.current_process()._config.pop("daemon", None)  # type: ignore[attr-defined]
+    if util := sys.modules.get("multiprocessing.util"):
+        util._finalizer_registry.clear()
+        util._run_after_forkers()
+        atexit.register(util._exit_function)  # which sends what is still in a queue
+
+
+def name_process(name: str, number: int, parent: tuple[str, int]) -> None:
+    """Have `multiprocessing` take this process for a child, with that parent's name and pid."""
+    from multiprocessing import process
+
+    own: Any = process
+    own.current_process().name, own.current_process()._identity = name, (number,)
+    # A worker never outlives its caller, so the sentinel is a pipe that never turns readable.
+    own._parent_process = own._ParentProcess(*parent, os.pipe()[0])
+
+
+def is_shared_memory(buffer: Any) -> bool:
+    """Whether it is a map, or what `multiprocessing.RawArray` makes. Only that has a wrapper."""
+    return type(buffer).__module__ == "mmap" or "_wrapper" in getattr(buffer, "__dict__", ())
+
+
+def pickle_for_child(value: Any, hand_down: Callable[[int], int], holder: type) -> bytes:
+    """As `multiprocessing` pickles a new process's arguments. Its locks refuse any other way.
+
+    Each descriptor is given to `hand_down`, and the result is pickled in a `holder`.
+    """
+    from multiprocessing import context, reduction
+
+    starter: Any = SimpleNamespace(duplicate_for_child=hand_down, DupFd=holder)
+    context.set_spawning_popen(starter)
+    try:
+        return bytes(reduction.ForkingPickler.dumps(value))
+    finally:
+        context.set_spawning_popen(None)
 
 
 def sleepers_event() -> int:
@@ -84,6 +153,26 @@ def loky_in_any_folder() -> Iterator[None]:
         yield
     finally:
         spawn.os = os
+
+
+@contextmanager
+def loky_with_flags() -> Iterator[None]:
+    """On POSIX, loky starts Python with none of the caller's options, and has no way to add any."""
+    if sys.platform == "win32":
+        yield
+        return
+    from loky.backend import fork_exec as module
+
+    original = module.fork_exec
+
+    def fork_exec(command: list[str], *args: Any, **kwargs: Any) -> Any:
+        return original([command[0], *interpreter_flags(), *command[1:]], *args, **kwargs)
+
+    module.fork_exec = fork_exec
+    try:
+        yield
+    finally:
+        module.fork_exec = original
 
 
 def disown_trackers() -> None:

@@ -4,6 +4,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple, Protocol, TypeAlias
 
+from callq.errors import Unsupported
+
 # Set in the environment of every worker process.
 WORKER_VARIABLE = "CALLQ_WORKER"
 
@@ -72,13 +74,14 @@ class Backend(ABC):
     """One queue's workers.
 
     The pool calls everything here from one thread, and only `poll` may block. The exceptions are
-    `open`, which the thread that makes the queue calls first, and `wake`. A call that names a
-    worker that is gone does nothing.
+    `wake`, and those that a caller's thread makes before any launch: `hand_down`, `open` and
+    `fork_caller`, in that order. A call that names a worker that is gone does nothing.
     """
 
     can_interrupt = False  # a stop signal raises inside the running task
     can_kill = False  # workers are processes that `kill` really ends
     can_send_ahead = False  # `revoke` is implemented
+    can_fork = False  # `fork_caller` is implemented
     local = True  # workers see the caller's files, and start promptly
     launches = True  # False when someone else starts the workers, who may never come
     in_process = False  # workers share the caller's interpreter
@@ -86,6 +89,14 @@ class Backend(ABC):
 
     def open(self) -> None:  # noqa: B027
         """Acquire what the backend needs. An error here reaches whoever made the queue."""
+
+    def hand_down(self, descriptor: int) -> None:
+        """Have every worker inherit this descriptor, under the same number."""
+        raise Unsupported(f"{type(self).__name__} cannot pass a descriptor to its workers")
+
+    def fork_caller(self, preload: Sequence[str], capture: bool) -> None:
+        """Fork a template from this thread now, and every worker from that. See `Launch`."""
+        raise NotImplementedError
 
     @abstractmethod
     def launch(self, launch: Launch) -> None:

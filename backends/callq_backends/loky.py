@@ -30,7 +30,9 @@ def callq_backend(name: str) -> Backend:
 
 
 class _Worker:
-    def __init__(self, launch: Launch, events: "SimpleQueue[Event | None]") -> None:
+    def __init__(
+        self, launch: Launch, handed_down: list[int], events: "SimpleQueue[Event | None]"
+    ) -> None:
         self._identity, self._events = launch.identity, events
         self._paused, self._nudge = False, Pipe(False)
         self._decoder = framing.Decoder()
@@ -42,7 +44,7 @@ class _Worker:
         self.room = threading.Semaphore(_MOST_UNPOLLED)
         self.listener = threading.Thread(target=self._listen, name="callq-loky", daemon=True)
         self._writer = threading.Thread(target=self._write, name="callq-loky", daemon=True)
-        self.process = loky_launch.LokyProcess(launch)
+        self.process = loky_launch.LokyProcess(launch, handed_down)
         try:
             self.listener.start()
         except BaseException:
@@ -155,12 +157,16 @@ class LokyBackend(Backend):
     def __init__(self) -> None:
         self._workers: dict[int, _Worker] = {}
         self._events: SimpleQueue[Event | None] = SimpleQueue()
+        self._handed_down: list[int] = []
+
+    def hand_down(self, descriptor: int) -> None:
+        self._handed_down.append(descriptor)
 
     def open(self) -> None:
         loky_launch.refuse_if_unusable()
 
     def launch(self, launch: Launch) -> None:
-        self._workers[launch.identity] = _Worker(launch, self._events)
+        self._workers[launch.identity] = _Worker(launch, self._handed_down, self._events)
 
     def send(self, identity: int, messages: Sequence[Message]) -> None:
         if worker := self._workers.get(identity):

@@ -15,7 +15,6 @@ from callq_backends.processes.local import LocalBackend
 from callq_backends.processes.streams import Reader, Writer
 
 _BUFFER_BYTES = 1 << 19  # large data moves fastest in pieces that stay in the cache
-_WORKER_MODULE = "callq_backends.processes.pipe_worker"
 
 
 @hookimpl
@@ -33,6 +32,7 @@ class _Line:
 
 class SubprocessBackend(LocalBackend):
     can_send_ahead = True
+    _worker_module = "callq_backends.processes.pipe_worker"
 
     def open(self) -> None:
         super().open()
@@ -44,7 +44,7 @@ class SubprocessBackend(LocalBackend):
             for end in (ours, theirs):
                 end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _BUFFER_BYTES)
             os.set_blocking(theirs.fileno(), True)  # which gevent's and eventlet's are not
-            self._adopt(child := WorkerProcess(launch, _WORKER_MODULE, theirs))
+            self._adopt(child := WorkerProcess(launch, self._worker_module, theirs))
         except BaseException:
             ours.close()
             theirs.close()

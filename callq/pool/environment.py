@@ -63,11 +63,14 @@ def with_thread_caps(variables: Mapping[str, str], cpus: int) -> dict[str, str]:
     return {**caps, _OURS: listed, "LOKY_MAX_CPU_COUNT": share, **variables}
 
 
-def for_worker(backend: Backend, chosen: Mapping[str, str], pool_size: int) -> dict[str, str]:
+def for_worker(
+    backend: Backend, chosen: Mapping[str, str], pool_size: int, hash_seed: str
+) -> dict[str, str]:
     """A remote worker's share of the CPUs is worked out on its own machine."""
     if backend.in_process:
         return {}
+    variables = {WORKER_VARIABLE: "1", **inheritance.with_hash_seed(hash_seed, chosen)}
     if not backend.local:
-        return {WORKER_VARIABLE: "1", **chosen}
-    variables = {WORKER_VARIABLE: "1", **with_thread_caps(chosen, cpu_share(pool_size))}
+        return variables
+    variables |= with_thread_caps(chosen, cpu_share(pool_size))
     return variables | inheritance.describe(variables, chosen)

@@ -204,8 +204,8 @@ class WorkerHandle:
 
 
 def settings_order(client: int, settings: Any, index: int) -> bytes:
-    """A worker's first order, less its limits and its imports."""
-    call = index, 1, None, (), settings, ()
+    """A worker's first order, less its limits. Its imports are None: a template makes its own."""
+    call = index, 1, None, None, settings, ()
     return encode((messages.CONFIGURE, client, 0, None, None, False, None, call))
 
 

@@ -22,7 +22,7 @@ from callq.pool.loan import Loan
 from callq.scheduler import Policy, Scheduler, events
 from callq.scheduler.events import Action, Event
 from callq.scheduler.model import NEVER
-from callq.wire import messages, notices, requests
+from callq.wire import inheritance, messages, notices, requests
 from callq.wire.notices import Loss, Notice
 from callq.wire.requests import Request, Share, Submit
 
@@ -55,6 +55,7 @@ class Pool:
         self._settings: tuple[int, Any] = 0, None  # the latest, and whose they are
         self._generation = 0  # counts restarts and reloads, after which templates are stale
         self._inquiries: dict[WorkerHandle, stacks.Inquiry] = {}
+        self._hash_seed = inheritance.new_hash_seed()
 
     @property
     def is_over(self) -> bool:
@@ -276,7 +277,7 @@ class Pool:
         while self._unlaunched and self._clock() < until:
             identity, index, size = self._unlaunched.pop(next(iter(self._unlaunched)))
             chosen = self._variables[index] if index < len(self._variables) else {}
-            variables = environment.for_worker(self.backend, chosen, size)
+            variables = environment.for_worker(self.backend, chosen, size, self._hash_seed)
             launch = Launch(identity, index, variables, self._output != "inherit", size)
             if self._preload or not self.backend.local:  # `callq worker` has a --preload too
                 self._workers[identity].generation = self._generation

@@ -18,7 +18,7 @@ from callq.wire.requests import GetStack
 STEP_SECONDS = 0.02
 _SILENT_SECONDS = 0.1
 # Nothing marks a dump's end but the outermost frame, or an ellipsis in a very deep stack.
-_ENDS = b"in <module>\n", b"in _run_module_as_main\n", b"...\n"
+_ENDS = b"in <module>\n", b"in _run_module_as_main\n", b"in _bootstrap\n", b"...\n"
 _FRAME = re.compile(r'File "(.*)", line (\d+) in (.*)')
 
 

@@ -24,18 +24,20 @@ import itertools
 import logging
 import os
 import threading
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from functools import partial
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, Protocol
 
-from callq import forks, shipping
+from callq import children, forks, shipping
 from callq.backend import Backend
 from callq.errors import CallqError
+from callq.locks import holding
 from callq.pool import Mailbox
 from callq.queue import observers, reports
 from callq.queue.executors import DeferredExecutor, ElasticExecutor, SerialExecutor
 from callq.queue.interpreter import Interpreter
+from callq.queue.start_methods import Inheritance
 from callq.queue.waiting import SignalSafeEvent, run_shielded
 from callq.wire import messages, notices, requests
 from callq.wire.notices import Ended, Notice, Reported
@@ -75,6 +77,7 @@ class Client:
         ship: Iterable[ModuleType | str] = (),
         output: str = "prefix",
         script: Hashable = None,
+        start_method: str | None = None,
     ) -> None:
         """Clients with the same `script` share its globals in each worker."""
         self.id = next(ids := _new_ids())
@@ -93,8 +96,10 @@ class Client:
         self.over = SignalSafeEvent()
         self._answers: dict[int, _Answer] = {}
         self.interpreter = Interpreter(
-            backend.local and not backend.in_process, ship, script or self.id
+            backend.local and not backend.in_process, ship, script or self.id, start_method
         )
+        self.inheritance = Inheritance(start_method, backend)
+        self.before_launch: list[Callable[[], None]] = []  # what `wake` has yet to do
         self._senders: dict[None, Sender] = {}  # `setdefault` keeps one, if threads race to make it
         self._make_executors([])
 
@@ -119,6 +124,8 @@ class Client:
         publish, interpreter = partial(_publish, self.mailbox, self.id), self.interpreter
         followed = interpreter.reloaded, interpreter.baseline, interpreter.applications
         made = shipping.calls.Sender(self.backend.local, self.ids, publish, *followed)
+        made.script.start_method = interpreter.start_method
+        made.script.first_classes = interpreter.first_classes
         self._senders.setdefault(None, made)
 
     def _make_executors(self, watching: list[Any]) -> None:
@@ -212,13 +219,25 @@ class Client:
 
     def prepare(self) -> None:
         """Before a task: wake a dormant queue, and pass on changes to the caller's interpreter."""
+        if self.dormant and context.is_in_script():
+            raise CallqError(
+                "the script uses a TaskQueue while a worker imports it, as mp_context asks, which "
+                'would start workers without end; put that use under `if __name__ == "__main__":`'
+            )
         if self.dormant and context.is_loading():
             raise CallqError(
                 "a module uses a TaskQueue while a worker imports it, which would start workers "
                 "without end; move its tasks to a module of their own, or that use into a function"
             )
-        self.dormant = False
+        if self.dormant:
+            holding(children.no_forks, self.wake)
         self.follow_interpreter()
+
+    def wake(self) -> None:
+        """Workers may be launched from now on."""
+        while self.before_launch:
+            self.before_launch.pop()()
+        self.dormant = False
 
     def follow_interpreter(self) -> None:
         self.interpreter.update(lambda *news: self.post(requests.Configure(self.id, *news)))
@@ -326,6 +345,7 @@ class Client:
             for sender in self._senders.values():
                 sender.clear()
             self.kept.clear()
+            self.inheritance.close()
             self.unread_maps.clear()
             self.over.set()
 

@@ -55,10 +55,17 @@ def format_stack(stack: Stack) -> str:
     """As a traceback shows it, without the worker's own frames unless it has no others."""
     parts = []
     for thread, frames in stack.items():
-        users = [frame for frame in frames if not _OURS.search(frame[0])]
+        # In a fork of the caller, what lies beneath the worker's loop is the caller's past.
+        loops = [n for n, frame in enumerate(frames) if frame[2] == "serve" and _is_ours(frame)]
+        frames = frames[loops[-1] :] if loops else frames
+        users = [frame for frame in frames if not _is_ours(frame)]
         lines = traceback.format_list([(*frame, None) for frame in users or frames])
         parts.append(f"{thread} (most recent call last):\n{''.join(lines)}")
     return "\n".join(parts).rstrip()
+
+
+def _is_ours(frame: tuple[str, int, str]) -> bool:
+    return _OURS.search(frame[0]) is not None
 
 
 def _doing(items: range | None) -> str:

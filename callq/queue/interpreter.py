@@ -1,6 +1,7 @@
 """The state of the caller's interpreter that workers follow, and noticing when it changes."""
 
 import logging
+import os
 import sys
 import threading
 from collections.abc import Callable, Hashable, Iterable, Iterator
@@ -8,6 +9,7 @@ from importlib import import_module
 from multiprocessing.process import current_process
 from types import FrameType, ModuleType
 from typing import TYPE_CHECKING, Any
+from weakref import WeakSet
 
 from callq import _compat
 from callq.locks import holding
@@ -25,7 +27,13 @@ _meta_path_lock = threading.RLock()
 class Interpreter:
     """While its queue is open it stands among the import system's finders, only to listen."""
 
-    def __init__(self, local: bool, ship: Iterable[ModuleType | str], script: Hashable) -> None:
+    def __init__(
+        self,
+        local: bool,
+        ship: Iterable[ModuleType | str],
+        script: Hashable,
+        start_method: str | None,
+    ) -> None:
         modules = [ship] if isinstance(ship, ModuleType | str) else ship
         self._ship = [import_module(m) if isinstance(m, str) else m for m in modules]
         self.applications = sorted({*applications, *_application()})
@@ -34,6 +42,14 @@ class Interpreter:
         if self.baseline is not None:
             authkey = bytes(current_process().authkey)
             self._fixed |= {"surroundings": tuple(self.baseline), "authkey": authkey}
+            self._fixed["caller"] = current_process().name, os.getpid()
+        self.start_method = start_method
+        # A notebook may define a class again, and the workers' class of that name is then another.
+        self.first_classes: WeakSet[type] = WeakSet()
+        if start_method is not None:
+            self._fixed |= {"start_method": start_method, "main": (main := _main())}
+            values = vars(sys.modules["__main__"]) if main or start_method == "fork" else {}
+            self.first_classes.update(x for x in [*values.values()] if issubclass(type(x), type))
         self.reloaded: list[str] = []  # since the workers were last told
         self._level_marks = _compat.emptied_when_levels_change()
         self._mark = object()
@@ -72,6 +88,8 @@ class Interpreter:
         shipped = _sources(self._ship) if reloaded else self.settings["shipped"]
         hook = getattr(logging.Logger.callHandlers, "__module__", None)
         new = {"levels": _levels(), "log_hook": hook, "shipped": shipped, **self._fixed}
+        if self.start_method == "fork":  # its template has these as they were before
+            new["stale"] = [*dict.fromkeys([*self.settings.get("stale", ()), *reloaded])]
         if self._is_local:
             new["path"] = [str(entry) for entry in path]
         if reloaded or new != self.settings:
@@ -87,6 +105,18 @@ def _application() -> list[str]:
         frame = frame.f_back
     package = frame and installed_package(frame.f_code.co_filename)
     return [package] if package and package != "joblib" else []
+
+
+def _main() -> tuple[str | None, str] | None:
+    """The script's name under `python -m`, and its file. None if it cannot be imported.
+
+    A package's `__main__.py` is by custom not guarded, so `multiprocessing` leaves it alone too.
+    """
+    main = vars(sys.modules["__main__"])
+    name, file = getattr(main.get("__spec__"), "name", None), main.get("__file__")
+    if name is not None:
+        return None if name.rpartition(".")[2] == "__main__" else (name, str(file))
+    return (None, os.path.abspath(file)) if file and os.path.isfile(file) else None
 
 
 def _levels() -> dict[str, int]:

@@ -24,6 +24,12 @@ def start(
     if _exiting:
         raise RuntimeError("cannot start a queue after interpreter shutdown")
     client.mailbox.open()
+    try:
+        if not client.dormant:
+            client.wake()
+    except BaseException:  # it could not fork
+        client.backend.close()
+        raise
     client.mailbox.post_when_dropped(queue, requests.Close(client.id, dropped=True))
     client.join(initializer, failure)
     client.mailbox.start()

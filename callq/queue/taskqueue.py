@@ -5,15 +5,16 @@ import sys
 import weakref
 from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import replace
+from functools import partial
 from types import ModuleType
-from typing import Any, Literal, ParamSpec, TypeVar, cast, overload
+from typing import TYPE_CHECKING, Any, Literal, ParamSpec, TypeVar, cast, overload
 
 from callq import children, forks, shipping
 from callq.backend import Backend
 from callq.errors import SerializationError, Unsupported
 from callq.plugins import DEFAULT_BACKEND, find_plugin, make_backend
 from callq.pool import InlineMailbox, Mailbox, Policy, Pool, ThreadMailbox, environment
-from callq.queue import arguments, lifetime, setups
+from callq.queue import arguments, lifetime, setups, start_methods
 from callq.queue.calls import FutureCall, StackCall
 from callq.queue.client import Client
 from callq.queue.future import Future
@@ -27,6 +28,9 @@ from callq.wire.notices import Reply, Status
 from callq.wire.requests import NO_TERMS, SetUp, Terms
 from callq.worker import context
 from callq.worker.memory import resident_bytes
+
+if TYPE_CHECKING:
+    from multiprocessing.context import BaseContext
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -48,7 +52,8 @@ class TaskQueue(View):
 
     Args:
         max_workers: How many workers; by default, one for each CPU. 0 runs tasks inline.
-        mp_context: Refused. Workers are never forks of the caller.
+        mp_context: A `multiprocessing` context, or its name. With "spawn" or "forkserver" each
+            worker first imports the script, and with "fork" it is a copy of the caller.
         initializer: The first set-up of every worker, called with `initargs`.
         name: Share one pool, in a process of its own, with every process of this project that makes
             the same queue. `shutdown` then ends only this process's use of it.
@@ -77,7 +82,7 @@ class TaskQueue(View):
     def __init__(
         self,
         max_workers: int | None = None,
-        mp_context: None = None,
+        mp_context: "BaseContext | str | None" = None,
         initializer: Callable[..., object] | None = None,
         initargs: Iterable[Any] = (),
         *,
@@ -96,11 +101,6 @@ class TaskQueue(View):
         ship: Iterable[ModuleType | str] = (),
         preload: Iterable[ModuleType | str] = (),
     ) -> None:
-        if mp_context is not None:
-            raise ValueError(
-                "mp_context is not supported: workers are always fresh interpreters, never "
-                "forks, and backend= chooses how they start"
-            )
         forks.notice()
         if initializer is not None and not callable(initializer):
             raise TypeError("initializer must be a callable")
@@ -108,6 +108,7 @@ class TaskQueue(View):
             raise ValueError(f'output must be "prefix", "inherit" or "discard", not {output!r}')
         self.name = None if name is None else arguments.queue_name(name)
         transport, registered, size = _choose(backend, max_workers)
+        method = start_methods.choose(mp_context, transport, self.name is not None)
         if env and transport.in_process:
             raise Unsupported(f"{type(transport).__name__} has no processes to give env to")
         if max_memory is not None:
@@ -125,7 +126,9 @@ class TaskQueue(View):
         if self.name is None or transport.in_process or policy.dormant:
             pool = Pool(transport, policy, shown, self._variables, max_memory, modules)
             mailbox = ThreadMailbox(pool) if transport.needs_driver else InlineMailbox(pool)
-            client = Client(mailbox, transport, ship, shown)
+            client = Client(mailbox, transport, ship, shown, None, method)
+            if method == "fork":
+                client.before_launch = [partial(transport.fork_caller, modules, shown != "inherit")]
         else:
             parameters = registered, policy, shown, self._variables, max_memory, modules
             mailbox = _connect(self.name, parameters, (initializer, (*initargs, self.seed), {}))
@@ -141,9 +144,12 @@ class TaskQueue(View):
     def _pack_initializer(
         self, fn: Any, args: tuple[Any, ...]
     ) -> tuple[SetUp | None, Reply | None]:
-        id = next(self._client.ids)
+        if fn is None:
+            return None, None
+        client = self._client
         try:
-            return fn and setups.pack(self._client, id, NO_TERMS, (fn, args, {})), None
+            fn, args = client.inheritance.pass_on(fn, args, client.sender.script.can_copy)
+            return setups.pack(client, next(client.ids), NO_TERMS, (fn, args, {})), None
         except SerializationError as error:
             return None, Reply(0, 0, 0, 0.0, (), 0, shipping.replies.encode_error(error))
 

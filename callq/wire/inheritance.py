@@ -9,6 +9,24 @@ import zlib
 from collections.abc import Collection, Mapping
 
 _INHERITED, _CHOSEN = "CALLQ_INHERITED", "CALLQ_CHOSEN"
+_HASH_SEED, _HASH_SEED_IS_OURS = "PYTHONHASHSEED", "CALLQ_HASH_SEED"
+
+
+def new_hash_seed() -> str:
+    """For all the workers of one queue. It is the caller's own, if the caller was given one."""
+    given = os.environ.get(_HASH_SEED, "").strip()
+    return given if given.isdecimal() else str(int.from_bytes(os.urandom(4)) or 1)
+
+
+def with_hash_seed(seed: str, chosen: Mapping[str, str]) -> dict[str, str]:
+    ours = {} if _HASH_SEED in chosen else {_HASH_SEED: seed, _HASH_SEED_IS_OURS: "1"}
+    return {**ours, **chosen}
+
+
+def hide_hash_seed() -> None:
+    """In a worker. It is another in each run, so no task or command may come to depend on it."""
+    if os.environ.pop(_HASH_SEED_IS_OURS, None):
+        del os.environ[_HASH_SEED]
 
 
 def describe(given: Collection[str], chosen: Collection[str]) -> dict[str, str]:

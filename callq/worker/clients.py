@@ -4,12 +4,20 @@ Each client has its own settings. Clients that run the same script share that sc
 classes, so what one's set-up loaded is there for all. Those of different scripts are kept apart.
 """
 
+import os
+import sys
 from collections.abc import Callable, Hashable, Sequence
 from functools import partial
+from importlib import reload
+from types import ModuleType
 from typing import Any
 
+from callq import _compat
+from callq.shipping.importable import is_own
 from callq.shipping.script.namespaces import Common, Receiver
-from callq.worker import logs, output
+from callq.worker import logs, output, script
+from callq.worker.context import process_name
+from callq.worker.imports import when_imported
 from callq.worker.seeds import Streams
 from callq.worker.settings import Settings
 
@@ -21,6 +29,7 @@ class Clients:
         self._receivers: dict[Hashable, Receiver] = {}  # by script
         self._settings_of: dict[int, dict[str, Any]] = {}
         self._streams, self._settings = streams, Settings()
+        self._has_started = False
 
     def configure(self, client: int, settings: dict[str, Any], reloaded: Sequence[str]) -> None:
         self._settings_of[client] = settings
@@ -28,11 +37,29 @@ class Clients:
         if self.common.own_process:
             self._settings.apply(settings, reloaded)
 
+    def start(self, index: int, settings: dict[str, Any]) -> None:
+        """Once, before the first set-up: name the process, and do as `mp_context` asks."""
+        if self._has_started or not self.common.own_process:
+            return
+        self._has_started = True
+        name, parent = process_name(index), settings.get("caller", ("MainProcess", os.getppid()))
+        when_imported("multiprocessing", lambda _: _compat.name_process(name, index + 1, parent))
+        receiver, method = self._receivers[settings["script"]], settings.get("start_method")
+        if method == "spawn" and settings["main"]:
+            module, file = settings["main"]
+            script.run(receiver.main, module, file, self._streams)
+        elif method == "fork":
+            for stale in filter(sys.modules.__contains__, settings["stale"]):
+                reload(sys.modules[stale])
+            self._streams.inherit(["__main__", *_own_modules()])
+        if method is not None:
+            receiver.namespace(("__main__", 0))  # which notes what it holds now
+
     def turn_to(self, client: int) -> Receiver:
         settings = self._settings_of[client]
-        if (receiver := self._receivers.get(script := settings["script"])) is None:
-            adopt = partial(self._streams.adopt, script)
-            receiver = self._receivers[script] = Receiver(self.common, adopt)
+        if (receiver := self._receivers.get(key := settings["script"])) is None:
+            adopt, method = partial(self._streams.adopt, key), settings.get("start_method")
+            receiver = self._receivers[key] = Receiver(self.common, adopt, method)
         receiver.activate()
         if self.common.own_process:
             output.mark(client)
@@ -49,6 +76,12 @@ class Clients:
             receiver.unbind(handle)
 
     def forget(self, client: int) -> None:
-        script = self._settings_of.pop(client)["script"]
-        if all(settings["script"] != script for settings in self._settings_of.values()):
-            self._receivers.pop(script, None)
+        key = self._settings_of.pop(client)["script"]
+        if all(settings["script"] != key for settings in self._settings_of.values()):
+            self._receivers.pop(key, None)
+
+
+def _own_modules() -> list[str]:
+    """A lazy module has a class of its own, and looking inside one would import it."""
+    modules = [(name, x) for name, x in list(sys.modules.items()) if type(x) is ModuleType]
+    return [name for name, module in modules if is_own(vars(module).get("__file__"))]

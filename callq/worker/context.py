@@ -4,11 +4,12 @@ import sys
 import threading
 import warnings
 from contextvars import ContextVar
-from types import FrameType, SimpleNamespace
+from types import SimpleNamespace
 from typing import Any
 
 from callq import _compat
 from callq.errors import CallqError
+from callq.worker import control
 from callq.worker.reporting import Reporter
 
 
@@ -25,6 +26,7 @@ class Context:
 
     queues_opened = 0
     _client = 0
+    _in_script = False  # the worker is importing the caller's script
 
     def __init__(self, worker: int, state: SimpleNamespace, reporter: Reporter) -> None:
         self.worker, self.state, self._reporter = worker, state, reporter
@@ -67,14 +69,21 @@ def current() -> Context:
 
 def is_importing() -> bool:
     """Whether this is a worker running the top level of a module."""
-    frame: FrameType | None = sys._getframe() if of_process is not None else None
-    while frame is not None and not _compat.is_import(frame):
-        frame = frame.f_back
-    return frame is not None
+    frames = control.own_frames(sys._getframe()) if of_process is not None else ()
+    return is_in_script() or any(map(_compat.is_import, frames))
+
+
+def is_in_script() -> bool:
+    return of_process is not None and of_process._in_script
 
 
 def is_loading() -> bool:
     return of_process is not None and of_process.loading
+
+
+def process_name(worker: int) -> str:
+    """Numbered from 1, as those of `multiprocessing` are."""
+    return f"CallqProcess-{worker + 1}"
 
 
 def forward_warnings() -> None:

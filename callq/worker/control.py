@@ -5,7 +5,7 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import CodeType, FrameType
 from typing import Any, Protocol, TypeVar
 
@@ -19,6 +19,8 @@ F = TypeVar("F", bound=Callable[..., Any])
 _FRESH = 1e-4
 
 _protected: set[CodeType] = set()
+# Where the worker began. In a fork of the caller, the frames beneath it are the caller's past.
+first_frame: FrameType | None = None
 
 
 def uninterruptible(function: F) -> F:
@@ -173,8 +175,11 @@ class SignalControl(Control):
 
 
 def _is_protected(frame: FrameType | None) -> bool:
-    while frame is not None:
-        if frame.f_code in _protected or _compat.is_import(frame):
-            return True
+    return any(each.f_code in _protected or _compat.is_import(each) for each in own_frames(frame))
+
+
+def own_frames(frame: FrameType | None) -> Iterator[FrameType]:
+    """This frame and those beneath it, as far as they are the worker's."""
+    while frame is not None and frame is not first_frame:
+        yield frame
         frame = frame.f_back
-    return False

@@ -11,7 +11,7 @@ from callq import _compat
 from callq.shipping.objects.replies import encode_error, pickled
 from callq.wire import records
 from callq.wire.messages import LOG
-from callq.worker.context import current
+from callq.worker.context import current, process_name
 from callq.worker.control import uninterruptible
 from callq.worker.reporting import Reporter
 
@@ -47,7 +47,10 @@ def forward() -> Callable[[], None]:
         """Drop the caller's hook if importing the app has added it here, or it would run twice."""
         if getattr(logging.Logger.callHandlers, "__module__", "") == callers_hook:
             _compat.replace_call_handlers(call_handlers)
-        return factory(*args, **kwargs)
+        record = factory(*args, **kwargs)
+        if record.processName == "MainProcess":  # nothing has imported multiprocessing
+            record.processName = process_name(current().worker)
+        return record
 
     def stop() -> None:
         global callers_hook

@@ -162,7 +162,7 @@ class Worker(Runner):
         index: int,
         concurrency: int,
         max_memory: int | None,
-        preload: Sequence[str],
+        preload: Sequence[str] | None,
         settings: Any,
         reloaded: Any,
     ) -> None:
@@ -176,8 +176,11 @@ class Worker(Runner):
             self.greeting = None
         self._clients.configure(self.context._client, settings, reloaded)
         self._turn_to(self.context._client)
+        if preload is None:  # this is a template, and the rest is for each of its forks
+            return
         for name in (*self.preload, *preload):
             import_module(name)
+        self._clients.start(index, settings)
 
     def _forget(self, what: str, key: Any) -> None:
         if what == "session":

@@ -11,9 +11,9 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from callq.backend import Channel
+from callq.wire import inheritance
 from callq.wire.messages import LEAVING, PAUSE, SHOW_STACK, STACK, TIDYING, TRACEABLE
-from callq.worker import context, logs, output, stacks
-from callq.worker.control import SignalControl
+from callq.worker import context, control, logs, output, stacks
 from callq.worker.imports import ImportWatcher
 from callq.worker.loop import Worker
 
@@ -36,10 +36,11 @@ def serve(
         from callq.children import kill_on_hangup
 
         kill_on_hangup(lifeline, os.getpid())
+    control.first_frame = sys._getframe()
+    inheritance.hide_hash_seed()
     output.prepare()
     faulthandler.enable(2, all_threads=False)
-    control = SignalControl()
-    worker = Worker(channel, control, own_process=True)
+    worker = Worker(channel, control.SignalControl(), own_process=True)
     context.of_process = worker.context
     sys.meta_path.insert(0, ImportWatcher(worker.streams))
 
@@ -61,6 +62,8 @@ def serve(
             _thread.start_new_thread(worker.reporter.report, (LEAVING, None))
 
     def leave_channel_to_parent() -> None:
+        if worker.forked:  # this is a fork's fork, which may be a worker of another queue
+            return
         worker.forked = True
         context.current()._reporter.muted = True
         if signal.getsignal(signal.SIGTERM) is leave:

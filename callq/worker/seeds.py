@@ -115,6 +115,10 @@ class Streams:
             for name, found in ({} if self._own_process else _callers_own()).items():
                 _start(name, found, seed)
 
+    def inherit(self, modules: list[str]) -> None:
+        """This is a fork of the caller, which had imported these."""
+        self._after_imports(modules, {})
+
     def diverge(self, unseeded: list[Any]) -> None:
         """This is a fork. Set-ups still draw as its siblings' do, except from these generators."""
         with self.setting_up(list):

@@ -31,7 +31,7 @@ def test_the_public_names():
         ({"max_workers": -1}, ValueError, "must be greater than 0"),
         ({"max_workers": "2"}, TypeError, "max_workers must be an integer"),
         ({"max_workers": 10**9}, ValueError, "at most"),
-        ({"mp_context": multiprocessing.get_context("spawn")}, ValueError, "fresh interpreters"),
+        ({"mp_context": "threads"}, ValueError, "a multiprocessing context"),
         ({"initializer": 1}, TypeError, "callable"),
         ({"backend": "zeromq"}, ValueError, "inline, loky, subprocess, thread, zmq"),
         ({"backend": "zeromq", "max_workers": 0}, ValueError, "unknown backend"),

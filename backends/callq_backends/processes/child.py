@@ -53,21 +53,21 @@ class Process(Protocol):
 
 
 def interpreter(
-    module: str, arguments: Sequence[str], files: Sequence[File], launch: Launch, output: list[File]
+    module: str, arguments: Sequence[str], files: Sequence[File], worker: "WorkerProcess"
 ) -> children.Child:
     """Runs `module.main(descriptors, *arguments)`, where the first lists the numbers of `files`."""
     numbers = [file.fileno() for file in files]
     given = [",".join(map(str, numbers)), *arguments]
     boot = ["-P", "-u", "-c", _BOOT, module, str(len(given))]
     path = [os.path.abspath(entry) for entry in sys.path]
-    stdout, stderr = output or (None, None)
+    stdout, stderr = worker.their_output or (None, None)
     return children.Child(
         [children.python(), *_compat.interpreter_flags(), *boot, *given, *path],
         stdin=subprocess.DEVNULL,
         stdout=stdout,
         stderr=stderr,
-        pass_fds=numbers,
-        env={**os.environ, **launch.env},
+        pass_fds=[*numbers, *worker.handed_down],
+        env={**os.environ, **worker.launch.env},
     )
 
 
@@ -93,6 +93,7 @@ class WorkerProcess:
     """Its channel will be `module.connect(tokens, line, *arguments)`. It takes `line` over."""
 
     process: Process
+    handed_down: Sequence[int] = ()  # descriptors of the caller's, which it inherits
 
     def __init__(self, launch: Launch, module: str, line: File, *arguments: str) -> None:
         self.launch, self.identity = launch, launch.identity
@@ -121,7 +122,7 @@ class WorkerProcess:
 
     def spawn(self) -> None:
         main, arguments = "callq_backends.processes.child_main", [self.module, *self.arguments]
-        child = interpreter(main, arguments, self.their_lines, self.launch, self.their_output)
+        child = interpreter(main, arguments, self.their_lines, self)
         self.run_in(Spawned(child))
         self.close_theirs()
 

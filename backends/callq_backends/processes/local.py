@@ -27,7 +27,14 @@ class LocalBackend(Backend):
     """Watches children's exits and output. A subclass moves their messages."""
 
     can_interrupt = can_kill = True
+    can_fork = sys.platform == "linux"  # on macOS, the system's own libraries do not survive it
+    _worker_module: str  # see `WorkerProcess`
     _templates: "Templates | None" = None
+    _handed_down: tuple[int, ...] = ()
+    _forks_caller = False
+
+    def hand_down(self, descriptor: int) -> None:
+        self._handed_down += (descriptor,)
 
     def open(self) -> None:
         children.python()  # raises if there is none to start
@@ -38,6 +45,10 @@ class LocalBackend(Backend):
         self._waker = system.Waker()
         self._watch(self._waker.reading, self._waker.clear)
 
+    def fork_caller(self, preload: Sequence[str], capture: bool) -> None:
+        self._forks_caller = True
+        self._made_templates().copy_caller(self._worker_module, preload, capture)
+
     def _watch(self, file: Any, handler: Handler) -> None:
         self._selector.register(file, selectors.EVENT_READ, handler)
 
@@ -46,6 +57,7 @@ class LocalBackend(Backend):
             self._selector.unregister(file)
 
     def _adopt(self, child: WorkerProcess) -> None:
+        child.handed_down = self._handed_down
         try:
             self._start(child, bool(child.launch.preload))
         except BaseException:
@@ -56,18 +68,18 @@ class LocalBackend(Backend):
         self.pause_output(child.identity, False)
 
     def _start(self, child: WorkerProcess, may_fork: bool) -> None:
-        # On macOS, the system's own libraries do not survive a fork.
-        if not (may_fork and sys.platform == "linux" and self._fork(child)):
+        may_fork = self._forks_caller or (may_fork and self.can_fork)
+        if not (may_fork and self._made_templates().fork(child)):
             child.spawn()
             self._on_started(child, self._events)
         self._watch(child.process.news, partial(self._on_news, child))
 
-    def _fork(self, child: WorkerProcess) -> bool:
+    def _made_templates(self) -> "Templates":
         if self._templates is None:
             from callq_backends.processes.templates import Templates
 
             self._templates = Templates(self._watch, self._unwatch, self._start_again)
-        return self._templates.fork(child)
+        return self._templates
 
     def _start_again(self, child: WorkerProcess, may_fork: bool) -> None:
         """The template that it waited for has ended."""

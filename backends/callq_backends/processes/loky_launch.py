@@ -25,7 +25,7 @@ _PIPE_BYTES = 1 << 16
 
 
 class LokyProcess:
-    def __init__(self, launch: Launch) -> None:
+    def __init__(self, launch: Launch, handed_down: list[int]) -> None:
         self.output: dict[Readable, int] = {}
         with children.no_forks, ExitStack() as ours, ExitStack() as theirs:
             orders, self.write_some, self.stop_writing = _line_to_worker(ours)
@@ -40,9 +40,10 @@ class LokyProcess:
             self._process = get_context("loky").Process(
                 target=loky_worker.main,
                 args=[_compat.Inherited(end.fileno()) for end in ends],
+                kwargs={"handed_down": [*map(_compat.Inherited, handed_down)]},
                 env={"PYTHONSAFEPATH": "1", "PYTHONUNBUFFERED": "1", **launch.env},
             )
-            with _compat.loky_in_any_folder():
+            with _compat.loky_in_any_folder(), _compat.loky_with_flags():
                 self._process.start()
             if system.has_green_threads():
                 _compat.disown_trackers()

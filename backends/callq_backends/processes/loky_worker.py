@@ -77,7 +77,8 @@ class PipeChannel:
             write(self._replies.write, message)
 
 
-def main(*inherited: int) -> None:
+def main(*inherited: int, handed_down: list[int]) -> None:
+    """`handed_down` is an argument only so that loky leaves those descriptors open."""
     orders, signals, replies, *output = map(_descriptor, inherited)
     if not output and sys.stdout is None:  # under pythonw there is none to inherit
         output = [os.open(os.devnull, os.O_WRONLY) for _ in (1, 2)]

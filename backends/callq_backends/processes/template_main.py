@@ -3,6 +3,9 @@
 So the imports meet all that they would in any worker: the caller's path and settings, shipped
 modules, and the watch on generators. Each fork returns from `prepare` with lines of its own, and
 carries on as a worker. The first also passes on what the imports logged and warned of.
+
+A copy of the caller is a template too. It has those settings already, and is not inspected: forking
+it is the user's choice, and there is no other way to start its workers.
 """
 
 import gc
@@ -12,17 +15,20 @@ import select
 import signal
 import socket
 import sys
+import time
 import warnings
 import weakref
-from collections.abc import Iterator, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from importlib import import_module, invalidate_caches
 from io import FileIO
 from typing import Any, NoReturn
 
-from callq import children
+from callq import _compat, children
 from callq.backend import Channel, Message
+from callq.wire import inheritance
 from callq.worker import process
 from callq.worker.loop import Worker
 from callq.worker.unseeded import finding_unseeded
@@ -43,9 +49,13 @@ _MOST_DESCRIPTORS = 6
 
 def main(descriptors: str, module: str) -> None:
     line, plan = child_main.inherited(descriptors)
-    with ExitStack() as channel:
-        template = _Template(socket.socket(fileno=line), plan, child_main.load(module)[0], channel)
-        process.serve(template.reports, template.next_signal, prepare=template.prepare)
+    with open(plan, "rb") as file:
+        preload, settings, capture = marshal.load(file)
+    _Fresh(socket.socket(fileno=line), module, preload, capture, settings).serve()
+
+
+def serve_as_copy(line: socket.socket, module: str, preload: Sequence[str], capture: bool) -> None:
+    _Copy(line, module, preload, capture).serve()
 
 
 class _Reports:
@@ -75,42 +85,47 @@ class _Reports:
         channel.receive = receive_first
 
 
-class _Template:
+class _Template(ABC):
     def __init__(
-        self, line: socket.socket, plan: int, connect: child_main.Connect, channel: ExitStack
+        self, line: socket.socket, module: str, preload: Sequence[str], capture: bool
     ) -> None:
-        self._line, self._connect, self._channel = children.private(line), connect, channel
-        with open(plan, "rb") as file:
-            self._modules, self._settings, self._capture = marshal.load(file)
+        self._line, self._connect = children.private(line), child_main.load(module)[0]
+        self._modules, self._capture = preload, capture
         self.reports = _Reports()
         self._news: dict[int, FileIO] = {}  # by pid
         self._finalizers: list[Any] = []
 
-    def next_signal(self) -> bytes:
+    def serve(self) -> None:
+        with ExitStack() as self._channel:
+            process.serve(self.reports, self._next_signal, prepare=self._prepare)
+
+    def _next_signal(self) -> bytes:
         return child_main.next_signal(self._signals)
 
-    def prepare(self, worker: Worker) -> None:
-        """Returns in each fork, and never in the template."""
-        worker.handle((1, self._settings, ()))
-        worker.control.current = 0  # or a flood of records would wait for a queue to hear them
-        inspector = Inspector(worker.context)
-        try:
-            # As in a set-up, generators stay as the imports leave them until those have ended.
-            with worker.streams.setting_up(list), finding_unseeded() as generators:
-                for name in self._modules:
-                    import_module(name)
-                    inspector.check(name)
-        except (Unfit, Refused) as error:
-            self._give_up(UNFIT if type(error) is Unfit else REFUSED, str(error))
-        except BaseException:  # each worker will meet it too, and report it
-            self._give_up(b"", "")
-        inspector.finish()
+    @abstractmethod
+    def _load(self, worker: Worker) -> list[Any]:
+        """Import the modules. Returns the generators that each fork must seed anew."""
+
+    @abstractmethod
+    def _on_fork(self, variables: Mapping[str, str]) -> None:
+        """In each fork, with the variables of its launch."""
+
+    def _import(self, worker: Worker, import_one: Callable[[str], None]) -> list[Any]:
+        # As in a set-up, generators stay as the imports leave them until those have ended.
+        with worker.streams.setting_up(list), finding_unseeded() as generators:
+            for name in self._modules:
+                import_one(name)
         self._take_finalizers()
+        return generators
+
+    def _prepare(self, worker: Worker) -> None:
+        """Returns in each fork, and never in the template."""
+        generators = self._load(worker)
         worker.control.reported = 0
         self._release_output()
         gc.freeze()  # a collection writes to each object, and so would copy every page
 
-        arguments, (news, self._signals, tokens, line, *output) = self._fork_on_order()
+        (arguments, variables), (news, self._signals, tokens, line, *output) = self._fork_on_order()
         os.setsid()
         for stream, pipe in enumerate(output, 1):
             os.dup2(pipe, stream)
@@ -118,16 +133,12 @@ class _Template:
         os.write(news, NEWS.pack(STARTED, os.getpid()))
         # It stays open to the very end, and in this process alone.
         os.register_at_fork(after_in_child=partial(_close_once, [news]))
-        inspector.reopen_files()
+        self._on_fork(variables)
         invalidate_caches()
         worker.streams.diverge(generators)
         channel: Channel = self._channel.enter_context(self._connect(tokens, line, *arguments))
         worker.channel = worker.reporter.channel = channel
         self.reports.pass_on(channel)
-
-    def _give_up(self, verdict: bytes, reason: str) -> NoReturn:
-        self._take_finalizers()
-        self._exit(verdict + reason.encode(errors="replace"))
 
     def _take_finalizers(self) -> None:
         """Or the first worker to exit would remove, say, a temporary folder that all are using."""
@@ -145,8 +156,8 @@ class _Template:
             for number in (1, 2) if self._capture else ():
                 os.dup2(nowhere.fileno(), number)
 
-    def _fork_on_order(self) -> tuple[Sequence[str], list[int]]:
-        """In each fork, returns its arguments and its descriptors."""
+    def _fork_on_order(self) -> tuple[Any, list[int]]:
+        """In each fork, returns its order and its descriptors."""
         with _woken_by_children() as wakeups, warnings.catch_warnings(action="ignore"):
             poll = select.poll()
             for file in (self._line, wakeups):
@@ -186,6 +197,56 @@ class _Template:
         with suppress(OSError):
             self._line.send(note[:MOST_BYTES])
         os._exit(0)
+
+
+class _Fresh(_Template):
+    def __init__(
+        self, line: socket.socket, module: str, preload: Sequence[str], capture: bool, order: bytes
+    ) -> None:
+        super().__init__(line, module, preload, capture)
+        self._settings = order
+
+    def _load(self, worker: Worker) -> list[Any]:
+        worker.handle((1, self._settings, ()))
+        worker.control.current = 0  # or a flood of records would wait for a queue to hear them
+        self._inspector = Inspector(worker.context)
+        try:
+            generators = self._import(worker, self._import_and_inspect)
+        except (Unfit, Refused) as error:
+            self._give_up(UNFIT if type(error) is Unfit else REFUSED, str(error))
+        except BaseException:  # each worker will meet it too, and report it
+            self._give_up(b"", "")
+        self._inspector.finish()
+        return generators
+
+    def _import_and_inspect(self, name: str) -> None:
+        import_module(name)
+        self._inspector.check(name)
+
+    def _give_up(self, verdict: bytes, reason: str) -> NoReturn:
+        self._take_finalizers()
+        self._exit(verdict + reason.encode(errors="replace"))
+
+    def _on_fork(self, variables: Mapping[str, str]) -> None:
+        self._inspector.reopen_files()
+
+
+class _Copy(_Template):
+    def _load(self, worker: Worker) -> list[Any]:
+        # `_import` looks at every object, which would copy all the caller's memory.
+        is_needed = not all(map(sys.modules.__contains__, self._modules))
+        return self._import(worker, self._try_import) if is_needed else []
+
+    def _try_import(self, name: str) -> None:
+        with suppress(BaseException):  # each worker will meet it too, and report it
+            import_module(name)
+
+    def _on_fork(self, variables: Mapping[str, str]) -> None:
+        os.environ.update(variables)
+        inheritance.hide_hash_seed()
+        if "TZ" in variables:
+            time.tzset()
+        _compat.renew_multiprocessing()
 
 
 def _close_once(descriptors: list[int]) -> None:

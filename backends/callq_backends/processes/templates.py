@@ -1,4 +1,4 @@
-"""Templates: fresh interpreters that import the `preload` modules once, and fork the workers.
+"""Templates: processes that import the `preload` modules once, and fork the workers.
 
 Libraries read the environment as they are imported, so only launches with the same one share a
 template. A launch makes its worker's lines at once, and waits in line. Each time that the template
@@ -10,6 +10,9 @@ tether and kill them ourselves, and they outlive it.
 If a template ends before it is ready, its workers are spawned instead. Each then imports the
 modules itself, and so reports an error or a crash as any worker would. `template_main.py` is the
 other side.
+
+A template is a fresh interpreter, unless `mp_context` asks for a copy of the caller. There is only
+one of those, and nothing can take its place. Its forks set their own environment.
 """
 
 import logging
@@ -18,7 +21,7 @@ import selectors
 import socket
 import subprocess
 from collections import deque
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import ExitStack, suppress
 from functools import partial
 from tempfile import TemporaryFile
@@ -27,11 +30,14 @@ from typing import Any
 from callq import children
 from callq.backend import Launch
 from callq.wire.messages import encode
+from callq_backends.processes import system
 from callq_backends.processes.child import File, WorkerProcess, interpreter
 from callq_backends.processes.template_notes import EXITED, MOST_BYTES, NEWS, READY, REFUSED, UNFIT
 
 _PATIENCE = 5.0  # seconds, for a template that has been stopped or is stuck
 _MAIN = "callq_backends.processes.template_main"
+_CALLER = "the copy of the caller"  # its key
+_CALLER_GONE = REFUSED + b"the copy of the caller that workers are forked from has died"
 
 
 class Forked:
@@ -77,32 +83,25 @@ class Forked:
     def end(self) -> int | None:
         self.kill(False)
         if not self.hear():
-            with selectors.DefaultSelector() as selector:
-                selector.register(self.news, selectors.EVENT_READ)
-                while selector.select(_PATIENCE) and not self.hear():
-                    pass
+            while _stirs(self.news, _PATIENCE) and not self.hear():
+                pass
         if self._tether is not None:
             self._tether.close()
         return self._exitcode
 
 
 class Template:
-    """What its imports print goes to the pipes of the first worker."""
-
-    def __init__(self, first: WorkerProcess) -> None:
-        launch = first.launch
+    def __init__(self, start: Callable[[socket.socket], "children.Child | _Copy"]) -> None:
+        """`start` makes the process, given its end of the socket."""
         self.waiting: deque[tuple[WorkerProcess, Forked]] = deque()
         self.workers: set[WorkerProcess] = set()  # waiting or alive
-        self.has_imported = self._is_ready = False
-        with children.no_forks, ExitStack() as ours, TemporaryFile() as plan:
-            plan.write(encode((tuple(launch.preload), launch.settings, launch.capture)))
-            plan.seek(0)
+        self.has_imported = self.is_watched = self._is_ready = False
+        with children.no_forks, ExitStack() as ours:
             self.socket, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
             ours.enter_context(children.private(self.socket))
             with theirs:
                 os.set_blocking(theirs.fileno(), True)  # which gevent's and eventlet's are not
-                files: list[File] = [theirs, plan]
-                self._child = interpreter(_MAIN, [first.module], files, launch, first.their_output)
+                self._child = start(theirs)
             ours.pop_all()
 
     def add(self, worker: WorkerProcess) -> None:
@@ -131,7 +130,8 @@ class Template:
             try:
                 with forked.theirs:
                     numbers = [file.fileno() for file in files]
-                    socket.send_fds(self.socket, [encode(worker.arguments)], numbers)
+                    order = encode((worker.arguments, dict(worker.launch.env)))
+                    socket.send_fds(self.socket, [order], numbers)
             except OSError as error:
                 worker.reason = f"could not be forked ({error})"
                 self._is_ready = True
@@ -142,6 +142,44 @@ class Template:
         with suppress(subprocess.TimeoutExpired):  # it removes what the imports left to remove
             self._child.wait(_PATIENCE if self.has_imported else 0)
         self._child.end()
+
+
+def _start_fresh(first: WorkerProcess, line: socket.socket) -> children.Child:
+    """What its imports print goes to the pipes of the first worker."""
+    with TemporaryFile() as plan:
+        launch = first.launch
+        plan.write(encode((tuple(launch.preload), launch.settings, launch.capture)))
+        plan.seek(0)
+        return interpreter(_MAIN, [first.module], [line, plan], first)
+
+
+class _Copy:
+    """A fork of this process that serves as a template, and ends as a `children.Child` does."""
+
+    def __init__(
+        self, module: str, preload: Sequence[str], capture: bool, line: socket.socket
+    ) -> None:
+        from callq.worker.copying import run_in_copy
+        from callq_backends.processes.template_main import serve_as_copy
+
+        self._pid = run_in_copy(partial(serve_as_copy, line, module, preload, capture))
+        self._tether = children.Tether(self._pid)
+
+    def wait(self, timeout: float) -> None:
+        with system.exit_notice(self._pid) as exited:
+            _stirs(exited, timeout)
+
+    def end(self) -> None:
+        children.kill_group(self._pid)
+        self._tether.close()
+        with suppress(ChildProcessError):  # a server may reap any child of its own
+            os.waitpid(self._pid, 0)
+
+
+def _stirs(file: File, timeout: float) -> bool:
+    with selectors.DefaultSelector() as selector:
+        selector.register(file, selectors.EVENT_READ)
+        return bool(selector.select(timeout))
 
 
 class Templates:
@@ -159,10 +197,17 @@ class Templates:
         self._latest: dict[int, Hashable] = {}  # by index: what a replacement is likely to need
         self._generation = 0
 
+    def copy_caller(self, module: str, preload: Sequence[str], capture: bool) -> None:
+        """Every worker will be a fork of this process as it is now."""
+        self._verdicts[_CALLER] = _CALLER_GONE  # until it is known to run
+        self._running[_CALLER] = Template(partial(_Copy, module, preload, capture))
+        self._verdicts[_CALLER] = b""
+
     def fork(self, worker: WorkerProcess) -> bool:
         """Returns False if it has to be spawned instead."""
-        launch, key = worker.launch, _key(worker.launch)
-        if launch.generation > self._generation:
+        launch = worker.launch
+        key = _CALLER if _CALLER in self._verdicts else _key(launch)
+        if launch.generation > self._generation and key != _CALLER:
             self._generation, self._latest = launch.generation, {}
             self._end_unused()
         self._latest[launch.worker] = key
@@ -171,9 +216,11 @@ class Templates:
         if verdict:
             return False
         if key not in self._running:
-            self._running[key] = Template(worker)
-            self._watch(self._running[key].socket, partial(self._hear, key))
-        self._running[key].add(worker)
+            self._running[key] = Template(partial(_start_fresh, worker))
+        if not (template := self._running[key]).is_watched:
+            self._watch(template.socket, partial(self._hear, key))
+            template.is_watched = True
+        template.add(worker)
         return True
 
     def _hear(self, key: Hashable, *_: object) -> None:
@@ -182,8 +229,8 @@ class Templates:
             return
         if note.startswith(UNFIT) and note not in self._verdicts.values():
             logging.getLogger("callq").warning("%s", note[1:].decode(errors="replace"))
-        if note:
-            self._verdicts[key] = note
+        if note or key == _CALLER:
+            self._verdicts[key] = note or _CALLER_GONE
         self._end(key)
         for worker, forked in template.waiting:
             if not forked.theirs.closed:

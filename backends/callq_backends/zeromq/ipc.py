@@ -19,11 +19,11 @@ if TYPE_CHECKING:
 # A socket's path must fit in about 100 bytes.
 _LONGEST_TEMP_FOLDER = 70
 _MOST_PER_POLL = 1000
-_WORKER_MODULE = "callq_backends.zeromq.ipc_worker"
 
 
 class IpcBackend(LocalBackend):
     can_send_ahead = True
+    _worker_module = "callq_backends.zeromq.ipc_worker"
     _router: "Router | None" = None
     _may_have_input = False
 
@@ -42,7 +42,8 @@ class IpcBackend(LocalBackend):
         except OSError as error:
             file.close()
             raise OSError(f"{error.strerror} in {self.folder}; TMPDIR can move it") from error
-        self._adopt(WorkerProcess(launch, _WORKER_MODULE, file, self.folder, str(launch.identity)))
+        arguments = self.folder, str(launch.identity)
+        self._adopt(WorkerProcess(launch, self._worker_module, file, *arguments))
         self._rings[launch.identity] = ring
         if self._router is None:
             self._listen()

@@ -20,6 +20,17 @@ def kind() -> Any:
     return getattr(sys.modules.get("numpy"), "ndarray", None)
 
 
+def is_shared(obj: Any) -> bool:
+    """Whether it is an array or a tensor whose writes other processes see, unlike a copy's."""
+    if issubclass(type(obj), getattr(sys.modules.get("torch"), "Tensor", ())):
+        return bool(obj.is_cpu and obj.layout is sys.modules["torch"].strided and obj.is_shared())
+    if not issubclass(type(obj), kind() or ()) or not obj.flags.writeable:
+        return False
+    while isinstance(obj, kind() | memoryview):
+        obj = obj.obj if type(obj) is memoryview else obj.base
+    return _compat.is_shared_memory(obj)
+
+
 def reduce_plain(array: Any) -> Any:
     """For the usual array, without the cost of pickling its dtype. None for any other."""
     dtype, flags = array.dtype, array.flags

@@ -7,8 +7,9 @@ named queue have one such class in each worker. Any other key is random.
 import os
 import sys
 from collections import Counter
+from operator import attrgetter
 from typing import Any
-from weakref import WeakKeyDictionary, WeakValueDictionary
+from weakref import WeakKeyDictionary, WeakSet, WeakValueDictionary
 
 from callq.shipping.importable import is_named
 from callq.shipping.objects.changes import digest
@@ -24,6 +25,7 @@ _sentinels: dict[int, object] = {}
 # In a worker.
 copied_classes: WeakKeyDictionary[type, int] = WeakKeyDictionary()
 copied_sentinels: dict[object, int] = {}
+named_classes: WeakSet[type] = WeakSet()  # its script's own, which the caller has by the same names
 
 # On both sides: classes that a worker made and sent, under cloudpickle's name for them.
 worker_classes: WeakKeyDictionary[type, str] = WeakKeyDictionary()
@@ -54,6 +56,10 @@ def _new_key(name: str | None) -> int:
 
 def key_of_copy(obj: Any) -> int | None:
     return copied_classes.get(obj) if isinstance(obj, type) else copied_sentinels.get(obj)
+
+
+def named(module: str, name: str) -> Any:
+    return attrgetter(name)(sys.modules[module])
 
 
 def original(key: int, module: str = "", name: str = "") -> Any:

@@ -36,6 +36,8 @@ class ReplyPickler(QuickPickler):
                     obj.__module__,
                     obj.__name__,
                 )
+            if kind is not object and obj in identities.named_classes:
+                return identities.named, (obj.__module__, obj.__qualname__)
             if kind is not object and classes.goes_by_value(obj):
                 return _reduce_class(obj)
         elif (kind is FunctionType or kind is CachedFunction) and not goes_by_name(obj):

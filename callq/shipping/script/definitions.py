@@ -33,6 +33,16 @@ class Attribute(Variable):
     def value(self) -> Any:
         return self._owner.values().get(self._name, Missing)
 
+    def refresh(self) -> Needs:
+        self.withheld = None
+        try:
+            return super().refresh()
+        except SerializationError as error:
+            if self._owner.place is None or self._script.checks.limit is not None:
+                raise
+            self.sent, self.withheld = None, str(error)
+            return []
+
     @property
     def is_fixed(self) -> bool:  # type: ignore[override]
         return not self._name or (self._name.startswith("__") and not is_frozen(self.value()))
@@ -47,7 +57,10 @@ class Class:
     def __init__(self, script: "Script", cls: type) -> None:
         self.script, self.kept, self.key = script, cls, identities.key_of_class(cls)
         self.version = "class", self.key
-        self.is_restated = statements.is_needed(cls)
+        self.place = script.place_of(cls)
+        # In a class that the worker has, what a library keeps there must not be replaced by copies.
+        is_librarys = self.place is not None and statements.is_built_by_library(cls)
+        self.is_restated = is_librarys or statements.is_needed(cls)
         self.attributes: dict[str, Attribute] = {}
         self._read: tuple[list[Any], dict[str, Any]] = [], {}
         self._skeleton: Any = None
@@ -77,7 +90,12 @@ class Class:
     def _take_apart(self) -> dict[str, Any]:
         cls = self.kept
         if self._skeleton is None and self.is_restated:
-            self._skeleton = statements.restate(cls)
+            try:
+                self._skeleton = statements.restate(cls)
+            except SerializationError as error:
+                if self.place is None:
+                    raise
+                self._skeleton = classes.Step(_refuse, str(error))  # if the worker lacks it
         elif self._skeleton is None:
             made_by_worker = identities.worker_classes.get(cls)
             self._skeleton = classes.Step(classes.rebuild, made_by_worker, classes.skeleton(cls))
@@ -104,6 +122,10 @@ class Class:
             except SerializationError:
                 return self.script.checks.limit is not None
         return True
+
+
+def _refuse(reason: str) -> None:
+    raise SerializationError(reason)
 
 
 class Methods:

@@ -2,13 +2,14 @@
 
 import itertools
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from inspect import isasyncgenfunction, iscoroutinefunction
 from types import CellType, FunctionType, ModuleType
 from typing import Any
 
 from callq.backend import Frame
 from callq.errors import SerializationError
+from callq.shipping.importable import is_named
 from callq.shipping.objects import imported, lazy, strings
 from callq.shipping.objects.changes import identical
 from callq.shipping.objects.code import analyse, submodules, to_bytes
@@ -21,7 +22,7 @@ from callq.shipping.script.aliases import Holders
 from callq.shipping.script.definitions import Class
 from callq.shipping.script.imports import Import, ModuleCode, has_state
 from callq.shipping.script.ledgers import MOST_CLASSES, MOST_ORIGINS
-from callq.shipping.script.references import Needs, Wanted
+from callq.shipping.script.references import GlobalPickler, Needs, Wanted
 from callq.shipping.script.variables import Checks, Variable
 from callq.shipping.settings import constants, outside
 
@@ -73,7 +74,6 @@ class Mentioned:
 
 
 class Global(Variable):
-    withheld: str | None = None  # why the value is not being sent
     is_lasting = False  # code that stays in the workers may read it
     _unimportable: Any = None  # a lazy import that failed, and is not tried at every call
 
@@ -107,7 +107,7 @@ class Global(Variable):
         except SerializationError as error:
             if not isinstance(error.__cause__, TooLarge):
                 self.retire()
-            if self.name not in self.origin.written:
+            if self.name not in self.origin.written and not self._script.start_method:
                 raise
             self.withheld = str(error)  # each worker may have its own, such as a connection
             return []
@@ -177,6 +177,9 @@ class Recipe:
 class Script:
     """The nodes of one queue. Each holds its subject, so that no id is reused while it is a key."""
 
+    start_method: str | None = None  # "spawn" or "fork", if workers start filled: see `filled.py`
+    first_classes: Container[type] = ()  # the script's, as such a queue was made
+
     def __init__(self, share_frame: Callable[[Frame], tuple[SharedObject, Frame]]) -> None:
         """`share_frame` gives a lasting copy of a frame, and that copy's bytes."""
         self.share_frame = share_frame
@@ -226,6 +229,22 @@ class Script:
         return self._classes.get(id(cls)) or _store(
             self._classes, cls, Class(self, cls), MOST_CLASSES
         )
+
+    def place_of(self, cls: type) -> tuple[str, str] | None:
+        """The module and the name under which a worker that starts filled may have this class."""
+        if not self.start_method or not is_named(cls):
+            return None
+        outermost = vars(sys.modules[cls.__module__]).get(cls.__qualname__.partition(".")[0])
+        is_script = cls.__module__ == "__main__"
+        is_there = outermost in self.first_classes if is_script else self.start_method == "fork"
+        return (cls.__module__, cls.__qualname__) if is_there else None
+
+    def can_copy(self, value: Any) -> bool:
+        try:
+            GlobalPickler(self, [], None, with_locks=False).pack(value, copy=False)
+        except Exception:
+            return False
+        return True
 
     def needs_of_resource(self, classes: Iterable[type]) -> Needs:
         needs: Needs = [self.class_node(cls).methods for cls in list(classes)]

@@ -38,6 +38,11 @@ class Ledger:
     def applied(self, name: str) -> int:
         return self.given.get(name, (0, Missing))[0]
 
+    def first_value(self, name: str) -> Any:
+        """What the name held as the worker started, if it still does. Else Missing."""
+        is_untouched = self.is_callers(name) and not self.applied(name)
+        return self.values.get(name, Missing) if is_untouched else Missing
+
     def wants(self, name: str, version: int) -> bool:
         return self.is_callers(name) and self.applied(name) != version
 
@@ -69,6 +74,6 @@ class ClassCopy(Ledger):
     def bind(self, name: str, version: int, value: Any) -> None:
         if value is Missing:
             classes.remove(self.cls, name)
-        else:
+        elif value is not self.values.get(name, Missing):
             classes.assign(self.cls, name, value)
         self.given[name] = version, self.values.get(name, Missing)

@@ -22,9 +22,11 @@ from callq.shipping.objects.paths import Missing
 from callq.shipping.objects.pickling import load
 from callq.shipping.objects.shared import SharedCopy
 from callq.shipping.script import assignments
+from callq.shipping.script.filled import Filled, module_global
 from callq.shipping.script.ledgers import (
     MOST_CLASSES,
     MOST_ORIGINS,
+    SKELETON,
     ClassCopy,
     Namespace,
     OriginKey,
@@ -70,10 +72,14 @@ class _Mirror(dict[str, Any]):
 class Receiver:
     """Unpickles one script's calls for one worker, and owns what they leave there."""
 
-    def __init__(self, common: Common, on_generators: OnGenerators) -> None:
+    def __init__(
+        self, common: Common, on_generators: OnGenerators, start_method: str | None = None
+    ) -> None:
         self._common, self.on_generators = common, on_generators
         self.own_process, self.shared = common.own_process, common.shared
-        self._main = ModuleType("__main__")
+        is_fork = start_method == "fork"
+        self.main = sys.modules["__main__"] if is_fork else ModuleType("__main__")
+        self.filled = Filled(is_fork) if start_method else None
         self._namespaces: dict[OriginKey, Namespace] = {}
         self._last: tuple[Any, Contents] | None = None  # the table that was last applied
         self._as_imported = common.as_imported
@@ -93,7 +99,7 @@ class Receiver:
             for module in [owner for owner in self.loaded if type(owner) is str]:
                 del self.loaded[module]
         if self.own_process:
-            sys.modules["__main__"] = self._main  # where plain pickle looks for a script's names
+            sys.modules["__main__"] = self.main  # where plain pickle looks for a script's names
 
     def namespace(
         self, key: OriginKey, package: str | None = None, is_mirrored: bool = False
@@ -101,8 +107,10 @@ class Receiver:
         if (namespace := self._namespaces.get(key)) is None:
             for kept in (self._namespaces, self.writers, self.loaded) if key[1] else ():
                 kept.pop((key[0], key[1] - MOST_ORIGINS), None)
-            values = vars(self._main) if key == ("__main__", 0) else {}
-            if is_mirrored and self.own_process:
+            values = vars(self.main) if key == ("__main__", 0) else {}
+            if self.filled and (own := self.filled.globals_of(key, self.main)) is not None:
+                values = own
+            elif is_mirrored and self.own_process:
                 values = _Mirror(partial(self._align, key))
             namespace = self._namespaces[key] = Namespace(key[0], values)
         if package:
@@ -144,7 +152,7 @@ class Receiver:
         if not follower.options.is_settled:
             follower.options.settle()
         if table is not None and "polars" in sys.modules and _returns_at_once(fn):
-            return partial(_beneath, vars(self._main), fn), args, kwargs or {}
+            return partial(_beneath, vars(self.main), fn), args, kwargs or {}
         return fn, args, kwargs or {}
 
     def _apply(self, message: bytes | int) -> None:
@@ -160,8 +168,31 @@ class Receiver:
                 self._mirror(key, name)
         for key, name, reason in table.withheld:
             self._collect_marks()
-            if self.namespace(key).is_callers(name):  # else it has its own, and misses nothing
-                raise SerializationError(reason)
+            self.do_without(key, name, reason)
+
+    def do_without(self, owner: Any, name: str, reason: str) -> None:
+        """The caller could not send this variable. Raises unless the worker has its own."""
+        ledger = self.classes.get(owner) if type(owner) is int else self.namespace(owner)
+        if self.filled and isinstance(ledger, Namespace) and name not in ledger.given:
+            ledger.bind(name, 0, module_global(owner, name))
+        if ledger is not None and (name == SKELETON or not ledger.is_callers(name)):
+            return
+        if self.first_value(owner, name) is Missing:
+            raise SerializationError(reason)
+
+    def first_value(self, owner: Any, name: str) -> Any:
+        """What a filled worker started with, if the variable still holds that. Else Missing."""
+        ledger = self.classes.get(owner) or self._namespaces.get(owner)
+        return ledger.first_value(name) if self.filled and ledger else Missing
+
+    def adopt_class(self, key: int, module: str, name: str) -> None:
+        """If this worker started with a class of that name, it is the one with this key."""
+        self.namespace((module, 0))
+        if self.filled is None or key in self.classes:
+            return
+        if (cls := self.filled.take_class(module, name)) is not None:
+            self.filled.keep(vars(cls))
+            self.classes[key], identities.copied_classes[cls] = ClassCopy(cls, False), key
 
     def _update(self, table: Contents) -> None:
         self._collect_marks()
@@ -281,8 +312,10 @@ def find_class(key: int) -> type:
     return here.update.find_class(key) if here.update else here.classes[key].cls
 
 
-def find_sentinel(key: int) -> object:
-    sentinel = receiver.get().sentinels.setdefault(key, object())
+def find_sentinel(key: int, name: str) -> object:
+    here = receiver.get()
+    first = here.filled and here.filled.sentinels.pop(name, None)
+    sentinel = here.sentinels.setdefault(key, first or object())
     identities.copied_sentinels[sentinel] = key
     return sentinel
 

@@ -105,7 +105,7 @@ class CallPickler(QuickPickler):
             and not imported.reduce_sentinel(obj)
             and (name := self._script.name_of(obj))
         ):
-            return namespaces.find_sentinel, (identities.key_of_sentinel(obj, name),)
+            return namespaces.find_sentinel, (identities.key_of_sentinel(obj, name), name)
         elif issubclass(kind, _proxy_class()):
             self.needs.append(Kept(obj))
         elif reduced := orm.reduce_schema(obj) or loggers.reduce_core(obj):
@@ -178,6 +178,8 @@ class GlobalPickler(CallPickler):
                 f"a copy of a {kind.__module__}.{kind.__name__} would never hear from the "
                 "caller; use one from multiprocessing.Manager()"
             )
+        if self._script.start_method and arrays.is_shared(obj):
+            raise TypeError("it is in shared memory, which a copy would not be; put it in initargs")
         self.random = self.random or generators.is_generator(obj)
         self.may_vary = self.may_vary or any(type(getattr(kind, h)) is FunctionType for h in _HOOKS)
         reduced = (self._with_locks and stdlib.reduce_thread_state(obj)) or None

@@ -15,7 +15,7 @@ from callq.errors import SerializationError
 from callq.shipping.importable import is_importable
 from callq.shipping.objects.shared import SharedObject
 from callq.shipping.resources import Resource
-from callq.shipping.script.definitions import Class, Methods
+from callq.shipping.script.definitions import Attribute, Class, Methods
 from callq.shipping.script.graph import Global, Mentioned, Origin, Recipe, Script
 from callq.shipping.script.imports import Import, ModuleCode
 from callq.shipping.script.references import Needs, Node, Wanted
@@ -99,6 +99,7 @@ class Walk:
         recipes = [node for node in self.reached if type(node) is Recipe]
         assigned = {name for recipe in recipes for name in recipe.assigned_first}
         named = [node for node in variables if type(node) is Global and node.name not in assigned]
+        read = [*named, *(node for node in variables if type(node) is Attribute)]
         definitions = {n.whole: flag for n, flag in self.reached.items() if type(n) is Methods}
         for node, flag in self.reached.items():
             if type(node) is Class:
@@ -114,7 +115,8 @@ class Walk:
             [(node.slot, self.reached[node]) for node in bound],
             {n.key: (list(n.attributes), n.is_restated, flag) for n, flag in definitions.items()},
             {origin.key: origin.rebound for origin in self.origins if origin.rebound},
-            [(*n.slot, n.withheld) for n in named if n.withheld and self.reached[n]],
+            [(*n.slot, n.withheld) for n in read if n.withheld and self.reached[n]],
+            {node.key: node.place for node in definitions if node.place},
         )
 
     def _import_order(self) -> list[tuple[str, list[Any]]]:
@@ -127,7 +129,7 @@ class Walk:
     def summary(self) -> tuple[Any, ...]:
         """Equal for two walks whose contents are."""
         versions = [node.version for node in self.reached]
-        withheld = [node.withheld for node in self.reached if type(node) is Global]
+        withheld = [node.withheld for node in self.reached if isinstance(node, Variable)]
         rebound = [(each.key, *item) for each in self.origins for item in each.rebound.items()]
         return *versions, *self.reached.values(), *withheld, *rebound
 

@@ -17,6 +17,7 @@ from callq.shipping.objects import generators, identities
 from callq.shipping.objects.paths import Missing
 from callq.shipping.objects.pickling import Body, open_pickle
 from callq.shipping.objects.replies import unloadable
+from callq.shipping.script import filled
 from callq.shipping.script.ledgers import SKELETON, ClassCopy, Ledger, OriginKey
 from callq.shipping.settings import merging
 from callq.wire.buffers import snapshot
@@ -50,7 +51,8 @@ class Contents(NamedTuple):
     bindings: list[tuple[Slot, bool]]
     classes: dict[int, tuple[list[str], bool, bool]]  # attributes; whether restated; the flag
     rebound: dict[OriginKey, dict[str, int]]
-    withheld: list[tuple[OriginKey, str, str]]
+    withheld: list[tuple[Any, str, str]]  # slots, each with why its value could not be sent
+    places: dict[int, tuple[str, str]]  # the names of classes that a filled worker may have
 
 
 class Loaded(NamedTuple):
@@ -72,6 +74,11 @@ class Update:
                 import_module(module)
         for origin in table.mirrored:
             self._receiver.namespace(origin, is_mirrored=True)
+        for key, place in table.places.items():
+            self._receiver.adopt_class(key, *place)
+        for key, name, reason in table.withheld:
+            if type(key) is int:
+                self._receiver.do_without(key, name, reason)
         for origin, names in table.rebound.items():
             namespace = self._receiver.namespace(origin)
             for name, version in names.items():
@@ -168,6 +175,9 @@ class Update:
             self._active.pop()
         memo = unpickler.memo.copy()
         objects = {n: each for n, each in memo.items() if type(each) not in (str, bytes, tuple)}
+        first = Missing if entry.random else self._receiver.first_value(*slot)
+        if first is not Missing and (same := filled.counterparts(value, first, known)):
+            return {n: same.get(id(each), each) for n, each in (objects | {-1: value}).items()}
         if entry.random:
             own = {id(each) for position, each in objects.items() if position >= len(known)}
             held = generators.generators_in(value, entry.random[0])

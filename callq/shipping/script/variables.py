@@ -121,6 +121,7 @@ class Variable:
     sent: Sent | None = None
     is_fixed = False  # a library's bookkeeping, which is taken to change only by being rebound
     with_locks = True
+    withheld: str | None = None  # why the value is not being sent
     _too_large: Callable[[Any], bool] | None = None
     _seconds = 0.0
     _changes = 0
