@@ -5,6 +5,7 @@ its terminal, its log handlers, its unfinished imports, and whatever it will do 
 returns to the caller's code, whose frames stay beneath its own.
 """
 
+import ctypes
 import logging
 import os
 import signal
@@ -45,6 +46,8 @@ def _leave_caller() -> list[object]:
     """Returns what must stay alive, lest it flush or close something of the caller's."""
     kept: list[object] = [sys.stdin]
     signal.set_wakeup_fd(-1)  # or the caller's event loop would hear a worker's signals
+    # If the queue was made in an `except` block, its error would be the context of every task's.
+    ctypes.pythonapi.PyErr_SetHandledException(None)
     with open(os.devnull, "rb") as nothing:
         os.dup2(nothing.fileno(), 0)
     sys.stdin = open(os.devnull)  # noqa: SIM115

@@ -20,6 +20,8 @@ WAYS = [
 ]
 everywhere = pytest.mark.parametrize(("method", "backend"), WAYS)
 both = pytest.mark.parametrize("method", ["fork", "spawn"])
+# From Python 3.12, forking warns if there are other threads, as there are under pytest.
+in_this_process = pytest.mark.filterwarnings("ignore:.*multi-threaded:DeprecationWarning")
 
 HEAD = """
 import concurrent.futures, functools, multiprocessing, os, sys
@@ -428,9 +430,19 @@ def test_a_queue_forks_from_a_thread_or_a_running_loop(script):
     script("fork", top, "\nasyncio.run(main())")
 
 
+@in_this_process
+def test_a_fork_forgets_the_error_that_the_caller_was_handling(make):
+    try:
+        raise KeyError("the caller's")
+    except KeyError:
+        q = make(mp_context="fork")
+    assert q.submit(int, "x").exception().__context__ is None
+
+
 STATE = {"made": "by this module"}
 
 
+@in_this_process
 def test_a_fork_has_the_globals_of_a_test_module(make, monkeypatch):
     monkeypatch.setitem(STATE, "lock", multiprocessing.get_context("fork").Lock())
     assert make(mp_context=" Fork ").submit(lambda: sorted(STATE)).result() == ["lock", "made"]
