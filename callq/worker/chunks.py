@@ -14,7 +14,7 @@ from typing import Any
 
 from callq.backend import Frame
 from callq.errors import ResourceError
-from callq.shipping.objects.copies import are_interchangeable
+from callq.shipping.objects import copies
 from callq.shipping.objects.pickling import load
 from callq.shipping.objects.replies import decode_error, encode_result, unloadable
 from callq.shipping.settings import worker_options
@@ -102,10 +102,17 @@ def _for_each_item(worker: Runner, call: Any, frames: Sequence[Frame], timed: bo
     def copy(timed: bool = False) -> Any:
         return worker.load(call, [*map(snapshot, frames)], timed)[0]  # arrays lie in the frames
 
-    unused = [copy(timed), copy()]
-    if are_interchangeable(*unused):
-        return unused[0]
-    return lambda *args: (unused.pop() if unused else copy())(*args)
+    first, second = copy(timed), copy()
+    if (is_unchanged := copies.watch(first, second)) is copies.never_changes:
+        return first
+    unused = [second] if is_unchanged else [first, second]
+
+    def call_a_copy(*args: Any) -> Any:
+        if is_unchanged and is_unchanged():
+            return first(*args)
+        return (unused.pop() if unused else copy())(*args)
+
+    return call_a_copy
 
 
 def _spread(fn: Callable[..., Any], row: tuple[Any, ...]) -> Any:

@@ -189,6 +189,23 @@ class Counter:
     step = __call__
 
 
+class Scaler:
+    def __init__(self, factor):
+        self.factor = factor
+
+    def apply(self, item):
+        return item * self.factor
+
+    def apply_and_grow(self, item):
+        before, self.factor = self.factor, self.factor + item % 7 // 6
+        return before
+
+
+class Slotted:
+    __slots__ = ("__dict__", "count")
+    __call__ = Counter.__call__
+
+
 def append_to(seen, item):
     seen.append(item)
     return len(seen)
@@ -228,6 +245,9 @@ def with_an_attribute():
 STATEFUL = {
     "instance": Counter,
     "method": lambda: Counter().step,
+    "attribute that seldom changes": lambda: Scaler(1).apply_and_grow,
+    "inner object": lambda: functools.partial(lambda it, x: it.factor(x), Scaler(Counter())),
+    "slot": Slotted,
     "list": lambda: functools.partial(append_to, []),
     "large array": lambda: functools.partial(add_to, array=np.zeros(50_000)),
     "closure": counting_closure,
@@ -268,6 +288,7 @@ def test_a_callable_with_no_state_is_not_loaded_for_each_item(make, monkeypatch)
         functools.partial(operator.getitem, table),
         operator.attrgetter("real"),
         "{}".format,
+        Scaler(2).apply,
     ):
         loads.clear()
         assert len(list(q.map(fn, range(1000)))) == 1000

@@ -5,7 +5,7 @@ import sys
 import textwrap
 
 import pytest
-from support import run_script
+from support import is_gone, run_script, wait_until
 
 import callq
 
@@ -348,6 +348,19 @@ def test_every_fork_is_of_the_caller_as_the_queue_was_made(script, backend):
             assert "copy of the caller" in str(q.ready().exception())
     """
     script("fork", top, guarded, backend)
+
+
+def test_the_template_and_its_forks_end_with_a_caller_that_is_killed(tmp_path):
+    source = """
+        import os, psutil, callq
+        q = callq.TaskQueue(2, "fork")
+        q.ready().result()
+        print(*[child.pid for child in psutil.Process().children(recursive=True)], flush=True)
+        os.kill(os.getpid(), 9)
+    """
+    pids = [*map(int, run_script(tmp_path, source, check=False).stdout.split())]
+    assert len(pids) == 3
+    wait_until(lambda: all(map(is_gone, pids)))
 
 
 def test_a_fork_has_the_callers_mocks(script, tmp_path):

@@ -1,28 +1,69 @@
-"""Comparing two loads of one pickle."""
+"""Telling whether a loaded value can serve again as a fresh copy, by comparing two loads of it."""
 
 import dis
+from collections.abc import Callable
 from functools import lru_cache, partial
 from operator import attrgetter, itemgetter
 from types import BuiltinMethodType, CodeType, FunctionType, MethodType, MethodWrapperType
 from typing import Any
 
-from callq.shipping.objects.changes import is_constant
+from callq.shipping.objects.changes import identical, is_constant
 from callq.shipping.objects.code import nested
 from callq.shipping.objects.functions import cell_values
 from callq.wire.messages import SCALARS, TEXTS
 
 
-def are_interchangeable(one: Any, other: Any, depth: int = 8) -> bool:
-    """Whether no call can change one of these copies and leave the other as it was.
+_layout = attrgetter("__basicsize__", "__itemsize__", "__dictoffset__", "__weakrefoffset__")
 
-    What both loads found in the worker, such as a global or a resource, is one object in both.
+
+class _Plain:
+    """An instance with this layout has no state but its attributes."""
+
+
+def watch(one: Any, other: Any) -> Callable[[], bool] | None:
+    """A quick test of whether `one` is still as it was loaded, or None if there is none.
+
+    What both loads found in the worker, such as a global or a resource, is one object in both, and
+    is no part of the copy. If nothing in the copy can change, the test is `never_changes`.
     """
+    found: list[Any] = []
+    if not _collect(one, other, found, depth=8):
+        return None
+    if not found:
+        return never_changes
+    saved = [(each, _state(each)) for each in found]
+
+    def is_unchanged() -> bool:
+        for instance, state in saved:  # noqa: SIM110, since this runs for each item
+            if not identical(state, _state(instance)):
+                return False
+        return True
+
+    return is_unchanged
+
+
+def never_changes() -> bool:
+    return True
+
+
+def _collect(one: Any, other: Any, found: list[Any], depth: int) -> bool:
+    """Adds the instances in `one` to `found`. Returns whether they have all of its state."""
     if one is other or (_is_plain(one) if type(one) is tuple else is_constant(one)):
         return True
     ours, theirs = _parts(one), _parts(other)
     if ours is None or theirs is None or len(ours) != len(theirs) or not depth:
         return False
-    return all(are_interchangeable(*pair, depth - 1) for pair in zip(ours, theirs, strict=True))
+    if _is_instance(one):
+        found.append(one)
+    return all(_collect(*pair, found, depth - 1) for pair in zip(ours, theirs, strict=True))
+
+
+def _state(instance: Any) -> list[Any]:
+    return [type(instance), *(own := vars(instance)), *own.values()]
+
+
+def _is_instance(value: Any) -> bool:
+    return _layout(type(value)) == _layout(_Plain)
 
 
 def _is_plain(values: tuple[Any, ...]) -> bool:
@@ -30,7 +71,7 @@ def _is_plain(values: tuple[Any, ...]) -> bool:
 
 
 def _parts(value: Any) -> list[Any] | None:
-    """What an object holds, if it has no state of its own. None for any other."""
+    """What an object holds. None if it may have state that this does not show."""
     kind = type(value)
     if kind is tuple:
         return list(value)
@@ -45,7 +86,7 @@ def _parts(value: Any) -> list[Any] | None:
     if kind is FunctionType and not _assigns_to_closure(value.__code__):
         given = [*(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values()]
         return [*given, *cell_values(value.__closure__), *vars(value).values()]
-    return None
+    return list(vars(value).values()) if _is_instance(value) else None
 
 
 @lru_cache(maxsize=256)
