@@ -12,7 +12,6 @@ from callq.shipping.objects.code import nested
 from callq.shipping.objects.functions import cell_values
 from callq.wire.messages import SCALARS, TEXTS
 
-
 _layout = attrgetter("__basicsize__", "__itemsize__", "__dictoffset__", "__weakrefoffset__")
 
 
