@@ -219,8 +219,8 @@ def test_output_records_variables_and_exits_are_as_on_any_queue(script, method):
         logging.basicConfig(format="%(processName)s %(name)s %(message)s", stream=sys.stdout)
 
         def work():
+            print("from", os.environ["PLACE"])  # first, since only that order is promised
             logging.getLogger("app").warning("record")
-            print("from", os.environ["PLACE"])
             atexit.register(lambda: open("left", "w").close())
 
         def where(): return os.path.isdir(FOLDER.name)
@@ -241,7 +241,7 @@ def test_output_records_variables_and_exits_are_as_on_any_queue(script, method):
         assert os.path.isdir(name) and os.path.exists("left")
     """
     finished = script(method, top, guarded)
-    shown = ["before", "CallqProcess-2 app record", "[callq worker 1] from gpu1", "at exit"]
+    shown = ["before", "[callq worker 1] from gpu1", "CallqProcess-2 app record", "at exit"]
     assert (finished.stdout.splitlines(), finished.stderr) == (shown, "")
 
 

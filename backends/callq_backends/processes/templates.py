@@ -96,7 +96,7 @@ class Template:
         self.waiting: deque[tuple[WorkerProcess, Forked]] = deque()
         self.workers: set[WorkerProcess] = set()  # waiting or alive
         self.has_imported = self.is_watched = self._is_ready = False
-        with children.no_forks, ExitStack() as ours:
+        with ExitStack() as ours:
             self.socket, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
             ours.enter_context(children.private(self.socket))
             with theirs:
@@ -200,6 +200,7 @@ class Templates:
     def copy_caller(self, module: str, preload: Sequence[str], capture: bool) -> None:
         """Every worker will be a fork of this process as it is now."""
         self._verdicts[_CALLER] = _CALLER_GONE  # until it is known to run
+        # Without `no_forks`: libraries take locks before a fork, and another fork may hold those.
         self._running[_CALLER] = Template(partial(_Copy, module, preload, capture))
         self._verdicts[_CALLER] = b""
 
@@ -216,7 +217,8 @@ class Templates:
         if verdict:
             return False
         if key not in self._running:
-            self._running[key] = Template(partial(_start_fresh, worker))
+            with children.no_forks:
+                self._running[key] = Template(partial(_start_fresh, worker))
         if not (template := self._running[key]).is_watched:
             self._watch(template.socket, partial(self._hear, key))
             template.is_watched = True
