@@ -1,10 +1,11 @@
 """Ids and stamps for jobs, and tokens for takes and subscriptions."""
 
 import itertools
-import os
 import secrets
 import time
 from collections.abc import Iterator
+
+from callq import forks
 
 _tokens: Iterator[int]
 
@@ -20,6 +21,7 @@ def new_stamp() -> int:
 
 
 def new_token() -> str:
+    forks.notice()  # With its parent's tokens, a fork would be given its siblings' jobs.
     return f"{next(_tokens):x}"
 
 
@@ -31,5 +33,4 @@ def _start_tokens() -> None:
 
 
 _start_tokens()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_start_tokens)
+forks.on_fork(_start_tokens)

@@ -61,6 +61,7 @@ class JobFuture(Future[Any]):
         return super().result()
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
+        self._refuse_if_inherited()
         for seconds in waits.slices(timeout):
             with suppress(TimeoutError):
                 return super().exception(seconds)
@@ -99,6 +100,7 @@ class JobFuture(Future[Any]):
         """Cancelling the coroutine leaves the job alone, since jobs outlive their producers."""
         import asyncio
 
+        self._refuse_if_inherited()
         loop, ended = asyncio.get_running_loop(), asyncio.Event()
 
         def wake(future: object) -> None:
@@ -112,6 +114,11 @@ class JobFuture(Future[Any]):
         if self.cancelled():
             raise asyncio.CancelledError
         return super().result()
+
+    def _refuse_if_inherited(self) -> None:
+        """The thread that would settle it has stayed in the parent."""
+        if self._collector.client.is_inherited and not self.done():
+            raise StoreError("this future was made before a fork; future(job_id) makes one here")
 
     def _collect(self) -> bool:
         """Start to delete the outcome from the store. Returns whether there was one."""

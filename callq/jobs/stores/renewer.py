@@ -18,8 +18,9 @@ from typing import Any
 import msgpack
 
 import callq
+from callq import forks
 from callq.backend import WORKER_VARIABLE
-from callq.children import Child
+from callq.children import Child, python
 from callq.jobs.errors import StoreError
 from callq.jobs.stores.address import StoreAddress
 
@@ -35,6 +36,7 @@ class LeaseRenewer:
 
     @classmethod
     def shared(cls, address: StoreAddress) -> "LeaseRenewer":
+        forks.notice()
         return _renewers.get(address) or _renewers.setdefault(address, cls(address))
 
     def keep(self, queue: str, token: str, lease: float) -> None:
@@ -44,6 +46,7 @@ class LeaseRenewer:
             self._child.send([token, queue, lease])
 
     def drop(self, token: str) -> None:
+        forks.notice()  # A fork gets here, and to `stop`, by freeing what it inherited.
         with self._child.lock:
             if self._child.kept.pop(token, None):
                 self._child.send([token])
@@ -63,7 +66,7 @@ class _HeartbeatProcess:
             return
         # In a session of its own, so Ctrl-C does not end the leases of a consumer that drains.
         process = self._process = Child(
-            [sys.executable, *_COMMAND],
+            [python(), *_COMMAND],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             bufsize=0,
@@ -86,6 +89,7 @@ class _HeartbeatProcess:
                 self._process.stdin.write(msgpack.packb(message))
 
     def stop(self) -> None:
+        forks.notice()
         with self.lock:
             self.kept.clear()
             self._end_process()
@@ -94,7 +98,7 @@ class _HeartbeatProcess:
 
     def disown(self) -> None:
         """In a fork: the child process is the parent's, and a lock may have been inherited held."""
-        self.lock = threading.RLock()
+        self.lock, self._watcher = threading.RLock(), None
         self.kept.clear()
         process, self._process = self._process, None
         if process:
@@ -104,7 +108,7 @@ class _HeartbeatProcess:
     def _greet(self, process: Child) -> None:
         self.send([os.getpid(), dataclasses.astuple(self._address)])
         if not (process.stdout and process.stdout.read(1)):
-            raise StoreError(f"the process that renews leases did not start with {sys.executable}")
+            raise StoreError(f"the process that renews leases did not start with {python()}")
         for message in list(self.kept.values()):
             self.send(message)
 
@@ -139,5 +143,4 @@ def _disown_all() -> None:
     _renewers.clear()
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_disown_all)
+forks.on_fork(_disown_all)

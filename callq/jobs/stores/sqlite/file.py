@@ -1,14 +1,22 @@
-"""This process's one connection to a SQLite file, which all its queues on that file share."""
+"""This process's one connection to a SQLite file, which all its queues on that file share.
 
+A fork must close the connection that it inherits before it opens its own. Otherwise SQLite believes
+that it has the parent's locks, and can then write to a log that another process has deleted. So the
+connection is closed before a fork that Python knows of, and after any other once it is noticed.
+"""
+
+import atexit
 import errno
 import os
 import sqlite3
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import ExitStack, closing, suppress
+from pathlib import Path
 from typing import NoReturn, TypeVar
 
+from callq import forks
 from callq.jobs.errors import StoreError, StoreFull, StoreLocked
 from callq.jobs.stores.notices import Watchers
 from callq.jobs.stores.sqlite import schema
@@ -31,6 +39,7 @@ class SqliteFile:
         self._path = path
         self._mutex = threading.RLock()  # over everything below
         self._in_use = False
+        self._forked_in_use = False
         self._users: set[object] = set()
         self._locks = LockFile(path)
         self._space = DiskSpace(path)
@@ -39,8 +48,14 @@ class SqliteFile:
 
     @classmethod
     def attach(cls, path: str, user: object) -> "SqliteFile":
+        forks.notice()
         with _forking:
             file = _files.setdefault(path, cls(path))
+        if file._forked_in_use:
+            raise StoreError(
+                f"cannot use {path}: this process was forked in the middle of a call to it. "
+                "Under uWSGI, set lazy-apps, or leave no thread using the queue in the master"
+            )
         with file._mutex:
             file._users.add(user)
             file._disconnect()  # The file may have been replaced or upgraded since it was opened.
@@ -81,6 +96,7 @@ class SqliteFile:
                 self._raise_explained(error)
 
     def drop(self, token: str) -> None:
+        forks.notice()  # A fork gets here by freeing a subscription that it inherited.
         with self._mutex:
             self._locks.drop(token)
 
@@ -152,6 +168,17 @@ class SqliteFile:
         self._space.close()
         self._locks.close_unless_keeping()
 
+    def _disown(self) -> None:
+        """In a fork: the users, tokens and connection are the parent's, and a lock may be held."""
+        self._mutex, self.watchers = threading.RLock(), Watchers()
+        self._users.clear()
+        self._locks.kept.clear()
+        self._forked_in_use = self._in_use  # SQLite may be half way through a call, for good.
+        if self._connection and not self._in_use:
+            _close_inherited(self._connection, self._path)
+            self._connection = None
+            self._space.close()
+
     def _close(self, connection: sqlite3.Connection) -> None:
         connection.close()
         self._space.restore_reserve()  # The log's room is free now, for any program to take.
@@ -170,9 +197,20 @@ class SqliteFile:
         raise StoreError(f"cannot use {self._path} as a job store: {error}") from error
 
 
+def _close_inherited(connection: sqlite3.Connection, path: str) -> None:
+    """The last connection to close deletes the log by name, and that may be a newer log by now.
+
+    So a read-only connection, which deletes nothing, is made the last.
+    """
+    with ExitStack() as stack:
+        with suppress(sqlite3.Error):  # SQLite leaves the log alone if the file has been removed.
+            reader = sqlite3.connect(f"{Path(path).as_uri()}?mode=ro", uri=True, timeout=0)
+            stack.enter_context(closing(reader)).execute("PRAGMA user_version")
+        connection.close()
+
+
 def _before_fork() -> None:
-    # A child that inherits a connection believes that it has the parent's locks, even on a
-    # connection of its own, and can then write to a log that another process has deleted.
+    forks.notice()
     _forking.acquire()
     for file in _files.values():
         file._mutex.acquire()
@@ -180,21 +218,20 @@ def _before_fork() -> None:
         file._disconnect()
 
 
-def _after_fork() -> None:
+def _after_fork_in_parent() -> None:
     for file in _files.values():
         file._mutex.release()
     _forking.release()
 
 
-def _after_fork_in_child() -> None:
+def _disown_all() -> None:
+    global _forking
+    _forking = threading.RLock()
     for file in _files.values():
-        file._users.clear()
-        file._locks.kept.clear()
-        file.watchers = Watchers()
-    _after_fork()
+        file._disown()
 
 
+forks.on_fork(_disown_all)
+atexit.register(forks.notice)  # Python would otherwise close an inherited connection as it exits.
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=_before_fork, after_in_parent=_after_fork, after_in_child=_after_fork_in_child
-    )
+    os.register_at_fork(before=_before_fork, after_in_parent=_after_fork_in_parent)
