@@ -457,3 +457,17 @@ def loguru_state(logger: Any) -> tuple[Any, set[int], int, dict[str, int]]:
     core = logger._core
     levels = {name: level.no for name, level in core.levels.items()}
     return core, set(core.handlers), core.min_level, levels
+
+
+def autoreloaded_sources() -> dict[str, str] | None:
+    """By module, the text that IPython's `%autoreload` has brought it to. None if that is off.
+
+    From IPython 9 it patches functions and constants in place, and nothing public says that it has.
+    """
+    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+    try:
+        reloader = shell.magics_manager.registry["AutoreloadMagics"]._reloader  # type: ignore[union-attr]
+        sources: dict[str, str] = reloader.deduper_reloader.source_by_modname
+    except (AttributeError, KeyError):
+        return None
+    return sources

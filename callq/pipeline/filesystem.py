@@ -19,6 +19,14 @@ def changed_ns(path: str, status: os.stat_result) -> int:
     return status.st_ctime_ns
 
 
+def last_changed_ns(path: str) -> int:
+    """0 if there is no such file."""
+    try:
+        return changed_ns(path, os.stat(path))
+    except OSError:
+        return 0
+
+
 def replace(source: str | os.PathLike[str], destination: str | os.PathLike[str]) -> None:
     """Windows refuses while anyone has either file open, as a reader or a virus scanner may."""
     deadline = time.monotonic() + _READERS_SECONDS

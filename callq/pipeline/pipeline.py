@@ -38,6 +38,7 @@ from callq.pipeline.graph import (
     split_axes,
 )
 from callq.pipeline.observed.access import relative
+from callq.pipeline.observed.watch import reap_tracers
 from callq.pipeline.report import Branch, Progress, Report
 from callq.pipeline.store.store import Pruned, ResultStore
 from callq.pipeline.worker import runner
@@ -63,8 +64,8 @@ class Pipeline:
         self._targets: dict[str, Target] = {}
         self._defined_by: dict[str, tuple[object, CodeType]] = {}
         self._is_script = False
-        if runner.building.get() is None:
-            sources.remember(Origins(str(self._home.get("__name__"))))
+        self._modules_seen = 0
+        self._note_imports()
 
     @overload
     def target(self, function: F, /) -> F: ...
@@ -111,7 +112,7 @@ class Pipeline:
 
         The files and environment variables that it reads are tracked, and it reruns every time if
         it uses the network. `ignore` lists paths, patterns, variables or "network" to leave out.
-        `trace=False` keeps the kernel's filter off its worker, as a setuid command needs.
+        `trace=False` gives it an untraced worker, as a setuid command or a debugger needs.
         """
         caller = sys._getframe(1)
         place = caller.f_globals.get("__name__"), caller.f_code
@@ -128,6 +129,7 @@ class Pipeline:
             )
             self._claim(title, place)
             self._targets[title] = target
+            self._note_imports()
             return function
 
         return add if function is None else add(function)
@@ -158,6 +160,7 @@ class Pipeline:
             def open_queue() -> "callq.TaskQueue":
                 if executor is not None:
                     return executor
+                stack.callback(reap_tracers)
                 try:
                     return stack.enter_context(callq.TaskQueue(max_workers, backend=backend))
                 except ValueError as error:
@@ -255,6 +258,12 @@ class Pipeline:
             return diagram.html(self._nodes(()))
         except PipelineError as error:  # As while a cell that it needs has not been run yet.
             return diagram.notice(str(error))
+
+    def _note_imports(self) -> None:
+        """As early as can be, since only an edit that comes after this is noticed."""
+        if runner.building.get() is None and len(sys.modules) != self._modules_seen:
+            sources.remember(Origins(str(self._home.get("__name__"))))
+            self._modules_seen = len(sys.modules)
 
     def _project(self) -> Project:
         return Project(self._targets, self._home, self._roots)

@@ -1,3 +1,4 @@
+import subprocess
 import sys
 
 import pytest
@@ -30,11 +31,10 @@ def queue():
         yield queue
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="session")
 def tracing():
     if sys.platform != "linux":
-        pytest.skip("needs seccomp")
-    from callq.pipeline.observed import seccomp
-
-    if not seccomp.is_supported():
-        unavailable("this system has no seccomp notifications")
+        pytest.skip("needs Linux")
+    start = "from callq.pipeline.observed.tracer import Tracer; Tracer()"
+    if subprocess.run([sys.executable, "-c", start]).returncode:
+        unavailable("this system does not allow tracing")

@@ -1,6 +1,7 @@
-"""The kernel's filter and its listener: who gets them, and what happens when they cannot work."""
+"""The kernel's filter and its tracer: who gets them, and what happens when they cannot work."""
 
 import ctypes
+import errno
 import os
 import socket
 import subprocess
@@ -9,13 +10,11 @@ from pathlib import Path
 
 import psutil
 import pytest
-from pipeline.reads import HIDDEN_READS, IMPORTS, READS, targets, write_data
-from pipeline.workspace import build
 from support import is_gone, require, unavailable, wait_until
 
 import callq
-from callq.pipeline.observed.listener import _Listener
-from callq.pipeline.observed.seccomp import Syscall
+from callq.pipeline.observed.kernel import Syscall
+from callq.pipeline.observed.syscalls import Decoder
 
 pytestmark = pytest.mark.usefixtures("tracing")
 
@@ -34,7 +33,7 @@ def test_a_lent_queue_and_the_caller_are_left_as_they_were(pipe):
     with callq.TaskQueue(1) as queue:
         before = state(), queue.submit(state).result()
         pipe.make(executor=queue)
-        build(pipe)
+        pipe.make(max_workers=0)
         assert (state(), queue.submit(state).result()) == before
 
 
@@ -47,38 +46,48 @@ def test_a_target_that_opts_out_gets_a_worker_without_the_filter(pipe):
     assert pipe.read("plain") == [privileges()] * 9
 
 
-def test_where_the_filter_is_refused_a_build_falls_back(project, monkeypatch):
-    """A process tree can have one listener, as under some container runtimes."""
-    reads = {"polars": READS["polars"], "computed": HIDDEN_READS["computed"]}
-    project.write(flow=IMPORTS + targets(reads))
-    write_data(1, monkeypatch)
+REFUSER = """
+import ctypes, os, struct, sys
+calls = {"aarch64": (117, 277, 270), "x86_64": (101, 317, 310)}[os.uname().machine]
+number = dict(zip(["ptrace", "seccomp", "process_vm_readv"], calls))[sys.argv[1]]
+verdict = {"fail": 0x50001, "kill": 0x80000000}[sys.argv[2]]
+steps = (0x20, 0, 0, 0), (0x15, 0, 1, number), (6, 0, 0, verdict), (6, 0, 0, 0x7FFF0000)
+program = ctypes.create_string_buffer(b"".join(struct.pack("=HBBI", *x) for x in steps))
+prctl, zero = ctypes.CDLL(None).prctl, ctypes.c_long(0)
+assert prctl(38, ctypes.c_long(1), zero, zero, zero) == 0
+assert prctl(22, ctypes.c_long(2), struct.pack("HP", 4, ctypes.addressof(program))) == 0
+import flow
+flow.pipe.make(max_workers=1)
+"""
+TWO_READS = """
+import pathlib, subprocess
+pipe.target(name="plain")(lambda: pathlib.Path("data").read_text())
+pipe.target(name="shell")(lambda: subprocess.getoutput("cat data"))
+"""
+
+
+def assert_untraced(pipe):
+    assert (pipe.read("plain"), pipe.read("shell"), list(pipe.outdated())) == ("1", "1", ["shell"])
+    Path("data").write_text("2")
+    assert pipe.outdated()["plain"] == "file `data` changed"
+
+
+@pytest.mark.parametrize(
+    "refusal", ["ptrace fail", "ptrace kill", "seccomp kill", "process_vm_readv fail"]
+)
+def test_where_a_sandbox_refuses_a_build_falls_back(project, refusal):
+    project.write(flow=TWO_READS, refuser=REFUSER)
+    Path("data").write_text("1")
+    project.python("refuser.py", *refusal.split())
+    assert_untraced(project.load())
+
+
+def test_so_does_a_build_that_is_traced_already(project):
+    project.write(flow=TWO_READS)
+    Path("data").write_text("1")
     taken = "from callq.pipeline.observed.watch import tracer; assert tracer()"
     project.python("-c", f"{taken}; import flow; flow.pipe.make(max_workers=1)")
-    pipe = project.load()
-    assert list(pipe.outdated()) == ["computed"]
-    write_data(2, monkeypatch)
-    assert pipe.outdated()["polars"] == "file `d/a.csv` changed"
-
-
-def test_commands_are_seen_where_the_listener_may_read_only_the_worker(project):
-    """That is Yama's rule, for which the listener's reads are made to fail here."""
-    project.write(
-        yama="""
-            import subprocess
-            from callq.pipeline.observed import tracer
-            tracer._BOOT = tracer._BOOT.replace("main(*", '''
-            from callq.pipeline.observed import seccomp
-            def refuse(pid, *rest, read=seccomp.read_memory):
-                if pid != int(sys.argv[-1]): raise PermissionError
-                return read(pid, *rest)
-            seccomp.read_memory = refuse
-            main(*''')
-            mine = tracer.Tracer()
-            subprocess.run(["cat", "flow.py"], stdout=subprocess.DEVNULL)
-            print(*(x.access.path for x in mine.events() if not x.is_worker))""",
-        flow="",
-    )
-    assert str(project.folder / "flow.py") in project.python("yama.py")[0].split()
+    assert_untraced(project.load())
 
 
 def test_a_python_without_memfd_create_can_trace(project):
@@ -86,15 +95,11 @@ def test_a_python_without_memfd_create_can_trace(project):
     project.python("-c", f"import os; vars(os).pop('memfd_create', None); {start}")
 
 
-def listener_of(worker):
-    for each in psutil.process_iter(["cmdline"]):
-        words = each.info["cmdline"] or [""]
-        if words[-1] == str(worker) and "observed.listener" in "".join(words):
-            return each.pid
-    return None
+def tracer_of(pid):
+    return int(Path(f"/proc/{pid}/status").read_text().partition("TracerPid:")[2].split()[0])
 
 
-def test_the_listener_outlasts_a_timeout_and_ends_with_its_worker(project):
+def test_the_tracer_outlasts_a_timeout_and_ends_with_its_worker(project):
     project.write(
         flow="""
             import os, pathlib, time
@@ -102,28 +107,123 @@ def test_the_listener_outlasts_a_timeout_and_ends_with_its_worker(project):
             pipe.target(name="a")(lambda: (os.getpid(), pathlib.Path("data").read_text()))"""
     )
     Path("data").write_text("x")
-    pipe, listeners = project.load(), []
+    pipe, tracers = project.load(), []
 
     def note(progress):
         if (progress.target, progress.state) == ("a", "built"):
-            listeners.append(listener_of(pipe.read("a")[0]))
+            tracers.append(tracer_of(pipe.read("a")[0]))
 
     assert pipe.make(max_workers=1, keep_going=True, progress=note).built == ["a"]
-    assert "read data" in pipe.log("a") and listeners[0]
-    wait_until(lambda: is_gone(listeners[0]))
+    assert "read data" in pipe.log("a") and tracers[0]
+    wait_until(lambda: is_gone(tracers[0]))
 
 
-def test_a_worker_whose_listener_was_killed_is_replaced(pipe):
+def test_a_worker_whose_tracer_was_killed_is_replaced(pipe):
     pipe.target(name="a")(lambda: os.getpid())
     pipe.target(name="b")(lambda a: os.getpid() != a and os.path.exists(sys.executable))
 
     def kill(progress):
         if (progress.target, progress.state) == ("a", "built"):
-            psutil.Process(listener_of(worker := pipe.read("a"))).kill()
+            psutil.Process(tracer_of(worker := pipe.read("a"))).kill()
             wait_until(lambda: is_gone(worker))
 
     pipe.make(max_workers=1, progress=kill)
     assert pipe.read("b") is True
+
+
+DAEMON = """
+import os
+for path in ("first", "second"):
+    open(path).read()  # A pipe, which the test opens when it is ready.
+    seen = sum(os.path.exists("daemon.py") for _ in range(2000))
+    open(path, "w").write(str(seen))
+"""
+
+
+def test_a_daemon_keeps_working_and_nothing_grows_for_it(project):
+    project.write(
+        daemon=DAEMON,
+        flow="""
+            import subprocess, sys
+            @pipe.target
+            def server():
+                command = ["sh", "-c", f"{sys.executable} daemon.py >/dev/null 2>&1 & echo $!"]
+                return int(subprocess.check_output(command, start_new_session=True))""",
+    )
+    pipe = project.load()
+
+    def let_it_work(path):
+        tracer = tracer_of(pipe.read("server"))
+        links = Path(f"/proc/{tracer}/fd").iterdir()
+        (log,) = (each for each in links if "callq-trace" in os.readlink(each))
+        before = log.stat().st_size
+        Path(path).write_text("go")
+        assert (Path(path).read_text(), log.stat().st_size) == ("2000", before)
+        return tracer
+
+    for path in ("first", "second"):
+        os.mkfifo(path)
+    tracers = []
+    pipe.make(progress=lambda x: x.state == "built" and tracers.append(let_it_work("first")))
+    assert tracers == [let_it_work("second")]
+    wait_until(lambda: is_gone(tracers[0]))
+
+
+def test_builds_leave_no_zombie_where_python_is_pid_1(project):
+    alone = [require("unshare"), "--map-root-user", "--pid", "--fork", "--mount-proc"]
+    if subprocess.run([*alone, "true"]).returncode:
+        unavailable("namespaces are not allowed")
+    project.write(
+        flow="""
+            import pathlib, time
+            pipe.target(name="slow", timeout=0.1)(lambda: time.sleep(100))
+            @pipe.target(cue="always")
+            def is_traced():
+                return "TracerPid:\\t0" not in pathlib.Path("/proc/self/status").read_text()""",
+        main="""
+            import flow, os, psutil, time
+            for _ in range(2):
+                flow.pipe.make(max_workers=2, keep_going=True)
+            assert os.getpid() == 1 and flow.pipe.read("is_traced")
+            def is_left(x): return x.info["name"] == "callq-tracer" or x.info["status"] == "zombie"
+            while any(map(is_left, psutil.process_iter(["name", "status"]))): time.sleep(0.01)""",
+    )
+    subprocess.run([*alone, "--kill-child", sys.executable, "main.py"], check=True, timeout=100)
+
+
+def test_io_uring_cannot_be_set_up_since_its_opens_would_go_unseen(pipe):
+    def set_up():
+        libc = ctypes.CDLL(None, use_errno=True)
+        return libc.syscall(425, 1, ctypes.create_string_buffer(120)), ctypes.get_errno()
+
+    pipe.target(set_up)
+    pipe.make(max_workers=1)
+    assert pipe.read("set_up") == (-1, errno.ENOSYS)
+
+
+def test_a_command_that_is_run_with_the_gil_held_is_seen(project):
+    body = "ctypes.PyDLL(None).system(b'test $(cat data) = 1')"
+    project.write(flow=f"import ctypes\npipe.target(name='a')(lambda: {body})")
+    Path("data").write_text("1")
+    pipe = project.load()
+    pipe.make(max_workers=1)
+    assert (pipe.read("a"), pipe.outdated()) == (0, {})
+    Path("data").write_text("2")
+    assert pipe.outdated() == {"a": "file `data` changed"}
+
+
+def test_a_thread_from_before_the_tracer_is_traced_too(project):
+    script = """
+        import concurrent.futures, os
+        from callq.pipeline.observed.watch import tracer
+        threads = concurrent.futures.ThreadPoolExecutor(1)
+        threads.submit(int).result()
+        with tracer().recording(events := []):
+            assert threads.submit(os.path.exists, "main.py").result()
+        print([(x.is_worker, os.path.basename(x.access.path)) for x in events])
+    """
+    project.write(main=script)
+    assert project.python("main.py")[0] == "[(True, 'main.py')]\n"
 
 
 def test_a_command_with_mounts_of_its_own_cannot_be_vouched_for(pipe):
@@ -143,8 +243,8 @@ def test_a_command_with_mounts_of_its_own_cannot_be_vouched_for(pipe):
         ("creat", ["b", 0o644], ["write b"]),
         ("creat", ["a", 0o644], ["write a"]),
         ("readlink", ["b"], ["probe b"]),
-        ("stat", ["a"], ["probe a"]),
-        ("lstat", ["a"], ["probe a"]),
+        ("stat", ["a"], ["measure a"]),
+        ("lstat", ["a"], ["measure a"]),
         ("access", ["b", os.F_OK], ["probe b"]),
         ("access", ["a", os.X_OK], ["probe a execute permission"]),
         ("mkdir", ["b", 0o755], ["mkdir b"]),
@@ -159,8 +259,8 @@ def test_calls_without_a_folder_start_from_the_current_one(project, name, argume
     Path("a").touch()
     paths = {each: ctypes.create_string_buffer(each.encode()) for each in "ab"}
     raw = [ctypes.addressof(paths[each]) if each in paths else each for each in arguments]
-    call = Syscall(0, os.getpid(), name, [*raw, *[0] * (6 - len(raw))])
-    accesses = _Listener(None, -1, os.getpid())._decode(call)
+    call = Syscall(os.getpid(), name, [*raw, *[0] * (6 - len(raw))])
+    accesses = Decoder().accesses(call)
     assert [" ".join([x.action, os.path.relpath(x.path), *x.traits]) for x in accesses] == expected
 
 
@@ -169,12 +269,12 @@ def test_a_listing_is_traced_once_and_as_its_own_processs(project):
         import os, subprocess, sys
         from callq.pipeline.observed.watch import tracer
         os.mkdir("data"), open("data/a", "w").close()
-        trace = tracer()
         code = "import os; fd = os.open('data', 0); print(flush=True); input(); os.listdir(fd)"
-        next(entries := os.scandir("data"))
-        child = subprocess.Popen([sys.executable, "-c", code], stdin=-1, stdout=-1)
-        child.stdout.readline(), list(entries), child.communicate(b"\\n")
-        lists = (x for x in trace.events() if x.access and x.access.action == "list")
+        with tracer().recording(events := []):
+            next(entries := os.scandir("data"))
+            child = subprocess.Popen([sys.executable, "-c", code], stdin=-1, stdout=-1)
+            child.stdout.readline(), list(entries), child.communicate(b"\\n")
+        lists = (x for x in events if x.access and x.access.action == "list")
         print([x.is_worker for x in lists if x.access.path.endswith("data")])
     """
     project.write(main=script)

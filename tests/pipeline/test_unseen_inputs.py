@@ -30,7 +30,7 @@ def test_permissions_count_only_where_asked_for_and_survive_a_copy(
     assert "looked at the execute permission of x" in pipe.log("tests")
     copy = type(project)(tmp_path_factory.mktemp("copy") / "project")
     shutil.copytree(project.folder, copy.folder, copy_function=shutil.copy)
-    assert copy.callq("outdated", "flow.py")[0] == ""
+    assert copy.callq("outdated", "flow.py")[0] == "mode: file `x` changed\n"  # Its time has.
     os.chmod("x", 0o400)
     assert pipe.outdated() == {"mode": "the mode of `x` changed"}
     os.chmod("x", 0o700)
@@ -41,48 +41,26 @@ ENVIRONMENT = """
 import os, subprocess
 from os import environ
 WHOLE = os.environ
-def run(env): return subprocess.call("true", env=env)
 def ours(variables): return [x for x in variables if x.startswith("APP_")]
-def extended():
-    env = os.environ.copy()
-    env["LANG"] = "C"
-    env.update(LC_ALL="C")
-    return env
-def looked_up():
-    env = dict(os.environ)
-    return env.get("APP_MODE"), run(env=env)
-def copy_walked():
-    env = {**os.environ}
-    return [x for x in env if "APP_" in x], run(env=env)
-def walks_its_argument(env): return ours(env), subprocess.call("true", env=env)
 """
-PASS_IT_ON = {
-    "merged": "run(env=os.environ | {'LANG': 'C'})",
-    "unpacked": "run(env={**environ, 'LANG': 'C'})",
-    "by_a_helper": "subprocess.call('true', env=extended())",
-}
-LOOK_THROUGH_IT = {
-    "no_env": "ours(os.environ), subprocess.call('true')",
-    "beside": "[x for x in os.environ if 'APP_' in x], run(env={})",
-    "beside_a_copy": "ours(os.environ), run(env=os.environ.copy())",
-    "alias": "ours(WHOLE), run(env=os.environ.copy())",
-    "its_copy": "copy_walked()",
-    "its_result": "ours(extended()), run(env=extended())",
-    "in_a_helper": "walks_its_argument(env=os.environ.copy())",
-    "no_command": "dict(env=os.environ.copy())['env'].get('APP_' + 'mode'.upper())",
-    "one_name": "looked_up()",
+WALKS = {
+    "loop": "ours(os.environ)",
+    "alias": "ours(WHOLE)",
+    "items": "[x for x in environ.items() if 'APP_' in x[0]]",
+    "copy": "dict(os.environ).get('APP_' + 'mode'.upper())",
+    "for_a_command": "subprocess.call('true', env={**environ, 'LANG': 'C'})",
 }
 
 
-def test_the_whole_environment_counts_unless_it_only_goes_to_a_command(project, monkeypatch):
-    cases = (PASS_IT_ON | LOOK_THROUGH_IT).items()
-    project.write(flow=ENVIRONMENT + targets({name: f"({body})" for name, body in cases}))
+def test_a_walk_or_a_copy_counts_every_variable_but_the_listed_ones(project, monkeypatch):
+    project.write(flow=ENVIRONMENT + targets(WALKS))
     pipe = project.load()
     build(pipe)
+    for name in ("SSH_CONNECTION", "OMP_NUM_THREADS", "SHLVL"):
+        monkeypatch.setenv(name, "7")
     assert pipe.outdated() == {}
     monkeypatch.setenv("APP_MODE", "fast")
-    reasons = dict.fromkeys(LOOK_THROUGH_IT, "the environment changed")
-    assert pipe.outdated() == reasons | {"one_name": "environment variable `APP_MODE` changed"}
+    assert pipe.outdated() == dict.fromkeys(WALKS, "the environment changed")
 
 
 def test_a_variable_that_a_commands_script_mentions_counts(project, tracing, monkeypatch):

@@ -3,6 +3,8 @@
 import enum
 import itertools
 import math
+import os
+import time
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -10,6 +12,7 @@ from typing import Any, NamedTuple
 from callq.pipeline import values
 from callq.pipeline.building.freshness import Checker
 from callq.pipeline.building.project import Code, Project
+from callq.pipeline.code import sources
 from callq.pipeline.code.digest import checksum
 from callq.pipeline.elements import MOST_BRANCHES, elements_of
 from callq.pipeline.errors import DefinitionError
@@ -107,6 +110,7 @@ class Planner:
         self.results: dict[str, list[Result | Gap]] = {}
         """Of the targets dealt with so far. One that could not be planned has no entry."""
         self._purpose, self._forced = purpose, forced
+        self._started_ns = time.time_ns()
 
     def is_complete(self, name: str) -> bool:
         return name in self.results and Gap.MISSING not in self.results[name]
@@ -136,6 +140,7 @@ class Planner:
                 brought = frozenset().union(*(each.needs for each in elements.values()))
                 if brought not in codes:
                     codes[brought] = self.project.code(target.name, needs | brought)
+                    self.check_imports(codes[brought])
                 code = codes[brought]
                 key = checksum([code.digest, common, [each.key for each in elements.values()]])
                 known[identity] = branch = BranchPlan(identity, key, code, elements)
@@ -144,6 +149,15 @@ class Planner:
                     plan.todo.append(branch)
             plan.branches.append(known[identity])
         return plan
+
+    def check_imports(self, code: Code) -> None:
+        """Raises `StaleCode` if a file has changed since one of the code's modules read it."""
+        root = self.project.origins.roots[-1]
+
+        def files_of(module: str) -> list[str]:
+            return [os.path.join(root, each) for each in self.store.imported_files(module)]
+
+        sources.check_files(code.reach, files_of, self.store.contents.of_file, self._started_ns)
 
     def whole(self, name: str) -> Input:
         parts = [_as_input(each) for each in self.results[name] if isinstance(each, Result)]

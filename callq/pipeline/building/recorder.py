@@ -25,6 +25,7 @@ class Recorder:
 
     def __init__(self, planner: Planner, is_fresh: bool) -> None:
         self._project, self._store, self._is_fresh = planner.project, planner.store, is_fresh
+        self._planner = planner
         self._inspectors: dict[str, Inspector] = {}
         self._warned: set[str] = set()
 
@@ -35,6 +36,10 @@ class Recorder:
             raise PipelineError(f"its input {trouble} while the pipeline ran")
         if branch.code.reach.starts_workers:
             sources.check(branch.code.reach)
+        if made.seen.imported:
+            for module, paths in made.seen.imported.items():
+                self._store.set_imported_files(module, [self._from_root(x) for x in paths])
+            self._planner.check_imports(branch.code)
         files = {path: contents.of_path(path) or "" for path in made.paths}
         if missing := [path for path, digest in files.items() if not digest]:
             raise PipelineError(
@@ -100,11 +105,12 @@ class Recorder:
     def _outputs(self, made: Made) -> dict[str, list[object]] | None:
         if made.seen.writes_unseen:
             return None
+        outputs = made.seen.files.outputs
+        return {self._from_root(path): list(signature) for path, signature in outputs.items()}
+
+    def _from_root(self, path: str) -> str:
         root = self._project.origins.roots[-1]
-        return {
-            os.path.relpath(path, root) if is_within(path, [root]) else path: list(signature)
-            for path, signature in made.seen.files.outputs.items()
-        }
+        return os.path.relpath(path, root) if is_within(path, [root]) else path
 
 
 def _run(ended: Ended) -> Run:

@@ -17,8 +17,8 @@ import callq
 from callq import waits
 from callq.errors import Verdict
 from callq.pipeline.building.plan import BranchPlan, Input, Planner, TargetPlan
+from callq.pipeline.code import sources
 from callq.pipeline.errors import StaleCode
-from callq.pipeline.observed import copies
 from callq.pipeline.observed.watch import WatchSettings
 from callq.pipeline.worker import runner
 from callq.pipeline.worker.bundle import pack
@@ -185,10 +185,9 @@ class Submitter:
                 "`%s` runs without this; move it to the top of a module that you import: %s",
                 *(target.name, each.text),
             )
-        passes_on = "environ" in reach.names and copies.only_go_to_commands(reach.functions)
-        scope = WatchSettings(
-            str(planner.store.folder), target.ignore, self._traces(plan), passes_on
-        )
+        configured = frozenset(each.module for each in configurations if each.is_counted)
+        store, behind = str(planner.store.folder), sources.modules_behind(reach)
+        scope = WatchSettings(store, target.ignore, self._traces(plan), configured, behind)
         inputs = self._pack(plan.whole)
         settings = branch.code.settings
         payload = TargetPayload(self._inbox, target.file, scope, settings, bundle, inputs)
@@ -199,7 +198,7 @@ class Submitter:
         if target.timeout is not None and self._debugging:
             log.warning("`%s` runs without its timeout, because max_workers is 0", target.name)
         elif target.timeout is not None and self._queue.can_interrupt:
-            self._imports.update(["numpy.random"], bundle.imported, bundle.packages)
+            self._imports.update(["numpy.random"], bundle.imported, bundle.packages, behind)
             self._warm_up()
         data = pickle.dumps(payload, 5)
         is_bulky = len(plan.todo) > 1 and len(data) >= runner.WORTH_SHARING

@@ -1,16 +1,17 @@
 """Notices when the code that this process holds is no longer what its files say."""
 
 import ast
+import gc
 import importlib
 import marshal
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import lru_cache
 from importlib.machinery import ModuleSpec, SourceFileLoader
-from importlib.util import MAGIC_NUMBER, cache_from_source
+from importlib.util import MAGIC_NUMBER, cache_from_source, decode_source
 from pathlib import Path
 from types import FunctionType, ModuleType
 
@@ -18,9 +19,10 @@ from callq import _compat
 from callq.pipeline.code import bytecode
 from callq.pipeline.code.fingerprint import Fingerprint
 from callq.pipeline.code.origins import Origins
+from callq.pipeline.code.slots import ABSENT
 from callq.pipeline.errors import StaleCode
+from callq.pipeline.filesystem import last_changed_ns
 from callq.shipping.objects.code import nested
-from callq.shipping.settings import texts
 
 
 @dataclass
@@ -29,13 +31,17 @@ class _Loaded:
     path: Path
     source: bytes
     from_stale_bytecode: bool
+    seen_ns: int = field(default_factory=time.time_ns)
+    files: dict[str, str | None] = field(default_factory=dict)
+    """Those that its import read, with the digests of what it got."""
+    autoreloaded: str | None = None
+    """The text that `%autoreload` had for it when we last looked, if that was on."""
 
 
 _SECOND_AND_A_TICK = 1.02  # Files are stamped by a clock that lags a little.
 
 _loaded: dict[str, _Loaded] = {}
 _imported_here: dict[str, ModuleType] = {}
-# Python gave any syntax warnings when it imported the file.
 
 
 def read_source(path: Path) -> bytes:
@@ -43,6 +49,19 @@ def read_source(path: Path) -> bytes:
         return path.read_bytes()
     except OSError:
         return b""
+
+
+def parse(source: str | bytes) -> ast.Module:
+    """Empty for a cell that never ran, or a file that has been broken since."""
+    while True:
+        try:
+            with _compat.ignoring_warnings():  # Python gave them when it ran the text.
+                return ast.parse(source)
+        except (SyntaxError, ValueError, RecursionError):
+            return ast.Module([], [])
+        except SystemError as error:  # Python 3.11.5 to 3.12.1, if another thread parses meanwhile.
+            if "recursion depth mismatch" not in str(error):
+                raise
 
 
 def _trusted_bytecode(path: Path) -> bytes:
@@ -83,7 +102,50 @@ def remember(origins: Origins) -> dict[str, _Loaded]:
         elif (name not in _loaded or _loaded[name].spec is not spec) and _is_own(spec, origins):
             path = Path(spec.origin)
             _loaded[name] = _Loaded(spec, path, read_source(path), _has_stale_bytecode(path))
-    return {name: loaded for name, loaded in list(_loaded.items()) if name in sys.modules}
+    found = {name: loaded for name, loaded in list(_loaded.items()) if name in sys.modules}
+    if (texts := _compat.autoreloaded_sources()) is not None:
+        for name, loaded in found.items():
+            _follow_autoreload(loaded, texts.get(name, ""))
+    return found
+
+
+def _follow_autoreload(module: _Loaded, text: str) -> None:
+    """It patches in only what has changed since it first saw the file, perhaps after we did."""
+    with suppress(SyntaxError, ValueError):  # The file cannot be decoded or compiled.
+        was_in_step = module.autoreloaded is not None or text in ("", decode_source(module.source))
+        if not was_in_step or text == module.autoreloaded:
+            return
+        module.autoreloaded = text
+        if text == decode_source(source := read_source(module.path)):
+            module.source, module.from_stale_bytecode = source, False
+            _compile_as_imported(module)
+
+
+def _compile_as_imported(module: _Loaded) -> None:
+    """Give functions that were compiled alone the bytecode that a worker's import gives them.
+
+    The two do the same, but `math.floor(x)` has other instructions where `math` is seen imported.
+    """
+    path, tree = str(module.path), parse(module.source)
+    with _compat.ignoring_warnings():
+        whole = compile(tree, path, "exec", dont_inherit=True)
+        _WithoutImports().visit(tree)
+        alone = compile(tree, path, "exec", dont_inherit=True)
+    by_place = {(x.co_qualname, x.co_firstlineno): x for x in nested(whole)}
+    twins = {
+        bytecode.digest(x): by_place.get((x.co_qualname, x.co_firstlineno)) for x in nested(alone)
+    }
+    for each in gc.get_objects():
+        if type(each) is FunctionType and _is_gone(each, module.path):
+            each.__code__ = twins.get(bytecode.digest(each.__code__)) or each.__code__
+
+
+class _WithoutImports(ast.NodeTransformer):
+    def visit(self, node: ast.AST) -> ast.AST:
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            return ast.copy_location(ast.Pass(), node)
+        is_inner = isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef)
+        return node if is_inner else self.generic_visit(node)
 
 
 def _is_own(spec: ModuleSpec, origins: Origins) -> bool:
@@ -106,7 +168,7 @@ def refresh(origins: Origins) -> None:
     importlib.invalidate_caches()
     loaded = remember(origins)
     ours = [name for name in loaded if _imported_here.get(name) is sys.modules[name]]
-    if any(_is_edited(loaded[name]) for name in ours):
+    if any(_is_edited(loaded[name]) or _has_newer_files(loaded[name]) for name in ours):
         for name in ours:  # In the order that their imports ended, so each follows what it needs.
             try:
                 importlib.reload(sys.modules[name])
@@ -131,6 +193,49 @@ def check(reach: Fingerprint) -> None:
                 ours = vars(sys.modules[module.spec.name]).get(name)
                 if reach.modules[label] == module.spec.name or reach.slots[label].get() is ours:
                     raise stale(label, module.spec.name)
+
+
+def check_files(
+    reach: Fingerprint,
+    files_of: Callable[[str], Iterable[str]],
+    digest: Callable[[str], str | None],
+    until_ns: int,
+) -> None:
+    """Refuse values that a module made from a file which has changed since it was imported.
+
+    Only workers watch imports, so `files_of` gives what their imports of a module have read.
+    Changes after `until_ns` are left to the next build, as one of its own targets may make them.
+    """
+    for name, module in list(_loaded.items()):
+        for path in files_of(name) if name in sys.modules else ():
+            if (changed := last_changed_ns(path)) > until_ns:
+                continue
+            now = digest(path)
+            held = module.files.setdefault(path, now if changed <= module.seen_ns else "earlier")
+            if held != now and (label := next(_values_from(name, reach), None)):
+                raise StaleCode(
+                    f"{label} may come from {path}, which has changed since `{name}` was imported: "
+                    "start Python again, or reload that module and those that import from it"
+                )
+
+
+def modules_behind(reach: Fingerprint) -> list[str]:
+    """Those whose data the code uses."""
+    modules = (name for name in list(_loaded) if name in sys.modules and name != reach.origins.home)
+    return [name for name in modules if any(_values_from(name, reach))]
+
+
+def _values_from(module: str, reach: Fingerprint) -> Iterator[str]:
+    """The labels of the module's data that the code uses, there or through `from ... import`."""
+    values = vars(sys.modules[module])
+    for label, slot in reach.slots.items():
+        value = slot.get()
+        if value is ABSENT or not slot.holds_data or isinstance(value, FunctionType | type):
+            continue
+        is_unset = isinstance(slot.holder, FunctionType) and not value  # It has no defaults.
+        is_imported = slot.is_global and values.get(slot.key, ABSENT) is value
+        if is_imported or (reach.modules[label] == module and not is_unset):
+            yield label
 
 
 def check_all(origins: Origins) -> None:
@@ -163,6 +268,10 @@ def _is_edited(module: _Loaded) -> bool:
     return module.from_stale_bytecode or read_source(module.path) != module.source
 
 
+def _has_newer_files(module: _Loaded) -> bool:
+    return any(last_changed_ns(path) > module.seen_ns for path in module.files)
+
+
 def _is_gone(function: FunctionType, path: Path) -> bool:
     code = function.__code__
     return code.co_filename == str(path) and bytecode.digest(code) not in _digests(
@@ -188,7 +297,7 @@ def _reassigned(before: bytes, after: bytes) -> set[str]:
 def _statements(source: bytes) -> dict[str, list[str]]:
     """For each global, the top-level statements that bind or fill it, without function bodies."""
     statements: dict[str, list[str]] = {}
-    for node in ast.walk(tree := texts.parse(source)):
+    for node in ast.walk(tree := parse(source)):
         if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
             node.body = []
     for statement in tree.body:

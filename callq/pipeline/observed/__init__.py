@@ -6,6 +6,9 @@ In the worker, `watch` gathers accesses while the target's function runs, from u
     tracer    every path that the process and its commands use, from the kernel (Linux)
     readers   without a tracer, the paths that the code can be seen to give to native readers
 
+To these it adds what was read before the task, by the `imports` of its modules and by `survivors`,
+the processes that earlier tasks left behind.
+
 `summary` reduces them to an `Observation`. The caller turns that into `inputs.Inputs`, which is
 stored with the result and checked by every later build.
 """

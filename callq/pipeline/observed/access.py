@@ -1,4 +1,4 @@
-"""One use of a path, with what was there at that moment. The listener imports this too."""
+"""One use of a path, with what was there at that moment. The tracer imports this too."""
 
 import os
 import stat
@@ -8,7 +8,10 @@ from callq.pipeline.filesystem import changed_ns
 
 Action = Literal[
     "probe",  # Asks whether something is there.
-    "measure",  # A probe that may take the size and time too.
+    "size",  # A probe that takes the size too.
+    "measure",  # One that may take the size and the time.
+    "inspect",  # A command's, which may show the mode and the owner as well.
+    "run",  # Starts a program by its path, and not by a name to look for.
     "follow",  # Asks where a link leads.
     "read",
     "list",
@@ -42,6 +45,18 @@ class Access(NamedTuple):
     """Those of the names that the code asked for."""
     traits: tuple[str, ...] = ()
     """The permissions that a probe tested."""
+
+
+class TraceEvent(NamedTuple):
+    thread: int
+    processes: tuple[int, ...]
+    """The thread's own and, if that is a command, those that ran it. Empty for the worker."""
+    access: Access | None
+    """None if the call could not be read."""
+
+    @property
+    def is_worker(self) -> bool:
+        return not self.processes
 
 
 def signature_of(path: str) -> Signature:

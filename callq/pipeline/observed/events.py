@@ -10,21 +10,18 @@ import sys
 from collections import Counter
 from collections.abc import Callable, Iterator
 from fnmatch import fnmatch
-from typing import TYPE_CHECKING
 
-from callq.pipeline.observed.access import Access
+from callq.pipeline.observed.access import Access, Action, TraceEvent
 from callq.pipeline.observed.hooks import Notes
 from callq.pipeline.observed.places import is_code, is_installed
 
-if TYPE_CHECKING:
-    from callq.pipeline.observed.listener import TraceEvent
-
 
 def task_accesses(
-    events: list["TraceEvent"], notes: Notes, foreseen: Callable[[], list[Access]]
+    events: list[TraceEvent], notes: Notes, foreseen: Callable[[], list[Access]]
 ) -> Iterator[Access]:
     """`foreseen` gives all that the code has its native readers do, or else nothing."""
     by_python = Counter(notes.listed)
+    by_python.update(each.path for each in notes.accesses if each.action == "list")  # By the hook.
     imports = _imports([each for each in events if not each.is_worker])
     read = {each.access.path for each in events if each.access and each.access.action == "read"}
     for event in events:
@@ -33,13 +30,15 @@ def task_accesses(
         is_command = bool(notes.commands) and not event.is_worker
         if access.traits:  # No import tests a permission, and such a test takes nothing else.
             yield access
-        elif is_command and access.action == "probe":
+        elif is_command and access.action == "measure":
             # Whether `make`, `du` or `ls -t` took a size or a time does not show.
-            yield access._replace(action="read" if id(event) in imports else "measure")
-        elif is_code(access.path) and access.action in ("read", "probe"):
+            yield access._replace(action="read" if id(event) in imports else "inspect")
+        elif is_code(access.path) and access.action in ("read", "probe", "measure"):
             # The fingerprint covers what the worker and its pools import, but not a command.
             if is_command:
                 yield access
+        elif access.action == "measure" and event.is_worker:
+            yield access._replace(action=_purpose(access.path, notes))
         elif access.action != "list":
             yield access
         elif not event.is_worker:
@@ -50,7 +49,15 @@ def task_accesses(
             yield access._replace(patterns=_patterns(access, foreseen(), read) or access.patterns)
 
 
-def _imports(events: list["TraceEvent"]) -> set[int]:
+def _purpose(path: str, notes: Notes) -> Action:
+    """What a `stat` in the worker was for. Native code may have taken anything from it."""
+    if purposes := notes.stats.get(path):
+        return purposes.pop()
+    # To tell whether an entry is a folder, Python has to follow it if it is a link.
+    return "probe" if os.path.dirname(path) in notes.walked and os.path.islink(path) else "measure"
+
+
+def _imports(events: list[TraceEvent]) -> set[int]:
     """The ids of a search path's listings, and of the probes of sources whose bytecode was read."""
     threads: dict[int, list[tuple[int, Access]]] = {}
     for event in events:

@@ -8,7 +8,6 @@ import os
 import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from fnmatch import fnmatch
 from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -23,6 +22,7 @@ from callq.pipeline.observed.access import (
     signature_of,
     target_of,
 )
+from callq.pipeline.observed.listings import Listing
 from callq.pipeline.observed.places import Ignored, is_within
 from callq.pipeline.observed.summary import WRITE_AHEAD_LOGS, Use
 from callq.pipeline.observed.watch import Observation
@@ -37,6 +37,7 @@ _VERBS = {
     "size": "measured",
     "time": "measured",
     "link": "followed",
+    "program": "found the program",
 }
 
 
@@ -91,7 +92,9 @@ class Inspector:
         self._origins = [roots[-1], self._folder]
         self._ignored = Ignored(ignore, [self._folder, *roots])
         self._cached_state = cache(self._state)
-        self._find_program = cache(shutil.which)
+        self._listing_of = cache(lambda folder: Listing(names_in(folder)))
+        self._program = cache(self._find_program)
+        self._variable = cache(lambda name: variables.current_digest(name, self._ignored))
         self._spells_root = cache(self._file_spells_root)
 
     def record(self, seen: Observation, holds_root: bool, is_local: bool, is_fresh: bool) -> Inputs:
@@ -100,8 +103,10 @@ class Inspector:
         for folder, name in map(os.path.split, sorted(seen.files.written)):
             written.setdefault(folder, []).append(name)
         paths = [self._record(use, written.get(use.access.path, [])) for use in seen.files.uses]
-        now = {name: variables.current_digest(name, self._ignored) for name in seen.variables}
+        now = {name: self._variable(name) for name in seen.variables}
         unknown = seen.unknown
+        if not is_local:  # Which programs another machine has is that machine's affair.
+            paths = [each for each in paths if each.aspect != "program"]
         if not is_local and paths:
             unknown = f"it read `{paths[0].path}` on a worker whose files this process cannot see"
             paths = []
@@ -123,15 +128,15 @@ class Inspector:
             return f"it holds a path into {inputs.origins[0]}, from where the project has moved"
         for each in inputs.paths:
             if each.aspect == "program":
-                if self._find_program(each.path):
-                    return f"program `{each.path}` appeared"
+                if (now := self._program(each.path)) != each.state:
+                    return f"program `{each.path}` {_verb(each.state, now)}"
             elif trouble := self._compare(each, self._locate(each)):
                 return trouble
             for other in self._counterparts(each, inputs.origins):
                 if os.path.exists(other) and self._compare(each, other):
                     return f"from here it may read `{other}` in place of `{each.path}`"
         for name, digest in inputs.variables.items():
-            if variables.current_digest(name, self._ignored) != digest:
+            if self._variable(name) != digest:
                 one = f"environment variable `{name}`"
                 return f"{'the environment' if name == variables.EVERY else one} changed"
         return None
@@ -153,19 +158,16 @@ class Inspector:
         is_folder = any(state.startswith("folder") for state in (now, each.state))
         noun = "folder" if each.aspect == "names" or is_folder else "file"
         noun = "link" if each.aspect == "link" else noun
-        verb = (
-            "is missing" if now == _ABSENT else "appeared" if each.state == _ABSENT else "changed"
-        )
-        return f"{noun} `{each.path}` {_UNSETTLED if each.state == _UNSETTLED else verb}"
+        return f"{noun} `{each.path}` {_verb(each.state, now)}"
 
     def _record(self, use: Use, written: list[str]) -> PathInput:
         aspect, access = use
         if aspect == "program":
-            return PathInput(aspect, access.path, False, _ABSENT)
+            return PathInput(aspect, access.path, False, self._program(access.path))
         patterns = access.patterns if aspect == "names" else ()
         besides = written if aspect == "names" else []
         if aspect == "names":
-            state = self._listing(access.path, access.names, patterns, besides)
+            state = self._digest_of_names(access.path, access.names, besides)
         elif aspect == "link":
             state = _leads(access.names)
         elif aspect in traits.ALL:
@@ -196,15 +198,24 @@ class Inspector:
             return checksum(traits.current(aspect, path))
         signature = signature_of(path)
         if aspect == "names" and signature[0] == "folder":
-            return self._listing(path, names_in(path), patterns, besides)
+            return self._digest_of_names(path, self._listing_of(path).matching(patterns), besides)
         if aspect == "contents" and signature[0] == "file":
             is_empty_log = path.endswith(WRITE_AHEAD_LOGS) and not signature[1]
             return _ABSENT if is_empty_log else self._contents.of_file(path) or "unreadable"
         return _status(aspect, signature)
 
-    def _listing(
-        self, folder: str, names: Sequence[str], patterns: Sequence[str], besides: Sequence[str]
-    ) -> str:
+    def _find_program(self, name: str) -> str:
+        """Which file the `PATH` gives for a name, through whatever links, and what is in it."""
+        if (found := shutil.which(name)) is None:
+            return _ABSENT
+        path, folder = os.path.realpath(found), os.path.realpath(os.path.dirname(found))
+        # The Pythons of all virtual environments are links to one file.
+        if os.path.exists(os.path.join(os.path.dirname(folder), "pyvenv.cfg")):
+            path = os.path.join(folder, name)
+        place = relative(path, self._roots[-1]) if is_within(path, self._roots) else path
+        return f"{place} {self._contents.of_file(path)}"
+
+    def _digest_of_names(self, folder: str, names: Sequence[str], besides: Sequence[str]) -> str:
         left_out = {*besides, "__pycache__"}
         if os.path.dirname(self._store) == os.path.realpath(folder):
             left_out.add(os.path.basename(self._store))
@@ -213,7 +224,6 @@ class Inspector:
                 name
                 for name in names
                 if (bare := name.rstrip("/")) not in left_out
-                and any(fnmatch(bare, each) or fnmatch(name, each) for each in patterns)
                 and not self._ignored.has_path(os.path.join(folder, bare))
             ]
         )
@@ -224,6 +234,12 @@ class Inspector:
             if signature[1] <= _SMALL_FILE:
                 return any(os.fsencode(root) in Path(path).read_bytes() for root in self._roots)
         return False
+
+
+def _verb(then: str, now: str) -> str:
+    if then == _UNSETTLED:
+        return _UNSETTLED
+    return "is missing" if now == _ABSENT else "appeared" if then == _ABSENT else "changed"
 
 
 def _leads(target: Sequence[str]) -> str:

@@ -1,30 +1,28 @@
 """Which paths hold the user's data, and which a target has asked to leave out."""
 
 import os
-import re
 import sys
 from collections.abc import Iterable, Iterator
 from fnmatch import fnmatch
-from functools import cache, lru_cache
+from functools import cache
 from importlib.machinery import EXTENSION_SUFFIXES
 
 import platformdirs
 
 import callq
+from callq.shipping.importable import installed_package, is_own
 
 NETWORK, NATIVE, STATE, DATE = "network", "native", "state", "date"
 """The entries of `ignore` that are neither a path nor a variable."""
 
-_PACKAGE_FOLDER = re.compile(
-    r"[/\\]((site|dist)-packages|__pycache__|[^/\\]*\.(dist|egg)-info)([/\\]|$)"
-)
+_OF_PACKAGES = tuple(name + os.sep for name in (f"{os.sep}__pycache__", ".dist-info", ".egg-info"))
 # A bare ".so" may be a library that the task loads with ctypes.
 _EXTENSIONS = [suffix for suffix in EXTENSION_SUFFIXES if suffix != ".so"]
 _UNDER_A_PREFIX = (
     *("bin", "sbin", "lib", "lib32", "lib64", "libexec", "include", "share", "etc", "ssl"),
     *("pyvenv.cfg", "conda-meta", "Lib", "DLLs", "Scripts", "Library"),
 )
-_LIBRARY_SCRATCH = re.compile(r"/tmp/(polars-|torchinductor_)")
+_LIBRARY_SCRATCH = "/tmp/polars-", "/tmp/torchinductor_"
 _SYSTEM = (
     *(
         "/var/cache",
@@ -58,7 +56,9 @@ def lineage(path: str) -> Iterator[str]:
 
 def is_installed(path: str) -> bool:
     """Whether it is part of Python, of a package or of callq, which count by their versions."""
-    return bool(_PACKAGE_FOLDER.search(path)) or (path + os.sep).startswith(_installations())
+    path += os.sep
+    is_packaged = installed_package(path) is not None or any(x in path for x in _OF_PACKAGES)
+    return is_packaged or path.startswith(_installations())
 
 
 def is_code(path: str) -> bool:
@@ -73,20 +73,18 @@ def is_pseudo(path: str) -> bool:
 
 def is_system(path: str) -> bool:
     """Whether it belongs to the system or to a library's cache."""
-    return (path + os.sep).startswith(_system()) or bool(_LIBRARY_SCRATCH.search(path))
+    return (path + os.sep).startswith(_system()) or any(x in path for x in _LIBRARY_SCRATCH)
 
 
 def is_searched(path: str) -> bool:
     """Whether starting a command or Python probes it on the way, whatever the task is for."""
-    commands = os.environ.get("PATH", "").split(os.pathsep)
-    is_above = path in _above_the_system()
-    is_archive = bool(re.search(r"python\d+\.zip$", path))
-    return is_above or is_archive or path in sys.path or os.path.dirname(path) in commands
+    is_archive = path.endswith("python{}{}.zip".format(*sys.version_info))
+    return path in _above_the_system() or is_archive or path in sys.path
 
 
-@lru_cache(maxsize=4096)
 def is_users_code(file: str) -> bool:
-    return not (file.startswith("<frozen") or is_installed(file))
+    """A notebook's cells and a script on standard input have no module's file."""
+    return is_own(file) or not (file.endswith(".py") or file.startswith("<frozen"))
 
 
 @cache

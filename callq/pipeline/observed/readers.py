@@ -109,7 +109,7 @@ class Readers:
 
     def foresee(self, input_types: set[str]) -> list[Access]:
         """What the readers do. Nothing, if there may be one whose path is not known."""
-        guess, reach = self.finish(Notes(False, False), input_types), self._reach
+        guess, reach = self.finish(Notes(is_traced=False), input_types), self._reach
         has_strangers = reach.packages - _THROUGH_PYTHON - _FAMILIAR or self._has_own_native_code
         return [] if guess.unknown or has_strangers else guess.accesses
 

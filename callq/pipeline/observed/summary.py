@@ -1,12 +1,14 @@
 """Reduces a task's accesses, in order, to the paths that it depends on and those that it wrote."""
 
 import os
-from collections.abc import Callable, Iterable, Iterator
+import shutil
+from collections.abc import Callable, Collection, Iterable, Iterator, Set
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from callq.pipeline.observed import traits
-from callq.pipeline.observed.access import ABSENT, Access, Signature, signature_of
+from callq.pipeline.observed.access import ABSENT, Access, Signature, signature_of, target_of
+from callq.pipeline.observed.listings import Listing
 from callq.pipeline.observed.places import lineage
 
 Aspect = Literal["contents", "names", "presence", "size", "time", "link", "program"]
@@ -16,7 +18,7 @@ Aspect = Literal["contents", "names", "presence", "size", "time", "link", "progr
 WRITE_AHEAD_LOGS = "-wal", ".wal"
 _DATABASE_SCRATCH = "-shm", "-journal"
 _APPENDS = "append", "read-append"
-_PROBES = "probe", "measure", "follow"
+_PROBES = "probe", "size", "measure", "inspect", "run", "follow"
 
 
 class Use(NamedTuple):
@@ -24,14 +26,28 @@ class Use(NamedTuple):
     access: Access
     """With the path as the task found it, or as it left it if it changed what it had read."""
 
+    @property
+    def key(self) -> tuple[str, ...]:
+        return self.aspect, self.access.path, *self.access.patterns
+
+    def has_changed(self) -> bool:
+        """Since it was made in this process. A file's signature stands in for its contents."""
+        aspect, access = self
+        if aspect == "program":
+            return (shutil.which(access.path) or "",) != access.names
+        if aspect == "link":
+            return target_of(access.path) != access.names
+        now = signature_of(access.path)
+        return now[0] != access.signature[0] if aspect == "presence" else now != access.signature
+
 
 class Curiosity(NamedTuple):
     """What a task's own code asks of paths, apart from their contents."""
 
-    aspect: Aspect
-    """What it may take from a `stat`."""
-    traits: frozenset[str]
-    sought: set[str]
+    times: bool = False
+    """Whether it may take the time of any path that it looks at, even a folder or what it reads."""
+    traits: frozenset[str] = frozenset()
+    sought: Collection[str] = ()
     """The paths of which it asked whether they exist."""
 
 
@@ -43,6 +59,11 @@ class Summary:
     outputs: dict[str, Signature] = field(default_factory=dict)
     """The files that it wrote and left behind, other than logs."""
     sockets: list[str] = field(default_factory=list)
+    """The addresses and the paths of the servers that it connected to."""
+
+    def include(self, uses: Iterable[Use]) -> None:
+        """Depend on what was read earlier, too. The earliest look at a path is the one to keep."""
+        self.uses = list({use.key: use for use in (*self.uses, *uses)}.values())
 
 
 def summarise(
@@ -74,9 +95,9 @@ def summarise(
         # `ls -t` lists the folders that it compares. `mkdir -p` and `test -d` do not.
         is_entry = history[0].signature[0] == "folder" and os.path.dirname(path) in listed
         is_telling = history[0].signature[0] == "file" or (is_entry and not is_untimed)
-        is_measured = is_telling and "measure" in actions and actions.issubset(_PROBES)
-        summary.uses += _uses(history, asks, is_written, is_untimed, is_measured)
-        summary.uses += () if is_written else _traits(history, asks, is_untimed, is_measured)
+        looks = actions if is_telling and actions.issubset(_PROBES) else set()
+        summary.uses += _uses(history, asks, is_written, is_untimed, looks)
+        summary.uses += () if is_written else _traits(history, asks, is_untimed, "inspect" in looks)
         is_output = is_written and actions.isdisjoint(_APPENDS)
         if is_output and (now := signature_of(path))[0] == "file":
             summary.outputs[path] = now
@@ -119,34 +140,38 @@ def _entered(by_path: dict[str, list[Access]]) -> set[str]:
 
 
 def _uses(
-    history: list[Access], asks: Curiosity, is_written: bool, is_untimed: bool, is_measured: bool
+    history: list[Access], asks: Curiosity, is_written: bool, is_untimed: bool, looks: Set[str]
 ) -> Iterator[Use]:
+    """`looks` are the actions on a path that was looked at and not read."""
     first = next((x for x in history if x.action not in (*_PROBES, "mkdir")), None)
     probes = [each for each in history if each.action in _PROBES]
     listings = [each for each in history if each.action == "list"]
     access = first or history[0]
+    is_timed = asks.times and not is_untimed and history[0].signature[0] in ("file", "folder")
     if access.path.endswith(WRITE_AHEAD_LOGS) or (is_written and _builds_on(history, asks)):
         yield Use("contents", access._replace(signature=signature_of(access.path)))
     elif access.action in ("read", "update"):
         yield Use("contents", access)
     elif listings:
         patterns = sorted({pattern for each in listings for pattern in each.patterns})
-        yield Use("names", listings[0]._replace(patterns=tuple(patterns)))
+        names = tuple(Listing(listings[0].names).matching(patterns))
+        yield Use("names", listings[0]._replace(names=names, patterns=tuple(patterns)))
     elif len(probes) == len(history):
-        aspect = "time" if is_measured else _probed(access, asks, is_untimed)
-        yield Use(aspect, access)
-    if first and probes and _probed(probes[0], asks, is_untimed) == "time":
+        is_file = access.signature[0] == "file"
+        is_timed |= "inspect" in looks or (is_file and "measure" in looks)
+        yield Use("time" if is_timed else "size" if "size" in looks else "presence", access)
+    if first and probes and is_timed:
         yield Use("time", probes[0])  # Its contents do not show that.
     if not is_written:
         yield from [Use("link", each) for each in probes if each.action == "follow"][:1]
 
 
 def _traits(
-    history: list[Access], asks: Curiosity, is_untimed: bool, is_measured: bool
+    history: list[Access], asks: Curiosity, is_untimed: bool, is_inspected: bool
 ) -> Iterator[Use]:
     if probes := [each for each in history if each.action in _PROBES]:
         asked = asks.traits.union(*(each.traits for each in probes))
-        asked |= traits.SHOWN_BY_COMMANDS if is_measured else set()
+        asked |= traits.SHOWN_BY_COMMANDS if is_inspected else set()
         asked -= traits.MOVED_BY_USE if is_untimed else set()
         yield from (Use(trait, probes[0]) for trait in sorted(asked))
 
@@ -162,9 +187,3 @@ def _builds_on(history: list[Access], asks: Curiosity) -> bool:
     was_missed = history[0].action in _PROBES and history[0].signature == ABSENT
     is_kept = "read" in actions and signature_of(history[0].path)[0] == "file"
     return history[0].path in asks.sought and was_missed and is_kept
-
-
-def _probed(access: Access, asks: Curiosity, is_untimed: bool) -> Aspect:
-    kind = access.signature[0]
-    is_telling = kind == "file" or (kind == "folder" and asks.aspect == "time")
-    return asks.aspect if is_telling and not is_untimed else "presence"

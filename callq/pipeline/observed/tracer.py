@@ -1,113 +1,112 @@
-"""The worker's end of tracing: start a listener, install the filter, and read each task's events.
+"""The worker's end of tracing: start a tracer, install the filter, and read each task's events.
 
 The filter cannot be taken off again, and it keeps setuid commands from gaining privileges. So it
 goes only on the workers that `make` started for itself.
 """
 
-import ctypes
 import io
 import marshal
 import os
-import select
-import signal
 import socket
-import struct
 import subprocess
-import sys
 import threading
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
 
-from callq.pipeline.observed import seccomp
-from callq.pipeline.observed.access import Access
-from callq.pipeline.observed.listener import REQUEST, TraceEvent
+from callq import children
+from callq.pipeline.observed import kernel
+from callq.pipeline.observed.access import Access, TraceEvent
+from callq.pipeline.observed.tracer_main import IDLE, NAME, RECORDING
 
-# The listener gets this folder under its usual name, without importing the packages above it.
+# The tracer gets this folder under its usual name, without importing the packages above it.
 _BOOT = f"""
 import sys
 sys.modules["callq"] = sys.modules["{__package__}"] = package = type(sys)("{__package__}")
 sys.modules["callq.pipeline"], package.__path__ = package, [sys.argv[1], sys.argv[1] + "/.."]
-from {__package__}.listener import main
+from {__package__}.tracer_main import main
 main(*map(int, sys.argv[2:]))
 """
 
 
 class Tracer:
-    """Raises `OSError` where tracing is not to be had. There can be one in a tree of processes."""
+    """Raises `OSError` where tracing is not to be had, as in a process that is traced already."""
 
     def __init__(self) -> None:
-        if not seccomp.is_supported():
-            raise OSError("this kernel or processor is not supported")
-        self._line, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-        self._line.settimeout(None)
-        # Appending puts the listener's next write at the start once the log has been emptied.
-        memory = seccomp.file_in_memory(b"callq-trace")
-        self._log = open(f"/proc/self/fd/{memory}", "a+b", buffering=0)  # noqa: SIM115
-        os.close(memory)
+        if not kernel.is_supported():
+            raise OSError("this processor is not supported")
+        self._log = io.FileIO(kernel.file_in_memory(b"callq-trace"), "r+")
         try:
-            with theirs:
-                self._launch([theirs.fileno(), self._log.fileno()])
-            self._shake_hands()
+            self._log.write(IDLE)
+            self._attach()
+            kernel.install_filter()
         except BaseException:
-            self._line.close()
             self._log.close()
             raise
-        self._hangup = select.poll()
-        self._hangup.register(self._line, 0)
-        threading.Thread(target=self._relay, name="callq-trace", daemon=True).start()
 
-    def clear(self) -> None:
-        self._log.truncate(0)
-
-    def events(self) -> list[TraceEvent]:
-        """All since `clear`, in order."""
-        if self._hangup.poll(0):
-            raise OSError("the process that watches what this worker reads was killed")
-        if not self._log.seek(0, os.SEEK_END):
-            return []
-        self._log.seek(0)
-        log, events = io.BytesIO(self._log.readall()), []
-        with suppress(EOFError):
-            while True:
-                thread, is_worker, access = marshal.load(log)
-                events.append(TraceEvent(thread, is_worker, access and Access(*access)))
-        return events
-
-    def _launch(self, descriptors: list[int]) -> None:
-        arguments = [os.path.dirname(__file__), *map(str, [*descriptors, os.getpid()])]
-        subprocess.run(
-            [sys.executable, "-I", "-S", "-B", "-c", _BOOT, *arguments],
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.DEVNULL,
-            stderr=subprocess.DEVNULL,
-            pass_fds=descriptors,
-            cwd="/",
-            start_new_session=True,
-        )
-
-    def _shake_hands(self) -> None:
-        if not (pid := self._line.recv(32)):
-            raise OSError("the listener did not start")
-        seccomp.allow_reader(int(pid))
-        sample = ctypes.create_string_buffer(pid)
-        self._line.send(REQUEST.pack(os.getpid(), ctypes.addressof(sample), len(pid)))
-        if self._line.recv(32) != pid:
-            raise OSError("the listener may not read this process's memory")
-        descriptor = seccomp.install()
+    @contextmanager
+    def recording(self, events: list[TraceEvent]) -> Iterator[None]:
+        """Adds the block's events, in order, as it ends."""
+        self._log.truncate(len(IDLE))
+        os.pwrite(self._log.fileno(), RECORDING, 0)
         try:
-            # Not `send_fds`, which may import a module: until this has gone, every path waits.
-            rights = socket.SOL_SOCKET, socket.SCM_RIGHTS, struct.pack("i", descriptor)
-            self._line.sendmsg([b"."], [rights])
+            yield
         finally:
-            os.close(descriptor)
+            os.pwrite(self._log.fileno(), IDLE, 0)
+            self._log.seek(len(IDLE))
+            log = io.BytesIO(self._log.readall())
+            with suppress(EOFError):
+                while True:
+                    thread, processes, access = marshal.load(log)
+                    events.append(TraceEvent(thread, processes, access and Access(*access)))
 
-    def _relay(self) -> None:
-        """Read a command's memory where the listener may not. This thread uses no path."""
-        signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())  # They are the task's.
+    def _attach(self) -> None:
+        line, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        with line:
+            # Appending puts the tracer's next write at the start once the log has been emptied.
+            with theirs, open(f"/proc/self/fd/{self._log.fileno()}", "a+b", buffering=0) as log:
+                line.setblocking(True)
+                theirs.setblocking(True)
+                _launch([theirs.fileno(), log.fileno()])
+            if pid := line.recv(32):
+                kernel.allow_tracer(int(pid))
+                line.send(b".")
+            if not line.recv(1):
+                raise OSError("this process may not be traced")
+
+
+def _launch(descriptors: list[int]) -> None:
+    arguments = [os.path.dirname(__file__), *map(str, [*descriptors, os.getpid()])]
+    launcher = children.spawn(
+        [children.python(), "-I", "-S", "-B", "-c", _BOOT, *arguments],
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.DEVNULL,
+        pass_fds=descriptors,
+        cwd="/",
+    )
+    if launcher.wait():
+        raise OSError("this system refuses the filter")
+
+
+def reap() -> None:
+    """Tracers are orphans. In a container without an init, this process is the one to adopt them.
+
+    Each gets a thread, since one that traces a daemon lasts as long as that does.
+    """
+    if not kernel.adopts_orphans():
+        return
+    waiting = {each.name for each in threading.enumerate()}
+    for path in Path("/proc").glob("[0-9]*"):
         with suppress(OSError):
-            while request := self._line.recv(REQUEST.size):
-                data = b""
-                with suppress(OSError):
-                    data = seccomp.read_memory(*REQUEST.unpack(request))
-                self._line.send(request + data)
-        # Without its listener every call that the filter holds fails, so the queue must replace us.
-        os.kill(os.getpid(), signal.SIGKILL)
+            name, _, rest = (path / "stat").read_bytes().partition(b"(")[2].rpartition(b")")
+            title = f"callq-reap-{path.name}"
+            if name == NAME and int(rest.split()[1]) == os.getpid() and title not in waiting:
+                threading.Thread(
+                    target=_wait_for, args=[path.name], name=title, daemon=True
+                ).start()
+
+
+def _wait_for(pid: str) -> None:
+    with suppress(ChildProcessError):
+        os.waitpid(int(pid), 0)

@@ -27,6 +27,11 @@ _TRAITS: dict[str, tuple[str, Callable[[str], object]]] = {
 }
 _ASKED_BY = {name: trait for trait, (names, _) in _TRAITS.items() for name in names.split()}
 
+ASKS_TIME = frozenset(
+    {"getmtime", "st_mtime", "st_mtime_ns", "ST_MTIME", "st_birthtime"}
+    | {"cmp", "cmpfiles", "dircmp"}
+)
+"""With one of these, the time counts even for a folder, or for a file that is read as well."""
 ALL = frozenset(_TRAITS)
 SHOWN_BY_COMMANDS = frozenset({"mode", "owner"})
 """What a command such as `ls -l` may take from a path that it does not read."""

@@ -9,8 +9,8 @@ from collections.abc import Iterable, Mapping
 from contextlib import suppress
 
 from callq.pipeline.code.digest import checksum
+from callq.pipeline.code.environment import INCIDENTAL
 from callq.pipeline.observed.places import Ignored
-from callq.shipping.environment import OF_THE_SESSION
 
 EVERY = "*"
 """Stands for the whole environment."""
@@ -20,7 +20,10 @@ _IN_A_COMMAND = re.compile(r"\$\{?([A-Za-z_]\w*)")
 _IN_A_SCRIPT = re.compile(
     r"""(?:\$[{(]?|(?i:env(?:iron)?\b(?:\.get|\.fetch)?)[(\[{.,\s"']+)([A-Za-z_]\w*)"""
 )
-_SCRIPT = re.compile(r"(?i)(\.(py|r|rmd|qmd|jl|pl|rb|awk|[cm]?js|(ba|z)?sh|mk)|makefile)$")
+_SCRIPTS = (
+    *(".py", ".r", ".rmd", ".qmd", ".jl", ".pl", ".rb", ".awk", ".js", ".cjs", ".mjs"),
+    *(".sh", ".bash", ".zsh", ".mk", "makefile"),
+)
 _LONGEST_SCRIPT = 1 << 20
 
 
@@ -31,7 +34,7 @@ def digest(name: str, value: str | None) -> str:
 def current_digest(name: str, ignored: Ignored) -> str:
     if name != EVERY:
         return digest(name, os.environ.get(name))
-    kept = (x for x in os.environ if not (OF_THE_SESSION.fullmatch(x) or ignored.has_variable(x)))
+    kept = (x for x in os.environ if x not in INCIDENTAL and not ignored.has_variable(x))
     return checksum(sorted((each, os.environ[each]) for each in kept))
 
 
@@ -43,10 +46,10 @@ def in_commands(words: Iterable[str]) -> set[str]:
 def in_script(path: str) -> set[str]:
     """Those that a file mentions, if it is a script. No one can watch a command look one up."""
     with suppress(OSError), open(path, "rb") as file:
-        if file.read(2) == b"#!" or _SCRIPT.search(path):
+        if file.read(2) == b"#!" or path.lower().endswith(_SCRIPTS):
             file.seek(0)
             names = _IN_A_SCRIPT.findall(file.read(_LONGEST_SCRIPT).decode(errors="replace"))
-            return {name for name in among(names) if not OF_THE_SESSION.fullmatch(name)}
+            return among(names) - INCIDENTAL
     return set()
 
 

@@ -4,30 +4,23 @@ import os
 import shutil
 import sys
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import cache, cached_property, partial
-from itertools import filterfalse
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from callq.pipeline.code import bytecode
-from callq.pipeline.code.environment import INCIDENTAL
+from callq.pipeline.code.environment import INCIDENTAL, OF_THE_LOCALE
 from callq.pipeline.code.fingerprint import Fingerprint
-from callq.pipeline.observed import hooks, mentions, places, traits, variables
-from callq.pipeline.observed.access import ABSENT, Access, absolute, accessed
+from callq.pipeline.observed import hooks, imports, mentions, places, survivors, traits, variables
+from callq.pipeline.observed.access import ABSENT, Access, TraceEvent, absolute, accessed
 from callq.pipeline.observed.events import task_accesses
 from callq.pipeline.observed.readers import Readers
-from callq.pipeline.observed.summary import Aspect, Curiosity, Summary, Use, summarise
+from callq.pipeline.observed.summary import Curiosity, Summary, Use, summarise
 from callq.shipping.objects.strings import strings_in, strings_of
 
 if TYPE_CHECKING:
     from callq.pipeline.observed.tracer import Tracer
-
-_ASKS_PRESENCE = {"exists", "lexists", "isfile", "is_file", "FileNotFoundError"}
-_ASKS_SIZE = {"getsize", "st_size", "stat", "lstat"}
-_ASKS_TIME = {
-    *("getmtime", "st_mtime", "st_mtime_ns", "ST_MTIME"),
-    *("st_birthtime", "cmp", "cmpfiles", "dircmp"),
-}
 
 
 class WatchSettings(NamedTuple):
@@ -36,8 +29,10 @@ class WatchSettings(NamedTuple):
     store: str
     ignore: tuple[str, ...]
     trace: bool
-    copies_for_commands: bool
-    """Whether the code copies the environment only to give it to a command."""
+    configured: frozenset[str]
+    """The user's modules that have a top-level statement which counts for the target."""
+    behind: list[str]
+    """Those whose data it uses."""
 
 
 @dataclass
@@ -47,6 +42,8 @@ class Observation:
     """The digest of what the task got, or None where that was not seen."""
     unpickled: set[tuple[str, str]] = field(default_factory=set)
     """What it loaded by name: from a pickle, or through a library that was given the name."""
+    imported: dict[str, list[str]] = field(default_factory=dict)
+    """The files that the user's modules read as the worker imported them."""
     unknown: str = ""
     """Why this may not be all that the result depends on."""
     writes_unseen: bool = False
@@ -55,8 +52,7 @@ class Observation:
 
     def add(self, other: "Observation") -> None:
         """Depend on what another task read, too."""
-        known = {(use.aspect, use.access.path) for use in self.files.uses}
-        self.files.uses += [x for x in other.files.uses if (x.aspect, x.access.path) not in known]
+        self.files.include(other.files.uses)
         self.variables = other.variables | self.variables
         self.unpickled |= other.unpickled
         self.unknown = self.unknown or other.unknown
@@ -76,17 +72,24 @@ def tracer() -> "Tracer | None":
         return None
 
 
+def reap_tracers() -> None:
+    """In the caller, once the workers that it started have ended."""
+    if sys.platform == "linux":
+        from callq.pipeline.observed.tracer import reap
+
+        reap()
+
+
 class TaskWatcher:
     """Calls a target's function. `is_alone` says that nothing else runs in this process."""
 
     def __init__(self, scope: WatchSettings, reach: Fingerprint, is_alone: bool) -> None:
-        self._scope, self._reach = scope, reach
+        self._scope, self._reach, self._is_alone = scope, reach, is_alone
         self._folder = os.getcwd()
         self._tracer = tracer() if scope.trace and is_alone else None
-        self._traits = traits.named_in(reach.names)
-        self._is_curious = bool(self._traits) or self._probed != "presence"
-        seeks_files = self._is_curious or not _ASKS_PRESENCE.isdisjoint(reach.names)
-        self._notes = hooks.Notes(self._tracer is not None, is_alone, seeks_files)
+        self._notes = hooks.Notes(is_traced=self._tracer is not None)
+        asks_times = not traits.ASKS_TIME.isdisjoint(reach.names)
+        self._asks = Curiosity(asks_times, traits.named_in(reach.names), self._notes.sought)
         self._arguments: Mapping[str, Any] = {}
 
     def call(
@@ -95,47 +98,65 @@ class TaskWatcher:
         notes, self._arguments = self._notes, arguments
         find_readers = partial(Readers, self._reach, function, arguments, self._folder)
         readers = None if self._tracer else find_readers()
-        if self._tracer:
-            self._tracer.clear()
+        observation, before = Observation(unpickled=notes.unpickled), survivors.processor_times()
+        events: list[TraceEvent] = []
         try:
-            with hooks.noting(notes, self._reach.functions):
+            with (
+                self._tracer.recording(events) if self._tracer else nullcontext(),
+                hooks.noting(notes, self._reach.functions, self._is_alone),
+            ):
                 value = function(**arguments)
         finally:
             variables.assign(notes.assigned)  # So that the next task does not find them set.
-        observation = Observation(unpickled=notes.unpickled)
+            if self._tracer:  # Even a task that fails may leave processes for the next.
+                foresee = cache(lambda: find_readers().foresee(input_types))
+                self._summarise(self._traced(events, foresee, observation), observation)
+                survivors.carry(before, events, observation.files)
         if readers:
-            accesses = self._guessed(readers, input_types, observation)
-        else:
-            accesses = self._traced(lambda: find_readers().foresee(input_types), observation)
-            accesses += notes.accesses
-        if accesses:
-            asks = Curiosity(self._probed, self._traits, notes.sought)
-            accesses += self._unshown_probes(accesses) if self._is_curious else ()
-            observation.files = summarise(accesses, asks, self._counts)
-            observation.files.uses = [x for x in observation.files.uses if not self._is_moot(*x)]
-            observation.spells_root = self._spells_root()
-        observation.files.uses += self._missing_programs(accesses)
-        read = [x.access.path for x in observation.files.uses if x.aspect == "contents"]
-        observation.variables = self._variables(read)
-        if self._reach.packages:
-            is_own = self._reach.origins.is_own
-            observation.unpickled.update(mentions.definitions(self._strings, read, is_own))
-        addresses = [*sorted(notes.addresses), *observation.files.sockets]
-        if addresses and not self._ignored.has_word(places.NETWORK):
-            observation.unknown = f"it uses the network ({addresses[0]})"
+            self._summarise(self._guessed(readers, input_types, observation), observation)
+        self._complete(observation)
         return value, observation
 
+    def _summarise(self, accesses: list[Access], observation: Observation) -> None:
+        notes, files = self._notes, observation.files
+        if accesses:
+            accesses += self._unshown_probes(accesses)
+            observation.files = files = summarise(accesses, self._asks, self._counts)
+            files.uses = [use for use in files.uses if not self._is_moot(*use)]
+        if accesses or notes.programs:
+            files.uses += self._programs(accesses)
+        sockets = (each for each in files.sockets if each not in notes.fork_servers)
+        files.sockets = [*sorted(notes.addresses), *sockets]
+
+    def _complete(self, observation: Observation) -> None:
+        """Add what the imports read, and what follows from the files."""
+        files, reach = observation.files, self._reach
+        for reads in imports.reads_for(reach.libraries, self._scope.configured):
+            counted = (use for use in reads.uses if self._counts(use.access.path))
+            files.include(use for use in counted if not self._is_moot(*use))
+            self._notes.libraries_variables.update(reads.variables)
+        for module, paths in imports.files_by_module(self._scope.behind).items():
+            observation.imported[module] = sorted(filter(self._counts, paths))
+        observation.spells_root = bool(files.uses) and self._spells_root()
+        read = [use.access.path for use in files.uses if use.aspect == "contents"]
+        observation.variables = self._variables(read)
+        if reach.packages:
+            is_own = reach.origins.is_own
+            observation.unpickled.update(mentions.definitions(self._strings, read, is_own))
+        if files.sockets and not self._ignored.has_word(places.NETWORK):
+            observation.unknown = f"it uses the network ({files.sockets[0]})"
+
     def _traced(
-        self, foresee: Callable[[], list[Access]], observation: Observation
+        self,
+        events: list[TraceEvent],
+        foresee: Callable[[], list[Access]],
+        observation: Observation,
     ) -> list[Access]:
-        assert self._tracer
-        if not (events := self._tracer.events()):
-            return []
         if any(each.access is None for each in events):
             self._cannot_see("a command of its", observation)
-        accesses = list(task_accesses(events, self._notes, cache(foresee)))
+        accesses = list(task_accesses(events, self._notes, foresee)) if events else []
         self._notes.addresses.update(x.path for x in accesses if not os.path.isabs(x.path))
-        return [each for each in accesses if os.path.isabs(each.path)]
+        return [each for each in accesses if os.path.isabs(each.path)] + self._notes.accesses
 
     def _guessed(self, readers: Readers, types: set[str], observation: Observation) -> list[Access]:
         guess = readers.finish(self._notes, types)
@@ -150,24 +171,29 @@ class TaskWatcher:
         names, probes = self._reach.names, []
         if "fstat" in names:
             probes += [x._replace(action="probe") for x in accesses if x.action == "read"]
-        if "scandir" in names and (self._traits or not self._tracer):  # A tracer sees its `stat`.
+        is_measured = "stat" in names and not self._tracer  # A tracer sees an entry's `stat`.
+        if "scandir" in names and (is_measured or self._asks.traits):
             probes += [
-                accessed("probe", os.path.join(each.path, name), "")._replace(folder=each.folder)
+                accessed(
+                    "measure" if is_measured else "probe", os.path.join(each.path, name), ""
+                )._replace(folder=each.folder)
                 for each in self._notes.accesses
                 if each.action == "list"
                 for name in each.names
             ]
         return probes
 
-    def _missing_programs(self, accesses: list[Access]) -> Iterator[Use]:
-        """A search that gets as far as the last folder of the `PATH` has failed in all others."""
-        if not (accesses or self._notes.programs):
-            return
-        last = absolute(os.get_exec_path()[-1], self._folder)
-        missed = (os.path.split(each.path) for each in accesses if each.signature == ABSENT)
-        for name in sorted(self._notes.programs | {x for folder, x in missed if folder == last}):
-            if shutil.which(name) is None and not self._ignored.has_word(name.lower()):
-                yield Use("program", Access("probe", name, "", ABSENT))
+    def _programs(self, accesses: list[Access]) -> Iterator[Use]:
+        """A search of the `PATH` misses in its folders, and then tests or runs what it finds."""
+        names = set(self._notes.programs)
+        for each in accesses:
+            is_hit = each.action == "probe" and "execute permission" in each.traits
+            is_miss = each.signature == ABSENT and each.action not in ("run", "write")
+            if (is_hit or is_miss) and os.path.dirname(each.path) in self._search_path:
+                names.add(os.path.basename(each.path))
+        for name in sorted(names):
+            if not self._ignored.has_word(name.lower()):
+                yield Use("program", Access("probe", name, "", ABSENT, (shutil.which(name) or "",)))
 
     def _cannot_see(self, reader: str, observation: Observation) -> None:
         if not self._ignored.has_word(places.NATIVE):
@@ -175,28 +201,19 @@ class TaskWatcher:
 
     def _variables(self, read: list[str]) -> dict[str, str | None]:
         notes, reach = self._notes, self._reach
-        expanded, likely = set(), set(filterfalse(INCIDENTAL.fullmatch, notes.libraries_variables))
+        expanded, likely = set(), notes.libraries_variables - INCIDENTAL
         if notes.commands or reach.starts_workers:  # Other processes read them unseen.
             texts = self._strings + [word for words in notes.commands for word in words]
             expanded = variables.in_commands(texts)
             likely |= variables.among(texts if reach.names & {"environ", "getenv"} else ())
-            likely.update(*map(variables.in_script, read if notes.commands else ()))
-        if notes.walkers and not self._only_passed_them_on():
+        if notes.commands:
+            likely.update(OF_THE_LOCALE, *map(variables.in_script, read))
+        if notes.reads_all_variables:
             likely.add(variables.EVERY)
-        elif notes.walkers:  # A look-up in the copy does not show.
-            likely |= variables.among(self._strings)
         values = {name: os.environ.get(name) for name in expanded} | notes.variables
         seen = {name: variables.digest(name, value) for name, value in values.items()}
         found: dict[str, str | None] = dict.fromkeys(likely) | seen
         return {name: each for name, each in found.items() if not self._ignored.has_variable(name)}
-
-    def _only_passed_them_on(self) -> bool:
-        """A copy of the environment that goes to a process is made for that one's sake."""
-        notes = self._notes
-        is_plain = (
-            places.is_users_code(x.co_filename) and "environ" in x.co_names for x in notes.walkers
-        )
-        return self._scope.copies_for_commands and notes.gave_environment and all(is_plain)
 
     def _counts(self, path: str) -> bool:
         """A system file counts if it is in the project, or if the code names it."""
@@ -215,7 +232,9 @@ class TaskWatcher:
         if is_trait and access.path in self._homes:
             return False
         is_above = any(places.is_within(each, [access.path]) for each in self._homes)
-        is_searched = "which" not in self._reach.names and places.is_searched(access.path)
+        folder = os.path.dirname(access.path)
+        is_program = folder in self._search_path and folder not in self._homes  # See `_programs`.
+        is_searched = is_program or places.is_searched(access.path)
         return (is_above and access.signature != ABSENT) or is_searched
 
     def _spells_root(self) -> bool:
@@ -229,10 +248,9 @@ class TaskWatcher:
             places.is_within(root, paths) for root in roots
         )
 
-    @property
-    def _probed(self) -> Aspect:
-        names = self._reach.names
-        return "time" if names & _ASKS_TIME else "size" if names & _ASKS_SIZE else "presence"
+    @cached_property
+    def _search_path(self) -> set[str]:
+        return {absolute(each, self._folder) for each in os.get_exec_path()}
 
     @cached_property
     def _homes(self) -> list[str]:

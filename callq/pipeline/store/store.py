@@ -7,6 +7,7 @@ The journal's keys are a kind, a target and a branch:
     failure   its latest run, if that failed
     attempt   the target's latest build
     inputs    what a task was seen to read, under an id that all who read the same share
+    import    the files that one of the user's modules read as a worker imported it
     file      a path's digest, with the signature for which it holds
 """
 
@@ -124,6 +125,12 @@ class ResultStore:
             self._journal.put(("inputs", identity, ""), entry)
         return identity
 
+    def imported_files(self, module: str) -> list[str]:
+        return list(self._journal.get(("import", module, "")) or ())
+
+    def set_imported_files(self, module: str, paths: list[str]) -> None:
+        self._journal.put(("import", module, ""), paths or None)
+
     def prune(self, targets: Container[str], pipeline: str) -> Pruned:
         """Drop the targets and branches that `pipeline` no longer has, then what nothing uses."""
         names = {name for kind, name, _ in self._journal.entries if kind == "attempt"}
@@ -137,8 +144,8 @@ class ResultStore:
 
         def is_wanted(key: Key) -> bool:
             kind, name, branch = key
-            if kind in ("file", "inputs"):
-                return kind == "inputs" or os.path.exists(name)
+            if kind in ("file", "inputs", "import"):
+                return kind != "file" or os.path.exists(name)
             current = kind == "attempt" or name not in branches or branch in branches[name]
             return kind != "earlier" and current and (name in targets or name in others)
 

@@ -15,6 +15,7 @@ from callq.pipeline import values
 from callq.pipeline.code import settings, sources
 from callq.pipeline.code.digest import checksum
 from callq.pipeline.code.fingerprint import fingerprint
+from callq.pipeline.observed import imports
 from callq.pipeline.observed.watch import Observation, TaskWatcher, WatchSettings, tracer
 from callq.pipeline.store.files import paths_in
 from callq.pipeline.store.objects import Blob
@@ -89,12 +90,16 @@ def _run(
         stack.callback(building.reset, building.set(payload.scope.store))
         stack.callback(_move_to, _current_folder())
         _move_to(bundle.folder)
+        if is_local and not local:
+            stack.enter_context(imports.noted())
         try:
             code = stack.enter_context(
                 local.lend() if local else loaded(bundle, payload.inbox, wary)
             )
         except Mismatch as mismatch:
             return mismatch
+        if wary and (changed := imports.change(code.reach.libraries, payload.scope.configured)):
+            return Mismatch(f"`{changed}` has changed since one of its imports read that")
         stack.enter_context(settings.applied(payload.settings, not (local or _uses_state(code))))
         value, seen = _call(payload.scope, code, inputs, is_alone=not local)
         if local and (unseen := [x.text for x in bundle.unrepeated if x.is_callers_own]):
@@ -137,7 +142,7 @@ def _uses_state(code: Loaded) -> bool:
 
 def warm_up(path: list[str], modules: list[str], trace: bool) -> None:
     """Prepare ahead of a target, so that its time limit is spent on its own work."""
-    with search_path(path):
+    with search_path(path), imports.noted():
         for name in modules:
             with suppress(ImportError):
                 importlib.import_module(name)

@@ -5,7 +5,6 @@ Only the first task in a worker opens the model's file, but the results of all d
 
 import gc
 import os
-import shutil
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from itertools import islice
@@ -14,8 +13,6 @@ from typing import Any, NamedTuple
 
 import callq
 from callq.pipeline.observed import places, variables
-from callq.pipeline.observed.access import signature_of, target_of
-from callq.pipeline.observed.summary import Use
 from callq.pipeline.observed.watch import Observation, WatchSettings
 from callq.shipping.objects.functions import cell_values
 
@@ -92,16 +89,6 @@ def _is_stale(source: _Source) -> bool:
     seen, then = source
     is_whole = variables.EVERY in seen.variables
     names = then.keys() | os.environ.keys() if is_whole else seen.variables
-    return any(map(_has_moved, seen.files.uses)) or any(
+    return any(use.has_changed() for use in seen.files.uses) or any(
         then.get(name) != os.environ.get(name) for name in names
     )
-
-
-def _has_moved(use: Use) -> bool:
-    aspect, access = use
-    if aspect == "program":
-        return shutil.which(access.path) is not None
-    if aspect == "link":
-        return target_of(access.path) != access.names
-    now = signature_of(access.path)
-    return now[0] != access.signature[0] if aspect == "presence" else now != access.signature

@@ -1,0 +1,127 @@
+"""The small process that traces a worker, and every process that the worker starts.
+
+For each call that the filter stops, it appends an event to a log that the worker shares, and only
+then lets the call go on. So when a task ends its log is complete, and the worker need not ask for
+it. Signals and job control are passed on as they come. It ends with the last process that it
+traces, which may be a daemon; while no task runs it records nothing.
+"""
+
+import ctypes
+import marshal
+import os
+import signal
+import struct
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from typing import Any
+
+from callq.pipeline.observed import kernel
+from callq.pipeline.observed.access import Access
+from callq.pipeline.observed.syscalls import Decoder
+
+NAME = b"callq-tracer"
+IDLE, RECORDING = b"\0", b"\1"
+"""The first byte of the log, which the worker sets."""
+
+_STOP_SIGNALS = {signal.SIGSTOP, signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU}
+
+
+def main(line: int, log: int, worker: int) -> None:
+    """Say who we are, wait for the worker's leave, attach to it, and say that too."""
+    kernel.set_name(NAME)
+    # A service manager signals every process, and those that we trace need us until they end.
+    signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+    if os.fork():  # An orphan is not mistaken for a command that a task started.
+        _try_out()
+        os._exit(0)
+    os.write(line, b"%d" % os.getpid())
+    if os.read(line, 1):
+        tracer = _Tracer(log, worker)
+        tracer.attach()
+        os.write(line, b".")
+        os.close(line)
+        tracer.serve()
+
+
+def _try_out() -> None:
+    """A sandbox may refuse these, or kill whoever tries them. The worker sees our exit status."""
+    sample = ctypes.c_int()
+    kernel.read_memory(os.getpid(), ctypes.addressof(sample), 1)
+    if os.readlink("/proc/self") != str(os.getpid()):
+        raise OSError("/proc belongs to another namespace")
+    kernel.install_filter()
+
+
+class _Tracer:
+    def __init__(self, log: int, worker: int) -> None:
+        self._log, self._worker = log, worker
+        self._decoder = Decoder()
+        self._processes: dict[int, tuple[int, ...]] = {worker: ()}  # By thread, as in an event.
+
+    def attach(self) -> None:
+        """A thread that has stopped once starts no other unseen, so look until none is new."""
+        self._seize(self._worker)
+        tried = {self._worker}
+        while threads := set(map(int, os.listdir(f"/proc/{self._worker}/task"))) - tried:
+            tried |= threads
+            for thread in threads:
+                # It has ended, or one of the others started it and so it is ours already.
+                with suppress(ProcessLookupError, PermissionError):
+                    self._seize(thread)
+
+    def serve(self) -> None:
+        with suppress(ChildProcessError):
+            while True:
+                self._handle(*os.waitpid(-1, kernel.ANY_THREAD))
+
+    def _seize(self, thread: int) -> None:
+        kernel.seize(thread)
+        status = os.waitpid(thread, kernel.ANY_THREAD)[1]
+        kernel.syscall_of(thread)  # An old kernel fails here, while we can still leave.
+        kernel.tie(thread)
+        self._handle(thread, status)
+
+    def _handle(self, thread: int, status: int) -> None:
+        if not os.WIFSTOPPED(status):
+            self._processes.pop(thread, None)
+            if thread == self._worker:  # It may have been killed in the middle of a task.
+                os.ftruncate(self._log, 0)
+            return
+        event, number = status >> 16, os.WSTOPSIG(status)
+        if event == kernel.FILTERED:
+            self._record(thread, lambda: self._decoder.accesses(kernel.syscall_of(thread)))
+        elif event == kernel.EXECUTED:
+            self._processes[thread] = thread, *self._processes_of(_status(thread, b"PPid"))
+            self._record(thread, lambda: self._decoder.program(thread))
+        with suppress(ProcessLookupError):  # It was killed meanwhile.
+            if event == kernel.STOPPED and number in _STOP_SIGNALS:
+                kernel.leave_stopped(thread)
+            else:
+                kernel.resume(thread, 0 if event else number)
+
+    def _record(self, thread: int, decode: Callable[[], Iterable[Access | None]]) -> None:
+        if os.pread(self._log, 1, 0) != RECORDING:
+            return
+        accesses: list[Access | None] = []
+        try:
+            accesses += decode()
+        except PermissionError:
+            accesses.append(None)
+        except (OSError, ValueError, struct.error):
+            pass  # A bad address or descriptor, on which the call itself will fail.
+        processes = self._processes_of(thread)
+        events: list[Any] = [(thread, processes, each and tuple(each)) for each in accesses]
+        os.write(self._log, b"".join(map(marshal.dumps, events)))
+
+    def _processes_of(self, thread: int) -> tuple[int, ...]:
+        if thread not in self._processes:
+            process = _status(thread, b"Tgid")
+            self._processes[thread] = self._processes.get(process, (process,))
+        return self._processes[thread]
+
+
+def _status(thread: int, field: bytes) -> int:
+    """A number from the kernel's account of a thread, or 0 if that cannot be read."""
+    with suppress(OSError, IndexError), open(f"/proc/{thread}/status", "rb") as file:
+        return int(file.read().partition(b"\n%s:" % field)[2].split()[0])
+    return 0

@@ -1,0 +1,135 @@
+"""A traced task does what an untraced one does."""
+
+import os
+import signal
+from pathlib import Path
+
+import pytest
+from support import is_gone, wait_until
+
+import callq
+
+pytestmark = pytest.mark.usefixtures("tracing")
+
+HABITS = """
+import collections, os, pathlib, select, signal, subprocess, sys, threading, time
+from concurrent.futures import ThreadPoolExecutor
+
+def is_traced(): return "TracerPid:\\t0" not in pathlib.Path("/proc/self/status").read_text()
+
+def shell(script, program="sh"):
+    done = subprocess.run([program, "-c", script], capture_output=True, text=True)
+    return done.returncode, done.stdout.split()
+
+def look():
+    return os.path.exists("in/0"), len(os.listdir("few")), pathlib.Path("in/0").read_text()
+
+def timer():
+    ticks = []
+    before = signal.signal(signal.SIGALRM, lambda *_: ticks.append(1))
+    signal.setitimer(signal.ITIMER_REAL, 0.002, 0.002)
+    seen = set()
+    while len(ticks) < 300: seen.add(look())
+    signal.setitimer(signal.ITIMER_REAL, 0), signal.signal(signal.SIGALRM, before)
+    return seen
+
+def background(): return shell('for f in in/*; do [ -f "$f" ] && { cat "$f" & } done | wc -l')
+
+def threads():
+    with ThreadPoolExecutor(8) as pool:
+        statuses = pool.map(subprocess.call, [["test", "-f", f"in/{n}"] for n in range(90, 110)])
+        return set(pool.map(lambda _: look(), range(200))), sum(statuses)
+
+def job_control():
+    child = subprocess.Popen(["cat"], stdin=-1, stdout=-1, bufsize=0, process_group=0)
+    seen = []
+    for stop in (signal.SIGSTOP, signal.SIGTSTP):
+        child.send_signal(stop)
+        seen.append(os.WSTOPSIG(os.waitpid(child.pid, os.WUNTRACED)[1]) == stop)
+        child.stdin.write(b"x")
+        seen.append(not select.select([child.stdout], [], [], 0.2)[0])
+        child.send_signal(signal.SIGCONT)
+        seen.append(os.WIFCONTINUED(os.waitpid(child.pid, os.WCONTINUED)[1]))
+        seen.append(child.stdout.read(1) == b"x")
+    child.communicate()
+    return seen
+
+def signals():
+    caught = shell("trap 'echo caught' USR1 TRAP; kill -USR1 $$; kill -TRAP $$; exit 3")
+    return caught, shell("kill -TERM $$"), shell("kill -KILL $$"), shell("yes | head -n 1")
+
+def forks():
+    if (child := os.fork()) == 0: os._exit(look()[1])
+    status = os.waitstatus_to_exitcode(os.wait()[1])
+    try: return os.wait()
+    except ChildProcessError: return status
+
+def exec_in_a_thread():
+    code = "import os, _thread, time; _thread.start_new_thread(os.execvp, ('cat', ['cat', 'in/0']))"
+    return subprocess.check_output([sys.executable, "-c", code + "; time.sleep(100)"])
+
+for habit in timer, background, threads, job_control, signals, forks, exec_in_a_thread, is_traced:
+    pipe.target(name=f"traced {habit.__name__}")(habit)
+    pipe.target(name=f"plain {habit.__name__}", trace=False)(habit)
+"""
+EXPECTED = {
+    "timer": {(True, 2, "x\n")},
+    "background": (0, ["100"]),
+    "threads": ({(True, 2, "x\n")}, 10),
+    "job_control": [True] * 8,
+    "signals": ((3, ["caught", "caught"]), (-15, []), (-9, []), (0, ["y"])),
+    "forks": 2,
+    "exec_in_a_thread": b"x\n",
+}
+
+
+@pytest.mark.parametrize("way", ["traced", "plain"])
+def test_timers_commands_threads_and_job_control(project, way):
+    project.write(flow=HABITS)
+    for folder, count in ("in", 100), ("few", 2):
+        os.mkdir(folder)
+        for number in range(count):
+            Path(folder, str(number)).write_text("x\n")
+    expected = EXPECTED | {"is_traced": way == "traced"}
+    pipe = project.load()
+    pipe.make(*(f"{way} {name}" for name in expected), max_workers=1)
+    assert {name: pipe.read(f"{way} {name}") for name in expected} == expected
+
+
+STALLS = """
+import os, pathlib, subprocess
+def busy():
+    try:
+        pathlib.Path("worker").write_text(str(os.getpid()))
+        while True: assert os.path.exists("flow.py")
+    finally:
+        pathlib.Path("tidied").touch()
+def command(): subprocess.run("echo $$ > command; while :; do test -f flow.py; done", shell=True)
+"""
+
+
+@pytest.mark.parametrize("trace", [True, False])
+def test_a_timeout_stops_a_task_and_its_command(project, trace):
+    project.write(
+        flow=f"{STALLS}\nfor each in busy, command: pipe.target(timeout=2, trace={trace})(each)"
+        f"\npipe.target(name='after', trace={trace})(lambda: os.path.exists('flow.py'))"
+    )
+    pipe = project.load()
+    report = pipe.make(max_workers=1, keep_going=True)
+    assert [type(each.error) for each in report.failures] == [callq.TaskTimeout] * 2
+    assert Path("tidied").exists() and pipe.read("after") is True
+    wait_until(lambda: is_gone(int(Path("command").read_text())))
+
+
+@pytest.mark.parametrize("trace", [True, False])
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL])
+def test_a_build_that_is_interrupted_or_killed_leaves_nothing_running(project, trace, stop):
+    project.write(flow=f"{STALLS}\npipe.target(trace={trace})(busy)")
+    with project.start("flow.py") as build:
+        worker = int(wait_until(lambda: Path("worker").exists() and Path("worker").read_text()))
+        status = Path(f"/proc/{worker}/status").read_text()
+        tracer = int(status.partition("TracerPid:")[2].split()[0])
+        build.send_signal(stop)
+        build.communicate(timeout=60)
+    assert (build.returncode, bool(tracer)) == (-stop, trace)
+    wait_until(lambda: is_gone(worker) and (not trace or is_gone(tracer)))
