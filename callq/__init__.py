@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from callq.queue import (
         Batched,
         Future,
+        ResourceStatus,
         Retry,
         Session,
         Status,
@@ -54,6 +55,7 @@ __all__ = [
     "Pipeline",
     "QueueFull",
     "ResourceError",
+    "ResourceStatus",
     "Retry",
     "SerializationError",
     "Session",

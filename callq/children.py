@@ -124,6 +124,8 @@ class Child(subprocess.Popen[bytes]):
     """A `spawn`ed process on a tether."""
 
     def __init__(self, command: Sequence[str], **options: Any) -> None:
+        if command[0] == sys.executable:
+            python()  # which refuses a frozen app
         forks.notice()
         with no_forks:
             super().__init__(command, start_new_session=True, **options)

@@ -15,7 +15,6 @@ The client and the pool are the same as in any queue. Only the mailbox between t
     joining      finding the right pool, or starting it
     history      what it must tell a pool that it joins
     outstanding  what the pool has yet to answer
-    shortcut     a caller's own write to the socket
 
     The pool's
     server       its process: the start, the end, and accepting clients

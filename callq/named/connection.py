@@ -22,10 +22,9 @@ from callq.errors import CallqError, WorkerCrashed, WorkerStartError, describe
 from callq.named import folders
 from callq.named.history import History
 from callq.named.joining import Membership
-from callq.named.line import Line
+from callq.named.line import Line, Shortcut
 from callq.named.messages import Plan, Welcome, encode
 from callq.named.outstanding import Outstanding
-from callq.named.shortcut import Shortcut
 from callq.pool import BackgroundMailbox
 from callq.wire import notices, requests
 from callq.wire.notices import Ended, Notice
@@ -177,7 +176,7 @@ class Connection(BackgroundMailbox):
             task = None
         is_lost = not self._serve(ready)  # first, so that nothing is written to a dead pool
         # A reply can come before its caller is back from the write, and then saves waiting for it.
-        if shortcut and task and task.id in self._outstanding.tasks and not shortcut.has_sent():
+        if shortcut and task and task.id in self._outstanding.tasks and not shortcut.finish():
             del self._outstanding.tasks[task.id]
             self._requests.appendleft(task)
         if is_lost:

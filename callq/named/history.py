@@ -56,7 +56,7 @@ class History:
         """A swap that worked is now the way to build its resource. It goes last, as in a pool."""
         if (swap := self.swaps.pop(ended.id, None)) is not None and ended.cause is None:
             for id in [id for id, setup in self._setups.items() if setup.key == swap.key]:
-                self._setups[id] = self._setups.pop(id)._replace(task=swap.task, uses=swap.uses)
+                self._setups[id] = self._setups.pop(id)._replace(task=swap.task)
 
     def forget(self, id: int) -> None:
         """A set-up has failed or been replaced. A resource stays for as long as its handle."""

@@ -5,6 +5,7 @@ import socket
 import struct
 import sys
 from collections import deque
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from itertools import islice
 from typing import Any
@@ -12,9 +13,12 @@ from typing import Any
 from callq.backend import Frame
 from callq.errors import CallqError
 from callq.named.messages import decode, encode
+from callq.pool import Claim
 from callq.wire import framing
+from callq.wire.requests import Submit
 
 _READ_SIZE = 1 << 16
+_WHOLE = 2048  # a Unix socket takes all of a write this small, or none of it
 # A program may have put SIGPIPE back to its default, and the pool's death must not end it.
 _QUIETLY = int(getattr(socket, "MSG_NOSIGNAL", 0))
 AT_ONCE = _QUIETLY | int(socket.MSG_DONTWAIT)
@@ -67,6 +71,24 @@ class Line:
         while not (said := self.read()):
             pass
         return said
+
+
+class Shortcut(Claim):
+    """A caller's own write of a small task to the socket."""
+
+    __slots__ = ("_socket",)
+    steps = 1
+
+    def __init__(self, end: socket.socket, wake: Callable[[], None]) -> None:
+        Claim.__init__(self, wake)
+        self._socket = end
+
+    def writes_for(self, request: Submit) -> Iterator[object] | None:
+        if request.frames or request.items is not None:
+            return None
+        if len(pieces := encode((request,))) > 1 or len(pieces[0]) > _WHOLE:
+            return None
+        return map(self._socket.send, pieces, (AT_ONCE,))
 
 
 def _check_user(end: socket.socket) -> None:

@@ -86,7 +86,7 @@ def _row(item: Any) -> Any:
         terms = None if item.terms is NO_TERMS else item.terms
         return (
             item.id, item.frames, item.call, item.shared, terms, item.kind, item.name, item.at,
-            item.seed, None, item.expires, item.trace,
+            item.seed, None, item.expires, item.trace, item.uses,
         )  # fmt: skip
     if type(item) is Ended and type(reply := item.detail) is Reply:
         run = reply.worker, 0, reply.seconds, reply.failure, reply.done, reply.outcome

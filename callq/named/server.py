@@ -97,6 +97,7 @@ def main(path: str, descriptor: str) -> None:
     def leave(*_: object) -> None:
         """systemd signals every process of a service, while the clients still finish their work."""
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        server.post(requests.Stopping(0))
         server.hurry.set()
 
     signal.pthread_sigmask(signal.SIG_SETMASK, ())

@@ -90,7 +90,7 @@ class SharedPool(Pool):
         if self._holdings.unheld and (unwanted := self._holdings.find_unwanted(self._find_used)):
             self._pass_on(super().step((), map(self._freeing, unwanted)), told)
         is_due = self._save_at is not None and self._save_at <= self._clock()
-        if is_due or self._scheduler.replay != self._saved:
+        if is_due or self._scheduler.setups != self._saved:
             self._save()  # before any client hears that its swap has ended
         return told
 
@@ -157,29 +157,27 @@ class SharedPool(Pool):
             return False
         if request.task.kind != BUILD:
             return request.task.id in self._seen
-        if any(each.key == request.key for each in self._unfinished.values()):
-            return True
-        # A factory that has never worked is tried again, since a restart is how users ask for that.
-        is_retry = self._scheduler.has_only_failed(request.key) and request.key not in self._seen
-        return not is_retry and any(each.key == request.key for each in self._scheduler.replay)
+        return False
 
     def _is_in_conflict(self, request: SetUp | Swap) -> bool:
         """A resource is either used by set-ups or being swapped, and never both."""
         users = self._users_of(request.key) if isinstance(request, Swap) else ()
         if any(isinstance(user, Swap) or user.key not in self._holdings.unheld for user in users):
             return True
-        return any(isinstance(each, Swap) and each.key in request.uses for each in self._live())
+        return any(
+            isinstance(each, Swap) and each.key in request.task.uses for each in self._live()
+        )
 
     # What is kept.
 
     def _live(self) -> list[SetUp | Swap]:
-        return [*self._scheduler.replay, *self._unfinished.values()]
+        return [*self._scheduler.setups, *self._unfinished.values()]
 
     def _users_of(self, resource: Hashable) -> Iterator[SetUp | Swap]:
         """Also those that use it through another resource."""
         waiting, found = [resource], {resource}
         for key in waiting:
-            for user in (each for each in self._live() if key in each.uses):
+            for user in (each for each in self._live() if key in each.task.uses):
                 yield user
                 if user.key not in found:
                     found.add(user.key)
@@ -188,7 +186,9 @@ class SharedPool(Pool):
     def _find_used(self) -> set[Hashable]:
         used: set[Hashable] = set()
         for each in self._live():
-            used.update(each.task.shared, each.uses, [each.key] if isinstance(each, Swap) else ())
+            used.update(
+                each.task.shared, each.task.uses, [each.key] if isinstance(each, Swap) else ()
+            )
         return used
 
     def _freeing(self, thing: Hashable) -> Request:
@@ -204,7 +204,7 @@ class SharedPool(Pool):
             shares = [self._shared[id] for id in setup.task.shared if id in self._shared]
             return Step(self._settings_for[setup.task.id], setup, shares)
 
-        self._saved = replay = self._scheduler.replay.copy()
+        self._saved = replay = self._scheduler.setups.copy()
         live = {each.task.id for each in self._live()}
         self._settings_for = {id: each for id, each in self._settings_for.items() if id in live}
         index = Index([setup.task.id for setup in replay], self._seen, self._resize)
@@ -237,7 +237,7 @@ class SharedPool(Pool):
                 self._holdings.let_go_of_all(notice.client)
             case notices.WorkerChanged():
                 return notice._replace(is_first=notice.client == oldest)
-            case notices.Output() | notices.StartFailed() if not is_present:
+            case notices.Output() | notices.Logged() if not is_present:
                 return notice._replace(client=oldest)
             case notices.Reported(kind=kind) if not is_present and kind in (LOG, WARNING):
                 return notice._replace(client=oldest, id=0)

@@ -1,7 +1,16 @@
 """The owner of the scheduler and the backend. `pool.py` says how it works."""
 
+from callq.pool.claim import Claim
 from callq.pool.mailbox import BackgroundMailbox, InlineMailbox, Mailbox, ThreadMailbox
 from callq.pool.pool import Pool
 from callq.scheduler import Policy
 
-__all__ = ["BackgroundMailbox", "InlineMailbox", "Mailbox", "Policy", "Pool", "ThreadMailbox"]
+__all__ = [
+    "BackgroundMailbox",
+    "Claim",
+    "InlineMailbox",
+    "Mailbox",
+    "Policy",
+    "Pool",
+    "ThreadMailbox",
+]

@@ -25,7 +25,6 @@ _LEEWAY_BYTES = 1 << 20
 _MARK = re.compile(messages.OUTPUT_MARK.replace(b"%x", b"([0-9a-f]+)"))
 
 _ABOUT_A_TASK: dict[int, Callable[[int, int], Event]] = {
-    messages.STARTED: Began,
     messages.DETACHED: Detached,
     messages.ITEM: Yielded,
 }
@@ -81,7 +80,7 @@ class WorkerHandle:
                     ]
                 elif kind == messages.CONFIGURE:
                     call = self.index, *self._limits, *call
-            session, timed = request.terms.session, request.terms.timeout is not None
+            session, timed = request.terms.session, request.terms.timeout
             head = encode(
                 (kind, request.client, attempt, seed, session, timed, request.trace, call)
             )
@@ -150,7 +149,9 @@ class WorkerHandle:
         told: list[Notice],
     ) -> None:
         kind, content = report
-        if kind in _ABOUT_A_TASK:
+        if kind == messages.STARTED:
+            happened.append(Began(self.identity, number, content))
+        elif kind in _ABOUT_A_TASK:
             happened.append(_ABOUT_A_TASK[kind](self.identity, number))
         elif kind in _ABOUT_THE_WORKER:
             happened.append(_ABOUT_THE_WORKER[kind](self.identity))
@@ -206,7 +207,7 @@ class WorkerHandle:
 def settings_order(client: int, settings: Any, index: int) -> bytes:
     """A worker's first order, less its limits. Its imports are None: a template makes its own."""
     call = index, 1, None, None, settings, ()
-    return encode((messages.CONFIGURE, client, 0, None, None, False, None, call))
+    return encode((messages.CONFIGURE, client, 0, None, None, None, None, call))
 
 
 def _share_order(share: Share) -> Message:

@@ -90,7 +90,7 @@ class Pool:
         if (request := loan.end()) is not None:
             self._workers[loan.identity].client = request.client
             self._lent = [events.Lent(loan.identity, loan.number, request)]
-            if loan.error is not None:  # or it would wait for ever for the rest of the order
+            if not loan.finish():  # or it would wait for ever for the rest of the order
                 self.backend.kill(loan.identity)
 
     def _requests_of(self, identity: int, number: int | None) -> list[Submit]:
@@ -105,8 +105,6 @@ class Pool:
         for event in reported:
             if (worker := self._workers.get(event[0])) is not None:
                 self._hear(worker, event, happened, told)
-        if self._lent and len(happened) == 2 and (lent := self._lent[0]).is_ended_by(happened[1]):
-            lent.reply = happened.pop()  # type: ignore[assignment]
         for request in asked:
             if type(request) is Submit:
                 happened.append(request)

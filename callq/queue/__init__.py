@@ -8,11 +8,12 @@ from callq.queue.session import Session
 from callq.queue.stream import Stream
 from callq.queue.taskqueue import TaskQueue
 from callq.queue.view import View
-from callq.wire.notices import Status, WorkerStatus
+from callq.wire.notices import ResourceStatus, Status, WorkerStatus
 
 __all__ = [
     "Batched",
     "Future",
+    "ResourceStatus",
     "Retry",
     "Session",
     "Status",

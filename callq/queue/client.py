@@ -21,7 +21,6 @@ An inline queue has no threads, so there the posting thread runs all that before
 
 import copy
 import itertools
-import logging
 import os
 import threading
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
@@ -85,6 +84,7 @@ class Client:
         self.mailbox, self.backend, self._output = mailbox, backend, output
         self.name: str | None = None
         self.size = 1  # the pool's, as last set
+        self.indices = 1  # that `worker=` may name. Inline, they all mean the one worker
         self.max_pending: int | None = None
         self.dormant = False  # the pool launches no worker until the first task
         self.closing = False  # no more may be submitted
@@ -281,15 +281,14 @@ class Client:
                 self.calls[id].on_started(notice)
             case notices.Released(_, id):
                 self.kept.pop(id, None)
-            case notices.StartFailed(_, reply):
-                message = f"worker {reply.worker} could not start: {reply.outcome['summary']}"
-                self.reports.add(reply.worker, 0, logging.getLogger("callq").error, "%s", message)
+            case notices.Logged(_, level, message):
+                self.reports.executor.put(observers.log.log, level, "%s", message)
             case notices.Retrying():
                 self.reports.add(notice.worker, 0, observers.log_retry, notice)
             case notices.WorkerChanged():
                 self._on_worker_changed(notice)
             case notices.Resized(_, size):
-                self.size = size
+                self.size = self.indices = size
             case notices.Aborted(_, ids, error):
                 if error is not None:
                     self.reports.executor.put(observers.log.warning, "%s", error)

@@ -35,7 +35,7 @@ def set_up(view: Submitter, call: Factory, replace: bool) -> Future[None]:
 def make_resource(view: Submitter, call: Factory) -> Handle:
     _refuse_if_pinned(view, "resource")
     client, pending = view._client, FutureCall(view._client)
-    name = getattr(call[0], "__name__", type(call[0]).__name__)
+    name = name_of(call[0]).rpartition(".")[2]
     # In a named queue, the same call is the same resource, whichever client makes it.
     key = (
         pending.id
@@ -104,8 +104,9 @@ def pack(
         builds.classes |= dict.fromkeys(each for each in kept if isinstance(each, type))
     client.kept[id] = kept
     task = Submit(client.id, id, (body, replace), frames, shared, terms, messages.SETUP)
-    task.name, task.at = name_of(call[0]), monotonic()
-    return SetUp(client.id, task, _identity(call[0]), replace, [used.key for used in uses])
+    task.name, task.at = builds.name if builds else name_of(call[0]), monotonic()
+    task.uses = [used.key for used in uses]
+    return SetUp(client.id, task, _identity(call[0]), replace)
 
 
 def _pack_swap(pending: FutureCall, resource: Resource, call: Factory) -> Swap:
@@ -117,7 +118,7 @@ def _pack_swap(pending: FutureCall, resource: Resource, call: Factory) -> Swap:
             raise ValueError(f"{resource.name} {IN_USE}")
     build = _pack_build(client, pending.id, pending.terms, call, resource)
     pending.kept, resource.last_swap = [resource], pending.future
-    return Swap(client.id, build.task, resource.key, build.uses)
+    return Swap(client.id, build.task, resource.key)
 
 
 def _pack_build(client: Client, id: int, terms: Terms, call: Factory, resource: Resource) -> SetUp:

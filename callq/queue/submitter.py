@@ -119,7 +119,7 @@ class Submitter:
         call.post(
             Submit(
                 client.id, call.id, body, frames, shared, terms, call.kind, call.name, monotonic(),
-                seed, items, call.expires, trace,
+                seed, items, call.expires, trace, call.kept and resources.keys_among(call.kept),
             )
         )  # fmt: skip
         if client.max_pending is not None and isinstance(call, FutureCall) and terms.refusable:

@@ -37,6 +37,7 @@ T = TypeVar("T")
 
 MOST_WORKERS = 100_000
 _MOST_SENT_AHEAD = 256
+_ABOVE_ALL = 1 << 80  # a priority
 _used_backends: weakref.WeakSet[Backend] = weakref.WeakSet()
 
 
@@ -107,7 +108,9 @@ class TaskQueue(View):
         if (shown := str(output).strip().lower()) not in ("prefix", "inherit", "discard"):
             raise ValueError(f'output must be "prefix", "inherit" or "discard", not {output!r}')
         self.name = None if name is None else arguments.queue_name(name)
-        transport, registered, size = _choose(backend, max_workers)
+        transport, registered = _choose(backend, max_workers)
+        wanted = _size(environment.cpu_count() if max_workers is None else max(int(max_workers), 1))
+        size = wanted if transport.needs_driver else 1
         method = start_methods.choose(mp_context, transport, self.name is not None)
         if env and transport.in_process:
             raise Unsupported(f"{type(transport).__name__} has no processes to give env to")
@@ -135,6 +138,7 @@ class TaskQueue(View):
             client = Client(mailbox, transport, ship, shown, shipping.signatures.script_identity())
             client.name = self.name
         client.size, client.max_pending, client.dormant = size, policy.most_pending, policy.dormant
+        client.indices = wanted
         super().__init__(client, NO_TERMS)
         self._seeds = None if self.seed is None else Seeds(self.seed, "queue")
         first = self._pack_initializer(initializer, initargs)
@@ -165,7 +169,7 @@ class TaskQueue(View):
 
     @property
     def can_interrupt(self) -> bool:
-        """Whether this backend can stop a running task, as `interrupt` and `timeout` need."""
+        """Whether this backend can stop a running task. If not, one that times out runs on."""
         return self._client.backend.can_interrupt
 
     def ready(self) -> Future[None]:
@@ -177,7 +181,7 @@ class TaskQueue(View):
         return call.future
 
     def status(self) -> Status:
-        """How many tasks wait and run, how many workers have crashed, and what each is doing."""
+        """How many tasks wait and run, what each worker is doing, and whether it is ready."""
         client = self._client
         status: Status | None = client.ask(requests.GetStatus(client.id, next(client.ids)))
         if status is None:
@@ -230,7 +234,7 @@ class TaskQueue(View):
         client, futures = self._client, []
         self._refuse_if_closed()
         for index in client.ask(requests.ListWorkers(client.id, next(client.ids))) or ():
-            view = View(self, Terms(pin=index, refusable=False))
+            view = View(self, Terms(_ABOVE_ALL, pin=index, refusable=False))
             view._seeds = None
             futures.append(view.submit(fn, *args, **kwargs))
         return futures
@@ -254,7 +258,7 @@ class TaskQueue(View):
         self._refuse_if_closed()
         more = [arguments.variables(self._env, i) for i in range(len(self._variables), size)]
         self._variables = [*self._variables, *more]
-        client.size = size if client.backend.needs_driver else 1
+        client.size, client.indices = size if client.backend.needs_driver else 1, size
         client.post(requests.Resize(client.id, client.size, self._variables))
 
     def restart(self) -> None:
@@ -305,10 +309,8 @@ class TaskQueue(View):
         raise TypeError("a TaskQueue cannot be sent to a worker; a task can open one of its own")
 
 
-def _choose(
-    backend: str | Backend | None, max_workers: int | None
-) -> tuple[Backend, str | None, int]:
-    """The backend, its name if it was chosen by one, and the number of workers."""
+def _choose(backend: str | Backend | None, max_workers: int | None) -> tuple[Backend, str | None]:
+    """The backend, and its name if it was chosen by one."""
     if max_workers is not None and arguments.integer("max_workers", max_workers) < 0:
         raise ValueError("max_workers must be greater than 0, or 0 to run tasks inline")
     if backend is None:
@@ -324,13 +326,7 @@ def _choose(
         backend = make_backend(backend)
     if backend in _used_backends:
         raise ValueError("a backend instance serves one queue; make another")
-    if not backend.needs_driver:
-        return backend, name, 1
-    return (
-        backend,
-        name,
-        _size(environment.cpu_count() if max_workers is None else int(max_workers)),
-    )
+    return backend, name
 
 
 def _connect(name: str, parameters: tuple[Any, ...], call: setups.Factory) -> Mailbox:

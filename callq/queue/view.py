@@ -42,7 +42,7 @@ class View(Submitter, concurrent.futures.Executor):
         """An Executor for this queue whose tasks have these options. None leaves one as it is.
 
         Args:
-            worker: Run on the worker with this index, ahead of the shared backlog.
+            worker: Run on the worker with this index, in its turn by priority and age.
             timeout: Stop a task this many seconds after its function starts.
             deadline: End a task this many seconds after `submit`, whether it waits or runs.
             retries: How many more times to run a task that fails, or a `Retry`.
@@ -52,11 +52,12 @@ class View(Submitter, concurrent.futures.Executor):
         terms, client = self._terms, self._client
         if worker is not None:
             index = arguments.integer("worker", worker, 0)
+            pin = index if client.backend.needs_driver else 0
             if terms.session is not None and terms.pin != index:
                 raise ValueError(f"this session is tied to worker {terms.pin}")
             if terms.session is None:
-                arguments.worker_index(index, client.size)
-            terms = replace(terms, pin=index)
+                arguments.worker_index(index, client.indices)
+            terms = replace(terms, pin=pin)
         for name, limit in (("timeout", timeout), ("deadline", deadline)):
             if limit is not None and not client.backend.can_interrupt:
                 backend = type(client.backend).__name__
@@ -236,9 +237,10 @@ class View(Submitter, concurrent.futures.Executor):
 
         Returns at once, with a handle that stands for each worker's own object. Submit its methods,
         as in `q.submit(model.embed, texts)`, or use it as an argument or a global. If the factory
-        raises, or outlasts a view's `timeout`, the tasks that use it fail with `ResourceError`. It
-        is freed when the handle, and every task that uses it, is gone. Raises `SerializationError`
-        if the call cannot be pickled.
+        raises, or outlasts a view's `timeout`, the tasks that use it fail with `ResourceError`
+        until a later try succeeds. Once the queue has served a task, half of the workers build at a
+        time. It is freed when the handle, and every task that uses it, is gone. Raises
+        `SerializationError` if the call cannot be pickled.
         """
         return setups.make_resource(self, (factory, args, kwargs))
 

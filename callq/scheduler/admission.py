@@ -1,6 +1,7 @@
 """Taking clients' tasks in, and withdrawing them. Sessions and the pace of streams are here too."""
 
 from callq.scheduler import events
+from callq.scheduler.builds import Builds
 from callq.scheduler.dispatch import Dispatcher
 from callq.scheduler.lifecycle import Lifecycle
 from callq.scheduler.model import (
@@ -18,7 +19,7 @@ from callq.scheduler.tasks import STOPS
 from callq.scheduler.timers import Alarm
 from callq.wire import requests
 from callq.wire.messages import BUILD, FORGET, STREAM_WINDOW
-from callq.wire.notices import Cause, Ended
+from callq.wire.notices import Cause
 from callq.wire.requests import Submit
 
 # A stream that holds up a shutdown is stopped once its reader has taken nothing for this long.
@@ -32,14 +33,14 @@ class Admission:
         self,
         records: Records,
         dispatcher: Dispatcher,
+        builds: Builds,
         rollout: Rollout,
         lifecycle: Lifecycle,
         outcomes: Outcomes,
     ) -> None:
         self._policy, self._timers, self._stages, self._tasks, self._roster, self._actions = records
-        self._dispatcher, self._rollout = dispatcher, rollout
+        self._dispatcher, self._builds, self._rollout = dispatcher, builds, rollout
         self._lifecycle, self._outcomes = lifecycle, outcomes
-        self._workers_are_lasting = self._policy.idle_timeout is self._policy.most_tasks is None
 
     # In.
 
@@ -48,29 +49,27 @@ class Admission:
         is_doubtful = lifecycle.closing or request.terms.session
         if (is_doubtful or request.client not in lifecycle.clients) and self._is_too_late(request):
             return
-        if limit and request.terms.refusable and request.items is None and self._is_full(limit):
-            self._actions.append(Ended(request.client, request.id, Cause.REFUSED))
+        if limit and request.terms.refusable and request.items is None and self._is_full(request):
+            self._tasks.turn_away(request, Cause.REFUSED)
         else:
             lifecycle.dormant = False
             self._dispatcher.enqueue(self._tasks.add(request))
 
     def lent(self, event: events.Lent) -> None:
-        """One that has already succeeded leaves its worker as it was, and needs no record."""
-        worker, request, reply = self._roster.workers[event.identity], event.request, event.reply
-        if reply is not None and reply.failure is None and self._workers_are_lasting:
-            worker.last_number = event.number
-            worker.finished += 1
-            self._actions.append(Ended(request.client, request.id, None, reply, None, 0.0))
-            return
+        worker = self._roster.workers[event.identity]
         del self._dispatcher.idle[worker]
-        self._dispatcher.assign(worker, self._tasks.add(request))
-        worker.since = request.at
-        if reply is not None:
-            self._outcomes.replied(reply)
+        self._dispatcher.assign(worker, self._tasks.add(event.request))
+        worker.since = event.request.at
 
     def set_up(self, request: requests.SetUp) -> None:
-        if not self._is_too_late(request.task):
-            self._tasks.add(request.task, SETUP)
+        if self._is_too_late(request.task):
+            return
+        task = self._tasks.add(request.task, SETUP)
+        if request.task.kind == BUILD:  # nobody awaits a resource: its tasks say how it went
+            self._builds.add(request, task.place)
+            self._rollout.active = True
+            self._tasks.end(task, None)
+        else:
             self._dispatcher.flush_batches()
             self._stages.append(request)
             self._dispatcher.idle.clear()
@@ -93,16 +92,19 @@ class Admission:
         is_open, session = self._lifecycle.is_open(request.client), request.terms.session
         if is_open and (not session or session in self._tasks.sessions):
             return False
-        cause = Cause.STATE_LOST if is_open else Cause.CANCELLED
-        items = request.items and range(request.items.size)
-        self._actions.append(Ended(request.client, request.id, cause, None, items))
+        self._tasks.turn_away(request, Cause.STATE_LOST if is_open else Cause.CANCELLED)
         return True
 
-    def _is_full(self, limit: int) -> bool:
-        if len(self._tasks.by_id) < limit:
+    def _is_full(self, request: Submit) -> bool:
+        """A task that a worker is free for does not wait, so it is never refused."""
+        if len(self._tasks.by_id) < (limit := self._policy.most_pending or 0):
             return False
-        self._dispatcher.dispatch()  # a task that a worker is free for does not wait
-        return self.count_pending() >= limit
+        self._dispatcher.dispatch()
+        if self.count_pending() < limit:
+            return False
+        company = self._stages.last.backlog_of(request)  # as for items that await a fuller batch
+        is_crowded = company is not None and company.size >= limit
+        return is_crowded or not self._dispatcher.has_worker_for(request)
 
     def count_pending(self) -> int:
         """The user's tasks that have not started. What is left of a map counts as one."""
@@ -120,7 +122,7 @@ class Admission:
 
     def abandon(self, request: requests.Abandon) -> None:
         if request.id not in self._tasks.by_id:
-            self._actions.append(Ended(request.client, request.id, Cause.CANCELLED))
+            self._tasks.turn_away(Submit(request.client, request.id), Cause.CANCELLED)
         self.withdraw(requests.Withdraw(request.client, [request.id], interrupt=True))
 
     def expire(self, request: Submit) -> None:
@@ -128,12 +130,13 @@ class Admission:
             self._withdraw(task, Cause.EXPIRED)
 
     def _withdraw(self, task: Task, cause: Cause) -> None:
-        # Any backend can stop a stream, between two items.
-        can_stop = cause in STOPS and (self._policy.can_interrupt or task.stream is not None)
+        # Any backend can stop a stream, between two items, and any can give up on a late task.
+        is_stoppable = self._policy.can_interrupt or task.stream is not None
+        can_stop = cause is Cause.EXPIRED or (cause in STOPS and is_stoppable)
         if task.role is SWAP or task.role is SETUP:
             if can_stop and task.role is SWAP:
                 self._rollout.fail_swap(task.request, cause)
-            elif can_stop and task.request.kind != BUILD:
+            elif can_stop:
                 self._lifecycle.fail_setup(self._stages[task.stage], cause)
         elif task.worker is None:
             if cause in STOPS or not task.started:
@@ -143,7 +146,8 @@ class Admission:
                     self._dispatcher.touch_all()
         elif can_stop or not task.started:
             task.withdrawn = cause if can_stop else task.withdrawn or Cause.CANCELLED
-            if task.number in task.worker.sent:
+            is_given_up = cause is Cause.EXPIRED and not self._policy.can_interrupt
+            if task.number in task.worker.sent and not is_given_up:
                 self._dispatcher.revoke(task.worker)  # which shows whether it has started
             else:
                 self._outcomes.stop(task)
@@ -188,10 +192,11 @@ class Admission:
     # Sessions.
 
     def open_session(self, client: int, id: int) -> int:
-        def load(index: int) -> tuple[bool, int, bool]:
-            return self._roster.load(index, pinned[index].size if index in pinned else 0)
+        def load(index: int) -> tuple[bool, bool, int, bool]:
+            lanes = self._stages.last.lanes.get(index, {}).values()
+            waiting = sum(backlog.size for lane in lanes for backlog in lane.backlogs.values())
+            return self._roster.load(index, waiting)
 
-        pinned = self._stages.last.pinned
         index = min(range(self._roster.size), key=load)
         self._tasks.sessions[id] = session = SessionRecord(client, id, index)
         self._roster.place_session(session)

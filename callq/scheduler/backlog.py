@@ -65,7 +65,7 @@ class _ByPlace:
 class Backlog:
     def __init__(self, turns: Turns) -> None:
         self.size = 0
-        self.ripe_at = 0.0  # for a batch's items: when they stop waiting for more
+        self.is_ripe = False  # for a batch's items: they have stopped waiting for more
         self.extra_items = 0  # how many more than `size` the maps here amount to
         self._turns = turns
         self._of: dict[int, _ByPlace] = {}  # by client; only the last may be empty

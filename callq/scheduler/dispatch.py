@@ -1,8 +1,9 @@
 """Moving tasks between the backlogs and the workers.
 
-A worker that can take an order is given the next thing for it: a control task, else the first
-waiting task that it may run, else the set-up that leads to the next stage. If there is none, it is
-idle. Where the first task is an item for a batch, the batch is formed then, from what is waiting.
+A worker that can take an order is given the next thing for it: a control task, else a resource to
+build, else the first waiting task that it may run, else the set-up that leads to the next stage.
+If there is none, it is idle. `Matching` says which resource and which task. Where that is an item
+for a batch, the batch is formed then, from what is waiting.
 
 A worker whose tasks are short is also sent some ahead, so that it never waits for a round trip.
 Those are revoked whenever they might be in the wrong place: another worker has fallen idle, a more
@@ -10,13 +11,17 @@ urgent task has come, one of them is cancelled, or the worker has met a long tas
 says exactly which had started. Until it has, nothing is sent to anyone.
 """
 
+import logging
 from collections.abc import Iterable
 
 from callq.scheduler.backlog import Backlog
 from callq.scheduler.events import Interrupt, Revoke, Send, Upkeep
+from callq.scheduler.lanes import Lane
+from callq.scheduler.matching import Matching
 from callq.scheduler.model import (
     CARRIER,
     DELAYED,
+    FACTORY,
     LEAVING,
     NEVER,
     NEW,
@@ -35,7 +40,7 @@ from callq.scheduler.model import (
 from callq.scheduler.records import Records
 from callq.scheduler.stages import Stage
 from callq.scheduler.timers import Alarm
-from callq.wire.notices import Cause
+from callq.wire.notices import Cause, Logged
 from callq.wire.requests import NO_TERMS, Batching, Submit
 
 # If a worker that was sent work ahead finishes nothing for this long, it has met a long task.
@@ -47,15 +52,20 @@ LOADING_SECONDS = 300.0
 class Dispatcher:
     def __init__(self, records: Records) -> None:
         self._policy, self._timers, self._stages, self._tasks, self._roster, self._actions = records
+        self.matching = Matching(records)
         self.halted = False  # nothing more may start
         self.touched: dict[Worker, None] = {}  # these need a decision
         self.idle: dict[Worker, None] = {}  # these would take a shared task
         self.ahead: dict[Worker, bool] = {}  # these hold tasks sent ahead; are any of them shared?
         self.revoking: set[Worker] = set()
+        self._wary: set[Worker] = set()  # these have declined a task
         self._lowest_ahead = NEVER  # of the priorities of those tasks
 
     def touch_all(self) -> None:
         self.touched.update(dict.fromkeys(self._roster.ready))
+
+    def log_error(self, client: int, message: str) -> None:
+        self._actions.append(Logged(client, logging.ERROR, message))
 
     # Into the backlog.
 
@@ -72,10 +82,10 @@ class Dispatcher:
             stage.delayed.remove(task)
         task.move(WAITING)
         task.worker = None
-        backlog = stage.shared if terms is NO_TERMS else stage.backlog_of(task)
-        backlog.add(task)
-        if terms.batching is not None:
-            self._ripen(backlog, terms.batching, is_new)
+        if terms is NO_TERMS and not self._stages.scarce:
+            stage.shared.add(task)
+        elif (lane := stage.add(task)) and terms.batching is not None:
+            self._await_more(lane, terms.batching, is_new)
         if terms.pin is None:
             if terms.priority > self._lowest_ahead or terms.batching is not None:
                 self._make_way(task, list(self.ahead))
@@ -84,19 +94,31 @@ class Dispatcher:
             self._make_way(task, [worker])
         return None
 
-    def _ripen(self, items: Backlog, batching: Batching, is_new: bool) -> None:
+    def _await_more(self, lane: Lane, batching: Batching, is_new: bool) -> None:
         """An item that comes back has had its wait, and a set-up may be behind it by now."""
-        if items.size >= batching.max_size or not is_new:
-            items.ripe_at = 0.0
-        elif items.size == 1 and batching.max_wait:
-            items.ripe_at = self._timers.now + batching.max_wait
-            self._timers.set(items, Alarm.RIPE, batching.max_wait)
+        count = lane.backlogs[batching.key].size
+        if count >= batching.max_size or not (is_new and batching.max_wait):
+            lane.ripen(batching.key)
+        elif count == 1:
+            self._timers.set((lane, batching.key), Alarm.RIPE, batching.max_wait)
+
+    def ripen(self, batch: tuple[Lane, bytes]) -> None:
+        batch[0].ripen(batch[1])
+        self.touch_all()
 
     def flush_batches(self) -> None:
         """No more items can join those that are waiting."""
-        for items in self._stages.last.batches.values():
-            items.ripe_at = 0.0
+        self._stages.last.ripen_all()
         self.touch_all()
+
+    def decline(self, task: Task) -> None:
+        """Its globals would have changed under another client's coroutines, so it has not run."""
+        assert task.worker is not None
+        task.worker.declined.add(task.request.client)
+        self._wary.add(task.worker)
+        task.started |= task.map is None  # as its client may already have been told
+        self._timers.clear(task)
+        self.enqueue(task)
 
     def _make_way(self, task: Task, workers: list[Worker]) -> None:
         for worker in workers:
@@ -124,22 +146,43 @@ class Dispatcher:
             if not worker.sent and not self.revoking:
                 self._direct(worker)
         idle, stage = self.idle, self._stages.last
-        while idle and (stage.shared.size or stage.batches) and not self.revoking:
-            if (backlog := stage.backlog_for(None, True, self._timers.now)) is None:
+        while idle and (stage.shared.size or None in stage.lanes) and not self.revoking:
+            for worker in self.takers():
+                if backlog := self.matching.backlog_for(worker, stage):
+                    del idle[worker]
+                    self._give_from(worker, stage, backlog)
+                    break
+            else:
                 break
-            del idle[worker := self.next_taker()]
-            self._give_from(worker, stage, backlog)
+        if self._wary:  # the task that one of them would not take may have gone to another
+            self._wary = {worker for worker in self._wary if worker.declined and worker.concurrent}
+            for worker in sorted(self._wary, key=lambda worker: worker.index):
+                if not worker.sent and not self.revoking:
+                    self._direct(worker)
         if idle and self.ahead and not self.revoking:
             for holder, holds_shared in self.ahead.items():
                 if holds_shared and holder.stage == stage.number:
                     self.revoke(holder)
                     break
 
-    def next_taker(self) -> Worker:
-        """The newest idle worker, so that others can time out, or else the least loaded."""
+    def takers(self) -> Iterable[Worker]:
+        """The newest idle worker first, so that others can time out, or else the least loaded."""
+        newest_first = reversed(self.idle)
         if self._policy.concurrency == 1:
-            return next(reversed(self.idle))
-        return min(reversed(self.idle), key=lambda worker: len(worker.concurrent))
+            return newest_first
+        return sorted(newest_first, key=lambda worker: len(worker.concurrent))
+
+    def has_worker_for(self, request: Submit) -> bool:
+        """Whether a new task would start at once. Ask just after `dispatch`."""
+        stage, pin = self._stages.last, request.terms.pin
+        needs, workers = stage.needs_of(request), list(self.idle)
+        if pin is not None:
+            worker = self._roster.at.get(pin)
+            is_leftover = worker and worker.index >= self._roster.size and worker.is_free
+            is_free = worker and (worker in self.idle or is_leftover) and pin not in stage.lanes
+            workers = [worker] if worker and is_free else []
+        may_run = self.matching.may_run
+        return any(may_run(each, needs, pin) and each not in self._wary for each in workers)
 
     def _direct(self, worker: Worker) -> None:
         if worker.state not in (STARTING, READY):
@@ -150,18 +193,29 @@ class Dispatcher:
             self._stop_once_free(worker, "it had run max_tasks_per_child tasks")
         elif worker.steps:
             self._give(worker, worker.steps.popleft())
+        elif worker.due and (resource := self.matching.resource_for(worker, stage)):
+            del worker.due[resource]
+            is_retry = resource.setup.key in worker.failed
+            order = resource.setup.task if is_retry else resource.order()
+            self._give(worker, control_task(order, FACTORY))
+            worker.idle_number = worker.last_number if was_idle else 0
         elif worker.held or len(worker.concurrent) >= self._policy.concurrency:
             pass
-        elif backlog := self._backlog_for(worker, stage):
+        elif backlog := self.matching.backlog_for(worker, stage):
             self._give_from(worker, stage, backlog)
         elif stage is not self._stages.last:
             self._advance(worker, stage)
         elif not surplus:
             self.idle[worker] = None
             if self._policy.idle_timeout is not None and not was_idle:
-                self._timers.set(worker, Alarm.IDLE, self._policy.idle_timeout)
-        elif not worker.sessions and worker.index not in stage.named:
+                self._start_idle_time(worker, self._policy.idle_timeout)
+        elif not worker.sessions and worker.index not in stage.lanes:
             self._stop_once_free(worker, "the queue was made smaller")
+
+    def _start_idle_time(self, worker: Worker, timeout: float) -> None:
+        """A factory that is tried again and again must not keep an unused worker."""
+        if worker.idle_number != worker.last_number or not self._timers.is_set(worker, Alarm.IDLE):
+            self._timers.set(worker, Alarm.IDLE, timeout)
 
     def _is_spent(self, worker: Worker) -> bool:
         """Whether it has had `max_tasks_per_child`, and may not serve on until its turn comes.
@@ -174,22 +228,14 @@ class Dispatcher:
             return False
         return most == 1 or not self._stages.replay
 
-    def _backlog_for(self, worker: Worker, stage: Stage) -> Backlog | None:
-        index, now = worker.index, self._timers.now
-        backlog = stage.backlog_for(index, index < self._roster.size, now)
-        if worker.outdated and backlog is not None:
-            terms = backlog.peek().request.terms
-            if terms.pin is not None and terms.session is None:  # it is for the replacement
-                return stage.backlog_for(None, index < self._roster.size, now)
-        return backlog
-
     def _advance(self, worker: Worker, stage: Stage) -> None:
         """Take a worker past a set-up, unless a task from before it may still need that worker."""
         if holders := [other for other in stage.workers if self.ahead.get(other)]:
             self.revoke(holders[0])
         elif (
             worker.concurrent
-            or worker.index in stage.named
+            or worker.index in stage.lanes
+            or (worker.unbuilt and self.matching.must_build_in(worker, stage))
             or any(task.last_index == worker.index for task in stage.delayed)
         ):
             pass
@@ -200,7 +246,10 @@ class Dispatcher:
             self._direct(worker)
 
     def _give_from(self, worker: Worker, stage: Stage, backlog: Backlog) -> None:
-        first = task = backlog.take(self._roster.size if backlog is stage.shared else 1)
+        is_shared = backlog is stage.shared or backlog.peek().request.terms.pin is None
+        first = task = backlog.take(self._roster.size if is_shared else 1)
+        if worker.declined:
+            worker.declined.discard(first.request.client)
         if (batching := task.request.terms.batching) is not None:
             members = [first]
             while backlog.size and len(members) < batching.max_size:
@@ -212,7 +261,7 @@ class Dispatcher:
                 member.move(SENT)
                 member.worker, member.batch_size = worker, len(members)
             task = Task(first.request, role=CARRIER, exclusive=True, members=members)
-        stage.tidy(first)
+        stage.tidy(first, backlog)
         self._give(worker, task)
 
     def _give(self, worker: Worker, task: Task) -> None:
@@ -244,21 +293,21 @@ class Dispatcher:
         self.touched.clear()
 
     def _top_up(self, worker: Worker) -> None:
-        if worker.steps or worker.draining or worker.held or worker.state != READY:
+        if worker.steps or worker.due or worker.draining or worker.held or worker.state != READY:
             return
         stage = self._stages[worker.stage]  # a leaving worker's may be gone
-        backlog = self._backlog_for(worker, stage)
+        backlog = self.matching.backlog_for(worker, stage)
         if backlog is None or worker.first.exclusive or worker.last.stopping:
             return
         room, is_shared = worker.window - len(worker.sent), backlog is stage.shared
         if is_shared:
             room = min(room, (backlog.size + backlog.extra_items) // self._roster.size)
-        if stage.batches or (
-            worker.index in stage.pinned and (stage.shared.size or worker.outdated)
-        ):
+        elif backlog.peek().request.terms.pin is None:  # only some workers could take it back
+            return
+        if stage.lanes and (worker.outdated or len(self.matching.choices(worker, stage)) > 1):
             room = min(room, 1)  # the one after may be in another backlog
         if tasks := backlog.take_ahead(room):
-            stage.tidy(tasks[-1])
+            stage.tidy(tasks[-1], backlog)
             lowest = self._lowest_ahead if self.ahead else NEVER
             self._lowest_ahead = min(lowest, tasks[-1].request.terms.priority)
             self.ahead[worker] = is_shared or self.ahead.get(worker, False)
@@ -320,15 +369,22 @@ class Dispatcher:
 
         If it is in a batch, the batch goes on for as long as any of its items is wanted.
         """
-        worker, number = task.worker, task.number
-        assert worker is not None
-        holder = worker.sent if number in worker.sent else worker.concurrent
-        if holder[number] is task:
-            stand_in = Task(task.request, role=CARRIER, exclusive=True, members=[], state=SENT)
-            stand_in.worker, stand_in.number, holder[number] = worker, number, stand_in
+        order = task.worker.find(task.number) if task.worker else None
+        assert order is not None
+        if order is task:
+            order = self.stand_in_for(task)
         self._tasks.end(task, cause)
-        if not holder[number].live():
-            self.interrupt(holder[number], cause)
+        if not order.live():
+            self.interrupt(order, cause)
+
+    def stand_in_for(self, order: Task) -> Task:
+        """Its worker goes on with the stand-in, whose reply nobody wants."""
+        worker, number = order.worker, order.number
+        assert worker is not None
+        stand_in = Task(order.request, role=CARRIER, exclusive=True, members=[], state=SENT)
+        stand_in.worker, stand_in.number = worker, number
+        (worker.sent if number in worker.sent else worker.concurrent)[number] = stand_in
+        return stand_in
 
     def drain(self, worker: Worker, why: str) -> None:
         """Replace a worker once its running tasks have ended."""

@@ -4,7 +4,6 @@ In go the clients' requests, a worker's `Reply` and `Loss`, and the events here.
 for the clients, and the actions here. A worker is named by its identity.
 """
 
-from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
 from callq.backend import Joined, Leaving
@@ -18,6 +17,7 @@ class Began(NamedTuple):
 
     identity: int
     number: int
+    at: float | None = None  # from a worker that shares our clock, and may be heard only afterwards
 
 
 class Detached(NamedTuple):
@@ -61,19 +61,12 @@ class Upkeep(NamedTuple):
     request: Submit
 
 
-@dataclass(slots=True, eq=False, repr=False)
-class Lent:
+class Lent(NamedTuple):
     """A caller has itself sent this task to the worker that `Scheduler.next_taker` named."""
 
     identity: int
     number: int
     request: Submit
-    reply: Reply | None = None  # if that is the next thing to have happened
-
-    def is_ended_by(self, event: object) -> bool:
-        return (
-            type(event) is Reply and event.identity == self.identity and event.number == self.number
-        )
 
 
 TaskEvent: TypeAlias = Began | Detached | Yielded | Reply

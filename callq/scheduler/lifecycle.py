@@ -7,6 +7,7 @@ state, so none depends on the order in which things happened.
 from dataclasses import replace
 
 from callq.backend import Joined
+from callq.scheduler.builds import Builds
 from callq.scheduler.dispatch import Dispatcher
 from callq.scheduler.model import LAUNCHING, LEAVING, REPLAY, STARTING, Task, Worker
 from callq.scheduler.records import Records
@@ -20,9 +21,11 @@ from callq.wire.requests import Submit
 
 
 class Lifecycle:
-    def __init__(self, records: Records, dispatcher: Dispatcher, rollout: Rollout) -> None:
+    def __init__(
+        self, records: Records, dispatcher: Dispatcher, builds: Builds, rollout: Rollout
+    ) -> None:
         self._policy, self._timers, self._stages, self._tasks, self._roster, self._actions = records
-        self._dispatcher, self._rollout = dispatcher, rollout
+        self._dispatcher, self._builds, self._rollout = dispatcher, builds, rollout
         self.dormant = self._policy.dormant
         self.clients: dict[int, Submit] = {}  # each one's settings, as a step for new workers
         self._former: dict[int, Submit] = {}  # the same, for those whose set-ups outlast them
@@ -34,8 +37,7 @@ class Lifecycle:
         roster, stages = self._roster, self._stages
         return bool(
             roster.vacant
-            or stages.first.pinned
-            or stages.first.batches
+            or stages.first.lanes
             or stages.first is not stages.last
             or self.closing
             or self.awaiting_ready
@@ -61,8 +63,10 @@ class Lifecycle:
         self._roster.reset_failures()  # whatever kept workers from starting may have passed
         if request.failure is not None:
             self._roster.fail_launches(request.failure)
-        if request.initializer is not None:
-            self._stages.replay.append(request.initializer)
+        if (setup := request.initializer) is not None and setup.task.kind == BUILD:
+            self._builds.add(setup, 0)  # which an earlier process of a named pool had
+        elif setup is not None:
+            self._stages.replay.append(setup)
 
     def configure(self, request: requests.Configure) -> None:
         step = Submit(request.client, 0, (request.settings, ()), kind=CONFIGURE)
@@ -126,7 +130,7 @@ class Lifecycle:
         sessions = self._tasks.sessions.values()
         self._tasks.emptied_sessions += [each for each in sessions if each.client == client]
         self._actions.append(Closed(client, self._roster.crashes))
-        for former in self._former.keys() - {setup.client for setup in self._stages.replay}:
+        for former in self._former.keys() - {setup.client for setup in self._stages.in_force()}:
             del self._former[former]
             self._tell_all(Submit(former, 0, ("client", former), kind=FORGET))
 
@@ -134,13 +138,15 @@ class Lifecycle:
 
     def _launch(self) -> None:
         roster, first, last = self._roster, self._stages.first, self._stages.last
-        demand = sum(stage.demand for stage in {first, last})
+        demand = sum(stage.demand(roster.size) for stage in {first, last})
         if (first is not last or self._rollout.swaps) and not roster.ready:
             demand = max(demand, 1)
         elastic = len(self.closing) == len(self.clients) or self._policy.idle_timeout is not None
+        if self._timers.is_set(roster, Alarm.STOP):  # the program is probably about to end
+            elastic, demand = True, 0 if roster.ready else demand
         named = [*self._named(), *self._rollout.awaited]
         roster.launch(demand, named, on_demand=elastic and not self.awaiting_ready)
-        stranded = first is not last and first.demand and not first.workers
+        stranded = first is not last and first.demand(1) and not first.workers
         if stranded and roster.ready and len(roster.ready) == len(roster.workers):
             # Its worker is gone for good, and the others are past the set-up that it precedes.
             self._dispatcher.drain(
@@ -159,7 +165,7 @@ class Lifecycle:
             self._roster.move(worker, STARTING)
             self._roster.bind_sessions(worker)
             self._stages.enter(worker, self._stages.first)
-            for step in (*self.settings(), *(setup.task for setup in self._stages.replay)):
+            for step in (*self.settings(), *self._builds.replay_for(worker)):
                 self._dispatcher.add_step(worker, step, REPLAY)
 
     def settings(self) -> list[Submit]:
@@ -185,6 +191,7 @@ class Lifecycle:
                     self._dispatcher.stop(worker, "the queue was made smaller")
 
     def restart(self, _: requests.Restart) -> None:
+        self._builds.forgive_crashes()
         self._roster.reset_failures()
         self._rollout.restart()
 
@@ -193,7 +200,7 @@ class Lifecycle:
         roster, stages, absent = self._roster, self._stages, worker.state == LAUNCHING
         if worker.sessions or worker.concurrent or not (absent or worker in self._dispatcher.idle):
             return
-        needed = self.awaiting_ready or stages.first is not stages.last or stages.last.demand
+        needed = self.awaiting_ready or stages.first is not stages.last or stages.last.demand(1)
         if needed or self._rollout.swaps or worker.index in self._named() or worker.steps:
             self._timers.set(worker, Alarm.IDLE, max(self._policy.idle_timeout or 0, 0.01))
         elif len(roster.ready) + absent > self._policy.minimum:
@@ -218,7 +225,7 @@ class Lifecycle:
         self.fail_setup(first, Cause.NOT_STARTED, roster.failure(0))
         return True
 
-    # Set-ups and resources.
+    # Set-ups.
 
     def _settle_setup(self) -> bool:
         """Drop the first stage if nothing needs it any more. Returns whether it did."""
@@ -227,9 +234,7 @@ class Lifecycle:
             return False
         if stage.setup is not None:
             expected = self._policy.prompt and any(w.state == LAUNCHING for w in roster.coming)
-            # Nobody awaits a resource, so no worker is started just to try its factory.
-            unwatched = stage.setup.task.kind == BUILD and not roster.workers
-            if expected or not (stage.proven or self.dormant or unwatched):
+            if expected or not (stage.proven or self.dormant):
                 return False
             self._tasks.end(self._tasks.by_id[stage.setup.task.id], None)
         for replaced in self._stages.drop_first():
@@ -245,28 +250,9 @@ class Lifecycle:
                 self._dispatcher.interrupt(worker.first, Cause.INTERRUPTED)
             if runs_it or worker.stage > stage.number:
                 self._dispatcher.drain(worker, "it had run a set-up that failed")
-        self._drop_setup(stage, cause, detail)
-
-    def _drop_setup(self, stage: Stage, cause: Cause, detail: Reply | Loss | None = None) -> None:
-        assert stage.setup is not None
-        setup, stage.setup = stage.setup, None
+        stage.setup = None
         self._tasks.end(self._tasks.by_id[setup.task.id], cause, detail)
         self._actions.append(Released(setup.client, setup.task.id))
-
-    def release(self, request: requests.Release) -> None:
-        key = request.key
-        for stage in self._stages.values():
-            if stage.setup is not None and stage.setup.key == key:
-                self._drop_setup(stage, Cause.CANCELLED)
-        if old := self._stages.replace_build(key, None):
-            self._actions.append(Released(old.client, old.task.id))
-        self._stages.built.discard(key)
-        for worker in self._roster.workers.values():
-            worker.failed_builds.pop(key, None)
-            build = worker.first.request if worker.sent else None
-            if build and build.kind == BUILD and build.call[0] == key:  # it may never end
-                self._dispatcher.interrupt(worker.first, Cause.INTERRUPTED)
-        self._tell_all(Submit(request.client, 0, ("resource", key), kind=FORGET))
 
     # Readiness.
 

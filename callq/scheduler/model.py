@@ -1,12 +1,13 @@
 """The scheduler's records, and the only ways in which their states may change."""
 
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Hashable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from callq.wire.notices import Cause, Reply
-from callq.wire.requests import Submit
+from callq.wire.messages import BUILD
+from callq.wire.notices import Cause, Loss, Reply
+from callq.wire.requests import SetUp, Submit
 
 NEVER = float("inf")
 
@@ -37,7 +38,7 @@ READINESS = "readiness"  # runs nowhere, and ends once every worker is ready
 SETUP = "setup"  # a new set-up, or one worker's run of it
 SWAP = "swap"  # a new version of a resource, or one worker's build of it
 REPLAY = "replay"  # one step of a worker's start
-REBUILD = "rebuild"  # another try at a resource that other workers have been able to build
+FACTORY = "factory"  # one worker's try at a resource, after its start
 UPKEEP = "upkeep"  # new settings, or something to forget; a worker that fails it is replaced
 
 
@@ -147,15 +148,39 @@ class SessionRecord:
     lost: bool = False
     closed: bool = False
     unfinished: int = 0
+    needs: frozenset[Hashable] = frozenset()  # the scarce resources that its tasks have used
 
 
 @dataclass(eq=False, repr=False)
-class FailedBuild:
-    """A resource that one worker could not build, and is to try again."""
+class Resource:
+    """An object that every worker builds, and how its factory has fared."""
 
-    worker: "Worker"
-    request: Submit
-    tries: int = 0
+    setup: SetUp
+    stage: int  # as a task's, since it comes after the set-ups and tasks that were submitted first
+    place: int
+    is_gradual: bool  # the queue was serving by then, so some workers must go on with that
+    is_proven: bool = False  # the factory has succeeded somewhere
+    error: str | None = None  # of the last try that failed
+    crash: Loss | None = None  # of a worker that the factory is taken to have killed
+    deaths: Counter[int] = field(default_factory=Counter)  # by index, since it last succeeded
+    calm_at: float = 0.0  # after a crash: when it may be tried again
+
+    @property
+    def name(self) -> str:
+        return self.setup.task.name
+
+    @property
+    def was_tried(self) -> bool:
+        return self.is_proven or self.error is not None
+
+    def order(self) -> Submit:
+        """For a worker's first try. Given a crash, it keeps that as the error and runs nothing."""
+        task = self.setup.task
+        return task if self.crash is None else replace(task, call=(*task.call, self.crash[:-1]))
+
+    def mend(self) -> None:
+        self.is_proven, self.crash = True, None
+        self.deaths.clear()
 
 
 @dataclass(slots=True, eq=False, repr=False)
@@ -171,9 +196,12 @@ class Worker:
     concurrent: dict[int, Task] = field(default_factory=dict)  # coroutines, no longer in `sent`
     steps: deque[Task] = field(default_factory=deque)  # control tasks, which come first
     sessions: set[SessionRecord] = field(default_factory=set)
-    failed_builds: dict[Hashable, FailedBuild] = field(default_factory=dict)  # by resource
-    predates: set[Hashable] = field(default_factory=set)  # resources first built after its launch
+    unbuilt: set[Hashable] = field(default_factory=set)  # the resources that it has yet to try
+    failed: dict[Hashable, int] = field(default_factory=dict)  # by resource: its tries in a row
+    due: dict[Resource, None] = field(default_factory=dict)  # to be built when its turn comes
+    declined: set[int] = field(default_factory=set)  # clients that clash with its coroutines
     last_number: int = 0
+    idle_number: int = 0  # of a build that it was given while idle, which is no use of it
     since: float = 0.0  # when the first of `sent` began, as far as we have heard
     coroutine_seconds: float = 0.0  # how long the last of those in `concurrent` took
     window: int = 1  # how many tasks it may hold
@@ -181,6 +209,7 @@ class Worker:
     draining: bool = False  # to be stopped before it takes another task
     outdated: bool = False  # to be replaced in its turn, because of a restart
     worn: bool = False  # the same, because of its age or size, but not while it has sessions
+    signalled: bool = False  # it was sent SIGTERM from outside
     held: bool = False  # it is given no task, so that it becomes free for its turn
     why: str | None = None  # it has been asked to go
     failure: Reply | None = None  # of one of the steps of its start
@@ -202,6 +231,13 @@ class Worker:
     @property
     def is_free(self) -> bool:
         return not self.sent and not self.concurrent
+
+    @property
+    def is_building(self) -> bool:
+        return bool(self.sent) and self.first.request.kind == BUILD
+
+    def has(self, resource: Hashable) -> bool:
+        return resource not in self.unbuilt and resource not in self.failed
 
     def find(self, number: int) -> Task | None:
         return self.sent.get(number) or self.concurrent.get(number)

@@ -3,14 +3,13 @@
 from collections.abc import Collection
 from dataclasses import replace
 
-from callq.backend import Leaving
 from callq.scheduler import events
+from callq.scheduler.builds import Builds
 from callq.scheduler.dispatch import Dispatcher
 from callq.scheduler.lifecycle import Lifecycle
 from callq.scheduler.model import (
     CARRIER,
     DELAYED,
-    LAUNCHING,
     LEAVING,
     READY,
     REPLAY,
@@ -22,13 +21,12 @@ from callq.scheduler.model import (
     Task,
     Worker,
 )
-from callq.scheduler.rebuilds import Rebuilds
 from callq.scheduler.records import Records
 from callq.scheduler.rollout import Rollout
 from callq.scheduler.tasks import FAILURES, STOPS
 from callq.scheduler.timers import Alarm
-from callq.wire.messages import BUILD
-from callq.wire.notices import Cause, Loss, Reply, Retrying, StartFailed
+from callq.wire.messages import BUILD, DECLINED
+from callq.wire.notices import Cause, Loss, Reply, Retrying
 
 # A worker is sent about this many seconds of work ahead, so long tasks are never sent ahead.
 AHEAD_SECONDS = 0.005
@@ -40,19 +38,30 @@ class Outcomes:
         records: Records,
         dispatcher: Dispatcher,
         rollout: Rollout,
-        rebuilds: Rebuilds,
+        builds: Builds,
         lifecycle: Lifecycle,
     ) -> None:
         self._policy, self._timers, self._stages, self._tasks, self._roster, self._actions = records
         self._dispatcher, self._rollout, self._lifecycle = dispatcher, rollout, lifecycle
-        self._rebuilds = rebuilds
+        self._builds = builds
 
     # On the way.
 
     def began(self, event: events.Began) -> None:
         task = self._roster.workers[event.identity].find(event.number)
         if task is not None and task.stopping is None and task.request.terms.timeout is not None:
-            self._timers.set(task, Alarm.TIMEOUT, task.request.terms.timeout)
+            elapsed = 0.0 if event.at is None else self._timers.now - event.at
+            self._timers.set(task, Alarm.TIMEOUT, task.request.terms.timeout - elapsed)
+
+    def timed_out(self, order: Task) -> None:
+        """Where nothing can stop it, its tasks do not wait for it to end."""
+        tasks = [] if self._policy.can_interrupt else order.live()
+        if tasks:
+            self._timers.clear(order)
+            order = self._dispatcher.stand_in_for(order)
+        self._dispatcher.interrupt(order, Cause.TIMED_OUT)
+        for task in tasks:
+            self._fail(task, Cause.TIMED_OUT, None)
 
     def detached(self, event: events.Detached) -> None:
         worker = self._roster.workers[event.identity]
@@ -65,12 +74,6 @@ class Outcomes:
 
     def grown(self, event: events.Grown) -> None:
         self._rollout.wear_out(self._roster.workers[event.identity], "it grew past max_memory")
-
-    def leaving(self, event: Leaving) -> None:
-        if (worker := self._roster.workers[event.identity]).state == LAUNCHING:
-            self._dispatcher.stop(worker, "")
-        else:
-            self._dispatcher.drain(worker, "it was sent SIGTERM")
 
     def deaf(self, task: Task) -> None:
         """A task was told to stop, and has had its grace."""
@@ -108,7 +111,7 @@ class Outcomes:
             if task.role is not CARRIER:
                 return self._finish_step(worker, task, reply)
             self._finish_batch(task, reply)
-        worker.finished += 1
+        worker.finished += reply.failure != DECLINED
         if self._policy.concurrency == 1:  # any that was sent ahead has now begun
             worker.since = self._timers.now
         if worker.finished == self._policy.most_tasks:
@@ -118,6 +121,8 @@ class Outcomes:
     def _finish(self, task: Task, reply: Reply) -> None:
         if task.stopping is not None:
             self._fail(task, task.stopping, reply)
+        elif reply.failure == DECLINED:
+            self._dispatcher.decline(task)
         elif reply.failure is not None and self._retried(task, reply.failure):
             pass
         elif task.map is None or task.items is None:
@@ -146,20 +151,16 @@ class Outcomes:
                 self._finish(member, own)
 
     def _finish_step(self, worker: Worker, step: Task, reply: Reply) -> None:
-        key = step.request.call[0] if step.request.kind == BUILD else None
         if step.role is SWAP:
+            self._dispatcher.touch_all()  # a build may have been waiting for its turn
             if reply.failure is None and step.stopping is None:
                 self._rollout.built(worker, step)
             else:
                 self._rollout.fail_swap(step.request, step.stopping or Cause.SETUP_FAILED, reply)
             return
-        has_failed = step.stopping is not None or reply.failure is not None
-        # A factory's error is kept for the tasks that use it, unless a new worker can do better.
-        is_new = step.role is REPLAY and key in self._stages.built and key not in worker.predates
-        excused = key is not None and not is_new
-        if key is not None and (excused or not has_failed):
-            self._rebuilds.ended(worker, step.request, reply.failure is not None)
-        if has_failed and not excused:
+        if is_build := step.request.kind == BUILD:
+            self._builds.ended(worker, step, reply)
+        if not is_build and (step.stopping is not None or reply.failure is not None):
             self._fail_step(worker, step, reply)
         elif step.role is SETUP and worker.state == READY and not worker.draining:
             self._stages[step.stage].proven = True
@@ -167,6 +168,7 @@ class Outcomes:
         elif worker.state == STARTING and not worker.steps and not worker.draining:
             self._roster.move(worker, READY)
             self._lifecycle.announce(worker, None, None)
+            self._rollout.active |= bool(worker.due)
 
     def _fail_step(self, worker: Worker, step: Task, reply: Reply) -> None:
         if step.role is SETUP and step.stage in self._stages:
@@ -176,10 +178,11 @@ class Outcomes:
             worker.failure = reply
             self._roster.fail_start(worker.index, reply)
             if self._roster.ready or worker.index in self._roster.outages:
-                self._actions.append(StartFailed(step.request.client, reply))
+                message = f"worker {worker.index} could not start: {reply.outcome['summary']}"
+                self._dispatcher.log_error(step.request.client, message)
         self._dispatcher.drain(worker, "a set-up failed in it, or its code was stale")
 
-    def _fail(self, task: Task, cause: Cause, detail: Reply | Loss) -> None:
+    def _fail(self, task: Task, cause: Cause, detail: Reply | Loss | None) -> None:
         if not self._retried(task, FAILURES.get(cause, ())):
             self._tasks.end(task, cause, detail)
 
@@ -244,16 +247,10 @@ class Outcomes:
                 self._fail(task, cause, loss)
             if order.role is SWAP:
                 self._rollout.fail_swap(order.request, cause, loss)
-            elif order.role is SETUP and (stage := self._stages.get(order.stage)) and stage.setup:
-                if order.request.kind == BUILD:
-                    _blame_factory(order, loss)
-                else:
-                    self._lifecycle.fail_setup(stage, cause, loss)
-            elif order.role is REPLAY and self._is_unproven_build(order):
-                _blame_factory(order, loss)
-
-    def _is_unproven_build(self, step: Task) -> bool:
-        return step.request.kind == BUILD and step.request.call[0] not in self._stages.built
+            elif order.role is SETUP and (stage := self._stages.get(order.stage)):
+                self._lifecycle.fail_setup(stage, cause, loss)
+            elif order.request.kind == BUILD:
+                self._builds.crashed(worker, order, loss)
 
     def _lose_sessions(self, worker: Worker) -> None:
         for session in worker.sessions:
@@ -263,8 +260,3 @@ class Outcomes:
                 if self._tasks.is_lost(task):
                     self._tasks.end(task, Cause.STATE_LOST)
         worker.sessions.clear()
-
-
-def _blame_factory(build: Task, loss: Loss) -> None:
-    """No other worker is to try it. Each keeps the crash as the resource's error instead."""
-    build.request.call = *build.request.call[:3], loss[:-1]

@@ -5,6 +5,7 @@ from typing import Any, Literal
 from callq.errors import crash_error
 from callq.scheduler import events
 from callq.scheduler.admission import Admission
+from callq.scheduler.builds import Builds
 from callq.scheduler.model import LEAVING, SENT, SETUP, STARTING, SWAP, Task, Worker
 from callq.scheduler.records import Records
 from callq.wire import requests
@@ -12,10 +13,10 @@ from callq.wire.notices import Answer, Loss, Reply, Started, Status, WorkerStatu
 
 
 class Questions:
-    def __init__(self, records: Records, admission: Admission) -> None:
+    def __init__(self, records: Records, admission: Admission, builds: Builds) -> None:
         self._timers = records.timers
         self._tasks, self._roster, self._actions = records.tasks, records.roster, records.actions
-        self._admission = admission
+        self._admission, self._builds = admission, builds
         self.unanswered: list[requests.Question] = []
         self.probing: set[Worker] = set()
 
@@ -65,12 +66,15 @@ class Questions:
         roster = self._roster
         joined = {worker.index: worker for worker in roster.workers.values() if worker.pid}
         indices = joined.keys() | {index for index in roster.setbacks if index < roster.size}
+        resources = self._builds.describe()
         return Status(
             pending=self._admission.count_pending(),
             running=sum(len(worker.running()) for worker in joined.values()),
             crashes=roster.crashes,
             workers=[self._describe(index, joined.get(index)) for index in sorted(indices)],
             finished=roster.finished + sum(worker.finished for worker in joined.values()),
+            ready=any(not w.draining for w in roster.ready) and all(r.workers for r in resources),
+            resources=resources,
         )
 
     def _describe(self, index: int, worker: Worker | None) -> WorkerStatus:

@@ -2,7 +2,8 @@
 
 There is one turn. It goes to whichever worker that needs it is free first, so a long task delays
 only its own worker's turn. If none is free, one is held back from new tasks until it is, and after
-a second, or as long as its coroutines need, the next is tried instead.
+a second, or as long as its coroutines need, the next is tried instead. A worker whose coroutines
+keep it from building a new resource is held in the same way.
 
 In a swap, each worker builds the new version beside the old, and its tasks then use the new one.
 Only when all have, are they told to drop the old. If one fails, they are told to go back to it.
@@ -10,6 +11,7 @@ Only when all have, are they told to drop the old. If one fails, they are told t
 
 from collections import deque
 
+from callq.scheduler.builds import Builds
 from callq.scheduler.dispatch import Dispatcher
 from callq.scheduler.model import LAUNCHING, READY, SWAP, Task, Worker
 from callq.scheduler.records import Records
@@ -22,13 +24,12 @@ HOLD_SECONDS = 1.0
 
 
 class Rollout:
-    def __init__(self, records: Records, dispatcher: Dispatcher) -> None:
+    def __init__(self, records: Records, dispatcher: Dispatcher, builds: Builds) -> None:
         self._policy, self._timers, self._stages, self._tasks, self._roster, self._actions = records
-        self._dispatcher = dispatcher
+        self._dispatcher, self._builds = dispatcher, builds
         self.swaps: deque[Swap] = deque()  # the first is under way
         self.active = False  # whether `review` may have anything to do
         self._swapped: set[Worker] = set()
-        self._building: Worker | None = None
         self._renewing: int | None = None  # the index whose worker is being replaced
         self._held: Worker | None = None
         self._turns = 0
@@ -59,7 +60,9 @@ class Rollout:
         """Runs before tasks are given out, so it sees each worker that has just become free."""
         while self.swaps and self._is_swap_complete(dormant):
             self._commit()
-        if self._is_building() or ((renewing := self._is_renewing()) and not self.swaps):
+        renewing = self._is_renewing()
+        if self._dispatcher.matching.count_builders() or (renewing and not self.swaps):
+            self._hold(None)
             return
         due = [worker for worker in self._roster.ready if self._is_due(worker, renewing)]
         due.sort(key=lambda worker: worker.index)
@@ -76,12 +79,9 @@ class Rollout:
             # Coroutines overlap, so their worker falls free only if the hold outlasts them all.
             needed = 2 * held.coroutine_seconds if held and held.concurrent else 0.0
             self._timers.set(self, Alarm.TURN, max(HOLD_SECONDS, needed))
-        self.active = bool(self.swaps or any(w.outdated or w.worn for w in self._roster.ready))
-
-    def _is_building(self) -> bool:
-        builder = self._building
-        orders = (*builder.steps, *builder.sent.values()) if builder else ()
-        return any(order.role is SWAP for order in orders)
+        self.active = bool(
+            self.swaps or any(w.outdated or w.worn or w.due for w in self._roster.ready)
+        )
 
     def _is_renewing(self) -> bool:
         roster = self._roster
@@ -90,6 +90,7 @@ class Rollout:
         if index in roster.failures:  # the others would not come back either
             for worker in roster.ready:
                 worker.outdated = worker.worn = False
+                roster.bind_sessions(worker)
             self._dispatcher.touch_all()
             return False
         if (present := roster.at.get(index)) is not None:
@@ -101,19 +102,22 @@ class Rollout:
     def _is_due(self, worker: Worker, renewing: bool) -> bool:
         if worker.draining:
             return False
+        if worker.unbuilt and worker.concurrent:
+            return True
         if not self.swaps:
-            return worker.outdated or (worker.worn and not worker.sessions)
+            return worker.outdated or (worker.worn and not (worker.sessions or worker.signalled))
         if self._has_reached_swap(worker):
             return worker not in self._swapped
         # A task that waits for its replacement would keep it from ever reaching the swap.
         return worker.outdated and not renewing
 
     def _has_reached_swap(self, worker: Worker) -> bool:
-        return worker.stage >= self._tasks.by_id[self.swaps[0].task.id].stage
+        """It first builds what is due, which the new version may use or fall back on."""
+        stage = self._tasks.by_id[self.swaps[0].task.id].stage
+        return worker.stage >= stage and all(each.stage > stage for each in worker.due)
 
     def _take_turn(self, worker: Worker) -> None:
         if self.swaps and self._has_reached_swap(worker):
-            self._building = worker
             self._dispatcher.add_step(worker, self.swaps[0].task, SWAP)
         else:
             self._renewing = worker.index
@@ -143,10 +147,7 @@ class Rollout:
         return (dormant or bool(self._swapped)) and staying <= self._swapped
 
     def _commit(self) -> None:
-        swap = self.swaps[0]
-        self._stages.built.add(swap.key)
-        if old := self._stages.replace_build(swap.key, swap):
-            self._actions.append(Released(old.client, old.task.id))
+        self._builds.swapped(swap := self.swaps[0])
         self._conclude(swap, None, None)
 
     def fail_swap(self, request: Submit, cause: Cause, detail: Reply | Loss | None = None) -> None:

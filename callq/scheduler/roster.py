@@ -207,7 +207,7 @@ class Roster:
     def is_complete(self) -> bool:
         return len(self.ready) >= self.size and all(
             (worker := self.at.get(index)) in self.ready
-            and not (worker is None or is_going(worker))
+            and not (worker is None or is_going(worker) or worker.unbuilt)
             for index in range(self.size)
         )
 
@@ -220,11 +220,12 @@ class Roster:
             here.update(range(self.size))
         return sorted(here)
 
-    def load(self, index: int, waiting: int) -> tuple[bool, int, bool]:
+    def load(self, index: int, waiting: int) -> tuple[bool, bool, int, bool]:
         """Orders the indices by how well each would serve a new session."""
         worker, count = self.at.get(index), waiting + len(self.unbound.get(index, ()))
         if worker is None or is_going(worker) or worker.state in (LAUNCHING, LEAVING):
             absent = worker is None or worker.state == LAUNCHING
             doubtful = absent and (not self._policy.prompt or self.failure(index) is not None)
-            return doubtful, count, True
-        return False, count + len(worker.sessions) + len(worker.running()), False
+            is_last = worker is not None and worker.outdated and not worker.draining
+            return doubtful, is_last, count, True
+        return False, False, count + len(worker.sessions) + len(worker.running()), False

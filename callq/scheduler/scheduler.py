@@ -21,30 +21,33 @@ through. Each part uses only those listed before it:
     Stages      the waiting tasks, and the set-ups between them
     Tasks       every unfinished task, and the one way for it to end
     Roster      the workers
+    Matching    which task or resource is next for a worker
     Dispatcher  which worker holds which task
+    Builds      resources, and factories that fail
     Rollout     swaps, restarts and recycling, one worker at a time
-    Rebuilds    factories that failed on some workers only
+    Signals     workers that are sent SIGTERM
     Lifecycle   clients, launching, settling set-ups, readiness and closing
     Outcomes    what follows from a reply or a lost worker
     Admission   taking tasks in, and withdrawing them
     Questions   what clients ask
 """
 
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from callq.backend import Joined, Leaving
 from callq.scheduler import events
 from callq.scheduler.admission import Admission
+from callq.scheduler.builds import Builds
 from callq.scheduler.dispatch import Dispatcher
 from callq.scheduler.events import Action, Event
 from callq.scheduler.lifecycle import Lifecycle
-from callq.scheduler.model import GONE, READY, Policy, Task
+from callq.scheduler.model import GONE, NEVER, READY, Policy, Task
 from callq.scheduler.outcomes import Outcomes
 from callq.scheduler.questions import Questions
-from callq.scheduler.rebuilds import Rebuilds
 from callq.scheduler.records import new_records
 from callq.scheduler.rollout import Rollout
+from callq.scheduler.signals import Signals
 from callq.scheduler.timers import Alarm
 from callq.wire import requests
 from callq.wire.notices import Cause, Loss, Reply
@@ -56,12 +59,14 @@ class Scheduler:
         records = new_records(policy)
         self._policy, self._timers, self._stages, self._tasks, self._roster, self._actions = records
         dispatcher = self._dispatcher = Dispatcher(records)
-        rollout = self._rollout = Rollout(records, dispatcher)
-        lifecycle = self._lifecycle = Lifecycle(records, dispatcher, rollout)
-        rebuilds = Rebuilds(records, dispatcher, rollout)
-        outcomes = Outcomes(records, dispatcher, rollout, rebuilds, lifecycle)
-        admission = self._admission = Admission(records, dispatcher, rollout, lifecycle, outcomes)
-        questions = self._questions = Questions(records, admission)
+        builds = Builds(records, dispatcher)
+        rollout = self._rollout = Rollout(records, dispatcher, builds)
+        signals = Signals(records, dispatcher)
+        lifecycle = self._lifecycle = Lifecycle(records, dispatcher, builds, rollout)
+        outcomes = self._outcomes = Outcomes(records, dispatcher, rollout, builds, lifecycle)
+        admission = Admission(records, dispatcher, builds, rollout, lifecycle, outcomes)
+        questions = Questions(records, admission, builds)
+        self._admission, self._questions = admission, questions
         self._handlers: dict[type | Alarm, Callable[[Any], None]] = {
             Submit: admission.submit,
             requests.SetUp: admission.set_up,
@@ -76,17 +81,18 @@ class Scheduler:
             requests.Leave: admission.leave,
             requests.Join: lifecycle.join,
             requests.Configure: lifecycle.configure,
-            requests.Release: lifecycle.release,
+            requests.Release: builds.release,
             requests.Resize: lifecycle.resize,
             requests.Restart: lifecycle.restart,
             requests.Terminate: lifecycle.terminate,
+            requests.Stopping: signals.stopping,
             requests.GetTask: questions.unanswered.append,
             requests.GetStatus: questions.unanswered.append,
             requests.ListWorkers: questions.unanswered.append,
             requests.OpenSession: questions.unanswered.append,
             Joined: lifecycle.welcome,
-            Leaving: outcomes.leaving,
-            Reply: outcomes.replied,
+            Leaving: signals.leaving,
+            Reply: self._replied_inline if policy.inline else outcomes.replied,
             Loss: outcomes.lost,
             events.Began: outcomes.began,
             events.Detached: outcomes.detached,
@@ -97,7 +103,7 @@ class Scheduler:
             events.Probed: questions.probed,
             events.Upkeep: dispatcher.upkeep,
             Alarm.RETRY: dispatcher.retry,
-            Alarm.TIMEOUT: lambda task: dispatcher.interrupt(task, Cause.TIMED_OUT),
+            Alarm.TIMEOUT: outcomes.timed_out,
             Alarm.UNREAD: lambda task: dispatcher.interrupt(task, Cause.INTERRUPTED),
             Alarm.DEADLINE: admission.expire,
             Alarm.DEAF: outcomes.deaf,
@@ -105,10 +111,12 @@ class Scheduler:
             Alarm.AGAIN: lambda worker: self._actions.append(events.Kill(worker.identity, True)),
             Alarm.STALL: dispatcher.check_stall,
             Alarm.IDLE: lifecycle.check_idle,
-            Alarm.RIPE: lambda _: dispatcher.touch_all(),
-            Alarm.REBUILD: rebuilds.retry,
+            Alarm.RIPE: dispatcher.ripen,
+            Alarm.REBUILD: lambda subject: builds.retry(subject, bool(rollout.swaps)),
+            Alarm.SIGNALLED: signals.decide,
             Alarm.GIVE_UP: admission.give_up,
-            Alarm.TURN: lambda _: None,  # these two only prompt a review
+            Alarm.TURN: lambda _: None,  # these only prompt a review
+            Alarm.STOP: lambda _: None,
             Alarm.RELAUNCH: lambda _: None,
         }
 
@@ -119,8 +127,7 @@ class Scheduler:
         for event in happened:
             handlers[type(event)](event)
         if timers.next <= now:
-            for alarm, subject in timers.expired():
-                handlers[alarm](subject)
+            self._sound_alarms()
         while self._tasks.emptied_sessions:
             self._admission.free_session(self._tasks.emptied_sessions.pop())
         if self._rollout.active and not dispatcher.revoking:
@@ -136,12 +143,28 @@ class Scheduler:
         self._actions.clear()
         return actions
 
+    def _sound_alarms(self) -> None:
+        for alarm, subject in self._timers.expired():
+            self._handlers[alarm](subject)
+
+    def _replied_inline(self, reply: Reply) -> None:
+        """The task has had the only thread, so the alarms that fell due meanwhile come first."""
+        self._sound_alarms()
+        self._outcomes.replied(reply)
+
     # What the pool may read.
 
     @property
     def next_alarm(self) -> float:
-        """When to call `handle` even if nothing has happened."""
-        return self._timers.now if self._tasks.emptied_sessions else self._timers.next
+        """When to call `handle` even if nothing has happened.
+
+        Inline, the caller would sleep until then. That is worth it only for a task's next attempt.
+        """
+        if self._tasks.emptied_sessions:
+            return self._timers.now
+        if self._policy.inline and not any(stage.delayed for stage in self._stages.values()):
+            return NEVER
+        return self._timers.next
 
     @property
     def is_over(self) -> bool:
@@ -152,13 +175,15 @@ class Scheduler:
         return self._roster.crashes
 
     @property
-    def replay(self) -> list[requests.SetUp]:
-        """What a new worker would run."""
-        return self._stages.replay
+    def setups(self) -> list[requests.SetUp]:
+        """The set-ups that have ended and are in force, and the resources."""
+        return self._stages.in_force()
 
-    def has_only_failed(self, resource: Hashable) -> bool:
-        has_failed = any(resource in worker.failed_builds for worker in self._roster.ready)
-        return has_failed and resource not in self._stages.built
+    def is_in_the_way(self, client: int) -> bool:
+        """Whether another client's task waits, or shares a worker with one of this client's."""
+        tasks = self._tasks.by_id.values()
+        places = {None, *(task.worker for task in tasks if task.request.client == client)}
+        return any(task.worker in places for task in tasks if task.request.client != client)
 
     def is_well_supplied(self) -> bool:
         return bool(self._dispatcher.ahead) and self._dispatcher.is_well_supplied()
@@ -172,8 +197,9 @@ class Scheduler:
         """The worker that a task for the shared backlog would go to now, and its number there."""
         if not self._dispatcher.idle or self._lifecycle.closing:
             return None
-        worker = self._dispatcher.next_taker()
-        return worker.identity, worker.last_number + 1
+        worker = next(iter(self._dispatcher.takers()))
+        is_choosy = worker.unbuilt or worker.failed or worker.declined
+        return None if is_choosy else (worker.identity, worker.last_number + 1)
 
     def requests_of(self, identity: int, number: int | None = None) -> list[Submit]:
         """The unfinished tasks that a worker has under this number, or else is running."""
@@ -191,7 +217,10 @@ class Scheduler:
         For when an exception has cut `handle` short. The workers keep their state.
         """
         new = Scheduler(self._policy)
-        new._stages.replay, new._stages.built = self._stages.replay, self._stages.built
+        new._stages.replay = self._stages.in_force()
+        new._stages.scarce.update(self._stages.scarce)
+        for key, resource in self._stages.resources.items():
+            new._stages.resources[key], resource.stage, resource.place = resource, 0, 0
         new._dispatcher.halted, new._tasks.sessions = self._dispatcher.halted, self._tasks.sessions
         new._lifecycle.clients = self._lifecycle.clients
         new._lifecycle.closing = self._lifecycle.closing
@@ -206,6 +235,7 @@ class Scheduler:
                 new._stages.enter(worker, new._stages.first)
                 new._dispatcher.touched[worker] = None
                 new._actions.append(events.Interrupt(worker.identity, worker.last_number))
-                if worker.state != READY or not settled:  # a set-up may be half done
+                # A set-up or a build may be half done, or its next try forgotten.
+                if worker.state != READY or worker.unbuilt or worker.failed or not settled:
                     new._dispatcher.kill(worker)
         return new

@@ -8,77 +8,107 @@ waiting tasks form stages, each closed by a set-up:
 A worker runs only the tasks of the stage that it is in, and enters the next by running the set-up
 between them. Once every worker has left the first stage, its set-up joins the replay, which is what
 a new worker runs to enter the first stage. Nearly always there is just one stage.
+
+A resource divides nothing. It belongs to a stage, and joins the replay when that is the first.
+While it is scarce, which is to say that some worker may lack it, its tasks wait in lanes apart.
 """
 
-from collections.abc import Hashable
-from typing import Any
+from collections.abc import Hashable, Iterable, Iterator
+from itertools import islice
 
 from callq.scheduler.backlog import Backlog, Turns
-from callq.scheduler.model import Task, Worker
-from callq.wire.requests import SetUp, Swap
+from callq.scheduler.lanes import Lane, batch_key
+from callq.scheduler.model import Resource, Task, Worker
+from callq.wire.requests import SetUp, Submit
 
 
 class Stage:
-    def __init__(self, number: int, turns: Turns) -> None:
-        self.number, self._turns = number, turns
-        self.shared = Backlog(turns)
-        # These two hold only the backlogs that have tasks.
-        self.pinned: dict[int, Backlog] = {}  # by worker's index
-        self.batches: dict[tuple[int | None, bytes], Backlog] = {}  # by pin and key
+    def __init__(self, number: int, turns: Turns, scarce: set[Hashable]) -> None:
+        self.number, self._turns, self._scarce = number, turns, scarce
+        self.shared = Backlog(turns)  # the calls that any worker may take
+        # All the others, by the index that they are pinned to and by their needs. None is empty.
+        self.lanes: dict[int | None, dict[frozenset[Hashable], Lane]] = {}
         self.delayed: set[Task] = set()  # between attempts
         self.workers: set[Worker] = set()
         self.setup: SetUp | None = None  # None in the last stage, and once it has failed
         self.proven = False  # some worker has run the set-up
 
+    def all_lanes(self) -> Iterator[Lane]:
+        return (lane for lanes in self.lanes.values() for lane in lanes.values())
+
     def waiting(self, pin: int | None = None) -> list[Task]:
         """All that are in a backlog, or those that are pinned to one worker."""
-        backlogs: list[tuple[int | None, Backlog]] = [(None, self.shared), *self.pinned.items()]
-        backlogs += [(index, items) for (index, _), items in self.batches.items()]
-        return [t for index, each in backlogs if pin in (None, index) for t in each.tasks()]
+        lanes = self.all_lanes() if pin is None else self.lanes.get(pin, {}).values()
+        tasks = [task for lane in lanes for each in lane.backlogs.values() for task in each.tasks()]
+        return self.shared.tasks() + tasks if pin is None else tasks
 
     @property
     def has_tasks(self) -> bool:
-        return bool(self.shared.size or self.pinned or self.batches or self.delayed)
+        return bool(self.shared.size or self.lanes or self.delayed)
 
-    @property
-    def demand(self) -> int:
-        """How many tasks and items any worker could take."""
-        items = sum(backlog.size for (pin, _), backlog in self.batches.items() if pin is None)
-        return self.shared.size + self.shared.extra_items + items
+    def demand(self, most: int) -> int:
+        """How many tasks and items are for no worker in particular. It may stop at `most`."""
+        others = (
+            each for lane in self.lanes.get(None, {}).values() for each in lane.backlogs.values()
+        )
+        return sum(each.size + each.extra_items for each in (self.shared, *islice(others, most)))
 
     @property
     def named(self) -> list[int]:
         """The indices for which tasks wait by name."""
-        return [*self.pinned, *(pin for pin, _ in self.batches if pin is not None)]
+        return [pin for pin in self.lanes if pin is not None]
 
-    def backlog_of(self, task: Task) -> Backlog:
-        terms = task.request.terms
-        if terms.batching is not None:
-            return self._present(self.batches, (terms.pin, terms.batching.key))
-        return self.shared if terms.pin is None else self._present(self.pinned, terms.pin)
+    def needs_of(self, request: Submit) -> frozenset[Hashable]:
+        return frozenset(self._scarce.intersection(request.uses))
 
-    def tidy(self, task: Task) -> None:
-        """The task has just left its backlog, which may now be empty."""
-        terms = task.request.terms
-        if terms.batching is not None and not self.backlog_of(task).size:
-            del self.batches[terms.pin, terms.batching.key]
-        elif terms.batching is None and terms.pin is not None and not self.backlog_of(task).size:
-            del self.pinned[terms.pin]
+    def lane_of(self, request: Submit) -> Lane | None:
+        """None for the shared backlog, and for a lane that does not exist now."""
+        return self.lanes.get(request.terms.pin, {}).get(self.needs_of(request))
 
-    def backlog_for(self, index: int | None, also_shared: bool, now: float) -> Backlog | None:
-        """The one that holds the next task for a worker, if any does."""
-        shared = self.shared if also_shared and self.shared.size else None
-        if not self.pinned and not self.batches:
-            return shared
-        choices = [shared, None if index is None else self.pinned.get(index)]
-        for (pin, _), items in self.batches.items():
-            if (also_shared if pin is None else pin == index) and items.ripe_at <= now:
-                choices.append(items)
-        rank = self._turns.rank
-        return min(filter(None, choices), key=lambda backlog: rank(backlog.peek()), default=None)
+    def add(self, task: Task) -> Lane | None:
+        request, terms = task.request, task.request.terms
+        needs = self.needs_of(request)
+        if terms.pin is None and terms.batching is None and not needs:
+            self.shared.add(task)
+            return None
+        lanes = self.lanes.setdefault(terms.pin, {})
+        if (lane := lanes.get(needs)) is None:
+            lane = lanes[needs] = Lane(needs, self._turns)
+        lane.add(task)
+        return lane
 
-    def _present(self, backlogs: dict[Any, Backlog], key: Any) -> Backlog:
-        return backlogs.get(key) or backlogs.setdefault(key, Backlog(self._turns))
+    def backlog_of(self, request: Submit) -> Backlog | None:
+        """Where the task waits, or would wait if it has company."""
+        terms = request.terms
+        if terms.pin is None and terms.batching is None and not self.needs_of(request):
+            return self.shared
+        lane = self.lane_of(request)
+        return None if lane is None else lane.backlogs.get(batch_key(request))
+
+    def tidy(self, task: Task, backlog: Backlog) -> None:
+        """The task has just left this backlog, which may now be empty."""
+        if backlog.size or backlog is self.shared:
+            return
+        lanes = self.lanes[pin := task.request.terms.pin]
+        lane = lanes[self.needs_of(task.request)]
+        del lane.backlogs[batch_key(task.request)]
+        if not lane.backlogs:
+            del lanes[lane.needs]
+        if not lanes:
+            del self.lanes[pin]
+
+    def ripen_all(self) -> None:
+        for lane in self.all_lanes():
+            for key in lane.backlogs:
+                lane.ripen(key)
+
+    def sort_again(self) -> None:
+        """Other resources are scarce now."""
+        waiting = self.waiting()
+        self.shared, self.lanes = Backlog(self._turns), {}
+        for task in waiting:
+            self.add(task)
+        self.ripen_all()
 
 
 class Stages(dict[int, Stage]):
@@ -86,13 +116,14 @@ class Stages(dict[int, Stage]):
 
     def __init__(self) -> None:
         self.replay: list[SetUp] = []
-        self.built: set[Hashable] = set()  # the resources whose factory has ever succeeded
+        self.resources: dict[Hashable, Resource] = {}  # by key, the oldest first
+        self.scarce: set[Hashable] = set()
         self.turns = Turns()
-        self.first = self.last = self[0] = Stage(0, self.turns)
+        self.first = self.last = self[0] = Stage(0, self.turns, self.scarce)
 
     def append(self, setup: SetUp) -> None:
         self.last.setup = setup
-        self.last = Stage(self.last.number + 1, self.turns)
+        self.last = Stage(self.last.number + 1, self.turns, self.scarce)
         self[self.last.number] = self.last
 
     def enter(self, worker: Worker, stage: Stage) -> None:
@@ -104,27 +135,29 @@ class Stages(dict[int, Stage]):
         if stage := self.get(worker.stage):
             stage.workers.discard(worker)
 
-    def replace_build(self, key: Hashable, swap: Swap | None) -> SetUp | None:
-        """Change how later workers make a resource, or with None drop it. Returns the old way.
+    def next_of(self, backlogs: Iterable[Backlog]) -> Backlog | None:
+        """The one whose first task goes first."""
+        return min(backlogs, key=lambda backlog: self.turns.rank(backlog.peek()), default=None)
 
-        The new way goes last, since it may rely on any earlier step, and none uses the resource.
-        """
-        for position, old in enumerate(self.replay):
-            if old.key == key:
-                del self.replay[position]
-                self.replay += [SetUp(swap.client, swap.task, key, uses=swap.uses)] if swap else []
-                return old
-        return None
+    def set_scarce(self, key: Hashable, is_scarce: bool) -> None:
+        if is_scarce != (key in self.scarce):
+            self.scarce ^= {key}
+            for stage in self.values():
+                stage.sort_again()
+
+    def in_force(self) -> list[SetUp]:
+        """The replay, and the resources that are to join it."""
+        first = self.first.number
+        return self.replay + [each.setup for each in self.resources.values() if each.stage > first]
 
     def drop_first(self) -> list[SetUp]:
         """Its set-up joins the replay. Returns the earlier ones that it replaces."""
         setup, replaced = self.pop(self.first.number).setup, []
-        self.first = self[self.first.number + 1]
+        self.first = self[number := self.first.number + 1]
         if setup is not None:
-            if setup.key in self.built:  # the factory works, though a worker may have died in it
-                setup.task.call = setup.task.call[:3]
             if setup.replaces:
                 replaced = [earlier for earlier in self.replay if earlier.key == setup.key]
                 self.replay = [earlier for earlier in self.replay if earlier.key != setup.key]
             self.replay.append(setup)
+        self.replay += [each.setup for each in self.resources.values() if each.stage == number]
         return replaced

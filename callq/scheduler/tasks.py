@@ -22,9 +22,6 @@ from callq.wire.messages import CALL, STREAM, class_names
 from callq.wire.notices import Cause, Ended, Loss, Reply
 from callq.wire.requests import NO_TERMS, Items, Submit
 
-# A task's place is less by this if it was sent to one worker by name: ahead of the shared backlog.
-_PINNED_STEP = 1 << 128
-
 # The causes that stop a running task when it is withdrawn. Cancelling does not.
 STOPS = Cause.INTERRUPTED, Cause.EXPIRED
 FAILURES = {Cause.TIMED_OUT: class_names(TaskTimeout), Cause.CRASHED: class_names(WorkerCrashed)}
@@ -50,9 +47,7 @@ class Tasks:
         if terms.priority:
             task.place -= terms.priority * PRIORITY_STEP
         if terms.session is not None:
-            self.sessions[terms.session].unfinished += 1
-        elif terms.pin is not None:
-            task.place -= _PINNED_STEP
+            self._add_to_session(request, self.sessions[terms.session])
         # Large data is not worth sending twice, and the others need the worker's attention.
         if request.frames or request.kind == STREAM or terms.timeout or terms.batching:
             task.exclusive = True
@@ -64,6 +59,12 @@ class Tasks:
         elif request.kind == STREAM:
             task.stream = StreamRecord()
         return task
+
+    def _add_to_session(self, request: Submit, session: SessionRecord) -> None:
+        """It must not overtake an earlier task of the session that waits for a resource."""
+        session.unfinished += 1
+        request.uses = [*request.uses, *session.needs]
+        session.needs = self._stages.last.needs_of(request)
 
     def _add_map(self, task: Task, items: Items) -> None:
         terms, policy, size = task.request.terms, self._policy, items.chunksize
@@ -99,6 +100,11 @@ class Tasks:
             return None
         return min(retry.backoff * 2.0 ** min(task.attempt - 1, 64), retry.max_backoff)
 
+    def turn_away(self, request: Submit, cause: Cause) -> None:
+        """Answer a request that is not admitted, and so never becomes a task."""
+        items = request.items and range(request.items.size)
+        self._actions.append(Ended(request.client, request.id, cause, None, items))
+
     def end(self, task: Task, cause: Cause | None, detail: Reply | Loss | None = None) -> None:
         """The one way for a task to end. No worker may hold it, except in a carrier."""
         if task.started and cause is Cause.CANCELLED:
@@ -108,8 +114,10 @@ class Tasks:
         task.worker = None
         if state is WAITING:
             stage = self._stages[task.stage]
-            stage.backlog_of(task).remove(task)
-            stage.tidy(task)
+            backlog = stage.backlog_of(request)
+            assert backlog is not None
+            backlog.remove(task)
+            stage.tidy(task, backlog)
         elif state is DELAYED:
             self._stages[task.stage].delayed.remove(task)
         if task in self._timers.by_subject:

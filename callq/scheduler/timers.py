@@ -22,6 +22,9 @@ class Alarm(Enum):
     OVERDUE = auto()  # it was asked to exit, and has had its grace
     AGAIN = auto()  # it was sent SIGTERM
     TURN = auto()  # it has been held for a while, and is still not free
+    # For the workers together.
+    SIGNALLED = auto()  # any that a stop would signal have been
+    STOP = auto()  # all were signalled, and yet the program has gone on
     # For a worker's index, a failed build, a backlog of items, and a client.
     RELAUNCH = auto()
     REBUILD = auto()

@@ -87,6 +87,11 @@ def key_of(handle: Handle) -> Hashable:
     return resource.key, path
 
 
+def keys_among(kept: Sequence[Any]) -> list[Hashable]:
+    """The resources that a packed call uses."""
+    return [each.key for each in kept if type(each) is Resource]
+
+
 def name_of(handle: Handle) -> str:
     resource, path = _target(handle)
     return ".".join((resource.name, *path))

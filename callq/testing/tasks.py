@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import callq
 
@@ -86,7 +86,7 @@ def note(entry: Any) -> list[Any]:
     return log
 
 
-def throw(error: BaseException) -> None:
+def throw(error: BaseException) -> NoReturn:
     raise error
 
 

@@ -7,7 +7,8 @@ The head of a message is a tuple of plain values, so reading one runs no user co
     report  (kind, content)
 
 `call`, `outcome` and `content` are between the client and the worker. `failure` names the classes
-of the error, if there was one, and `done` counts the items of a chunk that ran.
+of the error, if there was one, and `done` counts the items of a chunk that ran. `timed` is the
+task's timeout, or None.
 
 A signal travels on a line of its own, so that it arrives while a task is running.
 """
@@ -17,9 +18,9 @@ import struct
 from collections.abc import Iterable
 from typing import Any, TypeAlias
 
-PROTOCOL = 3
+PROTOCOL = 4
 
-# Orders.
+# Orders. Those before SETUP are the user's tasks.
 CALL, CHUNK, STREAM, BATCH, SETUP, BUILD, SETTLE, CONFIGURE, SHARE, FORGET, STOP = range(11)
 # The reply that ends an order, and reports on the way there.
 REPLY, STARTED, DETACHED, ITEM, PROGRESS, LOG, WARNING, LEAVING, GROWN, TRACEABLE, STACK = range(
@@ -27,6 +28,9 @@ REPLY, STARTED, DETACHED, ITEM, PROGRESS, LOG, WARNING, LEAVING, GROWN, TRACEABL
 )
 # A task that is being stopped has been paused again, before it could tidy up.
 TIDYING = 31
+
+# A reply's failure for a task that has not run, and is to wait again.
+DECLINED = ("declined",)
 
 # Signals: what to do, the number of the order that it concerns, and a count of items or bytes.
 SIGNAL = struct.Struct("<BQQ")
@@ -64,7 +68,7 @@ def encode(head: tuple[Any, ...]) -> bytes:
 
 def encode_bare(kind: int, content: Any = None) -> bytes:
     """An order that is no client's task."""
-    return encode((kind, 0, 0, None, None, False, None, content))
+    return encode((kind, 0, 0, None, None, None, None, content))
 
 
 def derive_seed(base: int, family: str, position: int) -> int:

@@ -1,7 +1,7 @@
 """What a pool tells a client. Every notice names its client, and they arrive in order."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any, Literal, NamedTuple, TypeAlias
 
@@ -97,11 +97,12 @@ class Output(NamedTuple):
     data: bytes
 
 
-class StartFailed(NamedTuple):
-    """A worker's set-ups failed while others serve, so no future may ever show it."""
+class Logged(NamedTuple):
+    """A record for the `callq` log, about something that no future may ever show."""
 
     client: int
-    reply: Reply
+    level: int
+    message: str
 
 
 class Retrying(NamedTuple):
@@ -165,7 +166,7 @@ class Closed(NamedTuple):
 
 
 TaskNotice: TypeAlias = Started | Ended | Reported | Retrying | Released | Answer | Aborted
-Notice: TypeAlias = TaskNotice | Output | StartFailed | WorkerChanged | Resized | Reset | Closed
+Notice: TypeAlias = TaskNotice | Output | Logged | WorkerChanged | Resized | Reset | Closed
 
 
 @dataclass(frozen=True)
@@ -192,11 +193,33 @@ class WorkerStatus:
 
 
 @dataclass(frozen=True)
+class ResourceStatus:
+    """One resource, at the moment of `TaskQueue.status()`.
+
+    Attributes:
+        name: The name of the factory that first made it.
+        workers: How many workers have built it.
+        error: Why its factory last failed, while that keeps it from some worker.
+    """
+
+    name: str
+    workers: int
+    error: str | None = None
+
+
+@dataclass(frozen=True)
 class Status:
-    """A queue at one moment: its waiting and running tasks, its crashes so far, and its workers."""
+    """A queue at one moment: its waiting and running tasks, its crashes so far, and its workers.
+
+    Attributes:
+        finished: How many tasks it has run, on all the workers that it has had.
+        ready: Whether some worker serves, and every resource is built on one.
+    """
 
     pending: int
     running: int
     crashes: int
     workers: list[WorkerStatus]
-    finished: int = 0  # tasks, by all the workers that it has had
+    finished: int = 0
+    ready: bool = False
+    resources: list[ResourceStatus] = field(default_factory=list)

@@ -77,6 +77,7 @@ class Submit:
     items: Items | None = None
     expires: float | None = None  # the deadline, on the same clock
     trace: dict[str, str] | None = None  # OpenTelemetry's context, as headers
+    uses: Sequence[Hashable] = ()  # the keys of the resources that it takes
 
 
 class SetUp(NamedTuple):
@@ -86,7 +87,6 @@ class SetUp(NamedTuple):
     task: Submit
     key: Hashable = None  # the same for calls of one function; or the resource's
     replaces: bool = False  # whether later workers skip earlier set-ups with this key
-    uses: Sequence[Hashable] = ()  # the keys of the resources that it takes
 
 
 class Swap(NamedTuple):
@@ -95,7 +95,6 @@ class Swap(NamedTuple):
     client: int
     task: Submit
     key: Hashable
-    uses: Sequence[Hashable] = ()
 
 
 class Release(NamedTuple):
@@ -195,6 +194,12 @@ class Terminate(NamedTuple):
     gently: bool
 
 
+class Stopping(NamedTuple):
+    """A pool's own process was sent SIGTERM, as every process of a service is when that stops."""
+
+    client: int
+
+
 class Share(NamedTuple):
     """Keep an object for the workers whose tasks will use it."""
 
@@ -258,6 +263,15 @@ class OpenSession(NamedTuple):
 Question: TypeAlias = GetTask | GetStatus | ListWorkers | OpenSession
 TaskRequest: TypeAlias = Submit | SetUp | Swap | AwaitReady | Withdraw | Abandon | Taken | Hurry
 PoolRequest: TypeAlias = (
-    Join | Configure | Release | CloseSession | Resize | Restart | Close | Leave | Terminate
+    Join
+    | Configure
+    | Release
+    | CloseSession
+    | Resize
+    | Restart
+    | Close
+    | Leave
+    | Terminate
+    | Stopping
 )
 Request: TypeAlias = TaskRequest | PoolRequest | Question | Share | Unshare | Congested | GetStack

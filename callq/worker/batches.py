@@ -13,10 +13,9 @@ from callq.backend import Frame
 from callq.errors import BatchError, SerializationError
 from callq.shipping.objects.replies import encode_error, encode_result
 from callq.wire.buffers import snapshot
-from callq.wire.messages import class_names
 from callq.worker.context import Context
 from callq.worker.control import Interrupt
-from callq.worker.runner import Result
+from callq.worker.runner import Result, failure_of
 
 Outcome = tuple[tuple[str, ...] | None, Any, Sequence[Frame]]
 
@@ -116,7 +115,7 @@ def drive(batch: Coroutine[Any, Any, Result]) -> Result:
 
 
 def _failed(error: BaseException) -> Outcome:
-    return class_names(type(error)), encode_error(error), ()
+    return failure_of(error), encode_error(error), ()
 
 
 def _as_list(results: Any, count: int) -> list[Any]:

@@ -3,6 +3,7 @@
 import gc
 from collections.abc import Callable, Hashable, Sequence
 from contextvars import copy_context
+from time import monotonic
 from traceback import clear_frames
 from typing import Any
 
@@ -18,25 +19,40 @@ class Resources(dict[Hashable, Built]):
         """`unbind` takes a resource's present object out of the globals that it arrived in."""
         self._runner, self._unbind = runner, unbind
 
-    def build(self, order: tuple[Any, ...], frames: Sequence[Frame], timed: bool) -> None:
-        """A first build keeps its error for the tasks that use it. A later one changes nothing."""
+    def build(self, order: tuple[Any, ...], frames: Sequence[Frame], limit: float | None) -> None:
+        """A build that fails keeps its error for the tasks. A swap that fails changes nothing."""
         key, version, call, *loss = order
         previous = self.get(key)
+        if previous is not None and previous.version == version:  # this is another try
+            previous = None
         try:
             if loss:  # it crashed another worker
                 raise crash_error(*loss)
-            self._runner.seed(None)
-            loaded = self._runner.load(call, frames, timed)
-            self._runner.streams.begin(key, replaces=True)
-            value = self._runner.run(*loaded, copy_context())
+            value = self._run_factory(key, call, frames, limit)
         except BaseException as error:
             if previous is None:
                 clear_frames(error.__traceback__)  # which may hold half a model
-                timeout = TaskTimeout("its factory ran past its time limit")
-                self[key] = Built(version, None, timeout if isinstance(error, Interrupt) else error)
+                self[key] = Built(version, None, error)
             raise
         self._unbind(key)
         self[key] = Built(version, value, None, previous)
+
+    def _run_factory(
+        self, key: Hashable, call: Any, frames: Sequence[Frame], limit: float | None
+    ) -> Any:
+        self._runner.seed(None)
+        loaded = self._runner.load(call, frames, limit)
+        self._runner.streams.begin(key, replaces=True)
+        began = monotonic()
+        try:
+            value = self._runner.run(*loaded, copy_context())
+        except Interrupt as interrupt:
+            if limit is None:
+                raise
+            raise _too_slow(limit) from interrupt
+        if limit is not None and monotonic() - began > limit:  # not every backend can stop it
+            raise _too_slow(limit)
+        return value
 
     def settle(self, key: Hashable, version: int, keep: bool) -> None:
         """A swap has ended: drop the old version, or go back to it."""
@@ -52,3 +68,7 @@ class Resources(dict[Hashable, Built]):
         self._unbind(key)
         if self.pop(key, None) is not None:
             gc.collect()
+
+
+def _too_slow(limit: float) -> TaskTimeout:
+    return TaskTimeout(f"the factory ran past its timeout of {limit:g} s")

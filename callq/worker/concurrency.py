@@ -93,17 +93,11 @@ class Concurrency:
                 loop.run_until_complete(waiting)
         return waiting.result()
 
-    def wait_for_clients_other_than(self, client: int) -> None:
-        loop, running = self._runner.event_loop().loop, self._runner.control.detached.values()
-        others = [
-            each.task
-            for each in running
-            if isinstance(each, Detached) and each.context._client != client
-        ]
-        for task in () if loop.is_running() else others:
-            while not task.done():
-                with suppress(BaseException):
-                    loop.run_until_complete(task)
+    def runs_others(self, client: int) -> bool:
+        """Whether another client has a coroutine here. In the loop, only a batch's items load."""
+        running = (x for x in self._runner.control.detached.values() if isinstance(x, Detached))
+        has_others = any(each.context._client != client for each in running)
+        return has_others and not self._runner.event_loop().loop.is_running()
 
     def detach(
         self, work: Callable[[Detached], Coroutine[Any, Any, Result]], variables: Variables

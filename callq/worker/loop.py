@@ -19,7 +19,7 @@ from callq.worker import chunks, reads
 from callq.worker.building import Resources
 from callq.worker.clients import Clients
 from callq.worker.control import Control, Interrupt
-from callq.worker.runner import Result, Runner
+from callq.worker.runner import Declined, Result, Runner
 
 if TYPE_CHECKING:
     from callq.worker.concurrency import Concurrency
@@ -39,7 +39,7 @@ class Worker(Runner):
         self.preload: list[str] = []  # its backend's modules, to import before the queue's
         self.paused: Generator[None, None, None] | None = None
         self.greeting: tuple[int, Any] | None = None  # a report, for when the pool first speaks
-        self._clients = Clients(own_process, self.streams, self._let_other_clients_finish)
+        self._clients = Clients(own_process, self.streams, self._guard_other_clients)
         self._resources = Resources(self, self._unbind)
         self._concurrency: Concurrency | None = None
         self._sessions: dict[int, SimpleNamespace] = {}
@@ -76,6 +76,7 @@ class Worker(Runner):
         context = self.context
         context.attempt, context._client = attempt, client
         context.session = session and self._sessions.setdefault(session, SimpleNamespace())
+        self.tasks_begun += kind < SETUP
         result: Result | None
         leave_trace = None if trace is None else _enter_trace(trace)
         try:
@@ -116,16 +117,16 @@ class Worker(Runner):
             self.receiver = self._clients.turn_to(client)
             built.set(self._resources)
 
-    def _let_other_clients_finish(self) -> None:
+    def _guard_other_clients(self) -> None:
         """A global is about to take this client's value, which their coroutines must not see."""
-        if self._concurrency is not None:
-            self._concurrency.wait_for_clients_other_than(self.context._client)
+        if self._concurrency is not None and self._concurrency.runs_others(self.context._client):
+            raise Declined("another client's coroutines were running, and its globals differ")
 
     def _handle_other(
-        self, kind: int, seed: Any, timed: bool, call: Any, frames: Sequence[Frame]
+        self, kind: int, seed: Any, timed: float | None, call: Any, frames: Sequence[Frame]
     ) -> Result | None:
         if kind == CHUNK:
-            return chunks.run(self, call, frames, seed, timed)
+            return chunks.run(self, call, frames, seed, timed is not None)
         if kind == STREAM:
             loaded, variables = self.load(call, frames, timed), copy_context()
             self.seed(seed)
@@ -196,18 +197,18 @@ class Worker(Runner):
         if key in self._resources:
             self._clients.unbind(("resource", key))
 
-    def _batch(self, call: Any, frames: Sequence[Frame], timed: bool) -> Result | None:
+    def _batch(self, call: Any, frames: Sequence[Frame], timed: float | None) -> Result | None:
         from callq.worker.batches import Batch, drive, is_async
 
         function, count, items, isolate = call
-        fn, _, _ = self.load(function, frames[:count], False)
+        fn, _, _ = self.load(function, frames[:count], None)
         self.seed(None)
         reporter = self.reporter
         concurrency = self._may_detach() if is_async(fn) else None
 
         async def run(values: list[Any]) -> Any:
             if timed:  # each run of a part of the batch gets the whole timeout
-                reporter.report(messages.STARTED, None)
+                self.report_start(reporter)
             return await fn(values) if concurrency else self.run(fn, (values,), {}, copy_context())
 
         batch = Batch(items, frames[count:], isolate, self.context, self._load_item).run(run)
@@ -221,7 +222,7 @@ class Worker(Runner):
         previous = self.context._client
         try:
             self._turn_to(client)
-            return self.load(call, frames, False)[1][0]
+            return self.load(call, frames, None)[1][0]
         finally:
             self._turn_to(previous)
 

@@ -4,11 +4,13 @@ Each task runs in its own copy of the worker's context variables, so what one se
 not see. Loading runs in the worker's own, so that what a module sets as it is imported lasts.
 """
 
+import logging
 import os
 import sys
 import threading
 from collections.abc import Sequence
 from contextvars import Context as Variables
+from time import monotonic
 from types import CoroutineType, SimpleNamespace
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -17,7 +19,16 @@ from callq.errors import ResourceError, SerializationError
 from callq.locks import holding
 from callq.shipping.objects.replies import encode_error, unloadable
 from callq.shipping.script.namespaces import Receiver
-from callq.wire.messages import GROWN, REPLY, STARTED, SeedSource, class_names, derive_seed, encode
+from callq.wire.messages import (
+    DECLINED,
+    GROWN,
+    REPLY,
+    STARTED,
+    SeedSource,
+    class_names,
+    derive_seed,
+    encode,
+)
 from callq.worker import context as contexts
 from callq.worker import memory, seeds
 from callq.worker.context import Context
@@ -27,8 +38,19 @@ from callq.worker.reporting import Reporter
 if TYPE_CHECKING:
     from callq.worker.coroutines import EventLoop
 
+_log = logging.getLogger("callq")
+_TOO_LARGE = "worker %d uses %s bytes, more than max_memory (%s),"
+
 # The classes of the error if it failed, how many of a chunk's items ran, the outcome, its frames.
 Result: TypeAlias = tuple[tuple[str, ...] | None, int, Any, Sequence[Frame]]
+
+
+class Declined(Exception):
+    """Loading the task would change a global under another client's coroutines."""
+
+
+def failure_of(error: BaseException) -> tuple[str, ...]:
+    return DECLINED if type(error) is Declined else class_names(type(error))
 
 
 class Runner:
@@ -38,6 +60,8 @@ class Runner:
         self.control, self.own_process = control, own_process
         self.streams = seeds.Streams(own_process)
         self.channel, self.max_memory = channel, 0
+        self.tasks_begun = 0  # the user's, as opposed to set-ups and builds
+        self._start_bytes = 0  # its memory before any task, if that was already too much
         self.reporter = Reporter(channel, control, threading.RLock())
         self.context = Context(0, SimpleNamespace(), self.reporter)
         control.on_stop = self._on_stop
@@ -63,21 +87,24 @@ class Runner:
             if context._reporter.number == number:
                 stopping.set()
 
-    def load(self, call: Any, frames: Sequence[Frame], timed: bool) -> tuple[Any, Any, Any]:
+    def load(self, call: Any, frames: Sequence[Frame], timed: float | None) -> tuple[Any, Any, Any]:
         if self.control.paused:
             self.control.wait_while_paused()
         self.context.loading = True
         try:
             loaded = self.receiver.load_call(call, frames)
-        except (ResourceError, SerializationError):
+        except (Declined, ResourceError, SerializationError):
             raise
         except BaseException as error:
             raise unloadable("the function or an argument", error) from error
         finally:
             self.context.loading = False
         if timed:
-            self.reporter.report(STARTED, None)
+            self.report_start(self.reporter)
         return loaded
+
+    def report_start(self, reporter: Reporter) -> None:
+        reporter.report(STARTED, None if self.own_process else monotonic())
 
     def seed(self, source: SeedSource | None) -> None:
         context = self.context
@@ -110,16 +137,31 @@ class Runner:
                 sys.stderr.flush()
             except Exception:  # the task closed or replaced them
                 pass
-        if self.max_memory and (memory.resident_bytes(os.getpid(), True) or 0) > self.max_memory:
-            reporter.report(GROWN, None)
+        if self.max_memory:
+            self._check_memory(reporter)
         failure, done, outcome, frames = result
         head = encode((REPLY, seconds, failure, done, outcome))
         holding(reporter.lock, self.channel.send, (reporter.number, head, frames), True)
 
+    def _check_memory(self, reporter: Reporter) -> None:
+        """A replacement helps only if it would start out smaller than the limit."""
+        size = memory.resident_bytes(os.getpid(), True) or 0
+        if size <= self._start_bytes + self.max_memory:
+            return
+        about = self.context.worker, f"{size:,}", f"{self.max_memory:,}"
+        if not self.tasks_begun:
+            self._start_bytes = size
+            advice = "It will be replaced only if it grows by that much more"
+            _log.warning(f"{_TOO_LARGE} before any task. {advice}", *about)
+            return
+        if self.tasks_begun == 1:
+            _log.warning(f"{_TOO_LARGE} after its first task, and will be replaced", *about)
+        reporter.report(GROWN, None)
+
     def failure(self, error: BaseException) -> Result:
         if self.forked:
             os._exit(error.code if isinstance(error, SystemExit) and type(error.code) is int else 1)
-        return class_names(type(error)), 0, encode_error(error), ()
+        return failure_of(error), 0, encode_error(error), ()
 
     def event_loop(self) -> "EventLoop":
         if self._event_loop is None or self._event_loop.is_closed():

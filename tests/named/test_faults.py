@@ -76,13 +76,13 @@ def test_a_ctrl_c_stops_that_clients_task_and_spares_the_rest(project):
 
 def test_a_ctrl_c_at_any_instruction_of_a_submit_leaves_the_queue_working(project):
     source = """
-        import itertools
+        import itertools, re
         q = callq.TaskQueue(1, name="pool")
         def submit_until(stop):
             count = itertools.count()
             def trace(frame, event, _):
                 frame.f_trace_opcodes = True
-                if "/callq/named/" not in frame.f_code.co_filename:
+                if not re.search("/callq/(named|pool)/", frame.f_code.co_filename):
                     return None
                 if event == "opcode" and next(count) == stop:
                     raise KeyboardInterrupt

@@ -1,13 +1,15 @@
 """Resources, swaps and restarts, where they meet set-ups, crashes and each other."""
 
+import asyncio
 import atexit
 import os
+import signal
 import time
 
 import pytest
 
 import callq
-from callq.testing.tasks import PATIENCE, Model, eventually, load, model
+from callq.testing.tasks import PATIENCE, Model, eventually, load, model, note, throw
 
 
 def after_a_restart(q, fn):
@@ -161,3 +163,136 @@ def test_a_factory_that_crashes_the_first_worker_on_demand_fails_only_its_users(
     q.status()
     assert q.submit(abs, -1).result(PATIENCE) == 1
     assert q.submit(broken.version).exception(PATIENCE).__cause__.exitcode == 7
+
+
+def test_a_session_opened_during_a_restart_keeps_its_state(make, gate):
+    def count():
+        session = callq.current().session
+        session.count = getattr(session, "count", 0) + 1
+        return session.count
+
+    q = make(2, initializer=lambda: gate.is_marked("slow") and gate.hold())
+    q.ready().result(PATIENCE)
+    gate.mark("slow")
+    q.restart()
+    sessions = [q.session() for _ in range(3)]
+    counts = [[each.submit(count), each.submit(count)] for each in sessions]
+    gate.wait_for()
+    gate.open()
+    q.ready().result(PATIENCE)
+    for each, (first, second) in zip(sessions, counts, strict=True):
+        assert (first.result(), second.result(), each.submit(count).result()) == (1, 2, 3)
+
+
+@pytest.mark.parametrize(
+    ("fault", "cause"),
+    [
+        (lambda: throw(OSError("the hub is down")), "OSError: the hub is down"),
+        (lambda: time.sleep(600), "ran past its timeout of 1 s"),
+        (lambda: sum(range(10**15)), "ran past its time limit"),
+        (lambda: os._exit(7), "exited with code 7"),
+    ],
+    ids=["raises", "hangs", "hangs in native code", "crashes"],
+)
+def test_a_factory_that_fails_in_a_replacement_costs_only_its_own_tasks(make, gate, fault, cause):
+    def download():
+        return fault() if gate.is_marked("down") and not gate.is_marked("up") else Model("ranker")
+
+    q = make(grace=0.1)
+    ranker, embedder = q.options(timeout=1).resource(download), q.resource(Model, "embedder")
+    q.submit(ranker.version).result(PATIENCE)
+    gate.mark("down")
+    q.submit(os._exit, 1).exception(PATIENCE)
+    assert q.submit(embedder.version).result(PATIENCE) == "embedder"
+    with pytest.raises(callq.ResourceError, match=cause):
+        q.submit(ranker.version).result(PATIENCE)
+    assert cause in q.status().resources[0].error
+    gate.mark("up")
+    assert after_a_restart(q, ranker.version) == ["ranker"]
+
+
+@pytest.mark.slow
+def test_a_factory_that_has_killed_a_worker_is_tried_again(make, gate):
+    q = make()
+    model = q.resource(lambda: Model("built") if gate.is_marked("room") else os._exit(9))
+    assert isinstance(q.submit(model.version).exception(PATIENCE), callq.ResourceError)
+    gate.mark("room")
+    eventually(lambda: q.status().ready)
+    assert q.submit(model.version).result(PATIENCE) == "built"
+
+
+def test_tasks_go_to_the_workers_that_have_their_resource(make):
+    q = make(2)
+    model = q.resource(lambda: Model("built") if callq.current().worker else throw(OSError()))
+    q.ready().result(PATIENCE)
+    assert {each.result() for each in [q.submit(model.version) for _ in range(200)]} == {"built"}
+    assert (q.status().ready, q.status().resources[0].workers) == (True, 1)
+
+
+def test_a_session_keeps_its_order_behind_a_task_that_awaits_a_resource(make, gate):
+    q = make(2)
+    sessions = [q.session(), q.session()]
+    q.submit(abs, 1).result(PATIENCE)
+    slow = q.resource(gate.hold)
+    futures = [(each.submit(note, slow), each.submit(note, "second"))[1] for each in sessions]
+    gate.wait_for()
+    gate.open()
+    assert [future.result(PATIENCE) for future in futures] == [["task", "second"]] * 2
+
+
+def test_coroutines_go_on_while_a_new_resource_is_built(make, gate):
+    q = make(2, concurrency=8)
+    q.ready().result(PATIENCE)
+    running = [q.submit(asyncio.sleep, 0.01 * n) for n in range(8)]
+    running[0].result(PATIENCE)
+    slow = q.resource(gate.hold)
+    while not gate.is_marked("task"):  # so that neither worker would ever be free by itself
+        running.append(q.submit(asyncio.sleep, 0.05))
+        running.pop(0).result(PATIENCE)
+    for future in (*running, q.submit(asyncio.sleep, 0)):
+        future.result(PATIENCE / 2)
+    gate.open()
+    assert [future.result(PATIENCE) for future in q.broadcast(str, slow)] == ["task"] * 2
+
+
+def test_a_factory_that_keeps_failing_keeps_no_idle_worker(make):
+    q = make(idle_timeout=0.5)
+    broken = q.resource(throw, OSError())
+    assert isinstance(q.submit(repr, broken).exception(PATIENCE), callq.ResourceError)
+    eventually(lambda: not q.status().workers)
+
+
+@pytest.mark.parametrize("loaded", ["by a factory", "by a task"])
+def test_a_memory_limit_below_the_models_size_lets_tasks_end_and_is_named(make, caplog, loaded):
+    def weights():
+        load(b"x" * 100_000_000)
+
+    q = make(max_memory=90_000_000)
+    task = (repr, q.resource(weights)) if loaded == "by a factory" else (weights,)
+    for future in [q.submit(*task) for _ in range(3)]:
+        future.result(PATIENCE)
+    eventually(lambda: "more than max_memory (90,000,000)" in caplog.text)
+    assert loaded == "by a task" or q.status().workers[0].finished == 3
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+def test_sigterm_to_every_worker_drains_the_backlog_and_loads_nothing(make, gate, workers):
+    q = make(workers, initializer=lambda: gate.mark(f"loaded by {os.getpid()}"))
+    q.ready().result(PATIENCE)
+    pids = {worker.pid for worker in q.status().workers}
+    futures = [q.submit(lambda: time.sleep(0.1 * workers) or os.getpid()) for _ in range(10)]
+    for pid in pids:
+        os.kill(pid, signal.SIGTERM)
+    assert {future.result(PATIENCE) for future in futures} <= pids
+    q.shutdown()
+    assert len(list(gate.folder.glob("loaded*"))) == workers
+
+
+def test_workers_that_were_all_signalled_are_replaced_if_the_program_goes_on(make):
+    q = make(2, grace=1)
+    q.ready().result(PATIENCE)
+    old = {worker.pid for worker in q.status().workers}
+    for pid in old:
+        os.kill(pid, signal.SIGTERM)
+    eventually(lambda: len({worker.pid for worker in q.status().workers} - old) == 2)
+    assert q.status().crashes == 0

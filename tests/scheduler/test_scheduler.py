@@ -11,7 +11,7 @@ import hypothesis.strategies as st
 from hypothesis import Phase, settings
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
-from callq.backend import Joined
+from callq.backend import Joined, Leaving
 from callq.scheduler import Policy, Scheduler, events
 from callq.wire import messages, notices, requests
 from callq.wire.notices import Cause, Loss, Reply
@@ -33,6 +33,7 @@ class Process:
         self.interrupted = {}  # by number: when
         self.applied = []  # the set-ups that it has run
         self.settings = {}  # by client
+        self.tried = set()  # the resources whose factory it has run
         self.last_heard = 0.0
 
     def send(self, number, request, items):
@@ -79,6 +80,7 @@ class Pool(RuleBasedStateMachine):
         self.units = set()  # (id, item) of everything submitted
         self.starts, self.ends, self.said_started = Counter(), {}, set()
         self.setups, self.settings, self.settings_at = [0], 0, {}
+        self.resources, self.homes = [], {}  # the second gives each session's process
         self.closing = False
         self.guests, self.leaving, self.closed = [], set(), set()
         first = requests.SetUp(CLIENT, Submit(CLIENT, 0, kind=messages.SETUP))
@@ -140,7 +142,7 @@ class Pool(RuleBasedStateMachine):
         for unit in units(ended.id, ended.items):
             assert unit not in self.ends
             self.ends[unit] = ended.cause
-            if request.kind == messages.SETUP:
+            if request.kind in (messages.SETUP, messages.BUILD):
                 continue
             if ended.cause is Cause.CANCELLED:
                 assert not self.starts[unit] and ended.id not in self.said_started
@@ -152,6 +154,8 @@ class Pool(RuleBasedStateMachine):
     def record(self, items=None, kind=messages.CALL, client=CLIENT, **terms):
         id = next(self.ids)
         request = self.submitted[id] = Submit(client, id, terms=Terms(**terms), kind=kind)
+        if self.resources and id % 3 and kind is not None:
+            request.uses = [self.resources[id % len(self.resources)]]
         if items is not None:
             request.items = Items(items, [range(items)], False, {}, 100)
         self.after[id], self.settings_at[id] = list(self.setups), self.settings
@@ -211,6 +215,24 @@ class Pool(RuleBasedStateMachine):
         elif what == "resize":
             self.size = size
             self.tell(requests.Resize(CLIENT, size))
+
+    @precondition(lambda self: not self.closing)
+    @rule(n=pick, what=st.sampled_from(["add", "add", "swap", "release"]))
+    def change_resources(self, n, what):
+        key = self.resources[n % len(self.resources)] if self.resources else None
+        if what == "release" and key:
+            if all(key not in self.submitted[id].uses for id, _ in self.unended()):
+                self.resources.remove(key)
+                self.tell(requests.Release(CLIENT, key))
+            return
+        request = self.record(kind=messages.BUILD)
+        if what == "swap" and key:
+            request.call, request.uses = (key, request.id, None), [key]  # so that it is kept
+            self.tell(requests.Swap(CLIENT, request, key))
+        else:
+            self.resources.append(key := f"resource {request.id}")
+            request.call = key, request.id, None
+            self.tell(requests.SetUp(CLIENT, request, key))
 
     @precondition(lambda self: not self.closing)
     @rule(n=pick, what=st.sampled_from(["calls", "calls", "map", "setup"]))
@@ -291,6 +313,8 @@ class Pool(RuleBasedStateMachine):
             failure = ("builtins.Exception",) if fail or number in process.interrupted else None
             if request.kind == messages.SETUP:
                 process.applied.append(request.id)
+            elif request.kind == messages.BUILD:
+                process.tried.add(request.call[0])
             elif request.kind == messages.CONFIGURE:
                 process.settings[request.client] = request.call[0]
             elif request.kind == messages.FORGET and request.call[0] == "client":
@@ -318,6 +342,8 @@ class Pool(RuleBasedStateMachine):
     def check_start(self, process, request, items):
         terms, id = request.terms, request.id
         assert terms.pin in (None, process.index)
+        assert process.tried.issuperset(set(request.uses) & set(self.resources))
+        assert not terms.session or self.homes.setdefault(terms.session, process) is process
         # Control tasks: it sees just the set-ups before it that have not failed, in their order.
         wanted = [setup for setup in self.after[id] if not self.ends.get((setup, None))]
         assert [s for s in process.applied if not self.ends.get((s, None))] == wanted
@@ -330,7 +356,12 @@ class Pool(RuleBasedStateMachine):
         sent = {r.id for p in self.processes for r in p.unstarted() if r is not None}
         for other in self.unfinished_calls() if self.was_sent_ahead(process, id) else ():
             waits = not self.starts[other.id, None] and other.id not in sent
-            if waits and other.terms.pin is None and self.after[other.id] == self.after[id]:
+            if (
+                waits
+                and other.terms.pin is None
+                and not other.uses
+                and self.after[other.id] == self.after[id]
+            ):
                 assert other.terms.priority <= terms.priority or process.index >= self.size
 
     def was_sent_ahead(self, process, id):
@@ -357,6 +388,12 @@ class Pool(RuleBasedStateMachine):
     @rule(n=pick)
     def crash(self, n):
         self.lose(self.processes[n % len(self.processes)])
+
+    @precondition(lambda self: self.processes)
+    @rule(n=pick)
+    def sigterm(self, n):
+        chosen = self.processes if n % 2 else [self.processes[n % len(self.processes)]]
+        self.tell(*(Leaving(process.identity) for process in chosen if process.joined))
 
     @rule(seconds=st.sampled_from([0.03, 1.5]))
     def time_passes(self, seconds):
@@ -390,7 +427,7 @@ class Pool(RuleBasedStateMachine):
             return
         self.closing = True
         self.tell(*map(requests.Close, [CLIENT, *self.guests]))
-        for _ in range(3000):
+        for _ in range(30_000):
             if self.scheduler.is_over:
                 break
             self.everyone_works(1)

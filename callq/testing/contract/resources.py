@@ -57,6 +57,49 @@ class Resources(Base):
         q.swap(broken, Model, "mended").result()
         assert set(versions(q, broken)) == {"mended"}
 
+    def test_a_factory_that_failed_is_tried_again_and_shown(self, make: Make, gate: Gate) -> None:
+        def mount() -> Model:
+            return Model("mounted") if gate.is_marked("mounted") else throw(OSError("no volume"))
+
+        q = make()
+        model = q.resource(mount)
+        assert isinstance(q.submit(model.version).exception(), callq.ResourceError)
+        status = q.status()
+        assert not status.ready
+        assert status.resources == [callq.ResourceStatus("mount", 0, "OSError: no volume")]
+        gate.mark("mounted")
+        eventually(lambda: q.status().ready)
+        assert q.status().resources == [callq.ResourceStatus("mount", 1, None)]
+        assert q.submit(model.version).result() == "mounted"
+
+    def test_a_factory_that_overruns_fails_its_users(self, make: Make) -> None:
+        q = make(needs="interrupts")
+        late = q.options(timeout=0.05).resource(time.sleep, 0.3)
+        with pytest.raises(callq.ResourceError, match="TaskTimeout: the factory ran past"):
+            q.submit(repr, late).result()
+
+    def test_once_it_serves_a_new_resource_is_built_on_half_of_the_workers_at_a_time(
+        self, make: Make, gate: Gate
+    ) -> None:
+        def slowly() -> Model:
+            gate.mark(f"building{callq.current().worker}")
+            gate.hold()
+            return Model("new")
+
+        q = make(2, needs="background")
+        old = q.resource(Model, "old")
+        assert versions(q, old) == ["old", "old"]
+        new = q.resource(slowly)
+        waiting = [q.submit(new.version), q.batched(new.embed, max_size=2).submit("a")]
+        everywhere, later = q.broadcast(new.version), q.resource(Model, "later")
+        gate.wait_for()
+        assert {q.submit(old.version).result() for _ in range(20)} == {"old"}
+        assert gate.is_marked("building0") != gate.is_marked("building1")
+        assert not q.status().ready
+        gate.open()
+        assert [each.result() for each in waiting + everywhere] == ["new", "new:a", "new", "new"]
+        assert versions(q, later) == ["later", "later"]
+
     def test_a_factory_that_crashes_fails_only_its_users(self, make: Make) -> None:
         q = make(needs="processes")
         broken: Any = q.resource(os._exit, 7)

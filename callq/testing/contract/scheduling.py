@@ -33,7 +33,9 @@ class Scheduling(Base):
         assert not concurrent.futures.wait(futures, PATIENCE).not_done
         assert not long.done()
 
-    def test_pinned_then_urgent_tasks_go_first(self, make: Make, gate: Gate) -> None:
+    def test_broadcasts_go_first_and_the_rest_by_priority_and_age(
+        self, make: Make, gate: Gate
+    ) -> None:
         q = make(needs="background")
         q.submit(gate.hold)
         gate.wait_for()
@@ -45,12 +47,18 @@ class Scheduling(Base):
         status = q.status()
         assert (status.pending, status.running, status.workers[0].state) == (5, 1, "busy")
         gate.open()
-        assert last.result() == ["broadcast", "pinned", "urgent", "plain", "low"]
+        assert last.result() == ["broadcast", "urgent", "plain", "pinned", "low"]
 
     def test_each_worker_can_be_addressed(self, make: Make) -> None:
         q = make(2, needs="background")
         assert [f.result() for f in q.broadcast(lambda: callq.current().worker)] == [0, 1]
         assert set(q.options(worker=1).map(lambda _: callq.current().worker, range(20))) == {1}
+
+    def test_any_valid_worker_is_taken_even_inline(self, make: Make) -> None:
+        q = make(2)
+        assert q.options(worker=1).submit(abs, -1).result() == 1
+        with pytest.raises(ValueError, match="worker"):
+            q.options(worker=2)
 
     def test_shutdown_finishes_what_was_submitted(self, make: Make) -> None:
         q = make(2, ready=False)
@@ -79,6 +87,17 @@ class Scheduling(Base):
         results = q.map(abs, range(100))
         gate.open()
         assert list(results) == list(range(100))
+
+    def test_a_full_queue_takes_what_an_idle_worker_can_start(self, make: Make, gate: Gate) -> None:
+        q = make(2, needs="background", max_pending=2)
+        hot = q.options(worker=0)
+        for _ in range(3):
+            hot.submit(gate.hold)
+        with pytest.raises(callq.QueueFull):
+            hot.submit(abs, 1)
+        for view in (q.options(worker=1), q.options(priority=-1), q.session()):
+            assert view.submit(abs, -1).result() == 1
+        assert q.batched(note, max_size=4, max_wait=0.01).submit(1).result() == [1]
 
     def test_idle_workers_leave_and_come_back_set_up(self, make: Make) -> None:
         q = make(2, needs="background", idle_timeout=0.05, initializer=load, initargs=("m",))
