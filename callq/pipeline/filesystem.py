@@ -1,4 +1,4 @@
-"""Two things that POSIX does for a store and its inputs, and that Windows needs help with."""
+"""When a path last changed, and replacing a file, in ways that hold on Windows too."""
 
 import os
 import sys
@@ -6,6 +6,8 @@ import time
 from contextlib import suppress
 
 _READERS_SECONDS = 10
+_SETTLED_NS = 50_000_000
+_SETTLED_IN_WHOLE_SECONDS_NS = 2_000_000_000
 
 
 def changed_ns(path: str, status: os.stat_result) -> int:
@@ -17,6 +19,11 @@ def changed_ns(path: str, status: os.stat_result) -> int:
             return _win32.change_time_ns(path) or status.st_mtime_ns
         return status.st_mtime_ns
     return status.st_ctime_ns
+
+
+def is_settled(changed: int, now: int) -> bool:
+    """A path that has only just changed could change again without its timestamps moving."""
+    return now - changed > (_SETTLED_NS if changed % 10**9 else _SETTLED_IN_WHOLE_SECONDS_NS)
 
 
 def last_changed_ns(path: str) -> int:

@@ -8,13 +8,14 @@ from contextlib import ExitStack
 from pathlib import Path
 from types import CodeType
 from typing import Any, NoReturn, TypeVar, overload
+from weakref import WeakSet
 
 import callq
 from callq.pipeline import diagram
 from callq.pipeline.building.build import Build
 from callq.pipeline.building.explain import explain_outdated
 from callq.pipeline.building.history import History
-from callq.pipeline.building.plan import Planner, Purpose, branch_id
+from callq.pipeline.building.plan import Planner, Purpose
 from callq.pipeline.building.project import Project
 from callq.pipeline.building.submitter import Submitter
 from callq.pipeline.code import sources
@@ -40,13 +41,16 @@ from callq.pipeline.graph import (
 from callq.pipeline.observed.access import relative
 from callq.pipeline.observed.watch import reap_tracers
 from callq.pipeline.report import Branch, Progress, Report
-from callq.pipeline.store.store import Pruned, ResultStore
+from callq.pipeline.store.records import Attempt
+from callq.pipeline.store.store import Fate, Pruned, ResultStore
 from callq.pipeline.worker import runner
 from callq.pipeline.worker.isolation import Borrowed
 from callq.pipeline.worker.seeding import derive_seed
 from callq.shipping.objects import generators
 
 F = TypeVar("F", bound=Callable[..., Any])
+
+_pipelines: "WeakSet[Pipeline]" = WeakSet()  # One file may make several that share a store.
 
 
 class Pipeline:
@@ -65,6 +69,7 @@ class Pipeline:
         self._defined_by: dict[str, tuple[object, CodeType]] = {}
         self._is_script = False
         self._modules_seen = 0
+        _pipelines.add(self)
         self._note_imports()
 
     @overload
@@ -186,7 +191,7 @@ class Pipeline:
         order, planner = in_order(self._targets, [name]), self._planner(Purpose.READ)
         reason = explain_outdated(planner, order).get(name)
         last = planner.store.attempt(name)
-        objects = last.value if last and last.pipeline == self._owner else None
+        objects = planner.store.last_value(name, bool(self._targets[name].axes))
         if not reason and planner.is_complete(name):
             objects = planner.whole(name).objects
         elif not reason:
@@ -196,6 +201,8 @@ class Pipeline:
             raise NotBuilt(f"target `{name}` has no value: {reason}{hint}")
         value = planner.load(name, objects)
         if reason:
+            if last and last.pipeline != self._owner:
+                reason += f", and its value is from {os.path.basename(last.pipeline)}"
             warnings.warn(f"target `{name}` is outdated: {reason}", OutdatedWarning, stacklevel=2)
         return value
 
@@ -225,10 +232,10 @@ class Pipeline:
         """
         planner = self._planner(Purpose.INSPECT)
         history = History(planner, in_order(self._targets, [name]))
-        elements, arguments = history.arguments(name, inputs)
+        branch, arguments = history.arguments(name, inputs)
         roots, reach, *_ = planner.project.code(name, frozenset())
         code = Borrowed(roots, reach, planner.project.names)
-        return call_here(code, arguments, derive_seed(name, branch_id(elements)))
+        return call_here(code, arguments, derive_seed(name, branch))
 
     def outdated(self, *names: str) -> dict[str, str]:
         """The targets that `make` might run, each with the reason. Nothing is run."""
@@ -239,12 +246,17 @@ class Pipeline:
         """A Mermaid flowchart, with each target coloured as current, outdated or failed."""
         return diagram.mermaid(self._nodes(names))
 
-    def prune(self) -> Pruned:
-        """Delete superseded values, and those of targets and branches that are gone."""
-        if not self.store.exists():
+    def prune(self, *, dry_run: bool = False) -> Pruned:
+        """Delete this pipeline's superseded values, and those of targets and branches now gone.
+
+        What other pipelines keep in the store stays. `dry_run` only counts.
+        """
+        if not (self.store / "objects").exists():
             return Pruned(0, 0)
+        if dry_run:
+            return ResultStore(self.store).prune(self._fate, dry_run)
         with ResultStore.locked(self.store) as store:
-            return store.prune(self._targets, self._owner)
+            return store.prune(self._fate, dry_run)
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("a target cannot use its pipeline; name other targets as its parameters")
@@ -258,6 +270,18 @@ class Pipeline:
             return diagram.html(self._nodes(()))
         except PipelineError as error:  # As while a cell that it needs has not been run yet.
             return diagram.notice(str(error))
+
+    def _fate(self, name: str, last: Attempt) -> Fate:
+        """A target that is gone is known to be ours only by our file, and a notebook has none."""
+        if last.pipeline != self._owner:
+            return "keep"
+        if name in self._targets:
+            return "trim"
+        is_a_neighbours = any(
+            each._home is self._home and each.store == self.store and name in each._targets
+            for each in _pipelines
+        )
+        return "drop" if (self.store / self._owner).is_file() and not is_a_neighbours else "keep"
 
     def _note_imports(self) -> None:
         """As early as can be, since only an edit that comes after this is noticed."""

@@ -77,7 +77,7 @@ def test_any_file_name_and_encoding_works_even_if_it_builds_on_import(project, n
     Path("sub").mkdir()
     Path("sub", name).write_text(source, encoding="utf-8-sig", newline="\r\n")
     assert project.callq("make", f"sub/{name}", "--workers", "1")[0].endswith(" 0 failed\n")
-    assert Path("sub/.callq/format").read_text() == "2\n"
+    assert Path("sub/.callq/format").read_text() == "3\n"
 
 
 def test_a_file_is_the_same_by_way_of_another_folder(project):

@@ -65,7 +65,7 @@ def test_only_new_branches_run(tmp_path):
         return log.read_text().split(), pipe.read("summary")
 
     assert sweep([10, 30]) == (["11", "12", "31", "32"], [11, 12, 31, 32])
-    assert sweep([10, 20, 30, 20]) == (["21", "22"], [11, 12, 21, 22, 31, 32, 21, 22])
+    assert sweep([10, 20, 30, 20]) == (["21", "22"] * 2, [11, 12, 21, 22, 31, 32, 21, 22])
     assert sweep([30, 10]) == ([], [31, 32, 11, 12])
 
 
@@ -390,7 +390,7 @@ def test_a_set_of_paths_is_tracked(pipe, tmp_path):
 
 
 def test_a_large_file_is_read_again_after_any_write(pipe, tmp_path, monkeypatch):
-    monkeypatch.setattr("callq.pipeline.store.files._SETTLED_NS", 0)
+    monkeypatch.setattr("callq.pipeline.filesystem._SETTLED_NS", 0)
     path = tmp_path / "large"
     path.write_bytes(bytes(1 << 20))
     pipe.target(name="large", file=True)(lambda: path)
@@ -438,3 +438,32 @@ def test_a_target_that_reads_its_own_pipeline_is_never_cached(pipe):
     pipe.target(name="b")(lambda: pipe.read("a"))
     build(pipe)
     assert "cannot use its pipeline" in pipe.outdated()["b"]
+
+
+def test_equal_inputs_are_separate_branches_and_keep_their_values(project):
+    def draws(sizes):
+        target = f"pipe.target(name='a', map={{'n': {sizes}}})(lambda n: random.random())"
+        project.write(flow=f"import random\n{target}")
+        return project.load()
+
+    build(pipe := draws([7]))
+    (first,) = pipe.read("a")
+    build(pipe := draws([7, 8, 7, 7]))
+    values = pipe.read("a")
+    assert values[0] == first and len(set(values)) == 4
+    pipe = draws([8, 7, 7])
+    assert (build(pipe), pipe.read("a")) == ([], [values[1], first, values[2]])
+
+
+def test_debug_has_the_seed_of_the_repeat_that_failed(pipe):
+    def seed(n):
+        if callq.current().seed not in good:
+            raise ValueError(callq.current().seed)
+
+    good = []
+    pipe.target(map={"n": [1, 1]})(seed)
+    first, second = pipe.make(max_workers=0, keep_going=True).failures
+    good.append(first.error.args[0])
+    build(pipe, keep_going=True)
+    with pytest.raises(ValueError, match=str(second.error)):
+        pipe.debug("seed")

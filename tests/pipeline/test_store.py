@@ -3,6 +3,7 @@
 import json
 import shutil
 import signal
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +13,7 @@ from support import wait_until
 
 import callq
 from callq.pipeline import NotBuilt, OutdatedWarning, StoreError
+from callq.pipeline.code.environment import OF_THE_LOCALE
 
 POINTS = [1277, 2214]  # As callq 0.1.0 read them from the store in format_1.
 SQUARES = """
@@ -123,7 +125,7 @@ def test_four_builds_at_once_run_each_branch_once(project):
     assert Path("log").read_text().split() == ["0", "1", "2", "3"]
 
 
-@pytest.mark.parametrize("version", ["3\n", "\ufeff3\r\n"])
+@pytest.mark.parametrize("version", ["4\n", "\ufeff4\r\n"])
 def test_a_newer_store_is_refused_untouched(project, version):
     project.write(flow=SQUARES)
     pipe = project.load()
@@ -132,7 +134,7 @@ def test_a_newer_store_is_refused_untouched(project, version):
     (project.store / "lock").unlink(missing_ok=True)
     before = project.snapshot()
     for action in (pipe.make, pipe.outdated, pipe.graph, pipe.prune, lambda: pipe.read("n")):
-        with pytest.raises(StoreError, match="format 3, which is newer"):
+        with pytest.raises(StoreError, match="format 4, which is newer"):
             action()
     assert project.snapshot() == before
 
@@ -165,9 +167,96 @@ def test_prune_removes_only_what_is_no_longer_used(project):
     build(pipe)
     notes = project.store / "objects" / "notes.txt"
     notes.touch()
-    assert pipe.prune().objects == 4  # `gone`, a branch, and the old `n` and `total`.
+    before = project.snapshot()
+    foreseen = pipe.prune(dry_run=True)
+    assert project.snapshot() == before
+    assert foreseen == pipe.prune() and foreseen.objects == 4  # `gone`, a branch, `n`, `total`.
     assert pipe.outdated() == other.outdated() == {}
     assert notes.exists() and pipe.prune() == (0, 0)
+
+
+def notebook(**values):
+    cells = {"callq": callq}
+    exec("pipe = callq.Pipeline()", cells)
+    for name, value in values.items():
+        exec(f"pipe.target(name={name!r})(lambda: {value})", cells)
+    return cells["pipe"]
+
+
+def test_prune_in_one_notebook_leaves_anothers_results(project):
+    for fit in (1, 2):
+        build(notebook(fit=fit))
+        build(notebook(plot=10 * fit))
+    assert notebook(plot=20).prune().objects == 1
+    assert [build(notebook(fit=fit)) for fit in (1, 2)] == [[], []]
+
+
+def test_prune_leaves_the_results_of_any_other_pipeline(project):
+    top = "import callq\npipe = callq.Pipeline()\n"
+    project.write(
+        flow="pipe.target(name='a')(lambda: 1)\n"
+        "second = callq.Pipeline()\nsecond.target(name='b')(lambda: 2)",
+        moved=top + "pipe.target(name='c')(lambda: 3)",
+    )
+    pipe = project.load()
+    others = [sys.modules["flow"].second, __import__("moved").pipe, notebook(d=4)]
+    assert [build(each) for each in (pipe, *others)] == [["a"], ["b"], ["c"], ["d"]]
+    Path("moved.py").rename("moved.txt")
+    assert pipe.prune() == others[-1].prune() == (0, 0)
+
+
+def test_a_stored_value_is_read_whichever_file_built_it(project):
+    project.write(
+        flow="pipe.target(name='a')(lambda: 1)\npipe.target(name='b', map={'n': [2]})(lambda n: n)"
+    )
+    build(project.load())
+    stub = notebook(a="1 / 0")
+    stub.target(name="b", map={"n": [0]})(lambda n: 1 / n)
+    with pytest.warns(OutdatedWarning, match="its value is from flow.py"):
+        assert (stub.read("a"), stub.read("b")) == (1, [2])
+    build(stub, keep_going=True)
+    with pytest.warns(OutdatedWarning):
+        assert (stub.read("a"), stub.read("b")) == (1, [2])
+
+
+@pytest.fixture(params=["code", "data", "branches"])
+def version(request, project):
+    """Gives the pipeline as it was at one of many builds, which differ in that one way."""
+
+    def at(number):
+        factor, size, start = (number * (request.param == x) for x in ("code", "data", "branches"))
+        Path("data").write_text("x" * size)
+        pipe = callq.Pipeline(project.store)
+        branches = {"n": range(10 * start, 10 * start + 10)}
+        pipe.target(name="a", map=branches)(lambda n: n + factor + len(Path("data").read_text()))
+        return pipe
+
+    return at
+
+
+def test_earlier_results_leave_the_journal_but_are_reused_until_prune(project, version):
+    for number in range(30):
+        assert build(version(number)) == ["a"]
+        assert len((project.store / "journal").read_text().splitlines()) < 160
+    assert notebook().prune() == (0, 0)
+    assert [build(version(number)) for number in (0, 15, 29)] == [[], [], []]
+    assert version(29).prune().objects
+    assert [build(version(number)) for number in (29, 0)] == [[], ["a"]]
+
+
+@pytest.mark.parametrize("damage", [lambda data: data[:5000], lambda data: b"\xff" * 5000])
+def test_a_damaged_archive_only_makes_a_target_rerun(project, damage):
+    def at(number):
+        (pipe := callq.Pipeline(project.store)).target(name="a", map={"n": range(60)})(
+            lambda n: n + number
+        )
+        return pipe
+
+    for number in range(4):
+        build(at(number))
+    archive = project.store / "archive"
+    archive.write_bytes(damage(archive.read_bytes()))
+    assert [build(at(number)) for number in (0, 4, 5, 6, 7, 4)] == [["a"]] * 5 + [[]]
 
 
 def test_the_journal_does_not_grow_without_end(pipe):
@@ -192,7 +281,7 @@ def test_every_value_in_a_store_of_format_1_can_be_read(old, first):
         found = [old.read(name) for name in ("sizes", "costly", "source", "number", "blocked")]
         assert [point.x for point in old.read("points")] == POINTS
     assert found == [[1, 2], [10, 20], "number.txt", 1, 2]
-    assert (old.store / "format").read_text() == ("1\n" if first == "read" else "2\n")
+    assert (old.store / "format").read_text() == ("1\n" if first == "read" else "3\n")
 
 
 def test_results_of_format_1_rebuild_once_with_their_seeds_unless_their_cue_is_never(old):
@@ -201,6 +290,43 @@ def test_results_of_format_1_rebuild_once_with_their_seeds_unless_their_cue_is_n
     assert set(build(old)) == {"sizes", "points", "source", "number", "blocked"}
     assert [point.x for point in old.read("points")] == POINTS
     assert (build(old), old.read("costly")) == ([], [10, 20])
+
+
+@pytest.fixture
+def format_2(project, monkeypatch):
+    shutil.copytree(Path(__file__).with_name("format_2"), project.folder, dirs_exist_ok=True)
+    for name in ("TZ", *OF_THE_LOCALE):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("UNIT", "m")
+    return project.load()
+
+
+@pytest.mark.filterwarnings("ignore::callq.pipeline.OutdatedWarning")
+@pytest.mark.parametrize("first", ["read", "prune"])
+def test_every_value_in_a_store_of_format_2_can_be_read(format_2, first):
+    if first == "prune":
+        format_2.prune()
+    values = [format_2.read(x) for x in ("number", "label", "sites", "draws", "lines", "inverse")]
+    assert values == [1, "1 m", ["sites/a.txt", "sites/b.txt"], [10224, 10224], 1, 1.0]
+    assert [point.x for point in format_2.read("points")] == [1085, 2803]
+    assert type(format_2.branches("inverse")[0].error) is ZeroDivisionError
+    assert (format_2.store / "format").read_text() == ("2\n" if first == "read" else "3\n")
+
+
+@pytest.mark.skipif(sys.version_info[:2] != (3, 11), reason="another Python rebuilds everything")
+def test_results_of_format_2_stay_up_to_date_where_their_record_allows(format_2, monkeypatch):
+    assert format_2.outdated() == {
+        "draws": "it has a new branch",
+        "lines": "it was built by an earlier callq, which kept no record of the programs it ran",
+        "inverse": "its last build failed or did not finish",
+    }
+    assert build(format_2, keep_going=True) == ["draws", "lines"]
+    first, second = format_2.read("draws")
+    assert first == 10224 != second
+    Path("number.txt").write_text("2\n")
+    assert build(format_2, "inverse", "label") == []  # The results from before the last build.
+    monkeypatch.setenv("UNIT", "km")
+    assert format_2.outdated("label") == {"label": "environment variable `UNIT` changed"}
 
 
 @pytest.mark.parametrize("workers", [0, 1])

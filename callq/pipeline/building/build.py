@@ -133,7 +133,7 @@ class Build:
         """Until there is a whole new value, the target keeps its last one."""
         planner, name = self._planner, plan.target.name
         last = self._store.attempt(name)
-        value = last.value if last and last.pipeline == self._owner else None
+        value = last.value if last else None
         if planner.is_complete(name):
             value = planner.whole(name).objects
         branches = [branch.id for branch in plan.planned]

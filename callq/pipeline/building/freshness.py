@@ -13,6 +13,7 @@ from callq.pipeline.store.store import ResultStore
 
 NEW = "it has never been built"
 DIFFERENT = "its code or inputs changed"
+_START_COMMANDS = "subprocess", "Popen", "check_call", "check_output", "system", "popen"
 
 
 class Checker:
@@ -23,6 +24,7 @@ class Checker:
         self._inspector = inspector_for(project, store, target)
         self._inputs = cache(lambda identity: inputs_of(store, identity))
         self._input_change = cache(self._check_inputs)
+        self._holds = cache(lambda identity: not self._input_change(identity))
 
     def find(self, branch: str, key: str, after_failure: bool) -> tuple[Result | None, str]:
         """The branch's latest result if it holds, or else an earlier one, or else why not."""
@@ -39,8 +41,8 @@ class Checker:
             trouble = "a run that failed may have overwritten its files"
         if not trouble:
             return latest, ""
-        for each in self._store.earlier_results(name, branch, key):
-            if self._left_its_files(each) and not (self._change(each) or self._loss(each)):
+        for each in self._store.earlier_results(name, branch, key, self._holds):
+            if self._left_its_files(each) and not self._loss(each):
                 return each, ""
         return None, trouble
 
@@ -62,6 +64,8 @@ class Checker:
     def _check_inputs(self, identity: str) -> str:
         if (inputs := self._inputs(identity)) is None:
             return "there is no record of what it read"
+        if not inputs.has_programs and self._may_run_commands():
+            return "it was built by an earlier callq, which kept no record of the programs it ran"
         if trouble := self._inspector.change(inputs):
             return trouble
         if inputs.unpickled and not (
@@ -70,6 +74,10 @@ class Checker:
         ):
             return "the code of something that it loaded by name changed"
         return ""
+
+    def _may_run_commands(self) -> bool:
+        names = self._project.code(self._target.name, frozenset()).reach.names
+        return not names.isdisjoint(_START_COMMANDS)
 
     def _left_its_files(self, result: Result) -> bool:
         """Whether what the run wrote is still there. A later run may have written over it."""

@@ -7,7 +7,14 @@ from typing import Any, NamedTuple
 
 from callq.pipeline.building.build import describe_branch
 from callq.pipeline.building.freshness import inputs_of
-from callq.pipeline.building.plan import BranchPlan, Input, Planner, TargetPlan, Unplanned
+from callq.pipeline.building.plan import (
+    BranchPlan,
+    Input,
+    Planner,
+    TargetPlan,
+    Unplanned,
+    branch_id,
+)
 from callq.pipeline.errors import DefinitionError, NotBuilt, PipelineError
 from callq.pipeline.report import Branch
 from callq.pipeline.store.records import FailedRun, Result, Run
@@ -17,6 +24,7 @@ class LastRun(NamedTuple):
     elements: dict[str, Input]
     entry: Result | FailedRun | None
     is_outdated: bool
+    id: str = ""
 
     @property
     def run(self) -> Run | None:
@@ -64,17 +72,17 @@ class History:
             yield f"{name}{f' ({branch})' * bool(branch)}: {_headline(each)}"
             yield from (textwrap.indent(detail, "  ") for detail in self._details(each))
 
-    def arguments(
-        self, name: str, given: dict[str, Any]
-    ) -> tuple[dict[str, Input], dict[str, Any]]:
-        """The elements of the branch that `given` picks out, and the call's arguments."""
+    def arguments(self, name: str, given: dict[str, Any]) -> tuple[str, dict[str, Any]]:
+        """The id of the branch that `given` picks out, and the call's arguments."""
         planner = self._planner
         target = planner.project.targets[name]
         if strangers := given.keys() - target.parameters().keys():
             raise DefinitionError(f"target `{name}` has no parameter `{min(strangers)}`")
         elements = {axis: planner.element(given[axis]) for axis in target.axes if axis in given}
+        identity = branch_id(dict(sorted(elements.items())))
         try:
-            elements = self._choose(name, given)
+            chosen = self._choose(name, given)
+            identity, elements = chosen.id, chosen.elements
         except PipelineError:  # With every element given, it need not be a branch that exists.
             if len(elements) < len(target.axes):
                 raise
@@ -84,9 +92,9 @@ class History:
                 if not planner.is_complete(each):
                     raise NotBuilt(f"`{name}` needs `{each}`, which has no value: make or give it")
                 arguments[each] = planner.value(each, planner.whole(each))
-        return dict(sorted(elements.items())), arguments | given
+        return identity, arguments | given
 
-    def _choose(self, name: str, given: dict[str, Any]) -> dict[str, Input]:
+    def _choose(self, name: str, given: dict[str, Any]) -> LastRun:
         """The only branch that fits, or else the first of them that failed."""
         axes = self._planner.project.targets[name].axes
         wanted = {axis: given[axis] for axis in axes if axis in given}
@@ -98,7 +106,7 @@ class History:
         ]
         failed = [each for each in fitting if isinstance(each.entry, FailedRun)]
         if failed or len(fitting) == 1 or (fitting and len(wanted) == len(axes)):
-            return (failed or fitting)[0].elements
+            return (failed or fitting)[0]
         missing = ", ".join(f"{axis}=..." for axis in axes if axis not in given)
         which = f"`{name}` with that {' and '.join(wanted)}" if wanted else f"`{name}`"
         trouble = f"no branch of {which} failed" if fitting else f"there is no branch of {which}"
@@ -114,9 +122,9 @@ class History:
         if isinstance(branch, Unplanned):
             return LastRun(branch.elements, None, False)
         if branch.reason and (failure := self._planner.store.failure(name, branch.id)):
-            return LastRun(branch.elements, failure, failure.key != branch.key)
+            return LastRun(branch.elements, failure, failure.key != branch.key, branch.id)
         result = branch.result if isinstance(branch.result, Result) else None
-        return LastRun(branch.elements, result, bool(result and branch.reason))
+        return LastRun(branch.elements, result, bool(result and branch.reason), branch.id)
 
     def _record(self, name: str, last: LastRun) -> Branch:
         planner, entry, run = self._planner, last.entry, last.run

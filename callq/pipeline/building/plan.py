@@ -129,25 +129,26 @@ class Planner:
         common = checksum([(name, each.key) for name, each in sorted(plan.whole.items())])
         needs = frozenset().union(*(each.needs for each in plan.whole.values()))
         checker = Checker(self.project, self.store, target)
-        known: dict[str, BranchPlan] = {}  # Equal elements make one branch, with one seed.
+        repeats: dict[str, int] = {}
         codes: dict[frozenset[str], Code] = {}
         for elements in self._combinations(target):
             if isinstance(elements, Unplanned):
                 plan.branches.append(elements)
                 continue
             identity = branch_id(elements)
-            if identity not in known:
-                brought = frozenset().union(*(each.needs for each in elements.values()))
-                if brought not in codes:
-                    codes[brought] = self.project.code(target.name, needs | brought)
-                    self.check_imports(codes[brought])
-                code = codes[brought]
-                key = checksum([code.digest, common, [each.key for each in elements.values()]])
-                known[identity] = branch = BranchPlan(identity, key, code, elements)
-                self._decide(target, branch, checker)
-                if branch.result is Gap.MISSING:
-                    plan.todo.append(branch)
-            plan.branches.append(known[identity])
+            repeats[identity] = repeat = repeats.get(identity, -1) + 1
+            if repeat:  # Equal elements are separate branches, each with a seed of its own.
+                identity = checksum([identity, repeat])
+            brought = frozenset().union(*(each.needs for each in elements.values()))
+            if brought not in codes:
+                codes[brought] = self.project.code(target.name, needs | brought)
+                self.check_imports(codes[brought])
+            code = codes[brought]
+            key = checksum([code.digest, common, [each.key for each in elements.values()]])
+            plan.branches.append(branch := BranchPlan(identity, key, code, elements))
+            self._decide(target, branch, checker)
+            if branch.result is Gap.MISSING:
+                plan.todo.append(branch)
         return plan
 
     def check_imports(self, code: Code) -> None:

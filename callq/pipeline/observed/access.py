@@ -2,9 +2,11 @@
 
 import os
 import stat
+import time
+from functools import lru_cache
 from typing import Literal, NamedTuple
 
-from callq.pipeline.filesystem import changed_ns
+from callq.pipeline.filesystem import changed_ns, is_settled
 
 Action = Literal[
     "probe",  # Asks whether something is there.
@@ -102,8 +104,17 @@ def relative(path: str, folder: str) -> str:
 def accessed(action: Action, path: str, folder: str) -> Access:
     """`folder` is what a relative path starts from."""
     full = absolute(path, folder)
-    names = names_in(full) if action == "list" else target_of(full) if action == "follow" else ()
-    return Access(action, full, "" if os.path.isabs(path) else folder, signature_of(full), names)
+    signature, names = signature_of(full), target_of(full) if action == "follow" else ()
+    if action == "list":
+        is_known = is_settled(signature[4], time.time_ns())
+        names = _names_while(full, signature) if is_known else names_in(full)
+    return Access(action, full, "" if os.path.isabs(path) else folder, signature, names)
+
+
+@lru_cache(maxsize=16)
+def _names_while(folder: str, _signature: Signature) -> tuple[str, ...]:
+    """Each of a target's branches may list the same large folder."""
+    return names_in(folder)
 
 
 def opened(path: str, folder: str, flags: int) -> Access:

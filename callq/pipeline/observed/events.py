@@ -7,7 +7,6 @@ Python's. In a Python that the task started, they are known by the calls before 
 
 import os
 import sys
-from collections import Counter
 from collections.abc import Callable, Iterator
 from fnmatch import fnmatch
 
@@ -20,8 +19,6 @@ def task_accesses(
     events: list[TraceEvent], notes: Notes, foreseen: Callable[[], list[Access]]
 ) -> Iterator[Access]:
     """`foreseen` gives all that the code has its native readers do, or else nothing."""
-    by_python = Counter(notes.listed)
-    by_python.update(each.path for each in notes.accesses if each.action == "list")  # By the hook.
     imports = _imports([each for each in events if not each.is_worker])
     read = {each.access.path for each in events if each.access and each.access.action == "read"}
     for event in events:
@@ -43,8 +40,9 @@ def task_accesses(
             yield access
         elif not event.is_worker:
             yield from () if id(event) in imports else [access]
-        elif by_python[access.path]:
-            by_python[access.path] -= 1
+        elif by_python := notes.listed.get(access.path):
+            if patterns := by_python.pop(0):
+                yield access._replace(patterns=patterns)
         else:
             yield access._replace(patterns=_patterns(access, foreseen(), read) or access.patterns)
 

@@ -42,8 +42,10 @@ class Notes:
     """The paths that its code tried itself, as opposed to a library that was about to write."""
     stats: defaultdict[str, list[Action]] = field(default_factory=lambda: defaultdict(list))
     """What each of Python's calls of `stat` on a path was for, which a trace does not show."""
-    listed: list[str] = field(default_factory=list)
-    """Each folder that Python listed, for whatever purpose."""
+    listed: defaultdict[str, list[tuple[str, ...]]] = field(
+        default_factory=lambda: defaultdict(list)
+    )
+    """The patterns behind each of Python's listings of a folder. An import's listing has none."""
     walked: set[str] = field(default_factory=set)
     """Those that the standard library listed. It asks of their entries only what kind they are."""
     variables: dict[str, str | None] = field(default_factory=dict)
@@ -113,15 +115,15 @@ class Notes:
     def on_listing(self, frame: FrameType, path: Any, entries: bool = True) -> None:
         """`entries`: the caller gets objects that can be asked for a size, and not just names."""
         path, folder = os.fsdecode(path or "."), os.getcwd()
+        patterns = tuple(self._globs) if self._globs and frames.is_glob(frame) else ("*",)
         if frames.is_machinery(frame):
-            self.listed.append(absolute(path, folder))
-            return
-        access = accessed("list", path, folder)
-        self.listed.append(access.path)
-        if not entries or package_of(frame) in ("os", "glob", "pathlib"):
-            self.walked.add(access.path)
-        patterns = tuple(self._globs) if self._globs and frames.is_glob(frame) else access.patterns
-        self.accesses.append(access._replace(patterns=patterns))
+            patterns = ()
+        if self.is_traced:
+            self.listed[absolute(path, folder)].append(patterns)
+            if not entries or package_of(frame) in ("os", "glob", "pathlib"):
+                self.walked.add(absolute(path, folder))
+        elif patterns:
+            self.accesses.append(accessed("list", path, folder)._replace(patterns=patterns))
 
     def on_socket(self, frame: FrameType, action: Action, address: Any) -> None:
         if frame.f_globals.get("__name__") == "multiprocessing.forkserver":

@@ -63,6 +63,8 @@ class Inputs(NamedTuple):
     """The project's folder and the current one, if an absolute path may have come from them."""
     is_pinned: bool
     """Whether the result holds only while the project stays where it was."""
+    has_programs: bool = False
+    """Whether the programs that it ran are among the paths. Format 2 left them out."""
 
     @classmethod
     def from_json(cls, entry: list[Any]) -> "Inputs":
@@ -120,7 +122,7 @@ class Inspector:
             )
         has_absolute = any(each.in_project or os.path.isabs(each.path) for each in paths)
         origins = self._origins if holds_root or has_absolute else []
-        return Inputs(paths, dict(sorted(now.items())), [], "", unknown, origins, holds_root)
+        return Inputs(paths, dict(sorted(now.items())), [], "", unknown, origins, holds_root, True)
 
     def change(self, inputs: Inputs) -> str | None:
         """Names the first input that is no longer as it was."""

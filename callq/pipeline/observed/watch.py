@@ -177,7 +177,7 @@ class TaskWatcher:
                 accessed(
                     "measure" if is_measured else "probe", os.path.join(each.path, name), ""
                 )._replace(folder=each.folder)
-                for each in self._notes.accesses
+                for each in accesses
                 if each.action == "list"
                 for name in each.names
             ]

@@ -8,12 +8,9 @@ from pathlib import Path, PurePath
 from typing import Any
 
 from callq.pipeline.code.digest import checksum
-from callq.pipeline.filesystem import changed_ns
+from callq.pipeline.filesystem import changed_ns, is_settled
 from callq.pipeline.store.journal import AppendOnlyMap
 
-# A file changed this recently could change again without its timestamps moving.
-_SETTLED_NS = 50_000_000
-_SETTLED_IN_WHOLE_SECONDS_NS = 2_000_000_000
 _WORTH_REMEMBERING = 1 << 18
 
 
@@ -47,7 +44,7 @@ class Contents:
                 digest = hashlib.file_digest(file, "sha256").hexdigest()
         except OSError:
             return None
-        if now - touched > (_SETTLED_NS if touched % 10**9 else _SETTLED_IN_WHOLE_SECONDS_NS):
+        if is_settled(touched, now):
             self._journal.put(key, [signature, digest])
         return digest
 

@@ -2,7 +2,7 @@
 
 import json
 import zlib
-from collections.abc import Callable
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any
@@ -19,16 +19,12 @@ class AppendOnlyMap:
         self._path = path
         self._writable = writable
         self._file: IO[bytes] | None = None
-        self.entries: dict[Key, Any] = {}
         lines = []
         with suppress(FileNotFoundError):
             lines = path.read_bytes().split(b"\n")
-        for line in lines:
-            if line[9:] and line[:9] == _checksum(line[9:]):
-                kind, name, branch, value = json.loads(line[9:])
-                self.entries[kind, name, branch] = value
-        if writable and len(lines) > 2 * len(self.entries) + 100:
-            self.keep(lambda key: True)
+        self.entries: dict[Key, Any] = dict(decode(lines))
+        self.lines = len(lines)
+        """With those that later ones have superseded."""
 
     def get(self, key: Key) -> Any:
         return self.entries.get(key)
@@ -40,7 +36,9 @@ class AppendOnlyMap:
         self.entries[key] = value
         if self._writable:
             self._file = self._file or self._path.open("ab")
-            self._file.write(_line(key, value))
+            # The break comes first, to end any line that a killed writer left half done.
+            self._file.write(b"\n" + encode(key, value))
+            self.lines += 1
             self._file.flush()
 
     def close(self) -> None:
@@ -48,10 +46,10 @@ class AppendOnlyMap:
         if file:
             file.close()
 
-    def keep(self, wanted: Callable[[Key], bool]) -> None:
+    def rewrite(self, entries: dict[Key, Any]) -> None:
         self.close()
-        self.entries = {k: v for k, v in self.entries.items() if v is not None and wanted(k)}
-        replace(self._path, b"".join(_line(key, value) for key, value in self.entries.items()))
+        self.entries, self.lines = entries, len(entries)
+        replace(self._path, b"".join(b"\n" + encode(*each) for each in entries.items()))
 
 
 def replace(path: Path, data: bytes) -> None:
@@ -61,11 +59,18 @@ def replace(path: Path, data: bytes) -> None:
     filesystem.replace(partial, path)
 
 
+def encode(key: Key, value: Any) -> bytes:
+    text = json.dumps([*key, value]).encode()
+    return _checksum(text) + text
+
+
+def decode(lines: Iterable[bytes]) -> Iterator[tuple[Key, Any]]:
+    """Those that are sound."""
+    for line in lines:
+        if line[9:] and line[:9] == _checksum(line[9:]):
+            kind, name, branch, value = json.loads(line[9:])
+            yield (kind, name, branch), value
+
+
 def _checksum(text: bytes) -> bytes:
     return b"%08x " % zlib.crc32(text)
-
-
-def _line(key: Key, value: Any) -> bytes:
-    # The break comes first, to end any line that a killed writer left half done.
-    text = json.dumps([*key, value]).encode()
-    return b"\n" + _checksum(text) + text

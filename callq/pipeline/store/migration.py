@@ -1,16 +1,16 @@
 """Brings the entries of a format 1 journal up to date. Its objects need no change.
 
+Those of format 2 are read as they are: format 3 adds the archive, and a field that has a default.
+
 An entry is known by its length, not by the `format` file, so one cut short can be taken up.
 """
 
 from typing import Any
 
-from callq.pipeline.code.digest import checksum
 from callq.pipeline.store.journal import Key
-from callq.pipeline.store.records import Attempt, Result
+from callq.pipeline.store.records import NO_BRANCHES, Attempt, Result
 
 _FIELDS_IN_FORMAT_1 = 5
-_NO_BRANCHES = checksum([])
 
 
 def migrate(entries: dict[Key, Any]) -> bool:
@@ -32,4 +32,4 @@ def _value(target: str, attempt: Attempt, entries: dict[Key, Any]) -> str | list
     if not all(results) or not (results or attempt.finished):
         return None
     objects = [Result._make(each).object for each in results if each]
-    return objects[0] if attempt.branches == [_NO_BRANCHES] else objects
+    return objects[0] if attempt.branches == [NO_BRANCHES] else objects

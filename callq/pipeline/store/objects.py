@@ -107,14 +107,15 @@ class Objects:
         self._read_through.add(name)
         return blob
 
-    def sweep(self, used: set[str]) -> list[int]:
+    def sweep(self, used: set[str], dry_run: bool) -> list[int]:
         """Delete all others. Returns their sizes."""
         sizes = []
         for path in Path(self._folder).iterdir():
             if path.name not in used and _NAME.fullmatch(path.name):
                 with suppress(FileNotFoundError):
                     size = path.stat().st_size
-                    path.unlink()
+                    if not dry_run:
+                        path.unlink()
                     sizes.append(size)
         return sizes
 

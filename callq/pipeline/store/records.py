@@ -3,6 +3,10 @@
 from typing import Any, NamedTuple
 
 from callq.errors import Verdict
+from callq.pipeline.code.digest import checksum
+
+NO_BRANCHES = checksum([])
+"""The id of the one call of a target that has no branches."""
 
 
 class Run(NamedTuple):

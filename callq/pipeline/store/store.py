@@ -9,32 +9,40 @@ The journal's keys are a kind, a target and a branch:
     inputs    what a task was seen to read, under an id that all who read the same share
     import    the files that one of the user's modules read as a worker imported it
     file      a path's digest, with the signature for which it holds
+
+What the latest builds do not use moves to the archive, once that is most of the journal.
 """
 
 import logging
 import os
 import shutil
-from collections.abc import Container, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, contextmanager
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from callq.pipeline.code.digest import checksum
 from callq.pipeline.errors import StoreError
+from callq.pipeline.store.archive import Archive
 from callq.pipeline.store.files import Contents
 from callq.pipeline.store.journal import AppendOnlyMap, Key, replace
 from callq.pipeline.store.migration import migrate
 from callq.pipeline.store.objects import Objects
-from callq.pipeline.store.records import Attempt, FailedRun, Result
+from callq.pipeline.store.records import NO_BRANCHES, Attempt, FailedRun, Result
 
-FORMAT = 2
+FORMAT = 3
+_SPARE_LINES = 100
+_RESULTS = "result", "earlier"
+
+Fate = Literal["keep", "trim", "drop"]
+"""What `prune` does with a target. Trimming leaves what its latest build uses."""
 
 log = logging.getLogger("callq.pipeline")
 
 
 class Pruned(NamedTuple):
-    """What `prune` removed."""
+    """What `prune` removed, or would remove."""
 
     objects: int
     bytes: int
@@ -48,7 +56,8 @@ class ResultStore:
         self.folder = folder
         self._journal = AppendOnlyMap(folder / "journal", writable)
         if migrate(self._journal.entries) and writable:
-            self._journal.keep(lambda key: True)
+            self._journal.rewrite(self._journal.entries)
+        self._archive = Archive(folder / "archive")
         self.contents = Contents(self._journal, folder)
         self.objects = Objects(folder / "objects", self.contents)
 
@@ -72,7 +81,10 @@ class ResultStore:
                 replace(folder / "format", b"%d\n" % FORMAT)
             store = cls(folder, writable=True)
             with closing(store._journal):
+                lines = store._journal.lines
                 yield store
+                if store._journal.lines > lines:
+                    store._compact()
         finally:
             shutil.rmtree(folder / "incoming", ignore_errors=True)
             lock.release()
@@ -84,12 +96,25 @@ class ResultStore:
         return str(inbox)
 
     def result(self, target: str, branch: str) -> Result | None:
-        entry = self._journal.get(("result", target, branch))
+        entry = self._get(("result", target, branch))
         return Result._make(entry) if entry else None
 
-    def earlier_results(self, target: str, branch: str, key: str) -> list[Result]:
-        """Those made from this code and these arguments, whatever else they read."""
-        return self._earlier.get((target, branch, key), [])
+    def earlier_results(
+        self, target: str, branch: str, key: str, holds: Callable[[str], bool]
+    ) -> Iterator[Result]:
+        """Those made from this code and these arguments, of whose inputs' id `holds` is true."""
+        start = f"{branch} {key} "
+        recent = self._earlier.get((target, start), [])
+        for version in recent + self._archive.branches("earlier", target, start):
+            if holds(version[len(start) :]) and (entry := self._get(("earlier", target, version))):
+                yield Result._make(entry)
+
+    def last_value(self, target: str, is_branched: bool) -> str | list[str] | None:
+        """The object, or those of the branches, whichever code and pipeline made them."""
+        if not is_branched and (result := self.result(target, NO_BRANCHES)):
+            return result.object  # Even if its build was killed before it could note that.
+        last = self.attempt(target)
+        return last.value if last else None
 
     def set_result(self, target: str, branch: str, result: Result, keep_earlier: bool) -> None:
         before = self.result(target, branch)
@@ -116,13 +141,13 @@ class ResultStore:
         self._journal.put(("attempt", target, ""), list(attempt))
 
     def inputs(self, identity: str) -> list[Any] | None:
-        entry: list[Any] | None = self._journal.get(("inputs", identity, ""))
+        entry: list[Any] | None = self._get(("inputs", identity, ""))
         return entry
 
     def add_inputs(self, entry: list[Any]) -> str:
         identity = checksum(entry)
-        if self.inputs(identity) is None:
-            self._journal.put(("inputs", identity, ""), entry)
+        if self._journal.get(key := ("inputs", identity, "")) is None:
+            self._journal.put(key, entry)
         return identity
 
     def imported_files(self, module: str) -> list[str]:
@@ -131,46 +156,75 @@ class ResultStore:
     def set_imported_files(self, module: str, paths: list[str]) -> None:
         self._journal.put(("import", module, ""), paths or None)
 
-    def prune(self, targets: Container[str], pipeline: str) -> Pruned:
-        """Drop the targets and branches that `pipeline` no longer has, then what nothing uses."""
-        names = {name for kind, name, _ in self._journal.entries if kind == "attempt"}
-        attempts = {name: attempt for name in names if (attempt := self.attempt(name))}
-        branches = {name: set(last.branches) for name, last in attempts.items() if last.finished}
-        others = {
-            name
-            for name, last in attempts.items()
-            if last.pipeline != pipeline and (self.folder / last.pipeline).is_file()
-        }
+    def prune(self, fate: Callable[[str, Attempt], Fate], dry_run: bool) -> Pruned:
+        """Drop entries as `fate` says of each target, then the objects that nothing uses."""
+        attempts = self._attempts()
+        fates = {name: fate(name, last) for name, last in attempts.items()}
+        is_current = _currency(attempts)
 
         def is_wanted(key: Key) -> bool:
-            kind, name, branch = key
+            kind, name, _ = key
             if kind in ("file", "inputs", "import"):
                 return kind != "file" or os.path.exists(name)
-            current = kind == "attempt" or name not in branches or branch in branches[name]
-            return kind != "earlier" and current and (name in targets or name in others)
+            verdict = fates.get(name, "keep")
+            return verdict == "keep" or (verdict == "trim" and is_current(key))
 
-        self._journal.keep(is_wanted)
-        results = [Result._make(entry) for entry in self._entries("result")]
-        read = {result.inputs for result in results}
-        self._journal.keep(lambda key: key[0] != "inputs" or key[1] in read)
-        used = {result.object for result in results}
-        used.update(FailedRun._make(entry).error for entry in self._entries("failure"))
-        for value in (Attempt._make(entry).value for entry in self._entries("attempt")):
-            used.update([value] if isinstance(value, str) else value or ())
-        sizes = self.objects.sweep(used)
+        entries = self._archive.everything() | self._journal.entries
+        kept = _without_unread({k: v for k, v in entries.items() if v is not None and is_wanted(k)})
+        if not dry_run:
+            self._journal.rewrite(kept)
+            self._archive.delete()
+            self._compact()
+        sizes = self.objects.sweep(set(_objects_in(kept)), dry_run)
         return Pruned(len(sizes), sum(sizes))
 
-    def _entries(self, kind: str) -> list[Any]:
-        return [entry for key, entry in self._journal.entries.items() if key[0] == kind and entry]
+    def _get(self, key: Key) -> Any:
+        return self._journal.get(key) or self._archive.get(key)
+
+    def _attempts(self) -> dict[str, Attempt]:
+        entries = self._journal.entries.items()
+        return {key[1]: Attempt._make(x) for key, x in entries if key[0] == "attempt" and x}
+
+    def _compact(self) -> None:
+        entries = {key: value for key, value in self._journal.entries.items() if value is not None}
+        is_current = _currency(self._attempts())
+        kept = _without_unread(
+            {k: v for k, v in entries.items() if k[0] not in _RESULTS or is_current(k)}
+        )
+        if self._journal.lines > 2 * len(kept) + _SPARE_LINES:
+            rest = {key: value for key, value in entries.items() if key not in kept}
+            self._journal.rewrite(kept if not rest or self._archive.add(rest) else entries)
 
     @cached_property
-    def _earlier(self) -> dict[tuple[str, str, str], list[Result]]:
-        index: dict[tuple[str, str, str], list[Result]] = {}
-        for (kind, target, version), entry in self._journal.entries.items():
-            if kind == "earlier" and entry:
-                branch, key, _ = version.split()
-                index.setdefault((target, branch, key), []).append(Result._make(entry))
+    def _earlier(self) -> dict[tuple[str, str], list[str]]:
+        index: dict[tuple[str, str], list[str]] = {}
+        for kind, target, version in self._journal.entries:
+            if kind == "earlier":
+                index.setdefault((target, version[: version.rindex(" ") + 1]), []).append(version)
         return index
+
+
+def _currency(attempts: Mapping[str, Attempt]) -> Callable[[Key], bool]:
+    """Tells whether a target's entry may still be in use, as any may after an unfinished build."""
+    branches = {name: {"", *last.branches} for name, last in attempts.items() if last.finished}
+    return lambda key: key[0] != "earlier" and key[2] in branches.get(key[1], key[2:])
+
+
+def _without_unread(entries: dict[Key, Any]) -> dict[Key, Any]:
+    """Leaves out the inputs that no result among them has."""
+    read = {Result._make(value).inputs for key, value in entries.items() if key[0] in _RESULTS}
+    return {key: value for key, value in entries.items() if key[0] != "inputs" or key[1] in read}
+
+
+def _objects_in(entries: dict[Key, Any]) -> Iterator[str]:
+    for (kind, _, _), entry in entries.items():
+        if kind in _RESULTS:
+            yield Result._make(entry).object
+        elif kind == "failure":
+            yield FailedRun._make(entry).error
+        elif kind == "attempt":
+            value = Attempt._make(entry).value
+            yield from [value] if isinstance(value, str) else value or ()
 
 
 def _check_format(folder: Path) -> int | None:
