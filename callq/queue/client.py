@@ -28,7 +28,7 @@ from functools import partial
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, Protocol
 
-from callq import children, forks, shipping
+from callq import forks, shipping
 from callq.backend import Backend
 from callq.errors import CallqError
 from callq.locks import holding
@@ -100,6 +100,7 @@ class Client:
         )
         self.inheritance = Inheritance(start_method, backend)
         self.before_launch: list[Callable[[], None]] = []  # what `wake` has yet to do
+        self._waking = threading.RLock()
         self._senders: dict[None, Sender] = {}  # `setdefault` keeps one, if threads race to make it
         self._make_executors([])
 
@@ -230,7 +231,7 @@ class Client:
                 "without end; move its tasks to a module of their own, or that use into a function"
             )
         if self.dormant:
-            holding(children.no_forks, self.wake)
+            holding(self._waking, self.wake)
         self.follow_interpreter()
 
     def wake(self) -> None:
