@@ -16,7 +16,7 @@ import os
 import sys
 import threading
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from functools import cache, wraps
 from types import FrameType
 from typing import Any, NamedTuple
@@ -28,6 +28,8 @@ SETTINGS_LIBRARIES = {"decouple", "environs", "pydantic_settings"}
 
 # These pass a look-up on for their caller.
 _HELPERS = {"os", "collections", "_collections_abc", "string", "re"}
+# shutil looks `os.stat` up in these sets to learn which arguments it takes.
+_ABILITIES = os.supports_dir_fd, os.supports_fd, os.supports_follow_symlinks
 
 
 class Patch(NamedTuple):
@@ -52,8 +54,8 @@ class _Thread(threading.local):
 _lock = threading.Lock()
 _watchers: dict[int, list[_Watcher]] = {}  # By the thread that is in their block.
 _wanted: set[str] = set()  # The events that any watcher has had a handler for.
-_patched: set[tuple[int, str]] = set()
-_undo = ExitStack()
+_replacements: set[Any] = set()
+_originals: list[tuple[Any, str, Any]] = []  # Each with its owner and name. None if inherited.
 _thread = _Thread()
 
 
@@ -69,7 +71,7 @@ def watching(
         with _lock:
             _add_audit_hook()
             _wanted.update(handlers)
-            for patch in (*_ENVIRONMENT, *patches):
+            for patch in patches if _watchers else (*_ENVIRONMENT, *patches):
                 _apply(patch)
             _watchers.setdefault(thread, []).append(watcher)
         yield
@@ -78,8 +80,7 @@ def watching(
             if rest := [each for each in _watchers.pop(thread, []) if each is not watcher]:
                 _watchers[thread] = rest
             if not _watchers:
-                _undo.close()
-                _patched.clear()
+                _undo_patches()
 
 
 @cache
@@ -110,20 +111,27 @@ def asker(frame: FrameType) -> FrameType:
 
 def _apply(patch: Patch) -> None:
     owner, name, replace = patch
-    if (id(owner), name) in _patched:
+    if (original := getattr(owner, name)) in _replacements:
         return
-    _patched.add((id(owner), name))
-    original = getattr(owner, name)
-    if isinstance(owner, type) and name not in vars(owner):
-        _undo.callback(delattr, owner, name)
-    else:
-        _undo.callback(setattr, owner, name, original)
-    setattr(owner, name, replacement := replace(original))
-    # shutil looks `os.stat` up in these sets to learn which arguments it takes.
-    for abilities in (os.supports_dir_fd, os.supports_fd, os.supports_follow_symlinks):
+    is_inherited = isinstance(owner, type) and name not in vars(owner)
+    _originals.append((owner, name, None if is_inherited else original))
+    _replacements.add(replacement := replace(original))
+    setattr(owner, name, replacement)
+    for abilities in _ABILITIES if owner is os else ():
         if original in abilities:
             abilities.add(replacement)
-            _undo.callback(abilities.discard, replacement)
+
+
+def _undo_patches() -> None:
+    while _originals:
+        owner, name, original = _originals.pop()
+        if original is None:
+            delattr(owner, name)
+        else:
+            setattr(owner, name, original)
+    for abilities in _ABILITIES:
+        abilities -= _replacements
+    _replacements.clear()
 
 
 @cache

@@ -212,6 +212,20 @@ def test_a_command_that_is_run_with_the_gil_held_is_seen(project):
     assert pipe.outdated() == {"a": "file `data` changed"}
 
 
+def test_a_fork_that_exits_does_not_end_its_parents_trace(project):
+    project.write(
+        flow="""
+            import os, pathlib, sys
+            @pipe.target
+            def a():
+                os.waitpid(os.fork() or sys.exit(), 0)
+                return pathlib.Path("data").read_text()"""
+    )
+    Path("data").write_text("1")
+    project.run()
+    assert "read data" in project.load().log("a")
+
+
 def test_a_thread_from_before_the_tracer_is_traced_too(project):
     script = """
         import concurrent.futures, os

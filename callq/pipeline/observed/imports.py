@@ -108,11 +108,10 @@ def _is_imported(top: FrameType) -> bool:
 
 
 def _note(frame: FrameType, path: Any, action: Action, flags: int | None = None) -> None:
-    path = os.fsdecode(path)
-    if places.is_code(path) or places.is_installed(path) or places.is_pseudo(path):
+    if (reader := _reader(frame)) is None:
         return
-    if reader := _reader(frame):
-        folder = os.getcwd()
+    path, folder = os.fsdecode(path), os.getcwd()
+    if not (places.is_code(path) or places.is_installed(path) or places.is_pseudo(path)):
         access = accessed(action, path, folder) if flags is None else opened(path, folder, flags)
         _reads[reader].accesses.append(access)
         vars(_reads[reader]).pop("uses", None)
@@ -140,6 +139,7 @@ class _ReportingOs:
         return getattr(os, name)
 
 
+_OS = _ReportingOs()
 _HANDLERS: dict[str, Any] = {
     "open": lambda frame, path, _, flags: _note(frame, path, "read", flags),
     "stat": lambda frame, path: _note(frame, path, "probe"),
@@ -150,6 +150,6 @@ _HANDLERS: dict[str, Any] = {
     "setenv": _on_setenv,
 }
 _PATCHES = [
-    Patch(module, "os", lambda _: _ReportingOs())
+    Patch(module, "os", lambda _: _OS)
     for module in (genericpath, sys.modules[Path.stat.__module__])
 ]

@@ -49,16 +49,21 @@ class Tracer:
         """Adds the block's events, in order, as it ends."""
         self._log.truncate(len(IDLE))
         os.pwrite(self._log.fileno(), RECORDING, 0)
+        worker = os.getpid()
         try:
             yield
         finally:
-            os.pwrite(self._log.fileno(), IDLE, 0)
-            self._log.seek(len(IDLE))
-            log = io.BytesIO(self._log.readall())
-            with suppress(EOFError):
-                while True:
-                    thread, processes, access = marshal.load(log)
-                    events.append(TraceEvent(thread, processes, access and Access(*access)))
+            if os.getpid() == worker:  # A fork that exits by an exception comes this way too.
+                os.pwrite(self._log.fileno(), IDLE, 0)
+                events += self._events()
+
+    def _events(self) -> Iterator[TraceEvent]:
+        self._log.seek(len(IDLE))
+        log = io.BytesIO(self._log.readall())
+        with suppress(EOFError):
+            while True:
+                thread, processes, access = marshal.load(log)
+                yield TraceEvent(thread, processes, access and Access(*access))
 
     def _attach(self) -> None:
         line, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)

@@ -3,7 +3,7 @@
 import os
 import shutil
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Container, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import cache, cached_property, partial
@@ -109,8 +109,10 @@ class TaskWatcher:
         finally:
             variables.assign(notes.assigned)  # So that the next task does not find them set.
             if self._tracer:  # Even a task that fails may leave processes for the next.
-                foresee = cache(lambda: find_readers().foresee(input_types))
-                self._summarise(self._traced(events, foresee, observation), observation)
+                traced = self._traced(
+                    events, lambda: find_readers().foresee(input_types), observation
+                )
+                self._summarise(traced, observation)
                 survivors.carry(before, events, observation.files)
         if readers:
             self._summarise(self._guessed(readers, input_types, observation), observation)
@@ -119,12 +121,17 @@ class TaskWatcher:
 
     def _summarise(self, accesses: list[Access], observation: Observation) -> None:
         notes, files = self._notes, observation.files
-        if accesses:
+        if accesses or notes.programs:
             accesses += self._unshown_probes(accesses)
             observation.files = files = summarise(accesses, self._asks, self._counts)
-            files.uses = [use for use in files.uses if not self._is_moot(*use)]
-        if accesses or notes.programs:
-            files.uses += self._programs(accesses)
+            programs = self._programs(accesses)
+            searched = {os.path.join(x, name) for x in self._search_path for name in programs}
+            files.uses = [use for use in files.uses if not self._is_moot(*use, searched)]
+            files.uses += (
+                Use("program", Access("probe", name, "", ABSENT, (shutil.which(name) or "",)))
+                for name in sorted(programs)
+                if not self._ignored.has_word(name.lower())
+            )
         sockets = (each for each in files.sockets if each not in notes.fork_servers)
         files.sockets = [*sorted(notes.addresses), *sockets]
 
@@ -154,7 +161,7 @@ class TaskWatcher:
     ) -> list[Access]:
         if any(each.access is None for each in events):
             self._cannot_see("a command of its", observation)
-        accesses = list(task_accesses(events, self._notes, foresee)) if events else []
+        accesses = list(task_accesses(events, self._notes, cache(foresee))) if events else []
         self._notes.addresses.update(x.path for x in accesses if not os.path.isabs(x.path))
         return [each for each in accesses if os.path.isabs(each.path)] + self._notes.accesses
 
@@ -183,17 +190,16 @@ class TaskWatcher:
             ]
         return probes
 
-    def _programs(self, accesses: list[Access]) -> Iterator[Use]:
-        """A search of the `PATH` misses in its folders, and then tests or runs what it finds."""
-        names = set(self._notes.programs)
+    def _programs(self, accesses: list[Access]) -> set[str]:
+        """A search of the `PATH` tries a name in one folder after another, and tests or runs it."""
+        names, first_tried = set(self._notes.programs), dict[str, str]()
         for each in accesses:
-            is_hit = each.action == "probe" and "execute permission" in each.traits
-            is_miss = each.signature == ABSENT and each.action not in ("run", "write")
-            if (is_hit or is_miss) and os.path.dirname(each.path) in self._search_path:
-                names.add(os.path.basename(each.path))
-        for name in sorted(names):
-            if not self._ignored.has_word(name.lower()):
-                yield Use("program", Access("probe", name, "", ABSENT, (shutil.which(name) or "",)))
+            folder, name = os.path.split(each.path)
+            if folder in self._search_path and each.action in ("probe", "measure", "inspect"):
+                is_again = first_tried.setdefault(name, folder) != folder
+                if is_again or "execute permission" in each.traits:
+                    names.add(name)
+        return names
 
     def _cannot_see(self, reader: str, observation: Observation) -> None:
         if not self._ignored.has_word(places.NATIVE):
@@ -223,8 +229,8 @@ class TaskWatcher:
             return False
         return not places.is_system(path) or places.is_within(path, self._named_places)
 
-    def _is_moot(self, aspect: str, access: Access) -> bool:
-        """Resolving a path probes every folder above it."""
+    def _is_moot(self, aspect: str, access: Access, searched: Container[str] = ()) -> bool:
+        """Resolving a path probes every folder above it, and a search misses on its way."""
         is_trait = aspect in traits.ALL
         is_measured = (is_trait or aspect in ("size", "time")) and access.signature[0] == "file"
         if is_measured or aspect in ("contents", "names"):
@@ -232,9 +238,7 @@ class TaskWatcher:
         if is_trait and access.path in self._homes:
             return False
         is_above = any(places.is_within(each, [access.path]) for each in self._homes)
-        folder = os.path.dirname(access.path)
-        is_program = folder in self._search_path and folder not in self._homes  # See `_programs`.
-        is_searched = is_program or places.is_searched(access.path)
+        is_searched = access.path in searched or places.is_searched(access.path)
         return (is_above and access.signature != ABSENT) or is_searched
 
     def _spells_root(self) -> bool:
