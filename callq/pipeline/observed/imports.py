@@ -48,6 +48,8 @@ class Reads:
 
 _reads: defaultdict[_Reader, Reads] = defaultdict(Reads)
 _tried: set[str] = set()
+# Whether the caller has a variable that a library sets depends on what the caller has imported.
+_set_by_libraries: set[str] = set()
 
 
 def noted() -> AbstractContextManager[None]:
@@ -118,14 +120,14 @@ def _note(frame: FrameType, path: Any, action: Action, flags: int | None = None)
 
 
 def _on_getenv(frame: FrameType, name: str) -> None:
-    is_wanted = name not in INCIDENTAL and package_of(asker(frame)) != "callq"
-    if is_wanted and (reader := _reader(frame)):
+    is_setting = name not in INCIDENTAL and name not in _set_by_libraries
+    if is_setting and package_of(asker(frame)) != "callq" and (reader := _reader(frame)):
         _reads[reader].variables.setdefault(name, os.environ.get(name))
 
 
 def _on_setenv(frame: FrameType, name: str) -> None:
-    """Whether the caller has a variable that a library sets depends on what it has imported."""
     if (reader := _reader(frame)) and not reader.module:
+        _set_by_libraries.add(name)
         for reads in list(_reads.values()):
             reads.variables.pop(name, None)
 

@@ -109,9 +109,7 @@ class TaskWatcher:
         finally:
             variables.assign(notes.assigned)  # So that the next task does not find them set.
             if self._tracer:  # Even a task that fails may leave processes for the next.
-                traced = self._traced(
-                    events, lambda: find_readers().foresee(input_types), observation
-                )
+                traced = self._traced(events, find_readers, input_types, observation)
                 self._summarise(traced, observation)
                 survivors.carry(before, events, observation.files)
         if readers:
@@ -143,7 +141,7 @@ class TaskWatcher:
             files.include(use for use in counted if not self._is_moot(*use))
             self._notes.libraries_variables.update(reads.variables)
         for module, paths in imports.files_by_module(self._scope.behind).items():
-            observation.imported[module] = sorted(filter(self._counts, paths))
+            observation.imported[module] = sorted(filter(self._is_data, paths))
         observation.spells_root = bool(files.uses) and self._spells_root()
         read = [use.access.path for use in files.uses if use.aspect == "contents"]
         observation.variables = self._variables(read)
@@ -156,12 +154,16 @@ class TaskWatcher:
     def _traced(
         self,
         events: list[TraceEvent],
-        foresee: Callable[[], list[Access]],
+        find_readers: Callable[[], Readers],
+        types: set[str],
         observation: Observation,
     ) -> list[Access]:
+        if not events:
+            return self._notes.accesses
         if any(each.access is None for each in events):
             self._cannot_see("a command of its", observation)
-        accesses = list(task_accesses(events, self._notes, cache(foresee))) if events else []
+        foresee = cache(lambda: find_readers().foresee(types))
+        accesses = list(task_accesses(events, self._notes, foresee))
         self._notes.addresses.update(x.path for x in accesses if not os.path.isabs(x.path))
         return [each for each in accesses if os.path.isabs(each.path)] + self._notes.accesses
 
@@ -222,10 +224,13 @@ class TaskWatcher:
         return {name: each for name, each in found.items() if not self._ignored.has_variable(name)}
 
     def _counts(self, path: str) -> bool:
-        """A system file counts if it is in the project, or if the code names it."""
+        return self._is_data(path) and not self._ignored.has_path(path)
+
+    def _is_data(self, path: str) -> bool:
+        """A system file is the user's if it is in the project, or if the code names it."""
         if places.is_installed(path) or places.is_pseudo(path):
             return False
-        if places.is_within(path, [self._scope.store]) or self._ignored.has_path(path):
+        if places.is_within(path, [self._scope.store]):
             return False
         return not places.is_system(path) or places.is_within(path, self._named_places)
 
