@@ -6,6 +6,7 @@ Every branch has a value of its own, so the check reads and verifies one stored 
 callq and joblib take turns, each round in a new folder, and the medians are shown.
 """
 
+import glob
 import importlib
 import resource
 import statistics
@@ -21,6 +22,8 @@ import callq
 
 SIZES = (1_000, 10_000)
 ROUNDS = 5
+GLOBS = (500, 1_500)
+AGES = (20, 310)
 OPENS = 10_000
 LARGE = 10**9
 
@@ -54,6 +57,27 @@ def branches(folder: Path, size: int) -> dict[str, float]:
         "callq, up to date": timed(lambda: make(folder / "callq", size, [])),
         "joblib, hits": timed(call_all),
     }
+
+
+def globbing(folder: Path, size: int) -> dict[str, float]:
+    """Each branch globs for its own file, in a folder that has them all."""
+    (data := folder / "data").mkdir()
+    for number in range(size):
+        (data / f"{number}_a.csv").touch()
+    pipe = callq.Pipeline(folder / "store")
+    pipe.target(name="found", map={"n": range(size)})(lambda n: glob.glob(f"{data}/{n}_*.csv"))
+    pipe.make()
+    return {"check": timed(pipe.make)}
+
+
+def ageing(folder: Path) -> dict[str, float]:
+    """Builds of 20 branches in this process, each with other code. Five are timed at each age."""
+    times = []
+    for age in range(AGES[1]):
+        pipe = callq.Pipeline(folder / "store")
+        pipe.target(name="a", map={"n": range(20)})(lambda n, age=age: n * age)
+        times.append(timed(lambda pipe=pipe: pipe.make(max_workers=0)))
+    return {f"build {age}": statistics.median(times[age - 5 : age]) for age in AGES}
 
 
 def watching(folder: Path) -> dict[str, float]:
@@ -108,7 +132,11 @@ def main() -> None:
     check, build = large["callq, up to date"], large["callq, first build"]
     print(f"\ncheck / joblib's hits: {check / large['joblib, hits']:.2f} (under 0.5)")
     print(f"first build / joblib's misses: {build / large['joblib, misses']:.2f} (at most 1.5)")
-    print(f"growth of the check: {check / small['callq, up to date']:.1f} (linear is 10)\n")
+    print(f"growth of the check: {check / small['callq, up to date']:.1f} (linear is 10)")
+    few, many = (medians(lambda folder, size=size: globbing(folder, size), 1) for size in GLOBS)
+    print(f"growth with a glob in each branch: {many['check'] / few['check']:.1f} (linear is 3)")
+    young, old = medians(ageing, rounds=1).values()
+    print(f"build {AGES[1]} / build {AGES[0]}: {old / young:.2f} (flat is 1)\n")
     for name, cost in medians(watching).items():
         print(f"{name:26}{cost:10.2f}")
 
