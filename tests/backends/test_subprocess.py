@@ -69,13 +69,14 @@ def test_a_frozen_app_is_refused_at_once(monkeypatch, backend):
 @pytest.mark.parametrize(
     "patch", ["gevent.monkey.patch_all", "eventlet.monkey_patch"], ids=["gevent", "eventlet"]
 )
-@pytest.mark.parametrize("missing", ["", "pidfd_open"])  # as in conda's builds of Python
+# The first is missing from conda's builds of Python, and both on macOS before Python 3.13.
+@pytest.mark.parametrize("missing", ["", "pidfd_open waitid"])
 def test_it_works_among_green_threads(tmp_path, patch, missing):
     source = f"""
         import {patch.rpartition(".")[0]}
         {patch}()
         import os, time, callq
-        vars(os).pop({missing!r}, None)
+        [delattr(os, name) for name in {missing!r}.split() if hasattr(os, name)]
         def crash():
             if not os.fork():  # it keeps the socket open
                 time.sleep(600)

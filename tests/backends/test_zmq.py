@@ -2,7 +2,7 @@
 
 import subprocess
 
-from support import require, script_command, unavailable
+from support import require, run_script, script_command, unavailable
 
 
 def test_a_full_temporary_folder_is_named(tmp_path):
@@ -17,3 +17,19 @@ def test_a_full_temporary_folder_is_named(tmp_path):
         unavailable("cannot make a mount namespace")
     shown = subprocess.check_output([*private, mount, "-", *script_command(tmp_path, source)])
     assert b"No space left on device in /mnt/callq-" in shown
+
+
+def test_a_worker_ends_quietly_while_a_thread_is_still_reporting(tmp_path):
+    source = """
+        import callq, threading
+        def chatter():
+            reporter = callq.current()._reporter
+            def report():
+                while True:
+                    reporter.report(callq.wire.messages.TIDYING, None)
+            threading.Thread(target=report, daemon=True).start()
+        for _ in range(3):
+            with callq.TaskQueue(2, backend="zmq") as q:
+                [future.result() for future in q.broadcast(chatter)]
+    """
+    assert run_script(tmp_path, source).stderr == ""

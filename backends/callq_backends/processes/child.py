@@ -77,7 +77,7 @@ class Spawned:
     def __init__(self, child: children.Child) -> None:
         self.pid, self.end = child.pid, child.end
         try:
-            self.news = system.exit_notice(child.pid)
+            self.news = system.exit_notice(child.pid, lambda: child.poll() is not None)
         except BaseException:
             child.end()
             raise

@@ -54,7 +54,8 @@ class LokyProcess:
                 # Readable once it has exited, even while its own children hold its pipes.
                 self.exited: Any = self._process.sentinel
                 if sys.platform != "win32":
-                    self.exited = ours.enter_context(system.exit_notice(self.pid))
+                    notice = system.exit_notice(self.pid, lambda: not self._process.is_alive())
+                    self.exited = ours.enter_context(notice)
             except BaseException:
                 children.kill_group(self.pid)
                 self._process.join()

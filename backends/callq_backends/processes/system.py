@@ -6,6 +6,7 @@ import sys
 import threading
 import time
 import weakref
+from collections.abc import Callable
 from contextlib import closing, suppress
 from io import FileIO
 from types import BuiltinFunctionType
@@ -15,18 +16,21 @@ from callq.children import private
 _GREEN_PAUSE = 0.02
 
 
-def exit_notice(pid: int) -> FileIO:
-    """Turns readable when a child exits, even while its own children hold its pipes."""
+def exit_notice(pid: int, has_exited: Callable[[], bool]) -> FileIO:
+    """Turns readable when a child exits, even while its own children hold its pipes.
+
+    `has_exited` is asked where nothing can be waited on. It may reap the child.
+    """
     with suppress(AttributeError, OSError):  # not in every build or sandbox, even on Linux
         return FileIO(os.pidfd_open(pid))
-    return _WatchedExit(pid)
+    return _WatchedExit(pid, has_exited)
 
 
 class _WatchedExit(FileIO):
-    def __init__(self, pid: int) -> None:
+    def __init__(self, pid: int, has_exited: Callable[[], bool]) -> None:
         reading, writing = os.pipe()
         super().__init__(reading)
-        ends = pid, private(FileIO(writing, "w"))
+        ends = pid, has_exited, private(FileIO(writing, "w"))
         self._watcher = threading.Thread(target=_watch, args=ends, name="callq-exit", daemon=True)
         self._watcher.start()
 
@@ -35,10 +39,10 @@ class _WatchedExit(FileIO):
         super().close()
 
 
-def _watch(pid: int, writing: FileIO) -> None:
+def _watch(pid: int, has_exited: Callable[[], bool], writing: FileIO) -> None:
     with writing, suppress(ChildProcessError):
         if has_green_threads():  # a wait in the kernel would stop them all
-            while not _has_exited(pid):
+            while not has_exited():
                 time.sleep(_GREEN_PAUSE)
         elif sys.platform == "darwin":  # whose waitid also returns for a stopped child
             import select
@@ -48,11 +52,6 @@ def _watch(pid: int, writing: FileIO) -> None:
                 queue.control([event], 1)
         else:
             os.waitid(os.P_PID, pid, os.WEXITED | os.WNOWAIT)
-
-
-def _has_exited(pid: int) -> bool:
-    found = os.waitid(os.P_PID, pid, os.WEXITED | os.WNOWAIT | os.WNOHANG)
-    return found is not None and found.si_code != os.CLD_STOPPED
 
 
 def has_green_threads() -> bool:

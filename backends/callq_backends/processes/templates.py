@@ -166,7 +166,9 @@ class _Copy:
         self._tether = children.Tether(self._pid)
 
     def wait(self, timeout: float) -> None:
-        with system.exit_notice(self._pid) as exited:
+        with system.exit_notice(
+            self._pid, lambda: os.waitpid(self._pid, os.WNOHANG)[0] > 0
+        ) as exited:
             _stirs(exited, timeout)
 
     def end(self) -> None:

@@ -1,6 +1,7 @@
 """The worker's side of the local zmq backend."""
 
 import os
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -17,21 +18,31 @@ from callq_backends.zeromq.ipc_ring import ReplyRing
 
 class ZmqChannel:
     def __init__(self, tokens: int, folder: str, identity: int, ring: ReplyRing) -> None:
-        self.context, self._ring = zmq.Context(), ring
-        orders = frames.socket(self.context, zmq.PULL)
+        self._context, self._ring = zmq.Context(), ring
+        self._sending, self._is_closed = threading.RLock(), False
+        orders = frames.socket(self._context, zmq.PULL)
         orders.bind(f"ipc://{folder}/{identity}")
         self.receive = Gate(tokens, partial(ipc_lines.receive, orders, Decoder())).receive
-        self._replies = frames.socket(self.context, zmq.DEALER)
+        self._replies = frames.socket(self._context, zmq.DEALER)
         self._replies.routing_id = IDENTITY.pack(True, identity)
         self._replies.reconnect_ivl = 1  # the pool may not be listening yet
         self._replies.connect(f"ipc://{folder}/queue")
         ipc_lines.send(self._replies, [])
 
     def send(self, message: Message, final: bool) -> None:
-        receipt = not (final and self._ring.record(message))
-        ipc_lines.send(self._replies, [RECEIPT, message] if receipt else [message])
-        if receipt:
-            self._replies.recv()
+        with self._sending:
+            if self._is_closed:
+                return
+            receipt = not (final and self._ring.record(message))
+            ipc_lines.send(self._replies, [RECEIPT, message] if receipt else [message])
+            if receipt:
+                self._replies.recv()
+
+    def close(self) -> None:
+        """Another thread may be reporting, as the one that answers SIGTERM does."""
+        self._is_closed = True
+        with self._sending:
+            self._context.destroy()
 
 
 @contextmanager
@@ -39,4 +50,4 @@ def connect(tokens: int, ring: int, folder: str, identity: str) -> Iterator[ZmqC
     channel = ZmqChannel(tokens, folder, int(identity), ReplyRing(ring))
     os.close(ring)
     yield channel
-    channel.context.destroy()
+    channel.close()
