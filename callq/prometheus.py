@@ -8,7 +8,7 @@ from typing import Any
 import callq
 
 try:
-    from prometheus_client import Counter, Histogram
+    from prometheus_client import Counter, Histogram, values
     from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
     from prometheus_client.registry import Collector as Base
 except ModuleNotFoundError as error:
@@ -25,17 +25,21 @@ class Collector(Base):
     For a named queue the tasks are this process's own, and carry its pid as the label `client`, so
     that scrapes which reach different web processes never mix their counts.
 
+    With `PROMETHEUS_MULTIPROC_DIR`, the counts of tasks go to that folder, and the registry's
+    `MultiProcessCollector` shows their sum over all processes. This then shows only the rest.
+
     Args:
         prefix: What each metric's name begins with. Two queues in one registry need two.
     """
 
     def __init__(self, queue: "callq.TaskQueue", prefix: str = "callq") -> None:
         self._queue, self._prefix = queue, prefix
-        self._tasks = _Tasks(prefix, queue.name is not None)
+        self._is_summed = values.ValueClass is not values.MutexValue
+        self._tasks = _Tasks(prefix, by_client=queue.name is not None and not self._is_summed)
         queue.add_observer(self._tasks.observe)  # not this object, which would keep the queue
 
     def collect(self) -> Iterator[Metric]:
-        for metric in self._tasks.metrics:
+        for metric in () if self._is_summed else self._tasks.metrics:
             yield from metric.collect()
         status, prefix = self._queue.status(), self._prefix
         yield GaugeMetricFamily(f"{prefix}_pending_tasks", "Tasks that wait", status.pending)
@@ -54,13 +58,13 @@ class Collector(Base):
 
 
 class _Tasks:
-    def __init__(self, prefix: str, is_named: bool) -> None:
-        labels = ["function", "client"] if is_named else ["function"]
+    def __init__(self, prefix: str, by_client: bool) -> None:
+        labels = ["function", "client"] if by_client else ["function"]
 
         def make(kind: Any, name: str, text: str, *more: str, **options: Any) -> Any:
             return kind(name, text, [*labels, *more], prefix, registry=None, **options)
 
-        self._is_named = is_named
+        self._by_client = by_client
         self._items: Tally[tuple[str, int]] = Tally()
         self.metrics = (
             make(Counter, "tasks", "Tasks that have ended", "status"),
@@ -73,7 +77,7 @@ class _Tasks:
         if not isinstance(event, callq.TaskEvent):
             return
         ended, waits, runs, batches = self.metrics
-        labels = (event.name, os.getpid()) if self._is_named else (event.name,)
+        labels = (event.name, os.getpid()) if self._by_client else (event.name,)
         ended.labels(*labels, event.status).inc()
         waits.labels(*labels).observe(event.waited)
         if event.seconds is not None:

@@ -182,6 +182,27 @@ def test_prometheus_gets_counts_histograms_and_gauges(make, gate, name):
     assert [value(f"callq_{each}", labels) for each in (*counts, "batch_size_sum")] == [6, 6, 2, 6]
 
 
+def test_prometheus_shows_each_series_once_over_several_processes(tmp_path):
+    pytest.importorskip("prometheus_client")
+    source = """
+        import callq, subprocess, sys
+        from prometheus_client import CollectorRegistry, generate_latest, multiprocess
+        registry = CollectorRegistry()
+        multiprocess.MultiProcessCollector(registry)
+        with callq.TaskQueue(1, name="pool") as q:
+            registry.register(callq.prometheus.Collector(q))
+            q.submit(abs, -1).result()
+            if not sys.argv[1:]:
+                subprocess.run([sys.executable, __file__, "second"], stdout=subprocess.DEVNULL)
+        print(generate_latest(registry).decode())
+    """
+    env = {"PROMETHEUS_MULTIPROC_DIR": str(tmp_path), "TMPDIR": str(tmp_path)}
+    lines = run_script(tmp_path, source, env=env).stdout.strip().splitlines()
+    assert len(set(lines)) == len(lines)
+    assert 'callq_tasks_total{function="abs",status="success"} 2.0' in lines
+    assert "callq_pending_tasks 0.0" in lines
+
+
 def test_cancel_all_stops_what_waits_and_what_runs_and_keeps_the_queue(make, gate, name):
     q = make(name=name)
     running, setup, view = q.submit(gate.hold), q.setup(dict), q.options(priority=1)
