@@ -41,7 +41,10 @@ async def use(q: callq.TaskQueue) -> None:
     q.resource(Embedder, 1)  # error
     q.submit(model.embedd, ["a"])  # error
     q.submit(model.embed, "a")  # error
+    q.swap(model, connect, name="large")
     q.swap(model, Embedder, 1)  # error
+    q.swap(model, total, [1])  # error
+    q.swap("not a handle", Embedder, "large")  # error
 
     embed = q.options(deadline=2).batched(model.embed, max_size=32)
     assert_type(await embed.submit("a"), float)

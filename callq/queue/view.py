@@ -245,7 +245,13 @@ class View(Submitter, concurrent.futures.Executor):
         return setups.make_resource(self, (factory, args, kwargs))
 
     def swap(
-        self, handle: object, factory: Callable[P, object], /, *args: P.args, **kwargs: P.kwargs
+        self,
+        handle: T,
+        # As a union, so that mypy takes T from the handle alone and does not widen it to fit.
+        factory: Callable[P, T] | Callable[P, Awaitable[T]],
+        /,
+        *args: P.args,
+        **kwargs: P.kwargs,
     ) -> Future[None]:
         """Replace a resource with `factory(*args, **kwargs)`, on one worker at a time.
 

@@ -189,9 +189,9 @@ class Resources(Base):
     def test_a_swap_can_time_out_or_be_interrupted(self, make: Make, gate: Gate) -> None:
         q = make(2, needs="interrupts")
         model, before = q.resource(Model, "old"), pids(q)
-        late = q.options(timeout=0.05).swap(model, time.sleep, 600)
+        late = q.options(timeout=0.05).swap(model, lambda: Model(gate.hold("late")))
         assert isinstance(late.exception(), callq.TaskTimeout)
-        stuck = q.swap(model, gate.hold)
+        stuck = q.swap(model, lambda: Model(gate.hold()))
         gate.wait_for()
         assert stuck.interrupt()
         assert isinstance(stuck.exception(), callq.TaskInterrupted)
