@@ -6,6 +6,7 @@ and calls `notice` before it touches that state.
 """
 
 import os
+import sys
 from _thread import RLock
 from collections.abc import Callable
 
@@ -26,6 +27,15 @@ def notice() -> None:
     """Returns once all state is this process's own. Unless this is a new fork, it costs a call."""
     if (pid := os.getpid()) != _pid:
         holding(_locks.setdefault(pid, RLock()), _renew, pid)
+
+
+def is_imminent() -> bool:
+    """Whether this is uWSGI's master, which is to fork once it has loaded the app.
+
+    It does so without taking the GIL, so a fork hangs for good if another thread held that.
+    """
+    worker_id = getattr(sys.modules.get("uwsgi"), "worker_id", None)
+    return worker_id is not None and worker_id() == 0
 
 
 def _renew(pid: int) -> None:

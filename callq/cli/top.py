@@ -57,13 +57,21 @@ def _sample(name: str | None) -> dict[int, Sample]:
     from callq.named.messages import Hello
     from callq.wire.requests import GetStatus
 
-    samples, root = [], folders.users_folder()
-    for path in root.glob("*") if folders.check(root) else ():
-        with suppress(EOFError, OSError), folders.Folder(path).connect() as end:
-            end.settimeout(_PATIENCE)
-            (welcome,) = (line := Line(end)).ask(Hello(0))
+    def give_up() -> None:
+        if time.monotonic() > began + _PATIENCE:
+            raise TimeoutError
+
+    samples, root = [], folders.users_folder(folders.temporary_folder())
+    deleted = folders.deleted(root)
+    for each in {*folders.listed(root), *deleted}:
+        with (
+            suppress(EOFError, OSError),
+            folders.connect(root / each, deleted.get(each, {})) as end,
+        ):
+            began, line = time.monotonic(), Line(end)
+            (welcome,) = line.ask(Hello(0), give_up)
             if name is None or name.strip().casefold() == welcome.name.casefold():
-                (answer,) = line.ask(GetStatus(0, 0))
+                (answer,) = line.ask(GetStatus(0, 0), give_up)
                 about = welcome.name, welcome.project, welcome.pid, welcome.clients
                 samples.append(Sample(*about, answer.value, time.monotonic()))
     return {sample.pid: sample for sample in sorted(samples, key=lambda sample: sample[:3])}

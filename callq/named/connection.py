@@ -15,6 +15,7 @@ import socket
 import threading
 import time
 from collections import deque
+from math import inf
 from typing import Any
 
 from callq import children
@@ -23,14 +24,15 @@ from callq.named import folders
 from callq.named.history import History
 from callq.named.joining import Membership
 from callq.named.line import Line, Shortcut
-from callq.named.messages import Plan, Welcome, encode
-from callq.named.outstanding import Outstanding
+from callq.named.messages import Imported, Plan, Welcome, encode
+from callq.named.outstanding import LATE_SECONDS, Outstanding, overdue
 from callq.pool import BackgroundMailbox
 from callq.wire import notices, requests
 from callq.wire.notices import Ended, Notice
 from callq.wire.requests import Submit
 
 _MOST_REQUESTS = 2000  # in one message
+_STALL_SECONDS = 1.5  # without a sign of life from the pool, while a caller waits for an answer
 # No pool is started just to hear one of these.
 _NEED_NO_POOL = {
     requests.Abandon,
@@ -53,7 +55,7 @@ class Connection(BackgroundMailbox):
         """`initializer` is the signature of that call."""
         super().__init__(self._rouse)
         self._name, self._history = plan.name, History()
-        self._membership = Membership(plan, initializer)
+        self._membership = Membership(plan, initializer, self._history)
         self._begin()
 
     def _begin(self) -> None:
@@ -67,11 +69,12 @@ class Connection(BackgroundMailbox):
         self._mask = 0  # what the selector waits for on the line
         self._pid = self._crashes = 0  # the pool's
         self._is_closing = False
+        self._heard_at, self._is_stalled = 0.0, False  # the pool's last sign of life
 
     # In the caller's threads.
 
     def open(self) -> None:
-        folders.check(folders.users_folder())
+        folders.check(self._membership.root)
 
     def start(self) -> None:
         try:
@@ -93,6 +96,11 @@ class Connection(BackgroundMailbox):
         # The task must not overtake a request. The thread ends a shortcut before it takes any.
         if (shortcut := self._shortcut) is None or self._requests or not shortcut.take(request):
             self.post(request)
+
+    def is_stalled(self, asked_at: float) -> bool:
+        if time.monotonic() > max(asked_at, self._heard_at) + _STALL_SECONDS:
+            self._is_stalled = True  # so that later callers need not wait as long
+        return self._is_stalled
 
     def _rouse(self) -> None:
         if self._bell is None:  # a fork starts no thread until it uses the queue
@@ -159,16 +167,17 @@ class Connection(BackgroundMailbox):
         finally:
             self._watches.clear()
             self._requests.clear()
-            self._history = History()
+            self._history.clear()
             self._tell(notices.Closed(0, self._crashes, error))
             self._receivers.clear()
 
     def _step(self) -> None:
-        line = self._line
-        shortcut = None if line is None or line.unsent else Shortcut(line.socket, self._rouse)
+        line, due = self._line, max(self._outstanding.next_overdue(), self._heard_at + LATE_SECONDS)
+        timeout = None if due == inf else min(due - time.monotonic(), 86400.0)
+        shortcut = None if line is None or line.unsent else Shortcut(line.socket, self._rouse, due)
         # The flag first and the deque second; a caller does the two the other way round.
         self._asleep, self._shortcut = True, shortcut
-        ready = self._selector.select(0 if self._requests else None)
+        ready = self._selector.select(0 if self._requests else timeout)
         self._asleep, self._shortcut = False, None
         if shortcut and (task := shortcut.end()):
             self._outstanding.note_task(task)
@@ -181,8 +190,21 @@ class Connection(BackgroundMailbox):
             self._requests.appendleft(task)
         if is_lost:
             self._lose(WorkerCrashed(self._membership.note_death(self._pid), pid=self._pid))
+            if self._membership.is_hidden and not self._is_closing:
+                self._connect()  # or a newcomer might start afresh, beside us
+        # It asks the socket again, since this process may be the one that was stopped.
+        elif due <= time.monotonic() and not self._selector.select(0):
+            self._end_overdue()
         if self._requests:
             self._send()
+
+    def _end_overdue(self) -> None:
+        if (now := time.monotonic()) >= self._heard_at + LATE_SECONDS:
+            for notice in self._outstanding.take_overdue(now):
+                self._tell(notice)
+
+    def _note_life(self) -> None:
+        self._heard_at, self._is_stalled = time.monotonic(), False
 
     def _serve(self, ready: list[tuple[selectors.SelectorKey, int]]) -> bool:
         """Returns False if the pool has died."""
@@ -190,6 +212,7 @@ class Connection(BackgroundMailbox):
             if key.fileobj is self._ringing:
                 self._ringing.recv(4096)
             elif self._line is not None:
+                self._note_life()
                 if mask & selectors.EVENT_WRITE:
                     self._flush(self._line)
                 try:
@@ -222,6 +245,8 @@ class Connection(BackgroundMailbox):
         else:
             self._line.unsent += encode(batch) if batch else ()
             self._flush(self._line)
+            if count == _MOST_REQUESTS and not self._line.unsent:  # it is we who are behind
+                self._note_life()
 
     def _note(self, request: Any) -> list[Any]:
         """Returns what the pool should hear of it."""
@@ -231,10 +256,10 @@ class Connection(BackgroundMailbox):
             case requests.Join():  # `Hello` has said it
                 return []
             case requests.SetUp():
-                self._membership.note_imports()
+                return [Imported(0, self._membership.note_imports()), request]
             case requests.Swap():
-                self._membership.note_imports()
-                return [*self._note_the_dropped(), request]
+                imported = Imported(0, self._membership.note_imports())
+                return [imported, *self._note_the_dropped(), request]
             case requests.Release():
                 self._tell(notices.Released(0, request.id))
                 return [] if self._history.holds(request.key) else [request]
@@ -260,11 +285,22 @@ class Connection(BackgroundMailbox):
 
     def _connect(self) -> BaseException | None:
         """Returns why there is no pool, if there is none."""
-        history = self._history
-        if type(self._requests[0]) is requests.Join:
+        history, expired = self._history, set[int]()
+
+        def keep_deadlines() -> None:
+            if not self.is_own_thread():
+                raise SystemExit
+            for request in self._requests.copy():
+                task: Any = getattr(request, "task", request)
+                is_late = type(task) is Submit and (task.expires or inf) < time.monotonic()
+                if is_late and task.id not in expired:
+                    expired.add(task.id)
+                    self._tell(overdue(task))
+
+        if self._requests and type(self._requests[0]) is requests.Join:
             history.note(self._requests[0])
         try:
-            line, said = self._membership.join(history)
+            line, said = self._membership.join(keep_deadlines)
         except (CallqError, OSError) as cause:
             if not self.is_own_thread():
                 raise SystemExit from None
@@ -276,9 +312,13 @@ class Connection(BackgroundMailbox):
             raise SystemExit
         welcome: Welcome = said[0]
         line.socket.setblocking(False)
-        line.unsent += encode(history.retell(welcome.missing))
+        line.unsent += encode(
+            [Imported(0, self._membership.sources), *history.retell(welcome.missing)]
+        )
         self._mask = self._selector.register(line.socket, selectors.EVENT_READ).events
         self._line, self._pid = line, welcome.pid
+        self._note_life()
+        self._flush(line)
         if not any(type(each) is requests.Resize for each in self._requests.copy()):
             self._tell(notices.Resized(0, welcome.size))
         self._hear(said[1:])
@@ -306,6 +346,7 @@ class Connection(BackgroundMailbox):
     def _lose(self, error: BaseException | None) -> None:
         """There is no pool any more, so nothing that it was asked will be answered."""
         self._hang_up()
+        self._note_life()
         for id in self._outstanding.tasks:
             self._history.forget(id)
         for notice in self._outstanding.give_up(error):

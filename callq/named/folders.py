@@ -1,16 +1,20 @@
 """Where named pools are found, and what keeps one alive.
 
-    <temporary folder>/callq-<user id>/<key>-<random>/
-        socket  log  founding  lineage  variables  sources  state  step-<id>...
+    <temporary folder>/callq-<user id>/<key>-<number>/
+        record  state  log  socket
 
 The key is a digest of the name, the parameters, the interpreter and the project's folder. Pools of
 one key stand side by side when the code has changed, until the old one's clients have gone.
 
-Three kinds of `flock` order everything, and the kernel drops each however its holder ends:
+The pool and each of its clients keep the files open, so a cleaner can take only their names. On
+Linux a newcomer then finds them among other processes' descriptors.
 
-    the user's folder   held while a pool is chosen, started or removed, so only one process does
-    a pool's folder     shared by its clients and their forks: the pool stays while any has it
-    its log             held by the pool's process, and so shows whether that is running
+The kernel drops each of the two locks however its holder ends. Nobody waits for one that a client
+holds, since that client may be stopped.
+
+    the record   shared by the clients and their forks, as a lease. Whoever gets it alone may end
+                 the pool, which is done by emptying the record.
+    the log      held by the pool's process, and so shows whether that is running
 """
 
 import fcntl
@@ -20,16 +24,36 @@ import socket
 import stat
 import tempfile
 import time
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, closing, contextmanager, suppress
+from io import FileIO
 from pathlib import Path
+from typing import TypeAlias
 
 from callq import children
 from callq.errors import CallqError
 
+FILES = "record", "state", "log"
+Deleted: TypeAlias = Mapping[str, str]  # by a deleted file's name: a path that still opens it
 
-def users_folder() -> Path:
-    return Path(tempfile.gettempdir(), f"callq-{os.geteuid()}").absolute()
+_GONE = " (deleted)"  # how Linux ends the link to such a file
+_LONGEST_ADDRESS = 103  # on macOS
+
+
+def temporary_folder() -> Path:
+    """As `tempfile` chooses it, except that one which is full or missing is not passed over."""
+    named = [os.environ.get(name) for name in ("TMPDIR", "TEMP", "TMP")]
+    usual = [*map(os.path.abspath, filter(None, named)), "/tmp", "/var/tmp", "/usr/tmp"]
+    if tempfile.tempdir and (chosen := os.fsdecode(tempfile.tempdir)) not in (*usual, os.getcwd()):
+        usual.insert(0, chosen)
+    for path in usual:
+        if os.access(path if os.path.exists(path) else os.path.dirname(path), os.W_OK | os.X_OK):
+            return Path(path).resolve()
+    return Path.cwd()
+
+
+def users_folder(temporary: Path) -> Path:
+    return temporary / f"callq-{os.geteuid()}"
 
 
 def check(root: Path) -> bool:
@@ -46,131 +70,198 @@ def check(root: Path) -> bool:
     return True
 
 
-class Lock:
-    """An open file or folder, which can be locked."""
-
-    def __init__(self, path: Path, flags: int = os.O_RDONLY) -> None:
-        self.descriptor = os.open(path, flags | os.O_NOFOLLOW, 0o600)
-
-    def take(self, how: int = fcntl.LOCK_EX) -> None:
-        fcntl.flock(self.descriptor, how)
-
-    def release(self) -> None:
-        fcntl.flock(self.descriptor, fcntl.LOCK_UN)
-
-    def close(self) -> None:
-        if (descriptor := self.descriptor) >= 0:
-            self.descriptor = -1
-            os.close(descriptor)
+def make(path: Path) -> None:
+    """A pool's folder, and the user's around it."""
+    path.parent.mkdir(0o700, parents=True, exist_ok=True)
+    check(path.parent)
+    path.mkdir(0o700, exist_ok=True)
 
 
-@contextmanager
-def _locked(path: Path) -> Iterator[Lock]:
-    """Raises BlockingIOError if anyone else has a lock on it."""
-    with children.no_forks:
-        lock = children.private(Lock(path))
+def listed(root: Path) -> list[str]:
+    with suppress(FileNotFoundError):
+        return sorted(path.name for path in root.iterdir() if path.is_dir()) if check(root) else []
+    return []
+
+
+def deleted(root: Path) -> dict[str, Deleted]:
+    """By a pool's folder: the files that were deleted from it, and that some process has open."""
+    found: dict[str, dict[str, str]] = {}
+    for process in Path("/proc").glob("[0-9]*"):
+        with suppress(OSError):
+            if os.path.samefile(process / "ns/mnt", "/proc/self/ns/mnt"):  # else /tmp is another
+                for name, files in _deleted_by(process, root).items():
+                    if "record" not in files or os.path.getsize(files["record"]):  # or it has ended
+                        found.setdefault(name, {}).update(files)
+    return dict(found)
+
+
+def _deleted_by(process: Path, root: Path) -> dict[str, dict[str, str]]:
+    found: dict[str, dict[str, str]] = {}
+    for number in os.listdir(process / "fd"):
+        with suppress(OSError):
+            target = os.readlink(link := f"{process}/fd/{number}")
+            if target.startswith(f"{root}/") and target.endswith(_GONE):
+                file = Path(target.removesuffix(_GONE))
+                found.setdefault(file.parent.name, {})[file.name] = link
+    return found
+
+
+def _open(path: Path, others: Deleted) -> FileIO:
     try:
-        lock.take(fcntl.LOCK_EX | fcntl.LOCK_NB)
-        yield lock
-    finally:
-        lock.close()
-
-
-def _is_held(path: Path) -> bool:
-    try:
-        with _locked(path):
-            return False
+        return FileIO(path, "r+")
     except FileNotFoundError:
-        return False
+        if path.name not in others:
+            raise
+    file = FileIO(others[path.name], "r+")
+    # That descriptor may have been reused since, and it may be another user's.
+    is_same = os.readlink(f"/proc/self/fd/{file.fileno()}") == f"{path}{_GONE}"
+    if not is_same or os.fstat(file.fileno()).st_uid != os.geteuid():
+        file.close()
+        raise FileNotFoundError(path)
+    return file
+
+
+def _try_lock(file: FileIO, how: int) -> bool:
+    try:
+        fcntl.flock(file, how | fcntl.LOCK_NB)
     except BlockingIOError:
-        return True
-
-
-@contextmanager
-def turn(root: Path) -> Iterator[None]:
-    """Hold the user's folder. It is made for this, and removed afterwards if it is empty."""
-    while True:
-        with ExitStack() as held:
-            with suppress(FileExistsError):
-                root.mkdir(0o700)
-            try:
-                check(root)
-                lock = held.enter_context(_locked(root))
-                if not (check(root) and os.path.samestat(os.fstat(lock.descriptor), root.lstat())):
-                    continue
-            except FileNotFoundError:  # whoever had the last turn has removed it
-                continue
-            except BlockingIOError:  # under gevent, waiting in `flock` could stop its holder too
-                time.sleep(0.005)
-                continue
-            held.callback(_remove_if_empty, root)
-            yield
-            return
-
-
-def _remove_if_empty(folder: Path) -> None:
-    with suppress(OSError):
-        folder.rmdir()
+        return False
+    return True
 
 
 class Folder:
-    """One pool's."""
+    """One pool's open files."""
 
-    def __init__(self, path: Path) -> None:
-        self.path, self.log, self.sources = path, path / "log", str(path / "sources")
-        self.founding, self.lineage = path / "founding", path / "lineage"
-        self.variables = path / "variables"
+    def __init__(self, path: Path, record: FileIO, state: FileIO, log: FileIO) -> None:
+        self.path, self.record, self.state, self.log = path, record, state, log
+        self._lease: FileIO | None = None  # the record again, since a lock belongs to an opening
+        self._socket_file: int | None = None
+
+    @classmethod
+    def open(cls, path: Path, others: Deleted) -> "Folder":
+        """Raises FileNotFoundError."""
+        with ExitStack() as opened:
+            files = [opened.enter_context(_open(path / name, others)) for name in FILES]
+            (folder := cls(path, *files))._lease = _open(path / "record", others)
+            opened.pop_all()
+        return folder
+
+    @classmethod
+    def create(cls, path: Path) -> "Folder":
+        make(path)
+        for name in FILES:
+            (path / name).touch(0o600)
+        return cls.open(path, {})
+
+    def close(self) -> None:
+        for file in filter(None, (self._lease, self.record, self.state, self.log)):
+            file.close()
+
+    def is_same(self, path: Path) -> bool:
+        """Whether this is the pool that has that folder now."""
+        with suppress(FileNotFoundError):
+            return os.path.samestat(os.fstat(self.record.fileno()), (path / "record").stat())
+        return path == self.path
+
+    @property
+    def has_ended(self) -> bool:
+        return not os.fstat(self.record.fileno()).st_size
+
+    @property
+    def is_nameless(self) -> bool:
+        return not all(os.fstat(file.fileno()).st_nlink for file in (self.record, self.state))
 
     def is_running(self) -> bool:
-        return _is_held(self.log)
+        try:
+            os.lockf(self.log.fileno(), os.F_TEST, 0)
+        except (BlockingIOError, PermissionError):
+            return True
+        return False
+
+    def last_words(self) -> str:
+        start = max(os.fstat(self.log.fileno()).st_size - 4000, 0)
+        return os.pread(self.log.fileno(), 4000, start).decode(errors="replace").strip()
+
+    # The lease.
+
+    def take_lease(self) -> bool:
+        """Keep the pool alive until this is closed, here and in each fork. False if it ended."""
+        assert self._lease is not None
+        for _ in range(200):  # anyone who has it alone soon lets go, unless they are stopped
+            if _try_lock(self._lease, fcntl.LOCK_SH):
+                return not self.has_ended
+            time.sleep(0.005)
+        return False
+
+    def drop_lease(self) -> None:
+        if self._lease is not None:
+            self._lease.close()
 
     def is_in_use(self) -> bool:
-        return _is_held(self.path)
-
-    def lease(self) -> Lock:
-        """Keep the pool alive until this is closed, here and in every fork."""
-        (lock := Lock(self.path)).take(fcntl.LOCK_SH)
-        return lock
-
-    def remove(self) -> None:
-        """It is renamed first, since its process may be about to save something there."""
-        with suppress(OSError):
-            shutil.rmtree(self.path.rename(self.path.with_suffix(".gone")), ignore_errors=True)
-
-    def listen(self) -> socket.socket:
-        (self.path / "socket").unlink(missing_ok=True)
-        with self._address() as address:
-            return socket.create_server(address, family=socket.AF_UNIX, backlog=socket.SOMAXCONN)
-
-    def connect(self) -> socket.socket:
-        with children.no_forks:  # a copy in a fork would hide this process's death from the pool
-            end = children.private(socket.socket(socket.AF_UNIX))
-        try:
-            end.settimeout(None)
-            with self._address() as address:
-                end.connect(address)
-        except BaseException:
-            end.close()
-            raise
-        return end
+        """It may seem so while another newcomer asks the same."""
+        if is_free := _try_lock(self.record, fcntl.LOCK_EX):
+            fcntl.flock(self.record, fcntl.LOCK_UN)
+        return not is_free
 
     @contextmanager
-    def _address(self) -> Iterator[str]:
-        """A socket's path may have only about 100 bytes. Linux has a short way to any folder."""
-        folder = Lock(self.path)
-        try:
-            short = f"/proc/self/fd/{folder.descriptor}"
-            yield f"{short if os.path.isdir(short) else self.path}/socket"
-        finally:
-            folder.close()
+    def once_unused(self) -> Iterator[None]:
+        fcntl.flock(self.record, fcntl.LOCK_EX)
+        yield
+        fcntl.flock(self.record, fcntl.LOCK_UN)
+
+    def end_if_unused(self) -> bool:
+        """Returns whether it did. Nobody can then find or join this pool."""
+        if not _try_lock(self.record, fcntl.LOCK_EX):
+            return False
+        self.record.truncate(0)
+        if self.is_same(self.path):
+            remove(self.path)
+        fcntl.flock(self.record, fcntl.LOCK_UN)
+        return True
+
+    # The socket.
+
+    def listen(self) -> socket.socket:
+        make(self.path)
+        (self.path / "socket").unlink(missing_ok=True)
+        with _address(self.path) as address:
+            end = socket.create_server(address, family=socket.AF_UNIX, backlog=socket.SOMAXCONN)
+            if hasattr(os, "O_PATH"):  # so that it can be found if it is deleted
+                self._socket_file = os.open(address, os.O_PATH)
+        return end
 
 
-def sweep(root: Path) -> list[Folder]:
-    """During a `turn`: remove the folders of pools that have died unused, and return the rest."""
-    kept = []
-    for folder in map(Folder, sorted(filter(Path.is_dir, root.iterdir()))):
-        if folder.is_running() or folder.is_in_use():
-            kept.append(folder)
+def remove(path: Path) -> None:
+    """It is renamed first, so that its name is free at once, and nobody sees it half empty."""
+    with suppress(OSError):
+        shutil.rmtree(path.rename(path.with_name(f"{os.urandom(8).hex()}.gone")))
+    with suppress(OSError):
+        path.parent.rmdir()
+
+
+def connect(path: Path, others: Deleted) -> socket.socket:
+    with children.no_forks:  # a copy in a fork would hide this process's death from the pool
+        end = children.private(socket.socket(socket.AF_UNIX))
+    with ExitStack() as on_failure:
+        on_failure.enter_context(closing(end)).settimeout(0.05)
+        if "socket" in others:
+            end.connect(others["socket"])
         else:
-            folder.remove()
-    return kept
+            with _address(path) as address:
+                end.connect(address)
+        on_failure.pop_all()
+    return end
+
+
+@contextmanager
+def _address(path: Path) -> Iterator[str]:
+    """A socket's path may have only about 100 bytes. Linux has a short way to any folder."""
+    folder = os.open(path, os.O_RDONLY)
+    try:
+        short = f"/proc/self/fd/{folder}"
+        address = f"{short if os.path.isdir(short) else path}/socket"
+        if len(os.fsencode(address)) > _LONGEST_ADDRESS:
+            raise CallqError(f"{address} is too long for a socket; set TMPDIR to a shorter path")
+        yield address
+    finally:
+        os.close(folder)

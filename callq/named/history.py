@@ -15,6 +15,9 @@ from callq.wire.requests import Configure, Join, Release, SetUp, Share, Swap, Un
 
 class History:
     def __init__(self) -> None:
+        self.clear()
+
+    def clear(self) -> None:
         self.initializer = Step(None, None, ())
         self.failure: Reply | None = None  # why there is no initializer
         self.swaps: dict[int, Swap] = {}  # that have not ended
@@ -22,8 +25,8 @@ class History:
         self._shares: dict[int, Share] = {}
         self._setups: dict[int, SetUp] = {}  # by id, with the builds of resources
 
-    def hello(self) -> Hello:
-        return Hello(0, self._settings, list(self._shares))
+    def hello(self, lineage: str | None) -> Hello:
+        return Hello(0, self._settings, list(self._shares), lineage)
 
     def retell(self, shares: Iterable[int]) -> list[Share | SetUp]:
         """For a pool that lacks these shared objects."""

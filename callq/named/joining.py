@@ -1,175 +1,294 @@
-"""Finding the pool that a client belongs to, and starting its process if that is not running."""
+"""Finding the pool that a client belongs to, and starting its process if that is not running.
 
-import fcntl
+No step waits for another client, which may be stopped. A new pool's folder is made under another
+name, and one `rename` decides between clients that found no pool. Anyone who has a pool's files
+can start its process, and of those started, the one that gets the lock on the log stays.
+"""
+
+import errno
 import logging
 import os
-import subprocess
 import sys
 import time
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, closing, suppress
+from itertools import count
 from pathlib import Path
 from typing import Any
 
-from callq import _compat, children
-from callq.backend import WORKER_VARIABLE
+from callq import children
 from callq.errors import CallqError
-from callq.named import folders, state
-from callq.named.folders import Folder, Lock
+from callq.named import folders, starting
+from callq.named.folders import Deleted, Folder
 from callq.named.history import History
 from callq.named.line import Line
-from callq.named.messages import Founding, Plan
+from callq.named.messages import Founding, Plan, Refusal
+from callq.named.record import Record
+from callq.named.state import FOUNDING, Index, State
 from callq.shipping import sources
 from callq.shipping.environment import OF_THE_SESSION
 from callq.shipping.objects.changes import digest
+from callq.shipping.sources import Source
 from callq.wire.messages import PROTOCOL
 
-_PATIENCE = 10.0  # for a dying pool's process to let go of its folder
-_DYING_SECONDS = 1.0  # the same, once its socket has closed
+_PATIENCE = 30.0  # for a pool's process to answer
+_DYING_SECONDS = 1.0  # for one whose socket has closed to let go of its log
+_SEARCH_SECONDS = 0.5  # between searches for a socket that has been deleted
+_MOST_ROUNDS = 50
+_ABANDONED_SECONDS = 600.0  # after which a folder that is being made never will be
 
-# It forks at once, so that it is nobody's child: a web server reaps its own, and may take their
-# exit codes for its workers'. Nothing here is text from the user: that comes as arguments.
-_BOOT = (
-    "import os, sys; os.fork() and os._exit(0); sys.path += sys.argv[3:]; "
-    "from callq.named.server import main; main(*sys.argv[1:3])"
-)
+Joined = tuple[Line, list[Any]]  # the line, and what the pool has said on it so far
 
 
 class Membership:
-    def __init__(self, plan: Plan, initializer: bytes) -> None:
-        self._plan, self._project = plan, os.getcwd()
+    def __init__(self, plan: Plan, initializer: bytes, history: History) -> None:
+        self._plan, self._project, self._history = plan, os.getcwd(), history
         self._key = _key(plan, self._project, initializer)
-        self._sources = sources.loaded()  # now, while they are the files that were imported
+        self._temporary = folders.temporary_folder()
+        self.sources = sources.loaded()  # now, while they are the files that were imported
         self._lineage, self._variables = _lineage(), _variables()
         self._folder: Folder | None = None
-        self._lease: Lock | None = None
-        self._gone_by = 0.0  # when a pool that was seen to die will have let go of its folder
+        self._gone_by = 0.0  # when a pool that was seen to die will have let go of its log
+        self._on_wait: Callable[[], None] = lambda: None
 
-    def join(self, history: History) -> tuple[Line, list[Any]]:
-        """Returns the line, and what the pool has said on it so far."""
-        deadline = time.monotonic() + _PATIENCE
-        while True:
-            with folders.turn(root := folders.users_folder()):
-                folder = self._find(root, history) or self._found(root, history)
-                self._enter(folder)
-                if is_ours := not folder.is_running():
-                    _start(folder)
-            try:
-                with ExitStack() as on_failure:
-                    line = Line(on_failure.enter_context(folder.connect()))
-                    said = line.ask(history.hello())
-                    on_failure.pop_all()
-                    return line, said
-            except (EOFError, OSError) as error:
-                if is_ours or time.monotonic() > deadline:
-                    raise CallqError(f"its process ended at once{self._last_words()}") from error
-            time.sleep(0.01)
+    @property
+    def root(self) -> Path:
+        return folders.users_folder(self._temporary)
 
-    def _find(self, root: Path, history: History) -> Folder | None:
+    @property
+    def is_hidden(self) -> bool:
+        """Whether a newcomer may be unable to find the pool's files unless its process runs."""
+        return self._folder is not None and self._folder.is_nameless
+
+    def join(self, on_wait: Callable[[], None]) -> Joined:
         """A fork stays with its parent's pool, whose code it has, unless it is another user now."""
-        present = folders.sweep(root)
-        if self._folder is not None and any(each.path == self._folder.path for each in present):
-            return self._folder
-        named = [each for each in present if each.path.name.startswith(self._key)]
-        in_use = [each for each in named if each.is_in_use()]
-        left = [each for each in named if each not in in_use and self._is_kin(each)]
+        self._on_wait = on_wait
+        if (folder := self._folder) is not None:
+            is_ours = folder.path.parent == self.root and not folder.has_ended
+            if is_ours and (joined := self._greet(folder, None)):
+                return joined
+            self._folder = None
+            folder.close()
+        for _ in range(_MOST_ROUNDS):
+            seen: list[Folder] = []  # kept open, to tell a later pool of the same name apart
+            try:
+                if joined := self._join_or_found(seen):
+                    return joined
+            finally:
+                for other in (each for each in seen if each is not self._folder):
+                    other.close()
+            on_wait()
+            time.sleep(os.urandom(1)[0] / 10_000)  # so that two do not meet again
+        raise CallqError(f"a pool is running in {self.root}, but its files have been deleted")
+
+    def _join_or_found(self, seen: list[Folder]) -> Joined | None:
+        """Returns None if another client has founded a pool meanwhile, which may be the one."""
         changes: list[str] = []
-        for folder in (*in_use, *left) if history.failure is None else ():
-            change = sources.difference(folder.sources, self._sources, self._differing(folder))
-            if change is None:
-                return folder
-            changes += [change] if folder in in_use else []
+        for found in self._search(seen):
+            by_use = [(not folder.is_running() or folder.is_in_use(), folder) for folder in found]
+            for is_in_use, folder in sorted(by_use, key=lambda pair: not pair[0]):
+                if joined := self._try(folder, is_in_use, changes if is_in_use else []):
+                    return joined
+        if self._has_missed_one(seen) or (new := self._found(seen)) is None:
+            return None
+        seen.append(new)
+        if self._has_missed_one(seen):
+            new.drop_lease()
+            new.end_if_unused()
+            return None
         if changes:
-            logging.getLogger("callq").warning(
-                "starting another pool named %r, because %s has changed",
-                self._plan.name,
-                changes[0],
-            )
+            message = "starting another pool named %r, because %s has changed"
+            logging.getLogger("callq").warning(message, self._plan.name, changes[0])
+        self._folder = new
+        return self._greet(new, None)
+
+    def _has_missed_one(self, seen: list[Folder]) -> bool:
+        return any(_is_new(path, seen) for path in self._paths(folders.listed(self.root)))
+
+    def _paths(self, names: Iterable[str]) -> list[Path]:
+        """A pool that can start no worker is for nobody else."""
+        key = self._key if self._history.failure is None else None
+        return [self.root / name for name in names if name.partition("-")[0] == key]
+
+    def _search(self, seen: list[Folder]) -> Iterator[list[Folder]]:
+        """This key's pools: first by their names, and then those that have lost their names."""
+        yield _open_all(self._paths(folders.listed(self.root)), {}, seen)
+        deleted = folders.deleted(self.root)
+        _sweep(self.root, deleted)
+        paths = self._paths(sorted({*folders.listed(self.root), *deleted}))
+        yield _open_all([path for path in paths if _is_new(path, seen)], deleted, seen)
+
+    def _try(self, folder: Folder, is_in_use: bool, changes: list[str]) -> Joined | None:
+        if not folder.is_running() and folder.end_if_unused():
+            return None
+        record = Record(folder.record)
+        if not (is_in_use or record.lineage == self._lineage):
+            return None
+        joined, change = None, self._difference(record, record.sources)
+        # A task that uses its own pool must not keep it alive.
+        if change is None and (str(folder.path) == sources.RECORD or folder.take_lease()):
+            joined = self._greet(folder, self._lineage)
+        if joined and (change := self._difference(record, joined[1][0].unsaved)) is None:
+            self._folder = folder
+            return joined
+        if joined:
+            joined[0].socket.close()
+        folder.drop_lease()
+        changes += [change] if change else []
         return None
 
-    def _differing(self, folder: Folder) -> set[str]:
-        try:
-            (theirs,) = state.read(folder.variables)
-        except FileNotFoundError:  # its founder died while making it
-            theirs = {}
-        names = {name for name, _ in theirs.items() ^ self._variables.items()}
-        return names if all(map(OF_THE_SESSION.fullmatch, names)) else names | {sources.EVERY}
+    def _difference(self, record: Record, recorded: Iterable[Source]) -> str | None:
+        names = {name for name, _ in record.variables.items() ^ self._variables.items()}
+        if not all(map(OF_THE_SESSION.fullmatch, names)):
+            names.add(sources.EVERY)
+        return sources.difference(recorded, self.sources, names)
 
-    def _is_kin(self, folder: Folder) -> bool:
-        with suppress(FileNotFoundError):
-            return folder.lineage.read_bytes() == self._lineage
-        return False
-
-    def _found(self, root: Path, history: History) -> Folder:
-        """A pool that can start no worker is found by nobody else."""
-        key = self._key if history.failure is None else "failed"
-        (folder := Folder(root / f"{key}-{os.urandom(4).hex()}")).path.mkdir(0o700)
-        founding = Founding(self._plan, self._project, history.initializer, history.failure)
-        try:
-            state.write(folder.founding, founding)
-            folder.lineage.write_bytes(self._lineage)
-            state.write(folder.variables, self._variables)
-            sources.begin(folder.sources, self._sources)
-        except OSError:
-            folder.remove()
-            raise
+    def _found(self, seen: list[Folder]) -> Folder | None:
+        key = self._key if self._history.failure is None else f"failed{os.urandom(4).hex()}"
+        taken = {folder.path for folder in seen if folder.path.exists() or not folder.has_ended}
+        path = next(each for n in count() if (each := self.root / f"{key}-{n}") not in taken)
+        draft = self.root / f"{os.urandom(8).hex()}.new"
+        with ExitStack() as on_failure:
+            on_failure.callback(folders.remove, draft)
+            try:
+                folder = on_failure.enter_context(closing(Folder.create(draft)))
+                self._write_founding(folder)
+                folder.take_lease()
+                folder.path = draft.rename(path)
+            except OSError as error:  # another client was first, or has just tidied up
+                if error.errno not in (errno.EEXIST, errno.ENOTEMPTY, errno.ENOENT):
+                    raise
+                return None
+            on_failure.pop_all()
         return folder
 
-    def _enter(self, folder: Folder) -> None:
-        sources.append(folder.sources, self._sources)
-        # A task that uses its own pool must not keep it alive.
-        lease = None if folder.sources == sources.RECORD else folder.lease()
-        self._folder, self._lease, earlier = folder, lease, self._lease
-        if earlier is not None:
-            earlier.close()
+    def _write_founding(self, folder: Folder) -> None:
+        first, state = self._history.initializer, State(folder.state)
+        founding = Founding(self._plan, self._project, first.settings, self._history.failure)
+        state.put(FOUNDING, founding)
+        steps = [] if first.setup is None else [first.setup.task.id]
+        for id in steps:
+            state.put(id, first)
+        state.save(Index(steps, [], set(), None), steps)
+        Record(folder.record).begin(self._lineage, self._variables, self.sources)
 
-    def note_imports(self) -> None:
+    def _greet(self, folder: Folder, lineage: str | None) -> Joined | None:
+        """Returns None if the pool has ended, or was left by clients of another lineage."""
+        began = search_at = time.monotonic()
+        was_started, deleted = False, dict[str, Deleted]()
+
+        def wait() -> None:
+            self._on_wait()
+            if time.monotonic() > began + _PATIENCE:
+                raise CallqError(f"its process has not answered for {_PATIENCE:g} s")
+
+        while not folder.has_ended:
+            if not folder.is_running():
+                if was_started:
+                    raise CallqError(f"its process ended at once{_last_words(folder)}")
+                starting.start(folder)
+                was_started, search_at = True, time.monotonic() + _SEARCH_SECONDS
+            with suppress(EOFError, OSError), ExitStack() as on_failure:
+                end = folders.connect(folder.path, deleted.get(folder.path.name, {}))
+                line = Line(on_failure.enter_context(end))
+                said = line.ask(self._history.hello(lineage), wait)
+                if type(said[0]) is Refusal:
+                    return None
+                on_failure.pop_all()
+                return line, said
+            wait()
+            time.sleep(0.005)
+            if time.monotonic() > search_at:
+                deleted, search_at = folders.deleted(self.root), time.monotonic() + _SEARCH_SECONDS
+        return None
+
+    def note_imports(self) -> list[Source]:
         """A set-up may bring code from modules that were imported after the queue was made."""
-        self._sources += (new := sources.loaded(self._sources))
-        if self._folder is not None:
-            sources.append(self._folder.sources, new)
+        self.sources += (new := sources.loaded(self.sources))
+        return new
 
     def note_death(self, pid: int) -> str:
         """Returns what is known of it."""
         self._gone_by = time.monotonic() + _DYING_SECONDS
-        how = f"died{words}" if (words := self._last_words()) else "was killed"
+        words = self._folder and _last_words(self._folder)
+        how = f"died{words}" if words else "was killed"
         return f"the process of the pool {self._plan.name!r} (pid {pid}) {how}"
-
-    def _last_words(self) -> str:
-        with suppress(OSError):
-            if self._folder and (text := self._folder.log.read_text(errors="replace").strip()):
-                return f". Its last lines on stderr:\n{text[-4000:]}"
-        return ""
 
     def leave(self) -> None:
         """If the pool was killed, its last client tidies up."""
-        if self._lease is not None:
-            self._lease.close()
         if (folder := self._folder) is None:
             return
-        with suppress(CallqError, OSError):
+        with closing(folder), suppress(OSError):
+            folder.drop_lease()
             # A dying process lets go of its socket a moment before it lets go of its log.
             while folder.is_running():
-                if folder.is_in_use() or time.monotonic() >= self._gone_by:
+                if time.monotonic() >= self._gone_by or folder.is_in_use():
                     return
                 time.sleep(0.01)
-            with folders.turn(root := folder.path.parent):
-                folders.sweep(root)
+            folder.end_if_unused()
+
+
+def _is_new(path: Path, seen: list[Folder]) -> bool:
+    return not any(folder.is_same(path) for folder in seen)
+
+
+def _open_all(paths: list[Path], deleted: dict[str, Deleted], seen: list[Folder]) -> list[Folder]:
+    found = []
+    for path in paths:
+        with suppress(FileNotFoundError):
+            found.append(Folder.open(path, deleted.get(path.name, {})))
+    seen += found
+    return found
+
+
+def _sweep(root: Path, deleted: dict[str, Deleted]) -> None:
+    """Remove what is left of the pools, of any key, that have died unused."""
+    for name in folders.listed(root):
+        path, others = root / name, deleted.get(name, {})
+        if path.suffix:  # a client is making or removing it
+            with suppress(FileNotFoundError):
+                if time.time() - path.stat().st_mtime > _ABANDONED_SECONDS:
+                    folders.remove(path)
+            continue
+        try:
+            with closing(Folder.open(path, others)) as folder:
+                if not folder.is_running():
+                    folder.end_if_unused()
+        except FileNotFoundError:
+            _remove_remains(path, others)
+
+
+def _remove_remains(path: Path, others: Deleted) -> None:
+    """Some of its files have been deleted, and cannot be found."""
+    if all((path / name).exists() for name in folders.FILES):  # a new pool has just taken its place
+        return
+    try:
+        folders.connect(path, others).close()
+    except OSError:
+        if path.exists():
+            folders.remove(path)
+
+
+def _last_words(folder: Folder) -> str:
+    words = folder.last_words()
+    return words and f". Its last lines on stderr:\n{words}"
 
 
 def _key(plan: Plan, project: str, initializer: bytes) -> str:
+    """It is short, since on macOS a socket's path has little room."""
     interpreter = sys.prefix, os.path.realpath(children.python()), sys.version, sys.flags.optimize
     parameters = plan._replace(name=plan.name.casefold(), variables=())
     variables = [sorted(each.items()) for each in plan.variables]
     whole = PROTOCOL, interpreter, project, parameters, variables, initializer
-    return digest(ascii(whole).encode()).hex()
+    return digest(ascii(whole).encode()).hex()[:16]
 
 
-def _variables() -> dict[str, bytes]:
+def _variables() -> dict[str, str]:
     """Digests, since a value may be a secret."""
-    return {name: digest(os.fsencode(value)) for name, value in os.environ.copy().items()}
+    return {name: digest(os.fsencode(value)).hex() for name, value in os.environ.copy().items()}
 
 
-def _lineage() -> bytes:
+def _lineage() -> str:
     """The same for a web process and the one that its server starts in its place.
 
     Only such a one may take over a pool that has no client left. A program that is started anew
@@ -181,20 +300,4 @@ def _lineage() -> bytes:
         starter: object = parent if is_served else os.getpid()
     except OSError:  # the parent is root, or there is no /proc; a shell makes a group for each run
         starter = parent, os.getpgrp()
-    return digest(ascii((starter, sys.argv, sorted(os.environ.copy().items()))).encode())
-
-
-def _start(folder: Folder) -> None:
-    """It is given a socket that already listens, so that nobody has to wait for one to appear."""
-    command = [children.python(), *_compat.interpreter_flags(), "-P", "-c", _BOOT, str(folder.path)]
-    with children.no_forks, folder.listen() as listener, folder.log.open("wb") as log:
-        fcntl.flock(log, fcntl.LOCK_EX)
-        starter = children.spawn(
-            [*command, str(listener.fileno()), *map(os.path.abspath, sys.path)],
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.DEVNULL,
-            stderr=log,
-            pass_fds=[listener.fileno()],
-            env={**os.environ, WORKER_VARIABLE: "1", sources.VARIABLE: folder.sources},
-        )
-    starter.wait()
+    return digest(ascii((starter, sys.argv, sorted(os.environ.copy().items()))).encode()).hex()

@@ -21,11 +21,10 @@ _READ_SIZE = 1 << 16
 _WHOLE = 2048  # a Unix socket takes all of a write this small, or none of it
 # A program may have put SIGPIPE back to its default, and the pool's death must not end it.
 _QUIETLY = int(getattr(socket, "MSG_NOSIGNAL", 0))
-AT_ONCE = _QUIETLY | int(socket.MSG_DONTWAIT)
 
 
 class Line:
-    """Its two directions may be used by different threads."""
+    """Its socket must not block for long. Its two directions may be used by different threads."""
 
     def __init__(self, end: socket.socket, client: int = 0) -> None:
         _check_user(end)
@@ -39,11 +38,11 @@ class Line:
         unsent = self.unsent
         try:
             if len(unsent) == 1:
-                framing.consume(unsent, self.socket.send(unsent[0], AT_ONCE))
+                framing.consume(unsent, self.socket.send(unsent[0], _QUIETLY))
             elif unsent:
                 pieces = list(islice(unsent, framing.MOST_PIECES))
-                framing.consume(unsent, self.socket.sendmsg(pieces, (), AT_ONCE))
-        except BlockingIOError:
+                framing.consume(unsent, self.socket.sendmsg(pieces, (), _QUIETLY))
+        except (BlockingIOError, TimeoutError):
             pass
         except OSError:  # the other end has gone, or must now, since a message is missing
             unsent.clear()
@@ -65,30 +64,39 @@ class Line:
             items += decode(head, frames, self.client)
         return items
 
-    def ask(self, request: Any) -> list[Any]:
-        """While the socket still blocks. Returns the answer, and any notices that came with it."""
-        self.socket.sendall(b"".join(encode([request])), _QUIETLY)
-        while not (said := self.read()):
-            pass
-        return said
+    def ask(self, request: Any, on_wait: Callable[[], None]) -> list[Any]:
+        """Returns the answer, and any notices that came with it.
+
+        Each time that the socket's timeout passes it calls `on_wait`, which may raise.
+        """
+        self.unsent += encode([request])
+        while True:
+            self.flush()
+            with suppress(TimeoutError):
+                if not self.unsent and (said := self.read()):
+                    return said
+            on_wait()
 
 
 class Shortcut(Claim):
     """A caller's own write of a small task to the socket."""
 
-    __slots__ = ("_socket",)
+    __slots__ = ("_due", "_socket")
     steps = 1
 
-    def __init__(self, end: socket.socket, wake: Callable[[], None]) -> None:
+    def __init__(self, end: socket.socket, wake: Callable[[], None], due: float) -> None:
+        """The sleeper wakes at `due` in any case, which is in time for any later deadline."""
         Claim.__init__(self, wake)
-        self._socket = end
+        self._socket, self._due = end, due
 
     def writes_for(self, request: Submit) -> Iterator[object] | None:
         if request.frames or request.items is not None:
             return None
+        if request.expires is not None and request.expires < self._due:
+            return None
         if len(pieces := encode((request,))) > 1 or len(pieces[0]) > _WHOLE:
             return None
-        return map(self._socket.send, pieces, (AT_ONCE,))
+        return map(self._socket.send, pieces, (_QUIETLY,))
 
 
 def _check_user(end: socket.socket) -> None:

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 from callq.backend import Frame
 from callq.pool import Policy
+from callq.shipping.sources import Source
 from callq.wire import framing
 from callq.wire.buffers import SharedMemory
 from callq.wire.messages import LARGE
@@ -48,7 +49,7 @@ class Founding(NamedTuple):
 
     plan: Plan
     project: str
-    initializer: Step
+    settings: Any
     failure: Reply | None  # why there is no initializer
 
 
@@ -58,6 +59,7 @@ class Hello(NamedTuple):
     client: int
     settings: Any = None
     shares: Sequence[int] = ()  # that it holds already, as after a fork
+    lineage: str | None = None  # of a newcomer, which only some pools without clients may take
 
 
 class Welcome(NamedTuple):
@@ -68,6 +70,26 @@ class Welcome(NamedTuple):
     size: int
     clients: int
     missing: Sequence[int]  # of those shares
+    unsaved: Sequence[Source]  # what the pool's record lacks, for want of room
+
+
+class Refusal(NamedTuple):
+    """In place of a `Welcome`: the pool's clients have left, and it is for their replacements."""
+
+    client: int
+
+
+class Imported(NamedTuple):
+    """The client's modules, for the pool's record."""
+
+    client: int
+    sources: Sequence[Source]
+
+
+class Pulse(NamedTuple):
+    """The pool is working through many requests, and has not stalled."""
+
+    client: int
 
 
 def encode(items: Sequence[Any]) -> list[Frame]:

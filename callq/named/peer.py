@@ -3,22 +3,29 @@
 A thread reads its requests and posts them, just as a caller's thread would. The pool's thread
 writes the notices, and leaves what does not fit to another, so that a client who has stopped
 reading delays nobody else.
+
+Results wait for such a client without limit, and of a task's progress only the latest does. Once
+too much output waits, the client counts as congested, and says so again each time that it reads.
 """
 
+import itertools
 import select
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from contextlib import suppress
+from time import monotonic
 from typing import Any
 
 from callq.named.line import Line
-from callq.named.messages import Hello, encode
+from callq.named.messages import Hello, Refusal, encode
 from callq.pool import Mailbox
 from callq.wire import requests
-from callq.wire.notices import Notice
+from callq.wire.messages import LOG, PROGRESS, WARNING
+from callq.wire.notices import Notice, Output, Reported
 from callq.wire.requests import Submit
 
-_HIGH_WATER = 1 << 22  # bytes that wait for a client, above which its tasks' reports are paused
+_HIGH_WATER = 1 << 22  # bytes of output that wait for a client, above which its tasks are paused
+_MOST_NOTICES = 64  # that are encoded at a time, once they have had to wait
 
 
 def in_thread(target: Callable[..., None], *args: Any) -> None:
@@ -26,17 +33,21 @@ def in_thread(target: Callable[..., None], *args: Any) -> None:
 
 
 class Peer:
-    def __init__(self, line: Line, mailbox: Mailbox) -> None:
-        self.has_joined = False  # it is a client, and not someone who only looks
-        self._line, self._mailbox = line, mailbox
+    def __init__(self, line: Line, mailbox: Mailbox, admits: Callable[[Hello], bool]) -> None:
+        line.socket.setblocking(False)  # macOS has no way to ask that of a single write
+        self._line, self._mailbox, self._admits = line, mailbox, admits
         self._submit: Callable[[Submit], None] = mailbox.submit
         self._lock = threading.Lock()
-        self._backlog = 0  # about how many bytes are unsent
+        self._is_draining = False
+        self._held: dict[Hashable, Notice] = {}  # in order, behind the line's own bytes
+        self._serials = itertools.count()
+        self._output_bytes = 0  # among those
         self._reasons: set[str] = set()  # why it counts as congested
 
     def read(self) -> None:
         """Until the socket ends, which raises."""
-        while True:
+        (readable := select.poll()).register(self._line.socket, select.POLLIN)
+        while readable.poll():
             self._pass_on(self._line.read())  # a call, so that nothing large is held while it waits
 
     def _pass_on(self, asked: list[Any]) -> None:
@@ -46,47 +57,70 @@ class Peer:
             elif type(request) is requests.Congested:
                 with self._lock:
                     self._set_congested("its streams", request.congested)
+            elif type(request) is Hello and not self._admits(request):
+                self.send([Refusal(request.client)])
             else:
-                if type(request) is Hello:
-                    self.has_joined = request.settings is not None
-                elif type(request) in (requests.Close, requests.Leave):
+                if type(request) in (requests.Close, requests.Leave):
                     self._submit = self._mailbox.post  # so that the scheduler can refuse a late one
                 self._mailbox.post(request)
 
-    def send(self, notices: list[Notice]) -> None:
-        pieces, line = encode(notices), self._line
+    def send(self, notices: list[Any]) -> None:
         with self._lock:
-            is_draining = bool(line.unsent)
-            line.unsent += pieces
-            if not is_draining:
-                line.flush()
-            if not line.unsent:
+            if self._is_draining:
+                self._hold(notices)
                 return
-            self._backlog += sum(map(len, pieces))
-            self._set_congested("its socket", self._backlog > _HIGH_WATER)
-        if not is_draining:
-            in_thread(self._drain)
+            self._line.unsent += encode(notices)
+            self._line.flush()
+            if self._line.unsent:
+                self._is_draining = True
+                in_thread(self._drain)
+
+    def _hold(self, notices: list[Notice]) -> None:
+        for notice in notices:
+            key: Hashable = next(self._serials)
+            if type(notice) is Reported and notice.kind == PROGRESS:
+                self._held.pop(key := ("progress", notice.id), None)
+            self._held[key] = notice
+            self._output_bytes += _output_bytes(notice)
+        if self._output_bytes > _HIGH_WATER and "its socket" not in self._reasons:
+            self._set_congested("its socket", True)
 
     def _drain(self) -> None:
+        line, said = self._line, monotonic()
         while True:
             with suppress(ValueError):  # it has been closed
-                (writable := select.poll()).register(self._line.socket, select.POLLOUT)
-                writable.poll(1000)
+                (writable := select.poll()).register(line.socket, select.POLLOUT)
+                if not writable.poll(1000):
+                    continue
             with self._lock:
-                self._line.flush()
-                if not self._line.unsent:
-                    self._backlog = 0
-                    self._set_congested("its socket", False)
+                if not line.unsent:
+                    keys = list(itertools.islice(self._held, _MOST_NOTICES))
+                    notices = [self._held.pop(key) for key in keys]
+                    self._output_bytes -= sum(map(_output_bytes, notices))
+                    line.unsent += encode(notices)
+                line.flush()
+                is_done = not (line.unsent or self._held)
+                if "its socket" in self._reasons and (is_done or monotonic() > said + 1):
+                    said = monotonic()
+                    self._set_congested("its socket", not is_done)
+                if is_done:
+                    self._is_draining = False
                     return
 
     def _set_congested(self, reason: str, is_so: bool) -> None:
-        before = bool(self._reasons)
         (self._reasons.add if is_so else self._reasons.discard)(reason)
-        if bool(self._reasons) != before:
-            self._mailbox.post(requests.Congested(self._line.client, not before))
+        self._mailbox.post(requests.Congested(self._line.client, bool(self._reasons)))
 
     def close(self) -> None:
         self._mailbox.post(requests.Leave(self._line.client))
         with self._lock:
+            self._held.clear()
+            self._reasons.clear()
             self._set_congested("its streams", False)
             self._line.socket.close()
+
+
+def _output_bytes(notice: Notice) -> int:
+    if type(notice) is Output:
+        return len(notice.data)
+    return notice.size if type(notice) is Reported and notice.kind in (LOG, WARNING) else 0

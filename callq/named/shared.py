@@ -4,31 +4,41 @@ It looks at requests before the pool does, and at notices after, all on the pool
 
 The pool's own client never closes, which keeps the workers while no other is there. Output that is
 for a client who has gone, as from its set-up on a later worker, goes to the oldest present one.
+
+A swap lasts as long as the pool. If its resource is freed, the swap is shelved, and whoever asks
+for that resource again gets the swapped version: it may be a client that was idle all along.
 """
 
 import itertools
 import logging
 import os
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
 from callq.backend import Event
+from callq.errors import CallqError
 from callq.named.holdings import Holdings
-from callq.named.messages import Founding, Hello, Step, Welcome, relabel
-from callq.named.state import Index, State
+from callq.named.messages import Founding, Hello, Imported, Step, Welcome, relabel
+from callq.named.readers import Readers
+from callq.named.record import Record
+from callq.named.state import FOUNDING, Index, State
 from callq.plugins import make_backend
 from callq.pool import Pool
+from callq.shipping.objects.replies import encode_error
+from callq.shipping.sources import Source
 from callq.wire import notices, requests
 from callq.wire.messages import BUILD, LOG, WARNING
-from callq.wire.notices import Cause, Ended
+from callq.wire.notices import Cause, Ended, Reply
 from callq.wire.requests import Join, Request, SetUp, Submit, Swap
 
-_REVIEW_SECONDS = 1.0  # between looks at what waits to be freed, or could not be saved
+_REVIEW_SECONDS = 1.0  # between looks at what waits to be freed, to be saved or to be read
 
 
 class SharedPool(Pool):
-    def __init__(self, founding: Founding, state: State) -> None:
+    def __init__(self, state: State, record: Record) -> None:
+        index = state.load()
+        founding: Founding = state.get(FOUNDING)
         plan = founding.plan
         # This process has no streams to inherit, so each client writes the output to its own.
         output = "discard" if plan.output == "discard" else "prefix"
@@ -36,47 +46,50 @@ class SharedPool(Pool):
         super().__init__(make_backend(plan.backend), plan.policy, output, *limits)
         self.ids = itertools.count(1)  # for clients
         self.owner = next(self.ids)
-        self._plan, self._project, self._state = plan, founding.project, state
-        self._clients: dict[int, Any] = {}  # those present, the oldest first, with their settings
-        self._holdings = Holdings()
+        self.clients: dict[int, Any] = {}  # those present, the oldest first, with their settings
+        self._plan, self._project, self._state, self._record = plan, founding.project, state, record
+        self._holdings, self._readers = Holdings(), Readers()
         self._unfinished: dict[int, SetUp | Swap] = {}
         self._repeaters: dict[int, list[int]] = {}  # other clients that have sent one of those
         self._settings_for: dict[int, Any] = {}  # by the id of a set-up, to be saved with it
-        self._seen: set[Hashable] = set()  # as in `Index`
-        self._resize: requests.Resize | None = None
-        self._saved: list[SetUp] = []
-        self._save_at: float | None = None  # even if the set-ups stay as they are
-        self._opening = self._open(founding)
+        self._seen, self._resize = index.seen, index.resize
+        self._shelved: dict[Hashable, SetUp] = {}  # by resource
+        self._saved: list[SetUp] | None = []  # None once something else has changed
+        self._is_saved, self._review_at = True, 0.0
+        self._opening = self._open(founding, index)
 
-    def _open(self, founding: Founding) -> list[Request]:
-        """The first requests. Each set-up is the initializer of a client who leaves at once.
-
-        Its resources stay until a client has held them, since one that is idle may still do so.
-        """
-        opening: list[Any] = [
-            Join(self.owner, founding.initializer.settings, None, founding.failure)
-        ]
-        steps, leaving, last = [founding.initializer], list[requests.Close](), None
-        if (saved := self._state.load()) is not None:
-            (_, self._seen, resize), steps = saved
-            opening += [] if resize is None else self._admit(resize, [])
-        for settings, setup, shares in steps:
-            if setup is not None:
-                if not leaving or settings != last:
-                    leaving.append(requests.Close(next(self.ids)))
-                client, last = leaving[-1].client, settings
-                self._settings_for[setup.task.id] = settings
-                opening += [*shares, Join(client, settings, relabel(setup, client))]
-                for share in shares:
-                    self._holdings.hold(share.id, self.owner)
+    def _open(self, founding: Founding, index: Index) -> list[Request]:
+        """The first requests. Resources stay until a client has held them, as an idle one may."""
+        opening: list[Any] = [Join(self.owner, founding.settings, None, founding.failure)]
+        opening += [] if index.resize is None else [index.resize]
+        setups = {}
+        for id in (*index.steps, *index.shelved):
+            self._settings_for[id], setups[id], shares = self._state.get(id)
+            opening += shares
+            for share in shares:
+                self._holdings.hold(share.id, self.owner)
         self._holdings.let_go_of_all(self.owner)
-        return [*opening, *leaving]
+        self._shelved = {setups[id].key: setups[id] for id in index.shelved}
+        return [*opening, *self._restoring([setups[id] for id in index.steps])]
+
+    def _restoring(self, setups: Sequence[SetUp]) -> list[Request]:
+        """Each set-up is the initializer of a client who leaves at once."""
+        joining, leaving, last = list[Request](), list[requests.Close](), None
+        for setup in setups:
+            if (settings := self._settings_for[setup.task.id]) != last or not leaving:
+                leaving.append(requests.Close(next(self.ids)))
+            client, last = leaving[-1].client, settings
+            joining.append(Join(client, settings, relabel(setup, client)))
+        return [*joining, *leaving]
 
     def seconds_until_due(self) -> float | None:
         due = 0.0 if self._opening else super().seconds_until_due()
-        if self._holdings.unheld or self._save_at is not None:
+        if self._holdings.unheld or self._needs_review():
             return _REVIEW_SECONDS if due is None else min(due, _REVIEW_SECONDS)
         return due
+
+    def _needs_review(self) -> bool:
+        return bool(self._readers.behind or self._record.unsaved or not self._is_saved)
 
     def step(self, reported: Iterable[Event], asked: Iterable[Request]) -> list[Any]:
         told: list[Any] = []
@@ -88,11 +101,22 @@ class SharedPool(Pool):
                 admitted += self._admit(request, told)
         self._pass_on(super().step(reported, admitted), told)
         if self._holdings.unheld and (unwanted := self._holdings.find_unwanted(self._find_used)):
-            self._pass_on(super().step((), map(self._freeing, unwanted)), told)
-        is_due = self._save_at is not None and self._save_at <= self._clock()
-        if is_due or self._scheduler.setups != self._saved:
+            self._pass_on(super().step((), self._freeing(unwanted)), told)
+        if self._scheduler.setups != self._saved:
             self._save()  # before any client hears that its swap has ended
+        if self._needs_review() and self._clock() >= self._review_at:
+            self._review(told)
         return told
+
+    def _review(self, told: list[Any]) -> None:
+        self._review_at = self._clock() + _REVIEW_SECONDS / 2
+        self._record.add(())
+        if not self._is_saved:
+            self._save()
+        for client in self._readers.find_stuck(self._clock()):
+            if self._scheduler.is_in_the_way(client):
+                told.append(self._readers.mute(client))
+                self._pass_on(super().step((), [requests.Congested(client, False)]), told)
 
     # Requests.
 
@@ -104,69 +128,69 @@ class SharedPool(Pool):
                 return self._welcome(request, told)
             case SetUp() | Swap():
                 return self._admit_setup(request, told)
+            case Imported():
+                self._record.add(request.sources)
+                return []
             case requests.Configure():
-                self._clients[client] = request.settings
+                self.clients[client] = request.settings
+            case requests.Congested():
+                self._readers.hear(request, self._clock())
             case requests.Share():
                 self._holdings.hold(request.id, client)
+                self._shared[request.id] = request  # now, for a set-up that is saved with it
             case requests.Unshare(_, thing) | requests.Release(_, thing):
                 self._holdings.let_go(thing, client)
                 return []
             case requests.Resize():
-                self._resize, self._save_at = request, 0.0
+                self._resize, self._saved = request, None
             case requests.Close(failed=True) if not self._plan.policy.prompt:
                 return [requests.Leave(client)]  # giving up on workers would end every client
         return [request]
 
     def _welcome(self, hello: Hello, told: list[Any]) -> list[Any]:
-        client, settings, shares = hello
+        client, settings, shares, _ = hello
         missing = [id for id in shares if id not in self._holdings]
         size = (self._resize or self._plan.policy).size
-        about = self._plan.name, self._project, os.getpid(), size, len(self._clients)
-        told.append(Welcome(client, *about, missing))
+        about = self._plan.name, self._project, os.getpid(), size, len(self.clients)
+        told.append(Welcome(client, *about, missing, list(self._record.unsaved)))
         if settings is None:
             return []
-        self._clients[client] = settings
+        self.clients[client] = settings
         for id in set(shares).difference(missing):
             self._holdings.hold(id, client)
         return [Join(client, settings)]
 
     def _admit_setup(self, request: SetUp | Swap, told: list[Any]) -> list[Any]:
         client, id = request.client, request.task.id
-        if isinstance(request, SetUp) and request.task.kind == BUILD:
+        is_resource = isinstance(request, SetUp) and request.task.kind == BUILD
+        if is_resource:
             self._holdings.hold(request.key, client)
-            request = request._replace(replaces=True)
+            if shelved := self._shelved.pop(request.key, None):
+                return [*self._restoring([shelved]), request]
+            if any(each.key == request.key for each in self._live()):
+                return [request]
         if id in self._unfinished:  # a fork and its parent have both sent it, in either order
             self._repeaters.setdefault(id, []).append(client)
-        elif self._is_repeat(request):
+        elif id in self._seen:
             told.append(Ended(client, id, None))
         elif self._is_in_conflict(request):
             told += [Ended(client, id, Cause.IN_USE), notices.Released(client, id)]
+        elif not is_resource and (failure := self._write_ahead(request)):
+            told += [Ended(client, id, Cause.SETUP_FAILED, failure), notices.Released(client, id)]
         else:
-            self._unfinished[id], self._settings_for[id] = request, self._clients.get(client)
+            self._unfinished[id], self._settings_for[id] = request, self.clients.get(client)
             if isinstance(request, Swap):
-                self._seen.add(request.key)
-                lingering = {user.key for user in self._users_of(request.key)}
-                return [*map(self._freeing, lingering), request]
-            if request.task.kind != BUILD:
-                self._seen.add(id)
+                return [*self._freeing({user.key for user in self._users_of(request.key)}), request]
+            self._seen |= set() if is_resource else {id}
             return [request]
         return []
-
-    def _is_repeat(self, request: SetUp | Swap) -> bool:
-        if isinstance(request, Swap):
-            return False
-        if request.task.kind != BUILD:
-            return request.task.id in self._seen
-        return False
 
     def _is_in_conflict(self, request: SetUp | Swap) -> bool:
         """A resource is either used by set-ups or being swapped, and never both."""
         users = self._users_of(request.key) if isinstance(request, Swap) else ()
         if any(isinstance(user, Swap) or user.key not in self._holdings.unheld for user in users):
             return True
-        return any(
-            isinstance(each, Swap) and each.key in request.task.uses for each in self._live()
-        )
+        return any(type(each) is Swap and each.key in request.task.uses for each in self._live())
 
     # What is kept.
 
@@ -185,55 +209,84 @@ class SharedPool(Pool):
 
     def _find_used(self) -> set[Hashable]:
         used: set[Hashable] = set()
-        for each in self._live():
-            used.update(
-                each.task.shared, each.task.uses, [each.key] if isinstance(each, Swap) else ()
-            )
+        for each in (*self._live(), *self._shelved.values()):
+            used.update(each.task.shared, each.task.uses, [each.key] if type(each) is Swap else ())
         return used
 
-    def _freeing(self, thing: Hashable) -> Request:
-        self._holdings.unheld.pop(thing, None)
-        self._holdings.reconsider()
-        if type(thing) is int:
-            return requests.Unshare(self.owner, thing)
-        self._seen.discard(thing)
-        return requests.Release(self.owner, thing)
+    def _freeing(self, things: Iterable[Hashable]) -> list[Request]:
+        freeing: list[Request] = []
+        for thing in things:
+            self._holdings.unheld.pop(thing, None)
+            if type(thing) is int:
+                freeing.append(requests.Unshare(self.owner, thing))
+                continue
+            freeing.append(requests.Release(self.owner, thing))
+            self._holdings.reconsider()
+            if thing in self._seen:
+                self._shelved |= {s.key: s for s in self._scheduler.setups if s.key == thing}
+        return freeing
+
+    def _note_sources(self, found: Iterable[Sequence[str]]) -> None:
+        self._record.add(Source(*each) for each in found)
+
+    def _step_of(self, setup: SetUp | Swap, settings: Any) -> Step:
+        shares = [self._shared[id] for id in setup.task.shared if id in self._shared]
+        if isinstance(setup, Swap):  # the next process builds it as it would any resource
+            setup = SetUp(setup.client, setup.task, setup.key)
+        return Step(settings, setup, shares)
+
+    def _write_ahead(self, request: SetUp | Swap) -> Reply | None:
+        """What the next process could not be told of must not begin. Returns why, if so."""
+        try:
+            self._state.put(
+                request.task.id, self._step_of(request, self.clients.get(request.client))
+            )
+        except OSError as cause:
+            error = CallqError(f"the pool could not record it in the temporary folder: {cause}")
+            return Reply(0, 0, 0, 0.0, (), 0, encode_error(error))
+        return None
 
     def _save(self) -> None:
-        def step_of(setup: SetUp) -> Step:
-            shares = [self._shared[id] for id in setup.task.shared if id in self._shared]
-            return Step(self._settings_for[setup.task.id], setup, shares)
-
-        self._saved = replay = self._scheduler.setups.copy()
-        live = {each.task.id for each in self._live()}
-        self._settings_for = {id: each for id, each in self._settings_for.items() if id in live}
-        index = Index([setup.task.id for setup in replay], self._seen, self._resize)
+        """A resource that finds no room is left to its clients, which tell the next process."""
+        self._saved = setups = self._scheduler.setups
+        kept = {each.task.id for each in (*self._live(), *self._shelved.values())}
+        self._settings_for = {id: each for id, each in self._settings_for.items() if id in kept}
+        error = None
+        for setup in (each for each in setups if each.task.id not in self._state):
+            try:
+                self._state.put(id := setup.task.id, self._step_of(setup, self._settings_for[id]))
+            except OSError as cause:
+                error = cause
+        steps = [setup.task.id for setup in setups if setup.task.id in self._state]
+        shelved = [setup.task.id for setup in self._shelved.values()]
         try:
-            self._state.save(index, replay, step_of)
-            self._save_at = None
-        except OSError as error:
-            if not self._save_at:
-                logging.getLogger("callq").error("the set-ups could not be saved: %s", error)
-            self._save_at = self._clock() + 5 * _REVIEW_SECONDS
+            self._state.save(Index(steps, shelved, self._seen, self._resize), kept)
+        except OSError as cause:
+            error = cause
+        if error and self._is_saved:
+            logging.getLogger("callq").error("the set-ups could not be saved: %s", error)
+        self._is_saved = error is None
 
     # Notices.
 
     def _pass_on(self, said: list[Any], told: list[Any]) -> None:
         for notice in said:
             if type(notice) is not Ended:
-                told.append(self._route(notice))
+                if not self._readers.drops(notice := self._route(notice)):
+                    told.append(notice)
                 continue
             told.append(notice)
-            if notice.id in self._unfinished:
-                del self._unfinished[notice.id]
+            if (request := self._unfinished.pop(notice.id, None)) is not None:
+                if type(request) is Swap and notice.cause is None:
+                    self._seen.add(request.key)
                 self._holdings.reconsider()
                 told += [replace(notice, client=c) for c in self._repeaters.pop(notice.id, ())]
 
     def _route(self, notice: Any) -> Any:
-        is_present, oldest = notice.client in self._clients, next(iter(self._clients), 0)
+        is_present, oldest = notice.client in self.clients, next(iter(self.clients), 0)
         match notice:
             case notices.Closed() if is_present:
-                del self._clients[notice.client]
+                del self.clients[notice.client]
                 self._holdings.let_go_of_all(notice.client)
             case notices.WorkerChanged():
                 return notice._replace(is_first=notice.client == oldest)

@@ -1,55 +1,95 @@
-"""A pool's set-ups and size on disk, for the process that follows one that was killed.
+"""A pool's set-ups, swaps and size in a file, for the process that follows one that was killed.
 
-Each set-up has a file that is written once. One small file, replaced whole, lists those in force.
+Every client keeps that one file open, so it is changed in place. Each part is written once, in the
+first gap that is large enough, and so is the index that lists the parts. The last write of a change
+is the header, which says where the index is. A kill therefore leaves the old state or the new.
+
+Some room is kept spare, so that a full disk stops only a large part, and never an index.
 """
 
-from collections.abc import Callable, Hashable, Sequence
-from pathlib import Path
-from typing import Any, NamedTuple
+import os
+import struct
+from collections.abc import Collection, Hashable
+from contextlib import suppress
+from io import FileIO
+from typing import Any, NamedTuple, TypeAlias
 
-from callq.named.messages import Step, decode, encode
+from callq.named.messages import decode, encode
+from callq.named.record import write_at
 from callq.wire.framing import Decoder
-from callq.wire.requests import Resize, SetUp
+from callq.wire.requests import Resize
+
+FOUNDING, _INDEX = "founding", "index"  # any other part is a `Step`, under its set-up's id
+_HEADER = struct.Struct("<QQ")
+_SPARE_BYTES = 1 << 16
+
+Extent: TypeAlias = tuple[int, int]  # where a part starts and ends
 
 
 class Index(NamedTuple):
     steps: list[int]  # the ids of the set-ups that a new worker runs
+    shelved: list[int]  # the ids of the swaps whose resources no client holds now
     seen: set[Hashable]  # the ids of all set-ups so far, and the resources that have been swapped
     resize: Resize | None
 
 
-def write(path: Path, item: Any) -> None:
-    partial = path.with_suffix(".partial")
-    try:
-        with partial.open("wb") as file:
-            file.writelines(encode([item]))
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
-
-
-def read(path: Path) -> list[Any]:
-    ((_, head, frames),) = Decoder().feed(path.read_bytes())
-    return decode(head, frames, 0)
-
-
 class State:
-    def __init__(self, folder: Path) -> None:
-        self._folder, self._written = folder, set[int]()
+    def __init__(self, file: FileIO) -> None:
+        self._descriptor = file.fileno()
+        self._extents: dict[Hashable, Extent] = {}
 
-    def load(self) -> tuple[Index, list[Step]] | None:
-        if not (self._folder / "state").exists():
-            return None
-        (index,) = read(self._folder / "state")
-        self._written = set(index.steps)
-        return index, [read(self._folder / f"step-{id}")[0] for id in index.steps]
+    def __contains__(self, name: Hashable) -> bool:
+        return name in self._extents
 
-    def save(self, index: Index, replay: Sequence[SetUp], step_of: Callable[[SetUp], Step]) -> None:
-        for setup in replay:
-            if setup.task.id not in self._written:
-                write(self._folder / f"step-{setup.task.id}", step_of(setup))
-                self._written.add(setup.task.id)
-        write(self._folder / "state", index)
-        for id in self._written.difference(index.steps):
-            (self._folder / f"step-{id}").unlink(missing_ok=True)
-            self._written.remove(id)
+    def load(self) -> Index:
+        self._extents[_INDEX] = _HEADER.unpack(os.pread(self._descriptor, _HEADER.size, 0))
+        index, extents = self.get(_INDEX)
+        self._extents |= extents
+        return index  # type: ignore[no-any-return]
+
+    def get(self, name: Hashable) -> Any:
+        start, end = self._extents[name]
+        with open(self._descriptor, "rb", closefd=False) as file:
+            file.seek(start)
+            ((_, head, frames),) = Decoder().feed(file.read(end - start))
+        return decode(head, frames, 0)[0]
+
+    def put(self, name: Hashable, part: Any) -> None:
+        """It lasts once an index has been saved with it. Raises OSError."""
+        extent = self._write(part)
+        self._pad(max(extent[1], self._end()) + self._index_bytes() * 2)
+        self._extents[name] = extent
+
+    def save(self, index: Index, kept: Collection[Hashable]) -> None:
+        """Only the parts that are `kept` stay. Raises OSError."""
+        extents = {name: at for name, at in self._extents.items() if name in (*kept, FOUNDING)}
+        extent = self._write([index, extents])
+        write_at(self._descriptor, 0, _HEADER.pack(*extent))
+        self._extents = extents | {_INDEX: extent}
+        with suppress(OSError):
+            self._pad(size := self._end() + self._index_bytes() * 2 + _SPARE_BYTES)
+            os.ftruncate(self._descriptor, size)
+
+    def _write(self, part: Any) -> Extent:
+        pieces = encode([part])
+        size, start = sum(map(len, pieces)), _HEADER.size
+        for taken, after in sorted(self._extents.values()):
+            if taken - start >= size:
+                break
+            start = after
+        end = start
+        for piece in pieces:
+            end = write_at(self._descriptor, end, piece)
+        return start, end
+
+    def _end(self) -> int:
+        return max((end for _, end in self._extents.values()), default=_HEADER.size)
+
+    def _index_bytes(self) -> int:
+        """With room for one that has grown."""
+        start, end = self._extents.get(_INDEX, (0, 0))
+        return end - start + 1024
+
+    def _pad(self, size: int) -> None:
+        present = os.fstat(self._descriptor).st_size
+        write_at(self._descriptor, present, bytes(max(size - present, 0)))

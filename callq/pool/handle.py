@@ -53,6 +53,7 @@ class WorkerHandle:
         self.is_traceable = False  # it will answer a request for its stack
         self.stack_file: int | None = None  # its descriptor for one that is written without the GIL
         self.stack: Stack | None = None  # its last answer
+        self.sources: list[Sequence[str]] = []  # that it has loaded, until the pool has seen them
         self.shared: dict[int, bool] = {}  # the ids of the shared objects that it has
         self._backend, self._show_output, self._requests_of = backend, show_output, requests_of
         self._lines = {1: Lines(), 2: Lines()}
@@ -161,6 +162,8 @@ class WorkerHandle:
             self.is_traceable, self.stack_file = True, content
         elif kind == messages.TIDYING:
             self._give_leeway()
+        elif kind == messages.SOURCES:
+            self.sources += content
         elif kind == messages.STACK:
             self.stack = content
         if kind in (messages.ITEM, messages.PROGRESS, messages.WARNING, messages.LOG):

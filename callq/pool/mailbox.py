@@ -14,16 +14,29 @@ import weakref
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from queue import SimpleQueue
 from time import sleep
 from typing import Any, Protocol
 
+from callq import forks
 from callq.backend import Event
 from callq.locks import holding
 from callq.pool.loan import Loan
 from callq.pool.pool import Pool
+from callq.wire.messages import BUILD
 from callq.wire.notices import Closed, Notice, Reset
-from callq.wire.requests import NO_TERMS, Request, Submit, Withdraw
+from callq.wire.requests import (
+    NO_TERMS,
+    Configure,
+    Join,
+    Request,
+    Resize,
+    SetUp,
+    Share,
+    Submit,
+    Withdraw,
+)
 
 _MOST_REQUESTS = 2000  # in one step, so that a burst of them never holds results up for long
 # While workers are well supplied, replies gather for this long, and are not woken for one by one.
@@ -47,6 +60,7 @@ class Watch(weakref.ref[Any]):
 
 class Mailbox(ABC):
     is_running = True  # false in a fork that has not used it
+    is_deferred = False
 
     def __init__(self) -> None:
         self._requests: deque[Request] = deque()
@@ -61,6 +75,10 @@ class Mailbox(ABC):
     @abstractmethod
     def open(self) -> None:
         """Acquire what it needs. An error here reaches whoever made the queue."""
+
+    def defer(self) -> bool:
+        """Put `open` and `start` off until they are needed. Returns whether it does."""
+        return False
 
     def after_fork(self) -> bool:
         """In the child. Returns whether it can still be used."""
@@ -89,6 +107,10 @@ class Mailbox(ABC):
     @abstractmethod
     def is_own_thread(self) -> bool:
         """Whether the pool is below us on this very stack, and so cannot answer."""
+
+    def is_stalled(self, asked_at: float) -> bool:
+        """Whether a pool in another process has been silent too long for a caller to wait on."""
+        return False
 
     def is_busy_here(self) -> bool:
         """Whether the pool cannot end until this thread has returned to it."""
@@ -128,6 +150,22 @@ class BackgroundMailbox(Mailbox):
 
     def start(self) -> None:
         self._start("callq-pool", self._run)
+
+    def defer(self) -> bool:
+        """A server that is about to fork then has no thread, and each fork starts its own."""
+        self._wake = partial(holding, threading.RLock(), self._start_if_needed, self._wake)
+        self.is_deferred, self.is_running, self._asleep = True, False, True
+        return True
+
+    def _start_if_needed(self, wake: Callable[[], None]) -> None:
+        if not self.is_deferred:  # another thread was first
+            return wake()
+        self._asleep = True
+        if not (forks.is_imminent() and all(map(_can_wait, self._requests.copy()))):
+            self.open()
+            self._wake, self.is_deferred, self.is_running = wake, False, True
+            self.start()
+        return None
 
     @abstractmethod
     def _run(self) -> None: ...
@@ -309,6 +347,12 @@ class InlineMailbox(Mailbox):
             if not self._closed:
                 self._deliver([*self._pool.recover(), *map(Reset, self._receivers)])
         self._drive(ticket)
+
+
+def _can_wait(request: Request) -> bool:
+    """Whether no future and no caller awaits its outcome."""
+    is_resource = type(request) is SetUp and request.task.kind == BUILD
+    return is_resource or type(request) in (Join, Configure, Share, Resize)
 
 
 def _catch_up(receivers: list[Receiver]) -> None:

@@ -10,6 +10,7 @@ runs none of the user's code: nothing that a client does can delay a timeout, or
 It starts no thread either. A mailbox supplies that, and the way to and from the clients.
 """
 
+import logging
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from time import monotonic
 from typing import Any
@@ -19,6 +20,7 @@ from callq.backend import Backend, Launch, Lost, Printed, Spoke
 from callq.pool import environment, stacks
 from callq.pool.handle import WorkerHandle, settings_order
 from callq.pool.loan import Loan
+from callq.pool.versions import Versions
 from callq.scheduler import Policy, Scheduler, events
 from callq.scheduler.events import Action, Event
 from callq.scheduler.model import NEVER
@@ -54,6 +56,7 @@ class Pool:
         self._congested: set[int] = set()  # clients
         self._settings: tuple[int, Any] = 0, None  # the latest, and whose they are
         self._generation = 0  # counts restarts and reloads, after which templates are stale
+        self._versions = Versions()
         self._inquiries: dict[WorkerHandle, stacks.Inquiry] = {}
         self._hash_seed = inheritance.new_hash_seed()
 
@@ -141,23 +144,43 @@ class Pool:
         before = len(told)
         if type(event) is Spoke:
             worker.hear(event.messages, happened, told)
+            if worker.sources:
+                self._take_sources(worker, told)
         elif type(event) is Printed:
             worker.print(event.stream, event.data, told)
         elif type(event) is Lost:
             if event.last_started is None and any(e.identity == event[0] for e in self._lent):
                 # A caller may have written its task to the worker after this was found.
                 event = event._replace(last_started=self.backend.revoke(event.identity))
+            self._versions.remove(event.identity)
             happened.append(self._workers.pop(event.identity).lose(event, told))
             return
         elif type(event) is transport.Joined and worker.generation not in (None, self._generation):
             happened.append(transport.Leaving(event.identity))
         else:
-            worker.pid = event.pid if type(event) is transport.Joined else worker.pid
+            if type(event) is transport.Joined:
+                worker.pid = event.pid
+                self._versions.add(event.identity)
             happened.append(event)
         if self._congested:
             worker.throttle(
                 [notice for notice in told[before:] if notice.client in self._congested]
             )
+
+    def _take_sources(self, worker: WorkerHandle, told: list[Notice]) -> None:
+        found, worker.sources = worker.sources, []
+        if not self.backend.local:  # each machine has its own copies of the files
+            return
+        self._note_sources(found)
+        for path in self._versions.find_changed(worker.identity, found)[:1]:
+            message = (
+                f"worker {worker.index} has loaded {path}, which has changed on disk since other "
+                "workers loaded it. Call restart() to give every worker the same code"
+            )
+            told.append(notices.Logged(worker.client, worker.index, logging.WARNING, message))
+
+    def _note_sources(self, found: Iterable[Sequence[str]]) -> None:
+        """A named pool keeps a record of them."""
 
     def _take(self, request: Request, happened: list[Event], told: list[Notice]) -> None:
         match request:
@@ -182,11 +205,12 @@ class Pool:
                     told.append(notices.Ended(client, id, None))
             case requests.Join() | requests.Configure():
                 self._settings = request.client, request.settings
-                self._generation += isinstance(request, requests.Configure) and bool(
-                    request.reloaded
-                )
+                if isinstance(request, requests.Configure) and request.reloaded:
+                    self._generation += 1
+                    self._versions.reload(request.reloaded)
                 happened.append(request)
             case requests.Restart():
+                self._versions.restart()
                 self._generation += 1
                 happened.append(request)
             case requests.Resize():

@@ -15,7 +15,14 @@ from typing import Any
 from callq import forks, shipping
 from callq._compat import CANCELLED, FINISHED, PENDING, RUNNING
 from callq.backend import Frame
-from callq.errors import CallqError, SerializationError, Unsupported, Verdict, WorkerCrashed
+from callq.errors import (
+    CallqError,
+    SerializationError,
+    TaskTimeout,
+    Unsupported,
+    Verdict,
+    WorkerCrashed,
+)
 from callq.queue import tracing
 from callq.queue.client import CLOSED, Client
 from callq.queue.executors import run_quietly
@@ -188,10 +195,10 @@ class FutureCall(Call):
             return ended.detail is not None and ended.cause is not Cause.NOT_STARTED
         return self.future._state == RUNNING
 
-    def ask(self, probe: bool = False) -> bool:
+    def ask(self, probe: bool = False, patient: bool = True) -> bool:
         """Returns once all that was posted has taken effect, with whether it is being stopped."""
-        client = self.client
-        return bool(client.ask(requests.GetTask(client.id, next(client.ids), self.id, probe)))
+        question = requests.GetTask(self.client.id, next(self.client.ids), self.id, probe)
+        return bool(self.client.ask(question, patient=patient))
 
     def withdraw(self, interrupt: bool) -> bool:
         client, future = self.client, self.future
@@ -204,7 +211,7 @@ class FutureCall(Call):
         try:
             self._withdrawing = True
             client.mailbox.post_quietly(request)
-            stopping = self.ask()
+            stopping = self.ask(patient=not interrupt)  # an event loop may be what waits
             self._finish_withdrawing()
         except BaseException:
             client.post(request)
@@ -273,8 +280,11 @@ class FutureCall(Call):
                 return self.settle(FINISHED, outcome)
             if shipping.replies.is_quick_to_load(outcome):
                 return self._load(ended)
-        if cause in (Cause.CANCELLED, Cause.REFUSED):
+        if cause is Cause.CANCELLED:
             return self.settle(CANCELLED)
+        if cause is Cause.REFUSED:  # `submit` raises too, unless it could not wait to hear this
+            self.future._verdict = "cancel"
+            return self.settle(FINISHED, None, client.full())
         if cause in _STOPPED:  # this is already a thread for that
             return self._load(ended)
         return (client.loads if self._progress is None else client.callbacks).put(self._load, ended)
@@ -301,6 +311,8 @@ class FutureCall(Call):
             error = explain(Ended(0, 0, Cause.INTERRUPTED), self.terms)
         elif isinstance(error, WorkerCrashed):
             self.future._verdict = "crash"
+        elif isinstance(error, TaskTimeout):
+            self.future._verdict = "timeout"
         self.settle(CANCELLED if error is None else FINISHED, None, error)
 
     def settle(self, state: str, value: Any = None, error: BaseException | None = None) -> None:

@@ -25,12 +25,14 @@ import os
 import threading
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from functools import partial
+from math import inf
+from time import monotonic
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, Protocol
 
 from callq import forks, shipping
 from callq.backend import Backend
-from callq.errors import CallqError
+from callq.errors import CallqError, QueueFull, TaskTimeout
 from callq.locks import holding
 from callq.pool import Mailbox
 from callq.queue import observers, reports
@@ -114,7 +116,7 @@ class Client:
     def sender(self) -> "Sender":
         """Made on first use, since loading its code need not keep the workers from starting."""
         if not self._senders:
-            if self.backend.needs_driver:
+            if self.backend.needs_driver and not self.mailbox.is_deferred:
                 run_shielded(self._make_sender)
             if not self._senders:  # the queue is inline, or that failed and its error must be seen
                 self._make_sender()
@@ -155,6 +157,11 @@ class Client:
 
         A client of a named pool goes on as a new one, and leaves those tasks to a copy of itself.
         """
+        if self.mailbox.is_deferred:  # nothing has begun, so all that was asked is this one's own
+            self.ids = _new_ids()
+            for sender in self._senders.values():
+                sender.after_fork(self.ids)
+            return
         if self.closing or not self.mailbox.after_fork():
             self._forked = self.closing = True
             return
@@ -175,8 +182,11 @@ class Client:
         if self.closed is None:
             self.mailbox.post(request)
 
-    def ask(self, question: Question, timeout: float | None = None) -> Any:
-        """Wait for the pool's answer. None if the queue has ended, or it is not in time."""
+    def ask(self, question: Question, timeout: float | None = None, patient: bool = True) -> Any:
+        """Wait for the pool's answer. None if the queue has ended, or it is not in time.
+
+        Unless it is `patient`, it also gives up on a named pool that has stalled.
+        """
         self.refuse_a_fork()
         if self.mailbox.is_own_thread():
             raise CallqError("a finalizer or a log handler on the queue's own thread cannot use it")
@@ -184,11 +194,23 @@ class Client:
         try:
             self._answers[question.id] = answer
             self.post(question)
-            if self.closed is None:
+            if self.closed is None and (patient or self.name is None):
                 answer.wait(timeout)
+            elif self.closed is None:
+                asked_at = monotonic()
+                while not (answer.wait(0.1) or self.mailbox.is_stalled(asked_at)):
+                    pass
         finally:
             self._answers.pop(question.id, None)
         return answer.value
+
+    def full(self) -> QueueFull:
+        return QueueFull(f"max_pending tasks ({self.max_pending}) are already waiting")
+
+    def refuse_if_stalled_and_full(self) -> None:
+        """A pool that has stalled can refuse nothing, and its tasks must not pile up here."""
+        if len(self.calls) >= (self.max_pending or 0) + self.size and self.mailbox.is_stalled(inf):
+            raise self.full()
 
     def refuse_a_fork(self) -> None:
         if self.forked:
@@ -196,10 +218,10 @@ class Client:
                 "this queue belongs to the parent process; make a new one after a fork"
             )
 
-    def settle(self, timeout: float | None = None) -> None:
+    def settle(self, timeout: float | None = None, patient: bool = True) -> None:
         """Wait until all that was posted has taken effect, unless the pool is below us."""
         if not self.mailbox.is_own_thread():
-            self.ask(requests.GetTask(self.id, next(self.ids), 0), timeout)
+            self.ask(requests.GetTask(self.id, next(self.ids), 0), timeout, patient)
 
     def withdraw(self, ids: Sequence[int], wait: bool, interrupt: bool = False) -> None:
         """A finalizer must not wait: it may have stopped a thread that the pool is waiting for."""
@@ -210,7 +232,7 @@ class Client:
     def close(self, request: requests.Close | requests.Terminate) -> None:
         self.closing = True
         self.post(request)
-        self.settle()
+        self.settle(patient=False)
 
     def feed_unread_maps(self, scope: object) -> None:
         """Before a shutdown: no reader has asked for the rest of their input, yet it must run."""
@@ -282,14 +304,16 @@ class Client:
                 self.calls[id].on_started(notice)
             case notices.Released(_, id):
                 self.kept.pop(id, None)
-            case notices.Logged(_, level, message):
-                self.reports.executor.put(observers.log.log, level, "%s", message)
+            case notices.Logged(_, worker, level, message):
+                self.reports.add(worker, 0, observers.log.log, level, "%s", message)
             case notices.Retrying():
                 self.reports.add(notice.worker, 0, observers.log_retry, notice)
             case notices.WorkerChanged():
                 self._on_worker_changed(notice)
             case notices.Resized(_, size):
                 self.size = self.indices = size
+            case notices.Aborted(_, ids, TaskTimeout() as late):  # behind no output
+                self.stops.put(self._abort, ids, late)
             case notices.Aborted(_, ids, error):
                 if error is not None:
                     self.reports.executor.put(observers.log.warning, "%s", error)

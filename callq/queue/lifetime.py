@@ -23,7 +23,8 @@ def start(
     """Once the pool runs, either the caller holds the queue or dropping it closes the client."""
     if _exiting:
         raise RuntimeError("cannot start a queue after interpreter shutdown")
-    client.mailbox.open()
+    if not (forks.is_imminent() and not client.before_launch and client.mailbox.defer()):
+        client.mailbox.open()
     try:
         if not client.dormant:
             client.wake()
@@ -32,6 +33,9 @@ def start(
         raise
     client.mailbox.post_when_dropped(queue, requests.Close(client.id, dropped=True))
     client.join(initializer, failure)
+    if client.mailbox.is_deferred:
+        _clients.add(client)
+        return
     client.mailbox.start()
     _clients.add(client)
     # Or the caller would keep the GIL, and no worker would be launched until it next waited.

@@ -12,6 +12,7 @@ import warnings
 from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
+from time import monotonic
 from typing import Any
 
 from callq import shipping
@@ -27,7 +28,7 @@ class Reports:
         self.executor, self._tell_pool = executor, tell_pool
         self.pending: Counter[int] = Counter()  # by worker's index; only those with some
         self._bytes = 0
-        self._congested = False
+        self._congested, self._told_at = False, 0.0
         self._lock = threading.RLock()
         self._registries: dict[str, dict[Any, Any]] = {}  # the warnings that were shown once
 
@@ -48,8 +49,9 @@ class Reports:
                 del self.pending[worker]
             self._bytes += sign * (size + _OVERHEAD)
             congested = self._bytes > (_LOW_WATER if self._congested else _HIGH_WATER)
-            if congested != self._congested:
-                self._congested = congested
+            is_reading = congested and sign < 0 and monotonic() > self._told_at + 1
+            if congested != self._congested or is_reading:
+                self._congested, self._told_at = congested, monotonic()
                 self._tell_pool(congested)
 
     def warn(self, worker: int, content: tuple[Any, ...]) -> tuple[Warning, bool]:

@@ -11,7 +11,7 @@ from weakref import WeakSet
 
 from callq import forks
 from callq._compat import FINISHED
-from callq.errors import QueueFull, SerializationError
+from callq.errors import SerializationError
 from callq.locks import holding
 from callq.queue import tracing
 from callq.queue.calls import Call, FutureCall, Scope
@@ -113,6 +113,8 @@ class Submitter:
         call.terms, call.scopes = terms, self._scopes
         if client.dormant or client.interpreter.may_have_changed():
             client.prepare()
+        if client.max_pending is not None and terms.refusable and items is None:
+            client.refuse_if_stalled_and_full()
         if tracing.MODULE in sys.modules:
             self._refuse_if_closed()
             call.span, trace = tracing.start(call.name)
@@ -123,9 +125,9 @@ class Submitter:
             )
         )  # fmt: skip
         if client.max_pending is not None and isinstance(call, FutureCall) and terms.refusable:
-            call.ask()
+            call.ask(patient=False)
             if call.ended is not None and call.ended.cause is Cause.REFUSED:
-                raise QueueFull(f"max_pending tasks ({client.max_pending}) are already waiting")
+                raise client.full()
 
     def _refuse_if_closed(self) -> None:
         self._client.refuse_a_fork()

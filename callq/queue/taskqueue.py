@@ -139,6 +139,7 @@ class TaskQueue(View):
             client.name = self.name
         client.size, client.max_pending, client.dormant = size, policy.most_pending, policy.dormant
         client.indices = wanted
+        self._counts = 0, 0  # of crashes and finished tasks, which must never seem to fall
         super().__init__(client, NO_TERMS)
         self._seeds = None if self.seed is None else Seeds(self.seed, "queue")
         first = self._pack_initializer(initializer, initargs)
@@ -181,11 +182,17 @@ class TaskQueue(View):
         return call.future
 
     def status(self) -> Status:
-        """How many tasks wait and run, what each worker is doing, and whether it is ready."""
+        """How many tasks wait and run, what each worker is doing, and whether it is ready.
+
+        If a named pool's process is silent for 1.5 s, it is shown with no workers, and not ready.
+        """
         client = self._client
-        status: Status | None = client.ask(requests.GetStatus(client.id, next(client.ids)))
+        question = requests.GetStatus(client.id, next(client.ids))
+        status: Status | None = client.ask(question, patient=False)
         if status is None:
-            return Status(0, 0, client.closed.crashes if client.closed else 0, [])
+            crashes, finished = self._counts
+            return Status(0, 0, client.closed.crashes if client.closed else crashes, [], finished)
+        self._counts = status.crashes, status.finished
         if not client.backend.local:
             return status
         workers = [replace(each, rss=resident_bytes(each.pid)) for each in status.workers]

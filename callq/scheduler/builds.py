@@ -82,7 +82,7 @@ class Builds:
         error = str(reply.outcome["summary"])
         if tries == 1 or error != resource.error:
             message = f"worker {worker.index} could not build {resource.name}, and will try again"
-            self._dispatcher.log_error(step.request.client, f"{message}: {error}")
+            self._dispatcher.log_error(step.request.client, worker, f"{message}: {error}")
         resource.error = error
         self._stages.set_scarce(key, True)
         pause = max(pause_after(tries), PAUSE_PER_SECOND * reply.seconds)

@@ -64,8 +64,8 @@ class Dispatcher:
     def touch_all(self) -> None:
         self.touched.update(dict.fromkeys(self._roster.ready))
 
-    def log_error(self, client: int, message: str) -> None:
-        self._actions.append(Logged(client, logging.ERROR, message))
+    def log_error(self, client: int, worker: Worker, message: str) -> None:
+        self._actions.append(Logged(client, worker.index, logging.ERROR, message))
 
     # Into the backlog.
 

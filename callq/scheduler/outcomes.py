@@ -179,7 +179,7 @@ class Outcomes:
             self._roster.fail_start(worker.index, reply)
             if self._roster.ready or worker.index in self._roster.outages:
                 message = f"worker {worker.index} could not start: {reply.outcome['summary']}"
-                self._dispatcher.log_error(step.request.client, message)
+                self._dispatcher.log_error(step.request.client, worker, message)
         self._dispatcher.drain(worker, "a set-up failed in it, or its code was stale")
 
     def _fail(self, task: Task, cause: Cause, detail: Reply | Loss | None) -> None:

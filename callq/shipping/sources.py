@@ -1,34 +1,38 @@
-"""Which code and settings a named pool has used, and as they then were.
+"""Which code and settings a pool has used, and as they then were.
 
-Each client and worker appends the modules that it loads to the pool's record, and a worker also the
-files and variables that it has read for good (`worker/reads.py`). A process may join only if every
-one of those is unchanged, so one that starts after a deploy never gets old code or old settings.
+A worker tells its pool of the user's modules as it finds them, so that a mix of versions is seen.
+In a named pool, each client and worker tells of all its modules, and a worker also of the files and
+variables that it has read for good (`worker/reads.py`). A process may join only if every one of
+those is unchanged, so one that starts after a deploy never gets old code or old settings.
 """
 
 import os
 import sys
-from collections.abc import Collection, Iterable
+from collections import deque
+from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
-from functools import lru_cache
 from typing import Any, NamedTuple
 
 from callq.shipping.importable import is_own
 from callq.shipping.objects.changes import digest
 
 VARIABLE = "CALLQ_SOURCES"
-RECORD = os.environ.get(VARIABLE)  # in a worker of a named pool
+RECORD = os.environ.get(VARIABLE)  # in a worker of a named pool: the pool's folder
 
 EVERY = "*"  # stands for the whole environment
 
 _FILE, _VARIABLE = "<file>", "<variable>"  # in place of a module's name
 _LONGEST_COMPARED = 1 << 22
-_END = b"\0\n"  # of an entry
 
 
 class Source(NamedTuple):
     module: str
     path: str
     stamp: str
+
+
+unreported: deque[Source] = deque()  # in a worker
+on_noted: list[Callable[[], None]] = []  # its way to report them, once it has a pool
 
 
 def _stamp(path: str) -> str:
@@ -42,12 +46,17 @@ def _stamp(path: str) -> str:
 
 
 def _contents(path: str) -> str:
-    """A deploy may write a settings file anew, with nothing changed."""
+    """A deploy may write a file anew, with nothing changed."""
     with suppress(OSError):
         if os.path.isfile(path) and os.path.getsize(path) <= _LONGEST_COMPARED:
             with open(path, "rb") as file:
                 return digest(file.read()).hex()
     return _stamp(path)
+
+
+def _version(module: str) -> str:
+    """A library has too many files to read them all."""
+    return _contents(module) if is_own(module) else _stamp(module)
 
 
 def settings(variables: Iterable[str], files: Iterable[str]) -> list[Source]:
@@ -63,7 +72,7 @@ def stamps(modules: Iterable[tuple[str, Any]]) -> list[Source]:
     for name, file in modules:
         if isinstance(file, str) and name.partition(".")[0] not in sys.stdlib_module_names:
             path = os.path.abspath(file)
-            found.append(Source(path if name.endswith("main__") else name, path, _stamp(path)))
+            found.append(Source(path if name.endswith("main__") else name, path, _version(path)))
     return found
 
 
@@ -77,64 +86,45 @@ def loaded(known: Iterable[Source] = ()) -> list[Source]:
     return [each for each in new if each.module not in names]
 
 
-def _entries(sources: Iterable[Source]) -> list[bytes]:
-    return [os.fsencode("\0".join(each)) + _END for each in sources]
+def note(found: Iterable[Source]) -> None:
+    """In a worker."""
+    unreported.extend(found)
+    for report in on_noted:
+        report()
 
 
-class _Reader:
-    """Follows a record as others add to it."""
-
-    def __init__(self, record: str) -> None:
-        self._record, self._position, self._entries = record, 0, set[bytes]()
-
-    def entries(self) -> set[bytes]:
-        with open(self._record, "rb") as file:
-            start = file.seek(self._position)
-            *whole, partial = (data := file.read()).split(_END)
-        self._entries.update(each + _END for each in whole)
-        self._position = start + len(data) - len(partial)
-        return self._entries
+def append(_: str, found: list[Source]) -> None:
+    for module, path, _stamp in found:
+        note_import(module, path)
 
 
-_reader = lru_cache(maxsize=4)(_Reader)
+def note_import(name: str, file: str | None) -> None:
+    """A library waits for the reply, since the channel may be importing it halfway into a send."""
+    if not (file and is_own(file)):
+        unreported.extend(stamps([(name, file)]) if RECORD else ())
+    elif RECORD:
+        note(stamps([(name, file)]))
+    else:  # its contents are not read, which a watched task would notice
+        note([Source(name, file, _stamp(file))])
 
 
-def begin(record: str, sources: Iterable[Source]) -> None:
-    with open(record, "xb") as file:
-        file.writelines(_entries(sources))
-
-
-def append(record: str, sources: Iterable[Source]) -> None:
-    """A record that cannot be kept whole is removed, so that nobody else joins its pool."""
-    with suppress(OSError):
-        known = _reader(record).entries()
-        data = b"".join(each for each in _entries(sources) if each not in known)
-        with open(os.open(record, os.O_WRONLY | os.O_APPEND), "wb", buffering=0) as file:
-            if file.write(data) == len(data):
-                return
-    with suppress(OSError):
-        os.unlink(record)
-
-
-def difference(record: str, own: Iterable[Source], differing: Collection[str]) -> str | None:
+def difference(
+    recorded: Iterable[Source], own: Iterable[Source], differing: Collection[str]
+) -> str | None:
     """The first thing that a process which has loaded `own` has, or would read, otherwise.
 
     `differing` are the variables for which it has other values than the pool's first client.
     """
-    try:
-        entries = _Reader(record).entries()
-    except FileNotFoundError:
-        return "its record"
     mine = {each.module: each.stamp for each in own}
-    for module, path, stamp, _ in (os.fsdecode(entry).split("\0") for entry in entries):
+    for module, path, stamp in recorded:
         if module == _VARIABLE:
             is_same = path not in differing
         elif module == _FILE:
             is_same = stamp == _contents(path)
         elif module == path and module not in mine:
             continue  # workers keep another script apart from ours, so it may change or go
-        else:  # the stamp has the inode, so it also tells another project's module of the same name
-            is_same = stamp == (mine.get(module) or _stamp(path))
+        else:
+            is_same = stamp == (mine.get(module) or _version(path))
         if not is_same:
             return (
                 f"${path}".replace(f"${EVERY}", "the environment") if module == _VARIABLE else path

@@ -28,6 +28,7 @@ REPLY, STARTED, DETACHED, ITEM, PROGRESS, LOG, WARNING, LEAVING, GROWN, TRACEABL
 )
 # A task that is being stopped has been paused again, before it could tidy up.
 TIDYING = 31
+SOURCES = 32  # modules and settings that the worker has loaded
 
 # A reply's failure for a task that has not run, and is to wait again.
 DECLINED = ("declined",)

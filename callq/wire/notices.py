@@ -101,6 +101,7 @@ class Logged(NamedTuple):
     """A record for the `callq` log, about something that no future may ever show."""
 
     client: int
+    worker: int  # whose later results come behind it
     level: int
     message: str
 
@@ -150,7 +151,7 @@ class Reset(NamedTuple):
 
 
 class Aborted(NamedTuple):
-    """The pool's process was lost with these tasks, or could not be reached for them."""
+    """The pool's process was lost with these tasks, or could not be reached for them in time."""
 
     client: int
     ids: Sequence[int]

@@ -215,7 +215,10 @@ class Unshare(NamedTuple):
 
 
 class Congested(NamedTuple):
-    """The client cannot show what workers report as fast as they report it, or can again."""
+    """The client cannot show what workers report as fast as they report it, or can again.
+
+    While it cannot, it says so again each second in which it has shown something.
+    """
 
     client: int
     congested: bool

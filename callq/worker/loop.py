@@ -10,6 +10,7 @@ from types import AsyncGeneratorType, CoroutineType, SimpleNamespace
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from callq.backend import Channel, Frame, Message
+from callq.shipping import sources
 from callq.shipping.objects.replies import encode_result
 from callq.shipping.objects.shared import SharedCopy
 from callq.shipping.resources import built
@@ -175,6 +176,7 @@ class Worker(Runner):
         if self.greeting is not None:
             self.reporter.report(*self.greeting)
             self.greeting = None
+            sources.on_noted[:] = [self.report_sources]
         self._clients.configure(self.context._client, settings, reloaded)
         self._turn_to(self.context._client)
         if preload is None:  # this is a template, and the rest is for each of its forks

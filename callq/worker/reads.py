@@ -66,7 +66,7 @@ def noted(with_files: bool) -> Iterator[None]:
             yield
     finally:
         settings = sources.settings(reads.variables - reads.assigned, reads.files - reads.written)
-        sources.append(sources.RECORD, settings)
+        sources.note(settings)
 
 
 def _is_in_the_users_import(frame: FrameType | None) -> bool:

@@ -17,12 +17,14 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 from callq.backend import Channel, Frame
 from callq.errors import ResourceError, SerializationError
 from callq.locks import holding
+from callq.shipping import sources
 from callq.shipping.objects.replies import encode_error, unloadable
 from callq.shipping.script.namespaces import Receiver
 from callq.wire.messages import (
     DECLINED,
     GROWN,
     REPLY,
+    SOURCES,
     STARTED,
     SeedSource,
     class_names,
@@ -137,11 +139,24 @@ class Runner:
                 sys.stderr.flush()
             except Exception:  # the task closed or replaced them
                 pass
+        if sources.unreported and self.own_process:
+            holding(reporter.lock, self.report_sources)
         if self.max_memory:
             self._check_memory(reporter)
         failure, done, outcome, frames = result
         head = encode((REPLY, seconds, failure, done, outcome))
         holding(reporter.lock, self.channel.send, (reporter.number, head, frames), True)
+
+    @uninterruptible
+    def report_sources(self) -> None:
+        """An import must not wait for a thread that is reporting, which may import too."""
+        if sources.unreported and not self.forked and self.reporter.lock.acquire(blocking=False):
+            try:
+                count = len(sources.unreported)
+                found = [tuple(sources.unreported.popleft()) for _ in range(count)]
+                self.reporter.report(SOURCES, found)
+            finally:
+                self.reporter.lock.release()
 
     def _check_memory(self, reporter: Reporter) -> None:
         """A replacement helps only if it would start out smaller than the limit."""

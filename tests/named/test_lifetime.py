@@ -1,5 +1,6 @@
 """How a named pool begins and ends, and whom it belongs to."""
 
+import ctypes
 import os
 import re
 import socket
@@ -253,6 +254,7 @@ def test_a_socket_of_another_user_is_refused_before_anything_is_read():
         ours, theirs = socket.socketpair()
     finally:
         os.seteuid(0)
+        ctypes.CDLL(None).prctl(4, 1)  # PR_SET_DUMPABLE, which a change of user turns off
     with ours, theirs, pytest.raises(callq.CallqError, match=r"another user \(65534\)"):
         Line(ours)
 

@@ -3,10 +3,12 @@
 import itertools
 import os
 import shlex
+import shutil
 import signal
 import subprocess
 import sys
 import tempfile
+import textwrap
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -32,14 +34,15 @@ def swap():
 """
 APPS = {
     "gunicorn": "import flask\napp = flask.Flask(__name__)\n",
+    "uwsgi": "import flask\napp = flask.Flask(__name__)\n",
     "uvicorn": "import fastapi\napp = fastapi.FastAPI()\n",
 }
 
 
 class Site:
-    def __init__(self, project, server, *options, prefix=()):
+    def __init__(self, project, server, *options, prefix=(), source=COMMON):
         routes = 'app.get("/")(ask)\napp.get("/swap")(swap)\n'
-        project.write("web.py", COMMON + APPS[server] + routes)
+        project.write("web.py", source + APPS[server] + routes)
         self.url, self.log = f"http://127.0.0.1:{(port := free_port())}", project.path / "log"
         place = ["--bind", f"127.0.0.1:{port}"] if server == "gunicorn" else ["--port", str(port)]
         command = [
@@ -53,6 +56,10 @@ class Site:
             *options,
             "web:app",
         ]
+        if server == "uwsgi":
+            program = shutil.which("uwsgi", path=Path(sys.executable).parent) or require("uwsgi")
+            place = ["--http-socket", f"127.0.0.1:{port}", "--home", sys.prefix, "--die-on-term"]
+            command = [program, "--master", "--workers", "3", *place, *options, "-w", "web:app"]
         with self.log.open("w") as log:
             self.process = subprocess.Popen(
                 command, cwd=project.path, env=project.env, stdout=log, stderr=log
@@ -108,6 +115,9 @@ def values(answers, key):
         "gunicorn",
         "gunicorn --preload",
         "uvicorn",
+        "uwsgi",
+        slow("uwsgi --lazy-apps"),
+        slow("uwsgi --threads 4"),
         slow("gunicorn --preload --threads 4"),
         slow("gunicorn -k gevent"),
         slow("gunicorn -k gevent --preload -c patch.py"),
@@ -127,6 +137,38 @@ def test_web_processes_share_one_model_and_one_swap(project, serve, command):
     site.process.terminate()
     wait_until(lambda: not project.processes(), timeout=60)
     assert list(project.temporary.glob("callq*")) == []
+
+
+@pytest.mark.parametrize("options", [[], slow(["--threads", "4"])])
+def test_under_uwsgi_each_web_process_has_its_own_queue_with_no_name(serve, options):
+    site = serve("uwsgi", *options, source=COMMON.replace('2, name="web"', "1"))
+    answers = site.hear_from(3)
+    assert all((each["pool"], each["model"]) == (each["web"], "small") for each in answers)
+
+
+@pytest.mark.slow
+def test_under_uwsgi_the_model_can_be_loaded_before_any_request(project, serve):
+    hook = "from uwsgidecorators import postfork\npostfork(q.ready)\n"
+    serve("uwsgi", source=COMMON + hook + "def ask(): return {'used': False}\n")
+    wait_until(lambda: project.has("notes") and project.notes() == ["built small"] * 2)
+
+
+def test_under_uwsgi_a_named_queue_that_the_master_has_used_serves_its_forks(project, serve):
+    used = "if 'uwsgi' in __import__('sys').modules: q.ready().result()\n"  # so not in a worker
+    answers = serve("uwsgi", source=COMMON + used).hear_from(3)
+    assert (len(values(answers, "pool")), project.notes()) == (1, ["built small"] * 2)
+
+
+def test_under_uwsgi_a_queue_with_no_name_that_the_master_has_used_is_refused(serve):
+    source = COMMON.replace('2, name="web"', "1") + textwrap.dedent("""
+        q.ready().result()
+        def ask():
+            try:
+                q.submit(abs, 1).result(60)
+            except callq.CallqError as error:
+                return {"error": str(error)}
+    """)
+    assert "belongs to the parent process" in serve("uwsgi", source=source).get()["error"]
 
 
 @pytest.mark.slow

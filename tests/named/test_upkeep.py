@@ -82,8 +82,8 @@ def test_clients_and_workers_that_have_gone_leave_nothing_in_the_pool(project):
     def after(visits):
         client(f"q.restart(); q.ready().result(); [visit() for _ in range({visits})]; 0")
         client("q.status(); q.submit(count).result()")
-        in_pool = pool.num_fds(), pool.num_threads(), len(list(folder.iterdir()))
-        return (folder / "sources").read_bytes(), in_pool, client("q.submit(count).result()")
+        in_pool = pool.num_fds(), pool.num_threads(), (folder / "state").stat().st_size >> 20
+        return (folder / "record").read_bytes(), in_pool, client("q.submit(count).result()")
 
     record, in_pool, (_, objects, descriptors) = after(3)
     later_record, later_in_pool, (_, later_objects, later_descriptors) = after(40)
@@ -144,3 +144,17 @@ def test_a_client_whose_stdout_is_blocked_holds_up_only_its_own_task(project):
     assert second('[q.submit(lib.speak, "heard").result() for _ in range(20)]') == [None] * 20
     assert second.output.count("] heard") == 40
     assert first("unblocked.set(); loud.result()") is None
+
+
+@pytest.mark.parametrize("name", ["pool"])
+def test_a_replacement_that_loads_newer_code_is_logged_and_a_restart_is_not(project, name):
+    client = project.client(f"q = callq.TaskQueue(2, name={name!r})")
+    codes = "[future.result()[1] for future in q.broadcast(lib.code)]"
+    assert client(codes) == ["old", "old"]
+    project.write("helper.py", 'CODE = "newer"')
+    client("q.options(worker=1).submit(os._exit, 1).exception()")
+    assert client(codes) == ["old", "newer"]
+    assert "helper.py, which has changed" in client.output and "restart()" in client.output
+    project.write("helper.py", 'CODE = "newest"')
+    assert client(f"q.restart(); {codes}") == ["newest", "newest"]
+    assert client.output.count("has changed") == 1

@@ -1,4 +1,7 @@
-"""Every operation at once, from several threads and an event loop, while workers are killed."""
+"""Every operation at once, from several threads and an event loop, while workers are killed.
+
+On a named queue each user is a client of its own, and the pool's process is killed too.
+"""
 
 import asyncio
 import concurrent.futures
@@ -6,9 +9,11 @@ import itertools
 import os
 import random
 import signal
+import tempfile
+import threading
 import time
 from collections import Counter
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 
 import pytest
 
@@ -19,6 +24,7 @@ EXPECTED = (
     callq.TaskInterrupted,
     callq.TaskTimeout,
     callq.StateLost,
+    callq.ResourceError,
     callq.WorkerStartError,
     concurrent.futures.CancelledError,
 )
@@ -34,16 +40,48 @@ def work(log, name, seconds=0.0):
     return name
 
 
+def remember(name):
+    """Returns all that its session has been told."""
+    told = vars(callq.current().session).setdefault("told", [])
+    told.append(name)
+    return told
+
+
 def items(log, name):
     yield from [work(log, name)] * 40
 
 
+class Swaps:
+    """One at a time, each to a higher version."""
+
+    def __init__(self):
+        self.ended, self._versions, self._turn = 0, itertools.count(1), threading.Lock()
+
+    def swap(self, q, model):
+        with self._turn, suppress(*EXPECTED):
+            q.swap(model, int, version := next(self._versions)).result()
+            self.ended = version
+
+
 class User:
-    def __init__(self, q, log, seed):
-        self.q, self.log, self.chance = q, log, random.Random(seed)
+    def __init__(self, q, log, seed, swaps):
+        self.q, self.log, self.chance, self.swaps = q, log, random.Random(seed), swaps
         self.names = (f"{seed}-{n}" for n in itertools.count())
         self.futures, self.states, self.retried = {}, {}, set()
-        self.session = q.session()
+        self.model, self.versions = q.resource(int, 0), []
+        self.stories = []  # for each session: what it was told, and each one's future
+        self.open_session()
+
+    def open_session(self):
+        self.session = self.q.session()
+        self.stories.append({})
+
+    def tell(self):
+        name = next(self.names)
+        self.stories[-1][name] = self.session.submit(remember, name)
+
+    def use_model(self):
+        self.versions.append((self.swaps.ended, self.q.submit(int, self.model)))
 
     def submit(self):
         chance, name = self.chance, next(self.names)
@@ -80,22 +118,28 @@ class User:
                 assert list(itertools.islice(stream, 20)) == [name] * 20
 
     def disturb(self):
-        q, how = self.q, self.chance.randrange(6)
+        q, how = self.q, self.chance.randrange(9)
         if how < 2 and (pids := [each.pid for each in q.status().workers if each.pid]):
             with suppress(ProcessLookupError):
                 os.kill(self.chance.choice(pids), signal.SIGKILL)
         elif how == 2:
-            self.session = q.session()
+            self.open_session()
         elif how == 3:
             q.setup(abs, 1, replace=True)
         elif how == 4:
             q.resize(self.chance.randint(1, 3))
+        elif how == 5:
+            self.swaps.swap(q, self.model)
+        elif how == 6 and q.name:
+            with suppress(*EXPECTED, ProcessLookupError):
+                os.kill(q.submit(os.getppid).result(), signal.SIGKILL)
         else:
             q.restart()
+            self.open_session()
 
     def step(self):
-        actions = [self.submit, self.look, self.read, self.disturb]
-        self.chance.choices(actions, [60, 36, 3, 1])[0]()
+        actions = [self.submit, self.look, self.tell, self.use_model, self.read, self.disturb]
+        self.chance.choices(actions, [45, 30, 14, 7, 3, 1])[0]()
 
     def run(self, steps):
         self.submit()
@@ -109,13 +153,35 @@ class User:
             self.step()
 
 
+def check_story(story):
+    """A session's tasks each see all before them, until its state is lost for good."""
+    told, is_lost = [], False
+    for name, future in story.items():
+        if error := future.exception():
+            assert isinstance(error, callq.StateLost | callq.WorkerCrashed | callq.WorkerStartError)
+            is_lost |= isinstance(error, callq.StateLost) or bool(told)
+        else:
+            told.append(name)
+            assert (future.result(), is_lost) == (told, False)
+    return len(told)
+
+
+@pytest.mark.parametrize("backend", ["subprocess", "zmq", "loky", "named"])
 @pytest.mark.parametrize(
     "seed", [1, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(2, 6))]
 )
-def test_every_future_ends_legally_and_nothing_runs_unasked(tmp_path, backend, seed):
+def test_every_future_ends_legally_and_nothing_runs_unasked(tmp_path, monkeypatch, backend, seed):
     (log := tmp_path / "ran").touch()
-    with callq.TaskQueue(2, backend=backend) as q, concurrent.futures.ThreadPoolExecutor(4) as pool:
-        users = [User(q, str(log), seed * 10 + n) for n in range(4)]
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path) if backend == "named" else None)
+    with ExitStack() as stack:
+        if backend == "named":
+            queues = [stack.enter_context(callq.TaskQueue(2, name="mixture")) for _ in range(4)]
+        else:
+            queues = [stack.enter_context(callq.TaskQueue(2, backend=backend))] * 4
+        swaps, pool = Swaps(), stack.enter_context(concurrent.futures.ThreadPoolExecutor(4))
+        users = [User(q, str(log), seed * 10 + n, swaps) for n, q in enumerate(queues)]
+        for user in users[1:] if backend != "named" else ():
+            user.model = users[0].model
         runs = [pool.submit(user.run, 400) for user in users[1:]]
         runs.append(pool.submit(asyncio.run, users[0].run_in_a_loop(400)))
         for run in runs:
@@ -137,3 +203,6 @@ def test_every_future_ends_legally_and_nothing_runs_unasked(tmp_path, backend, s
             else:
                 assert isinstance(error, EXPECTED)
     assert statuses["success"] and statuses["cancel"]
+    assert sum(check_story(story) for user in users for story in user.stories)
+    for least, future in (each for user in users for each in user.versions):
+        assert isinstance(future.exception(), EXPECTED) or future.result() >= least
