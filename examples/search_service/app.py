@@ -137,9 +137,13 @@ async def next_note(socket: WebSocket) -> str | None:
 
 @app.get("/health")
 async def health(workers: Shared, response: Response) -> callq.Status:
-    """Asks no worker, so it answers at once however busy they are. 503 if there is none."""
+    """Asks no worker, so it answers at once however busy they are. 503 unless they can serve."""
     snapshot = workers.queue.status()
-    if all(worker.state == "failed" for worker in snapshot.workers):
+    if not snapshot.ready:
         response.status_code = status.HTTP_503_SERVICE_UNAVAILABLE
-    # An error can quote a worker's stderr, which is not for visitors.
-    return replace(snapshot, workers=[replace(each, error=None) for each in snapshot.workers])
+    # An error can quote a path or a worker's stderr, which are not for visitors.
+    return replace(
+        snapshot,
+        workers=[replace(each, error=None) for each in snapshot.workers],
+        resources=[replace(each, error=None) for each in snapshot.resources],
+    )

@@ -15,7 +15,7 @@ import numpy as np
 import psutil
 import pytest
 from huggingface_hub import hf_hub_download
-from support import ROOT, is_gone, unavailable, wait_until
+from support import ROOT, is_gone, run_script, unavailable, wait_until
 from web.serving import send_only, serve
 from websockets.exceptions import ConnectionClosed
 from websockets.sync.client import connect
@@ -266,6 +266,33 @@ def test_a_swap_that_fails_keeps_the_old_model(model_files, tmp_path):
         before, expected, refused = pids(service), search(service), swap(service, "quantized")
         assert (refused.status_code, "unchanged" in refused.text) == (502, True)
         assert (search(service), pids(service)) == (expected, before)
+
+
+def test_it_runs_inline_for_a_test(model_files, tmp_path):
+    source = f"""
+        import os, sys
+        sys.path.insert(0, {str(EXAMPLE)!r})
+        from app import app
+        from fastapi.testclient import TestClient
+
+        with TestClient(app) as client:
+            assert "puncture" in client.get("/search?q={QUERY}").json()["hits"][0]["text"]
+            texts = {{"query": "cat", "texts": ["tax", "kitten"] * 10}}
+            assert client.post("/rank", json=texts).json()["hits"][0]["text"] == "kitten"
+            assert len(client.post("/embed", json=texts).text.splitlines()) == 20
+            assert client.put("/model", json={{"variant": "quantized"}}).status_code == 200
+            with client.websocket_connect("/notes") as notes:
+                notes.send_text("first")
+                assert notes.receive_json() == {{"model": "quantized", "hits": []}}
+            assert client.get("/health").json()["workers"][0]["pid"] == os.getpid()
+    """
+    run_script(tmp_path, source, env={"CALLQ_BACKEND": "inline"})
+
+
+def test_health_shows_that_the_model_is_loaded(service):
+    status = health(service)
+    assert status["ready"]
+    assert status["resources"] == [{"name": "Searcher", "workers": 2, "error": None}]
 
 
 @pytest.mark.slow
