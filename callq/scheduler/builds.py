@@ -35,8 +35,7 @@ class Builds:
         """In a named pool each client adds it. A new one is a reason to try a broken one now."""
         stages, workers = self._stages, self._roster.workers.values()
         if (resource := self._resources.get(setup.key)) is None:
-            serves = self._roster.finished or any(w.finished or w.running() for w in workers)
-            resource = Resource(setup, stages.last.number, place, is_gradual=bool(serves))
+            resource = Resource(setup, stages.last.number, place, self._is_in_service(setup.client))
             self._resources[setup.key] = resource
             stages.replay += [setup] if stages.last is stages.first else []
             lacking = [worker for worker in workers if worker.state != LAUNCHING]
@@ -47,6 +46,14 @@ class Builds:
         for worker in lacking:
             worker.unbuilt.add(setup.key)
             self._make_due(worker, resource)
+
+    def _is_in_service(self, client: int) -> bool:
+        """Whether it has served a task, or another client may be about to use what it holds."""
+        roster, resources = self._roster, self._resources.values()
+        if any(each.is_proven and each.setup.client != client for each in resources):
+            return True
+        workers = roster.workers.values()
+        return roster.finished > 0 or any(each.finished or each.running() for each in workers)
 
     def _make_due(self, worker: Worker, resource: Resource) -> None:
         worker.due[resource] = self._dispatcher.touched[worker] = None

@@ -1,5 +1,6 @@
 """Several processes use one pool as if each had it to itself."""
 
+import pytest
 from support import wait_until
 
 MODEL = """
@@ -178,3 +179,35 @@ def test_a_resize_is_known_to_every_client(project):
     first("q.resize(2); q.ready().result()")
     assert second("q.status(); q.options(worker=1).submit(abs, -1).result()") == 1
     assert project.client()("q.status(); q.max_workers") == 2
+
+
+def test_a_reloaded_process_with_new_weights_does_not_stop_the_old_ones_serving(project):
+    source = """
+        def load(version):
+            return lib.Model(version) if version == "old" else lib.hold() or lib.Model(version)
+        q = callq.TaskQueue(2, name="pool")
+        model = q.resource(load, sys.argv[1])
+    """
+    old = project.client(source, "old")
+    old.pids()
+    new = project.client(source, "new")
+    new("first = q.broadcast(model.version); 0")
+    wait_until(lambda: project.has("task"))
+    assert old("q.options(deadline=30).submit(model.version).result()") == "old"
+    project.write("open", "")
+    assert new("[future.result() for future in first]") == ["new", "new"]
+
+
+@pytest.mark.slow
+def test_a_variable_that_importing_torch_sets_does_not_load_the_model_twice(project):
+    pytest.importorskip("torch")
+    source = """
+        def load():
+            import torch._dynamo
+            return os.getpid()
+        sys.argv[1:] and load()
+        q = callq.TaskQueue(1, name="pool")
+        model = q.resource(load)
+    """
+    where = "q.submit(int, model).result()"
+    assert project.client(source)(where) == project.client(source, "has torch")(where)

@@ -31,6 +31,7 @@ ARRAYS = """
 def test_buffers_arrive_as_in_any_queue_and_a_killed_pool_comes_back(project, how):
     client = project.client(ARRAYS, *how.split())
     assert client("compare(q)") == client("compare(callq.TaskQueue(1, backend=sys.argv[1]))")
+    assert project.client(ARRAYS, *how.split()).pids() == client.pids()
     (pool,) = project.pools()
     client("held = q.submit(lib.hold); 0")
     wait_until(lambda: project.has("task"))

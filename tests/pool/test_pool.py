@@ -1,5 +1,7 @@
 """The pool, with a fake backend and a clock that the test moves."""
 
+import sys
+
 import pytest
 
 from callq.backend import Backend, Joined, Lost, Printed, Spoke
@@ -296,3 +298,25 @@ def test_a_lent_task_that_is_first_heard_of_with_its_reply_counts_like_any_other
     assert rig.finish(identity=2 if policy else 1) == 3
     rig.step(requests.GetStatus(ALICE, 4))
     assert (rig.ended(), rig.notices[-1].value.finished) == (dict.fromkeys([1, 2, 3]), 3)
+
+
+def test_items_that_wait_in_many_batchers_cost_the_same_each():
+    def calls_for(count):
+        def note(*_):
+            calls[0] += 1
+
+        rig, calls = Rig(), [0]
+        sys.setprofile(note)
+        try:
+            for id in range(1, count + 1):
+                terms = Terms(batching=requests.Batching(b"%d" % id, 4, 0.0, True))
+                rig.step(Submit(ALICE, id, (None, 0, None), terms=terms, kind=messages.BATCH))
+            for _ in range(count):
+                rig.backend.reply(1, rig.backend.begin(1)[0], [(None, None, 0)])
+                rig.step()
+        finally:
+            sys.setprofile(None)
+        assert list(rig.ended()) == list(range(1, count + 1))
+        return calls[0]
+
+    assert calls_for(500) < 11 * calls_for(50)
