@@ -16,6 +16,7 @@ from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
+from callq import shipping
 from callq.backend import Event
 from callq.errors import CallqError
 from callq.named.holdings import Holdings
@@ -25,7 +26,6 @@ from callq.named.record import Record
 from callq.named.state import FOUNDING, Index, State
 from callq.plugins import make_backend
 from callq.pool import Pool
-from callq.shipping.objects.replies import encode_error
 from callq.shipping.sources import Source
 from callq.wire import notices, requests
 from callq.wire.messages import BUILD, LOG, WARNING
@@ -243,7 +243,7 @@ class SharedPool(Pool):
             )
         except OSError as cause:
             error = CallqError(f"the pool could not record it in the temporary folder: {cause}")
-            return Reply(0, 0, 0, 0.0, (), 0, encode_error(error))
+            return Reply(0, 0, 0, 0.0, (), 0, shipping.replies.encode_error(error))
         return None
 
     def _save(self) -> None:

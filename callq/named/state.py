@@ -62,7 +62,9 @@ class State:
 
     def save(self, index: Index, kept: Collection[Hashable]) -> None:
         """Only the parts that are `kept` stay. Raises OSError."""
-        extents = {name: at for name, at in self._extents.items() if name in (*kept, FOUNDING)}
+        extents = {
+            name: at for name, at in self._extents.items() if name in kept or name == FOUNDING
+        }
         extent = self._write([index, extents])
         write_at(self._descriptor, 0, _HEADER.pack(*extent))
         self._extents = extents | {_INDEX: extent}

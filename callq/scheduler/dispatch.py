@@ -56,9 +56,9 @@ class Dispatcher:
         self.halted = False  # nothing more may start
         self.touched: dict[Worker, None] = {}  # these need a decision
         self.idle: dict[Worker, None] = {}  # these would take a shared task
+        self._wary: set[Worker] = set()  # these have declined a task, and still run coroutines
         self.ahead: dict[Worker, bool] = {}  # these hold tasks sent ahead; are any of them shared?
         self.revoking: set[Worker] = set()
-        self._wary: set[Worker] = set()  # these have declined a task
         self._lowest_ahead = NEVER  # of the priorities of those tasks
 
     def touch_all(self) -> None:
@@ -154,16 +154,22 @@ class Dispatcher:
                     break
             else:
                 break
-        if self._wary:  # the task that one of them would not take may have gone to another
-            self._wary = {worker for worker in self._wary if worker.declined and worker.concurrent}
-            for worker in sorted(self._wary, key=lambda worker: worker.index):
-                if not worker.sent and not self.revoking:
-                    self._direct(worker)
+        if self._wary:
+            self._review_the_wary()
         if idle and self.ahead and not self.revoking:
             for holder, holds_shared in self.ahead.items():
                 if holds_shared and holder.stage == stage.number:
                     self.revoke(holder)
                     break
+
+    def _review_the_wary(self) -> None:
+        """The task that one of them would not take may have gone to another worker."""
+        for worker in sorted(self._wary, key=lambda worker: worker.index):
+            if not (worker.concurrent and worker.declined):
+                worker.declined.clear()
+                self._wary.remove(worker)
+            elif not worker.sent and not self.revoking:
+                self._direct(worker)
 
     def takers(self) -> Iterable[Worker]:
         """The newest idle worker first, so that others can time out, or else the least loaded."""
