@@ -55,6 +55,20 @@ def test_a_cleaner_neither_splits_the_pool_nor_undoes_a_swap(project, clean):
     assert (first(VERSION), first.pids()) == ("large", third.pids())
 
 
+def test_a_newcomer_that_cannot_find_the_deleted_files_raises_rather_than_split(project):
+    """As on macOS, or where other processes' descriptors are hidden."""
+    blind = "    import callq.named.folders as folders; folders.deleted = lambda root: {}\n"
+    first = project.client(MODEL)
+    first(SWAP)
+    delete_files(project)
+    second = project.client(blind + MODEL, script="blind.py")
+    assert "its files have been deleted" in second(VERSION)
+    kill(pool := first.pool())
+    wait_until(lambda: [each for each in project.pools() if each != pool and each.children()])
+    assert "its files have been deleted" in second(VERSION)
+    assert first(VERSION) == "large"
+
+
 def test_a_newcomer_with_other_code_still_gets_another_pool_after_a_cleaner(project):
     old = project.client()
     assert old("q.submit(lib.code).result()") == ["old", "old"]
