@@ -8,7 +8,7 @@ import subprocess
 import sys
 
 import pytest
-from support import ROOT, script_command
+from support import ROOT, run_script, script_command
 
 
 def output_of(folder, *arguments):
@@ -57,6 +57,31 @@ def test_each_worker_is_a_child_with_a_name_of_its_own(make, backend, caplog):
     for n in 1, 2:
         found = q.options(worker=n - 1).submit(who).result()
         assert found == (f"CallqProcess-{n}", (n,), os.getpid(), True)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it looks in /dev/shm")
+def test_shared_memory_outlasts_a_worker_that_opened_it(tmp_path):
+    source = """
+        import os, callq
+        from multiprocessing import resource_tracker, shared_memory
+
+        def fill(passed, name):
+            opened = shared_memory.SharedMemory(name)
+            passed.buf[0] = opened.buf[1] = 7
+            made = shared_memory.SharedMemory(create=True, size=1)
+            shared_memory.SharedMemory(create=True, size=1).unlink()
+            resource_tracker._resource_tracker._stop()  # as at the worker's end, but with no race
+            return made
+
+        ours = shared_memory.SharedMemory(create=True, size=2)
+        with callq.TaskQueue(1, backend="subprocess") as q:
+            theirs = q.submit(fill, ours, ours.name).result()
+        assert list(ours.buf) == [7, 7]
+        for segment in ours, theirs:
+            assert os.path.exists(f"/dev/shm/{segment.name}")
+            segment.unlink()
+    """
+    assert run_script(tmp_path, source).stderr == ""
 
 
 @pytest.mark.parametrize(
