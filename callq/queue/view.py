@@ -5,7 +5,6 @@ from collections.abc import AsyncIterable, Awaitable, Callable, Iterable, Iterat
 from dataclasses import replace
 from typing import Any, ParamSpec, Self, TypeVar, overload
 
-from callq.errors import Unsupported
 from callq.queue import arguments, setups
 from callq.queue.batched import Batched
 from callq.queue.calls import FutureCall
@@ -58,10 +57,6 @@ class View(Submitter, concurrent.futures.Executor):
             if terms.session is None:
                 arguments.worker_index(index, client.indices)
             terms = replace(terms, pin=pin)
-        for name, limit in (("timeout", timeout), ("deadline", deadline)):
-            if limit is not None and not client.backend.can_interrupt:
-                backend = type(client.backend).__name__
-                raise Unsupported(f"{backend} cannot interrupt a task, so it cannot keep a {name}")
         if timeout is not None:
             terms = replace(terms, timeout=arguments.seconds("timeout", timeout, zero=False))
         if deadline is not None:

@@ -73,7 +73,7 @@ class Resources(Base):
         assert q.submit(model.version).result() == "mounted"
 
     def test_a_factory_that_overruns_fails_its_users(self, make: Make) -> None:
-        q = make(needs="interrupts")
+        q = make()
         late = q.options(timeout=0.05).resource(time.sleep, 0.3)
         with pytest.raises(callq.ResourceError, match="TaskTimeout: the factory ran past"):
             q.submit(repr, late).result()

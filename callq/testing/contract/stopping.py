@@ -4,14 +4,16 @@ import asyncio
 import signal
 import subprocess
 import sys
+import threading
 import time
 from contextlib import suppress
+from typing import Any
 
 import pytest
 
 import callq
 from callq.testing.contract.base import Base, Make
-from callq.testing.tasks import Gate, eventually, load, model, note
+from callq.testing.tasks import PATIENCE, Gate, eventually, load, model, note
 
 
 class Stopping(Base):
@@ -101,6 +103,41 @@ class Stopping(Base):
         assert isinstance(future.exception(), callq.TaskInterrupted)
         assert q.submit(note, "next").result() == ["finally", "next"]
 
-    def test_a_backend_that_cannot_interrupt_says_so(self, make: Make) -> None:
-        with pytest.raises(callq.Unsupported, match="cannot interrupt"):
-            make(needs="no interrupts").options(timeout=1)
+    @pytest.mark.parametrize("limit", ["timeout", "deadline"])
+    def test_what_overruns_times_out_even_if_it_cannot_be_stopped(
+        self, make: Make, limit: str
+    ) -> None:
+        def slowly(value: Any) -> Any:
+            time.sleep(0.3)
+            return value
+
+        q = make()
+        brief, ample = q.options(**{limit: 0.1}), q.options(**{limit: 600})  # type: ignore[arg-type]
+        model = ample.resource(list, "ab")
+        for late in (
+            lambda: brief.submit(slowly, 1).result(),
+            lambda: brief.batched(slowly, max_size=2).submit(1).result(),
+            lambda: list(brief.map(slowly, [1])),
+            lambda: list(brief.stream(slowly, [1])),
+            lambda: brief.swap(model, slowly, []).result(),
+            lambda: brief.setup(slowly, 1).result(),
+        ):
+            with pytest.raises(callq.TaskTimeout):
+                late()
+            assert ample.submit(len, model).result() == 2
+        assert list(ample.stream(range, 40)) == list(range(40))
+
+    def test_a_task_that_times_out_is_retried(self, make: Make) -> None:
+        def second_time() -> int:
+            time.sleep(1.5 if (attempt := callq.current().attempt) == 1 else 0)
+            return attempt
+
+        assert make().options(timeout=1, retries=1).submit(second_time).result() == 2
+
+    def test_a_thread_that_overruns_does_not_hold_its_future(self, make: Make, gate: Gate) -> None:
+        q = make(needs="no interrupts")
+        if q.submit(threading.get_ident).result() == threading.get_ident():
+            pytest.skip("needs a backend with background")
+        late = q.options(timeout=0.05).submit(gate.hold)
+        assert isinstance(late.exception(PATIENCE), callq.TaskTimeout)
+        assert q.status().crashes == 0
