@@ -2,6 +2,7 @@
 
 import os
 import signal
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
@@ -125,7 +126,8 @@ def test_a_timeout_stops_a_task_and_its_command(project, trace):
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL])
 def test_a_build_that_is_interrupted_or_killed_leaves_nothing_running(project, trace, stop):
     project.write(flow=f"{STALLS}\npipe.target(trace={trace})(busy)")
-    with project.start("flow.py") as build:
+    with project.start("flow.py") as build, ExitStack() as stack:
+        stack.callback(build.kill)  # It never ends by itself.
         worker = int(wait_until(lambda: Path("worker").exists() and Path("worker").read_text()))
         status = Path(f"/proc/{worker}/status").read_text()
         tracer = int(status.partition("TracerPid:")[2].split()[0])
