@@ -41,6 +41,7 @@ if TYPE_CHECKING:
         WorkerStatus,
     )
     from callq.shipping.objects.shared import Shared
+    from callq.shipping.settings.declared import follow_setting
     from callq.worker.context import current
 
 __all__ = [
@@ -74,6 +75,7 @@ __all__ = [
     "WorkerStartError",
     "WorkerStatus",
     "current",
+    "follow_setting",
     "hookimpl",
 ]
 
@@ -85,6 +87,7 @@ _HOMES = {
     "Pipeline": "callq.pipeline",
     "Shared": "callq.shipping.objects.shared",
     "current": "callq.worker.context",
+    "follow_setting": "callq.shipping.settings.declared",
     "hookimpl": "callq.plugins",
 }
 
@@ -105,6 +108,7 @@ if not TYPE_CHECKING:
 # Now, or making the first queue would block an event loop while this loads. A worker seldom needs
 # it, and must start quickly.
 if WORKER_VARIABLE not in os.environ:
+    import_module("callq.shipping.modules.baselines").history.install()
     import_module("callq.queue")
     if "asyncio" in sys.modules:  # any other program loads this while its first workers start
         import_module("callq.shipping.calls")

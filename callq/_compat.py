@@ -10,8 +10,9 @@ import threading
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from importlib.machinery import ModuleSpec
 from types import FrameType, SimpleNamespace
-from typing import Any
+from typing import Any, ClassVar
 
 # A future's states. `concurrent.futures.wait` and `as_completed` read `_state`, `_condition` and
 # `_waiters` directly, so a subclass with its own way of waiting must keep those three true.
@@ -439,6 +440,27 @@ def torch_default_device(torch: Any) -> str | None:
 
 def is_half_imported(module: Any) -> bool:
     return bool(getattr(getattr(module, "__spec__", None), "_initializing", False))
+
+
+class _WatchedSpec(ModuleSpec):
+    observer: ClassVar[Callable[[str, bool], None]]
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name == "_initializing":
+            super().__setattr__("__class__", _WatchedSpec if value else ModuleSpec)
+            _WatchedSpec.observer(self.name, value)
+
+
+def on_execution(spec: ModuleSpec, observer: Callable[[str, bool], None]) -> None:
+    """Tell a process's one `observer` as an import starts to run this module, and as it ends.
+
+    The public way is to wrap the loader. That cannot see the end of an import that is under way,
+    and would put a frame of ours into the user's tracebacks, and where their warnings point.
+    """
+    _WatchedSpec.observer = observer
+    if type(spec) is ModuleSpec:
+        spec.__class__ = _WatchedSpec
 
 
 def pydantic_scratch(cls: type) -> dict[str, Any]:

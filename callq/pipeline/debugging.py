@@ -4,44 +4,62 @@ The call goes through an inline queue, so that it has its seed and `callq.curren
 pickle the arguments, the value and the traceback, so these go round it, through `_calls`.
 """
 
-from dataclasses import dataclass
+from collections.abc import Callable
 from typing import Any
 
 import callq
+from callq.pipeline.building.project import Code, Project
 from callq.pipeline.code import settings
+from callq.pipeline.observed.watch import WatchSettings
+from callq.pipeline.worker import setup
+from callq.pipeline.worker.bundle import pack
 from callq.pipeline.worker.isolation import Borrowed
 from callq.pipeline.worker.seeding import seeded
 
-
-@dataclass
-class _Call:
-    code: Borrowed
-    arguments: dict[str, Any]
-    value: Any = None
-    error: BaseException | None = None
+_calls: dict[int, Callable[[], None]] = {}
 
 
-_calls: dict[int, _Call] = {}
+def call_here(
+    project: Project, store: str, code: Code, arguments: dict[str, Any], seed: int
+) -> Any:
+    values: list[Any] = []
+    errors: list[BaseException] = []
 
+    def call() -> None:
+        try:
+            done = _run_setup(project, store)
+            with (
+                Borrowed(code.roots, code.reach, project.names).lend() as loaded,
+                seeded(loaded.reach, seed, is_alone=False),
+                settings.applied(settings.changed()),
+                setup.in_force(done, loaded.reach),
+            ):
+                values.append(loaded.function(**arguments))
+        except BaseException as error:
+            errors.append(error)
 
-def call_here(code: Borrowed, arguments: dict[str, Any], seed: int) -> Any:
-    call = _Call(code, arguments)
     _calls[id(call)] = call
     try:
         with callq.TaskQueue(0) as queue:
-            queue.options(seed=seed).submit(_make, id(call), seed).result()
+            queue.options(seed=seed).submit(_make, id(call)).result()
     finally:
         del _calls[id(call)]
-    if call.error is not None:
-        raise call.error
-    return call.value
+    if errors:
+        raise errors.pop()
+    return values[0]
 
 
-def _make(key: int, seed: int) -> None:
-    call = _calls[key]
-    with call.code.lend() as code, seeded(code.reach, seed, is_alone=False):
-        try:
-            with settings.applied(settings.changed(), is_isolated=False):
-                call.value = code.function(**call.arguments)
-        except BaseException as error:
-            call.error = error
+def _make(key: int) -> None:
+    _calls[key]()
+
+
+def _run_setup(project: Project, store: str) -> setup.Done | None:
+    if (code := project.setup) is None:
+        return None
+    bundle = pack(code.roots, code.reach, project.names, project.home, code.effects)
+    scope, lent = (
+        WatchSettings(store, (), False, frozenset(), []),
+        Borrowed(*code[:2], project.names),
+    )
+    prepared = setup.Setup(code.digest, bundle, scope, code.settings)
+    return setup.run_once(prepared, lambda _: lent.lend(), is_alone=False)

@@ -7,6 +7,7 @@ from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from types import ModuleType
 
+from callq.pipeline.code.home import BY_PATH
 from callq.pipeline.errors import DefinitionError
 from callq.pipeline.pipeline import Pipeline
 from callq.pipeline.report import users_traceback
@@ -46,7 +47,7 @@ def _import(path: Path) -> ModuleType:
         spec = importlib.util.find_spec(path.stem)
         if spec and spec.origin == str(path):
             return importlib.import_module(path.stem)
-    loader = SourceFileLoader("__pipeline__", str(path))
+    loader = SourceFileLoader(BY_PATH, str(path))
     spec = importlib.util.spec_from_loader(loader.name, loader)
     assert spec
     module = sys.modules[loader.name] = importlib.util.module_from_spec(spec)

@@ -19,6 +19,7 @@ from callq.pipeline.building.plan import Planner, Purpose
 from callq.pipeline.building.project import Project
 from callq.pipeline.building.submitter import Submitter
 from callq.pipeline.code import sources
+from callq.pipeline.code.home import Home
 from callq.pipeline.code.origins import Origins
 from callq.pipeline.debugging import call_here
 from callq.pipeline.errors import (
@@ -44,7 +45,6 @@ from callq.pipeline.report import Branch, Progress, Report
 from callq.pipeline.store.records import Attempt
 from callq.pipeline.store.store import Fate, Pruned, ResultStore
 from callq.pipeline.worker import runner
-from callq.pipeline.worker.isolation import Borrowed
 from callq.pipeline.worker.seeding import derive_seed
 from callq.shipping.objects import generators
 
@@ -56,18 +56,22 @@ _pipelines: "WeakSet[Pipeline]" = WeakSet()  # One file may make several that sh
 class Pipeline:
     """A graph of cached steps, each of which reruns when its code or its inputs have changed.
 
-    A relative `store` lies beside the file that creates the pipeline.
+    A relative `store` lies beside the file that creates the pipeline. `setup` runs once in each
+    worker, before any target, and counts as code of them all.
     """
 
-    def __init__(self, store: str | os.PathLike[str] = ".callq") -> None:
-        self._home = sys._getframe(1).f_globals
-        file = Path(self._home.get("__file__") or "<interactive>").absolute()
+    def __init__(
+        self, store: str | os.PathLike[str] = ".callq", *, setup: Callable[[], object] | None = None
+    ) -> None:
+        if setup is not None and not callable(setup):
+            raise DefinitionError(f"setup must be a function with no arguments, not {setup!r}")
+        self._home, self._setup = Home(sys._getframe(1).f_globals), setup
+        file = Path(self._home.values.get("__file__") or "<interactive>").absolute()
         self.store = (file.parent / Path(store).expanduser()).resolve()
         self._owner = relative(str(file.resolve()), str(self.store))
         self._roots = tuple(dict.fromkeys([str(file.parent), str(file.parent.resolve())]))
         self._targets: dict[str, Target] = {}
         self._defined_by: dict[str, tuple[object, CodeType]] = {}
-        self._is_script = False
         self._modules_seen = 0
         _pipelines.add(self)
         self._note_imports()
@@ -157,8 +161,6 @@ class Pipeline:
         """
         order = in_order(self._targets, names)
         self._check_make(executor, max_workers, backend)
-        # A worker could not import a module that builds as it is imported: it would build too.
-        self._is_script |= getattr(self._home.get("__spec__"), "_initializing", False)
         with ResultStore.locked(self.store) as store, ExitStack() as stack:
             stack.enter_context(generators.left_alone())  # a target seeds those that it reaches
 
@@ -172,10 +174,8 @@ class Pipeline:
                     raise DefinitionError(str(error)) from error
 
             forced = (names or order) if force else ()
-            planner = Planner(self._project(), store, Purpose.BUILD, forced)
-            submitter = Submitter(
-                planner, open_queue, executor is None, self._is_script, debugging=max_workers == 0
-            )
+            planner = Planner(self._project(is_building=True), store, Purpose.BUILD, forced)
+            submitter = Submitter(planner, open_queue, executor is None, debugging=max_workers == 0)
             report = Build(planner, submitter, order, self._owner, progress).run()
         sources.outlast_timestamps()
         if report.failed and not keep_going:
@@ -233,9 +233,9 @@ class Pipeline:
         planner = self._planner(Purpose.INSPECT)
         history = History(planner, in_order(self._targets, [name]))
         branch, arguments = history.arguments(name, inputs)
-        roots, reach, *_ = planner.project.code(name, frozenset())
-        code = Borrowed(roots, reach, planner.project.names)
-        return call_here(code, arguments, derive_seed(name, branch))
+        code = planner.project.code(name, frozenset())
+        seed = derive_seed(name, branch, *code.seeds)
+        return call_here(planner.project, str(self.store), code, arguments, seed)
 
     def outdated(self, *names: str) -> dict[str, str]:
         """The targets that `make` might run, each with the reason. Nothing is run."""
@@ -278,7 +278,9 @@ class Pipeline:
         if name in self._targets:
             return "trim"
         is_a_neighbours = any(
-            each._home is self._home and each.store == self.store and name in each._targets
+            each._home.values is self._home.values
+            and each.store == self.store
+            and name in each._targets
             for each in _pipelines
         )
         return "drop" if (self.store / self._owner).is_file() and not is_a_neighbours else "keep"
@@ -286,11 +288,12 @@ class Pipeline:
     def _note_imports(self) -> None:
         """As early as can be, since only an edit that comes after this is noticed."""
         if runner.building.get() is None and len(sys.modules) != self._modules_seen:
-            sources.remember(Origins(str(self._home.get("__name__"))))
+            sources.remember(Origins(self._home.name))
             self._modules_seen = len(sys.modules)
 
-    def _project(self) -> Project:
-        return Project(self._targets, self._home, self._roots)
+    def _project(self, is_building: bool = False) -> Project:
+        self._home.look(is_building)
+        return Project(self._targets, self._home, self._roots, self._setup)
 
     def _planner(self, purpose: Purpose) -> Planner:
         store = ResultStore(self.store)

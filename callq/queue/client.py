@@ -125,7 +125,8 @@ class Client:
     def _make_sender(self) -> None:
         shipping.load()
         publish, interpreter = partial(_publish, self.mailbox, self.id), self.interpreter
-        followed = interpreter.reloaded, interpreter.baseline, interpreter.applications
+        baselines = None if self.backend.in_process else interpreter.module_baselines
+        followed = interpreter.reloaded, interpreter.baseline, baselines
         made = shipping.calls.Sender(self.backend.local, self.ids, publish, *followed)
         made.script.start_method = interpreter.start_method
         made.script.first_classes = interpreter.first_classes

@@ -4,6 +4,7 @@ import logging
 import os
 import sys
 import threading
+from abc import ABCMeta
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from importlib import import_module
 from multiprocessing.process import current_process
@@ -14,6 +15,7 @@ from weakref import WeakSet
 from callq import _compat
 from callq.locks import holding
 from callq.shipping.importable import applications, installed_package
+from callq.shipping.modules.baselines import history
 from callq.shipping.settings.baseline import Baseline
 
 if TYPE_CHECKING:
@@ -37,6 +39,9 @@ class Interpreter:
         modules = [ship] if isinstance(ship, ModuleType | str) else ship
         self._ship = [import_module(m) if isinstance(m, str) else m for m in modules]
         self.applications = sorted({*applications, *_application()})
+        history.claim(self.applications)
+        # A fork starts with the user's modules as they are, so only later changes are sent.
+        self.module_baselines = history.as_they_are() if start_method == "fork" else {}
         self._fixed: dict[str, Any] = {"script": script, "applications": self.applications}
         self._is_local, self.baseline = local, Baseline.now() if local else None
         if self.baseline is not None:
@@ -103,8 +108,13 @@ def _application() -> list[str]:
     frame: FrameType | None = sys._getframe()
     while frame is not None and str(frame.f_globals.get("__name__")).startswith("callq."):
         frame = frame.f_back
-    package = frame and installed_package(frame.f_code.co_filename)
-    return [package] if package and package != "joblib" else []
+    if frame is None or not (package := installed_package(frame.f_code.co_filename)):
+        return []
+    # One that was only handed the class, such as a test runner or a thread pool, is a library.
+    held = (x for x in [*frame.f_globals.values()] if type(x) in (type, ABCMeta, ModuleType))
+    homes = [x.__name__ if type(x) is ModuleType else str(x.__module__) for x in held]
+    imports_callq = any(x.partition(".")[0] == "callq" for x in (*homes, *frame.f_code.co_names))
+    return [package] if imports_callq else []
 
 
 def _main() -> tuple[str | None, str] | None:

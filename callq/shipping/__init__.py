@@ -5,6 +5,7 @@ What a worker can import goes by name. A script's code goes by value, with the g
     calls.py    packs a call, with all that follows
     objects/    how each kind of object is pickled
     script/     the script's code and globals
+    modules/    what has changed in the user's own modules
     settings/   the process, and libraries' settings
 
 A queue keeps a script's globals in each worker, and sends what has changed. A pipeline uses

@@ -1,4 +1,4 @@
-"""Packing a call in the caller, with all that it takes to give what a direct call would.
+"""Packing a call in the caller, with all that follows it to the worker.
 
     call = (surroundings, table, target, args, kwargs)
 
@@ -19,17 +19,18 @@ from weakref import WeakValueDictionary, proxy
 from callq.backend import Frame
 from callq.locks import holding
 from callq.shipping.importable import is_importable
-from callq.shipping.objects import imported
+from callq.shipping.modules import baselines
+from callq.shipping.modules.baselines import history
+from callq.shipping.modules.plans import Planner
 from callq.shipping.objects.changes import digest
 from callq.shipping.objects.functions import cell_values
 from callq.shipping.objects.pickling import Body, Reused
 from callq.shipping.objects.replies import unsendable
 from callq.shipping.objects.shared import Shared, SharedObject
 from callq.shipping.script.graph import Script
-from callq.shipping.script.imports import ModuleCode
+from callq.shipping.script.imports import Code
 from callq.shipping.script.references import CallPickler, Needs
 from callq.shipping.script.tables import NO_TABLE, Tables
-from callq.shipping.settings import constants
 from callq.shipping.settings.baseline import Baseline
 from callq.shipping.settings.surroundings import CallersSurroundings, Surroundings
 from callq.wire.buffers import SharedMemory
@@ -54,21 +55,27 @@ class Sender:
         publish: Callable[[SharedObject], None],
         replaced: list[str],
         baseline: Baseline | None,
-        applications: list[str],
+        module_baselines: dict[str, baselines.Baseline] | None,
     ) -> None:
-        """`publish` gives the pool each new shared object, for as long as that object lives."""
+        """`publish` gives the pool each new shared object, for as long as that object lives.
+
+        `module_baselines` are for a `Planner`. Workers in the caller's own process need none.
+        """
+        planner = None if module_baselines is None else Planner(module_baselines)
         self._local, self._ids, self._publish = local, ids, publish
-        imported.claim(applications)
-        self._surroundings = CallersSurroundings(baseline) if baseline else Surroundings()
+        self._surroundings = (
+            CallersSurroundings(baseline) if baseline else Surroundings(not planner)
+        )
         self._shared_frames: WeakValueDictionary[bytes, SharedObject] = WeakValueDictionary()
         me = proxy(self)  # the script's nodes form cycles, which must not keep the queue
-        self.script = Script(lambda frame: me._share_frame(frame))
+        self.script = Script(lambda frame: me._share_frame(frame), planner, local)
+        self._planner = planner or Planner({})
         self._tables = Tables(self.script)
         self._picklers = Reused(partial(CallPickler, self.script, []))
         self.modules: dict[str, ModuleType] = {}  # whose functions were sent by name
         self.replaced = replaced  # those that have since been imported afresh
         # By the id of an importable function: its globals, its name, its needs, and itself.
-        self._by_name: dict[int, tuple[Any, tuple[str, str], ModuleCode | None, Any]] = {}
+        self._by_name: dict[int, tuple[Any, tuple[str, str], tuple[Code, ...], Any]] = {}
         self._lock = threading.RLock()
 
     def pack_call(
@@ -85,21 +92,23 @@ class Sender:
         For a map, `items` are its columns, and `needs` is what their pickles depend on.
         """
         plain = all_plain([*args, *kwargs, *kwargs.values()] if kwargs else args)
-        # In this order, since another thread may be the first to reach one of the user's modules.
-        known, news = self._by_name.get(id(fn)), len(constants.news)
-        where, described = self._surroundings.now(), None
-        if known:
-            home, target, code, _ = known
-            if home.get(target[1]) is fn and (code is None or not code.refresh()):
-                if plain and not needs:
-                    # With no dict in it, the garbage collector soon stops looking at this.
-                    return (where, None, target, args, kwargs or None), (), (), ()
-                described = target
+        known, planner, described = self._by_name.get(id(fn)), self._planner, None
+        if history.running and not is_setup:
+            history.note_task()
+        where = self._surroundings.now(changed := planner.changed)
+        code: tuple[Code, ...] = ()
+        if known and known[0].get(known[1][1]) is fn:
+            _, described, code, _ = known
+            if code and (is_setup or not planner.is_quiet(code)):
+                needs, code = [*(needs or ()), *code], ()
+            if plain and not needs:
+                # With no dict in it, the garbage collector soon stops looking at this.
+                return (where, None, described, args, kwargs or None), (), (), ()
         needs = needs or []
         call: tuple[Any, ...]
         frames: Sequence[Frame] = ()
         if (described := described or self._target(fn, needs)) is not None and plain:
-            is_bare = not (needs or items or kwargs) and len(constants.news) == news
+            is_bare = not (needs or items or kwargs)
             if is_bare and SCALARS.issuperset(map(type, args)):
                 return (where, None, described, args, None), (), (), ()
             call = described, args, kwargs or None
@@ -113,11 +122,12 @@ class Sender:
         if is_script and (items or kwargs or not SCALARS.issuperset(map(type, args))):
             data = [*args, *kwargs.values(), *(list(column[:1000]) for column in items)]
             needs += self.script.origin(fn.__globals__).named_by(data)
+        needs += code if needs else ()  # it may store to what the arguments' code reaches
         table, shared, kept = (
             holding(self._lock, self._tables.table, needs, is_setup) if needs else NO_TABLE
         )
-        if len(constants.news) != news:  # the call has reached more of the user's modules
-            where = self._surroundings.now()
+        if planner.changed is not changed:
+            where = self._surroundings.now(planner.changed)
         return (where, table, *call), frames, shared, kept
 
     def pack(self, value: Any, needs: Needs, what: str) -> tuple[Body, list[Frame]]:
@@ -170,8 +180,8 @@ class Sender:
         if len(self._by_name) >= _MOST_NAMED:
             self._by_name.clear()
         code = self.script.module_code(fn)
-        self._by_name[id(fn)] = vars(module), target, code[0] if code else None, fn
-        needs += [each for each in code if each.refresh()]
+        self._by_name[id(fn)] = vars(module), target, tuple(code), fn
+        needs += code
         return target
 
     def _share_frame(self, frame: Frame) -> tuple[SharedObject, Frame]:

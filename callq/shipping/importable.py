@@ -1,15 +1,20 @@
-"""Which functions and classes a worker can import, and so can travel by name."""
+"""Which modules are the user's own, and what a worker can import and so can travel by name."""
 
 import os
 import sys
-from contextlib import suppress
+import threading
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, suppress
 from functools import lru_cache
 from importlib.machinery import ModuleSpec
 from itertools import accumulate, pairwise
 from types import ModuleType
-from typing import Any
+from typing import Any, TypeAlias
 from weakref import WeakKeyDictionary
 
+Address: TypeAlias = tuple[str, str]  # a module, and a name in it
+
+_asking: set[tuple[int, int, str]] = set()  # by thread and finder
 _findable: WeakKeyDictionary[ModuleType, bool] = WeakKeyDictionary()
 _SITE_FOLDERS = {"site-packages", "dist-packages"}
 _CALLQ = os.path.dirname(os.path.dirname(__file__))
@@ -19,16 +24,37 @@ _CALLQ = os.path.dirname(os.path.dirname(__file__))
 applications: set[str] = set()
 
 
+class Missing:
+    """The value of a name that is not bound."""
+
+
+def globals_of(module: str) -> dict[str, Any]:
+    """Past any `__getattribute__`, with which a lazy module would load itself."""
+    found = sys.modules.get(module)
+    is_module = issubclass(type(found), ModuleType)
+    return object.__getattribute__(found, "__dict__") if is_module else {}
+
+
+def claim(packages: Iterable[str]) -> bool:
+    """Count these installed packages as the user's own. Says whether any is new."""
+    if is_new := not applications.issuperset(packages):
+        applications.update(packages)
+        is_own.cache_clear()
+    return is_new
+
+
 @lru_cache(maxsize=4096)
 def is_own(file: str | None) -> bool:
     """Whether a module's file is the user's own, and not Python's or an installed library's."""
-    if not isinstance(file, str) or not file.endswith(".py"):
-        return False
-    if file.startswith(_CALLQ + os.sep) or "callq_backends" in file.split(os.sep):
+    if not isinstance(file, str) or not file.endswith(".py") or is_callqs(file):
         return False
     if package := installed_package(file):
         return package in applications
     return not file.startswith(os.path.dirname(os.__file__) + os.sep)
+
+
+def is_callqs(file: str) -> bool:
+    return file.startswith(_CALLQ + os.sep) or "callq_backends" in file.split(os.sep)
 
 
 def installed_package(file: str) -> str | None:
@@ -74,6 +100,47 @@ def _find(name: str, folders: list[str] | None) -> ModuleSpec | None:
             if found := finder.find_spec(name, folders):
                 return found
     return None
+
+
+def find(name: str) -> ModuleSpec | None:
+    """What importing this name would load. It imports nothing, not even a package above it."""
+    parent = name.rpartition(".")[0]
+    if not parent:
+        return _find(name, None)
+    folders = globals_of(parent).get("__path__")
+    if folders is None and (spec := find(parent)) is not None:
+        folders = spec.submodule_search_locations
+    return _find(name, list(folders)) if folders else None
+
+
+def ask_other_finders(finder: object, name: str, path: Any, target: Any) -> ModuleSpec | None:
+    """For a finder that only wants to see what is found. Another may be doing as it does."""
+    if (key := (threading.get_ident(), id(finder), name)) in _asking:
+        return None
+    _asking.add(key)
+    try:
+        others = (each for each in list(sys.meta_path) if hasattr(each, "find_spec"))
+        return next(filter(None, (each.find_spec(name, path, target) for each in others)), None)
+    finally:
+        _asking.discard(key)
+
+
+def around_execution(
+    loader: Any, context: Callable[[ModuleType], AbstractContextManager[object]]
+) -> None:
+    """Run the loader's next module in a context.
+
+    It goes on the loader itself, since others look at its class. Most have one for each module.
+    """
+    if isinstance(loader, type) or "exec_module" in getattr(loader, "__dict__", ["exec_module"]):
+        return
+
+    def exec_module(module: ModuleType) -> None:
+        vars(loader).pop("exec_module", None)
+        with context(module):
+            loader.exec_module(module)
+
+    loader.exec_module = exec_module
 
 
 def goes_by_name(obj: Any) -> bool:

@@ -93,11 +93,6 @@ def note(found: Iterable[Source]) -> None:
         report()
 
 
-def append(_: str, found: list[Source]) -> None:
-    for module, path, _stamp in found:
-        note_import(module, path)
-
-
 def note_import(name: str, file: str | None) -> None:
     """A library waits for the reply, since the channel may be importing it halfway into a send."""
     if not (file and is_own(file)):

@@ -53,6 +53,9 @@ class Clients:
                 reload(sys.modules[stale])
             self._streams.inherit(["__main__", *_own_modules()])
         if method is not None:
+            self.common.merger.start()
+            self.common.follower.options.start()
+            self.common.follower.applied = "unknown"
             receiver.namespace(("__main__", 0))  # which notes what it holds now
 
     def turn_to(self, client: int) -> Receiver:
@@ -70,7 +73,9 @@ class Clients:
 
     def unbind(self, handle: Hashable) -> None:
         """Drop whatever was loaded with the object that this handle stood for."""
-        for shared in self.common.shared.values():
+        # A shared object keeps alive those inside it, so only a resource can go from under one.
+        is_resource = isinstance(handle, tuple) and handle[0] == "resource"
+        for shared in self.common.shared.values() if is_resource else ():
             shared.unbind(handle)
         for receiver in self._receivers.values():
             receiver.unbind(handle)

@@ -11,6 +11,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from callq.backend import Channel
+from callq.shipping.modules import merging
 from callq.wire import inheritance
 from callq.wire.messages import LEAVING, PAUSE, SHOW_STACK, STACK, TIDYING, TRACEABLE
 from callq.worker import context, control, logs, output, stacks
@@ -42,7 +43,7 @@ def serve(
     faulthandler.enable(2, all_threads=False)
     worker = Worker(channel, control.SignalControl(), own_process=True)
     context.of_process = worker.context
-    sys.meta_path.insert(0, ImportWatcher(worker.streams))
+    ImportWatcher(worker.streams, merging.here).install()
 
     show_warning = warnings.showwarning
     context.forward_warnings()

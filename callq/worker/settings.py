@@ -11,7 +11,7 @@ from types import ModuleType
 from typing import Any
 
 from callq.errors import CallqError
-from callq.shipping.objects import imported
+from callq.shipping.modules.baselines import history
 from callq.shipping.settings import worker_options, worker_surroundings
 from callq.shipping.settings.baseline import Baseline
 from callq.shipping.settings.libraries import LIBRARIES
@@ -32,7 +32,7 @@ class Settings:
         old, self._applied = self._applied, settings
         for name in LIBRARIES if "script" not in old else ():
             when_imported(name, worker_options.here.on_import)
-        imported.claim(settings["applications"])
+        history.claim(settings["applications"])
         self._shipped.sources = settings["shipped"]
         if settings["shipped"] and self._shipped not in sys.meta_path:
             sys.meta_path.insert(1, self._shipped)  # behind the worker's `ImportWatcher`

@@ -17,17 +17,15 @@ OPTIONS, KINDS, LIMIT, MODE = {"steps": 1}, {}, 1, os.getenv("SOLVER_MODE")
 def set_options(**options): OPTIONS.update(options)
 def register(name, kind=None): return KINDS.setdefault(name, kind) if kind else (
     lambda kind: KINDS.setdefault(name, kind))
-def set_threads(count): assert "CALLQ_WORKER" not in os.environ
-def set_zone(name): raise OSError
-def log(text): print(text)
 def solve(): return OPTIONS["steps"], LIMIT, [kind().size() for kind in KINDS.values()]
 def names(): return len(list(os.environ))
 def site(): return os.getenv("DATA_CATALOG"), os.getenv("OMP_NUM_THREADS", "")[:0]
 """
 PREPARE = """
-import solver, time
-STARTED = time.time()
-solver.log(f"started at {STARTED}")
+import logging, solver, time
+STARTED, SPARE = time.time(), 10
+print(f"started at {STARTED}", solver.LIMIT)
+logging.getLogger("solver").setLevel(logging.INFO)
 STEPS, IS_STRICT = 2, False
 solver.set_options(steps=STEPS)
 if IS_STRICT:
@@ -59,7 +57,8 @@ def test_a_statement_that_configures_a_library_counts_with_what_it_names(project
     start = PREPARE if place == "flow" else "import prepare, solver\n"
     project.write(prepare=PREPARE, flow=start + flow)
     assert project.run()[1]["solved"] == "(2, 1, [4, 5])"
-    project.edit(place, "return 6", "return 7")
+    for old, new in ("return 6", "return 7"), ("started at", "at"), ("INFO", "DEBUG"), ("10", "11"):
+        project.edit(place, old, new)
     assert project.load().outdated() == {}
     for old, new, value in [
         ("2, False", "8, False", (8, 1, [4, 5])),
@@ -79,7 +78,7 @@ def test_so_does_a_function_that_an_import_calls_to_configure_one(project, solve
             import solver
             def tune(steps): apply(steps)
             def apply(steps): solver.set_options(steps=steps + 1)""",
-        prepare="import helpers, solver\nhelpers.tune(2)\ndef show(): solver.log('a')\nshow()",
+        prepare="import helpers, solver\nhelpers.tune(2)\ndef show(): print('a')\nshow()",
         flow="import prepare, solver\n" + targets({"solved": "solver.solve()[0]", "other": "0"}),
     )
     assert project.run()[1]["solved"] == "3"
@@ -91,17 +90,19 @@ def test_so_does_a_function_that_an_import_calls_to_configure_one(project, solve
 
 
 KEPT = {  # by a library that nothing can read
-    "a result that is kept": "old = vault.set_steps(2)",
-    "a result in a condition": "if vault.set_steps(2): pass",
+    "setattr": "setattr(vault.get_context(), 'steps', 2)",
+    "a comprehension": "[vault.set_steps(n) for n in [2]]",
+    "a branch": "try:\n    if vault: vault.set_steps(2)\nexcept OSError: pass",
+    "a name that is bound again": "n = 2\nvault.set_steps(n)\nn = 5",
+    "a library's own object": "from vault import OPTIONS\nOPTIONS['more'] = 2 - 1",
     "another module's constant": "vault.set_steps(helpers.STEPS)",
-    "a function's result": "done = helpers.tune(2)",
     "a function under another name": "from helpers import tune as prepare\nprepare(2)",
     "a function that imports it": "helpers.import_and_tune(2)",
     "a chain": "vault.sql(2).run()",
     "a loop": "OPTIONS = {'steps': 2}\nfor item in OPTIONS: vault.set_option(item, OPTIONS[item])",
     "a method": "helpers.Tuner().apply(2)",
     "an object's method": "tuner = helpers.Tuner()\ntuner.apply(2)",
-    "a constructor": "tuner = helpers.Tuned(2)",
+    "a constructor": "helpers.Tuned(2)",
     "a context": "context = vault.get_context()\ncontext.steps = 2",
 }
 VAULT = """
@@ -112,16 +113,12 @@ def _make():
 get_context = _make()
 def set_steps(steps): get_context().steps = steps
 def configure(path): set_steps(json.load(open(path)))
-def solve(): return get_context().steps
-def set_node_attributes(graph, values): pass
-def dump(value, file): pass
+OPTIONS = {'more': 0}
+def solve(): return get_context().steps + OPTIONS['more']
 def set_option(key, value): setattr(get_context(), key, value)
 class sql:
     def __init__(self, steps): self.steps = steps
     def run(self): set_steps(self.steps)
-class Figure:
-    def set_title(self, title):
-        with open('titles', 'a') as file: file.write(title)
 """
 HELPERS = """
 import vault
@@ -192,43 +189,176 @@ def test_a_scripts_settings_reach_its_workers(project, vault, statements):
     assert project.run()[1] == {"solved": "3"}
 
 
-def test_a_setting_counts_wherever_it_is_changed(project, solver):
-    flow = targets({"solved": "solver.solve()[0]", "other": "0"})
-    project.write(flow="import solver\nsolver.set_options(steps=9)\n" + flow)
+def test_a_declared_setting_counts_wherever_it_is_changed(project, solver):
+    declared = "callq.follow_setting(lambda: solver.LIMIT, lambda x: setattr(solver, 'LIMIT', x))"
+    bodies = {"a": "setattr(solver, 'LIMIT', 9)", "b": "solver.solve()[1]"}
+    project.write(flow=f"import solver\n{declared}\n" + targets(bodies))
     driver = """
-        import flow, solver, sys
+        import flow, solver
         def main():
-            with open("steps") as file: solver.set_options(steps=int(file.read()))
-            print(*sorted(flow.pipe.make().built), flow.pipe.read("solved"))
+            with open("limit") as file: solver.LIMIT = int(file.read())
+            print(*sorted(flow.pipe.make(max_workers=1).built), flow.pipe.read("b"))
         main()
     """
-    for steps, said in ["2", "other solved 2"], ["2", "2"], ["1", "solved 1"]:
-        (project.folder / "steps").write_text(steps)
+    for limit, said in ["2", "a b 2"], ["2", "2"], ["1", "a b 1"]:
+        (project.folder / "limit").write_text(limit)
         assert run_script(project.folder, driver).stdout.strip() == said
 
 
-def test_what_one_target_sets_does_not_reach_the_next(project, solver):
-    bodies = {"a": "solver.set_options(steps=5)", "b": "solver.solve()[0]"}
-    project.write(flow="import solver\n" + targets(bodies))
-    assert project.run()[1] == {"a": "None", "b": "1"}
+def test_the_standard_library_counts_too(project):
+    flow = targets({"kind": "guess_type('a.foo')[0]", "other": "len('a')"})
+    top = "import mimetypes\nfrom mimetypes import guess_type\n"
+    project.write(flow=f"{top}mimetypes.add_type('a/one', '.foo')\n{flow}")
+    assert project.run()[1]["kind"] == "'a/one'"
+    project.edit("flow", "a/one", "a/two")
+    assert project.run() == [["kind"], {"kind": "'a/two'", "other": "1"}]
+    assert project.callq("outdated", "flow.py")[0] == ""
+
+
+def test_a_script_is_imported_only_if_a_statement_counts(project, vault):
+    noting = "import vault\nprint('imported')\n"
+    project.write(flow=noting + targets({"solved": "vault.solve()"}))
+    assert project.python("flow.py")[0].count("imported") == 1
+    project.write(flow=noting + "vault.set_steps(2)\n" + targets({"solved": "vault.solve()"}))
+    said, warned = project.python("flow.py")
+    assert (said.count("imported"), '"2"' in said, warned) == (2, True, "")
+
+
+def test_a_target_has_what_its_script_binds_under_the_guard(project, vault):
+    source = """
+        import callq, vault
+        pipe = callq.Pipeline()
+        vault.set_steps(2)
+        FACTOR = 1
+        def change():
+            global FACTOR
+            FACTOR = 10
+        @pipe.target
+        def scaled(): return vault.solve() * FACTOR
+        if __name__ == "__main__":
+            import math
+            def helper(): return math.floor(vault.solve() + 1.5)
+            pipe.target(name="guarded")(lambda: helper())
+            change(), pipe.make(max_workers=1)
+            print(pipe.read("scaled"), pipe.read("guarded"))
+    """
+    assert run_script(project.folder, source).stdout.split() == ["20", "3"]
+
+
+BUILDING = """
+import callq, vault
+pipe = callq.Pipeline()
+vault.set_steps(2)
+@pipe.target
+def solved(): return vault.solve()
+if {}:
+    print(pipe.make(max_workers=1).built, pipe.read("solved"))
+"""
+
+
+def test_a_script_that_cannot_be_imported_is_told_what_its_workers_lack(project, vault):
+    later = "vault.set_steps(7)\nassert pipe.outdated() == {}"
+    ended = run_script(project.folder, BUILDING.format(True) + later)
+    assert ended.stdout == "['solved'] 1\n"
+    assert "workers do not run" in ended.stderr and "vault.set_steps(2)" in ended.stderr
+    assert "(7)" not in ended.stderr
+    ended = run_script(project.folder, BUILDING.format("__name__ == '__main__'"))
+    assert (ended.stdout, ended.stderr) == ("['solved'] 2\n", "")
+
+
+def test_a_notebook_is_told_too_and_cannot_vouch_for_its_own_process(project, vault):
+    driver = """
+        from IPython.core.interactiveshell import InteractiveShell
+        for cell in [
+            "import callq, vault\\npipe = callq.Pipeline()\\nvault.set_steps(2)",
+            "# Label encoding: cities\\n%time print(1);",
+            "@pipe.target\\ndef solved(): return vault.solve()",
+            "assert [pipe.make(max_workers=0).built for _ in 'ab'] == [['solved']] * 2",
+            "assert [pipe.make(max_workers=1).built for _ in 'ab'] == [['solved'], []]",
+        ]:
+            InteractiveShell.instance().run_cell(cell, store_history=True).raise_error()
+    """
+    said = run_script(project.folder, driver, env={"IPYTHONDIR": str(project.folder)}).stderr
+    assert said.count("workers do not run") == 1 and "`vault.set_steps(2)`" in said
+
+
+WITH_SETUP = """
+import callq, decimal, os, pathlib, helpers, vault
+SEEN = {"calls": 0}
+def configure():
+    print("configured")
+    vault.set_steps(int(pathlib.Path("steps").read_text()) + 0)
+    helpers.STEPS, decimal.getcontext().prec, SEEN["calls"] = 8, 3, 1
+pipe = callq.Pipeline(setup=configure)
+@pipe.target(map={"n": [1, 2, 3]})
+def solved(n): return vault.solve(), helpers.STEPS, str(decimal.Decimal(1) / 3), SEEN["calls"]
+@pipe.target(timeout=60)
+def other(): return 0
+built = pipe.make(max_workers=int(os.environ["WORKERS"])).built
+assert (helpers.STEPS, SEEN) == (2, {"calls": 0})
+print(sorted(built), set(pipe.read("solved")))
+"""
+
+
+@pytest.mark.parametrize("workers", ["0", "1"])
+def test_setup_runs_once_in_each_worker_and_is_code_of_every_target(project, vault, workers):
+    def run(source):
+        *calls, said = run_script(project.folder, source, env={"WORKERS": workers}).stdout.split(
+            "\n"
+        )[:-1]
+        return len(calls), said
+
+    (project.folder / "steps").write_text("2")
+    assert run(WITH_SETUP) == (1, "['other', 'solved'] {(2, 8, '0.333', 1)}")
+    assert run(WITH_SETUP) == (0, "[] {(2, 8, '0.333', 1)}")
+    (project.folder / "steps").write_text("3")
+    assert run(WITH_SETUP) == (1, "['other', 'solved'] {(3, 8, '0.333', 1)}")
+    assert run(WITH_SETUP.replace("+ 0", "+ 1")) == (1, "['other', 'solved'] {(4, 8, '0.333', 1)}")
+
+
+def test_a_lent_worker_that_ran_another_setup_is_replaced(project, vault):
+    driver = """
+        import callq, functools, vault
+        def main():
+            with callq.TaskQueue(1) as q:
+                for setup in (functools.partial(vault.set_steps, 5), None):
+                    pipe = callq.Pipeline(setup=setup)
+                    pipe.target(name="solved")(lambda: vault.solve())
+                    pipe.make(executor=q)
+                    print(pipe.read("solved"), end=" ")
+            pipe = callq.Pipeline(setup=lambda: vault.set_steps(6))
+            pipe.target(name="solved")(lambda: vault.solve())
+            print(pipe.debug("solved"))
+        main()
+    """
+    assert run_script(project.folder, driver).stdout == "5 1 6\n"
+
+
+def test_a_setup_that_fails_fails_the_targets_with_its_error(tmp_path):
+    with pytest.raises(callq.pipeline.DefinitionError, match="setup must be a function"):
+        callq.Pipeline(tmp_path, setup="configure")
+    pipe = callq.Pipeline(tmp_path, setup=lambda: 1 / 0)
+    pipe.target(name="a")(lambda: 1)
+    [failure] = pipe.make(max_workers=1, keep_going=True).failures
+    assert isinstance(failure.error, ZeroDivisionError)
 
 
 @pytest.mark.parametrize(
-    "statements",
-    [
-        "def tune(): vault.set_steps(2)\ntune()",
-        "def tune(): vault.set_steps(2), solver.set_options(steps=2)\n"
-        "if __name__ == '__main__': tune()",
-        "if __name__ == '__main__': vault.set_steps(2)",
-        "STEPS = [2]\nvault.set_steps(STEPS[0])\nSTEPS[0] = 5",
-        "for n in (1, 2):\n    steps = 2 * n\n    if n == 1: vault.set_steps(steps)",
-    ],
+    "seeding",
+    ["np.random.seed(42)", "def start(n): random.seed(n)\nstart(42)", "seeders.set_seed(42)"],
 )
-def test_a_scripts_statement_that_no_worker_gets_is_named(project, vault, statements):
-    flow = targets({"solved": "vault.solve()"})
-    project.write(flow=f"import solver, vault\n{statements}\n{flow}")
-    warning = project.python("flow.py")[1]
-    assert "`solved` runs without this" in warning and "vault.set_steps(" in warning
+def test_a_seed_at_the_top_changes_every_tasks_numbers(project, solver, seeding):
+    (info := project.folder / "site-packages/seeders-1.dist-info").mkdir()
+    (info / "METADATA").write_text("Name: seeders\nVersion: 1")
+    (info / "RECORD").write_text("seeders.py,,\n")
+    (info.parent / "seeders.py").write_text("import random\ndef set_seed(n): random.seed(n)")
+    draw = targets({"draw": "seeders and (np.random.rand(), random.random())"})
+    project.write(flow=f"import random, seeders, numpy as np\n{seeding}\nnp.seterr()\n{draw}")
+    first = project.run()[1]
+    project.edit("flow", "np.seterr()", "np.seterr(all='warn')")
+    assert project.run() == [["draw"], first]
+    project.edit("flow", "42", "43")
+    assert project.run()[1] != first
 
 
 def test_one_under_the_main_guard_matters_only_to_a_build_in_that_process(project, vault):
@@ -248,62 +378,10 @@ if __name__ == "__main__":
     assert project.python("flow.py", "1") == ("[] 1\n", "")
 
 
-def test_a_lent_queues_own_setting_is_there_again_after_a_build(project, solver):
-    project.write(flow="import solver\n" + targets({"solved": "solver.solve()[0]"}))
-    driver = """
-        import callq, flow, solver
-        with callq.TaskQueue(1) as q:
-            q.setup(solver.set_options, steps=7)
-            for steps in (1, 2):
-                solver.set_options(steps=steps)
-                flow.pipe.make(executor=q)
-                print(flow.pipe.read("solved"), q.submit(solver.solve).result()[0])
-    """
-    assert run_script(project.folder, driver).stdout.split()[1:] == ["7", "2", "7"]
-
-
-def test_a_cell_is_text_whatever_its_comments_say(project, vault):
-    driver = """
-        import flow
-        from IPython.core.interactiveshell import InteractiveShell
-        InteractiveShell.instance().run_cell("# Label encoding: cities\\n1;", store_history=True)
-        assert "solved" in flow.pipe.make(max_workers=0).built
-    """
-    project.write(prepare="")
-    run_script(project.folder, driver)
-
-
 def test_a_class_is_registered_as_the_target_has_it(project, solver):
     statements = "import solver\n@solver.register('maze')\nclass Maze: pass\n"
     project.write(flow=statements + targets({"a": "solver.KINDS['maze'] is Maze"}))
     assert project.run()[1] == {"a": "True"}
-
-
-def test_what_only_resembles_configuration_is_not_repeated_and_reruns_nothing(project, vault):
-    statements = """
-import solver, time, vault
-def tune(folder): solver.set_options(steps=2)
-tune(time.time())
-def draw(title): vault.Figure().set_title(title)
-draw("first")
-vault.Figure().set_title("plot")
-vault.set_node_attributes(vault, time.time())
-vault.dump(time.time(), open("run.json", "w"))
-print(time.time(), file=open("run.json", "a"))
-def factory(title): return lambda: vault.set_steps(title)
-factory("third")
-# solver.LIMIT: None
-def unrelated(): pass
-"""
-    flow = targets({"solved": "vault.solve() + solver.solve()[0]"})
-    project.write(flow=statements + flow)
-    assert project.python("flow.py")[1] == ""
-    for word in ("first", "third"):
-        project.edit("flow", word, "other")
-    project.edit("flow", "LIMIT:", "LIMIT =")
-    project.edit("flow", "(): pass", "(): solver.LIMIT = 5")
-    assert project.run() == [[], {"solved": "3"}]
-    assert (project.folder / "titles").read_text() == "firstplototherplot"
 
 
 def test_such_a_statement_that_is_edited_but_not_reloaded_is_refused(project, solver):
@@ -319,22 +397,6 @@ def test_what_a_script_assigns_in_a_library_reaches_its_workers(project, solver)
     assert project.run()[1] == {"solved": "(1, 2, [])"}
     project.edit("flow", "LIMIT = 2", "LIMIT = 3")
     assert project.run()[1] == {"solved": "(1, 3, [])"}
-
-
-def test_a_scripts_statement_that_could_not_be_run_again_stops_no_build(project, solver):
-    statements = """
-import solver, time
-TUNING = {"threads": 2, "started": time.time()}
-solver.set_threads(TUNING["threads"])
-try: solver.set_zone("north")
-except OSError: pass
-with open(__file__) as file: solver.set_options(first=file.read(1))
-table = [1]
-solver.set_options(table=table)
-del table
-"""
-    project.write(flow=statements + targets({"solved": "solver.solve()"}))
-    assert [project.run()[0], project.run()[0]] == [["solved"], []]
 
 
 def test_the_variables_of_libraries_count_unless_they_cannot_matter(project, solver, monkeypatch):

@@ -46,11 +46,12 @@ def test_globals_named_in_strings_are_tracked_and_sent(project, queue, where):
         ("return pd.eval('LIMIT + 1')", ["LIMIT"]),
         ("'y ~ dose(x), from RATES'", []),
         ("return 'no dose over LIMIT from RATES, mail@LIMIT.org, ~/dose'", []),
+        ("return {'dose': 'y ~ x'}", []),
         ("RATES = 1; return 'select * from RATES'", []),
     ],
 )
 def test_a_word_counts_only_where_a_library_would_look_it_up(body, found):
-    namespace = {"LIMIT": 1, "RATES": [], "settings": sys, "dose": len}
+    namespace = {"LIMIT": [1], "RATES": [], "settings": sys, "dose": len}
     exec(f"def function(column):\n    {body}", namespace)
     assert [".".join(name) for name in strings.named_globals(namespace["function"])] == found
 

@@ -279,7 +279,6 @@ def test_debugging_inline_goes_on_without_timeouts(pipe, caplog):
     assert "without its timeout" in caplog.text
 
 
-@pytest.mark.xfail(reason="the queue no longer refuses it, so the submitter must", strict=False)
 def test_other_workers_that_cannot_be_stopped_refuse_a_timeout(pipe):
     pipe.target(name="limited", timeout=5)(lambda: 1)
     pipe.target(name="free")(lambda: 2)

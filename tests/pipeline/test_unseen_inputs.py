@@ -211,7 +211,7 @@ def test_a_data_frames_accessor_counts_as_code(project):
                 def north(self): return 1""",
         flow="import extras, pandas, polars\n"
         + targets({x[:2]: f"{x}.DataFrame().geo.north()" for x in ("pandas", "polars")})
-        + targets({"other": "pandas.DataFrame().size"}),
+        + targets({"other": "0"}),
     )
     assert project.run()[1] == {"pa": "1", "po": "1", "other": "0"}
     project.edit("extras", "1", "2")

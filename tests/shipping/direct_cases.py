@@ -231,8 +231,10 @@ LIGHT = {
     """,
     "edits of a module's large object": """
         from library import TABLE, first
-        for TABLE[0] in range(3):
-            same(first)
+        TABLE[0] = 1
+        same(first)
+        TABLE.insert(0, 2)
+        same(first)
     """,
     "an edit spares what a worker loaded": """
         import library

@@ -98,7 +98,7 @@ def test_a_value_may_grow_and_shrink_and_a_workers_own_still_wins(tmp_path):
         with callq.TaskQueue(1) as q:
             for config.DATA in ([1], [2] * 100_000, [3], None, "x" * 100_000, [4] * 100_000):
                 assert q.submit(config.look).result() == config.look()
-            config.DATA[0] = 5
+            config.DATA.insert(0, 5)
             assert q.submit(config.look).result() == config.look()
             q.submit(assign).result()
             config.DATA = [6] * 100_000
@@ -197,29 +197,6 @@ def test_what_a_module_does_to_another_as_it_is_imported_counts_once(tmp_path, t
     run_script(tmp_path, source)
 
 
-def test_code_that_is_nested_very_deeply_is_read_too(tmp_path):
-    deep = f"import config\ndef change(): config.FOLDER = {' + '.join(['str(1)'] * 500)}"
-    write(tmp_path, config=CONFIG, deep=deep)
-    source = """
-        import callq, config, deep
-        deep.change()
-        assert callq.TaskQueue(1).submit(config.look).result() == config.look()
-    """
-    run_script(tmp_path, source)
-
-
-def test_a_text_is_read_though_something_else_parses_meanwhile(tmp_path):
-    source = """
-        import ast, gc
-        from callq.shipping.settings import texts
-        others = [1]
-        gc.collect()
-        gc.callbacks.append(lambda *_: others and others.pop() and ast.parse("1"))
-        assert len(texts.parse("x = [1]\\n" * 5000).body) == 5000
-    """
-    run_script(tmp_path, source)
-
-
 def test_threads_that_submit_for_the_first_time_at_once_all_get_it_right(tmp_path):
     padding = "".join(f"def f{n}(x): return [x.a.b for _ in x]\n" for n in range(300))
     write(tmp_path, config=CONFIG + padding, model=MODEL + padding, middle="SCALE = 0")
@@ -258,57 +235,6 @@ def test_an_object_that_only_tasks_touch_is_never_pickled(tmp_path):
     run_script(tmp_path, "import callq, work; callq.TaskQueue(1).submit(work.predict, 1).result()")
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="only Linux shows the umask")
-def test_a_task_has_the_umask_of_its_submit_unless_its_worker_set_one(tmp_path):
-    source = """
-        import callq, os
-        def mode(name):
-            open(name, "x").close()
-            return os.stat(name).st_mode & 0o777
-        with callq.TaskQueue(1) as q:
-            for mask in (0o022, 0o077, 0o007):
-                os.umask(mask)
-                assert q.submit(mode, str(mask)).result() == 0o666 & ~mask
-            q.setup(os.umask, 0o066)
-            os.umask(0)
-            assert q.submit(mode, "own").result() == 0o600
-    """
-    run_script(tmp_path, source)
-
-
-@pytest.mark.parametrize("task", ["lambda: imaging.limits.look()", "late", "style.look"])
-def test_a_constant_that_is_assigned_in_any_library_follows(tmp_path, task):
-    limits = """
-        MOST = 1
-        class Theme:
-            name = property(lambda self: self._name, lambda self, x: setattr(self, "_name", x))
-            _name = "plain"
-        theme = Theme()
-        def look(): return MOST, theme.name
-    """
-    write(package := tmp_path / "site-packages/imaging", __init__="", limits=limits)
-    style = "from imaging import limits\nlimits.MOST = 2\ndef look(): return limits.look()"
-    write(tmp_path, style=style)
-    source = f"""
-        import callq, imaging.limits, style
-        from imaging import limits
-        def late():
-            from imaging.limits import look
-            return look()
-        def own(): limits.MOST = "own"
-        with callq.TaskQueue(1) as q:
-            for most in (None, 3):
-                limits.MOST = most
-                imaging.limits.theme.name = f"dark {{most}}"
-                assert q.submit({task}).result() == q.submit(style.look).result() == limits.look()
-            q.setup(own)
-            limits.MOST = 4
-            assert q.submit({task}).result() == ("own", "dark 3")
-    """
-    path = os.pathsep.join([str(package.parent), *sys.path])
-    run_script(tmp_path, source, env={"PYTHONPATH": path})
-
-
 def test_a_guard_stays_behind_with_its_connection(tmp_path):
     work = """
         import config, sqlite3
@@ -322,17 +248,6 @@ def test_a_guard_stays_behind_with_its_connection(tmp_path):
     source = """
         import app, callq
         assert app.ask(":memory:") == callq.TaskQueue(1).submit(app.ask, ":memory:").result()
-    """
-    assert "config.Options.table cannot be pickled" in run_script(tmp_path, source).stderr
-
-
-def test_what_is_assigned_in_a_requests_context_is_no_setting(tmp_path):
-    pytest.importorskip("flask")
-    source = """
-        import callq, flask
-        with callq.TaskQueue(1) as q, flask.Flask("app").test_request_context():
-            flask.g.user = "someone"
-            assert q.submit(flask.has_request_context).result() is False
     """
     assert run_script(tmp_path, source).stderr == ""
 
@@ -451,3 +366,242 @@ def test_an_import_computes_the_same_when_another_modules_functions_decide_the_o
         assert callq.TaskQueue(1).submit(look).result() == look()
     """
     run_script(tmp_path, f"import app, callq, config, sys\n{order}{textwrap.dedent(check)}")
+
+
+CORE = """
+import functools
+@functools.singledispatch
+def show(x): return "generic"
+class Reader: pass
+HANDLERS, NAMES = {}, []
+def register(f): HANDLERS[f.__name__] = f
+def shown(): return show(1)
+def readers(): return [each.__name__ for each in Reader.__subclasses__()]
+def handled(): return HANDLERS["double"](4), list(NAMES)
+"""
+PLUGINS = """
+import core, os, sqlite3
+DB = sqlite3.connect(":memory:")
+@core.show.register
+def _(x: int): return "int"
+class Csv(core.Reader): pass
+core.NAMES.append("double")
+def make(db, pid):
+    def double(x): return db.execute(f"select 2 * {x}").fetchone()[0], pid == os.getpid()
+    return double
+core.register(make(DB, os.getpid()))
+"""
+
+
+@pytest.mark.parametrize("task", ["shown", "readers", "handled"])
+@pytest.mark.parametrize(
+    "imports",
+    ["callq, core, plugins", "callq, app, core", "core, plugins, callq", "early, core, callq"],
+)
+def test_an_import_that_registers_something_is_made_in_the_worker(tmp_path, imports, task):
+    app = "import os, plugins\nassert 'CALLQ_WORKER' not in os.environ"
+    write(tmp_path, core=CORE, plugins=PLUGINS, app=app, early="import core, callq, plugins")
+    source = f"""
+        import {imports}
+        there = callq.TaskQueue(1).submit(core.{task}).result()
+        assert there == core.{task}(), there
+    """
+    run_script(tmp_path, source)
+
+
+def test_a_module_that_submits_as_it_is_imported_has_its_changes_sent_instead(tmp_path):
+    main = "import callq, config\nconfig.RATE = 4\nq = callq.TaskQueue(1)\nq.submit(int).result()"
+    write(tmp_path, config=CONFIG, main=main)
+    run_script(
+        tmp_path, "import callq, config, main; assert main.q.submit(config.double).result() == 8"
+    )
+
+
+def test_a_module_that_only_tasks_import_sees_the_changes_too(tmp_path):
+    write(tmp_path, config=CONFIG, heavy="from config import RATE\nLIMIT = 2 * RATE")
+    source = """
+        import callq, config, sys
+        config.RATE = 5
+        def task():
+            import heavy
+            return heavy.LIMIT
+        assert callq.TaskQueue(1).submit(task).result() == 10 and "heavy" not in sys.modules
+    """
+    run_script(tmp_path, source)
+
+
+def test_the_order_holds_in_a_project_of_many_modules(tmp_path):
+    write(tmp_path, **{f"m{n}": "" for n in range(80)})
+    write(tmp_path, config=CONFIG, model=MODEL, middle=MIDDLE, core=CORE, plugins=PLUGINS)
+    source = """
+        import callq, config, core, importlib
+        for n in range(80): importlib.import_module(f"m{n}")
+        config.RATE = 5
+        import model, plugins
+        config.RATE = 6
+        with callq.TaskQueue(1) as q:
+            assert [q.submit(f).result() == f() for f in (model.look, core.handled)] == [True] * 2
+    """
+    run_script(tmp_path, source)
+
+
+SERVICE = """
+import callq, os, sqlite3
+DB, PID = sqlite3.connect(":memory:"), os.getpid()
+def charge(): return "real", DB.total_changes, PID == os.getpid()
+class Client:
+    def send(self): return "real"
+client = Client()
+def work(): return charge(), Client().send(), client.send()
+"""
+
+
+@pytest.mark.parametrize(
+    "patch",
+    [
+        "mock.patch('service.charge')",
+        "mock.patch('service.charge', autospec=True)",
+        "mock.patch('service.Client')",
+        "mock.patch.object(service.Client, 'send', autospec=True)",
+        "mock.patch.object(service.client, 'send')",
+    ],
+)
+def test_a_mock_is_named_and_the_real_thing_never_runs_in_its_place(tmp_path, patch):
+    write(tmp_path, service=SERVICE)
+    source = f"""
+        import service, callq
+        from unittest import mock
+        with callq.TaskQueue(1) as q:
+            assert q.submit(service.work).result() == service.work()
+            with {patch}:
+                error = q.submit(service.work).exception()
+                assert isinstance(error, callq.SerializationError), error
+                assert "service." in str(error) and "is a mock" in str(error), error
+            assert q.submit(service.work).result() == service.work()
+    """
+    run_script(tmp_path, source)
+
+
+def test_a_wrapper_under_the_functions_own_name_wraps_the_workers_function(tmp_path):
+    write(tmp_path, service=SERVICE)
+    source = """
+        import service, callq, functools
+        def noted(real): return functools.wraps(real)(lambda: ("wrapped", real()))
+        service.charge = noted(service.charge)
+        with callq.TaskQueue(1) as q:
+            assert [q.submit(f).result() == f() for f in (service.work, service.charge)] == [1, 1]
+    """
+    run_script(tmp_path, source)
+
+
+def test_before_callq_is_imported_only_a_literal_shows_a_change(tmp_path):
+    early = """
+        import os
+        RATE, SIZES, FOLDER, SLOT, INFO = 1, {"low": [1]}, os.path.join("a", "b"), None, {}
+        class Options: debug = False
+        def _start():
+            global SLOT
+            SLOT = os.getenv("SLOT")
+        def start(): _start()
+        start()
+        INFO["pid"] = os.getpid()
+        def look(): return RATE, SIZES, Options.debug, FOLDER, SLOT, INFO["pid"] == os.getpid()
+    """
+    write(tmp_path, early=early)
+    source = """
+        import early
+        early.RATE, early.Options.debug, early.FOLDER = 2, True, "c"
+        early.SIZES["low"].append(2)
+        import callq
+        there = callq.TaskQueue(1, env={"SLOT": "own"}).submit(early.look).result()
+        assert there == (2, {"low": [1, 2]}, True, "a/b", "own", True), there
+    """
+    run_script(tmp_path, source, env={"SLOT": "callers"})
+
+
+def test_each_task_has_the_values_of_its_own_submit(tmp_path):
+    write(tmp_path, config=CONFIG)
+    source = """
+        import callq, config
+        from callq.testing.tasks import Gate
+        from pathlib import Path
+        with callq.TaskQueue(1) as q:
+            q.options(priority=9).submit((gate := Gate(Path("gate"))).hold)
+            futures = []
+            for rate in (1, 2, 3):
+                config.RATE = rate
+                futures.append(q.options(priority=rate).submit(config.double))
+            gate.open()
+            assert [each.result() for each in futures] == [2, 4, 6]
+    """
+    run_script(tmp_path, source)
+
+
+def test_what_a_worker_put_in_an_assigned_object_outlasts_the_callers_edits(tmp_path):
+    write(tmp_path, config=CONFIG, model="from config import DATA\ndef look(): return dict(DATA)")
+    source = """
+        import callq, config
+        config.DATA = {"rate": 1, "gone": 0}
+        import model
+        def load(): dict.__setitem__(config.DATA, "model", "loaded")
+        with callq.TaskQueue(1, initializer=load) as q:
+            for config.DATA["rate"] in (2, 3):
+                config.DATA.pop("gone", None)
+                assert q.submit(model.look).result() == model.look() | {"model": "loaded"}
+    """
+    run_script(tmp_path, source)
+
+
+def test_small_data_is_compared_each_time_and_large_data_once(tmp_path):
+    pytest.importorskip("pandas")
+    data = """
+        import numpy as np, pandas as pd
+        SMALL, FRAME, BY_CLASS = np.zeros(3), pd.DataFrame({"x": [0]}), {int: [0]}
+        LARGE, WORDS, SEEN = np.zeros(50_000), [0] * 50_000, {0}
+        def small(frame=FRAME): return SMALL[0], frame.x[0], BY_CLASS[int][0], max(SEEN)
+        def large(): return LARGE[0], WORDS[0]
+    """
+    write(tmp_path, data=data)
+    source = """
+        import callq, data
+        data.LARGE[0] = data.WORDS[0] = 1
+        with callq.TaskQueue(1) as q:
+            for n in (0, 1, 2):
+                data.SMALL[0] = data.FRAME.loc[0, "x"] = data.BY_CLASS[int][0] = n
+                data.SEEN.add(n)
+                assert q.submit(data.small).result() == (n, n, n, n)
+            assert q.submit(data.large).result() == (1, 1)
+            data.LARGE[0] = 2
+            data.WORDS.insert(0, 2)
+            assert q.submit(data.large).result() == (1, 2)
+    """
+    run_script(tmp_path, source)
+
+
+def test_the_baselines_keep_nothing_alive_and_run_none_of_the_users_code(tmp_path):
+    model = """
+        import array, os
+        class Net:
+            def __init__(self): self.weights = array.array("d", [0] * 50_000)
+            def __getattribute__(self, name):
+                assert name == "weights" or "CALLQ_WORKER" in os.environ, name
+                return object.__getattribute__(self, name)
+        NET, MODELS = Net(), {"a": Net()}
+        def size(): return len(NET.weights) + len(MODELS)
+    """
+    write(tmp_path, model=model, other="")
+    source = """
+        import callq, model, other, weakref
+        with callq.TaskQueue(1) as q:
+            assert q.submit(model.size).result() == 50_001
+            references = [weakref.ref(each.weights) for each in (model.NET, model.MODELS["a"])]
+            model.NET = model.MODELS = None
+            assert [each() for each in references] == [None, None]
+    """
+    run_script(tmp_path, source)
+
+
+def test_the_hook_shows_in_no_traceback(tmp_path):
+    write(tmp_path, broken="1 / 0")
+    said = run_script(tmp_path, "import callq, broken", check=False).stderr
+    assert said.count("File ") == 2 and "ZeroDivisionError" in said

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
@@ -105,5 +106,17 @@ def test_a_notebooks_modules_are_still_found_after_it_has_moved(tmp_path):
             q.submit(helper.read).exception()
             os.chdir("inner")
             assert q.submit(helper.read).result() == "inner"
+    """
+    run_script(tmp_path, source)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux shows the umask")
+def test_workers_have_the_umask_that_the_queue_was_made_with(tmp_path):
+    source = """
+        import callq, os
+        os.umask(0o027)
+        with callq.TaskQueue(1, max_tasks_per_child=1) as q:
+            os.umask(0o077)
+            assert [q.submit(os.umask, 0).result() for _ in range(3)] == [0o027] * 3
     """
     run_script(tmp_path, source)

@@ -2,22 +2,22 @@
 
 import sys
 from collections import defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from datetime import date
-from functools import cache
+from functools import cache, cached_property
 from itertools import filterfalse
 from typing import Any, NamedTuple
 
-from callq.pipeline.code import configuration, environment, settings, sources
+from callq.pipeline.code import environment, settings, sources
 from callq.pipeline.code.digest import checksum
+from callq.pipeline.code.effects import Effect, Effects, seeds
 from callq.pipeline.code.fingerprint import Fingerprint, fingerprint
+from callq.pipeline.code.home import Home
 from callq.pipeline.code.origins import Origins
-from callq.pipeline.code.top_level import Configuration
 from callq.pipeline.graph import Target
 from callq.pipeline.observed import places, variables
 from callq.pipeline.values import Names, Needs
 from callq.shipping.objects import strings
-from callq.shipping.objects.paths import Missing
 
 IGNORED = "its `ignore`"
 
@@ -30,25 +30,31 @@ class Code(NamedTuple):
     parts: dict[str, str]
     digest: str
     settings: settings.Settings
-    configurations: list[Configuration]
+    effects: list[Effect]
+    seeds: list[str]
+    """What seeds the default generators at the top of a file, and so goes into each task's seed."""
 
 
 class Project:
     def __init__(
-        self, targets: Mapping[str, Target], home: dict[str, Any], roots: tuple[str, ...]
+        self,
+        targets: Mapping[str, Target],
+        home: Home,
+        roots: tuple[str, ...],
+        setup: Callable[[], object] | None,
     ) -> None:
-        self.targets = dict(targets)
-        self.origins = Origins(str(home.get("__name__")), roots=roots)
-        self.names = Names(self.origins, home, cache(self._local_definitions))
+        self.targets, self.home, self._setup = dict(targets), home, setup
+        self.origins = Origins(home.name, roots=roots)
+        self.names = Names(self.origins, home.values, cache(self._local_definitions))
         self.unpickled = cache(self._unpickled)
         self._code = cache(self._examine_code)
         self.defines = cache(self._defines)
         self._reach = cache(self._follow)
         self._today = str(date.today())
         self._settings: settings.Settings = {}
-        self._named_settings: settings.Settings = {}
+        self._declared: dict[str, str] = {}
         sources.refresh(self.origins)
-        self._configurations = configuration.Configurations(self.origins)
+        self._effects = Effects(self.origins, home, setup, (x.function for x in targets.values()))
 
     def examine(self, targets: Collection[str]) -> None:
         """Take the fingerprints now, before a task in this process can alter a global."""
@@ -59,7 +65,14 @@ class Project:
                 self._reach(target, frozenset())
             if len(sys.modules) == loaded:  # Or an import may have changed what others had seen.
                 break
-        self._settings, self._named_settings = settings.changed(), settings.named()
+        self._settings, self._declared = settings.changed(), settings.declared_parts(self.origins)
+
+    @cached_property
+    def setup(self) -> Code | None:
+        if self._setup is None:
+            return None
+        code = self._code_of(*self._fingerprint(self._setup, Needs.of(())), {}, ())
+        return code._replace(seeds=code.seeds + [checksum(code.reach.parts)] * seeds(code.reach))
 
     def code(self, target: str, needs: frozenset[str]) -> Code:
         """Branches share one unless their inputs bring different code."""
@@ -75,25 +88,33 @@ class Project:
     def _examine_code(self, name: str, needs: frozenset[str]) -> Code:
         target = self.targets[name]
         roots, reach = self._reach(name, needs)
+        parts = {IGNORED: checksum([self.origins.relocate(each) for each in target.ignore])}
+        if (setup := self.setup) is None:
+            return self._code_of(roots, reach, parts, target.ignore, target.file)
+        parts["the pipeline's `setup`"] = setup.digest
+        reach.unknown += setup.reach.unknown
+        code = self._code_of(roots, reach, parts, target.ignore, target.file)
+        return code._replace(seeds=list(dict.fromkeys(code.seeds + setup.seeds)))
+
+    def _code_of(
+        self,
+        roots: list[Any],
+        reach: Fingerprint,
+        parts: dict[str, str],
+        ignore: tuple[str, ...],
+        is_file: bool = False,
+    ) -> Code:
         sources.check(reach)
-        ignore = [self.origins.relocate(each) for each in target.ignore]
-        parts = reach.parts | {IGNORED: checksum(ignore)}
-        chosen = {x: self._settings[x] for x in settings.libraries_in(reach)}
-        parts |= {settings.label(x): checksum(repr(each)) for x, each in chosen.items()}
-        configurations = self._configurations.used_by(reach)
-        named = settings.among(self._named_settings, reach)
-        unusual = settings.unusual(named)
-        for module, values in named.items():
-            chosen[module] = dict.fromkeys(values, Missing) | unusual.get(module, {})
-        for library, digest in self._configurations.digests(configurations, unusual).items():
-            parts[f"the configuration of `{library}`"] = digest
-        ignored = places.Ignored(target.ignore, ())
+        chosen, effects = settings.used_by(reach, self._settings), self._effects.used_by(reach)
+        parts = reach.parts | parts | settings.parts(chosen) | self._declared
+        parts |= self._effects.parts(effects, reach)
+        ignored = places.Ignored(ignore, ())
         for each in filterfalse(ignored.has_variable, environment.variables_for(reach)):
             parts[f"environment variable `{each}`"] = variables.current_digest(each, ignored)
         if _reads_the_date(reach) and not ignored.has_word(places.DATE):
             parts["the date"] = self._today
-        digest = checksum([target.file, sorted(parts.items())])
-        return Code(roots, reach, parts, digest, chosen, configurations)
+        digest = checksum([is_file, sorted(parts.items())])
+        return Code(roots, reach, parts, digest, chosen, effects, self._effects.seeds(effects))
 
     def _unpickled(self, spelled: tuple[str, ...]) -> tuple[str, list[str]]:
         """The digest of what a task loaded from a pickle, and why that may not be all of it."""

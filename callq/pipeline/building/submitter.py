@@ -8,8 +8,8 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, wait
 from contextlib import suppress
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, replace
+from functools import cache, cached_property
 from queue import Empty, SimpleQueue
 from typing import Any, NamedTuple
 
@@ -17,14 +17,16 @@ import callq
 from callq import waits
 from callq.errors import Verdict
 from callq.pipeline.building.plan import BranchPlan, Input, Planner, TargetPlan
+from callq.pipeline.building.project import Code
 from callq.pipeline.code import sources
 from callq.pipeline.errors import StaleCode
 from callq.pipeline.observed.watch import WatchSettings
 from callq.pipeline.worker import runner
-from callq.pipeline.worker.bundle import pack
+from callq.pipeline.worker.bundle import CodeBundle, pack
 from callq.pipeline.worker.isolation import Borrowed, Mismatch
 from callq.pipeline.worker.runner import Made, StoreOutOfSight, TargetPayload
 from callq.pipeline.worker.seeding import derive_seed
+from callq.pipeline.worker.setup import Setup
 
 # Enough to keep a worker busy, without every branch's inputs in memory at once. One that sees the
 # store reads its large inputs there, so it can be given more.
@@ -70,13 +72,11 @@ class Submitter:
         planner: Planner,
         open_queue: Callable[[], "callq.TaskQueue"],
         is_fresh: bool,
-        home_is_script: bool,
         debugging: bool,
     ) -> None:
         self._planner = planner
         self._open_queue = open_queue
         self.is_fresh = is_fresh
-        self._home_is_script = home_is_script
         self._debugging = debugging
         self._is_tracing = False  # Whether the workers of the moment may have been given a filter.
         self._in_place = True  # Whether they are taken to see the store.
@@ -85,6 +85,9 @@ class Submitter:
         self._ended: SimpleQueue[Future[Any]] = SimpleQueue()
         self._payloads: dict[str, dict[str, Any]] = {}  # A payload, a handle on one, or an error.
         self._lent: list[str] = []
+        self._setup = cache(self._make_setup)
+        self._named: set[str] = set()  # The statements that have been warned of.
+        self._warming: bytes | None = None  # A payload whose `setup` or script is slow to start.
         self._restarts = 0
         self._imports: set[str] = set()  # What targets with a timeout need. Seeding needs numpy.
 
@@ -167,7 +170,7 @@ class Submitter:
             raise payload.with_traceback(None)
         inputs = pickle.dumps(self._pack(branch.elements), 5)
         view = self._queue.options(
-            seed=derive_seed(target.name, branch.id),
+            seed=derive_seed(target.name, branch.id, *branch.code.seeds),
             timeout=None if self._debugging else target.timeout,
             retries=target.retries,
         )
@@ -177,32 +180,60 @@ class Submitter:
         future.add_done_callback(self._ended.put)
 
     def _prepare(self, plan: TargetPlan, branch: BranchPlan) -> Any:
-        planner, target, (roots, reach, *_) = self._planner, plan.target, branch.code
-        names, configurations = planner.project.names, branch.code.configurations
-        bundle = pack(roots, reach, names, self._home_is_script, configurations)
-        for each in bundle.unrepeated if not self._queue._client.backend.in_process else ():
-            log.warning(
-                "`%s` runs without this; move it to the top of a module that you import: %s",
-                *(target.name, each.text),
-            )
-        configured = frozenset(each.module for each in configurations if each.is_counted)
-        store, behind = str(planner.store.folder), sources.modules_behind(reach)
-        scope = WatchSettings(store, target.ignore, self._traces(plan), configured, behind)
-        inputs = self._pack(plan.whole)
-        settings = branch.code.settings
-        payload = TargetPayload(self._inbox, target.file, scope, settings, bundle, inputs)
-        runner.borrowed[bundle.id] = Borrowed(roots, reach, planner.project.names)
-        self._lent.append(bundle.id)
-        if reach.unknown and self._is_wary:
+        target, code = plan.target, branch.code
+        bundle, scope = self._lend(code, target.ignore, self._traces(plan))
+        unseen = (each.statement.title for each in code.effects if not each.is_counted)
+        inputs, own = self._pack(plan.whole), next(unseen, "")
+        setup = self._setup(scope.trace)
+        payload = TargetPayload(
+            self._inbox, target.file, scope, code.settings, bundle, inputs, setup, own
+        )
+        if code.reach.unknown and self._is_wary:
             self._restart()  # A worker cannot vouch for code that the fingerprint does not cover.
         if target.timeout is not None and self._debugging:
             log.warning("`%s` runs without its timeout, because max_workers is 0", target.name)
-        elif target.timeout is not None and self._queue.can_interrupt:
-            self._imports.update(["numpy.random"], bundle.imported, bundle.packages, behind)
+        elif target.timeout is not None and not self._queue.can_interrupt:
+            raise callq.Unsupported(f"`{target.name}` has a timeout, but its worker cannot stop")
+        elif target.timeout is not None:
+            self._imports.update(["numpy.random"], bundle.imported, bundle.packages, scope.behind)
+            if setup or bundle.script:
+                self._warming = pickle.dumps(replace(payload, inputs={}), 5)
             self._warm_up()
         data = pickle.dumps(payload, 5)
         is_bulky = len(plan.todo) > 1 and len(data) >= runner.WORTH_SHARING
         return self._queue.share(data) if is_bulky else data
+
+    def _lend(
+        self, code: Code, ignore: tuple[str, ...], trace: bool
+    ) -> tuple[CodeBundle, WatchSettings]:
+        """Pack some code for worker processes, and lend it to any worker in this one."""
+        project = self._planner.project
+        bundle = pack(code.roots, code.reach, project.names, project.home, code.effects)
+        runner.borrowed[bundle.id] = Borrowed(code.roots, code.reach, project.names)
+        self._lent.append(bundle.id)
+        self._name_lacking(code)
+        configured = {each.module for each in code.effects if each.is_counted}
+        configured |= {bundle.script.name_in_workers} if bundle.script else set()
+        store, behind = str(self._planner.store.folder), sources.modules_behind(code.reach)
+        return bundle, WatchSettings(store, ignore, trace, frozenset(configured), behind)
+
+    def _name_lacking(self, code: Code) -> None:
+        lacking = (each.statement.title for each in code.effects if not each.is_in_workers)
+        for title in () if self._queue._client.backend.in_process else lacking:
+            if title not in self._named:
+                self._named.add(title)
+                log.warning(
+                    "workers do not run this statement; if targets need it, move it to a function "
+                    "and give that to `Pipeline(setup=...)`: %s",
+                    title,
+                )
+
+    def _make_setup(self, trace: bool) -> Setup | None:
+        """It is every target's, so it ignores only what they all do."""
+        if (code := (project := self._planner.project).setup) is None:
+            return None
+        ignored = set.intersection(*(set(each.ignore) for each in project.targets.values()))
+        return Setup(code.digest, *self._lend(code, tuple(sorted(ignored)), trace), code.settings)
 
     def _pack(self, inputs: dict[str, Input]) -> dict[str, runner.Packed]:
         return {x: self._planner.pack(x, each, self._in_place) for x, each in inputs.items()}
@@ -245,7 +276,9 @@ class Submitter:
 
     def _warm_up(self) -> "Sequence[Future[None]]":
         imports = sorted(self._imports)
-        return self._queue.broadcast(runner.warm_up, sys.path, imports, self._is_tracing)
+        return self._queue.broadcast(
+            runner.warm_up, sys.path, imports, self._is_tracing, self._warming
+        )
 
 
 def _outcome(future: "Future[Any]") -> Any:

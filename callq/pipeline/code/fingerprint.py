@@ -47,6 +47,8 @@ class Fingerprint(Digester):
         self.slots: dict[str, Slot] = {}
         self.definitions: dict[str, Any] = {}  # Functions, classes, and modules used whole.
         self.packages: set[str] = set()
+        self.used: set[str] = set()  # The same, with Python's own.
+        self.attributes: set[tuple[str, Chain]] = set()  # What it takes from their modules.
         self.references: set[str] = set()
         self.names: set[str] = set()
         self.unknown: list[str] = []  # Why the parts may not tell the whole story.
@@ -206,8 +208,10 @@ class Fingerprint(Digester):
             self._slot(Slot(namespace, name), label, module, chains)
 
     def _library(self, module: str, chains: Iterable[Chain] = ()) -> None:
-        self.packages.add(module.partition(".")[0])
+        self.packages.add(package := module.partition(".")[0])
+        self.used.add(kinds.public_name(package))
         for chain in sorted(chains):
+            self.attributes.add((module, chain))
             self.names.update(chain[:1])
             if (name := ".".join([module, *chain[:2]])).startswith(kinds.DYNAMIC):
                 self.unknown.append(f"{self._current} uses `{name.removeprefix('builtins.')}`")
@@ -385,12 +389,13 @@ def fingerprint(
     roots: list[Any],
     packages: Iterable[str] = (),
     passed: Iterable[strings.Name] = (),
+    kind: Callable[[Origins], Fingerprint] = Fingerprint,
 ) -> Fingerprint:
     """The reach of `roots`, with a part for each installed package in it or in `packages`."""
     loaded = len(sys.modules)
-    reach = Fingerprint(origins).follow(roots, passed)
+    reach = kind(origins).follow(roots, passed)
     if len(sys.modules) != loaded:  # A module imported on the way may have changed what was seen.
-        reach = Fingerprint(origins).follow(roots, passed)
+        reach = kind(origins).follow(roots, passed)
     reach.parts["Python's version"] = checksum(sys.version_info[:2])
     reach.packages = {name for name in (*reach.packages, *packages) if origins.versions(name)}
     for name in sorted(reach.packages):

@@ -66,6 +66,13 @@ _CLASS_BOOKKEEPING = {
 _MUTABLE_TYPE_MASK, _MUTABLE_TYPE = 0x300, 0x200  # A heap type, not marked immutable.
 
 
+def public_name(package: str) -> str:
+    """Python's own modules take their functions from others, as `csv` does from `_csv`."""
+    if package in ("posix", "nt", "posixpath", "ntpath", "genericpath"):
+        return "os"
+    return package[1:] if package[0] == "_" and package[1:] in sys.stdlib_module_names else package
+
+
 def is_inert(value: object) -> bool:
     """Whether no result can depend on the object's state."""
     kind = type(value)

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 _STANDARD_LIBRARY = Path(os.__file__).parent, Path(sysconfig.get_path("platstdlib"))
 _SITE_FOLDERS = {"site-packages", "dist-packages"}
+SCRIPT_IN_WORKERS = "__mp_main__"  # As in `multiprocessing`, so that its guarded block is not run.
 
 
 class Origins:
@@ -30,7 +31,7 @@ class Origins:
     def __init__(self, home: str, own: Iterable[str] = (), roots: tuple[str, ...] = ()) -> None:
         self.home = home
         self.roots = roots
-        self._own = {home, "__main__", *own}
+        self._own = {home, "__main__", SCRIPT_IN_WORKERS, *own}
         self.versions = cache(self._versions)
         self._release = cache(_release)
 
@@ -38,6 +39,7 @@ class Origins:
         return module in self._own or self.versions(module.partition(".")[0]) is None
 
     def short(self, module: str) -> str:
+        module = "__main__" if module == SCRIPT_IN_WORKERS else module
         return "" if module == self.home else module
 
     def relocate(self, text: str) -> str:

@@ -1,24 +1,21 @@
-"""Libraries' settings, and `sys.argv`: globals that are not the user's own.
+"""The table of libraries' settings, and `sys.argv`: globals that are not the user's own.
 
 Those that the caller has changed are part of a target's fingerprint, and a task runs with just
 those. Only changes count, so it makes no difference whether a library has been imported yet.
-
-Of any other library, the settings are those that the project's texts name. A fresh interpreter
-shows their defaults.
 """
 
 import importlib
-import re
 import sys
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any
 
-from callq.pipeline.code import defaults
-from callq.pipeline.code.fingerprint import Fingerprint
-from callq.shipping.objects.paths import Missing
-from callq.shipping.settings import attributes, outside, places, worker_options
-from callq.shipping.settings.libraries import LIBRARIES, Library, Values, differ, module_of
-from callq.shipping.settings.setters import OF_ONE_PROCESS
+from callq.pipeline.code.digest import checksum
+from callq.pipeline.code.fingerprint import Fingerprint, fingerprint
+from callq.pipeline.code.origins import Origins
+from callq.shipping.importable import Missing
+from callq.shipping.settings import declared, worker_options
+from callq.shipping.settings.libraries import LIBRARIES, Library, Values, differ, module_of, skip
 
 Settings = dict[str, Values]
 """For each library, the settings that differ from its defaults."""
@@ -33,75 +30,95 @@ _LIBRARIES = LIBRARIES | {
 }
 # How things print is left out, since a notebook changes that as a matter of course.
 _PRINTING = "display", "styler", "print"
-_IRRELEVANT = re.compile(
-    rf"{OF_ONE_PROCESS.pattern}|{'|'.join(_PRINTING)}|render|(api_?|secret_?)key|token$|password"
-)
+# These only set limits, so they change no result that could be stored.
+_LIMITS = {"csv", "socket", "sys"}
+# Code that has one of these names depends on a library, though it may not import it.
 _HINTS = {"savefig": "matplotlib", "Decimal": "decimal"}
 _HINTS |= dict.fromkeys(("argv", "parse_args", "parse_known_args"), "sys")
 _HINTS |= dict.fromkeys(("strftime", "strptime"), "locale")
-
-
-def label(library: str) -> str:
-    return "the command line" if library == "sys" else f"the settings of `{library}`"
-
-
-def libraries_in(reach: Fingerprint) -> list[str]:
-    used = reach.libraries | {_HINTS[name] for name in _HINTS.keys() & reach.names}
-    return [name for name in _LIBRARIES if name in used]
+# Stores of format 2 have a part for each of these, even where it has no changed setting.
+_ALWAYS_A_PART = {"decimal", "jax", "locale", "matplotlib", "mpmath", "numpy", "pandas"}
+_ALWAYS_A_PART |= {"sklearn", "sys", "torch"}
 
 
 def changed(libraries: Iterable[str] = _LIBRARIES) -> Settings:
     return {name: _changed(name) if module_of(name) else {} for name in libraries}
 
 
-def named() -> Settings:
-    """Those of other libraries, by module."""
-    mentioned = attributes.mentioned(outside.survey(), len(sys.modules))
-    return {name: each.values(sys.modules[name]) for name, each in mentioned.items()}
+def used_by(reach: Fingerprint, settings: Settings) -> Settings:
+    hinted = {_HINTS[name] for name in _HINTS.keys() & reach.names}
+    used = reach.libraries | (reach.used - {"sys"}) | hinted
+    used |= {"PIL"} if "pillow" in used else set()
+    return {name: x for name, x in settings.items() if name.partition(".")[0] in used}
 
 
-def unusual(settings: Settings) -> Settings:
-    """Of those that `named` gave, the ones that may change a result and are not the defaults."""
-    relevant = {
-        name: {key: value for key, value in values.items() if not _IRRELEVANT.search(key)}
+def parts(settings: Settings) -> dict[str, str]:
+    """For a target's fingerprint."""
+    return {
+        "the command line" if name == "sys" else f"the settings of `{name}`": checksum(repr(values))
         for name, values in settings.items()
+        if name in _ALWAYS_A_PART or (values and name not in _LIMITS)
     }
-    usual = defaults.of({name: list(values) for name, values in relevant.items()})
-    changed = {
-        name: {k: x for k, x in values.items() if differ(x, usual.get((name, k), Missing))}
-        for name, values in relevant.items()
-    }
-    return {name: values for name, values in changed.items() if values}
 
 
-def among(settings: Settings, reach: Fingerprint) -> Settings:
-    """Of those that `named` gave, the ones that this code may use."""
-    used = {*reach.libraries, "calendar"}  # Python's other modules only set limits
-    return {name: each for name, each in settings.items() if name.partition(".")[0] in used}
+def declared_parts(origins: Origins) -> dict[str, str]:
+    """Nothing says which library a declared setting is of, so it counts for every target."""
+    values: list[Any] = []
+    for read, _ in list(declared.rows.values()):
+        try:
+            values.append(read())
+        except Exception as error:
+            skip(getattr(read, "__qualname__", repr(read)), error)
+    digest = values and checksum(sorted(fingerprint(origins, [None, *values]).parts.items()))
+    return {"the settings given to `follow_setting`": digest} if digest else {}
 
 
 @contextmanager
-def applied(settings: Settings, is_isolated: bool) -> Iterator[None]:
-    """Afterwards they are as before, also where the task changed them.
+def applied(settings: Settings) -> Iterator[None]:
+    """Afterwards they are as before, also where the task changed them."""
+    with worker_options.here.suspended(but=_LIMITS):  # the queue brings them all
+        _move(before := changed(settings), settings)
+        try:
+            yield
+        finally:
+            _move(changed(settings), before)
 
-    One that is `Missing` stays the worker's. A task that is not isolated may change it for good.
-    """
-    known = {name: values for name, values in settings.items() if name in _LIBRARIES}
-    with worker_options.here.suspended(), ExitStack() as undo:  # the queue brings them all
-        _move(before := changed(known), known)
-        undo.callback(lambda: _move(changed(known), before))
-        for name in settings.keys() & sys.modules.keys() - known.keys():  # the queue sets the rest
-            module, library = sys.modules[name], places.library_of(settings[name])
-            given = {key: value for key, value in settings[name].items() if value is not Missing}
-            own = library.read(module)
-            kept = settings[name] if is_isolated else given
-            undo.callback(library.set, module, {key: own.get(key, Missing) for key in kept})
-            library.set(module, given)
+
+def read() -> Settings:
+    """All the settings of the libraries that have been imported."""
+    found = {}
+    for name in filter(module_of, LIBRARIES):
+        with suppress(Exception):  # `changed` has said so.
+            found[name] = LIBRARIES[name].read(sys.modules[name])
+    return found
+
+
+def since(before: Settings) -> Settings:
+    """Those that differ from an earlier result of `read`."""
+    found = {}
+    for name, now in read().items():
+        old = before[name] if name in before else LIBRARIES[name].defaults(sys.modules[name])
+        found[name] = {key: x for key, x in now.items() if key in old and differ(x, old[key])}
+    return {name: values for name, values in found.items() if values}
+
+
+@contextmanager
+def laid_over(settings: Settings) -> Iterator[None]:
+    with ExitStack() as undo:
+        for name, values in settings.items():
+            library, module = LIBRARIES[name], sys.modules[name]
+            now = library.read(module)
+            undo.callback(library.set, module, {key: now.get(key, Missing) for key in values})
+            library.set(module, values)
         yield
 
 
 def _changed(name: str) -> Values:
-    values = _LIBRARIES[name].changed(sys.modules[name])
+    try:
+        values = _LIBRARIES[name].changed(sys.modules[name])
+    except Exception as error:
+        skip(name, error)
+        return {}
     return {key: value for key, value in values.items() if not key.startswith(_PRINTING)}
 
 

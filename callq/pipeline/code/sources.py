@@ -22,7 +22,7 @@ from callq.pipeline.code.origins import Origins
 from callq.pipeline.code.slots import ABSENT
 from callq.pipeline.errors import StaleCode
 from callq.pipeline.filesystem import last_changed_ns
-from callq.shipping.objects.code import nested
+from callq.shipping.objects.code import nested, parse
 
 
 @dataclass
@@ -49,19 +49,6 @@ def read_source(path: Path) -> bytes:
         return path.read_bytes()
     except OSError:
         return b""
-
-
-def parse(source: str | bytes) -> ast.Module:
-    """Empty for a cell that never ran, or a file that has been broken since."""
-    while True:
-        try:
-            with _compat.ignoring_warnings():  # Python gave them when it ran the text.
-                return ast.parse(source)
-        except (SyntaxError, ValueError, RecursionError):
-            return ast.Module([], [])
-        except SystemError as error:  # Python 3.11.5 to 3.12.1, if another thread parses meanwhile.
-            if "recursion depth mismatch" not in str(error):
-                raise
 
 
 def _trusted_bytecode(path: Path) -> bytes:

@@ -1,127 +1,176 @@
-"""Cutting a module's top level down to the statements that call or assign certain names."""
+"""The top-level statements of a text that are there for their effect.
+
+Those are a bare call, a store to an attribute or an item, and a decorator. Each is cut out with the
+conditions and loops around it, so that an edit of the statement beside it does not show in it.
+"""
 
 import ast
 import copy
-import re
-from collections.abc import Callable, Iterator
-from typing import Literal, TypeAlias
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import lru_cache
+from types import CodeType
+from typing import Any, NamedTuple, cast
 
-from callq.shipping.settings.texts import EDITS, Dotted, dotted, is_main_guard
+from callq import _compat
+from callq.shipping.objects.code import parse
 
-# A name is called for its effect or for its result, or it is assigned. The last two are an effect
-# on some value, as in `plot(...).set_title(...)`, and any other use of one.
-Use: TypeAlias = Literal["effect", "result", "assigned", "effect on a value", "on a value"]
-Wanted: TypeAlias = Callable[[Dotted, Use], bool]
-
-_WRITES = re.compile(r"(?i)write|dump|save|^to_|log|handler|print")
-_FUNCTIONS = ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda
+_DEFINITIONS = ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef
+_BLOCKS = "body", "orelse", "finalbody", "handlers", "cases"
 
 
-def prune(body: list[ast.stmt], is_wanted: Wanted) -> list[ast.stmt]:
-    """What an import runs of the wanted statements, with the conditions and loops around them."""
-    kept: list[ast.stmt] = []
-    for statement in body:
-        match statement:
-            case ast.If() if is_main_guard(statement):
-                pass
-            case ast.If(head) | ast.For(_, head):
-                inner = copy.copy(statement)
-                first, inner.orelse = prune(inner.body, is_wanted), prune(inner.orelse, is_wanted)
-                inner.body = first or [ast.Pass()]
-                kept += [inner] if first or inner.orelse or _has(head, is_wanted) else []
-            case ast.With():
-                kept += prune(statement.body, is_wanted)
-            case ast.Try():
-                tried = prune([*statement.body, *statement.orelse, *statement.finalbody], is_wanted)
-                ignored = ast.ExceptHandler(ast.Name("Exception", ast.Load()), None, [ast.Pass()])
-                kept += [ast.Try(tried, [ignored], [], [])] if tried else []
-            case ast.ClassDef(name) | ast.FunctionDef(name) | ast.AsyncFunctionDef(name):
-                for each in statement.decorator_list:
-                    words = dotted(each)
-                    if "register" in "".join(words) and is_wanted(words, "effect"):
-                        kept.append(ast.Expr(ast.Call(each, [ast.Name(name, ast.Load())], [])))
-            case _ if _has(statement, is_wanted):
-                kept.append(statement)
-    return kept
+class Statement(NamedTuple):
+    title: str  # the statement alone
+    text: str  # with all that decides what it does
+    line: int  # on which it ends
+    is_guarded: bool  # it lies under `if __name__ == "__main__":`
+    subjects: tuple[tuple[str, ...], ...]  # the dotted names that it calls or stores to
+    makers: tuple[str, ...]  # the assignments that bind the first of those names
+    is_decorator: bool
 
 
-def _has(node: ast.AST, is_wanted: Wanted) -> bool:
-    return any(is_wanted(words, use) for words, use, _ in uses(node))
+class Text(NamedTuple):
+    statements: list[Statement]
+    guarded_lines: list[range]
+    guarded_names: frozenset[str]  # that are bound under the guard
 
 
-def uses(tree: ast.AST) -> Iterator[tuple[Dotted, Use, ast.AST]]:
-    """Apart from those in the functions that it only defines."""
-    pending = [tree]
-    for node in pending:
-        pending += (x for x in ast.iter_child_nodes(node) if not isinstance(x, _FUNCTIONS))
-        use: Use
-        match node:
-            case ast.Expr(ast.Call() as subject):
-                use = "effect"
-            case ast.Call() as subject:
-                use = "result"
-            case ast.Attribute(_, _, ast.Store()) | ast.Subscript(_, _, ast.Store()):
-                use, subject = "assigned", node  # type: ignore[assignment]
-            case _:
-                continue
-        if words := dotted(subject):
-            if _is_on_a_value(subject, words):
-                use = "effect on a value" if use == "effect" else "on a value"
-            yield words, use, subject
+@lru_cache(maxsize=1024)
+def read(source: str | bytes) -> Text:
+    body = parse(source).body
+    guards = [each for each in body if isinstance(each, ast.If) and _is_main_guard(each)]
+    guarded = [statement for guard in guards for statement in guard.body]
+    simple = [*_simple_statements([x for x in body if x not in guards], ())]
+    simple += (each for guard in guards for each in _simple_statements(guard.orelse, ()))
+    under_guard = list(_simple_statements(guarded, ()))
+    found = [x for node, around in simple for x in _effects(node, around, simple, False)]
+    found += (x for node, around in under_guard for x in _effects(node, around, [], True))
+    lines = [range(each.lineno, (each.body[-1].end_lineno or 0) + 1) for each in guards]
+    names = frozenset(name for each in under_guard for name in _bound_by(*each))
+    return Text(sorted(found, key=lambda each: each.line), lines, names)
 
 
-def _is_on_a_value(node: ast.AST, words: Dotted) -> bool:
-    if re.fullmatch(r"set_\w*(attributes?|properties)", words[-1]):  # such as a graph's
-        return True
-    inner = node
-    while isinstance(inner, ast.Call):  # twice for a decorator
-        inner = inner.func
-    while isinstance(inner, ast.Attribute | ast.Subscript) or is_getter(inner):
-        inner = inner.func if isinstance(inner, ast.Call) else inner.value  # type: ignore[attr-defined]
-    return isinstance(inner, ast.Call)
+@lru_cache(maxsize=4096)
+def compiled(text: str | bytes) -> CodeType:
+    """Empty for a file that has been broken since. A notebook's cell may `await`."""
+    with suppress(SyntaxError, ValueError), _compat.ignoring_warnings():
+        flags = ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
+        return cast(CodeType, compile(text, "", "exec", flags, dont_inherit=True))
+    return compiled("")
 
 
-def is_getter(node: ast.AST) -> bool:
-    """As `gmpy2.get_context()` is, which gives a part of the library itself."""
-    match node:
-        case ast.Call(ast.Name(name) | ast.Attribute(_, name), [], []):
-            return name.startswith("get")
+def _is_main_guard(node: ast.If) -> bool:
+    """Either way round, alone or in an `and`."""
+    test = node.test
+    tests = test.values if isinstance(test, ast.BoolOp) and type(test.op) is ast.And else [test]
+    for each in tests:
+        match each:
+            case ast.Compare(
+                ast.Name("__name__"), [ast.Eq()], [ast.Constant("__main__")]
+            ) | ast.Compare(ast.Constant("__main__"), [ast.Eq()], [ast.Name("__name__")]):
+                return True
     return False
 
 
-def changed_in(body: list[ast.stmt]) -> set[str]:
-    """The names whose values a top level edits, or binds again at each turn of a loop."""
-    found: set[str] = set()
-    for statement in (x for x in body if not isinstance(x, _FUNCTIONS)):
-        for words, use, _ in uses(statement):
-            found.update(words[:1] if use == "assigned" or words[-1] in EDITS else ())
-        for loop in (x for x in ast.walk(statement) if isinstance(x, ast.For | ast.While)):
-            found |= bound_in(loop)
+# The compound statements around a simple one, outermost first, each with the block that it is in.
+_Around = tuple[tuple[Any, str], ...]
+_Simple = tuple[ast.stmt, _Around]
+
+
+def _simple_statements(body: list[Any], around: _Around) -> Iterator[_Simple]:
+    for node in body:
+        blocks = [] if isinstance(node, _DEFINITIONS) else [x for x in _BLOCKS if hasattr(node, x)]
+        if not blocks:
+            yield node, around
+        for block in blocks:
+            yield from _simple_statements(getattr(node, block), (*around, (node, block)))
+
+
+def _effects(
+    node: ast.stmt, around: _Around, others: list[_Simple], is_guarded: bool
+) -> Iterator[Statement]:
+    def statement(effect: ast.stmt, subjects: list[ast.expr]) -> Statement:
+        earlier = [x for x in others if x[0].lineno <= node.lineno and _is_assignment(x[0])]
+        text = _with_its_inputs(effect, around, earlier, others)
+        names = tuple(map(_dotted, subjects))
+        roots = {name for each in names for name in each[:1]}
+        makers = tuple(ast.unparse(x) for x, _ in earlier if not roots.isdisjoint(_bound_by(x, ())))
+        where = node.end_lineno or 0, is_guarded
+        return Statement(ast.unparse(effect), text, *where, names, makers, effect is not node)
+
+    if isinstance(node, _DEFINITIONS):
+        for each in node.decorator_list:
+            applied = ast.Expr(ast.Call(each, [ast.Name(node.name)], []))
+            yield statement(applied, [each])
+    elif subjects := list(_calls(node.value) if isinstance(node, ast.Expr) else _stores(node)):
+        yield statement(node, subjects)
+
+
+def _calls(node: ast.AST) -> Iterator[ast.expr]:
+    """The outermost ones, as in a comprehension or in `ready or start()`."""
+    if isinstance(node, ast.Call):
+        yield node.func
+    elif not isinstance(node, ast.Lambda):
+        for child in ast.iter_child_nodes(node):
+            yield from _calls(child)
+
+
+def _stores(node: ast.stmt) -> Iterator[ast.expr]:
+    for each in ast.walk(node):
+        if isinstance(each, ast.Attribute | ast.Subscript) and not isinstance(each.ctx, ast.Load):
+            yield each
+
+
+def _dotted(node: ast.expr) -> tuple[str, ...]:
+    """The name that it starts with, and its attributes as far as the first call or item."""
+    words: list[str] = []
+    while isinstance(node, ast.Attribute | ast.Subscript | ast.Call):
+        words = [node.attr, *words] if isinstance(node, ast.Attribute) else []
+        node = node.func if isinstance(node, ast.Call) else node.value
+    return (node.id, *words) if isinstance(node, ast.Name) else ()
+
+
+def _with_its_inputs(
+    effect: ast.stmt, around: _Around, earlier: list[_Simple], others: list[_Simple]
+) -> str:
+    """A name that is bound again later no longer has the value that the statement was given.
+
+    So the statements that bound it come along, and count by their own text.
+    """
+    kept, earlier = [_enclosed(effect, around)], list(earlier)
+    for statement in kept:
+        names = {x.id for x in ast.walk(statement) if isinstance(x, ast.Name)}
+        rebound = {x for x in names if sum(x in _bound_by(*each) for each in others) > 1}
+        for each in [each for each in earlier if not rebound.isdisjoint(_bound_by(each[0], ()))]:
+            earlier.remove(each)
+            kept.append(_enclosed(*each))
+    return "\n".join(map(ast.unparse, reversed(kept)))
+
+
+def _is_assignment(node: ast.stmt) -> bool:
+    return isinstance(node, ast.Assign | ast.AugAssign | ast.AnnAssign)
+
+
+@lru_cache(maxsize=1 << 14)
+def _bound_by(node: ast.stmt, around: _Around) -> set[str]:
+    """With what the loops and the `with` blocks around it bind."""
+    if isinstance(node, _DEFINITIONS):
+        return {node.name}
+    found = set()
+    for each in ast.walk(_enclosed(node, around)):
+        if isinstance(each, ast.Name) and not isinstance(getattr(each, "ctx", None), ast.Load):
+            found.add(each.id)
+        elif isinstance(each, ast.alias):
+            found.add((each.asname or each.name).partition(".")[0])
     return found
 
 
-def bound_in(tree: ast.AST) -> set[str]:
-    return {x.id for x in ast.walk(tree) if type(x) is ast.Name and type(x.ctx) is ast.Store}
-
-
-def names_in(tree: ast.AST) -> list[Dotted]:
-    """The names that it reads, each with the attributes that it takes from them."""
-    nodes = [node for node in ast.walk(tree) if isinstance(getattr(node, "ctx", None), ast.Load)]
-    inner = {node.value for node in nodes if isinstance(node, ast.Attribute)}
-    named = (x for x in nodes if isinstance(x, ast.Name | ast.Attribute) and x not in inner)
-    return sorted(set(filter(None, map(dotted, named))))
-
-
-def inputs_in(tree: ast.AST) -> tuple[list[Dotted], set[str]]:
-    """Its names and its strings, apart from those that go to a call which writes."""
-    kept = _WithoutWrites().visit(copy.deepcopy(tree))
-    constants = (node.value for node in ast.walk(kept) if isinstance(node, ast.Constant))
-    return names_in(kept), {each for each in constants if type(each) is str}
-
-
-class _WithoutWrites(ast.NodeTransformer):
-    def visit_Call(self, node: ast.Call) -> ast.AST:
-        name = "".join(dotted(node)[-1:])
-        modes = (getattr(x, "value", x) for x in (*node.args, *(x.value for x in node.keywords)))
-        opens = name == "open" and any(re.fullmatch("[wax][bt+]*", str(x)) for x in modes)
-        return ast.Constant(None) if opens or _WRITES.search(name) else self.generic_visit(node)
+def _enclosed(node: Any, around: _Around) -> Any:
+    """The statement, in copies of those around it that hold nothing else. A `try` is left out."""
+    for outer, block in reversed(around):
+        if not isinstance(outer, ast.Try | ast.TryStar | ast.ExceptHandler):
+            inner, node = node, copy.copy(outer)
+            vars(node).update({name: [] for name in _BLOCKS if hasattr(node, name)})
+            vars(node).update({"body": [ast.Pass()]} if hasattr(node, "body") else {})
+            setattr(node, block, [inner])
+    return node

@@ -6,19 +6,17 @@ import uuid
 from dataclasses import dataclass, field
 from typing import Any
 
-from callq.pipeline.code import kinds
-from callq.pipeline.code.configuration import values_in
+from callq.pipeline.code import kinds, statements
+from callq.pipeline.code.effects import Effect
 from callq.pipeline.code.fingerprint import Fingerprint
+from callq.pipeline.code.home import Home
 from callq.pipeline.code.origins import travels_by_name
 from callq.pipeline.code.slots import ABSENT
-from callq.pipeline.code.top_level import Configuration
 from callq.pipeline.values import Names
 from callq.pipeline.worker import copying
+from callq.pipeline.worker.script import Script
 from callq.shipping.objects import imported
 from callq.shipping.objects.strings import Name
-
-Tied = tuple[str, dict[str, Any]]
-"""A statement and its globals, which travel in one pickle with the code."""
 
 
 @dataclass
@@ -34,10 +32,8 @@ class CodeBundle:
     """The parts that the worker supplies itself, and so has to check."""
     indirect: set[str] = field(default_factory=set)
     """Those that it may lack, because a script's annotations lead to them only in the caller."""
-    setters: dict[str, list[tuple[str, bytes]]] = field(default_factory=dict)
-    """The statements of copied modules that configure a library, with the globals that they use."""
-    unrepeated: list[Configuration] = field(default_factory=list)
-    """Those that a worker cannot run."""
+    script: Script | None = None
+    """The pipeline's file, if it has statements that count, and no import would find it."""
     code: bytes = b""
     state: bytes = b""
     """The caller's values, for the slots where the worker finds others."""
@@ -49,26 +45,28 @@ class CodeBundle:
 
 
 def pack(
-    roots: list[Any],
-    reach: Fingerprint,
-    names: Names,
-    home_is_script: bool,
-    configurations: list[Configuration],
+    roots: list[Any], reach: Fingerprint, names: Names, home: Home, effects: list[Effect]
 ) -> CodeBundle:
-    home = reach.origins.home
-    modules = *reach.modules.values(), home, *(each.module for each in configurations)
+    effective = {each.module for each in effects if each.is_in_workers}
+    modules = *reach.modules.values(), home.name, *effective
     own = {name for name in modules if name and reach.origins.is_own(name)}
     copied = {
-        name for name in own if not travels_by_name(name) or (name == home and home_is_script)
+        x for x in own if not travels_by_name(x) or (x == home.name and not home.is_importable)
     }
+    script = None
+    if home.name in copied & effective:
+        script = Script(home.name, home.values["__file__"], home.source, home.values["__package__"])
+        # A library has the imported script's classes, so the target must have those very ones.
+        copied -= {home.name} if not _needs_the_guard(reach, home) else set()
     bundle = CodeBundle(
-        home,
+        home.name,
         copied,
-        sorted(own - copied),
+        sorted(own - copied - ({home.name} if script else set())),
         reach.packages,
         reach.passed,
         reach.origins.roots,
         indirect=reach.indirect,
+        script=script,
         sharing=reach.sharing,
     )
     links = _links(reach, copied)
@@ -79,10 +77,9 @@ def pack(
         if reach.modules.get(label) not in (*copied, "") or (links and label in data)
     }
     state = {label: value for label, value in data.items() if label in bundle.expected}
-    with copying.by_value(copied):
-        tied = _add_setters(bundle, [x for x in configurations if x.module in copied], reach)
+    with copying.by_value(copied, script.name if script and script.name not in copied else None):
         try:
-            bundle.code = _code(roots, reach, names, copied, links, tied)
+            bundle.code = _code(roots, reach, names, copied, links)
         except Exception as error:
             bundle.problem = f"{_culprit(reach, copied)} cannot be sent to a worker: {error}"
         try:
@@ -92,30 +89,15 @@ def pack(
     return bundle
 
 
-def _add_setters(
-    bundle: CodeBundle, setters: list[Configuration], reach: Fingerprint
-) -> list[Tied]:
-    """Returns those that register one of the target's classes, of which each load makes a copy."""
-    classes = {id(each) for each in reach.definitions.values() if isinstance(each, type)}
-    tied = []
-    for each in setters:
-        used = values_in(each.module, [name.partition(".")[0] for name in each.names])
-        if not (each.can_be_repeated and _can_dump(used)):
-            bundle.unrepeated += [each] if each.is_needed else []
-        elif classes.isdisjoint(map(id, used.values())):
-            bundle.setters.setdefault(each.library, []).append((each.text, copying.dump(used)))
-        else:
-            tied.append((each.text, used))
-    return tied
+def _needs_the_guard(reach: Fingerprint, home: Home) -> bool:
+    """Whether the code uses a name that the script binds under its guard, where no import goes."""
+    names = {slot.key for slot in reach.slots.values() if slot.holder is home.values}
+    names |= {getattr(x, "__qualname__", "").partition(".")[0] for x in reach.definitions.values()}
+    return not names.isdisjoint(statements.read(home.source).guarded_names)
 
 
 def _code(
-    roots: list[Any],
-    reach: Fingerprint,
-    names: Names,
-    copied: set[str],
-    links: copying.Links,
-    tied: list[Tied],
+    roots: list[Any], reach: Fingerprint, names: Names, copied: set[str], links: copying.Links
 ) -> bytes:
     definitions = *reach.definitions.values(), *reach.caches
     table = {name: each for each in definitions if (name := names.name_of(each))}
@@ -125,12 +107,12 @@ def _code(
         if function.__globals__.get("__name__") in copied
     ]
     script = {each.__qualname__: each for each in table.values() if each.__module__ == "__main__"}
-    for label, slot in reach.slots.items():
+    for label, slot in reach.slots.items() if "__main__" in copied else ():
         if slot.is_global and reach.modules[label] == "__main__" and slot.get() is not ABSENT:
             is_sent_anyway = not reach.unlisted and label not in reach.indirect
             if is_sent_anyway or _can_dump(slot.get()):
                 script[slot.key] = slot.get()
-    return copying.dump((roots, table, unlisted, script, tied), links=links)
+    return copying.dump((roots, table, unlisted, script), links=links)
 
 
 def _links(reach: Fingerprint, copied: set[str]) -> copying.Links:

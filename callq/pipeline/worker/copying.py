@@ -9,6 +9,7 @@ import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from types import CellType, CodeType, FunctionType
 from typing import Any
 
@@ -30,18 +31,22 @@ Links = dict[int, tuple[str, str]]
 
 _NAMESPACE_IDENTITY = ("__name__", "__package__", "__path__", "__file__")
 _registry_lock = threading.Lock()
+_imported_script: ContextVar[str | None] = ContextVar("imported_script", default=None)
 _kept_jitted: dict[str, Any] = {}
 
 
 @contextmanager
-def by_value(modules: set[str]) -> Iterator[None]:
+def by_value(modules: set[str], imported_script: str | None) -> Iterator[None]:
+    """The definitions of `imported_script` go by name, though cloudpickle would copy them."""
     with _registry_lock:
+        token = _imported_script.set(imported_script)
         added = (modules & sys.modules.keys()) - cloudpickle.list_registry_pickle_by_value()
         for name in added:
             cloudpickle.register_pickle_by_value(sys.modules[name])
         try:
             yield
         finally:
+            _imported_script.reset(token)
             for name in added:
                 cloudpickle.unregister_pickle_by_value(sys.modules[name])
 
@@ -54,13 +59,16 @@ class _CodePickler(Pickler):
     def __init__(self, names: Names | None) -> None:
         super().__init__(threshold=float("inf"))
         self._names = names
-        self._copied = {"__main__", *cloudpickle.list_registry_pickle_by_value()}
+        self._script = _imported_script.get()
+        self._copied = {"__main__", *cloudpickle.list_registry_pickle_by_value()} - {self._script}
         self._namespaces: dict[int, dict[str, Any]] = {}
 
     def reducer_override(self, value: Any) -> Any:
         kind = type(value)
         if self._names and (name := self._names.name_of(value)):
             return definition, (name,)
+        if self._script and (name := self._name_in_script(value)) is not None:
+            return _of_script, (self._script, name)
         if address := kinds.process_wide(value):
             return imported.resolve, address
         if self._names and (reduced := imported.reduce_sentinel(value)):
@@ -81,6 +89,14 @@ class _CodePickler(Pickler):
         if jit.is_jitted(value):
             return self._reduce_jitted(value)
         return stdlib.reduce_thread_state(value) or super().reducer_override(value)
+
+    def _name_in_script(self, value: Any) -> str | None:
+        """Empty for the script's module itself."""
+        if isinstance(value, type | FunctionType | stdlib.CachedFunction) or jit.is_jitted(value):
+            return (
+                value.__qualname__ if value.__module__ == self._script and is_named(value) else None
+            )
+        return "" if value is sys.modules.get(self._script or "") else None
 
     def _is_copied(self, value: Any) -> bool:
         return value.__module__ in self._copied or not is_named(value)
@@ -115,6 +131,10 @@ class _LinkingPickler(_CodePickler):
 
     def persistent_id(self, value: Any) -> tuple[str, str] | None:
         return self._links.get(id(value))
+
+
+def _of_script(module: str, name: str) -> Any:
+    return kinds.find(vars(sys.modules[module]), name) if name else sys.modules[module]
 
 
 def _function(code: CodeType, home: Any, closure: tuple[CellType, ...] | None) -> FunctionType:

@@ -4,7 +4,7 @@ import importlib
 import random
 import sys
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import lru_cache
 from types import ModuleType
 from typing import Any, NamedTuple
@@ -14,6 +14,7 @@ from callq.pipeline import values
 from callq.pipeline.code.fingerprint import Fingerprint, fingerprint
 from callq.pipeline.code.origins import Origins
 from callq.pipeline.values import Names
+from callq.pipeline.worker import script
 from callq.pipeline.worker.bundle import CodeBundle
 from callq.pipeline.worker.frozen import Frozen
 from callq.pipeline.worker.isolation import (
@@ -24,7 +25,7 @@ from callq.pipeline.worker.isolation import (
     recompile,
     tidy,
 )
-from callq.shipping.settings import worker_options
+from callq.shipping.settings import worker_surroundings
 
 
 class _Checked(NamedTuple):
@@ -35,9 +36,6 @@ class _Checked(NamedTuple):
 
 # The bundle of the last task, with its code if the next task can use that as it is.
 _last: dict[str, _Checked | None] = {}
-# For each library, the statements of a script that were last run here.
-_configured: dict[str, list[tuple[str, bytes]]] = {}
-_tied: set[str] = set()
 
 
 @contextmanager
@@ -48,17 +46,17 @@ def loaded(bundle: CodeBundle, build: str, wary: bool) -> Iterator[Loaded]:
     with ExitStack() as stack:
         stack.enter_context(search_path(bundle.path))
         origins = _origins(build, bundle.home, frozenset(bundle.copied), bundle.roots)
+        # pickle and `get_type_hints` look there for the names in a script.
+        stack.callback(sys.modules.__setitem__, "__main__", sys.modules["__main__"])
         checked = _last.get(bundle.id)
         if not (checked and checked.frozen and checked.frozen.is_untouched()):
-            with nullcontext() if bundle.id in _last else _keeping_random_state():
+            with nullcontext() if bundle.id in _last else keeping_random_state():
                 checked = _check(bundle, origins, wary, stack)
             _last.clear()
             _last[bundle.id] = checked if checked.frozen else None
         check_packages(checked.code.reach)
         if wary and bundle.packages:
             check_age(origins)
-        # pickle and `get_type_hints` look there for the names in a script.
-        stack.callback(sys.modules.__setitem__, "__main__", sys.modules["__main__"])
         sys.modules["__main__"] = checked.script
         with tidy(checked.code.reach):
             yield checked.code
@@ -66,42 +64,29 @@ def loaded(bundle: CodeBundle, build: str, wary: bool) -> Iterator[Loaded]:
 
 def _check(bundle: CodeBundle, origins: Origins, wary: bool, undo: ExitStack) -> _Checked:
     try:
-        roots, names, script = _load(bundle, origins)
+        roots, names, main = _load(bundle, origins)
         reach, was_mended = _reconcile(bundle, roots, names, undo)
     except Mismatch:
         raise
     except Exception as error:
         raise Mismatch(f"it cannot load the code ({error!r})") from error
     recompile(reach, is_suspect=wary or was_mended)
-    return _Checked(Loaded(roots[0], names, reach), script, Frozen.of(reach))
+    return _Checked(Loaded(roots[0], names, reach), main, Frozen.of(reach))
 
 
 def _load(bundle: CodeBundle, origins: Origins) -> tuple[list[Any], Names, ModuleType]:
-    with worker_options.here.keeping_given():
+    with worker_surroundings.here.declared.undoing_changes():
+        own = bundle.script and script.imported(bundle.script)
         for name in bundle.imported:
             importlib.import_module(name)
-        for library, setters in bundle.setters.items():
-            for statement, used in setters if _configured.get(library) != setters else ():
-                _run(statement, values.load(used, None))
-            _configured[library] = setters
-    roots, table, unlisted, script_globals, tied = values.load(bundle.code, None)
-    for statement, used in tied:
-        with suppress(Mismatch) if statement in _tied else nullcontext():  # it may refuse a second
-            _run(statement, used)
-        _tied.add(statement)
+    is_imported = own and bundle.home == "__main__" and bundle.home not in bundle.copied
+    main = sys.modules["__main__"] = own if own and is_imported else ModuleType("__main__")
+    roots, table, unlisted, script_globals = values.load(bundle.code, None)
     for function, extra in unlisted:
         function.__globals__.update(extra)
     home = {} if bundle.home in bundle.copied else vars(sys.modules[bundle.home])
-    script = ModuleType("__main__")
-    vars(script).update(script_globals)
-    return roots, Names(origins, home, lambda: table), script
-
-
-def _run(statement: str, used: dict[str, Any]) -> None:
-    try:
-        exec(statement, used)
-    except Exception as error:
-        raise Mismatch(f"`{statement}` fails there with {error!r}") from error
+    vars(main).update({} if is_imported else script_globals)
+    return roots, Names(origins, home, lambda: table), main
 
 
 def _reconcile(
@@ -157,7 +142,7 @@ def search_path(entries: list[str]) -> Iterator[None]:
 
 
 @contextmanager
-def _keeping_random_state() -> Iterator[None]:
+def keeping_random_state() -> Iterator[None]:
     """A module that seeds or draws as it is imported would upset only a worker's first task."""
     with ExitStack() as stack:
         stack.callback(random.setstate, random.getstate())

@@ -3,7 +3,7 @@
 import importlib
 import os
 import pickle
-from contextlib import ExitStack, suppress
+from contextlib import AbstractContextManager, ExitStack, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import lru_cache
@@ -20,11 +20,13 @@ from callq.pipeline.observed.watch import Observation, TaskWatcher, WatchSetting
 from callq.pipeline.store.files import paths_in
 from callq.pipeline.store.objects import Blob
 from callq.pipeline.values import Dumped, Names, Needs, Stamp
+from callq.pipeline.worker import setup
 from callq.pipeline.worker.bundle import CodeBundle
 from callq.pipeline.worker.isolation import Borrowed, Loaded, Mismatch
 from callq.pipeline.worker.loader import loaded, search_path
 from callq.pipeline.worker.seeding import seeded
 from callq.pipeline.worker.state import tracked_state
+from callq.shipping.settings import worker_surroundings
 
 WORTH_SHARING = 1 << 18
 
@@ -49,6 +51,9 @@ class TargetPayload:
     settings: settings.Settings
     bundle: CodeBundle
     inputs: dict[str, Packed]
+    setup: setup.Setup | None
+    callers_own: str
+    """A statement that only the caller's process has run, and that may matter to the target."""
 
 
 class Made(NamedTuple):
@@ -82,28 +87,26 @@ _small_payload = lru_cache(maxsize=4)(pickle.loads)
 def _run(
     payload: TargetPayload, inputs: dict[str, Packed], wary: bool
 ) -> Made | Mismatch | StoreOutOfSight:
-    bundle, local = payload.bundle, borrowed.get(payload.bundle.id)
+    local = payload.bundle.id in borrowed
     inputs, is_local = payload.inputs | inputs, _can_write(payload.inbox)
     if not is_local and not all(isinstance(each, bytes) for each in _blobs(inputs)):
         return StoreOutOfSight()
     with ExitStack() as stack:
-        stack.callback(building.reset, building.set(payload.scope.store))
-        stack.callback(_move_to, _current_folder())
-        _move_to(bundle.folder)
-        if is_local and not local:
-            stack.enter_context(imports.noted())
         try:
-            code = stack.enter_context(
-                local.lend() if local else loaded(bundle, payload.inbox, wary)
-            )
+            code, done = _enter(payload, wary, stack)
         except Mismatch as mismatch:
             return mismatch
-        if wary and (changed := imports.change(code.reach.libraries, payload.scope.configured)):
-            return Mismatch(f"`{changed}` has changed since one of its imports read that")
-        stack.enter_context(settings.applied(payload.settings, not (local or _uses_state(code))))
+        stack.enter_context(settings.applied(payload.settings))
+        stack.enter_context(setup.in_force(done, code.reach))
+        if not local:  # So that the next target does not find them as this one left them.
+            stack.enter_context(worker_surroundings.here.declared.undoing_changes())
         value, seen = _call(payload.scope, code, inputs, is_alone=not local)
-        if local and (unseen := [x.text for x in bundle.unrepeated if x.is_callers_own]):
-            seen.unknown = seen.unknown or f"it runs in the process that ran `{unseen[0]}`"
+        if done:
+            seen.add(done.source.seen)
+        if local and payload.callers_own:
+            seen.unknown = (
+                seen.unknown or f"it runs in the process that ran `{payload.callers_own}`"
+            )
         paths = paths_in(value) if payload.file else []
         try:
             dumped = values.dump(value, code.names, payload.inbox if is_local else None)
@@ -114,6 +117,27 @@ def _run(
         return Made(
             dumped, values.stamp(value, code.names), paths, seen, is_local, unpickled, digests
         )
+
+
+def _enter(
+    payload: TargetPayload, wary: bool, stack: ExitStack
+) -> tuple[Loaded, setup.Done | None]:
+    """Get this process ready for the target, until `stack` closes. Raises Mismatch."""
+    is_alone = payload.bundle.id not in borrowed
+    stack.callback(building.reset, building.set(payload.scope.store))
+    stack.callback(_move_to, _current_folder())
+    _move_to(payload.bundle.folder)
+    if is_alone and _can_write(payload.inbox):
+        stack.enter_context(imports.noted())
+
+    def load(bundle: CodeBundle) -> AbstractContextManager[Loaded]:
+        return loaded(bundle, payload.inbox, wary) if is_alone else borrowed[bundle.id].lend()
+
+    done = setup.run_once(payload.setup, load, is_alone)
+    code = stack.enter_context(load(payload.bundle))
+    if wary and (changed := imports.change(code.reach.libraries, payload.scope.configured)):
+        raise Mismatch(f"`{changed}` has changed since one of its imports read that")
+    return code, done
 
 
 def _call(
@@ -140,14 +164,17 @@ def _uses_state(code: Loaded) -> bool:
     return {"current", "state"} <= code.reach.names
 
 
-def warm_up(path: list[str], modules: list[str], trace: bool) -> None:
+def warm_up(path: list[str], modules: list[str], trace: bool, payload: bytes | None) -> None:
     """Prepare ahead of a target, so that its time limit is spent on its own work."""
+    if trace and not borrowed:  # Never the caller's own process.
+        tracer()
+    if payload is not None:  # If this fails, so will the target, which is what reports it.
+        with suppress(Exception), ExitStack() as stack:
+            _enter(pickle.loads(payload), False, stack)
     with search_path(path), imports.noted():
         for name in modules:
             with suppress(ImportError):
                 importlib.import_module(name)
-    if trace and not borrowed:  # Never the caller's own process.
-        tracer()
 
 
 def unpack(packed: Packed, names: Names, types: set[str] | None = None) -> Any:

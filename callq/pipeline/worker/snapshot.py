@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import Any
 
 from callq.pipeline.code.fingerprint import Fingerprint
-from callq.shipping.settings.edits import refill_container
+from callq.shipping.modules import outlines
 
 
 class Snapshot:
@@ -54,7 +54,7 @@ def _can_refill(original: Any, clean: Any) -> bool:
 
 
 def _refill(original: Any, clean: Any) -> None:
-    if not refill_container(original, clean) and not hasattr(original, "__dict__"):
+    if not outlines.refill(original, clean) and not hasattr(original, "__dict__"):
         original[...] = clean
     if hasattr(original, "__dict__") and vars(original) is not vars(clean):
         _refill(vars(original), vars(clean))

@@ -21,7 +21,7 @@ _REACH_ANY_NAME = {"getattr", "vars", "__dict__"}
 _DEEPEST, _MOST_ITEMS = 3, 20
 
 
-class _Source(NamedTuple):
+class Source(NamedTuple):
     seen: Observation
     environment: dict[str, str]
 
@@ -33,8 +33,8 @@ def tracked_state(scope: WatchSettings, names: set[str]) -> Iterator[Observation
     `names` are those that the task's code uses.
     """
     state = vars(callq.current().state)
-    sources: dict[str, _Source] = state.pop(_ATTRIBUTE, {})
-    for name in [name for name in sources if name not in state or _is_stale(sources[name])]:
+    sources: dict[str, Source] = state.pop(_ATTRIBUTE, {})
+    for name in [name for name in sources if name not in state or is_stale(sources[name])]:
         del sources[name]
         state.pop(name, None)  # So that the task loads it again.
     before, seen = {name: _outline(value) for name, value in state.items()}, Observation()
@@ -50,7 +50,7 @@ def tracked_state(scope: WatchSettings, names: set[str]) -> Iterator[Observation
 
     try:
         yield seen
-        sources |= dict.fromkeys(filled(), _Source(seen, dict(os.environ)))
+        sources |= dict.fromkeys(filled(), Source(seen, dict(os.environ)))
     except BaseException:
         for name in filled():  # What it was made from is not known.
             del state[name]
@@ -85,7 +85,7 @@ def _outline(value: Any, depth: int = _DEEPEST) -> list[Any]:
     return [_Same(value), len(parts), [_outline(each, depth - 1) for each in items]]
 
 
-def _is_stale(source: _Source) -> bool:
+def is_stale(source: Source) -> bool:
     seen, then = source
     is_whole = variables.EVERY in seen.variables
     names = then.keys() | os.environ.keys() if is_whole else seen.variables

@@ -6,60 +6,19 @@ change is known by its identity, and any other by the fingerprint of its pickle.
 
 import itertools
 import operator
-from collections.abc import Iterable, Iterator, Sequence
-from enum import Enum
+from collections.abc import Iterator, Sequence
 from types import (
-    BuiltinFunctionType,
     CellType,
-    CodeType,
-    FunctionType,
-    MemberDescriptorType,
-    ModuleType,
 )
 from typing import Any, NamedTuple
 
 from callq.backend import Frame
+from callq.shipping.objects import arrays
 from callq.shipping.objects.functions import cell_values
-from callq.shipping.objects.pickling import Body
-from callq.shipping.objects.stdlib import LOCKS, CachedFunction
-from callq.wire.messages import SCALARS, TEXTS
+from callq.shipping.objects.pickling import Body, Pickler
+from callq.wire.messages import TEXTS
 
-# What a function holds is watched on its own account, and so is a class.
-_FROZEN = {*SCALARS, *TEXTS, *LOCKS, range, object}
-_FROZEN |= {FunctionType, CodeType, CachedFunction, MemberDescriptorType}
-_FROZEN_IN = {"datetime", "decimal", "fractions", "pathlib", "pathlib._local", "uuid", "zoneinfo"}
 _LONGEST_KEPT = 1 << 22
-
-
-def is_frozen(value: Any, depth: int = 20) -> bool:
-    """Whether it pickles the same for as long as the functions in it hold the same objects."""
-    kind = type(value)
-    if kind in _FROZEN or issubclass(kind, type | ModuleType | Enum):
-        return True
-    if issubclass(kind, tuple | frozenset) and not kind.__dictoffset__:
-        return are_frozen(value, depth - 1)
-    if kind is BuiltinFunctionType:
-        return is_frozen(value.__self__, depth - 1)
-    if kind is classmethod or kind is staticmethod:
-        return is_frozen(value.__func__, depth - 1)
-    if kind is property:
-        return are_frozen((value.fget, value.fset, value.fdel), depth - 1)
-    if kind.__module__ == "numpy":
-        return any(base.__name__ in ("number", "bool", "ufunc") for base in kind.__mro__)
-    if kind.__module__ == "re":
-        return kind.__name__ == "Pattern"
-    return kind.__module__ in _FROZEN_IN and kind.__hash__ is not None
-
-
-def is_constant(value: Any) -> bool:
-    is_code = callable(value) or issubclass(type(value), ModuleType)
-    return not is_code and type(value) not in (object, *LOCKS) and is_frozen(value, depth=3)
-
-
-def are_frozen(values: Iterable[Any], depth: int = 20) -> bool:
-    if _FROZEN.issuperset(map(type, values)):
-        return True
-    return depth > 0 and all(is_frozen(value, depth) for value in values)
 
 
 def held_by(holder: Any) -> list[Any]:
@@ -83,6 +42,23 @@ def digest(data: Frame) -> bytes:
     from xxhash import xxh3_128_digest
 
     return xxh3_128_digest(data)
+
+
+def steady_pickle(array: Any) -> list[Frame]:
+    """The pieces of a pickle that stays the same while an array or a frame is only read."""
+    body, frames = _SteadyPickler().pack(array, copy=False)
+    return [body, *frames] if isinstance(body, bytes) else frames
+
+
+class _SteadyPickler(Pickler):
+    def __init__(self) -> None:
+        super().__init__()
+        self.fast = True  # so that it does not matter which of its strings are one object
+
+    def reducer_override(self, obj: Any) -> Any:
+        if type(obj).__name__ == "Tensor":  # its own pickle has an address in it
+            return list, (obj.tolist(),)
+        return arrays.reduce_without_caches(obj) or super().reducer_override(obj)
 
 
 class Fingerprint(NamedTuple):

@@ -13,7 +13,7 @@ from typing import Any
 
 from callq import _compat
 from callq.shipping.importable import goes_by_name
-from callq.shipping.objects.changes import is_frozen
+from callq.shipping.objects.frozen import is_frozen
 
 _IMMUTABLE_TYPE = 1 << 8
 _AT_CREATION = ("__module__", "__orig_bases__", "__dict__", "__class__")

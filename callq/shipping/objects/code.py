@@ -1,5 +1,6 @@
 """What a function's bytecode says about the globals that it uses."""
 
+import ast
 import dis
 import marshal
 import sys
@@ -7,9 +8,11 @@ from collections.abc import Collection, Iterable, Iterator
 from types import CodeType, ModuleType
 from typing import Any, NamedTuple
 
+from callq import _compat
 from callq.shipping.objects import lazy
 
 READS = {"LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS", "DELETE_GLOBAL"}
+ANY_GLOBAL = frozenset({"globals", "eval", "exec"})  # with these, code can read any
 
 
 class Analysis(NamedTuple):
@@ -35,6 +38,19 @@ def to_bytes(code: CodeType) -> bytes:
         return marshal.dumps(code, 2)  # later formats note which parts other objects also hold
     except ValueError:  # from 3.14 a slice can be a constant. Nothing else holds a copy's parts.
         return marshal.dumps(marshal.loads(marshal.dumps(code)))
+
+
+def parse(source: str | bytes) -> ast.Module:
+    """Empty for a cell that never ran, or a file that has been broken since."""
+    while True:
+        try:
+            with _compat.ignoring_warnings():  # Python gave them when it ran the text
+                return ast.parse(source)
+        except (SyntaxError, ValueError, RecursionError):
+            return ast.Module([], [])
+        except SystemError as error:  # Python 3.11.5 to 3.12.1, if another thread parses meanwhile
+            if "recursion depth mismatch" not in str(error):
+                raise
 
 
 def nested(code: CodeType) -> Iterator[CodeType]:

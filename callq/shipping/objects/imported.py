@@ -4,26 +4,20 @@ An object does not say which module holds it, so an index of the modules' global
 are read once. The user's own are read again on request, since a program goes on assigning them.
 """
 
-import logging
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from importlib import import_module
 from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
-from typing import Any, TypeAlias
+from typing import Any
 
-from callq.shipping.importable import applications, is_importable, is_own
-from callq.shipping.objects import generators, lazy, paths
-from callq.shipping.objects.code import names_of
-from callq.shipping.objects.functions import cell_values
-from callq.shipping.objects.stdlib import CachedFunction
+from callq.shipping.importable import Address, applications, globals_of, is_importable, is_own
+from callq.shipping.objects import generators
 from callq.wire.messages import SCALARS, TEXTS
-
-Address: TypeAlias = tuple[str, str]  # a module, and a name in it
 
 # A copy of one of these is as good as the original, or pickle finds the original by itself.
 _ANONYMOUS = {*SCALARS, *TEXTS, tuple, frozenset, range}
-_ANONYMOUS |= {FunctionType, BuiltinFunctionType, MethodType}
+_ANONYMOUS |= {type, ModuleType, FunctionType, BuiltinFunctionType, MethodType}
 _HEAP_TYPE, _NO_INSTANCES = 1 << 9, 1 << 7  # flags of a class
 _PROCESS_WIDE = [
     *(("sys", name) for name in ("stdin", "stdout", "stderr", "modules")),
@@ -77,13 +71,6 @@ def may_be_sentinel(kind: Any) -> bool:
     return kind.__reduce__ is object.__reduce__ and kind.__reduce_ex__ is object.__reduce_ex__
 
 
-def globals_of(module: str) -> dict[str, Any]:
-    """Past any `__getattribute__`, with which a lazy module would load itself."""
-    found = sys.modules.get(module)
-    is_module = issubclass(type(found), ModuleType)
-    return object.__getattribute__(found, "__dict__") if is_module else {}
-
-
 class _Index:
     """Holds ids, not objects, so each hit is checked against its module.
 
@@ -95,6 +82,7 @@ class _Index:
 
     def reset(self) -> None:
         self._seen: set[str] = set()
+        self._applications = len(applications)
         self._count = 0
         self.own_modules: list[str] = []  # in the order that their imports ended
         self.own: dict[int, Address] = {}
@@ -104,6 +92,8 @@ class _Index:
         self._count = 0
 
     def update(self, reread: bool = False) -> None:
+        if self._applications != len(applications):
+            self.reset()
         if len(sys.modules) == self._count and not reread:
             return
         names = list(sys.modules)
@@ -138,14 +128,6 @@ def objects_of(module: str) -> Iterator[tuple[str, Any]]:
 index = _Index()
 
 
-def claim(packages: Iterable[str]) -> None:
-    """Count these installed packages as the user's own."""
-    if not applications.issuperset(packages):
-        applications.update(packages)
-        is_own.cache_clear()
-        index.reset()
-
-
 def address_of(value: object, in_libraries: bool) -> Address | None:
     """The first module to have held it. The user's come first, since they may have set it up."""
     for known in (index.own, index.libraries) if in_libraries else (index.own,):
@@ -160,7 +142,7 @@ def is_a_librarys(value: object) -> bool:
 
 
 def value_at(address: Address) -> Any:
-    return paths.get(globals_of(address[0]), address[1], None)
+    return globals_of(address[0]).get(address[1])
 
 
 def reduce_sentinel(value: object) -> Any:
@@ -178,63 +160,3 @@ def _sentinel(address: Address, kind: Any) -> Any:
         if type(found := resolve(*address)) is kind:
             return found
     return kind.__new__(kind)
-
-
-def named_modules(names: Iterable[str]) -> list[ModuleType]:
-    """The user's modules that code with these names may import as it runs."""
-    return [sys.modules[name] for name in names if is_own(globals_of(name).get("__file__"))]
-
-
-class Reach:
-    """What the user's importable code names, itself or through more code.
-
-    `words` are the attributes that may be taken from a module among the roots.
-
-    Attributes:
-        objects: The mutable ones.
-        modules: The globals of each of the user's modules on the way, by its name.
-        words: Every global and attribute that the code names.
-        functions: The module and the name of each.
-    """
-
-    def __init__(self, roots: Iterable[Any], words: frozenset[str]) -> None:
-        self.objects: list[Any] = []
-        self.modules: dict[str, dict[str, Any]] = {}
-        self.words = set(words)
-        self.functions: set[Address] = set()
-        pending, seen = [(root, words) for root in roots], set()
-        for value, attributes in pending:
-            key = id(value), attributes if type(value) is ModuleType else None
-            if key not in seen:
-                seen.add(key)
-                pending += self._visit(value, attributes, words)
-
-    def _visit(
-        self, value: Any, attributes: frozenset[str], words: frozenset[str]
-    ) -> Iterator[tuple[Any, frozenset[str]]]:
-        kind = type(value)
-        if kind is ModuleType and self._enter(own := vars(value)):
-            yield from ((lazy.peek(own[name]), attributes) for name in attributes & own.keys())
-        elif kind is FunctionType:
-            values, used = value.__globals__, names_of(value.__code__)
-            if self._enter(values):
-                self.words |= {*used, value.__name__}
-                self.functions.add((values.get("__name__"), value.__code__.co_name))
-                inner = [*cell_values(value.__closure__), *(value.__defaults__ or ())]
-                inner += [lazy.peek(values[name]) for name in used & values.keys()]
-                yield from ((each, used) for each in (*inner, *named_modules(used)))
-            yield vars(value).get("__wrapped__"), used
-        elif issubclass(kind, type):
-            if self._enter(globals_of(value.__module__)):
-                self.words.add(value.__name__)
-                yield from ((each, words) for each in (*vars(value).values(), *value.__bases__))
-        elif kind in (classmethod, staticmethod, CachedFunction, property):
-            yield value.fget if kind is property else value.__wrapped__, words
-        elif has_identity(value) and not issubclass(kind, logging.Logger):
-            self.objects.append(value)
-            yield kind, words
-
-    def _enter(self, values: dict[str, Any]) -> bool:
-        if found := is_own(values.get("__file__")):
-            self.modules[str(values.get("__name__"))] = values
-        return found

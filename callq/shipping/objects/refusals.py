@@ -3,6 +3,7 @@
 import sys
 from io import TextIOWrapper
 from pickle import PicklingError
+from types import FunctionType
 from typing import Any
 
 # Each keeps a descriptor as a plain number, which in another process is some other file. Files,
@@ -15,6 +16,13 @@ _HOLDERS = {
     ("selectors", "SelectorKey"),
     ("asyncore", "file_wrapper"),
 }
+_MOCK = "unittest.mock", "NonCallableMock"
+
+
+def is_mock(obj: Any) -> bool:
+    """With `autospec`, the mock of a function is a function that holds one."""
+    held = vars(obj).get("mock") if type(obj) is FunctionType else obj
+    return any((base.__module__, base.__name__) == _MOCK for base in type(held).__mro__)
 
 
 def check(obj: Any) -> None:
@@ -23,7 +31,7 @@ def check(obj: Any) -> None:
     for base in kind.__mro__[:-1]:
         if (key := (base.__module__, base.__name__)) in _HOLDERS:
             raise _holds_a_descriptor(f"a {kind.__module__}.{kind.__name__}")
-        if key == ("unittest.mock", "NonCallableMock"):
+        if key == _MOCK:
             raise PicklingError(
                 f"{obj!r} is a mock, which cannot be copied. Use a plain function or class in its "
                 'place, or make the queue after patching, with mp_context="fork"'

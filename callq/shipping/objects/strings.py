@@ -2,8 +2,8 @@
 
 Some libraries look names up in their caller's frame: pandas for `df.query("x > @CUTOFF")`, patsy
 and formulaic for `"y ~ dose(x)"`, duckdb for `"select * from RATES"`, and `typing` for a postponed
-annotation. A word counts only where one of these languages would look it up, so a message that
-happens to mention a global does not bring it along.
+annotation. A word counts only in a string that has the form of one of these, and only where that
+language would look it up. So a message that happens to mention a global does not bring it along.
 """
 
 import dis
@@ -25,10 +25,16 @@ _WORD = re.compile(rf"(?<![\w.])({_DOTTED})")
 _MARKED = re.compile(rf"(?<!\w)@({_DOTTED})")
 _FORMULA = re.compile(r"~(?![/\\])")  # Not a home folder.
 _STATEMENTS = "from", "join", "describe", "summarize", "pivot", "unpivot", "copy", "table"
-_SQL = re.compile(rf"(?is)\bselect\b|^\s*({'|'.join(_STATEMENTS)})\b")
-_SIGNS = "@", "~", "select", *_STATEMENTS
+_SQL = re.compile(
+    rf"(?is)(?:\s|\(|--[^\n]*\n|/\*.*?\*/)*+"
+    rf"(?:(?:with|insert|create|explain|update|delete)\b.*\b(?:select|from)|select|{'|'.join(_STATEMENTS)})\b"
+)
+_QUOTED = re.compile(r"""'[^']*'|"[^"]*"|`[^`]*`|\b(?:and|or|not|in|is|if|else|for|lambda)\b""")
+_PROSE = re.compile(r"[\w?!]\s+[\w@]")  # an expression has an operator between any two words
+_OPERATOR = re.compile(r"[-+*/(<>=~]")
+_OPEN_END = re.compile(r"[-+*~(]\s*$|^\s*[+*(]|[{%]")
 _TABLE = re.compile(rf"""(?i)(?:\b(?:using|{"|".join(_STATEMENTS)})\s|,)[\s("]*(\w+)""")
-# Any string that these are given is an expression, even a formula that has no `~`.
+# These take an expression, or a formula that has no `~`.
 _EVALUATORS = {"eval", "evaluate", "dmatrix", "dmatrices", "model_matrix", "Formula"}
 _TAKE_TABLES = {"sql", "table"}
 # Anything larger is data, not a formula or a path.
@@ -48,7 +54,7 @@ def named_globals(function: FunctionType) -> list[Name]:
     """The globals that the function's strings name, other than those that its variables hide."""
     namespace, mentions = function.__globals__, _mentions(function.__code__)
     expressions, tables = _parse(tuple(strings_of(function)), mentions.names)
-    data = {name for name in tables if not _is_code(namespace.get(name[0]))}
+    data = {name for name in tables if _may_be_a_table(namespace.get(name[0]))}
     return sorted(
         name
         for name in expressions | data
@@ -58,7 +64,7 @@ def named_globals(function: FunctionType) -> list[Name]:
 
 def names_in(texts: Sequence[str]) -> set[Name]:
     """What these strings would look up, in whichever function they are handed to."""
-    if not any(map("".join(texts).lower().__contains__, _SIGNS)):  # most are only data
+    if not any("@" in text or "~" in text or _SQL.match(text) for text in texts):  # most are data
         return set()
     expressions, tables = _parse(tuple(texts), frozenset())
     return expressions | tables
@@ -127,14 +133,18 @@ def annotation_globals(definition: Any) -> Iterator[tuple[dict[str, Any], Name]]
 @lru_cache(maxsize=256)
 def _parse(texts: tuple[str, ...], used: frozenset[str]) -> tuple[set[Name], set[Name]]:
     """The names in expressions, and those of tables. An f-string arrives in pieces."""
-    is_formula = not _EVALUATORS.isdisjoint(used) or any(map(_FORMULA.search, texts))
-    is_sql = not _TAKE_TABLES.isdisjoint(used) or any(map(_SQL.search, texts))
+    terms = [text for text in texts if not _PROSE.search(_QUOTED.sub("+", text))]
+    is_formula, is_evaluated = any(map(_FORMULA.search, terms)), not _EVALUATORS.isdisjoint(used)
+    is_sql = not _TAKE_TABLES.isdisjoint(used) or any(map(_SQL.match, texts))
     expressions: set[Name] = set()
     tables: set[Name] = set()
-    for text in texts:
-        expressions.update(_find(_WORD if is_formula else _MARKED, text))
-        if is_sql:
-            tables.update([(text,)] if text.isidentifier() else _find(_TABLE, text))
+    # A lone word is a term only if some piece of the formula leaves a hole for one.
+    has_a_hole = is_formula and any(map(_OPEN_END.search, terms))
+    for text in terms:
+        has_names = has_a_hole or ((is_formula or is_evaluated) and _OPERATOR.search(text))
+        expressions.update(_find(_WORD if has_names else _MARKED, text))
+    for text in texts if is_sql else ():
+        tables.update([(text,)] if text.isidentifier() else _find(_TABLE, text))
     return expressions, tables
 
 
@@ -142,8 +152,8 @@ def _find(pattern: re.Pattern[str], text: str) -> list[Name]:
     return [tuple(name.split(".")) for name in pattern.findall(text)]
 
 
-def _is_code(value: object) -> bool:
-    return callable(value) or isinstance(value, ModuleType)
+def _may_be_a_table(value: object) -> bool:
+    return not callable(value) and not isinstance(value, ModuleType | str | bytes | int | float)
 
 
 @lru_cache(maxsize=8192)

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, Protocol
 
 from callq.shipping.importable import goes_by_name
 from callq.shipping.objects import generators, imported
-from callq.shipping.objects.changes import is_frozen
+from callq.shipping.objects.frozen import is_frozen
 from callq.shipping.objects.stdlib import LOCKS, CachedFunction
 from callq.wire.messages import TEXTS
 

@@ -9,9 +9,10 @@ from enum import EnumType
 from typing import TYPE_CHECKING, Any
 
 from callq.errors import SerializationError
+from callq.shipping.importable import Missing
 from callq.shipping.objects import classes, identities, orm
-from callq.shipping.objects.changes import identical, is_frozen
-from callq.shipping.objects.paths import Missing
+from callq.shipping.objects.changes import identical
+from callq.shipping.objects.frozen import is_frozen
 from callq.shipping.script import statements
 from callq.shipping.script.ledgers import SKELETON
 from callq.shipping.script.references import Needs

@@ -13,11 +13,10 @@ from importlib import import_module
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
-from callq.shipping.importable import goes_by_name, is_importable
+from callq.shipping.importable import Missing, goes_by_name, is_importable
 from callq.shipping.objects import arrays, functions, identities, stdlib
 from callq.shipping.objects.changes import Fingerprint, is_noise
 from callq.shipping.objects.code import to_bytes
-from callq.shipping.objects.paths import Missing
 from callq.shipping.objects.pickling import Pickler
 from callq.shipping.script.ledgers import OriginKey
 from callq.wire.messages import LARGE, TEXTS

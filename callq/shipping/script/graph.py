@@ -9,25 +9,25 @@ from typing import Any
 
 from callq.backend import Frame
 from callq.errors import SerializationError
-from callq.shipping.importable import is_named
+from callq.shipping.importable import Address, Missing, globals_of, is_named, is_own
+from callq.shipping.modules.baselines import history
+from callq.shipping.modules.plans import Planner
+from callq.shipping.modules.reach import Body, Place, Planned, names_in
 from callq.shipping.objects import imported, lazy, strings
 from callq.shipping.objects.changes import identical
-from callq.shipping.objects.code import analyse, submodules, to_bytes
-from callq.shipping.objects.paths import Missing
+from callq.shipping.objects.code import ANY_GLOBAL, analyse, submodules, to_bytes
 from callq.shipping.objects.pickling import TooLarge
 from callq.shipping.objects.shared import SharedObject
 from callq.shipping.objects.stdlib import CachedFunction
 from callq.shipping.script import aliases, assignments
 from callq.shipping.script.aliases import Holders
 from callq.shipping.script.definitions import Class
-from callq.shipping.script.imports import Import, ModuleCode, has_state
+from callq.shipping.script.imports import Code, Import, Part, has_state
 from callq.shipping.script.ledgers import MOST_CLASSES, MOST_ORIGINS
 from callq.shipping.script.references import GlobalPickler, Needs, Wanted
 from callq.shipping.script.variables import Checks, Variable
-from callq.shipping.settings import constants, outside
 
 _MOST_RECIPES = 4096
-_ANY_GLOBAL = {"globals", "eval", "exec"}  # with these, code can read any
 _KEEPERS = {"state", "session", "Thread", "Timer"}
 _READ_STRINGS = "pandas", "patsy", "formulaic", "duckdb", "polars", "numexpr"
 _serials = itertools.count(1)
@@ -41,7 +41,8 @@ class Origin:
         name = str(values.get("__name__"))
         is_module = getattr(sys.modules.get(name), "__dict__", None) is values
         self.key = name, 0 if is_module else next(serial)
-        self.is_mirrored = is_module and name != "__main__" and constants.has_state(values)
+        baseline = history.baseline(name) if is_module else None
+        self.is_mirrored = bool(baseline and baseline.stores[0])
         self.written: set[str] = set()  # by the functions that have been sent
         self.nodes: dict[str, Global] = {}
         self.rebound: dict[str, int] = {}  # a worker's value from before this version is stale
@@ -129,7 +130,6 @@ class Recipe:
         self.version = "recipe", next(_serials)
         reads, self.writes, self._names, self.assigned_first = analyse(self.code)
         origin.written |= self.writes
-        outside.run_by_tasks.add((origin.key[0], self.code.co_name))
         blob = to_bytes(assignments.marked(self.code, origin.values))
         self.arguments = blob, origin.key, origin.values.get("__package__")
         self.plain_target = *self.arguments, None, None  # with no defaults and no cells
@@ -137,25 +137,24 @@ class Recipe:
         # Whether this code, or something that it makes, may outlive its task in a worker.
         is_async = iscoroutinefunction(function) or isasyncgenfunction(function)
         self.may_stay = bool(self.writes or is_async or self._names & _KEEPERS)
-        is_open = reads or self.writes or origin.is_mirrored or imported.named_modules(self._names)
+        is_open = reads or self.writes or names_in(self.code)[1]
         self.is_bare = not (is_open or strings.strings_of(function))
-        self._is_dynamic = not _ANY_GLOBAL.isdisjoint(reads)
-        self.modules: list[str] = []  # of the user's, that it reaches
+        self._is_dynamic = not ANY_GLOBAL.isdisjoint(reads)
+        self._code: tuple[list[Any], Needs] = [None], []  # for the modules that it last named
         self._found: tuple[Any, list[Any], Needs] = None, [], []
 
     def refresh(self) -> Needs:
         values = self.origin.values
         clues = [v for node in self.reads if type(v := node.value()) in (str, ModuleType)]
-        sizes = len(values), len(constants.news)
-        if self._found[0] != sizes or not identical(self._found[1], clues):
-            self._found = sizes, clues, [*self.reads, *self._implied(clues)]
+        if self._found[0] != len(values) or not identical(self._found[1], clues):
+            self._found = len(values), clues, [*self.reads, *self._implied(clues)]
         sent = list(self.origin.nodes.values()) if self._is_dynamic else ()
         return self._found[2] + [
             Wanted(node) for node in sent if node.sent or node.name in self.origin.rebound
         ]
 
     def _implied(self, clues: list[Any]) -> Needs:
-        """What its strings name, and the objects that it uses through a module."""
+        """What its strings name, and what it uses of the user's modules."""
         origin, cells = self.origin, tuple(CellType() for _ in self.code.co_freevars)
         function = FunctionType(self.code, origin.values, closure=cells)
         names = [name for name, *_ in strings.named_globals(function)]
@@ -165,10 +164,9 @@ class Recipe:
             names += [name for name, x in list(origin.values.items()) if issubclass(type(x), type)]
         needs: Needs = [Wanted(origin.node(name)) for name in names if not name.startswith("__")]
         modules = [each for each in clues if type(each) is ModuleType]
-        modules += imported.named_modules(self._names)
-        code = ModuleCode(origin.script, modules, self._names)
-        self.modules = code.modules
-        return needs + code.refresh()
+        if origin.script.planner and not identical(self._code[0], modules):
+            self._code = modules, [Code(Body(self.code, origin.values))]
+        return needs + self._code[1]
 
     def submodules(self) -> Iterator[ModuleType]:
         return submodules([node.value() for node in self.reads], self._names)
@@ -180,9 +178,17 @@ class Script:
     start_method: str | None = None  # "spawn" or "fork", if workers start filled: see `filled.py`
     first_classes: Container[type] = ()  # the script's, as such a queue was made
 
-    def __init__(self, share_frame: Callable[[Frame], tuple[SharedObject, Frame]]) -> None:
-        """`share_frame` gives a lasting copy of a frame, and that copy's bytes."""
-        self.share_frame = share_frame
+    def __init__(
+        self,
+        share_frame: Callable[[Frame], tuple[SharedObject, Frame]],
+        planner: Planner | None,
+        is_local: bool,
+    ) -> None:
+        """`share_frame` gives a lasting copy of a frame, and that copy's bytes.
+
+        Workers in the caller's own process have its modules, and need no `planner`.
+        """
+        self.share_frame, self.planner, self.is_local = share_frame, planner, is_local
         self.checks = Checks()
         self.generation = 0  # another after each change to any node
         self._loose_serials = itertools.count(1)
@@ -192,8 +198,10 @@ class Script:
         self._loose: dict[int, Origin] = {}
         self._recipes: dict[int, Recipe] = {}
         self._classes: dict[int, Class] = {}
-        self._module_code: dict[int, ModuleCode] = {}
-        self._imports: dict[imported.Address, Import] = {}
+        self._code: dict[int, Code] = {}
+        self._namings: dict[tuple[str, ...], Code] = {}
+        self._imports: dict[Address, Import] = {}
+        self._parts: dict[Address, dict[Any, Part]] = {}
 
     def clear(self) -> None:
         """Let go of every pickle, since the large ones hold memory and descriptors."""
@@ -204,6 +212,9 @@ class Script:
             variables += node.attributes.values()
         for variable in variables:
             variable.sent = None
+        self._parts.clear()
+        if self.planner:
+            self.planner.clear()
 
     def note_change(self) -> None:
         """This ends every shortcut."""
@@ -250,17 +261,44 @@ class Script:
         needs: Needs = [self.class_node(cls).methods for cls in list(classes)]
         return needs + [origin.presence for origin in self.with_lasting_code]
 
-    def import_node(self, address: imported.Address) -> Import:
+    def import_node(self, address: Address) -> Import:
         return self._imports.get(address) or self._imports.setdefault(
             address, Import(self, address)
         )
 
-    def module_code(self, definition: Any) -> list[ModuleCode]:
-        """Empty if this importable function or class uses none of its modules' data."""
-        if (node := self._module_code.get(id(definition))) is None:
-            node = ModuleCode(self, [definition], frozenset())
-            _store(self._module_code, definition, node, _MOST_RECIPES)
-        return [node] if node.reads_data else []
+    def part(self, planned: Planned) -> Part:
+        parts = self._parts.setdefault(planned.address, {})
+        part = parts.get(planned.slot) or parts.setdefault(planned.slot, Part(self, planned))
+        part.follow(planned)
+        return part
+
+    def drop_parts(self, places: dict[Address, Place]) -> None:
+        """Let go of the pickles of those parts that these places no longer have."""
+        for address in [each for each in self._parts if each in places]:
+            current, parts = {each.slot for each in places[address].current()}, self._parts[address]
+            self._parts[address] = {
+                k: x for k, x in parts.items() if k in current or x.planned.importer
+            }
+
+    def module_code(self, definition: Any) -> list[Code]:
+        """For a function, a class or a module that goes by name. Empty unless it is the user's."""
+        is_module = type(definition) is ModuleType
+        module = str(definition.__name__ if is_module else definition.__module__)
+        if not self.planner or not is_own(globals_of(module).get("__file__")):
+            return []
+        if (node := self._code.get(id(definition))) is None:
+            name = str(getattr(definition, "__qualname__", "")).partition(".")[0]
+            node = Code(definition, None if is_module else (module, name))
+            node = _store(self._code, definition, node, _MOST_RECIPES)
+        return [node]
+
+    def naming(self, methods: tuple[str, ...]) -> list[Code]:
+        """For a call that names these methods itself, where no bytecode shows it."""
+        if not self.planner or methods == ("",):
+            return []
+        return [
+            self._namings.get(methods) or self._namings.setdefault(methods, Code(words=methods))
+        ]
 
     def annotated_by(self, definition: Any) -> Needs:
         """The globals that its postponed annotations name."""

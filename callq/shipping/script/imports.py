@@ -1,127 +1,182 @@
-"""The nodes for what a worker imports itself: a module's code, and the objects that it uses."""
+"""The nodes for what a worker imports itself: a module's code, its objects, and changes to them."""
 
-import sys
-from collections.abc import Iterator
+from types import FunctionType
 from typing import TYPE_CHECKING, Any
 
-from callq.shipping.objects import imported, paths
-from callq.shipping.objects.changes import is_frozen
-from callq.shipping.objects.pickling import TooLarge
-from callq.shipping.objects.stdlib import LOCKS
+from callq.errors import SerializationError
+from callq.shipping.importable import Address, Missing, goes_by_name
+from callq.shipping.modules import merging, outlines
+from callq.shipping.modules.baselines import history
+from callq.shipping.modules.outlines import Action
+from callq.shipping.modules.plans import Root, title
+from callq.shipping.modules.reach import Planned
+from callq.shipping.objects import imported
+from callq.shipping.objects.frozen import is_frozen
+from callq.shipping.objects.stdlib import LOCKS, CachedFunction
 from callq.shipping.script.aliases import Loan
-from callq.shipping.script.references import Needs, Wanted
+from callq.shipping.script.references import GlobalPickler, Needs
 from callq.shipping.script.variables import Attempt, Variable, Watch
-from callq.shipping.settings import constants, history, merging, outside
 
 if TYPE_CHECKING:
     from callq.shipping.script.graph import Script
 
 
+class Code(Root):
+    """Code that may read the user's modules. The changes are planned for a whole call."""
+
+    kept = None
+    version = "code"
+
+    def refresh(self) -> Needs:
+        return []
+
+
 class Import(Variable):
-    """An object that a script took from a module. Its pickle is for `merging.adopt`."""
+    """An object that a script took from a module. A worker takes the one in its own module."""
 
     with_locks = False  # what holds a lock is a resource, of which each worker has its own
+    _assigned: "Part | None" = None  # if the caller has put the object there
 
-    def __init__(self, script: "Script", address: imported.Address) -> None:
+    def __init__(self, script: "Script", address: Address) -> None:
         super().__init__(script, address, address[0], f"the global {'.'.join(address)!r}")
+        self._code = [Code(address=address, is_held=True)] if script.planner else []
+        self._source: Any = None
 
     def value(self) -> Any:
         return imported.value_at(self.slot)
 
+    @property
+    def is_lacking(self) -> bool:
+        """Whether the caller has put an object there that cannot be sent."""
+        return self._assigned is not None and self._assigned.withheld is not None
+
     def is_rebound(self) -> bool:
         return False  # it stands for whatever the module holds
+
+    def _check(self) -> Attempt | Watch:
+        planner = self._script.planner
+        place = planner and planner.place(*self.slot)
+        whole = [x for x in place.current() if not x.change.path] if place else []
+        self._assigned = self._script.part(whole[0]) if whole else None
+        if self._assigned is not None and self._assigned not in self._script.checks.active:
+            self._assigned.refresh()
+        if self._source != (source := self._assigned and self._assigned.version):
+            self._source, self.sent = source, None
+        return super()._check()
 
     def _positions(self, check: Attempt | Watch, objects: list[Any]) -> list[int | None]:
         return [-1 if each is self.value() else None for each in objects]
 
     def _borrow(self, objects: list[Any], is_root: bool) -> list[Loan]:
-        return [] if is_root else super()._borrow(objects, is_root)
+        return []
 
     def _dump(self, value: Any, loans: list[Loan]) -> Attempt:
-        dump, (module, key) = super()._dump, self.slot
-        constants.note_edit(self.slot)
-        changes = outside.survey().changes(module) if module in outside.survey().specs else ()
-        editors = sorted({x.module for x in changes if x.key == key and not x.function})
-        if merging.is_named_code(value):
-            return dump((merging.Unsent, editors), loans)
-        attempt = dump((merging.sendable(value, lambda _: True), editors), loans)
-        if attempt.error is None or isinstance(attempt.error, TooLarge):
-            return attempt
-        outline = merging.sendable(value, lambda part: not dump(part, loans).error)
-        return dump((outline, editors), loans)
+        """Another machine may lack the module. Plain data goes along, to stand in for its own."""
+        attempt = None
+        if not self._script.is_local and type(value) in (dict, list, set, bytearray):
+            attempt = super()._dump((self._source, value), loans)
+        if attempt is None or attempt.error or attempt.pickler.needs:
+            attempt = super()._dump((self._source, Missing), loans)
+        attempt.pickler.needs += self._code
+        return attempt
+
+    def _watch(self, value: Any, attempt: Attempt, counter: Any) -> Watch | None:
+        return Watch([], None, [], attempt.needs) if self._script.is_local else None
 
     def _lasting_members(self, value: Any, attempt: Attempt) -> dict[int, int]:
         return {}
 
 
-class ModuleCode:
-    """Importable code. It needs those objects of its modules that the caller may have changed."""
+class Part(Variable):
+    """The new value of one part of a module's global. Its plan says when that has changed."""
 
-    kept = None
-    version = "module code"
+    def __init__(self, script: "Script", planned: Planned) -> None:
+        address, path = planned.address, planned.change.path
+        super().__init__(script, planned.slot, address[0], title(address, path))
+        self.planned, self._rebuilt = planned, Missing
+        self._checked = 0  # the serial of the last `submit` that took its pickle
+        self._is_behind = False
 
-    def __init__(self, script: "Script", roots: list[Any], names: frozenset[str]) -> None:
-        self._script, self._roots = script, roots  # held, so that their ids stay theirs
-        reach = imported.Reach(roots, names)
-        self.modules, self._words, self._functions = [*reach.modules], reach.words, reach.functions
-        outside.run_by_tasks.update(reach.functions)
-        for values in reach.modules.values():
-            constants.note_use(values)
-        if used := list(filter(has_state, reach.objects)):
-            imported.index.update(reread=not script.checks.has_reread)
-            script.checks.has_reread = bool(script.checks.active)
-        self._objects = [found for each in used if (found := imported.address_of(each, False))]
-        is_late = any(map(history.changes_before, self.modules))
-        self.reads_data = bool(self._objects or is_late) or any(
-            paths.is_data(name, values[name]) or paths.is_class_of(module, values[name])
-            for module, values in reach.modules.items()
-            for name in reach.words & values.keys()
+    def follow(self, planned: Planned) -> None:
+        old, new = self.planned.change, planned.change
+        differs = new is not old and (
+            old.action != new.action or not _is_same(old.outline, new.outline)
         )
-        self._sizes = -1, -1
-        self._names: list[tuple[str, imported.Address]] = []  # that the script has for them
-        self._changed: list[imported.Address] = []
+        # Another thread may edit it during a `submit`, which keeps the pickle that it has taken.
+        self._is_behind = differs and self._checked == self._script.checks.serial
+        if differs and not self._is_behind:
+            self._script.note_change()
+            self.sent, self.withheld, self._rebuilt = None, None, Missing
+        self.planned = self.planned if self._is_behind else planned
+
+    def value(self) -> Any:
+        address, (path, action, outline), _, importer = self.planned
+        if action is Action.COPY:
+            return None
+        if importer and self._rebuilt is Missing:
+            self._rebuilt = outlines.rebuild(outline)
+        return self._rebuilt if importer else outlines.value_at(address, path)
 
     def refresh(self) -> Needs:
-        if not self.reads_data:
+        """One that cannot be pickled is not tried again until it changes."""
+        self._checked = self._script.checks.serial
+        try:
+            return [] if self.withheld else super().refresh()
+        except (SerializationError, LookupError) as error:
+            self.sent, self.withheld = None, str(error)
             return []
-        values = getattr(sys.modules.get("__main__"), "__dict__", {})
-        if self._sizes != (sizes := (len(values), len(constants.news))):
-            own = {id(imported.value_at(each)): each for each in self._objects}
-            self._names = [(name, own[id(x)]) for name, x in list(values.items()) if id(x) in own]
-            changed = {*self._edited(own), *self._merged(), *self._computed_from()}
-            self._changed, self._sizes = sorted(changed), sizes
-        if not (self._names or self._changed):
-            return []
-        held = (each for name, each in self._names if values.get(name) is imported.value_at(each))
-        return [Wanted(self._script.import_node(each)) for each in (*held, *self._changed)]
 
-    def _edited(self, own: dict[int, imported.Address]) -> Iterator[imported.Address]:
-        """What this code does to an object, or importing it does, a worker does too.
+    def is_unchanged(self) -> bool:
+        return bool(self.sent or self.withheld) and not self._is_behind
 
-        The rest of its modules is most often more code for workers, so there a hint is not enough.
-        """
-        survey = outside.survey()
-        repeated = {*self._functions, *((module, "") for module in self.modules)}
-        repeated.discard((outside.SCRIPT, ""))
-        for module in {*self.modules, *(home for home, _ in self._objects)} - {outside.SCRIPT}:
-            for key, how, by, function, *_ in survey.changes(module):
-                is_hint = how != "edits" and by in self.modules and by not in survey.entry_points
-                address = own.get(id(imported.value_at((module, key))))
-                if address and not ("assign" in how or is_hint or (by, function) in repeated):
-                    yield address
+    def _borrow(self, objects: list[Any], is_root: bool) -> list[Loan]:
+        """What an import made is the worker's own object there too."""
+        wanted: dict[Any, list[Any]] = {}
+        for each in objects:
+            home = outlines.home_of(each, history.homes)
+            if home and not home[1] and home[0] != self.planned.address and has_state(each):
+                wanted.setdefault(self._script.import_node(home[0]), []).append(each)
+            elif lender := self._script.holders.find(id(each)):
+                wanted.setdefault(lender, []).append(each)
+        loans = (Loan.of(*item) for item in wanted.items())
+        return [
+            x for x in loans if x.objects and not (type(x.lender) is Import and x.lender.is_lacking)
+        ]
 
-    def _computed_from(self) -> Iterator[imported.Address]:
-        """The objects that were changed before one of these modules was imported."""
-        for module in self.modules:
-            for (home, key), earlier in history.changes_before(module).items():
-                is_merged = home in constants.in_use and key in constants.in_use[home].merged
-                if is_merged or (earlier.is_edit and has_state(imported.value_at((home, key)))):
-                    yield home, key
+    def _pickler(self, known: list[Any]) -> GlobalPickler:
+        return _PartPickler(self._script, known, None, self.with_locks)
 
-    def _merged(self) -> Iterator[imported.Address]:
-        for module in constants.in_use.keys() & self.modules:
-            keys = list(constants.in_use[module].merged)
-            yield from ((module, key) for key in keys if key.partition(".")[0] in self._words)
+    def _watch(self, value: Any, attempt: Attempt, counter: Any) -> Watch | None:
+        return Watch([], None, [], attempt.needs)
+
+    def _lasting_members(self, value: Any, attempt: Attempt) -> dict[int, int]:
+        return {}
+
+
+class _PartPickler(GlobalPickler):
+    """In a worker, a name that the caller has assigned still leads to what the import made."""
+
+    def reduce(self, obj: Any) -> Any:
+        kind = type(obj)
+        is_function = kind is FunctionType or kind is CachedFunction
+        if not (is_function or issubclass(kind, type)) or not self._script.planner:
+            return super().reduce(obj)
+        module, path = str(obj.__module__), str(getattr(obj, "__qualname__", "")).split(".")
+        if (baseline := self._script.planner.baseline(module)) is None:
+            return super().reduce(obj)
+        original = baseline.outline_at(path)
+        if original is obj and is_function:
+            self.needs += self._script.module_code(obj)
+            return merging.original, (module, path)
+        if outlines.identity(original) == id(obj) or not goes_by_name(obj):
+            return super().reduce(obj)
+        if not is_function:
+            raise TypeError(f"the class {obj.__qualname__} is not the one that its module defines")
+        return self._define(obj)
+
+
+def _is_same(old: Any, new: Any) -> bool:
+    return outlines.identity(old) == outlines.identity(new) and not outlines.differ(old, new)
 
 
 def has_state(value: Any) -> bool:

@@ -9,8 +9,8 @@ import builtins
 from collections.abc import Mapping
 from typing import Any, TypeAlias
 
+from callq.shipping.importable import Missing
 from callq.shipping.objects import classes
-from callq.shipping.objects.paths import Missing
 
 # A module's name, and 0 or, for globals that are no module's own (as under `exec`), a serial.
 OriginKey: TypeAlias = tuple[str, int]

@@ -5,7 +5,7 @@ The caller's pickles call the functions at the foot of this file.
 
 import marshal
 import sys
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Container, Hashable, Sequence
 from contextvars import ContextVar
 from functools import lru_cache, partial
 from importlib import import_module
@@ -16,9 +16,10 @@ from callq import _compat
 from callq.backend import Frame
 from callq.errors import SerializationError
 from callq.shipping import handles
+from callq.shipping.importable import Address, Missing
+from callq.shipping.modules import merging
 from callq.shipping.objects import identities
 from callq.shipping.objects.code import analyse
-from callq.shipping.objects.paths import Missing
 from callq.shipping.objects.pickling import load
 from callq.shipping.objects.shared import SharedCopy
 from callq.shipping.script import assignments
@@ -31,7 +32,7 @@ from callq.shipping.script.ledgers import (
     Namespace,
     OriginKey,
 )
-from callq.shipping.script.updates import Contents, Loaded, OnGenerators, Update
+from callq.shipping.script.updates import Contents, Loaded, ModuleChanges, OnGenerators, Update
 from callq.shipping.settings import worker_surroundings
 
 _CACHES = (dict, list, set)
@@ -50,6 +51,7 @@ class Common:
         self.follower = (
             worker_surroundings.here if own_process else worker_surroundings.for_a_guest(False)
         )
+        self.merger = merging.here if own_process else merging.Merger()
         self.shared: dict[int, SharedCopy] = {}
         self.as_imported: dict[str, dict[str, Any]] = {}  # modules' globals, before any task
         self.active: Receiver | None = None
@@ -77,6 +79,7 @@ class Receiver:
     ) -> None:
         self._common, self.on_generators = common, on_generators
         self.own_process, self.shared = common.own_process, common.shared
+        self.merger = common.merger
         is_fork = start_method == "fork"
         self.main = sys.modules["__main__"] if is_fork else ModuleType("__main__")
         self.filled = Filled(is_fork) if start_method else None
@@ -87,17 +90,15 @@ class Receiver:
         self.published: dict[tuple[str, str], Any] = {}
         self.writers: dict[OriginKey, Namespace] = {}  # where code may leave marks
         self.update: Update | None = None
-        self.loaded: dict[Any, dict[str, Loaded]] = {}  # by the two halves of a slot
+        self.loaded: dict[Any, dict[Any, Loaded]] = {}  # by the two halves of a slot
         self.classes: dict[int, ClassCopy] = {}
         self.sentinels: dict[int, object] = {}
 
     def activate(self) -> None:
         """The calls that follow are this script's."""
         receiver.set(self)
-        if self._common.active is not self:  # another script may have edited a module's objects
+        if self._common.active is not self:  # another script may have given a module its values
             self._common.active, self._last = self, None
-            for module in [owner for owner in self.loaded if type(owner) is str]:
-                del self.loaded[module]
         if self.own_process:
             sys.modules["__main__"] = self.main  # where plain pickle looks for a script's names
 
@@ -129,7 +130,7 @@ class Receiver:
     def load_call(self, call: tuple[Any, ...], frames: Sequence[Frame]) -> tuple[Any, Any, Any]:
         where, table, target, args, kwargs = call
         if where != (follower := self._common.follower).applied:
-            follower.follow(where)
+            self._follow(where)
         if self.published:
             self._publish()
         if table is not None:
@@ -155,6 +156,23 @@ class Receiver:
             return partial(_beneath, vars(self.main), fn), args, kwargs or {}
         return fn, args, kwargs or {}
 
+    def _follow(self, where: bytes | None) -> None:
+        place, settings, declared, changed = marshal.loads(where) if where else (None, {}, {}, ())
+        if stale := self.merger.stale(changed):
+            self._common.on_rebind()
+            self._last = None
+        for address in stale:
+            self.merger.forget(address)
+            self.drop_parts(address, ())
+        self._common.follower.follow(where, place, settings, declared)
+
+    def drop_parts(self, address: Address, kept: Container[Any]) -> None:
+        """Free the values that a module's global was given, apart from those in these slots."""
+        loaded = self.loaded.get(module := address[0], {})
+        for key in [key for key in loaded if type(key) is tuple and key[0] == address[1]]:
+            if (module, key) not in kept:
+                del loaded[key]
+
     def _apply(self, message: bytes | int) -> None:
         """Bring a call's globals up to date."""
         if self._last is None or self._last[0] != message:
@@ -169,6 +187,9 @@ class Receiver:
         for key, name, reason in table.withheld:
             self._collect_marks()
             self.do_without(key, name, reason)
+        for address, path, reason in table.of_modules[-1] if table.of_modules else ():
+            if not self.merger.has_its_own(address, path):
+                raise SerializationError(reason)
 
     def do_without(self, owner: Any, name: str, reason: str) -> None:
         """The caller could not send this variable. Raises unless the worker has its own."""
@@ -196,10 +217,8 @@ class Receiver:
 
     def _update(self, table: Contents) -> None:
         self._collect_marks()
-        for (owner, name), entry in table.entries.items():
-            if (loaded := self.loaded.get(owner, {}).get(name)) and loaded.version != entry[0]:
-                self._common.on_rebind()
-                break
+        if self._would_rebind(table):
+            self._common.on_rebind()
         if len(self.classes) > MOST_CLASSES:
             local = [key for key, copy in self.classes.items() if "<" in copy.cls.__qualname__]
             for key in local[: -MOST_CLASSES // 2]:
@@ -210,6 +229,14 @@ class Receiver:
             self.update.apply()
         finally:
             self.update = None
+
+    def _would_rebind(self, table: Contents) -> bool:
+        for (owner, name), entry in table.entries.items():
+            if (loaded := self.loaded.get(owner, {}).get(name)) and loaded.version != entry[0]:
+                return True
+        changes = ModuleChanges(*table.of_modules).changes if table.of_modules else {}
+        paths = {address: [slot[1][1] for slot, *_ in x] for address, x in changes.items()}
+        return any(map(self.merger.lacks, paths, paths.values()))
 
     def _collect_marks(self) -> None:
         for namespace in self.writers.values():

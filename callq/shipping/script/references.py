@@ -6,10 +6,11 @@ Their definitions travel apart, as nodes of the graph that `tables.py` walks.
 
 import sys
 from collections.abc import Sequence
-from types import CellType, FunctionType
+from types import CellType, FunctionType, ModuleType
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from callq.shipping.importable import goes_by_name
+from callq.shipping.modules import marks
 from callq.shipping.objects import (
     arrays,
     classes,
@@ -73,6 +74,8 @@ class Kept:
 class CallPickler(QuickPickler):
     """For arguments and shared objects."""
 
+    root: Any = None  # if this is a module, the code that names it says which parts it needs
+
     def __init__(
         self, script: "Script", needs: Needs, threshold: int = LARGE, limit: int | None = None
     ) -> None:
@@ -91,6 +94,8 @@ class CallPickler(QuickPickler):
             if classes.goes_by_value(obj):
                 return self._reduce_class(obj)
             self.needs += self._script.module_code(obj)
+        elif kind is ModuleType and obj is not self.root:
+            self.needs += self._script.module_code(obj)
         elif kind is CellType:
             return self._reduce_cell(obj)
         elif kind is Shared:
@@ -98,7 +103,7 @@ class CallPickler(QuickPickler):
             return namespaces.find_shared, (shared.id,)
         elif kind is Handle:
             resource, path = target_of(obj, self._script)
-            self.needs.append(resource)
+            self.needs += resource, *self._script.naming(path)
             return find_resource, (resource.key, path)
         elif (
             kind is object
@@ -126,6 +131,7 @@ class CallPickler(QuickPickler):
         return functions.reduce_cell(functions.cell_values((cell,)))
 
     def _reduce_function(self, function: Any) -> Any:
+        self.needs += self._script.naming((marks.method_name(function.__qualname__),))
         if name := self._script.named(function):
             self.needs.append(name)
             return namespaces.find_global, name.slot

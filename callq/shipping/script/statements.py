@@ -21,11 +21,10 @@ from typing import Any, Generic, Protocol
 
 from callq.errors import SerializationError
 from callq.shipping.objects import classes, orm, strings
-from callq.shipping.objects.changes import is_frozen
 from callq.shipping.objects.classes import Step
-from callq.shipping.objects.code import READS, analyse
+from callq.shipping.objects.code import READS, analyse, parse
+from callq.shipping.objects.frozen import is_frozen
 from callq.shipping.script import namespaces
-from callq.shipping.settings import texts
 from callq.wire.messages import SCALARS, TEXTS
 
 _ORDINARY = {type, object, abc.ABCMeta, enum.EnumType, Generic, Protocol, type(Protocol)}
@@ -155,7 +154,7 @@ def _fits(statement: ast.ClassDef, cls: type) -> bool:
 @lru_cache(maxsize=8)
 def _classes_in(text: str) -> list[tuple[str, ast.ClassDef]]:
     found = []
-    pending: list[tuple[str, ast.AST]] = [("", texts.parse(text))]
+    pending: list[tuple[str, ast.AST]] = [("", parse(text))]
     for prefix, parent in pending:
         for node in ast.iter_child_nodes(parent):
             if isinstance(node, ast.ClassDef):
@@ -172,7 +171,7 @@ def _wrap(
     statement: ast.ClassDef, parameters: tuple[str, ...], file: str, values: dict[str, Any]
 ) -> CodeType:
     """The code of a function that runs the statement and returns the class."""
-    module: Any = texts.parse(f"def make({', '.join(parameters)}): return {statement.name}")
+    module: Any = parse(f"def make({', '.join(parameters)}): return {statement.name}")
     module.body[0].body.insert(0, statement)
     is_postponed = values.get("annotations") is __future__.annotations
     flags = __future__.annotations.compiler_flag if is_postponed else 0

@@ -7,21 +7,21 @@ rebound, so that a worker drops its old values even of those that the call does 
 """
 
 import marshal
-import sys
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from callq.errors import SerializationError
-from callq.shipping.importable import is_importable
+from callq.shipping.modules.outlines import identity
+from callq.shipping.modules.plans import Plan, Planner
+from callq.shipping.modules.reach import Planned
 from callq.shipping.objects.shared import SharedObject
 from callq.shipping.resources import Resource
 from callq.shipping.script.definitions import Attribute, Class, Methods
 from callq.shipping.script.graph import Global, Mentioned, Origin, Recipe, Script
-from callq.shipping.script.imports import Import, ModuleCode
+from callq.shipping.script.imports import Code, Import, Part
 from callq.shipping.script.references import Needs, Node, Wanted
-from callq.shipping.script.updates import Contents
+from callq.shipping.script.updates import Contents, ModuleChanges
 from callq.shipping.script.variables import Checks, Variable
-from callq.shipping.settings import constants, history, outside
 from callq.wire.messages import LARGE
 
 _SMALL = 1 << 18  # bytes of a pickle that is sent only in case
@@ -58,6 +58,21 @@ class Walk:
                     if not node.origin.key[1]:
                         script.with_lasting_code[node.origin] = None
         self._try([wanted for origin in self.origins for wanted in self._sweep(origin)])
+        self.plan: Plan | None = None
+        self._unsent: dict[Part, str] = {}  # each with the reason
+        if script.planner is not None:
+            self._follow_modules(script.planner)
+
+    def _follow_modules(self, planner: Planner) -> None:
+        """Add the changes in the user's modules. A changed value may hold more code in turn."""
+        roots: list[Code] = []
+        while roots != (roots := [node for node in self.reached if type(node) is Code]):
+            self.plan = planner.plan(roots)
+            self._script.drop_parts(self.plan.reach.places)
+            for part in map(self._script.part, self.plan.parts()):
+                self._unsent[part] = self._try([Wanted(part)]) or part.withheld or ""
+        if self._is_setup:
+            planner.keep(roots)
 
     def _visit(
         self, needs: Sequence[Any], seen: set[Node], found: dict[Node, bool], wanted: list[Wanted]
@@ -71,20 +86,21 @@ class Walk:
                     self._visit(inner, seen, found, wanted)
                 found[need] = found is self.reached
 
-    def _try(self, wanted: list[Wanted]) -> None:
-        """Each comes with all that it needs, or not at all."""
-        checks = self._script.checks
+    def _try(self, wanted: list[Wanted]) -> str:
+        """Each comes with all that it needs, or not at all. Gives the reason if the first fails."""
+        checks, failures = self._script.checks, {}
         for node, only_if_small in wanted:
             found: dict[Node, bool] = {}
             more: list[Wanted] = []
             checks.limit = _SMALL if only_if_small and not self._is_setup else None
             try:
                 self._visit([node], set(), found, more)
-            except SerializationError:
-                self.is_whole = False
+            except SerializationError as error:
+                self.is_whole, failures[node] = False, str(error)
                 continue
             self.reached |= found
             wanted += [Wanted(each.node, each.only_if_small or only_if_small) for each in more]
+        return failures.get(wanted[0].node, "") if wanted else ""
 
     def _sweep(self, origin: Origin) -> list[Wanted]:
         """Retire what was rebound. If code that stays in a worker reads it, send the new value."""
@@ -109,7 +125,7 @@ class Walk:
         bound.sort(key=_waits_for_others)
         return Contents(
             sorted({module.__name__ for recipe in recipes for module in recipe.submodules()}),
-            self._import_order() if Import in map(type, bound) else [],
+            self._module_changes(),
             sorted(origin.key for origin in self.origins if origin.is_mirrored),
             {node.slot: node.sent.entry for node in variables if node.sent},
             [(node.slot, self.reached[node]) for node in bound],
@@ -119,19 +135,46 @@ class Walk:
             {node.key: node.place for node in definitions if node.place},
         )
 
-    def _import_order(self) -> list[tuple[str, list[Any]]]:
-        """As in the caller, since an import may compute something from an object."""
-        codes = (node.modules for node in self.reached if isinstance(node, ModuleCode | Recipe))
-        survey, used = outside.survey(), set().union(*codes)
-        found = [x for x in survey.specs if x in used and is_importable(sys.modules.get(x, sys))]
-        return [(name, list(history.changes_before(name))) for name in found]
+    def _module_changes(self) -> tuple[Any, ...] | None:
+        if (plan := self.plan) is None or plan.is_empty:
+            return None
+
+        def listed(parts: list[Planned]) -> list[Any]:
+            sent = (each for each in parts if not self._unsent[self._script.part(each)])
+            return [
+                (x.slot, int(x.change.action), identity(x.change.outline), x.is_early) for x in sent
+            ]
+
+        refused = [
+            (each.address, each.change.path, _refusal(part.title, reason))
+            for parts in plan.changes.values()
+            for each in parts
+            if (reason := self._unsent[part := self._script.part(each)])
+            if plan.cannot_do_without(each)
+        ]
+        changes = {address: listed(parts) for address, parts in plan.changes.items()}
+        seen = {module: listed(parts) for module, parts in plan.seen.items()}
+        return tuple(ModuleChanges(changes, seen, plan.imports, refused))
 
     def summary(self) -> tuple[Any, ...]:
         """Equal for two walks whose contents are."""
         versions = [node.version for node in self.reached]
         withheld = [node.withheld for node in self.reached if isinstance(node, Variable)]
         rebound = [(each.key, *item) for each in self.origins for item in each.rebound.items()]
-        return *versions, *self.reached.values(), *withheld, *rebound
+        return (
+            *versions,
+            *self.reached.values(),
+            *withheld,
+            *rebound,
+            self.plan and self.plan.serial,
+        )
+
+
+def _refusal(title: str, reason: str) -> str:
+    return (
+        f"the caller has assigned something to {title} that cannot be sent, so assign it in each "
+        f"worker with a set-up: {reason}"
+    )
 
 
 def _waits_for_others(node: Variable) -> bool:
@@ -148,11 +191,9 @@ class Shortcut:
         self._watched += [node.whole for node in walk.reached if type(node) is Methods]
         nodes = [node for origin in walk.origins for node in list(origin.nodes.values())]
         self._others = [node for node in nodes if node.sent and node not in walk.reached]
-        namespaces = [origin.values for origin in walk.origins]
-        if any(type(node) is ModuleCode for node in walk.reached):
-            namespaces.append(getattr(sys.modules.get("__main__"), "__dict__", {}))
         # With a new name in any of these, more may be needed.
-        self._sizes = [(each, len(each)) for each in (*namespaces, constants.news)]
+        self._sizes = [(origin.values, len(origin.values)) for origin in walk.origins]
+        self._plan = walk.plan
 
     def holds(self) -> bool:
         for values, size in self._sizes:
@@ -161,6 +202,8 @@ class Shortcut:
         for node in self._watched:
             if not node.is_unchanged():
                 return False
+        if self._plan is not None and not self._plan.holds():
+            return False
         if self._others and any(map(Global.is_rebound, self._others)):
             return False
         return self._script.generation == self._generation  # last, since looking may move it on
@@ -200,6 +243,8 @@ class Tables:
             script.checks = outer
 
     def _write(self, walk: Walk) -> Table:
+        if all(type(node) is Code for node in walk.reached) and walk.plan and walk.plan.is_empty:
+            return NO_TABLE
         if (message := self._messages.get(summary := walk.summary())) is None:
             if len(self._messages) >= _MOST_REMEMBERED:
                 self._messages.clear()

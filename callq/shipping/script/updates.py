@@ -13,20 +13,23 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 from callq.errors import ResourceError, SerializationError
 from callq.shipping import handles
-from callq.shipping.objects import generators, identities
-from callq.shipping.objects.paths import Missing
+from callq.shipping.importable import Address, Missing
+from callq.shipping.modules.merging import Part, View
+from callq.shipping.modules.outlines import Action, Path
+from callq.shipping.objects import generators, identities, imported
 from callq.shipping.objects.pickling import Body, open_pickle
 from callq.shipping.objects.replies import unloadable
 from callq.shipping.script import filled
 from callq.shipping.script.ledgers import SKELETON, ClassCopy, Ledger, OriginKey
-from callq.shipping.settings import merging
 from callq.wire.buffers import snapshot
 
 if TYPE_CHECKING:
     from callq.shipping.script.namespaces import Receiver
 
-# A global's origin, a class's key or a module's name; and a name in it.
-Slot: TypeAlias = tuple[Any, str]
+# A global's origin, a class's key or a module's name; and a name in it, or a part of that.
+Slot: TypeAlias = tuple[Any, Any]
+# A part of a module's global: its slot, and the rest of `merging.Part`.
+Listed: TypeAlias = tuple[Slot, int, int, bool]
 # Takes a name that is the same in every worker, and the generators that a variable holds.
 OnGenerators: TypeAlias = Callable[[str, list[Any]], None]
 
@@ -41,11 +44,20 @@ class Entry(NamedTuple):
     random: tuple[str, str] | None  # its module and title, if it holds a random generator
 
 
+class ModuleChanges(NamedTuple):
+    """A plan, as it travels. See `plans.Plan`."""
+
+    changes: dict[Address, list[Listed]]
+    seen: dict[str, list[Listed]]
+    imports: list[tuple[str, bool]]
+    refused: list[tuple[Address, Path, str]]  # what could not be sent, each with the reason
+
+
 class Contents(NamedTuple):
     """A table. Each flag says whether the call cannot do without that part."""
 
     modules: list[str]
-    order: list[tuple[str, list[Slot]]]  # the user's modules, each with the edits that came first
+    of_modules: Any  # the fields of `ModuleChanges`, or None
     mirrored: list[OriginKey]  # see `namespaces._Mirror`
     entries: dict[Slot, Any]
     bindings: list[tuple[Slot, bool]]
@@ -66,12 +78,10 @@ class Update:
         self._receiver, self._table = receiver, table
         self._active: list[Slot] = []
         self._visited: set[int] = set()
+        self._plan = ModuleChanges(*table.of_modules or ({}, {}, [], []))
 
     def apply(self) -> None:
         table = self._table
-        for module in table.modules:
-            if module not in sys.modules:
-                import_module(module)
         for origin in table.mirrored:
             self._receiver.namespace(origin, is_mirrored=True)
         for key, place in table.places.items():
@@ -84,10 +94,9 @@ class Update:
             for name, version in names.items():
                 if 0 < namespace.applied(name) < version:
                     self._receiver.drop(origin, name)
-        for module, slots in table.order:
-            with suppress(Exception):  # it is for the task's own import to fail
-                for slot in slots:
-                    self.bind(slot)
+        self._follow_modules()
+        for module in table.modules:
+            if module not in sys.modules:
                 import_module(module)
         for slot, is_needed in table.bindings:
             with nullcontext() if is_needed else suppress(*_FAILURES):
@@ -98,6 +107,51 @@ class Update:
             with nullcontext() if is_needed else suppress(*_FAILURES):
                 self.find_class(key)
                 self._fill(key)
+
+    def _follow_modules(self) -> None:
+        """What each import saw comes first, since loading any other value may import a module."""
+        merger = self._receiver.merger
+        for module, listed in self._plan.seen.items():
+            if module not in sys.modules:
+                merger.seen[module] = self._view(listed)
+        for module, is_needed in self._plan.imports:
+            with nullcontext() if is_needed else suppress(Exception):
+                import_module(module)
+        for address in self._plan.changes:
+            self._give(address)
+
+    def _give(self, address: Address) -> None:
+        listed = self._plan.changes[address]
+        if not any(slot in self._active for slot, *_ in listed):
+            self._receiver.merger.want(address, self._view(listed).get(address, {}))
+            self._receiver.drop_parts(address, self._table.entries)
+
+    def _view(self, listed: list[Listed]) -> View:
+        view: View = {}
+        for slot, action, identity, is_early in listed:
+            address, path = (slot[0], slot[1][0]), slot[1][1]
+            part = Part(Action(action), None, identity, is_early)
+            # The worker's own part needs no value, which may be large or fail to load.
+            if slot[1][2] or len(listed) > 1 or self._receiver.merger.may_give(address, path, part):
+                view.setdefault(address, {})[path] = part._replace(value=self._load(slot)[-1])
+        return view
+
+    def _find(self, address: Address, spare: Any) -> Any:
+        """The worker's own object, for a script that took the caller's from a module."""
+        try:
+            module = import_module(address[0])
+        except ModuleNotFoundError:
+            if spare is Missing:
+                raise
+            return spare
+        if address in self._plan.changes:
+            self._give(address)
+        if not imported.has_identity(value := vars(module).get(address[1])):
+            raise SerializationError(
+                f"{'.'.join(address)} cannot be pickled, and importing its module does not make "
+                "it; make it in each worker with a set-up, and read it through its module"
+            )
+        return value
 
     def bind(self, slot: Slot) -> None:
         if slot not in self._table.entries or slot in self._active:
@@ -151,9 +205,8 @@ class Update:
         if slot[1] not in loaded or loaded[slot[1]].version != version:
             with handles.noting() as resolved:
                 objects = self._unpickle(slot)
-            if type(slot[0]) is str:
-                sent, editors = objects[-1]
-                objects = {-1: merging.adopt(slot, sent, editors, self._receiver.own_process)}
+            if type(slot[0]) is type(slot[1]) is str:
+                objects = {-1: self._find(slot, objects[-1][1])}
             loaded[slot[1]] = Loaded(version, objects, resolved)
         handles.note(loaded[slot[1]].handles)
         return loaded[slot[1]].objects
@@ -187,4 +240,4 @@ class Update:
     def _describe(self, slot: Slot) -> str:
         if type(slot[0]) is int:
             return "a class of the script (which might travel if it were moved to a module)"
-        return f"the global {slot[1]!r}"
+        return f"the global {slot[1] if type(slot[1]) is str else f'{slot[0]}.{slot[1][0]}'!r}"

@@ -21,15 +21,8 @@ from callq import _compat
 from callq.backend import Frame
 from callq.errors import SerializationError
 from callq.shipping.objects import imported
-from callq.shipping.objects.changes import (
-    Fingerprint,
-    are_frozen,
-    digest,
-    held_by,
-    identical,
-    is_frozen,
-    is_noise,
-)
+from callq.shipping.objects.changes import Fingerprint, digest, held_by, identical, is_noise
+from callq.shipping.objects.frozen import are_frozen, is_frozen
 from callq.shipping.objects.pickling import Body, TooLarge
 from callq.shipping.objects.replies import unsendable
 from callq.shipping.objects.shared import SharedObject
@@ -108,7 +101,6 @@ class Checks:
     """What one `submit` has looked at. A variable is checked once, however it is reached."""
 
     limit: int | None = None  # on a pickle's size, while the call could do without it
-    has_reread = False  # the index of modules' objects, which one pickle may ask for many times
 
     def __init__(self) -> None:
         self.serial = next(_serials)
@@ -126,7 +118,7 @@ class Variable:
     _seconds = 0.0
     _changes = 0
 
-    def __init__(self, script: "Script", slot: tuple[Any, str], module: str, title: str) -> None:
+    def __init__(self, script: "Script", slot: tuple[Any, Any], module: str, title: str) -> None:
         self._script, self.slot, self.module, self.title = script, slot, module, title
 
     def value(self) -> Any:
@@ -256,8 +248,8 @@ class Variable:
     def _dump(self, value: Any, loans: list[Loan]) -> Attempt:
         known = [each for loan in loans for each in loan.objects]
         for _ in range(_TRIES):
-            pickler = GlobalPickler(self._script, known, self._script.checks.limit, self.with_locks)
-            attempt = Attempt(pickler, loans)
+            attempt = Attempt(pickler := self._pickler(known), loans)
+            pickler.root = value
             try:
                 attempt.body, attempt.frames = pickler.pack(value, copy=False)
                 pickler.needs += self._named_by(value)
@@ -267,6 +259,9 @@ class Variable:
                     continue  # another thread is editing it
             break
         return attempt
+
+    def _pickler(self, known: list[Any]) -> GlobalPickler:
+        return GlobalPickler(self._script, known, self._script.checks.limit, self.with_locks)
 
     def _named_by(self, value: Any) -> Needs:
         """The globals that its strings name."""

@@ -12,16 +12,23 @@ class Baseline(NamedTuple):
     variables: dict[str, str]
     argv: list[str]
     recursion_limit: int
+    umask: int | None
 
     @classmethod
     def now(cls) -> "Baseline":
-        return cls(
-            current_folder(), current_identity(), current_variables(), *current_interpreter()
-        )
+        where = current_folder(), current_identity()
+        return cls(*where, current_variables(), *current_interpreter(), _umask())
 
     def unmoved(self) -> tuple[Any, ...]:
         """What a call says of its caller's process while nothing differs."""
-        return self.folder, self.identity, {}, [], self.argv, self.recursion_limit, None
+        return self.folder, self.identity, {}, [], self.argv, self.recursion_limit
+
+
+def _umask() -> int | None:
+    """Only Linux lets it be read without changing it, under the feet of other threads."""
+    with suppress(OSError, IndexError), open("/proc/self/status", "rb") as status:
+        return int(status.read().split(b"\nUmask:")[1].split()[0], 8)
+    return None
 
 
 def current_folder() -> str | None:

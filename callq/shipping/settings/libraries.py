@@ -4,10 +4,11 @@ Each function takes the library's module, so nothing here imports one. `options.
 settings to a queue's workers, and a pipeline also makes them part of a target's fingerprint.
 """
 
+import logging
 import os
 import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextvars import Context
 from enum import IntEnum
 from functools import cache, partial, reduce
@@ -16,7 +17,7 @@ from types import ModuleType
 from typing import Any, NamedTuple, TypeAlias
 
 from callq import _compat
-from callq.shipping.importable import is_own
+from callq.shipping.importable import Missing, is_own
 
 Values: TypeAlias = dict[str, Any]
 Watch: TypeAlias = Callable[[], bool]  # whether all is still as it was when this was made
@@ -43,12 +44,11 @@ class Library(NamedTuple):
     write: Callable[[Any, Values], object]
     watch: Callable[[Any], Watch]  # it runs at every `submit`, so it is much faster than `read`
     scope: Callable[[Any, str], Scope] = lambda module, key: Scope.PROCESS
-    differ: Callable[[Any, Any], bool] = differ
 
     def changed(self, module: Any) -> Values:
         """The settings that differ from the defaults."""
         now, usual = self.read(module), self.defaults(module)
-        return {key: now[key] for key in usual if key in now and self.differ(now[key], usual[key])}
+        return {key: now[key] for key in usual if key in now and differ(now[key], usual[key])}
 
     def set(self, module: Any, values: Values) -> None:
         with _compat.ignoring_warnings():  # the caller was told if one is deprecated
@@ -57,10 +57,22 @@ class Library(NamedTuple):
     def move(self, module: Any, present: Values, wanted: Values) -> None:
         """From one result of `changed` to another."""
         usual = self.defaults(module)
-        values = {key: usual[key] for key in present.keys() - wanted.keys()}
-        values |= {k: x for k, x in wanted.items() if self.differ(present.get(k, usual.get(k)), x)}
+        values = {key: usual.get(key, Missing) for key in present.keys() - wanted.keys()}
+        values |= {k: x for k, x in wanted.items() if differ(present.get(k, usual.get(k)), x)}
         if values:
             self.set(module, values)
+
+
+_skipped: set[str] = set()
+
+
+def skip(row: str, error: Exception) -> None:
+    """Most often the library has dropped a private name. That must not stop every task."""
+    if row not in _skipped:
+        _skipped.add(row)
+        logging.getLogger("callq").warning(
+            "Tasks will not see the settings of %s, which cannot be read: %r", row, error
+        )
 
 
 def copied(value: Any, depth: int = 8) -> Any:
@@ -81,6 +93,60 @@ def _reader(touch: Callable[[], object], public: Callable[[], Any]) -> Callable[
     """The `get` of the context variable that `touch` sets, if this version keeps one."""
     (context := Context()).run(touch)
     return next(iter(context)).get if len(context) == 1 else lambda _: public()
+
+
+def _single(get: str, set: str, default: Any) -> Library:
+    """One setting of Python's own, with its getter and its setter."""
+    return Library(
+        lambda module: {get: getattr(module, get)()},
+        lambda _: {get: default},
+        lambda module, values: getattr(module, set)(values[get]),
+        lambda module: watching(getattr(module, get)),
+    )
+
+
+def _attributes(**defaults: Any) -> Library:
+    """Settings that a program assigns to a module's globals."""
+    return Library(
+        lambda module: {name: getattr(module, name) for name in defaults},
+        lambda _: defaults,
+        lambda module, values: vars(module).update(values),
+        lambda module: watching(partial(attrgetter(*defaults), module)),
+    )
+
+
+# dask
+
+# Any other, like a pool, is a connection or a set of threads of the caller's.
+_LOCAL_SCHEDULERS = "sync", "synchronous", "single-threaded", "threads", "threading", "processes"
+
+
+def _leaves(config: Values, above: tuple[str, ...] = ()) -> Iterator[tuple[str, Any]]:
+    """Each key is a path, whose steps may themselves have dots in them."""
+    for key, value in config.items():
+        if type(value) is dict and value:
+            yield from _leaves(value, (*above, key))
+        elif above or (key != "pool" and (key != "scheduler" or value in _LOCAL_SCHEDULERS)):
+            yield "\t".join(map(str, (*above, key))), copied(value)
+
+
+@cache
+def _configured_dask(dask: Any, _defaults: int) -> Values:
+    """What its files and variables give. Importing `distributed` adds to the defaults."""
+    dask.config.refresh(config := dict[str, Any]())
+    return dict(_leaves(config))
+
+
+def _dask_defaults(dask: Any) -> Values:
+    usual = _configured_dask(dask, len(dask.config.defaults))
+    return dict.fromkeys(dict(_leaves(dask.config.config)), Missing) | usual
+
+
+def _write_dask(dask: Any, values: Values) -> None:
+    for key, value in copied(values).items():
+        *above, last = key.split("\t")
+        holder = reduce(lambda inner, step: inner.setdefault(step, {}), above, dask.config.config)
+        holder.pop(last, None) if value is Missing else holder.update({last: value})
 
 
 # decimal
@@ -128,6 +194,15 @@ _JAX |= {"jax_default_prng_impl": "threefry2x32"}
 
 def _read_jax(jax: Any) -> Values:
     return {key: getattr(jax.config, key) for key in _JAX}
+
+
+# keras
+
+_KERAS = {"floatx": "float32", "epsilon": 1e-7, "image_data_format": "channels_last"}
+
+
+def _read_keras(keras: Any) -> Values:
+    return {key: getattr(keras.config, key)() for key in _KERAS}
 
 
 # locale
@@ -289,7 +364,31 @@ def _watch_torch(torch: Any) -> Watch:
     return watching(lambda: [*map(call, readers)])
 
 
+# xarray
+
+
+@cache
+def _xarray_defaults(xarray: Any) -> Values:
+    """It keeps no record of them but the literal that its options start from."""
+    from callq.shipping.modules import baselines, bytecode
+
+    code = baselines.code_of(sys.modules[xarray.set_options.__module__].__spec__)
+    return bytecode.literals(code)["OPTIONS",]  # type: ignore[no-any-return]
+
+
+_DIGITS = sys.flags.int_max_str_digits
 LIBRARIES = {
+    "PIL.Image": _attributes(MAX_IMAGE_PIXELS=2**30 // 12, WARN_POSSIBLE_FORMATS=False),
+    "PIL.ImageFile": _attributes(LOAD_TRUNCATED_IMAGES=False, MAXBLOCK=2**16),
+    "PIL.PngImagePlugin": _attributes(MAX_TEXT_CHUNK=2**20, MAX_TEXT_MEMORY=2**26),
+    "calendar": _single("firstweekday", "setfirstweekday", 0),
+    "csv": _single("field_size_limit", "field_size_limit", 2**17),
+    "dask": Library(
+        lambda dask: dict(_leaves(dask.config.config)),
+        _dask_defaults,
+        _write_dask,
+        lambda dask: partial(copied(dask.config.config).__eq__, dask.config.config),
+    ),
     "decimal": Library(
         _read_decimal,
         lambda _: _DECIMAL | {"traps": ["DivisionByZero", "InvalidOperation", "Overflow"]},
@@ -302,6 +401,12 @@ LIBRARIES = {
         lambda _: _JAX,
         lambda jax, values: [jax.config.update(*item) for item in values.items()],
         lambda jax: watching(partial(attrgetter(*_JAX), jax.config)),
+    ),
+    "keras": Library(
+        _read_keras,
+        lambda _: _KERAS,
+        lambda keras, values: [getattr(keras.config, f"set_{k}")(x) for k, x in values.items()],
+        lambda keras: watching(partial(_read_keras, keras)),
     ),
     "locale": Library(
         lambda locale: {each: locale.setlocale(getattr(locale, each)) for each in _CATEGORIES},
@@ -338,6 +443,12 @@ LIBRARIES = {
         lambda sklearn: watching(sklearn.get_config),
         lambda *_: Scope.THREAD,
     ),
+    "socket": _single("getdefaulttimeout", "setdefaulttimeout", None),
+    "sys": _single(
+        "get_int_max_str_digits",
+        "set_int_max_str_digits",
+        sys.int_info.default_max_str_digits if _DIGITS < 0 else _DIGITS,
+    ),
     "torch": Library(
         lambda torch: {key: read() for key, read in _torch_readers(torch).items()},
         _torch_defaults,
@@ -345,13 +456,19 @@ LIBRARIES = {
         _watch_torch,
         lambda _, key: Scope.THREAD if re.match("grad|autocast|device", key) else Scope.PROCESS,
     ),
+    "xarray": Library(
+        lambda xarray: dict(xarray.get_options()),
+        _xarray_defaults,
+        lambda xarray, values: xarray.set_options(**values),
+        lambda xarray: watching(lambda: xarray.get_options().mapping),
+    ),
 }
 
 
 def module_of(name: str) -> Any:
     """None for a library's namesake: a test's mock, a stub that loads lazily, a user's module."""
     module = sys.modules.get(name)
-    if name not in LIBRARIES or module is None:
+    if module is None or module is sys:
         return module
     file = vars(module).get("__file__") if type(module) is ModuleType else None
     return module if file and (file.endswith("__init__.py") or not is_own(file)) else None

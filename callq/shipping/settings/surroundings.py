@@ -1,21 +1,21 @@
 """What a task finds around it: the caller's options and, on its machine, the state of its process.
 
-A queue tells its workers once how the folder, the environment, `sys.argv` and the recursion limit
-stood when it was made. Each call then says what differs from that, its umask, and which options
-differ from their defaults (`options.py`). Most often nothing does. So a task sees them as they were
-at its own `submit`, whenever it runs. `worker_surroundings.py` is the other side.
+A queue tells its workers once how the folder, the environment, `sys.argv`, the recursion limit and
+the umask stood when it was made. Each call then says which of the first four differ from that,
+which settings differ from their defaults (`options.py`), and which places in the user's modules
+have changed. Most often nothing does. So a task sees them as they were at its own `submit`,
+whenever it runs. `worker_surroundings.py` is the other side.
 """
 
 import marshal
 import os
 import sys
-from contextlib import suppress
 from types import ModuleType
 from typing import Any, NamedTuple
 
 from callq import _compat
-from callq.shipping.importable import is_own
-from callq.shipping.settings import constants, options, outside
+from callq.shipping.importable import Address, is_own
+from callq.shipping.settings import declared, options
 from callq.shipping.settings.baseline import (
     Baseline,
     current_folder,
@@ -27,43 +27,34 @@ from callq.shipping.settings.libraries import Watch
 from callq.shipping.settings.options import still_hold
 
 
-def _umask() -> int | None:
-    """Only Linux lets it be read without changing it, under the feet of other threads."""
-    from pathlib import Path
-
-    with suppress(OSError, IndexError):
-        return int(Path("/proc/self/status").read_bytes().split(b"\nUmask:")[1].split()[0], 8)
-    return None
-
-
 class Surroundings:
-    """For workers that take only the options: remote ones, and those in the caller's process."""
+    """For workers that take only the settings: remote ones, and those in the caller's process."""
 
-    def __init__(self) -> None:
+    def __init__(self, in_process: bool = False) -> None:
+        self._in_process = in_process
         self._readings: dict[str, options.Reading] = {}
         # One tuple, so that neither a Ctrl-C nor another thread can leave it half written.
-        self._last: tuple[int, int, list[Watch], bytes | None] = 0, 0, [], None
+        self._last: tuple[int, Any, list[Watch], bytes | None] = 0, None, [], None
 
-    def now(self) -> bytes | None:
+    def now(self, changed: tuple[Address, ...] = ()) -> bytes | None:
         """What a call carries, which is None if nothing differs."""
-        modules, news, watches, message = self._last
-        is_same = len(sys.modules) == modules and len(constants.news) == news
-        return message if is_same and still_hold(watches) else self._describe(is_same)
+        count, places, watches, message = self._last
+        is_same = len(sys.modules) + len(declared.rows) == count and places is changed
+        return message if is_same and still_hold(watches) else self._describe(changed)
 
-    def _describe(self, is_same_code: bool) -> bytes | None:
-        modules, news = len(sys.modules), len(constants.news)
-        survey, cells = outside.survey(), outside.cells()
-        readings, is_whole = options.read(self._readings, is_same_code and not cells)
-        watches, place = self._place(survey)
-        watches += [lambda: len(cells) == survey.count] if cells else []
-        watches += [each.holds for each in readings.values()]
-        changed = {name: each.pickles for name, each in readings.items() if each.pickles}
-        order = options.order_of(changed, survey)
-        message = marshal.dumps((place, changed, order), 2) if place or changed or order else None
-        self._readings, self._last = readings, (modules if is_whole else 0, news, watches, message)
+    def _describe(self, changed: tuple[Address, ...]) -> bytes | None:
+        count = len(sys.modules) + len(declared.rows)
+        readings, is_whole = options.read(self._readings)
+        watches, place = self._place()
+        rows, of_rows = declared.read_all(needs_scope=self._in_process)
+        watches += *of_rows, *(each.holds for each in readings.values())
+        settings = {name: each.pickles for name, each in readings.items() if each.pickles}
+        parts = place, settings, rows, changed
+        message = marshal.dumps(parts, 2) if any(parts) else None
+        self._readings, self._last = readings, (count if is_whole else 0, changed, watches, message)
         return message
 
-    def _place(self, survey: outside.Survey) -> tuple[list[Watch], Any]:
+    def _place(self) -> tuple[list[Watch], Any]:
         return [], None
 
 
@@ -92,7 +83,7 @@ class CallersSurroundings(Surroundings):
         self._has_moved = False
         self.baseline = baseline
 
-    def _place(self, survey: outside.Survey) -> tuple[list[Watch], Any]:
+    def _place(self) -> tuple[list[Watch], Any]:
         probe, edits = self._probe, self._edits
         status, count, where = probe(), edits.value, (current_folder(), current_identity())
         argv, limit, interpreter = list(sys.argv), sys.getrecursionlimit(), current_interpreter()
@@ -109,11 +100,8 @@ class CallersSurroundings(Surroundings):
         changes = {name: new.get(name) for name, _ in sorted(old.items() ^ new.items())}
         self._has_moved |= where[0] != self.baseline.folder
         roots = _roots_left_behind() if self._has_moved else []
-        # Reading the umask costs more than the rest of a call, and few programs ever set it.
-        mask = _umask() if survey.find("umask") else None
-        place = *where, changes, roots, *interpreter, mask
-        watches = [holds] if mask is None else [holds, lambda: _umask() == mask]
-        return watches, None if place == self.baseline.unmoved() else place
+        place = *where, changes, roots, *interpreter
+        return [holds], None if place == self.baseline.unmoved() else place
 
 
 def _roots_left_behind() -> list[str]:

@@ -3,14 +3,13 @@
 What `env=` gave the worker, and what it has changed itself, stays.
 """
 
-import marshal
 import os
 import sys
 import time
 from contextlib import suppress
 from typing import Any
 
-from callq.shipping.settings import worker_options
+from callq.shipping.settings import declared, worker_options
 from callq.shipping.settings.baseline import (
     Baseline,
     current_identity,
@@ -23,7 +22,7 @@ class Follower:
     """A worker's side. It takes whatever differs from what it last set for the worker's own."""
 
     def __init__(self, options: worker_options.Follower) -> None:
-        self.options = options
+        self.options, self.declared = options, declared.Follower(options.widest)
         self.applied: Any = None
         self.roots: list[str] = []
         self._baseline: Baseline | None = None
@@ -37,16 +36,32 @@ class Follower:
             self._variables = dict(os.environ)
             self._own, self._defaults = inheritance.sort_out(self._variables)
             self._entered, self._argv = current_identity(), list(sys.argv)
-            self._mask = self._first_mask = os.umask(0o077)
+            self._mask = os.umask(0o077)
             os.umask(self._mask)
-            self.follow(None)
+            self.follow(None, None, {}, {})
+        if baseline.umask not in (None, self._mask):
+            self._set_umask(baseline.umask or 0)
 
-    def follow(self, message: bytes | None) -> None:
-        place, wanted, self.options.order = marshal.loads(message) if message else (None, {}, {})
+    def _set_umask(self, mask: int) -> None:
+        if (found := os.umask(mask)) == self._mask:
+            self._mask = mask
+        else:
+            os.umask(found)
+
+    def follow(
+        self,
+        message: bytes | None,
+        place: Any,
+        settings: worker_options.Pickled,
+        rows: declared.Declared,
+    ) -> None:
+        """`message` is what the others were read from."""
+        self.applied = "unknown"
         if self._baseline is not None and place != self._last_place:
             self._move(self._baseline, *place or self._baseline.unmoved())
             self._last_place = place
-        self.options.follow(wanted)
+        self.options.follow(settings)
+        self.declared.follow(rows)
         self.applied = message
 
     def _move(
@@ -58,13 +73,7 @@ class Follower:
         roots: list[str],
         argv: list[str],
         recursion_limit: int,
-        mask: int | None,
     ) -> None:
-        if (mask := self._first_mask if mask is None else mask) != self._mask:
-            if (found := os.umask(mask)) == self._mask:
-                self._mask = mask
-            else:
-                os.umask(found)
         if sys.argv == self._argv:
             sys.argv[:] = self._argv = argv
         sys.setrecursionlimit(max(recursion_limit, sys.getrecursionlimit()))

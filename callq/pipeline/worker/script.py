@@ -1,0 +1,55 @@
+"""Importing a pipeline's script in a worker, for the effects of its top-level statements."""
+
+import sys
+from importlib import import_module
+from importlib.machinery import SourceFileLoader
+from importlib.util import module_from_spec, spec_from_loader
+from types import CodeType, ModuleType
+from typing import NamedTuple
+
+from callq.pipeline.code.origins import SCRIPT_IN_WORKERS
+from callq.pipeline.worker.isolation import Mismatch
+
+
+class Script(NamedTuple):
+    """Its text goes along, since the file may be on another machine or have been edited since."""
+
+    name: str
+    file: str
+    source: bytes
+    package: str | None
+
+    @property
+    def name_in_workers(self) -> str:
+        return SCRIPT_IN_WORKERS if self.name == "__main__" else self.name
+
+
+class _Loader(SourceFileLoader):
+    source: bytes
+
+    def get_code(self, _: str) -> CodeType:
+        return self.source_to_code(self.source, self.path)
+
+
+_imported: dict[str, Script] = {}
+
+
+def imported(script: Script) -> ModuleType:
+    """Once in each worker. One that was started with `mp_context` may have done so already."""
+    name = script.name_in_workers
+    if _imported.setdefault(name, script) != script:
+        raise Mismatch("it has imported another script, or another version of this one")
+    if getattr(sys.modules.get(name), "__file__", None) == script.file:
+        return sys.modules[name]
+    import_module("multiprocessing")  # Its own import would take the script's name.
+    loader = _Loader(name, script.file)
+    loader.source, spec = script.source, spec_from_loader(name, loader)
+    assert spec
+    module = sys.modules[name] = module_from_spec(spec)
+    module.__package__, module.__spec__ = script.package, None  # as a script has
+    try:
+        loader.exec_module(module)
+    except BaseException as error:
+        del sys.modules[name], _imported[name]
+        raise Mismatch(f"it cannot import {script.file} ({error!r})") from error
+    return module

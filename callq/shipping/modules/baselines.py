@@ -1,0 +1,385 @@
+"""The import hook, which outlines each of the user's modules as its import ends.
+
+That outline is the module's baseline. One that was imported before the hook has the outline that it
+had when the hook came, and the literals in its bytecode say what was changed even earlier. A module
+that its own package imports is outlined with that package, which a worker imports as a whole too.
+
+The hook also compares the modules around each import, before it and after it:
+
+- What had changed before, the import has *seen*, and a worker's import must see it too.
+- What the import itself changed joins the baseline, and a worker makes that import instead.
+
+There is one record for a process, since imports come before queues. Queues only read it.
+"""
+
+import sys
+import threading
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import cached_property
+from importlib.machinery import ModuleSpec
+from itertools import accumulate, count, islice
+from types import CodeType, FunctionType, ModuleType
+from typing import Any, NamedTuple, TypeAlias
+
+from callq import _compat
+from callq.shipping import importable
+from callq.shipping.importable import Address, Missing, globals_of, installed_package, is_own
+from callq.shipping.modules import outlines
+from callq.shipping.modules.outlines import Change, Homes, Outline, Outliner
+from callq.shipping.modules.watch import Watch
+from callq.wire.messages import SCALARS
+
+Changes: TypeAlias = dict[Address, list[Change]]
+
+_MOST_NEIGHBOURS = 50  # compared around one import, or importing a large project would be quadratic
+_OWN_OUTLINES = {*SCALARS, FunctionType, ModuleType}
+
+
+class Baseline:
+    """One module's.
+
+    Attributes:
+        outlines: By the name of each global.
+        order: When its import began, among the others.
+        is_late: It was outlined some time after its import had ended.
+        seen: The changes in other modules that its import saw.
+        editors: For each global, the modules whose imports changed it.
+        is_repeatable: Its import submitted no task, so a worker can make it.
+    """
+
+    def __init__(self, name: str, homes: Homes, order: int, is_late: bool) -> None:
+        self.name, self._homes, self.order, self.is_late = name, homes, order, is_late
+        self.values = globals_of(name)
+        self.seen: Changes = {}
+        self.editors: dict[str, set[str]] = {}
+        self.is_repeatable = True
+        self.outlines = self._read(outlines.digest_of)[0]
+        self._watch: Watch | None = None  # for as long as `_changes` are the latest
+        self._changes: Changes = {}
+
+    def _read(self, digest: Any) -> tuple[dict[str, Any], list[Outliner]]:
+        found, outliners = {}, []
+        for name, value in self.values.copy().items():
+            if not self.has_place(name, value):
+                continue
+            found[name] = value
+            if type(value) not in _OWN_OUTLINES and not self._is_anothers_class(value):
+                outliners.append(outliner := Outliner((self.name, name), self._homes, digest))
+                found[name] = outliner.outline(value)
+                if type(found[name]) is Outline and not outliner.elsewhere:
+                    self._homes[id(value)] = (self.name, name), ()
+                for key, path in outliner.opened.items():
+                    self._homes[key] = (self.name, name), path
+        return found, outliners
+
+    def _is_anothers_class(self, value: Any) -> bool:
+        return issubclass(type(value), type) and value.__module__ != self.name
+
+    def has_place(self, name: str, value: Any) -> bool:
+        """Importing a submodule gives its package an attribute, which is no change."""
+        is_submodule = type(value) is ModuleType and value.__name__ == f"{self.name}.{name}"
+        return not is_submodule and outlines.is_a_place(name, value)
+
+    def changes(self) -> Changes:
+        """Large data is compared by its size, since this runs around imports."""
+        if self._watch is None or not self._watch.holds([self.values]):
+            now, outliners = self._read(outlines.by_size)
+            outliners.append(whole := Outliner((self.name, ""), {}, outlines.by_size))
+            whole.opened[id(self.values)] = ()
+            self._watch, self._changes = Watch.of([self.values], outliners, keep=False), {}
+            for name in self.outlines | now:
+                old, new = self.outlines.get(name, Missing), now.get(name, Missing)
+                if old is not new and (found := list(outlines.changes(old, new))):
+                    self._changes[self.name, name] = found
+        return self._changes
+
+    def absorb(self, name: str, change: Change, editor: str) -> None:
+        self.editors.setdefault(name, set()).add(editor)
+        parts, (*steps, last) = self.outlines, (name, *change.path)
+        for step in steps:
+            parts = parts[step].content
+        value = outlines.value_at((self.name, name), change.path)
+        outliner = Outliner((self.name, name), self._homes, outlines.digest_of)
+        parts[last] = outliner.outline(value, change.path)  # type: ignore[index]
+        if value is Missing:
+            del parts[last]  # type: ignore[arg-type]
+        self._watch = None
+
+    def outline_at(self, names: Sequence[str]) -> Any:
+        return outlines.outline_at(self.outlines.get(names[0], Missing), tuple(names[1:]))
+
+    @cached_property
+    def code(self) -> CodeType:
+        return code_of(self.values.get("__spec__"))
+
+    @cached_property
+    def stores(self) -> tuple[set[str], set[str]]:
+        """The globals, and the attributes, that the module's functions store to."""
+        from callq.shipping.modules import bytecode
+
+        found = [*map(bytecode.uses, bytecode.functions_in(self.code))]
+        names = {name for each in found for name in each.stored_globals}
+        return names, {name for each in found for name in each.stored_attributes}
+
+    @cached_property
+    def literals(self) -> dict[tuple[str, ...], Any]:
+        from callq.shipping.modules import bytecode
+
+        return bytecode.literals(self.code)
+
+    def as_literal(self, name: str) -> Any:
+        """The outline that a global would have, if all its literals were as they are written."""
+        outline = self.outlines.get(name, Missing)
+        if (name,) in self.literals:
+            return Outliner((self.name, name), {}, outlines.digest_of).outline(self.literals[name,])
+        if (
+            type(outline) is not Outline
+            or not issubclass(outline.kind, type)
+            or not outline.content
+        ):
+            return outline
+        parts = dict(outline.content) if outline.form is outlines.Form.PARTS else {}
+        for key, part in parts.items():
+            # A library may have put its own descriptor in place of a default.
+            if (name, key) in self.literals and not hasattr(type(part), "__get__"):
+                outliner = Outliner((self.name, name), {}, outlines.digest_of)
+                parts[key] = outliner.outline(self.literals[name, key], (key,))
+        return outline._replace(content=parts) if parts else outline
+
+
+class _Import(NamedTuple):
+    name: str
+    order: int
+    before: dict[Baseline, Changes]
+    members: list[str]  # the modules of its package that it has imported
+
+
+class History:
+    """Also the finder that stands in `sys.meta_path`, where it finds nothing itself."""
+
+    def __init__(self) -> None:
+        self.homes: Homes = {}
+        self.version = 0  # another after each import
+        self.first_event: int | None = None  # the order from which an import may depend on others
+        self.running: dict[int, list[_Import]] = {}  # by thread
+        self._baselines: dict[str, Baseline] = {}
+        self._unrepeatable: set[str] = set()
+        self._imports: dict[str, list[str]] = {}
+        self._orders = count()
+        self._importer: str | None = None
+
+    def install(self) -> None:
+        """An installed package that imports callq may make a queue, and so be the user's."""
+        frame: Any = sys._getframe()
+        while frame and (
+            _compat.is_import(frame) or importable.is_callqs(frame.f_code.co_filename)
+        ):
+            frame = frame.f_back
+        self._importer = frame and installed_package(frame.f_code.co_filename)
+        self._catch_up()
+        sys.meta_path.insert(0, self)
+
+    def claim(self, packages: Iterable[str]) -> None:
+        """Count these installed packages as the user's own."""
+        if importable.claim(packages):
+            outlines.form_of_class.cache_clear()
+            self._catch_up()
+
+    def _catch_up(self) -> None:
+        for name in list(sys.modules):
+            values = globals_of(name)
+            if name in self._baselines or not self._is_followed(values.get("__spec__")):
+                continue
+            if _compat.is_half_imported(sys.modules[name]):
+                self._watch(values["__spec__"])
+            else:
+                self._outline(name, is_late=True)
+
+    def _is_followed(self, spec: Any) -> bool:
+        if not isinstance(spec, ModuleSpec) or not isinstance(file := spec.origin, str):
+            return False
+        is_importers = self._importer and installed_package(file) == self._importer
+        return is_own(file) or bool(is_importers and file.endswith(".py"))
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        spec = importable.ask_other_finders(self, name, path, target)
+        if spec is not None and self._is_followed(spec):
+            if target is None:
+                self._watch(spec)
+            else:  # `importlib.reload`, which leaves no trace in the spec
+                importable.around_execution(spec.loader, lambda _: self.importing(name))
+        return spec
+
+    def _watch(self, spec: ModuleSpec) -> None:
+        _compat.on_execution(
+            spec, lambda name, begins: (self._begin if begins else self._end)(name)
+        )
+
+    @contextmanager
+    def importing(self, name: str) -> Iterator[None]:
+        self._begin(name)
+        try:
+            yield
+        finally:
+            self._end(name)
+
+    def package_importing(self, name: str) -> _Import | None:
+        """The package of this module that this thread is importing, if there is one."""
+        stack = self.running.get(threading.get_ident(), ())
+        return next((each for each in stack if name.startswith(f"{each.name}.")), None)
+
+    def _begin(self, name: str) -> None:
+        self._baselines.pop(name, None)
+        self._imports.pop(name, None)
+        if package := self.package_importing(name):
+            package.members.append(name)
+            return
+        before: dict[Baseline, Changes] = {}
+        with suppress(Exception):  # nothing may fail the user's import
+            before = {each: each.changes() for each in self._neighbours(name)}
+        stack = self.running.setdefault(threading.get_ident(), [])
+        stack.append(_Import(name, next(self._orders), before, []))
+
+    def _end(self, name: str) -> None:
+        stack = self.running.get(thread := threading.get_ident(), [])
+        if self.package_importing(name):
+            return
+        # One that began before the hook came is not on the stack.
+        is_known = stack and stack[-1].name == name
+        ended = stack.pop() if is_known else _Import(name, next(self._orders), {}, [])
+        if not stack:
+            self.running.pop(thread, None)
+        with suppress(Exception):
+            self._record(ended)
+        self.version = next(self._orders)
+
+    def _record(self, ended: _Import) -> None:
+        name, order, before, members = ended
+        # In the order that they ended, so that each object's home is the module that made it.
+        for each in filter({name, *members}.__contains__, list(sys.modules) if members else [name]):
+            self._outline(each, is_late=False, order=order)
+        if (own := self._baselines.get(name)) is None:  # it has failed
+            return
+        own.seen = {address: x for each in before.values() for address, x in each.items()}
+        own.is_repeatable = name not in self._unrepeatable
+        has_edited = False
+        around = self._neighbours(name) if self.version > order else []  # if it imported others
+        since = [each for each in around if each.order > order and not each.is_late]
+        for other in dict.fromkeys([*before, *since]) if own.is_repeatable else ():
+            for address, found in other.changes().items():
+                has_edited |= _absorb(other, address, found, own)
+        if own.seen or has_edited:
+            self.first_event = min(order, order if self.first_event is None else self.first_event)
+
+    def _outline(self, name: str, is_late: bool, order: int | None = None) -> None:
+        if name != "__main__" and _has_run(name):
+            order = next(self._orders) if order is None else order
+            with suppress(Exception):
+                self._baselines[name] = Baseline(name, self.homes, order, is_late)
+            self.first_event = 0 if is_late else self.first_event
+
+    def _neighbours(self, name: str) -> list[Baseline]:
+        """The modules that importing this one is the most likely to read or change."""
+        known = self._baselines
+        if len(known) <= _MOST_NEIGHBOURS:
+            return [each for key, each in list(known.items()) if key != name]
+        nearest = [name]
+        for each in islice(nearest, _MOST_NEIGHBOURS):
+            nearest += (x for x in self._imported_by(each) if x in known and x not in nearest)
+        most = max(_MOST_NEIGHBOURS, len(self._imported_by(name)))
+        return [known[each] for each in nearest[1 : most + 1]]
+
+    def _imported_by(self, name: str) -> list[str]:
+        if name not in self._imports:
+            spec = globals_of(name).get("__spec__") or importable.find(name)
+            found = imports_of(code_of(spec), spec.parent or "") if spec else ()
+            self._imports[name] = [module for module, _ in found]
+        return self._imports[name]
+
+    def baseline(self, name: str) -> Baseline | None:
+        """None unless it is one of the user's modules, which a worker can import, and is whole."""
+        values = globals_of(name)
+        if not is_own(values.get("__file__")) or not _has_run(name):
+            return None
+        if not importable.is_importable(sys.modules[name]):
+            return None
+        if name not in self._baselines or self._baselines[name].values is not values:
+            if _compat.is_half_imported(sys.modules[name]) or self._is_running(name):
+                return None
+            self._outline(name, is_late=True)  # another finder was ahead of the hook
+        return self._baselines.get(name)
+
+    def _is_running(self, name: str) -> bool:
+        return any(each.name == name for stack in list(self.running.values()) for each in stack)
+
+    def note_task(self) -> None:
+        """A worker cannot repeat an import that submits, so what that changes is sent instead."""
+        self._unrepeatable.update(x.name for x in self.running.get(threading.get_ident(), ()))
+
+    def changed_places(self) -> set[Address]:
+        return {address for each in list(self._baselines.values()) for address in each.changes()}
+
+    def as_they_are(self) -> dict[str, Baseline]:
+        """New baselines, for workers that start with the modules as they are now."""
+        found = list(self._baselines.items())
+        return {name: Baseline(name, self.homes, each.order, False) for name, each in found}
+
+    def start_afresh(self) -> None:
+        self._baselines, self.running = self.as_they_are(), {}
+        self.version = next(self._orders)
+
+
+def _has_run(name: str) -> bool:
+    """False for a module that `LazyLoader` will run once it is looked at."""
+    kind: Any = type(sys.modules.get(name))
+    return issubclass(kind, ModuleType) and kind.__getattribute__ is ModuleType.__getattribute__
+
+
+def _absorb(other: Baseline, address: Address, found: list[Change], editor: Baseline) -> bool:
+    """A part that had changed before the import too goes on being sent, with the import's edit."""
+    earlier = editor.seen.get(address, [])
+    new = [x for x in found if not any(_is_same(x, old) for old in earlier)]
+    for change in new:
+        if any(overlap(change.path, old.path) for old in earlier):
+            other.editors.setdefault(address[1], set()).add(editor.name)
+        else:
+            other.absorb(address[1], change, editor.name)
+    return bool(new)
+
+
+def _is_same(one: Change, other: Change) -> bool:
+    return one.path == other.path and not outlines.differ(one.outline, other.outline)
+
+
+def overlap(one: outlines.Path, other: outlines.Path) -> bool:
+    """Whether one of these parts lies in the other."""
+    return one[: len(other)] == other[: len(one)]
+
+
+def code_of(spec: Any) -> CodeType:
+    """A module's bytecode. It is empty if its loader has none to give."""
+    with suppress(Exception):
+        if type(code := spec.loader.get_code(spec.name)) is CodeType:
+            return code
+    return compile("", "", "exec")
+
+
+def imports_of(code: CodeType, package: str) -> Iterator[tuple[str, tuple[str, ...]]]:
+    """Each module that this code alone may import, with the names that it takes from it."""
+    from importlib.util import resolve_name
+
+    from callq.shipping.modules import bytecode
+
+    for written, taken in bytecode.imports(code):
+        with suppress(ImportError):  # it is relative to no package
+            *packages, name = accumulate(resolve_name(written, package).split("."), "{}.{}".format)
+            yield from ((each, ()) for each in packages)
+            yield name, taken
+            values = globals_of(name)
+            for each in taken if "__path__" in values else ():
+                if issubclass(type(values.get(each, sys)), ModuleType):
+                    yield f"{name}.{each}", ()
+
+
+history = History()

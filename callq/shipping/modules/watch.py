@@ -1,0 +1,133 @@
+"""A quick test that outlined values are as they were.
+
+It runs at every `submit`, where taking outlines again would cost too much. So it goes through the
+objects level by level, as the garbage collector lists them, in loops that run in C. It holds the
+numbers, texts and code that it saw. Of data it keeps only the ids, so that the data can be freed.
+"""
+
+import gc
+import weakref
+from collections.abc import Callable
+from contextlib import suppress
+from itertools import chain, repeat
+from operator import call, is_
+from typing import Any
+
+from callq.shipping.modules import outlines
+from callq.shipping.modules.outlines import Outliner
+
+_DATA = object()  # stands for an object that is not held
+
+
+def _probe(values: Any) -> list[Any]:
+    return [
+        outlines.size_of(x) if outlines.is_large(x) else outlines.digest_of(x)[0] for x in values
+    ]
+
+
+# What is asked of data. The parts of what is opened are in the next level, but not a dict's keys
+# if those are all texts.
+_QUESTIONS: list[Callable[[Any], list[Any]]] = [
+    lambda known: list(map(id, known)),
+    lambda opened: list(map(type, opened)),
+    lambda containers: list(map(len, containers)),
+    lambda dicts: list(chain.from_iterable(map(dict.keys, dicts))),
+    _probe,
+]
+
+
+class _Level:
+    def __init__(self) -> None:
+        self.objects: list[Any] = []
+        self.held = 0
+        # For each question, the positions of the objects that it is put to, and their answers.
+        self.asked: list[tuple[list[int], list[Any]]] = [([], []) for _ in _QUESTIONS]
+
+    def parts(self, level: list[Any]) -> list[Any]:
+        return gc.get_referents(*map(level.__getitem__, self.asked[1][0]))
+
+    def extend(self, other: "_Level") -> None:
+        shifted = len(self.objects).__add__
+        self.objects += other.objects
+        self.held += other.held
+        for (positions, answers), theirs in zip(self.asked, other.asked, strict=True):
+            positions += map(shifted, theirs[0])
+            answers += theirs[1]
+
+
+class Watch:
+    def __init__(self) -> None:
+        self._levels: list[_Level] = []
+        self._references: list[weakref.ref[Any]] = []
+        self._kept: list[Any] = []
+
+    @classmethod
+    def of(cls, level: list[Any], outliners: list[Outliner], keep: bool) -> "Watch":
+        """For the values that these have outlined.
+
+        With `keep`, it holds the objects that cannot be held weakly, so that their ids stay theirs.
+        """
+        watch, split = cls(), {key for each in outliners for key in each.opened}
+        probed = {id(value) for each in outliners for value in each.digested}
+        unopened, data = set(split), set(split)
+        for value in (x for each in outliners for x in (*each.digested, *each.known)):
+            data.add(id(value))
+            try:
+                watch._references.append(weakref.ref(value))
+            except TypeError:
+                watch._kept += [value] if keep else []
+        while level:
+            watch._levels.append(found := _Level())
+            found.objects = level.copy()
+            known, opened, sized, keyed, digested = (positions for positions, _ in found.asked)
+            for at in [at for at, key in enumerate(map(id, level)) if key in data]:
+                found.objects[at], key = _DATA, id(value := level[at])
+                if key not in unopened:
+                    known.append(at)
+                    digested += [at] * (key in probed)
+                    continue
+                unopened.remove(key)
+                opened.append(at)
+                if key in split and outlines.is_a(value, outlines.CONTAINERS):
+                    sized.append(at)
+                    keyed += [at] * (outlines.is_a(value, dict) and {*map(type, value)} == {str})
+                if (attributes := _dict_of(value)) is not None:
+                    unopened.add(id(attributes))
+                    data.add(id(attributes))
+            found.held = len(level) - len(known) - len(opened)
+            for question, (positions, answers) in zip(_QUESTIONS, found.asked, strict=True):
+                answers += question(map(level.__getitem__, positions)) if positions else ()
+            level = found.parts(level)
+        return watch
+
+    def extend(self, other: "Watch") -> None:
+        """Watch the other's values too, after these."""
+        self._references += other._references
+        self._kept += other._kept
+        self._levels += (_Level() for _ in other._levels[len(self._levels) :])
+        for ours, theirs in zip(self._levels, other._levels, strict=False):
+            ours.extend(theirs)
+
+    def holds(self, level: list[Any]) -> bool:
+        if self._references and any(map(is_, map(call, self._references), repeat(None))):
+            return False
+        with suppress(Exception):  # an id has passed to an object of another class
+            for each in self._levels:
+                if (
+                    len(level) != len(each.objects)
+                    or sum(map(is_, level, each.objects)) != each.held
+                ):
+                    return False
+                for question, (positions, answers) in zip(_QUESTIONS, each.asked, strict=True):
+                    if positions and question(map(level.__getitem__, positions)) != answers:
+                        return False
+                level = each.parts(level)
+            return not level
+        return False
+
+
+def _dict_of(holder: Any) -> Any:
+    """The dict that holds an instance's or a class's attributes, if it has one."""
+    if issubclass(type(holder), type):
+        return gc.get_referents(vars(holder))[0]
+    return outlines.own_dict(holder) if type(holder).__dictoffset__ else None
