@@ -8,6 +8,7 @@ can start its process, and of those started, the one that gets the lock on the l
 import errno
 import logging
 import os
+import re
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -26,7 +27,6 @@ from callq.named.messages import Founding, Plan, Refusal
 from callq.named.record import Record
 from callq.named.state import FOUNDING, Index, State
 from callq.shipping import sources
-from callq.shipping.environment import OF_THE_SESSION
 from callq.shipping.objects.changes import digest
 from callq.shipping.sources import Source
 from callq.wire.messages import PROTOCOL
@@ -36,6 +36,13 @@ _DYING_SECONDS = 1.0  # for one whose socket has closed to let go of its log
 _SEARCH_SECONDS = 0.5  # between searches for a socket that has been deleted
 _MOST_ROUNDS = 50
 _ABANDONED_SECONDS = 600.0  # after which a folder that is being made never will be
+
+# Shells and process managers give each command, terminal or process its own.
+_OF_THE_SESSION = re.compile(
+    r"_|(OLD)?PWD|SHLVL|COLUMNS|LINES|INVOCATION_ID|(GUNICORN|JOURNAL_STREAM|LISTEN_(FD|PID)|"
+    r"MEMORY_PRESSURE|NOTIFY_SOCKET"
+    r"|NODE_APP|PM2|pm_|SSH|SUPERVISOR|SYSTEMD|TERM|TMUX|WATCHDOG|XDG_SESSION)\w*"
+)
 
 Joined = tuple[Line, list[Any]]  # the line, and what the pool has said on it so far
 
@@ -139,7 +146,7 @@ class Membership:
 
     def _difference(self, record: Record, recorded: Iterable[Source]) -> str | None:
         names = {name for name, _ in record.variables.items() ^ self._variables.items()}
-        if not all(map(OF_THE_SESSION.fullmatch, names)):
+        if not all(map(_OF_THE_SESSION.fullmatch, names)):
             names.add(sources.EVERY)
         return sources.difference(recorded, self.sources, names)
 
