@@ -49,7 +49,9 @@ class Admission:
         is_doubtful = lifecycle.closing or request.terms.session
         if (is_doubtful or request.client not in lifecycle.clients) and self._is_too_late(request):
             return
-        if limit and request.terms.refusable and request.items is None and self._is_full(request):
+        if request.expires is not None and request.expires <= self._timers.now:
+            self._tasks.end(self._tasks.add(request), Cause.EXPIRED)  # now, to take no one's place
+        elif limit and request.terms.refusable and request.items is None and self._is_full(request):
             self._tasks.turn_away(request, Cause.REFUSED)
         else:
             lifecycle.dormant = False

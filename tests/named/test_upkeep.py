@@ -147,7 +147,7 @@ def test_a_client_whose_stdout_is_blocked_holds_up_only_its_own_task(project):
     assert first("unblocked.set(); loud.result()") is None
 
 
-@pytest.mark.parametrize("name", ["pool"])
+@pytest.mark.parametrize("name", ["pool", None])
 def test_a_replacement_that_loads_newer_code_is_logged_and_a_restart_is_not(project, name):
     client = project.client(f"q = callq.TaskQueue(2, name={name!r})")
     codes = "[future.result()[1] for future in q.broadcast(lib.code)]"

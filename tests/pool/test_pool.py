@@ -320,3 +320,11 @@ def test_items_that_wait_in_many_batchers_cost_the_same_each():
         return calls[0]
 
     assert calls_for(500) < 11 * calls_for(50)
+
+
+def test_tasks_that_expired_while_the_pool_was_stalled_never_start_and_fill_no_place():
+    rig = Rig(most_pending=2)
+    late = [Submit(ALICE, id, id, terms=Terms(deadline=1.0), expires=1.0) for id in range(1, 5)]
+    rig.step(*late, Submit(ALICE, 5, 5), seconds=10)
+    assert rig.finish() == 5
+    assert rig.ended() == dict.fromkeys(range(1, 5), Cause.EXPIRED) | {5: None}
