@@ -296,3 +296,22 @@ def test_workers_that_were_all_signalled_are_replaced_if_the_program_goes_on(mak
         os.kill(pid, signal.SIGTERM)
     eventually(lambda: len({worker.pid for worker in q.status().workers} - old) == 2)
     assert q.status().crashes == 0
+
+
+def test_a_task_waits_for_a_new_resource_however_it_reaches_it(make):
+    q, script = make(2), {"__name__": "script", "NEW": None}
+    exec("def read(): return NEW\nclass Reader:\n def read(self): return NEW", script)
+    reader = q.resource(script["Reader"])
+    q.submit(reader.read).result(PATIENCE)
+    for number, use in enumerate(
+        [
+            lambda: q.submit(script["read"]).result(),
+            lambda: q.submit(reader.read).result(),
+            lambda: q.submit(sum, q.share([script["NEW"]])).result(),
+            lambda: next(q.map(int, [script["NEW"]])),
+            lambda: q.batched(list, max_size=2).submit(script["NEW"]).result(),
+        ]
+    ):
+        q.ready().result(PATIENCE)
+        script["NEW"] = q.resource(lambda number: time.sleep(0.1) or number, number)
+        assert use() == number
