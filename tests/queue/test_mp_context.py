@@ -137,6 +137,26 @@ def test_the_callers_changes_still_follow(script, method):
     script(method, top, guarded)
 
 
+@both
+def test_settings_that_a_worker_started_with_are_not_its_own(script, tmp_path, method):
+    (tmp_path / "config.py").write_text("RATE = 1\ndef rate(): return RATE")
+    top = """
+        import config, numpy as np
+        config.RATE = 2
+        np.seterr(divide="raise")
+
+        def look(): return config.rate(), np.geterr()["divide"]
+    """
+    guarded = """
+        with callq.TaskQueue(1, CONTEXT) as q:
+            assert run(q, look) == [(2, "raise")]
+            config.RATE = 3
+            np.seterr(divide="warn")
+            assert run(q, look) == [(3, "warn")]
+    """
+    script(method, top, guarded)
+
+
 @everywhere
 def test_locks_values_queues_and_pipes_work_in_initargs(script, method, backend):
     top = """
