@@ -15,7 +15,8 @@ from callq.pipeline.code.fingerprint import Fingerprint, fingerprint
 from callq.pipeline.code.origins import Origins
 from callq.shipping.importable import Missing
 from callq.shipping.settings import declared, worker_options
-from callq.shipping.settings.libraries import LIBRARIES, Library, Values, differ, module_of, skip
+from callq.shipping.settings.libraries import LIBRARIES, module_of
+from callq.shipping.settings.rows import Library, Values, differ, skip
 
 Settings = dict[str, Values]
 """For each library, the settings that differ from its defaults."""

@@ -3,7 +3,8 @@
 A worker imports those modules itself, and much that an import computes should differ there. So only
 changes travel, and only with the tasks that reach them. They are found by comparing values.
 
-    outlines    a value's outline, and the changes between two outlines
+    outlines    a value's outline, and the parts of a live value
+    comparing   the changes between two outlines
     watch       a quick test that outlined values are as they were
     bytecode    what a piece of code imports, stores to, and binds to literals
     baselines   the import hook, which outlines each module as its import ends

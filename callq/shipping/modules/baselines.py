@@ -25,8 +25,9 @@ from typing import Any, NamedTuple, TypeAlias
 from callq import _compat
 from callq.shipping import importable
 from callq.shipping.importable import Address, Missing, globals_of, installed_package, is_own
-from callq.shipping.modules import outlines
-from callq.shipping.modules.outlines import Change, Homes, Outline, Outliner
+from callq.shipping.modules import comparing, outlines
+from callq.shipping.modules.comparing import Change
+from callq.shipping.modules.outlines import Homes, Outline, Outliner
 from callq.shipping.modules.watch import Watch
 from callq.wire.messages import SCALARS
 
@@ -90,7 +91,7 @@ class Baseline:
             self._watch, self._changes = Watch.of([self.values], outliners, keep=False), {}
             for name in self.outlines | now:
                 old, new = self.outlines.get(name, Missing), now.get(name, Missing)
-                if old is not new and (found := list(outlines.changes(old, new))):
+                if old is not new and (found := list(comparing.changes(old, new))):
                     self._changes[self.name, name] = found
         return self._changes
 
@@ -349,7 +350,7 @@ def _absorb(other: Baseline, address: Address, found: list[Change], editor: Base
 
 
 def _is_same(one: Change, other: Change) -> bool:
-    return one.path == other.path and not outlines.differ(one.outline, other.outline)
+    return one.path == other.path and not comparing.differ(one.outline, other.outline)
 
 
 def overlap(one: outlines.Path, other: outlines.Path) -> bool:

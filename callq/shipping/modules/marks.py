@@ -16,9 +16,10 @@ from types import CodeType, ModuleType
 from typing import Any
 
 from callq.shipping.importable import Missing
-from callq.shipping.modules import bytecode, outlines
+from callq.shipping.modules import bytecode, comparing, outlines
 from callq.shipping.modules.bytecode import ANY_KEY, Chain
-from callq.shipping.modules.outlines import Change, Outline
+from callq.shipping.modules.comparing import Change
+from callq.shipping.modules.outlines import Outline
 from callq.shipping.modules.reach import Body, Place, Reach, names_in
 
 
@@ -95,7 +96,7 @@ def _edits(holder: Any, chain: Chain, place: Place, change: Change, trail: list[
         if not issubclass(type(holder), outlines.CONTAINERS) and not outlines.is_array(holder):
             return False
         # A worker has an object of its own to store to only if its import made one.
-        if holder is trail[-1] and change.action is not outlines.Action.COPY:
+        if holder is trail[-1] and change.action is not comparing.Action.COPY:
             return type(old) is Outline and old.kind is type(holder)
         if step == ANY_KEY or position == len(chain.steps) or not outlines.is_a(holder, dict):
             around = (x for each, x in zip(trail, change.path, strict=False) if each is holder)

@@ -19,9 +19,10 @@ from types import SimpleNamespace
 from typing import Any, NamedTuple, TypeAlias
 
 from callq.shipping.importable import Address, Missing
-from callq.shipping.modules import outlines
+from callq.shipping.modules import comparing, outlines
 from callq.shipping.modules.baselines import history
-from callq.shipping.modules.outlines import Action, Form, Outline, Outliner, Path, Step
+from callq.shipping.modules.comparing import Action
+from callq.shipping.modules.outlines import Form, Outline, Outliner, Path, Step
 
 
 class Part(NamedTuple):
@@ -152,7 +153,7 @@ class Merger:
                 return False
         if part.is_early:
             literal = outlines.outline_at(baseline.as_literal(address[1]), path)
-            return not outlines.differ(literal, _outline(address, path))
+            return not comparing.differ(literal, _outline(address, path))
         return _is_untouched(outlines.outline_at(original, path), address, path, part.action)
 
     def _is_as_given(self, address: Address, path: Path, given: _Given) -> bool:
@@ -231,7 +232,7 @@ def _is_untouched(expected: Any, address: Address, path: Path, action: Action) -
     """An edit of one of an object's parts makes that part the worker's, and not the object."""
     if type(expected) is Outline and expected.form is Form.PARTS and action is not Action.REFILL:
         return expected.id == id(outlines.value_at(address, path))
-    return not outlines.differ(expected, _outline(address, path))
+    return not comparing.differ(expected, _outline(address, path))
 
 
 def _put(address: Address, path: Path, value: Any) -> None:
@@ -290,7 +291,7 @@ def _update(live: Any, given: Any, new: Any, address: Address, path: Path) -> tu
         if (
             was.id == id(part)
             if is_split
-            else not outlines.differ(was, _outline_of(part, address, below))
+            else not comparing.differ(was, _outline_of(part, address, below))
         ):
             value, was = _update(part, was, parts.get(step, Missing), address, below)
             if value is not part:

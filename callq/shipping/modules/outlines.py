@@ -1,4 +1,4 @@
-"""A value's outline, and the changes between two outlines.
+"""A value's outline, and the parts of a live value.
 
 An outline says enough about a value to tell later what has changed in it. It holds only numbers,
 short texts and code, so it keeps no data alive, and taking one runs none of the user's code.
@@ -11,9 +11,9 @@ have a digest. Any other object is known by its identity alone.
 import sys
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import suppress
-from enum import Enum, IntEnum
+from enum import Enum
 from functools import lru_cache
 from itertools import chain
 from types import BuiltinFunctionType, FunctionType, MemberDescriptorType, ModuleType
@@ -57,18 +57,6 @@ class Outline(NamedTuple):
     id: int
     # The outline at each step; a size and a digest; or a weak reference, if there can be one.
     content: Any
-
-
-class Action(IntEnum):
-    PUT = 0  # the place has another value, or none
-    REFILL = 1  # its value is the same object, with other contents
-    COPY = 2  # it has another object of the same class, whose differing parts follow
-
-
-class Change(NamedTuple):
-    path: Path
-    action: Action
-    outline: Any  # of the new value
 
 
 class _TooLarge(Exception):
@@ -146,7 +134,7 @@ class Outliner:
         is_class = issubclass(type(value), type)
         self.held[id(value if is_class else type(value))] = value if is_class else type(value)
         for step, part in parts.items():
-            if is_class and _is_method(part):
+            if is_class and is_method(part):
                 self.methods.append((str(step), part))
             elif type(part) not in SCALARS:
                 parts[step] = self.outline(part, (*path, step))
@@ -174,7 +162,7 @@ def is_a(value: Any, kinds: Any) -> bool:
     return issubclass(type(value), kinds)
 
 
-def _is_method(value: Any) -> bool:
+def is_method(value: Any) -> bool:
     return type(value) is FunctionType or hasattr(type(value), "__get__")
 
 
@@ -364,78 +352,7 @@ def refill(container: Any, items: Any) -> bool:
     return True
 
 
-# Comparing outlines.
-
-
-def changes(old: Any, new: Any, path: Path = ()) -> Iterator[Change]:
-    """What turns the one into the other, outermost first."""
-    if old is new:
-        return
-    if type(old) is not Outline or type(new) is not Outline:
-        if not _are_equal(old, new) and not _stands_for(old, new) and not _stands_for(new, old):
-            yield Change(path, Action.PUT, new)
-        return
-    is_same = old.id == new.id and old.kind is new.kind
-    whole = Change(path, Action.REFILL if is_same else Action.PUT, new)
-    if Form.IDENTITY in (old.form, new.form):
-        if not is_same or (old.form is Form.IDENTITY and old.content and old.content() is None):
-            yield Change(path, Action.PUT, new)
-    elif old.kind is not new.kind or old.form is not new.form:
-        yield whole
-    elif old.form is Form.DIGEST:
-        (size, digest), (new_size, new_digest) = old.content, new.content
-        if size != new_size or not (digest == new_digest if digest and new_digest else is_same):
-            yield whole
-    elif inner := _changes_inside(old, new, path):
-        if not _can_go_in_parts(old, new, inner, len(path)):
-            yield whole
-        else:
-            yield from inner if is_same else [Change(path, Action.COPY, new), *inner]
-    elif _is_reordered(old, new) or (not is_same and issubclass(new.kind, type)):
-        yield whole
-
-
-def _stands_for(known: Any, cls: Any) -> bool:
-    """A class is split at its home, and anywhere else is its own outline."""
-    return type(known) is Outline and known.id == id(cls) and known.kind is type(cls)
-
-
-def _changes_inside(old: Outline, new: Outline, path: Path) -> list[Change]:
-    before, after = old.content, new.content
-    return [
-        change
-        for step in before | after
-        if (was := before.get(step, Missing)) is not (now := after.get(step, Missing))
-        for change in changes(was, now, (*path, step))
-    ]
-
-
-def _can_go_in_parts(old: Outline, new: Outline, inner: list[Change], depth: int) -> bool:
-    if old.id != new.id and (old.form is Form.ITEMS or not is_plain(new.kind)):
-        return False
-    if issubclass(new.kind, type):
-        return old.id == new.id
-    if old.form is Form.PARTS:
-        return not _is_reordered(old, new)
-    # A position names the same item only while none has come or gone, and never in a set.
-    of_items = (x for x in inner if type(x.path[depth]) is int)
-    if issubclass(new.kind, set | frozenset):
-        return not any(of_items)
-    return all(x.action is Action.REFILL or len(x.path) > depth + 1 for x in of_items)
-
-
-def _is_reordered(old: Outline, new: Outline) -> bool:
-    """Whether a dict's keys are in an order that adding and deleting some would not give."""
-    kept = [step for step in old.content if type(step) is tuple and step in new.content]
-    return kept != [step for step in new.content if type(step) is tuple][: len(kept)]
-
-
-def _are_equal(old: Any, new: Any) -> bool:
-    """For values that cannot change. `==` alone would take 1 for 1.0, and NaN for another."""
-    kind = type(old)
-    if kind is not type(new) or callable(old) or _is_method(old) or kind is ModuleType:
-        return False
-    return bool(old == new) if kind in (int, *TEXTS) else repr(old) == repr(new)
+# Reading an outline.
 
 
 def identity(outline: Any) -> int:
@@ -443,10 +360,6 @@ def identity(outline: Any) -> int:
     if type(outline) is Outline:
         return outline.id
     return id(outline) if callable(outline) else 0
-
-
-def differ(old: Any, new: Any) -> bool:
-    return any(changes(old, new))
 
 
 def outline_at(outline: Any, path: Path) -> Any:

@@ -16,9 +16,9 @@ from operator import call, getitem, is_, itemgetter
 from typing import Any, Self
 
 from callq.shipping.importable import Address, Missing
-from callq.shipping.modules import marks, outlines
+from callq.shipping.modules import comparing, marks, outlines
 from callq.shipping.modules.baselines import Baseline, history
-from callq.shipping.modules.outlines import Action, Change
+from callq.shipping.modules.comparing import Action, Change
 from callq.shipping.modules.reach import Body, Place, Planned, Reach
 from callq.shipping.modules.watch import Watch
 from callq.shipping.objects import refusals
@@ -311,7 +311,7 @@ class Plan:
 def _as_seen(planned: Planned, importer: str) -> Planned:
     (path, _, outline), address = planned.change, planned.address
     now = outlines.Outliner(address, history.homes, outlines.by_size)
-    is_gone = outlines.differ(outline, now.outline(outlines.value_at(address, path), path))
+    is_gone = comparing.differ(outline, now.outline(outlines.value_at(address, path), path))
     return planned._replace(importer=importer) if is_gone else planned
 
 

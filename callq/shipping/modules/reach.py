@@ -16,9 +16,10 @@ from typing import Any, NamedTuple, Self
 
 from callq.shipping import importable
 from callq.shipping.importable import Address, Missing, globals_of, is_own
-from callq.shipping.modules import baselines, bytecode, outlines
+from callq.shipping.modules import baselines, bytecode, comparing, outlines
 from callq.shipping.modules.baselines import Baseline, history
-from callq.shipping.modules.outlines import Action, Change, Outline, Outliner
+from callq.shipping.modules.comparing import Action, Change
+from callq.shipping.modules.outlines import Outline, Outliner
 from callq.shipping.modules.watch import Watch
 from callq.shipping.objects import lazy, stdlib, strings
 from callq.shipping.objects.code import ANY_GLOBAL, nested
@@ -113,7 +114,7 @@ class Place:
         baseline = self.baseline
         old, changes, early = baseline.outlines.get(self.name, Missing), [], []
         if old is not now and baseline.has_place(self.name, self._value()):
-            changes = [x for x in outlines.changes(old, now) if not _is_a_librarys(x, old)]
+            changes = [x for x in comparing.changes(old, now) if not _is_a_librarys(x, old)]
         if baseline.is_late and not callable(old):
             early = list(_early_changes(baseline.as_literal(self.name), old))
         self.changes, self.early, self.version = changes, early, history.version
@@ -143,7 +144,7 @@ class Place:
 
 def _early_changes(literal: Any, baseline: Any) -> Iterator[Change]:
     """Nothing says whether a container was edited or replaced, so it counts as the same one."""
-    for change in outlines.changes(literal, baseline):
+    for change in comparing.changes(literal, baseline):
         old, new = outlines.outline_at(literal, change.path), change.outline
         is_same_kind = type(old) is type(new) is Outline and old.kind is new.kind
         if change.action is not Action.COPY:

@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING, Any
 
 from callq.errors import SerializationError
 from callq.shipping.importable import Address, Missing, goes_by_name
-from callq.shipping.modules import merging, outlines
+from callq.shipping.modules import comparing, merging, outlines
 from callq.shipping.modules.baselines import history
-from callq.shipping.modules.outlines import Action
+from callq.shipping.modules.comparing import Action
 from callq.shipping.modules.plans import Root, title
 from callq.shipping.modules.reach import Planned
 from callq.shipping.objects import imported
@@ -176,7 +176,7 @@ class _PartPickler(GlobalPickler):
 
 
 def _is_same(old: Any, new: Any) -> bool:
-    return outlines.identity(old) == outlines.identity(new) and not outlines.differ(old, new)
+    return outlines.identity(old) == outlines.identity(new) and not comparing.differ(old, new)
 
 
 def has_state(value: Any) -> bool:

@@ -14,8 +14,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 from callq.errors import ResourceError, SerializationError
 from callq.shipping import handles
 from callq.shipping.importable import Address, Missing
+from callq.shipping.modules.comparing import Action
 from callq.shipping.modules.merging import Part, View
-from callq.shipping.modules.outlines import Action, Path
+from callq.shipping.modules.outlines import Path
 from callq.shipping.objects import generators, identities, imported
 from callq.shipping.objects.pickling import Body, open_pickle
 from callq.shipping.objects.replies import unloadable

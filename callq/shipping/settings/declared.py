@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from callq.errors import SerializationError
 from callq.shipping.objects.pickling import Pickler
-from callq.shipping.settings.libraries import Scope, Watch, skip
+from callq.shipping.settings.rows import Scope, Watch, skip
 from callq.wire.messages import SCALARS, TEXTS
 
 T = TypeVar("T")

@@ -4,89 +4,19 @@ Each function takes the library's module, so nothing here imports one. `options.
 settings to a queue's workers, and a pipeline also makes them part of a target's fingerprint.
 """
 
-import logging
 import os
 import re
 import sys
 from collections.abc import Callable, Iterator
 from contextvars import Context
-from enum import IntEnum
 from functools import cache, partial, reduce
 from operator import attrgetter, call, getitem
 from types import ModuleType
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any
 
 from callq import _compat
 from callq.shipping.importable import Missing, is_own
-
-Values: TypeAlias = dict[str, Any]
-Watch: TypeAlias = Callable[[], bool]  # whether all is still as it was when this was made
-
-
-class Scope(IntEnum):
-    """Who else sees a setting that some code has changed."""
-
-    CONTEXT = 0
-    THREAD = 1
-    PROCESS = 2
-
-
-def differ(one: Any, other: Any) -> bool:
-    try:
-        return one is not other and bool(one != other)
-    except ValueError:  # an array
-        return True
-
-
-class Library(NamedTuple):
-    read: Callable[[Any], Values]
-    defaults: Callable[[Any], Values]
-    write: Callable[[Any, Values], object]
-    watch: Callable[[Any], Watch]  # it runs at every `submit`, so it is much faster than `read`
-    scope: Callable[[Any, str], Scope] = lambda module, key: Scope.PROCESS
-
-    def changed(self, module: Any) -> Values:
-        """The settings that differ from the defaults."""
-        now, usual = self.read(module), self.defaults(module)
-        return {key: now[key] for key in usual if key in now and differ(now[key], usual[key])}
-
-    def set(self, module: Any, values: Values) -> None:
-        with _compat.ignoring_warnings():  # the caller was told if one is deprecated
-            self.write(module, values)
-
-    def move(self, module: Any, present: Values, wanted: Values) -> None:
-        """From one result of `changed` to another."""
-        usual = self.defaults(module)
-        values = {key: usual.get(key, Missing) for key in present.keys() - wanted.keys()}
-        values |= {k: x for k, x in wanted.items() if differ(present.get(k, usual.get(k)), x)}
-        if values:
-            self.set(module, values)
-
-
-_skipped: set[str] = set()
-
-
-def skip(row: str, error: Exception) -> None:
-    """Most often the library has dropped a private name. That must not stop every task."""
-    if row not in _skipped:
-        _skipped.add(row)
-        logging.getLogger("callq").warning(
-            "Tasks will not see the settings of %s, which cannot be read: %r", row, error
-        )
-
-
-def copied(value: Any, depth: int = 8) -> Any:
-    """Its lists, sets and dicts are new. All else is the same object, which compares at once."""
-    if type(value) is dict and depth:
-        return {key: copied(each, depth - 1) for key, each in value.copy().items()}
-    if type(value) is list and depth:
-        return [copied(each, depth - 1) for each in value]
-    return value.copy() if type(value) is set else value
-
-
-def watching(read: Callable[[], Any]) -> Watch:
-    seen = copied(read())
-    return lambda: read() == seen
+from callq.shipping.settings.rows import Library, Scope, Values, Watch, copied, watching
 
 
 def _reader(touch: Callable[[], object], public: Callable[[], Any]) -> Callable[..., Any]:

@@ -10,7 +10,8 @@ from typing import NamedTuple
 
 from callq import _compat
 from callq.shipping.objects.pickling import Pickler
-from callq.shipping.settings.libraries import LIBRARIES, Values, Watch, module_of, skip
+from callq.shipping.settings.libraries import LIBRARIES, module_of
+from callq.shipping.settings.rows import Values, Watch, skip
 
 _log = logging.getLogger("callq")
 

@@ -23,8 +23,8 @@ from callq.shipping.settings.baseline import (
     current_interpreter,
     current_variables,
 )
-from callq.shipping.settings.libraries import Watch
 from callq.shipping.settings.options import still_hold
+from callq.shipping.settings.rows import Watch
 
 
 class Surroundings:

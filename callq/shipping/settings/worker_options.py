@@ -15,7 +15,8 @@ from typing import Any, NamedTuple, TypeAlias
 
 from callq import _compat
 from callq.shipping.importable import Missing
-from callq.shipping.settings.libraries import LIBRARIES, Scope, Values, differ, module_of, skip
+from callq.shipping.settings.libraries import LIBRARIES, module_of
+from callq.shipping.settings.rows import Scope, Values, differ, skip
 
 Pickled: TypeAlias = dict[str, dict[str, bytes]]  # by library, then by setting
 

@@ -14,7 +14,7 @@ from callq.shipping.settings.baseline import (
     Baseline,
     current_identity,
 )
-from callq.shipping.settings.libraries import Scope
+from callq.shipping.settings.rows import Scope
 from callq.wire import inheritance
 
 
