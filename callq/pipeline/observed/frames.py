@@ -55,7 +55,8 @@ def purpose_of_stat(frame: FrameType) -> Action:
     action: Action = "measure"
     while frame.f_back and package_of(frame) in _PATH_HELPERS:
         action, frame = _MEASURES.get(frame.f_code.co_name, "probe"), frame.f_back
-    return "probe" if action == "probe" or is_machinery(frame) else action
+    is_ours = package_of(frame) == "callq"  # A queue in the task checks the files of its modules.
+    return "probe" if action == "probe" or is_ours or is_machinery(frame) else action
 
 
 def is_for_the_user(frame: FrameType) -> bool:
