@@ -32,7 +32,7 @@ def call_here(
                 Borrowed(code.roots, code.reach, project.names).lend() as loaded,
                 seeded(loaded.reach, seed, is_alone=False),
                 settings.applied(settings.changed()),
-                setup.in_force(done, loaded.reach),
+                setup.in_force(done, loaded.reach, setup.aliases(code, project.setup)),
             ):
                 values.append(loaded.function(**arguments))
         except BaseException as error:

@@ -40,8 +40,7 @@ class Interpreter:
         self._ship = [import_module(m) if isinstance(m, str) else m for m in modules]
         self.applications = sorted({*applications, *_application()})
         history.claim(self.applications)
-        # A fork starts with the user's modules as they are, so only later changes are sent.
-        self.module_baselines = history.as_they_are() if start_method == "fork" else {}
+        self.module_baselines = history.for_workers(start_method)
         self._fixed: dict[str, Any] = {"script": script, "applications": self.applications}
         self._is_local, self.baseline = local, Baseline.now() if local else None
         if self.baseline is not None:

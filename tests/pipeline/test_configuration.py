@@ -10,6 +10,7 @@ from pipeline.workspace import build
 from support import run_script
 
 import callq
+from callq.pipeline import DefinitionError
 
 SOLVER = """
 import os
@@ -94,6 +95,10 @@ KEPT = {  # by a library that nothing can read
     "a comprehension": "[vault.set_steps(n) for n in [2]]",
     "a branch": "try:\n    if vault: vault.set_steps(2)\nexcept OSError: pass",
     "a name that is bound again": "n = 2\nvault.set_steps(n)\nn = 5",
+    "a value that is taken out": "GIVEN = {'steps': 2}\nvault.set_steps(GIVEN.pop('steps'))",
+    "a name that the guard binds": "n = 2\nvault.set_steps(n)\nif __name__ == '__main__': n = 5",
+    "a function that is defined again": "def n(): return 2\nvault.set_steps(n())\ndef n(): pass",
+    "an augmented name": "from vault import OPTIONS\nOPTIONS |= {'more': 2 - 1}",
     "a library's own object": "from vault import OPTIONS\nOPTIONS['more'] = 2 - 1",
     "another module's constant": "vault.set_steps(helpers.STEPS)",
     "a function under another name": "from helpers import tune as prepare\nprepare(2)",
@@ -266,6 +271,35 @@ def test_a_script_that_cannot_be_imported_is_told_what_its_workers_lack(project,
     assert (ended.stdout, ended.stderr) == ("['solved'] 2\n", "")
 
 
+def test_so_is_a_script_that_imports_the_pipeline(project, vault):
+    project.write(flow="import vault\n" + targets({"solved": "vault.solve()"}))
+    driver = "import flow, vault\nvault.set_steps(2)\nflow.pipe.make()\nvault.set_steps(7)"
+    said = run_script(project.folder, driver).stderr
+    assert said.count("workers do not run") == 1 and "vault.set_steps(2)" in said
+
+
+def test_workers_import_a_script_as_the_caller_began_it_and_as_far_as_it_has_got(project, vault):
+    source = """
+        import callq, os, sys, vault
+        os.chdir("data")
+        sys.argv.append("2")
+        vault.set_steps(len(sys.argv))
+        os.environ["PLACES"] = os.environ.get("PLACES", "") + ":x"
+        os.environ["MODE"] = "usual"
+        pipe = callq.Pipeline()
+        @pipe.target
+        def seen():
+            return vault.solve(), os.listdir(), os.environ["PLACES"], os.environ["MODE"]
+        if __name__ == "__main__":
+            os.environ["MODE"] = "chosen"
+            pipe.make(max_workers=1)
+            print(pipe.read("seen"))
+        vault.set_steps(7)
+    """
+    (project.folder / "data" / "inner").mkdir(parents=True)
+    assert run_script(project.folder, source).stdout == "(2, ['inner'], ':x', 'chosen')\n"
+
+
 def test_a_notebook_is_told_too_and_cannot_vouch_for_its_own_process(project, vault):
     driver = """
         from IPython.core.interactiveshell import InteractiveShell
@@ -316,6 +350,24 @@ def test_setup_runs_once_in_each_worker_and_is_code_of_every_target(project, vau
     assert run(WITH_SETUP.replace("+ 0", "+ 1")) == (1, "['other', 'solved'] {(4, 8, '0.333', 1)}")
 
 
+@pytest.mark.parametrize("workers", [0, 1])
+def test_what_setup_changes_holds_under_any_name_and_in_the_environment(project, workers):
+    project.write(
+        conf="SIZES = {'a': 1}", user="from conf import SIZES\ndef a(): return SIZES['a']"
+    )
+    source = f"""
+        import callq, conf, os, user
+        def configure(): conf.SIZES["a"], os.environ["MODE"] = 2, "fast"
+        pipe = callq.Pipeline(setup=configure)
+        @pipe.target(map={{"n": [1, 2]}})
+        def seen(n): return user.a(), os.getenv("MODE")
+        pipe.make(max_workers={workers})
+        assert (pipe.read("seen"), pipe.outdated()) == ([(2, "fast")] * 2, {{}})
+        assert (user.a(), os.getenv("MODE")) == (1, None)
+    """
+    run_script(project.folder, source)
+
+
 def test_a_lent_worker_that_ran_another_setup_is_replaced(project, vault):
     driver = """
         import callq, functools, vault
@@ -335,7 +387,7 @@ def test_a_lent_worker_that_ran_another_setup_is_replaced(project, vault):
 
 
 def test_a_setup_that_fails_fails_the_targets_with_its_error(tmp_path):
-    with pytest.raises(callq.pipeline.DefinitionError, match="setup must be a function"):
+    with pytest.raises(DefinitionError, match="setup must be a function"):
         callq.Pipeline(tmp_path, setup="configure")
     pipe = callq.Pipeline(tmp_path, setup=lambda: 1 / 0)
     pipe.target(name="a")(lambda: 1)

@@ -153,6 +153,8 @@ def test_settings_that_a_worker_started_with_are_not_its_own(script, tmp_path, m
             config.RATE = 3
             np.seterr(divide="warn")
             assert run(q, look) == [(3, "warn")]
+            config.RATE = 1
+            assert run(q, look) == [(1, "warn")]
     """
     script(method, top, guarded)
 

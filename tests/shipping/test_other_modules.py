@@ -605,3 +605,93 @@ def test_the_hook_shows_in_no_traceback(tmp_path):
     write(tmp_path, broken="1 / 0")
     said = run_script(tmp_path, "import callq, broken", check=False).stderr
     assert said.count("File ") == 2 and "ZeroDivisionError" in said
+
+
+READERS = {
+    "a dict that holds its own attributes": (
+        "class Bag(dict):\n    def __init__(self): self.__dict__ = self\nBAG = Bag()",
+        "config.BAG.a = 2",
+        "BAG['a']",
+    ),
+    "a UserDict": ("D = collections.UserDict(a=1)", "config.D['a'] = 2", "D['a']"),
+    "a view": ("D = {'a': 1}; V = types.MappingProxyType(D)", "config.D['a'] = 2", "V['a']"),
+    "a deque's limit": (
+        "D = collections.deque(maxlen=1)",
+        "config.D = config.collections.deque(maxlen=2)",
+        "D.maxlen",
+    ),
+    "a frame's method": (
+        "import pandas; F = pandas.DataFrame({'a': [0]})",
+        "config.F.loc[0, 'a'] = 1",
+        "F['a'].add(1).sum()",
+    ),
+    "import_module": ("", "app.other.N = 2", "importlib.import_module('app.other').N"),
+    "sys.modules": ("import app.other as _", "app.other.N = 2", "sys.modules['app.other'].N"),
+}
+
+
+@pytest.mark.parametrize("case", READERS)
+def test_other_kinds_of_data_and_other_ways_to_read_them(tmp_path, case):
+    definition, change, reading = READERS[case]
+    pytest.importorskip("pandas") if "pandas" in definition else None
+    imports = "import collections, importlib, sys, types"
+    write(tmp_path, config=f"{imports}\n{definition}\ndef look(): return {reading}")
+    write(tmp_path / "app", __init__="", other="N = 1")
+    source = f"""
+        import callq, config, app.other
+        {change}
+        with callq.TaskQueue(1) as q:
+            assert q.submit(config.look).result() == 2
+    """
+    run_script(tmp_path, source)
+
+
+def test_modules_that_import_each_other_agree_on_an_objects_changes(tmp_path):
+    look = "\ndef look(): return SIZES['a']"
+    write(tmp_path, a="SIZES = {'a': 1}\nimport b" + look, b="import a; SIZES = a.SIZES" + look)
+    source = """
+        import callq, a, b
+        a.SIZES["a"] = 5
+        for look in a.look, b.look:
+            with callq.TaskQueue(1) as q:
+                assert q.submit(look).result() == 5
+    """
+    run_script(tmp_path, source)
+
+
+def test_a_workers_own_item_outlasts_a_new_dict_in_any_order(tmp_path):
+    write(tmp_path, config="D = {'device': 'cpu', 'rate': 1}\ndef pick(): D['device'] = 'gpu'")
+    source = """
+        import callq, config
+        with callq.TaskQueue(1, initializer=config.pick) as q:
+            for config.D in {"device": "cpu", "rate": 2}, {"rate": 2, "device": "cpu"}:
+                assert q.submit(lambda: config.D).result() == {"device": "gpu", "rate": 2}
+    """
+    run_script(tmp_path, source)
+
+
+def test_an_import_sees_a_change_of_what_its_package_assigns_too(tmp_path):
+    write(tmp_path, early="X = 1", other="import early")
+    start, late = "from . import conf\nconf.N = 5", "from .conf import N\ndef look(): return N"
+    write(tmp_path / "app", __init__=start, conf="N = 1", late=late)
+    source = """
+        import callq, early
+        early.X = 2
+        import other, app
+        app.conf.N = 6
+        import app.late
+        with callq.TaskQueue(1) as q:
+            assert q.submit(app.late.look).result() == 6
+    """
+    run_script(tmp_path, source)
+
+
+def test_an_import_that_a_worker_cannot_repeat_is_named(tmp_path):
+    cli = "import config, os\nconfig.RATE = 2\nassert 'CALLQ_WORKER' not in os.environ"
+    write(tmp_path, config=CONFIG, cli=cli)
+    source = """
+        import callq, cli, config
+        with callq.TaskQueue(1) as q:
+            print(q.submit(config.double).exception())
+    """
+    assert run_script(tmp_path, source).stdout.startswith("a worker must import 'cli', since")

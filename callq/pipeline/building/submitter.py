@@ -26,7 +26,7 @@ from callq.pipeline.worker.bundle import CodeBundle, pack
 from callq.pipeline.worker.isolation import Borrowed, Mismatch
 from callq.pipeline.worker.runner import Made, StoreOutOfSight, TargetPayload
 from callq.pipeline.worker.seeding import derive_seed
-from callq.pipeline.worker.setup import Setup
+from callq.pipeline.worker.setup import Setup, aliases
 
 # Enough to keep a worker busy, without every branch's inputs in memory at once. One that sees the
 # store reads its large inputs there, so it can be given more.
@@ -184,9 +184,9 @@ class Submitter:
         bundle, scope = self._lend(code, target.ignore, self._traces(plan))
         unseen = (each.statement.title for each in code.effects if not each.is_counted)
         inputs, own = self._pack(plan.whole), next(unseen, "")
-        setup = self._setup(scope.trace)
+        setup, same = self._setup(scope.trace), aliases(code, self._planner.project.setup)
         payload = TargetPayload(
-            self._inbox, target.file, scope, code.settings, bundle, inputs, setup, own
+            self._inbox, target.file, scope, code.settings, bundle, inputs, setup, same, own
         )
         if code.reach.unknown and self._is_wary:
             self._restart()  # A worker cannot vouch for code that the fingerprint does not cover.

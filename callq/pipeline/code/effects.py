@@ -5,14 +5,18 @@ counts, with all that it reaches, for the targets that use a library which it re
 decorator counts only for the users of that library.
 
 Workers get the effects by importing the modules, and the pipeline's own file if that is safe. They
-never run a notebook's cells or a guarded block. Those statements do not count, and are only named.
+never run a notebook's cells, a guarded block or another script. Those statements do not count, and
+are only named.
 """
 
+import ast
 import builtins
 import sys
+from collections import deque
 from collections.abc import Iterable, Iterator
 from functools import cache, partial
 from inspect import unwrap
+from math import inf
 from pathlib import Path
 from types import BuiltinMethodType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
@@ -20,10 +24,10 @@ from typing import Any, NamedTuple
 from callq.pipeline.code import bytecode, environment, kinds, sources, statements
 from callq.pipeline.code.digest import checksum
 from callq.pipeline.code.fingerprint import Fingerprint, fingerprint
-from callq.pipeline.code.home import Home, source_of
+from callq.pipeline.code.home import Home, running_line, source_of
 from callq.pipeline.code.origins import Origins, travels_by_name
 from callq.pipeline.code.statements import Statement
-from callq.shipping.importable import globals_of
+from callq.shipping.importable import globals_of, is_own
 from callq.shipping.modules import outlines
 from callq.shipping.modules.baselines import imports_of
 from callq.shipping.objects import imported, strings
@@ -50,7 +54,7 @@ class Effects:
     def __init__(self, origins: Origins, home: Home, setup: Any, targets: Iterable[Any]) -> None:
         self._origins, self._home, self._setup = origins, home, setup or object()
         self._targets = {x.__code__ for x in map(unwrap, targets) if type(x) is FunctionType}
-        self._in_module, self._in_cells = cache(self._read), cache(self._read_cells)
+        self._in_module, self._in_driver = cache(self._read), cache(self._read_driver)
         self._reach, self._modules_under = cache(self._reach_of), cache(self._imported_by)
 
     def used_by(self, reach: Fingerprint) -> list[Effect]:
@@ -67,7 +71,7 @@ class Effects:
                     raise sources.stale(f"a statement of module `{name}`", name)
                 found += now
                 modules += (each for each in self._modules_under(name) if each not in modules)
-        found += (each for each in self._in_cells() if not each.libraries.isdisjoint(used))
+        found += (each for each in self._in_driver() if not each.libraries.isdisjoint(used))
         return sorted(found, key=lambda each: self._origins.short(each.module))
 
     def parts(self, effects: list[Effect], reach: Fingerprint) -> dict[str, str]:
@@ -86,8 +90,14 @@ class Effects:
     def _digest(self, effect: Effect) -> str:
         reach = self._reach(effect)
         texts = [text for each in reach.functions for text in strings.strings_of(each)]
-        folder = str(Path(self._globals(effect.module).get("__file__", "")).parent)
-        return checksum([sorted(reach.parts.items()), environment.named_by(texts, folder)])
+        values = self._globals(effect.module)
+        named = environment.named_by(texts, str(Path(values.get("__file__", "")).parent))
+        # It may have taken from a container, as `pop` does, so the assignment counts too.
+        own = (x for x in reach.slots.values() if x.holder is values)
+        names = {x.key for x in own if outlines.is_a(x.get(), (dict, list, set, deque))}
+        assignments = statements.read(source_of(values)).assignments if names else []
+        made = [ast.unparse(node) for bound, node in assignments if bound & names]
+        return checksum([sorted(reach.parts.items()), named, made])
 
     def _reach_of(self, effect: Effect) -> Fingerprint:
         function = self._function(effect.statement.text, effect.module)
@@ -104,15 +114,16 @@ class Effects:
                 found.append(self._effect(module, each, False, False))
         return [each for each in found if each.libraries]
 
-    def _read_cells(self) -> list[Effect]:
-        """IPython keeps them in `In`, without their magics."""
-        script = globals_of("__main__")
-        cells = script.get("In") if "get_ipython" in script else None
-        texts = map(statements.read, dict.fromkeys(cells if type(cells) is list else ()))
-        found = (
-            self._effect("__main__", x, False, False) for text in texts for x in text.statements
-        )
-        return [each for each in found if each.libraries]
+    def _read_driver(self) -> list[Effect]:
+        """A notebook's cells, which IPython keeps in `In`, or a script that imports the file."""
+        script, found = globals_of("__main__"), list[Statement]()
+        if "get_ipython" in script and type(cells := script.get("In")) is list:
+            found = [x for cell in dict.fromkeys(cells) for x in statements.read(cell).statements]
+        elif script is not self._home.values and is_own(script.get("__file__")):
+            line = running_line(script) or inf
+            found = [x for x in statements.read(source_of(script)).statements if x.line < line]
+        effects = (self._effect("__main__", each, False, False) for each in found)
+        return [each for each in effects if each.libraries]
 
     def _effect(self, module: str, statement: Statement, counts: bool, is_run: bool) -> Effect:
         subjects = [_resolve(words, self._globals(module)) for words in statement.subjects]

@@ -40,28 +40,29 @@ class Home:
         """At the start of each build or check."""
         if self.builds_at_import:
             return
-        line = self._running_line()
-        guards = statements.read(self.source).guarded_lines if line else []
+        line = running_line(self.values)
+        guards = statements.read(self.source).guards if line else {}
         if line is None:
             self.last_line, self.guarded_line = inf, inf if self.name == "__main__" else 0
             self.is_importable |= self.name == BY_PATH or travels_by_name(self.name)
-        elif any(line in each for each in guards):
-            self.is_importable, self.last_line, self.guarded_line = True, inf, line
+        elif after := next((guards[each] for each in guards if line in each), None):
+            self.is_importable, self.last_line, self.guarded_line = True, after, line
         elif not self.guarded_line:
             self.is_importable, self.last_line = False, line
             self.builds_at_import = is_building
 
-    def _running_line(self) -> int | None:
-        """Where its top level has got to, in whichever thread. None once that has ended."""
-        frame: FrameType | None
-        for frame in sys._current_frames().values():
-            while frame is not None:
-                code = frame.f_code
-                is_ours = frame.f_globals is self.values and code.co_name == "<module>"
-                if is_ours and code.co_filename == self.values.get("__file__", code.co_filename):
-                    return frame.f_lineno
-                frame = frame.f_back
-        return None
+
+def running_line(values: dict[str, Any]) -> int | None:
+    """Where a module's top level has got to, in whichever thread. None once that has ended."""
+    frame: FrameType | None
+    for frame in sys._current_frames().values():
+        while frame is not None:
+            code = frame.f_code
+            is_ours = frame.f_globals is values and code.co_name == "<module>"
+            if is_ours and code.co_filename == values.get("__file__", code.co_filename):
+                return frame.f_lineno
+            frame = frame.f_back
+    return None
 
 
 def source_of(values: dict[str, Any]) -> bytes:

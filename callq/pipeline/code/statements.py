@@ -31,8 +31,9 @@ class Statement(NamedTuple):
 
 class Text(NamedTuple):
     statements: list[Statement]
-    guarded_lines: list[range]
+    guards: dict[range, int]  # the lines under each, and the first line past its `else`
     guarded_names: frozenset[str]  # that are bound under the guard
+    assignments: list[tuple[set[str], ast.stmt]]  # outside it, each with the names that it binds
 
 
 @lru_cache(maxsize=1024)
@@ -43,11 +44,12 @@ def read(source: str | bytes) -> Text:
     simple = [*_simple_statements([x for x in body if x not in guards], ())]
     simple += (each for guard in guards for each in _simple_statements(guard.orelse, ()))
     under_guard = list(_simple_statements(guarded, ()))
-    found = [x for node, around in simple for x in _effects(node, around, simple, False)]
-    found += (x for node, around in under_guard for x in _effects(node, around, [], True))
-    lines = [range(each.lineno, (each.body[-1].end_lineno or 0) + 1) for each in guards]
+    found = [x for each in simple for x in _effects(*each, simple, under_guard, False)]
+    found += (x for each in under_guard for x in _effects(*each, [], [], True))
+    lines = {range(each.lineno, _after(each.body[-1])): _after(each) for each in guards}
     names = frozenset(name for each in under_guard for name in _bound_by(*each))
-    return Text(sorted(found, key=lambda each: each.line), lines, names)
+    assignments = [(_bound_by(node, ()), node) for node, _ in simple if _is_assignment(node)]
+    return Text(sorted(found, key=lambda each: each.line), lines, names, assignments)
 
 
 @lru_cache(maxsize=4096)
@@ -57,6 +59,10 @@ def compiled(text: str | bytes) -> CodeType:
         flags = ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
         return cast(CodeType, compile(text, "", "exec", flags, dont_inherit=True))
     return compiled("")
+
+
+def _after(node: ast.stmt) -> int:
+    return (node.end_lineno or 0) + 1
 
 
 def _is_main_guard(node: ast.If) -> bool:
@@ -87,11 +93,13 @@ def _simple_statements(body: list[Any], around: _Around) -> Iterator[_Simple]:
 
 
 def _effects(
-    node: ast.stmt, around: _Around, others: list[_Simple], is_guarded: bool
+    node: ast.stmt, around: _Around, others: list[_Simple], guarded: list[_Simple], is_guarded: bool
 ) -> Iterator[Statement]:
     def statement(effect: ast.stmt, subjects: list[ast.expr]) -> Statement:
-        earlier = [x for x in others if x[0].lineno <= node.lineno and _is_assignment(x[0])]
-        text = _with_its_inputs(effect, around, earlier, others)
+        before = [x for x in others if x[0].lineno <= node.lineno]
+        earlier = [x for x in before if _is_assignment(x[0])]
+        binders = [x for x in before if _is_assignment(x[0]) or isinstance(x[0], _DEFINITIONS)]
+        text = _with_its_inputs(effect, around, binders, others + guarded)
         names = tuple(map(_dotted, subjects))
         roots = {name for each in names for name in each[:1]}
         makers = tuple(ast.unparse(x) for x, _ in earlier if not roots.isdisjoint(_bound_by(x, ())))
@@ -102,6 +110,11 @@ def _effects(
         for each in node.decorator_list:
             applied = ast.Expr(ast.Call(each, [ast.Name(node.name)], []))
             yield statement(applied, [each])
+    elif isinstance(node, ast.AugAssign) and isinstance(node.target, ast.Name):
+        # As in `options |= {...}`, which may edit an object that a library holds.
+        imports = (x for x, _ in others if isinstance(x, ast.ImportFrom))
+        if any(node.target.id in _bound_by(each, ()) for each in imports):
+            yield statement(node, [node.target])
     elif subjects := list(_calls(node.value) if isinstance(node, ast.Expr) else _stores(node)):
         yield statement(node, subjects)
 

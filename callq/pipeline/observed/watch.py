@@ -91,6 +91,8 @@ class TaskWatcher:
         asks_times = not traits.ASKS_TIME.isdisjoint(reach.names)
         self._asks = Curiosity(asks_times, traits.named_in(reach.names), self._notes.sought)
         self._arguments: Mapping[str, Any] = {}
+        self.assigned: dict[str, str | None] = {}
+        """The variables that the function set, as it left them."""
 
     def call(
         self, function: Any, arguments: Mapping[str, Any], input_types: set[str]
@@ -107,6 +109,7 @@ class TaskWatcher:
             ):
                 value = function(**arguments)
         finally:
+            self.assigned = {name: os.environ.get(name) for name in notes.assigned}
             variables.assign(notes.assigned)  # So that the next task does not find them set.
             if self._tracer:  # Even a task that fails may leave processes for the next.
                 traced = self._traced(events, find_readers, input_types, observation)

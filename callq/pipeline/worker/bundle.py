@@ -15,6 +15,7 @@ from callq.pipeline.code.slots import ABSENT
 from callq.pipeline.values import Names
 from callq.pipeline.worker import copying
 from callq.pipeline.worker.script import Script
+from callq.shipping.modules.baselines import history
 from callq.shipping.objects import imported
 from callq.shipping.objects.strings import Name
 
@@ -55,7 +56,9 @@ def pack(
     }
     script = None
     if home.name in copied & effective:
-        script = Script(home.name, home.values["__file__"], home.source, home.values["__package__"])
+        file, package = home.values["__file__"], home.values["__package__"]
+        start = history.first_folder, history.first_argv
+        script = Script(home.name, file, home.source, package, home.last_line, *start)
         # A library has the imported script's classes, so the target must have those very ones.
         copied -= {home.name} if not _needs_the_guard(reach, home) else set()
     bundle = CodeBundle(

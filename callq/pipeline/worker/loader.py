@@ -75,7 +75,7 @@ def _check(bundle: CodeBundle, origins: Origins, wary: bool, undo: ExitStack) ->
 
 
 def _load(bundle: CodeBundle, origins: Origins) -> tuple[list[Any], Names, ModuleType]:
-    with worker_surroundings.here.declared.undoing_changes():
+    with worker_surroundings.here.undoing_changes():
         own = bundle.script and script.imported(bundle.script)
         for name in bundle.imported:
             importlib.import_module(name)

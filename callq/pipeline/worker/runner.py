@@ -52,6 +52,7 @@ class TargetPayload:
     bundle: CodeBundle
     inputs: dict[str, Packed]
     setup: setup.Setup | None
+    aliases: dict[str, str]
     callers_own: str
     """A statement that only the caller's process has run, and that may matter to the target."""
 
@@ -97,11 +98,12 @@ def _run(
         except Mismatch as mismatch:
             return mismatch
         stack.enter_context(settings.applied(payload.settings))
-        stack.enter_context(setup.in_force(done, code.reach))
+        stack.enter_context(setup.in_force(done, code.reach, payload.aliases))
         if not local:  # So that the next target does not find them as this one left them.
             stack.enter_context(worker_surroundings.here.declared.undoing_changes())
         value, seen = _call(payload.scope, code, inputs, is_alone=not local)
         if done:
+            seen.variables = {k: x for k, x in seen.variables.items() if k not in done.variables}
             seen.add(done.source.seen)
         if local and payload.callers_own:
             seen.unknown = (

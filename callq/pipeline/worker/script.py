@@ -1,6 +1,9 @@
 """Importing a pipeline's script in a worker, for the effects of its top-level statements."""
 
+import ast
+import os
 import sys
+from contextlib import chdir
 from importlib import import_module
 from importlib.machinery import SourceFileLoader
 from importlib.util import module_from_spec, spec_from_loader
@@ -18,6 +21,9 @@ class Script(NamedTuple):
     file: str
     source: bytes
     package: str | None
+    last_line: float  # the caller has not run what starts from here on
+    folder: str  # with `argv`, as the script found them, which it may have changed
+    argv: list[str]
 
     @property
     def name_in_workers(self) -> str:
@@ -25,10 +31,12 @@ class Script(NamedTuple):
 
 
 class _Loader(SourceFileLoader):
-    source: bytes
+    script: Script
 
     def get_code(self, _: str) -> CodeType:
-        return self.source_to_code(self.source, self.path)
+        tree = ast.parse(self.script.source, self.path)
+        tree.body = [each for each in tree.body if each.lineno < self.script.last_line]
+        return self.source_to_code(tree, self.path)
 
 
 _imported: dict[str, Script] = {}
@@ -43,13 +51,20 @@ def imported(script: Script) -> ModuleType:
         return sys.modules[name]
     import_module("multiprocessing")  # Its own import would take the script's name.
     loader = _Loader(name, script.file)
-    loader.source, spec = script.source, spec_from_loader(name, loader)
+    loader.script, spec = script, spec_from_loader(name, loader)
     assert spec
     module = sys.modules[name] = module_from_spec(spec)
     module.__package__, module.__spec__ = script.package, None  # as a script has
+    argv, sys.argv[:] = list(sys.argv), script.argv
     try:
-        loader.exec_module(module)
+        with chdir(script.folder if os.path.isdir(script.folder) else os.curdir):
+            loader.exec_module(module)
     except BaseException as error:
         del sys.modules[name], _imported[name]
-        raise Mismatch(f"it cannot import {script.file} ({error!r})") from error
+        raise Mismatch(
+            f"it imports {script.file} for its top-level statements, and that raised {error!r}; "
+            'move what must run only once under `if __name__ == "__main__":`'
+        ) from error
+    finally:
+        sys.argv[:] = argv
     return module

@@ -1,23 +1,27 @@
 """Runs a pipeline's `setup` once in a worker, and gives each later task what that did.
 
-Most of what it does, to a library, simply lasts. But a task has the caller's globals and settings,
-so those that `setup` changed are put in place again for each. What it read counts for each too.
+Most of what it does, to a library, simply lasts. But a task has the caller's globals, settings and
+variables, so those that `setup` changed are put in place again for each. What it read counts too.
 """
 
 import copy
 import os
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, chdir, contextmanager
 from threading import Lock
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from callq.pipeline.code import settings
 from callq.pipeline.code.fingerprint import Fingerprint, fingerprint
+from callq.pipeline.observed import variables
 from callq.pipeline.observed.watch import TaskWatcher, WatchSettings
 from callq.pipeline.worker.bundle import CodeBundle
 from callq.pipeline.worker.isolation import Loaded, Mismatch
 from callq.pipeline.worker.loader import keeping_random_state
 from callq.pipeline.worker.state import Source, is_stale
+
+if TYPE_CHECKING:
+    from callq.pipeline.building.project import Code
 
 
 class Setup(NamedTuple):
@@ -31,7 +35,9 @@ class Done(NamedTuple):
     digest: str
     source: Source
     values: dict[str, Any]  # by the label of each slot that it changed
+    edited: set[str]  # those of the labels whose object it changed in place
     settings: settings.Settings
+    variables: dict[str, str | None]
 
 
 _done: list[Done] = []
@@ -52,7 +58,12 @@ def run_once(
             raise Mismatch("it has run another `setup`, or one whose inputs have changed")
         if setup is None:
             return None
-        with keeping_random_state(), load(setup.bundle) as code, settings.applied(setup.settings):
+        with (
+            keeping_random_state(),
+            load(setup.bundle) as code,
+            settings.applied(setup.settings),
+            chdir(os.curdir),  # Targets have the caller's folder.
+        ):
             _done[:] = [_run(setup, code, is_alone)]
         return _done[-1]
 
@@ -60,22 +71,36 @@ def run_once(
 def _run(setup: Setup, code: Loaded, is_alone: bool) -> Done:
     reach, before = code.reach, settings.read()
     originals = {label: slot.get() for label, slot in reach.slots.items()}
-    _, seen = TaskWatcher(setup.scope, reach, is_alone).call(code.function, {}, set())
+    watcher = TaskWatcher(setup.scope, reach, is_alone)
+    _, seen = watcher.call(code.function, {}, set())
     after = fingerprint(reach.origins, [code.function], reach.packages)
     changed = (x for x in after.slots if after.parts[x] != reach.parts.get(x))
     values = {label: after.slots[label].get() for label in changed if label in originals}
+    edited = {label for label, value in values.items() if value is originals[label]}
     # The caller's own objects are about to be put back as they were.
-    values |= {k: copy.copy(x) for k, x in values.items() if x is originals[k] and not is_alone}
-    return Done(setup.digest, Source(seen, dict(os.environ)), values, settings.since(before))
+    values |= {label: copy.copy(values[label]) for label in edited if not is_alone}
+    source = Source(seen, dict(os.environ))
+    return Done(setup.digest, source, values, edited, settings.since(before), watcher.assigned)
+
+
+def aliases(target: "Code", setup: "Code | None") -> dict[str, str]:
+    """In the caller: for each of a target's slots, one of the set-up's that has the same object."""
+    labels = {id(x.get()): label for label, x in setup.reach.slots.items()} if setup else {}
+    slots = target.reach.slots.items()
+    return {label: labels[id(x.get())] for label, x in slots if id(x.get()) in labels}
 
 
 @contextmanager
-def in_force(done: Done | None, reach: Fingerprint) -> Iterator[None]:
+def in_force(done: Done | None, reach: Fingerprint, aliases: dict[str, str]) -> Iterator[None]:
     """Enter this inside `settings.applied`."""
     with ExitStack() as undo:
         if done is not None:
             undo.enter_context(settings.laid_over(done.settings))
-            for label in done.values.keys() & reach.slots.keys():
-                undo.callback((slot := reach.slots[label]).set, slot.get())
-                slot.set(done.values[label])
+            undo.callback(variables.assign, {x: os.environ.get(x) for x in done.variables})
+            variables.assign(done.variables)
+            values = {k: done.values[x] for k, x in aliases.items() if x in done.edited}
+            for label, value in (values | done.values).items():
+                if slot := reach.slots.get(label):
+                    undo.callback(slot.set, slot.get())
+                    slot.set(value)
         yield

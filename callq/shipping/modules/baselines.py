@@ -12,8 +12,11 @@ The hook also compares the modules around each import, before it and after it:
 There is one record for a process, since imports come before queues. Queues only read it.
 """
 
+import copy
+import os
 import sys
 import threading
+from collections import ChainMap
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cached_property
@@ -26,7 +29,7 @@ from callq import _compat
 from callq.shipping import importable
 from callq.shipping.importable import Address, Missing, globals_of, installed_package, is_own
 from callq.shipping.modules import comparing, outlines
-from callq.shipping.modules.comparing import Change
+from callq.shipping.modules.comparing import Action, Change
 from callq.shipping.modules.outlines import Homes, Outline, Outliner
 from callq.shipping.modules.watch import Watch
 from callq.wire.messages import SCALARS
@@ -42,11 +45,15 @@ class Baseline:
 
     Attributes:
         outlines: By the name of each global.
+        borrowed: The homes of the objects that it took from other globals, by id.
+        sharing: The globals that took or gave those.
         order: When its import began, among the others.
         is_late: It was outlined some time after its import had ended.
         seen: The changes in other modules that its import saw.
         editors: For each global, the modules whose imports changed it.
         is_repeatable: Its import submitted no task, so a worker can make it.
+        passing: Where its objects lay at the last comparison, be they the import's or not.
+        at_start: The changes that one queue's workers may start with, by importing the script.
     """
 
     def __init__(self, name: str, homes: Homes, order: int, is_late: bool) -> None:
@@ -54,24 +61,28 @@ class Baseline:
         self.values = globals_of(name)
         self.seen: Changes = {}
         self.editors: dict[str, set[str]] = {}
+        self.at_start: Changes = {}
+        self.passing: Homes = {}
         self.is_repeatable = True
-        self.outlines = self._read(outlines.digest_of)[0]
+        self.outlines, outliners = self._read(outlines.digest_of, homes)
+        self.borrowed = {key: home for each in outliners for key, home in each.borrowed.items()}
+        self.sharing = {x for each in outliners if each.elsewhere for x in each.places}
         self._watch: Watch | None = None  # for as long as `_changes` are the latest
         self._changes: Changes = {}
 
-    def _read(self, digest: Any) -> tuple[dict[str, Any], list[Outliner]]:
+    def _read(self, digest: Any, homes: Any) -> tuple[dict[str, Any], list[Outliner]]:
         found, outliners = {}, []
         for name, value in self.values.copy().items():
             if not self.has_place(name, value):
                 continue
             found[name] = value
             if type(value) not in _OWN_OUTLINES and not self._is_anothers_class(value):
-                outliners.append(outliner := Outliner((self.name, name), self._homes, digest))
+                outliners.append(outliner := Outliner((self.name, name), homes, digest))
                 found[name] = outliner.outline(value)
                 if type(found[name]) is Outline and not outliner.elsewhere:
-                    self._homes[id(value)] = (self.name, name), ()
+                    homes[id(value)] = (self.name, name), ()
                 for key, path in outliner.opened.items():
-                    self._homes[key] = (self.name, name), path
+                    homes[key] = (self.name, name), path
         return found, outliners
 
     def _is_anothers_class(self, value: Any) -> bool:
@@ -85,13 +96,14 @@ class Baseline:
     def changes(self) -> Changes:
         """Large data is compared by its size, since this runs around imports."""
         if self._watch is None or not self._watch.holds([self.values]):
-            now, outliners = self._read(outlines.by_size)
+            self.passing = {}
+            now, outliners = self._read(outlines.by_size, ChainMap(self.passing, self._homes))
             outliners.append(whole := Outliner((self.name, ""), {}, outlines.by_size))
             whole.opened[id(self.values)] = ()
             self._watch, self._changes = Watch.of([self.values], outliners, keep=False), {}
             for name in self.outlines | now:
                 old, new = self.outlines.get(name, Missing), now.get(name, Missing)
-                if old is not new and (found := list(comparing.changes(old, new))):
+                if old is not new and (found := list(comparing.changes(old, new, exact=True))):
                     self._changes[self.name, name] = found
         return self._changes
 
@@ -103,6 +115,7 @@ class Baseline:
         value = outlines.value_at((self.name, name), change.path)
         outliner = Outliner((self.name, name), self._homes, outlines.digest_of)
         parts[last] = outliner.outline(value, change.path)  # type: ignore[index]
+        self._homes |= {key: ((self.name, name), path) for key, path in outliner.opened.items()}
         if value is Missing:
             del parts[last]  # type: ignore[arg-type]
         self._watch = None
@@ -161,6 +174,8 @@ class History:
 
     def __init__(self) -> None:
         self.homes: Homes = {}
+        self.shared: set[Address] = set()  # globals that began with an object in common
+        self._borrowed: Homes = {}  # the first home of each such object
         self.version = 0  # another after each import
         self.first_event: int | None = None  # the order from which an import may depend on others
         self.running: dict[int, list[_Import]] = {}  # by thread
@@ -169,6 +184,7 @@ class History:
         self._imports: dict[str, list[str]] = {}
         self._orders = count()
         self._importer: str | None = None
+        self.first_folder, self.first_argv = "", list(sys.argv)  # as callq was imported
 
     def install(self) -> None:
         """An installed package that imports callq may make a queue, and so be the user's."""
@@ -178,6 +194,8 @@ class History:
         ):
             frame = frame.f_back
         self._importer = frame and installed_package(frame.f_code.co_filename)
+        with suppress(OSError):
+            self.first_folder = os.getcwd()
         self._catch_up()
         sys.meta_path.insert(0, self)
 
@@ -257,8 +275,9 @@ class History:
 
     def _record(self, ended: _Import) -> None:
         name, order, before, members = ended
+        self._house(before, [name, *members])
         # In the order that they ended, so that each object's home is the module that made it.
-        for each in filter({name, *members}.__contains__, list(sys.modules) if members else [name]):
+        for each in *filter(set(members).__contains__, list(sys.modules) if members else ()), name:
             self._outline(each, is_late=False, order=order)
         if (own := self._baselines.get(name)) is None:  # it has failed
             return
@@ -270,15 +289,30 @@ class History:
         for other in dict.fromkeys([*before, *since]) if own.is_repeatable else ():
             for address, found in other.changes().items():
                 has_edited |= _absorb(other, address, found, own)
+        own.seen = {address: self.whole_if_taken(x) for address, x in own.seen.items()}
         if own.seen or has_edited:
             self.first_event = min(order, order if self.first_event is None else self.first_event)
+
+    def _house(self, others: Iterable[Baseline], importers: list[str]) -> None:
+        """An assigned object gets a home once an import takes it, so that workers share it too."""
+        changed = [each for each in others if each.changes()]
+        taken = {id(x) for name in importers for x in globals_of(name).values()} if changed else ()
+        for passing in (each.passing for each in reversed(changed)):  # the earliest module wins
+            places = {passing[key][0] for key in passing.keys() & taken}
+            self.homes |= {key: home for key, home in passing.items() if home[0] in places}
 
     def _outline(self, name: str, is_late: bool, order: int | None = None) -> None:
         if name != "__main__" and _has_run(name):
             order = next(self._orders) if order is None else order
             with suppress(Exception):
-                self._baselines[name] = Baseline(name, self.homes, order, is_late)
+                self._baselines[name] = self._take(name, order, is_late)
             self.first_event = 0 if is_late else self.first_event
+
+    def _take(self, name: str, order: int, is_late: bool) -> Baseline:
+        baseline = Baseline(name, self.homes, order, is_late)
+        self.shared |= baseline.sharing
+        self._borrowed |= baseline.borrowed
+        return baseline
 
     def _neighbours(self, name: str) -> list[Baseline]:
         """The modules that importing this one is the most likely to read or change."""
@@ -311,6 +345,24 @@ class History:
             self._outline(name, is_late=True)  # another finder was ahead of the hook
         return self._baselines.get(name)
 
+    def at_home(self, outline: Any) -> Any:
+        """For a baseline's outline of an object that another global had first: the one there."""
+        is_known = type(outline) is Outline and outline.form is outlines.Form.IDENTITY
+        if is_known and (home := self._borrowed.get(outline.id)):
+            (module, name), path = home
+            found = module in self._baselines and self._baselines[module].outlines.get(name)
+            found = outlines.outline_at(found, path)
+            if type(found) is Outline and found[1:3] == outline[1:3]:
+                return found
+        return outline
+
+    def whole_if_taken(self, changes: list[Change]) -> list[Change]:
+        """An assigned object that an import has taken must stay one object, so it goes whole."""
+        first = changes[0] if changes else None
+        if first and first[:2] == ((), Action.COPY) and first.outline.id in self._borrowed:
+            return [first._replace(action=Action.PUT)]
+        return changes
+
     def _is_running(self, name: str) -> bool:
         return any(each.name == name for stack in list(self.running.values()) for each in stack)
 
@@ -321,10 +373,19 @@ class History:
     def changed_places(self) -> set[Address]:
         return {address for each in list(self._baselines.values()) for address in each.changes()}
 
+    def for_workers(self, start_method: str | None) -> dict[str, Baseline]:
+        """Those that differ for a new queue, because of how its workers start."""
+        if start_method != "spawn":
+            return self.as_they_are() if start_method == "fork" else {}
+        found = {name: copy.copy(x) for name, x in list(self._baselines.items()) if x.changes()}
+        for each in found.values():
+            each.at_start = each.changes()
+        return found
+
     def as_they_are(self) -> dict[str, Baseline]:
         """New baselines, for workers that start with the modules as they are now."""
         found = list(self._baselines.items())
-        return {name: Baseline(name, self.homes, each.order, False) for name, each in found}
+        return {name: self._take(name, each.order, False) for name, each in found}
 
     def start_afresh(self) -> None:
         self._baselines, self.running = self.as_they_are(), {}

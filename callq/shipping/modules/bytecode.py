@@ -41,6 +41,7 @@ class Chain(NamedTuple):
     is_global: bool
     steps: tuple[Any, ...]
     is_stored: bool  # its last step is assigned, or is any item of a container that is edited
+    by_method: bool = False
 
 
 class Uses(NamedTuple):
@@ -113,7 +114,7 @@ def uses(code: CodeType) -> Uses:
     return found
 
 
-def _follow(steps: list[dis.Instruction], at: int, above: int) -> tuple[tuple[Any, ...], bool]:
+def _follow(steps: list[dis.Instruction], at: int, above: int) -> tuple[Any, ...]:
     """What is done with the value that one instruction loads. `above` values lie on it already."""
     chain: list[Any] = []
     key, target = ANY_KEY, 0
@@ -124,7 +125,7 @@ def _follow(steps: list[dis.Instruction], at: int, above: int) -> tuple[tuple[An
             continue
         if above == 0 and operation in ("LOAD_ATTR", "LOAD_METHOD"):
             if each.argval in _EDITS:
-                return (*chain, ANY_KEY), True
+                return (*chain, ANY_KEY), True, True
             chain.append(each.argval)
         elif above == 0 and operation in ("STORE_ATTR", "DELETE_ATTR"):
             return (*chain, each.argval), True

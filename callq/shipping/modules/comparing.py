@@ -26,8 +26,11 @@ def differ(old: Any, new: Any) -> bool:
     return any(changes(old, new))
 
 
-def changes(old: Any, new: Any, path: Path = ()) -> Iterator[Change]:
-    """What turns the one into the other, outermost first."""
+def changes(old: Any, new: Any, path: Path = (), exact: bool = False) -> Iterator[Change]:
+    """What turns the one into the other, outermost first.
+
+    With `exact`, an equal object in place of one that can be edited is a change too.
+    """
     if old is new:
         return
     if type(old) is not Outline or type(new) is not Outline:
@@ -45,13 +48,15 @@ def changes(old: Any, new: Any, path: Path = ()) -> Iterator[Change]:
         (size, digest), (new_size, new_digest) = old.content, new.content
         if size != new_size or not (digest == new_digest if digest and new_digest else is_same):
             yield whole
-    elif inner := _changes_inside(old, new, path):
+    elif inner := _changes_inside(old, new, path, exact):
         if not _can_go_in_parts(old, new, inner, len(path)):
             yield whole
         else:
             yield from inner if is_same else [Change(path, Action.COPY, new), *inner]
     elif _is_reordered(old, new) or (not is_same and issubclass(new.kind, type)):
         yield whole
+    elif exact and not is_same and not issubclass(new.kind, tuple | frozenset):
+        yield Change(path, Action.COPY, new) if is_plain(new.kind) else whole
 
 
 def _stands_for(known: Any, cls: Any) -> bool:
@@ -59,13 +64,13 @@ def _stands_for(known: Any, cls: Any) -> bool:
     return type(known) is Outline and known.id == id(cls) and known.kind is type(cls)
 
 
-def _changes_inside(old: Outline, new: Outline, path: Path) -> list[Change]:
+def _changes_inside(old: Outline, new: Outline, path: Path, exact: bool) -> list[Change]:
     before, after = old.content, new.content
     return [
         change
         for step in before | after
         if (was := before.get(step, Missing)) is not (now := after.get(step, Missing))
-        for change in changes(was, now, (*path, step))
+        for change in changes(was, now, (*path, step), exact)
     ]
 
 

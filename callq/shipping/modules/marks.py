@@ -29,8 +29,8 @@ def method_name(qualname: str) -> str:
     return "" if not owner or owner.endswith(">") else name
 
 
-def is_marked(place: Place, change: Change, named: Reach) -> bool:
-    """`named` has the code that counts."""
+def markers(place: Place, change: Change, named: Reach) -> Iterator[Body]:
+    """The code that marks a changed part, of that in `named`."""
     trail = [outlines.value_at(place.address, change.path[:n]) for n in range(len(change.path) + 1)]
     attributes = {step for step in change.path if type(step) is str}
     others = named.places.values()
@@ -49,8 +49,7 @@ def is_marked(place: Place, change: Change, named: Reach) -> bool:
                 for start in _starts(chain, body, method, trail)
             )
         ):
-            return True
-    return False
+            yield body
 
 
 def _pieces_that_name(
@@ -93,7 +92,10 @@ def _edits(holder: Any, chain: Chain, place: Place, change: Change, trail: list[
         if type(step) is str:
             holder = _attribute(holder, step)
             continue
-        if not issubclass(type(holder), outlines.CONTAINERS) and not outlines.is_array(holder):
+        if outlines.is_a(holder, outlines.WRAPPERS):
+            return any(each is holder for each in trail[:-1])
+        is_array = outlines.is_array(holder) and not chain.by_method  # a frame's `add` only reads
+        if not outlines.is_a(holder, outlines.CONTAINERS) and not is_array:
             return False
         # A worker has an object of its own to store to only if its import made one.
         if holder is trail[-1] and change.action is not comparing.Action.COPY:

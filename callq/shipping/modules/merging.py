@@ -11,7 +11,7 @@ the others have the changes that its import saw in the caller, and no more.
 import copy
 import sys
 from collections.abc import Collection, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import reduce
 from importlib import import_module
@@ -43,6 +43,7 @@ class _Given:
     part: Part
     value: Any  # the object that the place was given, or that was refilled
     outline: Any  # of that, as it was given
+    first: Any  # of that, as it was unpickled
     original: Any  # what the place held, or a copy of that if it was refilled
     is_refilled: bool
     is_shown: bool = True
@@ -67,6 +68,15 @@ class Merger:
     def want(self, address: Address, parts: Parts) -> None:
         self._wanted[address] = parts
         self._settle(address)
+        given = self._given.get(address, {})
+        for path in [path for path in given.keys() - parts.keys() if not given[path].is_shown]:
+            del given[path]
+
+    def hide(self, addresses: Iterable[Address]) -> None:
+        """Until `want` brings their new parts. The objects that they were given are remembered."""
+        for address in self._wanted.keys() & addresses:
+            self._wanted[address] = {}
+            self._settle(address)
 
     def lacks(self, address: Address, paths: Iterable[Path]) -> bool:
         return self._wanted.get(address, {}).keys() != set(paths)
@@ -115,9 +125,31 @@ class Merger:
             self._settle(address)
 
     def _settle(self, address: Address) -> None:
+        """An object that several globals hold may have been given a part through any of them.
+
+        So they all start again from the imports' values, and those that get new objects go first.
+        """
+        if address not in history.shared:
+            self._settle_one(address, self._shown.get(address, {}))
+        elif self._is_behind(address):
+            self._given.setdefault(address, {})
+            group = [each for each in self._given if each in history.shared]
+            for each in reversed(group):
+                self._settle_one(each, {})
+            for each in sorted(group, key=lambda each: not _replaces(self._shown.get(each, {}))):
+                self._settle_one(each, self._shown.get(each, {}))
+                self._given[each] = self._given.pop(each)  # to be taken back before the others
+
+    def _is_behind(self, address: Address) -> bool:
+        wanted, given = self._shown.get(address, {}), self._given.get(address, {})
+        shown = {path: each.part for path, each in given.items() if each.is_shown}
+        is_same = shown.keys() == wanted.keys()
+        return not is_same or not all(_is_same(part, wanted[x]) for x, part in shown.items())
+
+    def _settle_one(self, address: Address, wanted: Parts) -> None:
         if history.baseline(address[0]) is None:
             return
-        wanted, given = self._shown.get(address, {}), self._given.setdefault(address, {})
+        given = self._given.setdefault(address, {})
         shown = {path: each for path, each in given.items() if each.is_shown}
         stale = [path for path, each in shown.items() if not _is_same(each.part, wanted.get(path))]
         # The parts of a copy lie in that copy, so they come and go with it.
@@ -125,15 +157,20 @@ class Merger:
             stale = list(shown)
         for path in sorted(stale, key=len, reverse=True):
             self._take_back(address, path, given[path])
-        for path in given.keys() - wanted.keys() - self._wanted.get(address, {}).keys():
-            del given[path]
+        holders = {path[:-1] for path in stale if path and type(path[-1]) is tuple}
+        self._reorder(address, holders, {})
         for path, part in wanted.items():
-            if not (path in given and given[path].is_shown) and self.may_give(address, path, part):
+            if not (path in given and given[path].is_shown) and self._may_give(address, path, part):
                 self._give(address, path, part)
-        for holder in {path[:-1] for path in stale if path and type(path[-1]) is tuple}:
-            self._reorder(address, holder, wanted)
+        self._reorder(address, holders, wanted)
 
-    def may_give(self, address: Address, path: Path, part: Part) -> bool:
+    def may_need(self, address: Address, path: Path, part: Part) -> bool:
+        """False only if it is the worker's own, even once other parts have been taken back."""
+        others = (x for at, x in self._given.get(address, {}).items() if at != path)
+        is_covered = address in history.shared or any(each.is_shown for each in others)
+        return is_covered or self._may_give(address, path, part)
+
+    def _may_give(self, address: Address, path: Path, part: Part) -> bool:
         """Whether the part, and all that it lies in, are as the import left them or were given."""
         baseline, given = history.baseline(address[0]), self._given.get(address, {})
         if (address, path) in self._own:
@@ -142,9 +179,8 @@ class Merger:
             return True
         if path in given and given[path].is_shown:
             return self._is_as_given(address, path, given[path])
-        original = baseline.outlines.get(address[1], Missing)
         for above in (path[:length] for length in range(len(path))):
-            expected = outlines.outline_at(original, above)
+            expected = _as_imported(address, above)
             if above in given and given[above].is_shown and given[above].part.action is Action.COPY:
                 expected = given[above].outline
             if type(expected) is not Outline or expected.id != id(
@@ -154,7 +190,7 @@ class Merger:
         if part.is_early:
             literal = outlines.outline_at(baseline.as_literal(address[1]), path)
             return not comparing.differ(literal, _outline(address, path))
-        return _is_untouched(outlines.outline_at(original, path), address, path, part.action)
+        return _is_untouched(_as_imported(address, path), address, path, part.action)
 
     def _is_as_given(self, address: Address, path: Path, given: _Given) -> bool:
         return _is_untouched(given.outline, address, path, given.part.action)
@@ -164,18 +200,32 @@ class Merger:
         value, outline, original = part.value, Missing, live
         is_again = last and (last.part.action, last.part.identity) == (part.action, part.identity)
         if part.action is Action.COPY:
-            value = last.value if last and last.part.action is Action.COPY else _copy(live)
+            value = last.value if last and last.part.action is Action.COPY else live
+            value = value if is_again else _copy(value)
         elif part.action is Action.REFILL:
             kept = _copy(live) if type(live) is type(value) else None
             value, original = (live, kept) if _refill(live, value) else (value, live)
+        elif last and is_again and self._is_anothers(address, value):
+            pass  # the two globals hold one object
         elif last and is_again and last.part.value is value:
             value, outline = last.value, last.outline
         elif last and is_again and part.identity:  # the caller has edited the object that it sent
+            with suppress(LookupError):  # an import was shown another version in this very object
+                value = outlines.rebuild(last.first) if value is last.value else value
             value, outline = _update(last.value, last.outline, value, address, path)
+        elif outlines.is_a(live, dict) and type(live) is type(value):
+            outline = _outline_of(value, address, path)
+            _carry_over(address, path, value)
         _put(address, path, value)
         outline = _outline(address, path) if outline is Missing else outline
         is_refilled = part.action is Action.REFILL and value is live
-        self._given[address][path] = _Given(part, value, outline, original, is_refilled)
+        first = last.first if last and last.value is value else outline
+        self._given[address][path] = _Given(part, value, outline, first, original, is_refilled)
+
+    def _is_anothers(self, address: Address, value: Any) -> bool:
+        """Whether it is the object that another global's later versions have been merged into."""
+        others = (x[()] for other, x in self._given.items() if other != address and () in x)
+        return any(each.value is value and each.part.value is not value for each in others)
 
     def _take_back(self, address: Address, path: Path, given: _Given) -> None:
         given.is_shown = False
@@ -186,16 +236,16 @@ class Merger:
         else:
             _put(address, path, given.original)
 
-    def _reorder(self, address: Address, path: Path, wanted: Parts) -> None:
+    def _reorder(self, address: Address, holders: set[Path], wanted: Parts) -> None:
         """A key that comes back goes where it was, and new ones follow in the caller's order."""
-        baseline, live = history.baseline(address[0]), outlines.value_at(address, path)
-        original = baseline and outlines.outline_at(baseline.outlines.get(address[1]), path)
-        if outlines.is_a(live, dict) and type(original) is Outline and original.form is Form.PARTS:
-            steps = [
-                *original.content,
-                *(each[-1] for each in wanted if each and each[:-1] == path),
-            ]
-            _sort(live, steps)
+        whole = wanted.keys() - _copies(wanted).keys()
+        for path in holders:
+            original, live = _as_imported(address, path), outlines.value_at(address, path)
+            is_split = type(original) is Outline and original.form is Form.PARTS
+            is_given = any(path[: len(each)] == each for each in whole)
+            if outlines.is_a(live, dict) and is_split and not is_given:
+                added = (each[-1] for each in wanted if each and each[:-1] == path)
+                _sort(live, [*original.content, *added])
 
     def start(self) -> None:
         """The worker has imported the script, or is a fork. What it finds is not its own."""
@@ -207,17 +257,30 @@ class Merger:
     def has_its_own(self, address: Address, path: Path) -> bool:
         """Whether it needs no value from the caller there."""
         stand_in = Part(Action.PUT, None, 0, is_early=False)
-        return address in self._inherited or not self.may_give(address, path, stand_in)
+        return address in self._inherited or not self._may_give(address, path, stand_in)
 
 
 def _is_same(one: Part, other: Part | None) -> bool:
     if other is None or one.action is not other.action:
         return False
-    return one.action is Action.COPY or (one.value is other.value and one[2:] == other[2:])
+    return one.value is other.value and one[2:] == other[2:]
 
 
-def _copies(parts: Parts) -> set[Path]:
-    return {path for path, part in parts.items() if part.action is Action.COPY}
+def _replaces(parts: Parts) -> bool:
+    return () in parts and parts[()].action is not Action.REFILL
+
+
+def _copies(parts: Parts) -> dict[Path, int]:
+    return {path: part.identity for path, part in parts.items() if part.action is Action.COPY}
+
+
+def _as_imported(address: Address, path: Path) -> Any:
+    """Modules that import each other may give an object another home here than in the caller."""
+    baseline = history.baseline(address[0])
+    outline = history.at_home(baseline.outlines.get(address[1], Missing) if baseline else Missing)
+    for step in path:
+        outline = history.at_home(outlines.outline_at(outline, (step,)))
+    return outline
 
 
 def _outline(address: Address, path: Path) -> Any:
@@ -239,6 +302,14 @@ def _put(address: Address, path: Path, value: Any) -> None:
     if value is not outlines.value_at(address, path):
         holder = outlines.value_at(address, path[:-1]) if path else sys.modules[address[0]]
         outlines.put(holder, path[-1] if path else address[1], value)
+
+
+def _carry_over(address: Address, path: Path, new: Any) -> None:
+    """A dict that replaces the import's gets the items that the worker has changed in that."""
+    own = comparing.changes(_as_imported(address, path), _outline(address, path))
+    for step in {step for each in own for step in each.path[:1]}:
+        if type(step) is tuple:
+            outlines.put(new, step, outlines.value_at(address, (*path, step)))
 
 
 def _copy(value: Any) -> Any:

@@ -10,13 +10,19 @@ have a digest. Any other object is known by its identity alone.
 
 import sys
 import weakref
-from collections import deque
+from collections import ChainMap, UserDict, UserList, defaultdict, deque
 from collections.abc import Callable
 from contextlib import suppress
 from enum import Enum
 from functools import lru_cache
 from itertools import chain
-from types import BuiltinFunctionType, FunctionType, MemberDescriptorType, ModuleType
+from types import (
+    BuiltinFunctionType,
+    FunctionType,
+    MappingProxyType,
+    MemberDescriptorType,
+    ModuleType,
+)
 from typing import Any, NamedTuple, TypeAlias
 
 from callq.shipping.importable import Address, Missing, globals_of, is_own
@@ -33,6 +39,7 @@ MOST_ITEMS, MOST_IN_ALL = 1000, 10_000
 _DEEPEST = 20
 
 CONTAINERS = dict, list, tuple, set, frozenset, deque
+WRAPPERS = UserDict, UserList, ChainMap  # containers that keep their items in an attribute
 _NAMESPACES = {("types", "SimpleNamespace"), ("argparse", "Namespace")}
 _ARRAYS = {("builtins", "bytearray"), ("array", "array"), ("numpy", "ndarray")}
 _ARRAYS |= {(home, name) for home in ("pandas", "polars") for name in ("DataFrame", "Series")}
@@ -75,7 +82,8 @@ class Outliner:
         known: Those that are known by identity.
         held: The functions, classes and modules in it, by id.
         methods: Those that are a class's attributes instead, each with its name.
-        elsewhere: The homes of the objects in it that were not split here.
+        borrowed: The homes of the objects in it that were not split here.
+        elsewhere: The globals that those homes are in.
     """
 
     def __init__(self, address: Address, homes: Homes, digest: Callable[[Any], Any]) -> None:
@@ -86,7 +94,12 @@ class Outliner:
         self.held: dict[int, Any] = {}
         self.methods: list[tuple[str, Any]] = []
         self.elsewhere: set[Address] = set()
+        self.borrowed: Homes = {}
         self._room: int | None = None  # for the items of the outermost container
+
+    @property
+    def places(self) -> set[Address]:
+        return {self._address, *self.elsewhere}
 
     def outline(self, value: Any, path: Path = ()) -> Any:
         kind = type(value)
@@ -103,6 +116,7 @@ class Outliner:
             return value
         if home and is_elsewhere:
             self.elsewhere.add(home[0])
+            self.borrowed[id(value)] = home
             return self._known(value)
         if form is Form.IDENTITY or id(value) in self.opened:
             return self._known(value)
@@ -148,7 +162,7 @@ class Outliner:
 
     def _known(self, value: Any) -> Outline:
         self.known.append(value)
-        code = value if callable(value) else type(value)
+        code = value if callable(value) or type(value) is MappingProxyType else type(value)
         self.held[id(code)] = code
         try:
             reference = weakref.ref(value)
@@ -185,7 +199,7 @@ def form_of_class(kind: type) -> Form | None:
     key = str(kind.__module__).partition(".")[0], kind.__name__
     if key in _ARRAYS:
         return Form.DIGEST
-    if issubclass(kind, CONTAINERS) or key in _NAMESPACES:
+    if issubclass(kind, CONTAINERS) or kind in WRAPPERS or key in _NAMESPACES:
         return Form.PARTS
     is_users = kind.__module__ == "__main__" or is_own(globals_of(kind.__module__).get("__file__"))
     if not is_users or any(map(_is_native, kind.__mro__[:-1])):
@@ -268,6 +282,7 @@ def parts_of(value: Any) -> tuple[Form, dict[Step, Any]]:
     elif issubclass(kind, CONTAINERS):
         base: Any = next(each for each in CONTAINERS if issubclass(kind, each))
         form, parts = Form.ITEMS, dict(enumerate(list(base.__iter__(value))))
+        parts |= {"maxlen": deque.maxlen.__get__(value)} if base is deque else {}
     if kind.__dictoffset__:
         parts |= own_dict(value).copy()
     for name, slot in _slots(kind).items():
@@ -298,7 +313,7 @@ def _is_a_key(key: Any) -> bool:
 
 @lru_cache(maxsize=1 << 12)
 def _slots(kind: type) -> dict[str, Any]:
-    bases = (base for base in kind.__mro__ if "__slots__" in vars(base))
+    bases = (base for base in kind.__mro__ if "__slots__" in vars(base) or base is defaultdict)
     found = ((name, x) for base in bases for name, x in vars(base).items())
     return {name: x for name, x in found if type(x) is MemberDescriptorType}
 

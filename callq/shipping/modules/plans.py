@@ -100,6 +100,10 @@ class Planner:
         plan = self._plans.get(roots)
         return plan is not None and plan.is_empty and plan.holds()
 
+    def versions(self) -> object:
+        """All that a reach rests on, besides its places."""
+        return history.version, self.lasting, history.shared.intersection(self.changed)
+
     def keep(self, roots: Iterable[Root]) -> None:
         if new := [each for each in roots if each not in self.lasting]:
             self.lasting, self.version = (*self.lasting, *new), self.version + 1
@@ -119,7 +123,7 @@ class _CallReach(Reach):
 
     def __init__(self, planner: Planner) -> None:
         super().__init__(planner.place)
-        self._planner, self._versions = planner, (history.version, planner.lasting)
+        self._planner, self._versions = planner, planner.versions()
         self.roots: tuple[Root, ...] = ()
         self.own_words: set[str] = set()  # without those that only lasting code has
         self._edges: list[set[Any]] = []
@@ -131,9 +135,21 @@ class _CallReach(Reach):
         self._add_roots(self, roots)
         self.own_words |= self.words - before
         self._add_roots(self, self._planner.lasting if roots else ())
+        self._add_aliases()
         self.sizes = list(map(len, self.modules.values()))
         self._edges += (place.edges() for place in list(self.places.values())[len(self._edges) :])
         return self
+
+    def _add_aliases(self) -> None:
+        """A worker may have been given a part of a reached object through another global."""
+
+        def first_id(address: Address) -> int:
+            baseline = self._planner.baseline(address[0])
+            return outlines.identity(baseline and baseline.outlines.get(address[1]))
+
+        if sent := history.shared.intersection(self._planner.changed) - self.places.keys():
+            reached = set(map(first_id, history.shared.intersection(self.places)))
+            self.add((), [each for each in sorted(sent) if first_id(each) in reached])
 
     @staticmethod
     def _add_roots(reach: Reach, roots: Iterable[Root]) -> None:
@@ -143,7 +159,7 @@ class _CallReach(Reach):
 
     def still_fits(self) -> bool:
         """Reads its places again. False if they now lead somewhere else."""
-        if self._versions != (history.version, self._planner.lasting):
+        if self._versions != self._planner.versions():
             return False
         for place, edges in zip(self.places.values(), self._edges, strict=True):
             place.refresh()
@@ -168,9 +184,8 @@ class _CallReach(Reach):
     def at_import(self) -> Reach:
         """What importing its modules reaches, for those whose import may depend on another."""
         reach, done, first = Reach(self._planner.place), set[str](), history.first_event
-        while first is not None and (
-            due := {*self.modules, *self.imported, *reach.imported} - done
-        ):
+        loaded = {*self.modules, *self.imported, *self.registrars}
+        while first is not None and (due := (loaded | reach.imported | self.editors(reach)) - done):
             done |= due
             reach.imported.update(name.rpartition(".")[0] for name in due if "." in name)
             for each in filter(None, map(self._planner.baseline, sorted(due))):
@@ -178,6 +193,11 @@ class _CallReach(Reach):
                     reach.add([Body(each.code, each.values, is_import=True)])
         reach.imported |= done
         return reach
+
+    def editors(self, at_import: Reach) -> set[str]:
+        """The modules whose imports have changed what is reached."""
+        places = *self.places.values(), *at_import.places.values()
+        return {name for x in places for name in x.baseline.editors.get(x.name, ())}
 
     @cached_property
     def named_at_import(self) -> Reach:
@@ -267,10 +287,15 @@ class Plan:
         ]
 
         @cache
-        def is_reached(address: Address, path: outlines.Path, action: Action) -> bool:
-            place, change = reach.places.get(address), Change(path, action, None)
-            return place is not None and not _is_held_back(
-                place, change, self.reach.named_at_import
+        def markers(address: Address, path: outlines.Path, action: Action) -> list[Body]:
+            change = Change(path, action, None)
+            return list(marks.markers(reach.places[address], change, self.reach.named_at_import))
+
+        def is_reached(planned: Planned, importer: Baseline) -> bool:
+            """What another module's top level stores to is no concern of this import."""
+            return planned.address in reach.places and all(
+                each.is_import and _order_of(each) != importer.order
+                for each in markers(planned.address, *planned.change[:2])
             )
 
         for name in sorted(reach.imported | self.reach.imported):
@@ -278,14 +303,13 @@ class Plan:
                 continue
             found = [Planned(key, x) for key, changes in baseline.seen.items() for x in changes]
             found += early if not baseline.is_late else []
-            found = [_as_seen(x, name) for x in found if is_reached(x.address, *x.change[:2])]
+            found = [_as_seen(x, name) for x in found if is_reached(x, baseline)]
             if found or (self._planner.changed and name in self.reach.imported):
                 yield name, found
 
     def _imports(self) -> list[tuple[str, bool]]:
         """In the caller's order, since a module imported before an edit did not see that edit."""
-        places = *self.reach.places.values(), *self.reach.at_import.places.values()
-        editors = {name for x in places for name in x.baseline.editors.get(x.name, ())}
+        editors = self.reach.editors(self.reach.at_import)
         needed = editors | self.reach.registrars
         found = filter(
             None, map(history.baseline, {*needed, *(self.reach.modules if editors else ())})
@@ -308,15 +332,22 @@ class Plan:
         return baseline is not None and is_named and word not in baseline.stores[bool(path)]
 
 
+def _order_of(body: Body) -> int | None:
+    baseline = history.baseline(str(body.values.get("__name__")))
+    return baseline.order if baseline else None
+
+
 def _as_seen(planned: Planned, importer: str) -> Planned:
-    (path, _, outline), address = planned.change, planned.address
-    now = outlines.Outliner(address, history.homes, outlines.by_size)
-    is_gone = comparing.differ(outline, now.outline(outlines.value_at(address, path), path))
+    (path, action, outline), address = planned.change, planned.address
+    outliner = outlines.Outliner(address, history.homes, outlines.by_size)
+    now = outliner.outline(outlines.value_at(address, path), path)
+    is_gone = outlines.identity(outline) != outlines.identity(now) or comparing.differ(outline, now)
+    is_gone |= action is Action.COPY  # the same object may go whole by now
     return planned._replace(importer=importer) if is_gone else planned
 
 
 def _is_held_back(place: Place, change: Change, named: Reach) -> bool:
-    if is_marked := marks.is_marked(place, change, named):
+    if is_marked := any(marks.markers(place, change, named)):
         _log.debug(
             "%s stays each worker's own, since the task stores to it",
             title(place.address, change.path),

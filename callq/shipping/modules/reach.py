@@ -6,18 +6,19 @@ functions, classes and objects that the value holds. Reaching too much only send
 """
 
 import copy
+import gc
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from enum import Enum
 from functools import cache, cached_property, lru_cache, partial, singledispatchmethod
 from inspect import getattr_static
-from types import CodeType, FunctionType, MethodType, ModuleType
+from types import CodeType, FunctionType, MappingProxyType, MethodType, ModuleType
 from typing import Any, NamedTuple, Self
 
 from callq.shipping import importable
 from callq.shipping.importable import Address, Missing, globals_of, is_own
 from callq.shipping.modules import baselines, bytecode, comparing, outlines
-from callq.shipping.modules.baselines import Baseline, history
+from callq.shipping.modules.baselines import Baseline, history, overlap
 from callq.shipping.modules.comparing import Action, Change
 from callq.shipping.modules.outlines import Outline, Outliner
 from callq.shipping.modules.watch import Watch
@@ -27,7 +28,7 @@ from callq.shipping.objects.functions import cell_values
 from callq.wire.messages import SCALARS
 
 _MODULES = ModuleType, lazy.Placeholder
-# The functions in each of the standard library's wrappers.
+# What is inside each of the standard library's wrappers.
 _WRAPPED: dict[type, Callable[[Any], Iterable[Any]]] = {
     classmethod: lambda each: [each.__func__],
     staticmethod: lambda each: [each.__func__],
@@ -36,6 +37,7 @@ _WRAPPED: dict[type, Callable[[Any], Iterable[Any]]] = {
     singledispatchmethod: lambda each: [each.dispatcher],
     MethodType: lambda each: [each.__func__, each.__self__],
     partial: lambda each: [each.func, each.args, each.keywords],
+    MappingProxyType: gc.get_referents,
 }
 
 
@@ -77,7 +79,8 @@ class Place:
 
     def refresh(self) -> None:
         value = self._value()
-        if not (self.watch.holds([value]) if self.watch else value is self.outline):
+        is_same = self.watch.holds([value]) if self.watch else value is self.outline
+        if not is_same or (self.watch and self._home != outlines.home_of(value, history.homes)):
             self._read()
         elif self.version != history.version:
             self._compare(self.outline)
@@ -98,6 +101,7 @@ class Place:
                 contents.digested, contents.known = [], []
         self._compare(outline)
         self.outline, self.contents, self.watch = outline, contents, watch
+        self._home = watch and outlines.home_of(value, history.homes)
 
     def _outliner(self, known: dict[int, tuple[Any, Any]]) -> Outliner:
         def digest(value: Any) -> Any:
@@ -114,7 +118,17 @@ class Place:
         baseline = self.baseline
         old, changes, early = baseline.outlines.get(self.name, Missing), [], []
         if old is not now and baseline.has_place(self.name, self._value()):
-            changes = [x for x in comparing.changes(old, now) if not _is_a_librarys(x, old)]
+            # The global that the object came from may have been given another since.
+            is_split = type(now) is Outline and now.form is not outlines.Form.IDENTITY
+            if is_split and outlines.identity(old) == now.id:
+                old = history.at_home(old)
+                old = Missing if old.form is outlines.Form.IDENTITY else old  # it had been assigned
+            found = comparing.changes(old, now, exact=self.address in history.shared)
+            changes = history.whole_if_taken([x for x in found if not _is_a_librarys(x, old)])
+        for path, action, _ in baseline.at_start.get(self.address, ()):
+            # The workers made this change themselves, so they must be told that it is undone.
+            if action is not Action.COPY and not any(overlap(path, x.path) for x in changes):
+                changes.append(Change(path, action, outlines.outline_at(now, path)))
         if baseline.is_late and not callable(old):
             early = list(_early_changes(baseline.as_literal(self.name), old))
         self.changes, self.early, self.version = changes, early, history.version
@@ -300,7 +314,8 @@ class Reach:
 
     def _visit_code(self, body: Body) -> None:
         self.bodies[id(body.code)] = body
-        names, imports = names_in(body.code, body.is_import, body.values.get("__package__") or "")
+        package = body.values.get("__package__") or ""
+        names, imports, texts = names_in(body.code, body.is_import, package)
         self.name(names)
         has_modules = self._enter_named(body.values, names)
         if not ANY_GLOBAL.isdisjoint(names):
@@ -315,6 +330,8 @@ class Reach:
                 self._enter_all(vars(module) if "*" in taken else {})
                 bound += filter(_is_users, map(vars(module).get, taken))
         bound += (sys.modules[x] for x in self.imported & names if (x, ()) in imports)
+        # As `import_module` and `sys.modules` take one.
+        bound += filter(_is_users, map(sys.modules.get, texts))
         for module in bound:
             self._enter_named(vars(module), names)
         is_loaded = "__name__" in body.values
@@ -369,8 +386,8 @@ def _is_users(module: Any) -> bool:
 @lru_cache(maxsize=1 << 15)
 def names_in(
     code: CodeType, is_import: bool = False, package: str = ""
-) -> tuple[frozenset[str], list[tuple[str, tuple[str, ...]]]]:
-    """The globals and attributes that it names, in its queries too, and what it imports."""
+) -> tuple[frozenset[str], list[tuple[str, tuple[str, ...]]], list[str]]:
+    """The globals and attributes that it names, what it imports, and its texts as module names."""
     pieces = list(bytecode.run_at_import(code) if is_import else nested(code))
     names = {name for each in pieces for name in each.co_names}
     if is_import:  # to define a function is not to use it
@@ -380,7 +397,8 @@ def names_in(
     names.update(*strings.names_in(texts))
     importers = filter(bytecode.has_imports, pieces)
     imports = (found for each in importers for found in baselines.imports_of(each, package))
-    return frozenset(names), list(dict.fromkeys(imports))
+    absolute = [package + text if text.startswith(".") else text for text in texts]
+    return frozenset(names), list(dict.fromkeys(imports)), absolute
 
 
 def _used_whole(body: Body, bound: list[ModuleType]) -> Iterator[ModuleType]:
@@ -388,7 +406,7 @@ def _used_whole(body: Body, bound: list[ModuleType]) -> Iterator[ModuleType]:
     pieces = bytecode.run_at_import(body.code) if body.is_import else nested(body.code)
     found = [bytecode.uses(each) for each in pieces]
     variables = set().union(*(each.imported_as for each in found))
-    for name, is_global, steps, _ in (chain for each in found for chain in each.chains):
+    for name, is_global, steps, *_ in (chain for each in found for chain in each.chains):
         starts: list[Any] = (
             [body.values.get(name)] if is_global else bound if name in variables else []
         )

@@ -91,10 +91,12 @@ class Watch:
                 if key in split and outlines.is_a(value, outlines.CONTAINERS):
                     sized.append(at)
                     keyed += [at] * (outlines.is_a(value, dict) and {*map(type, value)} == {str})
-                if (attributes := _dict_of(value)) is not None:
+                # A dict may hold its own attributes, or those of several objects.
+                if (attributes := _dict_of(value)) is not None and id(attributes) not in data:
                     unopened.add(id(attributes))
                     data.add(id(attributes))
             found.held = len(level) - len(known) - len(opened)
+            known += opened if len(watch._levels) == 1 else ()  # a global may get an equal object
             for question, (positions, answers) in zip(_QUESTIONS, found.asked, strict=True):
                 answers += question(map(level.__getitem__, positions)) if positions else ()
             level = found.parts(level)

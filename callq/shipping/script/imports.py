@@ -96,17 +96,20 @@ class Part(Variable):
         self.planned, self._rebuilt = planned, Missing
         self._checked = 0  # the serial of the last `submit` that took its pickle
         self._is_behind = False
+        # What it holds of other globals' parts, with their outlines. Its own outline skips those.
+        self._copied: dict[int, tuple[Any, Any]] = {}
 
     def follow(self, planned: Planned) -> None:
         old, new = self.planned.change, planned.change
         differs = new is not old and (
             old.action != new.action or not _is_same(old.outline, new.outline)
         )
+        differs |= any(comparing.differ(was, _in_full(x)) for x, was in self._copied.values())
         # Another thread may edit it during a `submit`, which keeps the pickle that it has taken.
         self._is_behind = differs and self._checked == self._script.checks.serial
         if differs and not self._is_behind:
             self._script.note_change()
-            self.sent, self.withheld, self._rebuilt = None, None, Missing
+            self.sent, self.withheld, self._rebuilt, self._copied = None, None, Missing, {}
         self.planned = self.planned if self._is_behind else planned
 
     def value(self) -> Any:
@@ -138,6 +141,8 @@ class Part(Variable):
                 wanted.setdefault(self._script.import_node(home[0]), []).append(each)
             elif lender := self._script.holders.find(id(each)):
                 wanted.setdefault(lender, []).append(each)
+            elif home and home[1]:
+                self._copied[id(each)] = each, _in_full(each)
         loans = (Loan.of(*item) for item in wanted.items())
         return [
             x for x in loans if x.objects and not (type(x.lender) is Import and x.lender.is_lacking)
@@ -175,7 +180,14 @@ class _PartPickler(GlobalPickler):
         return self._define(obj)
 
 
+def _in_full(value: Any) -> Any:
+    return outlines.Outliner(("", ""), {}, outlines.by_size).outline(value)
+
+
 def _is_same(old: Any, new: Any) -> bool:
+    """An object that has got a home, or has lost it, is pickled in another way."""
+    if type(old) is type(new) is outlines.Outline and old.form is not new.form:
+        return False
     return outlines.identity(old) == outlines.identity(new) and not comparing.differ(old, new)
 
 

@@ -115,9 +115,17 @@ class Update:
         for module, listed in self._plan.seen.items():
             if module not in sys.modules:
                 merger.seen[module] = self._view(listed)
+        if any(module not in sys.modules for module, _ in self._plan.imports):
+            merger.hide(self._plan.changes)  # or old parts would come back after each import
         for module, is_needed in self._plan.imports:
-            with nullcontext() if is_needed else suppress(Exception):
+            try:
                 import_module(module)
+            except Exception as error:
+                if is_needed:
+                    raise SerializationError(
+                        f"a worker must import {module!r}, since that changed another of your "
+                        f"modules, but the import raised {error!r}; make the change in a function"
+                    ) from error
         for address in self._plan.changes:
             self._give(address)
 
@@ -133,7 +141,7 @@ class Update:
             address, path = (slot[0], slot[1][0]), slot[1][1]
             part = Part(Action(action), None, identity, is_early)
             # The worker's own part needs no value, which may be large or fail to load.
-            if slot[1][2] or len(listed) > 1 or self._receiver.merger.may_give(address, path, part):
+            if slot[1][2] or len(listed) > 1 or self._receiver.merger.may_need(address, path, part):
                 view.setdefault(address, {})[path] = part._replace(value=self._load(slot)[-1])
         return view
 

@@ -6,7 +6,8 @@ What `env=` gave the worker, and what it has changed itself, stays.
 import os
 import sys
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from callq.shipping.settings import declared, worker_options
@@ -41,6 +42,19 @@ class Follower:
             self.follow(None, None, {}, {})
         if baseline.umask not in (None, self._mask):
             self._set_umask(baseline.umask or 0)
+
+    @contextmanager
+    def undoing_changes(self) -> Iterator[None]:
+        """For code that the caller has run too, whose effects this worker has from the caller."""
+        variables = dict(os.environ) if self._baseline else None
+        with self.declared.undoing_changes():
+            try:
+                yield
+            finally:
+                if variables is not None and variables != os.environ:
+                    for name in os.environ.keys() - variables.keys():
+                        del os.environ[name]
+                    os.environ.update(variables)
 
     def _set_umask(self, mask: int) -> None:
         if (found := os.umask(mask)) == self._mask:
