@@ -52,10 +52,11 @@ class Claim:
         """After `end` has returned a task: whether it was sent. If not, it never will be."""
         results, claim = self._results, self._taken[None]
         if len(results) < self.steps and claim is not None:
+            due = self.steps
             try:
                 results.extend(claim[1])
             except OSError:
-                return False
-            while len(results) < self.steps and not self._has_left:  # the caller is inside a write
+                due -= 1  # an earlier write must land first, or the task would seem to have started
+            while len(results) < due and not self._has_left:  # the caller is inside a write
                 sleep(0)
         return len(results) == self.steps
