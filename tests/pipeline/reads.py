@@ -13,6 +13,9 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 ROOT, NAME = Path(__file__).parent, "a"
 def load(path): return pl.read_parquet(path)
+def in_database(read):  # Left to the collector, it would be closed during some other target.
+    try: return read(db := sqlite3.connect("d/a.db"))
+    finally: db.close()
 def gathered():
     paths = ["fixed.csv"]
     paths.extend(glob.glob("d/*.csv"))
@@ -33,8 +36,8 @@ READS = {
     "helper": "load(os.path.join('d', NAME + '.parquet'))['x'][0]",
     "pattern": "pl.read_csv('d/*.csv')['x'][0]",
     "duckdb": "duckdb.sql(\"select x from 'd/a.parquet'\").fetchall()[0][0]",
-    "sqlite": "sqlite3.connect('d/a.db').execute('select x from t').fetchone()[0]",
-    "sql": "int(pd.read_sql('select x from t', sqlite3.connect('d/a.db')).x[0])",
+    "sqlite": "in_database(lambda db: db.execute('select x from t').fetchone()[0])",
+    "sql": "in_database(lambda db: int(pd.read_sql('select x from t', db).x[0]))",
     "cat": "int(output('cat', 'd/a.csv').split()[1])",
     "copied": "int(open(shutil.copy2('d/a.csv', tempfile.mkdtemp(dir='.'))).read().split()[1])",
     "touched": "open('d/a.csv', 'a').close() or int(open('d/a.csv').read().split()[1])",
