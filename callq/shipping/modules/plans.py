@@ -129,8 +129,7 @@ class _CallReach(Reach):
         self._edges: list[set[Any]] = []
 
     def extended(self, roots: tuple[Root, ...]) -> Self:
-        for name in ("named", "at_import", "named_at_import"):  # these were of fewer roots
-            vars(self).pop(name, None)
+        self._forget_derived()
         before, self.roots = set(self.words), roots
         self._add_roots(self, roots)
         self.own_words |= self.words - before
@@ -141,7 +140,10 @@ class _CallReach(Reach):
         return self
 
     def _add_aliases(self) -> None:
-        """A worker may have been given a part of a reached object through another global."""
+        """A worker may have been given a part of a reached object through another global.
+
+        And an import that takes an assigned object must take the one that later edits go to.
+        """
 
         def first_id(address: Address) -> int:
             baseline = self._planner.baseline(address[0])
@@ -149,7 +151,14 @@ class _CallReach(Reach):
 
         if sent := history.shared.intersection(self._planner.changed) - self.places.keys():
             reached = set(map(first_id, history.shared.intersection(self.places)))
-            self.add((), [each for each in sorted(sent) if first_id(each) in reached])
+            sent = {x for x in sent if first_id(x) in reached or x in self.at_import.places}
+            self.add((), sorted(sent))
+            self._forget_derived()
+
+    def _forget_derived(self) -> None:
+        """These were of fewer places."""
+        for name in ("named", "at_import", "named_at_import"):
+            vars(self).pop(name, None)
 
     @staticmethod
     def _add_roots(reach: Reach, roots: Iterable[Root]) -> None:
