@@ -66,7 +66,7 @@ class Baseline:
         self.is_repeatable = True
         self.outlines, outliners = self._read(outlines.digest_of, homes)
         self.borrowed = {key: home for each in outliners for key, home in each.borrowed.items()}
-        self.sharing = {x for each in outliners if each.elsewhere for x in each.places}
+        self.sharing = {x for o in outliners if o.borrowed for x in (o.address, *o.elsewhere)}
         self._watch: Watch | None = None  # for as long as `_changes` are the latest
         self._changes: Changes = {}
 
@@ -79,7 +79,7 @@ class Baseline:
             if type(value) not in _OWN_OUTLINES and not self._is_anothers_class(value):
                 outliners.append(outliner := Outliner((self.name, name), homes, digest))
                 found[name] = outliner.outline(value)
-                if type(found[name]) is Outline and not outliner.elsewhere:
+                if type(found[name]) is Outline and not outliner.borrowed:
                     homes[id(value)] = (self.name, name), ()
                 for key, path in outliner.opened.items():
                     homes[key] = (self.name, name), path

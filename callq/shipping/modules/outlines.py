@@ -83,23 +83,22 @@ class Outliner:
         held: The functions, classes and modules in it, by id.
         methods: Those that are a class's attributes instead, each with its name.
         borrowed: The homes of the objects in it that were not split here.
-        elsewhere: The globals that those homes are in.
     """
 
     def __init__(self, address: Address, homes: Homes, digest: Callable[[Any], Any]) -> None:
-        self._address, self._homes, self._digest = address, homes, digest
+        self.address, self._homes, self._digest = address, homes, digest
         self.opened: dict[int, Path] = {}
         self.digested: list[Any] = []
         self.known: list[Any] = []
         self.held: dict[int, Any] = {}
         self.methods: list[tuple[str, Any]] = []
-        self.elsewhere: set[Address] = set()
         self.borrowed: Homes = {}
         self._room: int | None = None  # for the items of the outermost container
 
     @property
-    def places(self) -> set[Address]:
-        return {self._address, *self.elsewhere}
+    def elsewhere(self) -> set[Address]:
+        """The globals that it has borrowed from."""
+        return {address for address, _ in self.borrowed.values()}
 
     def outline(self, value: Any, path: Path = ()) -> Any:
         kind = type(value)
@@ -108,14 +107,13 @@ class Outliner:
         form = _form(kind, value)
         # Equal tuples in different places may be one object by chance.
         home = None if kind in (tuple, frozenset) else home_of(value, self._homes)
-        is_elsewhere = home is not None and home != (self._address, path)
+        is_elsewhere = home is not None and home != (self.address, path)
         if form is None:
             if issubclass(kind, type) and not is_elsewhere and self._is_ours(value, path):
                 return self._split(value, path)
             self.held[id(value)] = value
             return value
         if home and is_elsewhere:
-            self.elsewhere.add(home[0])
             self.borrowed[id(value)] = home
             return self._known(value)
         if form is Form.IDENTITY or id(value) in self.opened:
@@ -136,7 +134,7 @@ class Outliner:
     def _is_ours(self, cls: Any, path: Path) -> bool:
         """Whether the module defines this class, at its top or inside another class."""
         is_in_place = not path or cls.__qualname__.split(".")[1:] == list(path)
-        return is_in_place and cls.__module__ == self._address[0] and not issubclass(cls, Enum)
+        return is_in_place and cls.__module__ == self.address[0] and not issubclass(cls, Enum)
 
     def _split(self, value: Any, path: Path) -> Outline:
         form, parts = parts_of(value)
