@@ -12,7 +12,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
 from itertools import chain, count, starmap
-from operator import call, getitem, is_, itemgetter
+from operator import getitem
 from typing import Any, Self
 
 from callq.shipping.importable import Address, Missing
@@ -248,7 +248,7 @@ class Plan:
 
     def _watch_places(self, places: list[Place]) -> None:
         """A name that is not bound can only come by making its module larger."""
-        plain: dict[Baseline, list[Place]] = {}
+        self._plain: list[tuple[dict[str, Any], str, Any]] = []
         self._data: list[tuple[dict[str, Any], str]] = []
         self._watch = Watch()
         for place in places:
@@ -256,13 +256,8 @@ class Plan:
                 self._data.append((place.baseline.values, place.name))
                 self._watch.extend(place.watch)
             elif place.outline is not Missing:
-                plain.setdefault(place.baseline, []).append(place)
-        # With a single name, an `itemgetter` would give no tuple.
-        groups = [each * 2 if len(each) == 1 else each for each in plain.values()]
-        self._holders = [each.values for each in plain]
-        self._getters = [itemgetter(*(place.name for place in each)) for each in groups]
-        self._plain = [place.outline for each in groups for place in each]
-        self._modules = list(self.reach.modules.values())
+                self._plain.append((place.baseline.values, place.name, place.outline))
+        self._sizes = list(zip(self.reach.modules.values(), self.reach.sizes, strict=True))
 
     def parts(self) -> Iterator[Planned]:
         return chain(*self.changes.values(), *self.seen.values())
@@ -271,12 +266,13 @@ class Plan:
         if self._history != history.version or self._version != self._planner.version:
             return False
         try:
-            plain = chain.from_iterable(map(call, self._getters, self._holders))
-            return not self._modules or (
-                all(map(is_, self._plain, plain))
-                and list(map(len, self._modules)) == self.reach.sizes
-                and (not self._data or self._watch.holds([*starmap(getitem, self._data)]))
-            )
+            for values, name, value in self._plain:
+                if values[name] is not value:
+                    return False
+            for values, size in self._sizes:
+                if len(values) != size:
+                    return False
+            return not self._data or self._watch.holds([*starmap(getitem, self._data)])
         except KeyError:
             return False
 
