@@ -13,7 +13,7 @@ import callq
 pytestmark = pytest.mark.usefixtures("tracing")
 
 HABITS = """
-import collections, os, pathlib, select, signal, subprocess, sys, threading, time
+import collections, io, os, pathlib, select, signal, socket, subprocess, sys, threading, time
 from concurrent.futures import ThreadPoolExecutor
 
 def is_traced(): return "TracerPid:\\t0" not in pathlib.Path("/proc/self/status").read_text()
@@ -69,7 +69,63 @@ def exec_in_a_thread():
     code = "import os, _thread, time; _thread.start_new_thread(os.execvp, ('cat', ['cat', 'in/0']))"
     return subprocess.check_output([sys.executable, "-c", code + "; time.sleep(100)"])
 
-for habit in timer, background, threads, job_control, signals, forks, exec_in_a_thread, is_traced:
+DATA = bytes(range(251)) * 8000
+PARTS = [DATA[:10], DATA[10:1_500_000], b"", DATA[1_500_000:]]
+
+def blocked(call, other_end, signals):
+    # The call gets each signal while it is blocked, between two steps of its other end.
+    def disturb(thread=threading.get_ident()):
+        for number in signals:
+            other_end(20_000)
+            signal.pthread_kill(thread, number)
+        other_end(len(DATA))
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(disturb)
+        return call()
+
+def written(write, ends, signals=(signal.SIGCHLD, signal.SIGWINCH, signal.SIGHUP) * 9):
+    got = bytearray()
+    with open(ends[0], "rb") as reading, socket.socket(fileno=ends[1]) if ends[2:] else open(
+        ends[1], "wb"
+    ) as writing:
+        def write_and_close():
+            with writing: return write(writing)
+        count = blocked(write_and_close, lambda size: got.extend(reading.read(size)), signals)
+    return count == len(DATA), got == DATA[:count]
+
+def sockets(): return [*(end.detach() for end in socket.socketpair()), "sockets"]
+
+def received():
+    ours, theirs = socket.socketpair()
+    with ours, theirs, open(theirs.fileno(), "wb", closefd=False) as file:
+        rest = io.BytesIO(DATA)
+        send = lambda size: (file.write(rest.read(size)), file.flush())
+        receive = lambda: ours.recv(len(DATA), socket.MSG_WAITALL)
+        return blocked(receive, send, [signal.SIGCHLD] * 30) == DATA
+
+def ignored_signals():
+    before = signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    seen = {
+        written(lambda file: os.write(file.fileno(), DATA), os.pipe()),
+        written(lambda file: os.writev(file.fileno(), PARTS), os.pipe()),
+        written(lambda end: end.send(DATA), sockets()),
+        written(lambda end: end.sendmsg(PARTS), sockets()),
+    }
+    signal.signal(signal.SIGHUP, before)
+    return seen, received()
+
+def handled_signals():
+    before = signal.signal(signal.SIGUSR1, lambda *_: None)
+    signals = signal.SIGCHLD, signal.SIGUSR1, signal.SIGCHLD
+    seen = written(lambda file: os.write(file.fileno(), DATA), os.pipe(), signals)
+    signal.signal(signal.SIGUSR1, before)
+    with subprocess.Popen(["head", "-c", "100000"], stdin=-1, stdout=-3, bufsize=0) as head:
+        return seen, 100_000 <= head.stdin.write(DATA) < len(DATA)
+
+for habit in (
+    timer, background, threads, job_control, signals, forks, exec_in_a_thread, ignored_signals,
+    handled_signals, is_traced,
+):
     pipe.target(name=f"traced {habit.__name__}")(habit)
     pipe.target(name=f"plain {habit.__name__}", trace=False)(habit)
 """
@@ -81,6 +137,8 @@ EXPECTED = {
     "signals": ((3, ["caught", "caught"]), (-15, []), (-9, []), (0, ["y"])),
     "forks": 2,
     "exec_in_a_thread": b"x\n",
+    "ignored_signals": ({(True, True)}, True),
+    "handled_signals": ((False, True), True),
 }
 
 

@@ -39,14 +39,23 @@ _MACHINES = {
 }
 _ARCHITECTURE, _SECCOMP, _MEMFD_CREATE, _OWN = _MACHINES.get(os.uname().machine, (0, 0, 0, {}))
 _NUMBERS = _OWN | _ON_BOTH
-_NAMES = {number: name for name, number in _NUMBERS.items()}
+IS_ARM = os.uname().machine == "aarch64"
+TRANSFERS = (
+    {"write": 64, "writev": 66, "sendto": 206, "recvfrom": 207, "sendmsg": 211}
+    if IS_ARM
+    else {"write": 1, "writev": 20, "sendto": 44, "recvfrom": 45, "sendmsg": 46}
+)
+"""The calls that can block halfway through their data. `transfers.py` says why that matters."""
+
+_NAMES = {number: name for name, number in (_NUMBERS | TRANSFERS).items()}
+_PIPE_BUF, WAIT_FOR_ALL = 4096, 0x100  # A pipe takes a write of that size whole.
 _IO_URING_SETUP = 425
 # libc makes `fstat` of these, with AT_EMPTY_PATH in this argument. That names no path.
 _FLAGS_ARGUMENT = {"newfstatat": 3, "statx": 2}
 _AT_EMPTY_PATH = 0x1000
 _X32 = 0x40000000  # Set in the calls of an x32 program, which has the AUDIT_ARCH of x86-64.
 
-_LOAD, _IF_EQUAL, _IF_SET, _RETURN = 0x20, 0x15, 0x45, 0x06
+_LOAD, _IF_EQUAL, _IF_ABOVE, _IF_SET, _RETURN = 0x20, 0x15, 0x25, 0x45, 0x06
 _ALLOW, _TRACE, _FAIL = 0x7FFF0000, 0x7FF00000, 0x00050000
 _SET_FILTER, _ALL_THREADS, _KEEP_SPECULATION = 1, 0x01, 0x04
 _PR_SET_NO_NEW_PRIVS, _PR_SET_PTRACER = 38, 0x59616D61
@@ -54,8 +63,10 @@ _PR_SET_NAME, _PR_GET_CHILD_SUBREAPER = 15, 37
 _CLOSE_ON_EXEC = 1
 
 _CONTINUE, _SET_OPTIONS, _SEIZE, _INTERRUPT, _LISTEN = 7, 0x4200, 0x4206, 0x4207, 0x4208
-_GET_SYSCALL_INFO = 0x420E
-_FOLLOW = 0x02 | 0x04 | 0x08 | 0x10 | 0x80  # fork, vfork, clone, exec, and the filter's stops
+_UNTIL_A_CALL, _GET_REGISTERS, _SET_REGISTERS, _GET_SYSCALL_INFO = 24, 0x4204, 0x4205, 0x420E
+# Mark the stops at calls, and stop at fork, vfork, clone, exec, and where the filter says.
+_FOLLOW = 0x01 | 0x02 | 0x04 | 0x08 | 0x10 | 0x80
+_GENERAL_REGISTERS = 1
 _KILL_ON_EXIT = 0x100000
 _SYSCALL_INFO = struct.Struct("=4xI16xQ6Q")
 
@@ -64,6 +75,9 @@ ANY_THREAD = 0x40000000
 
 EXECUTED, FILTERED, STOPPED = 4, 7, 128
 """Why a thread has stopped, in the third byte of its status. For a signal that byte is 0."""
+
+AT_A_CALL = 0x85
+"""In place of a signal's number, for a thread that is entering or leaving a call."""
 
 _libc = ctypes.CDLL(None, use_errno=True)
 
@@ -96,13 +110,20 @@ def _program() -> list[tuple[int, int, int, int]]:
     program += (_IF_SET, 0, 1, _X32), trace
     # What io_uring opens passes no filter. Its users fall back to plain calls, as in Docker.
     program += (_IF_EQUAL, 0, 1, _IO_URING_SETUP), (_RETURN, 0, 0, _FAIL | errno.ENOSYS)
-    for name, number in _NUMBERS.items():
-        body = [trace]
-        if name in _FLAGS_ARGUMENT:
-            flags = (_LOAD, 0, 0, 16 + 8 * _FLAGS_ARGUMENT[name])
-            body = [flags, (_IF_SET, 0, 1, _AT_EMPTY_PATH), allow, trace]
+    bodies = {
+        name: [_argument(at), (_IF_SET, 0, 1, _AT_EMPTY_PATH), allow, trace]
+        for name, at in _FLAGS_ARGUMENT.items()
+    }
+    bodies["write"] = [_argument(2), (_IF_ABOVE, 0, 1, _PIPE_BUF), trace, allow]
+    bodies["recvfrom"] = [_argument(3), (_IF_SET, 0, 1, WAIT_FOR_ALL), trace, allow]
+    for name, number in (_NUMBERS | TRANSFERS if IS_ARM else _NUMBERS).items():
+        body = bodies.get(name, [trace])
         program += (_IF_EQUAL, 0, len(body), number), *body
     return [*program, allow]
+
+
+def _argument(position: int) -> tuple[int, int, int, int]:
+    return _LOAD, 0, 0, 16 + 8 * position
 
 
 def allow_tracer(pid: int) -> None:
@@ -122,8 +143,8 @@ def tie(thread: int) -> None:
     _call("ptrace", _SET_OPTIONS, thread, 0, _FOLLOW | _KILL_ON_EXIT)
 
 
-def resume(thread: int, signal: int = 0) -> None:
-    _call("ptrace", _CONTINUE, thread, 0, signal)
+def resume(thread: int, signal: int, until_a_call: bool) -> None:
+    _call("ptrace", _UNTIL_A_CALL if until_a_call else _CONTINUE, thread, 0, signal)
 
 
 def leave_stopped(thread: int) -> None:
@@ -139,11 +160,27 @@ def syscall_of(thread: int) -> Syscall:
     return Syscall(thread, _NAMES.get(number) if architecture == _ARCHITECTURE else None, arguments)
 
 
+def registers(thread: int, data: bytes, write: bool) -> bytes:
+    """Read or write a stopped thread's general registers. `data` gives their size."""
+    buffer = ctypes.create_string_buffer(data, len(data))
+    vector = (ctypes.c_size_t * 2)(ctypes.addressof(buffer), len(data))
+    request = _SET_REGISTERS if write else _GET_REGISTERS
+    _call("ptrace", request, thread, _GENERAL_REGISTERS, ctypes.addressof(vector))
+    return buffer.raw[: vector[1]]
+
+
 def read_memory(pid: int, address: int, size: int) -> bytes:
     buffer = ctypes.create_string_buffer(size)
     ours = struct.pack("PN", ctypes.addressof(buffer), size)
     count = _call("process_vm_readv", pid, ours, 1, struct.pack("PN", address, size), 1, 0)
     return buffer.raw[:count]
+
+
+def status(thread: int, field: bytes, base: int = 10) -> int:
+    """A number from the kernel's account of a thread, or 0 if that cannot be read."""
+    with suppress(OSError, IndexError), open(f"/proc/{thread}/status", "rb") as file:
+        return int(file.read().partition(b"\n%s:" % field)[2].split()[0], base)
+    return 0
 
 
 def file_in_memory(name: bytes) -> int:

@@ -18,6 +18,7 @@ from typing import Any
 from callq.pipeline.observed import kernel
 from callq.pipeline.observed.access import Access
 from callq.pipeline.observed.syscalls import Decoder
+from callq.pipeline.observed.transfers import Transfers
 
 NAME = b"callq-tracer"
 IDLE, RECORDING = b"\0", b"\1"
@@ -55,7 +56,7 @@ def _try_out() -> None:
 class _Tracer:
     def __init__(self, log: int, worker: int) -> None:
         self._log, self._worker = log, worker
-        self._decoder = Decoder()
+        self._decoder, self._transfers = Decoder(), Transfers()
         self._processes: dict[int, tuple[int, ...]] = {worker: ()}  # By thread, as in an event.
 
     def attach(self) -> None:
@@ -84,20 +85,39 @@ class _Tracer:
     def _handle(self, thread: int, status: int) -> None:
         if not os.WIFSTOPPED(status):
             self._processes.pop(thread, None)
+            self._transfers.forget(thread)
             if thread == self._worker:  # It may have been killed in the middle of a task.
                 os.ftruncate(self._log, 0)
             return
         event, number = status >> 16, os.WSTOPSIG(status)
         if event == kernel.FILTERED:
-            self._record(thread, lambda: self._decoder.accesses(kernel.syscall_of(thread)))
+            with suppress(ProcessLookupError):
+                self._on_filtered(kernel.syscall_of(thread))
         elif event == kernel.EXECUTED:
-            self._processes[thread] = thread, *self._processes_of(_status(thread, b"PPid"))
+            self._processes[thread] = thread, *self._processes_of(kernel.status(thread, b"PPid"))
+            self._transfers.forget(thread)
             self._record(thread, lambda: self._decoder.program(thread))
         with suppress(ProcessLookupError):  # It was killed meanwhile.
-            if event == kernel.STOPPED and number in _STOP_SIGNALS:
-                kernel.leave_stopped(thread)
-            else:
-                kernel.resume(thread, 0 if event else number)
+            self._pass_on(thread, event, number)
+
+    def _on_filtered(self, call: kernel.Syscall) -> None:
+        if call.name in kernel.TRANSFERS:
+            self._transfers.on_begin(call)
+        else:
+            self._record(call.thread, lambda: self._decoder.accesses(call))
+
+    def _pass_on(self, thread: int, event: int, number: int) -> None:
+        transfers, is_signal = self._transfers, not event and number != kernel.AT_A_CALL
+        if is_signal:
+            transfers.on_signal(thread, number)
+        elif event == kernel.STOPPED:
+            transfers.give_up(thread)
+        elif not event:
+            transfers.on_call(thread)
+        if event == kernel.STOPPED and number in _STOP_SIGNALS:
+            kernel.leave_stopped(thread)
+        else:
+            kernel.resume(thread, number if is_signal else 0, transfers.is_finishing(thread))
 
     def _record(self, thread: int, decode: Callable[[], Iterable[Access | None]]) -> None:
         if os.pread(self._log, 1, 0) != RECORDING:
@@ -115,13 +135,6 @@ class _Tracer:
 
     def _processes_of(self, thread: int) -> tuple[int, ...]:
         if thread not in self._processes:
-            process = _status(thread, b"Tgid")
+            process = kernel.status(thread, b"Tgid")
             self._processes[thread] = self._processes.get(process, (process,))
         return self._processes[thread]
-
-
-def _status(thread: int, field: bytes) -> int:
-    """A number from the kernel's account of a thread, or 0 if that cannot be read."""
-    with suppress(OSError, IndexError), open(f"/proc/{thread}/status", "rb") as file:
-        return int(file.read().partition(b"\n%s:" % field)[2].split()[0])
-    return 0
