@@ -7,6 +7,7 @@ logs, warns or starts a task. Its replies and signals still travel, so a task ca
 
 import re
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 from callq.backend import Backend, Frame, Leaving, Lost, Message
@@ -164,6 +165,8 @@ class WorkerHandle:
             self._give_leeway()
         elif kind == messages.SOURCES:
             self.sources += content
+        elif kind == messages.SEGMENT:
+            _track_segment(*content)
         elif kind == messages.STACK:
             self.stack = content
         if kind in (messages.ITEM, messages.PROGRESS, messages.WARNING, messages.LOG):
@@ -211,6 +214,16 @@ def settings_order(client: int, settings: Any, index: int) -> bytes:
     """A worker's first order, less its limits. Its imports are None: a template makes its own."""
     call = index, 1, None, None, settings, ()
     return encode((messages.CONFIGURE, client, 0, None, None, None, None, call))
+
+
+def _track_segment(name: str, exists: bool) -> None:
+    """See `worker/segments.py`. A tracker complains if told to forget a name that it never had."""
+    from multiprocessing import resource_tracker
+
+    with suppress(OSError):  # no tracker can be started
+        resource_tracker.register(name, "shared_memory")
+        if not exists:
+            resource_tracker.unregister(name, "shared_memory")
 
 
 def _share_order(share: Share) -> Message:

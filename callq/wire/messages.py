@@ -29,6 +29,7 @@ REPLY, STARTED, DETACHED, ITEM, PROGRESS, LOG, WARNING, LEAVING, GROWN, TRACEABL
 # A task that is being stopped has been paused again, before it could tidy up.
 TIDYING = 31
 SOURCES = 32  # modules and settings that the worker has loaded
+SEGMENT = 33  # the name of some shared memory, and whether it still exists
 
 # A reply's failure for a task that has not run, and is to wait again.
 DECLINED = ("declined",)

@@ -15,7 +15,7 @@ from typing import Any
 from callq import _compat
 from callq.shipping.importable import is_own
 from callq.shipping.script.namespaces import Common, Receiver
-from callq.worker import logs, output, script
+from callq.worker import logs, output, script, segments
 from callq.worker.context import process_name
 from callq.worker.imports import when_imported
 from callq.worker.seeds import Streams
@@ -44,6 +44,8 @@ class Clients:
         self._has_started = True
         name, parent = process_name(index), settings.get("caller", ("MainProcess", os.getppid()))
         when_imported("multiprocessing", lambda _: _compat.name_process(name, index + 1, parent))
+        if "caller" in settings:
+            when_imported("multiprocessing.resource_tracker", segments.report_to_pool)
         receiver, method = self._receivers[settings["script"]], settings.get("start_method")
         if method == "spawn" and settings["main"]:
             module, file = settings["main"]

@@ -20,9 +20,7 @@ from callq.worker import chunks, reads
 from callq.worker.building import Resources
 from callq.worker.clients import Clients
 from callq.worker.control import Control, Interrupt
-from callq.worker.imports import when_imported
 from callq.worker.runner import Declined, Result, Runner
-from callq.worker.segments import leave_untracked
 
 if TYPE_CHECKING:
     from callq.worker.concurrency import Concurrency
@@ -46,8 +44,6 @@ class Worker(Runner):
         self._resources = Resources(self, self._unbind)
         self._concurrency: Concurrency | None = None
         self._sessions: dict[int, SimpleNamespace] = {}
-        if own_process:
-            when_imported("multiprocessing.resource_tracker", leave_untracked)
 
     def serve(self) -> None:
         with suppress(EOFError):

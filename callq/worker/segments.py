@@ -1,27 +1,28 @@
-"""Keeping a worker's end from removing `multiprocessing.shared_memory` that others still use.
+"""Having the pool track the `multiprocessing.shared_memory` that a local worker makes or opens.
 
 Python's resource tracker removes every segment that its processes have opened, once they have all
-ended. The standard pool's workers share the caller's tracker, but ours each start their own. So a
-worker does not track segments: the caller's tracker has those that the caller made or was sent.
+ended. The standard pool's workers share the caller's tracker, so a segment lasts as long as the
+program. Ours would each start their own, whose end would remove segments that others still use. So
+a worker reports its segments to the pool, whose process starts a tracker only if there are any.
 """
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
-_SEGMENT = "shared_memory"
+from callq.wire.messages import SEGMENT
+from callq.worker import context
 
 
-def leave_untracked(tracker: Any) -> None:
+def report_to_pool(tracker: Any) -> None:
     """`tracker` is the module `multiprocessing.resource_tracker`."""
-    track, forget = tracker.register, tracker.unregister
+    tracker.register = partial(_report, tracker.register, True)
+    tracker.unregister = partial(_report, tracker.unregister, False)
 
-    def register(name: str, kind: str) -> None:
-        if kind != _SEGMENT:
-            track(name, kind)
 
-    def unregister(name: str, kind: str) -> None:
-        # A fork's tracker is the caller's, and must hear of it. Any other complains of a new name.
-        if kind == _SEGMENT:
-            track(name, kind)
-        forget(name, kind)
-
-    tracker.register, tracker.unregister = register, unregister
+def _report(original: Callable[[str, str], None], exists: bool, name: str, kind: str) -> None:
+    reporter = context.current()._reporter
+    if kind != "shared_memory":
+        original(name, kind)
+    elif not reporter.muted:  # a task's fork has no channel, and leaves its segments to the task
+        reporter.report(SEGMENT, (name, exists))

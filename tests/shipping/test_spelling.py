@@ -126,6 +126,10 @@ STARTS = {
     "a list": "DONE = []\ndef use(): DONE or start(); DONE.append(1)",
     "a count": "S = {'n': 0}\ndef use(): S['n'] or start(); S['n'] += 1",
     "a nested item": "S = {1: {2: []}}\ndef use(): S[1][2] or start(); S[1][2].append(1)",
+    "an item of a UserDict": """
+        from collections import UserDict
+        S = UserDict(ready=False)
+        def use(): S["ready"] or start(); S["ready"] = True""",
     "an attribute": """
         class Model:
             def __init__(self): self.loaded = False

@@ -8,7 +8,7 @@ import subprocess
 import sys
 
 import pytest
-from support import ROOT, run_script, script_command
+from support import ROOT, run_script, script_command, wait_until
 
 
 def output_of(folder, *arguments):
@@ -82,6 +82,26 @@ def test_shared_memory_outlasts_a_worker_that_opened_it(tmp_path):
             segment.unlink()
     """
     assert run_script(tmp_path, source).stderr == ""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it looks in /dev/shm")
+@pytest.mark.parametrize("options", ["", "backend='loky'", "mp_context='fork'"])
+def test_shared_memory_that_a_task_forgets_lasts_as_long_as_the_program(tmp_path, options):
+    source = f"""
+        import os, callq
+        from multiprocessing import shared_memory
+
+        def make():
+            return shared_memory.SharedMemory(create=True, size=1).name
+
+        with callq.TaskQueue(1, {options}) as q:
+            path = "/dev/shm/" + q.submit(make).result()
+        assert os.path.exists(path)
+        print(path)
+    """
+    path = run_script(tmp_path, source).stdout.strip()
+    assert path.startswith("/dev/shm/")
+    wait_until(lambda: not os.path.exists(path))
 
 
 @pytest.mark.parametrize(
