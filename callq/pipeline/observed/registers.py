@@ -61,7 +61,7 @@ class Registers(tuple[int, ...]):
         """With which the thread steps back, and makes this call in the place of its last."""
         changes = dict(zip(_LAYOUT.arguments, arguments, strict=True))
         changes[_LAYOUT.number] = kernel.TRANSFERS[name]
-        changes[_LAYOUT.counter] = self[_LAYOUT.lengther] - len(_LAYOUT.instruction)
+        changes[_LAYOUT.counter] = self[_LAYOUT.counter] - len(_LAYOUT.instruction)
         return self._changed(changes)
 
     def _changed(self, changes: dict[int, int]) -> Self:
