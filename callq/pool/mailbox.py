@@ -161,7 +161,7 @@ class BackgroundMailbox(Mailbox):
         if not self.is_deferred:  # another thread was first
             return wake()
         self._asleep = True
-        if not (forks.is_imminent() and all(map(_can_wait, self._requests.copy()))):
+        if not (forks.is_imminent() and all(map(can_wait, self._requests.copy()))):
             self.open()
             self._wake, self.is_deferred, self.is_running = wake, False, True
             self.start()
@@ -204,6 +204,8 @@ class ThreadMailbox(BackgroundMailbox):
     left here, where they cost less to keep, until any other request comes to stand behind them.
     """
 
+    is_shared = False  # by several clients, which take turns
+
     def __init__(self, pool: Pool) -> None:
         super().__init__(pool.backend.wake)
         self._pool = pool
@@ -222,7 +224,7 @@ class ThreadMailbox(BackgroundMailbox):
             thread.join()
 
     def _count_due(self) -> int:
-        if self._is_urgent or len(self._receivers) != 1:  # several clients take turns
+        if self._is_urgent or self.is_shared or len(self._receivers) != 1:
             return _MOST_REQUESTS
         return min(self._pool.count_wanted(), _MOST_REQUESTS)
 
@@ -349,7 +351,7 @@ class InlineMailbox(Mailbox):
         self._drive(ticket)
 
 
-def _can_wait(request: Request) -> bool:
+def can_wait(request: Request) -> bool:
     """Whether no future and no caller awaits its outcome."""
     is_resource = type(request) is SetUp and request.task.kind == BUILD
     return is_resource or type(request) in (Join, Configure, Share, Resize)

@@ -298,20 +298,26 @@ class Pool:
         until = self._clock() + _LAUNCHING_SECONDS
         while self._unlaunched and self._clock() < until:
             identity, index, size = self._unlaunched.pop(next(iter(self._unlaunched)))
-            chosen = self._variables[index] if index < len(self._variables) else {}
-            variables = environment.for_worker(self.backend, chosen, size, self._hash_seed)
-            launch = Launch(identity, index, variables, self._output != "inherit", size)
-            if self._preload or not self.backend.local:  # `callq worker` has a --preload too
-                self._workers[identity].generation = self._generation
-                settings = settings_order(*self._settings, index)
-                launch = launch._replace(
-                    preload=self._preload, settings=settings, generation=self._generation
-                )
             try:
-                self.backend.launch(launch)
+                self._launch(identity, index, size)
             except Exception as error:
                 failures.append(self._never_launched(identity, error))
         return failures
+
+    def _launch(self, identity: int, index: int, size: int) -> None:
+        chosen = self._variables_of(index)
+        variables = environment.for_worker(self.backend, chosen, size, self._hash_seed)
+        launch = Launch(identity, index, variables, self._output != "inherit", size)
+        if self._preload or not self.backend.local:  # `callq worker` has a --preload too
+            self._workers[identity].generation = self._generation
+            settings = settings_order(*self._settings, index)
+            launch = launch._replace(
+                preload=self._preload, settings=settings, generation=self._generation
+            )
+        self.backend.launch(launch)
+
+    def _variables_of(self, index: int) -> Mapping[str, str]:
+        return self._variables[index] if index < len(self._variables) else {}
 
     def _never_launched(self, identity: int, why: object) -> Loss:
         index = self._workers.pop(identity).index

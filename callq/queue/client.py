@@ -83,11 +83,12 @@ class Client:
         """Clients with the same `script` share its globals in each worker."""
         self.id = next(ids := _new_ids())
         self.ids = ids
-        self.mailbox, self.backend, self._output = mailbox, backend, output
+        self.mailbox, self.backend, self.output = mailbox, backend, output
         self.name: str | None = None
         self.size = 1  # the pool's, as last set
         self.indices = 1  # that `worker=` may name. Inline, they all mean the one worker
         self.max_pending: int | None = None
+        self.sends_module_changes = not backend.in_process
         self.dormant = False  # the pool launches no worker until the first task
         self.closing = False  # no more may be submitted
         self.closed: notices.Closed | None = None
@@ -125,7 +126,7 @@ class Client:
     def _make_sender(self) -> None:
         shipping.load()
         publish, interpreter = partial(_publish, self.mailbox, self.id), self.interpreter
-        baselines = None if self.backend.in_process else interpreter.module_baselines
+        baselines = interpreter.module_baselines if self.sends_module_changes else None
         followed = interpreter.reloaded, interpreter.baseline, baselines
         made = shipping.calls.Sender(self.backend.local, self.ids, publish, *followed)
         made.script.start_method = interpreter.start_method
@@ -295,7 +296,7 @@ class Client:
             case Reported():
                 self._on_report(notice)
             case notices.Output(_, worker, stream, data):
-                write = reports.write_raw if self._output == "inherit" else reports.write
+                write = reports.write_raw if self.output == "inherit" else reports.write
                 self.reports.add(worker, len(data), write, stream, worker, data)
             case notices.Answer(_, id, value):
                 if answer := self._answers.get(id):
@@ -337,7 +338,7 @@ class Client:
             self.reports.add(worker, size, show, worker, content)
 
     def log(self, worker: int, content: Any) -> None:
-        reports.log(worker, content, self._output != "discard")
+        reports.log(worker, content, self.output != "discard")
 
     def _on_worker_changed(self, change: notices.WorkerChanged) -> None:
         event = observers.worker_event(change)

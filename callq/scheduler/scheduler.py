@@ -179,6 +179,10 @@ class Scheduler:
         """The set-ups that have ended and are in force, and the resources."""
         return self._stages.in_force()
 
+    def tasks_of(self, client: int) -> list[int]:
+        """The ids of its unfinished tasks."""
+        return [task.request.id for task in self._tasks.of_client(client)]
+
     def is_in_the_way(self, client: int) -> bool:
         """Whether another client's task waits, or shares a worker with one of this client's."""
         tasks = self._tasks.by_id.values()

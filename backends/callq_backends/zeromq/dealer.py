@@ -1,8 +1,10 @@
-"""A supervisor's TCP connection to its queue."""
+"""A TCP connection to a queue, from a supervisor or from a client."""
 
 import itertools
+import selectors
 import socket
 import time
+from collections.abc import Callable
 from typing import Any
 
 import zmq
@@ -65,16 +67,31 @@ class Dealer:
         return chunks
 
     def wait(self, seconds: float) -> list[bytes]:
-        zmq.select([self._socket, self._monitor.socket], [], [], seconds)
-        return self.receive()
+        """Not with `zmq.select`, which under gevent would stop every greenlet."""
+        until = time.monotonic() + seconds
+        with selectors.DefaultSelector() as selector:
+            for descriptor in self.descriptors:
+                selector.register(descriptor, selectors.EVENT_READ)
+            while not (chunks := self.receive()) and (left := until - time.monotonic()) > 0:
+                selector.select(left)
+        return chunks
 
     def close(self) -> None:
         self._monitor.close()
         self._socket.close()
 
 
-def dial(context: "zmq.Context[Any]", address: Address, key: Key, patient: bool) -> Dealer:
-    """Connect to a queue. If `patient`, wait for as long as nothing listens there."""
+def dial(
+    context: "zmq.Context[Any]",
+    address: Address,
+    key: Key,
+    patient: bool,
+    pause: Callable[[float], None] = time.sleep,
+) -> Dealer:
+    """Connect to a queue. If `patient`, wait for as long as nothing listens there.
+
+    `pause` waits between two attempts, and may raise to end them.
+    """
     rejections, obstacles = 0, LogOnce()
     for attempt in itertools.count(1):
         try:
@@ -83,7 +100,7 @@ def dial(context: "zmq.Context[Any]", address: Address, key: Key, patient: bool)
                 break
         except OSError as error:
             if not patient:
-                raise CallqError(f"cannot reach the queue at {address}: {error}") from None
+                raise CallqError(f"cannot reach the queue at {address}: {error}") from error
             rejections = 0
             if not isinstance(error, ConnectionRefusedError):  # which only means "not yet"
                 obstacles.add(f"still waiting for the queue at {address}: {error}")
@@ -92,9 +109,9 @@ def dial(context: "zmq.Context[Any]", address: Address, key: Key, patient: bool)
             if (rejections := rejections + 1) > _MOST_REJECTIONS:
                 raise CallqError(
                     f"authentication with the queue at {address} failed: wrong key. "
-                    "The queue and its workers need copies of the same key file"
+                    "Both ends need copies of the same key file"
                 ) from None
-        time.sleep(min(0.05 * (rejections or attempt), _LONGEST_PAUSE))
+        pause(min(0.05 * (rejections or attempt), _LONGEST_PAUSE))
     return Dealer(context, found, key, float(answer[0]))
 
 

@@ -15,10 +15,8 @@ from callq_backends.remote import addresses
 from callq_backends.remote.addresses import Address
 from callq_backends.zeromq import frames, wires
 from callq_backends.zeromq.keys import Key
-from callq_backends.zeromq.wires import DONT_WAIT, HANG_UP, KNOCK, OPEN, Monitor, Outbox
+from callq_backends.zeromq.wires import DONT_WAIT, HANG_UP, KNOCK, OPEN, RETRY_SECONDS
 
-# A ROUTER cannot say which peer has room again, so full ones are tried this often.
-_RETRY_SECONDS = 0.002
 _MOST_PER_CALL = 256
 
 
@@ -30,8 +28,8 @@ class Router:
     def __init__(self, address: Address, key: Key, liveness: float) -> None:
         self._liveness = liveness
         self._admitted = z85.decode(key.pair("worker")[0])
-        self._outboxes: dict[bytes, Outbox] = {}
-        self._backed_up: set[bytes] = set()
+        self._outboxes: dict[bytes, wires.Outbox] = {}
+        self.backed_up: set[bytes] = set()  # peers with bytes that ZeroMQ has no room for
         self._peers: dict[int, bytes] = {}  # by descriptor, which is all that the monitor tells
         self._departed: list[bytes] = []
         self._context = zmq.Context()
@@ -39,7 +37,7 @@ class Router:
         self._doorman = frames.socket(self._context, zmq.REP)
         self._doorman.bind("inproc://zeromq.zap.01")
         self._socket = wires.make_socket(self._context, zmq.ROUTER)
-        self._monitor = Monitor(self._socket, zmq.EVENT_DISCONNECTED)
+        self._monitor = wires.Monitor(self._socket, zmq.EVENT_DISCONNECTED)
         watched = self._doorman, self._socket, self._monitor.socket
         self.descriptors: list[int] = [each.getsockopt(zmq.FD) for each in watched]
         try:
@@ -58,7 +56,7 @@ class Router:
         return addresses.parse(socket.last_endpoint.decode())
 
     def patience(self) -> float:
-        return 0.0 if self.has_unread else _RETRY_SECONDS if self._backed_up else inf
+        return 0.0 if self.has_unread else RETRY_SECONDS if self.backed_up else inf
 
     def send(self, peer: bytes, pieces: list[Frame]) -> None:
         if outbox := self._outboxes.get(peer):
@@ -68,13 +66,13 @@ class Router:
 
     def hang_up(self, peer: bytes) -> None:
         if self._outboxes.pop(peer, None):
-            self._backed_up.discard(peer)
+            self.backed_up.discard(peer)
             self._answer(peer, HANG_UP)
             self.has_unread = True  # the send may have swallowed an edge
 
     def exchange(self) -> Iterator[tuple[bytes, bytes | None]]:
         """Send what waits, and yield each peer's chunks, then None when it has gone."""
-        for peer in list(self._backed_up):
+        for peer in list(self.backed_up):
             self._flush(peer)
         while frames.has_input(self._doorman):
             self._check_credentials()
@@ -107,7 +105,7 @@ class Router:
         elif first.bytes == OPEN:
             self._note_departures()  # of whoever had this descriptor before
             self._peers[first.get(zmq.SRCFD)] = peer
-            self._outboxes[peer] = Outbox(partial(self._send_chunk, peer))
+            self._outboxes[peer] = wires.Outbox(partial(self._send_chunk, peer))
         else:
             self._answer(peer, HANG_UP)  # it was given up for lost, and its news is stale
 
@@ -120,9 +118,9 @@ class Router:
             self._departed.append(peer)
             self.has_unread = True
         if outbox.unsent:
-            self._backed_up.add(peer)
+            self.backed_up.add(peer)
         else:
-            self._backed_up.discard(peer)
+            self.backed_up.discard(peer)
 
     def _answer(self, peer: bytes, data: bytes) -> None:
         with suppress(zmq.ZMQError):

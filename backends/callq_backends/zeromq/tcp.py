@@ -38,6 +38,7 @@ class TcpBackend(Relay):
         liveness: float,
     ) -> None:
         super().__init__(liveness)
+        self._parameters = listen, key_file, launcher, advertise, liveness
         self._launcher = Manual() if launcher is None else launcher
         if not isinstance(self._launcher, Launcher):
             raise TypeError(f"launcher must be a Launcher, such as Manual(), not {launcher!r}")
@@ -48,6 +49,10 @@ class TcpBackend(Relay):
         self._key = Key() if key_file is None else Key.load(key_file)
         self._places: dict[int, int] = {}  # by worker
         self._crowds: Counter[int] = Counter()  # how many of the queue's workers each place has
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """For a named pool's process, which reads or makes the key itself."""
+        return TcpBackend, self._parameters
 
     def open(self) -> None:
         self._project = os.getcwd(), _project_path()

@@ -21,6 +21,8 @@ KNOCK, OPEN, HANG_UP = b"knock", b"open", b""
 # Each chunk is a sign of life, so it must cross even a slow link well within the liveness limit.
 CHUNK_BYTES = 1 << 15
 MOST_CHUNKS = 128  # that ZeroMQ holds for one peer, and that one call moves
+# A ROUTER cannot say which peer has room again, so full ones are tried this often.
+RETRY_SECONDS = 0.002
 DONT_WAIT = int(zmq.DONTWAIT)
 
 
