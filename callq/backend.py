@@ -58,6 +58,13 @@ class Leaving(NamedTuple):
     identity: int
 
 
+class Recalled(NamedTuple):
+    """The answer to `recall`, unless the worker is lost first. It says what `revoke` returns."""
+
+    identity: int
+    last_started: int | None
+
+
 class Lost(NamedTuple):
     """The last event of every launch, whether or not the worker joined."""
 
@@ -67,7 +74,7 @@ class Lost(NamedTuple):
     reason: str = ""  # finishes "the worker ...", where the exit code does not say it
 
 
-Event: TypeAlias = Joined | Spoke | Printed | Leaving | Lost
+Event: TypeAlias = Joined | Spoke | Printed | Leaving | Recalled | Lost
 
 
 class Backend(ABC):
@@ -81,6 +88,7 @@ class Backend(ABC):
     can_interrupt = False  # a stop signal raises inside the running task
     can_kill = False  # workers are processes that `kill` really ends
     can_send_ahead = False  # `revoke` is implemented
+    can_recall = False  # `recall` is, so tasks can be sent ahead over a network
     can_fork = False  # `fork_caller` is implemented
     local = True  # workers see the caller's files, and start promptly
     launches = True  # False when someone else starts the workers, who may never come
@@ -116,6 +124,10 @@ class Backend(ABC):
         Returns the highest number that may have started, or None if nothing was taken back.
         """
         return None
+
+    def recall(self, identity: int) -> None:
+        """As `revoke`, for a worker that is too far away to wait for. `Recalled` must follow."""
+        raise NotImplementedError
 
     def last_started(self, identity: int, last_sent: int) -> int | None:
         """The highest number that has started, or None if all that was sent must count as such."""

@@ -4,6 +4,7 @@ import argparse
 import os
 import signal
 import sys
+import time
 from contextlib import closing
 from typing import TYPE_CHECKING
 
@@ -12,6 +13,9 @@ from callq.plugins import require_posix
 
 if TYPE_CHECKING:
     from callq_backends.remote.addresses import Address
+    from callq_backends.zeromq.keys import Key
+
+_REDIAL_SECONDS = 0.25  # time for a queue that is shutting down to stop listening
 
 
 def add_commands(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
@@ -42,6 +46,11 @@ def add_commands(commands: "argparse._SubParsersAction[argparse.ArgumentParser]"
         default=[],
         help="import it once, and fork the workers from that process; "
         "repeat this, or put commas between names",
+    )
+    add(
+        "--reconnect",
+        action="store_true",
+        help="when the queue is lost or shuts down, dial again, and start new workers",
     )
     add("--launch", help=argparse.SUPPRESS)  # the token of the launcher's command
     worker.set_defaults(run=_work)
@@ -89,20 +98,33 @@ def _work(arguments: argparse.Namespace) -> int:
     require_posix("callq worker")
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())  # until there are workers to drain
 
-    import zmq
-
-    from callq_backends.remote.supervisor import Supervisor
-    from callq_backends.zeromq.dealer import dial
     from callq_backends.zeromq.keys import Key
 
-    file, by_hand = arguments.key_file, arguments.launch is None
-    key = Key.from_stdin() if file == "-" else Key.load(file)
-    if by_hand:
+    key = Key.from_stdin() if arguments.key_file == "-" else Key.load(arguments.key_file)
+    while _serve_a_queue(arguments, key):
+        time.sleep(_REDIAL_SECONDS)
+    return 0
+
+
+def _serve_a_queue(arguments: argparse.Namespace, key: "Key") -> bool:
+    """Returns whether to dial again. Nothing of this connection or its workers is kept."""
+    import zmq
+
+    from callq_backends.remote.supervisor import QueueLost, Supervisor
+    from callq_backends.zeromq.dealer import dial
+
+    if by_hand := arguments.launch is None:
         print(f"callq: dialling the queue at {arguments.address}", file=sys.stderr)
     # A launcher's queue was listening before the launch, so if it is not now, it never will be.
     with zmq.Context() as context, closing(dial(context, arguments.address, key, by_hand)) as line:
         if by_hand:
             print("callq: connected", file=sys.stderr)
         path = [os.getcwd()] if by_hand else []
-        Supervisor(line, arguments.workers, arguments.launch, path, arguments.preload).run()
-    return 0
+        supervisor = Supervisor(line, arguments.workers, arguments.launch, path, arguments.preload)
+        try:
+            supervisor.run()
+        except QueueLost as lost:
+            if not arguments.reconnect:
+                raise
+            print(f"callq: {lost}", file=sys.stderr)
+    return arguments.reconnect and not supervisor.is_terminated

@@ -241,6 +241,8 @@ class Pool:
         match action:
             case events.Revoke(identity):
                 answers.append(events.Revoked(identity, backend.revoke(identity)))
+            case events.Recall(identity):
+                backend.recall(identity)
             case events.Probe(identity, last_sent):
                 answers.append(events.Probed(identity, backend.last_started(identity, last_sent)))
             case events.Interrupt(identity, number):

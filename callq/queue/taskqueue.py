@@ -371,6 +371,7 @@ def _policy(
         raise ValueError(f"min_workers ({minimum}) is more than max_workers ({size})")
     idle = None if idle is None else arguments.seconds("idle_timeout", idle)
     concurrency = arguments.integer("concurrency", concurrency, 1) if backend.needs_driver else 1
+    sends_ahead = (backend.can_send_ahead or backend.can_recall) and not most and concurrency == 1
     return Policy(
         size,
         minimum,
@@ -381,7 +382,8 @@ def _policy(
         # A worker that imports an app's module makes its queue too, but must not start it.
         dormant=not backend.in_process and context.is_importing(),
         concurrency=concurrency,
-        window=_MOST_SENT_AHEAD if backend.can_send_ahead and not most and concurrency == 1 else 1,
+        window=_MOST_SENT_AHEAD if sends_ahead else 1,
+        distant=backend.can_recall,
         can_interrupt=backend.can_interrupt,
         prompt=backend.local,
         launches=backend.launches,

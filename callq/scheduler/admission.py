@@ -151,6 +151,8 @@ class Admission:
             is_given_up = cause is Cause.EXPIRED and not self._policy.can_interrupt
             if task.number in task.worker.sent and not is_given_up:
                 self._dispatcher.revoke(task.worker)  # which shows whether it has started
+                if can_stop and task.worker in self._dispatcher.recalled:  # but not in time
+                    self._outcomes.stop(task)
             else:
                 self._outcomes.stop(task)
 

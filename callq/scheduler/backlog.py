@@ -7,6 +7,7 @@ another, and each client's own tasks go in the order of their places.
 import heapq
 import itertools
 from collections import deque
+from collections.abc import Container
 
 from callq.scheduler.model import WAITING, Map, Task
 
@@ -124,14 +125,19 @@ class Backlog:
         self._count_out(task, 1)
         return task
 
-    def take_ahead(self, most: int) -> list[Task]:
-        """The next tasks of one client and one priority, up to one that may not be sent ahead."""
+    def take_ahead(self, most: int, functions: Container[str] | None = None) -> list[Task]:
+        """The next tasks of one client and one priority, up to one that may not be sent ahead.
+
+        If the names of `functions` are given, only their tasks may be.
+        """
         tasks: list[Task] = []
         first = self.peek()
         own, end = self._of[first.request.client], first.place | PRIORITY_STEP - 1
-        if own.others or own.removed or self.extra_items:
+        if own.others or own.removed or self.extra_items or functions is not None:
             while len(tasks) < most and own.size:
                 if (task := own.peek()).exclusive or task.place > end:
+                    break
+                if functions is not None and task.request.name not in functions:
                     break
                 tasks.append(self._take(task, 1))
             return tasks

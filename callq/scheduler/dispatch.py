@@ -9,13 +9,18 @@ A worker whose tasks are short is also sent some ahead, so that it never waits f
 Those are revoked whenever they might be in the wrong place: another worker has fallen idle, a more
 urgent task has come, one of them is cancelled, or the worker has met a long task. The backend then
 says exactly which had started. Until it has, nothing is sent to anyone.
+
+A distant worker is sent enough to cover its link too, but only of functions that it has run and
+found short, since a lost machine fails all that it holds. Its tasks are recalled instead. The
+answer may take any time, so meanwhile that worker alone is sent nothing ahead.
 """
 
 import logging
+import math
 from collections.abc import Iterable
 
 from callq.scheduler.backlog import Backlog
-from callq.scheduler.events import Interrupt, Revoke, Send, Upkeep
+from callq.scheduler.events import Interrupt, Recall, Revoke, Send, Upkeep
 from callq.scheduler.lanes import Lane
 from callq.scheduler.matching import Matching
 from callq.scheduler.model import (
@@ -45,6 +50,11 @@ from callq.wire.requests import NO_TERMS, Batching, Submit
 
 # If a worker that was sent work ahead finishes nothing for this long, it has met a long task.
 STALL_SECONDS = 0.02
+# A worker is topped up when half of its work has gone, and the rest must outlast a slow round trip.
+# Each allowance of time for a distant worker is longer by this many.
+AHEAD_TRIPS = 4
+# A set-up waits this long for the earlier tasks that were recalled from another worker.
+RECALL_SECONDS = 0.25
 # A timeout counts from when the function starts. Its imports and arguments get this long.
 LOADING_SECONDS = 300.0
 
@@ -59,6 +69,8 @@ class Dispatcher:
         self._wary: set[Worker] = set()  # these have declined a task, and still run coroutines
         self.ahead: dict[Worker, bool] = {}  # these hold tasks sent ahead; are any of them shared?
         self.revoking: set[Worker] = set()
+        self.recalled: set[Worker] = set()  # these have yet to answer
+        self._hungry: dict[Worker, None] = {}  # these distant ones may have room for a new task
         self._lowest_ahead = NEVER  # of the priorities of those tasks
 
     def touch_all(self) -> None:
@@ -158,7 +170,9 @@ class Dispatcher:
             self._review_the_wary()
         if idle and self.ahead and not self.revoking:
             for holder, holds_shared in self.ahead.items():
-                if holds_shared and holder.stage == stage.number:
+                # What is no more than a link needs would be done before it could come back.
+                is_spare = not self._policy.distant or len(holder.sent) > 2 * holder.window
+                if holds_shared and is_spare and holder.stage == stage.number:
                     self.revoke(holder)
                     break
 
@@ -240,6 +254,7 @@ class Dispatcher:
             self.revoke(holders[0])
         elif (
             worker.concurrent
+            or any(self._timers.is_set(w, Alarm.UNANSWERED) for w in self.recalled & stage.workers)
             or worker.index in stage.lanes
             or (worker.unbuilt and self.matching.must_build_in(worker, stage))
             or any(task.last_index == worker.index for task in stage.delayed)
@@ -276,7 +291,9 @@ class Dispatcher:
 
     def assign(self, worker: Worker, task: Task) -> None:
         self._hand_over(worker, (task,))
-        worker.since = self._timers.now
+        worker.since, worker.lone_number = self._timers.now, task.number
+        if self._policy.distant:
+            self._hungry[worker] = None
         if (timeout := task.request.terms.timeout) is not None:
             self._timers.set(task, Alarm.TIMEOUT, timeout + LOADING_SECONDS)
         for member in task.members or ():
@@ -297,22 +314,31 @@ class Dispatcher:
             if 0 < len(worker.sent) * 2 <= worker.window:
                 self._top_up(worker)
         self.touched.clear()
+        while self._hungry and self._stages.last.shared.size:
+            if 0 < len((worker := self._hungry.popitem()[0]).sent) * 2 <= worker.window:
+                self._top_up(worker)
 
     def _top_up(self, worker: Worker) -> None:
         if worker.steps or worker.due or worker.draining or worker.held or worker.state != READY:
             return
         stage = self._stages[worker.stage]  # a leaving worker's may be gone
         backlog = self.matching.backlog_for(worker, stage)
+        short = worker.short if self._policy.distant else None
+        if short is not None:
+            if worker in self.recalled or worker.last.request.name not in short:
+                return
+            if not self._stages.last.shared.size:
+                self._hungry[worker] = None
         if backlog is None or worker.first.exclusive or worker.last.stopping:
             return
         room, is_shared = worker.window - len(worker.sent), backlog is stage.shared
         if is_shared:
-            room = min(room, (backlog.size + backlog.extra_items) // self._roster.size)
+            room = min(room, self._share_of(backlog.size + backlog.extra_items))
         elif backlog.peek().request.terms.pin is None:  # only some workers could take it back
             return
         if stage.lanes and (worker.outdated or len(self.matching.choices(worker, stage)) > 1):
             room = min(room, 1)  # the one after may be in another backlog
-        if tasks := backlog.take_ahead(room):
+        if tasks := backlog.take_ahead(room, short):
             stage.tidy(tasks[-1], backlog)
             lowest = self._lowest_ahead if self.ahead else NEVER
             self._lowest_ahead = min(lowest, tasks[-1].request.terms.priority)
@@ -321,6 +347,14 @@ class Dispatcher:
             self._actions.append(Send(worker.identity, tasks))
             if not self._timers.is_set(worker, Alarm.STALL):
                 self._timers.set(worker, Alarm.STALL, STALL_SECONDS)
+            if short is not None and not self._stages.last.shared.size:
+                self._hungry[worker] = None
+
+    def _share_of(self, count: int) -> int:
+        """Distant workers may never all come, and a task that is left over costs a round trip."""
+        if self._policy.distant:
+            return math.ceil(count / len(self._roster.ready))
+        return count // self._roster.size
 
     def is_well_supplied(self) -> bool:
         """Whether every worker holds enough short tasks to go unheard for a moment."""
@@ -331,9 +365,9 @@ class Dispatcher:
     # Back from the workers.
 
     def check_stall(self, worker: Worker) -> None:
-        quiet = self._timers.now - worker.since
-        if worker in self.ahead and quiet < STALL_SECONDS:
-            self._timers.set(worker, Alarm.STALL, max(STALL_SECONDS - quiet, 1e-3))
+        left = worker.since + STALL_SECONDS + AHEAD_TRIPS * worker.round_trip - self._timers.now
+        if worker in self.ahead and left > 0:
+            self._timers.set(worker, Alarm.STALL, max(left, 1e-3))
         else:
             self.revoke_ahead(worker)
 
@@ -342,11 +376,22 @@ class Dispatcher:
             self.revoke(worker)
 
     def revoke(self, worker: Worker) -> None:
-        self.ahead.pop(worker, None)
+        was_ahead = self.ahead.pop(worker, None) is not None
         worker.window = 1  # until it next finishes a task
-        if worker not in self.revoking:
+        if was_ahead and self._policy.distant:
+            self.recalled.add(worker)
+            self._actions.append(Recall(worker.identity))
+            patience = RECALL_SECONDS + AHEAD_TRIPS * worker.round_trip
+            self._timers.set(worker, Alarm.UNANSWERED, patience)
+        elif worker not in self.revoking and worker not in self.recalled:
             self.revoking.add(worker)
             self._actions.append(Revoke(worker.identity))
+
+    def end_recall(self, worker: Worker) -> None:
+        if worker in self.recalled and len(self._stages) > 1:
+            self.touch_all()  # one of them may have been waiting to pass a set-up
+        self.recalled.discard(worker)
+        self._timers.clear(worker, Alarm.UNANSWERED)
 
     def take_back(self, worker: Worker, last_started: int | None) -> None:
         self.revoking.discard(worker)
@@ -363,12 +408,17 @@ class Dispatcher:
 
     def interrupt(self, task: Task, cause: Cause) -> None:
         """Tell a running task to stop. Its worker is killed if it does not."""
+        if task.stopping is None:
+            self.send_interrupt(task)
+        task.stopping = task.stopping or cause
+
+    def send_interrupt(self, task: Task) -> None:
+        """During a recall this is left for its answer, which shows which task is running."""
         assert task.worker is not None
-        if task.stopping is None and task.worker.state != LEAVING:
+        if task.worker.state != LEAVING and task.worker not in self.recalled:
             self._actions.append(Interrupt(task.worker.identity, task.number))
             self._timers.clear(task)
             self._timers.set(task, Alarm.DEAF, self._policy.grace)
-        task.stopping = task.stopping or cause
 
     def end_early(self, task: Task, cause: Cause) -> None:
         """End a running task now, without waiting for its worker, and stop it there.
@@ -418,3 +468,4 @@ class Dispatcher:
         """It will be given nothing more."""
         self.idle.pop(worker, None)
         self.ahead.pop(worker, None)
+        self._hungry.pop(worker, None)

@@ -6,7 +6,7 @@ for the clients, and the actions here. A worker is named by its identity.
 
 from typing import NamedTuple, TypeAlias
 
-from callq.backend import Joined, Leaving
+from callq.backend import Joined, Leaving, Recalled
 from callq.scheduler.model import Task
 from callq.wire.notices import Loss, Notice, Reply
 from callq.wire.requests import PoolRequest, Question, Submit, TaskRequest
@@ -70,7 +70,7 @@ class Lent(NamedTuple):
 
 
 TaskEvent: TypeAlias = Began | Detached | Yielded | Reply
-WorkerEvent: TypeAlias = Joined | Grown | Leaving | TaskEvent | Revoked | Probed | Loss
+WorkerEvent: TypeAlias = Joined | Grown | Leaving | TaskEvent | Revoked | Recalled | Probed | Loss
 Event: TypeAlias = TaskRequest | PoolRequest | Question | WorkerEvent | Upkeep | Lent
 
 
@@ -89,6 +89,12 @@ class Send(NamedTuple):
 
 class Revoke(NamedTuple):
     """Take back what has not started, and answer before any other event."""
+
+    identity: int
+
+
+class Recall(NamedTuple):
+    """As `Revoke`, but `Recalled` comes whenever the link allows."""
 
     identity: int
 
@@ -126,4 +132,6 @@ class Kill(NamedTuple):
     wants_stack: bool = False  # find out first where its task is stuck
 
 
-Action: TypeAlias = Start | Send | Revoke | Probe | Interrupt | Allow | Stop | Kill | Notice
+Action: TypeAlias = (
+    Start | Send | Revoke | Recall | Probe | Interrupt | Allow | Stop | Kill | Notice
+)

@@ -54,6 +54,7 @@ class Policy(NamedTuple):
     grace: float = 10.0
     dormant: bool = False  # launch nobody until the first task
     window: int = 1  # the most tasks that a worker may hold
+    distant: bool = False  # taking tasks back needs an answer from across a network
     can_interrupt: bool = True
     prompt: bool = True  # a launched worker can be counted on to join soon
     launches: bool = True  # false when someone else starts the workers, who may never come
@@ -116,6 +117,13 @@ class Task:
             began = now if self.worker is None else self.worker.since
             self.waited = began - self.request.at if began > self.request.at else 0.0
         return self.waited
+
+    def count_as_started(self) -> None:
+        """It is too late to cancel it. What a chunk hands back can still be cancelled."""
+        if self.map is None:
+            self.started = True
+            if self.withdrawn is Cause.CANCELLED:
+                self.withdrawn = None
 
     def live(self) -> "list[Task]":
         """The user's unfinished tasks that this stands for."""
@@ -205,6 +213,9 @@ class Worker:
     since: float = 0.0  # when the first of `sent` began, as far as we have heard
     coroutine_seconds: float = 0.0  # how long the last of those in `concurrent` took
     window: int = 1  # how many tasks it may hold
+    lone_number: int = 0  # of the last order that did not have to wait behind another
+    round_trip: float = 0.0  # of its link, if it is distant
+    short: set[str] = field(default_factory=set)  # the functions that were short when last run here
     finished: int = 0
     draining: bool = False  # to be stopped before it takes another task
     outdated: bool = False  # to be replaced in its turn, because of a restart

@@ -3,9 +3,10 @@
 from collections.abc import Collection
 from dataclasses import replace
 
+from callq.backend import Recalled
 from callq.scheduler import events
 from callq.scheduler.builds import Builds
-from callq.scheduler.dispatch import Dispatcher
+from callq.scheduler.dispatch import AHEAD_TRIPS, Dispatcher
 from callq.scheduler.lifecycle import Lifecycle
 from callq.scheduler.model import (
     CARRIER,
@@ -98,10 +99,15 @@ class Outcomes:
         dispatcher.touched[worker] = None
         if len(worker.sent) < 2:
             dispatcher.ahead.pop(worker, None)
+        policy = self._policy
+        if policy.distant and reply.number == worker.lone_number:
+            self._time_link(worker, reply)
         if task.role is USER:
-            policy = self._policy
-            fits = reply.seconds * policy.window < AHEAD_SECONDS
-            worker.window = policy.window if fits else int(AHEAD_SECONDS / reply.seconds) or 1
+            seconds = AHEAD_SECONDS + AHEAD_TRIPS * worker.round_trip
+            fits = reply.seconds * policy.window < seconds
+            worker.window = policy.window if fits else int(seconds / reply.seconds) or 1
+            if policy.distant:
+                (worker.short.add if worker.window > 1 else worker.short.discard)(task.request.name)
             if task.stopping is None and reply.failure is None and task.map is None:
                 self._tasks.end(task, None, reply)
             else:
@@ -112,11 +118,16 @@ class Outcomes:
                 return self._finish_step(worker, task, reply)
             self._finish_batch(task, reply)
         worker.finished += reply.failure != DECLINED
-        if self._policy.concurrency == 1:  # any that was sent ahead has now begun
+        if policy.concurrency == 1:  # any that was sent ahead has now begun
             worker.since = self._timers.now
-        if worker.finished == self._policy.most_tasks:
+        if worker.finished == policy.most_tasks:
             self._rollout.wear_out(worker, "it had run max_tasks_per_child tasks")
         return None
+
+    def _time_link(self, worker: Worker, reply: Reply) -> None:
+        """Large data and a busy caller only ever add to a trip, so the estimate rises slowly."""
+        seconds = max(self._timers.now - worker.since - reply.seconds, 1e-6)
+        worker.round_trip = min(seconds, 1.25 * worker.round_trip or seconds)
 
     def _finish(self, task: Task, reply: Reply) -> None:
         if task.stopping is not None:
@@ -209,17 +220,21 @@ class Outcomes:
 
     # What had started.
 
-    def revoked(self, event: events.Revoked) -> None:
+    def revoked(self, event: events.Revoked | Recalled) -> None:
         if (worker := self._roster.workers.get(event.identity)) is None:
             return
         self._dispatcher.take_back(worker, event.last_started)
         for order in list(worker.sent.values()):  # these have started; all but the last have ended
             for task in order.live():
-                task.started |= task.map is None
+                task.count_as_started()
                 if task.withdrawn in STOPS and order is worker.last:
                     self.stop(task)
-                elif task.withdrawn is Cause.CANCELLED and task.map is None:
-                    task.withdrawn = None  # whereas what a chunk hands back is to be cancelled
+
+    def recalled(self, event: Recalled) -> None:
+        self._dispatcher.end_recall(worker := self._roster.workers[event.identity])
+        self.revoked(event)
+        if worker.sent and worker.last.stopping is not None:
+            self._dispatcher.send_interrupt(worker.last)
 
     def stop(self, task: Task) -> None:
         """It was withdrawn, and is running."""
@@ -233,6 +248,7 @@ class Outcomes:
         worker = self._roster.workers[loss.identity]
         self._lifecycle.announce(worker, loss, worker.why if worker.state == LEAVING else None)
         self._dispatcher.forget(worker)
+        self._dispatcher.end_recall(worker)
         self._roster.remove(worker, loss)
         self._stages.leave(worker)
         self._lose_sessions(worker)

@@ -14,7 +14,7 @@ from callq.wire.notices import Answer, Loss, Reply, Started, Status, WorkerStatu
 
 class Questions:
     def __init__(self, records: Records, admission: Admission, builds: Builds) -> None:
-        self._timers = records.timers
+        self._policy, self._timers = records.policy, records.timers
         self._tasks, self._roster, self._actions = records.tasks, records.roster, records.actions
         self._admission, self._builds = admission, builds
         self.unanswered: list[requests.Question] = []
@@ -28,6 +28,8 @@ class Questions:
             match question:
                 case requests.GetTask(client, _, id, probe):
                     task = self._tasks.by_id.get(id)
+                    if self._policy.distant and task and task.state is SENT:
+                        task.count_as_started()  # since only the network could say otherwise
                     if probe and task and task.state is SENT and task.worker and not task.started:
                         self._probe(task.worker, question)
                         continue

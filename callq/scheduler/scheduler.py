@@ -13,6 +13,7 @@ of events, and what lets a pool run it in any thread or process.
 
 Some decisions need a fact that only the backend has: which of the tasks sent to a worker have
 started. The scheduler then returns `Revoke` or `Probe`, and waits for the answer in the next call.
+For a distant worker it returns `Recall`, and carries on until that answer comes as an event.
 
 `model.py` has the records of tasks and workers, and the table of the states that each may pass
 through. Each part uses only those listed before it:
@@ -21,6 +22,7 @@ through. Each part uses only those listed before it:
     Stages      the waiting tasks, and the set-ups between them
     Tasks       every unfinished task, and the one way for it to end
     Roster      the workers
+    Absence     the log of a queue with tasks and no worker
     Matching    which task or resource is next for a worker
     Dispatcher  which worker holds which task
     Builds      resources, and factories that fail
@@ -35,8 +37,9 @@ through. Each part uses only those listed before it:
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from callq.backend import Joined, Leaving
+from callq.backend import Joined, Leaving, Recalled
 from callq.scheduler import events
+from callq.scheduler.absence import Absence
 from callq.scheduler.admission import Admission
 from callq.scheduler.builds import Builds
 from callq.scheduler.dispatch import Dispatcher
@@ -58,6 +61,7 @@ class Scheduler:
     def __init__(self, policy: Policy) -> None:
         records = new_records(policy)
         self._policy, self._timers, self._stages, self._tasks, self._roster, self._actions = records
+        self._absence = Absence(records)
         dispatcher = self._dispatcher = Dispatcher(records)
         builds = Builds(records, dispatcher)
         rollout = self._rollout = Rollout(records, dispatcher, builds)
@@ -98,6 +102,7 @@ class Scheduler:
             events.Detached: outcomes.detached,
             events.Grown: outcomes.grown,
             events.Revoked: outcomes.revoked,
+            Recalled: outcomes.recalled,
             events.Yielded: admission.yielded,
             events.Lent: admission.lent,
             events.Probed: questions.probed,
@@ -110,10 +115,12 @@ class Scheduler:
             Alarm.OVERDUE: dispatcher.kill,
             Alarm.AGAIN: lambda worker: self._actions.append(events.Kill(worker.identity, True)),
             Alarm.STALL: dispatcher.check_stall,
+            Alarm.UNANSWERED: lambda _: dispatcher.touch_all(),
             Alarm.IDLE: lifecycle.check_idle,
             Alarm.RIPE: dispatcher.ripen,
             Alarm.REBUILD: lambda subject: builds.retry(subject, bool(rollout.swaps)),
             Alarm.SIGNALLED: signals.decide,
+            Alarm.ABSENT: self._absence.report,
             Alarm.GIVE_UP: admission.give_up,
             Alarm.TURN: lambda _: None,  # these only prompt a review
             Alarm.STOP: lambda _: None,
@@ -139,6 +146,8 @@ class Scheduler:
             dispatcher.send_ahead()
             if self._questions.unanswered and not self._questions.probing:
                 self._questions.answer()
+        if not self._policy.prompt:
+            self._absence.review()
         actions = self._actions.copy()
         self._actions.clear()
         return actions

@@ -71,8 +71,11 @@ class Tasks:
         if terms.timeout or terms.deadline or terms.retry or policy.most_tasks:
             size = 1  # these are promises about each item
         task.map, task.items = Map(size, items.most, items.seconds, {task}), range(items.size)
+        # A chunk that is sized by time makes up for a local round trip only. It may hand items
+        # back, which in a pinned map no later chunk may overtake.
+        task.exclusive |= size is None and (not policy.distant or terms.pin is not None)
         # Chunks that were sent ahead would count against `max_pending`.
-        task.exclusive |= size is None or bool(items.frames) or policy.most_pending is not None
+        task.exclusive |= bool(items.frames) or policy.most_pending is not None
         self.maps.add(task.map)
         self._places += items.size
 

@@ -18,11 +18,13 @@ class Alarm(Enum):
     UNREAD = auto()  # a stream that holds up a shutdown has not been read
     # For a worker.
     STALL = auto()  # it holds work that was sent ahead, and may have met a long task
+    UNANSWERED = auto()  # that work was recalled, and its link has probably stalled
     IDLE = auto()
     OVERDUE = auto()  # it was asked to exit, and has had its grace
     AGAIN = auto()  # it was sent SIGTERM
     TURN = auto()  # it has been held for a while, and is still not free
     # For the workers together.
+    ABSENT = auto()  # tasks have waited, and none has come
     SIGNALLED = auto()  # any that a stop would signal have been
     STOP = auto()  # all were signalled, and yet the program has gone on
     # For a worker's index, a failed build, a backlog of items, and a client.

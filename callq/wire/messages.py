@@ -18,7 +18,7 @@ import struct
 from collections.abc import Iterable
 from typing import Any, TypeAlias
 
-PROTOCOL = 4
+PROTOCOL = 5
 
 # Orders. Those before SETUP are the user's tasks.
 CALL, CHUNK, STREAM, BATCH, SETUP, BUILD, SETTLE, CONFIGURE, SHARE, FORGET, STOP = range(11)

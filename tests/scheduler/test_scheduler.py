@@ -2,23 +2,36 @@
 
 The model sees only what a pool sees: the events that go in, and the actions that come out. One
 client does everything, and guests come, submit and go, as the clients of a named pool do.
+
+Distant workers get a recall at some later step, or never, and their answer waits among their
+replies. Their machine may be lost too, with all that it had yet to say.
 """
 
 import itertools
 from collections import Counter, deque
 
 import hypothesis.strategies as st
+import pytest
 from hypothesis import Phase, settings
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
-from callq.backend import Joined, Leaving
+from callq.backend import Joined, Leaving, Recalled
 from callq.scheduler import Policy, Scheduler, events
+from callq.scheduler.model import Worker
 from callq.wire import messages, notices, requests
 from callq.wire.notices import Cause, Loss, Reply
 from callq.wire.requests import Items, RetryPolicy, Submit, Terms
 
 CLIENT, GRACE = 1, 2.0
 pick = st.integers(0, 50)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def sets_of_workers_keep_one_order():
+    """Hypothesis replays its runs, and the addresses of objects differ from one to the next."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Worker, "__hash__", lambda worker: worker.identity)
+        yield
 
 
 class Process:
@@ -35,10 +48,12 @@ class Process:
         self.settings = {}  # by client
         self.tried = set()  # the resources whose factory it has run
         self.last_heard = 0.0
+        self.is_recalled = False  # the recall is on its way here
 
     def send(self, number, request, items):
         assert self.joined and not self.dismissed
         assert number == self.granted + 1
+        self.receive_recall()
         self.granted = number
         self.messages.append((number, request, items))
         self.tokens.append(number)
@@ -51,6 +66,14 @@ class Process:
         self.tokens.clear()
         return last_started
 
+    def receive_recall(self):
+        if self.is_recalled:
+            self.is_recalled = False
+            self.replies.append(Recalled(self.identity, self.drain() if self.tokens else None))
+
+    def owes_an_answer(self):
+        return self.is_recalled or any(type(each) is Recalled for each in self.replies)
+
     def take(self):
         token = self.tokens.popleft()
         while (message := self.messages.popleft())[0] != token:
@@ -60,11 +83,17 @@ class Process:
     def unstarted(self):
         return [request for number, request, _ in self.messages if number in self.tokens]
 
+    def withheld(self):
+        """Those too that it has given up, until the scheduler hears so."""
+        return [each[1] for each in self.messages] if self.owes_an_answer() else self.unstarted()
+
     def holds(self):
-        return bool(self.running or self.tokens or self.replies)
+        return bool(self.running or self.tokens or Reply in map(type, self.replies))
 
 
 class Pool(RuleBasedStateMachine):
+    distant = False
+
     @initialize(
         size=st.integers(1, 3),
         window=st.sampled_from([1, 8, 8]),
@@ -73,6 +102,7 @@ class Pool(RuleBasedStateMachine):
     )
     def start(self, size, window, idle, most):
         policy = Policy(size, 0, idle, most, grace=GRACE, window=1 if most else window)
+        policy = policy._replace(distant=self.distant)
         self.scheduler, self.now, self.size = Scheduler(policy), 0.0, size
         self.ids = itertools.count(1)
         self.processes, self.sessions, self.answers = [], {}, {}
@@ -82,6 +112,7 @@ class Pool(RuleBasedStateMachine):
         self.setups, self.settings, self.settings_at = [0], 0, {}
         self.resources, self.homes = [], {}  # the second gives each session's process
         self.closing = False
+        self.cut_off, self.said_stopping = set(), set()  # ids
         self.guests, self.leaving, self.closed = [], set(), set()
         first = requests.SetUp(CLIENT, Submit(CLIENT, 0, kind=messages.SETUP))
         self.tell(requests.Join(CLIENT, self.settings, first))
@@ -109,6 +140,11 @@ class Pool(RuleBasedStateMachine):
                 for task in tasks:
                     process.send(task.number, task.request, task.items)
                 process.last_heard = self.now
+            case events.Recall():
+                assert self.distant and not process.owes_an_answer()
+                process.is_recalled = True
+            case events.Revoke(identity) if self.distant:
+                return [events.Revoked(identity, None)]
             case events.Revoke(identity):
                 return [events.Revoked(identity, process and process.drain())]
             case events.Probe(identity, _):
@@ -119,9 +155,12 @@ class Pool(RuleBasedStateMachine):
             case events.Kill():
                 process.doomed = True
             case events.Interrupt(_, number):
+                # A worker remembers only the highest number, so none may be one that never runs.
+                assert not process.owes_an_answer() and number >= max(process.tokens, default=0)
                 process.interrupted[number] = self.now
             case notices.Started(_, id):
-                assert self.starts[id, None] or self.submitted[id].kind == messages.SETUP
+                is_setup = self.submitted[id].kind == messages.SETUP
+                assert self.starts[id, None] or is_setup or self.distant
                 self.said_started.add(id)
             case notices.Answer(_, id, value):
                 self.answers[id] = value
@@ -149,7 +188,8 @@ class Pool(RuleBasedStateMachine):
             if ended.cause is Cause.STATE_LOST:
                 assert not self.starts[unit] or request.terms.retry
             if ended.cause is Cause.CRASHED:
-                assert self.starts[unit]
+                assert self.starts[unit] or ended.id in self.cut_off
+            assert ended.cause is not None or ended.id not in self.said_stopping
 
     def record(self, items=None, kind=messages.CALL, client=CLIENT, **terms):
         id = next(self.ids)
@@ -256,7 +296,9 @@ class Pool(RuleBasedStateMachine):
         others = {unit for unit in self.unended() if self.submitted[unit[0]].client != guest}
         self.tell(kind(guest))
         assert others <= self.unended()
-        for request in self.unfinished_calls() if kind is requests.Leave else ():
+        for request in (
+            self.unfinished_calls() if kind is requests.Leave and not self.distant else ()
+        ):
             assert request.client != guest or self.starts[request.id, None]
 
     def unfinished_calls(self):
@@ -269,13 +311,24 @@ class Pool(RuleBasedStateMachine):
         calls = self.unfinished_calls()
         id = calls[n % len(calls)].id
         started, tokens = self.starts[id, None], [list(p.tokens) for p in self.processes]
-        if how == "ask":
+        if self.distant:
+            self.withdraw_from_afar(id, how)
+        elif how == "ask":
             self.ask(requests.GetTask, id, True)
             assert (id in self.said_started) == bool(started)
             assert tokens == [list(p.tokens) for p in self.processes]  # asking moves no work
         else:
             self.tell(requests.Withdraw(self.submitted[id].client, [id], how == "interrupt"))
             assert (self.ends.get((id, None)) is Cause.CANCELLED) == (not started)
+
+    def withdraw_from_afar(self, id, how):
+        """A future follows its request with a question, whose answer must come at once and hold."""
+        if how != "ask":
+            self.tell(requests.Withdraw(self.submitted[id].client, [id], how == "interrupt"))
+        if self.ask(requests.GetTask, id, how == "ask")[1]:
+            self.said_stopping.add(id)
+        if how != "ask" and (id, None) not in self.ends:
+            assert id in (self.said_started if how == "cancel" else self.said_stopping)
 
     @precondition(lambda self: len(self.submitted) > 25)
     @rule(gently=st.booleans())
@@ -301,6 +354,8 @@ class Pool(RuleBasedStateMachine):
                 self.hear(process)
 
     def step(self, process, fail):
+        if not fail:  # or the link is slow too
+            process.receive_recall()
         if process.doomed:
             self.lose(process)
         elif not process.joined:
@@ -339,6 +394,12 @@ class Pool(RuleBasedStateMachine):
         if request.terms.timeout:
             self.tell(events.Began(process.identity, number))
 
+    def check_order(self, request):
+        """A session's tasks start in the order of their submission."""
+        for other in self.unfinished_calls() if request.terms.session else ():
+            if other.terms.session == request.terms.session and other.id < request.id:
+                assert self.starts[other.id, None] or other.id in self.said_stopping
+
     def check_start(self, process, request, items):
         terms, id = request.terms, request.id
         assert terms.pin in (None, process.index)
@@ -348,12 +409,13 @@ class Pool(RuleBasedStateMachine):
         wanted = [setup for setup in self.after[id] if not self.ends.get((setup, None))]
         assert [s for s in process.applied if not self.ends.get((s, None))] == wanted
         assert process.settings[CLIENT] >= self.settings_at[id]
+        self.check_order(request)
         for unit in units(id, items):
             assert unit not in self.ends
             self.starts[unit] += 1
             assert self.starts[unit] <= (2 if terms.retry else 1)
         # Priority: nothing more urgent, that this worker could run, still waits in the backlog.
-        sent = {r.id for p in self.processes for r in p.unstarted() if r is not None}
+        sent = {r.id for p in self.processes for r in p.withheld() if r is not None}
         for other in self.unfinished_calls() if self.was_sent_ahead(process, id) else ():
             waits = not self.starts[other.id, None] and other.id not in sent
             if (
@@ -366,8 +428,9 @@ class Pool(RuleBasedStateMachine):
 
     def was_sent_ahead(self, process, id):
         """Whether this task was sent ahead, and so could still have been taken back."""
-        terms = self.submitted[id].terms
-        return terms.pin is None and any(r.number < process.running[0] for r in process.replies)
+        if self.submitted[id].terms.pin is not None or process.owes_an_answer():
+            return False
+        return any(each.number < process.running[0] for each in process.replies)
 
     def hear(self, process):
         if process.replies:
@@ -380,6 +443,7 @@ class Pool(RuleBasedStateMachine):
         self.hear(self.processes[n % len(self.processes)])
 
     def lose(self, process):
+        process.receive_recall()
         self.processes.remove(process)
         replies, process.replies = process.replies, deque()
         self.tell(*replies, Loss(process.identity, process.index, 0, 1, process.drain()))
@@ -388,6 +452,15 @@ class Pool(RuleBasedStateMachine):
     @rule(n=pick)
     def crash(self, n):
         self.lose(self.processes[n % len(self.processes)])
+
+    @precondition(lambda self: self.processes and self.distant)
+    @rule(n=pick)
+    def lose_a_machine(self, n):
+        self.processes.remove(process := self.processes[n % len(self.processes)])
+        self.cut_off.update(request.id for request in process.withheld() if request)
+        if process.replies:  # which may have handed items back
+            self.cut_off.update(id for id, request in self.submitted.items() if request.items)
+        self.tell(Loss(process.identity, process.index, 0, None, process.granted))
 
     @precondition(lambda self: self.processes)
     @rule(n=pick)
@@ -400,9 +473,10 @@ class Pool(RuleBasedStateMachine):
         self.now += seconds
         self.tell()
         for process in self.processes:
-            if process.running and self.now - process.last_heard >= 0.03:
+            patience = 10 if self.distant else 0.03  # more than four of the slowest round trips
+            if process.running and self.now - process.last_heard >= patience:
                 # Nothing waits behind a slow task, and one that will not stop costs its worker.
-                assert process.doomed or not any(process.unstarted())
+                assert process.doomed or process.is_recalled or not any(process.unstarted())
                 asked = process.interrupted.get(process.running[0], self.now)
                 assert process.doomed or process.dismissed or self.now - asked < GRACE + 1e-9
 
@@ -414,12 +488,12 @@ class Pool(RuleBasedStateMachine):
             assert status.pending + status.running == calls
         if taker := self.scheduler.next_taker():
             assert not next(p for p in self.processes if p.identity == taker[0]).holds()
-            sent = {r.id: p for p in self.processes for r in p.unstarted() if r is not None}
+            sent = {r.id: p for p in self.processes for r in p.withheld() if r is not None}
             for request in self.unfinished_calls():
                 current = self.after[request.id] == self.setups
                 if current and request.terms.pin is None and not self.starts[request.id, None]:
-                    assert sent[request.id].unstarted()[0] is request
-                    assert not sent[request.id].running
+                    holder = sent[request.id]
+                    assert self.distant or (holder.unstarted()[0] is request and not holder.running)
 
     def teardown(self):
         """Whatever has happened, every task ends and every worker leaves."""
@@ -434,6 +508,65 @@ class Pool(RuleBasedStateMachine):
             self.time_passes(0.1)
         assert self.scheduler.is_over and not self.processes
         assert self.ends.keys() == self.units
+
+
+class DistantPool(Pool):
+    distant = True
+
+    @precondition(lambda self: not self.closing)
+    @rule(count=st.sampled_from([4, 12]), steps=st.integers(0, 3))
+    def fill_the_links(self, count, steps):
+        self.submit(count, 0)
+        for _ in range(20):
+            if not any(len(process.tokens) > 1 for process in self.processes):
+                self.everyone_works(1)
+        for process in list(self.processes):
+            for _ in range(steps if process.tokens else 0):
+                if process in self.processes:
+                    self.step(process, False)
+
+    @precondition(lambda self: not self.closing and self.sessions)
+    @rule(n=pick)
+    def submit_many_to_a_session(self, n):
+        session, index = list(self.sessions.items())[n % len(self.sessions)]
+        self.tell(*(self.record(session=session, pin=index) for _ in range(6)))
+
+
+def warm(size):
+    """A distant pool whose workers have each measured a task as short."""
+    pool = DistantPool()
+    pool.start(size=size, window=8, idle=None, most=None)
+    pool.tell(*(pool.record(pin=index) for index in range(size)))
+    pool.everyone_works(12)
+    assert not pool.unended()
+    return pool
+
+
+def test_only_functions_that_were_measured_as_short_cross_a_link_ahead():
+    pool = warm(1)
+    calls = [pool.record() for _ in range(6)]
+    calls[3].name = "unknown"
+    pool.tell(*calls)
+    assert pool.processes[0].unstarted() == calls[:3]
+    pool.everyone_works(6)
+    assert pool.processes[0].unstarted() == calls[3:4]
+    pool.teardown()
+
+
+def test_a_stalled_link_keeps_no_other_worker_from_its_tasks_or_from_a_setup():
+    pool = warm(2)
+    pool.submit(6, 0)
+    stalled, other = pool.processes
+    pool.control("setup", 0)
+    pool.submit(6, 0)
+    for _ in range(40):
+        pool.step(other, False)
+        pool.hear(other)
+        pool.time_passes(0.03)
+    held = {(request.id, None) for request in stalled.unstarted()}
+    assert stalled.is_recalled and 1 < len(held) < 6
+    assert {unit for unit in pool.unended() if unit[0] not in pool.setups} == held
+    pool.teardown()
 
 
 def test_clients_of_one_priority_take_turns():
@@ -451,8 +584,8 @@ def units(id, items):
     return [(id, item) for item in ([None] if items is None else items)]
 
 
-TestPool = Pool.TestCase
-TestPool.settings = settings(
+TestPool, TestDistantPool = Pool.TestCase, DistantPool.TestCase
+TestPool.settings = TestDistantPool.settings = settings(
     max_examples=150,
     stateful_step_count=60,
     deadline=None,

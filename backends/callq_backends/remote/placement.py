@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
 
 from callq.backend import Launch
-from callq.wire.framing import Decoder
+from callq_backends.remote.notes import Unpacker
 
 
 @dataclass(eq=False)
@@ -18,7 +18,7 @@ class Post:
     name: str = ""  # of its machine; empty until it has said hello
     room: int = 0  # the most workers that a volunteer takes
     seats: set["Seat"] = field(default_factory=set)
-    decoder: Decoder = field(default_factory=Decoder)
+    unpacker: Unpacker = field(default_factory=Unpacker)
     missed_beats: int = 0
     dismissed: bool = False
 

@@ -18,6 +18,7 @@ from callq.backend import (
     Lost,
     Message,
     Printed,
+    Recalled,
     Spoke,
 )
 from callq.errors import describe_exit
@@ -34,9 +35,9 @@ _FAREWELL_SECONDS = 1.0
 
 
 class Relay(Backend):
-    """One task in flight for each worker: taking one back would need an answer from afar."""
+    """A supervisor holds its workers' tokens. If it is lost, all that it was sent may have run."""
 
-    can_interrupt = can_kill = True
+    can_interrupt = can_kill = can_recall = True
     local = False
 
     def __init__(self, liveness: float) -> None:
@@ -91,10 +92,12 @@ class Relay(Backend):
         self._placement.add(launch)
 
     def send(self, identity: int, messages: Sequence[Message]) -> None:
-        pieces = [piece for each in messages for piece in notes.pack_message(identity, each)]
         if seat := self._placement.seats.get(identity):
             seat.last_sent = messages[-1][0] or seat.last_sent
-            self._tell(identity, pieces)
+            self._tell(identity, notes.pack_messages(identity, messages))
+
+    def recall(self, identity: int) -> None:
+        self._tell(identity, pack("recall", identity))
 
     def signal(self, identity: int, data: bytes) -> None:
         self._tell(identity, pack("signal", identity, frames=[data]))
@@ -134,8 +137,9 @@ class Relay(Backend):
             self._placement.remove(seat)
         for post in self._posts():
             self._dismiss(post)
-        deadline = monotonic() + _FAREWELL_SECONDS
-        while self._lines and (left := deadline - monotonic()) > 0:
+        # Those that hang up may dial again at once, and are not waited for a second time.
+        leaving, deadline = set(self._lines), monotonic() + _FAREWELL_SECONDS
+        while not leaving.isdisjoint(self._lines) and (left := deadline - monotonic()) > 0:
             self.poll(left)
         for post in self._posts():
             self._forget(post, "")
@@ -156,7 +160,7 @@ class Relay(Backend):
             return
         post.missed_beats = 0
         try:
-            for fields, frames in notes.unpack(post.decoder, data):
+            for fields, frames in post.unpacker.feed(data):
                 if not post.name:
                     post = self._greet(post, **fields[1])
                 elif not post.dismissed:
@@ -187,7 +191,7 @@ class Relay(Backend):
         self, post: Post, host: str, versions: dict[str, str], token: str | None, **about: Any
     ) -> Post:
         if (started := self._placement.started.get(token or "")) and not started.name:
-            started.line, started.decoder = post.line, post.decoder
+            started.line, started.unpacker = post.line, post.unpacker
             post = self._lines[post.line] = started
         post.name = host or "its machine"
         if refusal := notes.mismatch(post.name, versions):
@@ -201,10 +205,12 @@ class Relay(Backend):
             self._placement.arrive(post)
         return post
 
-    def _take_note(self, post: Post, fields: list[Any], frames: Sequence[Frame]) -> None:
+    def _take_note(self, post: Post, fields: list[Any], frames: Sequence[Any]) -> None:
         match fields:
-            case ["message", identity, number] if self._holds(post, identity):
-                self._events.append(Spoke(identity, [(number, frames[0], frames[1:])]))
+            case ["messages", identity] if self._holds(post, identity):
+                self._events.append(Spoke(identity, frames))
+            case ["recalled", identity, last] if self._holds(post, identity):
+                self._events.append(Recalled(identity, last))
             case ["printed", identity, stream] if self._holds(post, identity):
                 self._events.append(Printed(identity, stream, bytes(frames[0])))
             case ["joined", identity, pid] if self._holds(post, identity):

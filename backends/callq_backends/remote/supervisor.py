@@ -12,13 +12,16 @@ from typing import Any, Protocol
 from callq.backend import Event, Frame, Joined, Launch, Lost, Printed, Spoke
 from callq.errors import CallqError
 from callq.pool.environment import cpu_share, with_thread_caps
-from callq.wire.framing import Decoder
 from callq_backends.processes import SUPERVISOR_VARIABLE
 from callq_backends.remote import notes
 from callq_backends.remote.local_workers import LocalWorkers
 from callq_backends.remote.notes import BEATS, pack
 
 _RETRY_SECONDS = 0.002
+
+
+class QueueLost(CallqError):
+    """The line has closed, and the queue did not say goodbye."""
 
 
 class Line(Protocol):
@@ -39,9 +42,10 @@ class Line(Protocol):
 class Supervisor:
     """Runs workers as the queue orders, and passes on what they do."""
 
+    is_terminated = False  # it was sent SIGTERM
     _liveness = 5.0  # until the queue says
     _next_beat = 0.0
-    _asked_to_drain = False
+    _is_draining = False
     _dismissed = False
 
     def __init__(
@@ -54,30 +58,31 @@ class Supervisor:
     ) -> None:
         """`preload` is imported before the modules that the queue names."""
         self._line, self._workers, self._path, self._preload = line, workers, list(path), preload
-        self._decoder = Decoder()
+        self._unpacker = notes.Unpacker()
         about = {"host": socket.gethostname(), "token": token, "workers": workers}
         line.send(pack("hello", about | {"versions": notes.versions()}))
 
     def run(self) -> None:
-        """Returns when dismissed. Raises CallqError if refused, or if the queue is lost."""
+        """Returns when dismissed. Raises QueueLost, or CallqError if refused. No worker is left."""
         self._local = LocalWorkers(self._line.descriptors)
+        previous = signal.signal(signal.SIGTERM, self._drain)
         try:
-            signal.signal(signal.SIGTERM, self._drain)
             while not self._dismissed:
                 self._step()
         except EOFError:
-            raise CallqError("the connection to the queue was lost") from None
+            raise QueueLost("the connection to the queue was lost") from None
         finally:
             self._local.close()
+            signal.signal(signal.SIGTERM, previous)
 
     def _drain(self, *_: object) -> None:
-        self._asked_to_drain = True
+        self.is_terminated = True
         self._local.wake()
 
     def _step(self) -> None:
         line = self._line
-        if self._asked_to_drain:
-            self._asked_to_drain = False
+        if self.is_terminated and not self._is_draining:
+            self._is_draining = True
             line.send(pack("draining"))
         if (now := monotonic()) >= self._next_beat:
             self._next_beat = now + self._liveness / BEATS
@@ -86,7 +91,7 @@ class Supervisor:
         is_clear = line.flush()
         chunks = line.receive()
         for chunk in chunks:
-            for fields, frames in notes.unpack(self._decoder, chunk):
+            for fields, frames in self._unpacker.feed(chunk):
                 self._obey(fields, frames)
         if is_clear:
             for event in self._local.poll(0.0 if chunks else self._next_beat - now):
@@ -94,10 +99,12 @@ class Supervisor:
         elif not chunks:  # workers go unread meanwhile, so a slow link cannot fill the memory
             select.select(line.descriptors, [], [], _RETRY_SECONDS)
 
-    def _obey(self, fields: list[Any], frames: Sequence[Frame]) -> None:
+    def _obey(self, fields: list[Any], frames: Sequence[Any]) -> None:
         match fields:
-            case ["message", identity, number]:
-                self._local.send(identity, [(number, frames[0], frames[1:])])
+            case ["messages", identity]:
+                self._local.send(identity, frames)
+            case ["recall", identity]:
+                self._line.send(pack("recalled", identity, self._local.revoke(identity)))
             case ["signal", identity]:
                 self._local.signal(identity, bytes(frames[0]))
             case ["launch", identity, worker, env, capture, preload, generation]:
@@ -129,8 +136,7 @@ class Supervisor:
         send = self._line.send
         match event:
             case Spoke(identity, messages):
-                for message in messages:
-                    send(notes.pack_message(identity, message))
+                send(notes.pack_messages(identity, messages))
             case Printed(identity, stream, data):
                 send(pack("printed", identity, stream, frames=[data]))
             case Joined():
