@@ -1,16 +1,20 @@
-"""Remote workers over loopback, beside local ones and plain Dask; and the scheduler at scale.
+"""Remote workers over loopback and a slow link, beside local ones and plain Dask; and the
+scheduler at scale.
 
 Contestants take turns in short rounds, so that a busy moment hits them alike, and each figure
 is a median. Run `python benchmarks/remote.py`.
 """
 
+import asyncio
 import itertools
 import logging
+import socket
 import statistics
+import threading
 import time
 from collections import deque
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any
 
@@ -33,6 +37,7 @@ WORKERS = 2
 ROUNDS = 7
 ROUND_TRIPS, BURST = 100, 500
 BULK_MB = 50
+SHORT_TASKS, SHORT_SECONDS, DELAY_SECONDS = 500, 0.002, 0.010
 SIMULATED_TASKS = 50_000
 DASK_SETTINGS = {"distributed.admin.large-graph-warning-threshold": "1 GB"}
 
@@ -42,6 +47,40 @@ Submit = Callable[..., Any]
 class ThisMachine(Launcher):
     def start(self, command: Command) -> Process:
         return Process(command.argv(), command.key)
+
+
+class AcrossSlowLink(Launcher):
+    """The link runs in a worker of `elsewhere`, so that it does not share the caller's GIL."""
+
+    def __init__(self, elsewhere: callq.TaskQueue) -> None:
+        self._elsewhere = elsewhere
+
+    def start(self, command: Command) -> Process:
+        port = self._elsewhere.submit(open_slow_link, command.local_address.port).result()
+        return Process(command.argv(address=command.address._replace(port=port)), command.key)
+
+
+def open_slow_link(target: int) -> int:
+    """Returns a port that leads to the target, with `DELAY_SECONDS` of delay each way."""
+
+    async def carry(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        later = partial(asyncio.get_running_loop().call_later, DELAY_SECONDS)
+        with suppress(OSError):
+            while data := await reader.read(1 << 16):
+                later(writer.write, data)
+        later(writer.close)
+
+    async def connect(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        writer.get_extra_info("socket").setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        far_reader, far_writer = await asyncio.open_connection("127.0.0.1", target)
+        await asyncio.gather(carry(reader, far_writer), carry(far_reader, writer))
+
+    async def serve() -> None:
+        await (await asyncio.start_server(connect, sock=listener)).serve_forever()
+
+    listener = socket.create_server(("127.0.0.1", 0))
+    threading.Thread(target=asyncio.run, args=(serve(),), daemon=True).start()
+    return listener.getsockname()[1]
 
 
 def seconds(action: Callable[[], object]) -> float:
@@ -99,10 +138,48 @@ def compare_backends() -> None:
             {name: [each(submit) for each in measures] for name, submit in contestants.items()}
             for _ in range(ROUNDS)
         ]
-    print(f"{'':24}{'round trip, µs':>16}{'submit/s':>16}{'bulk, MB/s':>16}")
-    for name in contestants:
+    medians = show(rounds, "round trip, µs", "submit/s", "bulk, MB/s")
+    local, tcp, on_dask, plain = (each[1] for each in medians)
+    print(f"submits: TCP / local zmq {tcp / local:.2f}, on Dask / plain Dask {on_dask / plain:.2f}")
+
+
+def compare_links() -> None:
+    def by_submit(queue: callq.TaskQueue) -> None:
+        for future in [queue.submit(time.sleep, SHORT_SECONDS) for _ in range(SHORT_TASKS)]:
+            future.result()
+
+    def by_map(queue: callq.TaskQueue) -> None:
+        list(queue.map(time.sleep, [SHORT_SECONDS] * SHORT_TASKS))
+
+    with (
+        callq.TaskQueue(1) as elsewhere,
+        callq.TaskQueue(WORKERS, backend=ZmqBackend()) as local,
+        callq.TaskQueue(WORKERS, backend=ZmqBackend(launcher=AcrossSlowLink(elsewhere))) as far,
+    ):
+        queues = {"local zmq": local, f"TCP, {DELAY_SECONDS * 1000:g} ms each way": far}
+        for queue in queues.values():
+            queue.ready().result()
+        rounds = [
+            {
+                name: [SHORT_TASKS / seconds(partial(way, queue)) for way in (by_submit, by_map)]
+                for name, queue in queues.items()
+            }
+            for _ in range(ROUNDS)
+        ]
+    print(f"\ntasks of {SHORT_SECONDS * 1000:g} ms, each second")
+    (submitted, mapped), (far_submitted, far_mapped) = show(rounds, "submit", "map")
+    print(f"TCP / local: submit {far_submitted / submitted:.2f}, map {far_mapped / mapped:.2f}")
+
+
+def show(rounds: list[dict[str, list[float]]], *titles: str) -> list[list[float]]:
+    """Print and return each contestant's medians."""
+    print(" " * 24 + "".join(f"{title:>16}" for title in titles))
+    rows = []
+    for name in rounds[0]:
         columns = zip(*(results[name] for results in rounds), strict=True)
-        print(f"{name:24}" + "".join(f"{statistics.median(each):16,.0f}" for each in columns))
+        rows.append([statistics.median(each) for each in columns])
+        print(f"{name:24}" + "".join(f"{each:16,.0f}" for each in rows[-1]))
+    return rows
 
 
 def bare_mb_per_second(encrypted: bool) -> float:
@@ -167,6 +244,7 @@ def median_of(measure: Callable[..., float], *args: Any) -> float:
 
 def main() -> None:
     compare_backends()
+    compare_links()
     clear, encrypted = (median_of(bare_mb_per_second, each) for each in (False, True))
     print(f"\nZeroMQ alone: {clear:,.0f} MB/s in clear, {encrypted:,.0f} MB/s with CURVE\n")
     for workers in (10, 1_000, 10_000):

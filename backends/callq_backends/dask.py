@@ -6,7 +6,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from callq.backend import Backend, Frame, Launch
-from callq.errors import CallqError, MissingExtra
+from callq.errors import CallqError, MissingExtra, Unsupported
 from callq.plugins import hookimpl
 from callq_backends import posix_only  # noqa: F401
 from callq_backends.remote.placement import Post
@@ -39,9 +39,20 @@ class DaskBackend(Relay):
         if not isinstance(self._client, distributed.Client):
             raise TypeError(f"client must be a distributed.Client, not {client!r}")
 
-    def open(self) -> None:
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A named pool's process connects a client of its own to the same scheduler."""
+        self._require_client()
+        scheduler: Any = self._client.scheduler
+        if (address := scheduler.address).startswith("inproc"):
+            raise Unsupported("a named queue cannot reach a Dask cluster inside this process")
+        return _with_new_client, (address, self._client.security, self.liveness)
+
+    def _require_client(self) -> None:
         if self._client.status != "running":
             raise CallqError(f"the Dask client is {self._client.status}, not running")
+
+    def open(self) -> None:
+        self._require_client()
         super().open()
         self._conduits: dict[str, Conduit] = {}
         # A loop of its own, since the client's may be the very thread that waits for a result.
@@ -88,3 +99,10 @@ class DaskBackend(Relay):
         finally:
             self._loop.call_soon_threadsafe(self._loop.stop)
             self._thread.join()
+
+
+def _with_new_client(address: str, security: Any, liveness: float) -> DaskBackend:
+    import distributed
+
+    client = distributed.Client(address, security=security)  # type: ignore[no-untyped-call]
+    return DaskBackend(client, liveness=liveness)

@@ -101,6 +101,10 @@ class _Spool:
         self._parent, self._users = parent, 0
         self._lock = threading.Lock()  # several queues may use one launcher
 
+    def __reduce__(self) -> tuple[type["_Spool"], tuple[str]]:
+        """For a named pool's process, which makes a folder of its own."""
+        return _Spool, (self._parent,)
+
     def acquire(self) -> Path:
         with self._lock:
             if not self._users:

@@ -5,6 +5,8 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
+from distributed import SpecCluster
+
 from callq.backend import Frame
 from callq.errors import CallqError, describe
 from callq.wire import framing
@@ -53,7 +55,8 @@ class Conduit:
         if client.scheduler is None:
             raise CallqError(f"the Dask client is {client.status}")
         address, security = client.scheduler.address, client.connection_args
-        comm = await dask_cluster.ask_scheduler(address, security, self._request)
+        request = self._request | {"most": _most_workers(client.cluster)}
+        comm = await dask_cluster.ask_scheduler(address, security, request)
         line = Paced(comm)
         writing = asyncio.ensure_future(self._write(line))
         try:
@@ -69,3 +72,11 @@ class Conduit:
             self._has_unsent.clear()
             while self._unsent:
                 await line.write(framing.take(self._unsent, CHUNK_BYTES))
+
+
+def _most_workers(cluster: Any) -> float | None:
+    """The size that it adapts up to, or 0 if it does not adapt. None if it is scaled elsewhere."""
+    adaptive = getattr(cluster, "_adaptive", None)
+    if adaptive is not None and adaptive.periodic_callback is not None:
+        return float(adaptive.maximum)
+    return 0 if isinstance(cluster, SpecCluster) else None

@@ -10,7 +10,6 @@ import socket
 import sys
 import tempfile
 import time
-from collections import Counter
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
@@ -18,11 +17,10 @@ from typing import Any
 from callq.children import Child, private, python
 from callq.errors import describe_exit
 from callq_backends.remote.dask_comms import CHUNK_BYTES, Paced, ask, copy, offer, until_either_ends
+from callq_backends.remote.dask_demand import Demand
 from callq_backends.remote.files import last_words, with_stderr
 
 _START_SECONDS, _EXIT_SECONDS = 120.0, 5.0
-
-_placed: Counter[str] = Counter()  # in the scheduler: how many supervisors each Dask worker has
 
 
 async def ask_scheduler(address: str, security: dict[str, Any], request: dict[str, Any]) -> Any:
@@ -33,34 +31,32 @@ async def ask_scheduler(address: str, security: dict[str, Any], request: dict[st
 
 
 def _prepare_scheduler(dask_scheduler: Any) -> None:
-    offer(dask_scheduler, partial(_place, dask_scheduler))
+    if Demand.name not in dask_scheduler.plugins:
+        dask_scheduler.add_plugin(demand := Demand(dask_scheduler))
+        offer(dask_scheduler, partial(_place, dask_scheduler, demand))
 
 
-async def _place(scheduler: Any, caller: Any, token: str, pool_size: int, liveness: float) -> None:
-    if not scheduler.running:
+async def _place(
+    scheduler: Any,
+    demand: Demand,
+    caller: Any,
+    token: str,
+    pool_size: int,
+    liveness: float,
+    most: float | None,
+) -> None:
+    if (chosen := demand.choose(token, liveness, most)) is None:
         await caller.write(None)
         return
-    chosen = min(scheduler.running, key=partial(_burden, time.time() - liveness / 2))
     threads = sum(worker.nthreads for worker in scheduler.running if worker.host == chosen.host)
     crowd = math.ceil(pool_size * threads / sum(worker.nthreads for worker in scheduler.running))
-    request = {"token": token, "workers": crowd}
-    _placed[chosen.address] += 1
-    try:
-        await _link(caller, chosen.address, scheduler.connection_args, request)
-    finally:
-        _placed[chosen.address] -= 1
-        if not _placed[chosen.address]:
-            del _placed[chosen.address]
+    request = {"token": token, "workers": min(crowd, threads) if demand.may_grow(most) else crowd}
+    with demand.occupying(chosen):
+        await _link(caller, scheduler, chosen, request)
 
 
-def _burden(quiet_since: float, worker: Any) -> tuple[bool, float, str]:
-    is_quiet = worker.last_seen < quiet_since
-    return is_quiet, (_placed[worker.address] + 1) / worker.nthreads, worker.address
-
-
-async def _link(
-    caller: Any, address: str, security: dict[str, Any], request: dict[str, Any]
-) -> None:
+async def _link(caller: Any, scheduler: Any, worker: Any, request: dict[str, Any]) -> None:
+    address, security = worker.address, scheduler.connection_args
     with ExitStack() as resources:
         try:
             async with asyncio.timeout(_START_SECONDS):
@@ -68,6 +64,9 @@ async def _link(
                 resources.callback(comm.abort)
                 first = await comm.read()
         except OSError:  # it has just gone, or is frozen
+            first = None
+        # It may have been picked for retirement just before it was chosen here.
+        if first is None or worker not in scheduler.running:
             await caller.write(None)
             return
         await caller.write(first)

@@ -18,32 +18,18 @@ draining                                    end      why, or null if all is well
 """
 
 import json
-import sys
 from collections.abc import Iterator, Sequence
 from itertools import islice
 from typing import Any, TypeAlias
 
 from callq.backend import Frame, Message
-from callq.wire import framing, messages
+from callq.wire import framing
 
 # Its fields, and its frames or the messages that follow it.
 Note: TypeAlias = tuple[list[Any], Sequence[Any]]
 
 # The liveness limit is counted in beats, so that a pause of the one who counts costs only one.
 BEATS = 5
-
-
-def versions() -> dict[str, str]:
-    """What must match. A function pickled by another minor version loads, and then crashes."""
-    python = f"{sys.version_info[0]}.{sys.version_info[1]} ({sys.implementation.name})"
-    return {"callq protocol": str(messages.PROTOCOL), "Python": python}
-
-
-def mismatch(host: str, theirs: dict[str, str]) -> str | None:
-    for what, ours in versions().items():
-        if (other := theirs.get(what)) != ours:
-            return f"the queue runs {what} {ours}, but the worker on {host} runs {what} {other}"
-    return None
 
 
 def pack(*fields: Any, frames: Sequence[Frame] = ()) -> list[Frame]:

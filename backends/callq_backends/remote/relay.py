@@ -23,6 +23,7 @@ from callq.backend import (
 )
 from callq.errors import describe_exit
 from callq.queue import arguments
+from callq.wire.versions import mismatch
 from callq_backends.processes.system import Waker
 from callq_backends.remote import notes
 from callq_backends.remote.log_once import LogOnce
@@ -194,7 +195,9 @@ class Relay(Backend):
             started.line, started.unpacker = post.line, post.unpacker
             post = self._lines[post.line] = started
         post.name = host or "its machine"
-        if refusal := notes.mismatch(post.name, versions):
+        if about.get("client"):
+            self._dismiss(post, "this address is for workers; use that of `callq pool --listen`")
+        elif refusal := mismatch(f"the worker on {post.name}", versions):
             self._trouble.add(f"refused a worker: {refusal}")
             self._dismiss(post, refusal)
         elif token != post.token:

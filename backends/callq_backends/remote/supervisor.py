@@ -12,6 +12,7 @@ from typing import Any, Protocol
 from callq.backend import Event, Frame, Joined, Launch, Lost, Printed, Spoke
 from callq.errors import CallqError
 from callq.pool.environment import cpu_share, with_thread_caps
+from callq.wire.versions import versions
 from callq_backends.processes import SUPERVISOR_VARIABLE
 from callq_backends.remote import notes
 from callq_backends.remote.local_workers import LocalWorkers
@@ -60,7 +61,7 @@ class Supervisor:
         self._line, self._workers, self._path, self._preload = line, workers, list(path), preload
         self._unpacker = notes.Unpacker()
         about = {"host": socket.gethostname(), "token": token, "workers": workers}
-        line.send(pack("hello", about | {"versions": notes.versions()}))
+        line.send(pack("hello", about | {"versions": versions()}))
 
     def run(self) -> None:
         """Returns when dismissed. Raises QueueLost, or CallqError if refused. No worker is left."""

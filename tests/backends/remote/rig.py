@@ -56,7 +56,8 @@ def hold_the_gil(seconds):
 class Proxy:
     """Forwards a loopback port. It can be slow, can stall, and remembers what it carried."""
 
-    def __init__(self, target_port, bytes_per_second=None):
+    def __init__(self, target_port, bytes_per_second=None, delay=0):
+        self._delay = delay
         self._target, self._rate = ("127.0.0.1", target_port), bytes_per_second
         self._listener = socket.create_server(("127.0.0.1", 0))
         self.address = f"tcp://127.0.0.1:{self._listener.getsockname()[1]}"
@@ -96,6 +97,7 @@ class Proxy:
     def _copy(self, source, target, flowing):
         with suppress(OSError):
             while (data := source.recv(1 << 14)) and flowing.wait():
+                time.sleep(self._delay)
                 self.carried += data
                 target.sendall(data)
                 if self._rate:

@@ -1,7 +1,9 @@
 """The Dask backend on real clusters."""
 
 import asyncio
+import operator
 import os
+import pickle
 import signal
 import subprocess
 import sys
@@ -156,6 +158,58 @@ def test_an_empty_cluster_is_waited_for_and_a_closed_one_is_not(distributed, que
     assert "the Dask client is closed" in str(waiting.exception(PATIENCE))
     with pytest.raises(callq.CallqError, match="client is closed"):
         queue_on(DaskBackend(client))
+
+
+def test_a_crash_among_tasks_that_were_sent_ahead_fails_only_its_own(client, queue_on, tmp_path):
+    def run(n):
+        with open(tmp_path / "runs", "a") as runs:
+            print(n, file=runs)
+        return os._exit(1) if n == 300 else n
+
+    q = queue_on(DaskBackend(client))
+    futures = [q.submit(run, n) for n in range(600)]
+    assert [n for n, future in enumerate(futures) if future.exception(PATIENCE)] == [300]
+    assert sorted(map(int, (tmp_path / "runs").read_text().split())) == list(range(600))
+
+
+@slow
+@pytest.mark.parametrize("sees_cluster", [True, False])
+def test_an_adaptive_cluster_follows_the_backlog(
+    distributed, resources, queue_on, gate, sees_cluster
+):
+    cluster = resources.enter_context(local_cluster(distributed, 0))
+    adaptive = cluster.adapt(minimum=0, maximum=3, interval="50 ms", wait_count=1)
+    client = distributed.Client(cluster if sees_cluster else cluster.scheduler_address)
+    q = queue_on(DaskBackend(resources.enter_context(client)), 3, idle_timeout=0.2)
+    short, long = q.submit(gate.wait_for, "long"), q.submit(gate.hold, "long")
+    short.result(PATIENCE)
+    # One Dask worker goes, and it is not the one under the long task.
+    wait_until(lambda: len(q.status().workers) == len(cluster.workers) == 1, PATIENCE)
+    assert max(step.get("n", 0) for _, step in adaptive.log) == 2
+    assert set(hosts_of(q)) == dask_pids(client)
+    gate.open()
+    assert (long.result(PATIENCE), q.status().crashes) == ("long", 0)
+    wait_until(lambda: not cluster.workers, PATIENCE)
+    assert q.submit(abs, -1).result(PATIENCE) == 1
+
+
+def test_dask_workers_that_would_be_retired_together_are_kept_together(client, queue_on):
+    def to_close(key):
+        key = pickle.dumps(operator.attrgetter(key))
+        return client.sync(client.scheduler.workers_to_close, target=0, key=key)
+
+    queue_on(DaskBackend(client)).ready().result(PATIENCE)
+    wait_until(lambda: len(to_close("name")) == 1)  # an earlier test's may still be leaving
+    assert not to_close("host")
+
+
+@slow
+def test_workers_share_the_threads_of_a_cluster_that_can_grow_no_more(distributed, queue_on):
+    with local_cluster(distributed, 0) as cluster, distributed.Client(cluster) as client:
+        cluster.adapt(minimum=0, maximum=2, interval="50 ms")
+        with queue_on(DaskBackend(client), 4) as q:
+            q.ready().result(PATIENCE)
+            assert sorted(hosts_of(q)) == sorted([*dask_pids(client)] * 2)
 
 
 @slow

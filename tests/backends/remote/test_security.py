@@ -16,6 +16,7 @@ from support import wait_until
 import callq
 from callq.cli import main
 from callq.wire.messages import PROTOCOL
+from callq.wire.versions import versions
 from callq_backends.launchers import Manual
 from callq_backends.remote import notes
 from callq_backends.zeromq import wires
@@ -93,7 +94,7 @@ def test_manual_makes_a_one_time_key_in_a_private_file(queue_on, worker, caplog)
 def test_strangers_are_not_heard(listen, worker, dealer, address, port, key, tmp_path):
     q, marker = listen(), pickle.dumps(Marker(tmp_path / "loaded"))
     waiting = q.submit(os.getppid)
-    hello = notes.pack("hello", {"host": "x", "versions": notes.versions(), "token": None})
+    hello = notes.pack("hello", {"host": "x", "versions": versions(), "token": None})
     with socket.create_connection(("127.0.0.1", port)) as raw:
         raw.sendall(marker)
     no_key, wrong_key = dealer(), dealer(Key().pair("queue")[0], Key().pair("worker"))
@@ -160,16 +161,16 @@ def test_nothing_crosses_in_clear(listen, worker, port, key, resources):
     ("pretence", "ours", "theirs"),
     [
         (
-            "notes.sys = SimpleNamespace(version_info=(3, 99), implementation=sys.implementation)",
+            "wire.sys = SimpleNamespace(version_info=(3, 99), implementation=sys.implementation)",
             f"Python 3.{sys.version_info.minor}",
             "Python 3.99",
         ),
-        ("notes.messages.PROTOCOL = 999", f"callq protocol {PROTOCOL}", "callq protocol 999"),
+        ("wire.messages.PROTOCOL = 999", f"callq protocol {PROTOCOL}", "callq protocol 999"),
     ],
 )
 def test_another_version_is_refused_with_both_named(listen, worker, caplog, pretence, ours, theirs):
     program = (
-        "import sys; from types import SimpleNamespace; from callq_backends.remote import notes; "
+        "import sys; from types import SimpleNamespace; import callq.wire.versions as wire; "
         f"{pretence}; import callq.__main__"
     )
     q = listen()
