@@ -39,6 +39,7 @@ if TYPE_CHECKING:
         View,
         WorkerEvent,
         WorkerStatus,
+        connect,
     )
     from callq.shipping.objects.shared import Shared
     from callq.shipping.settings.declared import follow_setting
@@ -74,6 +75,7 @@ __all__ = [
     "WorkerEvent",
     "WorkerStartError",
     "WorkerStatus",
+    "connect",
     "current",
     "follow_setting",
     "hookimpl",

@@ -94,6 +94,8 @@ class Backend(ABC):
     launches = True  # False when someone else starts the workers, who may never come
     in_process = False  # workers share the caller's interpreter
     needs_driver = True  # False when `poll` itself runs the tasks
+    # Attributes that `open` sets. A named pool opens a copy, and passes them to its clients.
+    known_once_open: Sequence[str] = ()
 
     def open(self) -> None:  # noqa: B027
         """Acquire what the backend needs. An error here reaches whoever made the queue."""

@@ -11,7 +11,7 @@ from callq.errors import CallqError
 
 # By entry point: what its commands are for.
 _HEADINGS = {
-    "top": "For a named queue, TaskQueue(name=...), which an app's web processes share",
+    "top": "For a TaskQueue that several processes share, by name= or by callq.connect",
     "workers": "For a TaskQueue whose workers are on other machines",
     "pipeline": "For a Pipeline, which caches its results and reruns only what is outdated",
     "jobs": "For a JobQueue, whose jobs are stored and outlast every program",

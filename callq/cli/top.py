@@ -1,19 +1,27 @@
-"""`callq top`: a live view of this user's named pools."""
+"""`callq top`: a live view of this user's named pools, or of a `callq pool`."""
 
 import sys
 import time
 from argparse import Namespace
 from contextlib import suppress
-from typing import Any, NamedTuple
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
 
+from callq.cli import pool
 from callq.errors import CallqError, Unsupported
-from callq.wire.notices import Status, WorkerStatus
-from callq.worker.memory import resident_bytes
+from callq.wire.notices import Answer, Status, WorkerStatus
+from callq.wire.requests import GetStatus
+
+if TYPE_CHECKING:
+    from callq.named.line import Line
+    from callq.named.messages import Welcome
 
 _INTERVAL = 1.0
 _PATIENCE = 2.0  # for a pool to answer
 _ROW = "  {:>6}  {:>8}  {:<8}  {:>9}  {:>9}  {:>9}  {}"
 _CLEAR = "\x1b[H\x1b[J"
+_NAME_HELP = "show only the queue of this name, or the `callq pool` at this address"
 
 
 class Sample(NamedTuple):
@@ -26,8 +34,10 @@ class Sample(NamedTuple):
 
 
 def add_commands(commands: Any) -> None:
+    pool.add_command(commands)
     parser = commands.add_parser("top", help="watch the workers and backlog of this user's queues")
-    parser.add_argument("name", nargs="?", metavar="NAME", help="show only the queue of this name")
+    parser.add_argument("name", nargs="?", metavar="NAME", help=_NAME_HELP)
+    parser.add_argument("--key-file", metavar="FILE", help="for an address on TCP")
     parser.add_argument("--once", action="store_true", help="print it once, as when it is piped")
     parser.set_defaults(run=run)
 
@@ -36,13 +46,22 @@ def run(arguments: Namespace) -> int:
     if sys.platform == "win32":
         raise Unsupported("there are no named queues on Windows")
     name, is_live = arguments.name, sys.stdout.isatty() and not arguments.once
-    earlier = _sample(name)
+    # A name has no slash, though a socket in this folder has none either.
+    is_address = name and ("/" in name or arguments.key_file or Path(name).is_socket())
+    sample = partial(_sample_at, name, arguments.key_file) if is_address else partial(_sample, name)
+    earlier = sample()
     time.sleep(_INTERVAL / 2 if earlier else 0)  # a rate takes two samples
     while True:
-        samples = _sample(name)
+        try:
+            samples = sample()
+        except CallqError as error:  # it may be restarting
+            if not is_live:
+                raise
+            print(_CLEAR + _printable(str(error)), flush=True)
+            continue
         if not samples and name is not None and not is_live:
             raise CallqError(f"no queue named {name!r} is running for this user")
-        parts = [_describe(sample, earlier.get(pid, sample)) for pid, sample in samples.items()]
+        parts = [_describe(each, earlier.get(pid, each)) for pid, each in samples.items()]
         print(_CLEAR * is_live + ("\n\n".join(parts) or "No named queue is running."), flush=True)
         if not is_live:
             return 0
@@ -50,16 +69,38 @@ def run(arguments: Namespace) -> int:
         time.sleep(_INTERVAL)
 
 
+def _sample_at(address: str, key_file: str | None) -> dict[int, Sample]:
+    from callq.named.dialling import look
+
+    with look(pool.parse_address(address, key_file), 2 * _PATIENCE) as (line, welcome):
+        try:
+            return {welcome.pid: _take(line, welcome)}
+        except (EOFError, OSError):
+            raise CallqError(f"the pool at {address} has stopped answering") from None
+
+
+def _ask(line: "Line", request: Any) -> Any:
+    began = time.monotonic()
+
+    def give_up() -> None:
+        if time.monotonic() > began + _PATIENCE:
+            raise TimeoutError
+
+    return line.ask(request, give_up)[0]
+
+
+def _take(line: "Line", welcome: "Welcome") -> Sample:
+    if not isinstance(answer := _ask(line, GetStatus(0, 0)), Answer):  # it has just ended
+        raise EOFError
+    about = welcome.name, welcome.project, welcome.pid, welcome.clients
+    return Sample(*about, answer.value, time.monotonic())
+
+
 def _sample(name: str | None) -> dict[int, Sample]:
     """Looking makes no client, so it keeps no pool alive."""
     from callq.named import folders
     from callq.named.line import Line
     from callq.named.messages import Hello
-    from callq.wire.requests import GetStatus
-
-    def give_up() -> None:
-        if time.monotonic() > began + _PATIENCE:
-            raise TimeoutError
 
     samples, root = [], folders.users_folder(folders.temporary_folder())
     deleted = folders.deleted(root)
@@ -68,12 +109,9 @@ def _sample(name: str | None) -> dict[int, Sample]:
             suppress(EOFError, OSError),
             folders.connect(root / each, deleted.get(each, {})) as end,
         ):
-            began, line = time.monotonic(), Line(end)
-            (welcome,) = line.ask(Hello(0), give_up)
+            welcome = _ask(line := Line(end), Hello(0))
             if name is None or name.strip().casefold() == welcome.name.casefold():
-                (answer,) = line.ask(GetStatus(0, 0), give_up)
-                about = welcome.name, welcome.project, welcome.pid, welcome.clients
-                samples.append(Sample(*about, answer.value, time.monotonic()))
+                samples.append(_take(line, welcome))
     return {sample.pid: sample for sample in sorted(samples, key=lambda sample: sample[:3])}
 
 
@@ -82,7 +120,7 @@ def _describe(now: Sample, before: Sample) -> str:
     rate = (status.finished - before.status.finished) / seconds if seconds else 0.0
     clients = "1 client" if now.clients == 1 else f"{now.clients} clients"
     lines = [
-        f"{now.name}  pid {now.pid}  {_printable(now.project)}",
+        f"{_printable(now.name)}  pid {now.pid}  {_printable(now.project)}",
         f"  {clients}, {status.running} running, {status.pending} pending, "
         f"{rate:,.1f} tasks/s, {status.finished:,} finished, {status.crashes} crashes",
         _ROW.format("WORKER", "PID", "STATE", "FINISHED", "MEMORY", "FOR", "TASK"),
@@ -91,8 +129,7 @@ def _describe(now: Sample, before: Sample) -> str:
 
 
 def _row(worker: WorkerStatus) -> str:
-    rss = resident_bytes(worker.pid)
-    memory = "-" if rss is None else f"{rss / 1e6:,.0f} MB"
+    memory = "-" if worker.rss is None else f"{worker.rss / 1e6:,.0f} MB"
     since = "-" if worker.since is None else f"{worker.since:.1f} s"
     doing = _printable((worker.task or worker.error or "-").splitlines()[0])
     cells = worker.index, worker.pid or "-", worker.state, worker.finished, memory, since, doing

@@ -1,8 +1,10 @@
 """A client's mailbox, when its pool is in another process.
 
-Callers post as they always do. One thread owns everything else: it finds or starts the pool, writes
+Callers post as they always do. One thread owns everything else: it connects to the pool, writes
 the requests, and reads the notices. It connects when a request first needs the pool, which is at
 once in the process that made the queue, and at the next use after a fork or the pool's death.
+
+How it gets to its pool is in `joining.py` for a named queue, and in `dialling.py` for `connect`.
 
 Under gevent its threads are greenlets, which come along into a fork. There they share nothing with
 the new ones, and this one stops as soon as it finds that it is no longer the connection's own.
@@ -14,17 +16,17 @@ import selectors
 import socket
 import threading
 import time
+from abc import abstractmethod
 from collections import deque
+from collections.abc import Callable
 from math import inf
 from typing import Any
 
 from callq import children
-from callq.errors import CallqError, WorkerCrashed, WorkerStartError, describe
-from callq.named import folders
+from callq.errors import CallqError, WorkerCrashed, WorkerStartError
 from callq.named.history import History
-from callq.named.joining import Membership
-from callq.named.line import Line, Shortcut
-from callq.named.messages import Imported, Plan, Welcome, encode
+from callq.named.line import Joined, Line, Shortcut
+from callq.named.messages import Welcome, encode
 from callq.named.outstanding import LATE_SECONDS, Outstanding, overdue
 from callq.pool import BackgroundMailbox
 from callq.wire import notices, requests
@@ -51,11 +53,9 @@ _NEED_NO_POOL = {
 
 
 class Connection(BackgroundMailbox):
-    def __init__(self, plan: Plan, initializer: bytes) -> None:
-        """`initializer` is the signature of that call."""
+    def __init__(self) -> None:
         super().__init__(self._rouse)
-        self._name, self._history = plan.name, History()
-        self._membership = Membership(plan, initializer, self._history)
+        self._history = History()
         self._begin()
 
     def _begin(self) -> None:
@@ -70,11 +70,36 @@ class Connection(BackgroundMailbox):
         self._pid = self._crashes = 0  # the pool's
         self._is_closing = False
         self._heard_at, self._is_stalled = 0.0, False  # the pool's last sign of life
+        self._reconnect_at = inf  # even if no request needs the pool by then
+
+    # What each kind provides. All are called in its own thread.
+
+    @abstractmethod
+    def _join(self, on_wait: Callable[[], None]) -> Joined:
+        """Raises CallqError or OSError. It calls `on_wait` often, which may raise."""
+
+    @abstractmethod
+    def _explain(self, cause: Exception) -> str:
+        """Why `_join` failed."""
+
+    @abstractmethod
+    def _on_welcome(self, welcome: Welcome) -> list[Any]:
+        """Returns the first things to tell the pool."""
+
+    @abstractmethod
+    def _on_loss(self) -> str:
+        """Returns what is known of it."""
+
+    @abstractmethod
+    def _leave(self) -> None: ...
+
+    def _needs_pool(self, request: Any) -> bool:
+        return type(request) not in _NEED_NO_POOL
+
+    def _hear_other(self, notice: Any) -> None:
+        """The client gets it next, and ignores what is not for it."""
 
     # In the caller's threads.
-
-    def open(self) -> None:
-        folders.check(self._membership.root)
 
     def start(self) -> None:
         try:
@@ -163,7 +188,7 @@ class Connection(BackgroundMailbox):
             self._hang_up()
             for each in (self._selector, self._bell, self._ringing) if self._bell else ():
                 each.close()
-            self._membership.leave()
+            self._leave()
         finally:
             self._watches.clear()
             self._requests.clear()
@@ -173,7 +198,8 @@ class Connection(BackgroundMailbox):
 
     def _step(self) -> None:
         line, due = self._line, max(self._outstanding.next_overdue(), self._heard_at + LATE_SECONDS)
-        timeout = None if due == inf else min(due - time.monotonic(), 86400.0)
+        wake_at = min(due, self._reconnect_at)
+        timeout = None if wake_at == inf else min(wake_at - time.monotonic(), 86400.0)
         shortcut = None if line is None or line.unsent else Shortcut(line.socket, self._rouse, due)
         # The flag first and the deque second; a caller does the two the other way round.
         self._asleep, self._shortcut = True, shortcut
@@ -189,14 +215,14 @@ class Connection(BackgroundMailbox):
             del self._outstanding.tasks[task.id]
             self._requests.appendleft(task)
         if is_lost:
-            self._lose(WorkerCrashed(self._membership.note_death(self._pid), pid=self._pid))
-            if self._membership.is_hidden and not self._is_closing:
-                self._connect()  # or a newcomer might start afresh, beside us
+            self._lose(WorkerCrashed(self._on_loss(), pid=self._pid))
         # It asks the socket again, since this process may be the one that was stopped.
         elif due <= time.monotonic() and not self._selector.select(0):
             self._end_overdue()
         if self._requests:
             self._send()
+        elif self._line is None and not self._is_closing and self._reconnect_at <= time.monotonic():
+            self._connect()
 
     def _end_overdue(self) -> None:
         if (now := time.monotonic()) >= self._heard_at + LATE_SECONDS:
@@ -207,7 +233,7 @@ class Connection(BackgroundMailbox):
         self._heard_at, self._is_stalled = time.monotonic(), False
 
     def _serve(self, ready: list[tuple[selectors.SelectorKey, int]]) -> bool:
-        """Returns False if the pool has died."""
+        """Returns False if the pool has gone."""
         for key, mask in ready:
             if key.fileobj is self._ringing:
                 self._ringing.recv(4096)
@@ -219,7 +245,8 @@ class Connection(BackgroundMailbox):
                     said = self._line.read() if mask & selectors.EVENT_READ else []
                 except (EOFError, ConnectionError):
                     return False
-                self._hear(said)
+                if not self._hear(said):
+                    return False
         return True
 
     # Out.
@@ -227,7 +254,7 @@ class Connection(BackgroundMailbox):
     def _send(self) -> None:
         waiting, error = self._requests, None
         count = min(len(waiting), _MOST_REQUESTS)
-        if self._line is None and (self._is_closing or type(waiting[0]) in _NEED_NO_POOL):
+        if self._line is None and (self._is_closing or not self._needs_pool(waiting[0])):
             count = 1
         elif self._line is None:
             error = self._connect()
@@ -255,11 +282,8 @@ class Connection(BackgroundMailbox):
         match request:
             case requests.Join():  # `Hello` has said it
                 return []
-            case requests.SetUp():
-                return [Imported(0, self._membership.note_imports()), request]
             case requests.Swap():
-                imported = Imported(0, self._membership.note_imports())
-                return [imported, *self._note_the_dropped(), request]
+                return [*self._note_the_dropped(), request]
             case requests.Release():
                 self._tell(notices.Released(0, request.id))
                 return [] if self._history.holds(request.key) else [request]
@@ -285,7 +309,7 @@ class Connection(BackgroundMailbox):
 
     def _connect(self) -> BaseException | None:
         """Returns why there is no pool, if there is none."""
-        history, expired = self._history, set[int]()
+        history, expired, self._reconnect_at = self._history, set[int](), inf
 
         def keep_deadlines() -> None:
             if not self.is_own_thread():
@@ -300,11 +324,11 @@ class Connection(BackgroundMailbox):
         if self._requests and type(self._requests[0]) is requests.Join:
             history.note(self._requests[0])
         try:
-            line, said = self._membership.join(keep_deadlines)
+            line, said = self._join(keep_deadlines)
         except (CallqError, OSError) as cause:
             if not self.is_own_thread():
                 raise SystemExit from None
-            error = WorkerStartError(f"the pool {self._name!r} could not start: {describe(cause)}")
+            error = WorkerStartError(self._explain(cause))
             error.__cause__ = cause
             return error
         if not self.is_own_thread():
@@ -312,21 +336,22 @@ class Connection(BackgroundMailbox):
             raise SystemExit
         welcome: Welcome = said[0]
         line.socket.setblocking(False)
-        line.unsent += encode(
-            [Imported(0, self._membership.sources), *history.retell(welcome.missing)]
-        )
+        line.unsent += encode([*self._on_welcome(welcome), *history.retell(welcome.missing)])
         self._mask = self._selector.register(line.socket, selectors.EVENT_READ).events
         self._line, self._pid = line, welcome.pid
         self._note_life()
         self._flush(line)
         if not any(type(each) is requests.Resize for each in self._requests.copy()):
             self._tell(notices.Resized(0, welcome.size))
-        self._hear(said[1:])
+        if not self._hear(said[1:]):
+            self._hang_up()
+            return WorkerStartError(self._on_loss())
         return None
 
     # In.
 
-    def _hear(self, said: list[Any]) -> None:
+    def _hear(self, said: list[Any]) -> bool:
+        """Returns False if the pool has dismissed us unasked."""
         (receiver,), history = self._receivers.values(), self._history
         for notice in said:
             if type(notice) is Ended:
@@ -338,10 +363,14 @@ class Connection(BackgroundMailbox):
             elif type(notice) is notices.Released:
                 history.forget(notice.id)
             elif type(notice) is notices.Closed:
-                self._crashes, self._is_closing = notice.crashes, True
-                self._lose(None)
-                return
+                self._crashes = notice.crashes
+                if self._is_closing:
+                    self._lose(None)
+                return self._is_closing
+            else:
+                self._hear_other(notice)
             receiver.receive(notice)
+        return True
 
     def _lose(self, error: BaseException | None) -> None:
         """There is no pool any more, so nothing that it was asked will be answered."""

@@ -7,7 +7,8 @@ The key is a digest of the name, the parameters, the interpreter and the project
 one key stand side by side when the code has changed, until the old one's clients have gone.
 
 The pool and each of its clients keep the files open, so a cleaner can take only their names. On
-Linux a newcomer then finds them among other processes' descriptors.
+Linux a newcomer then finds them among other processes' descriptors. Elsewhere it finds only the
+socket, which the pool puts back, and raises rather than start a second pool.
 
 The kernel drops each of the two locks however its holder ends. Nobody waits for one that a client
 holds, since that client may be stopped.
@@ -25,19 +26,19 @@ import stat
 import tempfile
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from io import FileIO
 from pathlib import Path
 from typing import TypeAlias
 
-from callq import children
 from callq.errors import CallqError
+from callq.named import sockets
 
 FILES = "record", "state", "log"
 Deleted: TypeAlias = Mapping[str, str]  # by a deleted file's name: a path that still opens it
 
 _GONE = " (deleted)"  # how Linux ends the link to such a file
-_LONGEST_ADDRESS = 103  # on macOS
+_ADVICE = "set TMPDIR to a shorter path"
 
 
 def temporary_folder() -> Path:
@@ -81,6 +82,10 @@ def listed(root: Path) -> list[str]:
     with suppress(FileNotFoundError):
         return sorted(path.name for path in root.iterdir() if path.is_dir()) if check(root) else []
     return []
+
+
+def can_find_deleted() -> bool:
+    return os.path.isdir("/proc/self/fd")
 
 
 def deleted(root: Path) -> dict[str, Deleted]:
@@ -224,10 +229,9 @@ class Folder:
     def listen(self) -> socket.socket:
         make(self.path)
         (self.path / "socket").unlink(missing_ok=True)
-        with _address(self.path) as address:
-            end = socket.create_server(address, family=socket.AF_UNIX, backlog=socket.SOMAXCONN)
-            if hasattr(os, "O_PATH"):  # so that it can be found if it is deleted
-                self._socket_file = os.open(address, os.O_PATH)
+        end = sockets.listen(self.path / "socket", _ADVICE)
+        if hasattr(os, "O_PATH"):  # so that it can be found if it is deleted
+            self._socket_file = os.open(self.path / "socket", os.O_PATH)
         return end
 
 
@@ -240,28 +244,4 @@ def remove(path: Path) -> None:
 
 
 def connect(path: Path, others: Deleted) -> socket.socket:
-    with children.no_forks:  # a copy in a fork would hide this process's death from the pool
-        end = children.private(socket.socket(socket.AF_UNIX))
-    with ExitStack() as on_failure:
-        on_failure.enter_context(closing(end)).settimeout(0.05)
-        if "socket" in others:
-            end.connect(others["socket"])
-        else:
-            with _address(path) as address:
-                end.connect(address)
-        on_failure.pop_all()
-    return end
-
-
-@contextmanager
-def _address(path: Path) -> Iterator[str]:
-    """A socket's path may have only about 100 bytes. Linux has a short way to any folder."""
-    folder = os.open(path, os.O_RDONLY)
-    try:
-        short = f"/proc/self/fd/{folder}"
-        address = f"{short if os.path.isdir(short) else path}/socket"
-        if len(os.fsencode(address)) > _LONGEST_ADDRESS:
-            raise CallqError(f"{address} is too long for a socket; set TMPDIR to a shorter path")
-        yield address
-    finally:
-        os.close(folder)
+    return sockets.connect(Path(others.get("socket") or path / "socket"), _ADVICE)

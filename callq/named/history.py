@@ -1,13 +1,15 @@
 """What a client has put in its pool, so that it can say it all again to one that it joins later.
 
 That happens in a fork, and after the pool's process was killed. The pool ignores what it already
-has, so a resource that another client has swapped stays swapped.
+has, so a resource that another client has swapped stays swapped. A `callq pool` has no state file,
+so there each client also keeps the last swap of each of its resources, whoever made it.
 """
 
 from collections.abc import Hashable, Iterable
+from dataclasses import replace
 from typing import Any
 
-from callq.named.messages import Hello, Step
+from callq.named.messages import Hello, Step, Swapped
 from callq.wire.messages import BUILD
 from callq.wire.notices import Ended, Reply
 from callq.wire.requests import Configure, Join, Release, SetUp, Share, Swap, Unshare
@@ -21,6 +23,7 @@ class History:
         self.initializer = Step(None, None, ())
         self.failure: Reply | None = None  # why there is no initializer
         self.swaps: dict[int, Swap] = {}  # that have not ended
+        self._swapped: dict[Hashable, Swapped] = {}  # by resource
         self._settings: Any = None
         self._shares: dict[int, Share] = {}
         self._setups: dict[int, SetUp] = {}  # by id, with the builds of resources
@@ -28,9 +31,10 @@ class History:
     def hello(self, lineage: str | None) -> Hello:
         return Hello(0, self._settings, list(self._shares), lineage)
 
-    def retell(self, shares: Iterable[int]) -> list[Share | SetUp]:
-        """For a pool that lacks these shared objects."""
-        return [*(self._shares[id] for id in shares), *self._setups.values()]
+    def retell(self, shares: Iterable[int]) -> list[Share | Swapped | SetUp]:
+        """For a pool that lacks these shared objects. A deadline was for the first telling."""
+        setups = (x._replace(task=replace(x.task, expires=None)) for x in self._setups.values())
+        return [*(self._shares[id] for id in shares), *self._swapped.values(), *setups]
 
     def holds(self, resource: Hashable) -> bool:
         return any(setup.key == resource for setup in self._setups.values())
@@ -54,6 +58,10 @@ class History:
                 self.swaps[request.task.id] = request
             case Release():
                 self._setups.pop(request.id, None)
+                if request.key in self._swapped and not self.holds(request.key):
+                    del self._swapped[request.key]
+            case Swapped(step=Step(setup=SetUp(key=key))) if self.holds(key):
+                self._swapped[key] = request
 
     def note_end(self, ended: Ended) -> None:
         """A swap that worked is now the way to build its resource. It goes last, as in a pool."""

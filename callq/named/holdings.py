@@ -2,47 +2,72 @@
 
 Clients that make the same call have one resource, and a fork has its parent's shared objects. Each
 is freed once no client holds it and no set-up uses it. A resource waits a little longer, for the
-web process that is about to replace the last one.
+web process that is about to replace the last one. In a `callq pool`, one whose last holder has left
+is a spare: it waits for the next app until a new resource is made, which may need its memory.
 
 A shared object is known by its id, which is an integer, and a resource by its key, which is not.
 """
 
+import sys
 from collections.abc import Callable, Container, Hashable
 from math import inf
 from time import monotonic
 
 LINGER_SECONDS = 5.0
+_SPARE = sys.float_info.max  # in place of a time, as infinity is for what a set-up uses
 
 
 class Holdings:
     def __init__(self) -> None:
         self.unheld: dict[Hashable, float] = {}  # when each may be freed
         self._holders: dict[Hashable, set[int]] = {}
+        self._last_holders: dict[Hashable, int] = {}  # of the resources that are unheld
 
     def __contains__(self, thing: Hashable) -> bool:
         return thing in self._holders or thing in self.unheld
 
+    def holders(self, thing: Hashable) -> set[int]:
+        return self._holders.get(thing, set())
+
     def hold(self, thing: Hashable, client: int) -> None:
         self._holders.setdefault(thing, set()).add(client)
+        self.forget_unheld(thing)
+
+    def forget_unheld(self, thing: Hashable) -> None:
         self.unheld.pop(thing, None)
+        self._last_holders.pop(thing, None)
 
     def let_go(self, thing: Hashable, client: int) -> None:
-        if client in (holders := self._holders.get(thing, set())):
+        if client in (holders := self.holders(thing)):
             holders.remove(client)
             if not holders:
                 del self._holders[thing]
-                self.unheld[thing] = monotonic() + (0 if type(thing) is int else LINGER_SECONDS)
+                self.unheld[thing] = monotonic()
+                if type(thing) is not int:
+                    self.unheld[thing] += LINGER_SECONDS
+                    self._last_holders[thing] = client
 
     def let_go_of_all(self, client: int) -> None:
         for thing in list(self._holders):
             self.let_go(thing, client)
+
+    def keep_as_spares(self, client: int) -> None:
+        """The resources that it held last. A program may drop its handles just before it leaves."""
+        self.unheld |= {
+            thing: _SPARE for thing, last in self._last_holders.items() if last == client
+        }
+
+    def give_up_spares(self) -> None:
+        """They linger, since the app that made a new resource may be about to ask for them too."""
+        due = monotonic() + LINGER_SECONDS
+        self.unheld |= {thing: due for thing, when in self.unheld.items() if when == _SPARE}
 
     def reconsider(self) -> None:
         """The set-ups have changed, so what was in use may no longer be."""
         self.unheld |= {thing: 0.0 for thing, when in self.unheld.items() if when == inf}
 
     def find_unwanted(self, find_used: Callable[[], Container[Hashable]]) -> list[Hashable]:
-        """What should now be freed, and taken from `unheld`. What is in use stays there."""
+        """What should now be freed, with `forget_unheld`. What is in use stays there."""
         now = monotonic()
         due = [thing for thing, when in self.unheld.items() if when <= now]
         used = find_used() if due else ()

@@ -18,18 +18,21 @@ from pathlib import Path
 from typing import Any
 
 from callq import children
-from callq.errors import CallqError
-from callq.named import folders, starting
+from callq.backend import Backend
+from callq.errors import CallqError, describe
+from callq.named import folders, sockets, starting
+from callq.named.connection import Connection
 from callq.named.folders import Deleted, Folder
 from callq.named.history import History
-from callq.named.line import Line
-from callq.named.messages import Founding, Plan, Refusal
+from callq.named.line import Joined, Line
+from callq.named.messages import Founding, Imported, Plan, Refusal, Welcome
 from callq.named.record import Record
 from callq.named.state import FOUNDING, Index, State
 from callq.shipping import sources
 from callq.shipping.objects.changes import digest
 from callq.shipping.sources import Source
 from callq.wire.messages import PROTOCOL
+from callq.wire.requests import SetUp, Swap
 
 _PATIENCE = 30.0  # for a pool's process to answer
 _DYING_SECONDS = 1.0  # for one whose socket has closed to let go of its log
@@ -44,13 +47,45 @@ _OF_THE_SESSION = re.compile(
     r"|NODE_APP|PM2|pm_|SSH|SUPERVISOR|SYSTEMD|TERM|TMUX|WATCHDOG|XDG_SESSION)\w*"
 )
 
-Joined = tuple[Line, list[Any]]  # the line, and what the pool has said on it so far
+
+class NamedConnection(Connection):
+    def __init__(self, plan: Plan, signature: bytes, backend: Backend) -> None:
+        """`signature` is that of the initializer's call, and of a backend that was pickled."""
+        super().__init__()
+        self._name, self._backend = plan.name, backend
+        self._membership = Membership(plan, signature, self._history)
+
+    def open(self) -> None:
+        folders.check(self._membership.root)
+
+    def _join(self, on_wait: Callable[[], None]) -> Joined:
+        return self._membership.join(on_wait)
+
+    def _explain(self, cause: Exception) -> str:
+        return f"the pool {self._name!r} could not start: {describe(cause)}"
+
+    def _on_welcome(self, welcome: Welcome) -> list[Any]:
+        vars(self._backend).update(welcome.opened or {})
+        return [Imported(0, self._membership.sources)]
+
+    def _note(self, request: Any) -> list[Any]:
+        if type(request) in (SetUp, Swap):
+            return [Imported(0, self._membership.note_imports()), *super()._note(request)]
+        return super()._note(request)
+
+    def _on_loss(self) -> str:
+        if self._membership.is_hidden:  # a newcomer might start afresh, beside us
+            self._reconnect_at = 0.0
+        return self._membership.note_death(self._pid)
+
+    def _leave(self) -> None:
+        self._membership.leave()
 
 
 class Membership:
-    def __init__(self, plan: Plan, initializer: bytes, history: History) -> None:
+    def __init__(self, plan: Plan, signature: bytes, history: History) -> None:
         self._plan, self._project, self._history = plan, os.getcwd(), history
-        self._key = _key(plan, self._project, initializer)
+        self._key = _key(plan, self._project, signature)
         self._temporary = folders.temporary_folder()
         self.sources = sources.loaded()  # now, while they are the files that were imported
         self._lineage, self._variables = _lineage(), _variables()
@@ -96,6 +131,8 @@ class Membership:
             for is_in_use, folder in sorted(by_use, key=lambda pair: not pair[0]):
                 if joined := self._try(folder, is_in_use, changes if is_in_use else []):
                     return joined
+        if not folders.can_find_deleted():
+            time.sleep(sockets.PUT_BACK_SECONDS)
         if self._has_missed_one(seen) or (new := self._found(seen)) is None:
             return None
         seen.append(new)
@@ -281,12 +318,13 @@ def _last_words(folder: Folder) -> str:
     return words and f". Its last lines on stderr:\n{words}"
 
 
-def _key(plan: Plan, project: str, initializer: bytes) -> str:
+def _key(plan: Plan, project: str, signature: bytes) -> str:
     """It is short, since on macOS a socket's path has little room."""
     interpreter = sys.prefix, os.path.realpath(children.python()), sys.version, sys.flags.optimize
-    parameters = plan._replace(name=plan.name.casefold(), variables=())
+    backend = plan.backend if isinstance(plan.backend, str) else ""  # equal objects' pickles differ
+    parameters = plan._replace(name=plan.name.casefold(), backend=backend, variables=())
     variables = [sorted(each.items()) for each in plan.variables]
-    whole = PROTOCOL, interpreter, project, parameters, variables, initializer
+    whole = PROTOCOL, interpreter, project, parameters, variables, signature
     return digest(ascii(whole).encode()).hex()[:16]
 
 

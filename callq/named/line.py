@@ -10,7 +10,7 @@ from contextlib import suppress
 from itertools import islice
 from typing import Any
 
-from callq.backend import Frame
+from callq.backend import Frame, Message
 from callq.errors import CallqError
 from callq.named.messages import decode, encode
 from callq.pool import Claim
@@ -49,7 +49,7 @@ class Line:
             with suppress(OSError):
                 self.socket.shutdown(socket.SHUT_WR)
 
-    def read(self) -> list[Any]:
+    def read_messages(self) -> list[Message]:
         """One system call's worth, which may be nothing yet. Raises EOFError."""
         if self._decoder.in_message:
             count = self.socket.recv_into(self._decoder.spaces()[0])
@@ -59,8 +59,11 @@ class Line:
             whole = self._decoder.feed(data)
         if not count:
             raise EOFError
+        return whole
+
+    def read(self) -> list[Any]:
         items: list[Any] = []
-        for _, head, frames in whole:
+        for _, head, frames in self.read_messages():
             items += decode(head, frames, self.client)
         return items
 
@@ -76,6 +79,9 @@ class Line:
                 if not self.unsent and (said := self.read()):
                     return said
             on_wait()
+
+
+Joined = tuple[Line, list[Any]]  # a line, and what the pool has said on it so far
 
 
 class Shortcut(Claim):

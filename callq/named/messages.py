@@ -10,6 +10,7 @@ quicker. Each tuple starts with the task's id and its frames.
 import io
 import pickle
 from collections.abc import Mapping, Sequence
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 from callq.backend import Frame
@@ -22,13 +23,14 @@ from callq.wire.notices import Ended, Reply
 from callq.wire.requests import NO_TERMS, SetUp, Share, Submit
 
 _ENDED_FIELDS = 5  # which tells its tuple from a `Submit`'s
+_after_terms = attrgetter(*Submit.__slots__[Submit.__slots__.index("terms") + 1 :])
 
 
 class Plan(NamedTuple):
     """A queue's name and parameters."""
 
     name: str
-    backend: str
+    backend: str | bytes  # its name, or a pickle of it
     policy: Policy
     output: str
     variables: Sequence[Mapping[str, str]]
@@ -62,6 +64,16 @@ class Hello(NamedTuple):
     lineage: str | None = None  # of a newcomer, which only some pools without clients may take
 
 
+class About(NamedTuple):
+    """What a client of `callq pool` learns, and one of a named queue has among its parameters."""
+
+    max_pending: int | None
+    output: str
+    seed: int | None
+    can_interrupt: bool
+    at: float  # the pool's clock
+
+
 class Welcome(NamedTuple):
     client: int
     name: str
@@ -70,17 +82,19 @@ class Welcome(NamedTuple):
     size: int
     clients: int
     missing: Sequence[int]  # of those shares
-    unsaved: Sequence[Source]  # what the pool's record lacks, for want of room
+    unsaved: Sequence[Source] = ()  # what a named pool's record lacks, for want of room
+    opened: Mapping[str, Any] | None = None  # what its backend says of itself once it is open
+    about: About | None = None
 
 
 class Refusal(NamedTuple):
-    """In place of a `Welcome`: the pool's clients have left, and it is for their replacements."""
+    """In place of a `Welcome`: the pool is stopping, or is only for its clients' replacements."""
 
     client: int
 
 
 class Imported(NamedTuple):
-    """The client's modules, for the pool's record."""
+    """A client's modules, for a named pool's record; or those of the workers, for a client."""
 
     client: int
     sources: Sequence[Source]
@@ -90,6 +104,22 @@ class Pulse(NamedTuple):
     """The pool is working through many requests, and has not stalled."""
 
     client: int
+
+
+class Tick(NamedTuple):
+    """A reading of the pool's clock, which the client sends back with one of its own."""
+
+    client: int
+    pools: float
+    clients: float = 0.0
+
+
+class Swapped(NamedTuple):
+    """The last swap of a resource, which its holders keep for the next `callq pool`."""
+
+    client: int
+    serial: int  # higher for a later swap, whichever process of the pool made it
+    step: Step
 
 
 def encode(items: Sequence[Any]) -> list[Frame]:
@@ -106,10 +136,7 @@ def encode(items: Sequence[Any]) -> list[Frame]:
 def _row(item: Any) -> Any:
     if type(item) is Submit and item.items is None:
         terms = None if item.terms is NO_TERMS else item.terms
-        return (
-            item.id, item.frames, item.call, item.shared, terms, item.kind, item.name, item.at,
-            item.seed, None, item.expires, item.trace, item.uses,
-        )  # fmt: skip
+        return item.id, item.frames, item.call, item.shared, terms, *_after_terms(item)
     if type(item) is Ended and type(reply := item.detail) is Reply:
         run = reply.worker, 0, reply.seconds, reply.failure, reply.done, reply.outcome
         rest = item.items, item.waited, item.attempt, item.batch_size

@@ -6,6 +6,10 @@ reading delays nobody else.
 
 Results wait for such a client without limit, and of a task's progress only the latest does. Once
 too much output waits, the client counts as congested, and says so again each time that it reads.
+
+A client of `callq pool` may have another monotonic clock, so its tasks' times are moved to ours.
+Each `Tick` that comes back shows the difference to within a round trip. The estimate changes only
+when it falls outside that, so a stall at either end leaves it alone, and one clock gives exactly 0.
 """
 
 import itertools
@@ -13,11 +17,12 @@ import select
 import threading
 from collections.abc import Callable, Hashable
 from contextlib import suppress
+from math import inf
 from time import monotonic
 from typing import Any
 
 from callq.named.line import Line
-from callq.named.messages import Hello, Refusal, encode
+from callq.named.messages import Hello, Refusal, Tick, encode
 from callq.pool import Mailbox
 from callq.wire import requests
 from callq.wire.messages import LOG, PROGRESS, WARNING
@@ -26,6 +31,7 @@ from callq.wire.requests import Submit
 
 _HIGH_WATER = 1 << 22  # bytes of output that wait for a client, above which its tasks are paused
 _MOST_NOTICES = 64  # that are encoded at a time, once they have had to wait
+_TICK_SECONDS = 2.0
 
 
 def in_thread(target: Callable[..., None], *args: Any) -> None:
@@ -43,17 +49,29 @@ class Peer:
         self._serials = itertools.count()
         self._output_bytes = 0  # among those
         self._reasons: set[str] = set()  # why it counts as congested
+        self._offset, self._tick_at = 0.0, inf  # of our clock from the client's; when to ask again
 
     def read(self) -> None:
         """Until the socket ends, which raises."""
         (readable := select.poll()).register(self._line.socket, select.POLLIN)
-        while readable.poll():
-            self._pass_on(self._line.read())  # a call, so that nothing large is held while it waits
+        while True:
+            if (now := monotonic()) >= self._tick_at:
+                self._tick_at = inf
+                self.send([Tick(self._line.client, now)])
+            if readable.poll(None if self._tick_at == inf else (self._tick_at - now) * 1000):
+                self._pass_on(self._line.read())  # a call, so that nothing large is held meanwhile
 
     def _pass_on(self, asked: list[Any]) -> None:
         for request in asked:
+            if self._offset and type(task := getattr(request, "task", request)) is Submit:
+                task.at += self._offset
+                task.expires = task.expires and task.expires + self._offset
             if type(request) is Submit:
                 self._submit(request)
+            elif type(request) is Tick:
+                least, most = request.pools - request.clients, monotonic() - request.clients
+                self._offset = min(max(self._offset, least), most)
+                self._tick_at = monotonic() + _TICK_SECONDS
             elif type(request) is requests.Congested:
                 with self._lock:
                     self._set_congested("its streams", request.congested)

@@ -1,61 +1,50 @@
 """The process of a named pool: it accepts clients, and ends once it has been without any."""
 
+import logging
 import os
 import signal
 import socket
 import threading
 import time
-from collections.abc import Iterable
 from contextlib import suppress
 from io import FileIO
 from pathlib import Path
+from typing import Any
 
 from callq.errors import CallqError
 from callq.named.folders import Folder
 from callq.named.holdings import LINGER_SECONDS
-from callq.named.line import Line
-from callq.named.messages import Hello, Pulse
-from callq.named.peer import Peer, in_thread
+from callq.named.messages import Hello
+from callq.named.peer import in_thread
 from callq.named.record import Record
-from callq.named.shared import SharedPool
+from callq.named.recorded import RecordedPool
 from callq.named.state import State
-from callq.pool import Pool, ThreadMailbox
+from callq.named.switchboard import Switchboard
+from callq.pool import Pool
 from callq.wire import requests
-from callq.wire.notices import Notice
+from callq.wire.notices import Logged
 
 _LAST_SECONDS = 2.0  # that workers get to exit by themselves
-# While it is this many requests behind, it shows this often that it has not stalled.
-_BEHIND, _PULSE_SECONDS = 100, 0.25
 _TOUCH_SECONDS = 3600.0
 
 
-class Server(ThreadMailbox):
+class Server(Switchboard):
     def __init__(self, folder: Folder) -> None:
         record = Record(folder.record)
-        self._shared = SharedPool(State(folder.state), record)
-        super().__init__(self._shared)
+        super().__init__(RecordedPool(State(folder.state), record))
         self.ended = threading.Event()
         self._folder, self._lineage, self._owner = folder, record.lineage, self._shared.owner
-        self._peers: dict[int, Peer] = {}
         self._is_left = self._is_stopping = False  # no client holds it; no more will come
         self._stirred = threading.Event()  # a client has joined, or a signal has come
-        self._pulse_at = 0.0
 
-    def accept(self, listener: socket.socket) -> None:
-        while True:
-            try:
-                in_thread(self._serve, listener.accept()[0], next(self._shared.ids))
-            except (OSError, RuntimeError):  # no descriptor or thread is free, or it has gone
-                time.sleep(0.1)
-
-    def _serve(self, end: socket.socket, client: int) -> None:
-        with end, suppress(CallqError, EOFError, OSError):
-            peer = self._peers[client] = Peer(Line(end, client), self, self._admits)
-            try:
-                peer.read()
-            finally:
-                del self._peers[client]
-                peer.close()
+    def open(self) -> None:
+        """After a restart of the app, its last pool still has the backend's port for a while."""
+        until = time.monotonic() + LINGER_SECONDS + 2 * _LAST_SECONDS
+        while not self._shared.backend.local and time.monotonic() < until:
+            with suppress(CallqError):
+                return super().open()
+            time.sleep(0.1)
+        return super().open()
 
     def _admits(self, hello: Hello) -> bool:
         if self._is_left and hello.lineage not in (None, self._lineage):
@@ -65,17 +54,10 @@ class Server(ThreadMailbox):
             self._stirred.set()
         return True
 
-    def _deliver(self, notices: Iterable[Notice]) -> None:
-        by_client: dict[int, list[Notice | Pulse]] = {}
-        for notice in notices:
-            by_client.setdefault(notice.client, []).append(notice)
-        if len(self._requests) > _BEHIND and (now := time.monotonic()) > self._pulse_at:
-            self._pulse_at = now + _PULSE_SECONDS
-            for client in self._shared.clients:
-                by_client.setdefault(client, [Pulse(client)])
-        for client, own in by_client.items():
-            if (peer := self._peers.get(client)) is not None:
-                peer.send(own)
+    def listen_again(self) -> socket.socket | None:
+        """Where deleted files cannot be found, this is what keeps a newcomer from a second pool."""
+        is_wanted = not self._is_left and self._folder.is_same(self._folder.path)
+        return self._folder.listen() if is_wanted else None
 
     def stop(self) -> None:
         """systemd signals every process of a service, while the clients still finish their work."""
@@ -108,6 +90,17 @@ class Server(ThreadMailbox):
             self.ended.set()
 
 
+class _Forwarder(logging.Handler):
+    """What a backend logs is for the oldest client, since nobody reads this process's stderr."""
+
+    def __init__(self, server: Server) -> None:
+        super().__init__()
+        self._post: Any = server.post
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self._post(Logged(0, 0, record.levelno, self.format(record)))
+
+
 def _keep_fresh(folder: Path) -> None:
     """Cleaners go by age, and only on Linux can a deleted file still be found."""
     while True:
@@ -126,7 +119,6 @@ def main(path: str, record: str, state: str) -> None:
     if folder.has_ended:  # its starter has left meanwhile
         return
     server, listener = Server(folder), folder.listen()
-    listener.settimeout(None)
 
     def stop(*_: object) -> None:
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
@@ -137,7 +129,8 @@ def main(path: str, record: str, state: str) -> None:
     server.open()
     signal.signal(signal.SIGTERM, stop)
     server.start()
-    in_thread(server.accept, listener)
+    logging.getLogger("callq").handlers += logging.StreamHandler(), _Forwarder(server)
+    server.accept(listener, folder.path / "socket", server.listen_again)
     in_thread(server.end_once_unused)
     in_thread(_keep_fresh, folder.path)
     server.ended.wait()

@@ -7,70 +7,50 @@ for a client who has gone, as from its set-up on a later worker, goes to the old
 
 A swap lasts as long as the pool. If its resource is freed, the swap is shelved, and whoever asks
 for that resource again gets the swapped version: it may be a client that was idle all along.
+
+There are two kinds: a named queue's, in `recorded.py`, and that of `callq pool`, in `served.py`.
 """
 
 import itertools
-import logging
 import os
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-from callq import shipping
-from callq.backend import Event
-from callq.errors import CallqError
+from callq.backend import Backend, Event
 from callq.named.holdings import Holdings
-from callq.named.messages import Founding, Hello, Imported, Step, Welcome, relabel
+from callq.named.messages import Hello, Plan, Step, Welcome, relabel
 from callq.named.readers import Readers
-from callq.named.record import Record
-from callq.named.state import FOUNDING, Index, State
-from callq.plugins import make_backend
 from callq.pool import Pool
-from callq.shipping.sources import Source
 from callq.wire import notices, requests
 from callq.wire.messages import BUILD, LOG, WARNING
 from callq.wire.notices import Cause, Ended, Reply
 from callq.wire.requests import Join, Request, SetUp, Submit, Swap
+from callq.worker.memory import with_memory
 
 _REVIEW_SECONDS = 1.0  # between looks at what waits to be freed, to be saved or to be read
 
 
 class SharedPool(Pool):
-    def __init__(self, state: State, record: Record) -> None:
-        index = state.load()
-        founding: Founding = state.get(FOUNDING)
-        plan = founding.plan
-        # This process has no streams to inherit, so each client writes the output to its own.
+    def __init__(self, backend: Backend, plan: Plan, project: str) -> None:
+        # Workers have no client's streams to inherit, so each client writes the output to its own.
         output = "discard" if plan.output == "discard" else "prefix"
         limits = plan.variables, plan.max_memory, plan.preload
-        super().__init__(make_backend(plan.backend), plan.policy, output, *limits)
+        super().__init__(backend, plan.policy, output, *limits)
         self.ids = itertools.count(1)  # for clients
         self.owner = next(self.ids)
         self.clients: dict[int, Any] = {}  # those present, the oldest first, with their settings
-        self._plan, self._project, self._state, self._record = plan, founding.project, state, record
+        self._plan, self._project = plan, project
         self._holdings, self._readers = Holdings(), Readers()
         self._unfinished: dict[int, SetUp | Swap] = {}
         self._repeaters: dict[int, list[int]] = {}  # other clients that have sent one of those
         self._settings_for: dict[int, Any] = {}  # by the id of a set-up, to be saved with it
-        self._seen, self._resize = index.seen, index.resize
+        self._seen: set[Hashable] = set()  # all set-ups so far, and the resources that were swapped
+        self._resize: requests.Resize | None = None
         self._shelved: dict[Hashable, SetUp] = {}  # by resource
-        self._saved: list[SetUp] | None = []  # None once something else has changed
-        self._is_saved, self._review_at = True, 0.0
-        self._opening = self._open(founding, index)
-
-    def _open(self, founding: Founding, index: Index) -> list[Request]:
-        """The first requests. Resources stay until a client has held them, as an idle one may."""
-        opening: list[Any] = [Join(self.owner, founding.settings, None, founding.failure)]
-        opening += [] if index.resize is None else [index.resize]
-        setups = {}
-        for id in (*index.steps, *index.shelved):
-            self._settings_for[id], setups[id], shares = self._state.get(id)
-            opening += shares
-            for share in shares:
-                self._holdings.hold(share.id, self.owner)
-        self._holdings.let_go_of_all(self.owner)
-        self._shelved = {setups[id].key: setups[id] for id in index.shelved}
-        return [*opening, *self._restoring([setups[id] for id in index.steps])]
+        self._noted: list[SetUp] | None = []  # in force. None once something else has changed
+        self._review_at = 0.0
+        self._opening: list[Request] = []  # what the first step begins with
 
     def _restoring(self, setups: Sequence[SetUp]) -> list[Request]:
         """Each set-up is the initializer of a client who leaves at once."""
@@ -89,7 +69,7 @@ class SharedPool(Pool):
         return due
 
     def _needs_review(self) -> bool:
-        return bool(self._readers.behind or self._record.unsaved or not self._is_saved)
+        return bool(self._readers.behind)
 
     def step(self, reported: Iterable[Event], asked: Iterable[Request]) -> list[Any]:
         told: list[Any] = []
@@ -102,17 +82,14 @@ class SharedPool(Pool):
         self._pass_on(super().step(reported, admitted), told)
         if self._holdings.unheld and (unwanted := self._holdings.find_unwanted(self._find_used)):
             self._pass_on(super().step((), self._freeing(unwanted)), told)
-        if self._scheduler.setups != self._saved:
-            self._save()  # before any client hears that its swap has ended
+        if self._scheduler.setups != self._noted:
+            self._note_setups()  # before any client hears that its swap has ended
         if self._needs_review() and self._clock() >= self._review_at:
             self._review(told)
         return told
 
     def _review(self, told: list[Any]) -> None:
         self._review_at = self._clock() + _REVIEW_SECONDS / 2
-        self._record.add(())
-        if not self._is_saved:
-            self._save()
         for client in self._readers.find_stuck(self._clock()):
             if self._scheduler.is_in_the_way(client):
                 told.append(self._readers.mute(client))
@@ -128,8 +105,8 @@ class SharedPool(Pool):
                 return self._welcome(request, told)
             case SetUp() | Swap():
                 return self._admit_setup(request, told)
-            case Imported():
-                self._record.add(request.sources)
+            case notices.Logged():  # by this process itself
+                told.append(self._route(request))
                 return []
             case requests.Configure():
                 self.clients[client] = request.settings
@@ -142,7 +119,7 @@ class SharedPool(Pool):
                 self._holdings.let_go(thing, client)
                 return []
             case requests.Resize():
-                self._resize, self._saved = request, None
+                self._resize, self._noted = request, None
             case requests.Close(failed=True) if not self._plan.policy.prompt:
                 return [requests.Leave(client)]  # giving up on workers would end every client
         return [request]
@@ -150,15 +127,18 @@ class SharedPool(Pool):
     def _welcome(self, hello: Hello, told: list[Any]) -> list[Any]:
         client, settings, shares, _ = hello
         missing = [id for id in shares if id not in self._holdings]
-        size = (self._resize or self._plan.policy).size
-        about = self._plan.name, self._project, os.getpid(), size, len(self.clients)
-        told.append(Welcome(client, *about, missing, list(self._record.unsaved)))
+        told.append(self._describe(client, missing))
         if settings is None:
             return []
         self.clients[client] = settings
         for id in set(shares).difference(missing):
             self._holdings.hold(id, client)
         return [Join(client, settings)]
+
+    def _describe(self, client: int, missing: list[int]) -> Welcome:
+        size = (self._resize or self._plan.policy).size
+        others = len(self.clients.keys() - {self.owner})
+        return Welcome(client, self._plan.name, self._project, os.getpid(), size, others, missing)
 
     def _admit_setup(self, request: SetUp | Swap, told: list[Any]) -> list[Any]:
         client, id = request.client, request.task.id
@@ -216,7 +196,7 @@ class SharedPool(Pool):
     def _freeing(self, things: Iterable[Hashable]) -> list[Request]:
         freeing: list[Request] = []
         for thing in things:
-            self._holdings.unheld.pop(thing, None)
+            self._holdings.forget_unheld(thing)
             if type(thing) is int:
                 freeing.append(requests.Unshare(self.owner, thing))
                 continue
@@ -226,9 +206,6 @@ class SharedPool(Pool):
                 self._shelved |= {s.key: s for s in self._scheduler.setups if s.key == thing}
         return freeing
 
-    def _note_sources(self, found: Iterable[Sequence[str]]) -> None:
-        self._record.add(Source(*each) for each in found)
-
     def _step_of(self, setup: SetUp | Swap, settings: Any) -> Step:
         shares = [self._shared[id] for id in setup.task.shared if id in self._shared]
         if isinstance(setup, Swap):  # the next process builds it as it would any resource
@@ -236,36 +213,13 @@ class SharedPool(Pool):
         return Step(settings, setup, shares)
 
     def _write_ahead(self, request: SetUp | Swap) -> Reply | None:
-        """What the next process could not be told of must not begin. Returns why, if so."""
-        try:
-            self._state.put(
-                request.task.id, self._step_of(request, self.clients.get(request.client))
-            )
-        except OSError as cause:
-            error = CallqError(f"the pool could not record it in the temporary folder: {cause}")
-            return Reply(0, 0, 0, 0.0, (), 0, shipping.replies.encode_error(error))
+        """Returns why it must not begin, if it must not."""
         return None
 
-    def _save(self) -> None:
-        """A resource that finds no room is left to its clients, which tell the next process."""
-        self._saved = setups = self._scheduler.setups
+    def _note_setups(self) -> None:
+        self._noted = self._scheduler.setups
         kept = {each.task.id for each in (*self._live(), *self._shelved.values())}
         self._settings_for = {id: each for id, each in self._settings_for.items() if id in kept}
-        error = None
-        for setup in (each for each in setups if each.task.id not in self._state):
-            try:
-                self._state.put(id := setup.task.id, self._step_of(setup, self._settings_for[id]))
-            except OSError as cause:
-                error = cause
-        steps = [setup.task.id for setup in setups if setup.task.id in self._state]
-        shelved = [setup.task.id for setup in self._shelved.values()]
-        try:
-            self._state.save(Index(steps, shelved, self._seen, self._resize), kept)
-        except OSError as cause:
-            error = cause
-        if error and self._is_saved:
-            logging.getLogger("callq").error("the set-ups could not be saved: %s", error)
-        self._is_saved = error is None
 
     # Notices.
 
@@ -275,12 +229,15 @@ class SharedPool(Pool):
                 if not self._readers.drops(notice := self._route(notice)):
                     told.append(notice)
                 continue
-            told.append(notice)
             if (request := self._unfinished.pop(notice.id, None)) is not None:
                 if type(request) is Swap and notice.cause is None:
-                    self._seen.add(request.key)
+                    self._note_swap(request, told)
                 self._holdings.reconsider()
                 told += [replace(notice, client=c) for c in self._repeaters.pop(notice.id, ())]
+            told.append(notice)
+
+    def _note_swap(self, swap: Swap, told: list[Any]) -> None:
+        self._seen.add(swap.key)
 
     def _route(self, notice: Any) -> Any:
         is_present, oldest = notice.client in self.clients, next(iter(self.clients), 0)
@@ -288,6 +245,8 @@ class SharedPool(Pool):
             case notices.Closed() if is_present:
                 del self.clients[notice.client]
                 self._holdings.let_go_of_all(notice.client)
+            case notices.Answer(value=notices.Status() as status) if self.backend.local:
+                return notice._replace(value=with_memory(status))
             case notices.WorkerChanged():
                 return notice._replace(is_first=notice.client == oldest)
             case notices.Output() | notices.Logged() if not is_present:

@@ -1,7 +1,7 @@
 """The owner of the scheduler and the backend. `pool.py` says how it works."""
 
 from callq.pool.claim import Claim
-from callq.pool.mailbox import BackgroundMailbox, InlineMailbox, Mailbox, ThreadMailbox
+from callq.pool.mailbox import BackgroundMailbox, InlineMailbox, Mailbox, ThreadMailbox, can_wait
 from callq.pool.pool import Pool
 from callq.scheduler import Policy
 
@@ -13,4 +13,5 @@ __all__ = [
     "Policy",
     "Pool",
     "ThreadMailbox",
+    "can_wait",
 ]

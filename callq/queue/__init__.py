@@ -1,6 +1,7 @@
 """The queue as its caller sees it: futures, maps and streams. `client.py` says how it works."""
 
 from callq.queue.batched import Batched
+from callq.queue.connected import connect
 from callq.queue.future import Future
 from callq.queue.observers import TaskEvent, WorkerEvent
 from callq.queue.retry import Retry
@@ -23,4 +24,5 @@ __all__ = [
     "View",
     "WorkerEvent",
     "WorkerStatus",
+    "connect",
 ]

@@ -54,6 +54,11 @@ def terminate(client: Client, gently: bool) -> None:
         client.close(requests.Terminate(client.id, gently))
 
 
+def terminate_all() -> None:
+    for client in list(_clients):
+        terminate(client, gently=False)
+
+
 def finish(client: Client, error: BaseException | None) -> None:
     """End a queue because its `with` block or the program has ended, perhaps on `error`."""
     if isinstance(error, KeyboardInterrupt | Interrupt):

@@ -1,20 +1,18 @@
 """TaskQueue: an Executor whose workers keep their state."""
 
 import os
-import sys
 import weakref
 from collections.abc import Awaitable, Callable, Iterable
-from dataclasses import replace
 from functools import partial
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, Literal, ParamSpec, TypeVar, cast, overload
 
-from callq import children, forks, shipping
+from callq import forks, shipping
 from callq.backend import Backend
 from callq.errors import SerializationError, Unsupported
 from callq.plugins import DEFAULT_BACKEND, find_plugin, make_backend
 from callq.pool import InlineMailbox, Mailbox, Policy, Pool, ThreadMailbox, environment
-from callq.queue import arguments, lifetime, setups, start_methods
+from callq.queue import arguments, lifetime, setups, sharing, start_methods
 from callq.queue.calls import FutureCall, StackCall
 from callq.queue.client import Client
 from callq.queue.future import Future
@@ -27,7 +25,7 @@ from callq.wire.messages import derive_seed
 from callq.wire.notices import Reply, Status
 from callq.wire.requests import NO_TERMS, SetUp, Terms
 from callq.worker import context
-from callq.worker.memory import resident_bytes
+from callq.worker.memory import with_memory
 
 if TYPE_CHECKING:
     from multiprocessing.context import BaseContext
@@ -124,27 +122,39 @@ class TaskQueue(View):
         self._env, self._variables = env, [arguments.variables(env, index) for index in range(size)]
 
         initargs, modules = tuple(initargs), arguments.module_names(preload)
+        parameters = policy, shown, self._variables, max_memory, modules
         mailbox: Mailbox
+        if sharing.is_hosting and not transport.in_process and method is None:
+            mailbox = sharing.host(
+                transport, parameters, self.seed, partial(arguments.variables, env)
+            )
+            client = Client(mailbox, transport, ship, shown)
+            client.name = self.name or "callq pool"
         # A worker that imports an app's module makes its queue too, and is no client.
-        if self.name is None or transport.in_process or policy.dormant:
-            pool = Pool(transport, policy, shown, self._variables, max_memory, modules)
+        elif self.name is None or transport.in_process or policy.dormant:
+            pool = Pool(transport, *parameters)
             mailbox = ThreadMailbox(pool) if transport.needs_driver else InlineMailbox(pool)
             client = Client(mailbox, transport, ship, shown, None, method)
             if method == "fork":
                 client.before_launch = [partial(transport.fork_caller, modules, shown != "inherit")]
         else:
-            parameters = registered, policy, shown, self._variables, max_memory, modules
-            mailbox = _connect(self.name, parameters, (initializer, (*initargs, self.seed), {}))
+            call: setups.Factory = initializer, (*initargs, self.seed), {}
+            mailbox = sharing.join(self.name, transport, registered, parameters, call)
             client = Client(mailbox, transport, ship, shown, shipping.signatures.script_identity())
             client.name = self.name
         client.size, client.max_pending, client.dormant = size, policy.most_pending, policy.dormant
         client.indices = wanted
-        self._counts = 0, 0  # of crashes and finished tasks, which must never seem to fall
-        super().__init__(client, NO_TERMS)
-        self._seeds = None if self.seed is None else Seeds(self.seed, "queue")
+        self._begin(client)
         first = self._pack_initializer(initializer, initargs)
         _used_backends.add(transport)
         lifetime.start(client, self, *first)
+        if client.name is not None and transport.known_once_open and not mailbox.is_deferred:
+            client.settle()
+
+    def _begin(self, client: Client) -> None:
+        self._counts = 0, 0  # of crashes and finished tasks, which must never seem to fall
+        super().__init__(client, NO_TERMS)
+        self._seeds = None if self.seed is None else Seeds(self.seed, "queue")
 
     def _pack_initializer(
         self, fn: Any, args: tuple[Any, ...]
@@ -193,10 +203,7 @@ class TaskQueue(View):
             crashes, finished = self._counts
             return Status(0, 0, client.closed.crashes if client.closed else crashes, [], finished)
         self._counts = status.crashes, status.finished
-        if not client.backend.local:
-            return status
-        workers = [replace(each, rss=resident_bytes(each.pid)) for each in status.workers]
-        return replace(status, workers=workers)
+        return with_memory(status) if client.backend.local else status
 
     def stack(self, worker: int) -> Future[str]:
         """Where the worker with this index is now, as the text of a traceback.
@@ -334,21 +341,6 @@ def _choose(backend: str | Backend | None, max_workers: int | None) -> tuple[Bac
     if backend in _used_backends:
         raise ValueError("a backend instance serves one queue; make another")
     return backend, name
-
-
-def _connect(name: str, parameters: tuple[Any, ...], call: setups.Factory) -> Mailbox:
-    if sys.platform == "win32":
-        raise Unsupported("a named queue needs Unix sockets: use one process, or a JobQueue")
-    if parameters[0] is None:
-        raise Unsupported("a named queue makes its backend in its own process, so give its name")
-    children.python()  # raises if there is none to start
-    from callq.named.connection import Connection
-    from callq.named.messages import Plan
-
-    try:
-        return Connection(Plan(name, *parameters), shipping.signatures.signature(call, None))
-    except SerializationError:  # no worker will start, and each future will say why
-        return Connection(Plan(name, *parameters), b"")
 
 
 def _size(workers: int) -> int:

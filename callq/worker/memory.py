@@ -3,6 +3,15 @@
 import os
 import sys
 from contextlib import suppress
+from dataclasses import replace
+
+from callq.wire.notices import Status
+
+
+def with_memory(status: Status) -> Status:
+    """For workers on this machine."""
+    workers = [replace(each, rss=resident_bytes(each.pid)) for each in status.workers]
+    return replace(status, workers=workers)
 
 
 def resident_bytes(pid: int | None, private: bool = False) -> int | None:

@@ -9,6 +9,10 @@ from contextlib import suppress
 
 import psutil
 import pytest
+from support import free_port, wait_until
+
+import callq
+from callq.cli import main
 
 LIBRARY = """
 import logging, os, pathlib, time
@@ -116,10 +120,60 @@ class Client:
         assert self.process.wait(60) == 0, self.output
 
 
+class Service:
+    """`callq pool`, once it serves or has exited."""
+
+    def __init__(self, project, arguments, wait):
+        self._log = project.path / f"service{len(project.services)}.log"
+        with self._log.open("w") as log:
+            argv = [*project.prefix, sys.executable, "-P", "-m", "callq", "pool", *arguments]
+            options = {"cwd": project.path, "env": project.env, "stdout": log, "stderr": log}
+            self.process = subprocess.Popen(argv, stdin=subprocess.DEVNULL, **options)
+        project.services.append(self)
+        wait_until(lambda: not wait or "serving" in self.output or self.process.poll() is not None)
+
+    @property
+    def output(self):
+        return self._log.read_text()
+
+    def outcome(self):
+        return self.process.wait(60), self.output
+
+    def stop(self):
+        self.process.terminate()
+        assert self.process.wait(60) == 0, self.output
+
+    def kill(self):
+        self.process.kill()
+        self.process.wait()
+
+
+class Way:
+    """How clients reach a service: over "unix" or "tcp"."""
+
+    def __init__(self, project, kind):
+        self.address, self.key_file = str(project.path / "pool.sock"), None
+        if kind == "tcp":
+            self.address = f"tcp://127.0.0.1:{free_port()}"
+            self.key_file = str(project.path / f"{os.urandom(4).hex()}.key")
+            assert main(["keygen", self.key_file]) == 0
+
+    @property
+    def options(self):
+        return ["--key-file", self.key_file] if self.key_file else []
+
+    def source(self, more=""):
+        return f"q = callq.connect({self.address!r}, key_file={self.key_file!r}{more})\n"
+
+    def connect(self, **options):
+        return callq.connect(self.address, key_file=self.key_file, **options)
+
+
 class Project:
     def __init__(self, path):
         self.path, self.temporary, self.clients = path / "project", path / "tmp", []
-        self.prefix = []  # of each client's command
+        self.services = []
+        self.prefix = []  # of each client's and service's command
         self.path.mkdir()
         self.temporary.mkdir()
         self.env = os.environ | {"TMPDIR": str(self.temporary), "PYTHONDONTWRITEBYTECODE": "1"}
@@ -135,6 +189,15 @@ class Project:
             self.write(script, text)
         self.clients.append(Client(self, script, arguments))
         return self.clients[-1]
+
+    def way(self, kind):
+        return Way(self, kind)
+
+    def serve(self, way, source=None, *more, file="service.py", wait=True):
+        """With no source, it serves the file as it is."""
+        if source is not None:
+            self.write(file.partition(":")[0], f"import callq, lib\n{textwrap.dedent(source)}")
+        return Service(self, [file, "--listen", way.address, *way.options, *more], wait)
 
     def has(self, name):
         return (self.path / name).exists()
@@ -166,8 +229,15 @@ def project(tmp_path):
     for process in project.processes():
         with suppress(psutil.Error):
             process.kill()
+    for service in project.services:
+        service.kill()
     for client in project.clients:
         with suppress(BrokenPipeError):
             client.process.stdin.close()
         client.answers.close()
         client.process.wait()
+
+
+@pytest.fixture(params=["unix", "tcp"])
+def way(project, request):
+    return project.way(request.param)

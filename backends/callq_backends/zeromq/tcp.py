@@ -27,7 +27,8 @@ from callq_backends.zeromq.router import Router
 
 
 class TcpBackend(Relay):
-    address: str  # that workers dial; known once the queue has been made
+    address: str  # that workers dial
+    known_once_open = "address", "key_file"
 
     def __init__(
         self,

@@ -1,0 +1,94 @@
+"""Where a `callq pool` is, and the greeting that comes before any pickle.
+
+The greeting is JSON, in the form of a remote worker's, so that one who has the wrong port is told.
+"""
+
+import json
+import os
+import re
+import socket
+from collections.abc import Callable
+from contextlib import suppress
+from importlib import import_module
+from typing import Any, NamedTuple
+
+from callq.errors import CallqError
+from callq.named.line import Line
+from callq.wire import framing
+from callq.wire.versions import mismatch, versions
+
+# What was meant for the network, and must not be taken for a file: a scheme, or a host and a port.
+_NETWORK = re.compile(r"\w+://.*|[^/]*:\d+", re.DOTALL)
+
+
+class Address(NamedTuple):
+    """Paths are absolute, since the program may change its folder before it connects again."""
+
+    where: str
+    key_file: str | None  # None for a Unix socket
+
+    def __str__(self) -> str:
+        return self.where
+
+
+def parse(address: str | os.PathLike[str], key_file: str | os.PathLike[str] | None) -> Address:
+    if not (text := os.fsdecode(address).strip()):
+        raise ValueError("an address is a Unix socket's path or tcp://HOST:PORT, and not empty")
+    if not _NETWORK.fullmatch(text):
+        return Address(_absolute(text), None)
+    where = str(tcp().addresses.parse(text))
+    if key_file is None:
+        raise CallqError(
+            f"{where} needs a key file, since TCP is always encrypted: make one with "
+            "`callq keygen FILE`, and give a copy to the pool and to each client"
+        )
+    return Address(where, _absolute(key_file))
+
+
+def _absolute(path: str | os.PathLike[str]) -> str:
+    return os.path.abspath(os.path.expanduser(path))
+
+
+def tcp() -> Any:
+    """The remote workers' transport. Like a backend, it is loaded only when it is used."""
+    return import_module("callq_backends.zeromq.tunnel")
+
+
+def greet(line: Line, on_wait: Callable[[], None]) -> None:
+    """The client's side. Raises CallqError if it is refused, and EOFError."""
+    about = {"host": socket.gethostname(), "token": None, "workers": 0, "client": True}
+    _say(line, "hello", about | {"versions": versions()})
+    match _hear(line, on_wait):
+        case ["end", why]:
+            raise CallqError(f"refused: {why}")
+        case ["come in"]:
+            return
+    raise CallqError("what answers there is not a `callq pool`")
+
+
+def answer(line: Line) -> str | None:
+    """The pool's side. Returns why it has refused the other end, if it has."""
+    why: str | None
+    match _hear(line, lambda: None):
+        case ["hello", {"client": True, "host": host, "versions": dict(theirs)}]:
+            why = mismatch(f"the client on {host}", theirs)
+        case _:
+            why = "this address is for the pool's clients; workers dial that of its backend"
+    _say(line, *(["end", why] if why else ["come in"]))
+    return why
+
+
+def _say(line: Line, *fields: Any) -> None:
+    line.unsent.append(framing.encode_small(0, json.dumps(fields).encode()))
+    line.flush()
+
+
+def _hear(line: Line, on_wait: Callable[[], None]) -> Any:
+    """None for bytes that are not a greeting."""
+    with suppress(MemoryError, OverflowError, ValueError):
+        while True:
+            with suppress(TimeoutError):
+                if said := line.read_messages():
+                    return json.loads(bytes(said[0][1]))
+            on_wait()
+    return None

@@ -1,0 +1,96 @@
+"""A named queue's pool, which starts from the files in its folder, and keeps them up to date."""
+
+import logging
+import pickle
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from callq import shipping
+from callq.errors import CallqError
+from callq.named.messages import Founding, Imported, Welcome
+from callq.named.record import Record
+from callq.named.shared import SharedPool
+from callq.named.state import FOUNDING, Index, State
+from callq.plugins import make_backend
+from callq.shipping.sources import Source
+from callq.wire.notices import Reply
+from callq.wire.requests import Join, Request, SetUp, Swap
+
+
+class RecordedPool(SharedPool):
+    def __init__(self, state: State, record: Record) -> None:
+        index = state.load()
+        founding: Founding = state.get(FOUNDING)
+        recipe = founding.plan.backend
+        backend = make_backend(recipe) if isinstance(recipe, str) else pickle.loads(recipe)
+        super().__init__(backend, founding.plan, founding.project)
+        self._state, self._record, self._is_saved = state, record, True
+        self._seen, self._resize = index.seen, index.resize
+        self._opening = self._open(founding, index)
+
+    def _open(self, founding: Founding, index: Index) -> list[Request]:
+        """The first requests. Resources stay until a client has held them, as an idle one may."""
+        opening: list[Any] = [Join(self.owner, founding.settings, None, founding.failure)]
+        opening += [] if index.resize is None else [index.resize]
+        setups = {}
+        for id in (*index.steps, *index.shelved):
+            self._settings_for[id], setups[id], shares = self._state.get(id)
+            opening += shares
+            for share in shares:
+                self._holdings.hold(share.id, self.owner)
+        self._holdings.let_go_of_all(self.owner)
+        self._shelved = {setups[id].key: setups[id] for id in index.shelved}
+        return [*opening, *self._restoring([setups[id] for id in index.steps])]
+
+    def _needs_review(self) -> bool:
+        return super()._needs_review() or bool(self._record.unsaved) or not self._is_saved
+
+    def _review(self, told: list[Any]) -> None:
+        self._record.add(())
+        if not self._is_saved:
+            self._note_setups()
+        super()._review(told)
+
+    def _admit(self, request: Any, told: list[Any]) -> list[Any]:
+        if type(request) is not Imported:
+            return super()._admit(request, told)
+        self._record.add(request.sources)
+        return []
+
+    def _describe(self, client: int, missing: list[int]) -> Welcome:
+        opened = {name: getattr(self.backend, name) for name in self.backend.known_once_open}
+        welcome = super()._describe(client, missing)
+        return welcome._replace(unsaved=list(self._record.unsaved), opened=opened)
+
+    def _note_sources(self, found: Iterable[Sequence[str]]) -> None:
+        self._record.add(Source(*each) for each in found)
+
+    def _write_ahead(self, request: SetUp | Swap) -> Reply | None:
+        """What the next process could not be told of must not begin."""
+        try:
+            self._state.put(
+                request.task.id, self._step_of(request, self.clients.get(request.client))
+            )
+        except OSError as cause:
+            error = CallqError(f"the pool could not record it in the temporary folder: {cause}")
+            return Reply(0, 0, 0, 0.0, (), 0, shipping.replies.encode_error(error))
+        return None
+
+    def _note_setups(self) -> None:
+        """A resource that finds no room is left to its clients, which tell the next process."""
+        super()._note_setups()
+        setups, error = self._scheduler.setups, None
+        for setup in (each for each in setups if each.task.id not in self._state):
+            try:
+                self._state.put(id := setup.task.id, self._step_of(setup, self._settings_for[id]))
+            except OSError as cause:
+                error = cause
+        steps = [setup.task.id for setup in setups if setup.task.id in self._state]
+        shelved = [setup.task.id for setup in self._shelved.values()]
+        try:
+            self._state.save(Index(steps, shelved, self._seen, self._resize), self._settings_for)
+        except OSError as cause:
+            error = cause
+        if error and self._is_saved:
+            logging.getLogger("callq").error("the set-ups could not be saved: %s", error)
+        self._is_saved = error is None

@@ -1,0 +1,175 @@
+"""The pool of `callq pool`. Its own client is the queue that the file made.
+
+That client decides all that workers start from: the folder, the environment and the modules. Of
+another's settings, only its script and its logging count.
+
+Nothing is written to disk. Each client that holds a resource is told of its last swap, and tells
+the next pool. The latest of those that they tell is built in place of the file's version, and the
+tasks that use the resource wait for it.
+"""
+
+import os
+import time
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from functools import cache
+from typing import Any
+
+from callq.backend import Backend, Event
+from callq.errors import WorkerStartError
+from callq.named.messages import About, Hello, Imported, Plan, Swapped, Welcome
+from callq.named.shared import SharedPool
+from callq.pool.handle import WorkerHandle
+from callq.shipping import sources
+from callq.shipping.importable import is_own
+from callq.shipping.objects.changes import digest
+from callq.shipping.sources import Source
+from callq.wire import notices, requests
+from callq.wire.messages import BUILD
+from callq.wire.requests import Request, SetUp, Submit, Swap
+
+_CLIENTS_OWN = "script", "levels", "log_hook"
+
+
+class ServedPool(SharedPool):
+    def __init__(
+        self,
+        backend: Backend,
+        plan: Plan,
+        seed: int | None,
+        env: Callable[[int], Mapping[str, str]],
+    ) -> None:
+        """`env` gives the variables of any worker, since a client may resize the pool."""
+        super().__init__(backend, plan, os.getcwd())
+        self.grace, self._seed, self._env = plan.policy.grace, seed, cache(env)
+        self._owners_settings: dict[str, Any] = {}
+        self._swaps: dict[Hashable, Swapped] = {}  # by resource
+        self._modules: dict[str, Source] = {}  # the user's, as workers last loaded them
+        self._is_draining = False
+
+    def introduce(self, name: str) -> None:
+        self._plan = self._plan._replace(name=name)
+
+    def _variables_of(self, index: int) -> Mapping[str, str]:
+        """With that variable, a worker tells of its modules by their contents."""
+        given = self._variables[index] if index < len(self._variables) else self._env(index)
+        return {**given, sources.VARIABLE: "callq pool"}
+
+    def step(self, reported: Iterable[Event], asked: Iterable[Request]) -> list[Any]:
+        if not self._is_draining:
+            return super().step(reported, asked)
+        error = WorkerStartError(f"the pool {self._plan.name!r} is stopping, and takes no new task")
+        admitted, refused = [], []
+        for request in asked:
+            if type(task := getattr(request, "task", request)) is Submit:
+                refused.append(notices.Aborted(task.client, [task.id], error))
+            else:
+                admitted.append(request)
+        return [*refused, *super().step(reported, admitted)]
+
+    # Requests.
+
+    def _admit(self, request: Any, told: list[Any]) -> list[Any]:
+        if request.client == self.owner:
+            return self._admit_owners(request, told)
+        match request:
+            case Swapped():
+                return self._restore(request, told)
+            case Hello() | requests.Configure() if request.settings is not None:
+                request = request._replace(settings=self._settings_from(request.settings))
+        match request:
+            case requests.Configure():
+                request = request._replace(reloaded=())
+            case requests.Resize():
+                request = request._replace(variables=self._variables)
+        return super()._admit(request, told)
+
+    def _settings_from(self, settings: dict[str, Any]) -> dict[str, Any]:
+        return self._owners_settings | {name: settings[name] for name in _CLIENTS_OWN}
+
+    def _admit_owners(self, request: Any, told: list[Any]) -> list[Any]:
+        match request:
+            case requests.Join() | requests.Configure():
+                self.clients[self.owner] = self._owners_settings = request.settings
+                return [request]
+            case requests.Release():  # the file's resources stay, even with no variable
+                return []
+            case requests.Close(failed=is_late):
+                self._is_draining = True
+                closing = [requests.Close(client) for client in self.clients]
+                late = [requests.Hurry(c, self._scheduler.tasks_of(c)) for c in self.clients]
+                return [request, *closing, *(late if is_late else ())]
+        return super()._admit(request, told)
+
+    def _welcome(self, hello: Hello, told: list[Any]) -> list[Any]:
+        admitted = super()._welcome(hello, told)
+        if admitted and self._modules:
+            told.append(Imported(hello.client, [*self._modules.values()]))
+        if admitted and self._is_draining:
+            admitted.append(requests.Close(hello.client))
+        return admitted
+
+    def _describe(self, client: int, missing: list[int]) -> Welcome:
+        policy, output = self._plan.policy, self._plan.output
+        about = About(policy.most_pending, output, self._seed, policy.can_interrupt, self._clock())
+        return super()._describe(client, missing)._replace(about=about)
+
+    def _admit_setup(self, request: SetUp | Swap, told: list[Any]) -> list[Any]:
+        if type(request) is SetUp and request.task.kind == BUILD:
+            if request.key not in self._holdings:
+                self._holdings.give_up_spares()
+            if swapped := self._swaps.get(request.key):
+                told.append(swapped._replace(client=request.client))
+        return super()._admit_setup(request, told)
+
+    # Swaps.
+
+    def _note_swap(self, swap: Swap, told: list[Any]) -> None:
+        """The time of day orders the swaps of two processes, if the second never heard of one."""
+        super()._note_swap(swap, told)
+        last = self._swaps.get(swap.key)
+        serial = max(time.time_ns(), last.serial + 1 if last else 0)
+        step = self._step_of(swap, self._settings_for[swap.task.id])
+        self._publish(swap.key, Swapped(0, serial, step), told)
+
+    def _publish(self, key: Hashable, swapped: Swapped, told: list[Any]) -> None:
+        self._swaps[key] = swapped
+        told += [swapped._replace(client=client) for client in self._holdings.holders(key)]
+
+    def _restore(self, swapped: Swapped, told: list[Any]) -> list[Any]:
+        settings, setup, shares = swapped.step
+        assert setup is not None
+        last = self._swaps.get(key := setup.key)
+        if last and last.serial >= swapped.serial:
+            return []
+        if any(type(each) is Swap and each.key == key for each in self._live()):
+            return []  # that one is later still
+        self._publish(key, swapped, told)
+        self._seen.add(key)
+        self._settings_for[setup.task.id] = self._settings_from(settings)
+        for share in (each for each in shares if each.id not in self._holdings):
+            self._shared[share.id] = share
+            self._holdings.hold(share.id, self.owner)
+            self._holdings.let_go(share.id, self.owner)
+        if key not in self._holdings:
+            self._shelved[key] = setup
+            return []
+        return [requests.Release(self.owner, key), *self._restoring([setup])]
+
+    # Notices.
+
+    def _take_sources(self, worker: WorkerHandle, told: list[Any]) -> None:
+        shipped = self._owners_settings["shipped"]
+        new = []
+        for name, path, stamp in (each for each in worker.sources if is_own(each[1])):
+            stamp = digest(shipped[name][1]).hex() if name in shipped else stamp
+            if self._modules.get(name) != (found := Source(name, path, stamp)):
+                self._modules[name] = found
+                new.append(found)
+        told += [Imported(client, new) for client in self.clients if new]
+        super()._take_sources(worker, told)
+
+    def _route(self, notice: Any) -> Any:
+        routed = super()._route(notice)
+        if type(notice) is notices.Closed:
+            self._holdings.keep_as_spares(notice.client)
+        return routed

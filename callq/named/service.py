@@ -1,0 +1,129 @@
+"""The process of `callq pool`: taking its address, accepting clients, and draining."""
+
+import errno
+import logging
+import os
+import signal
+import socket
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from callq.errors import CallqError
+from callq.named import addresses, sockets
+from callq.named.addresses import Address
+from callq.named.line import Line
+from callq.named.messages import Hello
+from callq.named.peer import in_thread
+from callq.named.served import ServedPool
+from callq.named.switchboard import Switchboard
+from callq.pool import Pool
+from callq.wire import requests
+from callq.wire.notices import Closed
+
+_ON_THE_WAY_SECONDS = 0.25  # for the tasks that were submitted just before the pool was signalled
+
+
+class Service(Switchboard):
+    def __init__(self, pool: ServedPool) -> None:
+        super().__init__(pool)
+        self.pool = pool
+        self.is_stopping = False
+        self._refusals: set[str] = set()
+
+    def connect(self, client: int, receiver: Any) -> None:
+        """The one client in this process is the file's queue."""
+        super().connect(client, receiver)
+        self.pool.owner = client
+
+    def _greet(self, line: Line) -> None:
+        if (why := addresses.answer(line)) is None:
+            return
+        if why not in self._refusals:  # a client tries again and again
+            self._refusals.add(why)
+            logging.getLogger("callq").warning("refused a connection: %s", why)
+        raise CallqError(why)
+
+    def _admits(self, hello: Hello) -> bool:
+        return not self.is_stopping
+
+    def on_sigterm(self, *_: object) -> None:
+        """A second one ends the process at once."""
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        self.is_stopping = True
+
+    def stop_admitting(self) -> None:
+        """systemd signals the workers too, and they must serve on."""
+        self.is_stopping = True
+        self.post(requests.Stopping(self.pool.owner))
+        time.sleep(_ON_THE_WAY_SECONDS)
+
+    def _close(self, pool: Pool, error: BaseException | None = None) -> None:
+        try:
+            super()._close(pool, error)
+        finally:
+            self._deliver([Closed(client, pool.crashes) for client in self._peers.copy()])
+
+    def wait_for_readers(self, seconds: float) -> None:
+        """Each client hangs up once it has read its last results."""
+        until = time.monotonic() + seconds
+        while self._peers and time.monotonic() < until:
+            time.sleep(0.01)
+
+
+@contextmanager
+def reserve(address: Address, liveness: float) -> Iterator[tuple[str, Callable[[Service], None]]]:
+    """Gives the address as it was bound, and what starts to accept. Until then, clients wait."""
+    if address.key_file is not None:
+        tunnel = addresses.tcp().Exit(*address, liveness)
+        yield tunnel.address, lambda service: in_thread(tunnel.accept, service.serve)
+        return
+    try:
+        file = _SocketFile(Path(address.where))
+    except OSError as error:
+        raise CallqError(f"cannot listen on {address}: {error.strerror}") from None
+    try:
+        yield address.where, file.accept
+    finally:
+        file.remove()
+
+
+class _SocketFile:
+    def __init__(self, path: Path) -> None:
+        self._path, self._is_wanted = path, True
+        try:
+            self._listener = self._listen()
+        except OSError as error:
+            if error.errno != errno.EADDRINUSE:
+                raise
+            self._remove_stale()
+            self._listener = self._listen()
+
+    def _listen(self) -> socket.socket:
+        listener = sockets.listen(self._path)
+        self._status = self._path.stat()
+        return listener
+
+    def _remove_stale(self) -> None:
+        """A pool that was killed leaves its file behind."""
+        if not self._path.is_socket():
+            raise OSError(errno.EEXIST, "something other than a socket is there")
+        try:
+            sockets.connect(self._path).close()
+        except ConnectionRefusedError:
+            self._path.unlink()
+        else:
+            raise OSError(errno.EADDRINUSE, "Address already in use, by a program that is running")
+
+    def accept(self, service: Service) -> None:
+        service.accept(
+            self._listener, self._path, lambda: self._listen() if self._is_wanted else None
+        )
+
+    def remove(self) -> None:
+        self._is_wanted = False
+        with suppress(OSError):
+            if os.path.samestat(self._path.stat(), self._status):
+                self._path.unlink()

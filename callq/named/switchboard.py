@@ -1,0 +1,90 @@
+"""The mailbox of a pool whose clients are at the other ends of sockets."""
+
+import os
+import socket
+import time
+from abc import abstractmethod
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from callq.errors import CallqError
+from callq.named import sockets
+from callq.named.line import Line
+from callq.named.messages import Hello, Pulse
+from callq.named.peer import Peer, in_thread
+from callq.named.shared import SharedPool
+from callq.pool import ThreadMailbox
+from callq.wire.notices import Notice
+
+# While it is this many requests behind, it shows this often that it has not stalled.
+_BEHIND, _PULSE_SECONDS = 100, 0.25
+
+
+class Switchboard(ThreadMailbox):
+    is_shared = True
+
+    def __init__(self, pool: SharedPool) -> None:
+        super().__init__(pool)
+        self._shared = pool
+        self._peers: dict[int, Peer] = {}
+        self._pulse_at = 0.0
+
+    @abstractmethod
+    def _admits(self, hello: Hello) -> bool:
+        """In the thread of that client's socket."""
+
+    def _greet(self, line: Line) -> None:
+        """Whatever comes before the first pickle. It may raise, to hang up."""
+
+    def accept(
+        self, listener: socket.socket, path: Path, listen: Callable[[], socket.socket | None]
+    ) -> None:
+        """In threads of its own. If a cleaner deletes the socket's file, it calls `listen`."""
+        in_thread(self._accept, listener)
+        in_thread(self._put_back, path, listen)
+
+    def _put_back(self, path: Path, listen: Callable[[], socket.socket | None]) -> None:
+        was_missing = False  # it looks twice, so that whoever is removing a folder can finish
+        while True:
+            time.sleep(sockets.PUT_BACK_SECONDS / 4)
+            is_missing = not os.path.lexists(path)
+            with suppress(CallqError, OSError, RuntimeError):
+                if was_missing and is_missing and (listener := listen()):
+                    in_thread(self._accept, listener)
+            was_missing = is_missing
+
+    def _accept(self, listener: socket.socket) -> None:
+        while True:
+            try:
+                self.serve(listener.accept()[0])
+            except (OSError, RuntimeError):  # no descriptor or thread is free, or it has gone
+                time.sleep(0.1)
+
+    def serve(self, end: socket.socket) -> None:
+        in_thread(self._serve, end, next(self._shared.ids))
+
+    def _serve(self, end: socket.socket, client: int) -> None:
+        with end, suppress(CallqError, EOFError, OSError):
+            self._greet(line := Line(end, client))
+            peer = self._peers[client] = Peer(line, self, self._admits)
+            try:
+                peer.read()
+            finally:
+                del self._peers[client]
+                peer.close()
+
+    def _deliver(self, notices: Iterable[Notice]) -> None:
+        by_client: dict[int, list[Any]] = {}
+        for notice in notices:
+            by_client.setdefault(notice.client, []).append(notice)
+        if len(self._requests) > _BEHIND and (now := time.monotonic()) > self._pulse_at:
+            self._pulse_at = now + _PULSE_SECONDS
+            for client in self._shared.clients:
+                by_client.setdefault(client, [Pulse(client)])
+        for client, own in by_client.items():
+            if (peer := self._peers.get(client)) is not None:
+                peer.send(own)
+            else:
+                super()._deliver(own)  # to a client in this process, if it is that
