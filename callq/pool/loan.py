@@ -26,7 +26,8 @@ class Loan(Claim):
         terms = request.terms
         if request.kind != CALL or request.shared or terms.pin is not None:
             return None
-        if request.expires is not None:  # only the pool keeps a deadline
+        # Only the pool keeps a deadline, and knows where a key leads.
+        if request.expires is not None or terms.key or terms.affinity:
             return None
         head = CALL, request.client, 1, request.seed, None, terms.timeout, request.trace
         return self._lender((self.number, encode((*head, request.call)), request.frames))

@@ -2,14 +2,14 @@
 
 import operator
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from numbers import Real
 from types import ModuleType
 from typing import Any, TypeAlias
 
 Env: TypeAlias = Mapping[str, str] | Callable[[int], Mapping[str, str]]
 
-_LONGEST_NAME = 100
+_LONGEST_NAME, _LONGEST_KEY = 100, 1000
 
 
 def integer(name: str, value: Any, least: int | None = None) -> int:
@@ -43,6 +43,24 @@ def queue_name(name: object) -> str:
     if "/" in name or "\\" in name or not name.isprintable():
         raise ValueError(f"name cannot hold a path separator or a control character: {name!r}")
     return name
+
+
+def session_key(key: object) -> str:
+    """It is taken exactly as it is, since two keys that look alike may be two people's."""
+    if not isinstance(key, str):
+        raise TypeError(f"a session's key must be text, not {key!r}")
+    if not 0 < len(key) <= _LONGEST_KEY:
+        raise ValueError(f"a session's key has 1 to {_LONGEST_KEY} characters, not {len(key)}")
+    return str.__str__(key)  # the pool may lack a subclass's module
+
+
+def affinity(key: object) -> bytes:
+    """The same in every process, and small. Two keys with one text merely share a worker."""
+    from hashlib import blake2b
+
+    if not isinstance(key, Hashable):
+        raise TypeError(f"affinity must be hashable, such as text or a number, not {key!r}")
+    return blake2b(str(key).encode(errors="backslashreplace"), digest_size=12).digest()
 
 
 def module_names(modules: Iterable[ModuleType | str]) -> tuple[str, ...]:

@@ -50,7 +50,7 @@ class Batched(Generic[Item, T]):
             view._terms.deadline and monotonic() + view._terms.deadline,
         )
         try:
-            function, frames, shared, kept = sender.pack_call(self._fn, (), {})
+            function, frames, shared, kept = sender.pack_call(self._fn, (), {}, takes_futures=False)
             # As the argument of a call that is never made, so that it brings the classes it needs.
             value, own_frames, own_shared, own_kept = sender.pack_call(tuple, (item,), {})
         except SerializationError as error:
@@ -67,7 +67,7 @@ class Batched(Generic[Item, T]):
         last, terms = self._last
         if function != last or frames:
             base = self._view._terms
-            options = self._batching[1:], base.session, base.timeout
+            options = self._batching[1:], base.session, base.timeout, base.affinity
             key = b"".join(
                 map(shipping.changes.digest, [messages.encode((function, options)), *frames])
             )

@@ -6,7 +6,7 @@ one of the client's executors.
 
 import threading
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextvars import Context, copy_context
 from functools import partial
 from time import monotonic
@@ -23,6 +23,7 @@ from callq.errors import (
     Verdict,
     WorkerCrashed,
 )
+from callq.pool.mailbox import Watch
 from callq.queue import tracing
 from callq.queue.client import CLOSED, Client
 from callq.queue.executors import run_quietly
@@ -67,6 +68,7 @@ class Scope:
 class Call:
     __slots__ = ("client", "context", "expires", "id", "kept", "name", "scopes", "span", "terms")
     kind = messages.CALL
+    watches: Sequence[Watch] = ()  # on the objects whose dropping stops it
 
     def __init__(self, client: Client) -> None:
         forks.notice()  # or two forks would take the same id
@@ -79,8 +81,8 @@ class Call:
         self.scopes: Sequence[Scope] = ()
         self.kept: Sequence[Any] = ()  # what must stay alive until it has ended
 
-    def post(self, request: Request) -> None:
-        """File this, and post the request whose notices it is to get."""
+    def post(self, request: Request, hold: Callable[[], None] | None = None) -> None:
+        """File this, and post the request whose notices it is to get, or else `hold` it."""
         client = self.client
         try:
             # Filed first and checked second; a shutdown does the two the other way round.
@@ -92,7 +94,12 @@ class Call:
             if client.closing:
                 client.refuse_a_fork()
                 raise RuntimeError(CLOSED)
-            client.mailbox.submit(request) if type(request) is Submit else client.post(request)
+            if type(request) is not Submit:
+                client.post(request)
+            elif hold is None:
+                client.mailbox.submit(request)
+            else:
+                hold()
         except RuntimeError:
             self.abort(None)
             raise
@@ -169,6 +176,10 @@ class Call:
         """The pool will say no more of it. With no error, it was cancelled or interrupted."""
         raise NotImplementedError
 
+    def fail(self, error: BaseException | None) -> None:
+        """A future among its arguments has this error, or with None was cancelled."""
+        self.abort(error)
+
 
 class FutureCall(Call):
     """A call whose outcome goes to a future."""
@@ -210,7 +221,7 @@ class FutureCall(Call):
             return False
         try:
             self._withdrawing = True
-            client.mailbox.post_quietly(request)
+            client.post(request, quietly=True)
             stopping = self.ask(patient=not interrupt)  # an event loop may be what waits
             self._finish_withdrawing()
         except BaseException:
@@ -313,6 +324,9 @@ class FutureCall(Call):
             self.future._verdict = "crash"
         elif isinstance(error, TaskTimeout):
             self.future._verdict = "timeout"
+        self.settle(CANCELLED if error is None else FINISHED, None, error)
+
+    def fail(self, error: BaseException | None) -> None:
         self.settle(CANCELLED if error is None else FINISHED, None, error)
 
     def settle(self, state: str, value: Any = None, error: BaseException | None = None) -> None:

@@ -14,7 +14,7 @@ and there is one for each kind, so that no kind can hold up another:
     stops      ending tasks that timed out or were interrupted
     callbacks  futures' callbacks, progress, and the ends of spans
 
-Observers have a thread of their own too.
+Observers have a thread of their own too, and so do tasks that await futures (`dependents.py`).
 
 An inline queue has no threads, so there the posting thread runs all that before `post` returns.
 """
@@ -24,6 +24,7 @@ import itertools
 import os
 import threading
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from math import inf
 from time import monotonic
@@ -36,6 +37,7 @@ from callq.errors import CallqError, QueueFull, TaskTimeout
 from callq.locks import holding
 from callq.pool import Mailbox
 from callq.queue import observers, reports
+from callq.queue.dependents import Dependents
 from callq.queue.executors import DeferredExecutor, ElasticExecutor, SerialExecutor
 from callq.queue.interpreter import Interpreter
 from callq.queue.start_methods import Inheritance
@@ -145,7 +147,10 @@ class Client:
         self.observers = observers.Observers(
             watching, None if backend.needs_driver else self._deferred
         )
-        self._executors = self.stops, self.loads, self.callbacks, ordered, self.observers
+        self.dependents = Dependents(self)
+        self._executors = (
+            self.stops, self.loads, self.callbacks, ordered, self.observers, self.dependents
+        )  # fmt: skip
 
     def join(self, initializer: requests.SetUp | None, failure: notices.Reply | None) -> None:
         self.mailbox.connect(self.id, self)
@@ -179,10 +184,11 @@ class Client:
 
     # In the caller's threads.
 
-    def post(self, request: Request) -> None:
+    def post(self, request: Request, quietly: bool = False) -> None:
+        """With `quietly`, it may wait until the pool next has something else to do."""
         self.refuse_a_fork()
-        if self.closed is None:
-            self.mailbox.post(request)
+        if self.closed is None and not (self.dependents.held and self.dependents.delays(request)):
+            self.mailbox.post_quietly(request) if quietly else self.mailbox.post(request)
 
     def ask(self, question: Question, timeout: float | None = None, patient: bool = True) -> Any:
         """Wait for the pool's answer. None if the queue has ended, or it is not in time.
@@ -208,6 +214,17 @@ class Client:
 
     def full(self) -> QueueFull:
         return QueueFull(f"max_pending tasks ({self.max_pending}) are already waiting")
+
+    def status(self, timeout: float | None = None) -> notices.Status | None:
+        """The pool's, with the tasks that await their inputs here. None if it does not answer."""
+        question = requests.GetStatus(self.id, next(self.ids))
+        status: notices.Status | None = self.ask(question, timeout, patient=timeout is not None)
+        return status and replace(status, pending=status.pending + len(self.dependents.held))
+
+    def refuse_if_full(self) -> None:
+        """For a task that is sure to wait, and of which the pool is not to hear yet."""
+        if self.max_pending and (status := self.status()) and status.pending >= self.max_pending:
+            raise self.full()
 
     def refuse_if_stalled_and_full(self) -> None:
         """A pool that has stalled can refuse nothing, and its tasks must not pile up here."""
@@ -322,6 +339,7 @@ class Client:
                 self.reports.executor.put(self._abort, ids, error)
             case notices.Reset():
                 self.reports.pending.clear()
+                self.dependents.delays(requests.Withdraw(self.id, list(self.calls)))
                 self._abort(list(self.calls), None)
             case notices.Closed():
                 self.closing, self.closed = True, notice
@@ -357,6 +375,7 @@ class Client:
     def _wind_up(self, cause: BaseException | None) -> None:
         """Behind the last report. Each executor passes work only to those that close after it."""
         try:
+            self.dependents.close()
             self.stops.close()
             self.loads.close()
             error = cause and CallqError(f"the queue stopped on an internal error: {cause!r}")

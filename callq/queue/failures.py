@@ -25,7 +25,9 @@ _OURS = re.compile(r"[/\\]callq(_backends|[/\\]worker)[/\\]|^<string>$")
 def explain(ended: Ended, terms: Terms) -> BaseException:
     cause, detail, items = ended.cause, ended.detail, ended.items
     if cause is Cause.STATE_LOST:
-        return StateLost(f"worker {terms.pin} is gone, and this session's state went with it")
+        worker = "its worker" if terms.pin is None else f"worker {terms.pin}"
+        afresh = "" if terms.key is None else ". Its key now starts afresh"
+        return StateLost(f"{worker} is gone, and this session's state went with it{afresh}")
     if cause is Cause.IN_USE:
         return ValueError(f"the resource {IN_USE}")
     origin: BaseException | None = None

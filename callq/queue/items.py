@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 from callq import shipping
 from callq.backend import Frame
 from callq.errors import SerializationError
+from callq.shipping.handles import Inputs
 from callq.wire.messages import LARGE, SCALARS, TEXTS
 from callq.wire.requests import Items
 
@@ -16,21 +17,27 @@ if TYPE_CHECKING:
 _CHUNK_BYTES = 1 << 20
 
 
-def capture(sender: "Sender", columns: list[Sequence[Any]], needs: list[Any]) -> Items:
-    """Immutable items are kept as they are, and any others as one pickle each."""
+def capture(sender: "Sender", columns: list[Sequence[Any]], needs: list[Any]) -> Items | None:
+    """Immutable items are kept as they are, and any others as one pickle each.
+
+    None if some item holds a future.
+    """
     count, sizes = len(columns[0]), [_plain_size(column) for column in columns]
     frames: dict[int, list[Frame]] = {}
     total = sum(filter(None, sizes))
     if pickled := None in sizes:
         pickles: list[Any] = []
-        total = count
+        total, inputs = count, Inputs()
         for position, row in enumerate(zip(*columns, strict=True)):
             try:
-                body, large = sender.pack(row, needs, "the item")
+                body, large = sender.pack(row, needs, "the item", inputs)
             except SerializationError as error:
                 # Its worker raises this, in the item's turn.
+                inputs.clear()
                 pickles.append(shipping.replies.encode_error(error))
                 continue
+            if inputs:
+                return None
             pickles.append((body, len(large)))
             total += len(body) if isinstance(body, bytes) else 0
             if large:

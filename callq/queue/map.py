@@ -23,6 +23,7 @@ from callq.queue.failures import explain
 from callq.queue.items import capture
 from callq.queue.submitter import Submitter, name_of
 from callq.queue.waiting import SignalSafeEvent
+from callq.shipping.handles import call_with_row
 from callq.wire import messages
 from callq.wire.notices import Cause, Ended, Reply
 from callq.worker.control import Interrupt
@@ -100,10 +101,16 @@ class MapCall(Call):
                 self.observe(status, ended, len(list(run)))
 
     def abort(self, error: BaseException | None) -> None:
+        self._end_the_rest(error, "crash" if error else "cancel")
+
+    def fail(self, error: BaseException | None) -> None:
+        self._end_the_rest(error, "error" if error else "cancel")
+
+    def _end_the_rest(self, error: BaseException | None, verdict: Verdict) -> None:
         start, end = self._items.start, range(self._items.stop, self._items.stop)
         for items in (*sorted(self._delivered, key=lambda items: items.start), end):
             if start < items.start:
-                self._report(None, ["crash" if error else "cancel"] * (items.start - start))
+                self._report(None, [verdict] * (items.start - start))
                 self._inbox.put(range(start, items.start), error and (lambda: error))
             start = items.stop
         self.release()
@@ -144,7 +151,7 @@ class MapRun:
     def __init__(self, view: Submitter, fn: Any, chunksize: int | None) -> None:
         self._expires = view._terms.deadline and monotonic() + view._terms.deadline
         self._client, self._chunksize = view._client, chunksize
-        self._inbox = Inbox()
+        self._inbox, self._name = Inbox(), name_of(fn)
         # The input that is still unread, and what it takes to submit it.
         self._source: tuple[Submitter, Any, Iterator[tuple[Any, ...]]] | None = view, fn, iter(())
 
@@ -189,7 +196,10 @@ class MapRun:
             return
         inbox, span = self._inbox, range(self._fed, self._fed + len(columns[0]))
         needs: list[Any] = []
-        items = capture(self._client.sender, columns, needs)
+        if (items := capture(self._client.sender, columns, needs)) is None:
+            for row in zip(*columns, strict=True):  # each then waits for its own futures
+                self._feed(view, partial(call_with_row, fn, row), [range(1)])
+            return
         try:
             packed = self._client.sender.pack_call(fn, (), {}, needs, columns)
         except SerializationError as error:
@@ -197,7 +207,7 @@ class MapRun:
             inbox.put(span, lambda error=error: error)
         else:
             call = MapCall(self._client, inbox, span)
-            inbox.calls[call.id], call.expires, call.name = None, self._expires, name_of(fn)
+            inbox.calls[call.id], call.expires, call.name = None, self._expires, self._name
             items = items._replace(chunksize=self._chunksize, seconds=inbox.seconds)
             view._submit(call, packed, items)
         self._fed = span.stop

@@ -5,7 +5,6 @@ that. A stream that is dropped, or whose loop is left, is stopped by a request t
 posts for it, so no finalizer of ours has to run.
 """
 
-import weakref
 from collections import deque
 from collections.abc import Sequence
 from typing import Any, Generic, Self, TypeVar
@@ -13,6 +12,7 @@ from typing import Any, Generic, Self, TypeVar
 from callq import shipping
 from callq.backend import Frame
 from callq.errors import TaskInterrupted
+from callq.pool.mailbox import Watch
 from callq.queue.calls import FutureCall
 from callq.queue.client import Client
 from callq.queue.future import Future
@@ -31,6 +31,7 @@ class StreamCall(FutureCall):
         super().__init__(client)
         self.items: deque[tuple[Any, Sequence[Frame]]] = deque()
         self.made = 0
+        self.watches: list[Watch] = []
         self.waiters: list[SignalSafeEvent | LoopWaker] = []
 
     def on_report(self, report: Reported) -> None:
@@ -69,8 +70,7 @@ class Stream(Generic[T]):
         self._stop = requests.Withdraw(call.client.id, [call.id], interrupt=True)
         self._granted = 0  # the count of taken items that the pool last heard at once
         self._over = self._left = False
-        self._loops: list[weakref.ref[Any]] = []
-        self._client.mailbox.post_when_dropped(self, self._stop)
+        call.watches.append(self._client.mailbox.post_when_dropped(self, self._stop))
 
     def close(self) -> None:
         """Stop the task, and end the stream."""
@@ -87,7 +87,7 @@ class Stream(Generic[T]):
         self._client.post(self._stop)
 
     def _was_left(self) -> bool:
-        return self._left or any(loop() is None for loop in self._loops)
+        return self._left or any(watch() is None for watch in self._call.watches)
 
     def _has_news(self) -> bool:
         return bool(self._call.items or self._over or self.future.done() or self._was_left())
@@ -143,7 +143,7 @@ class Stream(Generic[T]):
 
     def __iter__(self) -> "Loop[T]":
         loop = Loop(self)
-        self._loops.append(self._client.mailbox.post_when_dropped(loop, self._stop))
+        self._call.watches.append(self._client.mailbox.post_when_dropped(loop, self._stop))
         return loop
 
     __aiter__ = __iter__

@@ -18,6 +18,7 @@ from callq.queue.calls import Call, FutureCall, Scope
 from callq.queue.client import CLOSED, Client
 from callq.queue.failures import without_frames
 from callq.shipping import resources
+from callq.shipping.handles import Inputs
 from callq.wire.messages import SeedSource, derive_seed
 from callq.wire.notices import Cause
 from callq.wire.requests import Items, Submit, Terms
@@ -118,12 +119,18 @@ class Submitter:
         if tracing.MODULE in sys.modules:
             self._refuse_if_closed()
             call.span, trace = tracing.start(call.name)
-        call.post(
-            Submit(
-                client.id, call.id, body, frames, shared, terms, call.kind, call.name, monotonic(),
-                seed, items, call.expires, trace, call.kept and resources.keys_among(call.kept),
-            )
+        request = Submit(
+            client.id, call.id, body, frames, shared, terms, call.kind, call.name, monotonic(),
+            seed, items, call.expires, trace, call.kept and resources.keys_among(call.kept),
         )  # fmt: skip
+        if call.kept and type(inputs := call.kept[-1]) is Inputs:
+            self._refuse_if_closed()
+            call.kept = call.kept[:-1]
+            client.dependents.submit(call, request, inputs, self)
+        elif client.dependents.lines and client.dependents.is_behind_one(terms):
+            client.dependents.submit(call, request, (), self)
+        else:
+            call.post(request)
         if client.max_pending is not None and isinstance(call, FutureCall) and terms.refusable:
             call.ask(patient=False)
             if call.ended is not None and call.ended.cause is Cause.REFUSED:

@@ -1,9 +1,9 @@
 """The public ways to submit, which a queue, its views and its sessions all have."""
 
 import concurrent.futures
-from collections.abc import AsyncIterable, Awaitable, Callable, Iterable, Iterator
+from collections.abc import AsyncIterable, Awaitable, Callable, Hashable, Iterable, Iterator
 from dataclasses import replace
-from typing import Any, ParamSpec, Self, TypeVar, overload
+from typing import Any, Concatenate, ParamSpec, Self, TypeVar, overload
 
 from callq.queue import arguments, setups
 from callq.queue.batched import Batched
@@ -37,6 +37,7 @@ class View(Submitter, concurrent.futures.Executor):
         priority: int | None = None,
         seed: int | None = None,
         deadline: float | None = None,
+        affinity: Hashable = None,
     ) -> "View":
         """An Executor for this queue whose tasks have these options. None leaves one as it is.
 
@@ -47,11 +48,15 @@ class View(Submitter, concurrent.futures.Executor):
             retries: How many more times to run a task that fails, or a `Retry`.
             priority: Higher runs first. A running task is never displaced.
             seed: The view's first task gets this seed, and later ones get seeds derived from it.
+            affinity: A key, such as a customer's id. Tasks prefer the worker that last had one with
+                that key, and go to an idle worker only after waiting 0.1 s.
         """
         terms, client = self._terms, self._client
         if worker is not None:
             index = arguments.integer("worker", worker, 0)
             pin = index if client.backend.needs_driver else 0
+            if terms.key is not None:
+                raise ValueError("a session with a key chooses its own worker")
             if terms.session is not None and terms.pin != index:
                 raise ValueError(f"this session is tied to worker {terms.pin}")
             if terms.session is None:
@@ -66,6 +71,8 @@ class View(Submitter, concurrent.futures.Executor):
             terms = replace(terms, retry=retry._policy())
         if priority is not None:
             terms = replace(terms, priority=arguments.integer("priority", priority))
+        if affinity is not None:
+            terms = replace(terms, affinity=arguments.affinity(affinity))
         view = View(self, terms)
         if seed is not None:
             view._seeds = Seeds(arguments.integer("seed", seed, 0), "view")
@@ -79,10 +86,34 @@ class View(Submitter, concurrent.futures.Executor):
     @overload
     def submit(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]: ...
 
+    # A type checker can follow a future only as the first argument.
+    @overload
+    def submit(
+        self,
+        fn: Callable[Concatenate[Item, P], Awaitable[T]],
+        first: concurrent.futures.Future[Item],
+        /,
+        *args: P.args,
+        **kwargs: P.kwargs,
+    ) -> Future[T]: ...
+
+    @overload
+    def submit(
+        self,
+        fn: Callable[Concatenate[Item, P], T],
+        first: concurrent.futures.Future[Item],
+        /,
+        *args: P.args,
+        **kwargs: P.kwargs,
+    ) -> Future[T]: ...
+
     def submit(self, fn: Any, /, *args: Any, **kwargs: Any) -> Future[Any]:
         """Run `fn(*args, **kwargs)` in a worker, with the arguments as they are now.
 
         `fn` may be `async def`. Every argument is the function's own; options go on a view.
+        A future anywhere among them arrives as its result: the task waits for it, and fails or is
+        cancelled if that is.
+
         Raises `QueueFull` if `max_pending` tasks are waiting, and `RuntimeError` after a shutdown.
         Whatever else goes wrong, even in pickling, is the future's error.
         """

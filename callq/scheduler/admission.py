@@ -1,4 +1,4 @@
-"""Taking clients' tasks in, and withdrawing them. Sessions and the pace of streams are here too."""
+"""Taking clients' tasks in, and withdrawing them. The pace of streams is here too."""
 
 from callq.scheduler import events
 from callq.scheduler.builds import Builds
@@ -8,17 +8,17 @@ from callq.scheduler.model import (
     READINESS,
     SETUP,
     SWAP,
-    SessionRecord,
     StreamRecord,
     Task,
 )
 from callq.scheduler.outcomes import Outcomes
 from callq.scheduler.records import Records
 from callq.scheduler.rollout import Rollout
+from callq.scheduler.sessions import Sessions
 from callq.scheduler.tasks import STOPS
 from callq.scheduler.timers import Alarm
 from callq.wire import requests
-from callq.wire.messages import BUILD, FORGET, STREAM_WINDOW
+from callq.wire.messages import BUILD, STREAM_WINDOW
 from callq.wire.notices import Cause
 from callq.wire.requests import Submit
 
@@ -36,11 +36,12 @@ class Admission:
         builds: Builds,
         rollout: Rollout,
         lifecycle: Lifecycle,
+        sessions: Sessions,
         outcomes: Outcomes,
     ) -> None:
         self._policy, self._timers, self._stages, self._tasks, self._roster, self._actions = records
         self._dispatcher, self._builds, self._rollout = dispatcher, builds, rollout
-        self._lifecycle, self._outcomes = lifecycle, outcomes
+        self._lifecycle, self._sessions, self._outcomes = lifecycle, sessions, outcomes
 
     # In.
 
@@ -49,6 +50,10 @@ class Admission:
         is_doubtful = lifecycle.closing or request.terms.session
         if (is_doubtful or request.client not in lifecycle.clients) and self._is_too_late(request):
             return
+        if (terms := request.terms).key is not None:
+            self._sessions.join(request, terms.key)
+        elif terms.affinity is not None and terms.pin is None:
+            request.home = self._dispatcher.affinities.home_of(terms.affinity)
         if request.expires is not None and request.expires <= self._timers.now:
             self._tasks.end(self._tasks.add(request), Cause.EXPIRED)  # now, to take no one's place
         elif limit and request.terms.refusable and request.items is None and self._is_full(request):
@@ -192,34 +197,6 @@ class Admission:
             self._lifecycle.halt()
         else:
             self._timers.set(client, Alarm.GIVE_UP, LAST_CALL_SECONDS)
-
-    # Sessions.
-
-    def open_session(self, client: int, id: int) -> int:
-        def load(index: int) -> tuple[bool, bool, int, bool]:
-            lanes = self._stages.last.lanes.get(index, {}).values()
-            waiting = sum(backlog.size for lane in lanes for backlog in lane.backlogs.values())
-            return self._roster.load(index, waiting)
-
-        index = min(range(self._roster.size), key=load)
-        self._tasks.sessions[id] = session = SessionRecord(client, id, index)
-        self._roster.place_session(session)
-        self._lifecycle.review()
-        return index
-
-    def close_session(self, request: requests.CloseSession) -> None:
-        if (session := self._tasks.sessions.get(request.id)) and session.client == request.client:
-            session.closed = True
-            self.free_session(session)
-
-    def free_session(self, session: SessionRecord) -> None:
-        if session.unfinished or not self._tasks.sessions.pop(session.id, None):
-            return
-        self._roster.drop_session(session)
-        if session.worker is not None:
-            self._dispatcher.idle.pop(session.worker, None)  # so that its idle time starts now
-            forget = Submit(session.client, 0, ("session", session.id), kind=FORGET)
-            self._dispatcher.add_step(session.worker, forget)
 
     # Streams.
 

@@ -19,6 +19,7 @@ import logging
 import math
 from collections.abc import Iterable
 
+from callq.scheduler.affinity import PATIENCE_SECONDS, Affinities
 from callq.scheduler.backlog import Backlog
 from callq.scheduler.events import Interrupt, Recall, Revoke, Send, Upkeep
 from callq.scheduler.lanes import Lane
@@ -62,7 +63,7 @@ LOADING_SECONDS = 300.0
 class Dispatcher:
     def __init__(self, records: Records) -> None:
         self._policy, self._timers, self._stages, self._tasks, self._roster, self._actions = records
-        self.matching = Matching(records)
+        self.matching, self.affinities = Matching(records), Affinities(records.roster)
         self.halted = False  # nothing more may start
         self.touched: dict[Worker, None] = {}  # these need a decision
         self.idle: dict[Worker, None] = {}  # these would take a shared task
@@ -88,7 +89,7 @@ class Dispatcher:
             expired = task.withdrawn is Cause.EXPIRED
             return self._tasks.end(task, Cause.EXPIRED if expired else Cause.CANCELLED)
         if terms.session is not None and self._tasks.is_lost(task):
-            return self._tasks.end(task, Cause.STATE_LOST)
+            return self.end_for_lost_state(task)
         stage, is_new = self._stages[task.stage], task.state is NEW
         if task.state is DELAYED:
             stage.delayed.remove(task)
@@ -98,13 +99,25 @@ class Dispatcher:
             stage.shared.add(task)
         elif (lane := stage.add(task)) and terms.batching is not None:
             self._await_more(lane, terms.batching, is_new)
-        if terms.pin is None:
+        if (home := task.request.home) is not None and is_new:
+            self._timers.set(task, Alarm.PATIENCE, PATIENCE_SECONDS)
+        if (index := terms.pin if home is None else home) is None:
             if terms.priority > self._lowest_ahead or terms.batching is not None:
                 self._make_way(task, list(self.ahead))
-        elif worker := self._roster.at.get(terms.pin):
+        elif worker := self._roster.at.get(index):
             self.touched[worker] = None
             self._make_way(task, [worker])
         return None
+
+    def end_for_lost_state(self, task: Task) -> None:
+        """With a key, it is the only task to be told. Any that wait behind it start afresh."""
+        session = self._tasks.sessions[task.request.terms.session or 0]
+        if session.key is not None and not session.closed:
+            session.closed = session.unfinished == 1
+            if not session.closed:
+                session.lost = session.has_state = False
+                self._roster.place_session(session)
+        self._tasks.end(task, Cause.STATE_LOST)
 
     def _await_more(self, lane: Lane, batching: Batching, is_new: bool) -> None:
         """An item that comes back has had its wait, and a set-up may be behind it by now."""
@@ -166,6 +179,8 @@ class Dispatcher:
                     break
             else:
                 break
+        if idle and stage.lanes:
+            self._share_out_the_overdue(stage)
         if self._wary:
             self._review_the_wary()
         if idle and self.ahead and not self.revoking:
@@ -175,6 +190,16 @@ class Dispatcher:
                 if holds_shared and is_spare and holder.stage == stage.number:
                     self.revoke(holder)
                     break
+
+    def _share_out_the_overdue(self, stage: Stage) -> None:
+        while not self.revoking and (overdue := self.matching.overdue(stage)):
+            for worker in self.takers():
+                if backlog := self.matching.overdue_for(worker, overdue):
+                    del self.idle[worker]
+                    self._give_from(worker, stage, backlog)
+                    break
+            else:
+                break
 
     def _review_the_wary(self) -> None:
         """The task that one of them would not take may have gone to another worker."""
@@ -252,6 +277,8 @@ class Dispatcher:
         """Take a worker past a set-up, unless a task from before it may still need that worker."""
         if holders := [other for other in stage.workers if self.ahead.get(other)]:
             self.revoke(holders[0])
+        elif backlog := self.matching.overdue_for(worker, self.matching.overdue(stage)):
+            self._give_from(worker, stage, backlog)
         elif (
             worker.concurrent
             or any(self._timers.is_set(w, Alarm.UNANSWERED) for w in self.recalled & stage.workers)
@@ -269,6 +296,8 @@ class Dispatcher:
     def _give_from(self, worker: Worker, stage: Stage, backlog: Backlog) -> None:
         is_shared = backlog is stage.shared or backlog.peek().request.terms.pin is None
         first = task = backlog.take(self._roster.size if is_shared else 1)
+        if first.request.home is not None and (key := first.request.terms.affinity):
+            self.affinities.note(key, worker.index)
         if worker.declined:
             worker.declined.discard(first.request.client)
         if (batching := task.request.terms.batching) is not None:

@@ -127,7 +127,7 @@ class Lifecycle:
         del self.closing[client]
         self._former[client] = self.clients.pop(client)
         self._stages.turns.pop(client, None)
-        sessions = self._tasks.sessions.values()
+        sessions = (each for each in self._tasks.sessions.values() if each.key is None)
         self._tasks.emptied_sessions += [each for each in sessions if each.client == client]
         self._actions.append(Closed(client, self._roster.crashes))
         for former in self._former.keys() - {setup.client for setup in self._stages.in_force()}:

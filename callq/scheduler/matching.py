@@ -3,14 +3,16 @@
 from collections.abc import Hashable
 
 from callq.scheduler.backlog import PRIORITY_STEP, Backlog
+from callq.scheduler.lanes import Lane
 from callq.scheduler.model import READY, SWAP, Resource, Task, Worker
 from callq.scheduler.records import Records
-from callq.scheduler.stages import Stage
+from callq.scheduler.stages import Home, Stage
+from callq.scheduler.timers import Alarm
 
 
 class Matching:
     def __init__(self, records: Records) -> None:
-        self._policy, _, self._stages, self._tasks, self._roster, _ = records
+        self._policy, self._timers, self._stages, self._tasks, self._roster, _ = records
 
     # Tasks.
 
@@ -25,13 +27,37 @@ class Matching:
     def choices(self, worker: Worker, stage: Stage) -> list[Backlog]:
         is_surplus = worker.index >= self._roster.size
         found = [stage.shared] if stage.shared.size and not is_surplus else []
-        for pin in (worker.index,) if is_surplus else (worker.index, None):
-            for lane in stage.lanes.get(pin, {}).values():
-                if self.may_run(worker, lane.needs, pin):
+        for owner in (worker.index,) if is_surplus else (worker.index, Home(worker.index), None):
+            for lane in stage.lanes.get(owner, {}).values():
+                if self.may_run(worker, lane.needs, owner if type(owner) is int else None):
                     found += lane.choices()
         if worker.outdated:
             return [each for each in found if not self._is_for_replacement(worker, each.peek())]
         return found
+
+    def overdue(self, stage: Stage) -> list[tuple[Lane, Backlog]]:
+        """Where the first task need not wait for its home worker any longer.
+
+        None waits for a worker that is gone, or while a set-up waits behind it.
+        """
+        found = []
+        for home in (owner for owner in stage.lanes if type(owner) is Home):
+            is_there = home.worker < self._roster.size and home.worker in self._roster.at
+            may_wait = is_there and stage is self._stages.last
+            for lane in stage.lanes[home].values():
+                found += [
+                    (lane, backlog)
+                    for backlog in lane.choices()
+                    if not (may_wait and self._timers.is_set(backlog.peek(), Alarm.PATIENCE))
+                ]
+        return found
+
+    def overdue_for(self, worker: Worker, overdue: list[tuple[Lane, Backlog]]) -> Backlog | None:
+        """For a worker that has no task of its own to take."""
+        if worker.index >= self._roster.size or worker.declined:
+            return None
+        allowed = (backlog for lane, backlog in overdue if self.may_run(worker, lane.needs, None))
+        return self._stages.next_of(allowed)
 
     def may_run(self, worker: Worker, needs: frozenset[Hashable], pin: int | None) -> bool:
         """Where a factory has failed, its tasks fail too, unless another worker can do better."""
@@ -82,6 +108,6 @@ class Matching:
 
     def must_build_in(self, worker: Worker, stage: Stage) -> bool:
         """Whether it lacks a resource for a task of this stage, or for the set-up that ends it."""
-        used = {key for needs in stage.lanes.get(None, ()) for key in needs}
+        used = {key for lane in stage.unpinned_lanes() for key in lane.needs}
         used.update(stage.setup.task.uses if stage.setup else ())
         return not used.isdisjoint(worker.unbuilt)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from callq.wire.messages import BUILD
 from callq.wire.notices import Cause, Loss, Reply
-from callq.wire.requests import SetUp, Submit
+from callq.wire.requests import SessionKey, SetUp, Submit
 
 NEVER = float("inf")
 
@@ -145,14 +145,16 @@ def control_task(request: Submit, role: str, stage: int = 0) -> Task:
     return Task(request, stage, role=role, exclusive=True)
 
 
-@dataclass(eq=False, repr=False)
+@dataclass(slots=True, eq=False, repr=False)
 class SessionRecord:
     """A session, and the worker that has its state."""
 
     client: int
     id: int
     index: int
+    key: SessionKey | None = None
     worker: "Worker | None" = None  # None until one joins at that index
+    has_state: bool = False  # one of its tasks has run
     lost: bool = False
     closed: bool = False
     unfinished: int = 0
@@ -203,7 +205,8 @@ class Worker:
     sent: dict[int, Task] = field(default_factory=dict)  # by number; the first runs, or soon will
     concurrent: dict[int, Task] = field(default_factory=dict)  # coroutines, no longer in `sent`
     steps: deque[Task] = field(default_factory=deque)  # control tasks, which come first
-    sessions: set[SessionRecord] = field(default_factory=set)
+    sessions: set[SessionRecord] = field(default_factory=set)  # with no key, which keep it
+    keyed: set[SessionRecord] = field(default_factory=set)
     unbuilt: set[Hashable] = field(default_factory=set)  # the resources that it has yet to try
     failed: dict[Hashable, int] = field(default_factory=dict)  # by resource: its tries in a row
     due: dict[Resource, None] = field(default_factory=dict)  # to be built when its turn comes

@@ -24,6 +24,7 @@ from callq.scheduler.model import (
 )
 from callq.scheduler.records import Records
 from callq.scheduler.rollout import Rollout
+from callq.scheduler.sessions import Sessions
 from callq.scheduler.tasks import FAILURES, STOPS
 from callq.scheduler.timers import Alarm
 from callq.wire.messages import BUILD, DECLINED
@@ -41,10 +42,11 @@ class Outcomes:
         rollout: Rollout,
         builds: Builds,
         lifecycle: Lifecycle,
+        sessions: Sessions,
     ) -> None:
         self._policy, self._timers, self._stages, self._tasks, self._roster, self._actions = records
         self._dispatcher, self._rollout, self._lifecycle = dispatcher, rollout, lifecycle
-        self._builds = builds
+        self._builds, self._sessions = builds, sessions
 
     # On the way.
 
@@ -251,9 +253,9 @@ class Outcomes:
         self._dispatcher.end_recall(worker)
         self._roster.remove(worker, loss)
         self._stages.leave(worker)
-        self._lose_sessions(worker)
         self._dispatcher.take_back(worker, loss.last_started)
         orders = [*worker.sent.values(), *worker.concurrent.values()]
+        self._sessions.lose(worker, orders)
         for holder in (worker.sent, worker.concurrent, worker.steps):
             holder.clear()
         for order in orders:
@@ -267,12 +269,4 @@ class Outcomes:
                 self._lifecycle.fail_setup(stage, cause, loss)
             elif order.request.kind == BUILD:
                 self._builds.crashed(worker, order, loss)
-
-    def _lose_sessions(self, worker: Worker) -> None:
-        for session in worker.sessions:
-            session.lost, session.worker = True, None
-        for stage in self._stages.values() if worker.sessions else ():
-            for task in stage.waiting(worker.index):
-                if self._tasks.is_lost(task):
-                    self._tasks.end(task, Cause.STATE_LOST)
-        worker.sessions.clear()
+        self._sessions.fail_waiting(worker)

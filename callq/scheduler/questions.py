@@ -8,15 +8,18 @@ from callq.scheduler.admission import Admission
 from callq.scheduler.builds import Builds
 from callq.scheduler.model import LEAVING, SENT, SETUP, STARTING, SWAP, Task, Worker
 from callq.scheduler.records import Records
+from callq.scheduler.sessions import Sessions
 from callq.wire import requests
 from callq.wire.notices import Answer, Loss, Reply, Started, Status, WorkerStatus
 
 
 class Questions:
-    def __init__(self, records: Records, admission: Admission, builds: Builds) -> None:
+    def __init__(
+        self, records: Records, admission: Admission, builds: Builds, sessions: Sessions
+    ) -> None:
         self._policy, self._timers = records.policy, records.timers
         self._tasks, self._roster, self._actions = records.tasks, records.roster, records.actions
-        self._admission, self._builds = admission, builds
+        self._admission, self._builds, self._sessions = admission, builds, sessions
         self.unanswered: list[requests.Question] = []
         self.probing: set[Worker] = set()
 
@@ -41,7 +44,7 @@ class Questions:
                 case requests.ListWorkers():
                     value = self._roster.present()
                 case requests.OpenSession(client, id):
-                    value = self._admission.open_session(client, id)
+                    value = self._sessions.open(client, id)
             self._actions.append(Answer(question.client, question.id, value))
 
     def _started(self, task: Task) -> Started:

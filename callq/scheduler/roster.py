@@ -186,7 +186,7 @@ class Roster:
     def bind_sessions(self, worker: Worker) -> None:
         for session in self.unbound.pop(worker.index, ()):
             session.worker = worker
-            worker.sessions.add(session)
+            (worker.sessions if session.key is None else worker.keyed).add(session)
 
     def place_session(self, session: SessionRecord) -> None:
         self.unbound.setdefault(session.index, set()).add(session)
@@ -197,6 +197,7 @@ class Roster:
     def drop_session(self, session: SessionRecord) -> None:
         if session.worker is not None:
             session.worker.sessions.discard(session)
+            session.worker.keyed.discard(session)
         elif session in (unbound := self.unbound.get(session.index, set())):
             unbound.remove(session)
             if not unbound:
@@ -228,4 +229,5 @@ class Roster:
             doubtful = absent and (not self._policy.prompt or self.failure(index) is not None)
             is_last = worker is not None and worker.outdated and not worker.draining
             return doubtful, is_last, count, True
-        return False, False, count + len(worker.sessions) + len(worker.running()), False
+        held = len(worker.sessions) + len(worker.keyed)
+        return False, False, count + len(worker.running()) + held, False

@@ -23,12 +23,14 @@ through. Each part uses only those listed before it:
     Tasks       every unfinished task, and the one way for it to end
     Roster      the workers
     Absence     the log of a queue with tasks and no worker
+    Affinities  which worker last had each key
     Matching    which task or resource is next for a worker
     Dispatcher  which worker holds which task
     Builds      resources, and factories that fail
     Rollout     swaps, restarts and recycling, one worker at a time
     Signals     workers that are sent SIGTERM
     Lifecycle   clients, launching, settling set-ups, readiness and closing
+    Sessions    where each one's state is, and when it is freed or lost
     Outcomes    what follows from a reply or a lost worker
     Admission   taking tasks in, and withdrawing them
     Questions   what clients ask
@@ -50,6 +52,7 @@ from callq.scheduler.outcomes import Outcomes
 from callq.scheduler.questions import Questions
 from callq.scheduler.records import new_records
 from callq.scheduler.rollout import Rollout
+from callq.scheduler.sessions import Sessions
 from callq.scheduler.signals import Signals
 from callq.scheduler.timers import Alarm
 from callq.wire import requests
@@ -67,12 +70,12 @@ class Scheduler:
         rollout = self._rollout = Rollout(records, dispatcher, builds)
         signals = Signals(records, dispatcher)
         lifecycle = self._lifecycle = Lifecycle(records, dispatcher, builds, rollout)
-        outcomes = self._outcomes = Outcomes(records, dispatcher, rollout, builds, lifecycle)
-        admission = Admission(records, dispatcher, builds, rollout, lifecycle, outcomes)
-        questions = Questions(records, admission, builds)
-        self._admission, self._questions = admission, questions
+        sessions = self._sessions = Sessions(records, dispatcher, lifecycle)
+        outcomes = Outcomes(records, dispatcher, rollout, builds, lifecycle, sessions)
+        admission = Admission(records, dispatcher, builds, rollout, lifecycle, sessions, outcomes)
+        questions = self._questions = Questions(records, admission, builds, sessions)
         self._handlers: dict[type | Alarm, Callable[[Any], None]] = {
-            Submit: admission.submit,
+            Submit: self._after_alarms_if_inline(admission.submit),
             requests.SetUp: admission.set_up,
             requests.Swap: admission.swap,
             requests.AwaitReady: admission.await_ready,
@@ -80,7 +83,8 @@ class Scheduler:
             requests.Abandon: admission.abandon,
             requests.Taken: admission.taken,
             requests.Hurry: admission.hurry,
-            requests.CloseSession: admission.close_session,
+            requests.CloseSession: sessions.close,
+            requests.CloseKey: sessions.close_key,
             requests.Close: admission.close,
             requests.Leave: admission.leave,
             requests.Join: lifecycle.join,
@@ -96,7 +100,7 @@ class Scheduler:
             requests.OpenSession: questions.unanswered.append,
             Joined: lifecycle.welcome,
             Leaving: signals.leaving,
-            Reply: self._replied_inline if policy.inline else outcomes.replied,
+            Reply: self._after_alarms_if_inline(outcomes.replied),
             Loss: outcomes.lost,
             events.Began: outcomes.began,
             events.Detached: outcomes.detached,
@@ -122,7 +126,9 @@ class Scheduler:
             Alarm.SIGNALLED: signals.decide,
             Alarm.ABSENT: self._absence.report,
             Alarm.GIVE_UP: admission.give_up,
+            Alarm.UNUSED: sessions.free,
             Alarm.TURN: lambda _: None,  # these only prompt a review
+            Alarm.PATIENCE: lambda _: None,
             Alarm.STOP: lambda _: None,
             Alarm.RELAUNCH: lambda _: None,
         }
@@ -136,7 +142,7 @@ class Scheduler:
         if timers.next <= now:
             self._sound_alarms()
         while self._tasks.emptied_sessions:
-            self._admission.free_session(self._tasks.emptied_sessions.pop())
+            self._sessions.free(self._tasks.emptied_sessions.pop())
         if self._rollout.active and not dispatcher.revoking:
             self._rollout.review(self._lifecycle.dormant)
         dispatcher.dispatch()
@@ -156,10 +162,14 @@ class Scheduler:
         for alarm, subject in self._timers.expired():
             self._handlers[alarm](subject)
 
-    def _replied_inline(self, reply: Reply) -> None:
-        """The task has had the only thread, so the alarms that fell due meanwhile come first."""
-        self._sound_alarms()
-        self._outcomes.replied(reply)
+    def _after_alarms_if_inline(self, handler: Callable[[Any], None]) -> Callable[[Any], None]:
+        """The caller or its task has had the only thread, so alarms may have fallen due unheard."""
+
+        def handle_late(event: Any) -> None:
+            self._sound_alarms()
+            handler(event)
+
+        return handle_late if self._policy.inline else handler
 
     # What the pool may read.
 
@@ -238,8 +248,10 @@ class Scheduler:
         new._lifecycle.clients = self._lifecycle.clients
         new._lifecycle.closing = self._lifecycle.closing
         new._roster.inherit(self._roster)
+        new._tasks.sessions_by_key, new._timers.now = self._tasks.sessions_by_key, self._timers.now
         for session in self._tasks.sessions.values():
             session.unfinished = 0
+            new._tasks.note_if_unused(session)
         settled = len(self._stages) == 1 and not self._rollout.swaps
         for worker in filter(None, map(self._roster.workers.get, launched)):
             if worker.state != GONE:

@@ -15,6 +15,7 @@ While it is scarce, which is to say that some worker may lack it, its tasks wait
 
 from collections.abc import Hashable, Iterable, Iterator
 from itertools import islice
+from typing import NamedTuple
 
 from callq.scheduler.backlog import Backlog, Turns
 from callq.scheduler.lanes import Lane, batch_key
@@ -22,12 +23,23 @@ from callq.scheduler.model import Resource, Task, Worker
 from callq.wire.requests import SetUp, Submit
 
 
+class Home(NamedTuple):
+    """The worker that a task's affinity leads to. Unlike a pin, it is only a preference."""
+
+    worker: int
+
+
+def owner_of(request: Submit) -> int | Home | None:
+    """Whose lanes the task waits in: those of a worker's index, of its home, or of nobody."""
+    return request.terms.pin if request.home is None else Home(request.home)
+
+
 class Stage:
     def __init__(self, number: int, turns: Turns, scarce: set[Hashable]) -> None:
         self.number, self._turns, self._scarce = number, turns, scarce
         self.shared = Backlog(turns)  # the calls that any worker may take
-        # All the others, by the index that they are pinned to and by their needs. None is empty.
-        self.lanes: dict[int | None, dict[frozenset[Hashable], Lane]] = {}
+        # All the others, by `owner_of` and by their needs. None is empty.
+        self.lanes: dict[int | Home | None, dict[frozenset[Hashable], Lane]] = {}
         self.delayed: set[Task] = set()  # between attempts
         self.workers: set[Worker] = set()
         self.setup: SetUp | None = None  # None in the last stage, and once it has failed
@@ -35,6 +47,10 @@ class Stage:
 
     def all_lanes(self) -> Iterator[Lane]:
         return (lane for lanes in self.lanes.values() for lane in lanes.values())
+
+    def unpinned_lanes(self) -> Iterator[Lane]:
+        found = (lanes for owner, lanes in self.lanes.items() if type(owner) is not int)
+        return (lane for lanes in found for lane in lanes.values())
 
     def waiting(self, pin: int | None = None) -> list[Task]:
         """All that are in a backlog, or those that are pinned to one worker."""
@@ -48,30 +64,28 @@ class Stage:
 
     def demand(self, most: int) -> int:
         """How many tasks and items are for no worker in particular. It may stop at `most`."""
-        others = (
-            each for lane in self.lanes.get(None, {}).values() for each in lane.backlogs.values()
-        )
+        others = (each for lane in self.unpinned_lanes() for each in lane.backlogs.values())
         return sum(each.size + each.extra_items for each in (self.shared, *islice(others, most)))
 
     @property
     def named(self) -> list[int]:
         """The indices for which tasks wait by name."""
-        return [pin for pin in self.lanes if pin is not None]
+        return [owner for owner in self.lanes if type(owner) is int]
 
     def needs_of(self, request: Submit) -> frozenset[Hashable]:
         return frozenset(self._scarce.intersection(request.uses))
 
     def lane_of(self, request: Submit) -> Lane | None:
         """None for the shared backlog, and for a lane that does not exist now."""
-        return self.lanes.get(request.terms.pin, {}).get(self.needs_of(request))
+        return self.lanes.get(owner_of(request), {}).get(self.needs_of(request))
 
     def add(self, task: Task) -> Lane | None:
-        request, terms = task.request, task.request.terms
-        needs = self.needs_of(request)
-        if terms.pin is None and terms.batching is None and not needs:
+        request = task.request
+        owner, needs = owner_of(request), self.needs_of(request)
+        if owner is None and request.terms.batching is None and not needs:
             self.shared.add(task)
             return None
-        lanes = self.lanes.setdefault(terms.pin, {})
+        lanes = self.lanes.setdefault(owner, {})
         if (lane := lanes.get(needs)) is None:
             lane = lanes[needs] = Lane(needs, self._turns)
         lane.add(task)
@@ -79,8 +93,8 @@ class Stage:
 
     def backlog_of(self, request: Submit) -> Backlog | None:
         """Where the task waits, or would wait if it has company."""
-        terms = request.terms
-        if terms.pin is None and terms.batching is None and not self.needs_of(request):
+        is_plain = owner_of(request) is None and request.terms.batching is None
+        if is_plain and not self.needs_of(request):
             return self.shared
         lane = self.lane_of(request)
         return None if lane is None else lane.backlogs.get(batch_key(request))
@@ -89,13 +103,13 @@ class Stage:
         """The task has just left this backlog, which may now be empty."""
         if backlog.size or backlog is self.shared:
             return
-        lanes = self.lanes[pin := task.request.terms.pin]
+        lanes = self.lanes[owner := owner_of(task.request)]
         lane = lanes[self.needs_of(task.request)]
         del lane.backlogs[batch_key(task.request)]
         if not lane.backlogs:
             del lanes[lane.needs]
         if not lanes:
-            del self.lanes[pin]
+            del self.lanes[owner]
 
     def ripen_all(self) -> None:
         for lane in self.all_lanes():

@@ -8,6 +8,7 @@ from callq.scheduler.events import Action
 from callq.scheduler.model import (
     DELAYED,
     ENDED,
+    SENT,
     USER,
     WAITING,
     Map,
@@ -35,6 +36,7 @@ class Tasks:
         self.by_id: dict[int, Task] = {}  # for a map, any one of its parts
         self.maps: set[Map] = set()
         self.sessions: dict[int, SessionRecord] = {}
+        self.sessions_by_key: dict[str, SessionRecord] = {}  # the newest that has each
         self.emptied_sessions: list[SessionRecord] = []  # closed, and their last task has ended
         self._places = 0
 
@@ -63,6 +65,7 @@ class Tasks:
     def _add_to_session(self, request: Submit, session: SessionRecord) -> None:
         """It must not overtake an earlier task of the session that waits for a resource."""
         session.unfinished += 1
+        self._timers.clear(session)
         request.uses = [*request.uses, *session.needs]
         session.needs = self._stages.last.needs_of(request)
 
@@ -137,6 +140,9 @@ class Tasks:
                 task.batch_size,
             )
         )
+        session = request.terms.session and self.sessions[request.terms.session]
+        if session and state is SENT:
+            session.has_state = True
         if task.map is not None:
             task.map.parts.remove(task)
             if task.map.parts:
@@ -145,8 +151,12 @@ class Tasks:
         del self.by_id[request.id]
         if request.expires is not None:
             self._timers.clear(request)
-        if request.terms.session is not None:
-            session = self.sessions[request.terms.session]
+        if session:
             session.unfinished -= 1
-            if session.closed and not session.unfinished:
-                self.emptied_sessions.append(session)
+            self.note_if_unused(session)
+
+    def note_if_unused(self, session: SessionRecord) -> None:
+        if session.closed and not session.unfinished:
+            self.emptied_sessions.append(session)
+        elif session.key is not None and not session.unfinished:
+            self._timers.set(session, Alarm.UNUSED, session.key.ttl)

@@ -16,6 +16,7 @@ class Alarm(Enum):
     DEADLINE = auto()
     DEAF = auto()  # it was told to stop, and has had its grace
     UNREAD = auto()  # a stream that holds up a shutdown has not been read
+    PATIENCE = auto()  # it has waited long enough for the worker that its affinity leads to
     # For a worker.
     STALL = auto()  # it holds work that was sent ahead, and may have met a long task
     UNANSWERED = auto()  # that work was recalled, and its link has probably stalled
@@ -27,10 +28,11 @@ class Alarm(Enum):
     ABSENT = auto()  # tasks have waited, and none has come
     SIGNALLED = auto()  # any that a stop would signal have been
     STOP = auto()  # all were signalled, and yet the program has gone on
-    # For a worker's index, a failed build, a backlog of items, and a client.
+    # For a worker's index, a failed build, a backlog of items, a session and a client.
     RELAUNCH = auto()
     REBUILD = auto()
     RIPE = auto()  # an item has waited `max_wait`
+    UNUSED = auto()  # its `ttl` has passed since its last task
     GIVE_UP = auto()  # it ended on an error, and no worker has come for its tasks
 
 

@@ -5,6 +5,9 @@
 `surroundings.py` has the first and `tables.py` the second. `target` describes the function in plain
 values. Where that cannot be done it is None, and `args` is a pickle of all three. Where only the
 arguments need pickling, `args` is None and `kwargs` is a pickle of both.
+
+If there were futures among the arguments, the worker gets a pair: the call, and for each future a
+call that holds its result, with the count of its frames.
 """
 
 import pickle
@@ -18,6 +21,7 @@ from weakref import WeakValueDictionary, proxy
 
 from callq.backend import Frame
 from callq.locks import holding
+from callq.shipping.handles import Inputs
 from callq.shipping.importable import is_importable
 from callq.shipping.modules import baselines
 from callq.shipping.modules.baselines import history
@@ -86,6 +90,7 @@ class Sender:
         needs: Needs | None = None,
         items: Sequence[Any] = (),
         is_setup: bool = False,
+        takes_futures: bool = True,
     ) -> Packed:
         """Raises SerializationError.
 
@@ -107,17 +112,18 @@ class Sender:
         needs = needs or []
         call: tuple[Any, ...]
         frames: Sequence[Frame] = ()
+        inputs = None
         if (described := described or self._target(fn, needs)) is not None and plain:
             is_bare = not (needs or items or kwargs)
             if is_bare and SCALARS.issuperset(map(type, args)):
                 return (where, None, described, args, None), (), (), ()
             call = described, args, kwargs or None
-        elif described is not None and len(described) == 2:  # it goes by name
-            body, frames = self.pack((args, kwargs), needs, "the function or an argument")
-            call = described, None, body
         else:
-            body, frames = self.pack((fn, args, kwargs), needs, "the function or an argument")
-            call = None, body, None
+            inputs = Inputs() if takes_futures and not is_setup else None
+            is_named = described is not None and len(described) == 2
+            value = (args, kwargs) if is_named else (fn, args, kwargs)
+            body, frames = self.pack(value, needs, "the function or an argument", inputs)
+            call = (described, None, body) if is_named else (None, body, None)
         is_script = type(fn) is FunctionType and id(fn) not in self._by_name
         if is_script and (items or kwargs or not SCALARS.issuperset(map(type, args))):
             data = [*args, *kwargs.values(), *(list(column[:1000]) for column in items)]
@@ -128,16 +134,19 @@ class Sender:
         )
         if planner.changed is not changed:
             where = self._surroundings.now(planner.changed)
-        return (where, table, *call), frames, shared, kept
+        return (where, table, *call), frames, shared, [*kept, inputs] if inputs else kept
 
-    def pack(self, value: Any, needs: Needs, what: str) -> tuple[Body, list[Frame]]:
+    def pack(
+        self, value: Any, needs: Needs, what: str, inputs: Inputs | None = None
+    ) -> tuple[Body, list[Frame]]:
+        """Futures are added to `inputs`, or without it are refused."""
         pickler = self._picklers.take()
-        pickler.needs = needs
+        pickler.needs, pickler.inputs = needs, inputs
         try:
             body, frames = pickler.pack(value, copy=True)
         except Exception as error:
             raise unsendable(what, "pickled", error) from error
-        pickler.needs = []
+        pickler.needs, pickler.inputs = [], None
         self._picklers.give_back(pickler, body)
         return body, frames
 

@@ -6,6 +6,7 @@ which differs between processes, and on the numbers that a client gave its share
 
 import os
 import sys
+from functools import cache
 from types import CodeType, FunctionType
 from typing import Any
 
@@ -26,10 +27,20 @@ _UNIQUE = os.urandom(16).hex()
 def script_identity() -> str:
     """The same in processes that run one program. A notebook or a prompt is like no other."""
     if file := getattr(sys.modules.get("__main__"), "__file__", None):
-        return _UNIQUE if file == "<stdin>" else os.path.realpath(file)
+        return _UNIQUE if file == "<stdin>" else _contents(file)
     if sys.argv[:1] == ["-c"]:
         return digest(os.fsencode(sys.orig_argv[-len(sys.argv)])).hex()
     return _UNIQUE
+
+
+@cache
+def _contents(file: str) -> str:
+    """A pool may outlast an edit of a script, and serve copies of it on several machines."""
+    try:
+        with open(file, "rb") as script:
+            return digest(script.read()).hex()
+    except OSError:  # it is in a zip file, or has been deleted
+        return os.path.realpath(file)
 
 
 def home_of(definition: Any) -> str | None:

@@ -31,6 +31,11 @@ class Batching(NamedTuple):
     isolate: bool
 
 
+class SessionKey(NamedTuple):
+    name: str
+    ttl: float
+
+
 @dataclass(slots=True, frozen=True)
 class Terms:
     """A view's options, which all its tasks share."""
@@ -43,6 +48,8 @@ class Terms:
     retry: RetryPolicy | None = None
     batching: Batching | None = None
     refusable: bool = True  # by `max_pending`
+    key: SessionKey | None = None  # from which the scheduler fills in `pin` and `session`
+    affinity: bytes | None = None  # a digest of the user's key
 
 
 NO_TERMS = Terms()
@@ -78,6 +85,7 @@ class Submit:
     expires: float | None = None  # the deadline, on the same clock
     trace: dict[str, str] | None = None  # OpenTelemetry's context, as headers
     uses: Sequence[Hashable] = ()  # the keys of the resources that it takes
+    home: int | None = None  # the index that its affinity leads to, as the scheduler finds
 
 
 class SetUp(NamedTuple):
@@ -162,6 +170,13 @@ class Hurry(NamedTuple):
 class CloseSession(NamedTuple):
     client: int
     id: int
+
+
+class CloseKey(NamedTuple):
+    """End the session that has this key now, if one does."""
+
+    client: int
+    name: str
 
 
 class Resize(NamedTuple):
@@ -270,6 +285,7 @@ PoolRequest: TypeAlias = (
     | Configure
     | Release
     | CloseSession
+    | CloseKey
     | Resize
     | Restart
     | Close

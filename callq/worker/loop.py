@@ -186,8 +186,9 @@ class Worker(Runner):
         self._clients.start(index, settings)
 
     def _forget(self, what: str, key: Any) -> None:
-        if what == "session":
-            self._sessions.pop(key, None)
+        if what == "sessions":
+            for session in key:
+                self._sessions.pop(session, None)
         elif what == "client":
             self._clients.forget(key)
         elif what == "resource":

@@ -267,13 +267,6 @@ def test_a_future_that_said_it_was_running_is_never_cancelled(make, backend):
         assert isinstance(future.exception(), callq.TaskInterrupted)
 
 
-def test_a_future_as_an_argument_says_to_resolve_it(make):
-    q = make()
-    for future in (q.submit(abs, 1), concurrent.futures.Future()):
-        with pytest.raises(callq.SerializationError, match="resolved first"):
-            q.submit(print, [future]).result()
-
-
 def test_making_a_queue_imports_next_to_nothing(tmp_path):
     source = """
         import sys, threading

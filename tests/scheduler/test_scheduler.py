@@ -16,11 +16,11 @@ from hypothesis import Phase, settings
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 from callq.backend import Joined, Leaving, Recalled
-from callq.scheduler import Policy, Scheduler, events
+from callq.scheduler import Policy, Scheduler, affinity, events
 from callq.scheduler.model import Worker
 from callq.wire import messages, notices, requests
 from callq.wire.notices import Cause, Loss, Reply
-from callq.wire.requests import Items, RetryPolicy, Submit, Terms
+from callq.wire.requests import Items, RetryPolicy, SessionKey, Submit, Terms
 
 CLIENT, GRACE = 1, 2.0
 pick = st.integers(0, 50)
@@ -107,10 +107,12 @@ class Pool(RuleBasedStateMachine):
         self.ids = itertools.count(1)
         self.processes, self.sessions, self.answers = [], {}, {}
         self.submitted, self.after = {}, {}  # by id: the request, and the set-ups before it
+        self.times = {}  # by id: when it was submitted
         self.units = set()  # (id, item) of everything submitted
         self.starts, self.ends, self.said_started = Counter(), {}, set()
         self.setups, self.settings, self.settings_at = [0], 0, {}
         self.resources, self.homes = [], {}  # the second gives each session's process
+        self.told = set()  # the sessions with a key that have been told of a loss
         self.closing = False
         self.cut_off, self.said_stopping = set(), set()  # ids
         self.guests, self.leaving, self.closed = [], set(), set()
@@ -187,6 +189,10 @@ class Pool(RuleBasedStateMachine):
                 assert not self.starts[unit] and ended.id not in self.said_started
             if ended.cause is Cause.STATE_LOST:
                 assert not self.starts[unit] or request.terms.retry
+                if request.terms.key:  # only if it had state, which it may then make afresh
+                    assert request.terms.session in self.homes.keys() | self.told or self.distant
+                    self.homes.pop(request.terms.session, None)
+                    self.told.add(request.terms.session)
             if ended.cause is Cause.CRASHED:
                 assert self.starts[unit] or ended.id in self.cut_off
             assert ended.cause is not None or ended.id not in self.said_stopping
@@ -199,6 +205,7 @@ class Pool(RuleBasedStateMachine):
         if items is not None:
             request.items = Items(items, [range(items)], False, {}, 100)
         self.after[id], self.settings_at[id] = list(self.setups), self.settings
+        self.times[id] = self.now
         self.units.update(units(id, items and range(items)))
         return request
 
@@ -232,6 +239,18 @@ class Pool(RuleBasedStateMachine):
             "session": {"session": session, "pin": index},
         }
         self.tell(self.record(**terms[kind]))
+
+    @precondition(lambda self: not self.closing)
+    @rule(what=st.sampled_from(["affinity", "affinity", "map", "key", "key", "close"]), n=pick)
+    def use_a_key(self, what, n):
+        key = SessionKey(f"key {n % 3}", ttl=1 + n % 2 * 10)
+        if what == "close":
+            self.tell(requests.CloseKey(CLIENT, key.name))
+        elif what == "map":
+            self.tell(self.record(1 + n, messages.CHUNK, affinity=b"map"))
+        else:
+            terms = {"key": key} if what == "key" else {"affinity": key.name.encode()}
+            self.tell(*(self.record(**terms) for _ in range(1 + n % 4)))
 
     @precondition(lambda self: not self.closing)
     @rule(
@@ -420,7 +439,7 @@ class Pool(RuleBasedStateMachine):
             waits = not self.starts[other.id, None] and other.id not in sent
             if (
                 waits
-                and other.terms.pin is None
+                and other.terms.pin is other.home is None
                 and not other.uses
                 and self.after[other.id] == self.after[id]
             ):
@@ -491,6 +510,8 @@ class Pool(RuleBasedStateMachine):
             sent = {r.id: p for p in self.processes for r in p.withheld() if r is not None}
             for request in self.unfinished_calls():
                 current = self.after[request.id] == self.setups
+                # One with an affinity may wait a little for a busy worker.
+                current &= request.home is None or self.now > self.times[request.id] + 0.1
                 if current and request.terms.pin is None and not self.starts[request.id, None]:
                     holder = sent[request.id]
                     assert self.distant or (holder.unstarted()[0] is request and not holder.running)
@@ -566,6 +587,35 @@ def test_a_stalled_link_keeps_no_other_worker_from_its_tasks_or_from_a_setup():
     held = {(request.id, None) for request in stalled.unstarted()}
     assert stalled.is_recalled and 1 < len(held) < 6
     assert {unit for unit in pool.unended() if unit[0] not in pool.setups} == held
+    pool.teardown()
+
+
+def ready(size):
+    pool = Pool()
+    pool.start(size=size, window=1, idle=None, most=None)
+    pool.everyone_works(12)
+    return pool
+
+
+def test_the_record_of_affinities_is_bounded(monkeypatch):
+    monkeypatch.setattr(affinity, "MOST_KEYS", 3)
+    pool = ready(2)
+    calls = [pool.record(affinity=key) for key in (b"a", b"b", b"c", b"a", b"d", b"a", b"b")]
+    pool.tell(*calls)
+    assert [call.home for call in calls] == [0, 1, 0, 0, 1, 0, 0]  # "b" is new again
+    pool.teardown()
+
+
+def test_keys_that_expire_together_cost_one_order_and_leave_nothing():
+    pool = ready(1)
+    for n in range(100):
+        pool.tell(pool.record(key=SessionKey(str(n), 5.0)))
+        pool.everyone_works(2)
+    pool.time_passes(6)
+    (forget,) = pool.processes[0].unstarted()
+    assert len(set(forget.call[1])) == 100
+    tasks, (worker,) = pool.scheduler._tasks, pool.scheduler._roster.ready
+    assert not (tasks.sessions or tasks.sessions_by_key or worker.keyed)
     pool.teardown()
 
 

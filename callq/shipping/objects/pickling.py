@@ -32,10 +32,6 @@ Body: TypeAlias = bytes | int
 P = TypeVar("P", bound="QuickPickler")
 
 
-def _refuse_future(_: Any) -> Any:
-    raise TypeError("a future must be resolved first: pass `future.result()`, or await it")
-
-
 def _reduce_process_wide(value: Any) -> Any:
     address = imported.process_wide(value)
     return (imported.resolve, address) if address else NotImplemented
@@ -49,10 +45,6 @@ _REDUCERS: dict[tuple[str, str], Callable[[Any], Any]] = {
     ("numpy.ma", "MaskedArray"): arrays.reduce_masked,
     ("torch", "Tensor"): arrays.reduce_tensor,
     **dict.fromkeys(imported.PROCESS_WIDE_KINDS, _reduce_process_wide),
-    ("callq.queue.future", "Future"): _refuse_future,
-    ("concurrent.futures._base", "Future"): _refuse_future,
-    ("_asyncio", "Future"): _refuse_future,
-    ("_asyncio", "Task"): _refuse_future,
     ("builtins", "lazy_import"): lazy.reduce,
     **stdlib.REDUCERS,
 }

@@ -1,6 +1,7 @@
 """Objects that pickle would copy wrongly, or fail on without saying why."""
 
 import sys
+from concurrent.futures import Future
 from io import TextIOWrapper
 from pickle import PicklingError
 from types import FunctionType
@@ -27,6 +28,7 @@ def is_mock(obj: Any) -> bool:
 
 def check(obj: Any) -> None:
     """Raises PicklingError. Apart from text files, it goes by the object's class alone."""
+    check_not_future(obj)
     kind = type(obj)
     for base in kind.__mro__[:-1]:
         if (key := (base.__module__, base.__name__)) in _HOLDERS:
@@ -39,6 +41,16 @@ def check(obj: Any) -> None:
     # cloudpickle would send its text, and what a task wrote to that would be lost.
     if kind is TextIOWrapper and "+" in getattr(obj, "mode", "") and not _is_standard(obj):
         raise _holds_a_descriptor(f"the open file {obj.name!r}")
+
+
+def check_not_future(obj: Any) -> None:
+    if issubclass(type(obj), Future):
+        raise PicklingError(
+            "a future stands for its result only among a task's arguments. Pass it as one, or use "
+            "`future.result()`"
+        )
+    if type(obj).__module__ == "_asyncio":
+        raise PicklingError("a future of asyncio's must be awaited first")
 
 
 def _is_standard(file: Any) -> bool:

@@ -9,6 +9,7 @@ from collections.abc import Callable, Container, Hashable, Sequence
 from contextvars import ContextVar
 from functools import lru_cache, partial
 from importlib import import_module
+from itertools import islice
 from types import CellType, CodeType, FunctionType, ModuleType
 from typing import Any
 
@@ -128,6 +129,8 @@ class Receiver:
         ]
 
     def load_call(self, call: tuple[Any, ...], frames: Sequence[Frame]) -> tuple[Any, Any, Any]:
+        if len(call) == 2:
+            return self._load_with_results(call[0], call[1], frames)
         where, table, target, args, kwargs = call
         if where != (follower := self._common.follower).applied:
             self._follow(where)
@@ -155,6 +158,20 @@ class Receiver:
         if table is not None and "polars" in sys.modules and _returns_at_once(fn):
             return partial(_beneath, vars(self.main), fn), args, kwargs or {}
         return fn, args, kwargs or {}
+
+    def _load_with_results(
+        self, call: Any, inputs: Any, frames: Sequence[Frame]
+    ) -> tuple[Any, Any, Any]:
+        """The call comes last, so that the globals and settings are as they were at `submit`."""
+        own, results = len(frames) - sum(count for _, count in inputs), []
+        unread = iter(frames[own:])
+        for packed, count in inputs:
+            results += self.load_call(packed, list(islice(unread, count)))[1]
+        token = handles.results.set(results)
+        try:
+            return self.load_call(call, frames[:own])
+        finally:
+            handles.results.reset(token)
 
     def _follow(self, where: bytes | None) -> None:
         place, settings, declared, changed = marshal.loads(where) if where else (None, {}, {}, ())

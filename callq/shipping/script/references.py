@@ -6,9 +6,11 @@ Their definitions travel apart, as nodes of the graph that `tables.py` walks.
 
 import sys
 from collections.abc import Sequence
+from concurrent.futures import Future
 from types import CellType, FunctionType, ModuleType
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
+from callq.shipping import handles
 from callq.shipping.importable import goes_by_name
 from callq.shipping.modules import marks
 from callq.shipping.objects import (
@@ -19,6 +21,7 @@ from callq.shipping.objects import (
     identities,
     imported,
     orm,
+    refusals,
     stdlib,
 )
 from callq.shipping.objects.changes import function_parts
@@ -75,6 +78,7 @@ class CallPickler(QuickPickler):
     """For arguments and shared objects."""
 
     root: Any = None  # if this is a module, the code that names it says which parts it needs
+    inputs: handles.Inputs | None = None  # where futures are noted, if they may be among it
 
     def __init__(
         self, script: "Script", needs: Needs, threshold: int = LARGE, limit: int | None = None
@@ -98,6 +102,9 @@ class CallPickler(QuickPickler):
             self.needs += self._script.module_code(obj)
         elif kind is CellType:
             return self._reduce_cell(obj)
+        elif self.inputs is not None and issubclass(kind, Future):
+            self.inputs.append(obj)
+            return handles.find_result, (len(self.inputs) - 1,)
         elif kind is Shared:
             self.needs.append(shared := obj._object_for(self._script))
             return namespaces.find_shared, (shared.id,)
@@ -128,7 +135,9 @@ class CallPickler(QuickPickler):
         return namespaces.find_class, (node.key,)
 
     def _reduce_cell(self, cell: CellType) -> Any:
-        return functions.reduce_cell(functions.cell_values((cell,)))
+        for value in (contents := functions.cell_values((cell,))):
+            refusals.check_not_future(value)  # the function's code would take it for a future still
+        return functions.reduce_cell(contents)
 
     def _reduce_function(self, function: Any) -> Any:
         self.needs += self._script.naming((marks.method_name(function.__qualname__),))

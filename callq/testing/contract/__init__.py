@@ -1,7 +1,9 @@
 """What users may count on from any backend. A test skips only for an ability it does not claim."""
 
 from callq.testing.contract.batches import Batches
+from callq.testing.contract.composing import Composing
 from callq.testing.contract.faults import Faults
+from callq.testing.contract.keys import Keys
 from callq.testing.contract.resources import Resources
 from callq.testing.contract.scheduling import Scheduling
 from callq.testing.contract.serving import Serving
@@ -12,7 +14,17 @@ from callq.testing.contract.values import Values
 
 
 class BackendContract(
-    Values, Scheduling, State, Faults, Stopping, Streams, Resources, Batches, Serving
+    Values,
+    Scheduling,
+    State,
+    Faults,
+    Stopping,
+    Streams,
+    Resources,
+    Batches,
+    Serving,
+    Composing,
+    Keys,
 ):
     """Subclass as `TestMine`, and set `backend` to a name or override the `new_backend` fixture.
 

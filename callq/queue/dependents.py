@@ -1,0 +1,279 @@
+"""Tasks that have futures among their arguments, and wait in the client for those to end.
+
+Such a task is packed at `submit` like any other, with a mark in the place of each future, and gets
+its seed and its deadline then. Only its request is held back. Each input's result is packed as it
+comes, once for all the tasks that await it, and the request is posted with the last. The pool sees
+an ordinary task.
+
+One thread does that, and keeps the deadlines. An input's callback only appends to its queue, so a
+chain needs no recursion, and no other executor's thread runs our code. A caller's part is to add a
+task, or to mark one as withdrawn. A lock keeps either from falling in the middle of a posting.
+
+What must not overtake a held task waits here too: the later tasks of its session, and the closing
+of that session or of the queue.
+"""
+
+import heapq
+import threading
+from collections import deque
+from collections.abc import Hashable, Iterable
+from concurrent.futures import Future
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from queue import Empty, SimpleQueue
+from time import monotonic
+from typing import TYPE_CHECKING, Any
+from weakref import proxy
+
+from callq.errors import SerializationError
+from callq.locks import holding
+from callq.queue.executors import run_quietly
+from callq.queue.failures import explain, without_frames
+from callq.shipping import resources
+from callq.wire import messages, requests
+from callq.wire.notices import Cause, Ended
+from callq.wire.requests import Request, Submit, Terms
+
+if TYPE_CHECKING:
+    from callq.queue.calls import Call
+    from callq.queue.client import Client
+    from callq.shipping.calls import Packed
+
+
+class Dependent:
+    """One task, from its `submit` until its request is posted."""
+
+    is_withdrawn = is_hurried = False
+
+    def __init__(self, call: "Call", request: Submit, inputs: Iterable[Any], view: object) -> None:
+        self.call, self.request = call, request
+        self.awaited: dict[int, Future[Any]] = {id(each): each for each in inputs}
+        self.results: dict[int, Any] = dict.fromkeys(self.awaited)  # in the order of their marks
+        self.view = view  # dropping a queue or a session must not close it before this is posted
+
+    def take(self, future: Future[Any], result: "Packed") -> None:
+        del self.awaited[id(future)]
+        self.results[id(future)] = result
+
+    def complete(self) -> Submit:
+        """Its request, with the results behind its own frames."""
+        request, results = self.request, self.results.values()
+        if not results:
+            return request
+        inputs = [(body, len(frames)) for body, frames, _, _ in results]
+        if request.kind == messages.BATCH:
+            request.call = *request.call[:2], (request.call[2], inputs)
+        else:
+            request.call = request.call, inputs
+        request.frames = [*request.frames, *(x for _, frames, _, _ in results for x in frames)]
+        request.shared = [*request.shared, *(x for _, _, shared, _ in results for x in shared)]
+        self.call.kept = [*self.call.kept, *(x for *_, kept in results for x in kept)]
+        request.uses = resources.keys_among(self.call.kept)
+        return request
+
+
+class Dependents:
+    """Those of one client.
+
+    Attributes:
+        held: By the id of each task whose request has not been posted.
+        lines: For each session with such a task: what is to be posted for it, in order.
+    """
+
+    def __init__(self, client: "Client") -> None:
+        self._client: Client = proxy(client)  # so that a closed queue is freed at once
+        self.held: dict[int, Dependent] = {}
+        self.lines: dict[Hashable, deque[Dependent | Request]] = {}
+        self.threads: list[threading.Thread] = []
+        self._lock = threading.RLock()
+        self._events: SimpleQueue[Dependent | Future[Any] | None] = SimpleQueue()
+        self._closing: list[Request] = []
+        self._is_closed = False
+        # The thread's own.
+        self._takers: dict[int, dict[Dependent, None]] = {}  # by the id of an input
+        self._deadlines: list[tuple[float, int]] = []  # a heap, with some tasks that have left
+        self._has_posted = False
+
+    # In the caller's threads.
+
+    def submit(self, call: "Call", request: Submit, inputs: Iterable[Any], view: object) -> None:
+        """The results that are there already are copied now, as any other argument is."""
+        task = Dependent(call, request, inputs, view)
+        for future in [each for each in task.awaited.values() if each.done()]:
+            if not isinstance(outcome := self._outcome_of(future), tuple):
+                call.fail(outcome)
+                return
+            task.take(future, outcome)
+        if not task.awaited and not self.is_behind_one(request.terms):
+            call.post(task.complete())
+            return
+        if request.terms.refusable and request.items is None:
+            self._client.refuse_if_full()
+        call.post(request, partial(holding, self._lock, self._hold, task))
+
+    def _outcome_of(self, future: Future[Any]) -> "Packed | BaseException | None":
+        """Its result, or its error, or None if it was cancelled."""
+        if future.cancelled():
+            return None
+        if (error := future.exception()) is not None:
+            return error
+        try:
+            # As the argument of a call that is never made, so that it brings the classes it needs.
+            return self._client.sender.pack_call(tuple, (future.result(),), {}, takes_futures=False)
+        except SerializationError as problem:
+            return without_frames(problem)
+
+    def is_behind_one(self, terms: Terms) -> bool:
+        return _session_of(terms) in self.lines
+
+    def _hold(self, task: Dependent) -> None:
+        if self._is_closed:  # the client has ended, and ends every call that it has filed
+            return
+        if not self.threads:
+            serve = partial(self._serve, task.call.client)
+            thread = threading.Thread(target=serve, name="callq-dependents", daemon=True)
+            thread.start()
+            self.threads.append(thread)
+        self._events.put(task)  # first, so that the thread hears of all that a Ctrl-C leaves here
+        self.held[task.call.id] = task
+        if (session := _session_of(task.request.terms)) is not None:
+            self.lines.setdefault(session, deque()).append(task)
+
+    def delays(self, request: Request) -> bool:
+        """Apply a request to the held tasks. Returns whether it has to wait for them."""
+        return holding(self._lock, self._delays, request)
+
+    def _delays(self, request: Request) -> bool:
+        match request:
+            case requests.Withdraw(_, ids):
+                self._withdraw(ids)
+            case requests.Abandon(_, id):
+                self._withdraw([id])
+            case requests.Hurry(_, ids):
+                for task in filter(None, map(self.held.get, ids)):
+                    task.is_hurried = True
+            # After an error, the code that was to end an input may never run.
+            case requests.Terminate() | requests.Close(cancel=True) | requests.Close(failed=True):
+                self._withdraw(list(self.held))
+            case requests.Close() if self.held:
+                self._closing.append(request)
+                return True
+            case requests.CloseSession(_, name) | requests.CloseKey(_, name) if name in self.lines:
+                self.lines[name].append(request)
+                return True
+        return False
+
+    def _withdraw(self, ids: Iterable[int]) -> None:
+        """The pool ends a task that it has never heard of as cancelled, as it would any other."""
+        for task in filter(None, map(self.held.get, ids)):
+            self._events.put(task)
+            self._client.mailbox.post_quietly(requests.Abandon(self._client.id, task.call.id))
+            task.is_withdrawn = True
+
+    def close(self) -> None:
+        """The client has ended."""
+        with self._lock:
+            self._is_closed = True
+        self._events.put(None)
+        for thread in self.threads:
+            if thread is not threading.current_thread():
+                thread.join()
+
+    # In its own thread.
+
+    def _serve(self, client: "Client") -> None:
+        while not self._is_closed:
+            run_quietly(self._step)
+            run_quietly(client.catch_up)
+        for record in (self.held, self.lines, self._takers):
+            record.clear()
+
+    def _step(self) -> None:
+        seconds = self._deadlines[0][0] - monotonic() if self._deadlines else 3600
+        with suppress(Empty):
+            event = self._events.get(timeout=min(max(seconds, 0), 3600))
+            if isinstance(event, Dependent):
+                self._review(event)
+            elif event is not None:
+                self._give(event)
+        while self._deadlines and self._deadlines[0][0] <= monotonic():
+            task = self.held.get(heapq.heappop(self._deadlines)[1])
+            if task is not None and self._remove(task):
+                task.call.abort(explain(Ended(0, 0, Cause.EXPIRED), task.request.terms))
+        if self._closing and not self.held:
+            self._post(self._closing.pop())
+        if self._has_posted:
+            self._has_posted = False
+            # Outside the lock, since an inline queue runs its tasks in whatever wakes its pool.
+            self._client.post(requests.Withdraw(self._client.id, ()))
+
+    def _review(self, task: Dependent) -> None:
+        """It is new, or was withdrawn."""
+        with self._lock:
+            is_wanted = task.call.id in self.held and not task.is_withdrawn
+        if not is_wanted:
+            self._remove(task)
+            return
+        if (expires := task.request.expires) is not None:
+            if len(self._deadlines) > 2 * len(self.held):
+                self._deadlines = sorted(each for each in self._deadlines if each[1] in self.held)
+            heapq.heappush(self._deadlines, (expires, task.call.id))
+        for key, future in task.awaited.items():
+            if key not in self._takers:
+                future.add_done_callback(self._events.put)
+            self._takers.setdefault(key, {})[task] = None
+        self._advance(task)
+
+    def _give(self, future: Future[Any]) -> None:
+        takers = self._takers.pop(id(future), {})
+        outcome = self._outcome_of(future) if takers else None
+        for task in takers:
+            if isinstance(outcome, tuple):
+                task.take(future, outcome)
+                self._advance(task)
+            elif self._remove(task):
+                task.call.fail(outcome)
+
+    def _remove(self, task: Dependent) -> bool:
+        """It will never be posted. Returns whether its call has yet to be ended."""
+        with self._lock:
+            is_ours = self.held.pop(task.call.id, None) is not None and not task.is_withdrawn
+        while task.awaited:
+            takers = self._takers.get(key := task.awaited.popitem()[0], {})
+            takers.pop(task, None)
+            if not takers:
+                self._takers.pop(key, None)
+        task.results.clear()
+        self._advance(task)
+        return is_ours
+
+    def _advance(self, task: Dependent) -> None:
+        """Post the task if nothing keeps it back, and then what has waited behind it."""
+        with self._lock:
+            session = _session_of(task.request.terms)
+            line = self.lines.get(session) or deque([task])
+            while line and not (isinstance(line[0], Dependent) and line[0].awaited):
+                self._post(line.popleft())
+            if not line:
+                self.lines.pop(session, None)
+
+    def _post(self, item: Dependent | Request) -> None:
+        client, self._has_posted = self._client, True
+        if not isinstance(item, Dependent):
+            client.mailbox.post_quietly(item)
+        elif item.call.id in self.held and not item.is_withdrawn:
+            if client.max_pending is not None:  # it was admitted at `submit`
+                item.request.terms = replace(item.request.terms, refusable=False)
+            client.mailbox.post_quietly(item.complete())
+            # The pool has ignored these, if they came before the task.
+            if item.is_hurried:
+                self._post(requests.Hurry(client.id, [item.call.id]))
+            for watch in item.call.watches:
+                if watch() is None:
+                    self._post(watch.request)
+            del self.held[item.call.id]
+
+
+def _session_of(terms: Terms) -> Hashable:
+    return terms.session if terms.key is None else terms.key.name

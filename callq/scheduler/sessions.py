@@ -1,0 +1,103 @@
+"""Sessions: which worker has each one's state, and when that is freed or lost.
+
+A session with no key is one client's, and keeps its worker until it is closed. One with a key is
+opened by its first task, from any client, and freed once it has been unused for its `ttl`. It never
+keeps a worker. If that worker goes, one task is told so, and the key then starts afresh.
+"""
+
+from dataclasses import replace
+
+from callq.scheduler.dispatch import Dispatcher
+from callq.scheduler.lifecycle import Lifecycle
+from callq.scheduler.model import SessionRecord, Task, Worker
+from callq.scheduler.records import Records
+from callq.scheduler.timers import Alarm
+from callq.wire import requests
+from callq.wire.messages import FORGET
+from callq.wire.requests import SessionKey, Submit
+
+
+class Sessions:
+    def __init__(self, records: Records, dispatcher: Dispatcher, lifecycle: Lifecycle) -> None:
+        _, self._timers, self._stages, self._tasks, self._roster, _ = records
+        self._dispatcher, self._lifecycle = dispatcher, lifecycle
+
+    def open(self, client: int, id: int) -> int:
+        """Returns the index of its worker."""
+        index = self._add(client, id, None).index
+        self._lifecycle.review()
+        return index
+
+    def join(self, request: Submit, key: SessionKey) -> None:
+        """Make it a task of the session that has this key, which may be a new one."""
+        session = self._tasks.sessions_by_key.get(key.name)
+        if session is None or session.closed:
+            session = self._add(request.client, request.id, key)
+            self._tasks.sessions_by_key[key.name] = session
+            self._timers.set(session, Alarm.UNUSED, key.ttl)  # in case the task is refused
+        session.key, batching = key, request.terms.batching
+        if batching is not None:  # a batch has the state of one session
+            batching = batching._replace(key=b"%x %b" % (session.id, batching.key))
+        terms = replace(request.terms, pin=session.index, session=session.id, batching=batching)
+        request.terms = terms
+
+    def _add(self, client: int, id: int, key: SessionKey | None) -> SessionRecord:
+        def load(index: int) -> tuple[bool, bool, int, bool]:
+            lanes = self._stages.last.lanes.get(index, {}).values()
+            waiting = sum(backlog.size for lane in lanes for backlog in lane.backlogs.values())
+            return self._roster.load(index, waiting)
+
+        index = min(range(self._roster.size), key=load)
+        self._tasks.sessions[id] = session = SessionRecord(client, id, index, key)
+        self._roster.place_session(session)
+        return session
+
+    # The end of a session.
+
+    def close(self, request: requests.CloseSession) -> None:
+        if (session := self._tasks.sessions.get(request.id)) and session.client == request.client:
+            self.free(session)
+
+    def close_key(self, request: requests.CloseKey) -> None:
+        if session := self._tasks.sessions_by_key.get(request.name):
+            self.free(session)
+
+    def free(self, session: SessionRecord) -> None:
+        """Now, or else once its tasks have ended."""
+        session.closed = True
+        if session.unfinished or not self._tasks.sessions.pop(session.id, None):
+            return
+        self._timers.clear(session)
+        if session.key and self._tasks.sessions_by_key.get(session.key.name) is session:
+            del self._tasks.sessions_by_key[session.key.name]
+        self._roster.drop_session(session)
+        if (worker := session.worker) is None:
+            return
+        if session.key is None:
+            self._dispatcher.idle.pop(worker, None)  # so that its idle time starts now
+        step = worker.steps[-1].request if worker.steps else None
+        if step is not None and step.kind == FORGET and step.call[0] == "sessions":
+            step.call[1].append(session.id)  # thousands of keys may expire together
+        else:
+            forget = Submit(session.client, 0, ("sessions", [session.id]), kind=FORGET)
+            self._dispatcher.add_step(worker, forget)
+
+    def lose(self, worker: Worker, running: list[Task]) -> None:
+        """The worker has gone. A key whose tasks had not reached it has lost nothing."""
+        reached = {task.request.terms.session for task in running}
+        for session in (*worker.sessions, *worker.keyed):
+            session.worker = None
+            session.lost = session.key is None or session.has_state or session.id in reached
+            if not session.lost and session.unfinished:
+                self._roster.place_session(session)
+            elif not session.lost:
+                self.free(session)
+
+    def fail_waiting(self, worker: Worker) -> None:
+        """After `lose`, and after the tasks that were running have ended."""
+        for stage in self._stages.values() if worker.sessions or worker.keyed else ():
+            for task in sorted(stage.waiting(worker.index), key=lambda task: task.place):
+                if self._tasks.is_lost(task):
+                    self._dispatcher.end_for_lost_state(task)
+        worker.sessions.clear()
+        worker.keyed.clear()

@@ -1,0 +1,145 @@
+"""Futures as arguments, beyond what the contract says of them."""
+
+import asyncio
+import decimal
+import gc
+import threading
+import weakref
+from concurrent.futures import Future
+
+import numpy as np
+import pytest
+from support import run_script, wait_until
+
+import callq
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("ending", ["result", "error", "cancel"])
+def test_a_long_chain_needs_no_recursion_and_no_thread_for_each(make, workers, ending):
+    q, start, error, threads = make(workers), Future(), KeyError(), threading.active_count()
+    last = start
+    for _ in range(5000):
+        last = q.submit(int.__add__, last, 1)
+    assert q.status().pending == 5000 and threading.active_count() <= threads + 1
+    if ending == "result":
+        start.set_result(0)
+        assert last.result() == 5000
+    elif ending == "error":
+        start.set_exception(error)
+        assert last.exception() is error
+    else:
+        start.cancel()
+        wait_until(last.cancelled)
+    assert q.status().pending == 0
+
+
+def test_the_finished_parts_of_a_graph_are_freed(make, gate):
+    q, start, never = make(), Future(), Future()
+    middle = q.submit(np.ones, start)
+    last = q.submit(lambda _, gate: gate.hold(), middle, gate)
+    unwanted = q.submit(print, middle, never)
+    start.set_result(3)
+    references = [weakref.ref(each) for each in (start, middle, middle.result(), unwanted)]
+    gate.wait_for()
+    unwanted.cancel()
+    del start, middle, unwanted
+    wait_until(lambda: gc.collect() >= 0 and not any(each() is not None for each in references))
+    assert last.running()
+
+
+def test_a_result_is_pickled_once_for_all_that_await_it(make):
+    pickled = []
+
+    class Counted:
+        def __reduce__(self):
+            pickled.append(1)
+            return int, ()
+
+    q, slow = make(), Future()
+    tasks = [q.submit(abs, slow) for _ in range(20)]
+    slow.set_result(Counted())
+    assert [task.result() for task in tasks] == [0] * 20 and pickled == [1]
+
+
+def test_the_task_has_the_globals_and_settings_of_its_submit(make):
+    script = {"__name__": "script", "decimal": decimal}
+    exec("RATE = 1\ndef read(_): return RATE, decimal.getcontext().prec", script)
+    q, slow = make(), Future()
+    with decimal.localcontext(prec=3):
+        task = q.submit(script["read"], slow)
+    script["RATE"] = 2
+    slow.set_result(script["read"])  # which reaches the new value
+    assert task.result() == (1, 3)
+
+
+def test_a_result_may_be_a_handle(make):
+    q, shared, model = make(), Future(), Future()
+    task = q.submit(lambda *args: args, shared, model)
+    shared.set_result(q.share([1]))
+    model.set_result(q.resource(dict, a=2))
+    del shared, model
+    assert task.result() == ([1], {"a": 2})
+
+
+def test_a_future_anywhere_else_is_refused(make):
+    q, done, holder = make(), Future(), Future()
+    done.set_result(1)
+    holder.set_result([done])
+    script = {"__name__": "script", "done": done}
+    for refused in (
+        q.setup(print, done),
+        q.submit(lambda: done.result()),
+        q.submit(eval("lambda: done", script)),
+        q.submit(print, holder),
+    ):
+        with pytest.raises(callq.SerializationError, match="only among a task's arguments"):
+            refused.result()
+
+    async def of_asyncio():
+        return q.submit(print, asyncio.get_running_loop().create_future()).exception()
+
+    assert "must be awaited" in str(asyncio.run(of_asyncio()))
+
+
+def test_max_pending_counts_it_at_submit_and_never_refuses_it_later(make, gate):
+    q, slow = make(max_pending=2), Future()
+    tasks = [q.submit(abs, slow) for _ in range(2)]
+    with pytest.raises(callq.QueueFull):
+        q.submit(abs, slow)
+    q.ready().result()
+    tasks += [q.submit(gate.hold) for _ in range(3)]
+    slow.set_result(-1)
+    wait_until(lambda: q.status().pending == 4 and not q._client.dependents.held)
+    gate.open()
+    assert [task.result() for task in tasks[:2]] == [1, 1]
+
+
+def test_a_stream_that_nobody_reads_holds_up_nothing(make):
+    def endless(_):
+        while True:
+            yield
+
+    q, slow = make(), Future()
+    dropped, unread = q.stream(endless, slow).future, q.stream(endless, slow)
+    threading.Thread(
+        target=lambda: wait_until(lambda: q._client.closing) and slow.set_result(0)
+    ).start()
+    q.shutdown()
+    assert (dropped.status, unread.future.status) == ("cancel", "cancel")
+
+
+def test_a_dropped_queue_and_the_programs_end_wait_for_it(tmp_path):
+    source = """
+        import time, callq
+        cpu = callq.TaskQueue(1)
+        callq.TaskQueue(1).submit(print, "done", cpu.submit(time.sleep, 0.5))
+    """
+    assert "done None" in run_script(tmp_path, source).stdout
+
+
+def test_an_error_in_the_block_cancels_what_still_awaits_an_input():
+    with pytest.raises(KeyError), callq.TaskQueue(1) as q:
+        task = q.submit(abs, Future())
+        raise KeyError
+    assert task.cancelled()
