@@ -32,7 +32,7 @@ lint: $(VENV)/has-test $(VENV)/has-lint
 	$(BIN)/lint-imports
 
 bench: $(VENV)/has-benchmarks
-	for name in pools limits named preload standard_pool scaling large_globals own_modules web serving remote pipeline jobs; do $(BIN)/python benchmarks/$$name.py || exit; done
+	for name in pools limits named preload standard_pool composing scaling large_globals own_modules web serving remote pipeline jobs; do $(BIN)/python benchmarks/$$name.py || exit; done
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -23,10 +23,11 @@ from inputs import (
     Candidates,
     Choice,
     Limit,
+    Note,
     Text,
     Texts,
 )
-from tasks import Query, Ranking, Searcher
+from tasks import Query, Ranking, Reranker, Searcher
 
 import callq
 from callq.web.fastapi import JSONLines, add_error_handlers, while_connected
@@ -34,26 +35,33 @@ from callq.web.fastapi import JSONLines, add_error_handlers, while_connected
 WORKERS = 2
 MOST_WAITING = 64
 MOST_IN_BATCH = 32
+CANDIDATES = 20  # that the first stage finds for the second
 SEARCH_SECONDS = 30  # waiting included
 LOAD_SECONDS = 120  # so that a download that hangs cannot keep a worker for ever
 MOST_SECONDS = 300  # nor can a client that stops reading
 
 
 class Workers:
-    """The queue, and handles to what its workers hold."""
+    """The queues, and handles to what their workers hold."""
 
-    def __init__(self, queue: callq.TaskQueue) -> None:
+    def __init__(self, queue: callq.TaskQueue, second_stage: callq.TaskQueue) -> None:
         self.queue = queue
         self.limited = queue.options(timeout=MOST_SECONDS)
         self.searcher = queue.options(timeout=LOAD_SECONDS).resource(Searcher, "full")
         urgent = queue.options(priority=1, retries=1, deadline=SEARCH_SECONDS)
         self.search = urgent.batched(self.searcher.search, max_size=MOST_IN_BATCH)
+        self.reranker = second_stage.options(timeout=LOAD_SECONDS).resource(Reranker)
+        self.second_stage = second_stage.options(deadline=SEARCH_SECONDS)
 
 
 @asynccontextmanager
 async def lifespan(app: FastAPI) -> AsyncIterator[dict[str, Workers]]:
-    async with callq.TaskQueue(WORKERS, name="search", max_pending=MOST_WAITING) as queue:
-        workers = Workers(queue)
+    async with (
+        callq.TaskQueue(WORKERS, name="search", max_pending=MOST_WAITING) as queue,
+        # Its worker comes with the first request for it, and leaves when idle.
+        callq.TaskQueue(1, name="rerank", max_pending=MOST_WAITING, idle_timeout=600) as second,
+    ):
+        workers = Workers(queue, second)
         # A resource that cannot be built fails only its tasks. Try one, rather than start without.
         await asyncio.gather(*queue.broadcast(workers.searcher.search, []))
         yield {"workers": workers}
@@ -83,6 +91,14 @@ async def search(request: Request, workers: Shared, q: Text, limit: Limit = 5) -
     return await while_connected(request, workers.search.submit(Query(q, limit)))
 
 
+@app.get("/rerank")
+async def rerank(request: Request, workers: Shared, q: Text, limit: Limit = 5) -> Ranking:
+    """The search, and then a closer look at what it found, on a queue of its own."""
+    found = workers.search.submit(Query(q, max(limit, CANDIDATES)))
+    best = workers.second_stage.submit(workers.reranker.rerank, found, Query(q, limit))
+    return await while_connected(request, best)
+
+
 @app.post("/rank")
 async def rank(request: Request, workers: Shared, body: Candidates) -> Ranking:
     """The same search, over your own texts."""
@@ -108,6 +124,13 @@ async def swap(workers: Shared, choice: Choice) -> Choice:
         detail = f"The {choice.variant} model did not load, so the model is unchanged."
         raise HTTPException(status.HTTP_502_BAD_GATEWAY, detail) from error
     return choice
+
+
+@app.post("/notes")
+async def note(workers: Shared, body: Note) -> Ranking:
+    """The notebook's most similar earlier notes, whichever web process took them."""
+    notebook = workers.queue.session(body.notebook, ttl=900)
+    return await notebook.submit(workers.searcher.take_note, body.text)
 
 
 @app.websocket("/notes")

@@ -24,5 +24,10 @@ class Candidates(Texts):
     limit: Limit = 5
 
 
+class Note(BaseModel):
+    notebook: Annotated[str, StringConstraints(min_length=16, max_length=200)]  # its only password
+    text: Text
+
+
 class Choice(BaseModel):
     variant: Annotated[Variant, BeforeValidator(lambda typed: str(typed).strip().lower())]

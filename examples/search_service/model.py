@@ -45,8 +45,13 @@ class Encoder:
         """One row of unit length for each text."""
         if isinstance(texts, str):
             raise TypeError("embed takes a list of texts, not one text")
-        vectors = [vector for group in self._groups(texts) for vector in self._run(group)]
-        return np.array(vectors, np.float32).reshape(-1, DIMENSIONS)
+        sums = [row for group in self._groups(texts) for row in self._run(group).sum(axis=1)]
+        return _unit(np.array(sums, np.float32).reshape(-1, DIMENSIONS))
+
+    def embed_tokens(self, text: str) -> Vectors:
+        """One row of unit length for each token of the text."""
+        (group,) = self._groups([text])
+        return _unit(self._run(group)[0])
 
     def _groups(self, texts: Sequence[str]) -> Iterator[list[list[int]]]:
         """The texts' tokens, divided into native calls.
@@ -66,11 +71,16 @@ class Encoder:
             yield group
 
     def _run(self, group: list[list[int]]) -> Vectors:
+        """A vector for each token of each text, and zeros beyond a text's end."""
         ids = np.zeros((len(group), max(map(len, group))), np.int64)
         mask = np.zeros_like(ids)
-        for row, tokens in enumerate(group):
-            ids[row, : len(tokens)], mask[row, : len(tokens)] = tokens, 1
+        for row, text in enumerate(group):
+            ids[row, : len(text)], mask[row, : len(text)] = text, 1
         inputs = {"input_ids": ids, "attention_mask": mask, "token_type_ids": 0 * ids}
-        sums = (self._network.run(None, inputs)[0] * mask[..., None]).sum(axis=1)
-        vectors: Vectors = sums / np.linalg.norm(sums, axis=1, keepdims=True)
-        return vectors
+        tokens: Vectors = self._network.run(None, inputs)[0] * mask[..., None]
+        return tokens
+
+
+def _unit(rows: Vectors) -> Vectors:
+    scaled: Vectors = rows / np.linalg.norm(rows, axis=1, keepdims=True)
+    return scaled

@@ -13,6 +13,8 @@ from model import Encoder, Variant, Vectors
 
 import callq
 
+MOST_NOTES = 2_000  # the oldest is then forgotten
+
 
 class Query(NamedTuple):
     text: str
@@ -51,8 +53,8 @@ class Index:
         return Ranking(self.variant, hits[:limit])
 
     def add(self, text: str, vector: Vectors) -> None:
-        self.texts.append(text)
-        self._vectors.append(vector)
+        self.texts = [*self.texts, text][-MOST_NOTES:]
+        self._vectors = [*self._vectors, vector][-MOST_NOTES:]
 
 
 class Searcher:
@@ -91,3 +93,17 @@ class Searcher:
         notes.add(note, vector)
         session.notes = notes
         return related
+
+
+class Reranker:
+    """Compares texts token by token, which is finer than one vector for each, and much slower."""
+
+    def __init__(self) -> None:
+        self._encoder = Encoder("full")
+
+    def rerank(self, found: Ranking, query: Query) -> Ranking:
+        wanted = self._encoder.embed_tokens(query.text)
+        for hit in found.hits:
+            matches = wanted @ self._encoder.embed_tokens(hit.text).T
+            hit.score = float(matches.max(axis=1).mean())
+        return Ranking(found.model, sorted(found.hits, key=lambda hit: -hit.score)[: query.limit])

@@ -195,6 +195,25 @@ def test_each_connection_has_its_own_notes(service):
         assert [hit["text"] for hit in related] == ["buy carrots", "renew the passport"]
 
 
+def test_each_notebook_has_its_own_notes_over_plain_http(service):
+    def post(notebook, text):
+        return service.http.post("/notes", json={"notebook": notebook, "text": text})
+
+    mine, yours = "a" * 16, "b" * 16
+    assert post(mine, "buy carrots").json()["hits"] == post(yours, "buy leeks").json()["hits"] == []
+    assert [hit["text"] for hit in post(mine, "vegetables").json()["hits"]] == ["buy carrots"]
+    assert post("guessable", "vegetables").status_code == 422
+
+
+def test_a_second_stage_reranks_what_the_search_found(service):
+    hits = service.http.get("/rerank", params={"q": QUERY, "limit": 3}).json()["hits"]
+    scores = [hit["score"] for hit in hits]
+    assert "puncture" in hits[0]["text"] and len(hits) == 3 and scores == sorted(scores)[::-1]
+    assert scores[0] != search(service)["hits"][0]["score"]
+    (same,) = service.http.get("/rerank", params={"q": hits[1]["text"], "limit": 1}).json()["hits"]
+    assert same == {"text": hits[1]["text"], "score": pytest.approx(1, abs=1e-5)}
+
+
 @pytest.mark.parametrize("note", ["  ", "x" * 2_001, b"bytes"], ids=["blank", "long", "binary"])
 def test_a_bad_note_closes_the_connection_with_the_reason(service, note):
     with notebook(service) as notes, pytest.raises(ConnectionClosed, match="1 to 2000 characters"):
@@ -227,7 +246,7 @@ def test_a_huge_body_is_refused(service):
 
 def test_the_api_describes_itself(service):
     paths = service.http.get("/openapi.json").json()["paths"]
-    assert set(paths) == {"/search", "/rank", "/embed", "/model", "/health"}
+    assert set(paths) == {"/search", "/rerank", "/rank", "/embed", "/notes", "/model", "/health"}
 
 
 def test_the_docs_page_is_sent_lines_as_plain_text(service):
