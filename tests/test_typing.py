@@ -30,6 +30,8 @@ async def use(q: callq.TaskQueue) -> None:
     numbers = q.share([1, 2])
     assert_type(await q.submit(total, numbers), int)
     q.submit(total, q.share("text"))  # error
+    assert_type(await q.submit(fetch, q.submit(total, numbers)), str)
+    q.submit(total, q.submit(fetch, 1))  # error
 
     model = assert_type(q.resource(Embedder, "small"), Embedder)
     assert_type(q.resource(connect, "small"), Embedder)

@@ -86,7 +86,7 @@ class Dependents:
         self.held: dict[int, Dependent] = {}
         self.lines: dict[Hashable, deque[Dependent | Request]] = {}
         self.threads: list[threading.Thread] = []
-        self._lock = threading.RLock()
+        self._lock, self._only_one = threading.RLock(), threading.Lock()
         self._events: SimpleQueue[Dependent | Future[Any] | None] = SimpleQueue()
         self._closing: list[Request] = []
         self._is_closed = False
@@ -130,11 +130,10 @@ class Dependents:
     def _hold(self, task: Dependent) -> None:
         if self._is_closed:  # the client has ended, and ends every call that it has filed
             return
-        if not self.threads:
+        if not any(map(threading.Thread.is_alive, self.threads)):
             serve = partial(self._serve, task.call.client)
-            thread = threading.Thread(target=serve, name="callq-dependents", daemon=True)
-            thread.start()
-            self.threads.append(thread)
+            self.threads.append(threading.Thread(target=serve, name="callq-inputs", daemon=True))
+            self.threads[-1].start()
         self._events.put(task)  # first, so that the thread hears of all that a Ctrl-C leaves here
         self.held[task.call.id] = task
         if (session := _session_of(task.request.terms)) is not None:
@@ -176,13 +175,15 @@ class Dependents:
         with self._lock:
             self._is_closed = True
         self._events.put(None)
-        for thread in self.threads:
+        for thread in filter(threading.Thread.is_alive, self.threads):
             if thread is not threading.current_thread():
                 thread.join()
 
     # In its own thread.
 
     def _serve(self, client: "Client") -> None:
+        if not self._only_one.acquire(blocking=False):  # a Ctrl-C hid the start of the first
+            return
         while not self._is_closed:
             run_quietly(self._step)
             run_quietly(client.catch_up)

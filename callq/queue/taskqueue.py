@@ -23,7 +23,7 @@ from callq.queue.view import View
 from callq.wire import requests
 from callq.wire.messages import derive_seed
 from callq.wire.notices import Reply, Status
-from callq.wire.requests import NO_TERMS, SetUp, Terms
+from callq.wire.requests import NO_TERMS, SessionKey, SetUp, Terms
 from callq.worker import context
 from callq.worker.memory import with_memory
 
@@ -35,6 +35,7 @@ T = TypeVar("T")
 
 MOST_WORKERS = 100_000
 _MOST_SENT_AHEAD = 256
+_TTL = 900.0
 _ABOVE_ALL = 1 << 80  # a priority
 _used_backends: weakref.WeakSet[Backend] = weakref.WeakSet()
 
@@ -197,9 +198,7 @@ class TaskQueue(View):
         If a named pool's process is silent for 1.5 s, it is shown with no workers, and not ready.
         """
         client = self._client
-        question = requests.GetStatus(client.id, next(client.ids))
-        status: Status | None = client.ask(question, patient=False)
-        if status is None:
+        if (status := client.status()) is None:
             crashes, finished = self._counts
             return Status(0, 0, client.closed.crashes if client.closed else crashes, [], finished)
         self._counts = status.crashes, status.finished
@@ -253,9 +252,22 @@ class TaskQueue(View):
             futures.append(view.submit(fn, *args, **kwargs))
         return futures
 
-    def session(self) -> Session:
-        """An Executor tied to the least loaded worker, with state of its own there."""
-        return Session(self)
+    def session(self, key: str | None = None, ttl: float = _TTL) -> Session:
+        """An Executor tied to the least loaded worker, with state of its own there.
+
+        With no key, the state lasts until the session is closed or dropped, and keeps its worker
+        from being recycled. If the worker is lost, its tasks fail with `StateLost`.
+
+        Args:
+            key: Text of up to 1,000 characters. The same key then gives the same state, from any
+                client of the pool. If its worker goes, the next task raises `StateLost`, and the
+                key starts afresh.
+            ttl: Free a key's state this many seconds after its last task. So does `close`.
+        """
+        ttl = arguments.seconds("ttl", ttl, zero=False)
+        if key is None and ttl != _TTL:
+            raise ValueError("ttl is for a session with a key, and the key is None")
+        return Session(self, None if key is None else SessionKey(arguments.session_key(key), ttl))
 
     def share(self, obj: T) -> T:
         """A handle that this queue's tasks receive as `obj` itself, as it is now.
@@ -311,11 +323,10 @@ class TaskQueue(View):
     def __repr__(self) -> str:
         client, name = self._client, "" if self.name is None else f" {self.name!r}"
         state = "closed" if client.closed else "closing" if client.closing else "open"
-        if not (client.forked or client.mailbox.is_own_thread()):
-            # A debugger may have stopped the thread that answers.
-            question = requests.GetStatus(client.id, next(client.ids))
-            if status := client.ask(question, timeout=0.5):
-                state += f", {status.running} running, {status.pending} pending"
+        can_ask = not (client.forked or client.mailbox.is_own_thread())
+        # A debugger may have stopped the thread that answers.
+        if can_ask and (status := client.status(timeout=0.5)):
+            state += f", {status.running} running, {status.pending} pending"
         backend = type(client.backend).__name__
         return f"<callq.TaskQueue{name} of {self.max_workers} workers on {backend}: {state}>"
 

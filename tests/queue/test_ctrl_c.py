@@ -97,6 +97,16 @@ def known_closure(q):
     return [], action
 
 
+def with_an_input(q):
+    session, slow = q.session("chat"), q.submit(time.sleep, 0.002)
+    return [slow], lambda: session.submit(str, slow)
+
+
+def cancel_before_its_input(q):
+    task = q.submit(str, q.submit(time.sleep, 0.002))
+    return [task], task.cancel
+
+
 # Each gives the futures that must end whatever happens, and what to interrupt.
 ACTIONS = {
     "submit": lambda q: ([], lambda: q.submit(abs, -1)),
@@ -105,6 +115,8 @@ ACTIONS = {
     "submit a known closure with a seed": known_closure,
     "result": result,
     "cancel": cancel,
+    "submit with an input": with_an_input,
+    "cancel before its input": cancel_before_its_input,
     "map": lambda q: ([], lambda: q.map(abs, [1, 2])),
     "read a map": read_map,
     "start and drop a stream": lambda q: ([], lambda: q.stream(itertools.count)),
