@@ -13,6 +13,7 @@ import statistics
 import tempfile
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import joblib
@@ -70,12 +71,14 @@ def globbing(folder: Path, size: int) -> dict[str, float]:
     return {"check": timed(pipe.make)}
 
 
-def ageing(folder: Path) -> dict[str, float]:
-    """Builds of 20 branches in this process, each with other code. Five are timed at each age."""
-    times = []
+def ageing(folder: Path, edited: str) -> dict[str, float]:
+    """Builds of 20 branches in this process, each after an edit. Five are timed at each age."""
+    times, data = [], folder / "data"
     for age in range(AGES[1]):
+        factor, size = (age, 1) if edited == "code" else (1, age)
+        data.write_text("x" * size)
         pipe = callq.Pipeline(folder / "store")
-        pipe.target(name="a", map={"n": range(20)})(lambda n, age=age: n * age)
+        pipe.target(name="a", map={"n": range(20)})(lambda n, k=factor: n * k * data.read_text())
         times.append(timed(lambda pipe=pipe: pipe.make(max_workers=0)))
     return {f"build {age}": statistics.median(times[age - 5 : age]) for age in AGES}
 
@@ -135,8 +138,12 @@ def main() -> None:
     print(f"growth of the check: {check / small['callq, up to date']:.1f} (linear is 10)")
     few, many = (medians(lambda folder, size=size: globbing(folder, size), 1) for size in GLOBS)
     print(f"growth with a glob in each branch: {many['check'] / few['check']:.1f} (linear is 3)")
-    young, old = medians(ageing, rounds=1).values()
-    print(f"build {AGES[1]} / build {AGES[0]}: {old / young:.2f} (flat is 1)\n")
+    for edited in ("code", "data"):
+        young, old = medians(partial(ageing, edited=edited), rounds=1).values()
+        print(
+            f"build {AGES[1]} / {AGES[0]}, after edits of {edited}: {old / young:.2f} (flat is 1)"
+        )
+    print()
     for name, cost in medians(watching).items():
         print(f"{name:26}{cost:10.2f}")
 

@@ -14,6 +14,7 @@ from support import wait_until
 import callq
 from callq.pipeline import NotBuilt, OutdatedWarning, StoreError
 from callq.pipeline.code.environment import OF_THE_LOCALE
+from callq.pipeline.store.store import ResultStore
 
 POINTS = [1277, 2214]  # As callq 0.1.0 read them from the store in format_1.
 SQUARES = """
@@ -242,6 +243,25 @@ def test_earlier_results_leave_the_journal_but_are_reused_until_prune(project, v
     assert [build(version(number)) for number in (0, 15, 29)] == [[], [], []]
     assert version(29).prune().objects
     assert [build(version(number)) for number in (29, 0)] == [[], ["a"]]
+
+
+def test_archived_versions_of_the_data_are_found_without_reading_each(project, pipe, monkeypatch):
+    def build_with(choice, number):
+        Path("choice").write_text(choice)
+        Path(choice).write_text(str(number))
+        return build(pipe)
+
+    pipe.target(name="a", map={"n": range(40)})(
+        lambda n: n + int(Path(Path("choice").read_text()).read_text())
+    )
+    for number in range(20):
+        build_with("xy"[number % 2], number)
+    looked_up, inputs = set(), ResultStore.inputs
+    monkeypatch.setattr(ResultStore, "inputs", lambda *x: looked_up.add(x[1]) or inputs(*x))
+    assert build_with("x", 100) == ["a"] and len(looked_up) < 10
+    for number in (3, 8, 0, 15):
+        assert build_with("xy"[number % 2], number) == [] and pipe.read("a")[0] == number
+    assert build_with("y", 8) == ["a"]
 
 
 @pytest.mark.parametrize("damage", [lambda data: data[:5000], lambda data: b"\xff" * 5000])

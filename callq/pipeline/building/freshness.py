@@ -24,7 +24,7 @@ class Checker:
         self._inspector = inspector_for(project, store, target)
         self._inputs = cache(lambda identity: inputs_of(store, identity))
         self._input_change = cache(self._check_inputs)
-        self._holds = cache(lambda identity: not self._input_change(identity))
+        self._holding = cache(self._holding_like)
 
     def find(self, branch: str, key: str, after_failure: bool) -> tuple[Result | None, str]:
         """The branch's latest result if it holds, or else an earlier one, or else why not."""
@@ -41,8 +41,11 @@ class Checker:
             trouble = "a run that failed may have overwritten its files"
         if not trouble:
             return latest, ""
-        for each in self._store.earlier_results(name, branch, key, self._holds):
-            if self._left_its_files(each) and not self._loss(each):
+        for inputs in filter(
+            None, map(self._holding, self._store.earlier_inputs(name, branch, key))
+        ):
+            each = self._store.earlier_result(name, branch, key, inputs)
+            if each and self._left_its_files(each) and not self._loss(each):
                 return each, ""
         return None, trouble
 
@@ -60,6 +63,15 @@ class Checker:
 
     def _change(self, result: Result) -> str:
         return self._input_change(result.inputs)
+
+    def _holding_like(self, identity: str) -> str | None:
+        """The id of stored inputs that hold now, and are of the same paths and variables as these.
+
+        Only one can, and it is worked out, so that the data's earlier versions cost nothing.
+        """
+        if self._input_change(identity) and (inputs := self._inputs(identity)):
+            identity = self._inspector.as_now(inputs).identity
+        return None if self._input_change(identity) else identity
 
     def _check_inputs(self, identity: str) -> str:
         if (inputs := self._inputs(identity)) is None:

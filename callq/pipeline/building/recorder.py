@@ -54,7 +54,7 @@ class Recorder:
             made.stamp.digest,
             list(made.stamp.needs),
             files,
-            self._store.add_inputs(inputs.to_json()),
+            self._store.add_inputs(inputs.identity, inputs.to_json()),
             self._outputs(made),
             list(_run(ended)),
         )

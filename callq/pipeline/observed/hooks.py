@@ -110,7 +110,7 @@ class Notes:
 
     def on_glob(self, pattern: Any) -> None:
         *folders, last = os.fsdecode(pattern).replace(os.sep, "/").split("/")
-        self._globs.update([last, *("*/" if each == "**" else each for each in folders)])
+        self._globs.update([last, *("*/" if each == "**" else each for each in folders if each)])
 
     def on_listing(self, frame: FrameType, path: Any, entries: bool = True) -> None:
         """`entries`: the caller gets objects that can be asked for a size, and not just names."""

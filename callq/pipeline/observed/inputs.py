@@ -4,6 +4,7 @@ A path is kept in the way that lets a copy of the project find its own file: rel
 folder if the task gave it so, relative to the project if it lies there, and otherwise whole.
 """
 
+import json
 import os
 import shutil
 from collections.abc import Iterator, Sequence
@@ -27,6 +28,7 @@ from callq.pipeline.observed.places import Ignored, is_within
 from callq.pipeline.observed.summary import WRITE_AHEAD_LOGS, Use
 from callq.pipeline.observed.watch import Observation
 from callq.pipeline.store.files import Contents
+from callq.pipeline.store.records import OUTLINE
 
 _ABSENT = "absent"
 _UNSETTLED = "changed while it was read"
@@ -72,6 +74,13 @@ class Inputs(NamedTuple):
 
     def to_json(self) -> list[Any]:
         return [[list(each) for each in self.paths], *self[1:]]
+
+    @property
+    def identity(self) -> str:
+        """Its first half stands for what was looked at, and its second for what was found."""
+        paths = [each._replace(state="") for each in self.paths]
+        outline = json.dumps([paths, list(self.variables), *self[2:]])
+        return checksum(outline)[:OUTLINE] + checksum(json.dumps(self))[OUTLINE:]
 
     def describe(self) -> Iterator[str]:
         for each in self.paths:
@@ -129,10 +138,7 @@ class Inspector:
         if inputs.is_pinned and inputs.origins[0] != self._origins[0]:
             return f"it holds a path into {inputs.origins[0]}, from where the project has moved"
         for each in inputs.paths:
-            if each.aspect == "program":
-                if (now := self._program(each.path)) != each.state:
-                    return f"program `{each.path}` {_verb(each.state, now)}"
-            elif trouble := self._compare(each, self._locate(each)):
+            if trouble := self._compare(each, self._locate(each)):
                 return trouble
             for other in self._counterparts(each, inputs.origins):
                 if os.path.exists(other) and self._compare(each, other):
@@ -143,23 +149,32 @@ class Inspector:
                 return f"{'the environment' if name == variables.EVERY else one} changed"
         return None
 
+    def as_now(self, inputs: Inputs) -> Inputs:
+        """What a task that looked at the same things would find now."""
+        paths = [x._replace(state=self._current(x, self._locate(x))) for x in inputs.paths]
+        now = {name: self._variable(name) for name in inputs.variables}
+        return inputs._replace(paths=paths, variables=now)
+
+    def _current(self, each: PathInput, path: str) -> str:
+        return self._cached_state(each.aspect, path, tuple(each.patterns), tuple(each.besides))
+
     def _counterparts(self, each: PathInput, origins: list[str]) -> Iterator[str]:
         """Where an absolute path leads now, if it was made from a folder that has since changed."""
-        if origins != self._origins and (each.in_project or os.path.isabs(each.path)):
+        is_absolute = each.in_project or os.path.isabs(each.path)
+        if origins != self._origins and is_absolute and each.aspect != "program":
             path = os.path.join(origins[0], each.path)
             for then, now in zip(origins, self._origins, strict=True):
                 if then != now:
                     yield absolute(relative(path, then), now)
 
     def _compare(self, each: PathInput, path: str) -> str | None:
-        now = self._cached_state(each.aspect, path, tuple(each.patterns), tuple(each.besides))
-        if now == each.state:
+        if (now := self._current(each, path)) == each.state:
             return None
         if each.aspect in traits.ALL:
             return f"the {each.aspect} of `{each.path}` changed"
         is_folder = any(state.startswith("folder") for state in (now, each.state))
         noun = "folder" if each.aspect == "names" or is_folder else "file"
-        noun = "link" if each.aspect == "link" else noun
+        noun = each.aspect if each.aspect in ("link", "program") else noun
         return f"{noun} `{each.path}` {_verb(each.state, now)}"
 
     def _record(self, use: Use, written: list[str]) -> PathInput:
@@ -189,11 +204,15 @@ class Inspector:
         return PathInput(aspect, path, in_project, state, patterns, besides)
 
     def _locate(self, each: PathInput) -> str:
+        if each.aspect == "program":  # The `PATH` does that.
+            return each.path
         return absolute(each.path, self._roots[-1] if each.in_project else self._folder)
 
     def _state(
         self, aspect: str, path: str, patterns: Sequence[str], besides: Sequence[str]
     ) -> str:
+        if aspect == "program":
+            return self._program(path)
         if aspect == "link":
             return _leads(target_of(path))
         if aspect in traits.ALL:

@@ -29,10 +29,10 @@ class Archive:
         lines = self._select("line FROM entries WHERE kind = ? AND name = ? AND branch = ?", *key)
         return dict(decode(lines)).get(key)
 
-    def branches(self, kind: str, name: str, start: str) -> list[str]:
-        """The last parts of keys, that start so."""
-        query = "branch FROM entries WHERE kind = ? AND name = ? AND branch BETWEEN ? AND ?"
-        return self._select(query, kind, name, start, start + "~")
+    def first_branch(self, kind: str, name: str, after: str, before: str) -> str | None:
+        """The least last part of a key that lies between these."""
+        query = "min(branch) FROM entries WHERE kind = ? AND name = ? AND branch > ? AND branch < ?"
+        return next(iter(self._select(query, kind, name, after, before)), None)
 
     def everything(self) -> dict[Key, Any]:
         return dict(decode(self._select("line FROM entries")))

@@ -8,6 +8,9 @@ from callq.pipeline.code.digest import checksum
 NO_BRANCHES = checksum([])
 """The id of the one call of a target that has no branches."""
 
+OUTLINE = 16
+"""Ids of inputs agree in this many characters if they are of the same paths and variables."""
+
 
 class Run(NamedTuple):
     """One call of a target's function, as the log tells it."""

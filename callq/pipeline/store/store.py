@@ -22,14 +22,13 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-from callq.pipeline.code.digest import checksum
 from callq.pipeline.errors import StoreError
 from callq.pipeline.store.archive import Archive
 from callq.pipeline.store.files import Contents
 from callq.pipeline.store.journal import AppendOnlyMap, Key, replace
 from callq.pipeline.store.migration import migrate
 from callq.pipeline.store.objects import Objects
-from callq.pipeline.store.records import NO_BRANCHES, Attempt, FailedRun, Result
+from callq.pipeline.store.records import NO_BRANCHES, OUTLINE, Attempt, FailedRun, Result
 
 FORMAT = 3
 _SPARE_LINES = 100
@@ -99,15 +98,17 @@ class ResultStore:
         entry = self._get(("result", target, branch))
         return Result._make(entry) if entry else None
 
-    def earlier_results(
-        self, target: str, branch: str, key: str, holds: Callable[[str], bool]
-    ) -> Iterator[Result]:
-        """Those made from this code and these arguments, of whose inputs' id `holds` is true."""
-        start = f"{branch} {key} "
-        recent = self._earlier.get((target, start), [])
-        for version in recent + self._archive.branches("earlier", target, start):
-            if holds(version[len(start) :]) and (entry := self._get(("earlier", target, version))):
-                yield Result._make(entry)
+    def earlier_result(self, target: str, branch: str, key: str, inputs: str) -> Result | None:
+        entry = self._get(("earlier", target, f"{branch} {key} {inputs}"))
+        return Result._make(entry) if entry else None
+
+    def earlier_inputs(self, target: str, branch: str, key: str) -> Iterator[str]:
+        """Ids of what earlier results of this key read: at least one of each outline."""
+        start = after = f"{branch} {key} "
+        yield from (version[len(start) :] for version in self._earlier.get((target, start), ()))
+        while version := self._archive.first_branch("earlier", target, after, start + "~"):
+            yield version[len(start) :]
+            after = version[: len(start) + OUTLINE] + "~"
 
     def last_value(self, target: str, is_branched: bool) -> str | list[str] | None:
         """The object, or those of the branches, whichever code and pipeline made them."""
@@ -144,8 +145,7 @@ class ResultStore:
         entry: list[Any] | None = self._get(("inputs", identity, ""))
         return entry
 
-    def add_inputs(self, entry: list[Any]) -> str:
-        identity = checksum(entry)
+    def add_inputs(self, identity: str, entry: list[Any]) -> str:
         if self._journal.get(key := ("inputs", identity, "")) is None:
             self._journal.put(key, entry)
         return identity
