@@ -96,8 +96,8 @@ _HOMES = {
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> Any:
-        if name == "prometheus":
-            return import_module("callq.prometheus")
+        if name in ("pipeline", "prometheus"):
+            return import_module(f"callq.{name}")
         if name not in __all__:
             raise AttributeError(f"module 'callq' has no attribute {name!r}")
         value = globals()[name] = getattr(import_module(_HOMES.get(name, "callq.queue")), name)

@@ -1,19 +1,22 @@
-"""`callq make`, `outdated`, `read`, `log`, `graph` and `prune`."""
+"""`callq make`, `status`, `outdated`, `read`, `log`, `graph`, `accept` and `prune`."""
 
 import argparse
 import os
 import sys
+import time
 import warnings
 from collections.abc import Callable
-from contextlib import redirect_stdout
+from contextlib import redirect_stdout, suppress
 from typing import TYPE_CHECKING, Any
 
 from callq.cli.words import allow_options_anywhere
 
 if TYPE_CHECKING:
-    from callq.pipeline import Pipeline, Progress
+    from callq.pipeline import Pipeline, Progress, Results, StoredTarget
 
 _DEFAULT_FILE = "pipeline.py"
+_SIZES = {"B": 1, "kB": 1e3, "MB": 1e6, "GB": 1e9, "TB": 1e12}
+_TIMES = {"ms": 1, "s": 1e3, "min": 60e3, "h": 3600e3, "days": 86400e3}
 
 
 def add_commands(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
@@ -37,11 +40,14 @@ def add_commands(commands: "argparse._SubParsersAction[argparse.ArgumentParser]"
     )
     parser.add_argument("--backend", metavar="B", help="the queue's backend")
     parser.add_argument("--force", action="store_true", help="run the targets even if up to date")
+    store = "read the store in this folder, with no FILE"
+    add(status, "default: all").add_argument("--store", metavar="FOLDER", help=store)
     add(outdated, "default: all")
-    add(read, "the one whose value to print")
-    add(log, "default: all")
+    add(read, "the one whose value to print").add_argument("--store", metavar="FOLDER", help=store)
+    add(log, "default: all").add_argument("--all", action="store_true", help="show every branch")
     add(graph, "default: all")
-    add(prune, "")
+    add(accept, "default: all")
+    add(prune, "").add_argument("--dry-run", action="store_true", help="only count them")
 
 
 def make(arguments: argparse.Namespace) -> int:
@@ -65,6 +71,30 @@ def make(arguments: argparse.Namespace) -> int:
     return 1 if report.failed else 0
 
 
+def status(arguments: argparse.Namespace) -> int:
+    """show each target's state, branches, size, run time and age"""
+    from callq.pipeline import Results, StoreError
+    from callq.pipeline.graph import check_known
+
+    stored = {}
+    if arguments.store:
+        stored = {each.name: each for each in _results(arguments).targets()}
+        check_known(arguments.targets, stored, "the store has no value of a target")
+        states = dict.fromkeys(stored, "stored")
+    else:
+        pipeline = _load(arguments)
+        states = pipeline.status(*arguments.targets)
+        with suppress(StoreError):  # Nothing has been built yet.
+            stored = {each.name: each for each in Results(pipeline.store).targets()}
+    rows = [
+        [name, states[name], *_figures(stored.get(name))] for name in arguments.targets or states
+    ]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        print("  ".join(map(str.ljust, row, widths)).rstrip())
+    return 0
+
+
 def outdated(arguments: argparse.Namespace) -> int:
     """list the targets that a build might run, and why"""
     reasons = _load(arguments).outdated(*arguments.targets)
@@ -83,10 +113,10 @@ def read(arguments: argparse.Namespace) -> int:
 
     if len(arguments.targets) != 1:
         raise DefinitionError("name the one target to read")
-    pipeline = _load(arguments)
+    source = _results(arguments) if arguments.store else _load(arguments)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", OutdatedWarning)
-        value = pipeline.read(*arguments.targets)
+        value = source.read(*arguments.targets)
     for each in caught:
         print(f"callq: {each.message}", file=sys.stderr)
     print(value if isinstance(value, str | os.PathLike) else pformat(value, sort_dicts=False))
@@ -95,7 +125,7 @@ def read(arguments: argparse.Namespace) -> int:
 
 def log(arguments: argparse.Namespace) -> int:
     """show when and why each target last ran, how it ended and what it read"""
-    print(_load(arguments).log(*arguments.targets))
+    print(_load(arguments).log(*arguments.targets, all_branches=arguments.all))
     return 0
 
 
@@ -105,10 +135,21 @@ def graph(arguments: argparse.Namespace) -> int:
     return 0
 
 
+def accept(arguments: argparse.Namespace) -> int:
+    """keep targets' stored values for today's code, after an edit that changes no result"""
+    pipeline = _load(arguments)
+    accepted = pipeline.accept(*arguments.targets)
+    print(f"accepted: {', '.join(accepted) or 'nothing'}")
+    for name, reason in pipeline.outdated(*arguments.targets).items():
+        print(f"callq: `{name}` is still outdated: {reason}", file=sys.stderr)
+    return 0
+
+
 def prune(arguments: argparse.Namespace) -> int:
     """delete stored values that a pipeline no longer uses"""
-    pruned = _load(arguments).prune()
-    print(f"values removed: {pruned.objects:,} ({pruned.bytes:,} bytes)")
+    pruned = _load(arguments).prune(dry_run=arguments.dry_run)
+    fate = "to remove" if arguments.dry_run else "removed"
+    print(f"values {fate}: {pruned.objects:,} ({pruned.bytes:,} bytes)")
     return 0
 
 
@@ -120,6 +161,33 @@ def _load(arguments: argparse.Namespace) -> "Pipeline":
         return load(arguments.file or _DEFAULT_FILE)
 
 
+def _results(arguments: argparse.Namespace) -> "Results":
+    from callq.pipeline import DefinitionError, Results
+
+    if arguments.file:
+        raise DefinitionError("give either a pipeline's file or --store")
+    sys.path.append(os.getcwd())  # For the modules of a value's classes, as under `python -m`.
+    return Results(arguments.store)
+
+
+def _figures(stored: "StoredTarget | None") -> list[str]:
+    if stored is None:
+        return ["-"] * 4
+    age = time.time() - stored.built.timestamp() if stored.built else None
+    return [
+        f"{stored.branches:,} {'branch' if stored.branches == 1 else 'branches'}",
+        _in_units(stored.bytes, _SIZES),
+        "-" if stored.seconds is None else _in_units(stored.seconds * 1000, _TIMES),
+        "-" if age is None else f"{_in_units(age * 1000, _TIMES)} ago",
+    ]
+
+
+def _in_units(amount: float, units: dict[str, float]) -> str:
+    """In the largest unit that it has one of."""
+    unit = max((x for x in units if units[x] <= max(amount, 1)), key=units.__getitem__)
+    return f"{amount / units[unit]:.{int(units[unit] > 1)}f} {unit}"
+
+
 def _sort_words(parser: Any) -> None:
     """The first word is a target unless it looks like a file."""
     allow_options_anywhere(parser)
@@ -128,20 +196,21 @@ def _sort_words(parser: Any) -> None:
     def parse_all(*given: Any) -> tuple[argparse.Namespace, list[str]]:
         arguments, rest = parse(*given)
         words = [*filter(None, [arguments.file]), *arguments.targets]
-        arguments.file = words.pop(0) if words and _is_file(words[0]) else None
+        is_file = words and _is_file(words[0], bool(getattr(arguments, "store", None)))
+        arguments.file = words.pop(0) if is_file else None
         arguments.targets = words
         return arguments, rest
 
     parser.parse_known_args = parse_all
 
 
-def _is_file(word: str) -> bool:
+def _is_file(word: str, has_store: bool) -> bool:
     """A target may well share its name with a data file or a folder."""
     paths = word, word.rpartition(":")[0]
     if any(path.lower().endswith(".py") for path in paths):
         return True
     is_certain = os.sep in word or not os.path.exists(_DEFAULT_FILE)
-    return is_certain and any(map(os.path.isfile, paths))
+    return is_certain and not has_store and any(map(os.path.isfile, paths))
 
 
 def _count(text: str) -> int:

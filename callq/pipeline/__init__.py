@@ -11,6 +11,7 @@ from callq.pipeline.errors import (
 )
 from callq.pipeline.pipeline import Pipeline
 from callq.pipeline.report import Branch, Failure, Progress, Report
+from callq.pipeline.results import Results, StoredTarget
 from callq.pipeline.store.store import Pruned
 
 __all__ = [
@@ -25,6 +26,8 @@ __all__ = [
     "Progress",
     "Pruned",
     "Report",
+    "Results",
     "StaleCode",
     "StoreError",
+    "StoredTarget",
 ]

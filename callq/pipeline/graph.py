@@ -4,13 +4,15 @@ import difflib
 import graphlib
 import inspect
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
 import callq
 from callq.pipeline.elements import elements_of
 from callq.pipeline.errors import DefinitionError
+
+DEFAULT_QUEUE = "default"
 
 Cue = Literal["changed", "always", "never"]
 OnError = Literal["block", "skip"]
@@ -32,6 +34,7 @@ class Target:
     on_error: OnError
     ignore: tuple[str, ...]
     trace: bool
+    on: str
     literals: Mapping[str, Sequence[Any]]
     """The elements of the axes that name no target."""
 
@@ -55,6 +58,10 @@ class Target:
             or (name in targets and name != self.name)
         ]
 
+    def check_parameters(self, targets: Mapping[str, "Target"]) -> None:
+        complaint = f"target `{self.name}` has a parameter that names no target:"
+        check_known(self.upstream(targets), targets, complaint)
+
     def parameters(self) -> dict[str, inspect.Parameter]:
         return {
             name: parameter
@@ -73,6 +80,8 @@ class Target:
             return f"it branches over `{strangers[0]}`, which is not one of its parameters"
         if len(set(self.axes)) < len(self.axes):
             return "`map` and `cross` name a parameter twice"
+        if not isinstance(self.on, str):
+            return f"on is the name of one of the pipeline's queues, not {self.on!r}"
         if self.cue not in ("changed", "always", "never"):
             return f'cue must be "changed", "always" or "never", not {self.cue!r}'
         if self.on_error not in ("block", "skip"):
@@ -111,28 +120,38 @@ def ignored_entries(title: str, given: Any) -> tuple[str, ...]:
     return tuple(sorted(map(os.fspath, entries)))
 
 
-def in_order(targets: Mapping[str, Target], wanted: Iterable[str] = ()) -> dict[str, list[str]]:
-    """The wanted targets (default: all) and all they need, upstream first, each with its inputs."""
-    needs = {name: target.upstream(targets) for name, target in targets.items()}
-    for name, inputs in needs.items():
-        _check_known(inputs, targets, f"target `{name}` has a parameter that names no target:")
-    selected = set(_check_known(list(wanted), targets, "there is no target") or targets)
+def in_order(
+    targets: Mapping[str, Target], wanted: Iterable[str] = (), is_strict: bool = True
+) -> dict[str, list[str]]:
+    """The wanted targets (default: all) and all they need, upstream first, each with its inputs.
+
+    Mistakes in other targets do not matter. Unless it `is_strict`, nor does a parameter that names
+    no target, which is left out.
+    """
+    needs: dict[str, list[str]] = {}
+    pending = check_known(list(wanted), targets, "there is no target") or list(targets)
+    while pending:
+        if (name := pending.pop()) not in needs:
+            if is_strict:
+                targets[name].check_parameters(targets)
+            needs[name] = [each for each in targets[name].upstream(targets) if each in targets]
+            pending += needs[name]
+    graph = graphlib.TopologicalSorter({name: needs[name] for name in targets if name in needs})
     try:
-        order = list(graphlib.TopologicalSorter(needs).static_order())
+        return {name: needs[name] for name in graph.static_order()}
     except graphlib.CycleError as error:
         raise DefinitionError(f"targets form a cycle: {' -> '.join(error.args[1])}") from None
-    for name in reversed(order):
-        if name in selected:
-            selected.update(needs[name])
-    return {name: needs[name] for name in order if name in selected}
 
 
-def _check_known(names: list[str], targets: Mapping[str, Target], complaint: str) -> list[str]:
+def check_known(names: list[str], known: Collection[str], complaint: str) -> list[str]:
     for name in names:
         if not isinstance(name, str):
             raise DefinitionError(f"targets are named by strings, one an argument, not {name!r}")
-        if name not in targets:
-            close = difflib.get_close_matches(name.lower(), targets, n=1)
-            hint = f" (did you mean `{close[0]}`?)" if close else ""
-            raise DefinitionError(f"{complaint} `{name}`{hint}")
+        if name not in known:
+            raise DefinitionError(f"{complaint} `{name}`{suggestion(name, known)}")
     return names
+
+
+def suggestion(name: str, known: Collection[str]) -> str:
+    close = difflib.get_close_matches(name.lower(), known, n=1)
+    return f" (did you mean `{close[0]}`?)" if close else ""

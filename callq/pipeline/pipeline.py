@@ -1,10 +1,12 @@
 """The public face: define targets, build them, and ask about them."""
 
+import numbers
 import os
 import sys
 import warnings
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack
+from functools import partial
 from pathlib import Path
 from types import CodeType
 from typing import Any, NoReturn, TypeVar, overload
@@ -12,12 +14,14 @@ from weakref import WeakSet
 
 import callq
 from callq.pipeline import diagram
+from callq.pipeline.building import accepting
 from callq.pipeline.building.build import Build
-from callq.pipeline.building.explain import explain_outdated
+from callq.pipeline.building.explain import explain_outdated, state_of
 from callq.pipeline.building.history import History
 from callq.pipeline.building.plan import Planner, Purpose
 from callq.pipeline.building.project import Project
-from callq.pipeline.building.submitter import Submitter
+from callq.pipeline.building.queues import LentQueue, OwnQueue, Queue, QueueFunction
+from callq.pipeline.building.submitter import Submitters
 from callq.pipeline.code import sources
 from callq.pipeline.code.home import Home
 from callq.pipeline.code.origins import Origins
@@ -30,17 +34,18 @@ from callq.pipeline.errors import (
     PipelineError,
 )
 from callq.pipeline.graph import (
+    DEFAULT_QUEUE,
     Axes,
     Cue,
     Ignore,
     OnError,
     Target,
+    check_known,
     ignored_entries,
     in_order,
     split_axes,
 )
 from callq.pipeline.observed.access import relative
-from callq.pipeline.observed.watch import reap_tracers
 from callq.pipeline.report import Branch, Progress, Report
 from callq.pipeline.store.records import Attempt
 from callq.pipeline.store.store import Fate, Pruned, ResultStore
@@ -57,14 +62,26 @@ class Pipeline:
     """A graph of cached steps, each of which reruns when its code or its inputs have changed.
 
     A relative `store` lies beside the file that creates the pipeline. `setup` runs once in each
-    worker, before any target, and counts as code of them all.
+    worker, before any target, and counts as code of them all. `seed` goes into every task's seed.
+    `queues` has a function that makes a `TaskQueue` for each name that a target is `on`.
     """
 
     def __init__(
-        self, store: str | os.PathLike[str] = ".callq", *, setup: Callable[[], object] | None = None
+        self,
+        store: str | os.PathLike[str] = ".callq",
+        *,
+        setup: Callable[[], object] | None = None,
+        seed: int | None = None,
+        queues: Mapping[str, QueueFunction] | None = None,
     ) -> None:
         if setup is not None and not callable(setup):
             raise DefinitionError(f"setup must be a function with no arguments, not {setup!r}")
+        if seed is not None and not isinstance(seed, numbers.Integral):
+            raise DefinitionError(f"seed must be a whole number, not {seed!r}")
+        self._seed = None if seed is None else int(seed)
+        self._queue_functions = _by_name(
+            queues, callable, "queues must map names to functions that make queues"
+        )
         self._home, self._setup = Home(sys._getframe(1).f_globals), setup
         file = Path(self._home.values.get("__file__") or "<interactive>").absolute()
         self.store = (file.parent / Path(store).expanduser()).resolve()
@@ -94,6 +111,7 @@ class Pipeline:
         on_error: OnError = "block",
         ignore: Ignore = (),
         trace: bool = True,
+        on: str = DEFAULT_QUEUE,
     ) -> Callable[[F], F]: ...
 
     def target(
@@ -111,13 +129,14 @@ class Pipeline:
         on_error: OnError = "block",
         ignore: Ignore = (),
         trace: bool = True,
+        on: str = DEFAULT_QUEUE,
     ) -> Any:
         """Add a function as a target, and return it unchanged. Its parameters name its inputs.
 
         `map` zips, and `cross` combines, the parameters to branch over. Each names a target, or
         comes with its values: `cross={"rate": [0.1, 0.2]}`. With `on_error="skip"`, those below go
         on without the branches that fail. `file` says that it returns paths. `cue` is "changed",
-        "always" or "never". `timeout` and `retries` are for each task.
+        "always" or "never". `timeout` and `retries` are for each task. `on` names its queue.
 
         The files and environment variables that it reads are tracked, and it reruns every time if
         it uses the network. `ignore` lists paths, patterns, variables or "network" to leave out.
@@ -131,11 +150,9 @@ class Pipeline:
             if not callable(function) or not isinstance(title, str) or title in ("", "<lambda>"):
                 raise DefinitionError(f"a target is a function, with a name or name=: {function!r}")
             literals: dict[str, Sequence[Any]] = {}
-            axes = split_axes(title, map, literals), split_axes(title, cross, literals)
-            watching = ignored_entries(title, ignore), trace
-            target = Target(
-                title, function, *axes, file, cue, timeout, retries, on_error, *watching, literals
-            )
+            zipped, crossed = split_axes(title, map, literals), split_axes(title, cross, literals)
+            options = file, cue, timeout, retries, on_error, ignored_entries(title, ignore), trace
+            target = Target(title, function, zipped, crossed, *options, on, literals)
             self._claim(title, place)
             self._targets[title] = target
             self._note_imports()
@@ -143,10 +160,15 @@ class Pipeline:
 
         return add if function is None else add(function)
 
+    def remove(self, name: str) -> None:
+        """Drop a target, as one may need to in a notebook. Its stored values stay."""
+        check_known([name], self._targets, "there is no target")
+        del self._targets[name], self._defined_by[name]
+
     def make(
         self,
         *names: str,
-        executor: "callq.TaskQueue | None" = None,
+        executor: "callq.TaskQueue | Mapping[str, callq.TaskQueue] | None" = None,
         max_workers: int | None = None,
         backend: str | None = None,
         keep_going: bool = False,
@@ -155,32 +177,46 @@ class Pipeline:
     ) -> Report:
         """Bring the named targets (default: all), and what they need, up to date.
 
-        They run on `executor`, or else on a new `TaskQueue(max_workers, backend=backend)`. If any
-        fails, the rest still run, and then `BuildFailed` is raised unless `keep_going` is set.
-        With `force`, the named targets run even if they are up to date.
+        Those that name no queue run on `executor`, or else on a new `TaskQueue(max_workers,
+        backend=backend)`. A dict as `executor` lends queues by name. If any target fails, the rest
+        still run, and then `BuildFailed` is raised unless `keep_going` is set. With `force`, the
+        named targets run even if they are up to date.
         """
-        order = in_order(self._targets, names)
-        self._check_make(executor, max_workers, backend)
-        with ResultStore.locked(self.store) as store, ExitStack() as stack:
+        order = in_order(self._targets, names, is_strict=not keep_going)
+        has_options = (max_workers, backend) != (None, None)
+        lent = self._check_make(order, executor, has_options)
+        with self._locked("make") as store, ExitStack() as stack:
             stack.enter_context(generators.left_alone())  # a target seeds those that it reaches
-
-            def open_queue() -> "callq.TaskQueue":
-                if executor is not None:
-                    return executor
-                stack.callback(reap_tracers)
-                try:
-                    return stack.enter_context(callq.TaskQueue(max_workers, backend=backend))
-                except ValueError as error:
-                    raise DefinitionError(str(error)) from error
-
+            project = self._project(is_building=True)
+            queues = self._queues(project, store, stack)
+            queues |= {name: LentQueue(name, queue) for name, queue in lent.items()}
+            if has_options:
+                function = partial(callq.TaskQueue, max_workers, backend=backend)
+                queues[DEFAULT_QUEUE] = Queue(DEFAULT_QUEUE, function, stack)
             forced = (names or order) if force else ()
-            planner = Planner(self._project(is_building=True), store, Purpose.BUILD, forced)
-            submitter = Submitter(planner, open_queue, executor is None, debugging=max_workers == 0)
-            report = Build(planner, submitter, order, self._owner, progress).run()
+            planner = Planner(project, store, queues, Purpose.BUILD, forced)
+            submitters = Submitters(planner, debugging=max_workers == 0)
+            report = Build(planner, submitters, order, self._owner, progress).run()
         sources.outlast_timestamps()
         if report.failed and not keep_going:
             raise BuildFailed(report) from report.failures[0].error
         return report
+
+    def accept(self, *names: str) -> list[str]:
+        """Keep the named targets' (default: all) stored values for today's code, and run nothing.
+
+        It covers code alone, so a changed input still reruns. Returns the targets that had values
+        to accept. Raises `NotBuilt` if a named one has no value at all.
+        """
+        order, before = in_order(self._targets, names), ResultStore(self.store)
+        if unbuilt := [name for name in names if not before.has_results(name)]:
+            raise NotBuilt(f"target `{unbuilt[0]}` has no value to accept")
+        if not self.store.exists():
+            return []
+        with self._locked("accept") as store, ExitStack() as stack:
+            project = self._project()
+            planner = Planner(project, store, self._queues(project, store, stack), Purpose.INSPECT)
+            return accepting.accept(planner, order, names or order)
 
     def read(self, name: str) -> Any:
         """A target's value, or the list of its branches' values.
@@ -191,7 +227,7 @@ class Pipeline:
         order, planner = in_order(self._targets, [name]), self._planner(Purpose.READ)
         reason = explain_outdated(planner, order).get(name)
         last = planner.store.attempt(name)
-        objects = planner.store.last_value(name, bool(self._targets[name].axes))
+        objects = stored.objects if (stored := planner.store.last_value(name)) else None
         if not reason and planner.is_complete(name):
             objects = planner.whole(name).objects
         elif not reason:
@@ -218,11 +254,14 @@ class Pipeline:
             warnings.warn(message, OutdatedWarning, stacklevel=2)
         return branches
 
-    def log(self, *names: str) -> str:
-        """For each branch's last run: when, how long, why, its warnings or error, what it read."""
+    def log(self, *names: str, all_branches: bool = False) -> str:
+        """For each branch's last run: when, how long, why, its warnings or error, what it read.
+
+        A target with more than a few branches is summarised, unless `all_branches` is set.
+        """
         history = self._history(*names)
         wanted = names or in_order(self._targets)
-        return "\n".join(line for name in wanted for line in history.log(name))
+        return "\n".join(line for name in wanted for line in history.log(name, all_branches))
 
     def debug(self, name: str, /, **inputs: Any) -> Any:
         """Call a target's function in this process, on its stored inputs, and store nothing.
@@ -242,6 +281,13 @@ class Pipeline:
         order = in_order(self._targets, names)
         return explain_outdated(self._planner(Purpose.BUILD), order)
 
+    def status(self, *names: str) -> dict[str, str]:
+        """Each target's state: "current", "outdated", "failed" or "unfinished"."""
+        order = in_order(self._targets, names, is_strict=False)
+        planner = self._planner(Purpose.BUILD)
+        reasons = explain_outdated(planner, order)
+        return {name: state_of(planner, name, order[name], reasons.get(name, "")) for name in order}
+
     def graph(self, *names: str) -> str:
         """A Mermaid flowchart, with each target coloured as current, outdated or failed."""
         return diagram.mermaid(self._nodes(names))
@@ -255,7 +301,7 @@ class Pipeline:
             return Pruned(0, 0)
         if dry_run:
             return ResultStore(self.store).prune(self._fate, dry_run)
-        with ResultStore.locked(self.store) as store:
+        with self._locked("prune") as store:
             return store.prune(self._fate, dry_run)
 
     def __reduce__(self) -> NoReturn:
@@ -291,13 +337,29 @@ class Pipeline:
             sources.remember(Origins(self._home.name))
             self._modules_seen = len(sys.modules)
 
+    def _locked(self, method: str) -> AbstractContextManager[ResultStore]:
+        if runner.building.get() == str(self.store):  # It would wait for ever.
+            raise DefinitionError(
+                f"`{method}` was called from within its own build: "
+                'move the call under `if __name__ == "__main__":`'
+            )
+        return ResultStore.locked(self.store)
+
     def _project(self, is_building: bool = False) -> Project:
         self._home.look(is_building)
-        return Project(self._targets, self._home, self._roots, self._setup)
+        return Project(self._targets, self._home, self._roots, self._setup, self._seed)
 
     def _planner(self, purpose: Purpose) -> Planner:
-        store = ResultStore(self.store)
-        return Planner(self._project(), store, purpose)
+        project, store = self._project(), ResultStore(self.store)
+        return Planner(project, store, self._queues(project, store, None), purpose)
+
+    def _queues(
+        self, project: Project, store: ResultStore, stack: ExitStack | None
+    ) -> dict[str, Queue]:
+        """For a check, one that only `make` could be lent is like the plain default."""
+        plain = {x.on: Queue(x.on, callq.TaskQueue, stack) for x in project.targets.values()}
+        functions = self._queue_functions.items()
+        return plain | {name: OwnQueue(name, x, stack, project, store) for name, x in functions}
 
     def _history(self, *names: str) -> History:
         return History(self._planner(Purpose.INSPECT), in_order(self._targets, names))
@@ -306,12 +368,9 @@ class Pipeline:
         order, planner = in_order(self._targets, names), self._planner(Purpose.BUILD)
         reasons, nodes = explain_outdated(planner, order), []
         for name, upstream in order.items():
-            last = planner.store.attempt(name)
-            failed = last and not last.finished and all(map(planner.is_complete, upstream))
-            state = "current" if name not in reasons else "failed" if failed else "outdated"
-            nodes.append(
-                diagram.DiagramNode(self._targets[name], upstream, state, reasons.get(name, ""))
-            )
+            reason = reasons.get(name, "")
+            state = state_of(planner, name, upstream, reason).replace("unfinished", "failed")
+            nodes.append(diagram.DiagramNode(self._targets[name], upstream, state, reason))
         return nodes
 
     def _claim(self, name: str, place: tuple[object, CodeType]) -> None:
@@ -321,15 +380,31 @@ class Pipeline:
             raise DefinitionError(f"there is already a target `{name}`")
         self._defined_by[name] = place
 
-    def _check_make(self, executor: object, max_workers: int | None, backend: str | None) -> None:
-        if runner.building.get() == str(self.store):
-            raise DefinitionError(
-                "`make` was called from within its own build: "
-                'move the call under `if __name__ == "__main__":`'
-            )
-        if executor is not None and not isinstance(executor, callq.TaskQueue):
-            raise DefinitionError(f"executor must be a callq.TaskQueue, not {executor!r}")
-        if executor is not None and (max_workers, backend) != (None, None):
+    def _check_make(
+        self, order: Iterable[str], executor: Any, has_options: bool
+    ) -> dict[str, "callq.TaskQueue"]:
+        """Returns the queues that are lent."""
+        lent = _by_name(
+            {DEFAULT_QUEUE: executor} if isinstance(executor, callq.TaskQueue) else executor,
+            lambda each: isinstance(each, callq.TaskQueue),
+            "executor must be a callq.TaskQueue, or map names to them",
+        )
+        if DEFAULT_QUEUE in lent and has_options:
             raise DefinitionError(
                 "give either an executor, or max_workers and backend for a new one"
             )
+        own, used = {DEFAULT_QUEUE, *self._queue_functions}, {x.on for x in self._targets.values()}
+        check_known(list(lent), own | used, "no target is on the executor's queue")
+        for name in order:
+            complaint = f"target `{name}` is on a queue that the pipeline does not have:"
+            check_known([self._targets[name].on], own | lent.keys(), complaint)
+        return lent
+
+
+def _by_name(given: Any, is_right: Callable[[Any], bool], complaint: str) -> dict[str, Any]:
+    if not isinstance(given, Mapping | None):
+        raise DefinitionError(f"{complaint}, not {given!r}")
+    for name, each in (given or {}).items():
+        if not isinstance(name, str) or not is_right(each):
+            raise DefinitionError(f"{complaint}, not {name!r} to {each!r}")
+    return dict(given or {})

@@ -1,7 +1,5 @@
 """What a build tells its caller."""
 
-import os
-import traceback
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
@@ -65,14 +63,3 @@ class Report:
         if self.blocked:
             sections.append(f"left unbuilt as a result: {', '.join(self.blocked)}")
         return "\n\n".join(sections)
-
-
-def users_traceback(error: BaseException) -> str:
-    """A traceback that starts in the user's code, without the frames that called it."""
-    callq = os.path.dirname(os.path.dirname(__file__)) + os.sep
-    python = os.path.dirname(os.__file__)
-    plumbing = callq, "<frozen importlib", f"{python}/importlib/", f"{python}/contextlib.py"
-    frames = error.__traceback__
-    while frames and frames.tb_frame.f_code.co_filename.startswith(plumbing):
-        frames = frames.tb_next
-    return "".join(traceback.format_exception(type(error), error, frames))

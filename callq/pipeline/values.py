@@ -10,7 +10,9 @@ import os
 import pickle
 import re
 import sys
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
 from pathlib import PurePath
 from types import FunctionType
 from typing import IO, Any, NamedTuple
@@ -21,6 +23,7 @@ from callq.pipeline.code import kinds
 from callq.pipeline.code.digest import atom_digest, checksum, is_atom
 from callq.pipeline.code.fingerprint import Fingerprint
 from callq.pipeline.code.origins import Origins
+from callq.pipeline.errors import PipelineError
 from callq.pipeline.store.objects import Blob, Spool, reader
 from callq.shipping.objects import stdlib, strings
 
@@ -86,7 +89,7 @@ class Names:
             importlib.import_module(module)
             found = self._find(name)
         if found is None:
-            raise LookupError(f"`{name.replace(':', '.').lstrip('.')}` is no longer defined")
+            raise LookupError(f"`{dotted(name)}` is not defined here")
         return found
 
     def _find(self, name: str) -> Any:
@@ -94,6 +97,11 @@ class Names:
         namespace = getattr(sys.modules.get(module), "__dict__", {}) if module else self._home
         found = kinds.find(namespace, qualname) if module != "__main__" else None
         return self._others().get(name) if found is None else found
+
+
+def dotted(name: str) -> str:
+    """A definition's name, as a person would write it."""
+    return name.replace(":", ".").lstrip(".")
 
 
 def stamp(value: Any, names: Names) -> Stamp:
@@ -171,8 +179,25 @@ class _Unpickler(pickle.Unpickler):
 
     def find_class(self, module: str, name: str) -> Any:
         self._types.add(name)
-        found = super().find_class(module, name)
-        return self._names.resolve if found is definition and self._names else found
+        with _naming(f"{module}.{name}"):
+            found = super().find_class(module, name)
+        return partial(_resolve, self._names) if found is definition and self._names else found
 
     def persistent_load(self, address: tuple[str, str]) -> Any:
         return getattr(importlib.import_module(address[0]), address[1])
+
+
+def _resolve(names: Names, name: str) -> Any:
+    with _naming(dotted(name)):
+        return names.resolve(name)
+
+
+@contextmanager
+def _naming(name: str) -> Iterator[None]:
+    """An import's own error names only the module."""
+    try:
+        yield
+    except Exception as error:
+        raise PipelineError(
+            f"the value needs `{name}`, which cannot be imported: {error}"
+        ) from error

@@ -160,3 +160,42 @@ def test_read_log_and_force_with_the_default_file(project):
     assert log.endswith("  ZeroDivisionError: division by zero\n")
     assert "name the one target" in project.callq("read", status=1)[1]
     assert "has no value" in project.callq("read", "fit", status=1)[1]
+
+
+def test_status_has_a_line_for_each_target(project):
+    project.write(
+        flow=FLOW + "pipe.target(name='bad')(lambda: 1 / 0)", walk="def step(n): return n"
+    )
+    assert project.callq("status", "flow.py", "total")[0] == "total  outdated  -  -  -  -\n"
+    build(project.load(), keep_going=True)
+    project.edit("flow", "sum(", "max(")
+    lines = project.callq("status", "flow.py")[0].splitlines()
+    assert [re.sub(r"[\d.]+ (B|m?s)\b", "*", " ".join(line.split())) for line in lines] == [
+        "n current 1 branch * * * ago",
+        "bad failed - - - -",
+        "steps current 3 branches * * * ago",
+        "total outdated 1 branch * * * ago",
+    ]
+
+
+def test_log_summarises_many_branches_unless_asked_for_all(project):
+    project.write(flow="pipe.target(name='a', map={'n': range(200)})(lambda n: 1 / (n % 20))")
+    build(project.load(), keep_going=True)
+    lines = project.callq("log", "flow.py")[0].splitlines()
+    assert lines[0].startswith("a: 200 branches (190 success; 10 error), at ")
+    assert lines[1:3] == [
+        "  ran because it has never been built (200 of them)",
+        "  ZeroDivisionError: division by zero (10 of them)",
+    ]
+    assert lines[3].startswith("a (n=0): error") and len(lines) < 40
+    assert project.callq("log", "flow.py", "--all")[0].count("a (n=") == 200
+
+
+def test_a_dry_run_of_prune_only_counts(project):
+    for number in (1, 2):
+        project.write(flow=f"pipe.target(name='a')(lambda: {number})")
+        build(project.load())
+    before = project.snapshot()
+    assert project.callq("prune", "--dry-run", "flow.py")[0] == "values to remove: 1 (5 bytes)\n"
+    assert project.snapshot() == before
+    assert project.callq("prune", "flow.py")[0] == "values removed: 1 (5 bytes)\n"

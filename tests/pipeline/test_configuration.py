@@ -368,6 +368,18 @@ def test_what_setup_changes_holds_under_any_name_and_in_the_environment(project,
     run_script(project.folder, source)
 
 
+@pytest.mark.parametrize("workers", [0, 1])
+def test_targets_have_the_callers_folder_wherever_setup_went(project, workers):
+    source = f"""
+        import callq, os
+        pipe, here = callq.Pipeline(setup=lambda: os.chdir("..")), os.getcwd()
+        pipe.target(name="folder", map={{"n": [1, 2]}})(lambda n: os.getcwd())
+        pipe.make(max_workers={workers})
+        assert (pipe.read("folder"), os.getcwd()) == ([here] * 2, here)
+    """
+    run_script(project.folder, source)
+
+
 def test_a_lent_worker_that_ran_another_setup_is_replaced(project, vault):
     driver = """
         import callq, functools, vault

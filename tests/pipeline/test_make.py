@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import random
 import signal
 import time
 from pathlib import Path
@@ -109,6 +110,42 @@ def test_cycles_and_unknown_names_are_refused_before_anything_runs(pipe):
     with pytest.raises(DefinitionError, match="cycle: a -> b -> a"):
         pipe.make()
     assert not pipe.store.exists()
+
+
+def test_a_mistyped_parameter_stops_only_what_needs_it_and_can_be_removed(pipe):
+    constants(pipe, data=1, other=2)
+    pipe.target(name="typo")(lambda dta: 0)
+    pipe.target(name="below")(lambda typo: 0)
+    assert (build(pipe, "data"), pipe.read("data"), pipe.outdated("data")) == (["data"], 1, {})
+    with pytest.raises(DefinitionError, match=r"`typo` has a parameter .* `dta`"):
+        pipe.make("below")
+    report = pipe.make(max_workers=0, keep_going=True)
+    assert (report.built, report.failed, report.blocked) == (["other"], ["typo"], ["below"])
+    assert "did you mean `data`" in str(report.failures[0].error)
+    for name in ("typo", "below", "other"):
+        pipe.remove(name)
+    assert pipe.make().skipped == ["data"]
+    with pytest.raises(DefinitionError, match="no target `typo`"):
+        pipe.remove("typo")
+    constants(pipe, other=2)
+    assert build(pipe) == []
+
+
+def test_a_pipelines_seed_changes_every_stream(tmp_path):
+    def draws(store, **options):
+        pipe = callq.Pipeline(tmp_path / store, **options)
+        pipe.target(name="a", map={"n": [1, 1]})(lambda n: random.random())
+        pipe.target(name="b")(lambda: callq.current().seed)
+        built = build(pipe)
+        assert pipe.debug("b") == pipe.read("b")
+        return built, [*pipe.read("a"), pipe.read("b")]
+
+    plain, zero, one = (draws("store", seed=seed) for seed in (None, 0, 1))
+    assert plain[0] == zero[0] == one[0] == ["a", "b"]
+    assert len({*plain[1], *zero[1], *one[1]}) == 9
+    assert draws("other", seed=1) == one and draws("store") == ([], plain[1])
+    with pytest.raises(DefinitionError, match="seed must be a whole number"):
+        callq.Pipeline(seed="1")
 
 
 @pytest.mark.parametrize(

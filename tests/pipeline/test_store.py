@@ -349,6 +349,17 @@ def test_results_of_format_2_stay_up_to_date_where_their_record_allows(format_2,
     assert format_2.outdated("label") == {"label": "environment variable `UNIT` changed"}
 
 
+@pytest.mark.skipif(sys.version_info[:2] != (3, 11), reason="another Python rebuilds everything")
+def test_results_of_format_3_stay_up_to_date_and_so_do_those_in_its_archive(project, monkeypatch):
+    shutil.copytree(Path(__file__).with_name("format_3"), project.folder, dirs_exist_ok=True)
+    for name in ("TZ", *OF_THE_LOCALE):
+        monkeypatch.delenv(name, raising=False)
+    pipe = project.load()
+    for number in (9, 1, 4):
+        Path("number.txt").write_text(f"{number}\n")
+        assert (build(pipe), pipe.read("scaled")[1]) == ([], number % 7)
+
+
 @pytest.mark.parametrize("workers", [0, 1])
 def test_large_values_pass_through_files_and_leave_none_behind(pipe, workers):
     def large():

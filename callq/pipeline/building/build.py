@@ -6,13 +6,14 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from graphlib import TopologicalSorter
 
+from callq.loading import users_traceback
 from callq.pipeline.building.explain import parts_of, sharpen_reasons
 from callq.pipeline.building.plan import Gap, Input, Planner, TargetPlan
 from callq.pipeline.building.recorder import Recorder
-from callq.pipeline.building.submitter import Ended, Submitter
+from callq.pipeline.building.submitter import Ended, Submitters
 from callq.pipeline.errors import PipelineError
-from callq.pipeline.report import Failure, Progress, Report, State, users_traceback
-from callq.pipeline.store.records import Attempt, Result
+from callq.pipeline.report import Failure, Progress, Report, State
+from callq.pipeline.store.records import Attempt, Result, timing_of
 from callq.pipeline.worker.runner import Made
 
 
@@ -22,19 +23,21 @@ class Build:
     def __init__(
         self,
         planner: Planner,
-        submitter: Submitter,
+        submitters: Submitters,
         order: Mapping[str, list[str]],
         owner: str,
         progress: Callable[[Progress], object],
     ) -> None:
         self._planner = planner
         self._store = planner.store
-        self._submitter = submitter
-        self._recorder = Recorder(planner, submitter.is_fresh)
+        self._submitters = submitters
+        self._recorder = Recorder(planner)
         self._order = order
         self._owner = owner
         self._progress = progress
         self._graph = TopologicalSorter(order)
+        self._may_run = {name: planner.project.targets[name] for name in order}
+        self._users = Counter(target.on for target in self._may_run.values())  # Of each queue.
         self._done: Counter[str] = Counter()
         self._states: dict[str, State] = {}
         self._failures: dict[str, list[Failure]] = {}
@@ -48,9 +51,9 @@ class Build:
                     for name in ready:
                         self._start(name)
                 else:
-                    self._receive(self._submitter.next())
+                    self._receive(self._submitters.next())
         finally:
-            for ended in self._submitter.abandon():
+            for ended in self._submitters.abandon():
                 self._settle(ended)
         return self._report()
 
@@ -66,8 +69,10 @@ class Build:
             self._give_up(name, "failed")
             return
         for branch in plan.planned if target.cue != "never" else ():
+            if isinstance(result := branch.result, Result) and not result.given:
+                result = result._replace(given=plan.given(branch))  # For a later `accept`.
             # An earlier result that holds again becomes the latest, and ends any failure since.
-            if isinstance(result := branch.result, Result) and (
+            if isinstance(result, Result) and (
                 result != self._store.result(name, branch.id)
                 or self._store.failure(name, branch.id)
             ):
@@ -80,7 +85,7 @@ class Build:
             self._recorder.warn_of_reruns(plan, unknown[0])
         sharpen_reasons(self._planner, plan, self._order[name])
         self._note(plan, finished=False)
-        self._submitter.add(plan)
+        self._submitters.add(plan)
         self._progress(Progress(name, "running", 0, len(plan.todo)))
 
     def _receive(self, ended: Ended) -> None:
@@ -90,7 +95,7 @@ class Build:
         if self._done[name] < total:
             self._progress(Progress(name, "running", self._done[name], total))
         else:
-            self._submitter.release(name)
+            self._submitters.release(name)
             self._finish(ended.plan)
 
     def _settle(self, ended: Ended) -> None:
@@ -119,26 +124,45 @@ class Build:
         self._end(name, "failed" if has_failed else success if is_complete else "blocked", plan)
 
     def _give_up(self, name: str, state: State) -> None:
-        last = self._store.attempt(name) or Attempt(self._owner, False, [], {}, {}, None)
+        last = self._store.attempt(name) or Attempt(
+            self._owner, False, [], {}, {}, None, timing_of(())
+        )
         self._store.set_attempt(name, last._replace(finished=False))
         self._end(name, state, None)
 
     def _end(self, name: str, state: State, plan: TargetPlan | None) -> None:
         self._states[name] = state
         self._graph.done(name)
+        self._retire(name)
+        if state in ("failed", "blocked"):
+            self._retire_blocked()
         tasks = len(plan.todo) if plan else 0
         self._progress(Progress(name, state, tasks, tasks))
+
+    def _retire(self, name: str) -> None:
+        """A queue is closed as soon as none of its targets can run."""
+        if target := self._may_run.pop(name, None):
+            self._users[target.on] -= 1
+            if not self._users[target.on]:
+                self._planner.queues[target.on].close()
+
+    def _retire_blocked(self) -> None:
+        for name, target in list(self._may_run.items()):
+            ended = [each for each in self._order[name] if each not in self._may_run]
+            if self._planner.lacking(target, ended):
+                self._retire(name)
 
     def _note(self, plan: TargetPlan, finished: bool) -> None:
         """Until there is a whole new value, the target keeps its last one."""
         planner, name = self._planner, plan.target.name
         last = self._store.attempt(name)
-        value = last.value if last else None
+        value, timing = (last.value, last.timing) if last else (None, timing_of(()))
         if planner.is_complete(name):
             value = planner.whole(name).objects
+            timing = timing_of(each for each in plan.results if isinstance(each, Result))
         branches = [branch.id for branch in plan.planned]
         inputs = planner.input_keys(self._order[name])
-        attempt = Attempt(self._owner, finished, branches, parts_of(plan), inputs, value)
+        attempt = Attempt(self._owner, finished, branches, parts_of(plan), inputs, value, timing)
         self._store.set_attempt(name, attempt)
 
     def _report(self) -> Report:

@@ -11,6 +11,7 @@ from callq.pipeline.graph import Target
 from callq.pipeline.store.records import Attempt
 
 _MOST_NAMED = 3
+_UNBUILDABLE = "it cannot be built"
 
 
 def explain_outdated(planner: Planner, order: Mapping[str, list[str]]) -> dict[str, str]:
@@ -20,10 +21,21 @@ def explain_outdated(planner: Planner, order: Mapping[str, list[str]]) -> dict[s
         try:
             reason = _reason(planner, planner.project.targets[name], upstream)
         except Exception as error:  # A build would fail here, and show the traceback.
-            reason = f"it cannot be built: {error}"
+            reason = f"{_UNBUILDABLE}: {error}"
         if reason:
             reasons[name] = reason
     return reasons
+
+
+def state_of(planner: Planner, name: str, upstream: list[str], reason: str) -> str:
+    """`reason` is from `explain_outdated`. A target that is being built now is "unfinished"."""
+    if not reason:
+        return "current"
+    last = planner.store.attempt(name)
+    if last is None or last.finished or not all(map(planner.is_complete, upstream)):
+        return "outdated"
+    has_failed = any(planner.store.failure(name, branch) for branch in last.branches)
+    return "failed" if has_failed or reason.startswith(_UNBUILDABLE) else "unfinished"
 
 
 def parts_of(plan: TargetPlan) -> dict[str, str]:

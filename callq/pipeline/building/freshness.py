@@ -4,6 +4,7 @@ import os
 from functools import cache
 
 from callq.pipeline.building.project import Project
+from callq.pipeline.building.queues import Queue
 from callq.pipeline.graph import Target
 from callq.pipeline.observed.access import signature_of
 from callq.pipeline.observed.inputs import Inputs, Inspector
@@ -19,8 +20,8 @@ _START_COMMANDS = "subprocess", "Popen", "check_call", "check_output", "system",
 class Checker:
     """For one target at one moment: what its branches read in common is checked once."""
 
-    def __init__(self, project: Project, store: ResultStore, target: Target) -> None:
-        self._project, self._store, self._target = project, store, target
+    def __init__(self, project: Project, store: ResultStore, target: Target, queue: Queue) -> None:
+        self._project, self._store, self._target, self._queue = project, store, target, queue
         self._inspector = inspector_for(project, store, target)
         self._inputs = cache(lambda identity: inputs_of(store, identity))
         self._input_change = cache(self._check_inputs)
@@ -76,7 +77,8 @@ class Checker:
     def _check_inputs(self, identity: str) -> str:
         if (inputs := self._inputs(identity)) is None:
             return "there is no record of what it read"
-        if not inputs.has_programs and self._may_run_commands():
+        reach = self._project.code(self._target.name, frozenset()).reach
+        if not inputs.has_programs and not reach.names.isdisjoint(_START_COMMANDS):
             return "it was built by an earlier callq, which kept no record of the programs it ran"
         if trouble := self._inspector.change(inputs):
             return trouble
@@ -85,11 +87,7 @@ class Checker:
             and self._project.unpickled(tuple(inputs.unpickled))[0] == inputs.unpickled_digest
         ):
             return "the code of something that it loaded by name changed"
-        return ""
-
-    def _may_run_commands(self) -> bool:
-        names = self._project.code(self._target.name, frozenset()).reach.names
-        return not names.isdisjoint(_START_COMMANDS)
+        return self._queue.change(inputs, reach, self._target)
 
     def _left_its_files(self, result: Result) -> bool:
         """Whether what the run wrote is still there. A later run may have written over it."""

@@ -2,6 +2,7 @@
 
 import textwrap
 import time
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -18,6 +19,8 @@ from callq.pipeline.building.plan import (
 from callq.pipeline.errors import DefinitionError, NotBuilt, PipelineError
 from callq.pipeline.report import Branch
 from callq.pipeline.store.records import FailedRun, Result, Run
+
+_FEW, _MOST_DETAILS = 5, 10  # Branches that a log shows one by one, and lines that sum up more.
 
 
 class LastRun(NamedTuple):
@@ -60,13 +63,16 @@ class History:
     def branches(self, name: str) -> list[Branch]:
         return [self._record(name, each) for each in self.runs(name)]
 
-    def log(self, name: str) -> Iterator[str]:
+    def log(self, name: str, all_branches: bool) -> Iterator[str]:
         """Lines. A target whose branches cannot be worked out any more says why."""
         try:
             runs = self.runs(name)
         except PipelineError as error:
             yield f"{name}: {error}"
             return
+        if len(runs) > _FEW and not all_branches:
+            yield from self._summary(name, runs)
+            runs = [each for each in runs if isinstance(each.entry, FailedRun)][:_FEW]
         for each in runs:
             branch = describe_branch(self._planner, each.elements)
             yield f"{name}{f' ({branch})' * bool(branch)}: {_headline(each)}"
@@ -143,13 +149,34 @@ class History:
             return PipelineError(failure.traceback)
         return error
 
-    def _details(self, last: LastRun) -> Iterator[str]:
+    def _summary(self, name: str, runs: list[LastRun]) -> Iterator[str]:
+        """How many branches ended each way, and the details that most of them have."""
+        counts = Counter(_status(each) + ", now outdated" * each.is_outdated for each in runs)
+        outcomes = "; ".join(f"{count:,} {status}" for status, count in counts.most_common())
+        timed = [each.run for each in runs if each.run]
+        seconds = sum(each.seconds or 0 for each in timed)
+        when = (
+            f", {_at(max(x.ended for x in timed))} after {seconds:,.3f} s in all" if timed else ""
+        )
+        yield f"{name}: {len(runs):,} branches ({outcomes}){when}"
+        details = Counter(
+            x for each in runs for x in dict.fromkeys(self._details(each, is_brief=True))
+        )
+        for detail, count in details.most_common(_MOST_DETAILS):
+            yield f"  {detail} ({count:,} of them)"
+        if len(details) > _MOST_DETAILS:
+            yield f"  and {len(details) - _MOST_DETAILS:,} more lines in the log of all branches"
+
+    def _details(self, last: LastRun, is_brief: bool = False) -> Iterator[str]:
         if run := last.run:
             yield f"ran because {run.reason}"
             yield from (f"warning: {each}" for each in run.warnings)
         if isinstance(last.entry, FailedRun):
-            yield last.entry.traceback.rstrip()
+            traceback = last.entry.traceback.rstrip()
+            yield traceback.rpartition("\n")[2] if is_brief else traceback
         elif last.entry:
+            if accepted := last.entry.accepted:
+                yield f"accepted {_at(accepted[0])}, although {accepted[1]}"
             yield from (f"declared {path}" for path in last.entry.files)
             if inputs := inputs_of(self._planner.store, last.entry.inputs):
                 yield from inputs.describe()
@@ -158,10 +185,18 @@ class History:
 
 
 def _headline(last: LastRun) -> str:
-    if last.entry is None:
-        return "not run"
-    words: list[str] = [last.entry.status if isinstance(last.entry, FailedRun) else "success"]
+    words = [_status(last)]
     if run := last.run:
-        words.append(time.strftime("at %Y-%m-%d %H:%M:%S", time.localtime(run.ended)))
+        words.append(_at(run.ended))
         words += [] if run.seconds is None else [f"after {run.seconds:,.3f} s"]
     return " ".join(words) + ", now outdated" * last.is_outdated
+
+
+def _status(last: LastRun) -> str:
+    if isinstance(last.entry, FailedRun):
+        return last.entry.status
+    return "success" if last.entry else "not run"
+
+
+def _at(moment: float) -> str:
+    return time.strftime("at %Y-%m-%d %H:%M:%S", time.localtime(moment))

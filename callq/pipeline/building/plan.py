@@ -5,13 +5,14 @@ import itertools
 import math
 import os
 import time
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from callq.pipeline import values
 from callq.pipeline.building.freshness import Checker
 from callq.pipeline.building.project import Code, Project
+from callq.pipeline.building.queues import Queue
 from callq.pipeline.code import sources
 from callq.pipeline.code.digest import checksum
 from callq.pipeline.elements import MOST_BRANCHES, elements_of
@@ -81,6 +82,8 @@ class Unplanned(NamedTuple):
 class TargetPlan:
     target: Target
     whole: dict[str, Input]
+    common: str
+    """The digest of `whole`."""
     branches: list[BranchPlan | Unplanned] = field(default_factory=list)
     todo: list[BranchPlan] = field(default_factory=list)
 
@@ -94,6 +97,10 @@ class TargetPlan:
         results = [branch.result for branch in self.branches]
         return [Gap.MISSING] * len(results) if all(x is Gap.SKIPPED for x in results) else results
 
+    def given(self, branch: BranchPlan) -> str:
+        """The branch's key, without its code."""
+        return key_of(branch.code.given, self.common, branch.elements)
+
     def input_files(self, branch: BranchPlan) -> dict[str, str]:
         inputs = *self.whole.values(), *branch.elements.values()
         return {path: digest for each in inputs for path, digest in each.files.items()}
@@ -103,10 +110,16 @@ class Planner:
     """Plans targets one at a time, upstream first. `forced` are to run in any case."""
 
     def __init__(
-        self, project: Project, store: ResultStore, purpose: Purpose, forced: Collection[str] = ()
+        self,
+        project: Project,
+        store: ResultStore,
+        queues: Mapping[str, Queue],
+        purpose: Purpose,
+        forced: Collection[str] = (),
     ) -> None:
         self.project = project
         self.store = store
+        self.queues = queues
         self.results: dict[str, list[Result | Gap]] = {}
         """Of the targets dealt with so far. One that could not be planned has no entry."""
         self._purpose, self._forced = purpose, forced
@@ -125,10 +138,11 @@ class Planner:
         ]
 
     def plan(self, target: Target, upstream: list[str]) -> TargetPlan:
-        plan = TargetPlan(target, {x: self.whole(x) for x in upstream if x not in target.axes})
-        common = checksum([(name, each.key) for name, each in sorted(plan.whole.items())])
-        needs = frozenset().union(*(each.needs for each in plan.whole.values()))
-        checker = Checker(self.project, self.store, target)
+        target.check_parameters(self.project.targets)
+        whole = {name: self.whole(name) for name in upstream if name not in target.axes}
+        plan = TargetPlan(target, whole, checksum([(x, whole[x].key) for x in sorted(whole)]))
+        needs = frozenset().union(*(each.needs for each in whole.values()))
+        checker = Checker(self.project, self.store, target, self.queues[target.on])
         repeats: dict[str, int] = {}
         codes: dict[frozenset[str], Code] = {}
         for elements in self._combinations(target):
@@ -144,7 +158,7 @@ class Planner:
                 codes[brought] = self.project.code(target.name, needs | brought)
                 self.check_imports(codes[brought])
             code = codes[brought]
-            key = checksum([code.digest, common, [each.key for each in elements.values()]])
+            key = key_of(code.digest, plan.common, elements)
             plan.branches.append(branch := BranchPlan(identity, key, code, elements))
             self._decide(target, branch, checker)
             if branch.result is Gap.MISSING:
@@ -252,6 +266,10 @@ class Planner:
         files = whole.files if self.project.targets[name].file else None
         subject = f"to be branched over, the value of `{name}` must be"
         return [self.element(each, files) for each in elements_of(value, subject)]
+
+
+def key_of(code: str, common: str, elements: dict[str, Input]) -> str:
+    return checksum([code, common, [each.key for each in elements.values()]])
 
 
 def branch_id(elements: dict[str, Input]) -> str:

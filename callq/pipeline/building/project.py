@@ -1,5 +1,6 @@
 """A pipeline's code as it stands at the start of one build or check."""
 
+import os
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping
@@ -19,7 +20,9 @@ from callq.pipeline.observed import places, variables
 from callq.pipeline.values import Names, Needs
 from callq.shipping.objects import strings
 
-IGNORED = "its `ignore`"
+IGNORED, _SEED, _DATE = "its `ignore`", "the pipeline's `seed`", "the date"
+_VARIABLE = "environment variable"
+_NOT_CODE = IGNORED, _SEED, _DATE, _VARIABLE, settings.COMMAND_LINE  # How their labels start.
 
 
 class Code(NamedTuple):
@@ -29,10 +32,12 @@ class Code(NamedTuple):
     reach: Fingerprint
     parts: dict[str, str]
     digest: str
+    given: str
+    """The digest of the parts that are not code."""
     settings: settings.Settings
     effects: list[Effect]
     seeds: list[str]
-    """What seeds the default generators at the top of a file, and so goes into each task's seed."""
+    """What goes into each task's seed: the pipeline's, and statements that seed a generator."""
 
 
 class Project:
@@ -42,8 +47,9 @@ class Project:
         home: Home,
         roots: tuple[str, ...],
         setup: Callable[[], object] | None,
+        seed: int | None,
     ) -> None:
-        self.targets, self.home, self._setup = dict(targets), home, setup
+        self.targets, self.home, self._setup, self._seed = dict(targets), home, setup, seed
         self.origins = Origins(home.name, roots=roots)
         self.names = Names(self.origins, home.values, cache(self._local_definitions))
         self.unpickled = cache(self._unpickled)
@@ -89,12 +95,14 @@ class Project:
         target = self.targets[name]
         roots, reach = self._reach(name, needs)
         parts = {IGNORED: checksum([self.origins.relocate(each) for each in target.ignore])}
-        if (setup := self.setup) is None:
-            return self._code_of(roots, reach, parts, target.ignore, target.file)
-        parts["the pipeline's `setup`"] = setup.digest
-        reach.unknown += setup.reach.unknown
+        if setup := self.setup:
+            parts["the pipeline's `setup`"] = setup.digest
+            reach.unknown += setup.reach.unknown
+        if self._seed is not None:
+            parts[_SEED] = checksum(self._seed)
         code = self._code_of(roots, reach, parts, target.ignore, target.file)
-        return code._replace(seeds=list(dict.fromkeys(code.seeds + setup.seeds)))
+        drawn = list(dict.fromkeys(code.seeds + setup.seeds)) if setup else code.seeds
+        return code._replace(seeds=[*drawn, parts[_SEED]] if _SEED in parts else drawn)
 
     def _code_of(
         self,
@@ -109,12 +117,13 @@ class Project:
         parts = reach.parts | parts | settings.parts(chosen) | self._declared
         parts |= self._effects.parts(effects, reach)
         ignored = places.Ignored(ignore, ())
-        for each in filterfalse(ignored.has_variable, environment.variables_for(reach)):
-            parts[f"environment variable `{each}`"] = variables.current_digest(each, ignored)
+        unseen = environment.variables_for(reach, os.environ.keys())
+        for each in filterfalse(ignored.has_variable, unseen):
+            parts[f"{_VARIABLE} `{each}`"] = variables.current_digest(each, ignored)
         if _reads_the_date(reach) and not ignored.has_word(places.DATE):
-            parts["the date"] = self._today
-        digest = checksum([is_file, sorted(parts.items())])
-        return Code(roots, reach, parts, digest, chosen, effects, self._effects.seeds(effects))
+            parts[_DATE] = self._today
+        digests = digest_of(parts, is_file), digest_of(given_in(parts), is_file)
+        return Code(roots, reach, parts, *digests, chosen, effects, self._effects.seeds(effects))
 
     def _unpickled(self, spelled: tuple[str, ...]) -> tuple[str, list[str]]:
         """The digest of what a task loaded from a pickle, and why that may not be all of it."""
@@ -146,6 +155,15 @@ class Project:
                 if name and (isinstance(each, type) or "<" not in name):
                     claims[name][id(each)] = each
         return {name: rivals.popitem()[1] for name, rivals in claims.items() if len(rivals) == 1}
+
+
+def digest_of(parts: Mapping[str, str], is_file: bool) -> str:
+    return checksum([is_file, sorted(parts.items())])
+
+
+def given_in(parts: Mapping[str, str]) -> dict[str, str]:
+    """Those that are not code, and that `accept` does not cover."""
+    return {label: part for label, part in parts.items() if label.startswith(_NOT_CODE)}
 
 
 def _reads_the_date(reach: Fingerprint) -> bool:

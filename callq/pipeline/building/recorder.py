@@ -5,6 +5,7 @@ import os
 import time
 from contextlib import suppress
 
+from callq.loading import users_traceback
 from callq.pipeline import values
 from callq.pipeline.building.freshness import changed_file, inspector_for
 from callq.pipeline.building.plan import BranchPlan, Planner, TargetPlan
@@ -13,7 +14,6 @@ from callq.pipeline.code import sources
 from callq.pipeline.errors import PipelineError
 from callq.pipeline.observed.inputs import Inputs, Inspector
 from callq.pipeline.observed.places import is_within
-from callq.pipeline.report import users_traceback
 from callq.pipeline.store.records import FailedRun, Result, Run
 from callq.pipeline.worker.runner import Made
 
@@ -21,11 +21,8 @@ log = logging.getLogger("callq.pipeline")
 
 
 class Recorder:
-    """`is_fresh` says that the workers were started for this build."""
-
-    def __init__(self, planner: Planner, is_fresh: bool) -> None:
-        self._project, self._store, self._is_fresh = planner.project, planner.store, is_fresh
-        self._planner = planner
+    def __init__(self, planner: Planner) -> None:
+        self._planner, self._project, self._store = planner, planner.project, planner.store
         self._inspectors: dict[str, Inspector] = {}
         self._warned: set[str] = set()
 
@@ -57,6 +54,7 @@ class Recorder:
             self._store.add_inputs(inputs.identity, inputs.to_json()),
             self._outputs(made),
             list(_run(ended)),
+            plan.given(branch),
         )
         keep_earlier = plan.target.cue != "always" and not inputs.unknown
         self._store.set_result(plan.target.name, branch.id, result, keep_earlier)
@@ -89,8 +87,12 @@ class Recorder:
         if not made.is_local:  # For declared files, the user vouches that the copies are the same.
             declared = [os.path.abspath(path) for path in (*plan.input_files(branch), *made.paths)]
             seen.files.uses = [x for x in seen.files.uses if not is_within(x.access.path, declared)]
-        holds_root = made.dumped.holds_root
-        inputs = self._inspectors[name].record(seen, holds_root, made.is_local, self._is_fresh)
+        inspector, queue = self._inspectors[name], self._planner.queues[plan.target.on]
+        inputs = inspector.record(seen, made.dumped.holds_root, made.is_local)
+        if other := [x for x in inspector.other_variables(seen) if not queue.vouches_for(x)]:
+            inputs = inputs.unsure_of(other[0])
+        used = queue.used(inputs, branch.code.reach, plan.target)
+        inputs = queue.bind(inputs, used, inspector.other_programs(seen))
         if not made.unpickled:
             return inputs
         if gone := [each for each in made.unpickled if not self._project.defines(each)]:

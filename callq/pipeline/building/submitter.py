@@ -1,4 +1,4 @@
-"""Hands branches to a queue, a few at a time, and replaces workers that hold stale code."""
+"""Hands branches to their queues, a few at a time, and replaces workers that hold stale code."""
 
 import logging
 import pickle
@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future, wait
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from queue import Empty, SimpleQueue
 from typing import Any, NamedTuple
 
@@ -18,8 +18,10 @@ from callq import waits
 from callq.errors import Verdict
 from callq.pipeline.building.plan import BranchPlan, Input, Planner, TargetPlan
 from callq.pipeline.building.project import Code
+from callq.pipeline.building.queues import OwnQueue
 from callq.pipeline.code import sources
 from callq.pipeline.errors import StaleCode
+from callq.pipeline.graph import DEFAULT_QUEUE
 from callq.pipeline.observed.watch import WatchSettings
 from callq.pipeline.worker import runner
 from callq.pipeline.worker.bundle import CodeBundle, pack
@@ -61,34 +63,78 @@ class _Task:
         return Ended(self.plan, self.branch, outcome, future.seconds, warnings, status)
 
 
-class Submitter:
-    """Opens its queue only if something has to run.
+Event = Callable[[], Ended | None]
+"""Posted by any thread, and called by the build's."""
 
-    A queue that `is_fresh` is the build's own and has run nothing else. No other is traced.
-    """
+
+class Submitters:
+    """One for each queue that a build has opened. They take turns, and none waits on its own."""
+
+    def __init__(self, planner: Planner, debugging: bool) -> None:
+        self._planner, self._debugging = planner, debugging
+        self._events: SimpleQueue[Event] = SimpleQueue()
+        self._by_queue: dict[callq.TaskQueue, _Submitter] = {}  # One may be lent under two names.
+
+    def add(self, plan: TargetPlan) -> None:
+        source = self._planner.queues[plan.target.on]
+        try:
+            queue = source.open()
+        except Exception as error:
+            if not isinstance(source, OwnQueue):  # Then an option of `make` is wrong.
+                raise
+            for branch in plan.todo:
+                self._events.put(partial(Ended, plan, branch, error))
+            return
+        if queue not in self._by_queue:
+            debugging = self._debugging and plan.target.on == DEFAULT_QUEUE
+            options = source.is_fresh, debugging
+            self._by_queue[queue] = _Submitter(self._planner, queue, self._events.put, *options)
+        self._by_queue[queue].add(plan)
+
+    def release(self, name: str) -> None:
+        for each in self._by_queue.values():
+            each.release(name)
+
+    def next(self) -> Ended:
+        """Wait for a branch to end. Those that have ended come first, so that they get stored."""
+        submitters = self._by_queue.values()
+        while True:
+            if self._events.empty() and sum(each.submit_next() for each in submitters):
+                continue
+            timeout = _WAIT_FOR_ROOM if any(each.is_full for each in submitters) else None
+            with suppress(Empty):
+                if ended := waits.get(self._events, timeout)():
+                    return ended
+
+    def abandon(self) -> list[Ended]:
+        return [ended for each in self._by_queue.values() for ended in each.abandon()]
+
+
+class _Submitter:
+    """A queue that `is_fresh` is the build's own and has run nothing else. No other is traced."""
 
     def __init__(
         self,
         planner: Planner,
-        open_queue: Callable[[], "callq.TaskQueue"],
+        queue: "callq.TaskQueue",
+        post: Callable[[Event], None],
         is_fresh: bool,
         debugging: bool,
     ) -> None:
-        self._planner = planner
-        self._open_queue = open_queue
-        self.is_fresh = is_fresh
-        self._debugging = debugging
+        self._planner, self._queue, self._post = planner, queue, post
+        self._is_fresh, self._debugging = is_fresh, debugging
+        self.is_full = False
         self._is_tracing = False  # Whether the workers of the moment may have been given a filter.
         self._in_place = True  # Whether they are taken to see the store.
         self._waiting: deque[_Task] = deque()
         self._running: dict[callq.Future[Any], _Task] = {}
-        self._ended: SimpleQueue[Future[Any]] = SimpleQueue()
         self._payloads: dict[str, dict[str, Any]] = {}  # A payload, a handle on one, or an error.
         self._lent: list[str] = []
         self._setup = cache(self._make_setup)
         self._named: set[str] = set()  # The statements that have been warned of.
         self._warming: bytes | None = None  # A payload whose `setup` or script is slow to start.
         self._restarts = 0
+        self._starting: set[Future[None]] = set()  # One for each new worker that is not yet up.
         self._imports: set[str] = set()  # What targets with a timeout need. Seeding needs numpy.
 
     def add(self, plan: TargetPlan) -> None:
@@ -98,23 +144,22 @@ class Submitter:
     def release(self, name: str) -> None:
         self._payloads.pop(name, None)
 
-    def next(self) -> Ended:
-        """Wait for a branch to end. Those that have ended come first, so that they get stored."""
-        while True:
-            each = _TASKS_IN_PLACE if self._in_place else _TASKS_PER_WORKER
-            has_room = len(self._running) < each * max(self._queue.max_workers, 1)
-            if self._waiting and has_room and self._ended.empty() and self._can_start_next():
-                task = self._waiting.popleft()
-                try:
-                    self._submit(task)
-                except callq.QueueFull:
-                    self._waiting.appendleft(task)
-                    with suppress(Empty):
-                        self._ended.put(self._ended.get(timeout=_WAIT_FOR_ROOM))
-                except Exception as error:
-                    return task.end(error, None)
-            elif ended := self._collect(waits.get(self._ended)):
-                return ended
+    def submit_next(self) -> bool:
+        """Returns whether there was a branch to submit, and room for it."""
+        each = _TASKS_IN_PLACE if self._in_place else _TASKS_PER_WORKER
+        has_room = len(self._running) < each * max(self._queue.max_workers, 1)
+        self.is_full = False
+        if not (self._waiting and has_room and self._can_start_next()):
+            return False
+        task = self._waiting.popleft()
+        try:
+            self._submit(task)
+        except callq.QueueFull:
+            self._waiting.appendleft(task)
+            self.is_full = True
+        except Exception as error:
+            self._post(partial(task.end, error, None))
+        return not self.is_full
 
     def abandon(self) -> list[Ended]:
         """Stop what is still running. Returns those branches, and any that had just ended."""
@@ -135,18 +180,14 @@ class Submitter:
     @property
     def _is_wary(self) -> bool:
         """Whether the workers may have run anything at all before this build."""
-        return not (self.is_fresh or self._restarts)
-
-    @cached_property
-    def _queue(self) -> "callq.TaskQueue":
-        return self._open_queue()
+        return not (self._is_fresh or self._restarts)
 
     @cached_property
     def _inbox(self) -> str:
         return self._planner.store.open_inbox(uuid.uuid4().hex)
 
     def _traces(self, plan: TargetPlan) -> bool:
-        return self.is_fresh and plan.target.trace
+        return self._is_fresh and plan.target.trace
 
     def _can_start_next(self) -> bool:
         """A filter stays on its worker, so targets that must have none wait for new workers."""
@@ -156,7 +197,7 @@ class Submitter:
             was_tracing, self._is_tracing = self._is_tracing, traces
             if was_tracing:
                 self._restart()
-        return True
+        return not self._starting
 
     def _submit(self, task: _Task) -> None:
         target, branch = task.plan.target, task.branch
@@ -177,7 +218,7 @@ class Submitter:
         task.restarts = self._restarts
         future = view.submit(runner.run, payload, inputs, self._is_wary)
         self._running[future] = task
-        future.add_done_callback(self._ended.put)
+        self._when_done(future, self._collect)
 
     def _prepare(self, plan: TargetPlan, branch: BranchPlan) -> Any:
         target, code = plan.target, branch.code
@@ -190,6 +231,7 @@ class Submitter:
         )
         if code.reach.unknown and self._is_wary:
             self._restart()  # A worker cannot vouch for code that the fingerprint does not cover.
+            wait(self._starting)
         if target.timeout is not None and self._debugging:
             log.warning("`%s` runs without its timeout, because max_workers is 0", target.name)
         elif target.timeout is not None and not self._queue.can_interrupt:
@@ -272,7 +314,12 @@ class Submitter:
         """Workers are replaced one at a time, and only a broadcast waits for the new ones."""
         self._restarts += 1
         self._queue.restart()
-        wait(self._warm_up())
+        for future in self._warm_up():
+            self._starting.add(future)
+            self._when_done(future, self._starting.discard)
+
+    def _when_done(self, future: Future[Any], handle: Callable[[Any], Ended | None]) -> None:
+        future.add_done_callback(lambda done: self._post(partial(handle, done)))
 
     def _warm_up(self) -> "Sequence[Future[None]]":
         imports = sorted(self._imports)

@@ -1,7 +1,7 @@
 """The variables that never count, and those that reach a target unseen, through compiled code."""
 
 import os
-from collections.abc import Collection
+from collections.abc import Collection, Set
 from pathlib import Path
 
 from callq.pipeline.code import sources
@@ -61,12 +61,12 @@ _SETTINGS_FILES = (
 _LARGEST_READ = 1 << 26
 
 
-def variables_for(reach: Fingerprint) -> list[str]:
-    """Those that are set, of the ones that compiled code may read unseen."""
+def variables_for(reach: Fingerprint, present: Set[str]) -> list[str]:
+    """Those of `present` that compiled code may read unseen."""
     names = {"TZ", *(OF_THE_LOCALE if "setlocale" in reach.names else ())}
     prefixes = tuple(f"{library.upper()}_" for library in reach.libraries)
     left_out = INCIDENTAL | {prefix + name for prefix in prefixes for name in _ONLY_IF_SEEN}
-    return sorted(x for x in os.environ.keys() - left_out if x in names or x.startswith(prefixes))
+    return sorted(x for x in present - left_out if x in names or x.startswith(prefixes))
 
 
 def named_by(strings: Collection[str], folder: str) -> list[str]:

@@ -21,6 +21,8 @@ from callq.shipping.settings.rows import Library, Values, differ, skip
 Settings = dict[str, Values]
 """For each library, the settings that differ from its defaults."""
 
+COMMAND_LINE = "the command line"
+
 _LIBRARIES = LIBRARIES | {
     "sys": Library(
         lambda sys: {"argv": sys.argv[1:]},
@@ -56,7 +58,7 @@ def used_by(reach: Fingerprint, settings: Settings) -> Settings:
 def parts(settings: Settings) -> dict[str, str]:
     """For a target's fingerprint."""
     return {
-        "the command line" if name == "sys" else f"the settings of `{name}`": checksum(repr(values))
+        COMMAND_LINE if name == "sys" else f"the settings of `{name}`": checksum(repr(values))
         for name, values in settings.items()
         if name in _ALWAYS_A_PART or (values and name not in _LIMITS)
     }

@@ -22,6 +22,7 @@ from callq.pipeline.code.origins import Origins
 from callq.pipeline.code.slots import ABSENT
 from callq.pipeline.errors import StaleCode
 from callq.pipeline.filesystem import last_changed_ns
+from callq.shipping.importable import installed_package
 from callq.shipping.objects.code import nested, parse
 
 
@@ -137,7 +138,7 @@ class _WithoutImports(ast.NodeTransformer):
 
 def _is_own(spec: ModuleSpec, origins: Origins) -> bool:
     # Asking about every installed module would cost more than the rest of a small build.
-    return "-packages" not in str(spec.origin) and origins.is_own(spec.name)
+    return installed_package(str(spec.origin)) is None and origins.is_own(spec.name)
 
 
 @contextmanager

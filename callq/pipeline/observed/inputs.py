@@ -29,6 +29,10 @@ from callq.pipeline.observed.summary import WRITE_AHEAD_LOGS, Use
 from callq.pipeline.observed.watch import Observation
 from callq.pipeline.store.files import Contents
 from callq.pipeline.store.records import OUTLINE
+from callq.pipeline.values import dotted
+
+FROM_QUEUE = "from its queue"
+"""In place of the digest of a variable that the queue's `env=` set."""
 
 _ABSENT = "absent"
 _UNSETTLED = "changed while it was read"
@@ -67,6 +71,8 @@ class Inputs(NamedTuple):
     """Whether the result holds only while the project stays where it was."""
     has_programs: bool = False
     """Whether the programs that it ran are among the paths. Format 2 left them out."""
+    queue: str = ""
+    """The identity of its queue, if it depends on that."""
 
     @classmethod
     def from_json(cls, entry: list[Any]) -> "Inputs":
@@ -82,6 +88,14 @@ class Inputs(NamedTuple):
         outline = json.dumps([paths, list(self.variables), *self[2:]])
         return checksum(outline)[:OUTLINE] + checksum(json.dumps(self))[OUTLINE:]
 
+    @property
+    def ran_programs(self) -> bool:
+        return any(each.aspect == "program" for each in self.paths)
+
+    def unsure_of(self, variable: str) -> "Inputs":
+        cause = f"its worker has another value for environment variable `{variable}`"
+        return self._replace(unknown=cause)
+
     def describe(self) -> Iterator[str]:
         for each in self.paths:
             is_probe = each.aspect == "presence" or each.state == _ABSENT
@@ -89,7 +103,7 @@ class Inputs(NamedTuple):
             verb = verb or f"looked at the {each.aspect} of"
             yield f"{verb} {each.path}"
         yield from (f"read ${name}" for name in self.variables)
-        yield from (f"loaded {name.replace(':', '.').lstrip('.')}" for name in self.unpickled)
+        yield from (f"loaded {dotted(name)}" for name in self.unpickled)
 
 
 class Inspector:
@@ -108,8 +122,8 @@ class Inspector:
         self._variable = cache(lambda name: variables.current_digest(name, self._ignored))
         self._spells_root = cache(self._file_spells_root)
 
-    def record(self, seen: Observation, holds_root: bool, is_local: bool, is_fresh: bool) -> Inputs:
-        """`is_local`: the worker shares our files. `is_fresh`: it began with our environment."""
+    def record(self, seen: Observation, holds_root: bool, is_local: bool) -> Inputs:
+        """`is_local` says that the worker shares this process's files."""
         written: dict[str, list[str]] = {}
         for folder, name in map(os.path.split, sorted(seen.files.written)):
             written.setdefault(folder, []).append(name)
@@ -121,9 +135,6 @@ class Inspector:
         if not is_local and paths:
             unknown = f"it read `{paths[0].path}` on a worker whose files this process cannot see"
             paths = []
-        own = [name for name, digest in seen.variables.items() if digest not in (None, now[name])]
-        if own and not (is_local and is_fresh):
-            unknown = f"its worker has another value for environment variable `{own[0]}`"
         if any(each.in_project for each in paths):
             read = (x.access for x in seen.files.uses if x.aspect == "contents")
             holds_root |= seen.spells_root or any(
@@ -132,6 +143,19 @@ class Inspector:
         has_absolute = any(each.in_project or os.path.isabs(each.path) for each in paths)
         origins = self._origins if holds_root or has_absolute else []
         return Inputs(paths, dict(sorted(now.items())), [], "", unknown, origins, holds_root, True)
+
+    def other_variables(self, seen: Observation) -> list[str]:
+        """Those for which the worker had another value than this process has."""
+        return [x for x, each in seen.variables.items() if each not in (None, self._variable(x))]
+
+    def other_programs(self, seen: Observation) -> list[PathInput]:
+        """Those that the worker found by a name for which this process finds another, or none."""
+        found = (use.access for use in seen.files.uses if use.aspect == "program")
+        return [
+            PathInput("program", each.names[0], False, state)
+            for each in found
+            if (state := self._program(each.names[0])) != self._program(each.path)
+        ]
 
     def change(self, inputs: Inputs) -> str | None:
         """Names the first input that is no longer as it was."""
@@ -144,7 +168,7 @@ class Inspector:
                 if os.path.exists(other) and self._compare(each, other):
                     return f"from here it may read `{other}` in place of `{each.path}`"
         for name, digest in inputs.variables.items():
-            if self._variable(name) != digest:
+            if digest not in (FROM_QUEUE, self._variable(name)):
                 one = f"environment variable `{name}`"
                 return f"{'the environment' if name == variables.EVERY else one} changed"
         return None
@@ -152,8 +176,8 @@ class Inspector:
     def as_now(self, inputs: Inputs) -> Inputs:
         """What a task that looked at the same things would find now."""
         paths = [x._replace(state=self._current(x, self._locate(x))) for x in inputs.paths]
-        now = {name: self._variable(name) for name in inputs.variables}
-        return inputs._replace(paths=paths, variables=now)
+        now = {k: self._variable(k) for k, each in inputs.variables.items() if each != FROM_QUEUE}
+        return inputs._replace(paths=paths, variables=inputs.variables | now)
 
     def _current(self, each: PathInput, path: str) -> str:
         return self._cached_state(each.aspect, path, tuple(each.patterns), tuple(each.besides))

@@ -1,35 +1,42 @@
-"""Brings the entries of a format 1 journal up to date. Its objects need no change.
+"""Brings the entries of an earlier journal up to date. Its objects need no change.
 
-Those of format 2 are read as they are: format 3 adds the archive, and a field that has a default.
-
-An entry is known by its length, not by the `format` file, so one cut short can be taken up.
+A field that has a default needs none either. An entry is known by its length, not by the `format`
+file, so a migration that was cut short can be taken up.
 """
 
 from typing import Any
 
 from callq.pipeline.store.journal import Key
-from callq.pipeline.store.records import NO_BRANCHES, Attempt, Result
+from callq.pipeline.store.records import NO_BRANCHES, Attempt, Result, timing_of
 
 _FIELDS_IN_FORMAT_1 = 5
 
 
 def migrate(entries: dict[Key, Any]) -> bool:
     """In place. Returns whether anything changed."""
-    old = [key for key, entry in entries.items() if entry and len(entry) == _FIELDS_IN_FORMAT_1]
-    results = [key for key in old if key[0] == "result"]
-    attempts = [key for key in old if key[0] == "attempt"]
+    results = _shorter("result", _FIELDS_IN_FORMAT_1 + 1, entries)
+    attempts = _shorter("attempt", len(Attempt._fields), entries)
     for key in results:
         entries[key] = [*entries[key], "", None, None]
     for key in attempts:
-        attempt = Attempt._make([*entries[key], None])
-        entries[key] = list(attempt._replace(value=_value(key[1], attempt, entries)))
+        entries[key] = list(_completed(key[1], entries[key], entries))
     return bool(results or attempts)
 
 
-def _value(target: str, attempt: Attempt, entries: dict[Key, Any]) -> str | list[str] | None:
-    """A build that failed later did not take the results away, though format 1 hid them."""
-    results = [entries.get(("result", target, branch)) for branch in attempt.branches]
-    if not all(results) or not (results or attempt.finished):
-        return None
-    objects = [Result._make(each).object for each in results if each]
-    return objects[0] if attempt.branches == [NO_BRANCHES] else objects
+def _shorter(kind: str, fields: int, entries: dict[Key, Any]) -> list[Key]:
+    return [
+        key for key, entry in entries.items() if key[0] == kind and 0 < len(entry or ()) < fields
+    ]
+
+
+def _completed(target: str, entry: list[Any], entries: dict[Key, Any]) -> Attempt:
+    """With the value and its timing, as far as the branches' results show them."""
+    attempt = Attempt._make([*entry, None, None][: len(Attempt._fields)])
+    found = [entries.get(("result", target, branch)) for branch in attempt.branches]
+    results, value = [Result(*each) for each in found if each], attempt.value
+    # A build that failed later did not take the results away, though format 1 hid them.
+    if len(entry) == _FIELDS_IN_FORMAT_1 and all(found) and (found or attempt.finished):
+        objects = [each.object for each in results]
+        value = objects[0] if attempt.branches == [NO_BRANCHES] else objects
+    used = {value} if isinstance(value, str) else set(value or ())
+    return attempt._replace(value=value, timing=timing_of(x for x in results if x.object in used))

@@ -107,6 +107,12 @@ class Objects:
         self._read_through.add(name)
         return blob
 
+    def size(self, name: str) -> int:
+        """0 if it is lost."""
+        with suppress(OSError):
+            return os.path.getsize(self._path(name))
+        return 0
+
     def sweep(self, used: set[str], dry_run: bool) -> list[int]:
         """Delete all others. Returns their sizes."""
         sizes = []

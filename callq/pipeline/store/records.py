@@ -1,5 +1,6 @@
 """The entries of a store's journal. Each is written as a JSON list of its fields."""
 
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from callq.errors import Verdict
@@ -36,6 +37,10 @@ class Result(NamedTuple):
     outputs: dict[str, Any] | None
     """The signatures of the files that it left behind. None if they are not all known."""
     run: list[Any] | None
+    given: str = ""
+    """The digest of all in its key that is not code. Empty if an earlier callq made it."""
+    accepted: list[Any] | None = None
+    """When `accept` filed it under other code than made it, and what had changed."""
 
 
 class FailedRun(NamedTuple):
@@ -61,3 +66,38 @@ class Attempt(NamedTuple):
     inputs: dict[str, str]
     value: str | list[str] | None
     """The object, or those of the branches, from the last build that gave a whole value."""
+    timing: list[float | None]
+    """The seconds that this value took, and when it was whole."""
+
+
+class LastValue(NamedTuple):
+    """A target's last good value, whichever code and pipeline made it."""
+
+    pipeline: str
+    objects: str | list[str]
+    seconds: float | None
+    ended: float | None
+
+    @property
+    def names(self) -> list[str]:
+        return [self.objects] if isinstance(self.objects, str) else self.objects
+
+
+class QueueRecord(NamedTuple):
+    """What a queue's function gave when it was last called."""
+
+    code: str
+    env: str
+    """The digest of the queue's `env=`."""
+    names: list[str]
+    """The variables in that."""
+    inputs: list[Any]
+    """What the function read."""
+
+
+def timing_of(results: Iterable[Result]) -> list[float | None]:
+    """For an `Attempt`. Format 1 kept no runs."""
+    runs = [Run._make(each.run) for each in results if each.run]
+    if not runs:
+        return [None, None]
+    return [round(sum(run.seconds or 0 for run in runs), 6), max(run.ended for run in runs)]

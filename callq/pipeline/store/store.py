@@ -8,6 +8,7 @@ The journal's keys are a kind, a target and a branch:
     attempt   the target's latest build
     inputs    what a task was seen to read, under an id that all who read the same share
     import    the files that one of the user's modules read as a worker imported it
+    queue     what a queue's function gave, by the digest of its code
     file      a path's digest, with the signature for which it holds
 
 What the latest builds do not use moves to the archive, once that is most of the journal.
@@ -28,7 +29,16 @@ from callq.pipeline.store.files import Contents
 from callq.pipeline.store.journal import AppendOnlyMap, Key, replace
 from callq.pipeline.store.migration import migrate
 from callq.pipeline.store.objects import Objects
-from callq.pipeline.store.records import NO_BRANCHES, OUTLINE, Attempt, FailedRun, Result
+from callq.pipeline.store.records import (
+    NO_BRANCHES,
+    OUTLINE,
+    Attempt,
+    FailedRun,
+    LastValue,
+    QueueRecord,
+    Result,
+    timing_of,
+)
 
 FORMAT = 3
 _SPARE_LINES = 100
@@ -53,7 +63,10 @@ class ResultStore:
     def __init__(self, folder: Path, writable: bool = False) -> None:
         _check_format(folder)
         self.folder = folder
-        self._journal = AppendOnlyMap(folder / "journal", writable)
+        try:
+            self._journal = AppendOnlyMap(folder / "journal", writable)
+        except OSError as error:
+            raise StoreError(f"cannot read the store {folder}: {error}") from error
         if migrate(self._journal.entries) and writable:
             self._journal.rewrite(self._journal.entries)
         self._archive = Archive(folder / "archive")
@@ -96,11 +109,11 @@ class ResultStore:
 
     def result(self, target: str, branch: str) -> Result | None:
         entry = self._get(("result", target, branch))
-        return Result._make(entry) if entry else None
+        return Result(*entry) if entry else None
 
     def earlier_result(self, target: str, branch: str, key: str, inputs: str) -> Result | None:
         entry = self._get(("earlier", target, f"{branch} {key} {inputs}"))
-        return Result._make(entry) if entry else None
+        return Result(*entry) if entry else None
 
     def earlier_inputs(self, target: str, branch: str, key: str) -> Iterator[str]:
         """Ids of what earlier results of this key read: at least one of each outline."""
@@ -110,12 +123,23 @@ class ResultStore:
             yield version[len(start) :]
             after = version[: len(start) + OUTLINE] + "~"
 
-    def last_value(self, target: str, is_branched: bool) -> str | list[str] | None:
-        """The object, or those of the branches, whichever code and pipeline made them."""
-        if not is_branched and (result := self.result(target, NO_BRANCHES)):
-            return result.object  # Even if its build was killed before it could note that.
+    def last_value(self, target: str) -> LastValue | None:
+        """From the journal alone, since even to read the archive takes a lock."""
+        if (last := self.attempt(target)) is None:
+            return None
+        entry = self._journal.get(("result", target, NO_BRANCHES))
+        if entry and not isinstance(last.value, list):  # Its build may not have lived to note that.
+            last = last._replace(value=Result(*entry).object, timing=timing_of([Result(*entry)]))
+        return None if last.value is None else LastValue(last.pipeline, last.value, *last.timing)
+
+    def last_values(self) -> dict[str, LastValue]:
+        return {name: last for name in self._attempts() if (last := self.last_value(name))}
+
+    def has_results(self, target: str) -> bool:
+        """Whether it has a whole value, or that of any branch of its latest build."""
         last = self.attempt(target)
-        return last.value if last else None
+        results = (self.result(target, branch) for branch in (last.branches if last else ()))
+        return any(results) or self.last_value(target) is not None
 
     def set_result(self, target: str, branch: str, result: Result, keep_earlier: bool) -> None:
         before = self.result(target, branch)
@@ -150,6 +174,13 @@ class ResultStore:
             self._journal.put(key, entry)
         return identity
 
+    def queue(self, code: str) -> QueueRecord | None:
+        entry = self._journal.get(("queue", code, ""))
+        return QueueRecord._make(entry) if entry else None
+
+    def set_queue(self, code: str, record: QueueRecord) -> None:
+        self._journal.put(("queue", code, ""), list(record))
+
     def imported_files(self, module: str) -> list[str]:
         return list(self._journal.get(("import", module, "")) or ())
 
@@ -164,7 +195,7 @@ class ResultStore:
 
         def is_wanted(key: Key) -> bool:
             kind, name, _ = key
-            if kind in ("file", "inputs", "import"):
+            if kind in ("file", "inputs", "import", "queue"):
                 return kind != "file" or os.path.exists(name)
             verdict = fates.get(name, "keep")
             return verdict == "keep" or (verdict == "trim" and is_current(key))
@@ -212,14 +243,14 @@ def _currency(attempts: Mapping[str, Attempt]) -> Callable[[Key], bool]:
 
 def _without_unread(entries: dict[Key, Any]) -> dict[Key, Any]:
     """Leaves out the inputs that no result among them has."""
-    read = {Result._make(value).inputs for key, value in entries.items() if key[0] in _RESULTS}
+    read = {Result(*value).inputs for key, value in entries.items() if key[0] in _RESULTS}
     return {key: value for key, value in entries.items() if key[0] != "inputs" or key[1] in read}
 
 
 def _objects_in(entries: dict[Key, Any]) -> Iterator[str]:
     for (kind, _, _), entry in entries.items():
         if kind in _RESULTS:
-            yield Result._make(entry).object
+            yield Result(*entry).object
         elif kind == "failure":
             yield FailedRun._make(entry).error
         elif kind == "attempt":

@@ -113,7 +113,7 @@ def _code(
     for label, slot in reach.slots.items() if "__main__" in copied else ():
         if slot.is_global and reach.modules[label] == "__main__" and slot.get() is not ABSENT:
             is_sent_anyway = not reach.unlisted and label not in reach.indirect
-            if is_sent_anyway or _can_dump(slot.get()):
+            if is_sent_anyway or can_dump(slot.get()):
                 script[slot.key] = slot.get()
     return copying.dump((roots, table, unlisted, script), links=links)
 
@@ -136,10 +136,10 @@ def _links(reach: Fingerprint, copied: set[str]) -> copying.Links:
 
 
 def _picklable(values: dict[str, Any], names: Names | None = None) -> dict[str, Any]:
-    return {key: value for key, value in values.items() if _can_dump(value, names)}
+    return {key: value for key, value in values.items() if can_dump(value, names)}
 
 
-def _can_dump(value: Any, names: Names | None = None) -> bool:
+def can_dump(value: Any, names: Names | None = None) -> bool:
     try:
         copying.dump(value, names)
     except Exception:
@@ -150,6 +150,4 @@ def _can_dump(value: Any, names: Names | None = None) -> bool:
 def _culprit(reach: Fingerprint, copied: set[str]) -> str:
     """The last that fails to pickle, since a helper fails along with any value that it uses."""
     suspects = (label for label in reversed(reach.slots) if reach.modules[label] in copied)
-    return next(
-        (label for label in suspects if not _can_dump(reach.slots[label].get())), "its code"
-    )
+    return next((label for label in suspects if not can_dump(reach.slots[label].get())), "its code")

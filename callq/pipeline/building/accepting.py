@@ -1,0 +1,93 @@
+"""Files stored results under today's code, for `Pipeline.accept`.
+
+Only the key and the record of code change. What a result read is checked by every later build, as
+before, and one that was given other arguments is left alone.
+"""
+
+import time
+from collections.abc import Collection, Mapping
+
+from callq.pipeline.building.explain import parts_of, sharpen_reasons
+from callq.pipeline.building.freshness import DIFFERENT, inputs_of
+from callq.pipeline.building.plan import FAILED, BranchPlan, Planner, TargetPlan, key_of
+from callq.pipeline.building.project import digest_of, given_in
+from callq.pipeline.errors import NotBuilt
+from callq.pipeline.observed.inputs import FROM_QUEUE, Inputs
+from callq.pipeline.store.records import Attempt, Result
+
+
+def accept(planner: Planner, order: Mapping[str, list[str]], wanted: Collection[str]) -> list[str]:
+    """Returns those that it changed. The planner inspects, so what is upstream may be outdated."""
+    planner.project.examine(order)
+    accepted = []
+    for name, upstream in order.items():
+        target = planner.project.targets[name]
+        if planner.lacking(target, upstream):
+            continue
+        try:
+            plan = planner.plan(target, upstream)
+        except NotBuilt:  # What it branches over is lost.
+            continue
+        if name in wanted and target.cue == "changed" and _accept(planner, plan, upstream):
+            accepted.append(name)
+            plan = planner.plan(target, upstream)
+        planner.results[name] = plan.results
+    return accepted
+
+
+def _accept(planner: Planner, plan: TargetPlan, upstream: list[str]) -> bool:
+    store, name, now = planner.store, plan.target.name, round(time.time(), 3)
+    if (last := store.attempt(name)) is None:
+        return False
+    # A branch that the last build did not have may be from code that has really changed since.
+    latest, has_changed = set(last.branches), False
+    plan.todo = [branch for branch in plan.planned if branch.reason and branch.id in latest]
+    sharpen_reasons(planner, plan, upstream)
+    for branch in plan.todo:
+        old, failure = store.result(name, branch.id), store.failure(name, branch.id)
+        if old is None or (inputs := inputs_of(store, old.inputs)) is None:
+            continue
+        if failure and failure.status == "error" and failure.key != branch.key:
+            continue  # An edit in between broke it, so its value is from before that edit.
+        renewed = _with_todays_code(planner, plan, branch, inputs)
+        if (old.key, inputs) == (branch.key, renewed) or not _is_given_the_same(
+            plan, branch, old, last
+        ):
+            continue
+        new = old._replace(
+            key=branch.key,
+            inputs=store.add_inputs(renewed.identity, renewed.to_json()),
+            given=plan.given(branch),
+            accepted=[now, DIFFERENT if branch.reason == FAILED else branch.reason],
+        )
+        store.set_result(name, branch.id, new, keep_earlier=True)
+        if failure:  # The next build has to see whether that run overwrote the result's files.
+            store.set_failure(name, branch.id, failure)
+        has_changed = True
+    if has_changed:
+        store.set_attempt(name, last._replace(parts=parts_of(plan)))
+    return has_changed
+
+
+def _is_given_the_same(plan: TargetPlan, branch: BranchPlan, result: Result, last: Attempt) -> bool:
+    """An earlier callq kept only the key, which the code of its last build may give again."""
+    if result.given:
+        return result.given == plan.given(branch)
+    key = key_of(digest_of(last.parts, plan.target.file), plan.common, branch.elements)
+    return result.key == key and given_in(last.parts) == given_in(branch.code.parts)
+
+
+def _with_todays_code(
+    planner: Planner, plan: TargetPlan, branch: BranchPlan, inputs: Inputs
+) -> Inputs:
+    """The classes that it loaded by name are code, and so is its queue's function."""
+    project, queue = planner.project, planner.queues[plan.target.on]
+    if inputs.unpickled and all(map(project.defines, inputs.unpickled)):
+        inputs = inputs._replace(unpickled_digest=project.unpickled(tuple(inputs.unpickled))[0])
+    if inputs.queue:
+        queue.look()
+        given = sorted(name for name, each in inputs.variables.items() if each == FROM_QUEUE)
+        is_edited = queue.identity and queue.identity.split()[0] != inputs.queue.split()[0]
+        if is_edited and given == queue.used(inputs, branch.code.reach, plan.target):
+            inputs = inputs._replace(queue=queue.identity)
+    return inputs

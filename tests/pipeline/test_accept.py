@@ -1,0 +1,156 @@
+"""`accept` keeps values through an edit of code, and through nothing else."""
+
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+from pipeline.workspace import build
+
+from callq.pipeline import DefinitionError, NotBuilt
+from callq.pipeline.code.environment import OF_THE_LOCALE
+
+FLOW = """
+import os, pathlib, signal, sys
+pipe = callq.Pipeline(seed=1)
+def helper(x): return x * 2
+@pipe.target
+def base(): return int(pathlib.Path("base").read_text())
+@pipe.target(map={"n": [1, 2]}, ignore="stop")
+def fit(base, n):
+    if n == 2 and os.path.exists("stop"): signal.raise_signal(signal.SIGINT)
+    return helper(base + n) + len(pathlib.Path("data").read_text() + os.getenv("SITE", ""))
+@pipe.target
+def total(fit): return sum(fit), sys.argv[1:]
+"""
+
+
+@pytest.fixture
+def renamed(project, monkeypatch):
+    monkeypatch.setattr(sys, "argv", ["flow.py"])
+    monkeypatch.setenv("TZ", "UTC")
+    project.write(flow=FLOW)
+    Path("base").write_text("10")
+    Path("data").write_text("")
+    build(project.load())
+    project.edit("flow", "helper", "double")
+    return project
+
+
+def test_a_renamed_helper_reruns_nothing_until_the_next_edit(renamed):
+    pipe = renamed.load()
+    assert list(pipe.outdated()) == ["fit", "total"]
+    assert (pipe.accept("fit"), pipe.outdated(), pipe.accept()) == (["fit"], {}, [])
+    pipe.prune()
+    assert (build(pipe), pipe.read("fit")) == ([], [22, 24])
+    assert pipe.log("fit").count("  accepted at ") == 2 and "accepted" not in pipe.log("total")
+    renamed.edit("flow", "x * 2", "x * 3")
+    pipe = renamed.load()
+    assert pipe.outdated("fit") == {"fit": "helper `double` changed"}
+    assert (build(pipe), pipe.read("fit")) == (["fit", "total"], [33, 36])
+    assert "accepted" not in pipe.log()
+
+
+CHANGES = {
+    "upstream": lambda project, patch: Path("base").write_text("20"),
+    "file": lambda project, patch: Path("data").write_text("abc"),
+    "variable": lambda project, patch: patch.setenv("SITE", "north"),
+    "variable of compiled code": lambda project, patch: patch.setenv("TZ", "GMT"),
+    "seed": lambda project, patch: project.edit("flow", "seed=1", "seed=2"),
+    "ignore": lambda project, patch: project.edit("flow", ', ignore="stop"', ""),
+    "branch": lambda project, patch: project.edit("flow", "[1, 2]", "[1, 3]"),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+@pytest.mark.parametrize("when", ["before", "before, and built upstream", "after"])
+def test_a_changed_input_still_reruns(renamed, monkeypatch, change, when):
+    if when == "after":
+        renamed.load().accept("fit")
+    CHANGES[change](renamed, monkeypatch)
+    if "built" in when:
+        build(renamed.load(), "base")
+    if when != "after":
+        renamed.load().accept()
+    assert "fit" in (pipe := renamed.load()).outdated() and "fit" in build(pipe)
+
+
+def test_it_covers_neither_the_command_line_nor_targets_that_were_not_named(renamed):
+    renamed.edit("flow", "sum(fit)", "max(fit)")
+    (pipe := renamed.load()).accept("fit")
+    assert pipe.outdated() == {"total": "its code changed"}
+    sys.argv.append("--fast")
+    assert (pipe.accept("total"), build(pipe)) == ([], ["total"])
+
+
+def test_a_rerun_that_was_stopped_can_still_be_accepted(renamed):
+    Path("stop").touch()
+    with pytest.raises(KeyboardInterrupt):
+        build(renamed.load())
+    assert (pipe := renamed.load()).accept() == ["fit"]
+    assert (pipe.outdated(), build(pipe), pipe.read("fit")) == ({}, [], [22, 24])
+
+
+@pytest.mark.parametrize("edit", [("[1, 2]", "[1]"), ("x * 2", "x * 2 // (x != 12)")])
+def test_a_branch_that_missed_an_earlier_edit_is_not_accepted(renamed, edit):
+    renamed.edit("flow", *edit)
+    renamed.edit("flow", "base + n)", "base + n) + 100")
+    build(renamed.load(), keep_going=True)
+    renamed.edit("flow", *reversed(edit))
+    renamed.edit("flow", "double", "twice")
+    (pipe := renamed.load()).accept()
+    assert (build(pipe), pipe.read("fit")) == (["fit", "total"], [122, 124])
+
+
+def test_a_class_that_was_unpickled_and_a_queues_function_are_code(project):
+    project.write(
+        flow="""
+            import os, pickle
+            pipe = callq.Pipeline(queues={"gpu": lambda: callq.TaskQueue(1, env={"DEVICE": "0"})})
+            pipe.target(name="loaded")(lambda: pickle.loads(b"cmodels\\nModel\\n.").size)
+            pipe.target(name="device", on="gpu")(lambda: [*map(os.getenv, ["DEVICE", "MODE"])])""",
+        models="class Model: size = 1",
+    )
+    build(project.load())
+    project.edit("models", "size = 1", "size, other = 1, 2")
+    project.edit("flow", "TaskQueue(1", "TaskQueue(2")
+    assert ((pipe := project.load()).accept(), pipe.outdated()) == (["loaded", "device"], {})
+    project.edit("flow", '"0"}', '"0", "MODE": "fast"}')
+    assert ((pipe := project.load()).accept(), build(pipe)) == ([], ["device"])
+
+
+def test_what_has_no_value_cannot_be_accepted(pipe):
+    pipe.target(name="a")(lambda: 1 / 0)
+    with pytest.raises(DefinitionError, match="no target `b`"):
+        pipe.accept("b")
+    assert pipe.accept() == [] and not pipe.store.exists()
+    for _ in range(2):
+        with pytest.raises(NotBuilt, match="no value to accept"):
+            pipe.accept("a")
+        build(pipe, keep_going=True)
+
+
+@pytest.mark.skipif(sys.version_info[:2] != (3, 11), reason="the stores are of Python 3.11")
+@pytest.mark.parametrize(
+    ("version", "edit", "name"),
+    [(2, ("random.randrange(1000))", "7)"), "points"), (3, ("scale(", "grow("), "scaled")],
+)
+def test_results_of_an_earlier_callq_are_accepted(project, monkeypatch, version, edit, name):
+    shutil.copytree(Path(__file__).with_name(f"format_{version}"), ".", dirs_exist_ok=True)
+    for each in ("TZ", *OF_THE_LOCALE):
+        monkeypatch.delenv(each, raising=False)
+    project.edit("flow", *edit)
+    assert name in (pipe := project.load()).outdated(name)
+    assert (pipe.accept(name), pipe.outdated(name), build(pipe, name)) == ([name], {}, [])
+
+
+def test_a_worker_that_imports_a_call_of_it_says_so_and_does_not_wait(renamed):
+    renamed.edit("flow", "sys.argv[1:]", "0\nif 'CALLQ_WORKER' in os.environ: pipe.accept()")
+    errors = renamed.callq("make", "flow.py", "--workers", "1", status=1)[1]
+    assert "`accept` was called from within its own build" in errors
+
+
+def test_the_command_says_what_is_still_outdated(renamed):
+    Path("base").write_text("20")
+    output, errors = renamed.callq("accept", "flow.py", "fit")
+    assert output == "accepted: fit\n" and "`base` is still outdated: file `base` changed" in errors

@@ -1,0 +1,346 @@
+"""A queue for each target: when it is open, and when a result depends on it."""
+
+import os
+import signal
+import subprocess
+import sys
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+
+import pytest
+from remote.servers import SlurmCluster
+from support import is_gone, wait_until
+
+import callq
+from callq.pipeline import DefinitionError
+
+FLOW = """
+import json, os, subprocess, time
+from functools import partial
+def gpu():
+    with open("opened.txt", "a") as log: print("gpu", file=log)
+    return callq.TaskQueue(1, env={"DEVICE": "0"})
+pipe = callq.Pipeline(queues={"gpu": gpu})
+"""
+
+
+def openings():
+    return len(Path("opened.txt").read_text().split()) if Path("opened.txt").exists() else 0
+
+
+def make(pipe, **options):
+    return pipe.make(max_workers=1, **options).built
+
+
+@pytest.fixture(autouse=True)
+def no_device(monkeypatch):
+    monkeypatch.delenv("DEVICE", raising=False)
+
+
+def test_a_target_that_read_its_queues_variable_has_the_function_as_code(project, monkeypatch):
+    project.write(
+        flow=FLOW
+        + """
+@pipe.target(on="gpu")
+def heavy(): return os.getenv("DEVICE")
+@pipe.target(on="gpu")
+def plain(): return os.getenv("SITE")
+@pipe.target
+def report(heavy): return heavy, os.getenv("DEVICE")"""
+    )
+    assert make(pipe := project.load()) == ["heavy", "plain", "report"]
+    assert pipe.read("report") == ("0", None)
+    monkeypatch.setenv("DEVICE", "7")
+    assert (list(pipe.outdated()), make(pipe), openings()) == (["report"], ["report"], 1)
+    project.edit("flow", '"0"', '"1"')
+    assert project.load().outdated("heavy", "plain") == {"heavy": "its queue `gpu` changed"}
+    assert make(pipe := project.load()) == ["heavy", "report"] and pipe.read("heavy") == "1"
+    project.edit("flow", "TaskQueue(1", "TaskQueue(2")
+    assert make(project.load()) == ["heavy"]
+    project.edit("flow", 'TaskQueue(2, env={"DEVICE": "1"', 'TaskQueue(1, env={"DEVICE": "0"')
+    assert (make(pipe := project.load()), pipe.read("heavy"), openings()) == ([], "0", 3)
+    project.edit("flow", '(on="gpu")', "")
+    assert make(pipe := project.load()) == ["heavy", "report"] and pipe.read("heavy") == "7"
+
+
+@pytest.mark.parametrize(
+    ("env", "body", "expected"),
+    [
+        ("{'DEVICE': '0'}", "os.getenv('DEVICE')", "0"),
+        ("dict(DEVICE='0', OTHER='1')", "dict(os.environ).get('DEVICE')", "0"),
+        ("lambda i: {'DEVICE': i}", "subprocess.check_output('echo $DEVICE', shell=True)", b"0\n"),
+        ("{'TZ': 'XXX-3'}", "time.localtime(0).tm_zone", "XXX"),
+    ],
+)
+@pytest.mark.parametrize("form", ["partial(callq.TaskQueue, 1, env={})", "lambda: open_with({})"])
+def test_moving_to_a_queue_reruns_only_those_that_use_its_variables(
+    project, tracing, form, env, body, expected
+):
+    project.write(
+        flow=f"""
+            import os, subprocess, time
+            from functools import partial
+            def open_with(env): return callq.TaskQueue(1, env=env)
+            pipe = callq.Pipeline(queues={{"gpu": {form.format(env)}}})
+            pipe.target(name="user", on="default")(lambda: {body})
+            pipe.target(name="other", on="default", ignore="TZ")(lambda: os.getenv("SITE"))"""
+    )
+    make(project.load())
+    project.edit("flow", 'on="default"', 'on="gpu"')
+    assert list((pipe := project.load()).outdated()) == ["user"]
+    assert (make(pipe), pipe.read("user"), make(pipe), pipe.outdated()) == (
+        ["user"],
+        expected,
+        [],
+        {},
+    )
+
+
+def test_moving_a_target_that_used_no_variable_opens_nothing(project):
+    project.write(flow=FLOW + "pipe.target(name='a', on='default')(lambda: 1)")
+    make(project.load())
+    project.edit("flow", "'default'", "'gpu'")
+    assert (make(project.load()), openings()) == ([], 0)
+
+
+def test_what_a_queues_function_read_counts(project, monkeypatch):
+    project.write(
+        flow=FLOW + "pipe.target(name='a', on='gpu')(lambda: os.getenv('DEVICE'))",
+    )
+    project.edit("flow", '{"DEVICE": "0"}', "json.loads(Path(os.environ['FILE']).read_text())")
+    project.edit("flow", "def gpu", "from pathlib import Path\ndef gpu")
+    pipe = project.load()
+    for file, text, built, value in [
+        ("one", "{}", ["a"], None),
+        ("one", '{"DEVICE": "1"}', ["a"], "1"),
+        ("one", '{"DEVICE":   "1"}', [], "1"),
+        ("one", '{"DEVICE": "2"}', ["a"], "2"),
+        ("two", '{"DEVICE": "3"}', ["a"], "3"),
+    ]:
+        Path(file).write_text(text)
+        monkeypatch.setenv("FILE", file)
+        assert (make(pipe), pipe.read("a"), make(pipe)) == (built, value, [])
+    assert openings() == 5
+
+
+def test_a_function_that_keeps_count_of_its_calls_is_not_edited_by_them(tmp_path):
+    calls = []
+
+    def gpu():
+        calls.append(len(calls))
+        return callq.TaskQueue(1, env={"DEVICE": "0"})
+
+    pipe = callq.Pipeline(tmp_path, queues={"gpu": gpu})
+    pipe.target(name="a", on="gpu")(lambda: os.environ["DEVICE"])
+    assert [make(pipe), make(pipe, force=True), make(pipe), calls] == [["a"], ["a"], [], [0, 1]]
+
+
+def test_a_backends_key_and_a_librarys_connection_are_not_code(project):
+    project.write(
+        flow="""
+            import os, zmq
+            from functools import partial
+            from callq_backends.launchers import Slurm
+            from callq_backends.zmq import ZmqBackend
+            def open_with(backend, client): return callq.TaskQueue(1, env={"DEVICE": "0"})
+            backend = ZmqBackend(launcher=Slurm(setup="module load tool/1"))
+            client = zmq.Context.instance()
+            pipe = callq.Pipeline(queues={"gpu": partial(open_with, backend, client)})
+            pipe.target(name="a", on="gpu")(lambda: os.getenv("DEVICE"))"""
+    )
+    assert (make(project.load()), project.load().outdated()) == (["a"], {})
+    project.edit("flow", "tool/1", "tool/2")
+    assert project.load().outdated() == {"a": "its queue `gpu` changed"}
+
+
+def test_a_variable_that_an_initializer_set_is_never_cached(tmp_path):
+    start = partial(callq.TaskQueue, 1, initializer=lambda: os.environ.update(DEVICE="0"))
+    pipe = callq.Pipeline(tmp_path, queues={"default": start})
+    pipe.target(name="a")(lambda: os.environ["DEVICE"])
+    assert pipe.make().built == pipe.make().built == ["a"]
+
+
+def test_queues_run_side_by_side_and_are_open_only_while_needed(project):
+    project.write(
+        flow=FLOW
+        + """
+def until(test):
+    deadline = time.monotonic() + 60
+    while not test():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+def meet(mine, theirs):
+    open(mine, "w").close()
+    until(lambda: os.path.exists(theirs))
+    return os.getpid()
+@pipe.target
+def first(): return os.path.exists("opened.txt")
+@pipe.target(on="gpu")
+def left(first): return meet("left", "right")
+@pipe.target
+def right(first): return meet("right", "left")
+@pipe.target
+def broken(left): return 1 / 0
+@pipe.target
+def last(left, broken=None, right=None): ...
+@pipe.target
+def after(left): until(lambda: not os.path.exists(f"/proc/{left}"))
+@pipe.target(on="gpu")
+def never(last, after): ..."""
+    )
+    report = (pipe := project.load()).make(max_workers=2, keep_going=True)
+    assert (report.failed, report.blocked) == (["broken"], ["last", "never"])
+    assert "after" in report.built and openings() == 1
+    with pytest.warns(callq.pipeline.OutdatedWarning):
+        assert pipe.read("first") is False
+
+
+def test_lent_queues_stand_in_by_name_and_stay_open(project):
+    project.write(
+        flow=FLOW
+        + """
+pipe.target(name="device", on="gpu")(lambda: os.getenv("DEVICE"))
+for name in ("default", "gpu", "big"): pipe.target(name=name, on=name)(lambda: os.getpid())"""
+    )
+    pipe = project.load()
+    make_device = partial(pipe.make, "device")
+    assert make_device().built == ["device"]
+    with callq.TaskQueue(1) as cpu, callq.TaskQueue(1, env={"DEVICE": "0"}) as gpu:
+        report = pipe.make(executor={"default": cpu, "gpu": gpu, "big": cpu})
+        assert report.built == ["default", "gpu", "big"] and openings() == 1
+        pids = [each.submit(os.getpid).result() for each in (cpu, gpu, cpu)]
+        assert [pipe.read(name) for name in report.built] == pids
+        assert make_device(executor={"gpu": cpu}).built == ["device"]
+    assert (make_device().built, pipe.read("device")) == ([], "0")
+
+
+def test_mistakes_with_queues_are_refused_before_anything_runs(tmp_path, queue):
+    pipe = callq.Pipeline(tmp_path / "store", queues={"gpu": callq.TaskQueue})
+    pipe.target(name="a")(lambda: 1)
+    pipe.target(name="b", on="GPU")(lambda a: 1)
+    for action, complaint in [
+        (pipe.make, r"`b` is on a queue .* `GPU` \(did you mean `gpu`"),
+        (partial(pipe.make, keep_going=True), "`b` is on a queue"),
+        (partial(pipe.make, "a", executor={"gup": queue}), "executor's queue `gup`"),
+        (partial(pipe.make, "a", executor={"gpu": callq.TaskQueue}), "executor must be"),
+        (partial(pipe.make, "a", executor={"default": queue}, max_workers=1), "either"),
+        (partial(callq.Pipeline, queues={"gpu": queue}), "functions that make"),
+        (partial(callq.Pipeline, queues=["gpu"]), "must map names"),
+        (partial(pipe.target, lambda: 1, name="c", on=queue), "on is the name"),
+    ]:
+        with pytest.raises(DefinitionError, match=complaint):
+            action()
+    assert not pipe.store.exists()
+
+
+@pytest.mark.parametrize(("body", "error"), [("1 / 0", ZeroDivisionError), ("0", DefinitionError)])
+def test_a_queue_that_cannot_be_opened_fails_only_its_own_targets(project, body, error):
+    project.write(
+        flow=FLOW.replace("return callq", f"return {body}  # callq")
+        + """
+pipe.target(name="a", on="gpu", map={"n": [1, 2]})(lambda n: n)
+pipe.target(name="b", on="gpu")(lambda: 1)
+pipe.target(name="c")(lambda: 1)
+pipe.target(name="d")(lambda a: 1)"""
+    )
+    report = (pipe := project.load()).make(max_workers=0, keep_going=True)
+    assert (report.built, report.failed, report.blocked) == (["c"], ["a", "b"], ["d"])
+    assert {type(each.error) for each in report.failures} == {error} and openings() == 1
+    assert "opening the queue `gpu`" in pipe.log("b")
+    project.edit("flow", f"{body}  # ", "")
+    assert make(project.load()) == ["a", "b", "d"]
+
+
+def test_ctrl_c_ends_the_workers_of_every_queue(project):
+    project.write(
+        flow=FLOW
+        + """
+def stall(n):
+    if n: open(f"{os.getpid()}.pid", "w").close()
+    while n and os.path.exists("stall"): time.sleep(0.01)
+for name in ("default", "gpu"): pipe.target(name=name, on=name, map={"n": [0, 1]})(stall)"""
+    )
+    Path("stall").touch()
+    with project.start("-m", "callq", "make", "flow.py", "--workers", "1") as process:
+        try:
+            wait_until(lambda: len(list(Path().glob("*.pid"))) == 2)
+            wait_until(lambda: (project.store / "journal").read_text().count('"result"') == 2)
+            process.send_signal(signal.SIGINT)
+            process.communicate(timeout=60)
+        finally:
+            process.kill()
+    assert process.returncode == 130
+    wait_until(lambda: all(is_gone(int(each.stem)) for each in Path().glob("*.pid")))
+    Path("stall").unlink()
+    events = []
+    project.load().make(max_workers=1, progress=events.append)
+    assert {each.target: each.total for each in events} == {"default": 1, "gpu": 1}
+
+
+def test_a_named_queue_is_shared_with_others_so_it_is_not_traced(tmp_path, tracing):
+    def tracer():
+        return int(Path("/proc/self/status").read_text().partition("TracerPid:")[2].split()[0])
+
+    functions = {"own": partial(callq.TaskQueue, 1)}
+    functions["named"] = partial(callq.TaskQueue, 1, name=f"test-{os.getpid()}")
+    pipe = callq.Pipeline(tmp_path, queues=functions)
+    for name in functions:
+        pipe.target(name=name, on=name)(tracer)
+    pipe.make()
+    assert pipe.read("own") and not pipe.read("named")
+
+
+SLURM = """
+import os, subprocess
+from callq_backends.launchers import Slurm
+from callq_backends.zmq import ZmqBackend
+def cluster():
+    launcher = Slurm(setup="PATH=$PWD/v1:$PATH")
+    return callq.TaskQueue(1, backend=ZmqBackend(launcher=launcher), env={"UNIT": "lines"})
+pipe = callq.Pipeline(queues={"cluster": cluster})
+def shell(command): return subprocess.check_output(command, shell=True, text=True).strip()
+@pipe.target(on="cluster")
+def count(): return shell("echo $(wc -l < data) $UNIT")
+@pipe.target(on="cluster")
+def version(): return shell("aligner")
+@pipe.target(on="cluster", ignore="SLURM_*")
+def job(): return os.getenv("SLURM_JOB_ID")
+@pipe.target
+def report(count, version, job): return count, version, bool(job), os.getenv("SLURM_JOB_ID")
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(300)
+def test_a_shell_step_on_slurm_is_cached_beside_a_local_queue(
+    project, tracing, tmp_path_factory, monkeypatch
+):
+    def build():
+        argv = [*slurm.host.prefix, sys.executable, "-m", "callq", "make", "flow.py"]
+        lines = subprocess.check_output(argv, text=True, timeout=100).splitlines()
+        wait_until(lambda: not slurm.jobs())
+        return {line.split()[1] for line in lines if line.startswith("built")}
+
+    def read():
+        return callq.pipeline.Results(project.store).read("report")
+
+    def submitted():
+        return len(slurm.ask("squeue", "--noheader", "--states=all"))
+
+    project.write(flow=SLURM)
+    Path("data").write_text("a\nb\n")
+    for name in ("v1", "v2"):
+        Path(name).mkdir()
+        Path(name, "aligner").write_text(f"#!/bin/sh\necho {name}\n")
+        Path(name, "aligner").chmod(0o755)
+    with ExitStack() as resources:
+        slurm = SlurmCluster(resources, tmp_path_factory.mktemp("slurm"))
+        monkeypatch.setenv("SLURM_CONF", str(slurm.conf))
+        assert build() == {"count", "version", "job", "report"}
+        assert read() == ("2 lines", "v1", True, None)
+        assert (build(), submitted()) == (set(), 1)
+        Path("data").write_text("a\nb\nc\n")
+        assert (build(), read()[0], submitted()) == ({"count", "report"}, "3 lines", 2)
+        project.edit("flow", "v1", "v2")
+        assert (build(), read()[1]) == ({"count", "version", "report"}, "v2")
