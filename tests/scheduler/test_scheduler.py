@@ -619,6 +619,20 @@ def test_keys_that_expire_together_cost_one_order_and_leave_nothing():
     pool.teardown()
 
 
+def test_tasks_with_no_worker_are_logged_at_growing_intervals():
+    scheduler = Scheduler(Policy(1, prompt=False))
+
+    def logged(seconds, *happened):
+        scheduler.handle(happened, seconds.start)
+        return [s for s in seconds if notices.Logged in map(type, scheduler.handle((), s))]
+
+    assert logged(range(100), requests.Join(CLIENT, 0)) == []
+    assert logged(range(100, 200), Submit(CLIENT, 1)) == [105, 110, 120, 140, 180]
+    assert logged(range(200, 300), Joined(1, 1000)) == []
+    assert logged(range(300, 310), Loss(1, 0, 1000, 1, 0)) == [305]
+    assert logged(range(310, 400), requests.Withdraw(CLIENT, [1], False)) == []
+
+
 def test_clients_of_one_priority_take_turns():
     pool = Pool()
     pool.start(size=1, window=1, idle=None, most=None)
