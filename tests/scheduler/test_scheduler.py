@@ -156,7 +156,7 @@ class Pool(RuleBasedStateMachine):
                 process.dismissed = True
             case events.Kill():
                 process.doomed = True
-            case events.Interrupt(_, number):
+            case events.Interrupt(_, number) if process:  # it may be lost in the same round
                 # A worker remembers only the highest number, so none may be one that never runs.
                 assert not process.owes_an_answer() and number >= max(process.tokens, default=0)
                 process.interrupted[number] = self.now
@@ -571,6 +571,55 @@ def test_only_functions_that_were_measured_as_short_cross_a_link_ahead():
     assert pool.processes[0].unstarted() == calls[:3]
     pool.everyone_works(6)
     assert pool.processes[0].unstarted() == calls[3:4]
+    pool.teardown()
+
+
+def test_an_interrupt_waits_for_the_answer_to_a_recall():
+    pool = warm(1)
+    (process,), calls = pool.processes, [pool.record() for _ in range(3)]
+    pool.tell(*calls)
+    for _ in range(3):
+        pool.step(process, False)
+    pool.tell(requests.Withdraw(CLIENT, [calls[2].id], True))
+    pool.hear(process)
+    pool.step(process, True)
+    pool.tell(process.replies.popleft())
+    assert (process.unstarted(), process.interrupted) == (calls[2:], {})
+    pool.step(process, True)
+    process.receive_recall()
+    pool.hear(process)
+    assert list(process.interrupted) == [process.running[0]]
+    pool.teardown()
+
+
+def test_nothing_is_sent_behind_a_recall():
+    pool = warm(1)
+    (process,) = pool.processes
+    pool.submit(3, 0)
+    pool.step(process, False)
+    pool.submit(6, 1)
+    last_sent = process.granted
+    pool.step(process, True)
+    pool.hear(process)  # a short task's reply, after which there would be room for more
+    assert process.is_recalled and process.granted == last_sent
+    pool.teardown()
+
+
+def test_a_worker_does_not_pass_a_setup_while_earlier_tasks_are_coming_back():
+    pool = warm(2)
+    slow, other = pool.processes
+    pool.submit(6, 0)
+    pool.step(slow, False)
+    pool.time_passes(0.03)
+    assert slow.is_recalled
+    pool.control("setup", 0)
+    for _ in range(2):
+        for _ in range(20):
+            pool.step(other, False)
+            pool.hear(other)
+        slow.receive_recall()
+        pool.hear(slow)
+    assert pool.unended() == {(slow.running[1].id, None), (pool.setups[-1], None)}
     pool.teardown()
 
 
