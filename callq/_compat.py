@@ -157,8 +157,8 @@ def loky_in_any_folder() -> Iterator[None]:
 
 
 @contextmanager
-def loky_with_flags() -> Iterator[None]:
-    """On POSIX, loky starts Python with none of the caller's options, and has no way to add any."""
+def loky_with_command(python: str) -> Iterator[None]:
+    """On POSIX, loky starts a worker as `sys.executable`, with none of the caller's options."""
     if sys.platform == "win32":
         yield
         return
@@ -167,13 +167,33 @@ def loky_with_flags() -> Iterator[None]:
     original = module.fork_exec
 
     def fork_exec(command: list[str], *args: Any, **kwargs: Any) -> Any:
-        return original([command[0], *interpreter_flags(), *command[1:]], *args, **kwargs)
+        return original([python, *interpreter_flags(), *command[1:]], *args, **kwargs)
 
     module.fork_exec = fork_exec
     try:
         yield
     finally:
         module.fork_exec = original
+
+
+@contextmanager
+def trackers_with_python(python: str) -> Iterator[None]:
+    """The two that loky needs start as `sys.executable` too, which under uWSGI is uWSGI."""
+    from multiprocessing import spawn as standard
+
+    from loky.backend import spawn
+
+    if python == sys.executable:  # the program may have chosen another
+        yield
+        return
+    originals = standard.get_executable(), spawn._python_exe
+    standard.set_executable(python)
+    spawn._python_exe = python
+    try:
+        yield
+    finally:
+        standard.set_executable(originals[0])
+        spawn._python_exe = originals[1]
 
 
 def disown_trackers() -> None:

@@ -131,8 +131,8 @@ class Membership:
             for is_in_use, folder in sorted(by_use, key=lambda pair: not pair[0]):
                 if joined := self._try(folder, is_in_use, changes if is_in_use else []):
                     return joined
-        if not folders.can_find_deleted():
-            time.sleep(sockets.PUT_BACK_SECONDS)
+        if not (folders.can_find_deleted() or self._has_missed_one(seen)):
+            time.sleep(sockets.PUT_BACK_SECONDS)  # a cleaner may have only just been
         if self._has_missed_one(seen) or (new := self._found(seen)) is None:
             return None
         seen.append(new)

@@ -140,10 +140,29 @@ def test_web_processes_share_one_model_and_one_swap(project, serve, command):
 
 
 @pytest.mark.parametrize("options", [[], slow(["--threads", "4"])])
-def test_under_uwsgi_each_web_process_has_its_own_queue_with_no_name(serve, options):
-    site = serve("uwsgi", *options, source=COMMON.replace('2, name="web"', "1"))
+@pytest.mark.parametrize("backend", ["subprocess", "loky"])
+def test_under_uwsgi_each_web_process_has_its_own_queue_with_no_name(serve, options, backend):
+    source = COMMON.replace('2, name="web"', f"1, backend={backend!r}")
+    site = serve("uwsgi", *options, source=source)
     answers = site.hear_from(3)
     assert all((each["pool"], each["model"]) == (each["web"], "small") for each in answers)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "command", ["gunicorn --preload", "gunicorn -k gevent --preload -c patch.py", "uwsgi"]
+)
+def test_web_processes_share_a_service(project, serve, way, command):
+    project.write("patch.py", "import gevent.monkey; gevent.monkey.patch_all()")
+    service = project.serve(way, "q = callq.TaskQueue(1)")
+    source = COMMON.replace('q = callq.TaskQueue(2, name="web")', way.source())
+    site = serve(*command.split(), source=source)
+    before = site.hear_from(3)
+    site.get("/swap")
+    after = site.hear_from(3)
+    assert (values(before, "model"), values(after, "model")) == ({"small"}, {"large"})
+    assert values(before + after, "pool") == {service.process.pid}
+    assert project.notes() == ["built small", "built large"]
 
 
 @pytest.mark.slow

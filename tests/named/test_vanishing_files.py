@@ -69,6 +69,21 @@ def test_a_newcomer_that_cannot_find_the_deleted_files_raises_rather_than_split(
     assert first(VERSION) == "large"
 
 
+@pytest.mark.parametrize("clean", [delete_sockets, delete_everything])
+def test_with_no_proc_a_cleaner_leaves_one_pool_or_an_error(project, clean):
+    """A stand-in for macOS. The newcomer has loaded already, so it comes at once."""
+    blind = """
+    import callq.named.joining, callq.named.folders as folders
+    folders.deleted, folders.can_find_deleted = lambda root: {}, lambda: False
+    """
+    first, second = project.client(MODEL), project.client(blind, script="blind.py")
+    assert [first(SWAP), second("0")] == [None, 0]
+    clean(project)
+    answer = second("; ".join([*map(str.strip, MODEL.strip().splitlines()), VERSION]))
+    assert answer == "large" if clean is delete_sockets else "have been deleted" in answer
+    assert (len(project.pools()), first(VERSION)) == (1, "large")
+
+
 def test_a_newcomer_with_other_code_still_gets_another_pool_after_a_cleaner(project):
     old = project.client()
     assert old("q.submit(lib.code).result()") == ["old", "old"]

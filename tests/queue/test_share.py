@@ -1,4 +1,4 @@
-"""Sharing works when the caller is short of descriptors, or closed to other processes."""
+"""Sharing works when the caller is short of descriptors, or closed to others, and scales."""
 
 import pytest
 from support import run_script
@@ -29,5 +29,44 @@ def test_a_caller_that_has_dropped_root_can_share(tmp_path, when):
             handle = q.share(BIG)
             libc.prctl(SET_DUMPABLE, 0, 0, 0, 0)
             assert q.submit(len, handle).result() == q.submit(lambda: len(BIG)).result() == len(BIG)
+    """
+    run_script(tmp_path, source)
+
+
+def test_dropping_shared_objects_costs_a_worker_as_much_for_each_however_many_it_has(tmp_path):
+    source = """
+        import callq, os, sys, time
+
+        CALLER = os.getpid()
+
+        class Counted:
+            def __del__(self):
+                if os.getpid() != CALLER:
+                    os.environ["FREED"] = str(freed() + 1)
+
+        def freed():
+            return int(os.environ.get("FREED", 0))
+
+        def count_lines():
+            def count(frame, event, _):
+                state.lines += 1
+                return count
+
+            state = callq.current().state
+            state.lines = 0
+            sys.settrace(count)
+
+        def cost_of_dropping(number):
+            with callq.TaskQueue(1) as q:
+                handles = [q.share(Counted()) for _ in range(number)]
+                assert q.submit(len, handles).result() == number
+                q.submit(count_lines).result()
+                del handles
+                while q.submit(freed).result() < number:
+                    time.sleep(0.2)
+                return q.submit(lambda: callq.current().state.lines).result()
+
+        few, many = cost_of_dropping(100), cost_of_dropping(1000)
+        assert few > 100 and many < 12 * few, (few, many)
     """
     run_script(tmp_path, source)

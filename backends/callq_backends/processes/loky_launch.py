@@ -43,7 +43,11 @@ class LokyProcess:
                 kwargs={"handed_down": [*map(_compat.Inherited, handed_down)]},
                 env={"PYTHONSAFEPATH": "1", "PYTHONUNBUFFERED": "1", **launch.env},
             )
-            with _compat.loky_in_any_folder(), _compat.loky_with_flags():
+            with (
+                _compat.loky_in_any_folder(),
+                _compat.loky_with_command(python := children.python()),
+                _compat.trackers_with_python(python),
+            ):
                 self._process.start()
             if system.has_green_threads():
                 _compat.disown_trackers()
@@ -71,11 +75,7 @@ class LokyProcess:
 
 
 def refuse_if_unusable() -> None:
-    if children.python() != sys.executable:
-        raise Unsupported(
-            f"loky would start {sys.executable}, which embeds Python, as if it were Python; "
-            'use backend="subprocess"'
-        )
+    children.python()  # raises if there is none to start
     if sys.platform == "win32" and system.has_green_threads():
         raise Unsupported(
             "on Windows, the threads of gevent and eventlet cannot wait for a worker's pipes; "

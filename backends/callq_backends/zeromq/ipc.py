@@ -29,13 +29,29 @@ class IpcBackend(LocalBackend):
 
     def open(self) -> None:
         super().open()
-        short = len(os.fsencode(tempfile.gettempdir())) <= _LONGEST_TEMP_FOLDER
-        self.folder = tempfile.mkdtemp(prefix="callq-", dir=None if short else "/tmp")
-        self._cleaner = ExitCleaner('exec /bin/rm -rf -- "$1"', self.folder)
+        self._make_folder()
         self._lenders: dict[int, Lender] = {}
         self._rings: dict[int, ReplyRing] = {}
 
+    def _make_folder(self) -> None:
+        short = len(os.fsencode(temporary := tempfile.gettempdir())) <= _LONGEST_TEMP_FOLDER
+        os.makedirs(temporary, 0o700, exist_ok=True)
+        self.folder = tempfile.mkdtemp(prefix="callq-", dir=temporary if short else "/tmp")
+        self._cleaner = ExitCleaner('exec /bin/rm -rf -- "$1"', self.folder)
+
+    def _move_if_deleted(self) -> None:
+        """After a cleaner. The folder gets a new name, since anyone may have taken the old one."""
+        if os.path.exists(self.folder if self._router is None else f"{self.folder}/queue"):
+            return
+        old = self._cleaner
+        self._make_folder()
+        old.finish()
+        if self._router is not None:
+            self._router.listen(self.folder)
+            self._may_have_input = True  # binding may have swallowed an edge
+
     def launch(self, launch: Launch) -> None:
+        self._move_if_deleted()
         file = tempfile.TemporaryFile(dir=self.folder, buffering=0)  # noqa: SIM115
         try:
             ring = ReplyRing.create(file)

@@ -41,14 +41,19 @@ class Router:
     """The pool's end."""
 
     def __init__(self, folder: str) -> None:
-        self._folder, self._context = folder, zmq.Context()
+        self._context = zmq.Context()
         self._socket = frames.socket(self._context, zmq.ROUTER)
-        self._socket.bind(f"ipc://{folder}/queue")
+        self.listen(folder)
         self._decoder = framing.Decoder()
         self._orders: dict[int, Any] = {}
         self.descriptor = self._socket.getsockopt(zmq.FD)
         self.has_input = partial(frames.has_input, self._socket)
         self.close = self._context.destroy
+
+    def listen(self, folder: str) -> None:
+        """Where workers start from now on. Those that have connected stay so."""
+        self._socket.bind(f"ipc://{folder}/queue")
+        self._folder = folder
 
     def connect(self, identity: int) -> Callable[[bytes], object]:
         """Returns what sends one piece to that worker, without running Python code."""
