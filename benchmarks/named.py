@@ -1,4 +1,4 @@
-"""What it costs to share a pool by name: `python benchmarks/named.py [--rounds N]`.
+"""What it costs to share a pool: `python benchmarks/named.py [--rounds N]`.
 
 Every pool has two workers. The pools take turns within a round, and the median of the rounds is
 shown.
@@ -8,9 +8,11 @@ import argparse
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
 from concurrent.futures import Executor, ProcessPoolExecutor
 from contextlib import ExitStack
+from pathlib import Path
 
 import tasks
 
@@ -37,6 +39,24 @@ def round_trip(pool: Executor) -> float:
             times.append(time.perf_counter() - started)
             assert result == number
     return statistics.median(times) * 1e6
+
+
+def round_trip_to_a_service(is_tcp: bool) -> float:
+    with tempfile.TemporaryDirectory() as folder:
+        file, key = Path(folder, "service.py"), Path(folder, "key")
+        here = f"sys.path.append({str(Path(__file__).parent)!r})"
+        file.write_text(f"import callq, sys\n{here}\nq = callq.TaskQueue({WORKERS})")
+        command = [sys.executable, "-m", "callq"]
+        subprocess.run([*command, "keygen", key], check=True)
+        listen = "tcp://127.0.0.1:0" if is_tcp else f"{folder}/socket"
+        command += ["pool", file, "--listen", listen, "--key-file", key]
+        with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as service:
+            try:
+                address = service.stderr.readline().split(" at ")[1]
+                return round_trip(callq.connect(address, key_file=key))
+            finally:
+                service.terminate()
+                service.communicate()
 
 
 def be_a_client() -> None:
@@ -69,6 +89,8 @@ def one_round() -> tuple[float, ...]:
         round_trip(ProcessPoolExecutor(WORKERS)),
         round_trip(callq.TaskQueue(WORKERS)),
         round_trip(named_queue()),
+        round_trip_to_a_service(is_tcp=False),
+        round_trip_to_a_service(is_tcp=True),
         rate_together(),
     )
 
@@ -82,12 +104,14 @@ def main() -> None:
         be_a_client()
         return
     rounds = [one_round() for _ in range(options.rounds)]
-    standard, own, named, rate = map(statistics.median, zip(*rounds, strict=True))
+    standard, own, named, unix, tcp, rate = map(statistics.median, zip(*rounds, strict=True))
     print("| | measured | target | met |\n" + "|---" * 4 + "|")
     print(f"| round trip, `ProcessPoolExecutor` (µs) | {standard:.0f} | | |")
     print(f"| round trip, a queue with no name (µs) | {own:.0f} | | |")
     print(f"| round trip, a named queue (µs) | {named:.0f} | < {standard:.0f} |", end=" ")
     print("yes |" if named < standard else "**no** |")
+    print(f"| round trip, `callq pool` on a Unix socket (µs) | {unix:.0f} | | |")
+    print(f"| round trip, `callq pool` on loopback TCP (µs) | {tcp:.0f} | | |")
     print(f"| submits, {CLIENTS} clients together (/s) | {rate:,.0f} | ≥ {LEAST_RATE:,} |", end=" ")
     print("yes |" if rate >= LEAST_RATE else "**no** |")
 

@@ -2,6 +2,7 @@
 
 import signal
 import sys
+import time
 from argparse import Namespace
 from typing import TYPE_CHECKING, Any
 
@@ -62,7 +63,10 @@ def run(arguments: Namespace) -> int:
             signal.signal(signal.SIGTERM, service.on_sigterm)
             accept(service)
             print(f"callq: serving {name} at {bound}", file=sys.stderr, flush=True)
-            _serve(queue, service)
+            while not (service.is_stopping or queue._client.closing):
+                time.sleep(0.1)  # a signal's handler can safely do no more than set a flag
+            print("callq: finishing the tasks that were accepted", file=sys.stderr, flush=True)
+            service.drain()
     except BaseException:
         lifetime.terminate_all()  # or exiting would wait for their models to load
         raise
@@ -85,18 +89,3 @@ def _load(location: str) -> tuple[str, TaskQueue, "Service"]:
     service.pool.introduce(name)
     client.follow_interpreter()
     return name, queue, service
-
-
-def _serve(queue: TaskQueue, service: "Service") -> None:
-    client, grace = queue._client, service.pool.grace
-    while not (service.is_stopping or client.closing):
-        client.over.wait(0.05)
-    service.stop_admitting()
-    print("callq: finishing the tasks that were accepted", file=sys.stderr, flush=True)
-    lifetime.close(client)
-    if not client.over.wait(grace):  # stop waiting for absent workers, and for streams' readers
-        lifetime.close(client, failed=True)
-    client.wait()
-    service.wait_for_readers(grace)
-    if client.closed and client.closed.error:
-        raise CallqError(f"the pool stopped on an internal error: {client.closed.error!r}")

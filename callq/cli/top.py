@@ -58,6 +58,7 @@ def run(arguments: Namespace) -> int:
             if not is_live:
                 raise
             print(_CLEAR + _printable(str(error)), flush=True)
+            time.sleep(_INTERVAL)
             continue
         if not samples and name is not None and not is_live:
             raise CallqError(f"no queue named {name!r} is running for this user")
@@ -70,9 +71,9 @@ def run(arguments: Namespace) -> int:
 
 
 def _sample_at(address: str, key_file: str | None) -> dict[int, Sample]:
-    from callq.named.dialling import look
+    from callq.named.dialling import Dialler
 
-    with look(pool.parse_address(address, key_file), 2 * _PATIENCE) as (line, welcome):
+    with Dialler(pool.parse_address(address, key_file)).look(2 * _PATIENCE) as (line, welcome):
         try:
             return {welcome.pid: _take(line, welcome)}
         except (EOFError, OSError):

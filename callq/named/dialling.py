@@ -4,6 +4,7 @@ It reconnects even while idle, since a pool that has restarted gets its swaps fr
 """
 
 import logging
+import socket
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -22,13 +23,14 @@ from callq.shipping import sources
 from callq.shipping.importable import is_own
 from callq.wire import requests
 
-_RETRY_SECONDS = 0.1
+_RETRY_SECONDS, _REFUSED_SECONDS = 0.1, 1.0  # between tries: while it is away, and once refused
 _TUNNEL_SECONDS = 1.0  # for its thread to end
 
 
 class Dialler:
     def __init__(self, address: Address) -> None:
         self.address = address
+        self._key: Any = None  # read once, since a fork may become a user who cannot
         self._tunnel: Any = None
 
     def dial(self, hello: Hello, timeout: float, on_wait: Callable[[], None]) -> Joined:
@@ -64,12 +66,14 @@ class Dialler:
             on_failure.pop_all()
         return line, said
 
-    def _open(self) -> Any:
+    def _open(self) -> socket.socket:
         if self.address.key_file is None:
             return sockets.connect(Path(self.address.where))
-        self._tunnel = addresses.tcp().Entrance(*self.address)
-        self._tunnel.socket.settimeout(0.05)
-        return self._tunnel.socket
+        self._key = self._key or addresses.tcp().Key.load(self.address.key_file)
+        self._tunnel = addresses.tcp().Entrance(self.address.where, self._key)
+        end: socket.socket = self._tunnel.socket
+        end.settimeout(0.05)
+        return end
 
     def finish(self) -> None:
         """Once the line that it gave last has been closed."""
@@ -79,30 +83,28 @@ class Dialler:
     def explain(self, cause: Exception) -> str:
         return f"cannot connect to the pool at {self.address}: {cause}"
 
-
-@contextmanager
-def look(address: Address, timeout: float) -> Iterator[tuple[Line, Welcome]]:
-    """A line that makes no client. Raises CallqError."""
-    dialler = Dialler(address)
-    try:
-        line, said = dialler.dial(Hello(0), timeout, lambda: None)
-    except CallqError as cause:
-        raise CallqError(dialler.explain(cause)) from None
-    try:
-        yield line, said[0]
-    finally:
-        line.socket.close()
-        dialler.finish()
+    @contextmanager
+    def look(self, timeout: float) -> Iterator[tuple[Line, Welcome]]:
+        """A line that makes no client. Raises CallqError."""
+        try:
+            line, said = self.dial(Hello(0), timeout, lambda: None)
+        except CallqError as cause:
+            raise CallqError(self.explain(cause)) from None
+        try:
+            yield line, said[0]
+        finally:
+            line.socket.close()
+            self.finish()
 
 
 class ServiceConnection(Connection):
     on_welcome: Callable[[Welcome], None]
 
-    def __init__(self, address: Address, timeout: float, is_lazy: bool) -> None:
+    def __init__(self, dialler: Dialler, timeout: float, is_lazy: bool) -> None:
         """If it `is_lazy`, it connects only once something waits for the pool."""
         super().__init__()
-        self._dialler, self._timeout, self._is_lazy = Dialler(address), timeout, is_lazy
-        self._copies = _Copies(address)
+        self._dialler, self._timeout, self._is_lazy = dialler, timeout, is_lazy
+        self._copies = _Copies(dialler.address)
 
     def open(self) -> None:
         pass
@@ -111,7 +113,7 @@ class ServiceConnection(Connection):
         return super()._needs_pool(request) and not (self._is_lazy and can_wait(request))
 
     def _join(self, on_wait: Callable[[], None]) -> Joined:
-        is_idle = not self._requests
+        began, is_idle = time.monotonic(), not self._requests
 
         def wait() -> None:
             on_wait()
@@ -123,7 +125,8 @@ class ServiceConnection(Connection):
         try:
             return self._dialler.dial(self._history.hello(None), self._timeout, wait)
         except CallqError:
-            self._reconnect_at = time.monotonic() + _RETRY_SECONDS
+            has_waited = time.monotonic() >= began + self._timeout
+            self._reconnect_at = time.monotonic() + (0 if has_waited else _REFUSED_SECONDS)
             raise
 
     def _is_unwanted(self) -> bool:

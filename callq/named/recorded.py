@@ -2,6 +2,7 @@
 
 import logging
 import pickle
+from collections import deque
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -13,7 +14,7 @@ from callq.named.shared import SharedPool
 from callq.named.state import FOUNDING, Index, State
 from callq.plugins import make_backend
 from callq.shipping.sources import Source
-from callq.wire.notices import Reply
+from callq.wire.notices import Logged, Reply
 from callq.wire.requests import Join, Request, SetUp, Swap
 
 
@@ -25,6 +26,7 @@ class RecordedPool(SharedPool):
         backend = make_backend(recipe) if isinstance(recipe, str) else pickle.loads(recipe)
         super().__init__(backend, founding.plan, founding.project)
         self._state, self._record, self._is_saved = state, record, True
+        self._unread: deque[Logged] = deque(maxlen=100)  # this process's log, until a client comes
         self._seen, self._resize = index.seen, index.resize
         self._opening = self._open(founding, index)
 
@@ -52,10 +54,17 @@ class RecordedPool(SharedPool):
         super()._review(told)
 
     def _admit(self, request: Any, told: list[Any]) -> list[Any]:
-        if type(request) is not Imported:
-            return super()._admit(request, told)
-        self._record.add(request.sources)
-        return []
+        admitted = []
+        match request:
+            case Imported():
+                self._record.add(request.sources)
+            case Logged():
+                self._unread.append(request)
+            case _:
+                admitted = super()._admit(request, told)
+        while self._unread and self.clients:
+            told.append(self._route(self._unread.popleft()))
+        return admitted
 
     def _describe(self, client: int, missing: list[int]) -> Welcome:
         opened = {name: getattr(self.backend, name) for name in self.backend.known_once_open}

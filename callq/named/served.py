@@ -93,7 +93,7 @@ class ServedPool(SharedPool):
                 return [request]
             case requests.Release():  # the file's resources stay, even with no variable
                 return []
-            case requests.Close(failed=is_late):
+            case requests.Close(failed=is_late):  # then it waits for no unread stream any more
                 self._is_draining = True
                 closing = [requests.Close(client) for client in self.clients]
                 late = [requests.Hurry(c, self._scheduler.tasks_of(c)) for c in self.clients]

@@ -126,10 +126,10 @@ def main(path: str, record: str, state: str) -> None:
 
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if the starter ignored it, exit codes are lost
+    logging.getLogger("callq").handlers += logging.StreamHandler(), _Forwarder(server)
     server.open()
     signal.signal(signal.SIGTERM, stop)
     server.start()
-    logging.getLogger("callq").handlers += logging.StreamHandler(), _Forwarder(server)
     server.accept(listener, folder.path / "socket", server.listen_again)
     in_thread(server.end_once_unused)
     in_thread(_keep_fresh, folder.path)

@@ -5,6 +5,7 @@ import logging
 import os
 import signal
 import socket
+import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -21,8 +22,12 @@ from callq.named.served import ServedPool
 from callq.named.switchboard import Switchboard
 from callq.pool import Pool
 from callq.wire import requests
+from callq.wire.buffers import SharedMemory
 from callq.wire.notices import Closed
+from callq.wire.requests import Request, Share
 
+_WORTH_MAPPING = 1 << 20
+_READING_SECONDS = 10.0  # for clients to take their last results
 _ON_THE_WAY_SECONDS = 0.25  # for the tasks that were submitted just before the pool was signalled
 
 
@@ -31,12 +36,22 @@ class Service(Switchboard):
         super().__init__(pool)
         self.pool = pool
         self.is_stopping = False
+        self._ended = threading.Event()
+        self._error: BaseException | None = None
         self._refusals: set[str] = set()
 
     def connect(self, client: int, receiver: Any) -> None:
         """The one client in this process is the file's queue."""
         super().connect(client, receiver)
         self.pool.owner = client
+
+    def post(self, request: Request, is_urgent: bool = True) -> None:
+        """A client cannot know that the workers are here, and could map what it shares."""
+        if type(request) is Share and isinstance(frames := request.frames, list):
+            is_large = sum(map(len, frames)) >= _WORTH_MAPPING
+            if is_large and self.pool.backend.local and SharedMemory.has_room():
+                request = request._replace(frames=SharedMemory(frames))
+        super().post(request, is_urgent)
 
     def _greet(self, line: Line) -> None:
         if (why := addresses.answer(line)) is None:
@@ -54,23 +69,28 @@ class Service(Switchboard):
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         self.is_stopping = True
 
-    def stop_admitting(self) -> None:
-        """systemd signals the workers too, and they must serve on."""
-        self.is_stopping = True
-        self.post(requests.Stopping(self.pool.owner))
+    def drain(self) -> None:
+        """Returns once the tasks that were accepted have ended, and their results have gone."""
+        self.is_stopping, owner = True, self.pool.owner
+        self.post(requests.Stopping(owner))  # systemd signals the workers too, who must serve on
         time.sleep(_ON_THE_WAY_SECONDS)
+        self.post(requests.Close(owner))
+        if not self._ended.wait(min(self.pool.grace, threading.TIMEOUT_MAX)):
+            self.post(requests.Close(owner, failed=True))
+        self._ended.wait()
+        until = time.monotonic() + _READING_SECONDS
+        while self._peers and time.monotonic() < until:  # each hangs up once it has read all
+            time.sleep(0.01)
+        if self._error is not None:
+            raise CallqError(f"the pool stopped on an internal error: {self._error!r}")
 
     def _close(self, pool: Pool, error: BaseException | None = None) -> None:
         try:
             super()._close(pool, error)
         finally:
             self._deliver([Closed(client, pool.crashes) for client in self._peers.copy()])
-
-    def wait_for_readers(self, seconds: float) -> None:
-        """Each client hangs up once it has read its last results."""
-        until = time.monotonic() + seconds
-        while self._peers and time.monotonic() < until:
-            time.sleep(0.01)
+            self._error = error
+            self._ended.set()
 
 
 @contextmanager

@@ -105,9 +105,6 @@ class SharedPool(Pool):
                 return self._welcome(request, told)
             case SetUp() | Swap():
                 return self._admit_setup(request, told)
-            case notices.Logged():  # by this process itself
-                told.append(self._route(request))
-                return []
             case requests.Configure():
                 self.clients[client] = request.settings
             case requests.Congested():

@@ -54,11 +54,11 @@ class Service:
 
 class _Connected(TaskQueue):
     def __init__(self, address: "Address", timeout: float) -> None:
-        from callq.named.dialling import ServiceConnection, look
+        from callq.named.dialling import Dialler, ServiceConnection
 
         # The pool and its workers may import the app's module too, which must not wait for them.
         is_lazy = sharing.is_hosting or context.is_importing()
-        mailbox = ServiceConnection(address, timeout, is_lazy)
+        mailbox = ServiceConnection(dialler := Dialler(address), timeout, is_lazy)
         script = shipping.signatures.script_identity()
         client = Client(mailbox, cast(Backend, Service()), script=script)
         client.name, client.indices = address.where, MOST_WORKERS
@@ -66,7 +66,7 @@ class _Connected(TaskQueue):
         self.name, self.seed, self._env, self._variables = None, None, None, []
         mailbox.on_welcome = partial(_follow, client)
         if not is_lazy:
-            with look(address, timeout) as (_, welcome):
+            with dialler.look(timeout) as (_, welcome):
                 assert welcome.about is not None
                 self.name, self.seed = welcome.name, welcome.about.seed
                 client.size = client.indices = welcome.size

@@ -7,12 +7,14 @@ import subprocess
 import sys
 import time
 
+import numpy
 import psutil
 import pytest
-from remote.rig import Proxy
+from remote.rig import Proxy, running
 from support import is_gone, require, unavailable, wait_until
 
 import callq
+from callq.named.messages import encode
 
 POOL = 'q = callq.TaskQueue(1)\nmodel = q.resource(lib.Model, "small")\n'
 MODEL = 'model = q.resource(lib.Model, "small")\n'
@@ -55,10 +57,11 @@ class TestSharing:
             assert (isinstance(q, callq.TaskQueue), q.name, q.seed) == (True, "search", 7)
             q.submit(gate.hold)
             gate.wait_for()
-            q.submit(abs, 1)
+            waiting = q.submit(abs, 1)
             with pytest.raises(callq.QueueFull):
                 q.submit(abs, 1)
             gate.open()
+            waiting.result()
             q.resize(2)
             assert q.options(worker=1).submit(os.getenv, "GPU").result() == "1"
             assert all(worker.rss for worker in q.status().workers)
@@ -78,6 +81,25 @@ class TestSharing:
         wait_until(lambda: app("len(q.status().resources)") == 2)
         assert app('q.submit(q.resource(lib.Model, "files").version).result()') == "files"
         assert project.notes()[2:] == ["built next"]
+
+    def test_keys_span_clients_and_futures_are_arguments(self, project, way):
+        project.serve(way, "q = callq.TaskQueue(2)")
+        source = way.source() + "def state(): return vars(callq.current().session)\n"
+        first, second = project.client(source), project.client(source)
+        where = "(f := q.options(affinity='a').submit(abs, q.submit(abs, -1))).result(), f.worker"
+        assert first(where) == second(where)
+        first("q.session('chat').submit(lambda: state().update(n=1)).result()")
+        first.end()
+        assert second("q.session('chat').submit(state).result()") == {"n": 1}
+
+    def test_workers_map_one_copy_of_a_shared_object(self, project, way):
+        def is_mapped(_):
+            with open("/proc/self/maps") as maps:
+                return "callq-shared" in maps.read()
+
+        project.serve(way, "q = callq.TaskQueue(1)")
+        with way.connect() as q:
+            assert q.submit(is_mapped, q.share(numpy.zeros(1 << 18))).result()
 
     def test_a_fork_goes_on_with_its_parents_objects(self, project, way):
         project.serve(way, POOL)
@@ -153,6 +175,30 @@ def look():
         assert "differs" not in old.output
         assert new.output.count("copy of the module lib") == 1 == len(new.output.splitlines())
 
+    def test_an_edited_script_gets_its_own_class(self, project, unix):
+        project.serve(unix, POOL)
+        source = "class Own:\n    def __init__(self): self.n = {}\nown = q.resource(Own)"
+        for number in (1, 2):
+            client = project.client(unix.source() + source.format(number))
+            assert client('q.submit(getattr, own, "n").result()') == number
+
+    def test_the_file_may_define_tasks_for_remote_workers(self, project, unix):
+        """They import it, and so make its backend again, on the machine that has the port."""
+        workers = project.way("tcp")
+        source = f"""
+        from callq_backends.zmq import ZmqBackend
+        backend = ZmqBackend({workers.address!r}, key_file={workers.key_file!r})
+        q = callq.TaskQueue(1, backend=backend)
+        def load():
+            return lib.Model("own")
+        model = q.resource(load)
+        """
+        project.serve(unix, source)
+        argv = [*CALLQ, "worker", workers.address, *workers.options]
+        with running(argv, cwd=project.path), unix.connect() as q:
+            wait_until(lambda: q.status().ready or any(r.error for r in q.status().resources))
+            assert q.status().resources == [callq.ResourceStatus("load", 1)]
+
     def test_deadlines_and_waits_hold_when_the_clocks_differ(self, project, way):
         def ahead(seconds):
             return [require("unshare"), "--time", f"--monotonic={seconds}"]
@@ -195,6 +241,21 @@ class TestStopping:
         client = project.client(unix.source())
         assert client("stream = q.stream(range, 10**9); next(stream)") == 0
         service.stop()
+        assert client("list(stream)").startswith("TaskInterrupted")
+
+    @pytest.mark.slow
+    def test_it_waits_for_a_task_however_long_but_not_for_absent_workers(self, project, unix):
+        service = project.serve(unix, "q = callq.TaskQueue(1, grace=0.2)")
+        with unix.connect() as q:
+            long = q.submit(time.sleep, 12)
+            service.stop()
+            assert long.result() is None
+        remote = "from callq_backends.zmq import ZmqBackend\nb = ZmqBackend('tcp://127.0.0.1:0')\n"
+        service = project.serve(unix, f"{remote}q = callq.TaskQueue(1, backend=b, grace=0.2)")
+        with unix.connect() as q:
+            waiting = q.submit(abs, 1)
+            service.stop()
+        assert waiting.cancelled()
 
     @pytest.mark.parametrize("signals", [[signal.SIGINT], [signal.SIGTERM] * 2])
     def test_ctrl_c_or_a_second_sigterm_ends_it_now(self, project, unix, signals):
@@ -284,8 +345,6 @@ class TestBadClients:
         class Trap:
             def __reduce__(self):
                 return os.mkdir, (str(project.path / "loaded"),)
-
-        from callq.named.messages import encode
 
         project.serve(unix, POOL)
         for data in (b"".join(encode([Trap()])), b"GET / HTTP/1.1\r\nHost: localhost\r\n\r\n"):

@@ -15,6 +15,7 @@ from typing import Any
 
 from callq.backend import Frame, Launch
 from callq.children import ExitCleaner
+from callq.worker import context
 from callq_backends.launchers import Command, Launcher, Manual
 from callq_backends.remote import addresses
 from callq_backends.remote.addresses import Address
@@ -47,7 +48,11 @@ class TcpBackend(Relay):
         self._listen = addresses.parse(self._launcher.listen if listen is None else listen)
         self._advertise = None if advertise is None else addresses.parse(advertise)
         self.key_file = key_file
-        self._key = Key() if key_file is None else Key.load(key_file)
+        # A worker that imports an app's module makes its backend too, which must not need the port.
+        self._is_copy = context.is_importing()
+        if self._is_copy:
+            self._listen = Address(self._listen.host if self.launches else "127.0.0.1", 0)
+        self._key = Key() if key_file is None or self._is_copy else Key.load(key_file)
         self._places: dict[int, int] = {}  # by worker
         self._crowds: Counter[int] = Counter()  # how many of the queue's workers each place has
 
@@ -62,7 +67,7 @@ class TcpBackend(Relay):
             resources.callback(self._router.close)
             self._local, self._public = self._addresses()
             self.address = str(self._public)
-            if not self.launches and self.key_file is None:
+            if self.key_file is None and not (self.launches or self._is_copy):
                 self._publish_key(resources)
             self._launching = Launching(self._launcher, self._on_failure)
             resources.callback(self._launching.close)

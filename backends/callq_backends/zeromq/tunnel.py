@@ -83,8 +83,8 @@ class Entrance:
 
     failure: CallqError | None = None
 
-    def __init__(self, address: str, key_file: str) -> None:
-        self._address, self._key = addresses.parse(address), Key.load(key_file)
+    def __init__(self, address: str, key: Key) -> None:
+        self._address, self._key = addresses.parse(address), key
         with children.no_forks:
             self._selector = children.private(selectors.DefaultSelector())
         self._mouth, self._pid = _Mouth(self._selector), os.getpid()
