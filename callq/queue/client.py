@@ -362,7 +362,9 @@ class Client:
         event = observers.worker_event(change)
         if self.observers.functions:
             self.observers.tell(event)
-        if change.is_first and change.loss is not None and change.why != "":
+        # Stopping a task ends what it has started, and so the workers of a queue that it opened.
+        is_expected = change.why == "" or context.is_being_stopped()
+        if change.is_first and change.loss is not None and not is_expected:
             self.reports.add(change.worker, 0, observers.log_departure, event)
 
     def catch_up(self) -> None:

@@ -12,6 +12,8 @@ from callq.web.notices import NOTICES, Notice, notice_for
 try:
     from fastapi import FastAPI, HTTPException, Request, Response, WebSocket, status
     from fastapi.encoders import jsonable_encoder
+    from fastapi.exception_handlers import request_validation_exception_handler
+    from fastapi.exceptions import RequestValidationError
     from fastapi.responses import JSONResponse, StreamingResponse
     from starlette.datastructures import Headers
     from starlette.types import Receive, Scope, Send
@@ -85,9 +87,20 @@ def _line(item: object) -> str:
 
 
 def add_error_handlers(app: FastAPI) -> None:
-    """Answer a full queue, or no worker or resource, with 503; a timeout, 504; lost state, 410."""
+    """Answer a full queue, or no worker or resource, with 503; a timeout, 504; lost state, 410.
+
+    Unless the app has a handler of its own, bad input gets a 422 that does not repeat the input.
+    """
     for kind in NOTICES:
         app.exception_handler(kind)(_answer)
+    if app.exception_handlers.get(RequestValidationError) is request_validation_exception_handler:
+        app.exception_handler(RequestValidationError)(_refuse)
+
+
+async def _refuse(request: Request, error: RequestValidationError) -> Response:
+    """FastAPI's own answer repeats the input, and fails with a 500 if that is not valid in JSON."""
+    causes = [{key: cause[key] for key in ("type", "loc", "msg")} for cause in error.errors()]
+    return Response(json.dumps({"detail": causes}), 422, media_type="application/json")
 
 
 async def _answer(connection: Request | WebSocket, error: Exception) -> Response | None:

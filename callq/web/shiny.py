@@ -2,17 +2,25 @@
 
 import asyncio
 import contextvars
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import partial
 from typing import Any, Generic, Literal, TypeVar
 
 import callq
+from callq import _compat
 from callq.web.notices import notice_for
 
 try:
-    from shiny import reactive
-    from shiny.types import SafeException, SilentException, SilentOperationInProgressException
+    from shiny import Session, reactive
+    from shiny.session import get_current_session
+    from shiny.types import (
+        SafeException,
+        SilentCancelOutputException,
+        SilentException,
+        SilentOperationInProgressException,
+    )
 except ModuleNotFoundError as error:
     raise callq.MissingExtra("callq.web.shiny", "shiny") from error
 
@@ -23,8 +31,9 @@ Status = Literal["initial", "running", "success", "error", "cancelled"]
 
 # Between two showings of a task's progress. Each costs the browser several messages an output.
 _PAUSE_SECONDS = 0.3
+_MOST_UNSENT = 1 << 26  # characters that wait for one visitor, who is then disconnected
 
-_followers: set[asyncio.Task[None]] = set()  # the event loop holds its tasks only weakly
+_running: set[asyncio.Task[None]] = set()  # the event loop holds its tasks only weakly
 
 
 def background(start: "Callable[[], callq.Future[T]]") -> "Background[T]":
@@ -47,6 +56,10 @@ class Background(Generic[T]):
         self._error_shown = reactive.value(False)
         # Ahead of the outputs, so that none shows an old result beside new inputs.
         reactive.effect(priority=1)(self._restart)
+        if (session := get_current_session()) and not session.is_stub_session():
+            connection = _compat.shiny_connection(session)
+            if not isinstance(connection.send, _Outbox):
+                connection.send = _Outbox(connection.send, session)
 
     def result(self) -> T:
         """The task's value, or its error. Until there is one, the calling output waits."""
@@ -92,19 +105,20 @@ class Background(Generic[T]):
         reactive.get_current_context().on_invalidate(self._stop)  # type: ignore[attr-defined]
         self._progress.set(None)
         with reactive.isolate():
-            self._error_shown.set(self.status() == "error")
+            previous = self.status()
+        self._error_shown.set(previous == "error")
         try:
             self._future = _checked(self._start())
+        except SilentCancelOutputException:  # `req(..., cancel_output=True)` keeps what is shown
+            if previous != "success":
+                self._state.set(("initial", None))
         except SilentException:
             self._state.set(("initial", None))
         except Exception as error:  # raised from an effect, it would end the visitor's session
             self._state.set(("error", error))
         else:
             self._state.set(("running", None))
-            follow = self._follow(self._future)
-            follower = asyncio.create_task(follow, context=contextvars.Context())
-            _followers.add(follower)
-            follower.add_done_callback(_followers.discard)
+            _keep(asyncio.create_task(self._follow(self._future), context=contextvars.Context()))
 
     async def _follow(self, future: "callq.Future[T]") -> None:
         """Never cancelled, because a flush also runs other visitors' effects."""
@@ -126,6 +140,43 @@ class Background(Generic[T]):
             self._state.set(_ending(future))
         self._progress.set(future.progress)
         self._error_shown.set(False)
+
+
+class _Outbox:
+    """Keeps a visitor's messages while its connection takes no more.
+
+    Shiny sends them under the lock that all visitors share. So without this, a task's progress
+    would soon fill the line to a phone that has gone to sleep, and stop the app for everyone.
+    """
+
+    def __init__(self, send: Callable[[str], Awaitable[None]], session: Session) -> None:
+        self._send, self._session = send, session
+        self._unsent: deque[str] = deque()
+        self._size = 0  # of all but the first
+
+    async def __call__(self, message: str) -> None:
+        if self._size > _MOST_UNSENT:
+            return
+        self._unsent.append(message)
+        if len(self._unsent) == 1:  # at once, since the sender may go on to block the event loop
+            _compat.start_at_once(self._empty())
+            return
+        self._size += len(message)
+        if self._size > _MOST_UNSENT:
+            self._unsent.clear()
+            _keep(asyncio.create_task(self._session.close()))
+
+    async def _empty(self) -> None:
+        while self._unsent:
+            await self._send(self._unsent[0])
+            if self._unsent:
+                self._unsent.popleft()
+                self._size -= len(self._unsent[0]) if self._unsent else 0
+
+
+def _keep(task: asyncio.Task[None]) -> None:
+    _running.add(task)
+    task.add_done_callback(_running.discard)
 
 
 def _checked(future: "callq.Future[T]") -> "callq.Future[T]":

@@ -77,6 +77,10 @@ def is_in_script() -> bool:
     return of_process is not None and of_process._in_script
 
 
+def is_being_stopped() -> bool:
+    return of_process is not None and of_process._is_stopping()
+
+
 def is_loading() -> bool:
     return of_process is not None and of_process.loading
 

@@ -202,7 +202,7 @@ page = ui.page_sidebar(
         card("Paths", "paths"),
         card("Statistics", "statistics"),
         card("Workers", "worker_states"),
-        width=1 / 2,
+        width="380px",  # the least, so a narrow window has one column
         heights_equal="row",
     ),
     ui.busy_indicators.use(pulse=False, spinners=False),  # the bar does their job
@@ -260,6 +260,8 @@ def server(input: Inputs, output: Outputs, session: Session) -> None:
     def state() -> ui.TagList:
         if run.status() == "error":
             run.result()
+        if refusal() and run.status() == "success":
+            return ui.TagList("The results are those of the previous run.")
         stage, done, total, _ = run.progress() or Progress("", 0, 1, [])
         under_way = stage and run.status() == "running"
         return ui.TagList(

@@ -174,9 +174,10 @@ class Simulation:
             controller.wait("one", timeout=0.1)
             if (outcome := controller.pop()) is None:
                 continue
-            if outcome.status != "success":
+            if outcome.error is not None:
                 controller.terminate()
-                raise RuntimeError(f"walker {outcome.name} failed:\n{outcome.traceback}")
+                outcome.error.add_note(f"in walker {outcome.name}")
+                raise outcome.error
             yield int(outcome.name), outcome.result
 
 

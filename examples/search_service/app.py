@@ -13,9 +13,8 @@ from dataclasses import asdict, replace
 from typing import Annotated
 
 from fastapi import Depends, FastAPI, HTTPException, Request, Response, WebSocket, status
-from fastapi.exceptions import RequestValidationError, WebSocketException
+from fastapi.exceptions import WebSocketException
 from fastapi.requests import HTTPConnection
-from fastapi.responses import JSONResponse
 from inputs import (
     MOST_BODY_BYTES,
     MOST_CHARACTERS,
@@ -76,13 +75,6 @@ Shared = Annotated[Workers, Depends(shared_workers)]
 
 app = FastAPI(title="Semantic search on callq", lifespan=lifespan, max_body_size=MOST_BODY_BYTES)
 add_error_handlers(app)
-
-
-@app.exception_handler(RequestValidationError)
-async def refuse(request: Request, error: RequestValidationError) -> Response:
-    """FastAPI's own answer repeats the input, which may be huge, or not valid in JSON."""
-    causes = [{key: cause[key] for key in ("type", "loc", "msg")} for cause in error.errors()]
-    return JSONResponse({"detail": causes}, status.HTTP_422_UNPROCESSABLE_CONTENT)
 
 
 @app.get("/search")

@@ -27,7 +27,7 @@ def plot_card(kind: str) -> ui.Tag:
     header = ui.card_header(
         kind.capitalize(), ui.output_ui("state"), class_="d-flex justify-content-between"
     )
-    return ui.card(header, ui.output_ui("picture"), min_height="340px")
+    return ui.card(header, ui.output_ui("picture"), fill=False, min_height="240px")
 
 
 @module.server
@@ -82,7 +82,7 @@ page = ui.page_sidebar(
         open={"mobile": "always-above"},
         gap="0.6rem",
     ),
-    ui.layout_column_wrap(*[plot_card(kind, kind) for kind in plots.KINDS], width=1 / 2),
+    ui.layout_column_wrap(*[plot_card(kind, kind) for kind in plots.KINDS], width="400px"),
     ui.busy_indicators.use(pulse=False),
     title="Four plots on four workers",
 )

@@ -8,7 +8,7 @@ from contextlib import asynccontextmanager
 from typing import Any
 
 from fastapi import FastAPI, Request
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, model_validator
 from writer import Writer
 
 import callq
@@ -24,6 +24,15 @@ class Question(BaseModel):
 
     prompt: str = Field(min_length=1, max_length=1_000)
     most_tokens: int = Field(200, ge=1, le=2_000)
+
+    @model_validator(mode="before")
+    @classmethod
+    def refuse_unknown_fields(cls, given: Any) -> Any:
+        """Other services call the limit `max_tokens`, which must not be ignored in silence."""
+        if isinstance(given, dict) and (unknown := given.keys() - cls.model_fields.keys()):
+            known = " and ".join(cls.model_fields)
+            raise ValueError(f"there is no field {min(unknown)[:100]!a}: the fields are {known}")
+        return given
 
 
 @asynccontextmanager

@@ -4,7 +4,7 @@ import psutil
 import pytest
 from playwright.sync_api import expect
 from support import ROOT
-from web.serving import serve
+from web.serving import assert_one_readable_column, serve
 
 COMMAND = "shiny", "run", ROOT / "examples" / "shiny_plots" / "app.py"
 
@@ -40,6 +40,7 @@ def test_plots_overlap_and_a_second_visitor_is_served_meanwhile(site, page):
     page.close()  # which frees the workers
     assert len(set(finished_plots(second))) == 4
     expect(second.locator("#load")).to_have_text("0 running, 0 waiting")
+    assert_one_readable_column(second)
 
 
 def test_on_a_phone_bad_input_is_named_beside_its_box_until_it_is_mended(site, page):

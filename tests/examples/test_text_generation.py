@@ -7,7 +7,7 @@ import psutil
 import pytest
 from huggingface_hub import snapshot_download
 from support import ROOT, unavailable, wait_until
-from web.serving import serve
+from web.serving import send_only, serve
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(300)]
 
@@ -70,8 +70,14 @@ def test_a_client_that_leaves_stops_the_model_and_the_worker_stays(service):
         ({"prompt": " "}, "at least 1 character"),
         ({"prompt": "a" * 1_001}, "at most 1000 characters"),
         ({"prompt": "a", "most_tokens": 2_001}, "less than or equal to 2000"),
+        ({"prompt": "hi \ud83d"}, "unicode"),
+        ({"prompt": "a", "most_tokens": float("nan")}, "finite"),
+        ({"prompt": "a", "most_tokens": float("inf")}, "finite"),
+        ({"prompt": "a", "max_tokens": 5}, "'max_tokens': the fields are prompt and most_tokens"),
+        ({"prompt": "a", "\ud83d": 5}, "there is no field"),
     ],
 )
 def test_bad_input_is_refused_with_its_cause(service, question, words):
-    response = service.http.post("/generate", json=question)
-    assert response.status_code == 422 and words in response.json()["detail"][0]["msg"]
+    with send_only(service, "POST", "/generate", question) as connection:
+        response = connection.getresponse()
+        assert response.status == 422 and words in json.load(response)["detail"][0]["msg"]

@@ -9,7 +9,7 @@ import signal
 import pytest
 from playwright.sync_api import expect
 from support import ROOT, is_gone, wait_until
-from web.serving import serve
+from web.serving import assert_one_readable_column, serve
 
 EXAMPLE = ROOT / "examples" / "randomwalk"
 COMMAND = "shiny", "run", EXAMPLE / "app.py"
@@ -84,6 +84,18 @@ def test_a_run_shows_progress_can_be_cancelled_and_then_run_again(site, page):
     assert shown["Black cells"] == f"{expected.black_cells} ({expected.black_percent:.1f}%)"
     assert shown["Ran out of steps"] == str(expected.reasons["max_steps"])
     assert bar_position(page) == 1
+    assert_one_readable_column(page)
+
+    run(page, grid_size=2)
+    expect(page.locator("#state")).to_have_text("The results are those of the previous run.")
+    expect(page.locator("progress")).to_have_count(0)
+
+
+@pytest.mark.slow
+def test_a_walkers_dead_worker_gets_the_plain_sentence(site, page):
+    for pid in start_endless_run(site, page):
+        os.kill(pid, signal.SIGKILL)
+    expect(page.locator("#state")).to_have_text("The worker that ran this task died. Try again.")
 
 
 @pytest.mark.slow

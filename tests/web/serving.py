@@ -82,3 +82,15 @@ def send_only(server, method, path, body=None):
     content = None if body is None else json.dumps(body)
     connection.request(method, path, content, {"Content-Type": "application/json"})
     return closing(connection)
+
+
+def assert_one_readable_column(page):
+    """In a phone on its side, and in a tablet."""
+    measure = """[...document.images].map(image => {
+        const box = image.getBoundingClientRect(), card = image.closest(".card-body");
+        return [box.left, box.width, card.scrollHeight - card.clientHeight];
+    })"""
+    for width, height in (667, 375), (768, 1024):
+        page.set_viewport_size({"width": width, "height": height})
+        lefts, widths, hidden = zip(*page.evaluate(measure), strict=True)
+        assert len(set(lefts)) == 1 < len(lefts) and min(widths) > 240 and max(hidden) <= 1

@@ -4,11 +4,15 @@ import logging
 import multiprocessing
 import os
 import re
+import signal
 import subprocess
 import sys
+from contextlib import suppress
 
 import pytest
 from support import ROOT, run_script, script_command, wait_until
+
+import callq
 
 
 def output_of(folder, *arguments):
@@ -124,3 +128,21 @@ def test_coverage_measures_tasks_as_the_guide_says(tmp_path, options):
     output_of(tmp_path, "-m", "coverage", "combine")
     report = "-m", "coverage", "report", "--include=sums.py", "--format=total"
     assert output_of(tmp_path, *report) == "100"
+
+
+def test_stopping_a_task_logs_no_crash_of_the_workers_that_it_started(make, gate, caplog):
+    def nest():
+        with callq.TaskQueue(
+            1, initializer=signal.signal, initargs=(signal.SIGTERM, signal.SIG_DFL)
+        ) as inner:
+            inner.ready().result()  # SIGTERM now kills it, as it does one that is still starting
+            with suppress(BaseException):
+                gate.hold()
+            wait_until(lambda: inner.status().crashes)
+        return logging.warning("all has been reported")
+
+    task = make().submit(nest)
+    gate.wait_for()
+    task.interrupt()
+    task.exception()
+    assert caplog.messages == ["all has been reported"]

@@ -1,5 +1,6 @@
 """Tasks for the two apps beside this file. They leave marks in the current folder."""
 
+import itertools
 import os
 import signal
 import sys
@@ -28,6 +29,13 @@ def act(what):
         raise ValueError("private words")
     if what == "exit":
         sys.exit(3)
+    if what == "chatter":
+        try:
+            for count in itertools.count():
+                callq.current().progress(f"chatter {count} " + "x" * 10_000_000)
+                time.sleep(0.3)
+        finally:
+            Path("chatter.ended").touch()
     if what == "deaf":
         signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
     return os.getpid() if what == "pid" else hold(what)
