@@ -216,33 +216,6 @@ def emptied_when_levels_change() -> dict[Any, bool]:
     return logging.root._cache  # type: ignore[attr-defined,no-any-return]
 
 
-def replace_call_handlers(replacement: Callable[[Any, Any], None]) -> Callable[[Any, Any], None]:
-    """Take over the delivery of every log record, in a worker only. Returns what did it before.
-
-    A handler on the root logger would miss loggers that do not propagate, could be removed by
-    `basicConfig(force=True)`, and could not keep a record from being shown in both processes.
-    """
-    import logging
-
-    original = logging.Logger.callHandlers
-    logging.Logger.callHandlers = replacement  # type: ignore[method-assign,assignment]
-    return original
-
-
-def on_each_logger(adjust: Callable[[Any], None]) -> None:
-    """In a worker only, see every logger that is asked for. `logging` has no hook for a new one."""
-    import logging
-
-    manager: Any = logging.root.manager
-    original = manager.getLogger
-
-    def get_logger(name: str) -> Any:
-        adjust(logger := original(name))
-        return logger
-
-    manager.getLogger = get_logger
-
-
 @contextmanager
 def ignoring_warnings() -> Iterator[None]:
     """Two threads in `catch_warnings` at once can leave its filter in the process for good."""
@@ -327,6 +300,16 @@ def lazy_import_target(placeholder: Any) -> tuple[str, str | None]:
     return module, name[0] if name else None
 
 
+def shiny_connection(session: Any) -> Any:
+    """The object through whose `send` all of a Shiny session's messages go."""
+    return session.root_scope()._conn
+
+
+def start_at_once(coroutine: Any) -> None:
+    """Run it until it has to wait, and then as a task. asyncio can do that only from 3.12."""
+    sys.modules["shiny._utils"].run_coro_hybrid(coroutine)
+
+
 def redis_socket(connection: Any) -> Any:
     """The socket of one of redis-py's connections, or None while it is closed.
 
@@ -393,16 +376,19 @@ def folder_probe() -> Callable[[], object] | None:
     """A function whose value changes with the current folder's identity, and with its times.
 
     `os.stat` lets go of the GIL. The pool's thread would then take every task of a burst by itself,
-    which halves the rate. None where the C library has no such function.
+    which halves the rate. This keeps the GIL, so it must not block: it looks up no name, and asks
+    only for what the kernel has cached, never a server. None where there is no `statx`.
     """
     import ctypes
 
     try:
-        stat = ctypes.PyDLL(None).stat
+        statx = ctypes.PyDLL(None).statx
     except (AttributeError, OSError, TypeError):
         return None
-    status = ctypes.create_string_buffer(256)  # more than any system's `struct stat`
-    return lambda: stat(b".", status) or status.raw
+    current_folder, empty_path, dont_sync, inode_and_change_time = -100, 0x1000, 0x4000, 0x180
+    status = ctypes.create_string_buffer(256)
+    arguments = current_folder, b"", empty_path | dont_sync, inode_and_change_time, status
+    return None if statx(*arguments) else lambda: statx(*arguments) or status.raw
 
 
 def query_locale() -> Callable[[int], str]:
@@ -421,11 +407,6 @@ def merged_blocks(obj: Any, most_cells: int) -> Any:
     """A small table's storage with its blocks merged, as pandas may at any time leave it itself."""
     is_storage = type(obj).__name__ == "BlockManager"
     return obj.consolidate() if is_storage and obj.shape[0] * obj.shape[1] <= most_cells else None
-
-
-def blocks_of(frame: Any) -> list[tuple[Any, Any]]:
-    """A frame's arrays, each with its columns' positions. Only the way back is public."""
-    return [(block.values, block.mgr_locs.as_array) for block in frame._mgr.blocks]
 
 
 def without_pandas_cache(state: Any) -> Any:

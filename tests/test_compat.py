@@ -56,17 +56,6 @@ def test_a_change_of_level_empties_the_cache():
     assert mark not in _compat.emptied_when_levels_change()
 
 
-def test_every_record_reaches_the_replacement():
-    seen, logger = [], logging.getLogger("compat.apart")
-    logger.propagate = False
-    original = _compat.replace_call_handlers(lambda _, record: seen.append(record.msg))
-    try:
-        logger.error("heard")
-    finally:
-        _compat.replace_call_handlers(original)
-    assert seen == ["heard"]
-
-
 def test_an_import_shows_on_the_stack(tmp_path, monkeypatch):
     (tmp_path / "compat_probe.py").write_text("import sys; frame = sys._getframe(1)")
     monkeypatch.syspath_prepend(tmp_path)
@@ -155,13 +144,3 @@ def test_warnings_are_ignored_for_a_while_in_whichever_order_threads_leave():
         warnings.warn("ignored", stacklevel=1)
         second.__exit__(None, None, None)
         assert warnings.filters == before
-
-
-def test_every_logger_that_is_asked_for_can_be_seen(tmp_path):
-    source = """
-        import logging
-        from callq import _compat
-        _compat.on_each_logger(lambda logger: print(logger.name))
-        assert logging.getLogger("a").getChild("b").name == "a.b"
-    """
-    assert run_script(tmp_path, source).stdout.split() == ["a", "a.b"]

@@ -1,4 +1,9 @@
-"""Sending every log record to the caller, so that each is shown once."""
+"""Sending every log record to the caller, so that each is shown once.
+
+A worker takes over the delivery of records, `Logger.callHandlers`. A handler on the root logger
+would miss loggers that do not propagate, could be removed by `basicConfig(force=True)`, and could
+not keep a record from being shown in both processes.
+"""
 
 import logging
 import sys
@@ -7,7 +12,6 @@ from functools import cache
 from itertools import accumulate
 from typing import Any
 
-from callq import _compat
 from callq.shipping.objects.replies import encode_error, pickled
 from callq.wire import records
 from callq.wire.messages import LOG
@@ -46,7 +50,7 @@ def forward() -> Callable[[], None]:
     def make_record(*args: Any, **kwargs: Any) -> logging.LogRecord:
         """Drop the caller's hook if importing the app has added it here, or it would run twice."""
         if getattr(logging.Logger.callHandlers, "__module__", "") == callers_hook:
-            _compat.replace_call_handlers(call_handlers)
+            _deliver_with(call_handlers)
         record = factory(*args, **kwargs)
         if record.processName == "MainProcess":  # nothing has imported multiprocessing
             record.processName = process_name(current().worker)
@@ -56,13 +60,18 @@ def forward() -> Callable[[], None]:
         global callers_hook
         callers_hook = None
         logging.root.removeHandler(_placeholder)
-        _compat.replace_call_handlers(original)
+        _deliver_with(original)
 
     logging.root.addHandler(_placeholder)
-    original = _compat.replace_call_handlers(call_handlers)
+    original = logging.Logger.callHandlers
+    _deliver_with(call_handlers)
     factory = logging.getLogRecordFactory()
     logging.setLogRecordFactory(make_record)
     return stop
+
+
+def _deliver_with(call_handlers: Callable[[logging.Logger, logging.LogRecord], None]) -> None:
+    logging.Logger.callHandlers = call_handlers  # type: ignore[method-assign,assignment]
 
 
 def set_level(name: str, level: int) -> None:
@@ -75,14 +84,19 @@ def set_level(name: str, level: int) -> None:
 
 @cache
 def _awaited_levels() -> dict[str, int]:
+    """By name, for loggers that are not there yet. `logging` has no hook for a new one."""
     levels: dict[str, int] = {}
+    manager: Any = logging.root.manager
+    original: Callable[[str], logging.Logger] = manager.getLogger
 
-    def adjust(logger: logging.Logger) -> None:
-        for name in accumulate(logger.name.split("."), "{}.{}".format):
-            if (level := levels.pop(name, None)) is not None:
-                logging.getLogger(name).setLevel(level)
+    def get_logger(name: str) -> logging.Logger:
+        logger = original(name)
+        for each in accumulate(logger.name.split("."), "{}.{}".format):
+            if (level := levels.pop(each, None)) is not None:
+                original(each).setLevel(level)
+        return logger
 
-    _compat.on_each_logger(adjust)
+    manager.getLogger = get_logger
     return levels
 
 

@@ -55,8 +55,6 @@ def test_pandas_blocks_and_caches():
     frame["b"] = 2
     assert (frame._mgr.nblocks, _compat.merged_blocks(frame._mgr, 2).nblocks) == (2, 1)
     assert _compat.merged_blocks(frame._mgr, 1) is None
-    values, positions = _compat.blocks_of(frame)[1]
-    assert (values.tolist(), list(positions)) == ([[2]], [1])
     dtype = pandas.Int64Dtype()
     assert dtype.itemsize and "_cache" in vars(dtype)
     assert "_cache" not in _compat.without_pandas_cache((vars(dtype),))[0]

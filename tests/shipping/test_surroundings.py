@@ -2,11 +2,12 @@
 
 import os
 import shutil
+import subprocess
 import sys
 from pathlib import Path
 
 import pytest
-from support import run_script
+from support import require, run_script, script_command
 
 
 @pytest.fixture
@@ -120,3 +121,45 @@ def test_workers_have_the_umask_that_the_queue_was_made_with(tmp_path):
             assert [q.submit(os.umask, 0).result() for _ in range(3)] == [0o027] * 3
     """
     run_script(tmp_path, source)
+
+
+HUNG_MOUNT = """
+import ctypes, os, signal, struct, threading, callq
+
+# A file system that answers the kernel's greeting, describes its root, and can do nothing else.
+os.mkdir("mount")
+device = os.open("/dev/fuse", os.O_RDWR)
+options = b"fd=%d,rootmode=40000,user_id=0,group_id=0" % device
+assert ctypes.CDLL(None).mount(b"test", b"mount", b"fuse", 0, options) == 0
+if (server := os.fork()) == 0:
+    ctypes.CDLL(None).prctl(1, signal.SIGKILL)  # so that it ends with its parent
+    while True:
+        _, operation, unique = struct.unpack_from("IIQ", os.read(device, 1 << 20))
+        body = {26: struct.pack("II56x", 7, 31), 3: struct.pack("16xQ52xI24x", 1, 0o40755)}
+        answer = body.get(operation, b"")
+        header = struct.pack("IiQ", 16 + len(answer), 0 if answer else -38, unique)
+        os.write(device, header + answer)
+os.close(device)
+
+with callq.TaskQueue(1) as q:
+    os.chdir("mount")
+    assert q.submit(os.getcwd).result().endswith("mount")
+    os.kill(server, signal.SIGSTOP)
+    os.waitpid(server, os.WUNTRACED)
+    thread = threading.Thread(target=q.submit, args=(abs, -1))
+    thread.start()
+    thread.join(0.5)  # it may wait for the mount, but must let this thread go on
+    os.kill(server, signal.SIGKILL)
+    thread.join()
+"""
+
+
+@pytest.mark.skipif(not os.access("/dev/fuse", os.W_OK), reason="needs FUSE")
+def test_a_current_folder_on_a_hung_mount_freezes_no_other_thread(tmp_path):
+    command = [
+        require("unshare"),
+        "--map-root-user",
+        "--mount",
+        *script_command(tmp_path, HUNG_MOUNT),
+    ]
+    subprocess.run(command, cwd=tmp_path, check=True, timeout=20)

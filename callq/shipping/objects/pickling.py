@@ -21,7 +21,7 @@ import cloudpickle
 
 from callq.backend import Frame
 from callq.shipping.importable import is_importable, is_own
-from callq.shipping.objects import arrays, dataframes, exceptions, imported, lazy, refusals, stdlib
+from callq.shipping.objects import arrays, exceptions, imported, lazy, refusals, stdlib
 from callq.wire.buffers import Concatenation, snapshot
 from callq.wire.messages import LARGE
 
@@ -178,7 +178,7 @@ class QuickPickler(Pickler):
             return NotImplemented
         is_definition = issubclass(kind, type) or kind.__name__ in _FUNCTIONS
         self.modules.add(home := str((obj if is_definition else kind).__module__))
-        if (reduced := dataframes.reduce(obj) or self.reduce(obj)) is not NotImplemented:
+        if (reduced := self.reduce(obj)) is not NotImplemented:
             return reduced
         if is_definition:
             if not is_own(getattr(sys.modules.get(home), "__file__", None)):
@@ -192,7 +192,7 @@ class QuickPickler(Pickler):
 
     def _depends_on_instance(self, kind: type) -> bool:
         key = kind.__module__, kind.__name__
-        is_known = key in _REDUCERS or key in _ARRAYS or key in dataframes.REDUCERS
+        is_known = key in _REDUCERS or key in _ARRAYS
         is_known = is_known or kind in (stdlib.CachedFunction, io.TextIOWrapper)
         return is_known or issubclass(kind, ModuleType)
 

@@ -16,7 +16,7 @@ from callq import _compat
 from callq.backend import Frame
 from callq.errors import SerializationError, describe
 from callq.shipping.importable import goes_by_name
-from callq.shipping.objects import classes, dataframes, identities, tracebacks
+from callq.shipping.objects import classes, identities, tracebacks
 from callq.shipping.objects.pickling import QuickPickler, Reused, load
 from callq.shipping.objects.stdlib import CachedFunction, reduce_classmethod, reduce_decorated
 from callq.wire.messages import LARGE, SCALARS, TEXTS
@@ -111,7 +111,7 @@ def encode_result(value: Any, what: str = "the result") -> tuple[Any, Sequence[F
 
 @cache
 def _is_for_data(module: str) -> bool:
-    return module.partition(".")[0] in _DATA_PACKAGES or module == dataframes.__name__
+    return module.partition(".")[0] in _DATA_PACKAGES
 
 
 def is_quick_to_load(encoded: list[Any]) -> bool:

@@ -11,7 +11,7 @@ import marshal
 import os
 import sys
 from types import ModuleType
-from typing import Any, NamedTuple
+from typing import Any
 
 from callq import _compat
 from callq.shipping.importable import Address, is_own
@@ -58,21 +58,9 @@ class Surroundings:
         return [], None
 
 
-class _Copy(NamedTuple):
-    """Stands in for the count of a dict's edits, on a Python that keeps none."""
-
-    mapping: dict[Any, Any]
-
-    @property
-    def value(self) -> dict[Any, Any]:
-        return self.mapping.copy()
-
-
 class CallersSurroundings(Surroundings):
     def __init__(self, baseline: Baseline) -> None:
         super().__init__()
-        self._raw = _compat.raw_environment()
-        self._edits = _compat.edit_counter(self._raw) or _Copy(self._raw)
         # Windows lets nobody replace a folder that a worker is in, so there the path is enough.
         slowly = (
             current_folder
@@ -84,8 +72,8 @@ class CallersSurroundings(Surroundings):
         self.baseline = baseline
 
     def _place(self) -> tuple[list[Watch], Any]:
-        probe, edits = self._probe, self._edits
-        status, count, where = probe(), edits.value, (current_folder(), current_identity())
+        probe, variables = self._probe, _compat.raw_environment()
+        status, seen, where = probe(), variables.copy(), (current_folder(), current_identity())
         argv, limit, interpreter = list(sys.argv), sys.getrecursionlimit(), current_interpreter()
 
         def holds() -> bool:
@@ -94,7 +82,7 @@ class CallersSurroundings(Surroundings):
                 if (current_folder(), current_identity()) != where:
                     return False
                 status = latest
-            return edits.value == count and sys.argv == argv and sys.getrecursionlimit() == limit
+            return variables == seen and sys.argv == argv and sys.getrecursionlimit() == limit
 
         old, new = self.baseline.variables, current_variables()
         changes = {name: new.get(name) for name, _ in sorted(old.items() ^ new.items())}
