@@ -23,6 +23,8 @@ _WAITING_SECONDS = 3.0
 # Where the caller cannot see how the cluster is scaled, it is adaptive if anyone asks for advice
 # within the first of these times, or has asked within the second.
 _FIRST_ADVICE_SECONDS, _ADVICE_SECONDS = 3.0, 60.0
+# Nor can the caller see its maximum then, so a launch waits only this long for a thread of its own.
+GROWING_SECONDS = 60.0
 
 
 class Demand(SchedulerPlugin):
@@ -31,7 +33,7 @@ class Demand(SchedulerPlugin):
     def __init__(self, scheduler: Any) -> None:
         self._scheduler = scheduler
         self._placed: Counter[str] = Counter()  # how many supervisors each Dask worker has
-        self._waiting: dict[str, float] = {}  # by token: until when
+        self._waiting: dict[str, tuple[float, float]] = {}  # by token: since when, and until when
         self._adaptive_until = time.monotonic() + _FIRST_ADVICE_SECONDS
         self._group_of: Callable[[Any], Hashable] = attrgetter("address")
         # A plugin has no hook for scaling up, and is not told which workers are retired together.
@@ -42,7 +44,7 @@ class Demand(SchedulerPlugin):
     def _target(self, target_duration: Any = None) -> int:
         now, workers = time.monotonic(), self._scheduler.workers.values()
         self._adaptive_until = now + _ADVICE_SECONDS
-        wanted = self._placed.total() + sum(until > now for until in self._waiting.values())
+        wanted = self._placed.total() + sum(until > now for _, until in self._waiting.values())
         if threads := sum(worker.nthreads for worker in workers):
             needed = math.ceil(wanted * len(workers) / threads)
         else:
@@ -69,11 +71,12 @@ class Demand(SchedulerPlugin):
     def choose(self, token: str, liveness: float, most: float | None) -> Any:
         """The Dask worker for a launch, or None if it is to ask again."""
         now, running = time.monotonic(), self._scheduler.running
-        self._waiting = {t: until for t, until in self._waiting.items() if until > now}
-        if self.may_grow(most):
+        self._waiting = {t: times for t, times in self._waiting.items() if times[1] > now}
+        since = self._waiting[token][0] if token in self._waiting else now
+        if self.may_grow(most) and (most is not None or now < since + GROWING_SECONDS):
             running = [each for each in running if self._placed[each.address] < each.nthreads]
         if not running:
-            self._waiting[token] = now + _WAITING_SECONDS
+            self._waiting[token] = since, now + _WAITING_SECONDS
             return None
         self._waiting.pop(token, None)
         return min(running, key=partial(self._burden, time.time() - liveness / 2))

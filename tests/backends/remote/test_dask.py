@@ -204,12 +204,20 @@ def test_dask_workers_that_would_be_retired_together_are_kept_together(client, q
 
 
 @slow
-def test_workers_share_the_threads_of_a_cluster_that_can_grow_no_more(distributed, queue_on):
-    with local_cluster(distributed, 0) as cluster, distributed.Client(cluster) as client:
+@pytest.mark.parametrize("sees_cluster", [True, False])
+def test_workers_share_the_threads_of_a_cluster_that_can_grow_no_more(
+    distributed, queue_on, monkeypatch, sees_cluster
+):
+    monkeypatch.setattr("callq_backends.remote.dask_demand.GROWING_SECONDS", 2)
+    with (
+        local_cluster(distributed, 0) as cluster,
+        distributed.Client(cluster if sees_cluster else cluster.scheduler_address) as client,
+    ):
         cluster.adapt(minimum=0, maximum=2, interval="50 ms")
         with queue_on(DaskBackend(client), 4) as q:
             q.ready().result(PATIENCE)
-            assert sorted(hosts_of(q)) == sorted([*dask_pids(client)] * 2)
+            hosts, pids = hosts_of(q), dask_pids(client)
+            assert sorted(hosts) == sorted([*pids] * 2) if sees_cluster else set(hosts) <= pids
 
 
 @slow
