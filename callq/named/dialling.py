@@ -24,6 +24,7 @@ from callq.shipping.importable import is_own
 from callq.wire import requests
 
 _RETRY_SECONDS, _REFUSED_SECONDS = 0.1, 1.0  # between tries: while it is away, and once refused
+_LEAST_SECONDS = 1.0  # that a shutdown waits for the pool, which may have a `restart` to hear of
 _TUNNEL_SECONDS = 1.0  # for its thread to end
 
 
@@ -119,7 +120,7 @@ class ServiceConnection(Connection):
             on_wait()
             if is_idle and self._requests:
                 raise CallqError("a request comes first, and has its own time to wait")
-            if self._is_unwanted():
+            if time.monotonic() > began + _LEAST_SECONDS and self._is_unwanted():
                 raise CallqError("this queue was shut down first")
 
         try:

@@ -74,11 +74,10 @@ class ServedPool(SharedPool):
         match request:
             case Swapped():
                 return self._restore(request, told)
-            case Hello() | requests.Configure() if request.settings is not None:
+            case Hello() if request.settings is not None:
                 request = request._replace(settings=self._settings_from(request.settings))
-        match request:
-            case requests.Configure():
-                request = request._replace(reloaded=())
+            case requests.Configure(client, settings):  # less the modules that it has reloaded
+                request = requests.Configure(client, self._settings_from(settings))
             case requests.Resize():
                 request = request._replace(variables=self._variables)
         return super()._admit(request, told)

@@ -73,6 +73,8 @@ class _Connected(TaskQueue):
                 mailbox.on_welcome(welcome)
         self._begin(client)
         lifetime.start(client, self, None, None)
+        if not (is_lazy or mailbox.is_deferred):
+            client.settle(patient=False)
 
 
 def _follow(client: Client, welcome: "Welcome") -> None:

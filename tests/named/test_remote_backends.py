@@ -57,6 +57,18 @@ def test_backends_that_differ_are_two_pools(project):
     assert project.client(text, "20").pids() != project.client(text, "30").pids()
 
 
+@pytest.mark.parametrize("launcher", ["SSH(['127.0.0.1'])", "Slurm(time='1:00')"])
+def test_the_launchers_travel_and_are_equal_in_each_client(project, launcher):
+    text = f"""
+    from callq_backends.launchers import SSH, Slurm
+    from callq_backends.zmq import ZmqBackend
+    backend = ZmqBackend("tcp://127.0.0.1:0", launcher={launcher})
+    q = callq.TaskQueue(1, name="pool", backend=backend, idle_timeout=60)  # it launches nothing
+    """
+    addresses = {project.client(text)("backend.address") for _ in range(2)}
+    assert len(addresses) == 1 and addresses.pop().startswith("tcp://127.0.0.1:")
+
+
 def test_a_client_learns_where_workers_are_to_dial(project):
     client = project.client(source('ZmqBackend("tcp://127.0.0.1:0")'))
     address, key_file = client("backend.address, backend.key_file")

@@ -82,6 +82,12 @@ class TestSharing:
         assert app('q.submit(q.resource(lib.Model, "files").version).result()') == "files"
         assert project.notes()[2:] == ["built next"]
 
+    def test_what_a_brief_client_asks_is_not_lost_at_its_exit(self, project, way):
+        project.serve(way, POOL)
+        project.client(f"{way.source()}q.resize(2); sys.exit()").process.wait()
+        with way.connect() as q:
+            assert q.max_workers == 2
+
     def test_keys_span_clients_and_futures_are_arguments(self, project, way):
         project.serve(way, "q = callq.TaskQueue(2)")
         source = way.source() + "def state(): return vars(callq.current().session)\n"
