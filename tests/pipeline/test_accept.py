@@ -44,6 +44,7 @@ def test_a_renamed_helper_reruns_nothing_until_the_next_edit(renamed):
     pipe.prune()
     assert (build(pipe), pipe.read("fit")) == ([], [22, 24])
     assert pipe.log("fit").count("  accepted at ") == 2 and "accepted" not in pipe.log("total")
+    assert ", accepted\n" in pipe.log("fit")
     renamed.edit("flow", "x * 2", "x * 3")
     pipe = renamed.load()
     assert pipe.outdated("fit") == {"fit": "helper `double` changed"}

@@ -287,3 +287,13 @@ def test_seeds_depend_only_on_the_name_and_the_branch(project, queue):
     pipe = project.load_as_script()
     pipe.make(executor=queue)
     assert pipe.read("a")[::2] == [first[2], first[0]]
+
+
+def test_an_edit_is_noticed_in_a_folder_named_like_pythons_own(project, monkeypatch):
+    project.write(**{"lab-packages/helper": "LIMIT = 1"})
+    project.write(flow="import helper\npipe.target(name='a')(lambda: helper.LIMIT)")
+    monkeypatch.syspath_prepend(project.folder / "lab-packages")
+    pipe = project.load()
+    project.edit("lab-packages/helper", "1", "22")
+    [failure] = pipe.make(max_workers=0, keep_going=True).failures
+    assert isinstance(failure.error, StaleCode)

@@ -49,10 +49,10 @@ def _accept(planner: Planner, plan: TargetPlan, upstream: list[str]) -> bool:
             continue
         if failure and failure.status == "error" and failure.key != branch.key:
             continue  # An edit in between broke it, so its value is from before that edit.
+        if not _is_given_the_same(plan, branch, old, last):
+            continue
         renewed = _with_todays_code(planner, plan, branch, inputs)
-        if (old.key, inputs) == (branch.key, renewed) or not _is_given_the_same(
-            plan, branch, old, last
-        ):
+        if (old.key, inputs) == (branch.key, renewed):
             continue
         new = old._replace(
             key=branch.key,

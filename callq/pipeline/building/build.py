@@ -133,11 +133,11 @@ class Build:
     def _end(self, name: str, state: State, plan: TargetPlan | None) -> None:
         self._states[name] = state
         self._graph.done(name)
+        tasks = len(plan.todo) if plan else 0
+        self._progress(Progress(name, state, tasks, tasks))
         self._retire(name)
         if state in ("failed", "blocked"):
             self._retire_blocked()
-        tasks = len(plan.todo) if plan else 0
-        self._progress(Progress(name, state, tasks, tasks))
 
     def _retire(self, name: str) -> None:
         """A queue is closed as soon as none of its targets can run."""

@@ -24,7 +24,7 @@ class Checker:
         self._project, self._store, self._target, self._queue = project, store, target, queue
         self._inspector = inspector_for(project, store, target)
         self._inputs = cache(lambda identity: inputs_of(store, identity))
-        self._input_change = cache(self._check_inputs)
+        self._change = cache(self._check_inputs)
         self._holding = cache(self._holding_like)
 
     def find(self, branch: str, key: str, after_failure: bool) -> tuple[Result | None, str]:
@@ -37,7 +37,9 @@ class Checker:
             latest = latest._replace(files=now)
             trouble = self._loss(latest)
             return None if trouble else latest, trouble
-        trouble = DIFFERENT if latest.key != key else self._loss(latest) or self._change(latest)
+        trouble = (
+            DIFFERENT if latest.key != key else self._loss(latest) or self._change(latest.inputs)
+        )
         if not trouble and after_failure and not self._left_its_files(latest):
             trouble = "a run that failed may have overwritten its files"
         if not trouble:
@@ -62,17 +64,14 @@ class Checker:
             return "its stored value uses a class or function that is gone"
         return changed_file(self._store.contents, result.files)
 
-    def _change(self, result: Result) -> str:
-        return self._input_change(result.inputs)
-
     def _holding_like(self, identity: str) -> str | None:
         """The id of stored inputs that hold now, and are of the same paths and variables as these.
 
         Only one can, and it is worked out, so that the data's earlier versions cost nothing.
         """
-        if self._input_change(identity) and (inputs := self._inputs(identity)):
+        if self._change(identity) and (inputs := self._inputs(identity)):
             identity = self._inspector.as_now(inputs).identity
-        return None if self._input_change(identity) else identity
+        return None if self._change(identity) else identity
 
     def _check_inputs(self, identity: str) -> str:
         if (inputs := self._inputs(identity)) is None:

@@ -151,7 +151,7 @@ class History:
 
     def _summary(self, name: str, runs: list[LastRun]) -> Iterator[str]:
         """How many branches ended each way, and the details that most of them have."""
-        counts = Counter(_status(each) + ", now outdated" * each.is_outdated for each in runs)
+        counts = Counter(_status(each) + _remarks(each) for each in runs)
         outcomes = "; ".join(f"{count:,} {status}" for status, count in counts.most_common())
         timed = [each.run for each in runs if each.run]
         seconds = sum(each.seconds or 0 for each in timed)
@@ -189,7 +189,12 @@ def _headline(last: LastRun) -> str:
     if run := last.run:
         words.append(_at(run.ended))
         words += [] if run.seconds is None else [f"after {run.seconds:,.3f} s"]
-    return " ".join(words) + ", now outdated" * last.is_outdated
+    return " ".join(words) + _remarks(last)
+
+
+def _remarks(last: LastRun) -> str:
+    is_accepted = isinstance(last.entry, Result) and bool(last.entry.accepted)
+    return ", accepted" * is_accepted + ", now outdated" * last.is_outdated
 
 
 def _status(last: LastRun) -> str:
