@@ -296,4 +296,4 @@ def test_an_edit_is_noticed_in_a_folder_named_like_pythons_own(project, monkeypa
     pipe = project.load()
     project.edit("lab-packages/helper", "1", "22")
     [failure] = pipe.make(max_workers=0, keep_going=True).failures
-    assert isinstance(failure.error, StaleCode)
+    assert isinstance(failure.error, callq.pipeline.StaleCode)
