@@ -103,6 +103,17 @@ def received():
         receive = lambda: ours.recv(len(DATA), socket.MSG_WAITALL)
         return blocked(receive, send, [signal.SIGCHLD] * 30) == DATA
 
+def beside_a_busy_thread():  # which may take the signal that woke the writer
+    def look_around():
+        while not over.is_set(): os.path.exists("in/0")
+    over, script = threading.Event(), "for n in $(seq 40); do head -c 9999; kill -CHLD $PPID; done"
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(look_around)
+        with subprocess.Popen(["sh", "-c", script + "; cat"], stdin=-1, stdout=-3) as reader:
+            count = os.write(reader.stdin.fileno(), DATA)
+        over.set()
+    return count == len(DATA)
+
 def ignored_signals():
     before = signal.signal(signal.SIGHUP, signal.SIG_IGN)
     seen = {
@@ -112,7 +123,7 @@ def ignored_signals():
         written(lambda end: end.sendmsg(PARTS), sockets()),
     }
     signal.signal(signal.SIGHUP, before)
-    return seen, received()
+    return seen, received(), beside_a_busy_thread(), signal.pthread_sigmask(signal.SIG_BLOCK, [])
 
 def handled_signals():
     before = signal.signal(signal.SIGUSR1, lambda *_: None)
@@ -137,7 +148,7 @@ EXPECTED = {
     "signals": ((3, ["caught", "caught"]), (-15, []), (-9, []), (0, ["y"])),
     "forks": 2,
     "exec_in_a_thread": b"x\n",
-    "ignored_signals": ({(True, True)}, True),
+    "ignored_signals": ({(True, True)}, True, True, set()),
     "handled_signals": ((False, True), True),
 }
 

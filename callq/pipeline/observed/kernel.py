@@ -39,16 +39,12 @@ _MACHINES = {
 }
 _ARCHITECTURE, _SECCOMP, _MEMFD_CREATE, _OWN = _MACHINES.get(os.uname().machine, (0, 0, 0, {}))
 _NUMBERS = _OWN | _ON_BOTH
-IS_ARM = os.uname().machine == "aarch64"
-TRANSFERS = (
-    {"write": 64, "writev": 66, "sendto": 206, "recvfrom": 207, "sendmsg": 211}
-    if IS_ARM
-    else {"write": 1, "writev": 20, "sendto": 44, "recvfrom": 45, "sendmsg": 46}
-)
-"""The calls that can block halfway through their data. `transfers.py` says why that matters."""
-
+# The calls that can block halfway through their data, with their numbers on Arm64 and on x86-64.
+_MOVING = {"write": (64, 1), "writev": (66, 20), "sendfile": (71, 40), "sendto": (206, 44)}
+_MOVING |= {"recvfrom": (207, 45), "sendmsg": (211, 46), "recvmsg": (212, 47)}
+TRANSFERS = {name: both[os.uname().machine == "x86_64"] for name, both in _MOVING.items()}
 _NAMES = {number: name for name, number in (_NUMBERS | TRANSFERS).items()}
-_PIPE_BUF, WAIT_FOR_ALL = 4096, 0x100  # A pipe takes a write of that size whole.
+_PIPE_BUF, _WAIT_FOR_ALL = 4096, 0x100  # A pipe takes a write of that size whole.
 _IO_URING_SETUP = 425
 # libc makes `fstat` of these, with AT_EMPTY_PATH in this argument. That names no path.
 _FLAGS_ARGUMENT = {"newfstatat": 3, "statx": 2}
@@ -63,10 +59,9 @@ _PR_SET_NAME, _PR_GET_CHILD_SUBREAPER = 15, 37
 _CLOSE_ON_EXEC = 1
 
 _CONTINUE, _SET_OPTIONS, _SEIZE, _INTERRUPT, _LISTEN = 7, 0x4200, 0x4206, 0x4207, 0x4208
-_UNTIL_A_CALL, _GET_REGISTERS, _SET_REGISTERS, _GET_SYSCALL_INFO = 24, 0x4204, 0x4205, 0x420E
+_UNTIL_A_CALL, _SET_SIGNAL_MASK, _GET_SYSCALL_INFO = 24, 0x420B, 0x420E
 # Mark the stops at calls, and stop at fork, vfork, clone, exec, and where the filter says.
 _FOLLOW = 0x01 | 0x02 | 0x04 | 0x08 | 0x10 | 0x80
-_GENERAL_REGISTERS = 1
 _KILL_ON_EXIT = 0x100000
 _SYSCALL_INFO = struct.Struct("=4xI16xQ6Q")
 
@@ -77,7 +72,7 @@ EXECUTED, FILTERED, STOPPED = 4, 7, 128
 """Why a thread has stopped, in the third byte of its status. For a signal that byte is 0."""
 
 AT_A_CALL = 0x85
-"""In place of a signal's number, for a thread that is entering or leaving a call."""
+"""In place of a signal's number, for a thread that is leaving a call."""
 
 _libc = ctypes.CDLL(None, use_errno=True)
 
@@ -115,8 +110,9 @@ def _program() -> list[tuple[int, int, int, int]]:
         for name, at in _FLAGS_ARGUMENT.items()
     }
     bodies["write"] = [_argument(2), (_IF_ABOVE, 0, 1, _PIPE_BUF), trace, allow]
-    bodies["recvfrom"] = [_argument(3), (_IF_SET, 0, 1, WAIT_FOR_ALL), trace, allow]
-    for name, number in (_NUMBERS | TRANSFERS if IS_ARM else _NUMBERS).items():
+    for name, at in ("recvfrom", 3), ("recvmsg", 2):
+        bodies[name] = [_argument(at), (_IF_SET, 0, 1, _WAIT_FOR_ALL), trace, allow]
+    for name, number in (_NUMBERS | TRANSFERS).items():
         body = bodies.get(name, [trace])
         program += (_IF_EQUAL, 0, len(body), number), *body
     return [*program, allow]
@@ -160,13 +156,8 @@ def syscall_of(thread: int) -> Syscall:
     return Syscall(thread, _NAMES.get(number) if architecture == _ARCHITECTURE else None, arguments)
 
 
-def registers(thread: int, data: bytes, write: bool) -> bytes:
-    """Read or write a stopped thread's general registers. `data` gives their size."""
-    buffer = ctypes.create_string_buffer(data, len(data))
-    vector = (ctypes.c_size_t * 2)(ctypes.addressof(buffer), len(data))
-    request = _SET_REGISTERS if write else _GET_REGISTERS
-    _call("ptrace", request, thread, _GENERAL_REGISTERS, ctypes.addressof(vector))
-    return buffer.raw[: vector[1]]
+def set_signal_mask(thread: int, mask: int) -> None:
+    _call("ptrace", _SET_SIGNAL_MASK, thread, 8, struct.pack("=Q", mask))
 
 
 def read_memory(pid: int, address: int, size: int) -> bytes:
@@ -176,11 +167,14 @@ def read_memory(pid: int, address: int, size: int) -> bytes:
     return buffer.raw[:count]
 
 
-def status(thread: int, field: bytes, base: int = 10) -> int:
-    """A number from the kernel's account of a thread, or 0 if that cannot be read."""
-    with suppress(OSError, IndexError), open(f"/proc/{thread}/status", "rb") as file:
-        return int(file.read().partition(b"\n%s:" % field)[2].split()[0], base)
-    return 0
+def status(thread: int, *fields: bytes, base: int = 10) -> list[int]:
+    """Numbers from the kernel's account of a thread. Raises ProcessLookupError."""
+    try:
+        with open(f"/proc/{thread}/status", "rb", buffering=0) as file:
+            text = file.read()
+    except OSError:
+        raise ProcessLookupError from None
+    return [int(text.partition(b"\n%s:" % field)[2].split(None, 1)[0], base) for field in fields]
 
 
 def file_in_memory(name: bytes) -> int:

@@ -85,7 +85,7 @@ class _Tracer:
     def _handle(self, thread: int, status: int) -> None:
         if not os.WIFSTOPPED(status):
             self._processes.pop(thread, None)
-            self._transfers.forget(thread)
+            self._transfers.masks.pop(thread, None)
             if thread == self._worker:  # It may have been killed in the middle of a task.
                 os.ftruncate(self._log, 0)
             return
@@ -94,30 +94,26 @@ class _Tracer:
             with suppress(ProcessLookupError):
                 self._on_filtered(kernel.syscall_of(thread))
         elif event == kernel.EXECUTED:
-            self._processes[thread] = thread, *self._processes_of(kernel.status(thread, b"PPid"))
-            self._transfers.forget(thread)
+            self._processes[thread] = thread, *self._processes_of(_related(thread, b"PPid"))
+            self._transfers.masks.pop(thread, None)
             self._record(thread, lambda: self._decoder.program(thread))
         with suppress(ProcessLookupError):  # It was killed meanwhile.
             self._pass_on(thread, event, number)
 
     def _on_filtered(self, call: kernel.Syscall) -> None:
         if call.name in kernel.TRANSFERS:
-            self._transfers.on_begin(call)
+            self._transfers.begin(call)
         else:
             self._record(call.thread, lambda: self._decoder.accesses(call))
 
     def _pass_on(self, thread: int, event: int, number: int) -> None:
-        transfers, is_signal = self._transfers, not event and number != kernel.AT_A_CALL
-        if is_signal:
-            transfers.on_signal(thread, number)
-        elif event == kernel.STOPPED:
-            transfers.give_up(thread)
-        elif not event:
-            transfers.on_call(thread)
+        if number == kernel.AT_A_CALL:
+            self._transfers.end(thread)
         if event == kernel.STOPPED and number in _STOP_SIGNALS:
             kernel.leave_stopped(thread)
         else:
-            kernel.resume(thread, number if is_signal else 0, transfers.is_finishing(thread))
+            is_signal = not event and number != kernel.AT_A_CALL
+            kernel.resume(thread, number if is_signal else 0, thread in self._transfers.masks)
 
     def _record(self, thread: int, decode: Callable[[], Iterable[Access | None]]) -> None:
         if os.pread(self._log, 1, 0) != RECORDING:
@@ -135,6 +131,13 @@ class _Tracer:
 
     def _processes_of(self, thread: int) -> tuple[int, ...]:
         if thread not in self._processes:
-            process = kernel.status(thread, b"Tgid")
+            process = _related(thread, b"Tgid")
             self._processes[thread] = self._processes.get(process, (process,))
         return self._processes[thread]
+
+
+def _related(thread: int, field: bytes) -> int:
+    """The id of a thread's process or of its parent, or 0 if that cannot be read."""
+    with suppress(ProcessLookupError):
+        return kernel.status(thread, field)[0]
+    return 0
