@@ -176,9 +176,9 @@ class Call:
         """The pool will say no more of it. With no error, it was cancelled or interrupted."""
         raise NotImplementedError
 
-    def fail(self, error: BaseException | None) -> None:
+    def fail(self, error: BaseException | None, waited: float) -> None:
         """A future among its arguments has this error, or with None was cancelled."""
-        self.abort(error)
+        raise NotImplementedError
 
 
 class FutureCall(Call):
@@ -314,7 +314,17 @@ class FutureCall(Call):
                 error = without_frames(problem)
         if self._progress is not None:
             self._progress.show(wait=cause not in _STOPPED)
-        self.settle(FINISHED, value, error)
+        # The result first and its copiers second; `Input` does the two the other way round.
+        self.future._result = value
+        if self.future._copiers and value is not None:
+            self.client.loads.put(self._settle_once_copied, value)
+        else:
+            self.settle(FINISHED, value, error)
+
+    def _settle_once_copied(self, value: Any) -> None:
+        for copy in vars(self.future).pop("_copiers"):
+            run_quietly(copy, value)
+        self.settle(FINISHED, value)
 
     def abort(self, error: BaseException | None) -> None:
         if error is None and (self.future._state == RUNNING or self.ended is not None):
@@ -326,7 +336,8 @@ class FutureCall(Call):
             self.future._verdict = "timeout"
         self.settle(CANCELLED if error is None else FINISHED, None, error)
 
-    def fail(self, error: BaseException | None) -> None:
+    def fail(self, error: BaseException | None, waited: float) -> None:
+        self.future._waited = waited
         self.settle(CANCELLED if error is None else FINISHED, None, error)
 
     def settle(self, state: str, value: Any = None, error: BaseException | None = None) -> None:

@@ -2,12 +2,12 @@
 
 Such a task is packed at `submit` like any other, with a mark in the place of each future, and gets
 its seed and its deadline then. Only its request is held back. Each input's result is packed as it
-comes, once for all the tasks that await it, and the request is posted with the last. The pool sees
-an ordinary task.
+comes (`inputs.py`), once for all that await it, and the request is posted with the last. The pool
+sees an ordinary task.
 
-One thread does that, and keeps the deadlines. An input's callback only appends to its queue, so a
-chain needs no recursion, and no other executor's thread runs our code. A caller's part is to add a
-task, or to mark one as withdrawn. A lock keeps either from falling in the middle of a posting.
+One thread does the posting, and keeps the deadlines. An input that ends only appends to its queue,
+so a chain needs no recursion. A caller's part is to add a task, or to take one away. A lock keeps
+either from falling in the middle of a posting.
 
 What must not overtake a held task waits here too: the later tasks of its session, and the closing
 of that session or of the queue.
@@ -26,10 +26,9 @@ from time import monotonic
 from typing import TYPE_CHECKING, Any
 from weakref import proxy
 
-from callq.errors import SerializationError
 from callq.locks import holding
 from callq.queue.executors import run_quietly
-from callq.queue.failures import explain, without_frames
+from callq.queue.inputs import Input, outcome_of, refusal_of
 from callq.shipping import resources
 from callq.wire import messages, requests
 from callq.wire.notices import Cause, Ended
@@ -44,7 +43,7 @@ if TYPE_CHECKING:
 class Dependent:
     """One task, from its `submit` until its request is posted."""
 
-    is_withdrawn = is_hurried = False
+    is_hurried = False
 
     def __init__(self, call: "Call", request: Submit, inputs: Iterable[Any], view: object) -> None:
         self.call, self.request = call, request
@@ -55,6 +54,14 @@ class Dependent:
     def take(self, future: Future[Any], result: "Packed") -> None:
         del self.awaited[id(future)]
         self.results[id(future)] = result
+
+    def fail(self, error: BaseException | None) -> None:
+        self.call.fail(error, monotonic() - self.request.at)
+
+    def expire(self) -> None:
+        request, waited = self.request, monotonic() - self.request.at
+        items = request.items and range(request.items.size)
+        self.call.on_end(Ended(request.client, request.id, Cause.EXPIRED, None, items, waited))
 
     def complete(self) -> Submit:
         """Its request, with the results behind its own frames."""
@@ -77,7 +84,7 @@ class Dependents:
     """Those of one client.
 
     Attributes:
-        held: By the id of each task whose request has not been posted.
+        held: By the id of each task whose request is still to be posted.
         lines: For each session with such a task: what is to be posted for it, in order.
     """
 
@@ -86,12 +93,12 @@ class Dependents:
         self.held: dict[int, Dependent] = {}
         self.lines: dict[Hashable, deque[Dependent | Request]] = {}
         self.threads: list[threading.Thread] = []
-        self._lock, self._only_one = threading.RLock(), threading.Lock()
-        self._events: SimpleQueue[Dependent | Future[Any] | None] = SimpleQueue()
+        self._inputs: dict[int, Input] = {}  # by the id of each one's future
         self._closing: list[Request] = []
+        self._lock, self._only_one = threading.RLock(), threading.Lock()
+        self._events: SimpleQueue[Dependent | Input | None] = SimpleQueue()
         self._is_closed = False
         # The thread's own.
-        self._takers: dict[int, dict[Dependent, None]] = {}  # by the id of an input
         self._deadlines: list[tuple[float, int]] = []  # a heap, with some tasks that have left
         self._has_posted = False
 
@@ -100,36 +107,30 @@ class Dependents:
     def submit(self, call: "Call", request: Submit, inputs: Iterable[Any], view: object) -> None:
         """The results that are there already are copied now, as any other argument is."""
         task = Dependent(call, request, inputs, view)
-        for future in [each for each in task.awaited.values() if each.done()]:
-            if not isinstance(outcome := self._outcome_of(future), tuple):
-                call.fail(outcome)
-                return
-            task.take(future, outcome)
+        for future in list(task.awaited.values()):
+            if not future.done():
+                if (refusal := refusal_of(future)) is not None:
+                    return task.fail(refusal)
+            elif isinstance(outcome := outcome_of(future, self._client.sender), tuple):
+                task.take(future, outcome)
+            else:
+                return task.fail(outcome)
         if not task.awaited and not self.is_behind_one(request.terms):
-            call.post(task.complete())
-            return
+            return call.post(task.complete())
         if request.terms.refusable and request.items is None:
             self._client.refuse_if_full()
-        call.post(request, partial(holding, self._lock, self._hold, task))
-
-    def _outcome_of(self, future: Future[Any]) -> "Packed | BaseException | None":
-        """Its result, or its error, or None if it was cancelled."""
-        if future.cancelled():
-            return None
-        if (error := future.exception()) is not None:
-            return error
-        try:
-            # As the argument of a call that is never made, so that it brings the classes it needs.
-            return self._client.sender.pack_call(tuple, (future.result(),), {}, takes_futures=False)
-        except SerializationError as problem:
-            return without_frames(problem)
+        return call.post(request, partial(self._hold, task))
 
     def is_behind_one(self, terms: Terms) -> bool:
         return _session_of(terms) in self.lines
 
     def _hold(self, task: Dependent) -> None:
+        for each in holding(self._lock, self._add, task):
+            each.catch_up()
+
+    def _add(self, task: Dependent) -> list[Input]:
         if self._is_closed:  # the client has ended, and ends every call that it has filed
-            return
+            return []
         if not any(map(threading.Thread.is_alive, self.threads)):
             serve = partial(self._serve, task.call.client)
             self.threads.append(threading.Thread(target=serve, name="callq-inputs", daemon=True))
@@ -138,6 +139,11 @@ class Dependents:
         self.held[task.call.id] = task
         if (session := _session_of(task.request.terms)) is not None:
             self.lines.setdefault(session, deque()).append(task)
+        for key, future in task.awaited.items():
+            if key not in self._inputs:
+                self._inputs[key] = Input(future, self._client.sender, self._events.put)
+            self._inputs[key].takers[task.call.id] = None
+        return [self._inputs[key] for key in task.awaited]
 
     def delays(self, request: Request) -> bool:
         """Apply a request to the held tasks. Returns whether it has to wait for them."""
@@ -168,7 +174,7 @@ class Dependents:
         for task in filter(None, map(self.held.get, ids)):
             self._events.put(task)
             self._client.mailbox.post_quietly(requests.Abandon(self._client.id, task.call.id))
-            task.is_withdrawn = True
+            del self.held[task.call.id]
 
     def close(self) -> None:
         """The client has ended."""
@@ -187,8 +193,10 @@ class Dependents:
         while not self._is_closed:
             run_quietly(self._step)
             run_quietly(client.catch_up)
-        for record in (self.held, self.lines, self._takers):
-            record.clear()
+        self.held.clear()
+        self.lines.clear()
+        while self._inputs:
+            self._inputs.popitem()[1].close()
 
     def _step(self) -> None:
         seconds = self._deadlines[0][0] - monotonic() if self._deadlines else 3600
@@ -196,74 +204,79 @@ class Dependents:
             event = self._events.get(timeout=min(max(seconds, 0), 3600))
             if isinstance(event, Dependent):
                 self._review(event)
-            elif event is not None:
+            elif event is not None and event.future is not None:
                 self._give(event)
         while self._deadlines and self._deadlines[0][0] <= monotonic():
             task = self.held.get(heapq.heappop(self._deadlines)[1])
             if task is not None and self._remove(task):
-                task.call.abort(explain(Ended(0, 0, Cause.EXPIRED), task.request.terms))
+                task.expire()
         if self._closing and not self.held:
             self._post(self._closing.pop())
         if self._has_posted:
             self._has_posted = False
-            # Outside the lock, since an inline queue runs its tasks in whatever wakes its pool.
+            # This withdraws nothing, and only wakes the pool. That must happen outside the lock,
+            # since an inline queue then runs its tasks in this thread.
             self._client.post(requests.Withdraw(self._client.id, ()))
 
     def _review(self, task: Dependent) -> None:
         """It is new, or was withdrawn."""
         with self._lock:
-            is_wanted = task.call.id in self.held and not task.is_withdrawn
-        if not is_wanted:
+            is_held = task.call.id in self.held
+        if not is_held:
             self._remove(task)
             return
         if (expires := task.request.expires) is not None:
             if len(self._deadlines) > 2 * len(self.held):
                 self._deadlines = sorted(each for each in self._deadlines if each[1] in self.held)
             heapq.heappush(self._deadlines, (expires, task.call.id))
-        for key, future in task.awaited.items():
-            if key not in self._takers:
-                future.add_done_callback(self._events.put)
-            self._takers.setdefault(key, {})[task] = None
+        if (key := task.request.terms.key) is not None:
+            self._post(requests.KeepKey(self._client.id, key.name, True))
         self._advance(task)
 
-    def _give(self, future: Future[Any]) -> None:
-        takers = self._takers.pop(id(future), {})
-        outcome = self._outcome_of(future) if takers else None
+    def _give(self, ended: Input) -> None:
+        future, outcome = ended.future, ended.outcome()
+        with self._lock:
+            takers = list(filter(None, map(self.held.get, ended.takers)))
+            if self._inputs.get(id(future)) is ended:
+                del self._inputs[id(future)]
+        ended.close()
         for task in takers:
             if isinstance(outcome, tuple):
                 task.take(future, outcome)
                 self._advance(task)
             elif self._remove(task):
-                task.call.fail(outcome)
+                task.fail(outcome)
 
     def _remove(self, task: Dependent) -> bool:
         """It will never be posted. Returns whether its call has yet to be ended."""
+        unwanted = []
         with self._lock:
-            is_ours = self.held.pop(task.call.id, None) is not None and not task.is_withdrawn
-        while task.awaited:
-            takers = self._takers.get(key := task.awaited.popitem()[0], {})
-            takers.pop(task, None)
-            if not takers:
-                self._takers.pop(key, None)
+            was_held = self.held.pop(task.call.id, None) is not None
+            for key in task.awaited.keys() & self._inputs.keys():
+                self._inputs[key].takers.pop(task.call.id, None)
+                unwanted += [] if self._inputs[key].takers else [self._inputs.pop(key)]
+        for each in unwanted:
+            each.close()
+        task.awaited.clear()
         task.results.clear()
         self._advance(task)
-        return is_ours
+        return was_held
 
     def _advance(self, task: Dependent) -> None:
         """Post the task if nothing keeps it back, and then what has waited behind it."""
+        terms = task.request.terms
         with self._lock:
-            session = _session_of(task.request.terms)
-            line = self.lines.get(session) or deque([task])
+            line = self.lines.get(_session_of(terms)) or deque([task])
             while line and not (isinstance(line[0], Dependent) and line[0].awaited):
                 self._post(line.popleft())
-            if not line:
-                self.lines.pop(session, None)
+            if not line and self.lines.pop(_session_of(terms), None) is not None and terms.key:
+                self._post(requests.KeepKey(self._client.id, terms.key.name, False))
 
     def _post(self, item: Dependent | Request) -> None:
         client, self._has_posted = self._client, True
         if not isinstance(item, Dependent):
             client.mailbox.post_quietly(item)
-        elif item.call.id in self.held and not item.is_withdrawn:
+        elif item.call.id in self.held:
             if client.max_pending is not None:  # it was admitted at `submit`
                 item.request.terms = replace(item.request.terms, refusable=False)
             client.mailbox.post_quietly(item.complete())

@@ -52,6 +52,7 @@ class Future(concurrent.futures.Future[T]):
 
     _verdict: Verdict = "error"  # if it ends with an exception
     _has_progress = False
+    _copiers: Sequence[Callable[[Any], None]] = ()  # each is given the result first: `inputs.py`
     _waiting: list[Any] | None = None
     _progress_callbacks: tuple[tuple[Callable[[Any], object], RLock], ...] = ()
 

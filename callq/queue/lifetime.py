@@ -80,6 +80,9 @@ def _at_exit() -> None:
     # At a prompt, the last error did not end the program.
     error: Any = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
     interrupted = None
+    for client in list(_clients):  # one queue's task may await another's stream, which nobody reads
+        if client.mailbox.is_running and client.calls:
+            client.post(requests.Hurry(client.id, list(client.calls)))
     for client in list(_clients):
         try:
             if client.mailbox.is_running:

@@ -103,8 +103,8 @@ class MapCall(Call):
     def abort(self, error: BaseException | None) -> None:
         self._end_the_rest(error, "crash" if error else "cancel")
 
-    def fail(self, error: BaseException | None) -> None:
-        self._end_the_rest(error, "error" if error else "cancel")
+    def fail(self, error: BaseException | None, waited: float) -> None:
+        self._end_the_rest(error or CancelledError(), "error" if error else "cancel")
 
     def _end_the_rest(self, error: BaseException | None, verdict: Verdict) -> None:
         start, end = self._items.start, range(self._items.stop, self._items.stop)

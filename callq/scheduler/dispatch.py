@@ -363,7 +363,8 @@ class Dispatcher:
         room, is_shared = worker.window - len(worker.sent), backlog is stage.shared
         if is_shared:
             room = min(room, self._share_of(backlog.size + backlog.extra_items))
-        elif backlog.peek().request.terms.pin is None:  # only some workers could take it back
+        elif backlog.peek().request.terms.pin is None:
+            # Its lane is for some workers only, so another's falling idle would not take it back.
             return
         if stage.lanes and (worker.outdated or len(self.matching.choices(worker, stage)) > 1):
             room = min(room, 1)  # the one after may be in another backlog

@@ -44,6 +44,11 @@ class Lane:
         heap = self._items.setdefault(item.request.client, [])
         heapq.heappush(heap, (item.place, id(item), item))
 
+    def count_orders(self) -> int:
+        """Its calls, and one for each batched function."""
+        calls = self.backlogs.get(None)
+        return len(self.backlogs) + (0 if calls is None else calls.size - 1)
+
     def choices(self) -> Iterator[Backlog]:
         """A few backlogs, of which one has the lane's next task."""
         if None in self.backlogs:

@@ -155,6 +155,7 @@ class SessionRecord:
     key: SessionKey | None = None
     worker: "Worker | None" = None  # None until one joins at that index
     has_state: bool = False  # one of its tasks has run
+    keepers: frozenset[int] = frozenset()  # the clients that hold back a task of it
     lost: bool = False
     closed: bool = False
     unfinished: int = 0

@@ -85,6 +85,7 @@ class Scheduler:
             requests.Hurry: admission.hurry,
             requests.CloseSession: sessions.close,
             requests.CloseKey: sessions.close_key,
+            requests.KeepKey: sessions.keep_key,
             requests.Close: admission.close,
             requests.Leave: admission.leave,
             requests.Join: lifecycle.join,
@@ -126,7 +127,7 @@ class Scheduler:
             Alarm.SIGNALLED: signals.decide,
             Alarm.ABSENT: self._absence.report,
             Alarm.GIVE_UP: admission.give_up,
-            Alarm.UNUSED: sessions.free,
+            Alarm.UNUSED: sessions.expire,
             Alarm.TURN: lambda _: None,  # these only prompt a review
             Alarm.PATIENCE: lambda _: None,
             Alarm.STOP: lambda _: None,

@@ -31,8 +31,12 @@ class Sessions:
     def join(self, request: Submit, key: SessionKey) -> None:
         """Make it a task of the session that has this key, which may be a new one."""
         session = self._tasks.sessions_by_key.get(key.name)
+        is_evicted = session and not session.closed and session.index >= self._roster.size
+        if session and is_evicted:  # or a busy key would keep a worker that is to leave
+            self.free(session)
         if session is None or session.closed:
             session = self._add(request.client, request.id, key)
+            session.lost = bool(is_evicted)
             self._tasks.sessions_by_key[key.name] = session
             self._timers.set(session, Alarm.UNUSED, key.ttl)  # in case the task is refused
         session.key, batching = key, request.terms.batching
@@ -44,8 +48,7 @@ class Sessions:
     def _add(self, client: int, id: int, key: SessionKey | None) -> SessionRecord:
         def load(index: int) -> tuple[bool, bool, int, bool]:
             lanes = self._stages.last.lanes.get(index, {}).values()
-            waiting = sum(backlog.size for lane in lanes for backlog in lane.backlogs.values())
-            return self._roster.load(index, waiting)
+            return self._roster.load(index, sum(lane.count_orders() for lane in lanes))
 
         index = min(range(self._roster.size), key=load)
         self._tasks.sessions[id] = session = SessionRecord(client, id, index, key)
@@ -60,6 +63,17 @@ class Sessions:
 
     def close_key(self, request: requests.CloseKey) -> None:
         if session := self._tasks.sessions_by_key.get(request.name):
+            self.free(session)
+
+    def keep_key(self, request: requests.KeepKey) -> None:
+        if session := self._tasks.sessions_by_key.get(request.name):
+            others = session.keepers - {request.client}
+            session.keepers = others | {request.client} if request.is_kept else others
+
+    def expire(self, session: SessionRecord) -> None:
+        if any(client in self._lifecycle.clients for client in session.keepers):
+            self._tasks.note_if_unused(session)  # for another `ttl`
+        else:
             self.free(session)
 
     def free(self, session: SessionRecord) -> None:

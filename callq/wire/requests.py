@@ -179,6 +179,14 @@ class CloseKey(NamedTuple):
     name: str
 
 
+class KeepKey(NamedTuple):
+    """Whether the client holds back a task of this key's session, which must then not expire."""
+
+    client: int
+    name: str
+    is_kept: bool
+
+
 class Resize(NamedTuple):
     client: int
     size: int
@@ -286,6 +294,7 @@ PoolRequest: TypeAlias = (
     | Release
     | CloseSession
     | CloseKey
+    | KeepKey
     | Resize
     | Restart
     | Close

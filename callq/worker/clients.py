@@ -2,6 +2,7 @@
 
 Each client has its own settings. Clients that run the same script share that script's globals and
 classes, so what one's set-up loaded is there for all. Those of different scripts are kept apart.
+A script's globals stay while a client runs it, or a session may hold objects of its classes.
 """
 
 import os
@@ -9,7 +10,7 @@ import sys
 from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from importlib import reload
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
 from callq import _compat
@@ -28,6 +29,8 @@ class Clients:
         self.current: int | None = None
         self._receivers: dict[Hashable, Receiver] = {}  # by script
         self._settings_of: dict[int, dict[str, Any]] = {}
+        self._states: dict[int, SimpleNamespace] = {}  # by session
+        self._sessions_of: dict[Hashable, set[int]] = {}  # by script
         self._streams, self._settings = streams, Settings()
         self._has_started = False
 
@@ -82,9 +85,25 @@ class Clients:
         for receiver in self._receivers.values():
             receiver.unbind(handle)
 
+    def state_of(self, session: int, client: int) -> SimpleNamespace:
+        self._sessions_of.setdefault(self._settings_of[client]["script"], set()).add(session)
+        return self._states.setdefault(session, SimpleNamespace())
+
+    def forget_sessions(self, sessions: Sequence[int]) -> None:
+        for session in sessions:
+            self._states.pop(session, None)
+        for key, used in list(self._sessions_of.items()):
+            used.difference_update(sessions)
+            if not used:
+                del self._sessions_of[key]
+                self._drop_if_unused(key)
+
     def forget(self, client: int) -> None:
-        key = self._settings_of.pop(client)["script"]
-        if all(settings["script"] != key for settings in self._settings_of.values()):
+        self._drop_if_unused(self._settings_of.pop(client)["script"])
+
+    def _drop_if_unused(self, key: Hashable) -> None:
+        is_run = any(settings["script"] == key for settings in self._settings_of.values())
+        if not is_run and key not in self._sessions_of:
             self._receivers.pop(key, None)
 
 

@@ -6,7 +6,7 @@ from contextvars import Context as Variables
 from contextvars import copy_context
 from importlib import import_module
 from time import perf_counter
-from types import AsyncGeneratorType, CoroutineType, SimpleNamespace
+from types import AsyncGeneratorType, CoroutineType
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from callq.backend import Channel, Frame, Message
@@ -43,7 +43,6 @@ class Worker(Runner):
         self._clients = Clients(own_process, self.streams, self._guard_other_clients)
         self._resources = Resources(self, self._unbind)
         self._concurrency: Concurrency | None = None
-        self._sessions: dict[int, SimpleNamespace] = {}
 
     def serve(self) -> None:
         with suppress(EOFError):
@@ -76,7 +75,7 @@ class Worker(Runner):
         self.control.current = self.reporter.number = number
         context = self.context
         context.attempt, context._client = attempt, client
-        context.session = session and self._sessions.setdefault(session, SimpleNamespace())
+        context.session = session and self._clients.state_of(session, client)
         self.tasks_begun += kind < SETUP
         result: Result | None
         leave_trace = None if trace is None else _enter_trace(trace)
@@ -187,8 +186,7 @@ class Worker(Runner):
 
     def _forget(self, what: str, key: Any) -> None:
         if what == "sessions":
-            for session in key:
-                self._sessions.pop(session, None)
+            self._clients.forget_sessions(key)
         elif what == "client":
             self._clients.forget(key)
         elif what == "resource":

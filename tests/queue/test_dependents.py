@@ -3,15 +3,19 @@
 import asyncio
 import decimal
 import gc
+import itertools
 import threading
+import time
 import weakref
-from concurrent.futures import Future
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 
 import numpy as np
 import pytest
 from support import run_script, wait_until
 
 import callq
+from callq.testing.contract.keys import count
+from callq.testing.tasks import Model
 
 
 @pytest.mark.parametrize("workers", [0, 2])
@@ -60,6 +64,59 @@ def test_a_result_is_pickled_once_for_all_that_await_it(make):
     tasks = [q.submit(abs, slow) for _ in range(20)]
     slow.set_result(Counted())
     assert [task.result() for task in tasks] == [0] * 20 and pickled == [1]
+
+
+@pytest.mark.parametrize("make_value", [lambda: [1, 2, 3], lambda: np.full(100_000, 6e-5)])
+def test_an_edit_of_a_result_does_not_reach_the_tasks_that_awaited_it(make, make_value):
+    q = make()
+    with ThreadPoolExecutor(1) as threads:
+        for pause, executor in itertools.product([0, 1e-4, 2e-3] * 10, (q, threads)):
+            first = executor.submit(lambda pause: time.sleep(pause) or make_value(), pause)
+            second = q.submit(np.sum, first)
+            first.result()[:] = [0]
+            assert second.result() == pytest.approx(6)
+
+
+def test_an_inputs_callback_may_wait_for_the_task(make, gate):
+    q, seen = make(2), Future()
+    first = q.submit(gate.hold)
+    first.add_done_callback(lambda _: seen.set_result(second.result()))
+    second = q.submit(str.upper, first)
+    gate.open()
+    assert seen.result(30) == "TASK"
+
+
+def test_a_keys_state_outlasts_its_ttl_while_a_task_of_it_awaits_an_input(make, gate):
+    def keep():
+        callq.current().session.model = Model("b", gate)
+
+    q, slow = make(), Future()
+    first = q.session("a", ttl=0.2).submit(lambda: gate.hold() and count())
+    held = q.session("a", ttl=0.2).submit(lambda _: count(), slow)
+    gate.open()
+    first.result()
+    q.session("b", ttl=0.4).submit(keep)
+    gate.wait_for("freed b")  # so the time has passed
+    slow.set_result(0)
+    assert held.result() == 2
+
+
+def test_a_cancelled_item_does_not_end_a_map(make):
+    (cancelled := Future()).cancel()
+    results = make().map(abs, [cancelled, -2])
+    with pytest.raises(CancelledError):
+        next(results)
+    assert list(results) == [2]
+
+
+def test_the_program_ends_though_tasks_await_streams_that_nobody_reads(tmp_path):
+    source = """
+        import itertools, callq
+        queues = [callq.TaskQueue(1), callq.TaskQueue(1)]
+        streams = [q.stream(itertools.count) for q in queues]
+        tasks = [q.submit(str, stream.future) for q, stream in zip(queues, streams[::-1])]
+    """
+    run_script(tmp_path, source)
 
 
 def test_the_task_has_the_globals_and_settings_of_its_submit(make):

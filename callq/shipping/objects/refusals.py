@@ -46,8 +46,8 @@ def check(obj: Any) -> None:
 def check_not_future(obj: Any) -> None:
     if issubclass(type(obj), Future):
         raise PicklingError(
-            "a future stands for its result only among a task's arguments. Pass it as one, or use "
-            "`future.result()`"
+            "a future stands for its result only among a task's arguments, and not in a global, a "
+            "set-up, a resource or a shared object. Use `future.result()`"
         )
     if type(obj).__module__ == "_asyncio":
         raise PicklingError("a future of asyncio's must be awaited first")
