@@ -383,8 +383,10 @@ class Client:
             error = cause and CallqError(f"the queue stopped on an internal error: {cause!r}")
             if error is not None:
                 error.__cause__ = cause
-            self._abort(list(self.calls), error)  # also those that were submitted just too late
-            self.callbacks.close()
+            # Also those that were submitted just too late. A callback may be waiting for one.
+            self._abort([id for id, x in self.calls.copy().items() if x.count_unfinished()], error)
+            self.callbacks.close()  # where results wait behind their tasks' progress callbacks
+            self._abort(list(self.calls), error)
             self.observers.close()
             self.reports.executor.close()
         finally:

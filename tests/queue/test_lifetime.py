@@ -438,3 +438,16 @@ def test_an_interrupt_while_a_task_makes_a_queue_leaks_no_worker(make, gate):
         wait_until(lambda: not worker.children())
     wait_until(lambda: q.submit(threading.active_count).result() <= 2)
     assert q.submit(os.getpid).result() == worker.pid
+
+
+def test_a_shutdown_keeps_a_result_that_waits_behind_a_progress_callback(gate):
+    def task():
+        gate.hold()
+        callq.current().progress(1)
+        return "kept"
+
+    with callq.TaskQueue(1) as q:
+        future = q.submit(task)
+        future.add_progress_callback(lambda _: wait_until(lambda: q._client.callbacks._closed))
+        gate.open()
+    assert future.result(0) == "kept"
