@@ -1,8 +1,20 @@
+import compileall
+
 import pytest
-from support import require
+from support import ROOT, require
 
 import callq
 from callq.testing.tasks import Gate
+
+
+def pytest_sessionstart():
+    """Compiles callq once.
+
+    Many tests turn off Python's writing of bytecode, as do many containers. Each of the thousands
+    of processes that the tests start would then compile callq again, which doubles its cost.
+    """
+    for folder in ("callq", "backends"):
+        compileall.compile_dir(ROOT / folder, quiet=2)
 
 
 @pytest.fixture
