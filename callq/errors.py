@@ -89,9 +89,9 @@ def describe_exit(exitcode: int) -> str:
     return f"was killed by {names.get(-exitcode, f'signal {-exitcode}')}"
 
 
-def crash_error(loss: tuple[Any, ...], doing: str = "") -> WorkerCrashed:
-    """For the fields of a `Loss`."""
-    _, worker, pid, exitcode, _, reason, stderr, *_ = loss
+def crash_error(worker_exit: tuple[Any, ...], doing: str = "") -> WorkerCrashed:
+    """For the fields of a `WorkerExit`."""
+    _, worker, pid, exitcode, _, reason, stderr, *_ = worker_exit
     how = reason or ("was lost" if exitcode is None else describe_exit(exitcode))
     message = f"worker {worker}{f' (pid {pid})' if pid else ''} {how}{doing}"
     if stderr:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from callq import loading
 from callq.errors import CallqError
 from callq.plugins import require_posix
-from callq.queue import TaskQueue, lifetime, sharing
+from callq.queue import TaskQueue, lifetime, shared_pools
 
 if TYPE_CHECKING:
     from callq.named.addresses import Address
@@ -76,7 +76,7 @@ def run(arguments: Namespace) -> int:
 def _load(location: str) -> tuple[str, TaskQueue, "Service"]:
     from callq.named.service import Service
 
-    with sharing.hosting():
+    with shared_pools.hosting():
         variable, queue = loading.load(location, TaskQueue, "queues", "__pool__")
     client, name = queue._client, queue.name or variable
     if not isinstance(service := client.mailbox, Service):

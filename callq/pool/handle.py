@@ -12,12 +12,12 @@ from typing import Any
 
 from callq.backend import Backend, Frame, Leaving, Lost, Message
 from callq.pool.lines import Lines
-from callq.scheduler.events import Began, Detached, Event, Grown, Yielded
+from callq.scheduler.events import Began, Detached, Event, OverMemory, Yielded
 from callq.scheduler.model import Task
 from callq.wire import messages
 from callq.wire.buffers import SharedMemory
 from callq.wire.messages import CALL, REPLY, SIGNAL, decode, encode
-from callq.wire.notices import Loss, Notice, Output, Reply, Reported, Stack
+from callq.wire.notices import Notice, Output, Reply, Reported, Stack, WorkerExit
 from callq.wire.requests import Share, Submit
 
 # What a task that was told to stop may still report to a congested client, so that it can tidy up.
@@ -31,7 +31,7 @@ _ABOUT_A_TASK: dict[int, Callable[[int, int], Event]] = {
 }
 _ABOUT_THE_WORKER: dict[int, Callable[[int], Event]] = {
     messages.LEAVING: Leaving,
-    messages.GROWN: Grown,
+    messages.OVER_MEMORY: OverMemory,
 }
 
 
@@ -181,7 +181,7 @@ class WorkerHandle:
         self._heard += size
         if self._heard - self._acknowledged > messages.REPORT_WINDOW // 4:
             self._acknowledged = self._heard
-            self._backend.signal(self.identity, SIGNAL.pack(messages.HEARD, 0, self._heard))
+            self._backend.signal(self.identity, SIGNAL.pack(messages.ACKNOWLEDGE, 0, self._heard))
 
     def print(self, stream: int, data: bytes, told: list[Notice]) -> None:
         self._has_partial_line = True
@@ -192,11 +192,11 @@ class WorkerHandle:
             self._audience[stream] = int(client, 16)
             self._show(stream, lines.feed(text), told)
 
-    def lose(self, lost: Lost, told: list[Notice]) -> Loss:
+    def lose(self, lost: Lost, told: list[Notice]) -> WorkerExit:
         self._end_lines(told)
         identity, exitcode, last_started, reason = lost
         tail = self._lines[2].tail()
-        return Loss(
+        return WorkerExit(
             identity, self.index, self.pid, exitcode, last_started, reason, tail, self.stack
         )
 
@@ -217,7 +217,7 @@ def settings_order(client: int, settings: Any, index: int) -> bytes:
 
 
 def _track_segment(name: str, exists: bool) -> None:
-    """See `worker/segments.py`. A tracker complains if told to forget a name that it never had."""
+    """See `worker/shared_memory.py`. A tracker complains on unregistering an unknown name."""
     from multiprocessing import resource_tracker
 
     with suppress(OSError):  # no tracker can be started

@@ -20,12 +20,12 @@ from callq.backend import Backend, Launch, Lost, Printed, Spoke
 from callq.pool import environment, stacks
 from callq.pool.handle import WorkerHandle, settings_order
 from callq.pool.loan import Loan
-from callq.pool.versions import Versions
+from callq.pool.source_versions import SourceVersions
 from callq.scheduler import Policy, Scheduler, events
 from callq.scheduler.events import Action, Event
 from callq.scheduler.model import NEVER
 from callq.wire import inheritance, messages, notices, requests
-from callq.wire.notices import Loss, Notice
+from callq.wire.notices import Notice, WorkerExit
 from callq.wire.requests import Request, Share, Submit
 
 # Launching many workers must not hold up the results of others for longer than this.
@@ -56,7 +56,7 @@ class Pool:
         self._congested: set[int] = set()  # clients
         self._settings: tuple[int, Any] = 0, None  # the latest, and whose they are
         self._generation = 0  # counts restarts and reloads, after which templates are stale
-        self._versions = Versions()
+        self._versions = SourceVersions()
         self._inquiries: dict[WorkerHandle, stacks.Inquiry] = {}
         self._hash_seed = inheritance.new_hash_seed()
 
@@ -321,6 +321,6 @@ class Pool:
     def _variables_of(self, index: int) -> Mapping[str, str]:
         return self._variables[index] if index < len(self._variables) else {}
 
-    def _never_launched(self, identity: int, why: object) -> Loss:
+    def _never_launched(self, identity: int, why: object) -> WorkerExit:
         index = self._workers.pop(identity).index
-        return Loss(identity, index, reason=f"could not be launched: {why}")
+        return WorkerExit(identity, index, reason=f"could not be launched: {why}")

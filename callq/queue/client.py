@@ -364,7 +364,7 @@ class Client:
             self.observers.tell(event)
         # Stopping a task ends what it has started, and so the workers of a queue that it opened.
         is_expected = change.why == "" or context.is_being_stopped()
-        if change.is_first and change.loss is not None and not is_expected:
+        if change.is_first and change.worker_exit is not None and not is_expected:
             self.reports.add(change.worker, 0, observers.log_departure, event)
 
     def catch_up(self) -> None:

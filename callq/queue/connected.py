@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, cast
 from callq import forks, shipping
 from callq.backend import Backend
 from callq.plugins import require_posix
-from callq.queue import arguments, lifetime, sharing
+from callq.queue import arguments, lifetime, shared_pools
 from callq.queue.client import Client
 from callq.queue.taskqueue import MOST_WORKERS, TaskQueue
 from callq.worker import context
@@ -57,7 +57,7 @@ class _Connected(TaskQueue):
         from callq.named.dialling import Dialler, ServiceConnection
 
         # The pool and its workers may import the app's module too, which must not wait for them.
-        is_lazy = sharing.is_hosting or context.is_importing()
+        is_lazy = shared_pools.is_hosting or context.is_importing()
         mailbox = ServiceConnection(dialler := Dialler(address), timeout, is_lazy)
         script = shipping.signatures.script_identity()
         client = Client(mailbox, cast(Backend, Service()), script=script)

@@ -16,7 +16,7 @@ from callq.errors import (
 )
 from callq.shipping.objects.tracebacks import places, rebuild
 from callq.shipping.resources import IN_USE
-from callq.wire.notices import Cause, Ended, Loss, Stack
+from callq.wire.notices import Cause, Ended, Stack, WorkerExit
 from callq.wire.requests import Terms
 
 _OURS = re.compile(r"[/\\]callq(_backends|[/\\]worker)[/\\]|^<string>$")
@@ -31,12 +31,12 @@ def explain(ended: Ended, terms: Terms) -> BaseException:
     if cause is Cause.IN_USE:
         return ValueError(f"the resource {IN_USE}")
     origin: BaseException | None = None
-    if isinstance(detail, Loss):
+    if isinstance(detail, WorkerExit):
         origin = crash_error(detail, _doing(items if cause is Cause.CRASHED else None))
     elif detail is not None and type(detail.outcome) is dict:
         origin = shipping.replies.decode_error(detail.outcome)
     error: CallqError
-    lost = ", and its worker was lost" if isinstance(detail, Loss) else ""
+    lost = ", and its worker was lost" if isinstance(detail, WorkerExit) else ""
     if origin is not None and cause in (None, Cause.CRASHED, Cause.SETUP_FAILED):
         return origin
     if origin is not None and detail is not None and cause is Cause.NOT_STARTED:
@@ -47,7 +47,7 @@ def explain(ended: Ended, terms: Terms) -> BaseException:
         error = TaskTimeout(f"the task missed its deadline of {terms.deadline:g} s")
     else:
         error = TaskInterrupted(f"the task was interrupted{lost}")
-    if isinstance(detail, Loss) and detail.stack:
+    if isinstance(detail, WorkerExit) and detail.stack:
         error.args = (f"{error}. It was at:\n{format_stack(detail.stack)}",)
     error.__cause__ = origin  # for a stopped task, this shows where it had got to
     return error

@@ -20,7 +20,7 @@ from callq.queue import arguments
 from callq.queue.calls import VERDICTS, Call
 from callq.queue.client import Client
 from callq.queue.failures import explain
-from callq.queue.items import capture
+from callq.queue.map_items import capture
 from callq.queue.submitter import Submitter, name_of
 from callq.queue.waiting import SignalSafeEvent
 from callq.shipping.handles import call_with_row

@@ -103,11 +103,11 @@ class Observers:
 
 
 def worker_event(change: WorkerChanged) -> WorkerEvent:
-    _, worker, pid, loss, why, _ = change
-    if loss is None:
+    _, worker, pid, worker_exit, why, _ = change
+    if worker_exit is None:
         return WorkerEvent("started", worker, pid)
-    reason = str(crash_error(loss)) if why is None else why or "the queue shut down"
-    return WorkerEvent("left", worker, pid, reason, why is None, loss.exitcode)
+    reason = str(crash_error(worker_exit)) if why is None else why or "the queue shut down"
+    return WorkerEvent("left", worker, pid, reason, why is None, worker_exit.exitcode)
 
 
 def log_departure(event: WorkerEvent) -> None:

@@ -17,7 +17,7 @@ from typing import Any
 
 from callq import shipping
 from callq.queue.executors import DeferredExecutor
-from callq.wire import records
+from callq.wire import log_records
 
 _HIGH_WATER, _LOW_WATER = 1 << 22, 1 << 20  # bytes that wait to be shown
 _OVERHEAD = 512  # about what a waiting report costs besides its own bytes
@@ -99,20 +99,20 @@ def _loaded(blob: bytes | None, fallback: Any) -> Any:
 
 def log(worker: int, content: tuple[Any, ...], show_output: bool) -> None:
     """The caller's settings decide. Where it has none, the worker's own do."""
-    logged = records.Logged(*content)
+    logged = log_records.PackedRecord(*content)
     record = logging.makeLogRecord({name: _loaded(*field) for name, field in logged.fields.items()})
     if logged.error is not None:
         error = shipping.replies.decode_error(logged.error)
         record.exc_info = type(error), error, error.__traceback__
-    logger = records.logger_for(str(record.name))
-    handlers = records.handlers(logger, logged.last_logger)
+    logger = log_records.logger_for(str(record.name))
+    handlers = log_records.handlers(logger, logged.last_logger)
     due = [each for each in handlers if getattr(each, "baseFilename", None) not in logged.files]
     if logged.handled and not handlers:
         for stream, line in logged.lines if show_output else ():
             write(stream, worker, f"{line}\n".encode(errors="backslashreplace"))
     elif not logger.isEnabledFor(record.levelno):
         return
-    elif due == records.handlers(logger):
+    elif due == log_records.handlers(logger):
         logger.handle(record)  # the usual way, which error trackers hook into
     elif logger.filter(record):
         for handler in due:

@@ -12,7 +12,7 @@ from callq.backend import Backend
 from callq.errors import SerializationError, Unsupported
 from callq.plugins import DEFAULT_BACKEND, find_plugin, make_backend
 from callq.pool import InlineMailbox, Mailbox, Policy, Pool, ThreadMailbox, environment
-from callq.queue import arguments, lifetime, setups, sharing, start_methods
+from callq.queue import arguments, lifetime, setups, shared_pools, start_methods
 from callq.queue.calls import FutureCall, StackCall
 from callq.queue.client import Client
 from callq.queue.future import Future
@@ -125,8 +125,8 @@ class TaskQueue(View):
         initargs, modules = tuple(initargs), arguments.module_names(preload)
         parameters = policy, shown, self._variables, max_memory, modules
         mailbox: Mailbox
-        if sharing.is_hosting and not transport.in_process and method is None:
-            mailbox = sharing.host(
+        if shared_pools.is_hosting and not transport.in_process and method is None:
+            mailbox = shared_pools.host(
                 transport, parameters, self.seed, partial(arguments.variables, env)
             )
             client = Client(mailbox, transport, ship, shown)
@@ -140,7 +140,7 @@ class TaskQueue(View):
                 client.before_launch = [partial(transport.fork_caller, modules, shown != "inherit")]
         else:
             call: setups.Factory = initializer, (*initargs, self.seed), {}
-            mailbox = sharing.join(self.name, transport, registered, parameters, call)
+            mailbox = shared_pools.join(self.name, transport, registered, parameters, call)
             client = Client(mailbox, transport, ship, shown, shipping.signatures.script_identity())
             client.name = self.name
         client.size, client.max_pending, client.dormant = size, policy.most_pending, policy.dormant

@@ -3,7 +3,7 @@
 import logging
 
 from callq.scheduler.model import STARTING
-from callq.scheduler.records import Records
+from callq.scheduler.state import State
 from callq.scheduler.timers import Alarm
 from callq.wire.notices import Logged
 
@@ -12,8 +12,8 @@ FIRST_PAUSE, LONGEST_PAUSE = 5.0, 3600.0
 
 
 class Absence:
-    def __init__(self, records: Records) -> None:
-        self._policy, self._timers, _, self._tasks, self._roster, self._actions = records
+    def __init__(self, state: State) -> None:
+        self._policy, self._timers, _, self._tasks, self._roster, self._actions = state
         self._since: float | None = None
 
     def review(self) -> None:

@@ -12,9 +12,9 @@ from callq.scheduler.model import (
     Task,
 )
 from callq.scheduler.outcomes import Outcomes
-from callq.scheduler.records import Records
 from callq.scheduler.rollout import Rollout
 from callq.scheduler.sessions import Sessions
+from callq.scheduler.state import State
 from callq.scheduler.tasks import STOPS
 from callq.scheduler.timers import Alarm
 from callq.wire import requests
@@ -31,7 +31,7 @@ LAST_CALL_SECONDS = 5.0
 class Admission:
     def __init__(
         self,
-        records: Records,
+        state: State,
         dispatcher: Dispatcher,
         builds: Builds,
         rollout: Rollout,
@@ -39,7 +39,7 @@ class Admission:
         sessions: Sessions,
         outcomes: Outcomes,
     ) -> None:
-        self._policy, self._timers, self._stages, self._tasks, self._roster, self._actions = records
+        self._policy, self._timers, self._stages, self._tasks, self._roster, self._actions = state
         self._dispatcher, self._builds, self._rollout = dispatcher, builds, rollout
         self._lifecycle, self._sessions, self._outcomes = lifecycle, sessions, outcomes
 

@@ -13,11 +13,11 @@ from collections.abc import Hashable
 from callq.errors import crash_error
 from callq.scheduler.dispatch import Dispatcher
 from callq.scheduler.model import LAUNCHING, READY, Resource, Task, Worker
-from callq.scheduler.records import Records
 from callq.scheduler.roster import pause_after
+from callq.scheduler.state import State
 from callq.scheduler.timers import Alarm
 from callq.wire.messages import BUILD, FORGET
-from callq.wire.notices import Cause, Loss, Released, Reply, ResourceStatus
+from callq.wire.notices import Cause, Released, Reply, ResourceStatus, WorkerExit
 from callq.wire.requests import Release, SetUp, Submit, Swap
 
 # A pause is at least this many times as long as the try, so a worker mostly serves other tasks.
@@ -27,9 +27,9 @@ CRASH_PAUSE, LONGEST_CRASH_PAUSE = 5.0, 600.0
 
 
 class Builds:
-    def __init__(self, records: Records, dispatcher: Dispatcher) -> None:
-        self._policy, self._timers, self._stages, self._tasks, self._roster, self._actions = records
-        self._dispatcher, self._resources = dispatcher, records.stages.resources
+    def __init__(self, state: State, dispatcher: Dispatcher) -> None:
+        self._policy, self._timers, self._stages, self._tasks, self._roster, self._actions = state
+        self._dispatcher, self._resources = dispatcher, state.stages.resources
 
     def add(self, setup: SetUp, place: int) -> None:
         """In a named pool each client adds it. A new one is a reason to try a broken one now."""
@@ -95,16 +95,18 @@ class Builds:
         pause = max(pause_after(tries), PAUSE_PER_SECOND * reply.seconds)
         self._timers.set((worker, resource), Alarm.REBUILD, pause)
 
-    def crashed(self, worker: Worker, step: Task, loss: Loss) -> None:
+    def crashed(self, worker: Worker, step: Task, worker_exit: WorkerExit) -> None:
         """A factory that has worked is blamed only for a second death, as one may be chance."""
         self._dispatcher.touch_all()
         if (resource := self._find(step.request)) is None:
             return
         if step.stopping is Cause.TIMED_OUT:
-            loss = loss._replace(reason="was killed, since the factory ran past its time limit")
+            worker_exit = worker_exit._replace(
+                reason="was killed, since the factory ran past its time limit"
+            )
         resource.deaths[worker.index] += 1
         if not resource.is_proven or resource.deaths[worker.index] > 1 or step.stopping:
-            resource.crash, resource.error = loss, str(crash_error(loss))
+            resource.crash, resource.error = worker_exit, str(crash_error(worker_exit))
             pause = CRASH_PAUSE * 2 ** min(resource.deaths.total() - 1, 64)
             resource.calm_at = self._timers.now + min(pause, LONGEST_CRASH_PAUSE)
 

@@ -43,8 +43,8 @@ from callq.scheduler.model import (
     Worker,
     control_task,
 )
-from callq.scheduler.records import Records
 from callq.scheduler.stages import Stage
+from callq.scheduler.state import State
 from callq.scheduler.timers import Alarm
 from callq.wire.notices import Cause, Logged
 from callq.wire.requests import NO_TERMS, Batching, Submit
@@ -61,9 +61,9 @@ LOADING_SECONDS = 300.0
 
 
 class Dispatcher:
-    def __init__(self, records: Records) -> None:
-        self._policy, self._timers, self._stages, self._tasks, self._roster, self._actions = records
-        self.matching, self.affinities = Matching(records), Affinities(records.roster)
+    def __init__(self, state: State) -> None:
+        self._policy, self._timers, self._stages, self._tasks, self._roster, self._actions = state
+        self.matching, self.affinities = Matching(state), Affinities(state.roster)
         self.halted = False  # nothing more may start
         self.touched: dict[Worker, None] = {}  # these need a decision
         self.idle: dict[Worker, None] = {}  # these would take a shared task

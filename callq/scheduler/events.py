@@ -1,14 +1,14 @@
 """What goes into the scheduler, and what comes out.
 
-In go the clients' requests, a worker's `Reply` and `Loss`, and the events here. Out come notices
-for the clients, and the actions here. A worker is named by its identity.
+The inputs are the clients' requests, a worker's `Reply` and `WorkerExit`, and the events here. The
+outputs are notices for the clients, and the actions here. A worker is named by its identity.
 """
 
 from typing import NamedTuple, TypeAlias
 
 from callq.backend import Joined, Leaving, Recalled
 from callq.scheduler.model import Task
-from callq.wire.notices import Loss, Notice, Reply
+from callq.wire.notices import Notice, Reply, WorkerExit
 from callq.wire.requests import PoolRequest, Question, Submit, TaskRequest
 
 
@@ -27,7 +27,7 @@ class Detached(NamedTuple):
     number: int
 
 
-class Grown(NamedTuple):
+class OverMemory(NamedTuple):
     """A worker uses more than `max_memory`."""
 
     identity: int
@@ -70,7 +70,9 @@ class Lent(NamedTuple):
 
 
 TaskEvent: TypeAlias = Began | Detached | Yielded | Reply
-WorkerEvent: TypeAlias = Joined | Grown | Leaving | TaskEvent | Revoked | Recalled | Probed | Loss
+WorkerEvent: TypeAlias = (
+    Joined | OverMemory | Leaving | TaskEvent | Revoked | Recalled | Probed | WorkerExit
+)
 Event: TypeAlias = TaskRequest | PoolRequest | Question | WorkerEvent | Upkeep | Lent
 
 

@@ -10,21 +10,21 @@ from callq.backend import Joined
 from callq.scheduler.builds import Builds
 from callq.scheduler.dispatch import Dispatcher
 from callq.scheduler.model import LAUNCHING, LEAVING, REPLAY, STARTING, Task, Worker
-from callq.scheduler.records import Records
 from callq.scheduler.rollout import Rollout
 from callq.scheduler.stages import Stage
+from callq.scheduler.state import State
 from callq.scheduler.timers import Alarm
 from callq.wire import requests
 from callq.wire.messages import BUILD, CONFIGURE, FORGET
-from callq.wire.notices import Cause, Closed, Loss, Released, Reply, Resized, WorkerChanged
+from callq.wire.notices import Cause, Closed, Released, Reply, Resized, WorkerChanged, WorkerExit
 from callq.wire.requests import Submit
 
 
 class Lifecycle:
     def __init__(
-        self, records: Records, dispatcher: Dispatcher, builds: Builds, rollout: Rollout
+        self, state: State, dispatcher: Dispatcher, builds: Builds, rollout: Rollout
     ) -> None:
-        self._policy, self._timers, self._stages, self._tasks, self._roster, self._actions = records
+        self._policy, self._timers, self._stages, self._tasks, self._roster, self._actions = state
         self._dispatcher, self._builds, self._rollout = dispatcher, builds, rollout
         self.dormant = self._policy.dormant
         self.clients: dict[int, Submit] = {}  # each one's settings, as a step for new workers
@@ -171,10 +171,10 @@ class Lifecycle:
     def settings(self) -> list[Submit]:
         return [*self.clients.values(), *self._former.values()]
 
-    def announce(self, worker: Worker, loss: Loss | None, why: str | None) -> None:
+    def announce(self, worker: Worker, worker_exit: WorkerExit | None, why: str | None) -> None:
         for position, client in enumerate(self.clients):
             self._actions.append(
-                WorkerChanged(client, worker.index, worker.pid, loss, why, not position)
+                WorkerChanged(client, worker.index, worker.pid, worker_exit, why, not position)
             )
 
     def resize(self, request: requests.Resize) -> None:
@@ -241,7 +241,9 @@ class Lifecycle:
             self._actions.append(Released(replaced.client, replaced.task.id))
         return True
 
-    def fail_setup(self, stage: Stage, cause: Cause, detail: Reply | Loss | None = None) -> None:
+    def fail_setup(
+        self, stage: Stage, cause: Cause, detail: Reply | WorkerExit | None = None
+    ) -> None:
         """Every worker that has run it, or begun to, is replaced: there is never a mix."""
         if (setup := stage.setup) is None:
             return
@@ -263,7 +265,7 @@ class Lifecycle:
         elif self._stages.first is self._stages.last and roster.is_complete():
             self.end_readiness(None)
 
-    def end_readiness(self, cause: Cause | None, detail: Reply | Loss | None = None) -> None:
+    def end_readiness(self, cause: Cause | None, detail: Reply | WorkerExit | None = None) -> None:
         tasks, self.awaiting_ready = self.awaiting_ready, {}
         for task in tasks:
             self._tasks.end(task, cause, detail)

@@ -5,14 +5,14 @@ from collections.abc import Hashable
 from callq.scheduler.backlog import PRIORITY_STEP, Backlog
 from callq.scheduler.lanes import Lane
 from callq.scheduler.model import READY, SWAP, Resource, Task, Worker
-from callq.scheduler.records import Records
 from callq.scheduler.stages import Home, Stage
+from callq.scheduler.state import State
 from callq.scheduler.timers import Alarm
 
 
 class Matching:
-    def __init__(self, records: Records) -> None:
-        self._policy, self._timers, self._stages, self._tasks, self._roster, _ = records
+    def __init__(self, state: State) -> None:
+        self._policy, self._timers, self._stages, self._tasks, self._roster, _ = state
 
     # Tasks.
 

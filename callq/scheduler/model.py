@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from callq.wire.messages import BUILD
-from callq.wire.notices import Cause, Loss, Reply
+from callq.wire.notices import Cause, Reply, WorkerExit
 from callq.wire.requests import SessionKey, SetUp, Submit
 
 NEVER = float("inf")
@@ -172,7 +172,7 @@ class Resource:
     is_gradual: bool  # the queue was serving by then, so some workers must go on with that
     is_proven: bool = False  # the factory has succeeded somewhere
     error: str | None = None  # of the last try that failed
-    crash: Loss | None = None  # of a worker that the factory is taken to have killed
+    crash: WorkerExit | None = None  # of a worker that the factory is taken to have killed
     deaths: Counter[int] = field(default_factory=Counter)  # by index, since it last succeeded
     calm_at: float = 0.0  # after a crash: when it may be tried again
 

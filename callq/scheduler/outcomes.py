@@ -22,13 +22,13 @@ from callq.scheduler.model import (
     Task,
     Worker,
 )
-from callq.scheduler.records import Records
 from callq.scheduler.rollout import Rollout
 from callq.scheduler.sessions import Sessions
+from callq.scheduler.state import State
 from callq.scheduler.tasks import FAILURES, STOPS
 from callq.scheduler.timers import Alarm
 from callq.wire.messages import BUILD, DECLINED
-from callq.wire.notices import Cause, Loss, Reply, Retrying
+from callq.wire.notices import Cause, Reply, Retrying, WorkerExit
 
 # A worker is sent about this many seconds of work ahead, so long tasks are never sent ahead.
 AHEAD_SECONDS = 0.005
@@ -37,14 +37,14 @@ AHEAD_SECONDS = 0.005
 class Outcomes:
     def __init__(
         self,
-        records: Records,
+        state: State,
         dispatcher: Dispatcher,
         rollout: Rollout,
         builds: Builds,
         lifecycle: Lifecycle,
         sessions: Sessions,
     ) -> None:
-        self._policy, self._timers, self._stages, self._tasks, self._roster, self._actions = records
+        self._policy, self._timers, self._stages, self._tasks, self._roster, self._actions = state
         self._dispatcher, self._rollout, self._lifecycle = dispatcher, rollout, lifecycle
         self._builds, self._sessions = builds, sessions
 
@@ -75,7 +75,7 @@ class Outcomes:
                 running.started = True
                 running.note_wait(self._timers.now)
 
-    def grown(self, event: events.Grown) -> None:
+    def grown(self, event: events.OverMemory) -> None:
         self._rollout.wear_out(self._roster.workers[event.identity], "it grew past max_memory")
 
     def deaf(self, task: Task) -> None:
@@ -195,7 +195,7 @@ class Outcomes:
                 self._dispatcher.log_error(step.request.client, worker, message)
         self._dispatcher.drain(worker, "a set-up failed in it, or its code was stale")
 
-    def _fail(self, task: Task, cause: Cause, detail: Reply | Loss | None) -> None:
+    def _fail(self, task: Task, cause: Cause, detail: Reply | WorkerExit | None) -> None:
         if not self._retried(task, FAILURES.get(cause, ())):
             self._tasks.end(task, cause, detail)
 
@@ -246,14 +246,16 @@ class Outcomes:
         else:
             self._dispatcher.interrupt(task, task.withdrawn)
 
-    def lost(self, loss: Loss) -> None:
-        worker = self._roster.workers[loss.identity]
-        self._lifecycle.announce(worker, loss, worker.why if worker.state == LEAVING else None)
+    def lost(self, worker_exit: WorkerExit) -> None:
+        worker = self._roster.workers[worker_exit.identity]
+        self._lifecycle.announce(
+            worker, worker_exit, worker.why if worker.state == LEAVING else None
+        )
         self._dispatcher.forget(worker)
         self._dispatcher.end_recall(worker)
-        self._roster.remove(worker, loss)
+        self._roster.remove(worker, worker_exit)
         self._stages.leave(worker)
-        self._dispatcher.take_back(worker, loss.last_started)
+        self._dispatcher.take_back(worker, worker_exit.last_started)
         orders = [*worker.sent.values(), *worker.concurrent.values()]
         self._sessions.lose(worker, orders)
         for holder in (worker.sent, worker.concurrent, worker.steps):
@@ -262,11 +264,11 @@ class Outcomes:
             cause = order.stopping or Cause.CRASHED
             self._timers.clear(order)
             for task in order.live():
-                self._fail(task, cause, loss)
+                self._fail(task, cause, worker_exit)
             if order.role is SWAP:
-                self._rollout.fail_swap(order.request, cause, loss)
+                self._rollout.fail_swap(order.request, cause, worker_exit)
             elif order.role is SETUP and (stage := self._stages.get(order.stage)):
-                self._lifecycle.fail_setup(stage, cause, loss)
+                self._lifecycle.fail_setup(stage, cause, worker_exit)
             elif order.request.kind == BUILD:
-                self._builds.crashed(worker, order, loss)
+                self._builds.crashed(worker, order, worker_exit)
         self._sessions.fail_waiting(worker)

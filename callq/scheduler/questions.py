@@ -7,18 +7,18 @@ from callq.scheduler import events
 from callq.scheduler.admission import Admission
 from callq.scheduler.builds import Builds
 from callq.scheduler.model import LEAVING, SENT, SETUP, STARTING, SWAP, Task, Worker
-from callq.scheduler.records import Records
 from callq.scheduler.sessions import Sessions
+from callq.scheduler.state import State
 from callq.wire import requests
-from callq.wire.notices import Answer, Loss, Reply, Started, Status, WorkerStatus
+from callq.wire.notices import Answer, Reply, Started, Status, WorkerExit, WorkerStatus
 
 
 class Questions:
     def __init__(
-        self, records: Records, admission: Admission, builds: Builds, sessions: Sessions
+        self, state: State, admission: Admission, builds: Builds, sessions: Sessions
     ) -> None:
-        self._policy, self._timers = records.policy, records.timers
-        self._tasks, self._roster, self._actions = records.tasks, records.roster, records.actions
+        self._policy, self._timers = state.policy, state.timers
+        self._tasks, self._roster, self._actions = state.tasks, state.roster, state.actions
         self._admission, self._builds, self._sessions = admission, builds, sessions
         self.unanswered: list[requests.Question] = []
         self.probing: set[Worker] = set()
@@ -96,8 +96,8 @@ class Questions:
         return WorkerStatus(index, worker.pid, _state(worker), worker.finished, *details)
 
 
-def _summary(why: Reply | Loss | None) -> str | None:
-    if isinstance(why, Loss):
+def _summary(why: Reply | WorkerExit | None) -> str | None:
+    if isinstance(why, WorkerExit):
         return str(crash_error(why))
     return None if why is None else str(why.outcome["summary"])
 

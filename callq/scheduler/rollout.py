@@ -14,18 +14,18 @@ from collections import deque
 from callq.scheduler.builds import Builds
 from callq.scheduler.dispatch import Dispatcher
 from callq.scheduler.model import LAUNCHING, READY, SWAP, Task, Worker
-from callq.scheduler.records import Records
+from callq.scheduler.state import State
 from callq.scheduler.timers import Alarm
 from callq.wire.messages import SETTLE
-from callq.wire.notices import Cause, Loss, Released, Reply
+from callq.wire.notices import Cause, Released, Reply, WorkerExit
 from callq.wire.requests import Submit, Swap
 
 HOLD_SECONDS = 1.0
 
 
 class Rollout:
-    def __init__(self, records: Records, dispatcher: Dispatcher, builds: Builds) -> None:
-        self._policy, self._timers, self._stages, self._tasks, self._roster, self._actions = records
+    def __init__(self, state: State, dispatcher: Dispatcher, builds: Builds) -> None:
+        self._policy, self._timers, self._stages, self._tasks, self._roster, self._actions = state
         self._dispatcher, self._builds = dispatcher, builds
         self.swaps: deque[Swap] = deque()  # the first is under way
         self.active = False  # whether `review` may have anything to do
@@ -150,12 +150,14 @@ class Rollout:
         self._builds.swapped(swap := self.swaps[0])
         self._conclude(swap, None, None)
 
-    def fail_swap(self, request: Submit, cause: Cause, detail: Reply | Loss | None = None) -> None:
+    def fail_swap(
+        self, request: Submit, cause: Cause, detail: Reply | WorkerExit | None = None
+    ) -> None:
         for swap in [swap for swap in self.swaps if swap.task is request]:
             self._conclude(swap, cause, detail)
             self._actions.append(Released(swap.client, request.id))
 
-    def _conclude(self, swap: Swap, cause: Cause | None, detail: Reply | Loss | None) -> None:
+    def _conclude(self, swap: Swap, cause: Cause | None, detail: Reply | WorkerExit | None) -> None:
         if swap is self.swaps[0]:
             self._swapped = set()
             settle = Submit(swap.client, 0, (swap.key, swap.task.id, cause is None), kind=SETTLE)

@@ -15,7 +15,7 @@ from callq.scheduler.model import (
     Worker,
 )
 from callq.scheduler.timers import Alarm, Timers
-from callq.wire.notices import Loss, Reply
+from callq.wire.notices import Reply, WorkerExit
 
 # How often in a row a first worker may die before it is ready. An error in its set-up is final.
 MOST_FAILED_LAUNCHES = 5
@@ -42,8 +42,8 @@ class Roster:
         self.ready: set[Worker] = set()
         self.vacant = set(range(policy.size))
         self.unbound: dict[int, set[SessionRecord]] = {}  # by index: those that await a worker
-        self.failures: dict[int, Reply | Loss] = {}  # by index: why it is no longer launched
-        self.setbacks: dict[int, Reply | Loss] = {}  # by index: why the last launch failed
+        self.failures: dict[int, Reply | WorkerExit] = {}  # by index: why it is no longer launched
+        self.setbacks: dict[int, Reply | WorkerExit] = {}  # by index: why the last launch failed
         self.crashes = self.finished = 0  # the second counts the tasks of workers that have gone
         self._identities = itertools.count(1)
         self.outages: dict[int, float] = {}  # by index: since when replacements have failed
@@ -129,12 +129,12 @@ class Roster:
             self._timers.set(worker, Alarm.AGAIN, 0.05)
             self._timers.set(worker, Alarm.OVERDUE, self._policy.grace)
 
-    def remove(self, worker: Worker, loss: Loss) -> None:
+    def remove(self, worker: Worker, worker_exit: WorkerExit) -> None:
         index = worker.index
         self.crashes += worker.state in (STARTING, READY)
         self.finished += worker.finished
         if worker.state in (LAUNCHING, STARTING) and worker.failure is None:
-            self.fail_start(index, loss)
+            self.fail_start(index, worker_exit)
         self.move(worker, GONE)
         self._timers.clear(worker)
         del self.workers[worker.identity], self.at[index]
@@ -147,7 +147,7 @@ class Roster:
 
     # Workers that cannot start.
 
-    def fail_start(self, index: int, why: Reply | Loss) -> None:
+    def fail_start(self, index: int, why: Reply | WorkerExit) -> None:
         self.setbacks[index] = why
         deaths = self._deaths[index] = self._deaths.get(index, 0) + 1
         if index in self._proven and not self._policy.inline:
@@ -170,7 +170,7 @@ class Roster:
             while self.outages:
                 self._timers.clear(("index", self.outages.popitem()[0]))
 
-    def failure(self, index: int) -> Reply | Loss | None:
+    def failure(self, index: int) -> Reply | WorkerExit | None:
         """Why no worker may be launched here. After one failure, only places that have worked."""
         if not self.failures or (index in self._proven and index not in self.failures):
             return None

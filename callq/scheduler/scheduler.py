@@ -50,30 +50,30 @@ from callq.scheduler.lifecycle import Lifecycle
 from callq.scheduler.model import GONE, NEVER, READY, Policy, Task
 from callq.scheduler.outcomes import Outcomes
 from callq.scheduler.questions import Questions
-from callq.scheduler.records import new_records
 from callq.scheduler.rollout import Rollout
 from callq.scheduler.sessions import Sessions
-from callq.scheduler.signals import Signals
+from callq.scheduler.sigterm import Sigterms
+from callq.scheduler.state import new_state
 from callq.scheduler.timers import Alarm
 from callq.wire import requests
-from callq.wire.notices import Cause, Loss, Reply
+from callq.wire.notices import Cause, Reply, WorkerExit
 from callq.wire.requests import Submit
 
 
 class Scheduler:
     def __init__(self, policy: Policy) -> None:
-        records = new_records(policy)
-        self._policy, self._timers, self._stages, self._tasks, self._roster, self._actions = records
-        self._absence = Absence(records)
-        dispatcher = self._dispatcher = Dispatcher(records)
-        builds = Builds(records, dispatcher)
-        rollout = self._rollout = Rollout(records, dispatcher, builds)
-        signals = Signals(records, dispatcher)
-        lifecycle = self._lifecycle = Lifecycle(records, dispatcher, builds, rollout)
-        sessions = self._sessions = Sessions(records, dispatcher, lifecycle)
-        outcomes = Outcomes(records, dispatcher, rollout, builds, lifecycle, sessions)
-        admission = Admission(records, dispatcher, builds, rollout, lifecycle, sessions, outcomes)
-        questions = self._questions = Questions(records, admission, builds, sessions)
+        state = new_state(policy)
+        self._policy, self._timers, self._stages, self._tasks, self._roster, self._actions = state
+        self._absence = Absence(state)
+        dispatcher = self._dispatcher = Dispatcher(state)
+        builds = Builds(state, dispatcher)
+        rollout = self._rollout = Rollout(state, dispatcher, builds)
+        sigterms = Sigterms(state, dispatcher)
+        lifecycle = self._lifecycle = Lifecycle(state, dispatcher, builds, rollout)
+        sessions = self._sessions = Sessions(state, dispatcher, lifecycle)
+        outcomes = Outcomes(state, dispatcher, rollout, builds, lifecycle, sessions)
+        admission = Admission(state, dispatcher, builds, rollout, lifecycle, sessions, outcomes)
+        questions = self._questions = Questions(state, admission, builds, sessions)
         self._handlers: dict[type | Alarm, Callable[[Any], None]] = {
             Submit: self._after_alarms_if_inline(admission.submit),
             requests.SetUp: admission.set_up,
@@ -94,18 +94,18 @@ class Scheduler:
             requests.Resize: lifecycle.resize,
             requests.Restart: lifecycle.restart,
             requests.Terminate: lifecycle.terminate,
-            requests.Stopping: signals.stopping,
+            requests.Stopping: sigterms.stopping,
             requests.GetTask: questions.unanswered.append,
             requests.GetStatus: questions.unanswered.append,
             requests.ListWorkers: questions.unanswered.append,
             requests.OpenSession: questions.unanswered.append,
             Joined: lifecycle.welcome,
-            Leaving: signals.leaving,
+            Leaving: sigterms.leaving,
             Reply: self._after_alarms_if_inline(outcomes.replied),
-            Loss: outcomes.lost,
+            WorkerExit: outcomes.lost,
             events.Began: outcomes.began,
             events.Detached: outcomes.detached,
-            events.Grown: outcomes.grown,
+            events.OverMemory: outcomes.grown,
             events.Revoked: outcomes.revoked,
             Recalled: outcomes.recalled,
             events.Yielded: admission.yielded,
@@ -124,7 +124,7 @@ class Scheduler:
             Alarm.IDLE: lifecycle.check_idle,
             Alarm.RIPE: dispatcher.ripen,
             Alarm.REBUILD: lambda subject: builds.retry(subject, bool(rollout.swaps)),
-            Alarm.SIGNALLED: signals.decide,
+            Alarm.SIGNALLED: sigterms.decide,
             Alarm.ABSENT: self._absence.report,
             Alarm.GIVE_UP: admission.give_up,
             Alarm.UNUSED: sessions.expire,

@@ -10,7 +10,7 @@ from dataclasses import replace
 from callq.scheduler.dispatch import Dispatcher
 from callq.scheduler.lifecycle import Lifecycle
 from callq.scheduler.model import SessionRecord, Task, Worker
-from callq.scheduler.records import Records
+from callq.scheduler.state import State
 from callq.scheduler.timers import Alarm
 from callq.wire import requests
 from callq.wire.messages import FORGET
@@ -18,8 +18,8 @@ from callq.wire.requests import SessionKey, Submit
 
 
 class Sessions:
-    def __init__(self, records: Records, dispatcher: Dispatcher, lifecycle: Lifecycle) -> None:
-        _, self._timers, self._stages, self._tasks, self._roster, _ = records
+    def __init__(self, state: State, dispatcher: Dispatcher, lifecycle: Lifecycle) -> None:
+        _, self._timers, self._stages, self._tasks, self._roster, _ = state
         self._dispatcher, self._lifecycle = dispatcher, lifecycle
 
     def open(self, client: int, id: int) -> int:

@@ -20,7 +20,7 @@ from callq.scheduler.model import (
 from callq.scheduler.stages import Stages
 from callq.scheduler.timers import Alarm, Timers
 from callq.wire.messages import CALL, STREAM, class_names
-from callq.wire.notices import Cause, Ended, Loss, Reply
+from callq.wire.notices import Cause, Ended, Reply, WorkerExit
 from callq.wire.requests import NO_TERMS, Items, Submit
 
 # The causes that stop a running task when it is withdrawn. Cancelling does not.
@@ -111,7 +111,9 @@ class Tasks:
         items = request.items and range(request.items.size)
         self._actions.append(Ended(request.client, request.id, cause, None, items))
 
-    def end(self, task: Task, cause: Cause | None, detail: Reply | Loss | None = None) -> None:
+    def end(
+        self, task: Task, cause: Cause | None, detail: Reply | WorkerExit | None = None
+    ) -> None:
         """The one way for a task to end. No worker may hold it, except in a carrier."""
         if task.started and cause is Cause.CANCELLED:
             cause = Cause.INTERRUPTED

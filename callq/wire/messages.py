@@ -23,8 +23,8 @@ PROTOCOL = 5
 # Orders. Those before SETUP are the user's tasks.
 CALL, CHUNK, STREAM, BATCH, SETUP, BUILD, SETTLE, CONFIGURE, SHARE, FORGET, STOP = range(11)
 # The reply that ends an order, and reports on the way there.
-REPLY, STARTED, DETACHED, ITEM, PROGRESS, LOG, WARNING, LEAVING, GROWN, TRACEABLE, STACK = range(
-    20, 31
+REPLY, STARTED, DETACHED, ITEM, PROGRESS, LOG, WARNING, LEAVING, OVER_MEMORY, TRACEABLE, STACK = (
+    range(20, 31)
 )
 # A task that is being stopped has been paused again, before it could tidy up.
 TIDYING = 31
@@ -36,7 +36,7 @@ DECLINED = ("declined",)
 
 # Signals: what to do, the number of the order that it concerns, and a count of items or bytes.
 SIGNAL = struct.Struct("<BQQ")
-INTERRUPT, ALLOW, PAUSE, RESUME, HEARD, SHOW_STACK = range(6)
+INTERRUPT, ALLOW, PAUSE, RESUME, ACKNOWLEDGE, SHOW_STACK = range(6)
 
 # A Linux worker that gets this real-time signal writes its stack to a file, without the GIL.
 STACK_SIGNAL = 61

@@ -40,7 +40,7 @@ class Reply:
     frames: Sequence[Frame] = ()
 
 
-class Loss(NamedTuple):
+class WorkerExit(NamedTuple):
     """How a worker went."""
 
     identity: int
@@ -69,7 +69,7 @@ class Ended:
     client: int
     id: int
     cause: Cause | None
-    detail: Reply | Loss | None = None
+    detail: Reply | WorkerExit | None = None
     items: range | None = None  # of a map: those that have ended
     waited: float | None = None  # seconds until it first started, or until now if it never did
     attempt: int = 1
@@ -116,12 +116,12 @@ class Retrying(NamedTuple):
 
 
 class WorkerChanged(NamedTuple):
-    """A worker has become ready or, with a `loss`, has gone. Every client hears of it."""
+    """A worker has become ready or, with a `worker_exit`, has gone. Every client hears of it."""
 
     client: int
     worker: int
     pid: int
-    loss: Loss | None
+    worker_exit: WorkerExit | None
     why: str | None  # it was asked to go; "" at a shutdown, and None if it was not asked
     is_first: bool  # of the clients that are told, so that only one logs it
 

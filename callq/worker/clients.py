@@ -16,11 +16,11 @@ from typing import Any
 from callq import _compat
 from callq.shipping.importable import is_own
 from callq.shipping.script.namespaces import Common, Receiver
-from callq.worker import logs, output, script, segments
+from callq.worker import logs, output, script, shared_memory
 from callq.worker.context import process_name
 from callq.worker.imports import when_imported
+from callq.worker.interpreter import Interpreter
 from callq.worker.seeds import Streams
-from callq.worker.settings import Settings
 
 
 class Clients:
@@ -31,14 +31,14 @@ class Clients:
         self._settings_of: dict[int, dict[str, Any]] = {}
         self._states: dict[int, SimpleNamespace] = {}  # by session
         self._sessions_of: dict[Hashable, set[int]] = {}  # by script
-        self._streams, self._settings = streams, Settings()
+        self._streams, self._interpreter = streams, Interpreter()
         self._has_started = False
 
     def configure(self, client: int, settings: dict[str, Any], reloaded: Sequence[str]) -> None:
         self._settings_of[client] = settings
         self.current = None
         if self.common.own_process:
-            self._settings.apply(settings, reloaded)
+            self._interpreter.apply(settings, reloaded)
 
     def start(self, index: int, settings: dict[str, Any]) -> None:
         """Once, before the first set-up: name the process, and do as `mp_context` asks."""
@@ -48,7 +48,7 @@ class Clients:
         name, parent = process_name(index), settings.get("caller", ("MainProcess", os.getppid()))
         when_imported("multiprocessing", lambda _: _compat.name_process(name, index + 1, parent))
         if "caller" in settings:
-            when_imported("multiprocessing.resource_tracker", segments.report_to_pool)
+            when_imported("multiprocessing.resource_tracker", shared_memory.report_to_pool)
         receiver, method = self._receivers[settings["script"]], settings.get("start_method")
         if method == "spawn" and settings["main"]:
             module, file = settings["main"]
@@ -72,7 +72,7 @@ class Clients:
         if self.common.own_process:
             output.mark(client)
             logs.callers_hook = settings.get("log_hook")
-            self._settings.apply(settings)
+            self._interpreter.apply(settings)
         self.current = client
         return receiver
 

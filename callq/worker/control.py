@@ -10,8 +10,8 @@ from types import CodeType, FrameType
 from typing import Any, Protocol, TypeVar
 
 from callq import _compat
-from callq.wire.messages import ALLOW, HEARD, INTERRUPT, PAUSE, REPORT_WINDOW, SIGNAL
-from callq.worker import commands, leftovers
+from callq.wire.messages import ACKNOWLEDGE, ALLOW, INTERRUPT, PAUSE, REPORT_WINDOW, SIGNAL
+from callq.worker import commands, leftover_threads
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -73,7 +73,7 @@ class Control:
             else:
                 self.on_stop(number)
                 self.stop(number)
-        elif what == HEARD:
+        elif what == ACKNOWLEDGE:
             self._heard = max(self._heard, items)
         else:
             self.paused = what == PAUSE
@@ -159,7 +159,7 @@ class SignalControl(Control):
         with self._lock:
             commands.end([*self._ended, *self._commands_of_task()], gently=False)
             self._ended = []
-        leftovers.log_threads_other_than(self._threads)
+        leftover_threads.log_threads_other_than(self._threads)
 
     def _commands_of_task(self) -> list[int]:
         return self._commands.started(time.perf_counter() - self.began)

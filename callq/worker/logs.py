@@ -13,7 +13,7 @@ from itertools import accumulate
 from typing import Any
 
 from callq.shipping.objects.replies import encode_error, pickled
-from callq.wire import records
+from callq.wire import log_records
 from callq.wire.messages import LOG
 from callq.worker.context import current, process_name
 from callq.worker.control import uninterruptible
@@ -34,7 +34,7 @@ def forward() -> Callable[[], None]:
         reporter = context._reporter
         vars(record).setdefault("worker", context.worker)
         files, consoles = [], []
-        for handler in records.handlers(logger):
+        for handler in log_records.handlers(logger):
             if record.levelno < handler.level:
                 continue
             if (descriptor := _console(handler)) is None:
@@ -42,7 +42,7 @@ def forward() -> Callable[[], None]:
                     files.append(handler.baseFilename)
             elif handler.filter(record):
                 consoles.append((descriptor, handler))
-        route = list(records.route(logger))
+        route = list(log_records.route(logger))
         handled = any(each is not _placeholder for step in route for each in step.handlers)
         reporter.wait_while_paused()
         _send(reporter, record, route[-1].name, files, consoles, handled)
@@ -75,7 +75,7 @@ def _deliver_with(call_handlers: Callable[[logging.Logger, logging.LogRecord], N
 
 
 def set_level(name: str, level: int) -> None:
-    """Now, or once there is such a logger or one below it. See `records.logger_for`."""
+    """Now, or once there is such a logger or one below it. See `log_records.logger_for`."""
     if not name or name in logging.root.manager.loggerDict:
         logging.getLogger(name).setLevel(level)
     else:

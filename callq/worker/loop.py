@@ -17,9 +17,9 @@ from callq.shipping.resources import built
 from callq.wire import messages
 from callq.wire.messages import CALL, CHUNK, SETUP, STREAM, decode
 from callq.worker import chunks, reads
-from callq.worker.building import Resources
 from callq.worker.clients import Clients
 from callq.worker.control import Control, Interrupt
+from callq.worker.resources import Resources
 from callq.worker.runner import Declined, Result, Runner
 
 if TYPE_CHECKING:

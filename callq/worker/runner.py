@@ -22,7 +22,7 @@ from callq.shipping.objects.replies import encode_error, unloadable
 from callq.shipping.script.namespaces import Receiver
 from callq.wire.messages import (
     DECLINED,
-    GROWN,
+    OVER_MEMORY,
     REPLY,
     SOURCES,
     STARTED,
@@ -171,7 +171,7 @@ class Runner:
             return
         if self.tasks_begun == 1:
             _log.warning(f"{_TOO_LARGE} after its first task, and will be replaced", *about)
-        reporter.report(GROWN, None)
+        reporter.report(OVER_MEMORY, None)
 
     def failure(self, error: BaseException) -> Result:
         if self.forked:

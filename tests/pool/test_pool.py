@@ -276,7 +276,7 @@ def test_a_worker_may_leave_with_a_step_in_hand_as_its_stage_is_dropped():
     rig.finish(2)
     build = requests.SetUp(ALICE, Submit(ALICE, 3, (3, 3, None), kind=messages.BUILD), 3)
     rig.pool.step((), [build, requests.Release(ALICE, 3), requests.Close(ALICE)])
-    rig.backend.say(1, 0, messages.GROWN, None)
+    rig.backend.say(1, 0, messages.OVER_MEMORY, None)
     rig.backend.reply(1, rig.backend.begin(1)[0])
     rig.pool.step(rig.backend.poll(0), ())
     for event in reversed(rig.backend.poll(0)):

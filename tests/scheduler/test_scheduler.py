@@ -19,7 +19,7 @@ from callq.backend import Joined, Leaving, Recalled
 from callq.scheduler import Policy, Scheduler, affinity, events
 from callq.scheduler.model import Worker
 from callq.wire import messages, notices, requests
-from callq.wire.notices import Cause, Loss, Reply
+from callq.wire.notices import Cause, Reply, WorkerExit
 from callq.wire.requests import Items, RetryPolicy, SessionKey, Submit, Terms
 
 CLIENT, GRACE = 1, 2.0
@@ -465,7 +465,7 @@ class Pool(RuleBasedStateMachine):
         process.receive_recall()
         self.processes.remove(process)
         replies, process.replies = process.replies, deque()
-        self.tell(*replies, Loss(process.identity, process.index, 0, 1, process.drain()))
+        self.tell(*replies, WorkerExit(process.identity, process.index, 0, 1, process.drain()))
 
     @precondition(lambda self: self.processes)
     @rule(n=pick)
@@ -479,7 +479,7 @@ class Pool(RuleBasedStateMachine):
         self.cut_off.update(request.id for request in process.withheld() if request)
         if process.replies:  # which may have handed items back
             self.cut_off.update(id for id, request in self.submitted.items() if request.items)
-        self.tell(Loss(process.identity, process.index, 0, None, process.granted))
+        self.tell(WorkerExit(process.identity, process.index, 0, None, process.granted))
 
     @precondition(lambda self: self.processes)
     @rule(n=pick)
@@ -678,7 +678,7 @@ def test_tasks_with_no_worker_are_logged_at_growing_intervals():
     assert logged(range(100), requests.Join(CLIENT, 0)) == []
     assert logged(range(100, 200), Submit(CLIENT, 1)) == [105, 110, 120, 140, 180]
     assert logged(range(200, 300), Joined(1, 1000)) == []
-    assert logged(range(300, 310), Loss(1, 0, 1000, 1, 0)) == [305]
+    assert logged(range(300, 310), WorkerExit(1, 0, 1000, 1, 0)) == [305]
     assert logged(range(310, 400), requests.Withdraw(CLIENT, [1], False)) == []
 
 

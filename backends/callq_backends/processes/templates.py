@@ -159,10 +159,10 @@ class _Copy:
     def __init__(
         self, module: str, preload: Sequence[str], capture: bool, line: socket.socket
     ) -> None:
-        from callq.worker.copying import run_in_copy
+        from callq.worker.forking import run_in_fork
         from callq_backends.processes.template_main import serve_as_copy
 
-        self._pid = run_in_copy(partial(serve_as_copy, line, module, preload, capture))
+        self._pid = run_in_fork(partial(serve_as_copy, line, module, preload, capture))
         self._tether = children.Tether(self._pid)
 
     def wait(self, timeout: float) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 
-class Logged(NamedTuple):
+class PackedRecord(NamedTuple):
     fields: dict[str, tuple[bytes | None, Any]]  # a pickle, and a plain value to fall back on
     last_logger: str  # the one at which it stopped propagating in the worker
     files: list[str]  # that the worker's own handlers wrote it to

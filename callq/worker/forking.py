@@ -20,7 +20,7 @@ from callq.worker import context
 from callq.worker.imports import ImportWatcher
 
 
-def run_in_copy(main: Callable[[], None]) -> int:
+def run_in_fork(main: Callable[[], None]) -> int:
     """Returns the pid of the copy. It leads a session of its own, and exits when `main` returns."""
     streams = [sys.stdout, sys.stderr]
     _flush(streams)  # or the copy would print it again

@@ -19,7 +19,7 @@ from callq.worker import logs
 from callq.worker.imports import when_imported
 
 
-class Settings:
+class Interpreter:
     def __init__(self) -> None:
         self._shipped = ShippedModules()
         self._applied: dict[str, Any] = {"levels": {}}

@@ -8,7 +8,7 @@ it. So a signalled worker serves on for a moment, until it is clear which of the
 from callq.backend import Leaving
 from callq.scheduler.dispatch import Dispatcher
 from callq.scheduler.model import LAUNCHING, READY, STARTING
-from callq.scheduler.records import Records
+from callq.scheduler.state import State
 from callq.scheduler.timers import Alarm
 from callq.wire.requests import Stopping
 
@@ -17,9 +17,9 @@ SPREAD_SECONDS = 0.5
 _WHY = "it was sent SIGTERM"
 
 
-class Signals:
-    def __init__(self, records: Records, dispatcher: Dispatcher) -> None:
-        self._policy, self._timers, self._stages, self._tasks, self._roster, self._actions = records
+class Sigterms:
+    def __init__(self, state: State, dispatcher: Dispatcher) -> None:
+        self._policy, self._timers, self._stages, self._tasks, self._roster, self._actions = state
         self._dispatcher = dispatcher
         self._last = 0.0  # when a worker was last signalled
         self._is_stopping = False  # the pool's own process was signalled too

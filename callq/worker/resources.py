@@ -21,13 +21,13 @@ class Resources(dict[Hashable, Built]):
 
     def build(self, order: tuple[Any, ...], frames: Sequence[Frame], limit: float | None) -> None:
         """A build that fails keeps its error for the tasks. A swap that fails changes nothing."""
-        key, version, call, *loss = order
+        key, version, call, *worker_exit = order
         previous = self.get(key)
         if previous is not None and previous.version == version:  # this is another try
             previous = None
         try:
-            if loss:  # it crashed another worker
-                raise crash_error(*loss)
+            if worker_exit:  # it crashed another worker
+                raise crash_error(*worker_exit)
             value = self._run_factory(key, call, frames, limit)
         except BaseException as error:
             if previous is None:

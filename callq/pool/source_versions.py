@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 
 
-class Versions:
+class SourceVersions:
     """Of each module's file, as workers have found it since the last restart."""
 
     def __init__(self) -> None:

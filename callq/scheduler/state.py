@@ -10,7 +10,7 @@ from callq.scheduler.tasks import Tasks
 from callq.scheduler.timers import Timers
 
 
-class Records(NamedTuple):
+class State(NamedTuple):
     policy: Policy
     timers: Timers
     stages: Stages
@@ -19,7 +19,7 @@ class Records(NamedTuple):
     actions: list[Action]  # decided, and not yet returned
 
 
-def new_records(policy: Policy) -> Records:
+def new_state(policy: Policy) -> State:
     timers, stages, actions = Timers(), Stages(), list[Action]()
     tasks = Tasks(policy, stages, timers, actions)
-    return Records(policy, timers, stages, tasks, Roster(policy, timers, actions), actions)
+    return State(policy, timers, stages, tasks, Roster(policy, timers, actions), actions)
