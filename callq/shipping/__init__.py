@@ -16,7 +16,8 @@ from importlib import import_module
 from types import ModuleType
 from typing import TYPE_CHECKING
 
-# A queue names these through the package, so that they load while its first workers start.
+# A queue uses these modules as attributes of the package, so that it can put off importing them
+# until its first workers are starting.
 __all__ = ["calls", "changes", "code", "replies", "signatures"]
 _HOMES = {name: f"objects.{name}" for name in ("changes", "code", "replies")}
 

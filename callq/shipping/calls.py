@@ -2,9 +2,10 @@
 
     call = (surroundings, table, target, args, kwargs)
 
-`surroundings.py` has the first and `tables.py` the second. `target` describes the function in plain
-values. Where that cannot be done it is None, and `args` is a pickle of all three. Where only the
-arguments need pickling, `args` is None and `kwargs` is a pickle of both.
+`settings/surroundings.py` makes the first part, and `script/tables.py` the second. `target`
+describes the function in plain values (see `Sender._target`). Where that cannot be done, `target`
+is None and `args` is a pickle of the function and its arguments. Where only the arguments need
+pickling, `args` is None and `kwargs` is a pickle of both kinds.
 
 If there were futures among the arguments, the worker gets a pair: the call, and for each future a
 call that holds its result, with the count of its frames.
@@ -76,9 +77,10 @@ class Sender:
         self._planner = planner or Planner({})
         self._tables = Tables(self.script)
         self._picklers = Reused(partial(CallPickler, self.script, []))
-        self.modules: dict[str, ModuleType] = {}  # whose functions were sent by name
-        self.replaced = replaced  # those that have since been imported afresh
-        # By the id of an importable function: its globals, its name, its needs, and itself.
+        self.modules: dict[str, ModuleType] = {}  # those whose functions were sent by name
+        self.replaced = replaced  # the names of such modules that the caller has imported afresh
+        # By the id of an importable function: its module's globals, its target, its code nodes, and
+        # the function, which is held so that its id is not reused.
         self._by_name: dict[int, tuple[Any, tuple[str, str], tuple[Code, ...], Any]] = {}
         self._lock = threading.RLock()
 
@@ -92,7 +94,7 @@ class Sender:
         is_setup: bool = False,
         takes_futures: bool = True,
     ) -> Packed:
-        """Raises SerializationError.
+        """Returns the call as it travels. Raises SerializationError.
 
         For a map, `items` are its columns, and `needs` is what their pickles depend on.
         """
@@ -102,12 +104,13 @@ class Sender:
             history.note_task()
         where = self._surroundings.now(changed := planner.changed)
         code: tuple[Code, ...] = ()
+        # The fastest path: an importable function that was sent before, and needs no table.
         if known and known[0].get(known[1][1]) is fn:
             _, described, code, _ = known
             if code and (is_setup or not planner.is_quiet(code)):
                 needs, code = [*(needs or ()), *code], ()
             if plain and not needs:
-                # With no dict in it, the garbage collector soon stops looking at this.
+                # A call with no dict in it is soon untracked by the garbage collector.
                 return (where, None, described, args, kwargs or None), (), (), ()
         needs = needs or []
         call: tuple[Any, ...]
@@ -126,12 +129,14 @@ class Sender:
             call = (described, None, body) if is_named else (None, body, None)
         is_script = type(fn) is FunctionType and id(fn) not in self._by_name
         if is_script and (items or kwargs or not SCALARS.issuperset(map(type, args))):
+            # A query or a formula among the arguments may name the script's globals.
             data = [*args, *kwargs.values(), *(list(column[:1000]) for column in items)]
             needs += self.script.origin(fn.__globals__).named_by(data)
-        needs += code if needs else ()  # it may store to what the arguments' code reaches
+        needs += code if needs else ()  # the function may store to what the arguments' code reaches
         table, shared, kept = (
             holding(self._lock, self._tables.table, needs, is_setup) if needs else NO_TABLE
         )
+        # Making the table may have found new changes in the user's modules.
         if planner.changed is not changed:
             where = self._surroundings.now(planner.changed)
         return (where, table, *call), frames, shared, [*kept, inputs] if inputs else kept
@@ -139,7 +144,10 @@ class Sender:
     def pack(
         self, value: Any, needs: Needs, what: str, inputs: Inputs | None = None
     ) -> tuple[Body, list[Frame]]:
-        """Futures are added to `inputs`, or without it are refused."""
+        """Pickles a value, and adds what it depends on to `needs`.
+
+        Futures in the value are added to `inputs`. If that is None, they are refused.
+        """
         pickler = self._picklers.take()
         pickler.needs, pickler.inputs = needs, inputs
         try:
@@ -151,7 +159,11 @@ class Sender:
         return body, frames
 
     def _target(self, fn: Any, needs: Needs) -> tuple[Any, ...] | None:
-        """A plain description of the function, if there is one, to spare it the pickler."""
+        """Describes the function in plain values, to save pickling it. None if that is impossible.
+
+        An importable function is its module and name. A script's is the slot of the global that
+        holds it. A lambda or a closure is its code, origin, package, defaults and cells.
+        """
         if type(fn) not in _NAMED:
             return None
         if "<" not in (name := fn.__qualname__):
@@ -194,11 +206,12 @@ class Sender:
         return target
 
     def _share_frame(self, frame: Frame) -> tuple[SharedObject, Frame]:
-        """A large part of a global goes to each worker once, however often the rest changes."""
+        """Shares a large part of a global, so that it goes to each worker only once."""
         if (shared := self._shared_frames.get(digest(frame))) is None:
             mapped = self._local and len(frame) >= _WORTH_A_DESCRIPTOR
             shared = self._share(_ONE_BUFFER, [frame], [], mapped)
-            self._shared_frames[digest(_frame_of(shared))] = shared  # it may have changed meanwhile
+            # Another thread may have edited `frame`.
+            self._shared_frames[digest(_frame_of(shared))] = shared
         return shared, _frame_of(shared)
 
     def _share(self, body: Body, frames: list[Frame], needs: Needs, mapped: bool) -> SharedObject:

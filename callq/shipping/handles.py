@@ -1,9 +1,10 @@
 """Noting which handles a pickle resolved, as a worker loads it.
 
-What was loaded holds the objects that they stood for then. So it is dropped when one of them is
-freed or swapped, and the next task that needs it loads it again.
+A loaded value holds the objects that its handles stood for at the time. So the value is dropped
+when one of those objects is freed or swapped, and the next task that needs it loads it again.
 
-A future among a call's arguments is a handle too, for its result. That travels beside the call.
+A future among a call's arguments is a handle too, for its result. The result travels beside the
+call.
 """
 
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
@@ -39,5 +40,5 @@ def note(handles: Iterable[Hashable]) -> None:
 
 
 def call_with_row(fn: Callable[..., Any], row: tuple[Any, ...], _: object) -> Any:
-    """For an item of a map that holds futures, and so must travel as a part of the function."""
+    """Runs a map's item that holds futures. Such an item travels as a part of the function."""
     return fn(*row)

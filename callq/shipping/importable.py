@@ -14,7 +14,7 @@ from weakref import WeakKeyDictionary
 
 Address: TypeAlias = tuple[str, str]  # a module, and a name in it
 
-_asking: set[tuple[int, int, str]] = set()  # by thread and finder
+_asking: set[tuple[int, int, str]] = set()  # searches under way, by thread, finder and module
 _findable: WeakKeyDictionary[ModuleType, bool] = WeakKeyDictionary()
 _SITE_FOLDERS = {"site-packages", "dist-packages"}
 _CALLQ = os.path.dirname(os.path.dirname(__file__))
@@ -29,7 +29,7 @@ class Missing:
 
 
 def globals_of(module: str) -> dict[str, Any]:
-    """Past any `__getattribute__`, with which a lazy module would load itself."""
+    """A loaded module's globals, or {}. Bypasses `__getattribute__`, so a lazy module stays so."""
     found = sys.modules.get(module)
     is_module = issubclass(type(found), ModuleType)
     return object.__getattribute__(found, "__dict__") if is_module else {}
@@ -73,7 +73,11 @@ def is_importable(module: ModuleType) -> bool:
 
 
 def is_findable(module: ModuleType) -> bool:
-    """Looks past namespace packages, since any folder named `tests` on the path makes one."""
+    """Whether importing the module's name would find this module.
+
+    The search goes on past namespace packages, since any folder named `tests` on the path makes
+    one.
+    """
     parts = module.__name__.split(".")
     if parts[0] in ("__main__", "__mp_main__"):
         return False
@@ -103,7 +107,7 @@ def _find(name: str, folders: list[str] | None) -> ModuleSpec | None:
 
 
 def find(name: str) -> ModuleSpec | None:
-    """What importing this name would load. It imports nothing, not even a package above it."""
+    """The spec that importing this name would load. Imports nothing, not even a parent package."""
     parent = name.rpartition(".")[0]
     if not parent:
         return _find(name, None)
@@ -114,7 +118,10 @@ def find(name: str) -> ModuleSpec | None:
 
 
 def ask_other_finders(finder: object, name: str, path: Any, target: Any) -> ModuleSpec | None:
-    """For a finder that only wants to see what is found. Another may be doing as it does."""
+    """Finds a spec for `finder`, which only observes imports.
+
+    Another finder may delegate in the same way, so a search that comes back to `finder` ends there.
+    """
     if (key := (threading.get_ident(), id(finder), name)) in _asking:
         return None
     _asking.add(key)
@@ -130,7 +137,8 @@ def around_execution(
 ) -> None:
     """Run the loader's next module in a context.
 
-    It goes on the loader itself, since others look at its class. Most have one for each module.
+    The wrapper is set on the loader itself, since other code checks a loader's class. Most loaders
+    serve one module each.
     """
     if isinstance(loader, type) or "exec_module" in getattr(loader, "__dict__", ["exec_module"]):
         return

@@ -21,24 +21,25 @@ class Resource:
     def __init__(self, owner: Any, key: Hashable, name: str) -> None:
         self.owner, self.key, self.name = owner, key, name
         self.version = "resource", key
-        # The ids of the set-ups and builds that use it, and what each of the latter makes.
+        # By id, the set-ups and builds that use this resource. A build maps to the resource that it
+        # makes.
         self.users: dict[int, ref[Resource] | None] = {}
-        self.last_swap: Any = None  # its future
-        self.classes: dict[type, None] = {}  # those of the script that its factories have used
+        self.last_swap: Any = None  # the future of the latest swap
+        self.classes: dict[type, None] = {}  # the script's classes that its factories have used
 
     @property
     def kept(self) -> "Resource":
         return self
 
     def refresh(self) -> Sequence[Any]:
-        """Its code stays in the workers, but reads globals that go on changing in the caller."""
+        """A resource's code stays in the workers, and reads globals that the caller may change."""
         return self.owner.needs_of_resource(self.classes)  # type: ignore[no-any-return]
 
 
 class Handle:
     """Stands for a resource, or for one of its attributes. A task receives the real thing.
 
-    Any name may be one of the object's, so this has none of its own but a mangled one.
+    Any attribute name may be the real object's, so a handle's only attribute has a mangled name.
     """
 
     __slots__ = ("__target", "__weakref__")
@@ -82,7 +83,7 @@ def target_of(handle: Handle, owner: object) -> tuple[Resource, tuple[str, ...]]
 
 
 def key_of(handle: Handle) -> Hashable:
-    """Unlike its name, this tells two resources of one class apart."""
+    """Identifies a handle's target. Unlike its name, this differs for two resources of a class."""
     resource, path = _target(handle)
     return resource.key, path
 

@@ -25,7 +25,7 @@ _UNIQUE = os.urandom(16).hex()
 
 
 def script_identity() -> str:
-    """The same in processes that run one program. A notebook or a prompt is like no other."""
+    """A key that is equal in processes that run one script, and unique in a notebook."""
     if file := getattr(sys.modules.get("__main__"), "__file__", None):
         return _UNIQUE if file == "<stdin>" else _contents(file)
     if sys.argv[:1] == ["-c"]:
@@ -35,22 +35,25 @@ def script_identity() -> str:
 
 @cache
 def _contents(file: str) -> str:
-    """A pool may outlast an edit of a script, and serve copies of it on several machines."""
+    """The digest of a script. A pool may outlast an edit of it, or serve copies at other paths."""
     try:
         with open(file, "rb") as script:
             return digest(script.read()).hex()
-    except OSError:  # it is in a zip file, or has been deleted
+    except OSError:  # the script is in a zip file, or has been deleted
         return os.path.realpath(file)
 
 
 def home_of(definition: Any) -> str | None:
-    """The module of a function or a class, unless that is a script, whose name says nothing."""
+    """The module of a function or a class. For `__main__`, the script's identity instead."""
     module = getattr(definition, "__module__", None)
     return script_identity() if module in ("__main__", "__mp_main__") else module
 
 
 def signature(call: tuple[Any, Any, Any], owner: object) -> bytes:
-    """Raises SerializationError. `owner` is what the call's shared objects must belong to."""
+    """A digest of the call. Raises SerializationError.
+
+    `owner` is what the call's shared objects must belong to.
+    """
     fn, args, kwargs = call
     try:
         return _Signer(owner, []).sign((fn, args, sorted(kwargs.items())))
@@ -87,7 +90,7 @@ class _Signer(Pickler):
             return to_bytes(obj)
         if kind is FunctionType or issubclass(kind, type):
             return self._describe(obj)
-        if kind.__hash__ is None or kind.__dictoffset__:  # it may hold itself
+        if kind.__hash__ is None or kind.__dictoffset__:  # such an object may contain itself
             if id(obj) in self._seen:
                 return f"again {self._seen[id(obj)][0]}"
             self._seen[id(obj)] = len(self._seen), obj

@@ -1,9 +1,10 @@
-"""Which code and settings a pool has used, and as they then were.
+"""The versions of the code and the settings that a pool has used.
 
-A worker tells its pool of the user's modules as it finds them, so that a mix of versions is seen.
-In a named pool, each client and worker tells of all its modules, and a worker also of the files and
-variables that it has read for good (`worker/reads.py`). A process may join only if every one of
-those is unchanged, so one that starts after a deploy never gets old code or old settings.
+A worker reports the user's modules to its pool as it finds them, so that a mix of versions is
+noticed. In a named pool, each client and worker reports all its modules, and a worker also the
+files and variables that its imports and set-ups have read (`worker/reads.py`). A process may join
+only if all of those are unchanged, so a process that starts after a deploy never gets old code or
+old settings.
 """
 
 import os
@@ -32,7 +33,7 @@ class Source(NamedTuple):
 
 
 unreported: deque[Source] = deque()  # in a worker
-on_noted: list[Callable[[], None]] = []  # its way to report them, once it has a pool
+on_noted: list[Callable[[], None]] = []  # what reports them, once the worker has a pool
 
 
 def _stamp(path: str) -> str:
@@ -46,7 +47,7 @@ def _stamp(path: str) -> str:
 
 
 def _contents(path: str) -> str:
-    """A deploy may write a file anew, with nothing changed."""
+    """A small file's digest, else its stamp. A deploy may rewrite a file without changing it."""
     with suppress(OSError):
         if os.path.isfile(path) and os.path.getsize(path) <= _LONGEST_COMPARED:
             with open(path, "rb") as file:
@@ -55,19 +56,22 @@ def _contents(path: str) -> str:
 
 
 def _version(module: str) -> str:
-    """A library has too many files to read them all."""
+    """The user's files are compared by contents. A library has too many to read them all."""
     return _contents(module) if is_own(module) else _stamp(module)
 
 
 def settings(variables: Iterable[str], files: Iterable[str]) -> list[Source]:
-    """Only a variable's name is kept. It is for clients to compare their values."""
+    """Sources for variables and files.
+
+    A variable's value is left out: clients compare their own.
+    """
     kept = (path for path in files if not path.startswith(("/proc/", "/sys/", "/dev/")))
     found = [Source(_FILE, path, _contents(path)) for path in kept]
     return found + [Source(_VARIABLE, name, "") for name in variables]
 
 
 def stamps(modules: Iterable[tuple[str, Any]]) -> list[Source]:
-    """For modules' names and files. Every script has the same name, so its path stands in."""
+    """Sources for pairs of a module's name and file. A script goes by its path, not `__main__`."""
     found = []
     for name, file in modules:
         if isinstance(file, str) and name.partition(".")[0] not in sys.stdlib_module_names:
@@ -87,28 +91,33 @@ def loaded(known: Iterable[Source] = ()) -> list[Source]:
 
 
 def note(found: Iterable[Source]) -> None:
-    """In a worker."""
+    """Queues sources in a worker, and reports them to the pool at once."""
     unreported.extend(found)
     for report in on_noted:
         report()
 
 
 def note_import(name: str, file: str | None) -> None:
-    """A library waits for the reply, since the channel may be importing it halfway into a send."""
+    """Records a module that a worker has found.
+
+    A library is reported with the next reply, since the channel may be importing it halfway through
+    a send.
+    """
     if not (file and is_own(file)):
         unreported.extend(stamps([(name, file)]) if RECORD else ())
     elif RECORD:
         note(stamps([(name, file)]))
-    else:  # its contents are not read, which a watched task would notice
+    else:  # only a stamp, since a watched task would count reading the file as its own read
         note([Source(name, file, _stamp(file))])
 
 
 def difference(
     recorded: Iterable[Source], own: Iterable[Source], differing: Collection[str]
 ) -> str | None:
-    """The first thing that a process which has loaded `own` has, or would read, otherwise.
+    """The first recorded source that differs for a process which has loaded `own`, or None.
 
-    `differing` are the variables for which it has other values than the pool's first client.
+    `differing` are the variables whose values differ between that process and the pool's first
+    client.
     """
     mine = {each.module: each.stamp for each in own}
     for module, path, stamp in recorded:
@@ -117,7 +126,7 @@ def difference(
         elif module == _FILE:
             is_same = stamp == _contents(path)
         elif module == path and module not in mine:
-            continue  # workers keep another script apart from ours, so it may change or go
+            continue  # workers keep another client's script apart, so it may change or go
         else:
             is_same = stamp == (mine.get(module) or _version(path))
         if not is_same:

@@ -41,18 +41,18 @@ _OWN_OUTLINES = {*SCALARS, FunctionType, ModuleType}
 
 
 class Baseline:
-    """One module's.
+    """The outlines of one module's globals as its import ended.
 
     Attributes:
         outlines: By the name of each global.
-        borrowed: The homes of the objects that it took from other globals, by id.
-        sharing: The globals that took or gave those.
-        order: When its import began, among the others.
-        is_late: It was outlined some time after its import had ended.
-        seen: The changes in other modules that its import saw.
+        borrowed: The homes of the objects that the module took from other globals, by id.
+        sharing: The globals that took or gave those objects.
+        order: When the module's import began, relative to other imports.
+        is_late: Whether the module was outlined some time after its import had ended.
+        seen: The changes in other modules that the import saw.
         editors: For each global, the modules whose imports changed it.
-        is_repeatable: Its import submitted no task, so a worker can make it.
-        passing: Where its objects lay at the last comparison, be they the import's or not.
+        is_repeatable: Whether the import submitted no task, so that a worker can make it.
+        passing: Where the module's objects, assigned ones too, lay at the last comparison.
         at_start: The changes that one queue's workers may start with, by importing the script.
     """
 
@@ -67,7 +67,7 @@ class Baseline:
         self.outlines, outliners = self._read(outlines.digest_of, homes)
         self.borrowed = {key: home for each in outliners for key, home in each.borrowed.items()}
         self.sharing = {x for o in outliners if o.borrowed for x in (o.address, *o.elsewhere)}
-        self._watch: Watch | None = None  # for as long as `_changes` are the latest
+        self._watch: Watch | None = None  # holds for as long as `_changes` is up to date
         self._changes: Changes = {}
 
     def _read(self, digest: Any, homes: Any) -> tuple[dict[str, Any], list[Outliner]]:
@@ -89,12 +89,12 @@ class Baseline:
         return issubclass(type(value), type) and value.__module__ != self.name
 
     def has_place(self, name: str, value: Any) -> bool:
-        """Importing a submodule gives its package an attribute, which is no change."""
+        """Whether changes to this global count. A submodule's attribute in its package does not."""
         is_submodule = type(value) is ModuleType and value.__name__ == f"{self.name}.{name}"
         return not is_submodule and outlines.is_a_place(name, value)
 
     def changes(self) -> Changes:
-        """Large data is compared by its size, since this runs around imports."""
+        """What differs now. Large data is compared only by size, since this runs around imports."""
         if self._watch is None or not self._watch.holds([self.values]):
             self.passing = {}
             now, outliners = self._read(outlines.by_size, ChainMap(self.passing, self._homes))
@@ -108,6 +108,7 @@ class Baseline:
         return self._changes
 
     def absorb(self, name: str, change: Change, editor: str) -> None:
+        """Makes a change part of the baseline, since importing `editor` made it."""
         self.editors.setdefault(name, set()).add(editor)
         parts, (*steps, last) = self.outlines, (name, *change.path)
         for step in steps:
@@ -170,14 +171,18 @@ class _Import(NamedTuple):
 
 
 class History:
-    """Also the finder that stands in `sys.meta_path`, where it finds nothing itself."""
+    """The baselines of a process.
+
+    Also the finder in `sys.meta_path`, which finds nothing itself.
+    """
 
     def __init__(self) -> None:
         self.homes: Homes = {}
         self.shared: set[Address] = set()  # globals that began with an object in common
         self._borrowed: Homes = {}  # the first home of each such object
-        self.version = 0  # another after each import
-        self.first_event: int | None = None  # the order from which an import may depend on others
+        self.version = 0  # changes after each import
+        # Imports from this order on may depend on other imports. None while none does.
+        self.first_event: int | None = None
         self.running: dict[int, list[_Import]] = {}  # by thread
         self._baselines: dict[str, Baseline] = {}
         self._unrepeatable: set[str] = set()
@@ -187,7 +192,11 @@ class History:
         self.first_folder, self.first_argv = "", list(sys.argv)  # as callq was imported
 
     def install(self) -> None:
-        """An installed package that imports callq may make a queue, and so be the user's."""
+        """Installs the hook.
+
+        An installed package that imports callq is followed too, since it may make a queue and so
+        become the user's.
+        """
         frame: Any = sys._getframe()
         while frame and (
             _compat.is_import(frame) or importable.is_callqs(frame.f_code.co_filename)
@@ -206,6 +215,7 @@ class History:
             self._catch_up()
 
     def _catch_up(self) -> None:
+        """Outlines the loaded modules that have no baseline, or waits for their imports to end."""
         for name in list(sys.modules):
             values = globals_of(name)
             if name in self._baselines or not self._is_followed(values.get("__spec__")):
@@ -264,7 +274,7 @@ class History:
         stack = self.running.get(thread := threading.get_ident(), [])
         if self.package_importing(name):
             return
-        # One that began before the hook came is not on the stack.
+        # An import that began before the hook was installed is not on the stack.
         is_known = stack and stack[-1].name == name
         ended = stack.pop() if is_known else _Import(name, next(self._orders), {}, [])
         if not stack:
@@ -279,12 +289,13 @@ class History:
         # In the order that they ended, so that each object's home is the module that made it.
         for each in *filter(set(members).__contains__, list(sys.modules) if members else ()), name:
             self._outline(each, is_late=False, order=order)
-        if (own := self._baselines.get(name)) is None:  # it has failed
+        if (own := self._baselines.get(name)) is None:  # the import has failed
             return
         own.seen = {address: x for each in before.values() for address, x in each.items()}
         own.is_repeatable = name not in self._unrepeatable
         has_edited = False
-        around = self._neighbours(name) if self.version > order else []  # if it imported others
+        # If the module imported others.
+        around = self._neighbours(name) if self.version > order else []
         since = [each for each in around if each.order > order and not each.is_late]
         for other in dict.fromkeys([*before, *since]) if own.is_repeatable else ():
             for address, found in other.changes().items():
@@ -315,7 +326,7 @@ class History:
         return baseline
 
     def _neighbours(self, name: str) -> list[Baseline]:
-        """The modules that importing this one is the most likely to read or change."""
+        """The modules that importing `name` is the most likely to read or change."""
         known = self._baselines
         if len(known) <= _MOST_NEIGHBOURS:
             return [each for key, each in list(known.items()) if key != name]
@@ -333,7 +344,7 @@ class History:
         return self._imports[name]
 
     def baseline(self, name: str) -> Baseline | None:
-        """None unless it is one of the user's modules, which a worker can import, and is whole."""
+        """None unless the module is the user's own, fully imported, and importable by a worker."""
         values = globals_of(name)
         if not is_own(values.get("__file__")) or not _has_run(name):
             return None
@@ -367,14 +378,14 @@ class History:
         return any(each.name == name for stack in list(self.running.values()) for each in stack)
 
     def note_task(self) -> None:
-        """A worker cannot repeat an import that submits, so what that changes is sent instead."""
+        """Notes a submit during an import. No worker may repeat that, so its changes are sent."""
         self._unrepeatable.update(x.name for x in self.running.get(threading.get_ident(), ()))
 
     def changed_places(self) -> set[Address]:
         return {address for each in list(self._baselines.values()) for address in each.changes()}
 
     def for_workers(self, start_method: str | None) -> dict[str, Baseline]:
-        """Those that differ for a new queue, because of how its workers start."""
+        """The baselines that differ for a new queue, because of how its workers start."""
         if start_method != "spawn":
             return self.as_they_are() if start_method == "fork" else {}
         found = {name: copy.copy(x) for name, x in list(self._baselines.items()) if x.changes()}
@@ -393,13 +404,17 @@ class History:
 
 
 def _has_run(name: str) -> bool:
-    """False for a module that `LazyLoader` will run once it is looked at."""
+    """False for a module that `LazyLoader` has not yet run."""
     kind: Any = type(sys.modules.get(name))
     return issubclass(kind, ModuleType) and kind.__getattribute__ is ModuleType.__getattribute__
 
 
 def _absorb(other: Baseline, address: Address, found: list[Change], editor: Baseline) -> bool:
-    """A part that had changed before the import too goes on being sent, with the import's edit."""
+    """Adds an import's edits to another module's baseline. Returns whether there were any.
+
+    A part that had already changed before the import goes on being sent, with the import's edit in
+    it.
+    """
     earlier = editor.seen.get(address, [])
     new = [x for x in found if not any(_is_same(x, old) for old in earlier)]
     for change in new:
@@ -415,7 +430,7 @@ def _is_same(one: Change, other: Change) -> bool:
 
 
 def overlap(one: outlines.Path, other: outlines.Path) -> bool:
-    """Whether one of these parts lies in the other."""
+    """Whether one of these paths lies within the other."""
     return one[: len(other)] == other[: len(one)]
 
 
@@ -428,13 +443,13 @@ def code_of(spec: Any) -> CodeType:
 
 
 def imports_of(code: CodeType, package: str) -> Iterator[tuple[str, tuple[str, ...]]]:
-    """Each module that this code alone may import, with the names that it takes from it."""
+    """Each module that this code may import, with the names taken from it. Not for nested code."""
     from importlib.util import resolve_name
 
     from callq.shipping.modules import bytecode
 
     for written, taken in bytecode.imports(code):
-        with suppress(ImportError):  # it is relative to no package
+        with suppress(ImportError):  # a relative import outside any package
             *packages, name = accumulate(resolve_name(written, package).split("."), "{}.{}".format)
             yield from ((each, ()) for each in packages)
             yield name, taken

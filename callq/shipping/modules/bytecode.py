@@ -40,7 +40,7 @@ class Chain(NamedTuple):
     name: str
     is_global: bool
     steps: tuple[Any, ...]
-    is_stored: bool  # its last step is assigned, or is any item of a container that is edited
+    is_stored: bool  # whether the last step is assigned, or is any item of an edited container
     by_method: bool = False
 
 
@@ -58,7 +58,8 @@ def has_imports(code: CodeType) -> bool:
 def imports(code: CodeType) -> Iterator[tuple[str, tuple[str, ...]]]:
     """Each import in this code alone: the module as it is written, and the names taken from it.
 
-    It reads only the three instructions of each, since `dis` takes too long for a large package.
+    Only the three instructions of each import are read, since `dis` is too slow for a large
+    package.
     """
     raw, at = code.co_code, -1
     operations = raw[::2]
@@ -94,7 +95,7 @@ def _instructions(code: CodeType) -> list[dis.Instruction]:
 
 @lru_cache(maxsize=1 << 12)
 def uses(code: CodeType) -> Uses:
-    """Of this code alone, without the functions in it."""
+    """What this code loads and stores, leaving out the functions nested in it."""
     found, steps = Uses([], set(), set(), set()), _instructions(code)
     for at, each in enumerate(steps):
         name = each.argval
@@ -115,7 +116,10 @@ def uses(code: CodeType) -> Uses:
 
 
 def _follow(steps: list[dis.Instruction], at: int, above: int) -> tuple[Any, ...]:
-    """What is done with the value that one instruction loads. `above` values lie on it already."""
+    """The rest of a `Chain`, for the value that instruction `at` loads.
+
+    `above` is the number of values that already lie above it on the stack.
+    """
     chain: list[Any] = []
     key, target = ANY_KEY, 0
     for position in range(at + 1, len(steps)):
@@ -142,7 +146,8 @@ def _follow(steps: list[dis.Instruction], at: int, above: int) -> tuple[Any, ...
         else:
             key = (each.argval,) if above == 0 and operation in _CONSTANTS else ANY_KEY
             above += dis.stack_effect(each.opcode, each.arg, jump=False)
-            # The condition in a key leaves the value on top again. Anything else has used it up.
+            # A condition inside a key leaves the value on top again. Any other instruction that
+            # does so has consumed the value.
             if above < 0 or (above == 0 and "POP" not in operation):
                 break
     return tuple(chain), False
@@ -174,7 +179,7 @@ def literals(module: CodeType) -> dict[tuple[str, ...], Any]:
 
 
 def _bindings(code: CodeType) -> Iterator[tuple[str, Any]]:
-    """Each name that it stores, with the literal or `Missing`."""
+    """Each name that the code stores, with its literal or `Missing`."""
     stack: list[Any] = []
     for each in _instructions(code):
         if each.is_jump_target:
@@ -189,7 +194,7 @@ def _bindings(code: CodeType) -> Iterator[tuple[str, Any]]:
 
 
 def _build(stack: list[Any], instruction: dis.Instruction) -> None:
-    """Carry out an instruction that literals compile to. What any other gives is `Missing`."""
+    """Carries out an instruction that literals compile to. Any other result is `Missing`."""
     operation, argument = instruction.opname, instruction.argval
 
     def take(count: int) -> list[Any]:

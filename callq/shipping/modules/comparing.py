@@ -12,8 +12,8 @@ from callq.wire.messages import TEXTS
 
 class Action(IntEnum):
     PUT = 0  # the place has another value, or none
-    REFILL = 1  # its value is the same object, with other contents
-    COPY = 2  # it has another object of the same class, whose differing parts follow
+    REFILL = 1  # the place's value is the same object, with other contents
+    COPY = 2  # the place has another object of the same class, whose differing parts follow
 
 
 class Change(NamedTuple):
@@ -27,9 +27,9 @@ def differ(old: Any, new: Any) -> bool:
 
 
 def changes(old: Any, new: Any, path: Path = (), exact: bool = False) -> Iterator[Change]:
-    """What turns the one into the other, outermost first.
+    """The changes that turn `old` into `new`, outermost first.
 
-    With `exact`, an equal object in place of one that can be edited is a change too.
+    With `exact`, replacing a mutable object by an equal one is a change too.
     """
     if old is new:
         return
@@ -60,7 +60,7 @@ def changes(old: Any, new: Any, path: Path = (), exact: bool = False) -> Iterato
 
 
 def _stands_for(known: Any, cls: Any) -> bool:
-    """A class is split at its home, and anywhere else is its own outline."""
+    """Whether `known` is the outline of `cls`. Away from its home, a class is its own outline."""
     return type(known) is Outline and known.id == id(cls) and known.kind is type(cls)
 
 
@@ -81,7 +81,7 @@ def _can_go_in_parts(old: Outline, new: Outline, inner: list[Change], depth: int
         return old.id == new.id
     if old.form is Form.PARTS:
         return not _is_reordered(old, new)
-    # A position names the same item only while none has come or gone, and never in a set.
+    # A position names the same item only while no item has come or gone, and never in a set.
     of_items = (x for x in inner if type(x.path[depth]) is int)
     if issubclass(new.kind, set | frozenset):
         return not any(of_items)
@@ -95,7 +95,7 @@ def _is_reordered(old: Outline, new: Outline) -> bool:
 
 
 def _are_equal(old: Any, new: Any) -> bool:
-    """For values that cannot change. `==` alone would take 1 for 1.0, and NaN for another."""
+    """Compares immutable values. `==` alone would equate 1 with 1.0, and not NaN with NaN."""
     kind = type(old)
     if kind is not type(new) or callable(old) or is_method(old) or kind is ModuleType:
         return False

@@ -1,4 +1,4 @@
-"""The digest of an array, a frame or a large container. It is compared in this process alone."""
+"""The digest of an array, a frame or a large container, for comparing within one process."""
 
 import pickle
 from collections.abc import Callable
@@ -9,7 +9,7 @@ from xxhash import xxh3_128
 
 
 def of(value: Any, reduce: Callable[[Any], Any]) -> tuple[bytes | None, dict[int, Any]]:
-    """None if it has none. Also gives the code that it holds, by id.
+    """The value's digest, or None if it has none, and the code that the value holds, by id.
 
     For each object that pickle does not know, `reduce` gives its parts, the object itself if it is
     an array, or None if it is known by identity.
@@ -17,7 +17,7 @@ def of(value: Any, reduce: Callable[[Any], Any]) -> tuple[bytes | None, dict[int
     pickler = _DataPickler(reduce)
     try:
         pickler.dump(value)
-    except Exception:  # it is nested too deeply, or another thread is editing it
+    except Exception:  # the value is nested too deeply, or another thread is editing it
         return None, pickler.held
     return pickler.hash.digest(), pickler.held
 

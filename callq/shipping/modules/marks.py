@@ -1,7 +1,7 @@
 """The places that a task's own code stores to, which stay the worker's.
 
 A caller that has used a module has set its flags, such as `_state["ready"] = True`. A worker that
-was given those would skip its own start. So exactly these mark a place:
+was given those flags would skip its own start-up. So exactly these mark a place:
 
 - a store to a global;
 - a store to an attribute, by its name;
@@ -24,13 +24,13 @@ from callq.shipping.modules.reach import Body, Place, Reach, names_in
 
 
 def method_name(qualname: str) -> str:
-    """Empty for a plain function."""
+    """The method's name in a qualified name. Empty for a plain function."""
     owner, _, name = qualname.rpartition(".")
     return "" if not owner or owner.endswith(">") else name
 
 
 def markers(place: Place, change: Change, named: Reach) -> Iterator[Body]:
-    """The code that marks a changed part, of that in `named`."""
+    """The code in `named` that marks a changed part as the worker's."""
     trail = [outlines.value_at(place.address, change.path[:n]) for n in range(len(change.path) + 1)]
     attributes = {step for step in change.path if type(step) is str}
     others = named.places.values()
@@ -55,7 +55,10 @@ def markers(place: Place, change: Change, named: Reach) -> Iterator[Body]:
 def _pieces_that_name(
     words: set[str], named: Reach
 ) -> Iterator[tuple[Body, CodeType, CodeType | None]]:
-    """Each function, with the method that it lies in. A script may know a value by any name."""
+    """Each function that has one of these names in it, with the method that it lies in.
+
+    All of a script's functions count, since a script may know a value by any name.
+    """
     for body in named.bodies.values():
         is_script = "__name__" in body.values and body.values["__name__"] not in named.modules
         if not is_script and words.isdisjoint(names_in(body.code)[0]):
@@ -73,7 +76,10 @@ def _pieces_that_name(
 
 
 def _starts(chain: Chain, body: Body, method: CodeType | None, trail: list[Any]) -> Iterator[Any]:
-    """What the name at the start of a chain stands for. `self` may be any object of its class."""
+    """The objects that a chain's first name may stand for.
+
+    `self` may be any object of its class.
+    """
     if chain.is_global:
         yield body.values.get(chain.name)
     elif method and chain.name == method.co_varnames[0]:
@@ -84,7 +90,7 @@ def _starts(chain: Chain, body: Body, method: CodeType | None, trail: list[Any])
 
 
 def _edits(holder: Any, chain: Chain, place: Place, change: Change, trail: list[Any]) -> bool:
-    """Whether the chain, from this object on, ends in an item at or around the changed part."""
+    """Whether the chain, starting at `holder`, ends in an item at or around the changed part."""
     if type(chain.steps[-1]) is str:
         return False
     old = outlines.outline_at(place.baseline.outlines.get(place.name, Missing), change.path)

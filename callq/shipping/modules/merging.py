@@ -1,11 +1,11 @@
 """Giving the caller's changes to the modules of a worker.
 
 Both sides may have changed a value: a set-up fills `MODELS`, and the caller sets `settings.rate`.
-So a part is given only while it is as the worker's own import left it, and is taken back only
-while it is as it was given. Any other part is the worker's, and stays.
+So a part is given only while it is as the worker's own import left it, and is taken back only while
+it is as it was given. Any other part is the worker's, and stays.
 
-A module that the worker has not imported gets its changes when it is. While a module is imported,
-the others have the changes that its import saw in the caller, and no more.
+A module that the worker has not yet imported gets its changes as its import ends. During an import,
+the other modules show only the changes that the same import saw in the caller.
 """
 
 import copy
@@ -31,7 +31,7 @@ class Part(NamedTuple):
     action: Action
     value: Any
     identity: int  # the value's id in the caller
-    is_early: bool  # it was made before the baseline, to a literal
+    is_early: bool  # whether the change was made to a literal, before the baseline was taken
 
 
 Parts: TypeAlias = dict[Path, Part]
@@ -42,15 +42,15 @@ View: TypeAlias = dict[Address, Parts]
 class _Given:
     part: Part
     value: Any  # the object that the place was given, or that was refilled
-    outline: Any  # of that, as it was given
-    first: Any  # of that, as it was unpickled
-    original: Any  # what the place held, or a copy of that if it was refilled
+    outline: Any  # of `value`, as it was given
+    first: Any  # the outline of `value` as it was unpickled
+    original: Any  # what the place held before, or a copy of that if it was refilled
     is_refilled: bool
-    is_shown: bool = True
+    is_shown: bool = True  # false while the part is taken back
 
 
 class Merger:
-    """That of one worker.
+    """Applies the caller's changes to one worker's modules, and takes them back.
 
     Attributes:
         seen: For each module, the changes that its import saw in the caller.
@@ -59,13 +59,14 @@ class Merger:
     def __init__(self) -> None:
         self.seen: dict[str, View] = {}
         self._wanted: View = {}
-        self._shown = self._wanted  # another while a module is imported
+        self._shown = self._wanted  # the view in force, which differs during an import
         self._is_repeating = False
         self._given: dict[Address, dict[Path, _Given]] = {}
         self._own: set[tuple[Address, Path]] = set()
         self._inherited: set[Address] = set()
 
     def want(self, address: Address, parts: Parts) -> None:
+        """Makes these the only changed parts of one global."""
         self._wanted[address] = parts
         self._settle(address)
         given = self._given.get(address, {})
@@ -73,7 +74,7 @@ class Merger:
             del given[path]
 
     def hide(self, addresses: Iterable[Address]) -> None:
-        """Until `want` brings their new parts. The objects that they were given are remembered."""
+        """Takes back these globals' parts until `want` brings new ones, but keeps their objects."""
         for address in self._wanted.keys() & addresses:
             self._wanted[address] = {}
             self._settle(address)
@@ -82,7 +83,7 @@ class Merger:
         return self._wanted.get(address, {}).keys() != set(paths)
 
     def stale(self, changed: Collection[Address]) -> list[Address]:
-        """The places that were given something, and that do not differ for a call's queue."""
+        """The globals that were given changes, and that are unchanged for this call's queue."""
         return [each for each in self._wanted if each not in changed]
 
     def forget(self, address: Address) -> None:
@@ -104,7 +105,7 @@ class Merger:
         self._show({})
         self._is_repeating = self.is_repeating(name, is_loading)
         try:
-            with history.importing(name):  # which must not take what was given for its doing
+            with history.importing(name):  # which must not count given parts as the import's edits
                 self._show(self.seen.get(name, {}) if self._is_repeating else outer)
                 try:
                     yield
@@ -117,7 +118,7 @@ class Merger:
     def _show(self, view: View) -> None:
         for address, parts in self._given.items() if self._is_repeating else ():
             for path, given in parts.items():
-                # What an import does to a given part, the caller's did too, and that has been sent.
+                # The caller's import made the same edit to this part, so it still counts as given.
                 if given.is_shown and not self._is_as_given(address, path, given):
                     given.outline = _outline(address, path)
         self._shown = view
@@ -125,9 +126,11 @@ class Merger:
             self._settle(address)
 
     def _settle(self, address: Address) -> None:
-        """An object that several globals hold may have been given a part through any of them.
+        """Makes a global match the view in force.
 
-        So they all start again from the imports' values, and those that get new objects go first.
+        An object that several globals hold may have been given a part through any of them. So all
+        such globals start again from their imports' values, and those that get new objects go
+        first.
         """
         if address not in history.shared:
             self._settle_one(address, self._shown.get(address, {}))
@@ -165,7 +168,7 @@ class Merger:
         self._reorder(address, holders, wanted)
 
     def may_need(self, address: Address, path: Path, part: Part) -> bool:
-        """False only if it is the worker's own, even once other parts have been taken back."""
+        """False only if the part is the worker's own, even once other parts are taken back."""
         others = (x for at, x in self._given.get(address, {}).items() if at != path)
         is_covered = address in history.shared or any(each.is_shown for each in others)
         return is_covered or self._may_give(address, path, part)
@@ -210,7 +213,8 @@ class Merger:
         elif last and is_again and last.part.value is value:
             value, outline = last.value, last.outline
         elif last and is_again and part.identity:  # the caller has edited the object that it sent
-            with suppress(LookupError):  # an import was shown another version in this very object
+            # Raised if too little was kept to rebuild the first version.
+            with suppress(LookupError):
                 value = outlines.rebuild(last.first) if value is last.value else value
             value, outline = _update(last.value, last.outline, value, address, path)
         elif outlines.is_a(live, dict) and type(live) is type(value):
@@ -223,7 +227,7 @@ class Merger:
         self._given[address][path] = _Given(part, value, outline, first, original, is_refilled)
 
     def _is_anothers(self, address: Address, value: Any) -> bool:
-        """Whether it is the object that another global's later versions have been merged into."""
+        """Whether `value` is the object into which another global's later versions were merged."""
         others = (x[()] for other, x in self._given.items() if other != address and () in x)
         return any(each.value is value and each.part.value is not value for each in others)
 
@@ -237,7 +241,7 @@ class Merger:
             _put(address, path, given.original)
 
     def _reorder(self, address: Address, holders: set[Path], wanted: Parts) -> None:
-        """A key that comes back goes where it was, and new ones follow in the caller's order."""
+        """Restores dicts' order: an old key goes where it was, new ones in the caller's order."""
         whole = wanted.keys() - _copies(wanted).keys()
         for path in holders:
             original, live = _as_imported(address, path), outlines.value_at(address, path)
@@ -248,14 +252,14 @@ class Merger:
                 _sort(live, [*original.content, *added])
 
     def start(self) -> None:
-        """The worker has imported the script, or is a fork. What it finds is not its own."""
+        """Counts the present values as imported, after a fork or an import of the script."""
         self.seen, self._given, self._own = {}, {}, set()
         self._wanted = self._shown = {}
         self._inherited = history.changed_places()
         history.start_afresh()
 
     def has_its_own(self, address: Address, path: Path) -> bool:
-        """Whether it needs no value from the caller there."""
+        """Whether the worker has its own value for a part, and needs none from the caller."""
         stand_in = Part(Action.PUT, None, 0, is_early=False)
         return address in self._inherited or not self._may_give(address, path, stand_in)
 
@@ -275,7 +279,11 @@ def _copies(parts: Parts) -> dict[Path, int]:
 
 
 def _as_imported(address: Address, path: Path) -> Any:
-    """Modules that import each other may give an object another home here than in the caller."""
+    """A part's outline in the baseline.
+
+    Modules that import each other may give an object another home here than in the caller, so each
+    step goes to the home.
+    """
     baseline = history.baseline(address[0])
     outline = history.at_home(baseline.outlines.get(address[1], Missing) if baseline else Missing)
     for step in path:
@@ -292,7 +300,7 @@ def _outline_of(value: Any, address: Address, path: Path) -> Any:
 
 
 def _is_untouched(expected: Any, address: Address, path: Path, action: Action) -> bool:
-    """An edit of one of an object's parts makes that part the worker's, and not the object."""
+    """Whether a part is as expected. An edit inside an object does not touch the object itself."""
     if type(expected) is Outline and expected.form is Form.PARTS and action is not Action.REFILL:
         return expected.id == id(outlines.value_at(address, path))
     return not comparing.differ(expected, _outline(address, path))
@@ -305,7 +313,7 @@ def _put(address: Address, path: Path, value: Any) -> None:
 
 
 def _carry_over(address: Address, path: Path, new: Any) -> None:
-    """A dict that replaces the import's gets the items that the worker has changed in that."""
+    """Copies the items that the worker has changed in an imported dict into its replacement."""
     own = comparing.changes(_as_imported(address, path), _outline(address, path))
     for step in {step for each in own for step in each.path[:1]}:
         if type(step) is tuple:
@@ -313,7 +321,10 @@ def _carry_over(address: Address, path: Path, new: Any) -> None:
 
 
 def _copy(value: Any) -> Any:
-    """An instance is copied part by part, since its own hooks may leave some out."""
+    """A shallow copy.
+
+    An instance is copied part by part, since its own hooks may leave some out.
+    """
     if outlines.is_a(value, outlines.CONTAINERS) or not _has_parts(value):
         return copy.copy(value)
     made = object.__new__(type(value)) if type(value) is not SimpleNamespace else SimpleNamespace()
@@ -326,7 +337,7 @@ def _has_parts(value: Any) -> bool:
 
 
 def _refill(live: Any, new: Any) -> bool:
-    """Give `live` the contents of `new`, for all who hold it. False if that cannot be done."""
+    """Gives `live` the contents of `new`, in place. False if that cannot be done."""
     kind: Any = type(live)
     if kind is not type(new) or live is new:
         return live is new
@@ -381,7 +392,7 @@ def _sort(live: Any, steps: Iterable[Step]) -> None:
 
 
 def original(module: str, names: list[str]) -> Any:
-    """The function that importing a module defined, though its name may have another now."""
+    """The function that importing a module defined, even if its name has since been reassigned."""
     found = import_module(module)
     baseline = history.baseline(module)
     return baseline.outline_at(names) if baseline else reduce(getattr, names, found)

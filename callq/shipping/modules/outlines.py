@@ -32,9 +32,9 @@ from callq.wire.messages import SCALARS, TEXTS
 # An attribute's name, an item's position, or a dict's key in a tuple of its own.
 Step: TypeAlias = str | int | tuple[Any]
 Path: TypeAlias = tuple[Step, ...]
-Homes: TypeAlias = dict[int, tuple[Address, Path]]  # where each object was first seen, by its id
+Homes: TypeAlias = dict[int, tuple[Address, Path]]  # by id: where each object was first seen
 
-# Data is large beyond either of these. The second also counts what its items hold.
+# Data is large beyond either limit. The second also counts the items of nested containers.
 MOST_ITEMS, MOST_IN_ALL = 1000, 10_000
 _DEEPEST = 20
 
@@ -62,7 +62,7 @@ class Outline(NamedTuple):
     form: Form
     kind: Any
     id: int
-    # The outline at each step; a size and a digest; or a weak reference, if there can be one.
+    # By form: the outline at each step; a size and a digest; or a weak reference or None.
     content: Any
 
 
@@ -77,12 +77,12 @@ class Outliner:
     data, or None to compare it by size.
 
     Attributes:
-        opened: Where each object lies that was split, by its id.
+        opened: The path of each object that was split into parts, by its id.
         digested: The objects that have a digest.
-        known: Those that are known by identity.
-        held: The functions, classes and modules in it, by id.
-        methods: Those that are a class's attributes instead, each with its name.
-        borrowed: The homes of the objects in it that were not split here.
+        known: The objects that are known by identity alone.
+        held: The functions, classes and modules in the value, by id.
+        methods: The methods of the classes that were split, each with its name. Not in `held`.
+        borrowed: The homes of the objects that were not split here, since they lie elsewhere.
     """
 
     def __init__(self, address: Address, homes: Homes, digest: Callable[[Any], Any]) -> None:
@@ -93,11 +93,11 @@ class Outliner:
         self.held: dict[int, Any] = {}
         self.methods: list[tuple[str, Any]] = []
         self.borrowed: Homes = {}
-        self._room: int | None = None  # for the items of the outermost container
+        self._room: int | None = None  # how many more items the outermost container may hold
 
     @property
     def elsewhere(self) -> set[Address]:
-        """The globals that it has borrowed from."""
+        """The globals that are home to the borrowed objects."""
         return {address for address, _ in self.borrowed.values()}
 
     def outline(self, value: Any, path: Path = ()) -> Any:
@@ -170,7 +170,7 @@ class Outliner:
 
 
 def is_a(value: Any, kinds: Any) -> bool:
-    """`isinstance` asks the object for its class, and a lazy one would then load."""
+    """Like `isinstance`, which would ask the object for its class and so load a lazy one."""
     return issubclass(type(value), kinds)
 
 
@@ -179,7 +179,7 @@ def is_method(value: Any) -> bool:
 
 
 def _form(kind: type, value: Any) -> Form | None:
-    """None for code, and for anything else that cannot change."""
+    """How the value is outlined. None for code, and for anything else that cannot change."""
     if (form := form_of_class(kind)) is Form.IDENTITY and kind is not object and is_frozen(value):
         return None
     return Form.IDENTITY if form is Form.DIGEST and not _is_in_memory(value) else form
@@ -219,7 +219,7 @@ def is_plain(kind: type) -> bool:
 
 
 def _is_in_memory(array: Any) -> bool:
-    """Reading one that is read-only, or a large tensor, may mean reading a file or a GPU."""
+    """False for a read-only array, or a large or GPU tensor, which may be costly to read."""
     if type(array).__name__ == "Tensor":
         return bool(array.is_cpu and array.numel() <= MOST_IN_ALL)
     return type(array).__name__ != "ndarray" or bool(array.flags.writeable)
@@ -238,7 +238,7 @@ def is_array(value: Any) -> bool:
 
 
 def is_large(value: Any) -> bool:
-    """For a value that has a digest."""
+    """Whether a value that has a digest is too large to digest at every `submit`."""
     count, size = 1, size_of(value)
     for length in size if type(size) is tuple else (size,):
         count *= length
@@ -246,7 +246,7 @@ def is_large(value: Any) -> bool:
 
 
 def digest_of(value: Any) -> tuple[bytes | None, dict[int, Any]]:
-    """With the code that it holds, by id."""
+    """The value's digest, and the code that it holds, by id."""
     from callq.shipping.modules import digests  # few imports need it
 
     return digests.of(value, _reduce)
@@ -266,7 +266,10 @@ def by_size(_: Any) -> tuple[None, dict[int, Any]]:
 
 
 def parts_of(value: Any) -> tuple[Form, dict[Step, Any]]:
-    """Each copy is made in one step, so that another thread cannot upset it."""
+    """A value's parts, by step.
+
+    Each container is copied at once, in case a thread is editing it.
+    """
     kind: Any = type(value)
     if is_a(value, type):
         return Form.PARTS, {k: x for k, x in vars(value).copy().items() if is_a_place(k, x)}
@@ -294,12 +297,12 @@ def own_dict(value: Any) -> dict[Any, Any]:
 
 
 def is_a_place(name: str, value: Any) -> bool:
-    """Python and libraries keep their own records of a module or a class under special names."""
+    """False for the special names under which Python and libraries keep their own records."""
     return type(name) is str and (name[:2] != "__" or (callable(value) and not is_a(value, type)))
 
 
 def _is_a_key(key: Any) -> bool:
-    """Whether it can name a part in a message."""
+    """Whether a dict's key is plain enough to name a part in a message."""
     kind = type(key)
     return (
         kind is str
@@ -334,7 +337,7 @@ def value_at(address: Address, path: Path = ()) -> Any:
 
 
 def home_of(value: Any, homes: Homes) -> tuple[Address, Path] | None:
-    """An id may have passed to another object since, so the place is checked."""
+    """The object's home, or None. The home is checked, since an id may have been reused."""
     home = homes.get(id(value))
     return home if home and value_at(*home) is value else None
 

@@ -1,4 +1,4 @@
-"""What goes with one call, of the changes in the user's modules. This is the caller's side.
+"""Which changes in the user's modules go with one call. This is the caller's side.
 
 A plan is made for the code that a call reaches, and is kept for as long as its watch holds. Code
 that a set-up or a factory has left in the workers counts as reached by every later plan.
@@ -39,19 +39,21 @@ class Root:
 
 
 class Planner:
-    """Makes the plans of one queue. Its user holds a lock around all but `is_quiet`.
+    """Makes the plans of one queue. The `Sender` holds a lock around all but `is_quiet`.
 
-    `baselines` are for workers that started with the modules as they then were.
+    `baselines` replace the history's, for workers that did not start by importing the modules
+    afresh.
 
     Attributes:
-        changed: The places of which some change has been sent, and that still differ.
-        version: Another after each change to those, or to the code that stays in the workers.
+        changed: The places for which some change has been sent, and that still differ.
+        version: Changes whenever `changed` or `lasting` does.
     """
 
     def __init__(self, baselines: dict[str, Baseline]) -> None:
         self._baselines = baselines
         self._places: dict[Address, Place] = {}
         self._plans: dict[tuple[Root, ...], Plan] = {}
+        # The code that set-ups and factories have left in the workers.
         self.lasting: tuple[Root, ...] = ()
         self.changed: tuple[Address, ...] = ()
         self.version, self.serials = 0, count()
@@ -61,7 +63,7 @@ class Planner:
         return at_start if found and at_start and at_start.values is found.values else found
 
     def place(self, module: str, name: str) -> Place | None:
-        """As it is now."""
+        """The up-to-date record of a global, or None if its module has no baseline."""
         place = self._places.get((module, name))
         if place is not None and place.version == history.version:
             place.refresh()
@@ -74,16 +76,16 @@ class Planner:
         return place
 
     def plan(self, roots: Sequence[Root]) -> "Plan":
-        """A class among the arguments most often adds nothing, and then shares the plan."""
+        """The plan for a call. A class that the other roots reach anyway makes no new plan."""
         classes = [each for each in roots if issubclass(type(each.value), type)]
         plan = self._plan(tuple(each for each in roots if each not in classes), None)
-        for most in (1, None):  # in a large library, the first may reach the rest
+        for most in (1, None):  # in a large library, the first class may reach the rest
             if new := [each for each in classes if id(each.value) not in plan.reach.seen][:most]:
                 plan = self._plan((*plan.roots, *new), plan.reach)
         return plan
 
     def _plan(self, roots: tuple[Root, ...], start: "_CallReach | None") -> "Plan":
-        """`start` is the reach of the first few roots."""
+        """A cached plan or a new one. `start` is the reach of the first few roots, to build on."""
         plan = self._plans.get(roots)
         if plan is None or not plan.holds():
             if len(self._plans) >= _MOST_PLANS:
@@ -101,7 +103,7 @@ class Planner:
         return plan is not None and plan.is_empty and plan.holds()
 
     def versions(self) -> object:
-        """All that a reach rests on, besides its places."""
+        """Everything that a reach depends on, besides its places."""
         return history.version, self.lasting, history.shared.intersection(self.changed)
 
     def keep(self, roots: Iterable[Root]) -> None:
@@ -119,13 +121,14 @@ class Planner:
 
 
 class _CallReach(Reach):
-    """All that one call reaches, and the code among that whose stores mark places."""
+    """All that one call reaches, and the part of that code whose stores mark places."""
 
     def __init__(self, planner: Planner) -> None:
         super().__init__(planner.place)
         self._planner, self._versions = planner, planner.versions()
         self.roots: tuple[Root, ...] = ()
-        self.own_words: set[str] = set()  # without those that only lasting code has
+        # The words that the call's own code has, and not lasting code.
+        self.own_words: set[str] = set()
         self._edges: list[set[Any]] = []
 
     def extended(self, roots: tuple[Root, ...]) -> Self:
@@ -140,9 +143,10 @@ class _CallReach(Reach):
         return self
 
     def _add_aliases(self) -> None:
-        """A worker may have been given a part of a reached object through another global.
+        """Adds the changed globals that share an object with what is reached.
 
-        And an import that takes an assigned object must take the one that later edits go to.
+        A worker may have been given a part of a reached object through another global. And an
+        import that takes an assigned object must take the copy that later edits go to.
         """
 
         def first_id(address: Address) -> int:
@@ -156,7 +160,7 @@ class _CallReach(Reach):
             self._forget_derived()
 
     def _forget_derived(self) -> None:
-        """These were of fewer places."""
+        """Drops the cached reaches, which were computed from fewer places."""
         for name in ("named", "at_import", "named_at_import"):
             vars(self).pop(name, None)
 
@@ -167,7 +171,7 @@ class _CallReach(Reach):
             reach.add([root.value], filter(None, [root.address]))
 
     def still_fits(self) -> bool:
-        """Reads its places again. False if they now lead somewhere else."""
+        """Reads the places again. False if they now lead to other code or places."""
         if self._versions != self._planner.versions():
             return False
         for place, edges in zip(self.places.values(), self._edges, strict=True):
@@ -178,6 +182,7 @@ class _CallReach(Reach):
 
     @cached_property
     def named(self) -> Reach:
+        """The code whose stores mark places: a method counts only if reached code names it."""
         methods, roots = {name: list(each) for name, each in self.methods.items()}, []
         for root in self.roots:
             if type(root.value) is Body and (
@@ -191,7 +196,7 @@ class _CallReach(Reach):
 
     @cached_property
     def at_import(self) -> Reach:
-        """What importing its modules reaches, for those whose import may depend on another."""
+        """What importing the reached modules reaches, for imports that may depend on others."""
         reach, done, first = Reach(self._planner.place), set[str](), history.first_event
         loaded = {*self.modules, *self.imported, *self.registrars}
         while first is not None and (due := (loaded | reach.imported | self.editors(reach)) - done):
@@ -216,19 +221,19 @@ class _CallReach(Reach):
 
 
 def _strict(planner: Planner, methods: dict[str, list[Any]]) -> Reach:
-    """Any call may be that of an object, so it names `__call__`."""
+    """A reach in which only named methods count. Any call may run `__call__`, so that is named."""
     reach = Reach(planner.place, {name: x for name, x in methods.items() if name != "__init__"})
     reach.name(["__call__"])
     return reach
 
 
 class Plan:
-    """For one call.
+    """The changes that go with one call.
 
     Attributes:
         changes: For each place that the call reaches and that differs, the parts to send.
         seen: For each module that the call may import, the changes that its import saw.
-        imports: The modules to import first, each with whether the call cannot do without it.
+        imports: The modules to import first, each with whether the call requires it.
     """
 
     def __init__(self, planner: Planner, reach: _CallReach) -> None:
@@ -247,7 +252,7 @@ class Plan:
         self._version = planner.version
 
     def _watch_places(self, places: list[Place]) -> None:
-        """A name that is not bound can only come by making its module larger."""
+        """Prepares `holds`. A name that is now unbound is watched through its module's size."""
         self._plain: list[tuple[dict[str, Any], str, Any]] = []
         self._data: list[tuple[dict[str, Any], str]] = []
         self._watch = Watch()
@@ -285,7 +290,10 @@ class Plan:
                 yield each
 
     def _seen(self) -> Iterator[tuple[str, list[Planned]]]:
-        """One that saw nothing is listed only if a worker may have something to hide from it."""
+        """Each module that the call may import, with the changes that its import saw.
+
+        A module that saw none is listed only if a worker may have changes to hide from it.
+        """
         reach = self.reach.at_import
         early = [
             Planned(x.address, change, True) for x in reach.places.values() for change in x.early
@@ -297,7 +305,7 @@ class Plan:
             return list(marks.markers(reach.places[address], change, self.reach.named_at_import))
 
         def is_reached(planned: Planned, importer: Baseline) -> bool:
-            """What another module's top level stores to is no concern of this import."""
+            """Whether the change is reached, and marked only by other modules' top levels."""
             return planned.address in reach.places and all(
                 each.is_import and _order_of(each) != importer.order
                 for each in markers(planned.address, *planned.change[:2])
@@ -313,7 +321,7 @@ class Plan:
                 yield name, found
 
     def _imports(self) -> list[tuple[str, bool]]:
-        """In the caller's order, since a module imported before an edit did not see that edit."""
+        """The imports to make, in the caller's order, so that each sees the edits it saw there."""
         editors = self.reach.editors(self.reach.at_import)
         needed = editors | self.reach.registrars
         found = filter(
@@ -325,7 +333,10 @@ class Plan:
         return [(name, name in needed) for _, name in ordered]
 
     def cannot_do_without(self, planned: Planned) -> bool:
-        """For a value that cannot be pickled: whether a worker's own would be another program."""
+        """Whether a call must fail if this value cannot be pickled.
+
+        It must if the worker's own value would make it a different program.
+        """
         (module, name), (path, action, _), is_early, _ = planned
         if refusals.is_mock(outlines.value_at(planned.address, path)):
             return True
@@ -343,6 +354,7 @@ def _order_of(body: Body) -> int | None:
 
 
 def _as_seen(planned: Planned, importer: str) -> Planned:
+    """Tags a change with its importer if the value has changed again since that import saw it."""
     (path, action, outline), address = planned.change, planned.address
     outliner = outlines.Outliner(address, history.homes, outlines.by_size)
     now = outliner.outline(outlines.value_at(address, path), path)

@@ -1,8 +1,9 @@
 """The places in the user's modules that some code can read, itself or through more code.
 
-A place is one global. Code reaches those that it names, in its own module and in the modules that
-it names, and all of a module that it uses in any other way. From a place it goes on to the
-functions, classes and objects that the value holds. Reaching too much only sends more.
+A place is one global. Code reaches the places that it names, in its own module and in the modules
+that it names. It reaches all of a module that it uses in any other way. From a place, the search
+goes on to the functions, classes and objects that the value holds. Reaching too much only sends
+more.
 """
 
 import copy
@@ -59,7 +60,7 @@ class Planned(NamedTuple):
 
     @property
     def slot(self) -> tuple[str, Any]:
-        """Its name in a table."""
+        """The change's name in a table."""
         return self.address[0], (self.address[1], self.change.path, self.importer)
 
 
@@ -68,8 +69,8 @@ class Place:
 
     Attributes:
         changes: What differs from the baseline.
-        early: What a late baseline already had, in place of the literals.
-        contents: What the value holds. None if it is its own outline.
+        early: How a late baseline already differed from the module's literals.
+        contents: The outliner, which lists what the value holds. None for an immutable value.
     """
 
     def __init__(self, baseline: Baseline, name: str) -> None:
@@ -95,7 +96,7 @@ class Place:
         if is_data and self.baseline.has_place(self.name, value):
             known, self._digests = self._digests, {}
             if type((first := self._outliner(known)).outline(value)) is Outline:
-                # The watch comes before the outline that counts, so no edit falls between them.
+                # The watch is made before the final outline, so no edit falls between the two.
                 watch = Watch.of([value], [first], keep=True)
                 outline = (contents := self._outliner(self._digests)).outline(value)
                 contents.digested, contents.known = [], []
@@ -122,7 +123,8 @@ class Place:
             is_split = type(now) is Outline and now.form is not outlines.Form.IDENTITY
             if is_split and outlines.identity(old) == now.id:
                 old = history.at_home(old)
-                old = Missing if old.form is outlines.Form.IDENTITY else old  # it had been assigned
+                # The object had been assigned.
+                old = Missing if old.form is outlines.Form.IDENTITY else old
             found = comparing.changes(old, now, exact=self.address in history.shared)
             changes = history.whole_if_taken([x for x in found if not _is_a_librarys(x, old)])
         for path, action, _ in baseline.at_start.get(self.address, ()):
@@ -134,7 +136,7 @@ class Place:
         self.changes, self.early, self.version = changes, early, history.version
 
     def current(self) -> Iterator[Planned]:
-        """An early change gives way to a later one of the same part, and has its later edits."""
+        """The changes to send. A later change replaces an early one at or around its part."""
         for change in self.early:
             if not any(change.path[: len(later.path)] == later.path for later in self.changes):
                 outline = outlines.outline_at(self.outline, change.path)
@@ -142,13 +144,13 @@ class Place:
         yield from (Planned(self.address, change) for change in self.changes)
 
     def leads_to(self) -> list[Any]:
-        """All but a class's methods. What a module has is reached by its names."""
+        """The code that the value holds, except methods. A module is reached only by its names."""
         if self.contents is None:
             return [] if type(self.outline) is ModuleType else [self.outline]
         return list(self.contents.held.values())
 
     def edges(self) -> set[Any]:
-        """Equal for two readings that lead to the same code and places."""
+        """A set that is equal for two readings that lead to the same code and places."""
         if self.contents is None:
             is_code = callable(self.outline) or type(self.outline) is ModuleType
             return {id(self.outline)} if is_code else set()
@@ -157,7 +159,10 @@ class Place:
 
 
 def _early_changes(literal: Any, baseline: Any) -> Iterator[Change]:
-    """Nothing says whether a container was edited or replaced, so it counts as the same one."""
+    """The changes from a literal to a late baseline.
+
+    Nothing shows whether a container was edited or replaced, so it counts as edited.
+    """
     for change in comparing.changes(literal, baseline):
         old, new = outlines.outline_at(literal, change.path), change.outline
         is_same_kind = type(old) is type(new) is Outline and old.kind is new.kind
@@ -166,25 +171,27 @@ def _early_changes(literal: Any, baseline: Any) -> Iterator[Change]:
 
 
 def _is_a_librarys(change: Change, baseline: Any) -> bool:
-    """A descriptor that a library has added to a class, as an ORM does for a relation."""
+    """Whether a library has added a descriptor to a class, as an ORM does for a relation."""
     kind = type(change.outline)
     is_foreign = kind.__module__ not in sys.stdlib_module_names and hasattr(kind, "__get__")
     return is_foreign and outlines.outline_at(baseline, change.path) is Missing
 
 
 class Reach:
-    """`place` gives the queue's record of a global, if it is in one of the user's modules.
+    """A search for all that some code can read.
 
-    With `methods`, only code that is named counts. A method is then not reached through its class,
-    but taken from there once some reached code has its name.
+    `place` gives the queue's record of a global, if that is in one of the user's modules.
+
+    With `methods`, only code that is named counts. A method is then not reached through its class.
+    It is taken from `methods` once some reached code has its name.
 
     Attributes:
         bodies: The code that was reached, by id.
-        methods: Those of the classes on the way, by name.
+        methods: The methods of the classes that were reached, by name.
         words: Every global and attribute that the code names.
-        modules: The globals of the user's modules on the way.
-        imported: Those of the modules that the code imports as it runs.
-        registrars: Those whose import has added a case or a subclass to what it uses.
+        modules: The globals of the user's modules that were reached.
+        imported: The user's modules that the code imports as it runs.
+        registrars: The modules whose imports added a dispatch case or a subclass to what is used.
     """
 
     def __init__(
@@ -204,7 +211,7 @@ class Reach:
         self._baseline = cache(history.baseline)
         self._pending: list[Any] = []
         self._classes: list[type] = []
-        self._unloaded: dict[str, bool] = {}  # with whether it is a package of the user's
+        self._unloaded: dict[str, bool] = {}  # each with whether it is a package of the user's
 
     def add(self, values: Iterable[Any], addresses: Iterable[Address] = ()) -> None:
         self._pending += values
@@ -219,7 +226,7 @@ class Reach:
                 self._register(type.__subclasses__(cls := self._classes.pop()), cls)
 
     def copy(self) -> Self:
-        """To add more to."""
+        """A copy that can be added to without changing this reach."""
         other = copy.copy(self)
         vars(other).update(
             {k: x.copy() for k, x in vars(self).items() if type(x) in (dict, list, set)}
@@ -244,7 +251,8 @@ class Reach:
             return
         self._take(place.contents)
         for each in place.leads_to() if place.baseline.is_late and not place.changes else ():
-            # No hook saw who filled it, but code from a later module can only have come from there.
+            # No hook saw who filled this value, but code from a later module must have been put
+            # there by that module.
             home = self._baseline(str(getattr(each, "__module__", "")))
             if home and home.is_late and home.order > place.baseline.order:
                 self.registrars.add(home.name)
@@ -282,7 +290,7 @@ class Reach:
                 self._pending += kind, getattr_static(value, "__wrapped__", None)
 
     def _visit_data(self, value: Any, module: str) -> None:
-        """For a value that was not reached as a global, though it may be one."""
+        """Visits a value that was not reached as a global, though it may be one."""
         outliner = Outliner((module, ""), history.homes, outlines.by_size)
         outliner.outline(value)
         self._pending += outliner.held.values()
@@ -320,7 +328,7 @@ class Reach:
         has_modules = self._enter_named(body.values, names)
         if not ANY_GLOBAL.isdisjoint(names):
             self._enter_all(body.values)
-        bound: list[Any] = []  # the modules that its imports may give to its variables
+        bound: list[Any] = []  # the modules that the code's imports may bind to its variables
         for name, taken in imports:
             if name not in sys.modules:
                 self._read_unloaded(name, taken)
@@ -330,7 +338,7 @@ class Reach:
                 self._enter_all(vars(module) if "*" in taken else {})
                 bound += filter(_is_users, map(vars(module).get, taken))
         bound += (sys.modules[x] for x in self.imported & names if (x, ()) in imports)
-        # As `import_module` and `sys.modules` take one.
+        # A string may name a module, for `import_module` or `sys.modules`.
         bound += filter(_is_users, map(sys.modules.get, texts))
         for module in bound:
             self._enter_named(vars(module), names)
@@ -339,7 +347,10 @@ class Reach:
             self._enter_all(vars(module))
 
     def _enter_named(self, first: dict[str, Any], names: frozenset[str]) -> bool:
-        """Says whether one of them is a module of the user's, in which it looks for them too."""
+        """Enters the globals with these names, here and in each user's module that they lead to.
+
+        Returns whether there was such a module.
+        """
         pending = [first]
         for values in pending:
             baseline = self._baseline(module := str(values.get("__name__")))
@@ -362,7 +373,7 @@ class Reach:
                     self._enter(module, name)
 
     def _read_unloaded(self, name: str, taken: tuple[str, ...]) -> None:
-        """Only workers import this module, so any of its code may be what reads another."""
+        """Adds a module that only workers import. Any of its code may read another module."""
         if name not in self._unloaded:
             parent = name.rpartition(".")[0]
             may_be = not parent or self._unloaded.get(parent) or _is_users(sys.modules.get(parent))
@@ -376,7 +387,7 @@ class Reach:
 
 
 def _is_users(module: Any) -> bool:
-    """A namespace package may hold modules of the user's."""
+    """Whether it is one of the user's modules, or a namespace package, which may hold some."""
     if type(module) is not ModuleType:
         return False
     file = vars(module).get("__file__")
@@ -387,7 +398,7 @@ def _is_users(module: Any) -> bool:
 def names_in(
     code: CodeType, is_import: bool = False, package: str = ""
 ) -> tuple[frozenset[str], list[tuple[str, tuple[str, ...]]], list[str]]:
-    """The globals and attributes that it names, what it imports, and its texts as module names."""
+    """The globals and attributes that code names, its imports, and its texts as module names."""
     pieces = list(bytecode.run_at_import(code) if is_import else nested(code))
     names = {name for each in pieces for name in each.co_names}
     if is_import:  # to define a function is not to use it
@@ -402,7 +413,7 @@ def names_in(
 
 
 def _used_whole(body: Body, bound: list[ModuleType]) -> Iterator[ModuleType]:
-    """The modules that it uses in some other way than by naming their attributes."""
+    """The modules that the code uses in some other way than by naming their attributes."""
     pieces = bytecode.run_at_import(body.code) if body.is_import else nested(body.code)
     found = [bytecode.uses(each) for each in pieces]
     variables = set().union(*(each.imported_as for each in found))

@@ -1,8 +1,9 @@
 """A quick test that outlined values are as they were.
 
-It runs at every `submit`, where taking outlines again would cost too much. So it goes through the
-objects level by level, as the garbage collector lists them, in loops that run in C. It holds the
-numbers, texts and code that it saw. Of data it keeps only the ids, so that the data can be freed.
+The test runs at every `submit`, where taking outlines again would cost too much. So it goes through
+the objects level by level, as the garbage collector lists them, in loops that run in C. A watch
+holds the numbers, texts and code that it saw. Of data it keeps only the ids, so that the data can
+be freed.
 """
 
 import gc
@@ -25,8 +26,8 @@ def _probe(values: Any) -> list[Any]:
     ]
 
 
-# What is asked of data. The parts of what is opened are in the next level, but not a dict's keys
-# if those are all texts.
+# The checks on data, each for one group of objects. The parts of an opened object are in the next
+# level, but a dict's keys are not listed there if they are all strings.
 _QUESTIONS: list[Callable[[Any], list[Any]]] = [
     lambda known: list(map(id, known)),
     lambda opened: list(map(type, opened)),
@@ -40,7 +41,7 @@ class _Level:
     def __init__(self) -> None:
         self.objects: list[Any] = []
         self.held = 0
-        # For each question, the positions of the objects that it is put to, and their answers.
+        # For each check, the positions of the objects that it applies to, and its results.
         self.asked: list[tuple[list[int], list[Any]]] = [([], []) for _ in _QUESTIONS]
 
     def parts(self, level: list[Any]) -> list[Any]:
@@ -63,9 +64,9 @@ class Watch:
 
     @classmethod
     def of(cls, level: list[Any], outliners: list[Outliner], keep: bool) -> "Watch":
-        """For the values that these have outlined.
+        """A watch of the values in `level`, which `outliners` have outlined.
 
-        With `keep`, it holds the objects that cannot be held weakly, so that their ids stay theirs.
+        With `keep`, it holds the objects that cannot be held weakly, so their ids are not reused.
         """
         watch, split = cls(), {key for each in outliners for key in each.opened}
         probed = {id(value) for each in outliners for value in each.digested}
@@ -103,7 +104,7 @@ class Watch:
         return watch
 
     def extend(self, other: "Watch") -> None:
-        """Watch the other's values too, after these."""
+        """Adds another watch's values, after this watch's own."""
         self._references += other._references
         self._kept += other._kept
         self._levels += (_Level() for _ in other._levels[len(self._levels) :])

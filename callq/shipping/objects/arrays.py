@@ -12,7 +12,7 @@ from callq.wire.messages import LARGE
 
 _MOST_MERGED = 1 << 18  # cells of a table; merging copies them
 
-# While `memmaps.py` is in use: takes an array and whether it is in a global, and may reduce it.
+# Set while `memmaps.py` is in use. Takes an array and whether it is in a global, and may reduce it.
 in_files: ContextVar[Callable[[Any, bool], Any] | None] = ContextVar("in_files", default=None)
 
 
@@ -21,7 +21,7 @@ def kind() -> Any:
 
 
 def is_shared(obj: Any) -> bool:
-    """Whether it is an array or a tensor whose writes other processes see, unlike a copy's."""
+    """Whether other processes see writes to this array or tensor. They would not see a copy's."""
     if issubclass(type(obj), getattr(sys.modules.get("torch"), "Tensor", ())):
         return bool(obj.is_cpu and obj.layout is sys.modules["torch"].strided and obj.is_shared())
     if not issubclass(type(obj), kind() or ()) or not obj.flags.writeable:
@@ -32,7 +32,7 @@ def is_shared(obj: Any) -> bool:
 
 
 def reduce_plain(array: Any) -> Any:
-    """For the usual array, without the cost of pickling its dtype. None for any other."""
+    """Reduces a usual array without the cost of pickling its dtype. None for any other array."""
     dtype, flags = array.dtype, array.flags
     if dtype.isbuiltin == 1 and dtype.kind in "biufc" and flags.carray and array.size:
         return (
@@ -42,7 +42,7 @@ def reduce_plain(array: Any) -> Any:
 
 
 def reduce_array(array: Any) -> Any:
-    """numpy hands over a buffer only for contiguous numbers, and keeps a read-only flag."""
+    """Reduces the arrays that numpy's own reduction would copy, or would leave read-only."""
     if array.dtype.hasobject:
         return NotImplemented
     if array.dtype.kind in "mM":
@@ -50,7 +50,7 @@ def reduce_array(array: Any) -> Any:
     if array.flags.writeable and array.flags.forc:
         return NotImplemented
     if array.flags.forc and array.dtype.kind in "biufc" and array.size:
-        # A writable alias, which is only ever read, spares a copy.
+        # A writable alias, which is only ever read, saves a copy.
         layout = array.__array_interface__
         layout["data"] = layout["data"][0], False
         alias = SimpleNamespace(__array_interface__=layout, owner=array)
@@ -67,7 +67,7 @@ def reduce_masked(array: Any) -> Any:
 def _masked(data: Any, mask: Any, fill_value: Any, hard: bool) -> Any:
     import numpy.ma
 
-    if mask is None:  # a shared array must not be able to grow one either
+    if mask is None:  # a read-only array must not be able to gain a mask either
         mask = numpy.ma.nomask if data.flags.writeable else numpy.broadcast_to(False, data.shape)
     return numpy.ma.MaskedArray(data, mask, fill_value=fill_value, hard_mask=hard)
 
@@ -86,15 +86,15 @@ def reduce_tensor(tensor: Any) -> Any:
 def _tensor(buffer: Any, dtype: Any, shape: tuple[int, ...]) -> Any:
     import torch
 
-    # torch warns that it has no read-only tensors. A shared one lies in copy-on-write memory.
+    # torch warns that it has no read-only tensors. A shared tensor lies in copy-on-write memory.
     with _compat.ignoring_warnings():
         return torch.frombuffer(buffer, dtype=dtype).view(shape)
 
 
 def reduce_without_caches(obj: Any) -> Any:
-    """A pandas object, in a form that stays the same while it is only read. None for others.
+    """Reduces a pandas object to a form that stays the same while it is only read. Else None.
 
-    Reading fills its caches and may merge its blocks, and neither is a change.
+    Reading such an object fills its caches and may merge its blocks, and neither is a change.
     """
     kind: Any = type(obj)
     if not str(kind.__module__).startswith("pandas."):

@@ -1,7 +1,7 @@
 """Telling whether a value has changed since it was last sent.
 
-A missed change serves a stale value, and a false one wipes the worker's copy. A value that cannot
-change is known by its identity, and any other by the fingerprint of its pickle.
+A missed change serves a stale value, and a false one wipes the worker's copy. An immutable value is
+compared by identity, and any other by the fingerprint of its pickle.
 """
 
 import itertools
@@ -53,10 +53,10 @@ def steady_pickle(array: Any) -> list[Frame]:
 class _SteadyPickler(Pickler):
     def __init__(self) -> None:
         super().__init__()
-        self.fast = True  # so that it does not matter which of its strings are one object
+        self.fast = True  # no memo, so it does not matter which equal strings are one object
 
     def reducer_override(self, obj: Any) -> Any:
-        if type(obj).__name__ == "Tensor":  # its own pickle has an address in it
+        if type(obj).__name__ == "Tensor":  # a tensor's own pickle has an address in it
             return list, (obj.tolist(),)
         return arrays.reduce_without_caches(obj) or super().reducer_override(obj)
 
@@ -74,7 +74,7 @@ class Fingerprint(NamedTuple):
 
 
 def is_noise(old: Fingerprint, samples: list[Fingerprint]) -> bool:
-    """Whether pickles taken in a row differ from `old` only where each differs from the next."""
+    """Whether pickles taken in a row differ from `old` only where they differ from each other."""
     if any(sample.digests != old.digests for sample in samples):
         return False
     for before, *now in itertools.zip_longest(*map(_steps, [old, *samples])):

@@ -24,14 +24,14 @@ _ENUM_TABLES = {
     *("_hashable_values_", "_unhashable_values_", "_unhashable_values_map_"),
 }
 _MEMBER_BASICS = {"_name_", "_value_", "__objclass__", "_sort_order_"}  # the copy has them
-_REGISTERED = "<virtual subclasses>"  # they travel as one more attribute
+_REGISTERED = "<virtual subclasses>"  # the attribute under which they travel
 
 
 class Step:
     """Unpickles as a call, which takes effect before the rest of the pickle is loaded."""
 
     def __init__(self, function: Callable[..., Any], *args: Any, after: Any = None) -> None:
-        """`after` is a function and a value, which it is called with behind the call's result."""
+        """`after` is a function and a value. It is called with the call's result and the value."""
         self._call = (function, args, after[1], None, None, after[0]) if after else (function, args)
 
     def __reduce__(self) -> Any:
@@ -60,7 +60,7 @@ def skeleton(cls: Any) -> tuple[Any, ...]:
 
 
 def attributes(cls: Any) -> dict[str, Any]:
-    """Methods come first, since unpickling an instance in a later attribute may call them."""
+    """The attributes that travel. Methods come first, since unpickling the others may call them."""
     found = {
         name: value
         for name, value in dict(vars(cls)).items()
@@ -99,7 +99,7 @@ def _native_base(cls: type) -> Any:
 
 
 def _native_arguments(member: Any) -> Any:
-    """What makes the `int` in an IntEnum's member, which need not be its value."""
+    """The arguments that make the `int` in an IntEnum's member, which need not be its value."""
     native = _native_base(type(member))
     if native is object:
         return ()
@@ -110,7 +110,7 @@ def _native_arguments(member: Any) -> Any:
 
 def _library_metaclass(metaclass: type) -> Any:
     if metaclass.__name__ == "_TypedDictMeta":
-        return type  # it refuses the very bases that it gives its classes
+        return type  # this metaclass refuses the very bases that it gives its classes
     return next(m for m in metaclass.__mro__ if issubclass(m, type) and not goes_by_value(m))
 
 
@@ -139,13 +139,13 @@ def build(
 
 
 def reduce_afresh(cls: type) -> Any:
-    """Each load makes a new copy, with the attributes as they are now."""
+    """Reduces a class so that each load makes a new copy, with the attributes as they are now."""
     steps = [Step(assign, cls, *item) for item in attributes(cls).items()]
     return _build_named, (_compat.tracking_name(cls), skeleton(cls)), steps, None, None, _ignore
 
 
 def _build_named(name: str, skeleton: tuple[Any, ...]) -> type:
-    """Under the original's name, so that an instance goes home as one of the original."""
+    """Builds a copy under the original's tracking name, so its instances return as originals."""
     _compat.name_class(name, cls := build(*skeleton))
     return cls
 
@@ -155,13 +155,13 @@ def _ignore(*_: Any) -> None:
 
 
 def rebuild(workers_name: str | None, skeleton: tuple[Any, ...]) -> type:
-    """A copy of a class, unless it is the one that this process once sent under that name."""
+    """A copy of a class, or the original if this process once sent it under that name."""
     original = None if workers_name is None else _compat.tracked_class(workers_name)
     return build(*skeleton) if original is None else original
 
 
 def _enum_body(members: dict[str, tuple[Any, Any]]) -> dict[str, Any]:
-    """The enum's own constructor is passed over, because what it was given is not known."""
+    """A body that makes the members without the enum's constructor, whose arguments are unknown."""
     if not members:
         return {}
     recipes = iter(members.values())
@@ -182,7 +182,7 @@ def assign(cls: Any, name: str, value: Any) -> None:
     elif isinstance(cls, EnumType) and "." in name:
         member, _, key = name.rpartition(".")
         own: Any = vars(cls.__members__[member])
-        had = own.pop(key, None)  # so that they end up in the original's order
+        had = own.pop(key, None)  # so that the attributes end up in the original's order
         own[key] = had if key in _MEMBER_BASICS else value
     else:
         _library_metaclass(type(cls)).__setattr__(cls, name, value)

@@ -12,7 +12,7 @@ from callq import _compat
 from callq.shipping.objects import lazy
 
 READS = {"LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS", "DELETE_GLOBAL"}
-ANY_GLOBAL = frozenset({"globals", "eval", "exec"})  # with these, code can read any
+ANY_GLOBAL = frozenset({"globals", "eval", "exec"})  # code that uses these can read any global
 
 
 class Analysis(NamedTuple):
@@ -33,7 +33,7 @@ def analyse(code: CodeType) -> Analysis:
 
 
 def to_bytes(code: CodeType) -> bytes:
-    """For `marshal.loads`, and the same in every process that has compiled the same source."""
+    """Bytes for `marshal.loads`, the same in every process that has compiled the same source."""
     try:
         return marshal.dumps(code, 2)  # later formats note which parts other objects also hold
     except ValueError:  # from 3.14 a slice can be a constant. Nothing else holds a copy's parts.
@@ -41,10 +41,10 @@ def to_bytes(code: CodeType) -> bytes:
 
 
 def parse(source: str | bytes) -> ast.Module:
-    """Empty for a cell that never ran, or a file that has been broken since."""
+    """The syntax tree. It is empty for a cell that never ran, or a file that is now broken."""
     while True:
         try:
-            with _compat.ignoring_warnings():  # Python gave them when it ran the text
+            with _compat.ignoring_warnings():  # Python gave the warnings when it ran the text
                 return ast.parse(source)
         except (SyntaxError, ValueError, RecursionError):
             return ast.Module([], [])
@@ -66,7 +66,10 @@ def names_of(code: CodeType) -> frozenset[str]:
 
 
 def submodules(values: Iterable[Any], names: Collection[str]) -> Iterator[ModuleType]:
-    """`import a.b` binds only `a`, so a worker must be told to import `b` as well."""
+    """The submodules that code names.
+
+    `import a.b` binds only `a`, so a worker must be told of `b`.
+    """
     modules = [value for value in values if issubclass(type(value), ModuleType)]
     for parent in modules:
         for name in names:

@@ -21,10 +21,11 @@ class _Plain:
 
 
 def watch(one: Any, other: Any) -> Callable[[], bool] | None:
-    """A quick test of whether `one` is still as it was loaded, or None if there is none.
+    """A quick test of whether `one` is still as it was loaded, or None if no such test is possible.
 
-    What both loads found in the worker, such as a global or a resource, is one object in both, and
-    is no part of the copy. If nothing in the copy can change, the test is `never_changes`.
+    `other` is a second load of the same pickle. What both loads found in the worker, such as a
+    global or a resource, is one object in both, and is no part of the copy. If nothing in the copy
+    can change, the test is `never_changes`.
     """
     found: list[Any] = []
     if not _collect(one, other, found, depth=8):
@@ -47,7 +48,7 @@ def never_changes() -> bool:
 
 
 def _collect(one: Any, other: Any, found: list[Any], depth: int) -> bool:
-    """Adds the instances in `one` to `found`. Returns whether they have all of its state."""
+    """Adds the instances in `one` to `found`. Returns whether those hold all of its state."""
     if one is other or (_is_plain(one) if type(one) is tuple else is_constant(one)):
         return True
     ours, theirs = _parts(one), _parts(other)

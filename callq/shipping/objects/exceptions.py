@@ -44,13 +44,14 @@ def _new(kind: type[BaseException], arguments: tuple[Any, ...]) -> BaseException
     while native.__module__ != "builtins":
         native = native.__base__
     error: BaseException = native.__new__(kind, *arguments)
-    if not issubclass(native, UnicodeError):  # it insists on five arguments; `_fill` has them
+    # Whose constructor insists on five arguments; `_fill` sets them.
+    if not issubclass(native, UnicodeError):
         native.__init__(error, *arguments)
     return error
 
 
 def _fill(error: BaseException, state: tuple[tuple[Any, ...], dict[str, Any]]) -> None:
-    # Past the class's own `__setattr__`, since a frozen dataclass's refuses.
+    # This bypasses the class's own `__setattr__`, since a frozen dataclass's refuses.
     BaseException.args.__set__(error, state[0])  # type: ignore[attr-defined]
     for name, value in state[1].items():
         object.__setattr__(error, name, value)

@@ -8,14 +8,14 @@ from typing import Any
 from callq.shipping.objects.stdlib import LOCKS, CachedFunction
 from callq.wire.messages import SCALARS, TEXTS
 
-# What a function holds is watched on its own account, and so is a class.
+# A function's contents are watched separately, and so are a class's.
 _FROZEN = {*SCALARS, *TEXTS, *LOCKS, range, object}
 _FROZEN |= {FunctionType, CodeType, CachedFunction, MemberDescriptorType}
 _FROZEN_IN = {"datetime", "decimal", "fractions", "pathlib", "pathlib._local", "uuid", "zoneinfo"}
 
 
 def is_frozen(value: Any, depth: int = 20) -> bool:
-    """Whether it pickles the same for as long as the functions in it hold the same objects."""
+    """Whether the value pickles the same for as long as its functions hold the same objects."""
     kind = type(value)
     if kind in _FROZEN or issubclass(kind, type | ModuleType | Enum):
         return True
@@ -35,6 +35,7 @@ def is_frozen(value: Any, depth: int = 20) -> bool:
 
 
 def is_constant(value: Any) -> bool:
+    """Whether the value is frozen data: not code, a sentinel or a lock."""
     is_code = callable(value) or issubclass(type(value), ModuleType)
     return not is_code and type(value) not in (object, *LOCKS) and is_frozen(value, depth=3)
 

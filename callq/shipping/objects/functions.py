@@ -8,7 +8,7 @@ _ATTRIBUTES = "__name__", "__qualname__", "__module__", "__doc__", "__defaults__
 
 
 def attributes(function: FunctionType) -> dict[str, Any]:
-    """All but its code, globals and cells, copied so that no other thread can alter it."""
+    """A function's attributes but for its code, globals and cells, copied against other threads."""
     found = {name: getattr(function, name) for name in _ATTRIBUTES}
     found["__kwdefaults__"] = function.__kwdefaults__ and dict(function.__kwdefaults__)
     found["__dict__"] = dict(function.__dict__)
@@ -34,7 +34,7 @@ def cell_values(closure: tuple[CellType, ...] | None) -> list[Any]:
 
 
 def reduce_cell(contents: list[Any]) -> Any:
-    """A cell travels as an object of its own, so that closures that share one still do."""
+    """A cell travels as an object of its own, so that closures which share a cell still do."""
     return _new_cell, (), contents, None, None, _fill_cell
 
 

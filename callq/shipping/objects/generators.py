@@ -21,7 +21,7 @@ _KINDS = [
 ]
 DEFAULTS = _compat.DEFAULT_GENERATORS
 _MOST_ITEMS = 10_000  # a larger container is data
-claims: list[object] = []  # one for each `left_alone` that is under way
+claims: list[object] = []  # one for each `left_alone` block that is running
 
 
 def is_generator(value: object) -> bool:
@@ -31,7 +31,7 @@ def is_generator(value: object) -> bool:
 
 
 def reseed(generator: Any, seed: int) -> None:
-    """Start a new stream in place, so that all who hold the generator get it. `seed` < 2**63."""
+    """Starts a new stream in place, for every holder of the generator. `seed` is below 2**63."""
     if isinstance(generator, _loaded("random", "Random", ())):
         generator.seed(seed)
     elif isinstance(generator, _loaded("torch", "Generator", ())):
@@ -47,7 +47,7 @@ def reseed(generator: Any, seed: int) -> None:
 
 @contextmanager
 def left_alone() -> Iterator[None]:
-    """Meanwhile, no worker in this process reseeds the generators in the user's modules."""
+    """During this block, no worker in this process reseeds the generators in the user's modules."""
     claims.append(claim := object())
     try:
         yield
@@ -79,7 +79,10 @@ def set_state(generator: Any, state: Any) -> None:
 
 
 def generators_in(value: Any, module: str, depth: int = 4) -> Iterator[Any]:
-    """Generators that a global of `module` is or holds. A library's objects are left alone."""
+    """The generators that a global of `module` is or holds.
+
+    A library's objects are not searched.
+    """
     if is_generator(value):
         yield value
     elif depth:
@@ -116,5 +119,5 @@ def _has_state(kind: type) -> bool:
 
 
 def _loaded(module: str, name: str, otherwise: Any) -> Any:
-    """A library that was never imported has made no generator."""
+    """A library's attribute, or `otherwise` if the library is not loaded."""
     return getattr(sys.modules.get(module), name, otherwise)

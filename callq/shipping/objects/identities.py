@@ -1,4 +1,4 @@
-"""Classes and sentinels that travel by value, and must come home as the originals.
+"""Classes and sentinels that travel by value, and must return to the caller as the originals.
 
 A key that comes from a name is the same in every process that runs the script, so the clients of a
 named queue have one such class in each worker. Any other key is random.
@@ -16,7 +16,8 @@ from callq.shipping.objects.changes import digest
 
 _definitions: Counter[str] = Counter()  # by name, since a notebook can define a class again
 
-# In the caller. A sentinel, a bare `object()`, cannot be held weakly, but only globals count.
+# In the caller. A sentinel, a bare `object()`, cannot be held weakly, but only those in globals are
+# recorded.
 _class_keys: WeakKeyDictionary[type, int] = WeakKeyDictionary()
 _classes: WeakValueDictionary[int, type] = WeakValueDictionary()
 _sentinel_keys: dict[object, int] = {}
@@ -25,7 +26,8 @@ _sentinels: dict[int, object] = {}
 # In a worker.
 copied_classes: WeakKeyDictionary[type, int] = WeakKeyDictionary()
 copied_sentinels: dict[object, int] = {}
-named_classes: WeakSet[type] = WeakSet()  # its script's own, which the caller has by the same names
+# Those it started with, which the caller has by the same names.
+named_classes: WeakSet[type] = WeakSet()
 
 # On both sides: classes that a worker made and sent, under cloudpickle's name for them.
 worker_classes: WeakKeyDictionary[type, str] = WeakKeyDictionary()
@@ -63,7 +65,10 @@ def named(module: str, name: str) -> Any:
 
 
 def original(key: int, module: str = "", name: str = "") -> Any:
-    """The names find a class that only another process running this script has sent."""
+    """The caller's class or sentinel for a key.
+
+    `module` and `name` find a class that was sent only by another process running this script.
+    """
     if key in _sentinels:
         return _sentinels[key]
     if key not in _classes and isinstance(found := getattr(sys.modules.get(module), name, 0), type):

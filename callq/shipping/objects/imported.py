@@ -1,7 +1,8 @@
 """Objects that belong to an importable module, which a worker must take from its own copy of it.
 
-An object does not say which module holds it, so an index of the modules' globals does. A library's
-are read once. The user's own are read again on request, since a program goes on assigning them.
+An object does not say which module holds it, so there is an index of the modules' globals. A
+library's globals are read once. The user's own are read again on request, since a program goes on
+assigning them.
 """
 
 import sys
@@ -15,7 +16,7 @@ from callq.shipping.importable import Address, applications, globals_of, is_impo
 from callq.shipping.objects import generators
 from callq.wire.messages import SCALARS, TEXTS
 
-# A copy of one of these is as good as the original, or pickle finds the original by itself.
+# For these types a copy is as good as the original, or pickle finds the original by itself.
 _ANONYMOUS = {*SCALARS, *TEXTS, tuple, frozenset, range}
 _ANONYMOUS |= {type, ModuleType, FunctionType, BuiltinFunctionType, MethodType}
 _HEAP_TYPE, _NO_INSTANCES = 1 << 9, 1 << 7  # flags of a class
@@ -23,7 +24,7 @@ _PROCESS_WIDE = [
     *(("sys", name) for name in ("stdin", "stdout", "stderr", "modules")),
     *[("os", "environ"), ("dataclasses", "MISSING"), *generators.DEFAULTS],
 ]
-# The kinds of those that a pickler would otherwise copy.
+# The types of the process-wide objects that a pickler would otherwise copy.
 PROCESS_WIDE_KINDS = [
     *[("os", "_Environ"), ("dataclasses", "_MISSING_TYPE"), ("random", "Random")],
     *[("numpy.random.mtrand", "RandomState"), ("torch._C", "Generator")],
@@ -35,7 +36,10 @@ class _Empty:
 
 
 def process_wide(value: object) -> Address | None:
-    """The address of an object whose state is each process's own affair."""
+    """The address of an object of which each process has its own, such as `sys.stdout`.
+
+    Else None.
+    """
     for module, name in _PROCESS_WIDE:
         if value is globals_of(module).get(name, _PROCESS_WIDE):
             return module, name
@@ -53,7 +57,7 @@ def has_identity(value: object) -> bool:
 
 
 def is_sentinel(value: object) -> bool:
-    """Whether it is a bare object, or an empty instance that only its identity tells apart."""
+    """Whether the value is a bare object, or an empty instance with only its identity."""
     return may_be_sentinel(type(value)) and object.__getstate__(value) is None
 
 
@@ -62,7 +66,8 @@ def may_be_sentinel(kind: Any) -> bool:
         return True
     if kind.__flags__ & (_HEAP_TYPE | _NO_INSTANCES) != _HEAP_TYPE or issubclass(kind, type):
         return False
-    if kind.__basicsize__ > _Empty.__basicsize__:  # it has state in C, as a connection does
+    # An instance has state in C, as a connection does.
+    if kind.__basicsize__ > _Empty.__basicsize__:
         return False
     if kind.__eq__ is not object.__eq__ or kind.__new__ is not object.__new__:
         return False
@@ -72,9 +77,9 @@ def may_be_sentinel(kind: Any) -> bool:
 
 
 class _Index:
-    """Holds ids, not objects, so each hit is checked against its module.
+    """The modules' globals, by id. It holds no objects, so each hit is checked against its module.
 
-    Two threads that update it at once only repeat each other's work.
+    Two threads that update the index at once only repeat each other's work.
     """
 
     def __init__(self) -> None:
@@ -129,7 +134,10 @@ index = _Index()
 
 
 def address_of(value: object, in_libraries: bool) -> Address | None:
-    """The first module to have held it. The user's come first, since they may have set it up."""
+    """The first global that held the value.
+
+    The user's modules win, since they may have set it up.
+    """
     for known in (index.own, index.libraries) if in_libraries else (index.own,):
         if (address := known.get(id(value))) and value_at(address) is value:
             return address if is_importable(sys.modules[address[0]]) else None
@@ -146,7 +154,7 @@ def value_at(address: Address) -> Any:
 
 
 def reduce_sentinel(value: object) -> Any:
-    """None unless it is a module's sentinel."""
+    """Reduces a module's sentinel to its address. None for any other value."""
     if not is_sentinel(value):
         return None
     index.update()
@@ -155,7 +163,7 @@ def reduce_sentinel(value: object) -> Any:
 
 
 def _sentinel(address: Address, kind: Any) -> Any:
-    """A new one, if the sender's was not made by importing its module."""
+    """This process's own sentinel, or a new one if importing its module does not make it."""
     with suppress(ImportError, AttributeError):
         if type(found := resolve(*address)) is kind:
             return found

@@ -15,7 +15,10 @@ Placeholder: Any = getattr(types, "LazyImportType", None)
 
 
 def peek(value: Any) -> Any:
-    """What a placeholder stands for, if that takes no import. Any other value is itself."""
+    """What a placeholder stands for, if that takes no import.
+
+    Any other value is returned as it is.
+    """
     if type(value) is not Placeholder:
         return value
     module, name = _compat.lazy_import_target(value)
@@ -25,7 +28,7 @@ def peek(value: Any) -> Any:
 
 
 def load_submodule(parent: types.ModuleType, name: str) -> None:
-    """After `lazy import a.b`, using `a` does not yet import `b`."""
+    """Loads a submodule, since after `lazy import a.b`, using `a` does not yet import `b`."""
     if f"{parent.__name__}.{name}" in getattr(sys, "lazy_modules", ()):
         with suppress(Exception):
             getattr(parent, name)

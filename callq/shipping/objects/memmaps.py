@@ -24,20 +24,20 @@ _PREFIX = "callq-arrays-"
 
 
 class Files:
-    """The temporary files of some calls. They go with `remove`, or with this object."""
+    """The temporary files of some calls. They are deleted by `remove`, or when this is freed."""
 
     def __init__(self, most_bytes: int | None, mode: str | None, parent: str) -> None:
         self._most_bytes, self._parent = most_bytes, os.path.abspath(os.path.expanduser(parent))
-        self._mode = "r+" if mode == "w+" else mode  # which would wipe the data
+        self._mode = "r+" if mode == "w+" else mode  # "w+" would wipe the data
         self._lock = threading.RLock()
         self._folder: str | None = None
 
     def in_use(self) -> AbstractContextManager[None]:
-        """What this thread pickles meanwhile has its arrays in files."""
+        """Arrays that this thread pickles inside the block are sent as files."""
         return _reducing(self._reduce)
 
     def _reduce(self, array: Any, is_global: bool) -> Any:
-        """A global is sent once anyway, and stays in the worker for longer than a file would."""
+        """A global's array is never saved: it is sent once anyway, and outlasts the file."""
         if mapped := _reduce_mapped(array, is_global):
             return mapped
         if is_global or self._mode is None or self._most_bytes is None or array.dtype.hasobject:
@@ -45,7 +45,7 @@ class Files:
         return (_load, (self._save(array), self._mode)) if array.nbytes > self._most_bytes else None
 
     def _save(self, array: Any) -> str:
-        """Its name follows its contents, so an array that has been edited is saved again."""
+        """Saves the array under a digest of its contents, so an edited one is saved again."""
         contents = digest(array.ravel("K").view("u1"))
         name = digest(repr((id(array), array.dtype, array.shape, contents)).encode()).hex()
         with self._lock:
@@ -80,7 +80,7 @@ def _reducing(reduce: Callable[[Any, bool], Any]) -> Iterator[None]:
 
 
 def _reduce_mapped(array: Any, _is_global: bool) -> Any:
-    """None unless it lies in a file, and that file has what it holds."""
+    """Reduces an array that maps a file. None for any other, or if the file may differ from it."""
     whole = array
     while whole is not None and not isinstance(getattr(whole, "base", None), mmap.mmap):
         whole = getattr(whole, "base", None)
@@ -88,7 +88,8 @@ def _reduce_mapped(array: Any, _is_global: bool) -> Any:
     if file is None or whole.mode == "c" or not array.size or not os.path.exists(file):
         return None
     if os.path.basename(os.path.dirname(file)).startswith(_PREFIX):
-        return sys.modules["numpy"].array(array).__reduce_ex__(5)  # a copy, since its file will go
+        # A copy, since the file is temporary.
+        return sys.modules["numpy"].array(array).__reduce_ex__(5)
     start = array.__array_interface__["data"][0] - whole.__array_interface__["data"][0]
     mode = "r" if whole.mode == "r" else "r+"
     layout = array.shape, array.dtype, start, array.strides
@@ -123,6 +124,6 @@ class _Encoded:
 
 
 def run(function: Callable[[], Any]) -> Any:
-    """Call it in a worker, so that a memmap in its result comes home as one."""
+    """Calls a function in a worker, so that a memmap in its result returns as a memmap."""
     value = function()
     return _Encoded(value) if "numpy" in sys.modules else value

@@ -45,7 +45,10 @@ def _new_base(name: str, bases: Any, schema: Any, naming_convention: Any) -> Any
 
 
 def loose_tables(cls: Any) -> Any:
-    """For a base, a function that adds its tables that no model maps, as a link table is not."""
+    """For a base: a function that adds the tables that no model maps, and those tables.
+
+    Else None.
+    """
     if _base_of(cls) is not cls:
         return None
     tables = cls.metadata.tables.values()
@@ -58,7 +61,7 @@ def _add_tables(base: Any, tables: list[Any]) -> None:
 
 
 def reduce_schema(obj: Any) -> Any:
-    """For the metadata of a script's base, and for the tables in it. None for anything else."""
+    """Reduces the metadata of a script's base, and the tables in it. None for anything else."""
     kind = type(obj)
     if kind.__name__ not in ("Table", "MetaData") or kind.__module__ != "sqlalchemy.sql.schema":
         return None

@@ -55,7 +55,7 @@ class TooLarge(Exception):
 
 
 class _Homes(dict[int, str]):
-    """The modules of classes or functions, by id. It keeps none alive, and is quick to look in."""
+    """The modules of classes or functions, by id. A quick lookup that keeps none of them alive."""
 
     def __init__(self) -> None:
         self._watches: dict[int, object] = {}
@@ -71,7 +71,7 @@ class _Homes(dict[int, str]):
 
 
 class _Output:
-    """pickle passes large bytes to `write` as they are, so a list collects them uncopied."""
+    """The pickler's file. Large bytes are written as they are, so a list gets them uncopied."""
 
     __slots__ = ("buffers", "limit", "pieces", "threshold", "write")
 
@@ -103,12 +103,12 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def __init__(self, threshold: float = LARGE, limit: int | None = None) -> None:
         output = _Output(threshold, limit)
         self.pieces, self.buffers = output.pieces, output.buffers
-        # cloudpickle chains the two, and a chain runs Python code for every object.
+        # cloudpickle chains the two tables, and a chain runs Python code for every object.
         self.dispatch_table = _TABLES[1] | _TABLES[0]
         super().__init__(output, 5, output.keep_in_band)
 
     def pack(self, value: object, *, copy: bool) -> tuple[Body, list[Frame]]:
-        """Without `copy`, the frames alias the value's memory."""
+        """The value's body and frames. Without `copy`, the frames alias the value's memory."""
         self.dump(value)
         pieces = self.pieces
         if len(pieces) == 1 and len(pieces[0]) < LARGE:
@@ -121,7 +121,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return body, frames
 
     def in_one_piece(self, value: object) -> bytes:
-        """For a pickler whose threshold keeps every buffer in the pickle."""
+        """The whole pickle as bytes. The threshold must keep every buffer in the pickle."""
         self.dump(value)
         return b"".join(map(_raw, self.pieces))
 
@@ -146,10 +146,10 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
 
 class QuickPickler(Pickler):
-    """For arguments and results, most of whose parts are of kinds that need nothing from us.
+    """For arguments and results, most of whose parts need no reduction of callq's.
 
-    A subclass gives `reduce` in place of `reducer_override`. Once that has passed over an instance
-    or a library's definition, it is not asked about that kind or that definition again.
+    A subclass overrides `reduce` in place of `reducer_override`. Once `reduce` has declined an
+    instance or a library's definition, it is not asked about that type or that definition again.
     """
 
     _kinds: _Homes
@@ -161,7 +161,7 @@ class QuickPickler(Pickler):
 
     def __init__(self, threshold: float = LARGE, limit: int | None = None) -> None:
         super().__init__(threshold, limit)
-        self.modules: set[str] = set()  # all whose code may run as the pickle is loaded
+        self.modules: set[str] = set()  # the modules whose code may run as the pickle is loaded
         self.tables, self.largest = [*map(dict, _TABLES)], 0  # for `Reused`
         if _by_value():
             self._definitions = _Homes()
@@ -200,7 +200,7 @@ class QuickPickler(Pickler):
 class Reused(Generic[P]):
     """Keeps a pickler between values, since making one and growing its memo take much of the time.
 
-    It is put back only once it is clean, so neither a Ctrl-C nor another thread can find it dirty.
+    A pickler is put back only once clean, so neither a Ctrl-C nor another thread finds it dirty.
     """
 
     def __init__(self, make: Callable[[], P]) -> None:
@@ -215,7 +215,7 @@ class Reused(Generic[P]):
         return pickler if pickler.tables == _TABLES and not _by_value() else self._make()
 
     def give_back(self, pickler: P, body: Body) -> None:
-        """A memo never shrinks, and emptying a large one would slow each small value."""
+        """Keeps the pickler unless its memo is large, as emptying that slows small values."""
         if type(body) is bytes and (pickler.largest <= 4096 or pickler.largest <= 8 * len(body)):
             if len(body) > pickler.largest:
                 pickler.largest = len(body)

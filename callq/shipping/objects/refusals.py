@@ -7,8 +7,8 @@ from pickle import PicklingError
 from types import FunctionType
 from typing import Any
 
-# Each keeps a descriptor as a plain number, which in another process is some other file. Files,
-# sockets and the like refuse to be pickled by themselves.
+# Each of these classes keeps a descriptor as a plain number, which in another process is some other
+# file. Files, sockets and the like refuse to be pickled by themselves.
 _HOLDERS = {
     ("multiprocessing.connection", "_ConnectionBase"),
     ("multiprocessing.popen_fork", "Popen"),
@@ -21,13 +21,13 @@ _MOCK = "unittest.mock", "NonCallableMock"
 
 
 def is_mock(obj: Any) -> bool:
-    """With `autospec`, the mock of a function is a function that holds one."""
+    """With `autospec`, the mock of a function is a real function that holds the mock."""
     held = vars(obj).get("mock") if type(obj) is FunctionType else obj
     return any((base.__module__, base.__name__) == _MOCK for base in type(held).__mro__)
 
 
 def check(obj: Any) -> None:
-    """Raises PicklingError. Apart from text files, it goes by the object's class alone."""
+    """Raises PicklingError for such an object. Except for text files, only its class counts."""
     check_not_future(obj)
     kind = type(obj)
     for base in kind.__mro__[:-1]:
@@ -38,7 +38,7 @@ def check(obj: Any) -> None:
                 f"{obj!r} is a mock, which cannot be copied. Use a plain function or class in its "
                 'place, or make the queue after patching, with mp_context="fork"'
             )
-    # cloudpickle would send its text, and what a task wrote to that would be lost.
+    # cloudpickle would send the file's text, and what a task wrote to the copy would be lost.
     if kind is TextIOWrapper and "+" in getattr(obj, "mode", "") and not _is_standard(obj):
         raise _holds_a_descriptor(f"the open file {obj.name!r}")
 
@@ -54,7 +54,7 @@ def check_not_future(obj: Any) -> None:
 
 
 def _is_standard(file: Any) -> bool:
-    """These arrive as the receiver's own."""
+    """Whether the file is stdout or stderr, which arrive as the receiver's own."""
     return file is sys.stdout or file is sys.stderr
 
 

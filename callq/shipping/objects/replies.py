@@ -49,7 +49,7 @@ _picklers = Reused(ReplyPickler)
 
 
 def _reduce_class(cls: type) -> Any:
-    """cloudpickle would overwrite the attributes of a class that the receiver already has."""
+    """Unlike cloudpickle's reduction, this leaves alone a class that the receiver already has."""
     name = identities.worker_classes[cls] = _compat.tracking_name(cls)
     steps = [classes.Step(_assign, cls, *item) for item in classes.attributes(cls).items()]
     return _find_or_build, (name, classes.skeleton(cls)), steps, None, None, _complete
@@ -115,7 +115,7 @@ def _is_for_data(module: str) -> bool:
 
 
 def is_quick_to_load(encoded: list[Any]) -> bool:
-    """Whether decoding it imports nothing, and runs none of the user's code."""
+    """Whether decoding the value imports nothing, and runs none of the user's code."""
     return encoded[2] is not None and all(map(sys.modules.__contains__, encoded[2]))
 
 
@@ -131,7 +131,7 @@ def decode_result(encoded: Any, frames: Sequence[Frame] = (), what: str = "the r
 
 
 def pickled(value: Any) -> bytes | None:
-    """For a detail that the receiver can do without."""
+    """The value's pickle, or None if it has none. For a detail that the receiver can do without."""
     try:
         return _in_one_piece(value)
     except Exception:
@@ -143,7 +143,7 @@ def _in_one_piece(value: Any) -> bytes:
 
 
 def encode_error(error: BaseException, chain: tuple[int, ...] = ()) -> dict[str, Any]:
-    """Each link is pickled alone, so that one that cannot travel spares the others."""
+    """Each exception in the chain is pickled alone, so one that cannot travel loses no other."""
     chain += (id(error),)
 
     def link(other: BaseException | None) -> dict[str, Any] | None:
@@ -164,7 +164,8 @@ def encode_error(error: BaseException, chain: tuple[int, ...] = ()) -> dict[str,
         encoded["body"] = _in_one_piece(error)
     except BaseException as problem:
         problem.__context__ = None
-        # Once only: the problem may be of the very class that cannot be pickled.
+        # The problem may be of the very class that cannot be pickled. A 0 in the chain stops a
+        # second attempt.
         encoded["problem"] = None if 0 in chain else encode_error(problem, (0,))
     return encoded
 

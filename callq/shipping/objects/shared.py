@@ -57,7 +57,7 @@ class Shared(Generic[T]):
 
 
 class SharedCopy:
-    """A shared object in a worker. The first task that uses it opens it, and keeps it valid."""
+    """A shared object in a worker, which is unpickled when a task first uses it."""
 
     def __init__(self, body: Body, place: Place | None, frames: Sequence[Frame]) -> None:
         self._body, self._place, self._frames = body, place, frames

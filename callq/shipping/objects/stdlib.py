@@ -32,7 +32,7 @@ def is_dispatcher(function: Any) -> bool:
 
 
 def reduce_decorated(function: Any) -> Any:
-    """Decorate afresh, with an empty cache. None for an ordinary function."""
+    """Reduces a cached or dispatching function, to be decorated afresh. None for any other."""
     if type(function) is CachedFunction:
         return _cached, (function.__wrapped__, function.cache_parameters())
     if is_dispatcher(function):
@@ -51,9 +51,9 @@ def _register(function: Any, registry: dict[type, Callable[..., Any]]) -> None:
 
 
 def reduce_classmethod(function: Any) -> Any:
-    """By name, for the function inside an importable class's classmethod. None for any other.
+    """Reduces the function inside an importable class's classmethod by name. None for any other.
 
-    Its own name leads to a bound method, so cloudpickle takes it for one that cannot be imported.
+    That function's name leads to a bound method, so cloudpickle thinks it cannot be imported.
     """
     *path, name = getattr(function, "__qualname__", "").split(".")
     cls: Any = sys.modules.get(function.__module__)
@@ -69,7 +69,7 @@ def _inside_classmethod(cls: type, name: str) -> Any:
 
 
 def reduce_property(descriptor: Any) -> Any:
-    """For a subclass, whose constructor may take anything."""
+    """Reduces an instance of a subclass of `property`, whose constructor may take anything."""
     methods = descriptor.fget, descriptor.fset, descriptor.fdel
     return _property, (type(descriptor), *methods), getattr(descriptor, "__dict__", None)
 
@@ -81,12 +81,12 @@ def _property(kind: type[property], *methods: Any) -> property:
 
 
 def _reduce_cached_property(descriptor: Any) -> Any:
-    """Up to 3.11 it holds a lock."""
+    """Up to Python 3.11 a `cached_property` holds a lock, which cannot be pickled."""
     return type(descriptor), (descriptor.func,), {"attrname": descriptor.attrname}
 
 
 def _reduce_annotation(name: Any) -> Any:
-    """pickle would look for these in the worker's `__main__`."""
+    """Reduces a script's type variable or `NewType`, which pickle would look for in `__main__`."""
     if goes_by_name(name):
         return NotImplemented
     if isinstance(name, typing.NewType):

@@ -76,7 +76,7 @@ def words_in(text: str) -> list[str]:
 
 
 def strings_of(function: FunctionType) -> list[str]:
-    """The strings and paths in its code, and in the globals, defaults and cells that it uses."""
+    """The strings and paths in a function's code, and in its globals, defaults and cells."""
     mentions = _mentions(function.__code__)
     values = [function.__globals__.get(name) for name in sorted(mentions.names)]
     modules = [vars(each) for each in values if isinstance(each, ModuleType)]
@@ -96,7 +96,7 @@ def strings_of(function: FunctionType) -> list[str]:
 def strings_in(value: Any) -> list[str]:
     """The strings and paths that a value is, or holds in small containers.
 
-    It goes level by level and sorts by type, since it looks at every argument of a script's task.
+    The search goes level by level for speed, since it sees every argument of a script's task.
     """
     found: list[str] = []
     level = [value]
@@ -158,7 +158,10 @@ def _may_be_a_table(value: object) -> bool:
 
 @lru_cache(maxsize=8192)
 def _mentions(code: CodeType) -> _Mentions:
-    """Only constants that an instruction loads, which leaves out the docstring."""
+    """The code's strings, names and variables.
+
+    Only loaded constants count, so no docstring does.
+    """
     strings: list[str] = []
     names, variables = set(code.co_names), {*code.co_varnames, *code.co_cellvars}
     for each in dis.get_instructions(code):

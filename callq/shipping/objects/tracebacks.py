@@ -7,7 +7,7 @@ Place = tuple[str, str, int, str]  # file, function, line, module
 
 
 def places(traceback: TracebackType | None) -> list[Place]:
-    """Where the error passed, from the first frame that is not the worker loop's own."""
+    """The frames that the error passed through, without the worker's own."""
     found: list[Place] = []
     for frame, line in walk_tb(traceback):
         if not (module := str(frame.f_globals.get("__name__", ""))).startswith("callq.worker"):

@@ -1,8 +1,9 @@
 """Objects that two variables hold, such as the parameters in a model and in its optimizer.
 
-Each variable has a pickle of its own, which alone would give the worker two copies. So the first to
-be sent lends the object: the other's pickle starts with it in its memo, and the worker takes it
-from the lender's memo. A new version of the lender therefore makes a new one of the borrower.
+Each variable has a pickle of its own, which alone would give the worker two copies. So the first
+variable to be sent lends the object. The borrower's pickle starts with the object in its memo, and
+the worker takes it from the lender's memo. A new version of the lender therefore makes a new
+version of the borrower.
 """
 
 import weakref
@@ -40,7 +41,7 @@ class Loan(NamedTuple):
 
     @classmethod
     def of(cls, lender: Lender, wanted: list[Any]) -> "Loan":
-        """Those of the wanted objects that the lender has."""
+        """A loan of those wanted objects that the lender has."""
         found = lender.positions(wanted)
         objects = [each for each, at in zip(wanted, found, strict=True) if at is not None]
         return cls(lender, lender.version, objects, [at for at in found if at is not None])
@@ -80,7 +81,10 @@ def has_own_state(value: Any) -> bool:
 
 
 class Holders:
-    """Which variable last sent each object. It goes by ids, so an answer is only a hint."""
+    """Which variable last sent each object.
+
+    Objects are known by id, so an answer is only a hint.
+    """
 
     def __init__(self) -> None:
         self._by_id: dict[int, weakref.ref[Any]] = {}

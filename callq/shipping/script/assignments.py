@@ -1,8 +1,9 @@
 """Making a worker's assignments visible, even those that change nothing.
 
 A name that the worker has assigned is the worker's. But `COUNT = 0` leaves no trace if the name
-already held 0, and Python has no hook for it. So the code that a worker gets follows each such
-assignment with another, to a mark among the globals, which the worker collects later.
+already held 0, and Python has no hook for it. So in the code that a worker gets, each such
+assignment is followed by a second one, to a mark among the globals. The worker collects the marks
+later.
 """
 
 import dis
@@ -15,7 +16,7 @@ _MARK = "<assigned> "
 
 
 def marked(code: CodeType, values: dict[str, Any]) -> CodeType:
-    """The code with marks. `values` are its globals, which show the names of classes."""
+    """The code with marks added. `values` are its globals, which show which names are classes."""
     constants = [marked(c, values) if type(c) is CodeType else c for c in code.co_consts]
     code = code.replace(co_consts=tuple(constants))
     steps = [(each.opname, each.argval) for each in dis.get_instructions(code)]
@@ -41,7 +42,7 @@ def marked(code: CodeType, values: dict[str, Any]) -> CodeType:
 
 
 def _mark_for(last: tuple[str, Any], step: tuple[str, Any], values: dict[str, Any]) -> str | None:
-    """For `NAME = ...`, `Class.name = ...` and `cls.name = ...`."""
+    """The mark for `NAME = ...`, `Class.name = ...` or `cls.name = ...`. None for other code."""
     operation, name = step
     if operation == "STORE_GLOBAL" and not name.startswith(_MARK):
         return f"{_MARK}{name}"
@@ -54,6 +55,6 @@ def _mark_for(last: tuple[str, Any], step: tuple[str, Any], values: dict[str, An
 
 
 def collect(values: dict[str, Any]) -> Iterator[tuple[Any, str]]:
-    """Take the marks out of some globals. Gives each name with its class, or with None."""
+    """Removes the marks from some globals. Yields each name's class, or None, and the name."""
     for mark in [name for name in list(values) if name.startswith(_MARK)]:
         yield values.pop(mark), mark.removeprefix(_MARK).rpartition(".")[2]

@@ -1,7 +1,8 @@
 """The caller's record of a class that travels by value.
 
-Its skeleton is sent once, and each attribute follows the same rules as a global. A class that a
-library builds may not come apart like that, and then its statement is run again in the worker.
+A class's skeleton is sent once, and each attribute follows the same rules as a global. A class that
+a library builds may not be divisible like that. Its statement is then run again in the worker, and
+the class is called restated.
 """
 
 import sys
@@ -59,7 +60,7 @@ class Class:
         self.script, self.kept, self.key = script, cls, identities.key_of_class(cls)
         self.version = "class", self.key
         self.place = script.place_of(cls)
-        # In a class that the worker has, what a library keeps there must not be replaced by copies.
+        # If the worker has the class already, copies must not replace what a library keeps in it.
         is_librarys = self.place is not None and statements.is_built_by_library(cls)
         self.is_restated = is_librarys or statements.is_needed(cls)
         self.attributes: dict[str, Attribute] = {}
@@ -80,7 +81,7 @@ class Class:
         return not self.is_restated and identical(self._read[0], self._outline())
 
     def values(self) -> dict[str, Any]:
-        """What travels, by name, as of this `submit`."""
+        """The skeleton and the attributes that travel, by name, as of this `submit`."""
         if self._last_check != self.script.checks.serial:
             if not identical(self._read[0], outline := self._outline()):
                 self.script.note_change()
@@ -96,7 +97,8 @@ class Class:
             except SerializationError as error:
                 if self.place is None:
                     raise
-                self._skeleton = classes.Step(_refuse, str(error))  # if the worker lacks it
+                # Raises only in a worker that lacks the class.
+                self._skeleton = classes.Step(_refuse, str(error))
         elif self._skeleton is None:
             made_by_worker = identities.worker_classes.get(cls)
             self._skeleton = classes.Step(classes.rebuild, made_by_worker, classes.skeleton(cls))
@@ -115,7 +117,7 @@ class Class:
         return [*self._annotated, *self.attributes.values(), *related]
 
     def _comes_apart(self, known: dict[str, Attribute]) -> bool:
-        """False if a library has given it something that cannot be pickled."""
+        """False if a library has given the class an attribute that cannot be pickled."""
         if statements.is_built_by_library(self.kept) and not any(x.sent for x in known.values()):
             try:
                 for attribute in self.attributes.values():
@@ -130,7 +132,7 @@ def _refuse(reason: str) -> None:
 
 
 class Methods:
-    """A class whose instance the workers already have, so that nothing that builds one matters."""
+    """A class without its skeleton and `__init__`, for a resource that workers have built."""
 
     kept = None
 

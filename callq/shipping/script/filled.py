@@ -23,7 +23,7 @@ from callq.wire.messages import LARGE, TEXTS
 
 
 class Filled:
-    """What one script's worker had as it started."""
+    """The classes, sentinels and values that a worker had as it started."""
 
     def __init__(self, is_fork: bool) -> None:
         self._is_fork = is_fork
@@ -32,7 +32,10 @@ class Filled:
         self._kept: list[object] = []
 
     def globals_of(self, key: OriginKey, main: ModuleType) -> dict[str, Any] | None:
-        """The script's, and in a fork also those of a module that no worker could import."""
+        """The globals that the worker already has for an origin, or None.
+
+        It has the script's, and a fork also has those of a module that no worker could import.
+        """
         module = main if key == ("__main__", 0) else sys.modules.get(key[0])
         if module is not main and (key[1] or not self._is_fork):
             return None
@@ -41,7 +44,7 @@ class Filled:
         values = vars(module)
         self.keep(values)
         for cls in list(_classes_in(values, values["__name__"], "")):
-            if cls.__module__ != key[0]:  # it was imported as `__mp_main__`
+            if cls.__module__ != key[0]:  # the script was imported as `__mp_main__`
                 type.__setattr__(cls, "__module__", key[0])
             self._classes[key[0], cls.__qualname__] = cls
             identities.named_classes.add(cls)
@@ -49,7 +52,7 @@ class Filled:
         return values
 
     def keep(self, values: Any) -> None:
-        """Freeing a value that is replaced could remove the caller's temporary file, say."""
+        """Keeps the first values alive, since freeing one might remove a file of the caller's."""
         self._kept.append(dict(values))
 
     def take_class(self, module: str, name: str) -> type | None:
@@ -57,7 +60,7 @@ class Filled:
 
 
 def module_global(key: OriginKey, name: str) -> Any:
-    """What is there for a module's lambdas, which have a copy of its globals."""
+    """A global of the worker's own module, for that module's lambdas. Missing if there is none."""
     is_module = key[0] != "__main__" and not key[1]
     try:
         return vars(import_module(key[0])).get(name, Missing) if is_module else Missing
@@ -74,7 +77,7 @@ def _classes_in(values: Any, module: str, prefix: str) -> Iterator[type]:
 
 
 def counterparts(copy: Any, own: Any, known: Sequence[Any]) -> dict[int, Any] | None:
-    """By the id of each object in `copy`, the same object in `own`. None unless they are equal.
+    """Maps the id of each object in `copy` to its twin in `own`. None if the two values differ.
 
     `known` are the objects that the copy has borrowed from other variables.
     """
@@ -98,7 +101,7 @@ def _describe(value: Any, known: Sequence[Any]) -> tuple[Fingerprint, list[Any]]
 
 
 class _Describer(Pickler):
-    """Its pickles are equal for equal values in one process, and are never loaded."""
+    """Makes pickles that are equal for equal values in one process. They are never loaded."""
 
     def reducer_override(self, obj: Any) -> Any:
         kind = type(obj)

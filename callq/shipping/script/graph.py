@@ -28,7 +28,9 @@ from callq.shipping.script.references import GlobalPickler, Needs, Wanted
 from callq.shipping.script.variables import Checks, Variable
 
 _MOST_RECIPES = 4096
+# Code that uses one of these names may leave something in the worker that outlives its task.
 _KEEPERS = {"state", "session", "Thread", "Timer"}
+# These libraries look up names that they find in strings.
 _READ_STRINGS = "pandas", "patsy", "formulaic", "duckdb", "polars", "numexpr"
 _serials = itertools.count(1)
 
@@ -43,10 +45,12 @@ class Origin:
         self.key = name, 0 if is_module else next(serial)
         baseline = history.baseline(name) if is_module else None
         self.is_mirrored = bool(baseline and baseline.stores[0])
-        self.written: set[str] = set()  # by the functions that have been sent
+        self.written: set[str] = set()  # the names that the functions sent so far assign
         self.nodes: dict[str, Global] = {}
-        self.rebound: dict[str, int] = {}  # a worker's value from before this version is stale
-        self.presence = Mentioned(self, [])  # a call that has this hears what has been rebound
+        # By name: a worker's value older than this version is stale.
+        self.rebound: dict[str, int] = {}
+        # Needs nothing, but makes a call's table list this origin's rebound names.
+        self.presence = Mentioned(self, [])
 
     def node(self, name: str) -> "Global":
         return self.nodes.get(name) or self.nodes.setdefault(name, Global(self, name))
@@ -75,7 +79,7 @@ class Mentioned:
 
 
 class Global(Variable):
-    is_lasting = False  # code that stays in the workers may read it
+    is_lasting = False  # whether code that stays in the workers may read this global
     _unimportable: Any = None  # a lazy import that failed, and is not tried at every call
 
     def __init__(self, origin: Origin, name: str) -> None:
@@ -92,7 +96,7 @@ class Global(Variable):
         return value
 
     def retire(self) -> None:
-        """What the workers were given is no longer the caller's."""
+        """Records that the value last sent is no longer the caller's, so that workers drop it."""
         if self.sent is not None:
             self.origin.rebound[self.name] = self.next_version()
             self.sent = None
@@ -140,7 +144,9 @@ class Recipe:
         is_open = reads or self.writes or names_in(self.code)[1]
         self.is_bare = not (is_open or strings.strings_of(function))
         self._is_dynamic = not ANY_GLOBAL.isdisjoint(reads)
-        self._code: tuple[list[Any], Needs] = [None], []  # for the modules that it last named
+        # The modules that the code last named, and the node that was made for them.
+        self._code: tuple[list[Any], Needs] = [None], []
+        # The number of globals, and the texts and modules read, when the needs were last found.
         self._found: tuple[Any, list[Any], Needs] = None, [], []
 
     def refresh(self) -> Needs:
@@ -154,13 +160,13 @@ class Recipe:
         ]
 
     def _implied(self, clues: list[Any]) -> Needs:
-        """What its strings name, and what it uses of the user's modules."""
+        """Nodes for the globals that the code's strings name, and for its use of users' modules."""
         origin, cells = self.origin, tuple(CellType() for _ in self.code.co_freevars)
         function = FunctionType(self.code, origin.values, closure=cells)
         names = [name for name, *_ in strings.named_globals(function)]
         if self._is_dynamic:
             names += origin.values.keys() & strings.strings_of(function)
-        if "__subclasses__" in self._names:  # so the script's classes matter, though none is named
+        if "__subclasses__" in self._names:  # any class of the script may then matter
             names += [name for name, x in list(origin.values.items()) if issubclass(type(x), type)]
         needs: Needs = [Wanted(origin.node(name)) for name in names if not name.startswith("__")]
         modules = [each for each in clues if type(each) is ModuleType]
@@ -176,7 +182,7 @@ class Script:
     """The nodes of one queue. Each holds its subject, so that no id is reused while it is a key."""
 
     start_method: str | None = None  # "spawn" or "fork", if workers start filled: see `filled.py`
-    first_classes: Container[type] = ()  # the script's, as such a queue was made
+    first_classes: Container[type] = ()  # the script's classes when such a queue was made
 
     def __init__(
         self,
@@ -190,7 +196,7 @@ class Script:
         """
         self.share_frame, self.planner, self.is_local = share_frame, planner, is_local
         self.checks = Checks()
-        self.generation = 0  # another after each change to any node
+        self.generation = 0  # changes whenever any node does
         self._loose_serials = itertools.count(1)
         self.holders = Holders()
         self.with_lasting_code: dict[Origin, None] = {}  # see `Global.is_lasting`
@@ -217,7 +223,7 @@ class Script:
             self.planner.clear()
 
     def note_change(self) -> None:
-        """This ends every shortcut."""
+        """Makes every `tables.Shortcut` out of date."""
         self.generation = next(_serials)
 
     def origin(self, values: dict[str, Any]) -> Origin:
@@ -281,7 +287,7 @@ class Script:
             }
 
     def module_code(self, definition: Any) -> list[Code]:
-        """For a function, a class or a module that goes by name. Empty unless it is the user's."""
+        """The node of an importable function, class or module. Empty unless it is the user's."""
         is_module = type(definition) is ModuleType
         module = str(definition.__name__ if is_module else definition.__module__)
         if not self.planner or not is_own(globals_of(module).get("__file__")):
@@ -293,7 +299,7 @@ class Script:
         return [node]
 
     def naming(self, methods: tuple[str, ...]) -> list[Code]:
-        """For a call that names these methods itself, where no bytecode shows it."""
+        """A node that names these methods, for a call that uses them where no bytecode shows it."""
         if not self.planner or methods == ("",):
             return []
         return [
@@ -301,7 +307,7 @@ class Script:
         ]
 
     def annotated_by(self, definition: Any) -> Needs:
-        """The globals that its postponed annotations name."""
+        """The globals that the postponed annotations of a function or a class name."""
         try:
             found = list(strings.annotation_globals(definition))
         except (ImportError, NameError):  # from 3.14 they are evaluated here, and may fail
@@ -315,7 +321,7 @@ class Script:
         return self.origin(values).node(name) if values.get(name) is obj else None
 
     def lender_of(self, obj: Any, borrower: Variable, in_libraries: bool) -> Variable | None:
-        """The variable that may already have sent this object, or should be the one to."""
+        """The variable that has already sent this object, or that should send it. Else None."""
         if type(obj) in (FunctionType, CachedFunction):
             if aliases.has_own_state(obj) and (name := self.named(obj)) and name is not borrower:
                 if name.is_rebound():
@@ -332,7 +338,7 @@ class Script:
         return holder
 
     def name_of(self, obj: Any) -> str | None:
-        """The first global that holds it, if any does."""
+        """A name for the first global that holds the object, or None."""
         origins = [*self._modules.values(), *self._loose.values()]
         items = ((each.key, *item) for each in origins for item in list(each.values.items()))
         return next((f"{key} {name}" for key, name, value in items if value is obj), None)

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 
 class Code(Root):
-    """Code that may read the user's modules. The changes are planned for a whole call."""
+    """Code that may read the user's modules. One plan covers all such nodes of a call."""
 
     kept = None
     version = "code"
@@ -34,8 +34,8 @@ class Code(Root):
 class Import(Variable):
     """An object that a script took from a module. A worker takes the one in its own module."""
 
-    with_locks = False  # what holds a lock is a resource, of which each worker has its own
-    _assigned: "Part | None" = None  # if the caller has put the object there
+    with_locks = False  # an object with a lock is a resource, and each worker has its own
+    _assigned: "Part | None" = None  # set if the caller has assigned the object to the module
 
     def __init__(self, script: "Script", address: Address) -> None:
         super().__init__(script, address, address[0], f"the global {'.'.join(address)!r}")
@@ -47,11 +47,11 @@ class Import(Variable):
 
     @property
     def is_lacking(self) -> bool:
-        """Whether the caller has put an object there that cannot be sent."""
+        """Whether the caller has assigned the module an object that cannot be sent."""
         return self._assigned is not None and self._assigned.withheld is not None
 
     def is_rebound(self) -> bool:
-        return False  # it stands for whatever the module holds
+        return False  # this node stands for whatever the module holds
 
     def _check(self) -> Attempt | Watch:
         planner = self._script.planner
@@ -71,7 +71,7 @@ class Import(Variable):
         return []
 
     def _dump(self, value: Any, loans: list[Loan]) -> Attempt:
-        """Another machine may lack the module. Plain data goes along, to stand in for its own."""
+        """Sends no object, except plain data for a remote worker, which may lack the module."""
         attempt = None
         if not self._script.is_local and type(value) in (dict, list, set, bytearray):
             attempt = super()._dump((self._source, value), loans)
@@ -88,15 +88,16 @@ class Import(Variable):
 
 
 class Part(Variable):
-    """The new value of one part of a module's global. Its plan says when that has changed."""
+    """The new value of one part of a module's global. The plan says when that value has changed."""
 
     def __init__(self, script: "Script", planned: Planned) -> None:
         address, path = planned.address, planned.change.path
         super().__init__(script, planned.slot, address[0], title(address, path))
         self.planned, self._rebuilt = planned, Missing
-        self._checked = 0  # the serial of the last `submit` that took its pickle
+        self._checked = 0  # the serial of the last `submit` that took this part's pickle
         self._is_behind = False
-        # What it holds of other globals' parts, with their outlines. Its own outline skips those.
+        # Parts of other globals that this value holds, with their outlines. The value's own outline
+        # leaves those out.
         self._copied: dict[int, tuple[Any, Any]] = {}
 
     def follow(self, planned: Planned) -> None:
@@ -105,7 +106,7 @@ class Part(Variable):
             old.action != new.action or not _is_same(old.outline, new.outline)
         )
         differs |= any(comparing.differ(was, _in_full(x)) for x, was in self._copied.values())
-        # Another thread may edit it during a `submit`, which keeps the pickle that it has taken.
+        # If another thread edits the value during a `submit`, that call keeps the pickle it took.
         self._is_behind = differs and self._checked == self._script.checks.serial
         if differs and not self._is_behind:
             self._script.note_change()
@@ -121,7 +122,7 @@ class Part(Variable):
         return self._rebuilt if importer else outlines.value_at(address, path)
 
     def refresh(self) -> Needs:
-        """One that cannot be pickled is not tried again until it changes."""
+        """A value that cannot be pickled is not tried again until it changes."""
         self._checked = self._script.checks.serial
         try:
             return [] if self.withheld else super().refresh()
@@ -133,7 +134,7 @@ class Part(Variable):
         return bool(self.sent or self.withheld) and not self._is_behind
 
     def _borrow(self, objects: list[Any], is_root: bool) -> list[Loan]:
-        """What an import made is the worker's own object there too."""
+        """An object that an import made is not copied: the worker uses its own."""
         wanted: dict[Any, list[Any]] = {}
         for each in objects:
             home = outlines.home_of(each, history.homes)
@@ -159,7 +160,7 @@ class Part(Variable):
 
 
 class _PartPickler(GlobalPickler):
-    """In a worker, a name that the caller has assigned still leads to what the import made."""
+    """Refers to a module's original functions even if the caller has reassigned their names."""
 
     def reduce(self, obj: Any) -> Any:
         kind = type(obj)
@@ -185,12 +186,15 @@ def _in_full(value: Any) -> Any:
 
 
 def _is_same(old: Any, new: Any) -> bool:
-    """An object that has got a home, or has lost it, is pickled in another way."""
+    """Whether a pickle still serves.
+
+    An object that gains or loses a home is pickled differently.
+    """
     if type(old) is type(new) is outlines.Outline and old.form is not new.form:
         return False
     return outlines.identity(old) == outlines.identity(new) and not comparing.differ(old, new)
 
 
 def has_state(value: Any) -> bool:
-    """Whether a copy of it could come to differ from it."""
+    """Whether a copy of the value could come to differ from the original."""
     return imported.has_identity(value) and (type(value) in LOCKS or not is_frozen(value))

@@ -23,11 +23,16 @@ SKELETON = ""  # the name under which a bare class travels, beside its attribute
 
 
 class Ledger:
-    """What the caller last gave each name, which shows the names that the worker has taken."""
+    """The value that the caller last gave each name.
+
+    A name with any other value is the worker's.
+    """
 
     def __init__(self, values: Mapping[str, Any]) -> None:
         self.values: Any = values
+        # By name: the version and the value.
         self.given = {name: (0, value) for name, value in values.items()}
+        # The names that the worker has assigned.
         self.owned: set[str] = set()
 
     def is_callers(self, name: str) -> bool:

@@ -27,7 +27,7 @@ class _Relay(logging.Handler):
 
 
 def reduce_core(obj: Any) -> Any:
-    """For the object that holds the sinks of every logger. None for any other."""
+    """Reduces the object that holds the sinks of every logger. None for any other object."""
     if type(obj).__module__ != "loguru._logger":
         return None
     core, _, lowest, levels = _compat.loguru_state(sys.modules["loguru"].logger)
@@ -62,6 +62,6 @@ def _forward(message: Any) -> None:
     record.msg = message.removesuffix("\n")
     vars(record).update(fields={name: fields[name] for name in _FIELDS}, extra=fields["extra"])
     vars(record)["level"] = level.no
-    with suppress(ValueError):  # it was logged by number
+    with suppress(ValueError):  # the record was logged with a bare number as its level
         vars(record)["level"] = logger.level(level.name).name
     logging.getLogger(_CHANNEL).callHandlers(record)

@@ -1,6 +1,7 @@
 """Unpacking calls in a worker.
 
-The caller's pickles call the functions at the foot of this file.
+`Receiver.load_call` is the counterpart of `calls.Sender.pack_call`. The caller's pickles call the
+functions at the foot of this file.
 """
 
 import marshal
@@ -61,7 +62,8 @@ class Common:
 class _Mirror(dict[str, Any]):
     """The globals of a module's lambdas, which are a copy so that they need not import it.
 
-    If its functions assign globals, each read first brings the copy and the module into step.
+    If the module's functions assign globals, each read first brings the copy and the module into
+    step.
     """
 
     def __init__(self, align: Callable[[str], None]) -> None:
@@ -89,14 +91,15 @@ class Receiver:
         self._as_imported = common.as_imported
         # The globals that a module's closures assign, and the value last passed on to the module.
         self.published: dict[tuple[str, str], Any] = {}
-        self.writers: dict[OriginKey, Namespace] = {}  # where code may leave marks
+        # The namespaces in which code may leave assignment marks.
+        self.writers: dict[OriginKey, Namespace] = {}
         self.update: Update | None = None
         self.loaded: dict[Any, dict[Any, Loaded]] = {}  # by the two halves of a slot
         self.classes: dict[int, ClassCopy] = {}
         self.sentinels: dict[int, object] = {}
 
     def activate(self) -> None:
-        """The calls that follow are this script's."""
+        """Makes this the receiver of the calls that follow."""
         receiver.set(self)
         if self._common.active is not self:  # another script may have given a module its values
             self._common.active, self._last = self, None
@@ -162,7 +165,7 @@ class Receiver:
     def _load_with_results(
         self, call: Any, inputs: Any, frames: Sequence[Frame]
     ) -> tuple[Any, Any, Any]:
-        """The call comes last, so that the globals and settings are as they were at `submit`."""
+        """Loads the futures' results, then the call, so that its globals and settings win."""
         own, results = len(frames) - sum(count for _, count in inputs), []
         unread = iter(frames[own:])
         for packed, count in inputs:
@@ -209,7 +212,7 @@ class Receiver:
                 raise SerializationError(reason)
 
     def do_without(self, owner: Any, name: str, reason: str) -> None:
-        """The caller could not send this variable. Raises unless the worker has its own."""
+        """For a variable that the caller could not send: raises unless the worker has a value."""
         ledger = self.classes.get(owner) if type(owner) is int else self.namespace(owner)
         if self.filled and isinstance(ledger, Namespace) and name not in ledger.given:
             ledger.bind(name, 0, module_global(owner, name))
@@ -224,7 +227,7 @@ class Receiver:
         return ledger.first_value(name) if self.filled and ledger else Missing
 
     def adopt_class(self, key: int, module: str, name: str) -> None:
-        """If this worker started with a class of that name, it is the one with this key."""
+        """Gives this key to the class of that name, if the worker started with one."""
         self.namespace((module, 0))
         if self.filled is None or key in self.classes:
             return
@@ -292,10 +295,11 @@ class Receiver:
         if real is not self._as_imported[key[0]].get(name, Missing) and real is not Missing:
             namespace.values[name] = real
             if (key[0], name) in self.published:
-                self.published[key[0], name] = real  # or it would be passed back, over a newer one
+                # Or `_publish` would pass it back, over a newer value.
+                self.published[key[0], name] = real
             self._as_imported[key[0]].pop(name, None)  # going back to that value is a change too
         elif type(given) is type(real) in _CACHES and not given and name not in namespace.owned:
-            namespace.bind(name, version, real)  # filled here, and empty in the caller
+            namespace.bind(name, version, real)  # a cache that is empty in the caller
 
     def drop(self, owner: Any, name: str) -> None:
         """Forget what the caller gave a global or a class attribute."""
@@ -317,13 +321,13 @@ def _returns_at_once(fn: Any) -> bool:
 
 
 def _beneath(script: dict[str, Any], fn: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """Call from a frame that is like a script's own: polars looks for tables in callers' locals."""
+    """Calls from a frame whose locals are the script's globals, where polars looks for tables."""
     return eval(_CALL, {"_callq_task": partial(fn, *args, **kwargs)}, script)
 
 
 @lru_cache(4096)
 def _code(blob: bytes) -> tuple[CodeType, frozenset[str]]:
-    """With the globals that it writes."""
+    """The code object, and the globals that it assigns."""
     code = marshal.loads(blob)
     return code, analyse(code).writes
 
@@ -341,7 +345,7 @@ def new_function(
 
 
 def bind_globals(module: str, names: list[str]) -> None:
-    """Ahead of their turn, for a class statement that is about to read them."""
+    """Binds globals ahead of their turn, for a class statement that is about to read them."""
     if (update := receiver.get().update) is not None:
         for name in names:
             update.bind(((module, 0), name))

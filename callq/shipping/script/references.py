@@ -1,4 +1,4 @@
-"""The picklers of a queue's calls, which note what each pickle needs beside it.
+"""The picklers of a queue's calls, which note the nodes that each pickle needs.
 
 A script's classes are only referred to, and so are the script's functions among the arguments.
 Their definitions travel apart, as nodes of the graph that `tables.py` walks.
@@ -46,14 +46,14 @@ class Node(Protocol):
 
     @property
     def kept(self) -> Any:
-        """What must stay alive until the call has ended."""
+        """What must stay alive until the call has ended, or None."""
 
     def refresh(self) -> Sequence["Node | Wanted"]:
         """Bring the version up to date, and return what this node needs in turn."""
 
 
 class Wanted(NamedTuple):
-    """A node that the call may not use at all. It is left out if it cannot travel."""
+    """A node that the call may not use at all. The node is left out if it cannot travel."""
 
     node: Node
     only_if_small: bool = False
@@ -77,8 +77,9 @@ class Kept:
 class CallPickler(QuickPickler):
     """For arguments and shared objects."""
 
-    root: Any = None  # if this is a module, the code that names it says which parts it needs
-    inputs: handles.Inputs | None = None  # where futures are noted, if they may be among it
+    # The value being pickled; if it is a module, its users say what they need of it.
+    root: Any = None
+    inputs: handles.Inputs | None = None  # collects the futures in the value; None refuses them
 
     def __init__(
         self, script: "Script", needs: Needs, threshold: int = LARGE, limit: int | None = None
@@ -136,7 +137,7 @@ class CallPickler(QuickPickler):
 
     def _reduce_cell(self, cell: CellType) -> Any:
         for value in (contents := functions.cell_values((cell,))):
-            refusals.check_not_future(value)  # the function's code would take it for a future still
+            refusals.check_not_future(value)  # the function's code would still expect a future
         return functions.reduce_cell(contents)
 
     def _reduce_function(self, function: Any) -> Any:
@@ -166,9 +167,9 @@ class GlobalPickler(CallPickler):
 
     Attributes:
         read: Each function and cell, with the very objects that were pickled from it.
-        last: The last object that it was asked about, which is the culprit if it fails.
-        may_vary: Whether it ran code that may give another state each time.
-        random: Whether it met a random generator.
+        last: The last object that the pickler met, which is the cause if pickling fails.
+        may_vary: Whether pickling ran code that may give another state each time.
+        random: Whether the value holds a random generator.
     """
 
     is_global = True

@@ -31,7 +31,7 @@ _ORDINARY = {type, object, abc.ABCMeta, enum.EnumType, Generic, Protocol, type(P
 
 
 def is_needed(cls: type) -> bool:
-    """Whether it is certain not to come apart."""
+    """Whether the class is certain to need its statement: a C structure or an ORM's model."""
     in_c = any(classes.is_native(meta) for meta in type(cls).__mro__[:-2])
     return in_c or orm.is_model(cls)
 
@@ -43,7 +43,7 @@ def is_built_by_library(cls: type) -> bool:
 
 
 def attributes(cls: type) -> dict[str, Any]:
-    """Those that are the user's: what is private or a descriptor is the library's to make."""
+    """The user's attributes of a class. The library makes the private ones and the descriptors."""
     return {
         name: value
         for name, value in list(vars(cls).items())
@@ -87,7 +87,7 @@ def _build(name: str, traits: dict[str, Any], _: None, make: Any, arguments: Any
 
 
 def _traits(cls: type) -> dict[str, Any]:
-    """What shows that a statement has read a value that was since rebound."""
+    """Attributes that would differ if the statement read a value that has since been rebound."""
     found = {n: v for n, v in vars(cls).items() if n[0] == "_" and type(v) in SCALARS | TEXTS}
     found.pop("__firstlineno__", None)
     if fields := vars(cls).get("_fields_"):
@@ -107,7 +107,10 @@ def _globals_of(cls: type) -> dict[str, Any]:
 
 
 def _locals_of(cls: type) -> dict[str, Any]:
-    """The variables of the function that made it, while that runs; else just its bases."""
+    """The variables of the function that made the class, while that runs.
+
+    Else the class's bases.
+    """
     maker = cls.__qualname__.rpartition(".<locals>.")[0]
     frame = inspect.currentframe() if maker else None
     found = {base.__name__: base for base in cls.__bases__} if maker else {}
@@ -123,7 +126,7 @@ def _annotation_texts(cls: type) -> list[str]:
 
 
 def _statements(cls: type, values: dict[str, Any]) -> Iterator[tuple[str, ast.ClassDef]]:
-    """Those that could have made it, the latest first. A notebook's cells are in `linecache`."""
+    """The statements that could have made the class, latest first. Cells are in `linecache`."""
     files = [values["__file__"]] if "__file__" in values else reversed(list(linecache.cache))
     for file in files:
         text = "".join(linecache.getlines(file, values))

@@ -24,12 +24,12 @@ from callq.shipping.script.updates import Contents, ModuleChanges
 from callq.shipping.script.variables import Checks, Variable
 from callq.wire.messages import LARGE
 
-_SMALL = 1 << 18  # bytes of a pickle that is sent only in case
+_SMALL = 1 << 18  # the most bytes of a pickle that is sent in case lasting code reads it
 _MOST_REMEMBERED = 64
 
 
 class Table(NamedTuple):
-    message: bytes | int | None  # a large one is a shared object, and this its id
+    message: bytes | int | None  # a large table is a shared object, and this is its id
     shared: Sequence[int]
     kept: Sequence[Any]
 
@@ -38,11 +38,12 @@ NO_TABLE = Table(None, (), ())
 
 
 class Walk:
-    """Refreshes each node, and lists it after those that it needs."""
+    """Refreshes each node that a call reaches, and lists it after the nodes that it needs."""
 
     def __init__(self, script: Script, roots: Needs, is_setup: bool) -> None:
         self._script, self._is_setup = script, is_setup
-        self.reached: dict[Node, bool] = {}  # whether the call cannot do without it
+        self.reached: dict[Node, bool] = {}  # each node, and whether the call requires it
+        # False once an optional node has failed.
         self.is_whole = True
         wanted: list[Wanted] = []
         self._visit(roots, set(), self.reached, wanted)
@@ -59,7 +60,7 @@ class Walk:
                         script.with_lasting_code[node.origin] = None
         self._try([wanted for origin in self.origins for wanted in self._sweep(origin)])
         self.plan: Plan | None = None
-        self._unsent: dict[Part, str] = {}  # each with the reason
+        self._unsent: dict[Part, str] = {}  # each part, with why it was not sent, or ""
         if script.planner is not None:
             self._follow_modules(script.planner)
 
@@ -87,7 +88,7 @@ class Walk:
                 found[need] = found is self.reached
 
     def _try(self, wanted: list[Wanted]) -> str:
-        """Each comes with all that it needs, or not at all. Gives the reason if the first fails."""
+        """Adds each optional node with all it needs, or not at all. Returns the first's error."""
         checks, failures = self._script.checks, {}
         for node, only_if_small in wanted:
             found: dict[Node, bool] = {}
@@ -103,7 +104,7 @@ class Walk:
         return failures.get(wanted[0].node, "") if wanted else ""
 
     def _sweep(self, origin: Origin) -> list[Wanted]:
-        """Retire what was rebound. If code that stays in a worker reads it, send the new value."""
+        """Retires rebound globals. Returns those that lasting code reads, to be sent anew."""
         for node in list(origin.nodes.values()):
             if node.is_rebound() and node not in self.reached:
                 node.retire()
@@ -157,7 +158,7 @@ class Walk:
         return tuple(ModuleChanges(changes, seen, plan.imports, refused))
 
     def summary(self) -> tuple[Any, ...]:
-        """Equal for two walks whose contents are."""
+        """A key that is equal for two walks only if their contents are equal."""
         versions = [node.version for node in self.reached]
         withheld = [node.withheld for node in self.reached if isinstance(node, Variable)]
         rebound = [(each.key, *item) for each in self.origins for item in each.rebound.items()]
@@ -183,7 +184,7 @@ def _waits_for_others(node: Variable) -> bool:
 
 
 class Shortcut:
-    """Code and immutable values reach the same nodes for as long as none of them changes."""
+    """A table that can be used again without a walk, while no node that it reached has changed."""
 
     def __init__(self, script: Script, walk: Walk, table: Table) -> None:
         self._script, self._generation, self.table = script, script.generation, table
@@ -191,7 +192,7 @@ class Shortcut:
         self._watched += [node.whole for node in walk.reached if type(node) is Methods]
         nodes = [node for origin in walk.origins for node in list(origin.nodes.values())]
         self._others = [node for node in nodes if node.sent and node not in walk.reached]
-        # With a new name in any of these, more may be needed.
+        # A new name in any of these globals may add to the needs.
         self._sizes = [(origin.values, len(origin.values)) for origin in walk.origins]
         self._plan = walk.plan
 
@@ -206,11 +207,12 @@ class Shortcut:
             return False
         if self._others and any(map(Global.is_rebound, self._others)):
             return False
-        return self._script.generation == self._generation  # last, since looking may move it on
+        # Last, since the checks above may change it.
+        return self._script.generation == self._generation
 
 
 class Tables:
-    """Makes the tables of one queue. Its user holds a lock around each call."""
+    """Makes the tables of one queue. The `Sender` holds a lock around each call of `table`."""
 
     def __init__(self, script: Script) -> None:
         self._script = script

@@ -1,7 +1,7 @@
 """Bringing a worker up to date with the table in front of a call.
 
-Each variable has a pickle of its own, and one may need another: an instance needs its class, whose
-attribute may be that instance. So loading is on demand, and a class's attribute that would lead
+Each variable has a pickle of its own, and one pickle may need another: an instance needs its class,
+whose attribute may be that instance. So loading is on demand. A class's attribute that would lead
 back to a pickle that is being loaded waits until the end.
 """
 
@@ -27,7 +27,9 @@ from callq.wire.buffers import snapshot
 if TYPE_CHECKING:
     from callq.shipping.script.namespaces import Receiver
 
-# A global's origin, a class's key or a module's name; and a name in it, or a part of that.
+# Names a variable. It is (origin key, name) for a script's global, (class key, name) for a class's
+# attribute, (module, name) for an imported object, and (module, (name, path, importer)) for a
+# changed part of a module's global.
 Slot: TypeAlias = tuple[Any, Any]
 # A part of a module's global: its slot, and the rest of `merging.Part`.
 Listed: TypeAlias = tuple[Slot, int, int, bool]
@@ -42,7 +44,8 @@ class Entry(NamedTuple):
     body: Body
     frames: Sequence[int]  # the ids of shared objects
     loans: Sequence[tuple[Slot, Sequence[int]]]  # positions in lenders' memos; -1 is the value
-    random: tuple[str, str] | None  # its module and title, if it holds a random generator
+    # The variable's module and title, if it holds a random generator.
+    random: tuple[str, str] | None
 
 
 class ModuleChanges(NamedTuple):
@@ -55,14 +58,17 @@ class ModuleChanges(NamedTuple):
 
 
 class Contents(NamedTuple):
-    """A table. Each flag says whether the call cannot do without that part."""
+    """A table. The flag on a binding or a class says whether the call requires it."""
 
+    # Submodules to import, which `import a.b` does not bind by name.
     modules: list[str]
     of_modules: Any  # the fields of `ModuleChanges`, or None
     mirrored: list[OriginKey]  # see `namespaces._Mirror`
     entries: dict[Slot, Any]
     bindings: list[tuple[Slot, bool]]
-    classes: dict[int, tuple[list[str], bool, bool]]  # attributes; whether restated; the flag
+    classes: dict[
+        int, tuple[list[str], bool, bool]
+    ]  # by key: attributes; whether restated; the flag
     rebound: dict[OriginKey, dict[str, int]]
     withheld: list[tuple[Any, str, str]]  # slots, each with why its value could not be sent
     places: dict[int, tuple[str, str]]  # the names of classes that a filled worker may have
@@ -71,10 +77,12 @@ class Contents(NamedTuple):
 class Loaded(NamedTuple):
     version: int
     objects: dict[int, Any]  # by position in the memo
-    handles: set[Hashable]  # that it resolved, or that those it borrows from did
+    handles: set[Hashable]  # the handles that the pickle, or its lenders' pickles, resolved
 
 
 class Update:
+    """The application of one table."""
+
     def __init__(self, receiver: "Receiver", table: Contents) -> None:
         self._receiver, self._table = receiver, table
         self._active: list[Slot] = []
@@ -104,13 +112,13 @@ class Update:
                 self.bind(slot)
         for key, (_, _, is_needed) in table.classes.items():
             if key not in self._receiver.classes and (key, SKELETON) not in table.entries:
-                continue  # it is that of a resource, which this worker could not build
+                continue  # the class of a resource that this worker could not build
             with nullcontext() if is_needed else suppress(*_FAILURES):
                 self.find_class(key)
                 self._fill(key)
 
     def _follow_modules(self) -> None:
-        """What each import saw comes first, since loading any other value may import a module."""
+        """Applies module changes. What imports saw comes first, as loading a value may import."""
         merger = self._receiver.merger
         for module, listed in self._plan.seen.items():
             if module not in sys.modules:
@@ -140,7 +148,7 @@ class Update:
         for slot, action, identity, is_early in listed:
             address, path = (slot[0], slot[1][0]), slot[1][1]
             part = Part(Action(action), None, identity, is_early)
-            # The worker's own part needs no value, which may be large or fail to load.
+            # A part that the worker owns is not loaded: its value may be large, or fail to load.
             if slot[1][2] or len(listed) > 1 or self._receiver.merger.may_need(address, path, part):
                 view.setdefault(address, {})[path] = part._replace(value=self._load(slot)[-1])
         return view
@@ -178,7 +186,8 @@ class Update:
     def find_class(self, key: int) -> type:
         copies = self._receiver.classes
         if key not in copies:
-            # Its base may hold it in a registry. It is then built while that base is being filled.
+            # A base may hold the class in a registry. The class is then built while that base is
+            # being filled.
             cls = self._unpickle((key, SKELETON))[-1]
             if key not in copies:
                 is_original = cls in identities.worker_classes

@@ -1,4 +1,4 @@
-"""A global or a class attribute in the caller: its last pickle, and whether that is still true.
+"""A global or a class attribute in the caller: its last pickle, and whether that is up to date.
 
 Each variable has a pickle of its own, with a version. The fingerprint is taken from the very bytes
 that are kept for sending, so a version describes them exactly, whatever other threads do. All that
@@ -34,7 +34,7 @@ from callq.wire.messages import LARGE
 if TYPE_CHECKING:
     from callq.shipping.script.graph import Script
 
-_COSTLY = 1.0  # seconds of checking, after which the user is told
+_COSTLY = 1.0  # seconds of checking, after which the user is warned
 _WORTH_A_COUNTER = 1000  # items in a dict
 _TRIES = 10
 _serials = itertools.count(1)
@@ -42,12 +42,12 @@ thread_time = getattr(time, "thread_time", time.perf_counter)  # Pyodide has no 
 
 
 class Attempt:
-    """One pickling of a value. Its frames still alias the value's memory."""
+    """One pickling of a value. The frames still alias the value's memory."""
 
     body: Body
     frames: list[Frame]
     error: Exception | None = None
-    is_sent = False  # whether its bytes are those of the current version
+    is_sent = False  # whether the bytes are those of the current version
 
     def __init__(self, pickler: GlobalPickler, loans: list[Loan]) -> None:
         self.pickler, self.loans = pickler, loans
@@ -75,7 +75,7 @@ class Watch(NamedTuple):
 
     read: list[tuple[Any, list[Any]]]
     counter: tuple[Any, int] | None  # a large dict's count of edits, and what it was
-    members: list[Any]  # held, so that their ids stay theirs
+    members: list[Any]  # held, so that their ids are not reused
     needs: Needs
 
     def holds(self) -> bool:
@@ -87,9 +87,10 @@ class Watch(NamedTuple):
 
 class Sent(NamedTuple):
     version: int
+    # Whether a value is the very object that was sent.
     is_of: Callable[[Any], bool]
     fingerprint: Fingerprint
-    equivalent: Fingerprint  # the same, but for which strings are one object
+    equivalent: Fingerprint  # one that differs at most in which equal strings are one object
     entry: tuple[Any, ...]  # see `updates.Entry`
     frames: list[SharedObject]
     loans: list[Loan]
@@ -98,9 +99,9 @@ class Sent(NamedTuple):
 
 
 class Checks:
-    """What one `submit` has looked at. A variable is checked once, however it is reached."""
+    """The variables that one `submit` has checked. Each is checked once, however it is reached."""
 
-    limit: int | None = None  # on a pickle's size, while the call could do without it
+    limit: int | None = None  # the largest pickle allowed, while optional nodes are being checked
 
     def __init__(self) -> None:
         self.serial = next(_serials)
@@ -109,9 +110,11 @@ class Checks:
 
 
 class Variable:
+    """A node whose value travels as a pickle of its own. A subclass says where the value lies."""
+
     kept = None
     sent: Sent | None = None
-    is_fixed = False  # a library's bookkeeping, which is taken to change only by being rebound
+    is_fixed = False  # true of a library's bookkeeping, taken to change only by being rebound
     with_locks = True
     withheld: str | None = None  # why the value is not being sent
     _too_large: Callable[[Any], bool] | None = None
@@ -129,7 +132,7 @@ class Variable:
         return self.sent.version if self.sent else 0
 
     def next_version(self) -> int:
-        """Higher than any so far, with room below the next for a digest."""
+        """A version higher than any so far. Its low 128 bits are left for a digest."""
         self._script.note_change()
         self._changes += 1
         return self._changes << 128
@@ -138,7 +141,7 @@ class Variable:
         return self._check().needs
 
     def is_unchanged(self) -> bool:
-        """Whether that is certain without pickling, provided that its lenders are unchanged."""
+        """Whether the value is known to be unchanged without pickling it. Lenders are not asked."""
         sent = self.sent
         return bool(sent and sent.watch and sent.is_of(self.value()) and sent.watch.holds())
 
@@ -177,7 +180,7 @@ class Variable:
         return check
 
     def _compare(self, value: Any) -> Attempt | Watch | None:
-        """None if the value has changed."""
+        """The check that shows the value to be unchanged, or None if it has changed."""
         sent = self.sent
         if sent is None or not sent.is_of(value) or not all(loan.holds() for loan in sent.loans):
             return None
@@ -218,7 +221,11 @@ class Variable:
             )
 
     def _send(self, value: Any) -> Attempt:
-        """Pickle it until nothing more can be borrowed. What fails to pickle may be, too."""
+        """Makes a new version.
+
+        The value is pickled again until nothing more can be borrowed. An object that fails to
+        pickle may be borrowed too.
+        """
         counter = _counter(value)
         if imported.has_identity(value) or callable(value):
             imported.index.update(reread=not self.sent or not self.sent.is_of(value))
@@ -256,7 +263,7 @@ class Variable:
             except Exception as error:
                 attempt.error = error
                 if type(error) is RuntimeError and "during iteration" in str(error):
-                    continue  # another thread is editing it
+                    continue  # another thread is editing the value
             break
         return attempt
 
@@ -264,7 +271,7 @@ class Variable:
         return GlobalPickler(self._script, known, self._script.checks.limit, self.with_locks)
 
     def _named_by(self, value: Any) -> Needs:
-        """The globals that its strings name."""
+        """The globals that the value's strings name."""
         return []
 
     def _keep(self, value: Any, attempt: Attempt, counter: tuple[Any, int] | None) -> None:
@@ -299,10 +306,14 @@ class Variable:
         return Watch(pickler.read, counter, members, attempt.needs)
 
     def _lasting_members(self, value: Any, attempt: Attempt) -> dict[int, int]:
-        """What it can lend. An object that pickling only made for the moment is not in two."""
+        """The objects that this variable can lend, with their positions in the memo.
+
+        Pickling twice weeds out the temporary objects that pickling itself makes.
+        """
         members: Mapping[int, Any] = {} if self.is_fixed else attempt.members
         again = members
-        if members and attempt.pickler.last is not None:  # it met more than plain containers
+        # The pickler met more than plain containers.
+        if members and attempt.pickler.last is not None:
             again = self._dump(value, attempt.loans).memo
         return {key: position for key, (position, _) in members.items() if key in again}
 
@@ -312,18 +323,21 @@ def _ids(loans: list[Loan]) -> set[int]:
 
 
 def _counter(value: Any) -> tuple[Any, int] | None:
-    """For a large dict of values that cannot change. To be read before it is pickled."""
+    """The edit counter of a large dict of frozen values, and its count. Read it before pickling."""
     if type(value) is dict and len(value) >= _WORTH_A_COUNTER:
         counter = _compat.edit_counter(value)
         count = counter and counter.value
-        with suppress(RuntimeError):  # another thread is editing it
+        with suppress(RuntimeError):  # another thread is editing the dict
             if count and are_frozen(value.values()) and are_frozen(value):
                 return counter, count
     return None
 
 
 def _recognizer(subject: Any) -> Callable[[Any], bool]:
-    """Holds it weakly where it can, so that what the caller drops is freed."""
+    """A test for this very object.
+
+    It holds the object weakly if it can, so that it can be freed.
+    """
     try:
         reference = weakref.ref(subject)
     except TypeError:

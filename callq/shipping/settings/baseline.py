@@ -1,4 +1,4 @@
-"""The state of the caller's process as a queue is made. Its calls say what differs from that."""
+"""The state of the caller's process as a queue is made. Calls carry what differs from that."""
 
 import os
 import sys
@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 class Baseline(NamedTuple):
     folder: str | None  # None if it has been deleted
-    identity: tuple[int, int] | None
+    identity: tuple[int, int] | None  # the folder's device and inode
     variables: dict[str, str]
     argv: list[str]
     recursion_limit: int
@@ -20,12 +20,12 @@ class Baseline(NamedTuple):
         return cls(*where, current_variables(), *current_interpreter(), _umask())
 
     def unmoved(self) -> tuple[Any, ...]:
-        """What a call says of its caller's process while nothing differs."""
+        """The state in the form that a call gives it, when nothing has changed."""
         return self.folder, self.identity, {}, [], self.argv, self.recursion_limit
 
 
 def _umask() -> int | None:
-    """Only Linux lets it be read without changing it, under the feet of other threads."""
+    """None except on Linux. Elsewhere, reading the umask means changing it for all threads."""
     with suppress(OSError, IndexError), open("/proc/self/status", "rb") as status:
         return int(status.read().split(b"\nUmask:")[1].split()[0], 8)
     return None

@@ -17,7 +17,7 @@ from callq.shipping.settings.rows import Scope, Watch, skip
 from callq.wire.messages import SCALARS, TEXTS
 
 T = TypeVar("T")
-# By the pickle of each row's functions: the pickle of its value, and who else sees that value.
+# By the pickle of each row's functions: the pickle of its value, and that value's scope.
 Declared: TypeAlias = dict[bytes, tuple[bytes, int]]
 
 _Row: TypeAlias = tuple[Callable[[], Any], Callable[[Any], object]]
@@ -43,12 +43,13 @@ def follow_setting(read: Callable[[], T], write: Callable[[T], object]) -> None:
 
 def _pickle(value: Any) -> bytes:
     pickler = Pickler(inf)
-    pickler.fast = not callable(value) and type(value) is not tuple  # the same for equal values
+    # With no memo, equal values pickle alike.
+    pickler.fast = not callable(value) and type(value) is not tuple
     return pickler.in_one_piece(value)
 
 
 def read_all(needs_scope: bool) -> tuple[Declared, list[Watch]]:
-    """With how to tell that none has changed since. A row that cannot be read is left out."""
+    """The rows' values, and watches for changes to them. A row that cannot be read is left out."""
     found, watches = {}, []
     for key, (read, _) in list(rows.items()):
         try:
@@ -57,7 +58,7 @@ def read_all(needs_scope: bool) -> tuple[Declared, list[Watch]]:
             watches.append(_watch(read, plain, value))
         except Exception as error:
             skip(getattr(read, "__qualname__", repr(read)), error)
-            watches.append(bool)  # it may be readable by the next call
+            watches.append(bool)  # always false, so that the next call tries the row again
     return found, watches
 
 
@@ -68,7 +69,7 @@ def _watch(read: Callable[[], Any], value: Any, pickled: bytes) -> Watch:
 
 
 def _scope(read: Callable[[], Any], value: bytes) -> Scope:
-    """A value that another context or another thread sees too needs no writing in this process."""
+    """Finds a setting's scope by reading it from another context, and from another thread."""
     if _pickle(Context().run(read)) != value:
         return Scope.CONTEXT
     with ThreadPoolExecutor(1) as other:
@@ -78,12 +79,15 @@ def _scope(read: Callable[[], Any], value: bytes) -> Scope:
 class _Given(NamedTuple):
     row: _Row
     pickle: bytes
-    read_back: bytes  # as the library gave it back
-    before: Any
+    read_back: bytes  # the value as the library gave it back
+    before: Any  # the worker's value before the first write
 
 
 class Follower:
-    """A worker's side. `widest` is the widest scope that is not also the caller's."""
+    """Writes the declared settings in a worker, except those that the worker has changed itself.
+
+    `widest` is the widest scope that the worker does not share with the caller.
+    """
 
     def __init__(self, widest: Scope) -> None:
         self._widest = widest
@@ -92,7 +96,7 @@ class Follower:
 
     @contextmanager
     def undoing_changes(self) -> Iterator[None]:
-        """For an import that the caller has made too. What that sets has come with the call."""
+        """Undoes what an import sets. The caller made that import too, and sent its values."""
         intact = [x for x in self._given.values() if _pickle(x.row[0]()) == x.read_back]
         yield
         for (read, write), value, read_back, _ in intact:

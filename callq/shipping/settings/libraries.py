@@ -20,7 +20,7 @@ from callq.shipping.settings.rows import Library, Scope, Values, Watch, copied, 
 
 
 def _reader(touch: Callable[[], object], public: Callable[[], Any]) -> Callable[..., Any]:
-    """The `get` of the context variable that `touch` sets, if this version keeps one."""
+    """A quick reader: the `get` of the context variable that `touch` sets, or else `public`."""
     (context := Context()).run(touch)
     return next(iter(context)).get if len(context) == 1 else lambda _: public()
 
@@ -47,12 +47,12 @@ def _attributes(**defaults: Any) -> Library:
 
 # dask
 
-# Any other, like a pool, is a connection or a set of threads of the caller's.
+# Any other scheduler, like a pool, is a connection or a set of threads of the caller's.
 _LOCAL_SCHEDULERS = "sync", "synchronous", "single-threaded", "threads", "threading", "processes"
 
 
 def _leaves(config: Values, above: tuple[str, ...] = ()) -> Iterator[tuple[str, Any]]:
-    """Each key is a path, whose steps may themselves have dots in them."""
+    """Flattens a config. Each key is a path joined by tabs, since a step may have dots in it."""
     for key, value in config.items():
         if type(value) is dict and value:
             yield from _leaves(value, (*above, key))
@@ -62,7 +62,10 @@ def _leaves(config: Values, above: tuple[str, ...] = ()) -> Iterator[tuple[str, 
 
 @cache
 def _configured_dask(dask: Any, _defaults: int) -> Values:
-    """What its files and variables give. Importing `distributed` adds to the defaults."""
+    """The config that dask's files and variables give.
+
+    `_defaults` is only a key for the cache: importing `distributed` adds to the defaults.
+    """
     dask.config.refresh(config := dict[str, Any]())
     return dict(_leaves(config))
 
@@ -97,7 +100,7 @@ def _read_decimal(decimal: Any) -> Values:
 
 
 def _write_decimal(decimal: Any, values: Values) -> None:
-    """A new context, since a coroutine that is still running may have the old one."""
+    """Sets a new context, since a coroutine that is still running may have the old one."""
     values = _read_decimal(decimal) | values
     values["traps"] = [getattr(decimal, name) for name in values["traps"]]
     decimal.setcontext(decimal.Context(**values))
@@ -106,7 +109,7 @@ def _write_decimal(decimal: Any, values: Values) -> None:
 def _watch_decimal(decimal: Any) -> Watch:
     context, fields = _decimal_context(decimal), attrgetter(*_DECIMAL, "traps")
     copy = context().copy()
-    seen = copy, fields(copy)  # its traps point into it, but do not keep it alive
+    seen = copy, fields(copy)  # the traps point into the copy, but do not keep it alive
     return lambda: fields(context()) == seen[1]
 
 
@@ -157,7 +160,7 @@ def _watch_locale(locale: Any) -> Watch:
 
 
 def _of_figures(parameters: Any) -> Values:
-    """Without those that say where figures show, which differ in a notebook."""
+    """The parameters, without those that say where figures show, which differ in a notebook."""
     items = dict.items(parameters)
     return {key: copied(x) for key, x in items if not key.startswith(("backend", "interactive"))}
 
@@ -189,7 +192,7 @@ def _watch_matplotlib(matplotlib: Any) -> Watch:
 
 @cache
 def _matplotlib_defaults(matplotlib: Any) -> Values:
-    """A script may edit a list of fonts in place, and so edit matplotlib's own record of it."""
+    """Fonts are read from the file, since editing their lists in place edits the defaults too."""
     with open(os.path.join(matplotlib.get_data_path(), "matplotlibrc"), encoding="utf-8") as file:
         fonts = re.findall(r"(?m)^#(font\.(?:family|serif|sans-serif|monospace)):(.*)", file.read())
     parameters = _of_figures(matplotlib.rcParamsOrig) | _of_figures(matplotlib.RcParams(fonts))
@@ -263,7 +266,8 @@ def _torch_readers(torch: Any) -> dict[str, Callable[[], Any]]:
     for key, read in list(readers.items()):
         try:
             read()
-        except (RuntimeError, TypeError):  # it was set in a newer way, or this torch is too old
+        # The setting was made through a newer API, or this torch is too old.
+        except (RuntimeError, TypeError):
             del readers[key]
     return readers
 
@@ -299,7 +303,7 @@ def _watch_torch(torch: Any) -> Watch:
 
 @cache
 def _xarray_defaults(xarray: Any) -> Values:
-    """It keeps no record of them but the literal that its options start from."""
+    """xarray keeps no record of its defaults but the literal that its options start from."""
     from callq.shipping.modules import baselines, bytecode
 
     code = baselines.code_of(sys.modules[xarray.set_options.__module__].__spec__)
@@ -396,7 +400,7 @@ LIBRARIES = {
 
 
 def module_of(name: str) -> Any:
-    """None for a library's namesake: a test's mock, a stub that loads lazily, a user's module."""
+    """The library's module, if it is loaded. None for a mock, a lazy stub or a user's namesake."""
     module = sys.modules.get(name)
     if module is None or module is sys:
         return module

@@ -19,12 +19,12 @@ _log = logging.getLogger("callq")
 class Reading(NamedTuple):
     """One library's settings in the caller."""
 
-    holds: Watch
-    pickles: dict[str, bytes]
+    holds: Watch  # whether the settings are still the same
+    pickles: dict[str, bytes]  # the settings that differ from the defaults
 
 
 def read(earlier: dict[str, Reading]) -> tuple[dict[str, Reading], bool]:
-    """For each library that the caller has. Also whether none is still being imported."""
+    """A reading of each loaded library, and whether all of them have finished importing."""
     readings, is_whole = {}, True
     for name, library in LIBRARIES.items():
         if (module := module_of(name)) is None:
@@ -39,7 +39,8 @@ def read(earlier: dict[str, Reading]) -> tuple[dict[str, Reading], bool]:
             except Exception as error:
                 skip(name, error)
                 continue
-            # If another thread has changed one meanwhile, changing it back must not hide that.
+            # If another thread changed a setting during the reading, the watch is made to fail, so
+            # the next call reads again.
             readings[name] = Reading(holds if still_hold([holds]) else bool, pickles)
     return readings, is_whole
 

@@ -9,11 +9,12 @@ from callq import _compat
 from callq.shipping.importable import Missing
 
 Values: TypeAlias = dict[str, Any]
-Watch: TypeAlias = Callable[[], bool]  # whether all is still as it was when this was made
+# Whether the settings are as they were when the watch was made.
+Watch: TypeAlias = Callable[[], bool]
 
 
 class Scope(IntEnum):
-    """Who else sees a setting that some code has changed."""
+    """How widely a change to a setting is seen."""
 
     CONTEXT = 0
     THREAD = 1
@@ -28,10 +29,12 @@ def differ(one: Any, other: Any) -> bool:
 
 
 class Library(NamedTuple):
+    """One row. Each function takes the library's module."""
+
     read: Callable[[Any], Values]
     defaults: Callable[[Any], Values]
     write: Callable[[Any, Values], object]
-    watch: Callable[[Any], Watch]  # it runs at every `submit`, so it is much faster than `read`
+    watch: Callable[[Any], Watch]  # runs at every `submit`, so it must be much faster than `read`
     scope: Callable[[Any, str], Scope] = lambda module, key: Scope.PROCESS
 
     def changed(self, module: Any) -> Values:
@@ -40,11 +43,12 @@ class Library(NamedTuple):
         return {key: now[key] for key in usual if key in now and differ(now[key], usual[key])}
 
     def set(self, module: Any, values: Values) -> None:
-        with _compat.ignoring_warnings():  # the caller was told if one is deprecated
+        # The caller has had any warning about a deprecated setting.
+        with _compat.ignoring_warnings():
             self.write(module, values)
 
     def move(self, module: Any, present: Values, wanted: Values) -> None:
-        """From one result of `changed` to another."""
+        """Changes the settings from `present` to `wanted`. Both are results of `changed`."""
         usual = self.defaults(module)
         values = {key: usual.get(key, Missing) for key in present.keys() - wanted.keys()}
         values |= {k: x for k, x in wanted.items() if differ(present.get(k, usual.get(k)), x)}
@@ -56,7 +60,7 @@ _skipped: set[str] = set()
 
 
 def skip(row: str, error: Exception) -> None:
-    """Most often the library has dropped a private name. That must not stop every task."""
+    """Warns once of a row that cannot be read, most often since a private name has gone."""
     if row not in _skipped:
         _skipped.add(row)
         logging.getLogger("callq").warning(
@@ -65,7 +69,7 @@ def skip(row: str, error: Exception) -> None:
 
 
 def copied(value: Any, depth: int = 8) -> Any:
-    """Its lists, sets and dicts are new. All else is the same object, which compares at once."""
+    """A copy with new lists, sets and dicts. Other objects are kept, so they compare quickly."""
     if type(value) is dict and depth:
         return {key: copied(each, depth - 1) for key, each in value.copy().items()}
     if type(value) is list and depth:

@@ -37,7 +37,7 @@ class Surroundings:
         self._last: tuple[int, Any, list[Watch], bytes | None] = 0, None, [], None
 
     def now(self, changed: tuple[Address, ...] = ()) -> bytes | None:
-        """What a call carries, which is None if nothing differs."""
+        """The message for a call, or None if nothing differs. `changed` is `Planner.changed`."""
         count, places, watches, message = self._last
         is_same = len(sys.modules) + len(declared.rows) == count and places is changed
         return message if is_same and still_hold(watches) else self._describe(changed)
@@ -55,10 +55,13 @@ class Surroundings:
         return message
 
     def _place(self) -> tuple[list[Watch], Any]:
+        """Watches for the state of the process, and that state if it differs from the first."""
         return [], None
 
 
 class CallersSurroundings(Surroundings):
+    """For local worker processes, which also take the state of the caller's process."""
+
     def __init__(self, baseline: Baseline) -> None:
         super().__init__()
         # Windows lets nobody replace a folder that a worker is in, so there the path is enough.
@@ -78,7 +81,7 @@ class CallersSurroundings(Surroundings):
 
         def holds() -> bool:
             nonlocal status
-            if (latest := probe()) != status:  # most often, only a file in it has come or gone
+            if (latest := probe()) != status:  # most often, a file has only come or gone
                 if (current_folder(), current_identity()) != where:
                     return False
                 status = latest
@@ -93,7 +96,7 @@ class CallersSurroundings(Surroundings):
 
 
 def _roots_left_behind() -> list[str]:
-    """Where the user's modules were found, if by a relative path such as a notebook's ""."""
+    """The folders in which a relative entry of `sys.path`, such as "", found the user's modules."""
     if all(os.path.isabs(entry) for entry in sys.path):
         return []
     roots: dict[str, None] = {}

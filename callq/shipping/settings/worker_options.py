@@ -1,7 +1,8 @@
 """Giving a worker's libraries the settings that came with a call. `options.py` is the other side.
 
-A worker sets them once it has the library, which it does not import for their sake. It remembers
-what it last gave each, so that another value there is its own, and stays.
+A worker never imports a library for its settings' sake: it sets them once it has the library. It
+remembers the value that it last gave each setting. If it later finds another value there, that
+value is the worker's own, and stays.
 """
 
 import logging
@@ -26,28 +27,34 @@ _log = logging.getLogger("callq")
 class _Given(NamedTuple):
     pickle: bytes
     value: Any  # as the library gave it back
-    before: Any
+    before: Any  # the worker's value before the first write
 
 
 class Follower:
-    """A worker's side. `widest` is the widest scope that is not also the caller's."""
+    """Writes libraries' settings in a worker, except those that the worker has changed itself.
+
+    `widest` is the widest scope that the worker does not share with the caller.
+    """
 
     def __init__(self, widest: Scope) -> None:
         self.widest = widest
         self._wanted: Pickled = {}
         self._given: dict[str, dict[str, _Given]] = {}
         self._own: set[tuple[str, str]] = set()
-        self._imported: list[str] = []  # by a task, whose context and thread may since have ended
+        # Libraries that a task has imported. What was set in that task's context or thread may have
+        # ended with it.
+        self._imported: list[str] = []
         self.is_settled = True
 
     def follow(self, wanted: Pickled) -> None:
         for name in wanted.keys() & {"csv", "locale", "socket"}:
-            import_module(name)  # compiled code has their settings, with or without them
+            # Their settings live in C, and apply whether or not they are imported.
+            import_module(name)
         self._wanted = wanted
         self.settle()
 
     def settle(self) -> None:
-        """To be called in the worker's own context, from which each task's is copied."""
+        """Writes the wanted settings. Call it in the worker's own context, which tasks copy."""
         self.is_settled = True
         while self._imported:
             self._forget_lost(self._imported.pop())
@@ -62,6 +69,7 @@ class Follower:
             self.is_settled = False
 
     def _forget_lost(self, name: str) -> None:
+        """Forgets the given settings that have reverted, so that they are written again."""
         given = self._given.get(name, {})
         now = LIBRARIES[name].read(sys.modules[name]) if given else {}
         for key in list(given):
@@ -70,7 +78,8 @@ class Follower:
 
     def _set(self, name: str, module: ModuleType) -> None:
         wanted, given = self._wanted.get(name, {}), self._given.setdefault(name, {})
-        keys = [key for key in given if key not in wanted]  # first, as it may hold a new one
+        # First, since a new key may lie inside an old one.
+        keys = [key for key in given if key not in wanted]
         keys += [key for key in wanted if key not in given or given[key].pickle != wanted[key]]
         if not (keys := [key for key in keys if (name, key) not in self._own]):
             return
@@ -95,7 +104,7 @@ class Follower:
         given |= {k: _Given(wanted[k], now.get(k), x) for k, x in written.items() if k in wanted}
 
     def start(self) -> None:
-        """The worker has imported the script, or is a fork. What it finds is not its own."""
+        """Counts the present settings as given, after a fork or an import of the script."""
         self._wanted, self._given, self._own = {}, {}, set()
         for name, values in _changed().items():
             usual = LIBRARIES[name].defaults(sys.modules[name])
@@ -105,7 +114,7 @@ class Follower:
 
     @contextmanager
     def suspended(self, but: Container[str]) -> Iterator[None]:
-        """For a while, go without them. A pipeline gives each target those that count for it."""
+        """Takes back the settings of libraries not in `but`, while a pipeline sets a target's."""
         if not (wanted := self._wanted):
             yield
             return
@@ -117,7 +126,7 @@ class Follower:
 
     @contextmanager
     def undoing_changes(self) -> Iterator[None]:
-        """For an import that the caller has made too. What that sets has come with the call."""
+        """Undoes what an import sets. The caller made that import too, and sent its settings."""
         before = _changed()
         yield
         for name, now in _changed().items():
@@ -126,7 +135,7 @@ class Follower:
 
 
 def _changed() -> dict[str, Values]:
-    """For each library that has been imported, and can be read."""
+    """The settings that differ from the defaults, for each loaded library that can be read."""
     found = {}
     for name, library in LIBRARIES.items():
         if (module := module_of(name)) and not _compat.is_half_imported(module):

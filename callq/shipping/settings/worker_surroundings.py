@@ -20,17 +20,17 @@ from callq.wire import inheritance
 
 
 class Follower:
-    """A worker's side. It takes whatever differs from what it last set for the worker's own."""
+    """Applies calls' surroundings. A value that differs from the last one set is the worker's."""
 
     def __init__(self, options: worker_options.Follower) -> None:
         self.options, self.declared = options, declared.Follower(options.widest)
-        self.applied: Any = None
+        self.applied: Any = None  # the message that was last followed
         self.roots: list[str] = []
         self._baseline: Baseline | None = None
         self._last_place: Any = None
 
     def start(self, baseline: Baseline) -> None:
-        """The calls that follow are relative to this. The first comes before the user's code."""
+        """Sets the state that later calls are relative to. First called before any user's code."""
         is_first, self._baseline = self._baseline is None, baseline
         self.applied = self._last_place = "unknown"
         if is_first:
@@ -45,7 +45,7 @@ class Follower:
 
     @contextmanager
     def undoing_changes(self) -> Iterator[None]:
-        """For code that the caller has run too, whose effects this worker has from the caller."""
+        """Undoes changes to variables and declared settings, by code that the caller ran too."""
         variables = dict(os.environ) if self._baseline else None
         with self.declared.undoing_changes():
             try:
@@ -69,7 +69,7 @@ class Follower:
         settings: worker_options.Pickled,
         rows: declared.Declared,
     ) -> None:
-        """`message` is what the others were read from."""
+        """Applies the parts of `message`, and remembers the message so that a repeat is skipped."""
         self.applied = "unknown"
         if self._baseline is not None and place != self._last_place:
             self._move(self._baseline, *place or self._baseline.unmoved())
@@ -93,7 +93,7 @@ class Follower:
         sys.setrecursionlimit(max(recursion_limit, sys.getrecursionlimit()))
         self.roots += [root for root in roots if root not in self.roots]
         sys.path += [root for root in self.roots if root not in sys.path]
-        # If it is there already, the path does not matter, and a parent may have been renamed.
+        # A worker that is in the right folder stays there: its path may have been renamed.
         if current_identity() == self._entered and (self._entered != identity or identity is None):
             _enter(folder)
             self._entered = current_identity()
@@ -117,7 +117,7 @@ class Follower:
 
 
 def _enter(folder: str | None) -> None:
-    """For a folder that is gone, enter one that is gone too, lest a task read the wrong file."""
+    """If the folder is gone, enters another deleted one, so that no task reads a wrong file."""
     with suppress(OSError):
         if folder is not None:
             os.chdir(folder)
