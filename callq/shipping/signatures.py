@@ -35,10 +35,10 @@ def script_identity() -> str:
 
 @cache
 def _contents(file: str) -> str:
-    """The digest of a script. A pool may outlast an edit of it, or serve copies at other paths."""
+    """A script's name and digest. A pool may outlast an edit, or serve copies in other folders."""
     try:
         with open(file, "rb") as script:
-            return digest(script.read()).hex()
+            return f"{os.path.basename(os.path.realpath(file))} {digest(script.read()).hex()}"
     except OSError:  # the script is in a zip file, or has been deleted
         return os.path.realpath(file)
 
