@@ -5,7 +5,6 @@ Such a row has no default, so its value goes with every call, and so do its two 
 
 import pickle
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from contextvars import Context
 from math import inf
@@ -70,6 +69,8 @@ def _watch(read: Callable[[], Any], value: Any, pickled: bytes) -> Watch:
 
 def _scope(read: Callable[[], Any], value: bytes) -> Scope:
     """Finds a setting's scope by reading it from another context, and from another thread."""
+    from concurrent.futures import ThreadPoolExecutor  # not at the top, which workers would pay for
+
     if _pickle(Context().run(read)) != value:
         return Scope.CONTEXT
     with ThreadPoolExecutor(1) as other:
