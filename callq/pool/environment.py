@@ -51,7 +51,7 @@ def cpu_share(workers: int) -> int:
 
 
 def with_thread_caps(variables: Mapping[str, str], cpus: int) -> dict[str, str]:
-    """Hold a worker to its share of the CPUs, unless the user chose."""
+    """Cap a worker's thread pools at its share of the CPUs, unless the user set their sizes."""
     share = str(cpus)
     ours = os.environ.get(_OURS, "").split()
     users = {name: value for name, value in os.environ.items() if f"{name}={value}" not in ours}
@@ -66,7 +66,7 @@ def with_thread_caps(variables: Mapping[str, str], cpus: int) -> dict[str, str]:
 def for_worker(
     backend: Backend, chosen: Mapping[str, str], pool_size: int, hash_seed: str
 ) -> dict[str, str]:
-    """A remote worker's share of the CPUs is worked out on its own machine."""
+    """The variables to launch a worker with. A remote one gets thread caps on its own machine."""
     if backend.in_process:
         return {}
     variables = {WORKER_VARIABLE: "1", **inheritance.with_hash_seed(hash_seed, chosen)}

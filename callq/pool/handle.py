@@ -20,16 +20,16 @@ from callq.wire.messages import CALL, REPLY, SIGNAL, decode, encode
 from callq.wire.notices import Notice, Output, Reply, Reported, Stack, WorkerExit
 from callq.wire.requests import Share, Submit
 
-# What a task that was told to stop may still report to a congested client, so that it can tidy up.
+# How much a stopped task may still report to a congested client, so that it can clean up.
 _LEEWAY_BYTES = 1 << 20
 
 _MARK = re.compile(messages.OUTPUT_MARK.replace(b"%x", b"([0-9a-f]+)"))
 
-_ABOUT_A_TASK: dict[int, Callable[[int, int], Event]] = {
+_TASK_EVENTS: dict[int, Callable[[int, int], Event]] = {
     messages.DETACHED: Detached,
     messages.ITEM: Yielded,
 }
-_ABOUT_THE_WORKER: dict[int, Callable[[int], Event]] = {
+_WORKER_EVENTS: dict[int, Callable[[int], Event]] = {
     messages.LEAVING: Leaving,
     messages.OVER_MEMORY: OverMemory,
 }
@@ -44,25 +44,25 @@ class WorkerHandle:
         backend: Backend,
         show_output: bool,
         requests_of: Callable[[int, int | None], list[Submit]],
-        audience: int,
+        output_client: int,
     ) -> None:
-        """`audience` is the client that sees what it prints before its first order."""
+        """`output_client` sees what the worker prints before its first order."""
         self.identity, self.index, self._limits = identity, index, limits
         self.pid: int | None = None
-        self.generation: int | None = None  # of its launch, if it may be forked from a template
-        self.client = 0  # whose order it was last sent
-        self.is_traceable = False  # it will answer a request for its stack
-        self.stack_file: int | None = None  # its descriptor for one that is written without the GIL
-        self.stack: Stack | None = None  # its last answer
-        self.sources: list[Sequence[str]] = []  # that it has loaded, until the pool has seen them
-        self.shared: dict[int, bool] = {}  # the ids of the shared objects that it has
+        self.generation: int | None = None  # the pool's at launch, if a template may fork it
+        self.client = 0  # the client whose order the worker was last sent
+        self.is_traceable = False  # the worker will answer a request for its stack
+        self.stack_file: int | None = None  # the worker's descriptor for stack dumps
+        self.stack: Stack | None = None  # the stack that the worker last reported
+        self.sources: list[Sequence[str]] = []  # files that the worker loaded, new to the pool
+        self.shared: dict[int, bool] = {}  # the ids of the shared objects that the worker has
         self._backend, self._show_output, self._requests_of = backend, show_output, requests_of
         self._lines = {1: Lines(), 2: Lines()}
-        self._audience = {1: audience, 2: audience}  # the client that each stream is for
+        self._output_clients = {1: output_client, 2: output_client}  # by stream
         self._has_partial_line = self.paused = False
-        self._leeway = self._heard = self._acknowledged = 0
+        self._leeway = self._received_bytes = self._acknowledged_bytes = 0
 
-    # Out.
+    # To the worker.
 
     def send(self, tasks: list[Task], shared: Mapping[int, Share]) -> None:
         orders: list[Message] = []
@@ -91,13 +91,13 @@ class WorkerHandle:
         self._backend.send(self.identity, orders)
 
     def note_client(self, client: int) -> None:
-        """Its first client has its output, until it marks that another does."""
+        """The first client gets the worker's output, until a mark in the output names another."""
         if not self.client:
-            self._audience = dict.fromkeys(self._lines, client)
+            self._output_clients = dict.fromkeys(self._lines, client)
         self.client = client
 
     def _share(self, request: Submit, shared: Mapping[int, Share]) -> list[Message]:
-        """The orders that give it the shared objects that it lacks for a task."""
+        """The orders that send the worker those of a task's shared objects that it lacks."""
         lacking = [
             id for id in dict.fromkeys(request.shared) if id not in self.shared and id in shared
         ]
@@ -112,11 +112,11 @@ class WorkerHandle:
         self._leeway = _LEEWAY_BYTES
         self.set_paused(False)
 
-    def throttle(self, unwelcome: Sequence[Any]) -> None:
-        """It has just made these reports, for a client that is congested."""
-        for notice in unwelcome:
+    def throttle(self, reports: Sequence[Any]) -> None:
+        """Count these reports for a congested client, and pause a worker that has no leeway."""
+        for notice in reports:
             self._leeway -= len(notice.data) if isinstance(notice, Output) else notice.size
-        if unwelcome and self._leeway < 0:
+        if reports and self._leeway < 0:
             self.set_paused(True)
 
     def set_paused(self, paused: bool) -> None:
@@ -125,38 +125,40 @@ class WorkerHandle:
             self._backend.signal(self.identity, SIGNAL.pack(what, 0, 0))
             self._backend.pause_output(self.identity, paused)
 
-    # In.
+    # From the worker.
 
-    def hear(self, said: Sequence[Message], happened: list[Event], told: list[Notice]) -> None:
+    def receive(
+        self, received: Sequence[Message], new_events: list[Event], outbox: list[Notice]
+    ) -> None:
         identity, index = self.identity, self.index
-        for number, head, frames in said:
+        for number, head, frames in received:
             content = decode(head)
             if content[0] == REPLY:
                 _, seconds, failure, done, outcome = content
                 reply = Reply(identity, index, number, seconds, failure, done, outcome, frames)
-                happened.append(reply)
+                new_events.append(reply)
                 self._leeway = 0
             else:
-                self._hear_report(number, content, frames, len(head), happened, told)
+                self._receive_report(number, content, frames, len(head), new_events, outbox)
         if self._has_partial_line:
-            self._end_lines(told)
+            self._end_lines(outbox)
 
-    def _hear_report(
+    def _receive_report(
         self,
         number: int,
         report: tuple[int, Any],
         frames: Sequence[Frame],
         size: int,
-        happened: list[Event],
-        told: list[Notice],
+        new_events: list[Event],
+        outbox: list[Notice],
     ) -> None:
         kind, content = report
         if kind == messages.STARTED:
-            happened.append(Began(self.identity, number, content))
-        elif kind in _ABOUT_A_TASK:
-            happened.append(_ABOUT_A_TASK[kind](self.identity, number))
-        elif kind in _ABOUT_THE_WORKER:
-            happened.append(_ABOUT_THE_WORKER[kind](self.identity))
+            new_events.append(Began(self.identity, number, content))
+        elif kind in _TASK_EVENTS:
+            new_events.append(_TASK_EVENTS[kind](self.identity, number))
+        elif kind in _WORKER_EVENTS:
+            new_events.append(_WORKER_EVENTS[kind](self.identity))
         elif kind in (messages.LOG, messages.WARNING):
             self._acknowledge(size)
         elif kind == messages.TRACEABLE:
@@ -175,43 +177,45 @@ class WorkerHandle:
             for client, id in tasks[: None if kind == messages.PROGRESS else 1] or [
                 (self.client, 0)
             ]:
-                told.append(Reported(client, id, self.index, kind, content, frames, size))
+                outbox.append(Reported(client, id, self.index, kind, content, frames, size))
 
     def _acknowledge(self, size: int) -> None:
-        self._heard += size
-        if self._heard - self._acknowledged > messages.REPORT_WINDOW // 4:
-            self._acknowledged = self._heard
-            self._backend.signal(self.identity, SIGNAL.pack(messages.ACKNOWLEDGE, 0, self._heard))
+        self._received_bytes += size
+        if self._received_bytes - self._acknowledged_bytes > messages.REPORT_WINDOW // 4:
+            self._acknowledged_bytes = self._received_bytes
+            self._backend.signal(
+                self.identity, SIGNAL.pack(messages.ACKNOWLEDGE, 0, self._received_bytes)
+            )
 
-    def print(self, stream: int, data: bytes, told: list[Notice]) -> None:
+    def print(self, stream: int, data: bytes, outbox: list[Notice]) -> None:
         self._has_partial_line = True
         lines, parts = self._lines[stream], _MARK.split(data)
-        self._show(stream, lines.feed(parts[0]), told)
+        self._show(stream, lines.feed(parts[0]), outbox)
         for client, text in zip(parts[1::2], parts[2::2], strict=True):
-            self._show(stream, lines.flush(), told)
-            self._audience[stream] = int(client, 16)
-            self._show(stream, lines.feed(text), told)
+            self._show(stream, lines.flush(), outbox)
+            self._output_clients[stream] = int(client, 16)
+            self._show(stream, lines.feed(text), outbox)
 
-    def lose(self, lost: Lost, told: list[Notice]) -> WorkerExit:
-        self._end_lines(told)
+    def on_lost(self, lost: Lost, outbox: list[Notice]) -> WorkerExit:
+        self._end_lines(outbox)
         identity, exitcode, last_started, reason = lost
         tail = self._lines[2].tail()
         return WorkerExit(
             identity, self.index, self.pid, exitcode, last_started, reason, tail, self.stack
         )
 
-    def _end_lines(self, told: list[Notice]) -> None:
+    def _end_lines(self, outbox: list[Notice]) -> None:
         self._has_partial_line = False
         for stream, lines in self._lines.items():
-            self._show(stream, lines.flush(), told)
+            self._show(stream, lines.flush(), outbox)
 
-    def _show(self, stream: int, data: bytes, told: list[Notice]) -> None:
+    def _show(self, stream: int, data: bytes, outbox: list[Notice]) -> None:
         if data and self._show_output:
-            told.append(Output(self._audience[stream], self.index, stream, data))
+            outbox.append(Output(self._output_clients[stream], self.index, stream, data))
 
 
 def settings_order(client: int, settings: Any, index: int) -> bytes:
-    """A worker's first order, less its limits. Its imports are None: a template makes its own."""
+    """A template's CONFIGURE order. It has no limits, and None for the modules to preload."""
     call = index, 1, None, None, settings, ()
     return encode((messages.CONFIGURE, client, 0, None, None, None, None, call))
 
@@ -227,7 +231,7 @@ def _track_segment(name: str, exists: bool) -> None:
 
 
 def _share_order(share: Share) -> Message:
-    """Number 0 marks it as data for the next order, which is never taken back."""
+    """The number 0 marks a message as data for the next order, so that it is never revoked."""
     frames, place = share.frames, None
     if isinstance(frames, SharedMemory):
         place = frames.place()
@@ -252,7 +256,7 @@ def _chunk(task: Task) -> tuple[Any, list[Frame], messages.SeedSource | None]:
 
 
 def _batch(members: list[Task]) -> tuple[Any, list[Frame]]:
-    """An item's call is the function, how many frames that has, and the item itself."""
+    """The call and frames of a batch. Each item's call is (function, its frame count, item)."""
     first = members[0].request
     function, count, _ = first.call
     assert first.terms.batching is not None

@@ -1,4 +1,4 @@
-"""Cutting what a worker prints into lines, and keeping its last words."""
+"""Cuts a worker's output into lines, and keeps the last ones for a crash report."""
 
 import sys
 

@@ -1,7 +1,7 @@
 """Lending an idle worker, so that a caller can write its task to it without waking the pool.
 
-The scheduler still decides: it names the worker that would get the next task, and hears of the task
-before it hears of anything else.
+The scheduler still decides: it names the worker that would get the next task, and gets a `Lent`
+event for the task before any other event.
 """
 
 from collections.abc import Callable, Iterator
@@ -26,7 +26,7 @@ class Loan(Claim):
         terms = request.terms
         if request.kind != CALL or request.shared or terms.pin is not None:
             return None
-        # Only the pool keeps a deadline, and knows where a key leads.
+        # Only the scheduler can keep a deadline, or find the worker for a key or an affinity.
         if request.expires is not None or terms.key or terms.affinity:
             return None
         head = CALL, request.client, 1, request.seed, None, terms.timeout, request.trace

@@ -5,7 +5,8 @@ changes nothing else, so it is right in a signal handler, and wherever a Ctrl-C 
 
 Dropping a queue, a session, a stream or a shared object must post a request too. A finalizer
 written in Python would lose it to a Ctrl-C at its first instruction, so the weak reference's
-callback is `SimpleQueue.put` itself, which is C, and the request is posted by whoever reads that.
+callback is `SimpleQueue.put` itself, which is C, and the thread that reads that queue posts the
+request.
 """
 
 import logging
@@ -38,9 +39,9 @@ from callq.wire.requests import (
     Withdraw,
 )
 
-_MOST_REQUESTS = 2000  # in one step, so that a burst of them never holds results up for long
-# While workers are well supplied, replies gather for this long, and are not woken for one by one.
-_COAST_SECONDS = 0.0003
+_MOST_REQUESTS = 2000  # in one step, so that a burst never holds up results for long
+# While workers have plenty of tasks, the pool sleeps this long, to handle replies in batches.
+_GATHER_SECONDS = 0.0003
 
 
 class Receiver(Protocol):
@@ -48,18 +49,18 @@ class Receiver(Protocol):
         """Must not block, or run the user's code."""
 
     def catch_up(self) -> None:
-        """Run what `receive` put off, if there is no other thread for it."""
+        """Run the work that `receive` deferred, in a queue that has no thread for it."""
 
 
 class Watch(weakref.ref[Any]):
-    """Posts its request once its object has been dropped."""
+    """A weak reference whose request is posted once its object has been dropped."""
 
     request: Request
     prompt: "weakref.ref[Any]"
 
 
 class Mailbox(ABC):
-    is_running = True  # false in a fork that has not used it
+    is_running = True  # false while deferred, and in a fork that has not used the mailbox
     is_deferred = False
 
     def __init__(self) -> None:
@@ -74,14 +75,14 @@ class Mailbox(ABC):
 
     @abstractmethod
     def open(self) -> None:
-        """Acquire what it needs. An error here reaches whoever made the queue."""
+        """Acquire what the mailbox needs. An error here reaches the code that made the queue."""
 
     def defer(self) -> bool:
-        """Put `open` and `start` off until they are needed. Returns whether it does."""
+        """Put off `open` and `start` until they are needed. False if this mailbox cannot."""
         return False
 
     def after_fork(self) -> bool:
-        """In the child. Returns whether it can still be used."""
+        """Call in the child of a fork. Returns whether the mailbox can still be used."""
         return False
 
     @abstractmethod
@@ -94,7 +95,7 @@ class Mailbox(ABC):
         self.post(request)
 
     def post_quietly(self, request: Request) -> None:
-        """For what can wait until the pool next has something else to do."""
+        """Add a request without waking the pool, which takes it at its next step."""
         if self._receivers:
             self._requests.append(request)
 
@@ -106,7 +107,7 @@ class Mailbox(ABC):
 
     @abstractmethod
     def is_own_thread(self) -> bool:
-        """Whether the pool is below us on this very stack, and so cannot answer."""
+        """Whether this call comes from the pool's own thread, so that the pool cannot answer."""
 
     def is_stalled(self, asked_at: float) -> bool:
         """Whether a pool in another process has been silent too long for a caller to wait on."""
@@ -140,12 +141,12 @@ class Mailbox(ABC):
 
 
 class BackgroundMailbox(Mailbox):
-    """Has a thread that takes the requests, and one that posts for what has been dropped."""
+    """Has one thread that takes the requests, and one that posts those of dropped objects."""
 
     def __init__(self, wake: Callable[[], None]) -> None:
         super().__init__()
         self._asleep, self._wake = False, wake
-        self._is_urgent = False  # there may be a request that is more than a task with no options
+        self._is_urgent = False  # some waiting request may be other than a task with no options
         self._threads: list[threading.Thread] = []
 
     def start(self) -> None:
@@ -180,7 +181,7 @@ class BackgroundMailbox(Mailbox):
             if is_urgent:
                 self._is_urgent = True
             if self._asleep:
-                self._asleep = False  # so that a burst wakes it once
+                self._asleep = False  # so that a burst wakes the pool only once
                 self._wake()
         except BaseException:
             self._is_urgent = True
@@ -201,10 +202,10 @@ class ThreadMailbox(BackgroundMailbox):
     """Runs the pool on a thread of its own. This is the one loop that polls a backend.
 
     A task with no options can only go to the end of the backlog. While that is long, such tasks are
-    left here, where they cost less to keep, until any other request comes to stand behind them.
+    left here, where they cost less to keep, until a request of another kind arrives behind them.
     """
 
-    is_shared = False  # by several clients, which take turns
+    is_shared = False  # whether several clients take turns on the pool
 
     def __init__(self, pool: Pool) -> None:
         super().__init__(pool.backend.wake)
@@ -231,34 +232,35 @@ class ThreadMailbox(BackgroundMailbox):
     def _take_due(self) -> list[Request]:
         count, was_urgent = self._count_due(), self._is_urgent
         if was_urgent:
-            self._is_urgent = False  # first, since a caller sets it after it has appended
+            self._is_urgent = False  # clear it first: a caller appends, and then sets it
         taken = self._take_requests(count)
         if was_urgent and self._requests:
             self._is_urgent = True
         return taken
 
     def _run(self) -> None:
-        pool, requests, coast, error = self._pool, self._requests, False, None
+        pool, requests, may_gather, error = self._pool, self._requests, False, None
         try:
             self._start("callq-finalizers", self._post_for_the_dropped)
             notices: list[Notice] = []
             while not pool.is_over:
-                # The flag first and the deque second; a caller does the two the other way round.
+                # Set the flag, then read the deque. A caller appends, then reads the flag.
                 self._asleep, self._loan = True, (loan := pool.lend())
                 timeout = 0.0 if requests and self._count_due() else pool.seconds_until_due()
-                # Last, so that a caller that this wakes does not have to wait for the GIL.
+                # Deliver just before waiting, so that a woken caller finds the GIL free.
                 self._deliver(notices)
                 notices.clear()
-                if timeout != 0 and coast and pool.is_well_supplied():
-                    sleep(_COAST_SECONDS)
+                if timeout != 0 and may_gather and pool.is_well_supplied():
+                    sleep(_GATHER_SECONDS)
                 events = pool.backend.poll(timeout)
                 self._asleep, self._loan = False, None
                 if loan is not None:
                     pool.end_loan(loan)
                 taken = self._take_due() if requests else ()
-                coast = not taken or type(taken[-1]) is Submit  # nobody is waiting for an answer
+                # After any other request, a caller may be waiting for an answer.
+                may_gather = not taken or type(taken[-1]) is Submit
                 notices = pool.step(events, taken)
-                del events, taken, loan  # or a large value would be held until the next
+                del events, taken, loan  # or a large value would stay alive until the next step
             self._deliver(notices)
         except BaseException as fault:
             logging.getLogger("callq").error("a queue stopped on an internal error", exc_info=True)
@@ -278,8 +280,8 @@ class InlineMailbox(Mailbox):
         super().__init__()
         self._pool = pool
         self._lock = threading.RLock()
-        self._stepping: int | None = None  # the thread
-        self._turn: dict[None, list[int]] = {}  # who polls; `setdefault` takes it in one step
+        self._stepping: int | None = None  # the id of the thread that is in `_step`
+        self._poller: dict[None, list[int]] = {}  # the polling call's ticket, set by `setdefault`
         self._posted = False
         self._closed = False
 
@@ -311,25 +313,25 @@ class InlineMailbox(Mailbox):
         return self._stepping == threading.get_ident()
 
     def is_busy_here(self) -> bool:
-        return self.is_own_thread() or self._turn.get(None) == [threading.get_ident()]
+        return self.is_own_thread() or self._poller.get(None) == [threading.get_ident()]
 
     def _drive(self, ticket: list[int]) -> None:
-        """Run what can be run. If another thread or an outer call is doing so, leave it to them."""
+        """Poll and step until nothing is left, unless another thread or an outer call does."""
         receivers = list(self._receivers.values())
         holding(self._lock, self._step, ())
         self._posted = True
-        while self._posted and not self._closed and self._turn.setdefault(None, ticket) is ticket:
+        while self._posted and not self._closed and self._poller.setdefault(None, ticket) is ticket:
             self._posted = False
-            wait = self._pool.seconds_until_due()  # as for a retry, with nobody else to wake us
+            wait = self._pool.seconds_until_due()  # until a retry, since nothing else wakes us
             events = self._pool.backend.poll(wait or 0.0)
             holding(self._lock, self._step, events)
             self._posted |= bool(events or self._requests) or wait is not None
-            del self._turn[None]
+            del self._poller[None]
             _catch_up(receivers)  # a callback may submit, and wait for the result
         _catch_up(receivers)
 
     def _step(self, events: Sequence[Event]) -> None:
-        """With the lock."""
+        """Call with the lock held."""
         self._stepping = threading.get_ident()
         while not self._dropped.empty():
             if (watch := self._watches.pop(id(self._dropped.get()), None)) is not None:
@@ -344,15 +346,15 @@ class InlineMailbox(Mailbox):
     def _recover(self, ticket: list[int]) -> None:
         with self._lock:
             self._stepping = None
-            if self._turn.get(None) is ticket:
-                del self._turn[None]
+            if self._poller.get(None) is ticket:
+                del self._poller[None]
             if not self._closed:
                 self._deliver([*self._pool.recover(), *map(Reset, self._receivers)])
         self._drive(ticket)
 
 
 def can_wait(request: Request) -> bool:
-    """Whether no future and no caller awaits its outcome."""
+    """Whether no future and no caller awaits the request's outcome."""
     is_resource = type(request) is SetUp and request.task.kind == BUILD
     return is_resource or type(request) in (Join, Configure, Share, Resize)
 

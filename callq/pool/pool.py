@@ -52,12 +52,13 @@ class Pool:
         self._workers: dict[int, WorkerHandle] = {}  # by identity
         self._unlaunched: dict[int, events.Start] = {}
         self._shared: dict[int, Share] = {}
-        self._lent: list[events.Lent] = []  # what the scheduler has yet to hear of
-        self._congested: set[int] = set()  # clients
-        self._settings: tuple[int, Any] = 0, None  # the latest, and whose they are
+        self._lent: list[events.Lent] = []  # loans that the scheduler does not know of yet
+        self._congested: set[int] = set()  # the clients that cannot show reports fast enough
+        # The client that sent the newest settings, and those settings.
+        self._settings: tuple[int, Any] = 0, None
         self._generation = 0  # counts restarts and reloads, after which templates are stale
         self._versions = SourceVersions()
-        self._inquiries: dict[WorkerHandle, stacks.Inquiry] = {}
+        self._stack_queries: dict[WorkerHandle, stacks.StackQuery] = {}
         self._hash_seed = inheritance.new_hash_seed()
 
     @property
@@ -79,21 +80,21 @@ class Pool:
         if self._unlaunched:
             return 0.0
         due = self._scheduler.next_alarm
-        if self._inquiries:
+        if self._stack_queries:
             due = min(due, self._clock() + stacks.STEP_SECONDS)
         return None if due == NEVER else min(max(due - self._clock(), 0.0), 86400.0)
 
     def lend(self) -> Loan | None:
-        """End it before the next `step`, and before taking the requests for that."""
-        if (taker := self._scheduler.next_taker()) and (lender := self.backend.lend(taker[0])):
-            return Loan(*taker, lender, self.backend.wake)
+        """Lend an idle worker. End the loan before taking the requests for the next `step`."""
+        if (idle := self._scheduler.next_idle_worker()) and (lender := self.backend.lend(idle[0])):
+            return Loan(*idle, lender, self.backend.wake)
         return None
 
     def end_loan(self, loan: Loan) -> None:
         if (request := loan.end()) is not None:
             self._workers[loan.identity].client = request.client
             self._lent = [events.Lent(loan.identity, loan.number, request)]
-            if not loan.finish():  # or it would wait for ever for the rest of the order
+            if not loan.finish():  # or the worker would wait for ever for the rest of the order
                 self.backend.kill(loan.identity)
 
     def _requests_of(self, identity: int, number: int | None) -> list[Submit]:
@@ -103,71 +104,71 @@ class Pool:
         ]
 
     def step(self, reported: Iterable[transport.Event], asked: Iterable[Request]) -> list[Notice]:
-        happened: list[Event] = [*self._lent]
-        told: list[Notice] = []
+        new_events: list[Event] = [*self._lent]
+        outbox: list[Notice] = []
         for event in reported:
             if (worker := self._workers.get(event[0])) is not None:
-                self._hear(worker, event, happened, told)
+                self._on_backend_event(worker, event, new_events, outbox)
         for request in asked:
             if type(request) is Submit:
-                happened.append(request)
+                new_events.append(request)
             else:
-                self._take(request, happened, told)
+                self._on_request(request, new_events, outbox)
         self._lent = []
-        self._decide(happened, told)
+        self._decide(new_events, outbox)
         if self._unlaunched:
-            self._decide(self._launch_some(), told)
-        if self._inquiries:
-            self._advance_inquiries(told)
+            self._decide(self._launch_some(), outbox)
+        if self._stack_queries:
+            self._advance_stack_queries(outbox)
         if self._congested:
             self._resume_for_others()
-        return told
+        return outbox
 
     def recover(self) -> list[Notice]:
-        """An exception has escaped from `step` or from the backend, at any instruction."""
-        told: list[Notice] = []
+        """Rebuild the scheduler, after an exception cut `step` or the backend short anywhere."""
+        outbox: list[Notice] = []
         launched = self._workers.keys() - self._unlaunched.keys()
         self._unlaunched.clear()
         self._scheduler = self._scheduler.recovered(launched)
-        self._decide([], told)
-        return told
+        self._decide([], outbox)
+        return outbox
 
     def close(self) -> None:
         self._shared.clear()
         self.backend.close()
 
-    # In.
+    # From the backend and the clients.
 
-    def _hear(
-        self, worker: WorkerHandle, event: Any, happened: list[Event], told: list[Notice]
+    def _on_backend_event(
+        self, worker: WorkerHandle, event: Any, new_events: list[Event], outbox: list[Notice]
     ) -> None:
-        before = len(told)
+        before = len(outbox)
         if type(event) is Spoke:
-            worker.hear(event.messages, happened, told)
+            worker.receive(event.messages, new_events, outbox)
             if worker.sources:
-                self._take_sources(worker, told)
+                self._take_sources(worker, outbox)
         elif type(event) is Printed:
-            worker.print(event.stream, event.data, told)
+            worker.print(event.stream, event.data, outbox)
         elif type(event) is Lost:
             if event.last_started is None and any(e.identity == event[0] for e in self._lent):
-                # A caller may have written its task to the worker after this was found.
+                # A caller may have written its task after the backend found the worker dead.
                 event = event._replace(last_started=self.backend.revoke(event.identity))
             self._versions.remove(event.identity)
-            happened.append(self._workers.pop(event.identity).lose(event, told))
+            new_events.append(self._workers.pop(event.identity).on_lost(event, outbox))
             return
         elif type(event) is transport.Joined and worker.generation not in (None, self._generation):
-            happened.append(transport.Leaving(event.identity))
+            new_events.append(transport.Leaving(event.identity))
         else:
             if type(event) is transport.Joined:
                 worker.pid = event.pid
                 self._versions.add(event.identity)
-            happened.append(event)
+            new_events.append(event)
         if self._congested:
             worker.throttle(
-                [notice for notice in told[before:] if notice.client in self._congested]
+                [notice for notice in outbox[before:] if notice.client in self._congested]
             )
 
-    def _take_sources(self, worker: WorkerHandle, told: list[Notice]) -> None:
+    def _take_sources(self, worker: WorkerHandle, outbox: list[Notice]) -> None:
         found, worker.sources = worker.sources, []
         if not self.backend.local:  # each machine has its own copies of the files
             return
@@ -177,12 +178,12 @@ class Pool:
                 f"worker {worker.index} has loaded {path}, which has changed on disk since other "
                 "workers loaded it. Call restart() to give every worker the same code"
             )
-            told.append(notices.Logged(worker.client, worker.index, logging.WARNING, message))
+            outbox.append(notices.Logged(worker.client, worker.index, logging.WARNING, message))
 
     def _note_sources(self, found: Iterable[Sequence[str]]) -> None:
-        """A named pool keeps a record of them."""
+        """A hook for a named pool, which records the files that its workers load."""
 
-    def _take(self, request: Request, happened: list[Event], told: list[Notice]) -> None:
+    def _on_request(self, request: Request, new_events: list[Event], outbox: list[Notice]) -> None:
         match request:
             case Share():
                 self._shared[request.id] = request
@@ -191,7 +192,7 @@ class Pool:
                 forget = Submit(client, 0, ("shared", id), kind=messages.FORGET)
                 for worker in self._workers.values():
                     if worker.shared.pop(id, None):
-                        happened.append(events.Upkeep(worker.identity, forget))
+                        new_events.append(events.Upkeep(worker.identity, forget))
             case requests.Congested(client, True):
                 self._congested.add(client)
             case requests.Congested(client, _):
@@ -200,43 +201,43 @@ class Pool:
                     worker.set_paused(False)
             case requests.GetStack(client, id, index):
                 if found := [each for each in self._workers.values() if each.index == index]:
-                    self._inquire(found[0], _STACK_SECONDS).askers.append(request)
+                    self._query_stack(found[0], _STACK_SECONDS).requests.append(request)
                 else:
-                    told.append(notices.Ended(client, id, None))
+                    outbox.append(notices.Ended(client, id, None))
             case requests.Join() | requests.Configure():
                 self._settings = request.client, request.settings
                 if isinstance(request, requests.Configure) and request.reloaded:
                     self._generation += 1
                     self._versions.reload(request.reloaded)
-                happened.append(request)
+                new_events.append(request)
             case requests.Restart():
                 self._versions.restart()
                 self._generation += 1
-                happened.append(request)
+                new_events.append(request)
             case requests.Resize():
                 self._variables = request.variables
-                happened.append(request)
+                new_events.append(request)
             case _:
-                happened.append(request)
+                new_events.append(request)
 
-    # Out.
+    # To the backend and the clients.
 
-    def _decide(self, happened: list[Event], told: list[Notice]) -> None:
-        """Until the scheduler has had the answer to all that it asked."""
+    def _decide(self, new_events: list[Event], outbox: list[Notice]) -> None:
+        """Run the scheduler and carry out its actions, until none of them gives a new event."""
         while True:
-            actions = self._scheduler.handle(happened, self._clock())
-            happened = []
+            actions = self._scheduler.handle(new_events, self._clock())
+            new_events = []
             for action in actions:
                 if type(action) is notices.Ended:
-                    told.append(action)
+                    outbox.append(action)
                 elif type(action) is events.Send:
                     self._workers[action.identity].send(action.tasks, self._shared)
                 else:
-                    self._carry_out(action, happened, told)
-            if not happened:
+                    self._carry_out(action, new_events, outbox)
+            if not new_events:
                 return
 
-    def _carry_out(self, action: Action, answers: list[Event], told: list[Notice]) -> None:
+    def _carry_out(self, action: Action, answers: list[Event], outbox: list[Notice]) -> None:
         backend = self.backend
         match action:
             case events.Revoke(identity):
@@ -263,30 +264,30 @@ class Pool:
             case events.Kill(identity, _, True) if (
                 worker := self._workers.get(identity)
             ) and worker.is_traceable:
-                self._inquire(worker, _LAST_STACK_SECONDS).kills = True
+                self._query_stack(worker, _LAST_STACK_SECONDS).kills = True
             case events.Kill(identity, gently, _):
                 backend.kill(identity, gently)
             case events.Send():
                 raise AssertionError("handled on the fast path")
             case _:
-                told.append(action)
+                outbox.append(action)
 
-    def _inquire(self, worker: WorkerHandle, patience: float) -> stacks.Inquiry:
-        deadline = self._clock() + patience
-        if (inquiry := self._inquiries.get(worker)) is None:
-            inquiry = self._inquiries[worker] = stacks.Inquiry(worker, self.backend, deadline)
-        inquiry.deadline = min(inquiry.deadline, deadline)
-        return inquiry
+    def _query_stack(self, worker: WorkerHandle, seconds: float) -> stacks.StackQuery:
+        deadline = self._clock() + seconds
+        if (query := self._stack_queries.get(worker)) is None:
+            query = self._stack_queries[worker] = stacks.StackQuery(worker, self.backend, deadline)
+        query.deadline = min(query.deadline, deadline)
+        return query
 
-    def _advance_inquiries(self, told: list[Notice]) -> None:
-        for worker, inquiry in list(self._inquiries.items()):
-            if worker.identity not in self._workers or inquiry.advance(self._clock()):
-                del self._inquiries[worker]
+    def _advance_stack_queries(self, outbox: list[Notice]) -> None:
+        for worker, query in list(self._stack_queries.items()):
+            if worker.identity not in self._workers or query.advance(self._clock()):
+                del self._stack_queries[worker]
                 reply = notices.Reply(worker.identity, worker.index, 0, 0.0, None, 0, worker.stack)
-                told += [
-                    notices.Ended(each.client, each.id, None, reply) for each in inquiry.askers
+                outbox += [
+                    notices.Ended(each.client, each.id, None, reply) for each in query.requests
                 ]
-                if inquiry.kills:
+                if query.kills:
                     self.backend.kill(worker.identity)
 
     def _resume_for_others(self) -> None:

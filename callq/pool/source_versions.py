@@ -1,10 +1,10 @@
-"""Noticing that one worker has imported other code than those before it."""
+"""Notices when a worker imports another version of a file than earlier workers did."""
 
 from collections.abc import Iterable, Sequence
 
 
 class SourceVersions:
-    """Of each module's file, as workers have found it since the last restart."""
+    """The version of each module's file that workers have found since the last restart."""
 
     def __init__(self) -> None:
         self._stamps: dict[tuple[str, str], str] = {}  # by module and path
@@ -25,7 +25,7 @@ class SourceVersions:
         self._seen_by.pop(identity, None)
 
     def find_changed(self, identity: int, found: Iterable[Sequence[str]]) -> list[str]:
-        """The files that differ now. A worker that imports a module twice has meant to."""
+        """The files whose version has changed. A worker's deliberate reload does not count."""
         changed: list[str] = []
         if (seen := self._seen_by.get(identity)) is None:
             return changed

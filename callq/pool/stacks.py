@@ -1,4 +1,4 @@
-"""Finding out where a worker is, for `TaskQueue.stack` and before a deaf worker is killed.
+"""Gets a worker's stack, for `TaskQueue.stack` and before an unresponsive worker is killed.
 
 A thread in the worker answers a signal with the stack of every thread. It cannot while native code
 holds the GIL. So a local worker that stays silent is sent an OS signal, whose handler is C code
@@ -22,11 +22,11 @@ _ENDS = b"in <module>\n", b"in _run_module_as_main\n", b"in _bootstrap\n", b"...
 _FRAME = re.compile(r'File "(.*)", line (\d+) in (.*)')
 
 
-class Inquiry:
+class StackQuery:
     """One worker's stack, from the request until it is known or `deadline` has passed."""
 
     def __init__(self, worker: WorkerHandle, backend: Backend, deadline: float) -> None:
-        self.askers: list[GetStack] = []
+        self.requests: list[GetStack] = []
         self.kills = False  # the worker is to be killed afterwards
         self.deadline, self._worker, self._backend = deadline, worker, backend
         self._asked: float | None = None
@@ -35,7 +35,7 @@ class Inquiry:
         worker.stack = None
 
     def advance(self, now: float) -> bool:
-        """Returns whether it is over. The worker's `stack` is then the answer."""
+        """Returns whether the query is over. The worker's `stack` is then the answer."""
         worker = self._worker
         if self._asked is None and worker.is_traceable:
             self._asked = now

@@ -46,7 +46,7 @@ def queue_name(name: object) -> str:
 
 
 def session_key(key: object) -> str:
-    """It is taken exactly as it is, since two keys that look alike may be two people's."""
+    """A key is not trimmed or folded, since two that look alike may be two people's."""
     if not isinstance(key, str):
         raise TypeError(f"a session's key must be text, not {key!r}")
     if not 0 < len(key) <= _LONGEST_KEY:
@@ -55,7 +55,7 @@ def session_key(key: object) -> str:
 
 
 def affinity(key: object) -> bytes:
-    """The same in every process, and small. Two keys with one text merely share a worker."""
+    """A short digest, equal in every process. Two keys with one `str` merely share a worker."""
     from hashlib import blake2b
 
     if not isinstance(key, Hashable):

@@ -51,7 +51,7 @@ class Batched(Generic[Item, T]):
         )
         try:
             function, frames, shared, kept = sender.pack_call(self._fn, (), {}, takes_futures=False)
-            # As the argument of a call that is never made, so that it brings the classes it needs.
+            # Pack the item as an argument of a dummy call, so that its classes travel with it.
             value, own_frames, own_shared, own_kept = sender.pack_call(tuple, (item,), {})
         except SerializationError as error:
             view._refuse_if_closed()

@@ -38,7 +38,7 @@ from callq.wire.requests import NO_TERMS, Request, Submit
 # A stopped task ends behind its output, but a blocked stream or log handler delays it only so long.
 _OUTPUT_SECONDS = 0.5
 # A slow progress callback misses older values, so that it does not fall ever further behind.
-_MOST_BEHIND = 3
+_MOST_UNSHOWN = 3
 
 _STOPPED = Cause.TIMED_OUT, Cause.EXPIRED, Cause.INTERRUPTED
 VERDICTS: dict[Cause | None, Verdict] = {
@@ -68,24 +68,24 @@ class Scope:
 class Call:
     __slots__ = ("client", "context", "expires", "id", "kept", "name", "scopes", "span", "terms")
     kind = messages.CALL
-    watches: Sequence[Watch] = ()  # on the objects whose dropping stops it
+    watches: Sequence[Watch] = ()  # on the objects that stop the call when they are dropped
 
     def __init__(self, client: Client) -> None:
         forks.notice()  # or two forks would take the same id
         self.client, self.id = client, next(client.ids)
-        self.context = copy_context() or None  # in which its log records and warnings are handled
+        self.context = copy_context() or None  # in which its logs and warnings are handled
         self.name = ""  # of the function, if this is a task of the user's
         self.span: Any = None
         self.terms = NO_TERMS
         self.expires: float | None = None
         self.scopes: Sequence[Scope] = ()
-        self.kept: Sequence[Any] = ()  # what must stay alive until it has ended
+        self.kept: Sequence[Any] = ()  # objects that must stay alive until the call has ended
 
     def post(self, request: Request, hold: Callable[[], None] | None = None) -> None:
-        """File this, and post the request whose notices it is to get, or else `hold` it."""
+        """Register this call and post its request. If `hold` is given, call that instead."""
         client = self.client
         try:
-            # Filed first and checked second; a shutdown does the two the other way round.
+            # Register, then check. A shutdown sets its flag, then reads the calls.
             client.calls[self.id] = self
             for scope in self.scopes:
                 scope.calls[self.id] = None
@@ -108,7 +108,7 @@ class Call:
             raise
 
     def abandon(self) -> None:
-        """An exception keeps the caller from ever holding this, whether or not it was posted."""
+        """Stop the task, posted or not, since an exception kept the caller from getting it."""
         if not self.client.forked:
             self.client.post(requests.Abandon(self.client.id, self.id))
 
@@ -116,10 +116,10 @@ class Call:
         self.kept = ()
         for scope in self.scopes:
             scope.remove(self.id)
-        self.client.calls.pop(self.id, None)  # last, so that one cut short is released again
+        self.client.calls.pop(self.id, None)  # last, so an interrupted release is repeated
 
     def leave_to(self, client: Client) -> None:
-        """In a fork, where no view must wait for it."""
+        """In a fork: move the call to the parent's client, so that no view here waits for it."""
         self.client = client
         for scope in self.scopes:
             scope.calls.pop(self.id, None)
@@ -132,10 +132,10 @@ class Call:
         observers, details = self.client.observers, _details(ended)
         event = TaskEvent(self.name, status, **details)
         for _ in range(count):
-            observers.tell(event)
+            observers.publish(event)
 
     def end_span(self, status: Verdict, error: BaseException | None, ended: Ended | None) -> None:
-        """On another thread, since an exporter may block."""
+        """End the span on a callback thread, since an exporter may block."""
         span, self.span = self.span, None
         self.client.callbacks.put(partial(tracing.end, span, status, error, **_details(ended)))
 
@@ -152,10 +152,10 @@ class Call:
         self.client.reports.show_warning(worker, content)
 
     def on_end(self, ended: Ended) -> None:
-        """Pass it to `complete`, behind its worker's reports, or behind all if it ran on all."""
+        """Call `complete` after its worker's pending reports, or after all if it has no worker."""
         reports, detail = self.client.reports, ended.detail
         behind = reports.pending and (detail is None or detail.worker in reports.pending)
-        behind = behind and ended.cause is not Cause.EXPIRED  # that must end on time
+        behind = behind and ended.cause is not Cause.EXPIRED  # a deadline waits for nothing
         if ended.cause in _STOPPED:
             shown = SignalSafeEvent()
             reports.executor.put(shown.set) if behind else shown.set()
@@ -173,11 +173,11 @@ class Call:
         raise NotImplementedError
 
     def abort(self, error: BaseException | None) -> None:
-        """The pool will say no more of it. With no error, it was cancelled or interrupted."""
+        """End a call that the pool will not end. No error means cancelled or interrupted."""
         raise NotImplementedError
 
     def fail(self, error: BaseException | None, waited: float) -> None:
-        """A future among its arguments has this error, or with None was cancelled."""
+        """End a call because a future among its arguments failed, or with None was cancelled."""
         raise NotImplementedError
 
 
@@ -190,11 +190,11 @@ class FutureCall(Call):
         Call.__init__(self, client)
         self.future: Future[Any] = Future(self)
         self.ended: Ended | None = None
-        self._warning: Warning | None = None  # that the caller's filters turned into an error
+        self._warning: Warning | None = None  # one that the caller's filters made an error
         self._progress: _Progress | None = None
         self._withdrawing = False  # a caller is in `withdraw`, and will run the callbacks
 
-    # What its future asks, in the caller's threads.
+    # Called by the future, in the caller's threads.
 
     def refuse_a_fork(self) -> None:
         self.client.refuse_a_fork()
@@ -207,7 +207,7 @@ class FutureCall(Call):
         return self.future._state == RUNNING
 
     def ask(self, probe: bool = False, patient: bool = True) -> bool:
-        """Returns once all that was posted has taken effect, with whether it is being stopped."""
+        """Wait until earlier requests have taken effect. Returns whether the task is stopping."""
         question = requests.GetTask(self.client.id, next(self.client.ids), self.id, probe)
         return bool(self.client.ask(question, patient=patient))
 
@@ -222,7 +222,7 @@ class FutureCall(Call):
         try:
             self._withdrawing = True
             client.post(request, quietly=True)
-            stopping = self.ask(patient=not interrupt)  # an event loop may be what waits
+            stopping = self.ask(patient=not interrupt)  # the caller may be an event loop
             self._finish_withdrawing()
         except BaseException:
             client.post(request)
@@ -244,7 +244,7 @@ class FutureCall(Call):
             name = type(self.client.backend).__name__
             raise Unsupported(f"{name} cannot interrupt a running task")
 
-    # What the pool says.
+    # Called for the pool's notices.
 
     def count_unfinished(self) -> int:
         return int(self.ended is None)
@@ -293,10 +293,10 @@ class FutureCall(Call):
                 return self._load(ended)
         if cause is Cause.CANCELLED:
             return self.settle(CANCELLED)
-        if cause is Cause.REFUSED:  # `submit` raises too, unless it could not wait to hear this
+        if cause is Cause.REFUSED:  # `submit` raises too, unless it could not wait for this
             self.future._verdict = "cancel"
             return self.settle(FINISHED, None, client.full())
-        if cause in _STOPPED:  # this is already a thread for that
+        if cause in _STOPPED:  # this already runs on the `stops` executor
             return self._load(ended)
         return (client.loads if self._progress is None else client.callbacks).put(self._load, ended)
 
@@ -314,7 +314,7 @@ class FutureCall(Call):
                 error = without_frames(problem)
         if self._progress is not None:
             self._progress.show(wait=cause not in _STOPPED)
-        # The result first and its copiers second; `Input` does the two the other way round.
+        # Set the result, then read the copiers. `Input` adds its copier, then reads the result.
         self.future._result = value
         if self.future._copiers and value is not None:
             self.client.loads.put(self._settle_once_copied, value)
@@ -367,10 +367,10 @@ class FutureCall(Call):
 
 
 class StackCall(FutureCall):
-    """Its future gets a worker's stack, as text."""
+    """A call whose future gets a worker's stack, as text."""
 
     def complete(self, ended: Ended) -> None:
-        self.client.loads.put(self._load, ended)  # since that reads source files
+        self.client.loads.put(self._load, ended)  # formatting a stack reads source files
 
     def _load(self, ended: Ended) -> None:
         if isinstance(ended.detail, Reply) and ended.detail.outcome is not None:
@@ -397,27 +397,27 @@ def _details(ended: Ended | None) -> dict[str, Any]:
 
 
 class _Progress:
-    """One task's progress values on their way to its future: in order, and in no other's way."""
+    """One task's progress values, passed to its future in order without delaying other tasks."""
 
     def __init__(self, future: Future[Any]) -> None:
         self._future = future
-        self._unseen: deque[tuple[Any, Sequence[Frame]]] = deque(maxlen=_MOST_BEHIND)
-        self._turn = threading.RLock()
+        self._unseen: deque[tuple[Any, Sequence[Frame]]] = deque(maxlen=_MOST_UNSHOWN)
+        self._lock = threading.RLock()
 
     def add(self, encoded: Any, frames: Sequence[Frame]) -> bool:
-        """Returns whether `show` must be called. If older values wait, it has been."""
+        """Returns whether to schedule `show`. If older values wait, it is already scheduled."""
         self._unseen.append((encoded, frames))
         return len(self._unseen) == 1
 
     def show(self, wait: bool = False) -> None:
-        """If another thread is showing values, it shows these too; `wait` is to wait for that."""
-        while (wait or self._unseen) and self._turn.acquire(wait):
+        """Show the waiting values. If another thread is doing so, return, or `wait` for it."""
+        while (wait or self._unseen) and self._lock.acquire(wait):
             wait = False
             try:
                 while self._unseen:
                     run_quietly(self._show, *self._unseen.popleft())
             finally:
-                self._turn.release()
+                self._lock.release()
 
     def _show(self, encoded: Any, frames: Sequence[Frame]) -> None:
         self._future._show_progress(

@@ -1,9 +1,9 @@
 """The client: it owns the futures, the pickles and everything that runs the user's code.
 
-Any of the caller's threads may use it. Such a thread pickles the call, files a `Call` under a new
-id, and posts a request. It changes nothing else and takes no lock that the pool needs, which is why
-a Ctrl-C at any instruction is harmless, and why callq never touches a signal handler. What must be
-known at once, such as whether `cancel` was in time, is a question that the pool answers.
+Any of the caller's threads may use it. Such a thread pickles the call, registers a `Call` under a
+new id, and posts a request. It changes nothing else and takes no lock that the pool needs, which is
+why a Ctrl-C at any instruction is harmless, and why callq never touches a signal handler. What must
+be known at once, such as whether `cancel` was in time, is a question that the pool answers.
 
 Notices come back through `receive`, on the pool's thread, which must never wait. It ends a future
 itself only if the result is plain data. Anything that may run the user's code goes to an executor,
@@ -87,8 +87,8 @@ class Client:
         self.ids = ids
         self.mailbox, self.backend, self.output = mailbox, backend, output
         self.name: str | None = None
-        self.size = 1  # the pool's, as last set
-        self.indices = 1  # that `worker=` may name. Inline, they all mean the one worker
+        self.size = 1  # the pool's size, as last set
+        self.indices = 1  # how many `worker=` may name. Inline, all mean the one worker
         self.max_pending: int | None = None
         self.sends_module_changes = not backend.in_process
         self.dormant = False  # the pool launches no worker until the first task
@@ -96,8 +96,8 @@ class Client:
         self.closed: notices.Closed | None = None
         self._forked = False
         self.calls: dict[int, Pending] = {}
-        self.kept: dict[int, Sequence[Any]] = {}  # what each set-up in the replay needs
-        self.unread_maps: dict[Any, Sequence[object]] = {}  # paced ones, with their views' scopes
+        self.kept: dict[int, Sequence[Any]] = {}  # by set-up: the objects that its replay needs
+        self.unread_maps: dict[Any, Sequence[object]] = {}  # paced maps, with their views' scopes
         self.over = SignalSafeEvent()
         self._answers: dict[int, _Answer] = {}
         self.interpreter = Interpreter(
@@ -117,7 +117,7 @@ class Client:
 
     @property
     def sender(self) -> "Sender":
-        """Made on first use, since loading its code need not keep the workers from starting."""
+        """Made on first use, so that importing its code does not delay the workers' launch."""
         if not self._senders:
             if self.backend.needs_driver and not self.mailbox.is_deferred:
                 run_shielded(self._make_sender)
@@ -160,11 +160,11 @@ class Client:
             self.interpreter.watch()
 
     def after_fork(self) -> None:
-        """No thread has come along, so no task that was submitted will ever end here.
+        """In a fork, which has none of the queue's threads: no submitted task will end here.
 
         A client of a named pool goes on as a new one, and leaves those tasks to a copy of itself.
         """
-        if self.mailbox.is_deferred:  # nothing has begun, so all that was asked is this one's own
+        if self.mailbox.is_deferred:  # nothing has begun, so the fork keeps the waiting requests
             self.ids = _new_ids()
             for sender in self._senders.values():
                 sender.after_fork(self.ids)
@@ -185,13 +185,13 @@ class Client:
     # In the caller's threads.
 
     def post(self, request: Request, quietly: bool = False) -> None:
-        """With `quietly`, it may wait until the pool next has something else to do."""
+        """With `quietly`, the pool is not woken, and takes the request at its next step."""
         self.refuse_a_fork()
         if self.closed is None and not (self.dependents.held and self.dependents.delays(request)):
             self.mailbox.post_quietly(request) if quietly else self.mailbox.post(request)
 
     def ask(self, question: Question, timeout: float | None = None, patient: bool = True) -> Any:
-        """Wait for the pool's answer. None if the queue has ended, or it is not in time.
+        """Wait for the pool's answer. None if the queue has ended, or the answer is too late.
 
         Unless it is `patient`, it also gives up on a named pool that has stalled.
         """
@@ -216,13 +216,13 @@ class Client:
         return QueueFull(f"max_pending tasks ({self.max_pending}) are already waiting")
 
     def status(self, timeout: float | None = None) -> notices.Status | None:
-        """The pool's, with the tasks that await their inputs here. None if it does not answer."""
+        """The pool's status, plus the tasks that await inputs here. None if it does not answer."""
         question = requests.GetStatus(self.id, next(self.ids))
         status: notices.Status | None = self.ask(question, timeout, patient=timeout is not None)
         return status and replace(status, pending=status.pending + len(self.dependents.held))
 
     def refuse_if_full(self) -> None:
-        """For a task that is sure to wait, and of which the pool is not to hear yet."""
+        """Apply `max_pending` to a task that is held here, where the pool cannot refuse it."""
         if self.max_pending and (status := self.status()) and status.pending >= self.max_pending:
             raise self.full()
 
@@ -238,7 +238,7 @@ class Client:
             )
 
     def settle(self, timeout: float | None = None, patient: bool = True) -> None:
-        """Wait until all that was posted has taken effect, unless the pool is below us."""
+        """Wait until all requests have taken effect, except on the pool's own thread."""
         if not self.mailbox.is_own_thread():
             self.ask(requests.GetTask(self.id, next(self.ids), 0), timeout, patient)
 
@@ -254,7 +254,7 @@ class Client:
         self.settle(patient=False)
 
     def feed_unread_maps(self, scope: object) -> None:
-        """Before a shutdown: no reader has asked for the rest of their input, yet it must run."""
+        """Before a shutdown, submit the rest of each paced map that nobody has begun to read."""
         for run, scopes in list(self.unread_maps.items()):
             if scope is None or scope in scopes:
                 run.feed_rows(None)
@@ -282,7 +282,7 @@ class Client:
         self.dormant = False
 
     def follow_interpreter(self) -> None:
-        self.interpreter.update(lambda *news: self.post(requests.Configure(self.id, *news)))
+        self.interpreter.update(lambda *changes: self.post(requests.Configure(self.id, *changes)))
 
     def waits_for_this_thread(self) -> bool:
         """Whether this is a callback or a finalizer, which must not wait for a shutdown."""
@@ -290,11 +290,11 @@ class Client:
         return self.mailbox.is_busy_here() or any(me in each.threads for each in self._executors)
 
     def wait(self, timeout: float | None = None) -> None:
-        """Until the queue has ended, and its threads with it."""
+        """Wait until the queue and its threads have ended."""
         if self.forked or self.waits_for_this_thread():
             return
         self.post(requests.Hurry(self.id, list(self.calls)))
-        # Python sleeps through a Ctrl-C that comes just as a wait begins, so look up now and then.
+        # Python misses a Ctrl-C that comes just as a wait begins, so wait in short slices.
         while timeout is None and not self.over.wait(0.25):
             pass
         if self.over.wait(timeout):
@@ -331,7 +331,7 @@ class Client:
                 self._on_worker_changed(notice)
             case notices.Resized(_, size):
                 self.size = self.indices = size
-            case notices.Aborted(_, ids, TaskTimeout() as late):  # behind no output
+            case notices.Aborted(_, ids, TaskTimeout() as late):  # waits for no output
                 self.stops.put(self._abort, ids, late)
             case notices.Aborted(_, ids, error):
                 if error is not None:
@@ -343,7 +343,7 @@ class Client:
                 self._abort(list(self.calls), None)
             case notices.Closed():
                 self.closing, self.closed = True, notice
-                self.reports.executor.put(self._wind_up, notice.error)
+                self.reports.executor.put(self._tear_down, notice.error)
                 for answer in list(self._answers.values()):
                     answer.set()
 
@@ -361,8 +361,8 @@ class Client:
     def _on_worker_changed(self, change: notices.WorkerChanged) -> None:
         event = observers.worker_event(change)
         if self.observers.functions:
-            self.observers.tell(event)
-        # Stopping a task ends what it has started, and so the workers of a queue that it opened.
+            self.observers.publish(event)
+        # Stopping a task kills its processes, including the workers of a queue that it opened.
         is_expected = change.why == "" or context.is_being_stopped()
         if change.is_first and change.worker_exit is not None and not is_expected:
             self.reports.add(change.worker, 0, observers.log_departure, event)
@@ -374,8 +374,8 @@ class Client:
         for call in filter(None, map(self.calls.get, ids)):
             call.abort(error)
 
-    def _wind_up(self, cause: BaseException | None) -> None:
-        """Behind the last report. Each executor passes work only to those that close after it."""
+    def _tear_down(self, cause: BaseException | None) -> None:
+        """Runs after the last report. Each executor passes work only to ones that close later."""
         try:
             self.dependents.close()
             self.stops.close()
@@ -383,7 +383,7 @@ class Client:
             error = cause and CallqError(f"the queue stopped on an internal error: {cause!r}")
             if error is not None:
                 error.__cause__ = cause
-            # Also those that were submitted just too late. A callback may be waiting for one.
+            # Abort calls that were submitted just too late as well. A callback may await one.
             self._abort([id for id, x in self.calls.copy().items() if x.count_unfinished()], error)
             self.callbacks.close()  # where results wait behind their tasks' progress callbacks
             self._abort(list(self.calls), error)
@@ -404,7 +404,7 @@ class _Answer(SignalSafeEvent):
 
 
 def _new_ids() -> Iterator[int]:
-    """From a random start, so that clients in different processes need not agree on anything."""
+    """Ids count from a random start, so that clients in different processes never collide."""
     return itertools.count(int.from_bytes(os.urandom(6)) << 40)
 
 

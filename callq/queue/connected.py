@@ -46,7 +46,7 @@ def connect(
 
 
 class Service:
-    """Stands for the pool's backend, whichever that is. A client only reads a backend's flags."""
+    """Stands in for the service's backend, of which a client reads only these flags."""
 
     can_interrupt = needs_driver = True
     local = in_process = False

@@ -7,7 +7,7 @@ sees an ordinary task.
 
 One thread does the posting, and keeps the deadlines. An input that ends only appends to its queue,
 so a chain needs no recursion. A caller's part is to add a task, or to take one away. A lock keeps
-either from falling in the middle of a posting.
+both from happening in the middle of a posting.
 
 What must not overtake a held task waits here too: the later tasks of its session, and the closing
 of that session or of the queue.
@@ -49,7 +49,7 @@ class Dependent:
         self.call, self.request = call, request
         self.awaited: dict[int, Future[Any]] = {id(each): each for each in inputs}
         self.results: dict[int, Any] = dict.fromkeys(self.awaited)  # in the order of their marks
-        self.view = view  # dropping a queue or a session must not close it before this is posted
+        self.view = view  # keeps the queue or session open until this is posted
 
     def take(self, future: Future[Any], result: "Packed") -> None:
         del self.awaited[id(future)]
@@ -64,7 +64,7 @@ class Dependent:
         self.call.on_end(Ended(request.client, request.id, Cause.EXPIRED, None, items, waited))
 
     def complete(self) -> Submit:
-        """Its request, with the results behind its own frames."""
+        """The finished request, with the inputs' results after its own frames."""
         request, results = self.request, self.results.values()
         if not results:
             return request
@@ -81,31 +81,31 @@ class Dependent:
 
 
 class Dependents:
-    """Those of one client.
+    """The tasks of one client that wait for futures, or behind such a task in a session.
 
     Attributes:
         held: By the id of each task whose request is still to be posted.
-        lines: For each session with such a task: what is to be posted for it, in order.
+        by_session: For each session with such a task: what is to be posted for it, in order.
     """
 
     def __init__(self, client: "Client") -> None:
         self._client: Client = proxy(client)  # so that a closed queue is freed at once
         self.held: dict[int, Dependent] = {}
-        self.lines: dict[Hashable, deque[Dependent | Request]] = {}
+        self.by_session: dict[Hashable, deque[Dependent | Request]] = {}
         self.threads: list[threading.Thread] = []
-        self._inputs: dict[int, Input] = {}  # by the id of each one's future
+        self._inputs: dict[int, Input] = {}  # by the id of the input's future
         self._closing: list[Request] = []
-        self._lock, self._only_one = threading.RLock(), threading.Lock()
+        self._lock, self._serving_lock = threading.RLock(), threading.Lock()
         self._events: SimpleQueue[Dependent | Input | None] = SimpleQueue()
         self._is_closed = False
-        # The thread's own.
-        self._deadlines: list[tuple[float, int]] = []  # a heap, with some tasks that have left
+        # Only the posting thread uses these.
+        self._deadlines: list[tuple[float, int]] = []  # a heap, with stale entries
         self._has_posted = False
 
     # In the caller's threads.
 
     def submit(self, call: "Call", request: Submit, inputs: Iterable[Any], view: object) -> None:
-        """The results that are there already are copied now, as any other argument is."""
+        """Post or hold a task. Results that exist already are copied now, like any argument."""
         task = Dependent(call, request, inputs, view)
         for future in list(task.awaited.values()):
             if not future.done():
@@ -115,34 +115,34 @@ class Dependents:
                 task.take(future, outcome)
             else:
                 return task.fail(outcome)
-        if not task.awaited and not self.is_behind_one(request.terms):
+        if not task.awaited and not self.is_session_blocked(request.terms):
             return call.post(task.complete())
         if request.terms.refusable and request.items is None:
             self._client.refuse_if_full()
         return call.post(request, partial(self._hold, task))
 
-    def is_behind_one(self, terms: Terms) -> bool:
-        return _session_of(terms) in self.lines
+    def is_session_blocked(self, terms: Terms) -> bool:
+        return _session_of(terms) in self.by_session
 
     def _hold(self, task: Dependent) -> None:
         for each in holding(self._lock, self._add, task):
             each.catch_up()
 
     def _add(self, task: Dependent) -> list[Input]:
-        if self._is_closed:  # the client has ended, and ends every call that it has filed
+        if self._is_closed:  # the client has ended, and aborts every registered call
             return []
         if not any(map(threading.Thread.is_alive, self.threads)):
             serve = partial(self._serve, task.call.client)
             self.threads.append(threading.Thread(target=serve, name="callq-inputs", daemon=True))
             self.threads[-1].start()
-        self._events.put(task)  # first, so that the thread hears of all that a Ctrl-C leaves here
+        self._events.put(task)  # first, so that the thread sees a task that is half added
         self.held[task.call.id] = task
         if (session := _session_of(task.request.terms)) is not None:
-            self.lines.setdefault(session, deque()).append(task)
+            self.by_session.setdefault(session, deque()).append(task)
         for key, future in task.awaited.items():
             if key not in self._inputs:
                 self._inputs[key] = Input(future, self._client.sender, self._events.put)
-            self._inputs[key].takers[task.call.id] = None
+            self._inputs[key].task_ids[task.call.id] = None
         return [self._inputs[key] for key in task.awaited]
 
     def delays(self, request: Request) -> bool:
@@ -164,20 +164,22 @@ class Dependents:
             case requests.Close() if self.held:
                 self._closing.append(request)
                 return True
-            case requests.CloseSession(_, name) | requests.CloseKey(_, name) if name in self.lines:
-                self.lines[name].append(request)
+            case requests.CloseSession(_, name) | requests.CloseKey(_, name) if (
+                name in self.by_session
+            ):
+                self.by_session[name].append(request)
                 return True
         return False
 
     def _withdraw(self, ids: Iterable[int]) -> None:
-        """The pool ends a task that it has never heard of as cancelled, as it would any other."""
+        """Drop held tasks. The pool ends an abandoned id that it does not know as cancelled."""
         for task in filter(None, map(self.held.get, ids)):
             self._events.put(task)
             self._client.mailbox.post_quietly(requests.Abandon(self._client.id, task.call.id))
             del self.held[task.call.id]
 
     def close(self) -> None:
-        """The client has ended."""
+        """Stop the posting thread, since the client has ended."""
         with self._lock:
             self._is_closed = True
         self._events.put(None)
@@ -185,16 +187,16 @@ class Dependents:
             if thread is not threading.current_thread():
                 thread.join()
 
-    # In its own thread.
+    # In the posting thread.
 
     def _serve(self, client: "Client") -> None:
-        if not self._only_one.acquire(blocking=False):  # a Ctrl-C hid the start of the first
+        if not self._serving_lock.acquire(blocking=False):  # a Ctrl-C hid a thread's start
             return
         while not self._is_closed:
             run_quietly(self._step)
             run_quietly(client.catch_up)
         self.held.clear()
-        self.lines.clear()
+        self.by_session.clear()
         while self._inputs:
             self._inputs.popitem()[1].close()
 
@@ -205,7 +207,7 @@ class Dependents:
             if isinstance(event, Dependent):
                 self._review(event)
             elif event is not None and event.future is not None:
-                self._give(event)
+                self._deliver_input(event)
         while self._deadlines and self._deadlines[0][0] <= monotonic():
             task = self.held.get(heapq.heappop(self._deadlines)[1])
             if task is not None and self._remove(task):
@@ -219,7 +221,7 @@ class Dependents:
             self._client.post(requests.Withdraw(self._client.id, ()))
 
     def _review(self, task: Dependent) -> None:
-        """It is new, or was withdrawn."""
+        """Handle a task that was just added, or was withdrawn."""
         with self._lock:
             is_held = task.call.id in self.held
         if not is_held:
@@ -233,14 +235,14 @@ class Dependents:
             self._post(requests.KeepKey(self._client.id, key.name, True))
         self._advance(task)
 
-    def _give(self, ended: Input) -> None:
+    def _deliver_input(self, ended: Input) -> None:
         future, outcome = ended.future, ended.outcome()
         with self._lock:
-            takers = list(filter(None, map(self.held.get, ended.takers)))
+            tasks = list(filter(None, map(self.held.get, ended.task_ids)))
             if self._inputs.get(id(future)) is ended:
                 del self._inputs[id(future)]
         ended.close()
-        for task in takers:
+        for task in tasks:
             if isinstance(outcome, tuple):
                 task.take(future, outcome)
                 self._advance(task)
@@ -248,13 +250,13 @@ class Dependents:
                 task.fail(outcome)
 
     def _remove(self, task: Dependent) -> bool:
-        """It will never be posted. Returns whether its call has yet to be ended."""
+        """Drop a task that will never be posted. Returns whether its call must still be ended."""
         unwanted = []
         with self._lock:
             was_held = self.held.pop(task.call.id, None) is not None
             for key in task.awaited.keys() & self._inputs.keys():
-                self._inputs[key].takers.pop(task.call.id, None)
-                unwanted += [] if self._inputs[key].takers else [self._inputs.pop(key)]
+                self._inputs[key].task_ids.pop(task.call.id, None)
+                unwanted += [] if self._inputs[key].task_ids else [self._inputs.pop(key)]
         for each in unwanted:
             each.close()
         task.awaited.clear()
@@ -266,10 +268,14 @@ class Dependents:
         """Post the task if nothing keeps it back, and then what has waited behind it."""
         terms = task.request.terms
         with self._lock:
-            line = self.lines.get(_session_of(terms)) or deque([task])
-            while line and not (isinstance(line[0], Dependent) and line[0].awaited):
-                self._post(line.popleft())
-            if not line and self.lines.pop(_session_of(terms), None) is not None and terms.key:
+            backlog = self.by_session.get(_session_of(terms)) or deque([task])
+            while backlog and not (isinstance(backlog[0], Dependent) and backlog[0].awaited):
+                self._post(backlog.popleft())
+            if (
+                not backlog
+                and self.by_session.pop(_session_of(terms), None) is not None
+                and terms.key
+            ):
                 self._post(requests.KeepKey(self._client.id, terms.key.name, False))
 
     def _post(self, item: Dependent | Request) -> None:
@@ -277,10 +283,10 @@ class Dependents:
         if not isinstance(item, Dependent):
             client.mailbox.post_quietly(item)
         elif item.call.id in self.held:
-            if client.max_pending is not None:  # it was admitted at `submit`
+            if client.max_pending is not None:  # the task was admitted at `submit`
                 item.request.terms = replace(item.request.terms, refusable=False)
             client.mailbox.post_quietly(item.complete())
-            # The pool has ignored these, if they came before the task.
+            # The pool ignored these requests if they came before the task, so repeat them.
             if item.is_hurried:
                 self._post(requests.Hurry(client.id, [item.call.id]))
             for watch in item.call.watches:

@@ -1,4 +1,4 @@
-"""Threads for whatever may run the user's code, so that it never holds up the pool.
+"""Threads for work that may run the user's code, so that such work never holds up the pool.
 
 Only the queue's own threads put work here, so ordinary locks are safe from Ctrl-C.
 """
@@ -11,7 +11,7 @@ from contextlib import suppress
 from time import process_time, sleep
 from typing import Any
 
-PATIENCE = 0.02
+_CHECK_SECONDS = 0.02
 
 
 def run_quietly(work: Callable[..., object], *args: Any) -> None:
@@ -44,7 +44,7 @@ class DeferredExecutor:
 
 
 class SerialExecutor(DeferredExecutor):
-    """Runs work in order, on a thread that starts when there first is some."""
+    """Runs work in order, on a thread that starts with the first piece of work."""
 
     def __init__(self, name: str) -> None:
         super().__init__()
@@ -66,11 +66,11 @@ class SerialExecutor(DeferredExecutor):
             run_quietly(self.catch_up)
 
     def _fall_behind(self) -> None:
-        """There is work that no thread is free for."""
+        """Called when no thread is free for the waiting work."""
 
     def _start(self, target: Callable[[], None]) -> bool:
         thread = threading.Thread(target=target, name=self._name, daemon=True)
-        self.threads.add(thread)  # first, since its work may ask whether it is one of ours
+        self.threads.add(thread)  # first, since its work may ask whether the thread is ours
         with suppress(RuntimeError):
             thread.start()
             return True
@@ -105,7 +105,7 @@ class SerialExecutor(DeferredExecutor):
 
 
 class ElasticExecutor(SerialExecutor):
-    """Keeps no order, and gains threads, without limit, for as long as its work is blocked."""
+    """Runs work in any order, and adds threads without limit while that work is blocked."""
 
     _watching = False
 
@@ -117,13 +117,13 @@ class ElasticExecutor(SerialExecutor):
     def _watch(self) -> None:
         while True:
             finished, cpu = self._finished, process_time()
-            sleep(PATIENCE)
+            sleep(_CHECK_SECONDS)
             with self._changed:
                 if not self._work:
                     self._watching = False
                     return
                 if finished == self._finished:
                     # Threads that compute would only slow each other down, so add those slowly.
-                    blocked = process_time() - cpu < PATIENCE / 2
+                    blocked = process_time() - cpu < _CHECK_SECONDS / 2
                     for _ in range(min(self._serving if blocked else 1, len(self._work))):
                         self._serving += self._start(self._serve)

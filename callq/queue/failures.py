@@ -32,7 +32,7 @@ def explain(ended: Ended, terms: Terms) -> BaseException:
         return ValueError(f"the resource {IN_USE}")
     origin: BaseException | None = None
     if isinstance(detail, WorkerExit):
-        origin = crash_error(detail, _doing(items if cause is Cause.CRASHED else None))
+        origin = crash_error(detail, _describe_items(items if cause is Cause.CRASHED else None))
     elif detail is not None and type(detail.outcome) is dict:
         origin = shipping.replies.decode_error(detail.outcome)
     error: CallqError
@@ -54,10 +54,10 @@ def explain(ended: Ended, terms: Terms) -> BaseException:
 
 
 def format_stack(stack: Stack) -> str:
-    """As a traceback shows it, without the worker's own frames unless it has no others."""
+    """Format stacks as tracebacks, without the worker's own frames unless there are no others."""
     parts = []
     for thread, frames in stack.items():
-        # In a fork of the caller, what lies beneath the worker's loop is the caller's past.
+        # In a fork of the caller, the frames beneath the worker's loop are the caller's own.
         loops = [n for n, frame in enumerate(frames) if frame[2] == "serve" and _is_ours(frame)]
         frames = frames[loops[-1] :] if loops else frames
         users = [frame for frame in frames if not _is_ours(frame)]
@@ -70,7 +70,7 @@ def _is_ours(frame: tuple[str, int, str]) -> bool:
     return _OURS.search(frame[0]) is not None
 
 
-def _doing(items: range | None) -> str:
+def _describe_items(items: range | None) -> str:
     if items is None:
         return ""
     which = f"item {items[0]}" if len(items) == 1 else f"items {items[0]} to {items[-1]}"
@@ -78,7 +78,7 @@ def _doing(items: range | None) -> str:
 
 
 def without_frames(error: SerializationError) -> SerializationError:
-    """Its causes still say where they arose, but keep neither the values nor the caller's state."""
+    """Drop the frames, and so the values, that an error keeps alive. Causes keep their lines."""
     chain: list[BaseException] = [error.with_traceback(None)]
     for link in chain:
         link.__traceback__ = rebuild(places(link.__traceback__))

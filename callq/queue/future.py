@@ -1,8 +1,8 @@
 """A standard future that can also be awaited and interrupted, and that shows progress.
 
 Reading one takes no lock, and neither does waiting: a waiter adds itself and then looks at the
-state, while whoever ends the future sets the state and then wakes the waiters. So a Ctrl-C in
-`result` or `cancel` can leave nothing held that the pool's thread will need.
+state, while the thread that ends the future sets the state and then wakes the waiters. So a Ctrl-C
+in `result` or `cancel` can leave nothing held that the pool's thread will need.
 """
 
 import concurrent.futures
@@ -50,9 +50,9 @@ class Future(concurrent.futures.Future[T]):
     seed: int | None = None
     warnings: Sequence[Warning] = ()
 
-    _verdict: Verdict = "error"  # if it ends with an exception
+    _verdict: Verdict = "error"  # the status, if the future ends with an exception
     _has_progress = False
-    _copiers: Sequence[Callable[[Any], None]] = ()  # each is given the result first: `inputs.py`
+    _copiers: Sequence[Callable[[Any], None]] = ()  # called before the future ends: `inputs.py`
     _waiting: list[Any] | None = None
     _progress_callbacks: tuple[tuple[Callable[[Any], object], RLock], ...] = ()
 
@@ -66,7 +66,7 @@ class Future(concurrent.futures.Future[T]):
         self._waited: float | None = None
         self.seconds: float | None = None
 
-    # Made on first use. A list in each of many futures would keep the garbage collector busy.
+    # The list is made on first use. One in each of many futures would slow the garbage collector.
     _waiters = cast(list[Any], property(lambda self: vars(self).setdefault("_waiting", [])))
 
     @property
@@ -135,7 +135,7 @@ class Future(concurrent.futures.Future[T]):
         try:
             if self._state != FINISHED:
                 self._wait(timeout)
-            if self._exception is not None:  # the standard one overlooks a falsy exception
+            if self._exception is not None:  # the standard future overlooks a falsy exception
                 raise self._exception
             return self._result  # type: ignore[return-value]
         finally:
@@ -196,7 +196,7 @@ class Future(concurrent.futures.Future[T]):
 
         A slow callback misses older values. The last one arrives before the future ends.
         """
-        with (order := RLock()):  # a lock of its own keeps its values in order
+        with (order := RLock()):  # each callback's own lock keeps its values in order
             with self._condition:
                 self._progress_callbacks += ((fn, order),)
                 has_progress, value = self._has_progress, self.progress
@@ -219,7 +219,7 @@ class Future(concurrent.futures.Future[T]):
     # For the queue.
 
     def _end(self, state: str, value: Any = None, error: BaseException | None = None) -> bool:
-        """Wakes the waiters, and leaves the callbacks. False if it had ended."""
+        """End the future and wake its waiters, but run no callback. False if it had ended."""
         with self._condition:
             if self._state in _DONE:
                 return False
@@ -234,7 +234,7 @@ class Future(concurrent.futures.Future[T]):
         return True
 
     def _invoke_callbacks(self) -> None:
-        """Each is taken from the list, so that none runs twice if two threads call this."""
+        """Pop each callback before calling it, so that two threads never run the same one."""
         with suppress(IndexError):
             while self._done_callbacks:
                 _call_quietly(self._done_callbacks.pop(0), self)

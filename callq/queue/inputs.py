@@ -3,7 +3,8 @@
 A done-callback would be too late: by then the caller may have the result, and another callback may
 be waiting for one of those very tasks. So an `Input` stands among the future's waiters. Another
 executor's future calls its waiters before `result()` can return. One of callq's calls them on the
-pool's thread, which must not pickle, so it hands its value over beforehand, on another.
+pool's thread, which must not pickle, so that future passes its value to `copy` beforehand, on
+another thread.
 """
 
 from collections.abc import Callable
@@ -23,7 +24,7 @@ if TYPE_CHECKING:
 
 
 def outcome_of(future: futures.Future[Any], sender: "Sender") -> "Outcome":
-    """For one that has ended."""
+    """The outcome of a future that has ended."""
     if future.cancelled():
         return None
     error = future.exception()
@@ -32,14 +33,14 @@ def outcome_of(future: futures.Future[Any], sender: "Sender") -> "Outcome":
 
 def _pack(value: Any, sender: "Sender") -> "Outcome":
     try:
-        # As the argument of a call that is never made, so that it brings the classes it needs.
+        # Pack the value as an argument of a dummy call, so that its classes travel with it.
         return sender.pack_call(tuple, (value,), {}, takes_futures=False)
     except SerializationError as error:
         return without_frames(error)
 
 
 def refusal_of(future: futures.Future[Any]) -> CallqError | None:
-    """Why it can never end in this process, as after a fork."""
+    """The error for a future that can never end in this process, as after a fork. Else None."""
     try:
         if isinstance(future, Future) and (source := future._source) is not None:
             source.refuse_a_fork()
@@ -52,7 +53,7 @@ class Input:
     """One future, for all of one client's tasks that await it.
 
     Attributes:
-        takers: The ids of those tasks.
+        task_ids: The ids of those tasks.
     """
 
     def __init__(
@@ -60,7 +61,7 @@ class Input:
     ) -> None:
         """`on_end` may be called more than once, in any thread."""
         self.future: Any = future
-        self.takers: dict[int, None] = {}
+        self.task_ids: dict[int, None] = {}
         self._sender, self._on_end = sender, on_end
         self._copy: Outcome = None
         self._is_ours = isinstance(future, Future) and future._source is not None
@@ -71,7 +72,7 @@ class Input:
             future.add_done_callback(self.add_cancelled)
 
     def catch_up(self) -> None:
-        """After adding a taker: the future may have had its result before this was listening."""
+        """Call after adding a task, in case the future had its result before this listened."""
         if (future := self.future) is not None:
             if (value := future._result) is not None:
                 self.copy(value)
@@ -79,7 +80,7 @@ class Input:
                 self._on_end(self)
 
     def copy(self, value: Any) -> None:
-        if self.takers and self._copy is None:
+        if self.task_ids and self._copy is None:
             self._copy = _pack(value, self._sender)
 
     def add_result(self, future: Any) -> None:
@@ -95,12 +96,12 @@ class Input:
     add_exception = add_cancelled
 
     def outcome(self) -> "Outcome":
-        """With no copy, the result is one that cannot be edited, or there is none."""
+        """The future's outcome. With no copy so far, its result is immutable or missing."""
         return outcome_of(self.future, self._sender) if self._copy is None else self._copy
 
     def close(self) -> None:
-        """The future may keep this for as long as it lives."""
+        """Stop listening and drop the copy, since the future's callbacks may keep this alive."""
         future, self.future, self._copy = self.future, None, None
-        self.takers = {}
+        self.task_ids = {}
         with future._condition, suppress(ValueError):
             future._waiters.remove(self)

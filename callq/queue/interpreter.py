@@ -27,7 +27,7 @@ _meta_path_lock = threading.RLock()
 
 
 class Interpreter:
-    """While its queue is open it stands among the import system's finders, only to listen."""
+    """The settings for workers. It joins `sys.meta_path` only to notice `importlib.reload`."""
 
     def __init__(
         self,
@@ -54,7 +54,7 @@ class Interpreter:
             self._fixed |= {"start_method": start_method, "main": (main := _main())}
             values = vars(sys.modules["__main__"]) if main or start_method == "fork" else {}
             self.first_classes.update(x for x in [*values.values()] if issubclass(type(x), type))
-        self.reloaded: list[str] = []  # since the workers were last told
+        self.reloaded: list[str] = []  # modules reloaded since the pool was last notified
         self._level_marks = _compat.emptied_when_levels_change()
         self._mark = object()
         self._path: list[str] | None = None
@@ -82,22 +82,22 @@ class Interpreter:
     def may_have_changed(self) -> bool:
         return bool(sys.path != self._path or self._mark not in self._level_marks or self.reloaded)
 
-    def update(self, tell_pool: Callable[[dict[str, Any], list[str]], None]) -> None:
-        """Nothing counts as told until it has been, in case a Ctrl-C or another thread comes."""
-        holding(self._lock, self._update, tell_pool)
+    def update(self, notify_pool: Callable[[dict[str, Any], list[str]], None]) -> None:
+        """Send changed settings. They are saved only afterwards, in case a Ctrl-C comes first."""
+        holding(self._lock, self._update, notify_pool)
 
-    def _update(self, tell_pool: Callable[[dict[str, Any], list[str]], None]) -> None:
+    def _update(self, notify_pool: Callable[[dict[str, Any], list[str]], None]) -> None:
         self._path, path, reloaded = None, list(sys.path), list(self.reloaded)
         self._level_marks[self._mark] = True
         shipped = _sources(self._ship) if reloaded else self.settings["shipped"]
         hook = getattr(logging.Logger.callHandlers, "__module__", None)
         new = {"levels": _levels(), "log_hook": hook, "shipped": shipped, **self._fixed}
-        if self.start_method == "fork":  # its template has these as they were before
+        if self.start_method == "fork":  # the template still has the old code of these modules
             new["stale"] = [*dict.fromkeys([*self.settings.get("stale", ()), *reloaded])]
         if self._is_local:
             new["path"] = [str(entry) for entry in path]
         if reloaded or new != self.settings:
-            tell_pool(new, reloaded)
+            notify_pool(new, reloaded)
         del self.reloaded[: len(reloaded)]
         self.settings, self._path = new, path
 
@@ -109,7 +109,7 @@ def _application() -> list[str]:
         frame = frame.f_back
     if frame is None or not (package := installed_package(frame.f_code.co_filename)):
         return []
-    # One that was only handed the class, such as a test runner or a thread pool, is a library.
+    # A package that does not import callq, such as a test runner, was only handed the class.
     held = (x for x in [*frame.f_globals.values()] if type(x) in (type, ABCMeta, ModuleType))
     homes = [x.__name__ if type(x) is ModuleType else str(x.__module__) for x in held]
     imports_callq = any(x.partition(".")[0] == "callq" for x in (*homes, *frame.f_code.co_names))

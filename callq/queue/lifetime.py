@@ -20,7 +20,7 @@ _exiting = False
 def start(
     client: Client, queue: object, initializer: requests.SetUp | None, failure: Reply | None
 ) -> None:
-    """Once the pool runs, either the caller holds the queue or dropping it closes the client."""
+    """Start a client's pool. Dropping `queue` closes the client, even if this never returns."""
     if _exiting:
         raise RuntimeError("cannot start a queue after interpreter shutdown")
     if not (forks.is_imminent() and not client.before_launch and client.mailbox.defer()):
@@ -28,7 +28,7 @@ def start(
     try:
         if not client.dormant:
             client.wake()
-    except BaseException:  # it could not fork
+    except BaseException:  # the template could not be forked
         client.backend.close()
         raise
     client.mailbox.post_when_dropped(queue, requests.Close(client.id, dropped=True))
@@ -38,7 +38,7 @@ def start(
         return
     client.mailbox.start()
     _clients.add(client)
-    # Or the caller would keep the GIL, and no worker would be launched until it next waited.
+    # Wait briefly. Otherwise the caller keeps the GIL, and no worker is launched until it blocks.
     client.settle(_LAUNCH_SECONDS)
 
 

@@ -36,7 +36,7 @@ class Inbox:
     error of the whole chunk, or None if the chunk was cancelled.
     """
 
-    seconds = float("inf")  # that an item last took
+    seconds = float("inf")  # how long an item last took
 
     def __init__(self) -> None:
         self.calls: dict[int, None] = {}  # the stretches that have not ended
@@ -48,7 +48,7 @@ class Inbox:
         self._arrived.set()
 
     def wait(self, start: int | None, deadline: float | None) -> None:
-        """For the chunk that begins at `start`, or with None for any."""
+        """Wait for the chunk that begins at `start`, or with None for any chunk."""
         while not (self._chunks if start is None else start in self._chunks):
             if not self._arrived.wait(None if deadline is None else deadline - monotonic()):
                 raise TimeoutError("the map's next result was not ready in time")
@@ -77,7 +77,7 @@ class MapCall(Call):
         if ended.items is not None:
             self._left -= len(ended.items)
             super().on_end(replace(ended, items=self._items[ended.items.start : ended.items.stop]))
-        elif self._left:  # it never reached the pool
+        elif self._left:  # the stretch never reached the pool
             self.abort(None)
 
     def complete(self, ended: Ended) -> None:
@@ -132,7 +132,7 @@ class Results(chain[Any]):
         """Cancel the items that have not started."""
         self.chunks.close()
         self.run.cancel(wait=True)
-        for _ in range(self.run.in_hand):
+        for _ in range(self.run.chunk_length):
             try:
                 next(self)
             except StopIteration:
@@ -142,11 +142,11 @@ class Results(chain[Any]):
 
 
 class MapRun:
-    in_hand = 0  # the size of the chunk that is being read
+    chunk_length = 0  # the size of the chunk that is being read
     _fed = _taken = _step = 0
     _ended = False  # the results have been read to their end, or were given up on purpose
     _raised = False  # an item's error has reached the reader
-    _cut_short: Exception | None = None  # why no more could be fed, for after the last result
+    _cut_short: Exception | None = None  # why feeding stopped; raised after the last result
 
     def __init__(self, view: Submitter, fn: Any, chunksize: int | None) -> None:
         self._expires = view._terms.deadline and monotonic() + view._terms.deadline
@@ -189,7 +189,7 @@ class MapRun:
             if self._cut_short is not None:
                 raise self._cut_short
         finally:
-            self._cut_short = None  # its traceback holds this
+            self._cut_short = None  # the error's traceback holds `self`
 
     def _feed(self, view: Submitter, fn: Any, columns: list[Sequence[Any]]) -> None:
         if not columns or not columns[0]:
@@ -197,7 +197,7 @@ class MapRun:
         inbox, span = self._inbox, range(self._fed, self._fed + len(columns[0]))
         needs: list[Any] = []
         if (items := capture(self._client.sender, columns, needs)) is None:
-            for row in zip(*columns, strict=True):  # each then waits for its own futures
+            for row in zip(*columns, strict=True):  # each item then waits for its own futures
                 self._feed(view, partial(call_with_row, fn, row), [range(1)])
             return
         try:
@@ -230,8 +230,12 @@ class MapRun:
                 except KeyboardInterrupt as interrupt:  # the reader may catch it, and read on
                     yield map(_throw, [interrupt])
                     continue
-                self.in_hand, outcome = self._inbox.take(start)
-                values, left, step = self._open(outcome, self.in_hand), self.in_hand, self._step
+                self.chunk_length, outcome = self._inbox.take(start)
+                values, left, step = (
+                    self._open(outcome, self.chunk_length),
+                    self.chunk_length,
+                    self._step,
+                )
                 del outcome
                 while left:
                     count = min(left, step - self._taken % step) if step else left
@@ -254,7 +258,7 @@ class MapRun:
             raise
 
     def _check_whole(self) -> None:
-        """A generator that an exception has passed through looks just like one that has ended."""
+        """Raise if an interrupt ended `_chunks`, which would otherwise look like a normal end."""
         if not self._ended:
             self.cancel(wait=True)
             raise TaskInterrupted("the map's results were cut short by an earlier interrupt")
@@ -333,7 +337,7 @@ def _throw(error: BaseException) -> None:
 
 
 def _next(values: Iterator[Any], count: int) -> Iterator[Any]:
-    """Unlike `islice`, this outlasts an exception."""
+    """The next `count` values. Unlike `islice`, it goes on after an exception."""
     fetch: Callable[[Iterator[Any]], Any] = next
     return map(fetch, repeat(values, count))
 

@@ -32,7 +32,7 @@ def capture(sender: "Sender", columns: list[Sequence[Any]], needs: list[Any]) ->
             try:
                 body, large = sender.pack(row, needs, "the item", inputs)
             except SerializationError as error:
-                # Its worker raises this, in the item's turn.
+                # The worker raises this error when it reaches the item.
                 inputs.clear()
                 pickles.append(shipping.replies.encode_error(error))
                 continue

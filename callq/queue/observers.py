@@ -65,28 +65,28 @@ class Observers:
     def __init__(
         self, functions: list[Callable[[Event], object]], inline: DeferredExecutor | None
     ) -> None:
-        """`inline` runs them, for a queue that starts no thread."""
+        """`inline` is the executor that calls the observers, in a queue that starts no thread."""
         self.functions = functions
         self.threads: list[threading.Thread] = []
         self._inline = inline
         self._events: SimpleQueue[Event | None] = SimpleQueue()
-        self._turn = threading.Lock()  # in case two threads tell the first event at once
+        self._lock = threading.Lock()  # in case two threads publish the first event at once
 
-    def tell(self, event: Event) -> None:
+    def publish(self, event: Event) -> None:
         if self._inline is not None:
             self._inline.put(self._call, event)
             return
         self._events.put(event)
         if not self.threads:
             thread = threading.Thread(target=self._serve, name="callq-observers", daemon=True)
-            self.threads.append(thread)  # first, since an observer may ask whether it is ours
+            self.threads.append(thread)  # first, since an observer may ask whether it is our thread
             try:
                 thread.start()
             except RuntimeError:  # the interpreter is exiting, so `close` does its work
                 self.threads.remove(thread)
 
     def _serve(self) -> None:
-        with self._turn:
+        with self._lock:
             while (event := self._events.get()) is not None:
                 self._call(event)
             self._events.put(None)

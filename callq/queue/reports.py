@@ -24,11 +24,11 @@ _OVERHEAD = 512  # about what a waiting report costs besides its own bytes
 
 
 class Reports:
-    def __init__(self, executor: DeferredExecutor, tell_pool: Callable[[bool], None]) -> None:
-        self.executor, self._tell_pool = executor, tell_pool
-        self.pending: Counter[int] = Counter()  # by worker's index; only those with some
+    def __init__(self, executor: DeferredExecutor, notify_pool: Callable[[bool], None]) -> None:
+        self.executor, self._notify_pool = executor, notify_pool
+        self.pending: Counter[int] = Counter()  # unshown reports, by worker's index; never 0
         self._bytes = 0
-        self._congested, self._told_at = False, 0.0
+        self._congested, self._notified_at = False, 0.0
         self._lock = threading.RLock()
         self._registries: dict[str, dict[Any, Any]] = {}  # the warnings that were shown once
 
@@ -49,10 +49,10 @@ class Reports:
                 del self.pending[worker]
             self._bytes += sign * (size + _OVERHEAD)
             congested = self._bytes > (_LOW_WATER if self._congested else _HIGH_WATER)
-            is_reading = congested and sign < 0 and monotonic() > self._told_at + 1
+            is_reading = congested and sign < 0 and monotonic() > self._notified_at + 1
             if congested != self._congested or is_reading:
-                self._congested, self._told_at = congested, monotonic()
-                self._tell_pool(congested)
+                self._congested, self._notified_at = congested, monotonic()
+                self._notify_pool(congested)
 
     def warn(self, worker: int, content: tuple[Any, ...]) -> tuple[Warning, bool]:
         """Returns the warning, and whether the caller's filters make it an error."""
@@ -67,7 +67,7 @@ class Reports:
         return warning, False
 
     def show_warning(self, worker: int, content: tuple[Any, ...]) -> None:
-        """For one that has no future to fail."""
+        """Show a warning that has no future to fail, even if the filters make it an error."""
         warning, is_error = self.warn(worker, content)
         if is_error:
             warnings.showwarning(warning, type(warning), content[2], content[3])
@@ -78,14 +78,14 @@ def write(stream: int, worker: int, data: bytes) -> None:
     prefix = f"[callq worker {worker}] "
     text = prefix + data[:-1].decode(errors="replace").replace("\n", "\n" + prefix) + "\n"
     encoding = getattr(file, "encoding", None) or "utf-8"
-    # No stream, a closed one or a broken pipe: there is nobody to show it to.
+    # The stream may be None, closed or a broken pipe. Then nobody could see the text.
     with suppress(AttributeError, OSError, ValueError):
         file.write(text.encode(encoding, "backslashreplace").decode(encoding))
         file.flush()
 
 
 def write_raw(stream: int, worker: int, data: bytes) -> None:
-    """Where a worker that inherited this process's descriptors would have written it."""
+    """Write output to this process's descriptor, as a worker that had inherited it would."""
     with suppress(OSError), open(stream, "wb", closefd=False) as file:
         file.write(data)
 
@@ -98,7 +98,7 @@ def _loaded(blob: bytes | None, fallback: Any) -> Any:
 
 
 def log(worker: int, content: tuple[Any, ...], show_output: bool) -> None:
-    """The caller's settings decide. Where it has none, the worker's own do."""
+    """Give a worker's record to the caller's handlers. With none, show the worker's own lines."""
     logged = log_records.PackedRecord(*content)
     record = logging.makeLogRecord({name: _loaded(*field) for name, field in logged.fields.items()})
     if logged.error is not None:

@@ -19,7 +19,7 @@ class Session(View):
         client, terms = queue._client, Terms(key=key)
         queue._refuse_if_closed()
         self.key = None if key is None else key.name
-        if key is None:  # else the pool opens it for its first task
+        if key is None:  # the pool opens a keyed session at its first task
             self._closing = requests.CloseSession(client.id, id := next(client.ids))
             client.mailbox.post_when_dropped(self, self._closing)
             if (index := client.ask(requests.OpenSession(client.id, id))) is None:

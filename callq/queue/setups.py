@@ -88,7 +88,7 @@ def pack(
     replace: bool = False,
     builds: Resource | None = None,
 ) -> SetUp:
-    """What it uses is kept until the pool says that no worker will run it again."""
+    """Pack a set-up. Its objects are kept until the pool says that no worker will run it again."""
     body, frames, shared, kept = client.sender.pack_call(*call, is_setup=True)
     uses = [each for each in kept if isinstance(each, Resource)]
     for used in uses:
@@ -112,7 +112,7 @@ def pack(
 def _pack_swap(pending: FutureCall, resource: Resource, call: Factory) -> Swap:
     client = pending.client
     if resource.users:
-        client.settle()  # so that those that have been replaced are known to be
+        client.settle()  # so that replaced set-ups have been released
     for id, builds in list(resource.users.items()):
         if id in client.kept and (builds is None or builds()):
             raise ValueError(f"{resource.name} {IN_USE}")

@@ -50,7 +50,7 @@ def join(
     from callq.named.joining import NamedConnection
     from callq.named.messages import Plan
 
-    # One that says how to pickle it has found something here that its name alone would not.
+    # A backend with its own `__reduce__` holds state that its name alone would not restore.
     by_name = registered if type(backend).__reduce__ is object.__reduce__ else None
     recipe, signature = (by_name, b"") if by_name else _pack(backend)
     with suppress(SerializationError):  # no worker will start, and each future will say why

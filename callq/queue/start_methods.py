@@ -54,7 +54,7 @@ class Inheritance:
 
     def __init__(self, method: str | None, backend: Backend) -> None:
         self._method, self._backend = method, backend
-        self._kept: list[object] = []  # a lock's name goes when the lock does
+        self._kept: list[object] = []  # a lock's semaphore is unlinked when the lock is freed
         self._descriptors = ExitStack()
 
     def pass_on(
@@ -82,7 +82,7 @@ class Inheritance:
         return _Pickled(data)
 
     def _hand_down(self, descriptor: int) -> int:
-        """A copy, since later workers need it even if the caller has closed its own."""
+        """Pass on a duplicate, since later workers need it even if the caller closes its own."""
         self._descriptors.callback(os.close, copy := os.dup(descriptor))
         self._backend.hand_down(copy)
         return copy
@@ -125,5 +125,5 @@ class _Descriptor:
         self._number = number
 
     def detach(self) -> int:
-        os.set_inheritable(self._number, False)  # it goes no further, to a task's commands
+        os.set_inheritable(self._number, False)  # a task's commands must not inherit it
         return self._number

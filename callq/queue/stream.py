@@ -68,7 +68,7 @@ class Stream(Generic[T]):
         self.future: Future[None] = call.future
         self._call, self._client = call, call.client
         self._stop = requests.Withdraw(call.client.id, [call.id], interrupt=True)
-        self._granted = 0  # the count of taken items that the pool last heard at once
+        self._granted = 0  # the count of taken items that the pool was last woken for
         self._over = self._left = False
         call.watches.append(self._client.mailbox.post_when_dropped(self, self._stop))
 
@@ -89,7 +89,7 @@ class Stream(Generic[T]):
     def _was_left(self) -> bool:
         return self._left or any(watch() is None for watch in self._call.watches)
 
-    def _has_news(self) -> bool:
+    def _is_readable(self) -> bool:
         return bool(self._call.items or self._over or self.future.done() or self._was_left())
 
     def _acknowledge(self) -> None:
@@ -119,19 +119,19 @@ class Stream(Generic[T]):
         return item
 
     def __next__(self) -> T:
-        while not self._has_news():
+        while not self._is_readable():
             self._call.waiters.append(changed := SignalSafeEvent())
             self._acknowledge()  # again, in case a Ctrl-C cut the last one short
-            if not self._has_news():
+            if not self._is_readable():
                 changed.wait()
         return self._take(StopIteration)
 
     async def __anext__(self) -> T:
-        while not self._has_news():
+        while not self._is_readable():
             self._call.waiters.append(waker := LoopWaker())
             self._acknowledge()
             try:
-                if not self._has_news():
+                if not self._is_readable():
                     await waker.woken
             except BaseException:
                 self._leave()
@@ -176,7 +176,7 @@ class Loop(Generic[T]):
     def __next__(self) -> T:
         try:
             return next(self._stream)
-        except KeyboardInterrupt:  # at a prompt its traceback is kept, and this with it
+        except KeyboardInterrupt:  # a prompt keeps the traceback, which keeps this iterator
             self._stream._leave()
             raise
 

@@ -45,7 +45,7 @@ class Seeds:
 
 
 def _free_locks() -> None:
-    """A fork goes on using a named queue, and another thread may have been submitting to it."""
+    """Renew the locks in a fork, which may use a named queue that another thread had locked."""
     for seeds in _all_seeds:
         seeds.lock = threading.RLock()
 
@@ -82,7 +82,7 @@ class Submitter:
             self._submit(call, packed)
 
     def _skip(self, count: int) -> int | None:
-        """What could not be pickled still takes its turn among the seeds. Returns the first."""
+        """Use up seeds for tasks that could not be pickled. Returns the first of those seeds."""
         self._refuse_if_closed()
         if (seeds := self._seeds) is None:
             return None
@@ -95,7 +95,7 @@ class Submitter:
             holding(seeds.lock, self._post_seeded, call, packed, seeds, items)
 
     def _post_seeded(self, call: Call, packed: "Packed", seeds: Seeds, items: Items | None) -> None:
-        """A task that is refused takes no turn."""
+        """Post a task with the next seed. A task that is refused does not use up the seed."""
         if isinstance(call, FutureCall):
             call.future.seed = derive_seed(*seeds.next)
         self._post(call, packed, self._terms, seeds.next, items)
@@ -127,7 +127,7 @@ class Submitter:
             self._refuse_if_closed()
             call.kept = call.kept[:-1]
             client.dependents.submit(call, request, inputs, self)
-        elif client.dependents.lines and client.dependents.is_behind_one(terms):
+        elif client.dependents.by_session and client.dependents.is_session_blocked(terms):
             client.dependents.submit(call, request, (), self)
         else:
             call.post(request)

@@ -36,7 +36,7 @@ T = TypeVar("T")
 MOST_WORKERS = 100_000
 _MOST_SENT_AHEAD = 256
 _TTL = 900.0
-_ABOVE_ALL = 1 << 80  # a priority
+_TOP_PRIORITY = 1 << 80
 _used_backends: weakref.WeakSet[Backend] = weakref.WeakSet()
 
 
@@ -153,7 +153,7 @@ class TaskQueue(View):
             client.settle()
 
     def _begin(self, client: Client) -> None:
-        self._counts = 0, 0  # of crashes and finished tasks, which must never seem to fall
+        self._counts = 0, 0  # the last counts of crashes and finished tasks, which never fall
         super().__init__(client, NO_TERMS)
         self._seeds = None if self.seed is None else Seeds(self.seed, "queue")
 
@@ -247,7 +247,7 @@ class TaskQueue(View):
         client, futures = self._client, []
         self._refuse_if_closed()
         for index in client.ask(requests.ListWorkers(client.id, next(client.ids))) or ():
-            view = View(self, Terms(_ABOVE_ALL, pin=index, refusable=False))
+            view = View(self, Terms(_TOP_PRIORITY, pin=index, refusable=False))
             view._seeds = None
             futures.append(view.submit(fn, *args, **kwargs))
         return futures

@@ -1,4 +1,4 @@
-"""A task's span in the caller's OpenTelemetry trace. Only a caller that imported it gets here."""
+"""A task's span in the caller's OpenTelemetry trace. Used only once the caller imports that."""
 
 from typing import Any
 
@@ -12,7 +12,7 @@ def start(name: str) -> tuple[Any, dict[str, str] | None]:
     provider = trace.get_tracer_provider()
     is_unset = isinstance(provider, trace.ProxyTracerProvider | trace.NoOpTracerProvider)
     if is_unset and not trace.get_current_span().get_span_context().is_valid:
-        return None, None  # as when some library has imported the API
+        return None, None  # some library has imported the API, but nothing traces
     span, headers = provider.get_tracer("callq").start_span(name), dict[str, str]()
     propagate.inject(headers, trace.set_span_in_context(span))
     return span, headers

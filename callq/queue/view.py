@@ -131,7 +131,7 @@ class View(Submitter, concurrent.futures.Executor):
         try:
             stream: Stream[T] = Stream(call)
             self._run(call, fn, args, kwargs)
-        except KeyboardInterrupt:  # at a prompt its traceback is kept, and the stream with it
+        except KeyboardInterrupt:  # a prompt keeps the traceback, which keeps the stream
             call.abandon()
             raise
         return stream
@@ -332,8 +332,8 @@ class View(Submitter, concurrent.futures.Executor):
         pass
 
     def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
-        hurried = isinstance(error, KeyboardInterrupt | Interrupt)
-        self.shutdown(wait=not hurried, cancel_futures=hurried)
+        is_interrupted = isinstance(error, KeyboardInterrupt | Interrupt)
+        self.shutdown(wait=not is_interrupted, cancel_futures=is_interrupted)
 
     async def __aenter__(self) -> Self:
         return self
@@ -341,10 +341,10 @@ class View(Submitter, concurrent.futures.Executor):
     async def __aexit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
         import asyncio
 
-        hurried = isinstance(error, asyncio.CancelledError | KeyboardInterrupt)
+        is_interrupted = isinstance(error, asyncio.CancelledError | KeyboardInterrupt)
         try:
             await asyncio.to_thread(
-                self.__exit__, kind, KeyboardInterrupt() if hurried else error, None
+                self.__exit__, kind, KeyboardInterrupt() if is_interrupted else error, None
             )
         except asyncio.CancelledError:
             await asyncio.to_thread(self.__exit__, kind, KeyboardInterrupt(), None)

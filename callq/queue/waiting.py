@@ -14,13 +14,13 @@ from callq.waits import slices
 class SignalSafeEvent:
     def __init__(self) -> None:
         self.is_set = False
-        self._sleepers: list[LockType] = []
+        self._waiting_locks: list[LockType] = []
 
     def set(self, _: object = None) -> None:
         self.is_set = True
-        while self._sleepers:
+        while self._waiting_locks:
             try:
-                self._sleepers.pop().release()
+                self._waiting_locks.pop().release()
             except IndexError:  # another thread took the last
                 break
 
@@ -31,19 +31,19 @@ class SignalSafeEvent:
 
     def wait(self, timeout: float | None = None) -> bool:
         """Takes any timeout, even one that has passed or is infinite."""
-        gate = allocate_lock()
-        gate.acquire()
-        self._sleepers.append(gate)
+        lock = allocate_lock()
+        lock.acquire()
+        self._waiting_locks.append(lock)
         for left in slices(timeout):
-            if self.is_set or gate.acquire(True, min(max(left, 0), 1e9)):
+            if self.is_set or lock.acquire(True, min(max(left, 0), 1e9)):
                 return True
         with suppress(ValueError):
-            self._sleepers.remove(gate)
+            self._waiting_locks.remove(lock)
         return False
 
 
 def run_shielded(work: Callable[[], None]) -> None:
-    """Try it on another thread, so that a Ctrl-C ends only the wait for it. Its error is dropped.
+    """Run `work` on another thread, so that a Ctrl-C ends only the wait. Errors are dropped.
 
     An import that is cut short can leave its lock held, or turn the interrupt into another error.
     """

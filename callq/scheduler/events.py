@@ -62,7 +62,7 @@ class Upkeep(NamedTuple):
 
 
 class Lent(NamedTuple):
-    """A caller has itself sent this task to the worker that `Scheduler.next_taker` named."""
+    """A caller has itself sent this task to the worker that `Scheduler.next_idle_worker` named."""
 
     identity: int
     number: int

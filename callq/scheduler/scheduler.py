@@ -217,7 +217,7 @@ class Scheduler:
         wanted = 2 * self._roster.size * max(self._policy.window, self._policy.concurrency)
         return wanted - self._stages.last.shared.count_unyielding(wanted)
 
-    def next_taker(self) -> tuple[int, int] | None:
+    def next_idle_worker(self) -> tuple[int, int] | None:
         """The worker that a task for the shared backlog would go to now, and its number there."""
         if not self._dispatcher.idle or self._lifecycle.closing:
             return None

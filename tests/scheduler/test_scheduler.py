@@ -216,10 +216,10 @@ class Pool(RuleBasedStateMachine):
     def submit(self, count, priority):
         self.tell(*(self.record(priority=priority) for _ in range(count)))
 
-    @precondition(lambda self: not self.closing and self.scheduler.next_taker())
+    @precondition(lambda self: not self.closing and self.scheduler.next_idle_worker())
     @rule()
     def submit_to_a_lent_worker(self):
-        identity, number = self.scheduler.next_taker()
+        identity, number = self.scheduler.next_idle_worker()
         process = next(p for p in self.processes if p.identity == identity)
         assert not process.holds()
         process.send(number, request := self.record(), None)
@@ -505,7 +505,7 @@ class Pool(RuleBasedStateMachine):
         calls = len(self.unfinished_calls())
         if not any(r.items for r in self.submitted.values()):
             assert status.pending + status.running == calls
-        if taker := self.scheduler.next_taker():
+        if taker := self.scheduler.next_idle_worker():
             assert not next(p for p in self.processes if p.identity == taker[0]).holds()
             sent = {r.id: p for p in self.processes for r in p.withheld() if r is not None}
             for request in self.unfinished_calls():
