@@ -116,11 +116,11 @@ def _serve_a_queue(arguments: argparse.Namespace, key: "Key") -> bool:
     if by_hand := arguments.launch is None:
         print(f"callq: dialling the queue at {arguments.address}", file=sys.stderr)
     # A launcher's queue was listening before the launch, so if it is not now, it never will be.
-    with zmq.Context() as context, closing(dial(context, arguments.address, key, by_hand)) as line:
+    with zmq.Context() as context, closing(dial(context, arguments.address, key, by_hand)) as link:
         if by_hand:
             print("callq: connected", file=sys.stderr)
         path = [os.getcwd()] if by_hand else []
-        supervisor = Supervisor(line, arguments.workers, arguments.launch, path, arguments.preload)
+        supervisor = Supervisor(link, arguments.workers, arguments.launch, path, arguments.preload)
         try:
             supervisor.run()
         except QueueLost as lost:

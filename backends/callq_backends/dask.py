@@ -9,7 +9,7 @@ from callq.backend import Backend, Frame, Launch
 from callq.errors import CallqError, MissingExtra, Unsupported
 from callq.plugins import hookimpl
 from callq_backends import posix_only  # noqa: F401
-from callq_backends.remote.placement import Post
+from callq_backends.remote.placement import Peer
 from callq_backends.remote.relay import Relay
 
 if TYPE_CHECKING:
@@ -79,18 +79,18 @@ class DaskBackend(Relay):
 
     def _on_data(self, token: str, data: bytes) -> None:
         if token in self._conduits:  # else it was given up for lost, and its news is stale
-            self._heard(token, data)
+            self._received(token, data)
 
     def _on_end(self, token: str, why: str) -> None:
         self._failed(token, why)
         self._closed(token)
 
-    def _transmit(self, line: Any, pieces: list[Frame]) -> None:
-        if conduit := self._conduits.get(line):
+    def _transmit(self, link: Any, pieces: list[Frame]) -> None:
+        if conduit := self._conduits.get(link):
             self._loop.call_soon_threadsafe(conduit.send, pieces)
 
-    def _release(self, post: Post) -> None:
-        if conduit := self._conduits.pop(post.token or str(post.line), None):
+    def _release(self, peer: Peer) -> None:
+        if conduit := self._conduits.pop(peer.token or str(peer.link), None):
             self._loop.call_soon_threadsafe(conduit.stop)
 
     def close(self) -> None:

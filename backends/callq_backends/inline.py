@@ -15,7 +15,7 @@ def callq_backend(name: str) -> Backend:
     return InlineBackend()
 
 
-class _Line:
+class _Link:
     def __init__(self, identity: int, events: deque[Event]) -> None:
         self.identity, self._events = identity, events
         self.orders: deque[Message] = deque()
@@ -33,46 +33,46 @@ class InlineBackend(Backend):
     needs_driver = False
 
     def __init__(self) -> None:
-        self._line: _Line | None = None
+        self._link: _Link | None = None
         self._events: deque[Event] = deque()
 
     def launch(self, launch: Launch) -> None:
-        self._line = _Line(launch.identity, self._events)
+        self._link = _Link(launch.identity, self._events)
         self._events.append(Joined(launch.identity, os.getpid()))
 
     def send(self, identity: int, messages: Sequence[Message]) -> None:
-        if self._line is not None:
-            self._line.orders += messages
+        if self._link is not None:
+            self._link.orders += messages
 
     def signal(self, identity: int, data: bytes) -> None:
-        if self._line is not None:
-            self._line.worker.control.receive(data)
+        if self._link is not None:
+            self._link.worker.control.receive(data)
 
     def poll(self, timeout: float | None) -> Sequence[Event]:
-        if self._line is not None:
-            self._work(self._line)
+        if self._link is not None:
+            self._work(self._link)
         if not self._events and timeout:
             time.sleep(timeout)
         return [self._events.popleft() for _ in range(len(self._events))]
 
-    def _work(self, line: _Line) -> None:
-        worker = line.worker
+    def _work(self, link: _Link) -> None:
+        worker = link.worker
         if worker.paused is not None:
             worker.resume()
-        while line.orders and not self._events and worker.paused is None:
-            worker.handle(line.receive())
+        while link.orders and not self._events and worker.paused is None:
+            worker.handle(link.receive())
         if worker.stopped:
-            self.kill(line.identity)
+            self.kill(link.identity)
 
     def wake(self) -> None:
         pass
 
     def kill(self, identity: int, gently: bool = False) -> None:
-        if self._line is not None and self._line.identity == identity:
+        if self._link is not None and self._link.identity == identity:
             self.close()
             self._events.append(Lost(identity, reason="was abandoned"))
 
     def close(self) -> None:
-        line, self._line = self._line, None
-        if line is not None:
-            line.worker.close()
+        link, self._link = self._link, None
+        if link is not None:
+            link.worker.close()

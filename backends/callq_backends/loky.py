@@ -21,7 +21,7 @@ from callq_backends.processes import loky_launch, loky_worker
 
 _MOST_UNPOLLED = 16  # events of one worker, after which it has to wait for the pool
 _MOST_PRINTED = 1 << 20  # in one read, which is more than a pipe holds
-_LAST_MOMENTS = 1.0  # seconds by which a dying worker's pipes may break before it has exited
+_EXIT_SECONDS = 1.0  # seconds by which a dying worker's pipes may break before it has exited
 
 
 @hookimpl
@@ -34,9 +34,9 @@ class _Worker:
         self, launch: Launch, handed_down: list[int], events: "SimpleQueue[Event | None]"
     ) -> None:
         self._identity, self._events = launch.identity, events
-        self._paused, self._nudge = False, Pipe(False)
+        self._paused, self._wakeup = False, Pipe(False)
         self._decoder = framing.Decoder()
-        self._trouble = ""  # why we gave it up, if it did not end by itself
+        self._failure = ""  # why we gave it up, if it did not end by itself
         self.outbox: SimpleQueue[Message | None] = SimpleQueue()
         self.lock = threading.Lock()  # keeps the pipes from being closed during a write
         self.is_over = False
@@ -61,7 +61,7 @@ class _Worker:
         self._paused = paused
         with self.lock:
             if not self.is_over:
-                self._nudge[1].send_bytes(b"!")
+                self._wakeup[1].send_bytes(b"!")
 
     def kill(self, gently: bool = False) -> None:
         with self.lock:
@@ -75,8 +75,8 @@ class _Worker:
                 del message
         except Exception as error:
             # A write also fails because the worker is dying, and then its exit code says more.
-            if not wait([self.process.exited], _LAST_MOMENTS):
-                self._trouble = f"could not be written to: {describe(error)}"
+            if not wait([self.process.exited], _EXIT_SECONDS):
+                self._failure = f"could not be written to: {describe(error)}"
                 self.kill()
 
     def _listen(self) -> None:
@@ -84,30 +84,30 @@ class _Worker:
         exitcode = None
         try:
             self._writer.start()
-            self._hear_to_the_end()
+            self._read_until_exit()
         except Exception as error:
-            self._trouble = f"could not be listened to: {describe(error)}"
+            self._failure = f"could not be listened to: {describe(error)}"
         try:
-            exitcode = self._bury()
+            exitcode = self._reap()
         finally:
             # After trouble, its task may have started unheard, or may be what cannot be written.
-            last_started = None if self._trouble else self._last_started
-            self._events.put(Lost(self._identity, exitcode, last_started, self._trouble))
+            last_started = None if self._failure else self._last_started
+            self._events.put(Lost(self._identity, exitcode, last_started, self._failure))
 
-    def _hear_to_the_end(self) -> None:
-        process, nudge = self.process, self._nudge[0]
-        lines: list[Any] = [process.replies, process.exited, nudge]
+    def _read_until_exit(self) -> None:
+        process, wakeup = self.process, self._wakeup[0]
+        files: list[Any] = [process.replies, process.exited, wakeup]
         with suppress(EOFError):
-            while process.exited not in (ready := wait(lines + self._heeded())):
-                if nudge in ready:
-                    nudge.recv_bytes()
+            while process.exited not in (ready := wait(files + self._watched_output())):
+                if wakeup in ready:
+                    wakeup.recv_bytes()
                 if not self._pass_on_messages() and not self._paused:
                     self._pass_on_output()
             while self._pass_on_messages():
                 pass
-        wait([process.exited], _LAST_MOMENTS)
+        wait([process.exited], _EXIT_SECONDS)
 
-    def _heeded(self) -> list[Any]:
+    def _watched_output(self) -> list[Any]:
         return [] if self._paused else list(self.process.output)
 
     def _pass_on_messages(self) -> bool:
@@ -116,9 +116,9 @@ class _Worker:
         for number, head, _ in messages or ():
             if not head:
                 self._last_started = number
-        if spoken := [message for message in messages or () if message[1]]:
+        if replies := [message for message in messages or () if message[1]]:
             self._pass_on_output()  # whatever was printed before them is in the pipes by now
-            self._report(Spoke(self._identity, spoken))
+            self._report(Spoke(self._identity, replies))
         return messages is not None
 
     def _pass_on_output(self) -> None:
@@ -132,7 +132,7 @@ class _Worker:
         self.room.acquire()
         self._events.put(event)
 
-    def _bury(self) -> int | None:
+    def _reap(self) -> int | None:
         children.kill_group(self.process.pid)  # a signal that it does not read may hold the lock
         with self.lock:
             self.is_over = True
@@ -145,7 +145,7 @@ class _Worker:
             self.process.stop_writing()
             if self._writer.is_alive():
                 self._writer.join()
-            for end in (self.process, *self._nudge):
+            for end in (self.process, *self._wakeup):
                 end.close()
         return exitcode
 

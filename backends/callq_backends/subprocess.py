@@ -22,7 +22,7 @@ def callq_backend(name: str) -> Backend:
     return SubprocessBackend()
 
 
-class _Line:
+class _Link:
     def __init__(self, end: socket.socket, lender: Lender) -> None:
         end.setblocking(False)
         self.socket, self.lender = end, lender
@@ -36,7 +36,7 @@ class SubprocessBackend(LocalBackend):
 
     def open(self) -> None:
         super().open()
-        self._lines: dict[int, _Line] = {}
+        self._links: dict[int, _Link] = {}
 
     def launch(self, launch: Launch) -> None:
         ours, theirs = socket.socketpair()
@@ -52,8 +52,8 @@ class SubprocessBackend(LocalBackend):
         # The kernel counts its own records against the buffer too.
         room = ours.getsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF) // 2
         lender = self._lender(child, partial(os.write, ours.fileno()), room)
-        line = self._lines[child.identity] = _Line(ours, lender)
-        self._watch(ours, partial(self._on_ready, child, line))
+        link = self._links[child.identity] = _Link(ours, lender)
+        self._watch(ours, partial(self._on_ready, child, link))
 
     def _on_started(self, child: WorkerProcess, events: list[Event]) -> None:
         assert child.process.pid is not None
@@ -62,64 +62,64 @@ class SubprocessBackend(LocalBackend):
     def send(self, identity: int, messages: Sequence[Message]) -> None:
         if (child := self._children.get(identity)) is None:
             return
-        line = self._lines[identity]
+        link = self._links[identity]
         try:
-            line.writer.write(messages)
+            link.writer.write(messages)
         except OSError as error:
-            self._cut_off(child, error)
+            self._disconnect(child, error)
         child.tokens.grant(messages)
-        if line.writer.unsent:
-            self._want(line, selectors.EVENT_READ | selectors.EVENT_WRITE)
+        if link.writer.unsent:
+            self._set_events(link, selectors.EVENT_READ | selectors.EVENT_WRITE)
 
     def lend(self, identity: int) -> Lender | None:
-        line = self._lines[identity]
-        return None if line.writer.unsent else line.lender
+        link = self._links[identity]
+        return None if link.writer.unsent else link.lender
 
-    def _want(self, line: _Line, mask: int) -> None:
+    def _set_events(self, link: _Link, mask: int) -> None:
         with suppress(KeyError, ValueError):  # the worker has gone
-            self._selector.modify(line.socket, mask, self._selector.get_key(line.socket).data)
+            self._selector.modify(link.socket, mask, self._selector.get_key(link.socket).data)
 
-    def _on_ready(self, child: WorkerProcess, line: _Line, mask: int, events: list[Event]) -> None:
+    def _on_ready(self, child: WorkerProcess, link: _Link, mask: int, events: list[Event]) -> None:
         try:
-            if mask & selectors.EVENT_READ and (messages := line.reader.read()):
+            if mask & selectors.EVENT_READ and (messages := link.reader.read()):
                 events += child.printed()
                 events.append(Spoke(child.identity, messages))
         except BlockingIOError:
             pass
         except (EOFError, OSError) as error:
-            self._unwatch(line.socket)
-            self._cut_off(child, error)
+            self._unwatch(link.socket)
+            self._disconnect(child, error)
         if mask & selectors.EVENT_WRITE:
-            self._flush(child, line)
+            self._flush(child, link)
 
-    def _flush(self, child: WorkerProcess, line: _Line) -> None:
+    def _flush(self, child: WorkerProcess, link: _Link) -> None:
         try:
-            line.writer.flush()
+            link.writer.flush()
         except OSError as error:
-            self._cut_off(child, error)
-        if not line.writer.unsent:
-            self._want(line, selectors.EVENT_READ)
+            self._disconnect(child, error)
+        if not link.writer.unsent:
+            self._set_events(link, selectors.EVENT_READ)
 
-    def _cut_off(self, child: WorkerProcess, error: Exception) -> None:
+    def _disconnect(self, child: WorkerProcess, error: Exception) -> None:
         """It is dead already, or of no more use."""
-        line = self._lines[child.identity]
-        line.writer.unsent.clear()
+        link = self._links[child.identity]
+        link.writer.unsent.clear()
         if not isinstance(error, EOFError | ConnectionError):
-            child.reason, line.has_failed = f"was lost to an error on its socket ({error})", True
+            child.reason, link.has_failed = f"was lost to an error on its socket ({error})", True
         self.kill(child.identity)
 
-    def _bury(self, child: WorkerProcess, events: list[Event]) -> None:
-        line = self._lines[child.identity]
+    def _reap(self, child: WorkerProcess, events: list[Event]) -> None:
+        link = self._links[child.identity]
         messages: list[Message] = []
         with suppress(EOFError, OSError):  # what it said before it died still counts
             while True:
-                messages += line.reader.read()
+                messages += link.reader.read()
         events += [*child.printed(), Spoke(child.identity, messages)]
-        if line.has_failed:  # or the order that cannot be sent would be tried without end
+        if link.has_failed:  # or the order that cannot be sent would be tried without end
             child.tokens.take_one()
-        super()._bury(child, events)
-        self._unwatch(line.socket)
+        super()._reap(child, events)
+        self._unwatch(link.socket)
 
     def _release(self, child: WorkerProcess) -> None:
         super()._release(child)
-        self._lines.pop(child.identity).socket.close()
+        self._links.pop(child.identity).socket.close()

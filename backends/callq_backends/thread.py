@@ -15,7 +15,7 @@ def callq_backend(name: str) -> Backend:
     return ThreadBackend()
 
 
-class _Line:
+class _Link:
     def __init__(self, identity: int, events: "SimpleQueue[Event | None]") -> None:
         self._identity, self._events = identity, events
         self.orders: SimpleQueue[Message | None] = SimpleQueue()
@@ -41,35 +41,35 @@ class ThreadBackend(Backend):
     in_process = True
 
     def __init__(self) -> None:
-        self._lines: dict[int, _Line] = {}
+        self._links: dict[int, _Link] = {}
         self._events: SimpleQueue[Event | None] = SimpleQueue()
 
     def launch(self, launch: Launch) -> None:
-        line = _Line(launch.identity, self._events)
-        line.thread.start()
-        self._lines[launch.identity] = line
+        link = _Link(launch.identity, self._events)
+        link.thread.start()
+        self._links[launch.identity] = link
         self._events.put(Joined(launch.identity, os.getpid()))
 
     def send(self, identity: int, messages: Sequence[Message]) -> None:
-        if line := self._lines.get(identity):
+        if link := self._links.get(identity):
             for message in messages:
-                line.orders.put(message)
+                link.orders.put(message)
 
     def signal(self, identity: int, data: bytes) -> None:
-        if line := self._lines.get(identity):
-            line.worker.control.receive(data)
+        if link := self._links.get(identity):
+            link.worker.control.receive(data)
 
     def last_started(self, identity: int, last_sent: int) -> int | None:
-        line = self._lines.get(identity)
-        return None if line is None else line.worker.control.current
+        link = self._links.get(identity)
+        return None if link is None else link.worker.control.current
 
     def poll(self, timeout: float | None) -> Sequence[Event]:
         try:
             event = self._events.get(timeout=timeout)
         except Empty:
             return []
-        if isinstance(event, Lost) and (line := self._lines.pop(event.identity, None)):
-            line.thread.join()
+        if isinstance(event, Lost) and (link := self._links.pop(event.identity, None)):
+            link.thread.join()
         return [] if event is None else [event]
 
     def wake(self) -> None:
@@ -77,11 +77,11 @@ class ThreadBackend(Backend):
 
     def kill(self, identity: int, gently: bool = False) -> None:
         """A thread cannot be killed. It is left to finish its task, which nobody will hear of."""
-        if line := self._lines.pop(identity, None):
-            line.worker.abandon()
-            line.orders.put(None)
+        if link := self._links.pop(identity, None):
+            link.worker.abandon()
+            link.orders.put(None)
             self._events.put(Lost(identity, reason="was abandoned"))
 
     def close(self) -> None:
-        for identity in list(self._lines):
+        for identity in list(self._links):
             self.kill(identity)

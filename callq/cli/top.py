@@ -14,7 +14,7 @@ from callq.wire.notices import Answer, Status, WorkerStatus
 from callq.wire.requests import GetStatus
 
 if TYPE_CHECKING:
-    from callq.named.line import Line
+    from callq.named.endpoint import Endpoint
     from callq.named.messages import Welcome
 
 _INTERVAL = 1.0
@@ -73,25 +73,25 @@ def run(arguments: Namespace) -> int:
 def _sample_at(address: str, key_file: str | None) -> dict[int, Sample]:
     from callq.named.dialling import Dialler
 
-    with Dialler(pool.parse_address(address, key_file)).look(2 * _PATIENCE) as (line, welcome):
+    with Dialler(pool.parse_address(address, key_file)).look(2 * _PATIENCE) as (endpoint, welcome):
         try:
-            return {welcome.pid: _take(line, welcome)}
+            return {welcome.pid: _take(endpoint, welcome)}
         except (EOFError, OSError):
             raise CallqError(f"the pool at {address} has stopped answering") from None
 
 
-def _ask(line: "Line", request: Any) -> Any:
+def _ask(endpoint: "Endpoint", request: Any) -> Any:
     began = time.monotonic()
 
     def give_up() -> None:
         if time.monotonic() > began + _PATIENCE:
             raise TimeoutError
 
-    return line.ask(request, give_up)[0]
+    return endpoint.ask(request, give_up)[0]
 
 
-def _take(line: "Line", welcome: "Welcome") -> Sample:
-    if not isinstance(answer := _ask(line, GetStatus(0, 0)), Answer):  # it has just ended
+def _take(endpoint: "Endpoint", welcome: "Welcome") -> Sample:
+    if not isinstance(answer := _ask(endpoint, GetStatus(0, 0)), Answer):  # it has just ended
         raise EOFError
     about = welcome.name, welcome.project, welcome.pid, welcome.clients
     return Sample(*about, answer.value, time.monotonic())
@@ -100,7 +100,7 @@ def _take(line: "Line", welcome: "Welcome") -> Sample:
 def _sample(name: str | None) -> dict[int, Sample]:
     """Looking makes no client, so it keeps no pool alive."""
     from callq.named import folders
-    from callq.named.line import Line
+    from callq.named.endpoint import Endpoint
     from callq.named.messages import Hello
 
     samples, root = [], folders.users_folder(folders.temporary_folder())
@@ -110,9 +110,9 @@ def _sample(name: str | None) -> dict[int, Sample]:
             suppress(EOFError, OSError),
             folders.connect(root / each, deleted.get(each, {})) as end,
         ):
-            welcome = _ask(line := Line(end), Hello(0))
+            welcome = _ask(endpoint := Endpoint(end), Hello(0))
             if name is None or name.strip().casefold() == welcome.name.casefold():
-                samples.append(_take(line, welcome))
+                samples.append(_take(endpoint, welcome))
     return {sample.pid: sample for sample in sorted(samples, key=lambda sample: sample[:3])}
 
 

@@ -13,7 +13,7 @@ from importlib import import_module
 from typing import Any, NamedTuple
 
 from callq.errors import CallqError
-from callq.named.line import Line
+from callq.named.endpoint import Endpoint
 from callq.wire import framing
 from callq.wire.versions import mismatch, versions
 
@@ -54,11 +54,11 @@ def tcp() -> Any:
     return import_module("callq_backends.zeromq.tunnel")
 
 
-def greet(line: Line, on_wait: Callable[[], None]) -> None:
+def greet(endpoint: Endpoint, on_wait: Callable[[], None]) -> None:
     """The client's side. Raises CallqError if it is refused, and EOFError."""
     about = {"host": socket.gethostname(), "token": None, "workers": 0, "client": True}
-    _say(line, "hello", about | {"versions": versions()})
-    match _hear(line, on_wait):
+    _send(endpoint, "hello", about | {"versions": versions()})
+    match _receive(endpoint, on_wait):
         case ["end", why]:
             raise CallqError(f"refused: {why}")
         case ["come in"]:
@@ -66,29 +66,29 @@ def greet(line: Line, on_wait: Callable[[], None]) -> None:
     raise CallqError("what answers there is not a `callq pool`")
 
 
-def answer(line: Line) -> str | None:
+def answer(endpoint: Endpoint) -> str | None:
     """The pool's side. Returns why it has refused the other end, if it has."""
     why: str | None
-    match _hear(line, lambda: None):
+    match _receive(endpoint, lambda: None):
         case ["hello", {"client": True, "host": host, "versions": dict(theirs)}]:
             why = mismatch(f"the client on {host}", theirs)
         case _:
             why = "this address is for the pool's clients; workers dial that of its backend"
-    _say(line, *(["end", why] if why else ["come in"]))
+    _send(endpoint, *(["end", why] if why else ["come in"]))
     return why
 
 
-def _say(line: Line, *fields: Any) -> None:
-    line.unsent.append(framing.encode_small(0, json.dumps(fields).encode()))
-    line.flush()
+def _send(endpoint: Endpoint, *fields: Any) -> None:
+    endpoint.unsent.append(framing.encode_small(0, json.dumps(fields).encode()))
+    endpoint.flush()
 
 
-def _hear(line: Line, on_wait: Callable[[], None]) -> Any:
+def _receive(endpoint: Endpoint, on_wait: Callable[[], None]) -> Any:
     """None for bytes that are not a greeting."""
     with suppress(MemoryError, OverflowError, ValueError):
         while True:
             with suppress(TimeoutError):
-                if said := line.read_messages():
-                    return json.loads(bytes(said[0][1]))
+                if received := endpoint.read_messages():
+                    return json.loads(bytes(received[0][1]))
             on_wait()
     return None

@@ -24,8 +24,8 @@ from typing import Any
 
 from callq import children
 from callq.errors import CallqError, WorkerCrashed, WorkerStartError
+from callq.named.endpoint import Endpoint, Handshake, Shortcut
 from callq.named.history import History
-from callq.named.line import Joined, Line, Shortcut
 from callq.named.messages import Welcome, encode
 from callq.named.outstanding import LATE_SECONDS, Outstanding, overdue
 from callq.pool import BackgroundMailbox
@@ -54,28 +54,28 @@ _NEED_NO_POOL = {
 
 class Connection(BackgroundMailbox):
     def __init__(self) -> None:
-        super().__init__(self._rouse)
+        super().__init__(self._wake_thread)
         self._history = History()
         self._begin()
 
     def _begin(self) -> None:
         """All that a fork has anew."""
         self.is_running, self._asleep, self._threads = False, True, []
-        self._only_one = threading.Lock()
-        self._bell: socket.socket | None = None
-        self._line: Line | None = None
+        self._thread_lock = threading.Lock()
+        self._wake_writer: socket.socket | None = None
+        self._endpoint: Endpoint | None = None
         self._shortcut: Shortcut | None = None
         self._outstanding = Outstanding()
         self._mask = 0  # what the selector waits for on the line
         self._pid = self._crashes = 0  # the pool's
         self._is_closing = False
-        self._heard_at, self._is_stalled = 0.0, False  # the pool's last sign of life
+        self._alive_at, self._is_stalled = 0.0, False  # the pool's last sign of life
         self._reconnect_at = inf  # even if no request needs the pool by then
 
     # What each kind provides. All are called in its own thread.
 
     @abstractmethod
-    def _join(self, on_wait: Callable[[], None]) -> Joined:
+    def _join(self, on_wait: Callable[[], None]) -> Handshake:
         """Raises CallqError or OSError. It calls `on_wait` often, which may raise."""
 
     @abstractmethod
@@ -87,7 +87,7 @@ class Connection(BackgroundMailbox):
         """Returns the first things to tell the pool."""
 
     @abstractmethod
-    def _on_loss(self) -> str:
+    def _on_disconnect(self) -> str:
         """Returns what is known of it."""
 
     @abstractmethod
@@ -96,7 +96,7 @@ class Connection(BackgroundMailbox):
     def _needs_pool(self, request: Any) -> bool:
         return type(request) not in _NEED_NO_POOL
 
-    def _hear_other(self, notice: Any) -> None:
+    def _on_other_notice(self, notice: Any) -> None:
         """The client gets it next, and ignores what is not for it."""
 
     # In the caller's threads.
@@ -110,7 +110,7 @@ class Connection(BackgroundMailbox):
                 )
             super().start()
             # A fork must meet no greenlet that is half started.
-            while self._bell is None and self._receivers and not self.is_own_thread():
+            while self._wake_writer is None and self._receivers and not self.is_own_thread():
                 time.sleep(0.0005)
         except BaseException:
             self._asleep = True  # so that the next request tries again
@@ -123,16 +123,16 @@ class Connection(BackgroundMailbox):
             self.post(request)
 
     def is_stalled(self, asked_at: float) -> bool:
-        if time.monotonic() > max(asked_at, self._heard_at) + _STALL_SECONDS:
+        if time.monotonic() > max(asked_at, self._alive_at) + _STALL_SECONDS:
             self._is_stalled = True  # so that later callers need not wait as long
         return self._is_stalled
 
-    def _rouse(self) -> None:
-        if self._bell is None:  # a fork starts no thread until it uses the queue
+    def _wake_thread(self) -> None:
+        if self._wake_writer is None:  # a fork starts no thread until it uses the queue
             self.start()
             return
         try:  # noqa: SIM105, which costs as much as the write
-            self._bell.send(b"\0")
+            self._wake_writer.send(b"\0")
         except OSError:  # it is full, or closed
             pass
 
@@ -157,13 +157,13 @@ class Connection(BackgroundMailbox):
     # In its own thread.
 
     def _run(self) -> None:
-        if not self._only_one.acquire(blocking=False):
+        if not self._thread_lock.acquire(blocking=False):
             return
         error = None
         try:
             self._start("callq-finalizers", self._post_for_the_dropped)
             self._open_descriptors()
-            while self.is_own_thread() and (self._line is not None or not self._is_closing):
+            while self.is_own_thread() and (self._endpoint is not None or not self._is_closing):
                 self._step()
         except BaseException as fault:
             error = fault
@@ -174,10 +174,10 @@ class Connection(BackgroundMailbox):
     def _open_descriptors(self) -> None:
         with children.no_forks:
             self._selector = children.private(selectors.DefaultSelector())
-            bell, self._ringing = map(children.private, socket.socketpair())
-        bell.setblocking(False)
-        self._selector.register(self._ringing, selectors.EVENT_READ)
-        self._bell = bell
+            writer, self._wake_reader = map(children.private, socket.socketpair())
+        writer.setblocking(False)
+        self._selector.register(self._wake_reader, selectors.EVENT_READ)
+        self._wake_writer = writer
 
     def _end(self, error: BaseException | None) -> None:
         self._dropped.put(None)
@@ -186,21 +186,30 @@ class Connection(BackgroundMailbox):
                 log = logging.getLogger("callq")
                 log.error("a queue stopped on an internal error", exc_info=error)
             self._hang_up()
-            for each in (self._selector, self._bell, self._ringing) if self._bell else ():
+            for each in (
+                (self._selector, self._wake_writer, self._wake_reader) if self._wake_writer else ()
+            ):
                 each.close()
             self._leave()
         finally:
             self._watches.clear()
             self._requests.clear()
             self._history.clear()
-            self._tell(notices.Closed(0, self._crashes, error))
+            self._notify(notices.Closed(0, self._crashes, error))
             self._receivers.clear()
 
     def _step(self) -> None:
-        line, due = self._line, max(self._outstanding.next_overdue(), self._heard_at + LATE_SECONDS)
+        endpoint, due = (
+            self._endpoint,
+            max(self._outstanding.next_overdue(), self._alive_at + LATE_SECONDS),
+        )
         wake_at = min(due, self._reconnect_at)
         timeout = None if wake_at == inf else min(wake_at - time.monotonic(), 86400.0)
-        shortcut = None if line is None or line.unsent else Shortcut(line.socket, self._rouse, due)
+        shortcut = (
+            None
+            if endpoint is None or endpoint.unsent
+            else Shortcut(endpoint.socket, self._wake_thread, due)
+        )
         # The flag first and the deque second; a caller does the two the other way round.
         self._asleep, self._shortcut = True, shortcut
         ready = self._selector.select(0 if self._requests else timeout)
@@ -215,37 +224,41 @@ class Connection(BackgroundMailbox):
             del self._outstanding.tasks[task.id]
             self._requests.appendleft(task)
         if is_lost:
-            self._lose(WorkerCrashed(self._on_loss(), pid=self._pid))
+            self._disconnect(WorkerCrashed(self._on_disconnect(), pid=self._pid))
         # It asks the socket again, since this process may be the one that was stopped.
         elif due <= time.monotonic() and not self._selector.select(0):
             self._end_overdue()
         if self._requests:
             self._send()
-        elif self._line is None and not self._is_closing and self._reconnect_at <= time.monotonic():
+        elif (
+            self._endpoint is None
+            and not self._is_closing
+            and self._reconnect_at <= time.monotonic()
+        ):
             self._connect()
 
     def _end_overdue(self) -> None:
-        if (now := time.monotonic()) >= self._heard_at + LATE_SECONDS:
+        if (now := time.monotonic()) >= self._alive_at + LATE_SECONDS:
             for notice in self._outstanding.take_overdue(now):
-                self._tell(notice)
+                self._notify(notice)
 
-    def _note_life(self) -> None:
-        self._heard_at, self._is_stalled = time.monotonic(), False
+    def _mark_alive(self) -> None:
+        self._alive_at, self._is_stalled = time.monotonic(), False
 
     def _serve(self, ready: list[tuple[selectors.SelectorKey, int]]) -> bool:
         """Returns False if the pool has gone."""
         for key, mask in ready:
-            if key.fileobj is self._ringing:
-                self._ringing.recv(4096)
-            elif self._line is not None:
-                self._note_life()
+            if key.fileobj is self._wake_reader:
+                self._wake_reader.recv(4096)
+            elif self._endpoint is not None:
+                self._mark_alive()
                 if mask & selectors.EVENT_WRITE:
-                    self._flush(self._line)
+                    self._flush(self._endpoint)
                 try:
-                    said = self._line.read() if mask & selectors.EVENT_READ else []
+                    received = self._endpoint.read() if mask & selectors.EVENT_READ else []
                 except (EOFError, ConnectionError):
                     return False
-                if not self._hear(said):
+                if not self._receive(received):
                     return False
         return True
 
@@ -254,9 +267,9 @@ class Connection(BackgroundMailbox):
     def _send(self) -> None:
         waiting, error = self._requests, None
         count = min(len(waiting), _MOST_REQUESTS)
-        if self._line is None and (self._is_closing or not self._needs_pool(waiting[0])):
+        if self._endpoint is None and (self._is_closing or not self._needs_pool(waiting[0])):
             count = 1
-        elif self._line is None:
+        elif self._endpoint is None:
             error = self._connect()
         batch: list[Any] = []
         for _ in range(count):
@@ -267,13 +280,13 @@ class Connection(BackgroundMailbox):
             else:
                 batch += self._note(request)
             waiting.popleft()
-        if self._line is None:
-            self._lose(error)
+        if self._endpoint is None:
+            self._disconnect(error)
         else:
-            self._line.unsent += encode(batch) if batch else ()
-            self._flush(self._line)
-            if count == _MOST_REQUESTS and not self._line.unsent:  # it is we who are behind
-                self._note_life()
+            self._endpoint.unsent += encode(batch) if batch else ()
+            self._flush(self._endpoint)
+            if count == _MOST_REQUESTS and not self._endpoint.unsent:  # it is we who are behind
+                self._mark_alive()
 
     def _note(self, request: Any) -> list[Any]:
         """Returns what the pool should hear of it."""
@@ -283,9 +296,9 @@ class Connection(BackgroundMailbox):
             case requests.Join():  # `Hello` has said it
                 return []
             case requests.Swap():
-                return [*self._note_the_dropped(), request]
+                return [*self._note_releases(), request]
             case requests.Release():
-                self._tell(notices.Released(0, request.id))
+                self._notify(notices.Released(0, request.id))
                 return [] if self._history.holds(request.key) else [request]
             case requests.Close():
                 self._is_closing = True
@@ -294,18 +307,18 @@ class Connection(BackgroundMailbox):
                 return [requests.Leave(0)]
         return [request]
 
-    def _note_the_dropped(self) -> list[Any]:
+    def _note_releases(self) -> list[Any]:
         """A resource that has been dropped must not stand in the way of a later swap."""
         dropped = [watch.request for watch in self._watches.copy().values() if watch() is None]
         # Looked at second, since a request is posted before its watch is removed.
         releases = [x for x in (*dropped, *self._requests.copy()) if type(x) is requests.Release]
         return [sent for each in releases for sent in self._note(each)]  # the pool ignores repeats
 
-    def _flush(self, line: Line) -> None:
-        line.flush()
-        wanted = selectors.EVENT_READ | (selectors.EVENT_WRITE if line.unsent else 0)
+    def _flush(self, endpoint: Endpoint) -> None:
+        endpoint.flush()
+        wanted = selectors.EVENT_READ | (selectors.EVENT_WRITE if endpoint.unsent else 0)
         if wanted != self._mask:
-            self._mask = self._selector.modify(line.socket, wanted).events
+            self._mask = self._selector.modify(endpoint.socket, wanted).events
 
     def _connect(self) -> BaseException | None:
         """Returns why there is no pool, if there is none."""
@@ -319,12 +332,12 @@ class Connection(BackgroundMailbox):
                 is_late = type(task) is Submit and (task.expires or inf) < time.monotonic()
                 if is_late and task.id not in expired:
                     expired.add(task.id)
-                    self._tell(overdue(task))
+                    self._notify(overdue(task))
 
         if self._requests and type(self._requests[0]) is requests.Join:
             history.note(self._requests[0])
         try:
-            line, said = self._join(keep_deadlines)
+            endpoint, received = self._join(keep_deadlines)
         except (CallqError, OSError) as cause:
             if not self.is_own_thread():
                 raise SystemExit from None
@@ -332,28 +345,28 @@ class Connection(BackgroundMailbox):
             error.__cause__ = cause
             return error
         if not self.is_own_thread():
-            line.socket.close()
+            endpoint.socket.close()
             raise SystemExit
-        welcome: Welcome = said[0]
-        line.socket.setblocking(False)
-        line.unsent += encode([*self._on_welcome(welcome), *history.retell(welcome.missing)])
-        self._mask = self._selector.register(line.socket, selectors.EVENT_READ).events
-        self._line, self._pid = line, welcome.pid
-        self._note_life()
-        self._flush(line)
+        welcome: Welcome = received[0]
+        endpoint.socket.setblocking(False)
+        endpoint.unsent += encode([*self._on_welcome(welcome), *history.replay(welcome.missing)])
+        self._mask = self._selector.register(endpoint.socket, selectors.EVENT_READ).events
+        self._endpoint, self._pid = endpoint, welcome.pid
+        self._mark_alive()
+        self._flush(endpoint)
         if not any(type(each) is requests.Resize for each in self._requests.copy()):
-            self._tell(notices.Resized(0, welcome.size))
-        if not self._hear(said[1:]):
+            self._notify(notices.Resized(0, welcome.size))
+        if not self._receive(received[1:]):
             self._hang_up()
-            return WorkerStartError(self._on_loss())
+            return WorkerStartError(self._on_disconnect())
         return None
 
     # In.
 
-    def _hear(self, said: list[Any]) -> bool:
+    def _receive(self, received: list[Any]) -> bool:
         """Returns False if the pool has dismissed us unasked."""
         (receiver,), history = self._receivers.values(), self._history
-        for notice in said:
+        for notice in received:
             if type(notice) is Ended:
                 self._outstanding.note_end(notice)
                 if history.swaps:
@@ -365,28 +378,28 @@ class Connection(BackgroundMailbox):
             elif type(notice) is notices.Closed:
                 self._crashes = notice.crashes
                 if self._is_closing:
-                    self._lose(None)
+                    self._disconnect(None)
                 return self._is_closing
             else:
-                self._hear_other(notice)
+                self._on_other_notice(notice)
             receiver.receive(notice)
         return True
 
-    def _lose(self, error: BaseException | None) -> None:
+    def _disconnect(self, error: BaseException | None) -> None:
         """There is no pool any more, so nothing that it was asked will be answered."""
         self._hang_up()
-        self._note_life()
+        self._mark_alive()
         for id in self._outstanding.tasks:
             self._history.forget(id)
         for notice in self._outstanding.give_up(error):
-            self._tell(notice)
+            self._notify(notice)
 
     def _hang_up(self) -> None:
-        if (line := self._line) is not None:
-            self._line = None
-            self._selector.unregister(line.socket)
-            line.socket.close()
+        if (endpoint := self._endpoint) is not None:
+            self._endpoint = None
+            self._selector.unregister(endpoint.socket)
+            endpoint.socket.close()
 
-    def _tell(self, notice: Notice) -> None:
+    def _notify(self, notice: Notice) -> None:
         for receiver in self._receivers.values():
             receiver.receive(notice)

@@ -16,7 +16,7 @@ from callq.errors import CallqError
 from callq.named import addresses, sockets
 from callq.named.addresses import Address
 from callq.named.connection import Connection
-from callq.named.line import Joined, Line
+from callq.named.endpoint import Endpoint, Handshake
 from callq.named.messages import Hello, Imported, Refusal, Swapped, Tick, Welcome, encode
 from callq.pool import can_wait
 from callq.shipping import sources
@@ -34,44 +34,44 @@ class Dialler:
         self._key: Any = None  # read once, since a fork may become a user who cannot
         self._tunnel: Any = None
 
-    def dial(self, hello: Hello, timeout: float, on_wait: Callable[[], None]) -> Joined:
+    def dial(self, hello: Hello, timeout: float, on_wait: Callable[[], None]) -> Handshake:
         """Raises CallqError: at once if it is refused, and otherwise when the time is up."""
-        until, obstacle = time.monotonic() + timeout, None
+        until, last_error = time.monotonic() + timeout, None
 
         def wait() -> None:
             on_wait()
             if time.monotonic() > until:
-                raise CallqError(obstacle or f"it has not answered in {timeout:g} s")
+                raise CallqError(last_error or f"it has not answered in {timeout:g} s")
 
         while True:
             try:
                 return self._try(hello, wait)
             except OSError as error:
-                obstacle = error.strerror or str(error)
+                last_error = error.strerror or str(error)
             time.sleep(max(min(_RETRY_SECONDS, until - time.monotonic()), 0))
             wait()
 
-    def _try(self, hello: Hello, wait: Callable[[], None]) -> Joined:
+    def _try(self, hello: Hello, wait: Callable[[], None]) -> Handshake:
         """Raises OSError for what may pass."""
         with ExitStack() as on_failure:
-            line = Line(on_failure.enter_context(self._open()))
+            endpoint = Endpoint(on_failure.enter_context(self._open()))
             try:
-                addresses.greet(line, wait)
-                said = line.ask(hello, wait)
+                addresses.greet(endpoint, wait)
+                received = endpoint.ask(hello, wait)
             except (EOFError, ConnectionError):
                 if (failure := self._tunnel and self._tunnel.failure) is None:
                     raise ConnectionError("it closed the connection") from None
                 raise failure.__cause__ or failure from None
-            if type(said[0]) is Refusal:
+            if type(received[0]) is Refusal:
                 raise ConnectionError("it is stopping")
             on_failure.pop_all()
-        return line, said
+        return endpoint, received
 
     def _open(self) -> socket.socket:
         if self.address.key_file is None:
             return sockets.connect(Path(self.address.where))
         self._key = self._key or addresses.tcp().Key.load(self.address.key_file)
-        self._tunnel = addresses.tcp().Entrance(self.address.where, self._key)
+        self._tunnel = addresses.tcp().TunnelClient(self.address.where, self._key)
         end: socket.socket = self._tunnel.socket
         end.settimeout(0.05)
         return end
@@ -85,16 +85,16 @@ class Dialler:
         return f"cannot connect to the pool at {self.address}: {cause}"
 
     @contextmanager
-    def look(self, timeout: float) -> Iterator[tuple[Line, Welcome]]:
+    def look(self, timeout: float) -> Iterator[tuple[Endpoint, Welcome]]:
         """A line that makes no client. Raises CallqError."""
         try:
-            line, said = self.dial(Hello(0), timeout, lambda: None)
+            endpoint, received = self.dial(Hello(0), timeout, lambda: None)
         except CallqError as cause:
             raise CallqError(self.explain(cause)) from None
         try:
-            yield line, said[0]
+            yield endpoint, received[0]
         finally:
-            line.socket.close()
+            endpoint.socket.close()
             self.finish()
 
 
@@ -105,7 +105,7 @@ class ServiceConnection(Connection):
         """If it `is_lazy`, it connects only once something waits for the pool."""
         super().__init__()
         self._dialler, self._timeout, self._is_lazy = dialler, timeout, is_lazy
-        self._copies = _Copies(dialler.address)
+        self._module_check = _ModuleCheck(dialler.address)
 
     def open(self) -> None:
         pass
@@ -113,7 +113,7 @@ class ServiceConnection(Connection):
     def _needs_pool(self, request: Any) -> bool:
         return super()._needs_pool(request) and not (self._is_lazy and can_wait(request))
 
-    def _join(self, on_wait: Callable[[], None]) -> Joined:
+    def _join(self, on_wait: Callable[[], None]) -> Handshake:
         began, is_idle = time.monotonic(), not self._requests
 
         def wait() -> None:
@@ -153,21 +153,21 @@ class ServiceConnection(Connection):
         self.on_welcome(welcome)
         return [Tick(0, welcome.about.at, time.monotonic())]
 
-    def _hear(self, said: list[Any]) -> bool:
-        self._copies.compare()
-        return super()._hear(said)
+    def _receive(self, received: list[Any]) -> bool:
+        self._module_check.compare()
+        return super()._receive(received)
 
-    def _hear_other(self, notice: Any) -> None:
+    def _on_other_notice(self, notice: Any) -> None:
         match notice:
-            case Tick() if self._line is not None:
-                self._line.unsent += encode([notice._replace(clients=time.monotonic())])
-                self._flush(self._line)
+            case Tick() if self._endpoint is not None:
+                self._endpoint.unsent += encode([notice._replace(clients=time.monotonic())])
+                self._flush(self._endpoint)
             case Swapped():
                 self._history.note(notice)
             case Imported():
-                self._copies.add(notice)
+                self._module_check.add(notice)
 
-    def _on_loss(self) -> str:
+    def _on_disconnect(self) -> str:
         self._reconnect_at = 0.0
         return f"the pool at {self._dialler.address} has stopped, or cannot be reached"
 
@@ -175,7 +175,7 @@ class ServiceConnection(Connection):
         self._dialler.finish()
 
 
-class _Copies:
+class _ModuleCheck:
     """Compares this process's modules with those that the pool's workers have loaded."""
 
     def __init__(self, address: Address) -> None:

@@ -183,7 +183,7 @@ class Folder:
             return True
         return False
 
-    def last_words(self) -> str:
+    def read_log_tail(self) -> str:
         start = max(os.fstat(self.log.fileno()).st_size - 4000, 0)
         return os.pread(self.log.fileno(), 4000, start).decode(errors="replace").strip()
 

@@ -31,7 +31,7 @@ class History:
     def hello(self, lineage: str | None) -> Hello:
         return Hello(0, self._settings, list(self._shares), lineage)
 
-    def retell(self, shares: Iterable[int]) -> list[Share | Swapped | SetUp]:
+    def replay(self, shares: Iterable[int]) -> list[Share | Swapped | SetUp]:
         """For a pool that lacks these shared objects. A deadline was for the first telling."""
         setups = (x._replace(task=replace(x.task, expires=None)) for x in self._setups.values())
         return [*(self._shares[id] for id in shares), *self._swapped.values(), *setups]

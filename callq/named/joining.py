@@ -22,9 +22,9 @@ from callq.backend import Backend
 from callq.errors import CallqError, describe
 from callq.named import folders, sockets, starting
 from callq.named.connection import Connection
+from callq.named.endpoint import Endpoint, Handshake
 from callq.named.folders import Deleted, Folder
 from callq.named.history import History
-from callq.named.line import Joined, Line
 from callq.named.messages import Founding, Imported, Plan, Refusal, Welcome
 from callq.named.record import Record
 from callq.named.state import FOUNDING, Index, State
@@ -34,7 +34,7 @@ from callq.shipping.sources import Source
 from callq.wire.messages import PROTOCOL
 from callq.wire.requests import SetUp, Swap
 
-_PATIENCE = 30.0  # for a pool's process to answer
+_ANSWER_SECONDS = 30.0  # for a pool's process to answer
 _DYING_SECONDS = 1.0  # for one whose socket has closed to let go of its log
 _SEARCH_SECONDS = 0.5  # between searches for a socket that has been deleted
 _MOST_ROUNDS = 50
@@ -58,7 +58,7 @@ class NamedConnection(Connection):
     def open(self) -> None:
         folders.check(self._membership.root)
 
-    def _join(self, on_wait: Callable[[], None]) -> Joined:
+    def _join(self, on_wait: Callable[[], None]) -> Handshake:
         return self._membership.join(on_wait)
 
     def _explain(self, cause: Exception) -> str:
@@ -73,7 +73,7 @@ class NamedConnection(Connection):
             return [Imported(0, self._membership.note_imports()), *super()._note(request)]
         return super()._note(request)
 
-    def _on_loss(self) -> str:
+    def _on_disconnect(self) -> str:
         if self._membership.is_hidden:  # a newcomer might start afresh, beside us
             self._reconnect_at = 0.0
         return self._membership.note_death(self._pid)
@@ -102,20 +102,20 @@ class Membership:
         """Whether a newcomer may be unable to find the pool's files unless its process runs."""
         return self._folder is not None and self._folder.is_nameless
 
-    def join(self, on_wait: Callable[[], None]) -> Joined:
+    def join(self, on_wait: Callable[[], None]) -> Handshake:
         """A fork stays with its parent's pool, whose code it has, unless it is another user now."""
         self._on_wait = on_wait
         if (folder := self._folder) is not None:
             is_ours = folder.path.parent == self.root and not folder.has_ended
-            if is_ours and (joined := self._greet(folder, None)):
-                return joined
+            if is_ours and (handshake := self._greet(folder, None)):
+                return handshake
             self._folder = None
             folder.close()
         for _ in range(_MOST_ROUNDS):
             seen: list[Folder] = []  # kept open, to tell a later pool of the same name apart
             try:
-                if joined := self._join_or_found(seen):
-                    return joined
+                if handshake := self._join_or_create(seen):
+                    return handshake
             finally:
                 for other in (each for each in seen if each is not self._folder):
                     other.close()
@@ -123,17 +123,17 @@ class Membership:
             time.sleep(os.urandom(1)[0] / 10_000)  # so that two do not meet again
         raise CallqError(f"a pool is running in {self.root}, but its files have been deleted")
 
-    def _join_or_found(self, seen: list[Folder]) -> Joined | None:
+    def _join_or_create(self, seen: list[Folder]) -> Handshake | None:
         """Returns None if another client has founded a pool meanwhile, which may be the one."""
         changes: list[str] = []
         for found in self._search(seen):
             by_use = [(not folder.is_running() or folder.is_in_use(), folder) for folder in found]
             for is_in_use, folder in sorted(by_use, key=lambda pair: not pair[0]):
-                if joined := self._try(folder, is_in_use, changes if is_in_use else []):
-                    return joined
+                if handshake := self._try(folder, is_in_use, changes if is_in_use else []):
+                    return handshake
         if not (folders.can_find_deleted() or self._has_missed_one(seen)):
-            time.sleep(sockets.PUT_BACK_SECONDS)  # a cleaner may have only just been
-        if self._has_missed_one(seen) or (new := self._found(seen)) is None:
+            time.sleep(sockets.RESTORE_SECONDS)  # a cleaner may have only just been
+        if self._has_missed_one(seen) or (new := self._create(seen)) is None:
             return None
         seen.append(new)
         if self._has_missed_one(seen):
@@ -162,21 +162,21 @@ class Membership:
         paths = self._paths(sorted({*folders.listed(self.root), *deleted}))
         yield _open_all([path for path in paths if _is_new(path, seen)], deleted, seen)
 
-    def _try(self, folder: Folder, is_in_use: bool, changes: list[str]) -> Joined | None:
+    def _try(self, folder: Folder, is_in_use: bool, changes: list[str]) -> Handshake | None:
         if not folder.is_running() and folder.end_if_unused():
             return None
         record = Record(folder.record)
         if not (is_in_use or record.lineage == self._lineage):
             return None
-        joined, change = None, self._difference(record, record.sources)
+        handshake, change = None, self._difference(record, record.sources)
         # A task that uses its own pool must not keep it alive.
         if change is None and (str(folder.path) == sources.RECORD or folder.take_lease()):
-            joined = self._greet(folder, self._lineage)
-        if joined and (change := self._difference(record, joined[1][0].unsaved)) is None:
+            handshake = self._greet(folder, self._lineage)
+        if handshake and (change := self._difference(record, handshake[1][0].unsaved)) is None:
             self._folder = folder
-            return joined
-        if joined:
-            joined[0].socket.close()
+            return handshake
+        if handshake:
+            handshake[0].socket.close()
         folder.drop_lease()
         changes += [change] if change else []
         return None
@@ -187,7 +187,7 @@ class Membership:
             names.add(sources.EVERY)
         return sources.difference(recorded, self.sources, names)
 
-    def _found(self, seen: list[Folder]) -> Folder | None:
+    def _create(self, seen: list[Folder]) -> Folder | None:
         key = self._key if self._history.failure is None else f"failed{os.urandom(4).hex()}"
         taken = {folder.path for folder in seen if folder.path.exists() or not folder.has_ended}
         path = next(each for n in count() if (each := self.root / f"{key}-{n}") not in taken)
@@ -216,30 +216,30 @@ class Membership:
         state.save(Index(steps, [], set(), None), steps)
         Record(folder.record).begin(self._lineage, self._variables, self.sources)
 
-    def _greet(self, folder: Folder, lineage: str | None) -> Joined | None:
+    def _greet(self, folder: Folder, lineage: str | None) -> Handshake | None:
         """Returns None if the pool has ended, or was left by clients of another lineage."""
         began = search_at = time.monotonic()
         was_started, deleted = False, dict[str, Deleted]()
 
         def wait() -> None:
             self._on_wait()
-            if time.monotonic() > began + _PATIENCE:
-                raise CallqError(f"its process has not answered for {_PATIENCE:g} s")
+            if time.monotonic() > began + _ANSWER_SECONDS:
+                raise CallqError(f"its process has not answered for {_ANSWER_SECONDS:g} s")
 
         while not folder.has_ended:
             if not folder.is_running():
                 if was_started:
-                    raise CallqError(f"its process ended at once{_last_words(folder)}")
+                    raise CallqError(f"its process ended at once{_describe_log(folder)}")
                 starting.start(folder)
                 was_started, search_at = True, time.monotonic() + _SEARCH_SECONDS
             with suppress(EOFError, OSError), ExitStack() as on_failure:
                 end = folders.connect(folder.path, deleted.get(folder.path.name, {}))
-                line = Line(on_failure.enter_context(end))
-                said = line.ask(self._history.hello(lineage), wait)
-                if type(said[0]) is Refusal:
+                endpoint = Endpoint(on_failure.enter_context(end))
+                received = endpoint.ask(self._history.hello(lineage), wait)
+                if type(received[0]) is Refusal:
                     return None
                 on_failure.pop_all()
-                return line, said
+                return endpoint, received
             wait()
             time.sleep(0.005)
             if time.monotonic() > search_at:
@@ -254,8 +254,8 @@ class Membership:
     def note_death(self, pid: int) -> str:
         """Returns what is known of it."""
         self._gone_by = time.monotonic() + _DYING_SECONDS
-        words = self._folder and _last_words(self._folder)
-        how = f"died{words}" if words else "was killed"
+        tail = self._folder and _describe_log(self._folder)
+        how = f"died{tail}" if tail else "was killed"
         return f"the process of the pool {self._plan.name!r} (pid {pid}) {how}"
 
     def leave(self) -> None:
@@ -313,9 +313,9 @@ def _remove_remains(path: Path, others: Deleted) -> None:
             folders.remove(path)
 
 
-def _last_words(folder: Folder) -> str:
-    words = folder.last_words()
-    return words and f". Its last lines on stderr:\n{words}"
+def _describe_log(folder: Folder) -> str:
+    tail = folder.read_log_tail()
+    return tail and f". Its last lines on stderr:\n{tail}"
 
 
 def _key(plan: Plan, project: str, signature: bytes) -> str:

@@ -21,7 +21,7 @@ from math import inf
 from time import monotonic
 from typing import Any
 
-from callq.named.line import Line
+from callq.named.endpoint import Endpoint
 from callq.named.messages import Hello, Refusal, Tick, encode
 from callq.pool import Mailbox
 from callq.wire import requests
@@ -39,9 +39,11 @@ def in_thread(target: Callable[..., None], *args: Any) -> None:
 
 
 class Peer:
-    def __init__(self, line: Line, mailbox: Mailbox, admits: Callable[[Hello], bool]) -> None:
-        line.socket.setblocking(False)  # macOS has no way to ask that of a single write
-        self._line, self._mailbox, self._admits = line, mailbox, admits
+    def __init__(
+        self, endpoint: Endpoint, mailbox: Mailbox, admits: Callable[[Hello], bool]
+    ) -> None:
+        endpoint.socket.setblocking(False)  # macOS has no way to ask that of a single write
+        self._endpoint, self._mailbox, self._admits = endpoint, mailbox, admits
         self._submit: Callable[[Submit], None] = mailbox.submit
         self._lock = threading.Lock()
         self._is_draining = False
@@ -53,16 +55,18 @@ class Peer:
 
     def read(self) -> None:
         """Until the socket ends, which raises."""
-        (readable := select.poll()).register(self._line.socket, select.POLLIN)
+        (readable := select.poll()).register(self._endpoint.socket, select.POLLIN)
         while True:
             if (now := monotonic()) >= self._tick_at:
                 self._tick_at = inf
-                self.send([Tick(self._line.client, now)])
+                self.send([Tick(self._endpoint.client, now)])
             if readable.poll(None if self._tick_at == inf else (self._tick_at - now) * 1000):
-                self._pass_on(self._line.read())  # a call, so that nothing large is held meanwhile
+                self._pass_on(
+                    self._endpoint.read()
+                )  # a call, so that nothing large is held meanwhile
 
-    def _pass_on(self, asked: list[Any]) -> None:
-        for request in asked:
+    def _pass_on(self, incoming: list[Any]) -> None:
+        for request in incoming:
             if self._offset and type(task := getattr(request, "task", request)) is Submit:
                 task.at += self._offset
                 task.expires = task.expires and task.expires + self._offset
@@ -87,9 +91,9 @@ class Peer:
             if self._is_draining:
                 self._hold(notices)
                 return
-            self._line.unsent += encode(notices)
-            self._line.flush()
-            if self._line.unsent:
+            self._endpoint.unsent += encode(notices)
+            self._endpoint.flush()
+            if self._endpoint.unsent:
                 self._is_draining = True
                 in_thread(self._drain)
 
@@ -104,22 +108,22 @@ class Peer:
             self._set_congested("its socket", True)
 
     def _drain(self) -> None:
-        line, said = self._line, monotonic()
+        endpoint, posted_at = self._endpoint, monotonic()
         while True:
             with suppress(ValueError):  # it has been closed
-                (writable := select.poll()).register(line.socket, select.POLLOUT)
+                (writable := select.poll()).register(endpoint.socket, select.POLLOUT)
                 if not writable.poll(1000):
                     continue
             with self._lock:
-                if not line.unsent:
+                if not endpoint.unsent:
                     keys = list(itertools.islice(self._held, _MOST_NOTICES))
                     notices = [self._held.pop(key) for key in keys]
                     self._output_bytes -= sum(map(_output_bytes, notices))
-                    line.unsent += encode(notices)
-                line.flush()
-                is_done = not (line.unsent or self._held)
-                if "its socket" in self._reasons and (is_done or monotonic() > said + 1):
-                    said = monotonic()
+                    endpoint.unsent += encode(notices)
+                endpoint.flush()
+                is_done = not (endpoint.unsent or self._held)
+                if "its socket" in self._reasons and (is_done or monotonic() > posted_at + 1):
+                    posted_at = monotonic()
                     self._set_congested("its socket", not is_done)
                 if is_done:
                     self._is_draining = False
@@ -127,15 +131,15 @@ class Peer:
 
     def _set_congested(self, reason: str, is_so: bool) -> None:
         (self._reasons.add if is_so else self._reasons.discard)(reason)
-        self._mailbox.post(requests.Congested(self._line.client, bool(self._reasons)))
+        self._mailbox.post(requests.Congested(self._endpoint.client, bool(self._reasons)))
 
     def close(self) -> None:
-        self._mailbox.post(requests.Leave(self._line.client))
+        self._mailbox.post(requests.Leave(self._endpoint.client))
         with self._lock:
             self._held.clear()
             self._reasons.clear()
             self._set_congested("its streams", False)
-            self._line.socket.close()
+            self._endpoint.socket.close()
 
 
 def _output_bytes(notice: Notice) -> int:

@@ -17,29 +17,29 @@ from callq.named.holdings import LINGER_SECONDS
 from callq.named.messages import Hello
 from callq.named.peer import in_thread
 from callq.named.record import Record
-from callq.named.recorded import RecordedPool
+from callq.named.recorded_pool import RecordedPool
+from callq.named.socket_mailbox import SocketMailbox
 from callq.named.state import State
-from callq.named.switchboard import Switchboard
 from callq.pool import Pool
 from callq.wire import requests
 from callq.wire.notices import Logged
 
-_LAST_SECONDS = 2.0  # that workers get to exit by themselves
+_EXIT_SECONDS = 2.0  # that workers get to exit by themselves
 _TOUCH_SECONDS = 3600.0
 
 
-class Server(Switchboard):
+class Server(SocketMailbox):
     def __init__(self, folder: Folder) -> None:
         record = Record(folder.record)
         super().__init__(RecordedPool(State(folder.state), record))
         self.ended = threading.Event()
         self._folder, self._lineage, self._owner = folder, record.lineage, self._shared.owner
         self._is_left = self._is_stopping = False  # no client holds it; no more will come
-        self._stirred = threading.Event()  # a client has joined, or a signal has come
+        self._woken = threading.Event()  # a client has joined, or a signal has come
 
     def open(self) -> None:
         """After a restart of the app, its last pool still has the backend's port for a while."""
-        until = time.monotonic() + LINGER_SECONDS + 2 * _LAST_SECONDS
+        until = time.monotonic() + LINGER_SECONDS + 2 * _EXIT_SECONDS
         while not self._shared.backend.local and time.monotonic() < until:
             with suppress(CallqError):
                 return super().open()
@@ -51,7 +51,7 @@ class Server(Switchboard):
             return False
         if hello.settings is not None:
             self._is_left = False
-            self._stirred.set()
+            self._woken.set()
         return True
 
     def listen_again(self) -> socket.socket | None:
@@ -63,7 +63,7 @@ class Server(Switchboard):
         """systemd signals every process of a service, while the clients still finish their work."""
         self._is_stopping = True
         self.post(requests.Stopping(self._owner))
-        self._stirred.set()
+        self._woken.set()
 
     def end_once_unused(self) -> None:
         try:
@@ -71,14 +71,14 @@ class Server(Switchboard):
                 pass
         finally:
             self.post(requests.Close(self._owner))
-            if not self.ended.wait(_LAST_SECONDS):
+            if not self.ended.wait(_EXIT_SECONDS):
                 self.post(requests.Terminate(self._owner, gently=False))
 
     def _end_if_left(self) -> bool:
         with self._folder.once_unused():  # by every client, and every fork of one
-            self._stirred.clear()
+            self._woken.clear()
             self._is_left = True
-        if not self._is_stopping and self._stirred.wait(LINGER_SECONDS):
+        if not self._is_stopping and self._woken.wait(LINGER_SECONDS):
             return False
         return self._folder.end_if_unused()
 

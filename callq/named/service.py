@@ -15,11 +15,11 @@ from typing import Any
 from callq.errors import CallqError
 from callq.named import addresses, sockets
 from callq.named.addresses import Address
-from callq.named.line import Line
+from callq.named.endpoint import Endpoint
 from callq.named.messages import Hello
 from callq.named.peer import in_thread
-from callq.named.served import ServedPool
-from callq.named.switchboard import Switchboard
+from callq.named.served_pool import ServedPool
+from callq.named.socket_mailbox import SocketMailbox
 from callq.pool import Pool
 from callq.wire import requests
 from callq.wire.buffers import SharedMemory
@@ -31,7 +31,7 @@ _READING_SECONDS = 10.0  # for clients to take their last results
 _ON_THE_WAY_SECONDS = 0.25  # for the tasks that were submitted just before the pool was signalled
 
 
-class Service(Switchboard):
+class Service(SocketMailbox):
     def __init__(self, pool: ServedPool) -> None:
         super().__init__(pool)
         self.pool = pool
@@ -53,8 +53,8 @@ class Service(Switchboard):
                 request = request._replace(frames=SharedMemory(frames))
         super().post(request, is_urgent)
 
-    def _greet(self, line: Line) -> None:
-        if (why := addresses.answer(line)) is None:
+    def _greet(self, endpoint: Endpoint) -> None:
+        if (why := addresses.answer(endpoint)) is None:
             return
         if why not in self._refusals:  # a client tries again and again
             self._refusals.add(why)
@@ -97,7 +97,7 @@ class Service(Switchboard):
 def reserve(address: Address, liveness: float) -> Iterator[tuple[str, Callable[[Service], None]]]:
     """Gives the address as it was bound, and what starts to accept. Until then, clients wait."""
     if address.key_file is not None:
-        tunnel = addresses.tcp().Exit(*address, liveness)
+        tunnel = addresses.tcp().TunnelServer(*address, liveness)
         yield tunnel.address, lambda service: in_thread(tunnel.accept, service.serve)
         return
     try:

@@ -9,7 +9,7 @@ from pathlib import Path
 from callq import children
 from callq.errors import CallqError
 
-PUT_BACK_SECONDS = 0.4  # within which a pool listens again at a path that was deleted
+RESTORE_SECONDS = 0.4  # within which a pool listens again at a path that was deleted
 
 _LONGEST_ADDRESS = 103  # on macOS
 _ADVICE = "choose a shorter path"

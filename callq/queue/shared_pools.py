@@ -34,7 +34,7 @@ def host(
     env: Callable[[int], Mapping[str, str]],
 ) -> "Service":
     from callq.named.messages import Plan
-    from callq.named.served import ServedPool
+    from callq.named.served_pool import ServedPool
     from callq.named.service import Service
 
     return Service(ServedPool(backend, Plan("", "", *parameters), seed, env))

@@ -12,7 +12,7 @@ import pytest
 from support import is_gone, unavailable, wait_until
 
 import callq
-from callq.named.line import Line
+from callq.named.endpoint import Endpoint
 
 MODEL = """
     q = callq.TaskQueue(1, name="pool", initializer=lib.keep, initargs=["first", 1])
@@ -256,7 +256,7 @@ def test_a_socket_of_another_user_is_refused_before_anything_is_read():
         os.seteuid(0)
         ctypes.CDLL(None).prctl(4, 1)  # PR_SET_DUMPABLE, which a change of user turns off
     with ours, theirs, pytest.raises(callq.CallqError, match=r"another user \(65534\)"):
-        Line(ours)
+        Endpoint(ours)
 
 
 def test_it_listens_on_no_port(project):

@@ -7,7 +7,7 @@ from contextlib import ExitStack, suppress
 
 from callq.children import Child, kill_group
 from callq.errors import describe_exit
-from callq_backends.remote.files import last_words, with_stderr
+from callq_backends.remote.files import read_tail, with_stderr
 
 _GRACE_SECONDS = 1.0
 
@@ -30,7 +30,7 @@ class Process:
     def ended(self) -> str | None:
         if (exitcode := self._process.poll()) is None:
             return None
-        return with_stderr(f"{self._name} {describe_exit(exitcode)}", last_words(self._stderr))
+        return with_stderr(f"{self._name} {describe_exit(exitcode)}", read_tail(self._stderr))
 
     def stop(self) -> None:
         with self._resources, suppress(subprocess.TimeoutExpired):

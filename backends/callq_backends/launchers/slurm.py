@@ -22,7 +22,7 @@ from callq.children import ExitCleaner, spawn
 from callq.errors import CallqError, describe_exit
 from callq.queue import arguments
 from callq_backends.launchers.base import Command, Launcher, Running
-from callq_backends.remote.files import last_words, with_stderr, write_private
+from callq_backends.remote.files import read_tail, with_stderr, write_private
 
 Option = str | int | float | bool | os.PathLike[str] | None
 
@@ -163,9 +163,9 @@ class _Job:
         with self._record.open("wb") as record:
             pipes = {"stdin": subprocess.PIPE, "stderr": subprocess.PIPE}
             answer = spawn(argv, stdout=record, env=_environment(), **pipes)
-            complaint = answer.communicate(os.fsencode(script))[1]
+            errors = answer.communicate(os.fsencode(script))[1]
         if answer.returncode != 0:
-            stderr = complaint.decode(errors="replace").strip()
+            stderr = errors.decode(errors="replace").strip()
             raise CallqError(with_stderr(f"sbatch {describe_exit(answer.returncode)}", stderr))
         self._id = self._record.read_text().split()[-1].partition(";")[0]
         self._record.write_text(f"{self._id}\n")
@@ -177,7 +177,7 @@ class _Job:
             return None
         ending = f"Slurm job {self._id} ended" + (f" as {state}" if state else "")
         with suppress(FileNotFoundError), self._log.open("rb") as log:
-            return with_stderr(ending, last_words(log))
+            return with_stderr(ending, read_tail(log))
         return f"{ending} and left no log. If it ran, can the nodes see {self._log.parent.parent}?"
 
     def stop(self) -> None:

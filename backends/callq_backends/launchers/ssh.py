@@ -49,10 +49,13 @@ class SSH(Launcher):
         return self._places[worker % len(self._places)]
 
     def start(self, command: Command) -> Running:
-        mouth, queue = Address("127.0.0.1", secrets.choice(_TUNNEL_PORTS)), command.local_address
-        tunnel = f"{mouth.host}:{mouth.port}:{queue.bracketed}:{queue.port}"
+        remote_end, queue = (
+            Address("127.0.0.1", secrets.choice(_TUNNEL_PORTS)),
+            command.local_address,
+        )
+        tunnel = f"{remote_end.host}:{remote_end.port}:{queue.bracketed}:{queue.port}"
         options = [*self._options, *(f"-o{option}" for option in _DEFAULTS), "-T", "-R", tunnel]
-        remote = "exec " + shlex.join(command.argv(self._python, mouth))
+        remote = "exec " + shlex.join(command.argv(self._python, remote_end))
         host = self._hosts[command.place]
         argv = ["ssh", *options, "--", host, remote]
         if (socket := _control_path(argv)) is None:

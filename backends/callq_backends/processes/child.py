@@ -40,10 +40,10 @@ class Process(Protocol):
         """None until it exists."""
 
     @property
-    def news(self) -> File:
-        """Turns readable when `hear` has something to learn."""
+    def status(self) -> File:
+        """Turns readable when `read_status` has something to learn."""
 
-    def hear(self) -> bool:
+    def read_status(self) -> bool:
         """Returns whether it has ended."""
 
     def kill(self, gently: bool) -> None: ...
@@ -77,12 +77,12 @@ class Spawned:
     def __init__(self, child: children.Child) -> None:
         self.pid, self.end = child.pid, child.end
         try:
-            self.news = system.exit_notice(child.pid, lambda: child.poll() is not None)
+            self.status = system.exit_notice(child.pid, lambda: child.poll() is not None)
         except BaseException:
             child.end()
             raise
 
-    def hear(self) -> bool:
+    def read_status(self) -> bool:
         return True
 
     def kill(self, gently: bool) -> None:
@@ -90,12 +90,12 @@ class Spawned:
 
 
 class WorkerProcess:
-    """Its channel will be `module.connect(tokens, line, *arguments)`. It takes `line` over."""
+    """The worker will call `module.connect(tokens, transport, *arguments)`. Owns `transport`."""
 
     process: Process
     handed_down: Sequence[int] = ()  # descriptors of the caller's, which it inherits
 
-    def __init__(self, launch: Launch, module: str, line: File, *arguments: str) -> None:
+    def __init__(self, launch: Launch, module: str, transport: File, *arguments: str) -> None:
         self.launch, self.identity = launch, launch.identity
         self.module, self.arguments = module, arguments
         self.reason = ""  # why it was lost, where its exit code will not say
@@ -103,7 +103,7 @@ class WorkerProcess:
         self.their_output: list[File] = []
         with children.no_forks, ExitStack() as ours:
             theirs = ours.enter_context(ExitStack())
-            theirs.callback(line.close)
+            theirs.callback(transport.close)
             self.tokens = Tokens()
             ours.enter_context(self.tokens.reading)
             ours.enter_context(children.private(self.tokens.writing))
@@ -116,19 +116,19 @@ class WorkerProcess:
                 self.output[stream] = ours.enter_context(reading)
                 self.their_output.append(theirs.enter_context(writing))
                 os.set_blocking(reading.fileno(), False)
-            self.their_lines: list[File] = [signals, self.tokens.reading, line]
+            self.their_files: list[File] = [signals, self.tokens.reading, transport]
             self.close_theirs, self._ours = theirs.close, ours.pop_all()
         self._has_printed = _probe(self.output)
 
     def spawn(self) -> None:
         main, arguments = "callq_backends.processes.child_main", [self.module, *self.arguments]
-        child = interpreter(main, arguments, self.their_lines, self)
+        child = interpreter(main, arguments, self.their_files, self)
         self.run_in(Spawned(child))
         self.close_theirs()
 
     def run_in(self, process: Process) -> None:
         self.process = process
-        self._ours.callback(process.news.close)
+        self._ours.callback(process.status.close)
 
     def signal(self, data: bytes) -> None:
         with suppress(BrokenPipeError):
@@ -141,7 +141,7 @@ class WorkerProcess:
         chunks = ((stream, pipe.read(1 << 20)) for stream, pipe in self.output.items())
         return [Printed(self.identity, stream, data) for stream, data in chunks if data]
 
-    def bury(self) -> list[Event]:
+    def reap(self) -> list[Event]:
         """Kill whatever is left of it, and say how it went."""
         if (exitcode := self.process.end()) is None and not self.reason:
             was_forked = self.process.pid is not None

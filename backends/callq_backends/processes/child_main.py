@@ -18,9 +18,9 @@ Connect: TypeAlias = Callable[..., AbstractContextManager[Channel]]
 
 
 def main(descriptors: str, module: str, *arguments: str) -> None:
-    signals, *lines = inherited(descriptors)
+    signals, *files = inherited(descriptors)
     connect, preload = load(module)
-    with connect(*lines, *arguments) as channel:
+    with connect(*files, *arguments) as channel:
         process.serve(
             channel, partial(next_signal, signals), prepare=lambda w: w.preload.extend(preload)
         )

@@ -72,7 +72,7 @@ class LocalBackend(Backend):
         if not (may_fork and self._made_templates().fork(child)):
             child.spawn()
             self._on_started(child, self._events)
-        self._watch(child.process.news, partial(self._on_news, child))
+        self._watch(child.process.status, partial(self._on_status, child))
 
     def _made_templates(self) -> "Templates":
         if self._templates is None:
@@ -83,17 +83,17 @@ class LocalBackend(Backend):
 
     def _start_again(self, child: WorkerProcess, may_fork: bool) -> None:
         """The template that it waited for has ended."""
-        news = child.process.news
+        status = child.process.status
         try:
             self._start(child, may_fork)
         except OSError as error:  # and those news will say that it has ended
             child.reason = f"could not be launched: {error}"
         else:
-            self._unwatch(news)
+            self._unwatch(status)
 
-    def _on_news(self, child: WorkerProcess, _: int, events: list[Event]) -> None:
+    def _on_status(self, child: WorkerProcess, _: int, events: list[Event]) -> None:
         is_new = child.process.pid is None
-        if child.process.hear():
+        if child.process.read_status():
             self._dead.append(child)
         if is_new and child.process.pid is not None:
             self._on_started(child, events)
@@ -123,14 +123,14 @@ class LocalBackend(Backend):
         for key, mask in self._selector.select(0 if events else timeout):
             key.data(mask, events)
         for child in self._dead:  # last, since its other descriptors may be in this batch
-            self._bury(child, events)
+            self._reap(child, events)
         return events
 
-    def _bury(self, child: WorkerProcess, events: list[Event]) -> None:
-        for file in (child.process.news, *child.output.values()):
+    def _reap(self, child: WorkerProcess, events: list[Event]) -> None:
+        for file in (child.process.status, *child.output.values()):
             self._unwatch(file)
         del self._children[child.identity]
-        events += child.bury()
+        events += child.reap()
 
     def _release(self, child: WorkerProcess) -> None:
         child.close()
@@ -176,7 +176,7 @@ class LocalBackend(Backend):
 
     def close(self) -> None:
         for child in list(self._children.values()):
-            self._bury(child, [])
+            self._reap(child, [])
             self._dead.append(child)
         while self._dead:
             self._release(self._dead.pop())

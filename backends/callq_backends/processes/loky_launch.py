@@ -28,7 +28,7 @@ class LokyProcess:
     def __init__(self, launch: Launch, handed_down: list[int]) -> None:
         self.output: dict[Readable, int] = {}
         with children.no_forks, ExitStack() as ours, ExitStack() as theirs:
-            orders, self.write_some, self.stop_writing = _line_to_worker(ours)
+            orders, self.write_some, self.stop_writing = _pipe_to_worker(ours)
             signals, self.signals = children.pipe()
             self.replies, replies = _pipe_from_worker(ours)
             ours.enter_context(children.private(self.signals))
@@ -83,7 +83,7 @@ def refuse_if_unusable() -> None:
         )
 
 
-def _line_to_worker(ours: ExitStack) -> tuple[FileIO, Callable[[Frame], int], Callable[[], None]]:
+def _pipe_to_worker(ours: ExitStack) -> tuple[FileIO, Callable[[Frame], int], Callable[[], None]]:
     """The worker's end, a function that writes, and one that makes a waiting write fail."""
     if sys.platform == "win32":  # where nothing but the worker can hold its end
         reading, writing = children.pipe()

@@ -11,9 +11,9 @@ from callq_backends.processes.tokens import Gate
 
 
 class PipeChannel:
-    def __init__(self, tokens: int, line: int) -> None:
-        self.receive = Gate(tokens, Reader(line).read).receive
-        self._line, self._writer = line, Writer(line)
+    def __init__(self, tokens: int, descriptor: int) -> None:
+        self.receive = Gate(tokens, Reader(descriptor).read).receive
+        self._descriptor, self._writer = descriptor, Writer(descriptor)
 
     def send(self, message: Message, final: bool) -> None:
         number, head, frames = message
@@ -23,9 +23,9 @@ class PipeChannel:
                 self._writer.flush()
             return
         piece = framing.encode_small(number, head)
-        while (count := os.write(self._line, piece)) < len(piece):
+        while (count := os.write(self._descriptor, piece)) < len(piece):
             piece = piece[count:]
 
 
-def connect(tokens: int, line: int) -> "nullcontext[PipeChannel]":
-    return nullcontext(PipeChannel(tokens, line))
+def connect(tokens: int, descriptor: int) -> "nullcontext[PipeChannel]":
+    return nullcontext(PipeChannel(tokens, descriptor))

@@ -34,13 +34,13 @@ from callq.worker.loop import Worker
 from callq.worker.unseeded import finding_unseeded
 from callq_backends.processes import child_main
 from callq_backends.processes.hazards import Inspector, Refused, Unfit
-from callq_backends.processes.template_notes import (
+from callq_backends.processes.template_protocol import (
     EXITED,
     MOST_BYTES,
-    NEWS,
     READY,
     REFUSED,
     STARTED,
+    STATUS,
     UNFIT,
 )
 
@@ -48,14 +48,14 @@ _MOST_DESCRIPTORS = 6
 
 
 def main(descriptors: str, module: str) -> None:
-    line, plan = child_main.inherited(descriptors)
+    sock, plan = child_main.inherited(descriptors)
     with open(plan, "rb") as file:
         preload, settings, capture = marshal.load(file)
-    _Fresh(socket.socket(fileno=line), module, preload, capture, settings).serve()
+    _Fresh(socket.socket(fileno=sock), module, preload, capture, settings).serve()
 
 
-def serve_as_copy(line: socket.socket, module: str, preload: Sequence[str], capture: bool) -> None:
-    _Copy(line, module, preload, capture).serve()
+def serve_as_copy(sock: socket.socket, module: str, preload: Sequence[str], capture: bool) -> None:
+    _Copy(sock, module, preload, capture).serve()
 
 
 class _Reports:
@@ -87,12 +87,12 @@ class _Reports:
 
 class _Template(ABC):
     def __init__(
-        self, line: socket.socket, module: str, preload: Sequence[str], capture: bool
+        self, sock: socket.socket, module: str, preload: Sequence[str], capture: bool
     ) -> None:
-        self._line, self._connect = children.private(line), child_main.load(module)[0]
+        self._socket, self._connect = children.private(sock), child_main.load(module)[0]
         self._modules, self._capture = preload, capture
         self.reports = _Reports()
-        self._news: dict[int, FileIO] = {}  # by pid
+        self._status_pipes: dict[int, FileIO] = {}  # by pid
         self._finalizers: list[Any] = []
 
     def serve(self) -> None:
@@ -125,18 +125,20 @@ class _Template(ABC):
         self._release_output()
         gc.freeze()  # a collection writes to each object, and so would copy every page
 
-        (arguments, variables), (news, self._signals, tokens, line, *output) = self._fork_on_order()
+        (arguments, variables), (status, self._signals, tokens, sock, *output) = (
+            self._fork_on_order()
+        )
         os.setsid()
         for stream, pipe in enumerate(output, 1):
             os.dup2(pipe, stream)
             os.close(pipe)
-        os.write(news, NEWS.pack(STARTED, os.getpid()))
+        os.write(status, STATUS.pack(STARTED, os.getpid()))
         # It stays open to the very end, and in this process alone.
-        os.register_at_fork(after_in_child=partial(_close_once, [news]))
+        os.register_at_fork(after_in_child=partial(_close_once, [status]))
         self._on_fork(variables)
         invalidate_caches()
         worker.streams.diverge(generators)
-        channel: Channel = self._channel.enter_context(self._connect(tokens, line, *arguments))
+        channel: Channel = self._channel.enter_context(self._connect(tokens, sock, *arguments))
         worker.channel = worker.reporter.channel = channel
         self.reports.pass_on(channel)
 
@@ -160,15 +162,17 @@ class _Template(ABC):
         """In each fork, returns its order and its descriptors."""
         with _woken_by_children() as wakeups, warnings.catch_warnings(action="ignore"):
             poll = select.poll()
-            for file in (self._line, wakeups):
+            for file in (self._socket, wakeups):
                 poll.register(file, select.POLLIN)
             while True:
                 try:
-                    self._line.send(READY)
-                    while self._line.fileno() not in dict(poll.poll()):
+                    self._socket.send(READY)
+                    while self._socket.fileno() not in dict(poll.poll()):
                         wakeups.read(4096)
                         self._reap()
-                    order, files, _, _ = socket.recv_fds(self._line, MOST_BYTES, _MOST_DESCRIPTORS)
+                    order, files, _, _ = socket.recv_fds(
+                        self._socket, MOST_BYTES, _MOST_DESCRIPTORS
+                    )
                 except ConnectionError:
                     self._exit()
                 if not order:
@@ -178,7 +182,7 @@ class _Template(ABC):
                 with suppress(OSError):  # then closing its lines says that it has failed
                     if not (pid := os.fork()):
                         return marshal.loads(order), files
-                    self._news[pid] = children.private(FileIO(files.pop(0), "w"))
+                    self._status_pipes[pid] = children.private(FileIO(files.pop(0), "w"))
                     self.reports.kept = []
                 for number in files:
                     os.close(number)
@@ -186,8 +190,11 @@ class _Template(ABC):
     def _reap(self) -> None:
         with suppress(ChildProcessError):
             while (ended := os.waitpid(-1, os.WNOHANG))[0]:
-                with suppress(KeyError, BrokenPipeError), self._news.pop(ended[0]) as news:
-                    news.write(NEWS.pack(EXITED, os.waitstatus_to_exitcode(ended[1])))
+                with (
+                    suppress(KeyError, BrokenPipeError),
+                    self._status_pipes.pop(ended[0]) as status,
+                ):
+                    status.write(STATUS.pack(EXITED, os.waitstatus_to_exitcode(ended[1])))
 
     def _exit(self, note: bytes = b"") -> NoReturn:
         """The modules' exit handlers are for the workers, whose state is the one that counts."""
@@ -195,15 +202,15 @@ class _Template(ABC):
             with suppress(Exception):
                 finalizer()
         with suppress(OSError):
-            self._line.send(note[:MOST_BYTES])
+            self._socket.send(note[:MOST_BYTES])
         os._exit(0)
 
 
 class _Fresh(_Template):
     def __init__(
-        self, line: socket.socket, module: str, preload: Sequence[str], capture: bool, order: bytes
+        self, sock: socket.socket, module: str, preload: Sequence[str], capture: bool, order: bytes
     ) -> None:
-        super().__init__(line, module, preload, capture)
+        super().__init__(sock, module, preload, capture)
         self._settings = order
 
     def _load(self, worker: Worker) -> list[Any]:

@@ -32,9 +32,16 @@ from callq.backend import Launch
 from callq.wire.messages import encode
 from callq_backends.processes import system
 from callq_backends.processes.child import File, WorkerProcess, interpreter
-from callq_backends.processes.template_notes import EXITED, MOST_BYTES, NEWS, READY, REFUSED, UNFIT
+from callq_backends.processes.template_protocol import (
+    EXITED,
+    MOST_BYTES,
+    READY,
+    REFUSED,
+    STATUS,
+    UNFIT,
+)
 
-_PATIENCE = 5.0  # seconds, for a template that has been stopped or is stuck
+_EXIT_SECONDS = 5.0  # seconds, for a template that has been stopped or is stuck
 _MAIN = "callq_backends.processes.template_main"
 _CALLER = "the copy of the caller"  # its key
 _CALLER_GONE = REFUSED + b"the copy of the caller that workers are forked from has died"
@@ -43,21 +50,22 @@ _CALLER_GONE = REFUSED + b"the copy of the caller that workers are forked from h
 class Forked:
     """A worker that is a template's child, or is waiting to be.
 
-    Both hold the other end of `news`, so if the template has died, it closes when the worker does.
+    The template and the worker both hold the other end of `status`. So if the template has died,
+    that pipe closes when the worker does.
     """
 
     def __init__(self) -> None:
         with children.no_forks:
-            self.news, self.theirs = map(children.private, children.pipe())
-        os.set_blocking(self.news.fileno(), False)
+            self.status, self.theirs = map(children.private, children.pipe())
+        os.set_blocking(self.status.fileno(), False)
         self.pid: int | None = None
         self._exitcode: int | None = None
         self._has_ended = self._is_unwanted = False
         self._tether: children.Tether | None = None
 
-    def hear(self) -> bool:
-        while not self._has_ended and (data := self.news.read(NEWS.size)) is not None:
-            kind, number = NEWS.unpack(data) if data else (EXITED, None)
+    def read_status(self) -> bool:
+        while not self._has_ended and (data := self.status.read(STATUS.size)) is not None:
+            kind, number = STATUS.unpack(data) if data else (EXITED, None)
             if kind == EXITED:
                 self._has_ended, self._exitcode = True, number
             else:
@@ -82,8 +90,8 @@ class Forked:
 
     def end(self) -> int | None:
         self.kill(False)
-        if not self.hear():
-            while _stirs(self.news, _PATIENCE) and not self.hear():
+        if not self.read_status():
+            while _wait_readable(self.status, _EXIT_SECONDS) and not self.read_status():
                 pass
         if self._tether is not None:
             self._tether.close()
@@ -108,25 +116,25 @@ class Template:
         worker.run_in(forked := Forked())
         self.workers.add(worker)
         self.waiting.append((worker, forked))
-        self._order()
+        self._order_fork()
 
-    def hear(self) -> bytes:
+    def receive(self) -> bytes:
         """Its next note, which is empty if it has died."""
         note = b""
         with suppress(OSError):
             note = self.socket.recv(MOST_BYTES)
         if note == READY:
             self.has_imported = self._is_ready = True
-            self._order()
+            self._order_fork()
         return note
 
-    def _order(self) -> None:
+    def _order_fork(self) -> None:
         while self._is_ready and self.waiting:
             worker, forked = self.waiting.popleft()
             if forked.theirs.closed:
                 continue
             self._is_ready = False
-            files = [forked.theirs, *worker.their_lines, *worker.their_output]
+            files = [forked.theirs, *worker.their_files, *worker.their_output]
             try:
                 with forked.theirs:
                     numbers = [file.fileno() for file in files]
@@ -140,36 +148,36 @@ class Template:
     def close(self) -> None:
         self.socket.close()
         with suppress(subprocess.TimeoutExpired):  # it removes what the imports left to remove
-            self._child.wait(_PATIENCE if self.has_imported else 0)
+            self._child.wait(_EXIT_SECONDS if self.has_imported else 0)
         self._child.end()
 
 
-def _start_fresh(first: WorkerProcess, line: socket.socket) -> children.Child:
+def _start_fresh(first: WorkerProcess, sock: socket.socket) -> children.Child:
     """What its imports print goes to the pipes of the first worker."""
     with TemporaryFile() as plan:
         launch = first.launch
         plan.write(encode((tuple(launch.preload), launch.settings, launch.capture)))
         plan.seek(0)
-        return interpreter(_MAIN, [first.module], [line, plan], first)
+        return interpreter(_MAIN, [first.module], [sock, plan], first)
 
 
 class _Copy:
     """A fork of this process that serves as a template, and ends as a `children.Child` does."""
 
     def __init__(
-        self, module: str, preload: Sequence[str], capture: bool, line: socket.socket
+        self, module: str, preload: Sequence[str], capture: bool, sock: socket.socket
     ) -> None:
         from callq.worker.forking import run_in_fork
         from callq_backends.processes.template_main import serve_as_copy
 
-        self._pid = run_in_fork(partial(serve_as_copy, line, module, preload, capture))
+        self._pid = run_in_fork(partial(serve_as_copy, sock, module, preload, capture))
         self._tether = children.Tether(self._pid)
 
     def wait(self, timeout: float) -> None:
         with system.exit_notice(
             self._pid, lambda: os.waitpid(self._pid, os.WNOHANG)[0] > 0
         ) as exited:
-            _stirs(exited, timeout)
+            _wait_readable(exited, timeout)
 
     def end(self) -> None:
         children.kill_group(self._pid)
@@ -178,7 +186,7 @@ class _Copy:
             os.waitpid(self._pid, 0)
 
 
-def _stirs(file: File, timeout: float) -> bool:
+def _wait_readable(file: File, timeout: float) -> bool:
     with selectors.DefaultSelector() as selector:
         selector.register(file, selectors.EVENT_READ)
         return bool(selector.select(timeout))
@@ -222,14 +230,14 @@ class Templates:
             with children.no_forks:
                 self._running[key] = Template(partial(_start_fresh, worker))
         if not (template := self._running[key]).is_watched:
-            self._watch(template.socket, partial(self._hear, key))
+            self._watch(template.socket, partial(self._on_readable, key))
             template.is_watched = True
         template.add(worker)
         return True
 
-    def _hear(self, key: Hashable, *_: object) -> None:
+    def _on_readable(self, key: Hashable, *_: object) -> None:
         template = self._running[key]
-        if (note := template.hear()) == READY:
+        if (note := template.receive()) == READY:
             return
         if note.startswith(UNFIT) and note not in self._verdicts.values():
             logging.getLogger("callq").warning("%s", note[1:].decode(errors="replace"))

@@ -57,21 +57,21 @@ class Conduit:
         address, security = client.scheduler.address, client.connection_args
         request = self._request | {"most": _most_workers(client.cluster)}
         comm = await dask_cluster.ask_scheduler(address, security, request)
-        line = Paced(comm)
-        writing = asyncio.ensure_future(self._write(line))
+        link = Paced(comm)
+        writing = asyncio.ensure_future(self._write(link))
         try:
-            while isinstance(data := await line.read(), bytes):
+            while isinstance(data := await link.read(), bytes):
                 self._on_data(data)
             return data
         finally:
             comm.abort()
             await cancel(writing)
 
-    async def _write(self, line: Paced) -> None:
+    async def _write(self, link: Paced) -> None:
         while await self._has_unsent.wait():
             self._has_unsent.clear()
             while self._unsent:
-                await line.write(framing.take(self._unsent, CHUNK_BYTES))
+                await link.write(framing.take(self._unsent, CHUNK_BYTES))
 
 
 def _most_workers(cluster: Any) -> float | None:

@@ -18,7 +18,7 @@ from callq.children import Child, private, python
 from callq.errors import describe_exit
 from callq_backends.remote.dask_comms import CHUNK_BYTES, Paced, ask, copy, offer, until_either_ends
 from callq_backends.remote.dask_demand import Demand
-from callq_backends.remote.files import last_words, with_stderr
+from callq_backends.remote.files import read_tail, with_stderr
 
 _START_SECONDS, _EXIT_SECONDS = 120.0, 5.0
 
@@ -49,8 +49,11 @@ async def _place(
         await caller.write(None)
         return
     threads = sum(worker.nthreads for worker in scheduler.running if worker.host == chosen.host)
-    crowd = math.ceil(pool_size * threads / sum(worker.nthreads for worker in scheduler.running))
-    request = {"token": token, "workers": min(crowd, threads) if demand.may_grow(most) else crowd}
+    workers = math.ceil(pool_size * threads / sum(worker.nthreads for worker in scheduler.running))
+    request = {
+        "token": token,
+        "workers": min(workers, threads) if demand.may_grow(most) else workers,
+    }
     with demand.occupying(chosen):
         await _link(caller, scheduler, chosen, request)
 
@@ -85,10 +88,10 @@ async def _supervise(comm: Any, token: str, workers: int) -> None:
     module, path = "callq_backends.remote.dask_supervisor", map(os.path.abspath, sys.path)
     argv = [python(), "-P", "-m", module, token, str(workers), *path]
 
-    async def pass_on_all_that_it_says() -> None:
+    async def forward_output() -> None:
         await copy(partial(loop.sock_recv, ours, CHUNK_BYTES), caller.write)
         ending = f"its supervisor {describe_exit(await _reap(process))}"
-        await comm.write(with_stderr(ending, last_words(stderr)))
+        await comm.write(with_stderr(ending, read_tail(stderr)))
 
     ours, theirs = socket.socketpair()
     ours.setblocking(False)
@@ -96,11 +99,11 @@ async def _supervise(comm: Any, token: str, workers: int) -> None:
         end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 2 * CHUNK_BYTES)
     with private(ours), tempfile.TemporaryFile() as stderr:
         with theirs:
-            line = theirs.fileno()
-            process = Child(argv, stdin=line, stderr=stderr)
+            link = theirs.fileno()
+            process = Child(argv, stdin=link, stderr=stderr)
         try:
             orders = copy(caller.read, partial(loop.sock_sendall, ours))
-            await until_either_ends(orders, pass_on_all_that_it_says())
+            await until_either_ends(orders, forward_output())
         finally:
             ours.close()
             await _reap(process)

@@ -79,9 +79,9 @@ class Demand(SchedulerPlugin):
             self._waiting[token] = since, now + _WAITING_SECONDS
             return None
         self._waiting.pop(token, None)
-        return min(running, key=partial(self._burden, time.time() - liveness / 2))
+        return min(running, key=partial(self._load, time.time() - liveness / 2))
 
-    def _burden(self, quiet_since: float, worker: Any) -> tuple[bool, float, str]:
+    def _load(self, quiet_since: float, worker: Any) -> tuple[bool, float, str]:
         is_quiet = worker.last_seen < quiet_since
         return is_quiet, (self._placed[worker.address] + 1) / worker.nthreads, worker.address
 

@@ -11,7 +11,7 @@ from callq_backends.remote.supervisor import Supervisor
 _STDIN = 0
 
 
-class SocketLine:
+class SocketLink:
     def __init__(self) -> None:
         self.descriptors = [_STDIN]
         os.set_blocking(_STDIN, False)
@@ -37,7 +37,7 @@ class SocketLine:
 
 def main(token: str, workers: str, *path: str) -> None:
     try:
-        Supervisor(SocketLine(), int(workers), token, path).run()
+        Supervisor(SocketLink(), int(workers), token, path).run()
     except (CallqError, ConnectionError) as error:
         sys.exit(f"callq: {error}")
 

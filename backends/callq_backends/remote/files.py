@@ -12,7 +12,7 @@ def write_private(path: str | os.PathLike[str], text: str) -> None:
         file.write(text + "\n")
 
 
-def last_words(log: BinaryIO) -> str:
+def read_tail(log: BinaryIO) -> str:
     start = max(0, os.fstat(log.fileno()).st_size - _TAIL_BYTES)
     return os.pread(log.fileno(), _TAIL_BYTES, start).decode(errors="replace").strip()
 

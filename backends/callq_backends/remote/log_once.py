@@ -6,15 +6,15 @@ from collections.abc import Hashable
 
 class LogOnce:
     def __init__(self) -> None:
-        self._made: set[Hashable] = set()
+        self._seen: set[Hashable] = set()
         self._unlogged: list[str] = []
 
     def add(self, text: str, about: Hashable = None) -> None:
         """Once for each text and each subject, since whatever failed is tried again."""
         keys = {text, about} - {None}
-        if self._made.isdisjoint(keys):
+        if self._seen.isdisjoint(keys):
             self._unlogged.append(text)
-        self._made |= keys
+        self._seen |= keys
 
     def log(self) -> None:
         """Handlers are the user's code, so call this when nothing is half done."""

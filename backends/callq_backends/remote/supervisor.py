@@ -25,7 +25,7 @@ class QueueLost(CallqError):
     """The line has closed, and the queue did not say goodbye."""
 
 
-class Line(Protocol):
+class Link(Protocol):
     """A supervisor's connection to its queue. Nothing here blocks."""
 
     descriptors: list[int]  # one turns readable when there may be something to receive
@@ -51,21 +51,21 @@ class Supervisor:
 
     def __init__(
         self,
-        line: Line,
+        link: Link,
         workers: int,
         token: str | None,
         path: Sequence[str],
         preload: Sequence[str] = (),
     ) -> None:
         """`preload` is imported before the modules that the queue names."""
-        self._line, self._workers, self._path, self._preload = line, workers, list(path), preload
+        self._link, self._workers, self._path, self._preload = link, workers, list(path), preload
         self._unpacker = notes.Unpacker()
         about = {"host": socket.gethostname(), "token": token, "workers": workers}
-        line.send(pack("hello", about | {"versions": versions()}))
+        link.send(pack("hello", about | {"versions": versions()}))
 
     def run(self) -> None:
         """Returns when dismissed. Raises QueueLost, or CallqError if refused. No worker is left."""
-        self._local = LocalWorkers(self._line.descriptors)
+        self._local = LocalWorkers(self._link.descriptors)
         previous = signal.signal(signal.SIGTERM, self._drain)
         try:
             while not self._dismissed:
@@ -81,31 +81,31 @@ class Supervisor:
         self._local.wake()
 
     def _step(self) -> None:
-        line = self._line
+        link = self._link
         if self.is_terminated and not self._is_draining:
             self._is_draining = True
-            line.send(pack("draining"))
+            link.send(pack("draining"))
         if (now := monotonic()) >= self._next_beat:
             self._next_beat = now + self._liveness / BEATS
             self._local.kill_frozen(f"was frozen for {self._liveness:g} s")
-            line.send(pack("beat"))
-        is_clear = line.flush()
-        chunks = line.receive()
+            link.send(pack("beat"))
+        is_clear = link.flush()
+        chunks = link.receive()
         for chunk in chunks:
             for fields, frames in self._unpacker.feed(chunk):
-                self._obey(fields, frames)
+                self._on_note(fields, frames)
         if is_clear:
             for event in self._local.poll(0.0 if chunks else self._next_beat - now):
                 self._report(event)
         elif not chunks:  # workers go unread meanwhile, so a slow link cannot fill the memory
-            select.select(line.descriptors, [], [], _RETRY_SECONDS)
+            select.select(link.descriptors, [], [], _RETRY_SECONDS)
 
-    def _obey(self, fields: list[Any], frames: Sequence[Any]) -> None:
+    def _on_note(self, fields: list[Any], frames: Sequence[Any]) -> None:
         match fields:
             case ["messages", identity]:
                 self._local.send(identity, frames)
             case ["recall", identity]:
-                self._line.send(pack("recalled", identity, self._local.revoke(identity)))
+                self._link.send(pack("recalled", identity, self._local.revoke(identity)))
             case ["signal", identity]:
                 self._local.signal(identity, bytes(frames[0]))
             case ["launch", identity, worker, env, capture, preload, generation]:
@@ -134,7 +134,7 @@ class Supervisor:
         }
 
     def _report(self, event: Event) -> None:
-        send = self._line.send
+        send = self._link.send
         match event:
             case Spoke(identity, messages):
                 send(notes.pack_messages(identity, messages))

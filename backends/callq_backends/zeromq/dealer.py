@@ -14,9 +14,9 @@ from callq.errors import CallqError
 from callq_backends.remote.addresses import Address
 from callq_backends.remote.log_once import LogOnce
 from callq_backends.remote.notes import BEATS
-from callq_backends.zeromq import frames, wires
+from callq_backends.zeromq import sockets, tcp_sockets
 from callq_backends.zeromq.keys import Key
-from callq_backends.zeromq.wires import DONT_WAIT, HANG_UP, KNOCK, MOST_CHUNKS, OPEN
+from callq_backends.zeromq.tcp_sockets import DONT_WAIT, HANG_UP, MOST_CHUNKS, OPEN, PROBE
 
 _ANSWER_SECONDS = 10.0
 _LONGEST_PAUSE = 2.0
@@ -32,21 +32,23 @@ class Dealer:
     def __init__(
         self, context: "zmq.Context[Any]", address: Address, key: Key, liveness: float | None = None
     ) -> None:
-        line = self._socket = wires.make_socket(context, zmq.DEALER)
-        line.curve_serverkey = key.pair("queue")[0]
-        line.curve_publickey, line.curve_secretkey = key.pair("worker")
-        line.ipv6 = address.is_ipv6
-        line.reconnect_ivl = _A_WEEK_IN_MS  # "never" would drop the queue's last words
+        sock = self._socket = tcp_sockets.make_socket(context, zmq.DEALER)
+        sock.curve_serverkey = key.pair("queue")[0]
+        sock.curve_publickey, sock.curve_secretkey = key.pair("worker")
+        sock.ipv6 = address.is_ipv6
+        sock.reconnect_ivl = _A_WEEK_IN_MS  # "never" would drop the queue's last words
         if liveness is not None:
-            wires.keep_alive(line, liveness, liveness - liveness / BEATS)
+            tcp_sockets.keep_alive(sock, liveness, liveness - liveness / BEATS)
             # A heartbeat that finds no room in the socket is never missed, so the kernel helps.
-            line.tcp_maxrt = int(2000 * liveness)
-        self._monitor = wires.Monitor(line, zmq.EVENT_DISCONNECTED | zmq.EVENT_CONNECT_RETRIED)
-        self.descriptors = [line.getsockopt(zmq.FD), self._monitor.socket.getsockopt(zmq.FD)]
-        self._outbox = wires.Outbox(lambda chunk: line.send(chunk, DONT_WAIT))
+            sock.tcp_maxrt = int(2000 * liveness)
+        self._monitor = tcp_sockets.Monitor(
+            sock, zmq.EVENT_DISCONNECTED | zmq.EVENT_CONNECT_RETRIED
+        )
+        self.descriptors = [sock.getsockopt(zmq.FD), self._monitor.socket.getsockopt(zmq.FD)]
+        self._outbox = tcp_sockets.Outbox(lambda chunk: sock.send(chunk, DONT_WAIT))
         self._is_closed = False
-        line.connect(str(address))
-        line.send(KNOCK if liveness is None else OPEN)
+        sock.connect(str(address))
+        sock.send(PROBE if liveness is None else OPEN)
 
     def send(self, pieces: list[Frame]) -> None:
         self._outbox.unsent += pieces
@@ -57,7 +59,7 @@ class Dealer:
     def receive(self) -> list[bytes]:
         self._is_closed |= any(list(self._monitor.events()))
         chunks: list[bytes] = []
-        while len(chunks) < MOST_CHUNKS and frames.has_input(self._socket):
+        while len(chunks) < MOST_CHUNKS and sockets.has_input(self._socket):
             if (chunk := self._socket.recv()) == HANG_UP:
                 self._is_closed = True
             else:
@@ -92,19 +94,19 @@ def dial(
 
     `pause` waits between two attempts, and may raise to end them.
     """
-    rejections, obstacles = 0, LogOnce()
+    rejections, warnings = 0, LogOnce()
     for attempt in itertools.count(1):
         try:
             found = _find(address)
-            if answer := _knock(context, found, key):
+            if answer := _ask_liveness(context, found, key):
                 break
         except OSError as error:
             if not patient:
                 raise CallqError(f"cannot reach the queue at {address}: {error}") from error
             rejections = 0
             if not isinstance(error, ConnectionRefusedError):  # which only means "not yet"
-                obstacles.add(f"still waiting for the queue at {address}: {error}")
-                obstacles.log()
+                warnings.add(f"still waiting for the queue at {address}: {error}")
+                warnings.log()
         except EOFError:
             if (rejections := rejections + 1) > _MOST_REJECTIONS:
                 raise CallqError(
@@ -124,7 +126,7 @@ def _find(address: Address) -> Address:
     return found
 
 
-def _knock(context: "zmq.Context[Any]", address: Address, key: Key) -> list[bytes]:
+def _ask_liveness(context: "zmq.Context[Any]", address: Address, key: Key) -> list[bytes]:
     """Raises EOFError if turned away. Gives nothing if the queue's program is too busy."""
     dealer = Dealer(context, address, key)
     try:

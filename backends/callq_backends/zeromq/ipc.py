@@ -14,7 +14,7 @@ from callq_backends.processes.local import LocalBackend
 from callq_backends.zeromq.ipc_ring import ReplyRing
 
 if TYPE_CHECKING:
-    from callq_backends.zeromq.ipc_lines import Router
+    from callq_backends.zeromq.ipc_sockets import Router
 
 # A socket's path must fit in about 100 bytes.
 _LONGEST_TEMP_FOLDER = 70
@@ -66,7 +66,7 @@ class IpcBackend(LocalBackend):
 
     def _listen(self) -> None:
         """Not in `open`: pyzmq is slow to import, and can load while the first worker starts."""
-        from callq_backends.zeromq.ipc_lines import Router
+        from callq_backends.zeromq.ipc_sockets import Router
 
         self._router, self._may_have_input = Router(self.folder), True
         self._watch(self._router.descriptor, lambda _, events: self._receive(events))
@@ -86,7 +86,7 @@ class IpcBackend(LocalBackend):
         return super().poll(timeout)
 
     def _receive(self, events: list[Event]) -> None:
-        heard: dict[int, list[Message]] = {}
+        received: dict[int, list[Message]] = {}
         for _ in range(_MOST_PER_POLL):
             self._may_have_input = self._router is not None and self._router.has_input()
             if self._router is None or not self._may_have_input:
@@ -97,23 +97,23 @@ class IpcBackend(LocalBackend):
                 self._lenders[identity] = self._lender(child, send, sys.maxsize)
                 self._on_greeting(child, events)
             elif child:
-                heard.setdefault(identity, []).extend(messages)
+                received.setdefault(identity, []).extend(messages)
                 self._rings[identity].count += in_ring
-        for identity, messages in heard.items():
+        for identity, messages in received.items():
             events += self._children[identity].printed()
             events.append(Spoke(identity, messages))
 
     def _on_greeting(self, child: WorkerProcess, events: list[Event]) -> None:
         if child.process.pid is None:  # a fork has told that first, but on another line
-            child.process.hear()
+            child.process.read_status()
         if child.process.pid is not None:
             events.append(Joined(child.identity, child.process.pid))
 
-    def _bury(self, child: WorkerProcess, events: list[Event]) -> None:
+    def _reap(self, child: WorkerProcess, events: list[Event]) -> None:
         self._receive(events)
         with closing(self._rings.pop(child.identity)) as ring:
-            events += [*child.printed(), Spoke(child.identity, list(ring.unheard()))]
-        super()._bury(child, events)
+            events += [*child.printed(), Spoke(child.identity, list(ring.undelivered()))]
+        super()._reap(child, events)
 
     def _release(self, child: WorkerProcess) -> None:
         super()._release(child)

@@ -47,7 +47,7 @@ class ReplyRing:
         struct.pack_into("<Q", self._memory, start, self.count)
         return True
 
-    def unheard(self) -> Iterator[Message]:
+    def undelivered(self) -> Iterator[Message]:
         while True:
             self.count += 1
             start = self.count % _SLOTS * _SLOT

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from callq.errors import describe
 from callq_backends.launchers import Command, Launcher, Running
 
-_LOOK_SECONDS = 0.1
+_POLL_SECONDS = 0.1
 
 
 class Launching:
@@ -43,17 +43,17 @@ class Launching:
 
     def _run(self) -> None:
         while not self._closing:
-            self._changed.wait(_LOOK_SECONDS if self._awaited else None)
+            self._changed.wait(_POLL_SECONDS if self._awaited else None)
             self._changed.clear()
             for token in [token for token in self._running if token not in self._wanted]:
                 self._stop(token)
             for token, command in self._wanted.copy().items():
                 if token in self._awaited and not self._closing:
-                    self._attend(command)
+                    self._start_or_poll(command)
         for token in list(self._running):
             self._stop(token)
 
-    def _attend(self, command: Command) -> None:
+    def _start_or_poll(self, command: Command) -> None:
         try:
             if command.token not in self._running:
                 self._running[command.token] = self._launcher.start(command)

@@ -13,9 +13,9 @@ from callq.backend import Frame
 from callq.errors import CallqError
 from callq_backends.remote import addresses
 from callq_backends.remote.addresses import Address
-from callq_backends.zeromq import frames, wires
+from callq_backends.zeromq import sockets, tcp_sockets
 from callq_backends.zeromq.keys import Key
-from callq_backends.zeromq.wires import DONT_WAIT, HANG_UP, KNOCK, OPEN, RETRY_SECONDS
+from callq_backends.zeromq.tcp_sockets import DONT_WAIT, HANG_UP, OPEN, PROBE, RETRY_SECONDS
 
 _MOST_PER_CALL = 256
 
@@ -28,17 +28,17 @@ class Router:
     def __init__(self, address: Address, key: Key, liveness: float) -> None:
         self._liveness = liveness
         self._admitted = z85.decode(key.pair("worker")[0])
-        self._outboxes: dict[bytes, wires.Outbox] = {}
+        self._outboxes: dict[bytes, tcp_sockets.Outbox] = {}
         self.backed_up: set[bytes] = set()  # peers with bytes that ZeroMQ has no room for
         self._peers: dict[int, bytes] = {}  # by descriptor, which is all that the monitor tells
         self._departed: list[bytes] = []
         self._context = zmq.Context()
         # Without someone to answer here, CURVE would admit any client that knows the public key.
-        self._doorman = frames.socket(self._context, zmq.REP)
-        self._doorman.bind("inproc://zeromq.zap.01")
-        self._socket = wires.make_socket(self._context, zmq.ROUTER)
-        self._monitor = wires.Monitor(self._socket, zmq.EVENT_DISCONNECTED)
-        watched = self._doorman, self._socket, self._monitor.socket
+        self._authenticator = sockets.socket(self._context, zmq.REP)
+        self._authenticator.bind("inproc://zeromq.zap.01")
+        self._socket = tcp_sockets.make_socket(self._context, zmq.ROUTER)
+        self._monitor = tcp_sockets.Monitor(self._socket, zmq.EVENT_DISCONNECTED)
+        watched = self._authenticator, self._socket, self._monitor.socket
         self.descriptors: list[int] = [each.getsockopt(zmq.FD) for each in watched]
         try:
             self.bound = self._listen(address.bindable(), key)
@@ -51,18 +51,18 @@ class Router:
         socket.curve_server, socket.curve_secretkey = True, key.pair("queue")[1]
         socket.zap_domain, socket.zap_enforce_domain = b"callq", True
         socket.router_mandatory, socket.ipv6, socket.backlog = True, address.is_ipv6, 4096
-        wires.keep_alive(socket, self._liveness, 2 * self._liveness)  # the relay judges first
+        tcp_sockets.keep_alive(socket, self._liveness, 2 * self._liveness)  # the relay judges first
         socket.bind(str(address))
         return addresses.parse(socket.last_endpoint.decode())
 
-    def patience(self) -> float:
+    def longest_wait(self) -> float:
         return 0.0 if self.has_unread else RETRY_SECONDS if self.backed_up else inf
 
     def send(self, peer: bytes, pieces: list[Frame]) -> None:
         if outbox := self._outboxes.get(peer):
             outbox.unsent += pieces
             self._flush(peer)
-            self.has_unread = self.has_unread or frames.has_input(self._socket)
+            self.has_unread = self.has_unread or sockets.has_input(self._socket)
 
     def hang_up(self, peer: bytes) -> None:
         if self._outboxes.pop(peer, None):
@@ -74,38 +74,40 @@ class Router:
         """Send what waits, and yield each peer's chunks, then None when it has gone."""
         for peer in list(self.backed_up):
             self._flush(peer)
-        while frames.has_input(self._doorman):
+        while sockets.has_input(self._authenticator):
             self._check_credentials()
         self._note_departures()
         for _ in range(_MOST_PER_CALL):
-            self.has_unread = frames.has_input(self._socket)
+            self.has_unread = sockets.has_input(self._socket)
             if not self.has_unread:
                 break
             if (peer := self._socket.recv()) not in self._outboxes:
-                self._meet(peer)
+                self._on_new_peer(peer)
             else:
                 yield peer, self._socket.recv()
         while self._departed and not self.has_unread:  # what it said before it went still counts
             yield self._departed.pop(), None
 
     def _check_credentials(self) -> None:
-        version, request, _, _, _, mechanism, *credentials = self._doorman.recv_multipart()
+        version, request, _, _, _, mechanism, *credentials = self._authenticator.recv_multipart()
         known = mechanism == b"CURVE" and hmac.compare_digest(credentials[0], self._admitted)
-        self._doorman.send_multipart([version, request, b"200" if known else b"400", b"", b"", b""])
+        self._authenticator.send_multipart(
+            [version, request, b"200" if known else b"400", b"", b"", b""]
+        )
 
     def _note_departures(self) -> None:
         for _, descriptor in self._monitor.events():
             if peer := self._peers.pop(descriptor, None):
                 self._departed.append(peer)
 
-    def _meet(self, peer: bytes) -> None:
+    def _on_new_peer(self, peer: bytes) -> None:
         first, *_ = self._socket.recv_multipart(copy=False)
-        if first.bytes == KNOCK:
+        if first.bytes == PROBE:
             self._answer(peer, repr(self._liveness).encode())
         elif first.bytes == OPEN:
             self._note_departures()  # of whoever had this descriptor before
             self._peers[first.get(zmq.SRCFD)] = peer
-            self._outboxes[peer] = wires.Outbox(partial(self._send_chunk, peer))
+            self._outboxes[peer] = tcp_sockets.Outbox(partial(self._send_chunk, peer))
         else:
             self._answer(peer, HANG_UP)  # it was given up for lost, and its news is stale
 
@@ -127,11 +129,11 @@ class Router:
             self._send_chunk(peer, data)
 
     def _send_chunk(self, peer: bytes, chunk: bytes) -> None:
-        self._socket.send(peer, frames.MORE | DONT_WAIT)
+        self._socket.send(peer, sockets.MORE | DONT_WAIT)
         self._socket.send(chunk, DONT_WAIT)
 
     def close(self) -> None:
         self._monitor.close()
         self._socket.close()
-        self._doorman.close()
+        self._authenticator.close()
         self._context.term()

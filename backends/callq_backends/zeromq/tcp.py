@@ -20,7 +20,7 @@ from callq_backends.launchers import Command, Launcher, Manual
 from callq_backends.remote import addresses
 from callq_backends.remote.addresses import Address
 from callq_backends.remote.files import write_private
-from callq_backends.remote.placement import Post
+from callq_backends.remote.placement import Peer
 from callq_backends.remote.relay import Relay
 from callq_backends.zeromq.keys import Key
 from callq_backends.zeromq.launching import Launching
@@ -54,7 +54,9 @@ class TcpBackend(Relay):
             self._listen = Address(self._listen.host if self.launches else "127.0.0.1", 0)
         self._key = Key() if key_file is None or self._is_copy else Key.load(key_file)
         self._places: dict[int, int] = {}  # by worker
-        self._crowds: Counter[int] = Counter()  # how many of the queue's workers each place has
+        self._place_sizes: Counter[int] = (
+            Counter()
+        )  # how many of the queue's workers each place has
 
     def __reduce__(self) -> tuple[Any, ...]:
         """For a named pool's process, which reads or makes the key itself."""
@@ -103,7 +105,7 @@ class TcpBackend(Relay):
         if self.launches and launch.worker not in self._places:
             workers = range(max(launch.pool_size, launch.worker + 1))
             places = {worker: self._launcher.place(worker) for worker in workers}
-            self._places, self._crowds = places, Counter(places.values())
+            self._places, self._place_sizes = places, Counter(places.values())
         super().launch(launch)
 
     def _place(self, worker: int) -> int | None:
@@ -111,35 +113,35 @@ class TcpBackend(Relay):
 
     def _start(self, token: str, launch: Launch) -> None:
         place = self._places[launch.worker]
-        crowd = self._crowds[place]
-        command = Command(place, crowd, self._public, self._local, self._key.text, token)
+        workers = self._place_sizes[place]
+        command = Command(place, workers, self._public, self._local, self._key.text, token)
         self._launching.start(command)
 
-    def _admit(self, post: Post) -> tuple[str | None, list[str]]:
-        if post.token is None:
+    def _admit(self, peer: Peer) -> tuple[str | None, list[str]]:
+        if peer.token is None:
             return None, []
-        self._launching.stop_watching(post.token)
+        self._launching.stop_watching(peer.token)
         return self._project
 
-    def _release(self, post: Post) -> None:
-        if isinstance(post.line, bytes):
-            self._router.hang_up(post.line)
-        if post.token is not None:
-            self._launching.stop(post.token)
+    def _release(self, peer: Peer) -> None:
+        if isinstance(peer.link, bytes):
+            self._router.hang_up(peer.link)
+        if peer.token is not None:
+            self._launching.stop(peer.token)
 
-    def _transmit(self, line: Any, pieces: list[Frame]) -> None:
-        self._router.send(line, pieces)
+    def _transmit(self, link: Any, pieces: list[Frame]) -> None:
+        self._router.send(link, pieces)
 
-    def _patience(self) -> float:
-        return self._router.patience()
+    def _longest_wait(self) -> float:
+        return self._router.longest_wait()
 
     def _exchange(self) -> None:
-        for peer, chunk in self._router.exchange():
+        for link, chunk in self._router.exchange():
             if chunk is None:
-                self._closed(peer)
-                self._router.hang_up(peer)  # in case it never said a word
+                self._closed(link)
+                self._router.hang_up(link)  # the relay knows only of links that sent something
             else:
-                self._heard(peer, chunk)
+                self._received(link, chunk)
 
     def close(self) -> None:
         with self._resources:

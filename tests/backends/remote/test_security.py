@@ -19,7 +19,7 @@ from callq.wire.messages import PROTOCOL
 from callq.wire.versions import versions
 from callq_backends.launchers import Manual
 from callq_backends.remote import notes
-from callq_backends.zeromq import wires
+from callq_backends.zeromq import tcp_sockets
 from callq_backends.zeromq.keys import Key
 from callq_backends.zmq import ZmqBackend
 
@@ -100,9 +100,9 @@ def test_strangers_are_not_heard(listen, worker, dealer, address, port, key, tmp
     no_key, wrong_key = dealer(), dealer(Key().pair("queue")[0], Key().pair("worker"))
     only_the_public_key = dealer(Key.load(key).pair("queue")[0], zmq.curve_keypair())
     for line in (no_key, wrong_key, only_the_public_key):
-        with closing(wires.Monitor(line, zmq.EVENT_ALL)) as monitor:
+        with closing(tcp_sockets.Monitor(line, zmq.EVENT_ALL)) as monitor:
             line.connect(address)
-            for data in (wires.OPEN, *hello, marker):
+            for data in (tcp_sockets.OPEN, *hello, marker):
                 line.send(data)
             seen = set()
             while zmq.EVENT_DISCONNECTED not in seen:
@@ -121,9 +121,9 @@ def test_nonsense_from_a_holder_of_the_key_costs_only_its_line(
     q, secret = listen(), Key.load(key)
     line = dealer(secret.pair("queue")[0], secret.pair("worker"))
     line.connect(address)
-    for data in (wires.OPEN, *notes.pack("hello", "not a mapping")):
+    for data in (tcp_sockets.OPEN, *notes.pack("hello", "not a mapping")):
         line.send(data)
-    assert line.recv() == wires.HANG_UP
+    assert line.recv() == tcp_sockets.HANG_UP
     worker()
     assert q.submit(abs, -1).result(PATIENCE) == 1
 

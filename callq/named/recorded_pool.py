@@ -10,7 +10,7 @@ from callq import shipping
 from callq.errors import CallqError
 from callq.named.messages import Founding, Imported, Welcome
 from callq.named.record import Record
-from callq.named.shared import SharedPool
+from callq.named.shared_pool import SharedPool
 from callq.named.state import FOUNDING, Index, State
 from callq.plugins import make_backend
 from callq.shipping.sources import Source
@@ -47,13 +47,13 @@ class RecordedPool(SharedPool):
     def _needs_review(self) -> bool:
         return super()._needs_review() or bool(self._record.unsaved) or not self._is_saved
 
-    def _review(self, told: list[Any]) -> None:
+    def _review(self, outgoing: list[Any]) -> None:
         self._record.add(())
         if not self._is_saved:
             self._note_setups()
-        super()._review(told)
+        super()._review(outgoing)
 
-    def _admit(self, request: Any, told: list[Any]) -> list[Any]:
+    def _admit(self, request: Any, outgoing: list[Any]) -> list[Any]:
         admitted = []
         match request:
             case Imported():
@@ -61,9 +61,9 @@ class RecordedPool(SharedPool):
             case Logged():
                 self._unread.append(request)
             case _:
-                admitted = super()._admit(request, told)
+                admitted = super()._admit(request, outgoing)
         while self._unread and self.clients:
-            told.append(self._route(self._unread.popleft()))
+            outgoing.append(self._route(self._unread.popleft()))
         return admitted
 
     def _describe(self, client: int, missing: list[int]) -> Welcome:

@@ -8,7 +8,7 @@ for a client who has gone, as from its set-up on a later worker, goes to the old
 A swap lasts as long as the pool. If its resource is freed, the swap is shelved, and whoever asks
 for that resource again gets the swapped version: it may be a client that was idle all along.
 
-There are two kinds: a named queue's, in `recorded.py`, and that of `callq pool`, in `served.py`.
+The subclasses are in `recorded_pool.py` (a named queue) and `served_pool.py` (`callq pool`).
 """
 
 import itertools
@@ -20,7 +20,7 @@ from typing import Any
 from callq.backend import Backend, Event
 from callq.named.holdings import Holdings
 from callq.named.messages import Hello, Plan, Step, Welcome, relabel
-from callq.named.readers import Readers
+from callq.named.slow_readers import Readers
 from callq.pool import Pool
 from callq.wire import notices, requests
 from callq.wire.messages import BUILD, LOG, WARNING
@@ -71,44 +71,44 @@ class SharedPool(Pool):
     def _needs_review(self) -> bool:
         return bool(self._readers.behind)
 
-    def step(self, reported: Iterable[Event], asked: Iterable[Request]) -> list[Any]:
-        told: list[Any] = []
+    def step(self, reported: Iterable[Event], incoming: Iterable[Request]) -> list[Any]:
+        outgoing: list[Any] = []
         admitted, self._opening = self._opening, []
-        for request in asked:
+        for request in incoming:
             if type(request) is Submit:
                 admitted.append(request)
             else:
-                admitted += self._admit(request, told)
-        self._pass_on(super().step(reported, admitted), told)
+                admitted += self._admit(request, outgoing)
+        self._pass_on(super().step(reported, admitted), outgoing)
         if self._holdings.unheld and (unwanted := self._holdings.find_unwanted(self._find_used)):
-            self._pass_on(super().step((), self._freeing(unwanted)), told)
+            self._pass_on(super().step((), self._freeing(unwanted)), outgoing)
         if self._scheduler.setups != self._noted:
             self._note_setups()  # before any client hears that its swap has ended
         if self._needs_review() and self._clock() >= self._review_at:
-            self._review(told)
-        return told
+            self._review(outgoing)
+        return outgoing
 
-    def _review(self, told: list[Any]) -> None:
+    def _review(self, outgoing: list[Any]) -> None:
         self._review_at = self._clock() + _REVIEW_SECONDS / 2
         for client in self._readers.find_stuck(self._clock()):
             if self._scheduler.is_in_the_way(client):
-                told.append(self._readers.mute(client))
-                self._pass_on(super().step((), [requests.Congested(client, False)]), told)
+                outgoing.append(self._readers.mute(client))
+                self._pass_on(super().step((), [requests.Congested(client, False)]), outgoing)
 
     # Requests.
 
-    def _admit(self, request: Any, told: list[Any]) -> list[Any]:
+    def _admit(self, request: Any, outgoing: list[Any]) -> list[Any]:
         """Returns what the pool should hear of it."""
         client = request.client
         match request:
             case Hello():
-                return self._welcome(request, told)
+                return self._welcome(request, outgoing)
             case SetUp() | Swap():
-                return self._admit_setup(request, told)
+                return self._admit_setup(request, outgoing)
             case requests.Configure():
                 self.clients[client] = request.settings
             case requests.Congested():
-                self._readers.hear(request, self._clock())
+                self._readers.update(request, self._clock())
             case requests.Share():
                 self._holdings.hold(request.id, client)
                 self._shared[request.id] = request  # now, for a set-up that is saved with it
@@ -121,10 +121,10 @@ class SharedPool(Pool):
                 return [requests.Leave(client)]  # giving up on workers would end every client
         return [request]
 
-    def _welcome(self, hello: Hello, told: list[Any]) -> list[Any]:
+    def _welcome(self, hello: Hello, outgoing: list[Any]) -> list[Any]:
         client, settings, shares, _ = hello
         missing = [id for id in shares if id not in self._holdings]
-        told.append(self._describe(client, missing))
+        outgoing.append(self._describe(client, missing))
         if settings is None:
             return []
         self.clients[client] = settings
@@ -137,7 +137,7 @@ class SharedPool(Pool):
         others = len(self.clients.keys() - {self.owner})
         return Welcome(client, self._plan.name, self._project, os.getpid(), size, others, missing)
 
-    def _admit_setup(self, request: SetUp | Swap, told: list[Any]) -> list[Any]:
+    def _admit_setup(self, request: SetUp | Swap, outgoing: list[Any]) -> list[Any]:
         client, id = request.client, request.task.id
         is_resource = isinstance(request, SetUp) and request.task.kind == BUILD
         if is_resource:
@@ -149,11 +149,14 @@ class SharedPool(Pool):
         if id in self._unfinished:  # a fork and its parent have both sent it, in either order
             self._repeaters.setdefault(id, []).append(client)
         elif id in self._seen:
-            told.append(Ended(client, id, None))
+            outgoing.append(Ended(client, id, None))
         elif self._is_in_conflict(request):
-            told += [Ended(client, id, Cause.IN_USE), notices.Released(client, id)]
+            outgoing += [Ended(client, id, Cause.IN_USE), notices.Released(client, id)]
         elif not is_resource and (failure := self._write_ahead(request)):
-            told += [Ended(client, id, Cause.SETUP_FAILED, failure), notices.Released(client, id)]
+            outgoing += [
+                Ended(client, id, Cause.SETUP_FAILED, failure),
+                notices.Released(client, id),
+            ]
         else:
             self._unfinished[id], self._settings_for[id] = request, self.clients.get(client)
             if isinstance(request, Swap):
@@ -220,20 +223,20 @@ class SharedPool(Pool):
 
     # Notices.
 
-    def _pass_on(self, said: list[Any], told: list[Any]) -> None:
-        for notice in said:
+    def _pass_on(self, produced: list[Any], outgoing: list[Any]) -> None:
+        for notice in produced:
             if type(notice) is not Ended:
                 if not self._readers.drops(notice := self._route(notice)):
-                    told.append(notice)
+                    outgoing.append(notice)
                 continue
             if (request := self._unfinished.pop(notice.id, None)) is not None:
                 if type(request) is Swap and notice.cause is None:
-                    self._note_swap(request, told)
+                    self._note_swap(request, outgoing)
                 self._holdings.reconsider()
-                told += [replace(notice, client=c) for c in self._repeaters.pop(notice.id, ())]
-            told.append(notice)
+                outgoing += [replace(notice, client=c) for c in self._repeaters.pop(notice.id, ())]
+            outgoing.append(notice)
 
-    def _note_swap(self, swap: Swap, told: list[Any]) -> None:
+    def _note_swap(self, swap: Swap, outgoing: list[Any]) -> None:
         self._seen.add(swap.key)
 
     def _route(self, notice: Any) -> Any:

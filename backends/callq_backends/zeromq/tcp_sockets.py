@@ -14,9 +14,9 @@ import zmq
 from callq.backend import Frame
 from callq.wire import framing
 from callq_backends.remote.notes import BEATS
-from callq_backends.zeromq import frames
+from callq_backends.zeromq import sockets
 
-KNOCK, OPEN, HANG_UP = b"knock", b"open", b""
+PROBE, OPEN, HANG_UP = b"knock", b"open", b""
 
 # Each chunk is a sign of life, so it must cross even a slow link well within the liveness limit.
 CHUNK_BYTES = 1 << 15
@@ -27,31 +27,31 @@ DONT_WAIT = int(zmq.DONTWAIT)
 
 
 def make_socket(context: "zmq.Context[Any]", kind: int) -> Any:
-    made = frames.socket(context, kind)
+    made = sockets.socket(context, kind)
     made.sndhwm = MOST_CHUNKS
     made.maxmsgsize = 2 * CHUNK_BYTES  # which also bounds what a stranger can make us hold
     return made
 
 
-def keep_alive(line: Any, liveness: float, patience: float) -> None:
+def keep_alive(sock: Any, liveness: float, timeout: float) -> None:
     """ZeroMQ's own thread sends and answers these heartbeats, whoever holds the GIL."""
-    line.heartbeat_ivl = int(liveness * 1000 / BEATS)
-    line.heartbeat_timeout = int(patience * 1000)
+    sock.heartbeat_ivl = int(liveness * 1000 / BEATS)
+    sock.heartbeat_timeout = int(timeout * 1000)
 
 
 class Monitor:
     """What happens to the connections of a socket."""
 
-    def __init__(self, line: Any, events: int) -> None:
-        endpoint = f"inproc://monitor-{line.underlying}-{id(self)}"
-        line.monitor(endpoint, events)
-        self._watched = line
-        self.socket = frames.socket(line.context, zmq.PAIR)
+    def __init__(self, sock: Any, events: int) -> None:
+        endpoint = f"inproc://monitor-{sock.underlying}-{id(self)}"
+        sock.monitor(endpoint, events)
+        self._watched = sock
+        self.socket = sockets.socket(sock.context, zmq.PAIR)
         self.socket.connect(endpoint)
 
     def events(self) -> Iterator[tuple[int, int]]:
         """Each with its value, which for a disconnection is the descriptor."""
-        while frames.has_input(self.socket):
+        while sockets.has_input(self.socket):
             yield struct.unpack("=HI", self.socket.recv_multipart()[0])
 
     def close(self) -> None:

@@ -15,25 +15,25 @@ import zmq
 from callq.backend import Message
 from callq.wire import framing
 from callq.wire.messages import LARGE
-from callq_backends.zeromq import frames
+from callq_backends.zeromq import sockets
 
 IDENTITY = struct.Struct(">?Q")  # after a 1, because ZeroMQ keeps addresses that begin with 0
 # This message, in front of another, asks for a receipt.
 RECEIPT: Message = 0, b"", ()
 
 
-def send(line: Any, messages: Sequence[Message]) -> None:
+def send(sock: Any, messages: Sequence[Message]) -> None:
     """As one ZeroMQ message. Large frames are not copied."""
     *pieces, last = framing.encode(messages) or [b""]
     for piece in pieces:
-        frames.send(line, piece, frames.MORE, False)
-    frames.send(line, last, 0, len(last) < LARGE)
+        sockets.send(sock, piece, sockets.MORE, False)
+    sockets.send(sock, last, 0, len(last) < LARGE)
 
 
-def receive(line: Any, decoder: framing.Decoder) -> list[Message]:
-    messages = decoder.feed(line.recv())
+def receive(sock: Any, decoder: framing.Decoder) -> list[Message]:
+    messages = decoder.feed(sock.recv())
     while decoder.in_message:
-        messages += decoder.adopt(line.recv(copy=False).buffer)
+        messages += decoder.adopt(sock.recv(copy=False).buffer)
     return messages
 
 
@@ -42,12 +42,12 @@ class Router:
 
     def __init__(self, folder: str) -> None:
         self._context = zmq.Context()
-        self._socket = frames.socket(self._context, zmq.ROUTER)
+        self._socket = sockets.socket(self._context, zmq.ROUTER)
         self.listen(folder)
         self._decoder = framing.Decoder()
         self._orders: dict[int, Any] = {}
         self.descriptor = self._socket.getsockopt(zmq.FD)
-        self.has_input = partial(frames.has_input, self._socket)
+        self.has_input = partial(sockets.has_input, self._socket)
         self.close = self._context.destroy
 
     def listen(self, folder: str) -> None:
@@ -57,13 +57,13 @@ class Router:
 
     def connect(self, identity: int) -> Callable[[bytes], object]:
         """Returns what sends one piece to that worker, without running Python code."""
-        line = self._orders[identity] = frames.socket(self._context, zmq.PUSH)
-        line.connect(f"ipc://{self._folder}/{identity}")
-        return partial(frames.send, line)
+        sock = self._orders[identity] = sockets.socket(self._context, zmq.PUSH)
+        sock.connect(f"ipc://{self._folder}/{identity}")
+        return partial(sockets.send, sock)
 
     def disconnect(self, identity: int) -> None:
-        if (line := self._orders.pop(identity, None)) is not None:
-            line.close()
+        if (sock := self._orders.pop(identity, None)) is not None:
+            sock.close()
 
     def send(self, identity: int, messages: Sequence[Message]) -> None:
         send(self._orders[identity], messages)
@@ -74,6 +74,6 @@ class Router:
         messages = receive(self._socket, self._decoder)
         if wants_receipt := len(messages) > 1:
             with suppress(zmq.ZMQError):  # it has died, and `poll` will say so
-                frames.send(self._socket, address, frames.MORE)
-                frames.send(self._socket, b"")
+                sockets.send(self._socket, address, sockets.MORE)
+                sockets.send(self._socket, b"")
         return IDENTITY.unpack(address)[1], messages[-1:], not wants_receipt

@@ -23,7 +23,7 @@ _WHOLE = 2048  # a Unix socket takes all of a write this small, or none of it
 _QUIETLY = int(getattr(socket, "MSG_NOSIGNAL", 0))
 
 
-class Line:
+class Endpoint:
     """Its socket must not block for long. Its two directions may be used by different threads."""
 
     def __init__(self, end: socket.socket, client: int = 0) -> None:
@@ -76,12 +76,12 @@ class Line:
         while True:
             self.flush()
             with suppress(TimeoutError):
-                if not self.unsent and (said := self.read()):
-                    return said
+                if not self.unsent and (received := self.read()):
+                    return received
             on_wait()
 
 
-Joined = tuple[Line, list[Any]]  # a line, and what the pool has said on it so far
+Handshake = tuple[Endpoint, list[Any]]  # a line, and what the pool has said on it so far
 
 
 class Shortcut(Claim):

@@ -17,7 +17,7 @@ from typing import Any
 from callq.backend import Backend, Event
 from callq.errors import WorkerStartError
 from callq.named.messages import About, Hello, Imported, Plan, Swapped, Welcome
-from callq.named.shared import SharedPool
+from callq.named.shared_pool import SharedPool
 from callq.pool.handle import WorkerHandle
 from callq.shipping import sources
 from callq.shipping.importable import is_own
@@ -54,12 +54,12 @@ class ServedPool(SharedPool):
         given = self._variables[index] if index < len(self._variables) else self._env(index)
         return {**given, sources.VARIABLE: "callq pool"}
 
-    def step(self, reported: Iterable[Event], asked: Iterable[Request]) -> list[Any]:
+    def step(self, reported: Iterable[Event], incoming: Iterable[Request]) -> list[Any]:
         if not self._is_draining:
-            return super().step(reported, asked)
+            return super().step(reported, incoming)
         error = WorkerStartError(f"the pool {self._plan.name!r} is stopping, and takes no new task")
         admitted, refused = [], []
-        for request in asked:
+        for request in incoming:
             if type(task := getattr(request, "task", request)) is Submit:
                 refused.append(notices.Aborted(task.client, [task.id], error))
             else:
@@ -68,24 +68,24 @@ class ServedPool(SharedPool):
 
     # Requests.
 
-    def _admit(self, request: Any, told: list[Any]) -> list[Any]:
+    def _admit(self, request: Any, outgoing: list[Any]) -> list[Any]:
         if request.client == self.owner:
-            return self._admit_owners(request, told)
+            return self._admit_owners(request, outgoing)
         match request:
             case Swapped():
-                return self._restore(request, told)
+                return self._restore(request, outgoing)
             case Hello() if request.settings is not None:
                 request = request._replace(settings=self._settings_from(request.settings))
             case requests.Configure(client, settings):  # less the modules that it has reloaded
                 request = requests.Configure(client, self._settings_from(settings))
             case requests.Resize():
                 request = request._replace(variables=self._variables)
-        return super()._admit(request, told)
+        return super()._admit(request, outgoing)
 
     def _settings_from(self, settings: dict[str, Any]) -> dict[str, Any]:
         return self._owners_settings | {name: settings[name] for name in _CLIENTS_OWN}
 
-    def _admit_owners(self, request: Any, told: list[Any]) -> list[Any]:
+    def _admit_owners(self, request: Any, outgoing: list[Any]) -> list[Any]:
         match request:
             case requests.Join() | requests.Configure():
                 self.clients[self.owner] = self._owners_settings = request.settings
@@ -97,12 +97,12 @@ class ServedPool(SharedPool):
                 closing = [requests.Close(client) for client in self.clients]
                 late = [requests.Hurry(c, self._scheduler.tasks_of(c)) for c in self.clients]
                 return [request, *closing, *(late if is_late else ())]
-        return super()._admit(request, told)
+        return super()._admit(request, outgoing)
 
-    def _welcome(self, hello: Hello, told: list[Any]) -> list[Any]:
-        admitted = super()._welcome(hello, told)
+    def _welcome(self, hello: Hello, outgoing: list[Any]) -> list[Any]:
+        admitted = super()._welcome(hello, outgoing)
         if admitted and self._modules:
-            told.append(Imported(hello.client, [*self._modules.values()]))
+            outgoing.append(Imported(hello.client, [*self._modules.values()]))
         if admitted and self._is_draining:
             admitted.append(requests.Close(hello.client))
         return admitted
@@ -112,29 +112,29 @@ class ServedPool(SharedPool):
         about = About(policy.most_pending, output, self._seed, policy.can_interrupt, self._clock())
         return super()._describe(client, missing)._replace(about=about)
 
-    def _admit_setup(self, request: SetUp | Swap, told: list[Any]) -> list[Any]:
+    def _admit_setup(self, request: SetUp | Swap, outgoing: list[Any]) -> list[Any]:
         if type(request) is SetUp and request.task.kind == BUILD:
             if request.key not in self._holdings:
                 self._holdings.give_up_spares()
             if swapped := self._swaps.get(request.key):
-                told.append(swapped._replace(client=request.client))
-        return super()._admit_setup(request, told)
+                outgoing.append(swapped._replace(client=request.client))
+        return super()._admit_setup(request, outgoing)
 
     # Swaps.
 
-    def _note_swap(self, swap: Swap, told: list[Any]) -> None:
+    def _note_swap(self, swap: Swap, outgoing: list[Any]) -> None:
         """The time of day orders the swaps of two processes, if the second never heard of one."""
-        super()._note_swap(swap, told)
+        super()._note_swap(swap, outgoing)
         last = self._swaps.get(swap.key)
         serial = max(time.time_ns(), last.serial + 1 if last else 0)
         step = self._step_of(swap, self._settings_for[swap.task.id])
-        self._publish(swap.key, Swapped(0, serial, step), told)
+        self._publish(swap.key, Swapped(0, serial, step), outgoing)
 
-    def _publish(self, key: Hashable, swapped: Swapped, told: list[Any]) -> None:
+    def _publish(self, key: Hashable, swapped: Swapped, outgoing: list[Any]) -> None:
         self._swaps[key] = swapped
-        told += [swapped._replace(client=client) for client in self._holdings.holders(key)]
+        outgoing += [swapped._replace(client=client) for client in self._holdings.holders(key)]
 
-    def _restore(self, swapped: Swapped, told: list[Any]) -> list[Any]:
+    def _restore(self, swapped: Swapped, outgoing: list[Any]) -> list[Any]:
         settings, setup, shares = swapped.step
         assert setup is not None
         last = self._swaps.get(key := setup.key)
@@ -142,7 +142,7 @@ class ServedPool(SharedPool):
             return []
         if any(type(each) is Swap and each.key == key for each in self._live()):
             return []  # that one is later still
-        self._publish(key, swapped, told)
+        self._publish(key, swapped, outgoing)
         self._seen.add(key)
         self._settings_for[setup.task.id] = self._settings_from(settings)
         for share in (each for each in shares if each.id not in self._holdings):
@@ -156,7 +156,7 @@ class ServedPool(SharedPool):
 
     # Notices.
 
-    def _take_sources(self, worker: WorkerHandle, told: list[Any]) -> None:
+    def _take_sources(self, worker: WorkerHandle, outgoing: list[Any]) -> None:
         shipped = self._owners_settings["shipped"]
         new = []
         for name, path, stamp in (each for each in worker.sources if is_own(each[1])):
@@ -164,8 +164,8 @@ class ServedPool(SharedPool):
             if self._modules.get(name) != (found := Source(name, path, stamp)):
                 self._modules[name] = found
                 new.append(found)
-        told += [Imported(client, new) for client in self.clients if new]
-        super()._take_sources(worker, told)
+        outgoing += [Imported(client, new) for client in self.clients if new]
+        super()._take_sources(worker, outgoing)
 
     def _route(self, notice: Any) -> Any:
         routed = super()._route(notice)

@@ -7,5 +7,5 @@ READY, UNFIT, REFUSED = b"+", b"?", b"!"
 MOST_BYTES = 1 << 18  # more than the socket takes, so that no packet is cut short
 
 # On the pipe of each fork: the worker writes its pid, and the template its exit code.
-NEWS = struct.Struct("<ii")
+STATUS = struct.Struct("<ii")
 STARTED, EXITED = range(2)

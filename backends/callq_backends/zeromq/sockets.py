@@ -17,5 +17,5 @@ def socket(context: "zmq.Context[Any]", kind: int) -> Any:
     return made
 
 
-def has_input(line: Any) -> bool:
-    return bool(_get(line, _EVENTS) & _POLLIN)
+def has_input(sock: Any) -> bool:
+    return bool(_get(sock, _EVENTS) & _POLLIN)

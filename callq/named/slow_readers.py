@@ -19,12 +19,12 @@ class Readers:
         self.behind: dict[int, float] = {}  # by client: when it last read
         self._muted: set[int] = set()
 
-    def hear(self, news: Congested, now: float) -> None:
+    def update(self, request: Congested, now: float) -> None:
         """A client that is behind says so again whenever it has read something."""
-        self._muted.discard(news.client)
-        self.behind.pop(news.client, None)
-        if news.congested:
-            self.behind[news.client] = now
+        self._muted.discard(request.client)
+        self.behind.pop(request.client, None)
+        if request.congested:
+            self.behind[request.client] = now
 
     def find_stuck(self, now: float) -> list[int]:
         return [client for client, since in self.behind.items() if now - since >= STUCK_SECONDS]

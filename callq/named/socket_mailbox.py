@@ -11,10 +11,10 @@ from typing import Any
 
 from callq.errors import CallqError
 from callq.named import sockets
-from callq.named.line import Line
+from callq.named.endpoint import Endpoint
 from callq.named.messages import Hello, Pulse
 from callq.named.peer import Peer, in_thread
-from callq.named.shared import SharedPool
+from callq.named.shared_pool import SharedPool
 from callq.pool import ThreadMailbox
 from callq.wire.notices import Notice
 
@@ -22,7 +22,7 @@ from callq.wire.notices import Notice
 _BEHIND, _PULSE_SECONDS = 100, 0.25
 
 
-class Switchboard(ThreadMailbox):
+class SocketMailbox(ThreadMailbox):
     is_shared = True
 
     def __init__(self, pool: SharedPool) -> None:
@@ -35,7 +35,7 @@ class Switchboard(ThreadMailbox):
     def _admits(self, hello: Hello) -> bool:
         """In the thread of that client's socket."""
 
-    def _greet(self, line: Line) -> None:
+    def _greet(self, endpoint: Endpoint) -> None:
         """Whatever comes before the first pickle. It may raise, to hang up."""
 
     def accept(
@@ -43,12 +43,12 @@ class Switchboard(ThreadMailbox):
     ) -> None:
         """In threads of its own. If a cleaner deletes the socket's file, it calls `listen`."""
         in_thread(self._accept, listener)
-        in_thread(self._put_back, path, listen)
+        in_thread(self._restore_socket, path, listen)
 
-    def _put_back(self, path: Path, listen: Callable[[], socket.socket | None]) -> None:
+    def _restore_socket(self, path: Path, listen: Callable[[], socket.socket | None]) -> None:
         was_missing = False  # it looks twice, so that whoever is removing a folder can finish
         while True:
-            time.sleep(sockets.PUT_BACK_SECONDS / 4)
+            time.sleep(sockets.RESTORE_SECONDS / 4)
             is_missing = not os.path.lexists(path)
             with suppress(CallqError, OSError, RuntimeError):
                 if was_missing and is_missing and (listener := listen()):
@@ -67,8 +67,8 @@ class Switchboard(ThreadMailbox):
 
     def _serve(self, end: socket.socket, client: int) -> None:
         with end, suppress(CallqError, EOFError, OSError):
-            self._greet(line := Line(end, client))
-            peer = self._peers[client] = Peer(line, self, self._admits)
+            self._greet(endpoint := Endpoint(end, client))
+            peer = self._peers[client] = Peer(endpoint, self, self._admits)
             try:
                 peer.read()
             finally:
