@@ -1,23 +1,30 @@
-"""Which modules are the user's own, and which versions the others have."""
+"""Which code is the user's own, and which versions the libraries have.
+
+`importable.is_own` defines the user's code, for queues and pipelines alike. A pipeline has to see
+every edit, so it adds the code whose edits no version number would show:
+
+- the pipeline's own module, scripts, notebooks' cells, and modules that no import finds;
+- compiled modules and namespace packages, wherever a source file would be the user's;
+- modules in `site-packages` that belong to no distribution.
+
+A package that a distribution provides counts by its version instead, wherever it lies.
+"""
 
 import importlib.util
 import os
 import re
 import sys
-import sysconfig
 from collections.abc import Iterable
 from functools import cache, lru_cache
 from importlib.machinery import ModuleSpec, SourceFileLoader
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from callq.shipping.importable import is_findable
+from callq.shipping import importable
 
 if TYPE_CHECKING:
     from importlib.metadata import Distribution
 
-_STANDARD_LIBRARY = Path(os.__file__).parent, Path(sysconfig.get_path("platstdlib"))
-_SITE_FOLDERS = {"site-packages", "dist-packages"}
 SCRIPT_IN_WORKERS = "__mp_main__"  # As in `multiprocessing`, so that its guarded block is not run.
 
 
@@ -61,12 +68,12 @@ class Origins:
             return {}
         if (spec := _spec(package)) is None:
             return None
-        places = [Path(place) for place in spec.submodule_search_locations or ()]
-        if spec.origin in ("built-in", "frozen"):
+        folder = Path(next(iter(spec.submodule_search_locations or ()), spec.origin or "")).parent
+        if spec.origin in ("built-in", "frozen") or folder.name == "lib-dynload":
             return {}
-        folder = (places or [Path(spec.origin or "")])[0].parent
-        if folder in _STANDARD_LIBRARY or folder.name == "lib-dynload":
-            return {}
+        as_source = str(folder / f"{package}.py")
+        if not importable.is_own(as_source) and not importable.installed_package(as_source):
+            return {}  # The standard library.
         owners = _owners(folder, package, folder.stat().st_mtime_ns) if folder.is_dir() else []
         return self._with_requirements(owners) or None
 
@@ -80,6 +87,11 @@ class Origins:
         return versions
 
 
+def is_users_code(file: str) -> bool:
+    """For a frame's file. A notebook's cells and a script on standard input have no `.py` file."""
+    return importable.is_own(file) or not (file.endswith(".py") or file.startswith("<frozen"))
+
+
 def travels_by_name(name: str) -> bool:
     """Whether a fresh worker that imports `name` gets the module that this process has."""
     spec = getattr(sys.modules.get(name), "__spec__", None)
@@ -89,9 +101,8 @@ def travels_by_name(name: str) -> bool:
     plain = spec.origin is None or not spec.origin.endswith(".py")
     is_as_written = plain or isinstance(spec.loader, SourceFileLoader)
     parent = name.rpartition(".")[0]
-    return (
-        is_as_written and is_findable(sys.modules[name]) and (not parent or travels_by_name(parent))
-    )
+    is_found = is_as_written and importable.is_findable(sys.modules[name])
+    return is_found and (not parent or travels_by_name(parent))
 
 
 def _spec(package: str) -> ModuleSpec | None:
@@ -105,7 +116,8 @@ def _spec(package: str) -> ModuleSpec | None:
 def _owners(folder: Path, package: str, _modified: int) -> list["Distribution"]:
     """What `packages_distributions` would say of one package, in a small part of its time."""
     # An egg-info folder anywhere else is left over from building the user's own project.
-    pattern = "*.*-info" if folder.name in _SITE_FOLDERS else "*.dist-info"
+    is_site = importable.installed_package(os.path.join(folder.name, package))
+    pattern = "*.*-info" if is_site else "*.dist-info"
     listed = re.compile(rf"^{re.escape(package)}([/.](?!pth)|$)", re.MULTILINE)
     owners: list[Distribution] = []
     for info in sorted(folder.glob(pattern)):

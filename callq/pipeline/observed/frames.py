@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from types import FrameType
 
+from callq.pipeline.code.origins import is_users_code
 from callq.pipeline.observed.access import Action
-from callq.pipeline.observed.places import is_users_code
 from callq.watching import SETTINGS_LIBRARIES, asker, package_of
 
 # These look for code and read it.

@@ -22,6 +22,7 @@ from typing import Any, NamedTuple
 
 from callq import _compat
 from callq.pipeline.code.environment import INCIDENTAL
+from callq.pipeline.code.origins import is_users_code
 from callq.pipeline.observed import frames, places
 from callq.pipeline.observed.access import Access, Action, accessed, opened
 from callq.pipeline.observed.summary import Curiosity, Use, summarise
@@ -100,7 +101,7 @@ def _reader(frame: FrameType) -> _Reader | None:
     if top is None:
         return None
     packages = {package_of(each) for each in frames.library_frames(frame)}
-    module = top.f_globals["__name__"] if places.is_users_code(top.f_code.co_filename) else ""
+    module = top.f_globals["__name__"] if is_users_code(top.f_code.co_filename) else ""
     return _Reader(module, frozenset(packages - sys.stdlib_module_names - {"callq"}))
 
 

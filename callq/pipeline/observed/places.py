@@ -10,7 +10,7 @@ from importlib.machinery import EXTENSION_SUFFIXES
 import platformdirs
 
 import callq
-from callq.shipping.importable import installed_package, is_own
+from callq.shipping.importable import installed_package
 
 NETWORK, NATIVE, STATE, DATE = "network", "native", "state", "date"
 """The entries of `ignore` that are neither a path nor a variable."""
@@ -80,11 +80,6 @@ def is_searched(path: str) -> bool:
     """Whether starting a command or Python probes it on the way, whatever the task is for."""
     is_archive = path.endswith("python{}{}.zip".format(*sys.version_info))
     return path in _above_the_system() or is_archive or path in sys.path
-
-
-def is_users_code(file: str) -> bool:
-    """A notebook's cells and a script on standard input have no module's file."""
-    return is_own(file) or not (file.endswith(".py") or file.startswith("<frozen"))
 
 
 @cache
