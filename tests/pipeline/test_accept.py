@@ -103,6 +103,15 @@ def test_a_branch_that_missed_an_earlier_edit_is_not_accepted(renamed, edit):
     assert (build(pipe), pipe.read("fit")) == (["fit", "total"], [122, 124])
 
 
+@pytest.mark.parametrize("slip", ["x * two", "x * 2 // (x != 12)"])
+def test_a_slip_that_failed_a_build_does_not_cost_the_values(renamed, slip):
+    renamed.edit("flow", "x * 2", slip)
+    assert renamed.load().make(max_workers=0, keep_going=True).failed == ["fit"]
+    renamed.edit("flow", slip, "2 * x")
+    assert (pipe := renamed.load()).accept() == ["fit"]
+    assert (pipe.outdated(), build(pipe), pipe.read("fit")) == ({}, [], [22, 24])
+
+
 def test_a_class_that_was_unpickled_and_a_queues_function_are_code(project):
     project.write(
         flow="""

@@ -14,6 +14,7 @@ from callq.pipeline.building.project import digest_of, given_in
 from callq.pipeline.errors import NotBuilt
 from callq.pipeline.observed.inputs import FROM_QUEUE, Inputs
 from callq.pipeline.store.records import Attempt, Result
+from callq.pipeline.store.store import ResultStore
 
 
 def accept(planner: Planner, order: Mapping[str, list[str]], wanted: Collection[str]) -> list[str]:
@@ -43,12 +44,13 @@ def _accept(planner: Planner, plan: TargetPlan, upstream: list[str]) -> bool:
     latest, has_changed = set(last.branches), False
     plan.todo = [branch for branch in plan.planned if branch.reason and branch.id in latest]
     sharpen_reasons(planner, plan, upstream)
+    is_mixed = _has_newer_results(store, name, last)
     for branch in plan.todo:
         old, failure = store.result(name, branch.id), store.failure(name, branch.id)
         if old is None or (inputs := inputs_of(store, old.inputs)) is None:
             continue
-        if failure and failure.status == "error" and failure.key != branch.key:
-            continue  # An edit in between broke it, so its value is from before that edit.
+        if is_mixed and failure and failure.status == "error" and failure.key != branch.key:
+            continue  # An edit changed the other branches' values, and this branch missed it.
         if not _is_given_the_same(plan, branch, old, last):
             continue
         renewed = _with_todays_code(planner, plan, branch, inputs)
@@ -67,6 +69,13 @@ def _accept(planner: Planner, plan: TargetPlan, upstream: list[str]) -> bool:
     if has_changed:
         store.set_attempt(name, last._replace(parts=parts_of(plan)))
     return has_changed
+
+
+def _has_newer_results(store: ResultStore, name: str, last: Attempt) -> bool:
+    """Whether any branch has got another value since the target last had a whole one."""
+    whole = set(value.names if (value := store.last_value(name)) else ())
+    results = (store.result(name, branch) for branch in last.branches)
+    return any(each and each.object not in whole for each in results)
 
 
 def _is_given_the_same(plan: TargetPlan, branch: BranchPlan, result: Result, last: Attempt) -> bool:
