@@ -344,3 +344,20 @@ def test_a_shell_step_on_slurm_is_cached_beside_a_local_queue(
         assert (build(), read()[0], submitted()) == ({"count", "report"}, "3 lines", 2)
         project.edit("flow", "v1", "v2")
         assert (build(), read()[1]) == ({"count", "version", "report"}, "v2")
+
+
+def test_a_check_does_not_vouch_for_variables_that_come_from_a_file(project):
+    project.write(flow=FLOW + "pipe.target(name='a', on='gpu')(lambda: os.getenv('DEVICE'))")
+    project.edit("flow", '{"DEVICE": "0"}', "json.loads(Path('env.json').read_text())")
+    project.edit("flow", "def gpu", "from pathlib import Path\ndef gpu")
+    Path("env.json").write_text("{}")
+    make(project.load())
+    for before, device in (None, "1"), ("1", "2"):
+        Path("env.json").write_text(f'{{"DEVICE": "{device}"}}')
+        assert list((pipe := project.load()).outdated()) == ["a"]
+        with pytest.warns(callq.pipeline.OutdatedWarning):
+            assert pipe.read("a") == before
+        assert (make(pipe), pipe.read("a"), pipe.outdated()) == (["a"], device, {})
+    project.edit("flow", "TaskQueue(1", "TaskQueue(2")
+    with pytest.warns(callq.pipeline.OutdatedWarning):
+        assert project.load().read("a") == "2"  # Not the value from when the queue set nothing.

@@ -6,7 +6,8 @@ that the queue's workers find elsewhere. Its inputs then have the queue's `ident
 Only an open queue shows its `env=`, and a build that runs nothing should open none. So the store
 keeps the names that each function's queue set, for as long as the function's code and what it read
 stay the same. Where it has none, a build opens the queue to look, if a result used any variable.
-A check opens nothing, and supposes that the queue sets whatever its function has a string for.
+A check opens nothing. It supposes that the queue sets the variables that it set last time and those
+that its function has a string for, or any variable at all if what the function read has changed.
 """
 
 import os
@@ -94,8 +95,7 @@ class Queue:
 
     def change(self, inputs: Inputs, reach: Fingerprint, target: Target) -> str:
         """Why a result with these inputs would not be the same on this queue."""
-        is_exposed = inputs.queue or inputs.variables or inputs.ran_programs
-        if is_exposed or self.used(inputs, reach, target):
+        if inputs.queue or inputs.uses_environment or self.used(inputs, reach, target):
             self.look()
         if inputs.queue:
             return "" if self._is(inputs.queue) else f"its queue `{self.name}` changed"
@@ -166,7 +166,17 @@ class OwnQueue(Queue):
 
     @property
     def names(self) -> Iterable[str]:
-        return self._record.names if self._record else self._strings
+        if self._record:
+            return self._record.names
+        last = self._store.queue(self.name)
+        return self._strings.union(last.names if last else ())
+
+    def change(self, inputs: Inputs, reach: Fingerprint, target: Target) -> str:
+        if reason := super().change(inputs, reach, target):
+            return reason
+        if inputs.uses_environment and self._record is None and self._changed_read:
+            return f"its queue `{self.name}` may set other variables, as {self._changed_read}"
+        return ""
 
     def look(self) -> None:
         if self._record is None and self._stack is not None:
@@ -204,16 +214,21 @@ class OwnQueue(Queue):
             read = self._inspector().record(seen, False, True).to_json()
             self._record = known = QueueRecord(code, _digest_of_env(queue), names, read)
         # What the call itself did to the function's globals is no edit.
-        for digest in code, self._digest(self._follow()):
-            self._store.set_queue(digest, known)
+        for key in code, self._digest(self._follow()), self.name:
+            self._store.set_queue(key, known)
         return queue
 
     @cached_property
     def _record(self) -> QueueRecord | None:
         """What the store knows of this function, unless that may be out of date."""
-        record = None if self._reach.unknown else self._store.queue(self._digest(self._reach))
-        is_old = record and self._inspector().change(Inputs.from_json(record.inputs))
-        return None if is_old else record
+        is_doubtful = self._reach.unknown or self._changed_read
+        return None if is_doubtful else self._store.queue(self._digest(self._reach))
+
+    @cached_property
+    def _changed_read(self) -> str | None:
+        """Names a file or variable that the function read, and that has changed since."""
+        record = self._store.queue(self._digest(self._reach)) or self._store.queue(self.name)
+        return self._inspector().change(Inputs.from_json(record.inputs)) if record else None
 
     @cached_property
     def _reach(self) -> Fingerprint:

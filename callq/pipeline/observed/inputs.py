@@ -92,6 +92,10 @@ class Inputs(NamedTuple):
     def ran_programs(self) -> bool:
         return any(each.aspect == "program" for each in self.paths)
 
+    @property
+    def uses_environment(self) -> bool:
+        return bool(self.variables) or self.ran_programs
+
     def unsure_of(self, variable: str) -> "Inputs":
         cause = f"its worker has another value for environment variable `{variable}`"
         return self._replace(unknown=cause)

@@ -8,7 +8,7 @@ The journal's keys are a kind, a target and a branch:
     attempt   the target's latest build
     inputs    what a task was seen to read, under an id that all who read the same share
     import    the files that one of the user's modules read as a worker imported it
-    queue     what a queue's function gave, by the digest of its code
+    queue     what a queue's function gave, by the digest of its code and by the queue's name
     file      a path's digest, with the signature for which it holds
 
 What the latest builds do not use moves to the archive, once that is most of the journal.
@@ -174,12 +174,12 @@ class ResultStore:
             self._journal.put(key, entry)
         return identity
 
-    def queue(self, code: str) -> QueueRecord | None:
-        entry = self._journal.get(("queue", code, ""))
+    def queue(self, key: str) -> QueueRecord | None:
+        entry = self._journal.get(("queue", key, ""))
         return QueueRecord._make(entry) if entry else None
 
-    def set_queue(self, code: str, record: QueueRecord) -> None:
-        self._journal.put(("queue", code, ""), list(record))
+    def set_queue(self, key: str, record: QueueRecord) -> None:
+        self._journal.put(("queue", key, ""), list(record))
 
     def imported_files(self, module: str) -> list[str]:
         return list(self._journal.get(("import", module, "")) or ())
