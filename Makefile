@@ -11,12 +11,14 @@ demo: $(VENV)/has-callq
 test: $(VENV)/has-test
 	$(PYTEST) -m "not slow"
 
-test-slow: $(VENV)/has-test
+test-slow: $(VENV)/has-test-slow
 	$(PYTEST) -m slow
 
-# The queue, and a pipeline's commands, which need few packages: for trying another Python.
+# The queue, and a pipeline's commands, with their slow tests but few packages: for trying another Python.
+CORE_TESTS = test_compat.py test_children.py backends/test_contract.py controller \
+	pipeline/test_cli.py pool queue scheduler shipping wire worker
 test-core: $(VENV)/has-test-core
-	$(PYTEST) -m "not slow" tests/test_compat.py tests/test_children.py $(addprefix tests/,backends/test_contract.py controller pipeline/test_cli.py pool queue scheduler shipping wire worker)
+	$(PYTEST) --allow-missing-packages -k "not WithPreload" $(addprefix tests/,$(CORE_TESTS))
 
 # On Windows itself, give these files to pytest. Here they run under wine, which takes long, so
 # ARGS can choose among them: make test-windows ARGS="-k 'test_windows or sqlite'"
@@ -25,7 +27,7 @@ WINDOWS_TESTS = test_windows.py backends/test_contract.py backends/test_loky.py 
 test-windows: | $(BIN)/python
 	PYTHON=$(BIN)/python tests/wine $(VENV)/windows -m pytest --timeout 900 $(addprefix tests/,$(WINDOWS_TESTS)) $(ARGS)
 
-lint: $(VENV)/has-test $(VENV)/has-lint
+lint: $(VENV)/has-test-slow $(VENV)/has-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy

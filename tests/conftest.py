@@ -1,10 +1,80 @@
+"""What all tests share, and the rules by which `make test` stays quick.
+
+`make test` installs the extra `test` and leaves out the tests that are marked `slow`. A test is
+slow if it needs the extra `test-slow`, a browser or a cluster, if it takes over about a second, or
+if it repeats on one more backend or store what a quick test shows. Every feature keeps quick tests.
+"""
+
 import compileall
+import importlib.util
+import os
 
 import pytest
-from support import ROOT, require
+from support import ROOT, require, slow
 
 import callq
 from callq.testing.tasks import Gate
+
+SLOW_FIXTURES = {"page", "slurm", "sshd", "zaku"}
+
+# These files are slow as a whole, and cannot be imported without a package of `test-slow`.
+HEAVY_IMPORTS = {
+    ROOT / "tests" / file: package
+    for file, package in {
+        "backends/remote/test_dask.py": "distributed",
+        "examples/test_search_service.py": "huggingface_hub",
+        "examples/test_shiny_plots.py": "playwright",
+        "examples/test_text_generation.py": "huggingface_hub",
+        "examples/test_walk_dashboard.py": "playwright",
+        "jobs/test_page.py": "playwright",
+        "queue/test_django.py": "django",
+        "web/test_shiny.py": "playwright",
+    }.items()
+}
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--allow-missing-packages",
+        action="store_true",
+        default=not os.environ.get("CI"),
+        help="skip the tests that lack a package, even in CI",
+    )
+
+
+def pytest_ignore_collect(collection_path, config):
+    if package := HEAVY_IMPORTS.get(collection_path):
+        is_missing = importlib.util.find_spec(package) is None
+        if config.option.markexpr == "not slow" or (
+            is_missing and config.option.allow_missing_packages
+        ):
+            return True
+    return None
+
+
+@pytest.hookimpl(tryfirst=True)  # before -m selects
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.path in HEAVY_IMPORTS or SLOW_FIXTURES.intersection(item.fixturenames):
+            item.add_marker("slow")
+
+
+def fail_for_a_missing_package(report, config):
+    """In CI, `pytest.importorskip` must not hide a test."""
+    is_missing = report.skipped and "could not import" in str(report.longrepr)
+    if is_missing and not config.option.allow_missing_packages:
+        report.outcome, report.longrepr = "failed", report.longrepr[-1]
+    return report
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(collector):
+    return fail_for_a_missing_package((yield), collector.config)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    return fail_for_a_missing_package((yield), item.config)
 
 
 def pytest_sessionstart():
@@ -20,8 +90,9 @@ def pytest_sessionstart():
 @pytest.fixture
 def page():
     """A page in the system's headless Chromium."""
-    from playwright.sync_api import sync_playwright
+    from playwright.sync_api import expect, sync_playwright
 
+    expect.set_options(timeout=60_000)
     chromium = require("chromium")
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(
@@ -53,6 +124,6 @@ def make():
         queue.shutdown()
 
 
-@pytest.fixture(params=["subprocess", "zmq", "loky"])
+@pytest.fixture(params=["subprocess", slow("zmq"), slow("loky")])
 def backend(request):
     return request.param

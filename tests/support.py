@@ -1,5 +1,6 @@
 """Helpers that several test folders share."""
 
+import importlib.util
 import os
 import shutil
 import socket
@@ -22,9 +23,20 @@ def unavailable(reason):
     pytest.skip(reason)
 
 
+def slow(*values, **options):
+    """A test's parameter that `make test` leaves out."""
+    return pytest.param(*values, marks=pytest.mark.slow, **options)
+
+
 def require(program):
     search = os.pathsep.join([os.environ["PATH"], "/usr/sbin", "/sbin"])
     return shutil.which(program, path=search) or unavailable(f"{program} is not installed")
+
+
+def require_package(name):
+    """As `pytest.importorskip`, for a package that only the test's other processes import."""
+    if importlib.util.find_spec(name) is None:
+        pytest.skip(f"could not import {name!r}")
 
 
 def wait_until(predicate, timeout=30):

@@ -3,7 +3,7 @@
 import re
 
 import pytest
-from support import ROOT, run_script
+from support import ROOT, run_script, slow
 
 PAGES = [ROOT / "README.md", ROOT / "examples/README.md", *sorted(ROOT.glob("docs/*.md"))]
 SNIPPET = re.compile(r"(<!-- not run -->\n+)?^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
@@ -13,7 +13,9 @@ def name(page):
     return str(page.relative_to(ROOT))
 
 
-@pytest.mark.parametrize("page", [p for p in PAGES if SNIPPET.search(p.read_text())], ids=name)
+@pytest.mark.parametrize(
+    "page", [PAGES[0], *(slow(p) for p in PAGES[1:] if SNIPPET.search(p.read_text()))], ids=name
+)
 def test_a_pages_snippets_run_as_one_script(page, tmp_path):
     snippets = SNIPPET.findall(page.read_text())
     for _, source in snippets:

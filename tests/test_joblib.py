@@ -12,6 +12,7 @@ joblib = pytest.importorskip("joblib")
 from callq.joblib import CallqBackend  # noqa: E402
 
 
+@pytest.mark.slow
 def test_grid_search_through_joblib_gives_the_same_scores(tmp_path):
     pytest.importorskip("sklearn")
     run_script(

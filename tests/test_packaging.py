@@ -11,6 +11,8 @@ import zipfile
 import pytest
 from support import ROOT, require, run_script
 
+pytestmark = pytest.mark.slow
+
 
 def run(*command, cwd, check=True, env=None):
     env = os.environ | (env or {})

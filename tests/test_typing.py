@@ -4,7 +4,10 @@ import re
 import subprocess
 import sys
 
+import pytest
 from support import ROOT
+
+pytestmark = pytest.mark.slow
 
 # mypy must report each error that is marked here, and no other.
 PROGRAM = """

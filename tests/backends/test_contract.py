@@ -17,6 +17,7 @@ class TestZmq(BackendContract):
     backend = "zmq"
 
 
+@pytest.mark.slow
 class TestLoky(BackendContract):
     backend = "loky"
 

@@ -18,6 +18,7 @@ PATCHES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform == "win32", reason="they cannot wait for its pipes")
 @pytest.mark.parametrize("library", PATCHES)
 def test_it_works_with_green_threads_and_lets_them_run(tmp_path, library):

@@ -66,6 +66,7 @@ def test_a_frozen_app_is_refused_at_once(monkeypatch, backend):
         Child([sys.executable, "-c", ""])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "patch", ["gevent.monkey.patch_all", "eventlet.monkey_patch"], ids=["gevent", "eventlet"]
 )

@@ -90,6 +90,7 @@ def test_a_group_routes_by_name_and_never_shares_a_stream(make):
         group().push(abs, on="tpu")
 
 
+@pytest.mark.slow
 def test_map_hides_nothing_and_fits_a_data_frame(make, capsys):
     pandas = pytest.importorskip("pandas")
     controller = callq.Controller(make(2, seed=1, max_pending=2))
@@ -128,6 +129,7 @@ def test_the_bar_counts_errors_on_a_terminal(tmp_path):
     assert b"errors=2" in shown
 
 
+@pytest.mark.slow
 def test_the_bar_and_output_show_in_a_notebook(tmp_path):
     cell = SWEEP + "callq.TaskQueue(1).submit(print, 'hello').result()"
     source = f"""

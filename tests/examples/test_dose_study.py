@@ -8,6 +8,8 @@ from support import ROOT
 
 from callq.pipeline import Results
 
+pytestmark = pytest.mark.slow
+
 SECTIONS = "settings cleaning model resampling style"
 FITS = "fit bootstrap summary figure report"
 
@@ -72,7 +74,6 @@ def test_one_command_makes_the_data_and_a_report_that_finds_the_effects(study):
     assert make(study) == {}
 
 
-@pytest.mark.slow
 @pytest.mark.timeout(900)
 def test_after_each_edit_a_build_runs_little_and_equals_one_from_scratch(study, tmp_path):
     make(study)

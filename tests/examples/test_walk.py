@@ -99,6 +99,7 @@ def test_bad_settings_are_named(walk, bad):
         walk.run_simulation(**bad)
 
 
+@pytest.mark.slow
 def test_the_sweep_builds_once_and_then_only_what_is_added(tmp_path):
     for name in ("walk.py", "pipeline.py"):
         shutil.copy(EXAMPLE / name, tmp_path)

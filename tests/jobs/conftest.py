@@ -6,6 +6,7 @@ from contextlib import ExitStack
 
 import pytest
 from jobs.rig import Program, callq_server, redis_server
+from support import slow
 
 import callq
 
@@ -46,7 +47,7 @@ def remote(request):
     return request.getfixturevalue(f"shared_{request.param}")
 
 
-@pytest.fixture(params=["redis", "http"])
+@pytest.fixture(params=[slow("redis"), slow("http")])
 def own_service(request, tmp_path):
     """A server that the test may kill."""
     pytest.importorskip({"redis": "redis", "http": "aiohttp"}[request.param])
@@ -54,7 +55,7 @@ def own_service(request, tmp_path):
         yield service
 
 
-@pytest.fixture(params=["sqlite", "redis", "http"])
+@pytest.fixture(params=["sqlite", slow("redis"), slow("http")])
 def uri(request, tmp_path):
     if request.param == "sqlite":
         return str(tmp_path / "jobs.db")

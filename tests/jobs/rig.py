@@ -11,7 +11,7 @@ import time
 from contextlib import contextmanager, suppress
 
 import pytest
-from support import free_port, require, wait_until
+from support import free_port, require, slow, wait_until
 
 from callq.jobs import payloads
 from callq.jobs.operations import ReportProgress
@@ -20,7 +20,8 @@ CALLQ = [sys.executable, "-m", "callq"]
 
 
 def on_stores(*kinds):
-    return pytest.mark.parametrize("uri", kinds, indirect=True)
+    """`make test` uses the first kind alone."""
+    return pytest.mark.parametrize("uri", [kinds[0], *map(slow, kinds[1:])], indirect=True)
 
 
 def report_progress(queue, value):

@@ -12,6 +12,8 @@ from support import wait_until
 
 import callq
 
+pytestmark = pytest.mark.slow
+
 JOBS = 2000
 KILLS = 12
 
@@ -51,9 +53,7 @@ def read(journal):
     return entries
 
 
-@pytest.mark.parametrize(
-    "kind", ["http", *(pytest.param(each, marks=pytest.mark.slow) for each in ("sqlite", "redis"))]
-)
+@pytest.mark.parametrize("kind", ["sqlite", "redis", "http"])
 def test_every_acknowledged_job_finishes_once(kind, tmp_path, stack):
     pytest.importorskip({"sqlite": "sqlite3", "redis": "redis", "http": "aiohttp"}[kind])
     start_server = {"redis": redis_server, "http": callq_server}.get(kind)

@@ -7,8 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 
 import pytest
-from jobs.rig import on_stores
-from support import wait_until
+from support import slow, wait_until
 
 from callq.jobs import (
     DuplicateJob,
@@ -17,7 +16,10 @@ from callq.jobs import (
     PayloadError,
 )
 
-pytestmark = [on_stores("sqlite", "redis", "http", "http_redis"), pytest.mark.usefixtures("warm")]
+pytestmark = [
+    pytest.mark.parametrize("uri", ["sqlite", "redis", "http", slow("http_redis")], indirect=True),
+    pytest.mark.usefixtures("warm"),
+]
 
 
 def drain(queue):

@@ -15,6 +15,8 @@ import pytest
 from jobs.rig import on_stores
 from support import unavailable
 
+pytestmark = pytest.mark.slow
+
 APP = """
 import json, os, time, callq
 
@@ -58,7 +60,6 @@ def uwsgi(name, uri, tmp_path, stack):
     return start
 
 
-@pytest.mark.slow
 def test_each_worker_of_uwsgi_holds_a_job_of_its_own(queue, uwsgi, tmp_path):
     def request():
         with urlopen(address, timeout=60) as response:

@@ -6,6 +6,8 @@ import textwrap
 import pytest
 from support import require, unavailable
 
+pytestmark = pytest.mark.slow
+
 FILLING = """
 import itertools, sqlite3, uuid
 from callq.jobs import Stats, StoreFull

@@ -12,6 +12,8 @@ import callq
 from callq.jobs import StoreFull, StoreUnavailable
 from callq.jobs.operations import Add, Renew, Take
 
+pytestmark = pytest.mark.slow
+
 
 def test_a_client_rides_out_a_restart(own_service, stack):
     queue = stack.enter_context(callq.JobQueue("q", own_service.uri))
@@ -152,7 +154,6 @@ def test_a_long_outage_is_an_error_and_the_job_can_still_be_finished(own_service
     assert queue.future(future.job_id).result(30) == "result"
 
 
-@pytest.mark.slow
 def test_a_job_may_take_longer_than_the_timeout_to_cross_a_slow_link(
     remote, name, stack, monkeypatch
 ):

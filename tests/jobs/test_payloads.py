@@ -106,6 +106,7 @@ def test_numpy_scalars_and_dict_subclasses_become_plain(round_trip):
     assert repr(round_trip(value)) == "{'loss': 0.5, 'step': 3, 'ok': True}"
 
 
+@pytest.mark.slow
 def test_tensors_keep_their_dtype(round_trip):
     torch = pytest.importorskip("torch")
     dtypes = [torch.int64, torch.bool, torch.float16, torch.bfloat16, torch.complex64]
@@ -119,6 +120,7 @@ def test_tensors_keep_their_dtype(round_trip):
         round_trip({"s": torch.eye(2).to_sparse()})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", ["RGB", "RGBA", "L", "1", "P", "F", "I", "CMYK", "jpeg"])
 def test_images_keep_their_pixels(round_trip, mode):
     pil = pytest.importorskip("PIL.Image")
@@ -175,6 +177,7 @@ def test_plain_data_is_measured_exactly(value, length, character):
         assert sizes.measure(each, 10**9) == len(msgpack.packb(each)) <= sizes.plain_bound(each)
 
 
+@pytest.mark.slow
 def test_whatever_fits_the_limit_is_taken():
     pil = pytest.importorskip("PIL.Image")
     moment = datetime.datetime(2026, 3, 1)
@@ -186,6 +189,7 @@ def test_whatever_fits_the_limit_is_taken():
             payloads.encode(value, limit=len(payload) - 1)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="caps memory as Linux does")
 @pytest.mark.parametrize(
     "value",

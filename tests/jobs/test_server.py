@@ -124,6 +124,7 @@ def test_every_route_needs_the_token(guarded):
         )
 
 
+@pytest.mark.slow
 def test_each_client_can_give_the_token(guarded, zaku, name, monkeypatch):
     with pytest.raises(StoreError, match=r"401.*CALLQ_TOKEN"):
         callq.JobQueue(name, guarded.uri)

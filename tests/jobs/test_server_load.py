@@ -14,6 +14,8 @@ from jobs.rig import callq_server, holding_the_lock
 
 from callq.jobs.operations import Take
 
+pytestmark = pytest.mark.slow
+
 pytest.importorskip("aiohttp")
 
 
@@ -65,7 +67,6 @@ def peak_memory(server):
         return next(int(line.split()[1]) * 1024 for line in status if line.startswith("VmHWM"))
 
 
-@pytest.mark.slow
 def test_many_large_requests_and_replies_wait_their_turn(queue, server):
     """Together they are 960 MB each way. The room is 128 MB, and one more is being copied."""
     value, at_rest = bytes(40_000_000), psutil.Process(server.process.pid).memory_info().rss

@@ -13,6 +13,8 @@ import callq
 from callq.jobs import StoreUnavailable
 from callq.jobs.stores.sqlite import locks
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def uri(tmp_path):

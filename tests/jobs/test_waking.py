@@ -12,6 +12,8 @@ from support import wait_until
 
 import callq
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(params=["redis", "http", "http_redis"])
 def service(request):

@@ -6,6 +6,8 @@ import numpy as np
 import pytest
 from support import wait_until
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(params=["http", "http_redis"])
 def uri(request):

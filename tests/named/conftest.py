@@ -9,7 +9,7 @@ from contextlib import suppress
 
 import psutil
 import pytest
-from support import free_port, wait_until
+from support import free_port, slow, wait_until
 
 import callq
 from callq.cli import main
@@ -238,6 +238,6 @@ def project(tmp_path):
         client.process.wait()
 
 
-@pytest.fixture(params=["unix", "tcp"])
+@pytest.fixture(params=["unix", slow("tcp")])
 def way(project, request):
     return project.way(request.param)

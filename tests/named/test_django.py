@@ -2,7 +2,10 @@
 
 import re
 
+import pytest
 from support import ROOT
+
+pytestmark = pytest.mark.slow
 
 SETTINGS = """
     INSTALLED_APPS, DEFAULT_AUTO_FIELD = ["shop"], "django.db.models.AutoField"

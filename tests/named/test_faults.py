@@ -8,6 +8,8 @@ import psutil
 import pytest
 from support import require, unavailable, wait_until
 
+pytestmark = pytest.mark.slow
+
 MODEL = """
     q = callq.TaskQueue(1, name="pool")
     model = q.resource(lib.Model, "small")
@@ -130,7 +132,6 @@ def test_what_a_killed_pool_had_not_finished_fails_and_is_not_resumed(project, d
     assert client(VERSION) == "small"
 
 
-@pytest.mark.slow
 def test_every_future_ends_while_pools_are_killed_as_they_start_and_serve(project):
     source = """
         import threading
@@ -184,7 +185,6 @@ def test_a_question_just_before_a_reconnect_is_answered(project):
     assert client("ask_with_a_task_behind()") == [7]
 
 
-@pytest.mark.slow
 def test_an_idle_clients_swapped_resource_outlasts_a_killed_pool(project):
     """Only the freeing of the other resource shows that the time for such things has passed."""
     source = """

@@ -11,6 +11,8 @@ from support import wait_until
 import callq
 from callq_backends.subprocess import SubprocessBackend
 
+pytestmark = pytest.mark.slow
+
 IMPORTS = """
 from callq_backends.launchers import Launcher, Process
 from callq_backends.zmq import ZmqBackend
@@ -80,7 +82,6 @@ def test_a_client_learns_where_workers_are_to_dial(project):
             worker.kill()
 
 
-@pytest.mark.slow
 def test_an_app_that_is_restarted_waits_for_its_old_pools_port(project):
     way = project.way("tcp")
     text = source(f"ZmqBackend({way.address!r}, key_file={way.key_file!r})")
@@ -95,7 +96,6 @@ def test_an_app_that_is_restarted_waits_for_its_old_pools_port(project):
     assert project.notes() == ["built small"] * 2
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("backend", ["'dask'", "DaskBackend(client)"])
 def test_dask(project, backend, monkeypatch):
     distributed = pytest.importorskip("distributed")

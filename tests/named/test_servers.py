@@ -16,6 +16,8 @@ import httpx
 import pytest
 from support import ROOT, free_port, is_gone, require, unavailable, wait_until
 
+pytestmark = pytest.mark.slow
+
 COMMON = """
 import os
 import callq, lib
@@ -101,10 +103,6 @@ def serve(project):
         assert "Traceback" not in site.log.read_text()
 
 
-def slow(command):
-    return pytest.param(command, marks=pytest.mark.slow)
-
-
 def values(answers, key):
     return {answer[key] for answer in answers}
 
@@ -116,11 +114,11 @@ def values(answers, key):
         "gunicorn --preload",
         "uvicorn",
         "uwsgi",
-        slow("uwsgi --lazy-apps"),
-        slow("uwsgi --threads 4"),
-        slow("gunicorn --preload --threads 4"),
-        slow("gunicorn -k gevent"),
-        slow("gunicorn -k gevent --preload -c patch.py"),
+        "uwsgi --lazy-apps",
+        "uwsgi --threads 4",
+        "gunicorn --preload --threads 4",
+        "gunicorn -k gevent",
+        "gunicorn -k gevent --preload -c patch.py",
     ],
 )
 def test_web_processes_share_one_model_and_one_swap(project, serve, command):
@@ -139,7 +137,7 @@ def test_web_processes_share_one_model_and_one_swap(project, serve, command):
     assert list(project.temporary.glob("callq*")) == []
 
 
-@pytest.mark.parametrize("options", [[], slow(["--threads", "4"])])
+@pytest.mark.parametrize("options", [[], ["--threads", "4"]])
 @pytest.mark.parametrize("backend", ["subprocess", "loky"])
 def test_under_uwsgi_each_web_process_has_its_own_queue_with_no_name(serve, options, backend):
     source = COMMON.replace('2, name="web"', f"1, backend={backend!r}")
@@ -148,7 +146,6 @@ def test_under_uwsgi_each_web_process_has_its_own_queue_with_no_name(serve, opti
     assert all((each["pool"], each["model"]) == (each["web"], "small") for each in answers)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     "command", ["gunicorn --preload", "gunicorn -k gevent --preload -c patch.py", "uwsgi"]
 )
@@ -165,7 +162,6 @@ def test_web_processes_share_a_service(project, serve, way, command):
     assert project.notes() == ["built small", "built large"]
 
 
-@pytest.mark.slow
 def test_under_uwsgi_the_model_can_be_loaded_before_any_request(project, serve):
     hook = "from uwsgidecorators import postfork\npostfork(q.ready)\n"
     serve("uwsgi", source=COMMON + hook + "def ask(): return {'used': False}\n")
@@ -190,7 +186,6 @@ def test_under_uwsgi_a_queue_with_no_name_that_the_master_has_used_is_refused(se
     assert "belongs to the parent process" in serve("uwsgi", source=source).get()["error"]
 
 
-@pytest.mark.slow
 def test_a_reload_under_load_fails_no_request_and_brings_the_new_code(project, serve):
     site = serve("gunicorn")
     (old_pool,) = values(site.hear_from(3), "pool")
@@ -202,7 +197,6 @@ def test_a_reload_under_load_fails_no_request_and_brings_the_new_code(project, s
     wait_until(lambda: old_pool not in [process.pid for process in project.processes()])
 
 
-@pytest.mark.slow
 def test_a_reload_brings_a_setting_that_has_changed(project, serve):
     library = (project.path / "lib.py").read_text()
     project.write("lib.py", library.replace('"old"', 'os.environ["RELEASE"]'))
@@ -215,7 +209,6 @@ def test_a_reload_brings_a_setting_that_has_changed(project, serve):
     assert len(values(answers, "pool")) <= 2
 
 
-@pytest.mark.slow
 def test_a_server_that_is_stopped_and_started_begins_afresh(serve):
     (old := serve("gunicorn")).get("/swap")
     old.process.terminate()
@@ -223,7 +216,6 @@ def test_a_server_that_is_stopped_and_started_begins_afresh(serve):
     assert serve("gunicorn").get()["model"] == "small"
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("options", [[], ["--preload"], ["--workers", "1"]])
 def test_a_swap_outlasts_recycled_web_processes(project, serve, options):
     site = serve("gunicorn", "--max-requests", "3", *options)
@@ -232,7 +224,6 @@ def test_a_swap_outlasts_recycled_web_processes(project, serve, options):
     assert (values(answers, "model"), len(values(answers, "pool"))) == ({"large"}, 1)
 
 
-@pytest.mark.slow
 def test_an_upgrade_by_usr2_brings_the_new_code_beside_the_old(project, serve):
     project.env["PYTHONSAFEPATH"] = "1"  # or the new master's own folder would hide `http`
     site = serve("gunicorn", "--preload")
@@ -274,7 +265,6 @@ def reachable_by_all(stash):
     return [require("unshare"), "--mount", "sh", "-ec", script, "-"]
 
 
-@pytest.mark.slow
 class TestAnotherUser:
     @pytest.fixture
     def tmp_path(self):

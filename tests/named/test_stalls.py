@@ -6,6 +6,8 @@ import signal
 import pytest
 from support import require, unavailable, wait_until
 
+pytestmark = pytest.mark.slow
+
 UNBLOCKED = "unblocked.set()"
 LOUD = """
     import threading
@@ -50,7 +52,6 @@ def test_a_stopped_clients_unread_results_hold_up_nobody_and_are_kept(project, s
     assert first.output.count("rendering") == 24
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("how", ["stopped", "blocked"])
 def test_unread_output_is_dropped_after_ten_seconds_in_anothers_way(project, how):
     first, second = project.client(LOUD), project.client(LOUD)
@@ -69,7 +70,6 @@ def test_unread_output_is_dropped_after_ten_seconds_in_anothers_way(project, how
     )
 
 
-@pytest.mark.slow
 def test_output_is_kept_while_its_reader_is_slow_or_nobody_waits(project):
     source = """
     class Slow(Blocked):
@@ -194,7 +194,6 @@ def test_sigterm_to_every_process_drains_on_the_loaded_workers_and_loads_nothing
     assert project.notes() == ["built small"]
 
 
-@pytest.mark.slow
 def test_as_a_containers_first_process_a_client_leaves_no_zombie(project):
     if os.geteuid():
         unavailable("only root can make a pid namespace")

@@ -3,6 +3,8 @@
 import pytest
 from support import wait_until
 
+pytestmark = pytest.mark.slow
+
 ARRAYS = """
     import numpy, psutil
     q = callq.TaskQueue(1, name="pool", backend=sys.argv[1], preload=sys.argv[2:])
@@ -26,7 +28,6 @@ ARRAYS = """
 """
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("how", ["subprocess", "subprocess helper", "zmq", "loky"])
 def test_buffers_arrive_as_in_any_queue_and_a_killed_pool_comes_back(project, how):
     client = project.client(ARRAYS, *how.split())

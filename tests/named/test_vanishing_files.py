@@ -9,6 +9,8 @@ import sys
 import pytest
 from support import is_gone, require, unavailable, wait_until
 
+pytestmark = pytest.mark.slow
+
 MODEL = """
     q = callq.TaskQueue(1, name="pool")
     model = q.resource(lib.Model, "small")
@@ -103,7 +105,6 @@ def test_a_file_that_is_written_anew_unchanged_does_not_split_the_pool(project):
     assert project.client().pids() == first.pids()
 
 
-@pytest.mark.slow
 def test_a_swap_holds_for_a_client_that_was_idle_while_the_pool_died_and_freed_it(project):
     source = """
     class Brief(lib.Model):

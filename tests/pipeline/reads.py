@@ -4,8 +4,6 @@ import sqlite3
 from contextlib import closing, suppress
 from pathlib import Path
 
-import pandas as pd
-
 IMPORTS = """
 import duckdb, glob, os, pathlib, shutil, sqlite3, subprocess, sys, tempfile
 import numpy as np, pandas as pd, polars as pl, pyarrow.parquet as pq
@@ -65,6 +63,8 @@ HIDDEN_READS = {
 
 
 def write_data(number, monkeypatch):
+    import pandas as pd
+
     for folder in ("d", "many"):
         Path(folder).mkdir(exist_ok=True)
     frame = pd.DataFrame({"x": [number]})

@@ -12,6 +12,8 @@ from support import run_script
 import callq
 from callq.pipeline import DefinitionError
 
+pytestmark = pytest.mark.slow
+
 SOLVER = """
 import os
 OPTIONS, KINDS, LIMIT, MODE = {"steps": 1}, {}, 1, os.getenv("SOLVER_MODE")

@@ -4,9 +4,12 @@ import re
 import shutil
 from pathlib import Path
 
+import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from pipeline.workspace import build
+
+pytestmark = pytest.mark.slow
 
 WALK = """
 import functools

@@ -8,6 +8,7 @@ import time
 import pytest
 from pipeline.cases import IMPORTS, KIT, ROUTES
 from pipeline.workspace import build
+from support import slow
 
 from callq.pipeline import BuildFailed, OutdatedWarning
 
@@ -19,8 +20,8 @@ def route(name, number):
     return textwrap.dedent(ROUTES[name]).replace("$", str(number))
 
 
-@pytest.mark.parametrize("name", ROUTES)
-@pytest.mark.parametrize("where", ["inline", "script"])
+@pytest.mark.parametrize("name", [slow(x) if x == "data_frame" else x for x in ROUTES])
+@pytest.mark.parametrize("where", ["inline", slow("script")])
 def test_an_edit_by_any_route_reruns(project, queue, name, where):
     options = {"max_workers": 0} if where == "inline" else {"executor": queue}
     for number in (1, 2):
@@ -32,6 +33,7 @@ def test_an_edit_by_any_route_reruns(project, queue, name, where):
     assert project.load().outdated() == {}
 
 
+@pytest.mark.slow
 def test_every_route_through_a_module_in_fresh_interpreters(project):
     targets = [
         f"import m_{name}\n@pipe.target\ndef {name}_(): return m_{name}.result()" for name in ROUTES
@@ -377,6 +379,7 @@ def test_an_object_that_cannot_be_examined_is_named(project):
         project.load_as_script().make(max_workers=1)
 
 
+@pytest.mark.slow
 def test_an_equal_value_reruns_nothing_below(project):
     project.write(
         flow="""

@@ -8,17 +8,18 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 import numpy as np
-import pandas as pd
-import polars as pl
-import pyarrow as pa
 import pytest
 from pipeline.workspace import build
+from support import slow
 
 import callq
 from callq.pipeline import BuildFailed, DefinitionError, NotBuilt, OutdatedWarning
 
 
+@pytest.mark.slow
 def test_each_branch_has_a_record_whatever_became_of_the_others(pipe):
+    pd = pytest.importorskip("pandas")
+
     @pipe.target(cross={"how": ["fine", "raise", "exit", "hang"], "n": [7]}, timeout=3)
     def fit(how, n):
         warnings.warn(f"careful with {how}", stacklevel=1)
@@ -104,18 +105,19 @@ ROWS = [{"n": 1, "rate": 0.5}, {"n": 2, "rate": 1.5}]
 
 
 @pytest.mark.parametrize(
-    ("value", "elements"),
+    ("library", "make_value", "elements"),
     [
-        ({"a": 1, "b": 2}, [("a", 1), ("b", 2)]),
-        (pd.DataFrame(ROWS, index=[5, 9]), ROWS),
-        (pd.DataFrame(ROWS).set_index("n"), ROWS),
-        (pl.DataFrame(ROWS), ROWS),
-        (pa.Table.from_pylist(ROWS), ROWS),
-        (pd.Series([3, 4], index=["x", "y"]), [3, 4]),
+        ("builtins", lambda _: {"a": 1, "b": 2}, [("a", 1), ("b", 2)]),
+        slow("pandas", lambda pd: pd.DataFrame(ROWS, index=[5, 9]), ROWS),
+        slow("pandas", lambda pd: pd.DataFrame(ROWS).set_index("n"), ROWS),
+        slow("polars", lambda pl: pl.DataFrame(ROWS), ROWS),
+        slow("pyarrow", lambda pa: pa.Table.from_pylist(ROWS), ROWS),
+        slow("pandas", lambda pd: pd.Series([3, 4], index=["x", "y"]), [3, 4]),
     ],
     ids=["dict", "pandas", "labelled", "polars", "arrow", "series"],
 )
-def test_branching_over_items_and_rows(pipe, value, elements):
+def test_branching_over_items_and_rows(pipe, library, make_value, elements):
+    value = make_value(pytest.importorskip(library))
     pipe.target(name="source")(lambda: value)
     pipe.target(name="stored", map="source")(lambda source: source)
     pipe.target(name="literal", map={"each": value})(lambda each: each)

@@ -8,6 +8,8 @@ import pytest
 from pipeline.reads import targets
 from support import require
 
+pytestmark = pytest.mark.slow
+
 HEADER = """
 import contextlib, os, shutil, subprocess
 from filecmp import cmp

@@ -7,6 +7,8 @@ from pipeline.workspace import build
 
 from callq.shipping.objects import strings
 
+pytestmark = pytest.mark.slow
+
 IMPORTS = "import duckdb, pandas as pd, statsmodels.formula.api as smf\n"
 NAMED = """
 CUTOFF, RATES, TABLE, FORMULA = $, pd.DataFrame({"r": [$]}), "RATES", "y ~ 0 + dose(x)"
@@ -83,7 +85,6 @@ def test_each_task_has_its_own_stream_from_a_global_generator(project, queue, wh
     assert pipe.read("a")[0][0] != first[0][0] and pipe.read("a")[0][3:] == first[0][3:]
 
 
-@pytest.mark.slow
 def test_torch_is_seeded_for_each_task_after_a_module_has_seeded_it(project):
     pytest.importorskip("torch")
     project.write(

@@ -31,6 +31,7 @@ def make(way, request, project):
         yield lambda pipe, **more: pipe.make(**options, **more).built
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::ResourceWarning")
 def test_every_way_of_reading_is_seen(project, make, way, monkeypatch):
     names = [*READS, *HIDDEN_READS]
@@ -55,6 +56,7 @@ def test_every_way_of_reading_is_seen(project, make, way, monkeypatch):
     assert {name: pipe.read(name) for name in names} == dict.fromkeys(names, 2)
 
 
+@pytest.mark.slow
 def test_a_file_is_followed_however_its_path_is_handed_down(project, make, way, monkeypatch):
     project.write(
         flow=IMPORTS
@@ -91,6 +93,7 @@ def by_written(written): return pd.read_csv(written).x[0]"""
     assert list(pipe.outdated()) == ([] if way == "traced" else ["by_lazy"])
 
 
+@pytest.mark.slow
 def test_what_a_task_writes_or_imports_is_no_input(project, make):
     project.write(
         late="def one(): return 1",
@@ -136,6 +139,7 @@ def test_a_targets_own_workers_are_watched_but_their_imports_are_not_inputs(proj
     assert list(project.load().outdated()) == ([] if way == "traced" else ["nested"])
 
 
+@pytest.mark.slow
 def test_only_the_branch_that_read_a_file_reruns(project, make):
     project.write(
         flow="""
@@ -154,6 +158,7 @@ def test_only_the_branch_that_read_a_file_reruns(project, make):
     assert (pipe.read("each"), Path("log").read_text()) == ([1, 3], "abb")
 
 
+@pytest.mark.slow
 def test_a_new_file_that_matches_a_native_pattern_is_seen(project, make):
     project.write(flow=IMPORTS + targets({"rows": "pl.read_csv('d/**/*.csv').height"}))
     Path("d/deep").mkdir(parents=True)
@@ -204,6 +209,7 @@ def test_a_file_that_changes_under_a_task_is_read_again(project, make):
     assert pipe.outdated() == {"text": "file `data` changed while it was read"}
 
 
+@pytest.mark.slow
 def test_a_copy_of_the_project_follows_its_own_files(project, make, tmp_path_factory, monkeypatch):
     reads = {name: READS[name] for name in ("pandas", "path", "polars", "lazy", "duckdb")}
     rerun = {"spelled": f"Path({str(project.folder / 'fixed.csv')!r}).read_text()", "place": "ROOT"}
@@ -409,6 +415,7 @@ def test_a_connection_that_an_earlier_task_opened_counts(pipe):
     assert "uses the network" in pipe.outdated()["a"]
 
 
+@pytest.mark.slow
 def test_ignored_paths_and_variables_rerun_nothing(project, make, monkeypatch):
     project.write(
         flow=IMPORTS

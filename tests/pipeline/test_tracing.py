@@ -16,7 +16,7 @@ import callq
 from callq.pipeline.observed.kernel import Syscall
 from callq.pipeline.observed.syscalls import Decoder
 
-pytestmark = pytest.mark.usefixtures("tracing")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("tracing")]
 
 
 def privileges():

@@ -16,6 +16,8 @@ from pipeline.workspace import build
 import callq
 from callq.pipeline import building
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("workers", [1, 0], ids=["traced", "inline"])
 def test_permissions_count_only_where_asked_for_and_survive_a_copy(
@@ -145,7 +147,6 @@ def test_a_task_has_the_callers_settings_and_leaves_none_behind(project, workers
         script.configure(False)
 
 
-@pytest.mark.slow
 def test_a_task_has_the_default_dtype_that_its_script_chose(project):
     pytest.importorskip("torch")
     top = "import torch\ntorch.set_default_dtype(torch.float64)\n"

@@ -12,6 +12,8 @@ from support import require
 import callq
 from callq.pipeline import StaleCode
 
+pytestmark = pytest.mark.slow
+
 LIBRARY = """
 import os, pathlib
 AT_IMPORT = os.getenv("EARLY_DEBUG_LEVEL")
@@ -155,7 +157,6 @@ def test_what_a_librarys_import_read_counts_for_all_its_users(project, tools, pl
     assert [project.run()[0], project.run()[0]] == [["first", "second"], []]
 
 
-@pytest.mark.slow
 def test_a_projects_matplotlibrc_counts(project):
     colour = "matplotlib.figure.Figure().get_facecolor()[0]"
     project.write(flow="import matplotlib.figure\n" + targets({"figure": colour, "other": "0"}))

@@ -19,6 +19,8 @@ import pytest
 
 import callq
 
+pytestmark = pytest.mark.slow
+
 EXPECTED = (
     callq.WorkerCrashed,
     callq.TaskInterrupted,
@@ -167,9 +169,7 @@ def check_story(story):
 
 
 @pytest.mark.parametrize("backend", ["subprocess", "zmq", "loky", "named"])
-@pytest.mark.parametrize(
-    "seed", [1, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(2, 6))]
-)
+@pytest.mark.parametrize("seed", range(1, 6))
 def test_every_future_ends_legally_and_nothing_runs_unasked(tmp_path, monkeypatch, backend, seed):
     (log := tmp_path / "ran").touch()
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path) if backend == "named" else None)

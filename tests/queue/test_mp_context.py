@@ -267,6 +267,7 @@ def test_output_records_variables_and_exits_are_as_on_any_queue(script, method):
     assert (finished.stdout.splitlines(), finished.stderr) == (shown, "")
 
 
+@pytest.mark.slow
 @both
 def test_classes_that_a_library_builds_are_the_workers_own(script, method):
     pytest.importorskip("sqlalchemy")

@@ -241,6 +241,7 @@ def test_a_record_is_handled_in_its_submitters_context_with_its_exception(make):
     assert seen[0][1][2].tb_next.tb_frame.f_globals["__name__"] == "callq.testing.tasks"
 
 
+@pytest.mark.slow
 def test_sentry_gets_the_requests_scope_the_exception_and_each_frames_module(tmp_path):
     pytest.importorskip("sentry_sdk")
     (tmp_path / "jobs.py").write_text(
@@ -277,6 +278,7 @@ def test_sentry_gets_the_requests_scope_the_exception_and_each_frames_module(tmp
     assert lines == [f"{id} KeyError jobs fail" for id in ("a", "b", None)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("where", "scope"), [("both", "a"), ("worker", None)])
 def test_sentry_in_a_module_that_workers_import_gets_each_event_once(tmp_path, where, scope):
     pytest.importorskip("sentry_sdk")
@@ -322,6 +324,7 @@ def test_waited_and_since_leave_out_retries_and_follow_coroutines(make, gate):
     assert "await asyncio.to_thread(gate.hold)" in q.stack(0).result(PATIENCE)
 
 
+@pytest.mark.slow
 def test_each_task_is_a_span_that_is_current_in_its_worker(tmp_path):
     pytest.importorskip("opentelemetry.sdk")
     source = """

@@ -130,6 +130,7 @@ def frames():
     ]
 
 
+@pytest.mark.slow
 def test_every_kind_of_frame_arrives_as_it_was_and_can_be_edited(make):
     testing, q = pytest.importorskip("pandas.testing"), make()
     for frame in frames() * 2:
@@ -142,6 +143,7 @@ def test_every_kind_of_frame_arrives_as_it_was_and_can_be_edited(make):
     assert (back["int"].tolist(), back["text"][0]) == ([9, 2, 3], "z")
 
 
+@pytest.mark.slow
 def test_frames_with_the_same_columns_do_not_share_them(make):
     pd, q = pytest.importorskip("pandas"), make()
     frame = pd.DataFrame([[1, 2, 3]], columns=["a", None, "a"])
@@ -156,6 +158,7 @@ def test_a_slice_of_a_frame_does_not_bring_the_rest(make):
     assert make().submit(sizes, head).result(PATIENCE) < 200
 
 
+@pytest.mark.slow
 def test_a_frame_may_hold_itself_and_what_is_slow_to_load(make, gate):
     pd, q = pytest.importorskip("pandas"), make()
     frame = pd.DataFrame({"holder": [[]]})

@@ -13,6 +13,8 @@ from support import is_gone, wait_until
 import callq
 from callq.testing.tasks import note
 
+pytestmark = pytest.mark.slow
+
 
 def test_an_interrupt_never_hits_the_next_task(make, backend):
     def spin(value):
@@ -34,11 +36,10 @@ def test_an_interrupt_never_hits_the_next_task(make, backend):
     assert q.submit(os.getpid).result() == pid
 
 
-@pytest.mark.parametrize("rounds", [3, pytest.param(20, marks=pytest.mark.slow)])
-def test_a_kill_during_a_large_transfer_costs_at_most_that_task(make, backend, rounds):
+def test_a_kill_during_a_large_transfer_costs_at_most_that_task(make, backend):
     q, chance, blob = make(2, backend=backend), random.Random(2), bytes(50_000_000)
     victim, other = q.options(worker=0), q.options(worker=1)
-    for _ in range(rounds):
+    for _ in range(20):
         for call in [(len, blob), (bytes, len(blob))]:
             pid = victim.submit(os.getpid).result()
             large, after = victim.submit(*call), victim.submit(abs, -1)

@@ -1,11 +1,10 @@
 """A task gives what a direct call gives, in a script and in a notebook."""
 
-import importlib.util
 import textwrap
 
 import pytest
 from shipping.direct_cases import HEAVY, LIBRARY, LIGHT
-from support import run_script, unavailable
+from support import require_package, run_script, slow
 
 START = """
 import callq
@@ -31,16 +30,21 @@ for cell in {!r}:
 """
 
 
-@pytest.mark.parametrize("how", ["script", "notebook"])
-@pytest.mark.parametrize(
-    "case", [*LIGHT, *(pytest.param(case, marks=pytest.mark.slow) for case in HEAVY)]
-)
+CASES = {name: textwrap.dedent(source).lstrip() for name, source in (LIGHT | HEAVY).items()}
+
+
+def libraries(case):
+    first = CASES[case].partition("\n")[0]
+    return first[1:].split() if first.startswith("#") else []
+
+
+@pytest.mark.parametrize("how", ["script", slow("notebook")])
+@pytest.mark.parametrize("case", [slow(x) if libraries(x) else x for x in CASES])
 def test_a_task_gives_what_a_direct_call_gives(tmp_path, case, how):
-    source = textwrap.dedent((LIGHT | HEAVY)[case]).lstrip()
+    for library in libraries(case):
+        require_package(library)
+    source = CASES[case]
     first, _, rest = source.partition("\n")
-    for library in first[1:].split() if first.startswith("#") else ():
-        if importlib.util.find_spec(library) is None:
-            (unavailable if case in HEAVY else pytest.skip)(f"{library} is not installed")
     (tmp_path / "library.py").write_text(LIBRARY)
     cells = [first, START, *rest.split("\n\n")] if "__future__" in first else None
     cells = cells or [START, *source.split("\n\n")]

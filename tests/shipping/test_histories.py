@@ -2,7 +2,7 @@
 
 import pytest
 from shipping.test_other_modules import write
-from support import run_script
+from support import run_script, slow
 
 CONF = """
 import collections
@@ -86,7 +86,7 @@ for _ in range(2):
 """
 
 
-@pytest.mark.parametrize("seed", [*range(12), 111])
+@pytest.mark.parametrize("seed", [111, *map(slow, range(12))])
 def test_a_task_reads_what_a_direct_call_reads(tmp_path, seed):
     write(tmp_path / "shop", __init__="from .conf import SIZES, settings", conf=CONF)
     write(tmp_path, user=USER, plugin1=PLUGIN, plugin2=PLUGIN, plugin3=PLUGIN)

@@ -50,6 +50,7 @@ def test_a_result_is_not_changed_by_the_next_task(q):
     assert [(array.min(), array.max()) for array in results] == [(n, n) for n in range(5)] * 2
 
 
+@pytest.mark.slow
 def test_tables_and_tensors_stay_out_of_the_pickle(q):
     pandas, arrow = pytest.importorskip("pandas"), pytest.importorskip("pyarrow")
     frame = pandas.DataFrame(
@@ -67,10 +68,7 @@ def test_tables_and_tensors_stay_out_of_the_pickle(q):
 
 @pytest.mark.slow
 def test_tensors(q):
-    try:
-        import torch
-    except ImportError:
-        unavailable("torch is not installed")
+    torch = pytest.importorskip("torch")
     tensors = [torch.rand(500, 300).to(torch.bfloat16).T, torch.ones(2), torch.arange(10**6)]
     tensors.append(torch.ones(10**5, requires_grad=True))
     for sent, back in zip(tensors, q.submit(list, tensors).result(), strict=True):

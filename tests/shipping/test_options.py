@@ -1,7 +1,6 @@
 """A task has the libraries' settings that its caller had at `submit`."""
 
 import decimal
-import importlib.util
 import os
 import sys
 import threading
@@ -9,7 +8,7 @@ import threading
 import numpy as np
 import pytest
 from shipping.test_other_modules import write
-from support import run_script
+from support import require_package, run_script, slow
 
 import callq
 from callq.shipping.settings.libraries import LIBRARIES
@@ -173,13 +172,9 @@ OF_LIBRARIES = {
 }
 
 
-@pytest.mark.parametrize(
-    "library",
-    [pytest.param(x, marks=[pytest.mark.slow] * (x in ("xarray", "keras"))) for x in OF_LIBRARIES],
-)
+@pytest.mark.parametrize("library", [x if x == "csv" else slow(x) for x in OF_LIBRARIES])
 def test_a_librarys_settings_follow(tmp_path, library):
-    if importlib.util.find_spec(library) is None:
-        pytest.skip(f"{library} is not installed")
+    require_package(library)
     imports, look, change = OF_LIBRARIES[library]
     source = f"""
         import callq
@@ -193,6 +188,7 @@ def test_a_librarys_settings_follow(tmp_path, library):
     assert run_script(tmp_path, source, env={"KERAS_BACKEND": "jax"}).stderr == ""
 
 
+@pytest.mark.slow
 def test_a_row_whose_private_name_has_gone_is_logged_once_and_skipped(tmp_path):
     pytest.importorskip("pandas")
     source = """

@@ -49,6 +49,7 @@ def test_the_locale_is_read_as_the_public_function_reads_it():
     assert _compat.query_locale()(locale.LC_ALL) == locale.setlocale(locale.LC_ALL)
 
 
+@pytest.mark.slow
 def test_pandas_blocks_and_caches():
     pandas = pytest.importorskip("pandas")
     frame = pandas.DataFrame({"a": [1]})
@@ -60,6 +61,7 @@ def test_pandas_blocks_and_caches():
     assert "_cache" not in _compat.without_pandas_cache((vars(dtype),))[0]
 
 
+@pytest.mark.slow
 def test_pandas_options_are_live():
     pandas = pytest.importorskip("pandas")
     options, defaults = _compat.pandas_options()
@@ -83,6 +85,7 @@ def test_pydantics_scratch():
     assert len(_compat.pydantic_scratch(Model)) == 2
 
 
+@pytest.mark.slow
 def test_logurus_state():
     logger = pytest.importorskip("loguru").logger
     sink = logger.add(lambda _: None, level=3)

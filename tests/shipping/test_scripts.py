@@ -218,6 +218,7 @@ def test_an_unpicklable_global_is_not_missed_by_a_worker_that_has_its_own(script
     """)
 
 
+@pytest.mark.slow
 def test_reading_a_table_is_not_a_change(make):
     pandas = pytest.importorskip("pandas")
     columns = {"n": [0], "day": pandas.to_datetime(["2020"]), "gaps": pandas.array([1])}
@@ -232,6 +233,7 @@ def test_reading_a_table_is_not_a_change(make):
     assert q.submit(script["count"]).result() == (1, 1999)
 
 
+@pytest.mark.slow
 def test_an_edit_of_one_table_spares_the_workers_copy_of_another(make):
     pandas = pytest.importorskip("pandas")
     whole = pandas.DataFrame({"n": [0, 1], "text": ["a", "b"]})

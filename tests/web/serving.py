@@ -11,10 +11,7 @@ from contextlib import closing, contextmanager, suppress
 
 import httpx
 import psutil
-from playwright.sync_api import expect
 from support import free_port, is_gone, wait_until
-
-expect.set_options(timeout=60_000)
 
 
 class Server:

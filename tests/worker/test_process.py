@@ -108,6 +108,7 @@ def test_shared_memory_that_a_task_forgets_lasts_as_long_as_the_program(tmp_path
     wait_until(lambda: not os.path.exists(path))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options", ["", "backend='loky'", "preload=['json']", "mp_context='fork'", "mp_context='spawn'"]
 )

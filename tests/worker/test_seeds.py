@@ -1,12 +1,11 @@
 """Reproducible randomness."""
 
-import importlib.util
 import random
 import textwrap
 
 import numpy as np
 import pytest
-from support import is_gone, run_script, unavailable
+from support import is_gone, require_package, run_script
 
 import callq
 
@@ -151,8 +150,7 @@ def test_a_generator_that_a_setup_made_is_its_own_unless_the_task_is_seeded(make
 
 @pytest.mark.slow
 def test_torch_is_seeded_too(tmp_path):
-    if importlib.util.find_spec("torch") is None:
-        unavailable("torch is not installed")
+    require_package("torch")
     (tmp_path / "net.py").write_text(
         "import torch\ntorch.manual_seed(0)\ndef draw(): return torch.rand(1).item()"
     )

@@ -11,6 +11,8 @@ from support import wait_until
 import callq
 from callq.testing.tasks import Model, load
 
+pytestmark = pytest.mark.slow
+
 # With a round trip this long, a task still counts as short on a busy machine.
 DELAY = 0.04
 

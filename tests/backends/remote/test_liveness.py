@@ -14,6 +14,8 @@ from support import is_gone, script_command, wait_until
 
 import callq
 
+pytestmark = pytest.mark.slow
+
 # With this, only an event can end a test in time, and never the limit.
 NO_LIMIT = 3600
 
@@ -37,7 +39,6 @@ def test_a_killed_supervisor_costs_only_its_running_task(listen, worker, gate):
     assert waiting.result(PATIENCE) == 1
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("victim", ["worker", "supervisor"])
 @pytest.mark.parametrize("direction", ["argument", "result"])
 def test_a_death_in_the_middle_of_a_transfer_harms_no_other_task(
@@ -64,7 +65,6 @@ def test_a_frozen_worker_is_replaced(listen, worker):
     assert q.submit(abs, -1).result(PATIENCE) == 1
 
 
-@pytest.mark.slow
 def test_a_frozen_supervisor_is_given_up_and_its_late_reply_dropped(listen, worker, gate):
     def work():
         if callq.current().attempt == 1:
@@ -104,7 +104,6 @@ def test_a_stalled_link_is_noticed_and_its_late_reply_ignored(listen, worker, pr
     assert following.result(PATIENCE) == "fresh"
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("result_bytes", [0, 50_000_000])
 def test_a_worker_behind_a_stalled_link_exits(listen, worker, proxy, gate, result_bytes):
     q, cut_off = listen(liveness=LIVENESS), worker(address=proxy.address)
@@ -117,7 +116,6 @@ def test_a_worker_behind_a_stalled_link_exits(listen, worker, proxy, gate, resul
     assert (outcome(cut_off)[0], is_gone(pid)) == (1, True)
 
 
-@pytest.mark.slow
 def test_holding_the_gil_is_no_sign_of_death_on_either_side(listen, worker):
     q = listen(liveness=LIVENESS)
     worker()
@@ -128,7 +126,6 @@ def test_holding_the_gil_is_no_sign_of_death_on_either_side(listen, worker):
     assert (q.submit(abs, -1).result(PATIENCE), q.status().crashes) == (1, 0)
 
 
-@pytest.mark.slow
 def test_a_large_payload_on_a_slow_link_is_no_sign_of_death(listen, worker, port, resources):
     rate = 1_000_000
     slow = resources.enter_context(closing(Proxy(port, rate)))
@@ -162,7 +159,7 @@ def test_a_worker_that_prints_faster_than_its_link_is_held_back(listen, worker, 
 
 @pytest.mark.parametrize(
     ("ending", "liveness"),
-    [(signal.SIGKILL, NO_LIMIT), pytest.param(signal.SIGSTOP, LIVENESS, marks=pytest.mark.slow)],
+    [(signal.SIGKILL, NO_LIMIT), (signal.SIGSTOP, LIVENESS)],
 )
 def test_a_worker_in_c_code_exits_when_its_host_has_gone(
     worker, resources, tmp_path, address, ending, liveness

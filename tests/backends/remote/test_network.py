@@ -12,6 +12,8 @@ import callq
 from callq_backends.launchers import SSH
 from callq_backends.zmq import ZmqBackend
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def hosts(resources):
@@ -44,7 +46,6 @@ def test_a_partition_costs_the_running_task_and_ends_the_worker(hosts, queue_on,
     assert (bystander.result(), q.status().crashes) == ("near", 1)
 
 
-@pytest.mark.slow
 def test_ssh_needs_no_open_port_and_outlasts_a_partition(
     hosts, queue_on, resources, tmp_path, gate
 ):
