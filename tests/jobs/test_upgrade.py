@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 from jobs.rig import callq_server, redis_server
+from support import slow
 
 from callq import TaskInterrupted
 from callq.jobs import JobFailed, JobNotFound, JobStatus
@@ -25,7 +26,7 @@ def name():
     return "old"
 
 
-@pytest.fixture(params=["sqlite", "redis", "http"])
+@pytest.fixture(params=["sqlite", "redis", slow("http")])
 def uri(request, old, tmp_path, stack):
     if request.param == "redis":
         pytest.importorskip("redis")

@@ -14,6 +14,8 @@ from support import is_gone, unavailable, wait_until
 import callq
 from callq.named.endpoint import Endpoint
 
+pytestmark = pytest.mark.slow
+
 MODEL = """
     q = callq.TaskQueue(1, name="pool", initializer=lib.keep, initargs=["first", 1])
     model = q.resource(lib.Model, "small")

@@ -5,7 +5,7 @@ import sys
 import textwrap
 
 import pytest
-from support import run_script
+from support import run_script, slow
 
 CONFIG = """
 import os, sqlite3
@@ -75,7 +75,7 @@ def write(folder, **modules):
         (folder / f"{name}.py").write_text(textwrap.dedent(source))
 
 
-@pytest.mark.parametrize("is_early", [True, False], ids=["before the queue", "between tasks"])
+@pytest.mark.parametrize("is_early", [slow(True), False], ids=["before the queue", "between tasks"])
 @pytest.mark.parametrize("change", CHANGES)
 def test_a_change_by_another_module(tmp_path, change, is_early):
     write(tmp_path, config=CONFIG, cli=MAIN.format(imports="import config", change=CHANGES[change]))
