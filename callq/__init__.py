@@ -110,7 +110,7 @@ if not TYPE_CHECKING:
 # Now, or making the first queue would block an event loop while this loads. A worker seldom needs
 # it, and must start quickly.
 if WORKER_VARIABLE not in os.environ:
-    import_module("callq.shipping.modules.baselines").history.install()
+    import_module("callq.shipping.modules.history").history.install()
     import_module("callq.queue")
     if "asyncio" in sys.modules:  # any other program loads this while its first workers start
         import_module("callq.shipping.calls")

@@ -29,7 +29,7 @@ from callq.named.messages import Founding, Imported, Plan, Refusal, Welcome
 from callq.named.record import Record
 from callq.named.state import FOUNDING, Index, State
 from callq.shipping import sources
-from callq.shipping.objects.changes import digest
+from callq.shipping.objects.fingerprints import digest
 from callq.shipping.sources import Source
 from callq.wire.messages import PROTOCOL
 from callq.wire.requests import SetUp, Swap

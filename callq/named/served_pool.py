@@ -21,7 +21,7 @@ from callq.named.shared_pool import SharedPool
 from callq.pool.handle import WorkerHandle
 from callq.shipping import sources
 from callq.shipping.importable import is_own
-from callq.shipping.objects.changes import digest
+from callq.shipping.objects.fingerprints import digest
 from callq.shipping.sources import Source
 from callq.wire import notices, requests
 from callq.wire.messages import BUILD

@@ -69,7 +69,7 @@ class Batched(Generic[Item, T]):
             base = self._view._terms
             options = self._batching[1:], base.session, base.timeout, base.affinity
             key = b"".join(
-                map(shipping.changes.digest, [messages.encode((function, options)), *frames])
+                map(shipping.fingerprints.digest, [messages.encode((function, options)), *frames])
             )
             terms = replace(base, batching=self._batching._replace(key=key))
             self._last = function, terms

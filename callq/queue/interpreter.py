@@ -15,8 +15,8 @@ from weakref import WeakSet
 from callq import _compat
 from callq.locks import holding
 from callq.shipping.importable import applications, installed_package
-from callq.shipping.modules.baselines import history
-from callq.shipping.settings.baseline import Baseline
+from callq.shipping.modules.history import history
+from callq.shipping.settings.process import ProcessState
 
 if TYPE_CHECKING:
     from pathlib import Path
@@ -42,7 +42,7 @@ class Interpreter:
         history.claim(self.applications)
         self.module_baselines = history.for_workers(start_method)
         self._fixed: dict[str, Any] = {"script": script, "applications": self.applications}
-        self._is_local, self.baseline = local, Baseline.now() if local else None
+        self._is_local, self.baseline = local, ProcessState.now() if local else None
         if self.baseline is not None:
             authkey = bytes(current_process().authkey)
             self._fixed |= {"surroundings": tuple(self.baseline), "authkey": authkey}

@@ -18,8 +18,8 @@ from typing import TYPE_CHECKING
 
 # A queue uses these modules as attributes of the package, so that it can put off importing them
 # until its first workers are starting.
-__all__ = ["calls", "changes", "code", "replies", "signatures"]
-_HOMES = {name: f"objects.{name}" for name in ("changes", "code", "replies")}
+__all__ = ["calls", "code", "fingerprints", "replies", "signatures"]
+_HOMES = {name: f"objects.{name}" for name in ("fingerprints", "code", "replies")}
 
 
 def load() -> None:
@@ -29,7 +29,7 @@ def load() -> None:
 
 if TYPE_CHECKING:
     from callq.shipping import calls, signatures
-    from callq.shipping.objects import changes, code, replies
+    from callq.shipping.objects import code, fingerprints, replies
 else:
 
     def __getattr__(name: str) -> ModuleType:

@@ -24,19 +24,19 @@ from callq.backend import Frame
 from callq.locks import holding
 from callq.shipping.handles import Inputs
 from callq.shipping.importable import is_importable
-from callq.shipping.modules import baselines
-from callq.shipping.modules.baselines import history
+from callq.shipping.modules.baselines import Baseline
+from callq.shipping.modules.history import history
 from callq.shipping.modules.plans import Planner
-from callq.shipping.objects.changes import digest
+from callq.shipping.objects.fingerprints import digest
 from callq.shipping.objects.functions import cell_values
 from callq.shipping.objects.pickling import Body, Reused
 from callq.shipping.objects.replies import unsendable
 from callq.shipping.objects.shared import Shared, SharedObject
 from callq.shipping.script.graph import Script
-from callq.shipping.script.imports import Code
-from callq.shipping.script.references import CallPickler, Needs
+from callq.shipping.script.module_nodes import Code
+from callq.shipping.script.picklers import CallPickler, Needs
 from callq.shipping.script.tables import NO_TABLE, Tables
-from callq.shipping.settings.baseline import Baseline
+from callq.shipping.settings.process import ProcessState
 from callq.shipping.settings.surroundings import CallersSurroundings, Surroundings
 from callq.wire.buffers import SharedMemory
 from callq.wire.messages import SCALARS, all_plain
@@ -59,8 +59,8 @@ class Sender:
         ids: Iterator[int],
         publish: Callable[[SharedObject], None],
         replaced: list[str],
-        baseline: Baseline | None,
-        module_baselines: dict[str, baselines.Baseline] | None,
+        baseline: ProcessState | None,
+        module_baselines: dict[str, Baseline] | None,
     ) -> None:
         """`publish` gives the pool each new shared object, for as long as that object lives.
 

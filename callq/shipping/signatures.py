@@ -11,8 +11,8 @@ from types import CodeType, FunctionType
 from typing import Any
 
 from callq.shipping.importable import goes_by_name
-from callq.shipping.objects.changes import digest
 from callq.shipping.objects.code import to_bytes
+from callq.shipping.objects.fingerprints import digest
 from callq.shipping.objects.functions import cell_values
 from callq.shipping.objects.identities import key_of_class
 from callq.shipping.objects.pickling import Pickler

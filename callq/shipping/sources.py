@@ -15,7 +15,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from callq.shipping.importable import is_own
-from callq.shipping.objects.changes import digest
+from callq.shipping.objects.fingerprints import digest
 
 VARIABLE = "CALLQ_SOURCES"
 RECORD = os.environ.get(VARIABLE)  # in a worker of a named pool: the pool's folder

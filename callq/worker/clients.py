@@ -15,7 +15,7 @@ from typing import Any
 
 from callq import _compat
 from callq.shipping.importable import is_own
-from callq.shipping.script.namespaces import Common, Receiver
+from callq.shipping.script.receiver import Common, Receiver
 from callq.worker import logs, output, script, shared_memory
 from callq.worker.context import process_name
 from callq.worker.imports import when_imported

@@ -13,7 +13,7 @@ from typing import Any
 
 from callq.shipping import importable, sources
 from callq.shipping.importable import is_own
-from callq.shipping.modules.baselines import history
+from callq.shipping.modules.history import history
 from callq.shipping.modules.merging import Merger
 from callq.shipping.objects import generators, imported
 from callq.shipping.settings import worker_surroundings

@@ -32,7 +32,9 @@ class InProcessWorker(Worker):
     def __init__(self, channel: Channel, inline: bool) -> None:
         super().__init__(channel, Control(), own_process=False)
         self._inline = inline
-        self._clients.common.follower = worker_surroundings.for_a_guest(has_own_thread=not inline)
+        self._clients.common.follower = worker_surroundings.for_in_process_worker(
+            has_own_thread=not inline
+        )
         self._variables = contextvars.Context()
         self._variables.run(context.of_thread.set, self.context)
         self._seeded = False

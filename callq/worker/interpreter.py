@@ -11,10 +11,10 @@ from types import ModuleType
 from typing import Any
 
 from callq.errors import CallqError
-from callq.shipping.modules.baselines import history
+from callq.shipping.modules.history import history
 from callq.shipping.settings import worker_options, worker_surroundings
-from callq.shipping.settings.baseline import Baseline
 from callq.shipping.settings.libraries import LIBRARIES
+from callq.shipping.settings.process import ProcessState
 from callq.worker import logs
 from callq.worker.imports import when_imported
 
@@ -38,7 +38,7 @@ class Interpreter:
             sys.meta_path.insert(1, self._shipped)  # behind the worker's `ImportWatcher`
         changed = {name for name, value in settings.items() if value != old.get(name)}
         if "surroundings" in changed:
-            worker_surroundings.here.start(Baseline(*settings["surroundings"]))
+            worker_surroundings.here.start(ProcessState(*settings["surroundings"]))
         if "authkey" in changed:  # for a manager's proxies
             when_imported("multiprocessing.process", partial(_set_authkey, settings["authkey"]))
         if "path" in changed:

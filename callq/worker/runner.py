@@ -19,7 +19,7 @@ from callq.errors import ResourceError, SerializationError
 from callq.locks import holding
 from callq.shipping import sources
 from callq.shipping.objects.replies import encode_error, unloadable
-from callq.shipping.script.namespaces import Receiver
+from callq.shipping.script.receiver import Receiver
 from callq.wire.messages import (
     DECLINED,
     OVER_MEMORY,

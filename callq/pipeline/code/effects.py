@@ -29,7 +29,7 @@ from callq.pipeline.code.origins import Origins, travels_by_name
 from callq.pipeline.code.statements import Statement
 from callq.shipping.importable import globals_of, is_own
 from callq.shipping.modules import outlines
-from callq.shipping.modules.baselines import imports_of
+from callq.shipping.modules.bytecode import imports_of
 from callq.shipping.objects import imported, strings
 from callq.shipping.objects.code import nested
 

@@ -15,9 +15,9 @@ from callq.pipeline.code.slots import ABSENT
 from callq.pipeline.values import Names
 from callq.pipeline.worker import copying
 from callq.pipeline.worker.script import Script
-from callq.shipping.modules.baselines import history
 from callq.shipping.objects import imported
 from callq.shipping.objects.strings import Name
+from callq.shipping.settings.process import FIRST_ARGV, FIRST_FOLDER
 
 
 @dataclass
@@ -57,7 +57,7 @@ def pack(
     script = None
     if home.name in copied & effective:
         file, package = home.values["__file__"], home.values["__package__"]
-        start = history.first_folder, history.first_argv
+        start = FIRST_FOLDER, FIRST_ARGV
         script = Script(home.name, file, home.source, package, home.last_line, *start)
         # A library has the imported script's classes, so the target must have those very ones.
         copied -= {home.name} if not _needs_the_guard(reach, home) else set()

@@ -3,12 +3,15 @@
 import dis
 import sys
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import lru_cache
+from importlib.util import resolve_name
 from inspect import CO_OPTIMIZED
-from types import CodeType
+from itertools import accumulate
+from types import CodeType, ModuleType
 from typing import Any, NamedTuple
 
-from callq.shipping.importable import Missing
+from callq.shipping.importable import Missing, globals_of
 from callq.shipping.objects.code import nested
 
 ANY_KEY = (Missing,)  # the step to an item whose key is not a constant
@@ -51,11 +54,28 @@ class Uses(NamedTuple):
     imported_as: set[str]  # the local variables that imports bind
 
 
-def has_imports(code: CodeType) -> bool:
-    return _IMPORT_NAME in code.co_code[::2]
+def code_of(spec: Any) -> CodeType:
+    """A module's bytecode. It is empty if its loader has none to give."""
+    with suppress(Exception):
+        if type(code := spec.loader.get_code(spec.name)) is CodeType:
+            return code
+    return compile("", "", "exec")
 
 
-def imports(code: CodeType) -> Iterator[tuple[str, tuple[str, ...]]]:
+def imports_of(code: CodeType, package: str) -> Iterator[tuple[str, tuple[str, ...]]]:
+    """Each module that this code may import, with the names taken from it. Not for nested code."""
+    for written, taken in _imports(code):
+        with suppress(ImportError):  # a relative import outside any package
+            *packages, name = accumulate(resolve_name(written, package).split("."), "{}.{}".format)
+            yield from ((each, ()) for each in packages)
+            yield name, taken
+            values = globals_of(name)
+            for each in taken if "__path__" in values else ():
+                if issubclass(type(values.get(each, sys)), ModuleType):
+                    yield f"{name}.{each}", ()
+
+
+def _imports(code: CodeType) -> Iterator[tuple[str, tuple[str, ...]]]:
     """Each import in this code alone: the module as it is written, and the names taken from it.
 
     Only the three instructions of each import are read, since `dis` is too slow for a large

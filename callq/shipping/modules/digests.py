@@ -34,7 +34,7 @@ class _DataPickler(pickle.Pickler):
         self.held[id(code)] = code
         if (parts := self._reduce(obj)) is not obj:
             return int, (id(obj if parts is None else code),), parts
-        from callq.shipping.objects.changes import steady_pickle  # slow to import
+        from callq.shipping.objects.fingerprints import steady_pickle  # slow to import
 
         for piece in steady_pickle(obj):
             self.hash.update(piece)

@@ -20,8 +20,8 @@ from typing import Any, NamedTuple, TypeAlias
 
 from callq.shipping.importable import Address, Missing
 from callq.shipping.modules import comparing, outlines
-from callq.shipping.modules.baselines import history
 from callq.shipping.modules.comparing import Action
+from callq.shipping.modules.history import history
 from callq.shipping.modules.outlines import Form, Outline, Outliner, Path, Step
 
 
@@ -132,11 +132,11 @@ class Merger:
         such globals start again from their imports' values, and those that get new objects go
         first.
         """
-        if address not in history.shared:
+        if address not in history.homes.shared:
             self._settle_one(address, self._shown.get(address, {}))
         elif self._is_behind(address):
             self._given.setdefault(address, {})
-            group = [each for each in self._given if each in history.shared]
+            group = [each for each in self._given if each in history.homes.shared]
             for each in reversed(group):
                 self._settle_one(each, {})
             for each in sorted(group, key=lambda each: not _replaces(self._shown.get(each, {}))):
@@ -170,7 +170,7 @@ class Merger:
     def may_need(self, address: Address, path: Path, part: Part) -> bool:
         """False only if the part is the worker's own, even once other parts are taken back."""
         others = (x for at, x in self._given.get(address, {}).items() if at != path)
-        is_covered = address in history.shared or any(each.is_shown for each in others)
+        is_covered = address in history.homes.shared or any(each.is_shown for each in others)
         return is_covered or self._may_give(address, path, part)
 
     def _may_give(self, address: Address, path: Path, part: Part) -> bool:
@@ -285,9 +285,11 @@ def _as_imported(address: Address, path: Path) -> Any:
     step goes to the home.
     """
     baseline = history.baseline(address[0])
-    outline = history.at_home(baseline.outlines.get(address[1], Missing) if baseline else Missing)
+    outline = history.homes.at_home(
+        baseline.outlines.get(address[1], Missing) if baseline else Missing
+    )
     for step in path:
-        outline = history.at_home(outlines.outline_at(outline, (step,)))
+        outline = history.homes.at_home(outlines.outline_at(outline, (step,)))
     return outline
 
 

@@ -336,6 +336,11 @@ def value_at(address: Address, path: Path = ()) -> Any:
     return part_at(globals_of(address[0]).get(address[1], Missing), path)
 
 
+def overlap(one: Path, other: Path) -> bool:
+    """Whether one of these paths lies within the other."""
+    return one[: len(other)] == other[: len(one)]
+
+
 def home_of(value: Any, homes: Homes) -> tuple[Address, Path] | None:
     """The object's home, or None. The home is checked, since an id may have been reused."""
     home = homes.get(id(value))

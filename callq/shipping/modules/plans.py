@@ -17,8 +17,9 @@ from typing import Any, Self
 
 from callq.shipping.importable import Address, Missing
 from callq.shipping.modules import comparing, marks, outlines
-from callq.shipping.modules.baselines import Baseline, history
+from callq.shipping.modules.baselines import Baseline
 from callq.shipping.modules.comparing import Action, Change
+from callq.shipping.modules.history import history
 from callq.shipping.modules.reach import Body, Place, Planned, Reach
 from callq.shipping.modules.watch import Watch
 from callq.shipping.objects import refusals
@@ -104,7 +105,7 @@ class Planner:
 
     def versions(self) -> object:
         """Everything that a reach depends on, besides its places."""
-        return history.version, self.lasting, history.shared.intersection(self.changed)
+        return history.version, self.lasting, history.homes.shared.intersection(self.changed)
 
     def keep(self, roots: Iterable[Root]) -> None:
         if new := [each for each in roots if each not in self.lasting]:
@@ -153,8 +154,8 @@ class _CallReach(Reach):
             baseline = self._planner.baseline(address[0])
             return outlines.identity(baseline and baseline.outlines.get(address[1]))
 
-        if sent := history.shared.intersection(self._planner.changed) - self.places.keys():
-            reached = set(map(first_id, history.shared.intersection(self.places)))
+        if sent := history.homes.shared.intersection(self._planner.changed) - self.places.keys():
+            reached = set(map(first_id, history.homes.shared.intersection(self.places)))
             sent = {x for x in sent if first_id(x) in reached or x in self.at_import.places}
             self.add((), sorted(sent))
             self._forget_derived()

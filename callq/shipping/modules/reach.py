@@ -18,10 +18,11 @@ from typing import Any, NamedTuple, Self
 
 from callq.shipping import importable
 from callq.shipping.importable import Address, Missing, globals_of, is_own
-from callq.shipping.modules import baselines, bytecode, comparing, outlines
-from callq.shipping.modules.baselines import Baseline, history, overlap
+from callq.shipping.modules import bytecode, comparing, outlines
+from callq.shipping.modules.baselines import Baseline
 from callq.shipping.modules.comparing import Action, Change
-from callq.shipping.modules.outlines import Outline, Outliner
+from callq.shipping.modules.history import history
+from callq.shipping.modules.outlines import Outline, Outliner, overlap
 from callq.shipping.modules.watch import Watch
 from callq.shipping.objects import lazy, stdlib, strings
 from callq.shipping.objects.code import ANY_GLOBAL, nested
@@ -122,11 +123,11 @@ class Place:
             # The global that the object came from may have been given another since.
             is_split = type(now) is Outline and now.form is not outlines.Form.IDENTITY
             if is_split and outlines.identity(old) == now.id:
-                old = history.at_home(old)
+                old = history.homes.at_home(old)
                 # The object had been assigned.
                 old = Missing if old.form is outlines.Form.IDENTITY else old
-            found = comparing.changes(old, now, exact=self.address in history.shared)
-            changes = history.whole_if_taken([x for x in found if not _is_a_librarys(x, old)])
+            found = comparing.changes(old, now, exact=self.address in history.homes.shared)
+            changes = history.homes.whole_if_taken([x for x in found if not _is_a_librarys(x, old)])
         for path, action, _ in baseline.at_start.get(self.address, ()):
             # The workers made this change themselves, so they must be told that it is undone.
             if action is not Action.COPY and not any(overlap(path, x.path) for x in changes):
@@ -381,7 +382,7 @@ class Reach:
             is_users = spec is not None and (is_own(spec.origin) or spec.origin is None)
             self._unloaded[name] = bool(spec and is_users and spec.submodule_search_locations)
             if spec and is_users:
-                self._pending.append(Body(baselines.code_of(spec), {"__package__": spec.parent}))
+                self._pending.append(Body(bytecode.code_of(spec), {"__package__": spec.parent}))
         for each in taken if self._unloaded[name] else ():
             self._read_unloaded(f"{name}.{each}", ())
 
@@ -406,8 +407,7 @@ def names_in(
         names -= {x.co_name for x in code.co_consts if type(x) is CodeType} - loaded
     texts = [text for each in pieces for text in each.co_consts if type(text) is str]
     names.update(*strings.names_in(texts))
-    importers = filter(bytecode.has_imports, pieces)
-    imports = (found for each in importers for found in baselines.imports_of(each, package))
+    imports = (found for each in pieces for found in bytecode.imports_of(each, package))
     absolute = [package + text if text.startswith(".") else text for text in texts]
     return frozenset(names), list(dict.fromkeys(imports)), absolute
 

@@ -7,8 +7,8 @@ from operator import attrgetter, itemgetter
 from types import BuiltinMethodType, CodeType, FunctionType, MethodType, MethodWrapperType
 from typing import Any
 
-from callq.shipping.objects.changes import identical
 from callq.shipping.objects.code import nested
+from callq.shipping.objects.fingerprints import identical
 from callq.shipping.objects.frozen import is_constant
 from callq.shipping.objects.functions import cell_values
 from callq.wire.messages import SCALARS, TEXTS

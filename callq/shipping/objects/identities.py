@@ -12,7 +12,7 @@ from typing import Any
 from weakref import WeakKeyDictionary, WeakSet, WeakValueDictionary
 
 from callq.shipping.importable import is_named
-from callq.shipping.objects.changes import digest
+from callq.shipping.objects.fingerprints import digest
 
 _definitions: Counter[str] = Counter()  # by name, since a notebook can define a class again
 

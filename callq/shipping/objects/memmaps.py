@@ -17,7 +17,7 @@ from pickle import PickleBuffer
 from typing import Any
 
 from callq.shipping.objects import arrays
-from callq.shipping.objects.changes import digest
+from callq.shipping.objects.fingerprints import digest
 from callq.shipping.objects.replies import decode_result, encode_result
 
 _PREFIX = "callq-arrays-"

@@ -15,8 +15,8 @@ from typing import Any
 
 from callq.shipping.importable import Missing, goes_by_name, is_importable
 from callq.shipping.objects import arrays, functions, identities, stdlib
-from callq.shipping.objects.changes import Fingerprint, is_noise
 from callq.shipping.objects.code import to_bytes
+from callq.shipping.objects.fingerprints import Fingerprint, is_noise
 from callq.shipping.objects.pickling import Pickler
 from callq.shipping.script.ledgers import OriginKey
 from callq.wire.messages import LARGE, TEXTS

@@ -10,21 +10,21 @@ from typing import Any
 from callq.backend import Frame
 from callq.errors import SerializationError
 from callq.shipping.importable import Address, Missing, globals_of, is_named, is_own
-from callq.shipping.modules.baselines import history
+from callq.shipping.modules.history import history
 from callq.shipping.modules.plans import Planner
 from callq.shipping.modules.reach import Body, Place, Planned, names_in
 from callq.shipping.objects import imported, lazy, strings
-from callq.shipping.objects.changes import identical
 from callq.shipping.objects.code import ANY_GLOBAL, analyse, submodules, to_bytes
+from callq.shipping.objects.fingerprints import identical
 from callq.shipping.objects.pickling import TooLarge
 from callq.shipping.objects.shared import SharedObject
 from callq.shipping.objects.stdlib import CachedFunction
 from callq.shipping.script import aliases, assignments
 from callq.shipping.script.aliases import Holders
-from callq.shipping.script.definitions import Class
-from callq.shipping.script.imports import Code, Import, Part, has_state
+from callq.shipping.script.class_nodes import Class
 from callq.shipping.script.ledgers import MOST_CLASSES, MOST_ORIGINS
-from callq.shipping.script.references import GlobalPickler, Needs, Wanted
+from callq.shipping.script.module_nodes import Code, Import, Part, has_state
+from callq.shipping.script.picklers import GlobalPickler, Needs, Wanted
 from callq.shipping.script.variables import Checks, Variable
 
 _MOST_RECIPES = 4096

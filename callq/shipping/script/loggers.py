@@ -10,7 +10,7 @@ from contextlib import suppress
 from typing import Any
 
 from callq import _compat
-from callq.shipping.script.namespaces import receiver
+from callq.shipping.script import receiver
 
 _CHANNEL = "callq.loguru"
 _FIELDS = "time", "elapsed", "name", "module", "function", "line", "file", "process", "thread"
@@ -43,7 +43,7 @@ def _workers_core(lowest: int, levels: dict[str, int]) -> Any:
     from loguru import logger
 
     core, sinks, _, known = _compat.loguru_state(logger)
-    if receiver.get().own_process and sinks == _forwarding:
+    if receiver.current.get().own_process and sinks == _forwarding:
         for name in levels.keys() - known.keys():
             logger.level(name, levels[name])
         logger.remove(_forwarding.pop())

@@ -24,7 +24,7 @@ from callq.shipping.objects import classes, orm, strings
 from callq.shipping.objects.classes import Step
 from callq.shipping.objects.code import READS, analyse, parse
 from callq.shipping.objects.frozen import is_frozen
-from callq.shipping.script import namespaces
+from callq.shipping.script import receiver
 from callq.wire.messages import SCALARS, TEXTS
 
 _ORDINARY = {type, object, abc.ABCMeta, enum.EnumType, Generic, Protocol, type(Protocol)}
@@ -67,7 +67,7 @@ def restate(cls: type) -> Step:
         }
         code = _wrap(statement, tuple(local), file, values)
         first = {*_read_at_once(code), *(x for x in mentioned if not orm.is_model(values.get(x)))}
-        bind = Step(namespaces.bind_globals, cls.__module__, sorted(first & values.keys()))
+        bind = Step(receiver.bind_globals, cls.__module__, sorted(first & values.keys()))
         call = FunctionType(code, values), tuple(local.values())
         return Step(
             _build, cls.__qualname__, _traits(cls), bind, *call, after=orm.loose_tables(cls)

@@ -16,10 +16,10 @@ from callq.shipping.modules.plans import Plan, Planner
 from callq.shipping.modules.reach import Planned
 from callq.shipping.objects.shared import SharedObject
 from callq.shipping.resources import Resource
-from callq.shipping.script.definitions import Attribute, Class, Methods
+from callq.shipping.script.class_nodes import Attribute, Class, Methods
 from callq.shipping.script.graph import Global, Mentioned, Origin, Recipe, Script
-from callq.shipping.script.imports import Code, Import, Part
-from callq.shipping.script.references import Needs, Node, Wanted
+from callq.shipping.script.module_nodes import Code, Import, Part
+from callq.shipping.script.picklers import Needs, Node, Wanted
 from callq.shipping.script.updates import Contents, ModuleChanges
 from callq.shipping.script.variables import Checks, Variable
 from callq.wire.messages import LARGE

@@ -25,7 +25,7 @@ from callq.shipping.script.ledgers import SKELETON, ClassCopy, Ledger, OriginKey
 from callq.wire.buffers import snapshot
 
 if TYPE_CHECKING:
-    from callq.shipping.script.namespaces import Receiver
+    from callq.shipping.script.receiver import Receiver
 
 # Names a variable. It is (origin key, name) for a script's global, (class key, name) for a class's
 # attribute, (module, name) for an imported object, and (module, (name, path, importer)) for a
@@ -63,7 +63,7 @@ class Contents(NamedTuple):
     # Submodules to import, which `import a.b` does not bind by name.
     modules: list[str]
     of_modules: Any  # the fields of `ModuleChanges`, or None
-    mirrored: list[OriginKey]  # see `namespaces._Mirror`
+    mirrored: list[OriginKey]  # see `receiver._Mirror`
     entries: dict[Slot, Any]
     bindings: list[tuple[Slot, bool]]
     classes: dict[

@@ -21,14 +21,14 @@ from callq import _compat
 from callq.backend import Frame
 from callq.errors import SerializationError
 from callq.shipping.objects import imported
-from callq.shipping.objects.changes import Fingerprint, digest, held_by, identical, is_noise
+from callq.shipping.objects.fingerprints import Fingerprint, digest, held_by, identical, is_noise
 from callq.shipping.objects.frozen import are_frozen, is_frozen
 from callq.shipping.objects.pickling import Body, TooLarge
 from callq.shipping.objects.replies import unsendable
 from callq.shipping.objects.shared import SharedObject
 from callq.shipping.script import aliases
 from callq.shipping.script.aliases import Loan
-from callq.shipping.script.references import GlobalPickler, Needs
+from callq.shipping.script.picklers import GlobalPickler, Needs
 from callq.wire.messages import LARGE
 
 if TYPE_CHECKING:

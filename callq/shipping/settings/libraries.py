@@ -304,9 +304,9 @@ def _watch_torch(torch: Any) -> Watch:
 @cache
 def _xarray_defaults(xarray: Any) -> Values:
     """xarray keeps no record of its defaults but the literal that its options start from."""
-    from callq.shipping.modules import baselines, bytecode
+    from callq.shipping.modules import bytecode
 
-    code = baselines.code_of(sys.modules[xarray.set_options.__module__].__spec__)
+    code = bytecode.code_of(sys.modules[xarray.set_options.__module__].__spec__)
     return bytecode.literals(code)["OPTIONS",]  # type: ignore[no-any-return]
 
 

@@ -16,14 +16,14 @@ from typing import Any
 from callq import _compat
 from callq.shipping.importable import Address, is_own
 from callq.shipping.settings import declared, options
-from callq.shipping.settings.baseline import (
-    Baseline,
+from callq.shipping.settings.options import still_hold
+from callq.shipping.settings.process import (
+    ProcessState,
     current_folder,
     current_identity,
     current_interpreter,
     current_variables,
 )
-from callq.shipping.settings.options import still_hold
 from callq.shipping.settings.rows import Watch
 
 
@@ -62,7 +62,7 @@ class Surroundings:
 class CallersSurroundings(Surroundings):
     """For local worker processes, which also take the state of the caller's process."""
 
-    def __init__(self, baseline: Baseline) -> None:
+    def __init__(self, baseline: ProcessState) -> None:
         super().__init__()
         # Windows lets nobody replace a folder that a worker is in, so there the path is enough.
         slowly = (

@@ -11,8 +11,8 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 from callq.shipping.settings import declared, worker_options
-from callq.shipping.settings.baseline import (
-    Baseline,
+from callq.shipping.settings.process import (
+    ProcessState,
     current_identity,
 )
 from callq.shipping.settings.rows import Scope
@@ -26,10 +26,10 @@ class Follower:
         self.options, self.declared = options, declared.Follower(options.widest)
         self.applied: Any = None  # the message that was last followed
         self.roots: list[str] = []
-        self._baseline: Baseline | None = None
+        self._baseline: ProcessState | None = None
         self._last_place: Any = None
 
-    def start(self, baseline: Baseline) -> None:
+    def start(self, baseline: ProcessState) -> None:
         """Sets the state that later calls are relative to. First called before any user's code."""
         is_first, self._baseline = self._baseline is None, baseline
         self.applied = self._last_place = "unknown"
@@ -80,7 +80,7 @@ class Follower:
 
     def _move(
         self,
-        baseline: Baseline,
+        baseline: ProcessState,
         folder: str | None,
         identity: tuple[int, int] | None,
         changes: dict[str, str | None],
@@ -129,7 +129,7 @@ def _enter(folder: str | None) -> None:
         os.rmdir(empty)
 
 
-def for_a_guest(has_own_thread: bool) -> Follower:
+def for_in_process_worker(has_own_thread: bool) -> Follower:
     """For a worker in the caller's process, which sees the rest as the caller does."""
     return Follower(worker_options.Follower(Scope.THREAD if has_own_thread else Scope.CONTEXT))
 

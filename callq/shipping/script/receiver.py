@@ -41,7 +41,7 @@ _CACHES = (dict, list, set)
 _SUSPENDS = 0x20 | 0x80 | 0x200  # the flags of a generator, a coroutine and an async generator
 _CALL = compile("_callq_task()", "<script>", "eval")
 
-receiver: ContextVar["Receiver"] = ContextVar("receiver")
+current: ContextVar["Receiver"] = ContextVar("receiver")
 
 
 class Common:
@@ -51,7 +51,9 @@ class Common:
         """`on_rebind` is called before a variable that has a value is given another."""
         self.own_process, self.on_rebind = own_process, on_rebind
         self.follower = (
-            worker_surroundings.here if own_process else worker_surroundings.for_a_guest(False)
+            worker_surroundings.here
+            if own_process
+            else worker_surroundings.for_in_process_worker(False)
         )
         self.merger = merging.here if own_process else merging.Merger()
         self.shared: dict[int, SharedCopy] = {}
@@ -100,7 +102,7 @@ class Receiver:
 
     def activate(self) -> None:
         """Makes this the receiver of the calls that follow."""
-        receiver.set(self)
+        current.set(self)
         if self._common.active is not self:  # another script may have given a module its values
             self._common.active, self._last = self, None
         if self.own_process:
@@ -335,7 +337,7 @@ def _code(blob: bytes) -> tuple[CodeType, frozenset[str]]:
 def new_function(
     blob: bytes, key: OriginKey, package: str | None, closure: tuple[CellType, ...] | None
 ) -> FunctionType:
-    here, (code, written) = receiver.get(), _code(blob)
+    here, (code, written) = current.get(), _code(blob)
     namespace = here.namespace(key, package)
     for name in written:
         here.writers[key] = namespace
@@ -346,22 +348,22 @@ def new_function(
 
 def bind_globals(module: str, names: list[str]) -> None:
     """Binds globals ahead of their turn, for a class statement that is about to read them."""
-    if (update := receiver.get().update) is not None:
+    if (update := current.get().update) is not None:
         for name in names:
             update.bind(((module, 0), name))
 
 
 def find_global(key: OriginKey, name: str) -> Any:
-    return receiver.get().namespace(key).values[name]
+    return current.get().namespace(key).values[name]
 
 
 def find_class(key: int) -> type:
-    here = receiver.get()
+    here = current.get()
     return here.update.find_class(key) if here.update else here.classes[key].cls
 
 
 def find_sentinel(key: int, name: str) -> object:
-    here = receiver.get()
+    here = current.get()
     first = here.filled and here.filled.sentinels.pop(name, None)
     sentinel = here.sentinels.setdefault(key, first or object())
     identities.copied_sentinels[sentinel] = key
@@ -370,4 +372,4 @@ def find_sentinel(key: int, name: str) -> object:
 
 def find_shared(key: int) -> Any:
     handles.note([("shared", key)])
-    return receiver.get().shared[key]()
+    return current.get().shared[key]()

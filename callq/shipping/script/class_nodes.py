@@ -12,11 +12,11 @@ from typing import TYPE_CHECKING, Any
 from callq.errors import SerializationError
 from callq.shipping.importable import Missing
 from callq.shipping.objects import classes, identities, orm
-from callq.shipping.objects.changes import identical
+from callq.shipping.objects.fingerprints import identical
 from callq.shipping.objects.frozen import is_frozen
 from callq.shipping.script import statements
 from callq.shipping.script.ledgers import SKELETON
-from callq.shipping.script.references import Needs
+from callq.shipping.script.picklers import Needs
 from callq.shipping.script.variables import Variable
 
 if TYPE_CHECKING:

@@ -24,11 +24,11 @@ from callq.shipping.objects import (
     refusals,
     stdlib,
 )
-from callq.shipping.objects.changes import function_parts
+from callq.shipping.objects.fingerprints import function_parts
 from callq.shipping.objects.pickling import QuickPickler
 from callq.shipping.objects.shared import Shared
 from callq.shipping.resources import Handle, find_resource, target_of
-from callq.shipping.script import loggers, namespaces
+from callq.shipping.script import loggers, receiver
 from callq.wire.messages import LARGE
 
 if TYPE_CHECKING:
@@ -108,7 +108,7 @@ class CallPickler(QuickPickler):
             return handles.find_result, (len(self.inputs) - 1,)
         elif kind is Shared:
             self.needs.append(shared := obj._object_for(self._script))
-            return namespaces.find_shared, (shared.id,)
+            return receiver.find_shared, (shared.id,)
         elif kind is Handle:
             resource, path = target_of(obj, self._script)
             self.needs += resource, *self._script.naming(path)
@@ -118,7 +118,7 @@ class CallPickler(QuickPickler):
             and not imported.reduce_sentinel(obj)
             and (name := self._script.name_of(obj))
         ):
-            return namespaces.find_sentinel, (identities.key_of_sentinel(obj, name), name)
+            return receiver.find_sentinel, (identities.key_of_sentinel(obj, name), name)
         elif issubclass(kind, _proxy_class()):
             self.needs.append(Kept(obj))
         elif reduced := orm.reduce_schema(obj) or loggers.reduce_core(obj):
@@ -133,7 +133,7 @@ class CallPickler(QuickPickler):
         self.needs.append(node := self._script.class_node(cls))
         if name := self._script.named(cls):
             self.needs.append(name)  # so that plain pickle can find it in the worker
-        return namespaces.find_class, (node.key,)
+        return receiver.find_class, (node.key,)
 
     def _reduce_cell(self, cell: CellType) -> Any:
         for value in (contents := functions.cell_values((cell,))):
@@ -144,7 +144,7 @@ class CallPickler(QuickPickler):
         self.needs += self._script.naming((marks.method_name(function.__qualname__),))
         if name := self._script.named(function):
             self.needs.append(name)
-            return namespaces.find_global, name.slot
+            return receiver.find_global, name.slot
         return self._define(function)
 
     def _define(self, function: Any) -> Any:
@@ -156,7 +156,7 @@ class CallPickler(QuickPickler):
         self.needs += recipe, *self._script.annotated_by(function)
         self.needs += recipe.origin.named_by([*given, functions.cell_values(function.__closure__)])
         arguments = *recipe.arguments, function.__closure__
-        return namespaces.new_function, arguments, attributes, None, None, functions.fill
+        return receiver.new_function, arguments, attributes, None, None, functions.fill
 
     def _note(self, function: FunctionType, code: Any, attributes: dict[str, Any]) -> None:
         pass

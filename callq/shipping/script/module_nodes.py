@@ -6,15 +6,15 @@ from typing import TYPE_CHECKING, Any
 from callq.errors import SerializationError
 from callq.shipping.importable import Address, Missing, goes_by_name
 from callq.shipping.modules import comparing, merging, outlines
-from callq.shipping.modules.baselines import history
 from callq.shipping.modules.comparing import Action
+from callq.shipping.modules.history import history
 from callq.shipping.modules.plans import Root, title
 from callq.shipping.modules.reach import Planned
 from callq.shipping.objects import imported
 from callq.shipping.objects.frozen import is_frozen
 from callq.shipping.objects.stdlib import LOCKS, CachedFunction
 from callq.shipping.script.aliases import Loan
-from callq.shipping.script.references import GlobalPickler, Needs
+from callq.shipping.script.picklers import GlobalPickler, Needs
 from callq.shipping.script.variables import Attempt, Variable, Watch
 
 if TYPE_CHECKING:

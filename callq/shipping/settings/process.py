@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 
-class Baseline(NamedTuple):
+class ProcessState(NamedTuple):
     folder: str | None  # None if it has been deleted
     identity: tuple[int, int] | None  # the folder's device and inode
     variables: dict[str, str]
@@ -15,7 +15,7 @@ class Baseline(NamedTuple):
     umask: int | None
 
     @classmethod
-    def now(cls) -> "Baseline":
+    def now(cls) -> "ProcessState":
         where = current_folder(), current_identity()
         return cls(*where, current_variables(), *current_interpreter(), _umask())
 
@@ -54,3 +54,8 @@ def current_variables() -> dict[str, str]:
     while True:
         with suppress(KeyError):  # another thread has just deleted one
             return dict(os.environ)
+
+
+# As they were at `import callq`, which loads this module. A pipeline's workers import a script with
+# these, since the script may go on to change them.
+FIRST_FOLDER, FIRST_ARGV = current_folder() or "", list(sys.argv)
