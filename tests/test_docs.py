@@ -24,7 +24,12 @@ def test_a_pages_snippets_run_as_one_script(page, tmp_path):
     run_script(tmp_path, source, env={"CALLQ_URI": str(tmp_path / "jobs.db")})
 
 
-@pytest.mark.parametrize("page", PAGES, ids=name)
+def test_the_web_app_passes_the_test_that_its_page_gives(tmp_path):
+    (_, app), (_, test), *_ = SNIPPET.findall((ROOT / "docs/web-apps.md").read_text())
+    run_script(tmp_path, f"{app}\n{test}\nimport pytest\ntest_ask(pytest.MonkeyPatch())")
+
+
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md"], ids=name)
 def test_links_lead_to_files_and_headings(page):
     for path, anchor in re.findall(r"\]\((?!https?:)([^)#\s]*)#?([^)\s]*)\)", page.read_text()):
         target = page.parent / path if path else page
