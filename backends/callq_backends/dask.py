@@ -78,7 +78,7 @@ class DaskBackend(Relay):
         self._loop.call_soon_threadsafe(self._conduits[token].start)
 
     def _on_data(self, token: str, data: bytes) -> None:
-        if token in self._conduits:  # else it was given up for lost, and its news is stale
+        if token in self._conduits:  # else the supervisor was given up, and the data is stale
             self._received(token, data)
 
     def _on_end(self, token: str, why: str) -> None:

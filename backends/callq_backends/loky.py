@@ -19,7 +19,7 @@ from callq.plugins import hookimpl
 from callq.wire import framing
 from callq_backends.processes import loky_launch, loky_worker
 
-_MOST_UNPOLLED = 16  # events of one worker, after which it has to wait for the pool
+_MOST_UNPOLLED = 16  # events of one worker, after which its listener waits for the pool
 _MOST_PRINTED = 1 << 20  # in one read, which is more than a pipe holds
 _EXIT_SECONDS = 1.0  # seconds by which a dying worker's pipes may break before it has exited
 
@@ -36,7 +36,7 @@ class _Worker:
         self._identity, self._events = launch.identity, events
         self._paused, self._wakeup = False, Pipe(False)
         self._decoder = framing.Decoder()
-        self._failure = ""  # why we gave it up, if it did not end by itself
+        self._failure = ""  # why the worker was killed, if it did not end by itself
         self.outbox: SimpleQueue[Message | None] = SimpleQueue()
         self.lock = threading.Lock()  # keeps the pipes from being closed during a write
         self.is_over = False
@@ -65,7 +65,7 @@ class _Worker:
 
     def kill(self, gently: bool = False) -> None:
         with self.lock:
-            if not self.is_over:  # or its number may be someone else's by now
+            if not self.is_over:  # else the pid may have been reused
                 children.kill_group(self.process.pid, gently)
 
     def _write(self) -> None:
@@ -90,7 +90,7 @@ class _Worker:
         try:
             exitcode = self._reap()
         finally:
-            # After trouble, its task may have started unheard, or may be what cannot be written.
+            # After a failure, the task may have started unseen, or may be what cannot be written.
             last_started = None if self._failure else self._last_started
             self._events.put(Lost(self._identity, exitcode, last_started, self._failure))
 
@@ -133,7 +133,7 @@ class _Worker:
         self._events.put(event)
 
     def _reap(self) -> int | None:
-        children.kill_group(self.process.pid)  # a signal that it does not read may hold the lock
+        children.kill_group(self.process.pid)  # first, since a blocked `signal` may hold the lock
         with self.lock:
             self.is_over = True
         try:

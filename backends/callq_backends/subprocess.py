@@ -43,7 +43,7 @@ class SubprocessBackend(LocalBackend):
         try:
             for end in (ours, theirs):
                 end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _BUFFER_BYTES)
-            os.set_blocking(theirs.fileno(), True)  # which gevent's and eventlet's are not
+            os.set_blocking(theirs.fileno(), True)  # gevent and eventlet make sockets non-blocking
             self._adopt(child := WorkerProcess(launch, self._worker_module, theirs))
         except BaseException:
             ours.close()
@@ -101,7 +101,7 @@ class SubprocessBackend(LocalBackend):
             self._set_events(link, selectors.EVENT_READ)
 
     def _disconnect(self, child: WorkerProcess, error: Exception) -> None:
-        """It is dead already, or of no more use."""
+        """Kill a worker whose socket has failed, unless the worker is dead already."""
         link = self._links[child.identity]
         link.writer.unsent.clear()
         if not isinstance(error, EOFError | ConnectionError):
@@ -111,11 +111,12 @@ class SubprocessBackend(LocalBackend):
     def _reap(self, child: WorkerProcess, events: list[Event]) -> None:
         link = self._links[child.identity]
         messages: list[Message] = []
-        with suppress(EOFError, OSError):  # what it said before it died still counts
+        # Messages that the worker sent before it died still count.
+        with suppress(EOFError, OSError):
             while True:
                 messages += link.reader.read()
         events += [*child.printed(), Spoke(child.identity, messages)]
-        if link.has_failed:  # or the order that cannot be sent would be tried without end
+        if link.has_failed:  # else an order that cannot be sent would be retried for ever
             child.tokens.take_one()
         super()._reap(child, events)
         self._unwatch(link.socket)

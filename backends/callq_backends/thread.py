@@ -76,7 +76,7 @@ class ThreadBackend(Backend):
         self._events.put(None)
 
     def kill(self, identity: int, gently: bool = False) -> None:
-        """A thread cannot be killed. It is left to finish its task, which nobody will hear of."""
+        """A thread cannot be killed. It finishes its task, and the result is dropped."""
         if link := self._links.pop(identity, None):
             link.worker.abandon()
             link.orders.put(None)

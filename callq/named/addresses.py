@@ -1,6 +1,6 @@
 """Where a `callq pool` is, and the greeting that comes before any pickle.
 
-The greeting is JSON, in the form of a remote worker's, so that one who has the wrong port is told.
+The greeting is JSON, in the form of a remote worker's, so either is told if it has the wrong port.
 """
 
 import json
@@ -17,7 +17,7 @@ from callq.named.endpoint import Endpoint
 from callq.wire import framing
 from callq.wire.versions import mismatch, versions
 
-# What was meant for the network, and must not be taken for a file: a scheme, or a host and a port.
+# A scheme, or a host and a port: such an address must not be taken for a file's path.
 _NETWORK = re.compile(r"\w+://.*|[^/]*:\d+", re.DOTALL)
 
 
@@ -55,7 +55,7 @@ def tcp() -> Any:
 
 
 def greet(endpoint: Endpoint, on_wait: Callable[[], None]) -> None:
-    """The client's side. Raises CallqError if it is refused, and EOFError."""
+    """The client's side. Raises CallqError if the pool refuses, and EOFError if it hangs up."""
     about = {"host": socket.gethostname(), "token": None, "workers": 0, "client": True}
     _send(endpoint, "hello", about | {"versions": versions()})
     match _receive(endpoint, on_wait):
@@ -67,7 +67,7 @@ def greet(endpoint: Endpoint, on_wait: Callable[[], None]) -> None:
 
 
 def answer(endpoint: Endpoint) -> str | None:
-    """The pool's side. Returns why it has refused the other end, if it has."""
+    """The pool's side. Returns the reason if the other end is refused."""
     why: str | None
     match _receive(endpoint, lambda: None):
         case ["hello", {"client": True, "host": host, "versions": dict(theirs)}]:
@@ -84,7 +84,7 @@ def _send(endpoint: Endpoint, *fields: Any) -> None:
 
 
 def _receive(endpoint: Endpoint, on_wait: Callable[[], None]) -> Any:
-    """None for bytes that are not a greeting."""
+    """The next greeting, or None for bytes that are not one."""
     with suppress(MemoryError, OverflowError, ValueError):
         while True:
             with suppress(TimeoutError):

@@ -6,8 +6,9 @@ once in the process that made the queue, and at the next use after a fork or the
 
 How it gets to its pool is in `joining.py` for a named queue, and in `dialling.py` for `connect`.
 
-Under gevent its threads are greenlets, which come along into a fork. There they share nothing with
-the new ones, and this one stops as soon as it finds that it is no longer the connection's own.
+Under gevent its threads are greenlets, which come along into a fork. In the fork they share nothing
+with the new threads, and the old connection thread stops as soon as it finds that it has been
+replaced.
 """
 
 import logging
@@ -35,7 +36,7 @@ from callq.wire.requests import Submit
 
 _MOST_REQUESTS = 2000  # in one message
 _STALL_SECONDS = 1.5  # without a sign of life from the pool, while a caller waits for an answer
-# No pool is started just to hear one of these.
+# No pool is started just to receive one of these requests.
 _NEED_NO_POOL = {
     requests.Abandon,
     requests.Close,
@@ -59,36 +60,36 @@ class Connection(BackgroundMailbox):
         self._begin()
 
     def _begin(self) -> None:
-        """All that a fork has anew."""
+        """Set the state that each process has for itself. A fork calls this again."""
         self.is_running, self._asleep, self._threads = False, True, []
         self._thread_lock = threading.Lock()
         self._wake_writer: socket.socket | None = None
         self._endpoint: Endpoint | None = None
         self._shortcut: Shortcut | None = None
         self._outstanding = Outstanding()
-        self._mask = 0  # what the selector waits for on the line
-        self._pid = self._crashes = 0  # the pool's
+        self._mask = 0  # the events that the selector waits for on the endpoint
+        self._pid = self._crashes = 0  # the pool's pid, and its count of crashed workers
         self._is_closing = False
         self._alive_at, self._is_stalled = 0.0, False  # the pool's last sign of life
-        self._reconnect_at = inf  # even if no request needs the pool by then
+        self._reconnect_at = inf  # when to reconnect even if no request needs the pool
 
-    # What each kind provides. All are called in its own thread.
+    # What a subclass provides. All are called in the connection's thread.
 
     @abstractmethod
     def _join(self, on_wait: Callable[[], None]) -> Handshake:
-        """Raises CallqError or OSError. It calls `on_wait` often, which may raise."""
+        """Reach the pool, or raise CallqError or OSError. Call `on_wait` often; it may raise."""
 
     @abstractmethod
     def _explain(self, cause: Exception) -> str:
-        """Why `_join` failed."""
+        """The message for a failure of `_join`."""
 
     @abstractmethod
     def _on_welcome(self, welcome: Welcome) -> list[Any]:
-        """Returns the first things to tell the pool."""
+        """Returns the first requests to send."""
 
     @abstractmethod
     def _on_disconnect(self) -> str:
-        """Returns what is known of it."""
+        """Returns a description of how the pool was lost."""
 
     @abstractmethod
     def _leave(self) -> None: ...
@@ -97,7 +98,7 @@ class Connection(BackgroundMailbox):
         return type(request) not in _NEED_NO_POOL
 
     def _on_other_notice(self, notice: Any) -> None:
-        """The client gets it next, and ignores what is not for it."""
+        """Look at a notice. The client gets it next, and ignores kinds that it does not know."""
 
     # In the caller's threads.
 
@@ -133,7 +134,7 @@ class Connection(BackgroundMailbox):
             return
         try:  # noqa: SIM105, which costs as much as the write
             self._wake_writer.send(b"\0")
-        except OSError:  # it is full, or closed
+        except OSError:  # the socket is full, or closed
             pass
 
     def after_fork(self) -> bool:
@@ -154,7 +155,7 @@ class Connection(BackgroundMailbox):
             if thread.is_alive():
                 thread.join()
 
-    # In its own thread.
+    # In the connection's thread.
 
     def _run(self) -> None:
         if not self._thread_lock.acquire(blocking=False):
@@ -168,7 +169,7 @@ class Connection(BackgroundMailbox):
         except BaseException as fault:
             error = fault
         if not self.is_own_thread():
-            threading.Event().wait()  # `threading` has forgotten it, and would fail at its end
+            threading.Event().wait()  # in a fork, `threading` would fail at this greenlet's end
         self._end(error)
 
     def _open_descriptors(self) -> None:
@@ -210,7 +211,7 @@ class Connection(BackgroundMailbox):
             if endpoint is None or endpoint.unsent
             else Shortcut(endpoint.socket, self._wake_thread, due)
         )
-        # The flag first and the deque second; a caller does the two the other way round.
+        # Set the flag, then check the deque. A caller does the reverse, so no wake-up is missed.
         self._asleep, self._shortcut = True, shortcut
         ready = self._selector.select(0 if self._requests else timeout)
         self._asleep, self._shortcut = False, None
@@ -219,13 +220,13 @@ class Connection(BackgroundMailbox):
         else:
             task = None
         is_lost = not self._serve(ready)  # first, so that nothing is written to a dead pool
-        # A reply can come before its caller is back from the write, and then saves waiting for it.
+        # If the reply came before the caller returned from its write, there is no need to wait.
         if shortcut and task and task.id in self._outstanding.tasks and not shortcut.finish():
             del self._outstanding.tasks[task.id]
             self._requests.appendleft(task)
         if is_lost:
             self._disconnect(WorkerCrashed(self._on_disconnect(), pid=self._pid))
-        # It asks the socket again, since this process may be the one that was stopped.
+        # Check the socket again, since this process may be the one that was stopped.
         elif due <= time.monotonic() and not self._selector.select(0):
             self._end_overdue()
         if self._requests:
@@ -262,7 +263,7 @@ class Connection(BackgroundMailbox):
                     return False
         return True
 
-    # Out.
+    # Sending.
 
     def _send(self) -> None:
         waiting, error = self._requests, None
@@ -285,15 +286,16 @@ class Connection(BackgroundMailbox):
         else:
             self._endpoint.unsent += encode(batch) if batch else ()
             self._flush(self._endpoint)
-            if count == _MOST_REQUESTS and not self._endpoint.unsent:  # it is we who are behind
+            # This client is behind, not the pool.
+            if count == _MOST_REQUESTS and not self._endpoint.unsent:
                 self._mark_alive()
 
     def _note(self, request: Any) -> list[Any]:
-        """Returns what the pool should hear of it."""
+        """Record a request. Returns what to send to the pool for it."""
         self._history.note(request)
         self._outstanding.note(request)
         match request:
-            case requests.Join():  # `Hello` has said it
+            case requests.Join():  # `Hello` carried its settings
                 return []
             case requests.Swap():
                 return [*self._note_releases(), request]
@@ -310,7 +312,7 @@ class Connection(BackgroundMailbox):
     def _note_releases(self) -> list[Any]:
         """A resource that has been dropped must not stand in the way of a later swap."""
         dropped = [watch.request for watch in self._watches.copy().values() if watch() is None]
-        # Looked at second, since a request is posted before its watch is removed.
+        # The deque is read second, since a request is posted before its watch is removed.
         releases = [x for x in (*dropped, *self._requests.copy()) if type(x) is requests.Release]
         return [sent for each in releases for sent in self._note(each)]  # the pool ignores repeats
 
@@ -361,10 +363,10 @@ class Connection(BackgroundMailbox):
             return WorkerStartError(self._on_disconnect())
         return None
 
-    # In.
+    # Receiving.
 
     def _receive(self, received: list[Any]) -> bool:
-        """Returns False if the pool has dismissed us unasked."""
+        """Returns False if the pool has closed this client unasked."""
         (receiver,), history = self._receivers.values(), self._history
         for notice in received:
             if type(notice) is Ended:
@@ -386,7 +388,7 @@ class Connection(BackgroundMailbox):
         return True
 
     def _disconnect(self, error: BaseException | None) -> None:
-        """There is no pool any more, so nothing that it was asked will be answered."""
+        """Hang up, and end every request that the pool has not answered."""
         self._hang_up()
         self._mark_alive()
         for id in self._outstanding.tasks:

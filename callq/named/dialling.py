@@ -1,6 +1,6 @@
-"""The client of a `callq pool`: reaching it, and reaching it again whenever it is lost.
+"""The client of a `callq pool`: connecting, and reconnecting whenever the pool is lost.
 
-It reconnects even while idle, since a pool that has restarted gets its swaps from its clients.
+A client reconnects even while idle, since a restarted pool gets its swaps from its clients.
 """
 
 import logging
@@ -23,9 +23,9 @@ from callq.shipping import sources
 from callq.shipping.importable import is_own
 from callq.wire import requests
 
-_RETRY_SECONDS, _REFUSED_SECONDS = 0.1, 1.0  # between tries: while it is away, and once refused
-_LEAST_SECONDS = 1.0  # that a shutdown waits for the pool, which may have a `restart` to hear of
-_TUNNEL_SECONDS = 1.0  # for its thread to end
+_RETRY_SECONDS, _REFUSED_SECONDS = 0.1, 1.0  # between tries: pool absent, and pool refusing
+_LEAST_SECONDS = 1.0  # how long a shutdown waits, since the pool may yet need a `restart` request
+_TUNNEL_SECONDS = 1.0  # for the tunnel's thread to end
 
 
 class Dialler:
@@ -35,7 +35,7 @@ class Dialler:
         self._tunnel: Any = None
 
     def dial(self, hello: Hello, timeout: float, on_wait: Callable[[], None]) -> Handshake:
-        """Raises CallqError: at once if it is refused, and otherwise when the time is up."""
+        """Raises CallqError: at once if the pool refuses, and otherwise when the time is up."""
         until, last_error = time.monotonic() + timeout, None
 
         def wait() -> None:
@@ -52,7 +52,7 @@ class Dialler:
             wait()
 
     def _try(self, hello: Hello, wait: Callable[[], None]) -> Handshake:
-        """Raises OSError for what may pass."""
+        """Raises OSError for a failure that is worth another try."""
         with ExitStack() as on_failure:
             endpoint = Endpoint(on_failure.enter_context(self._open()))
             try:
@@ -77,7 +77,7 @@ class Dialler:
         return end
 
     def finish(self) -> None:
-        """Once the line that it gave last has been closed."""
+        """Wait for the tunnel's thread. Call this after closing the last endpoint."""
         if self._tunnel is not None:
             self._tunnel.thread.join(_TUNNEL_SECONDS)
 
@@ -86,7 +86,7 @@ class Dialler:
 
     @contextmanager
     def look(self, timeout: float) -> Iterator[tuple[Endpoint, Welcome]]:
-        """A line that makes no client. Raises CallqError."""
+        """Connect as an observer, which the pool does not count as a client. Raises CallqError."""
         try:
             endpoint, received = self.dial(Hello(0), timeout, lambda: None)
         except CallqError as cause:
@@ -102,7 +102,7 @@ class ServiceConnection(Connection):
     on_welcome: Callable[[Welcome], None]
 
     def __init__(self, dialler: Dialler, timeout: float, is_lazy: bool) -> None:
-        """If it `is_lazy`, it connects only once something waits for the pool."""
+        """With `is_lazy`, the first connection is made only once something waits for the pool."""
         super().__init__()
         self._dialler, self._timeout, self._is_lazy = dialler, timeout, is_lazy
         self._module_check = _ModuleCheck(dialler.address)

@@ -24,7 +24,7 @@ _QUIETLY = int(getattr(socket, "MSG_NOSIGNAL", 0))
 
 
 class Endpoint:
-    """Its socket must not block for long. Its two directions may be used by different threads."""
+    """The socket must not block for long. Different threads may send and receive."""
 
     def __init__(self, end: socket.socket, client: int = 0) -> None:
         _check_user(end)
@@ -44,13 +44,13 @@ class Endpoint:
                 framing.consume(unsent, self.socket.sendmsg(pieces, (), _QUIETLY))
         except (BlockingIOError, TimeoutError):
             pass
-        except OSError:  # the other end has gone, or must now, since a message is missing
+        except OSError:  # the other end has gone, or must be cut off since a message is lost
             unsent.clear()
             with suppress(OSError):
                 self.socket.shutdown(socket.SHUT_WR)
 
     def read_messages(self) -> list[Message]:
-        """One system call's worth, which may be nothing yet. Raises EOFError."""
+        """The messages that one read completes, which may be none. Raises EOFError."""
         if self._decoder.in_message:
             count = self.socket.recv_into(self._decoder.spaces()[0])
             whole = self._decoder.filled(count)
@@ -81,7 +81,7 @@ class Endpoint:
             on_wait()
 
 
-Handshake = tuple[Endpoint, list[Any]]  # a line, and what the pool has said on it so far
+Handshake = tuple[Endpoint, list[Any]]  # an endpoint, and the notices received so far
 
 
 class Shortcut(Claim):
@@ -91,7 +91,7 @@ class Shortcut(Claim):
     steps = 1
 
     def __init__(self, end: socket.socket, wake: Callable[[], None], due: float) -> None:
-        """The sleeper wakes at `due` in any case, which is in time for any later deadline."""
+        """The connection's thread wakes at `due` anyway, in time for any later deadline."""
         Claim.__init__(self, wake)
         self._socket, self._due = end, due
 

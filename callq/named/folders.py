@@ -10,8 +10,8 @@ The pool and each of its clients keep the files open, so a cleaner can take only
 Linux a newcomer then finds them among other processes' descriptors. Elsewhere it finds only the
 socket, which the pool puts back, and raises rather than start a second pool.
 
-The kernel drops each of the two locks however its holder ends. Nobody waits for one that a client
-holds, since that client may be stopped.
+The kernel drops each of the two locks however its holder ends. No client waits for a lock that
+another holds, since that client may be stopped.
 
     the record   shared by the clients and their forks, as a lease. Whoever gets it alone may end
                  the pool, which is done by emptying the record.
@@ -58,7 +58,7 @@ def users_folder(temporary: Path) -> Path:
 
 
 def check(root: Path) -> bool:
-    """Returns whether it exists. Raises if anyone else could have put something there."""
+    """Returns whether the folder exists. Raises if another user could have written to it."""
     try:
         status = root.lstat()
     except FileNotFoundError:
@@ -72,7 +72,7 @@ def check(root: Path) -> bool:
 
 
 def make(path: Path) -> None:
-    """A pool's folder, and the user's around it."""
+    """Make a pool's folder, and the user's folder around it."""
     path.parent.mkdir(0o700, parents=True, exist_ok=True)
     check(path.parent)
     path.mkdir(0o700, exist_ok=True)
@@ -93,9 +93,10 @@ def deleted(root: Path) -> dict[str, Deleted]:
     found: dict[str, dict[str, str]] = {}
     for process in Path("/proc").glob("[0-9]*"):
         with suppress(OSError):
-            if os.path.samefile(process / "ns/mnt", "/proc/self/ns/mnt"):  # else /tmp is another
+            if os.path.samefile(process / "ns/mnt", "/proc/self/ns/mnt"):  # else its /tmp differs
                 for name, files in _deleted_by(process, root).items():
-                    if "record" not in files or os.path.getsize(files["record"]):  # or it has ended
+                    # A pool with an empty record has ended.
+                    if "record" not in files or os.path.getsize(files["record"]):
                         found.setdefault(name, {}).update(files)
     return dict(found)
 
@@ -190,9 +191,9 @@ class Folder:
     # The lease.
 
     def take_lease(self) -> bool:
-        """Keep the pool alive until this is closed, here and in each fork. False if it ended."""
+        """Keep the pool alive until the lease is closed in every fork. False if it has ended."""
         assert self._lease is not None
-        for _ in range(200):  # anyone who has it alone soon lets go, unless they are stopped
+        for _ in range(200):  # an exclusive lock is brief, unless its holder is stopped
             if _try_lock(self._lease, fcntl.LOCK_SH):
                 return not self.has_ended
             time.sleep(0.005)
@@ -203,7 +204,7 @@ class Folder:
             self._lease.close()
 
     def is_in_use(self) -> bool:
-        """It may seem so while another newcomer asks the same."""
+        """Whether a client holds the lease. Also true while another newcomer is asking this."""
         if is_free := _try_lock(self.record, fcntl.LOCK_EX):
             fcntl.flock(self.record, fcntl.LOCK_UN)
         return not is_free
@@ -215,7 +216,7 @@ class Folder:
         fcntl.flock(self.record, fcntl.LOCK_UN)
 
     def end_if_unused(self) -> bool:
-        """Returns whether it did. Nobody can then find or join this pool."""
+        """Returns whether the pool was ended. No client can then find or join it."""
         if not _try_lock(self.record, fcntl.LOCK_EX):
             return False
         self.record.truncate(0)
@@ -230,13 +231,13 @@ class Folder:
         make(self.path)
         (self.path / "socket").unlink(missing_ok=True)
         end = sockets.listen(self.path / "socket", _ADVICE)
-        if hasattr(os, "O_PATH"):  # so that it can be found if it is deleted
+        if hasattr(os, "O_PATH"):  # an open descriptor lets /proc find the socket if it is deleted
             self._socket_file = os.open(self.path / "socket", os.O_PATH)
         return end
 
 
 def remove(path: Path) -> None:
-    """It is renamed first, so that its name is free at once, and nobody sees it half empty."""
+    """Rename the folder first, so that its name is free at once and nobody sees it half empty."""
     with suppress(OSError):
         shutil.rmtree(path.rename(path.with_name(f"{os.urandom(8).hex()}.gone")))
     with suppress(OSError):

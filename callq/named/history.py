@@ -1,4 +1,4 @@
-"""What a client has put in its pool, so that it can say it all again to one that it joins later.
+"""What a client has put in its pool, to be replayed to any pool that it joins later.
 
 That happens in a fork, and after the pool's process was killed. The pool ignores what it already
 has, so a resource that another client has swapped stays swapped. A `callq pool` has no state file,
@@ -22,7 +22,7 @@ class History:
     def clear(self) -> None:
         self.initializer = Step(None, None, ())
         self.failure: Reply | None = None  # why there is no initializer
-        self.swaps: dict[int, Swap] = {}  # that have not ended
+        self.swaps: dict[int, Swap] = {}  # swaps that have not ended
         self._swapped: dict[Hashable, Swapped] = {}  # by resource
         self._settings: Any = None
         self._shares: dict[int, Share] = {}
@@ -32,7 +32,7 @@ class History:
         return Hello(0, self._settings, list(self._shares), lineage)
 
     def replay(self, shares: Iterable[int]) -> list[Share | Swapped | SetUp]:
-        """For a pool that lacks these shared objects. A deadline was for the first telling."""
+        """The requests for a pool that lacks `shares`. Set-ups lose their original deadlines."""
         setups = (x._replace(task=replace(x.task, expires=None)) for x in self._setups.values())
         return [*(self._shares[id] for id in shares), *self._swapped.values(), *setups]
 

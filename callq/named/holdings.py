@@ -2,8 +2,9 @@
 
 Clients that make the same call have one resource, and a fork has its parent's shared objects. Each
 is freed once no client holds it and no set-up uses it. A resource waits a little longer, for the
-web process that is about to replace the last one. In a `callq pool`, one whose last holder has left
-is a spare: it waits for the next app until a new resource is made, which may need its memory.
+web process that is about to replace the last one. In a `callq pool`, a resource whose last holder
+has left is a spare: it waits for the next app until a new resource is made, which may need its
+memory.
 
 A shared object is known by its id, which is an integer, and a resource by its key, which is not.
 """
@@ -14,14 +15,14 @@ from math import inf
 from time import monotonic
 
 LINGER_SECONDS = 5.0
-_SPARE = sys.float_info.max  # in place of a time, as infinity is for what a set-up uses
+_SPARE = sys.float_info.max  # in `unheld`, marks a spare; infinity marks what a set-up uses
 
 
 class Holdings:
     def __init__(self) -> None:
         self.unheld: dict[Hashable, float] = {}  # when each may be freed
         self._holders: dict[Hashable, set[int]] = {}
-        self._last_holders: dict[Hashable, int] = {}  # of the resources that are unheld
+        self._last_holders: dict[Hashable, int] = {}  # by unheld resource
 
     def __contains__(self, thing: Hashable) -> bool:
         return thing in self._holders or thing in self.unheld
@@ -52,13 +53,13 @@ class Holdings:
             self.let_go(thing, client)
 
     def keep_as_spares(self, client: int) -> None:
-        """The resources that it held last. A program may drop its handles just before it leaves."""
+        """Keep the resources that this client held last, even if it dropped them before leaving."""
         self.unheld |= {
             thing: _SPARE for thing, last in self._last_holders.items() if last == client
         }
 
     def give_up_spares(self) -> None:
-        """They linger, since the app that made a new resource may be about to ask for them too."""
+        """Free the spares after a delay: the app with the new resource may yet ask for them."""
         due = monotonic() + LINGER_SECONDS
         self.unheld |= {thing: due for thing, when in self.unheld.items() if when == _SPARE}
 
@@ -67,7 +68,7 @@ class Holdings:
         self.unheld |= {thing: 0.0 for thing, when in self.unheld.items() if when == inf}
 
     def find_unwanted(self, find_used: Callable[[], Container[Hashable]]) -> list[Hashable]:
-        """What should now be freed, with `forget_unheld`. What is in use stays there."""
+        """The things to free now; the caller then calls `forget_unheld`. Things in use stay."""
         now = monotonic()
         due = [thing for thing, when in self.unheld.items() if when <= now]
         used = find_used() if due else ()

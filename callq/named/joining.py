@@ -1,8 +1,11 @@
 """Finding the pool that a client belongs to, and starting its process if that is not running.
 
-No step waits for another client, which may be stopped. A new pool's folder is made under another
-name, and one `rename` decides between clients that found no pool. Anyone who has a pool's files
-can start its process, and of those started, the one that gets the lock on the log stays.
+A client looks for pools with its key, and joins one whose recorded code and environment match its
+own: it takes the lease, connects and says `Hello`. If none matches, it creates a pool's folder.
+
+No step waits for another client, which may be stopped. A new folder is made under a draft name, and
+one `rename` decides between clients that found no pool. Any client can start the pool's process,
+and of the processes started, the one that gets the lock on the log stays.
 """
 
 import errno
@@ -35,12 +38,12 @@ from callq.wire.messages import PROTOCOL
 from callq.wire.requests import SetUp, Swap
 
 _ANSWER_SECONDS = 30.0  # for a pool's process to answer
-_DYING_SECONDS = 1.0  # for one whose socket has closed to let go of its log
+_DYING_SECONDS = 1.0  # for a pool whose socket has closed to unlock its log
 _SEARCH_SECONDS = 0.5  # between searches for a socket that has been deleted
 _MOST_ROUNDS = 50
-_ABANDONED_SECONDS = 600.0  # after which a folder that is being made never will be
+_ABANDONED_SECONDS = 600.0  # after which a draft folder counts as abandoned
 
-# Shells and process managers give each command, terminal or process its own.
+# Variables that shells and process managers set anew for each command, terminal or process.
 _OF_THE_SESSION = re.compile(
     r"_|(OLD)?PWD|SHLVL|COLUMNS|LINES|INVOCATION_ID|(GUNICORN|JOURNAL_STREAM|LISTEN_(FD|PID)|"
     r"MEMORY_PRESSURE|NOTIFY_SOCKET"
@@ -50,7 +53,7 @@ _OF_THE_SESSION = re.compile(
 
 class NamedConnection(Connection):
     def __init__(self, plan: Plan, signature: bytes, backend: Backend) -> None:
-        """`signature` is that of the initializer's call, and of a backend that was pickled."""
+        """`signature` identifies the initializer's call, and a backend that was pickled."""
         super().__init__()
         self._name, self._backend = plan.name, backend
         self._membership = Membership(plan, signature, self._history)
@@ -74,7 +77,7 @@ class NamedConnection(Connection):
         return super()._note(request)
 
     def _on_disconnect(self) -> str:
-        if self._membership.is_hidden:  # a newcomer might start afresh, beside us
+        if self._membership.is_hidden:  # else a newcomer might start a second pool
             self._reconnect_at = 0.0
         return self._membership.note_death(self._pid)
 
@@ -90,7 +93,7 @@ class Membership:
         self.sources = sources.loaded()  # now, while they are the files that were imported
         self._lineage, self._variables = _lineage(), _variables()
         self._folder: Folder | None = None
-        self._gone_by = 0.0  # when a pool that was seen to die will have let go of its log
+        self._gone_by = 0.0  # when a pool that died will have unlocked its log
         self._on_wait: Callable[[], None] = lambda: None
 
     @property
@@ -103,7 +106,7 @@ class Membership:
         return self._folder is not None and self._folder.is_nameless
 
     def join(self, on_wait: Callable[[], None]) -> Handshake:
-        """A fork stays with its parent's pool, whose code it has, unless it is another user now."""
+        """A fork has its parent's code, so it joins its parent's pool, unless it changed user."""
         self._on_wait = on_wait
         if (folder := self._folder) is not None:
             is_ours = folder.path.parent == self.root and not folder.has_ended
@@ -120,11 +123,12 @@ class Membership:
                 for other in (each for each in seen if each is not self._folder):
                     other.close()
             on_wait()
-            time.sleep(os.urandom(1)[0] / 10_000)  # so that two do not meet again
+            # Jitter, so that two clients do not collide again.
+            time.sleep(os.urandom(1)[0] / 10_000)
         raise CallqError(f"a pool is running in {self.root}, but its files have been deleted")
 
     def _join_or_create(self, seen: list[Folder]) -> Handshake | None:
-        """Returns None if another client has founded a pool meanwhile, which may be the one."""
+        """Returns None if another client created a pool meanwhile, so the search must repeat."""
         changes: list[str] = []
         for found in self._search(seen):
             by_use = [(not folder.is_running() or folder.is_in_use(), folder) for folder in found]
@@ -132,7 +136,7 @@ class Membership:
                 if handshake := self._try(folder, is_in_use, changes if is_in_use else []):
                     return handshake
         if not (folders.can_find_deleted() or self._has_missed_one(seen)):
-            time.sleep(sockets.RESTORE_SECONDS)  # a cleaner may have only just been
+            time.sleep(sockets.RESTORE_SECONDS)  # time for a pool to restore a deleted socket
         if self._has_missed_one(seen) or (new := self._create(seen)) is None:
             return None
         seen.append(new)
@@ -150,12 +154,12 @@ class Membership:
         return any(_is_new(path, seen) for path in self._paths(folders.listed(self.root)))
 
     def _paths(self, names: Iterable[str]) -> list[Path]:
-        """A pool that can start no worker is for nobody else."""
+        """The folders with this key. A client whose initializer cannot be sent shares no pool."""
         key = self._key if self._history.failure is None else None
         return [self.root / name for name in names if name.partition("-")[0] == key]
 
     def _search(self, seen: list[Folder]) -> Iterator[list[Folder]]:
-        """This key's pools: first by their names, and then those that have lost their names."""
+        """Yields this key's pools: those in the folder, and then those whose files were deleted."""
         yield _open_all(self._paths(folders.listed(self.root)), {}, seen)
         deleted = folders.deleted(self.root)
         _sweep(self.root, deleted)
@@ -252,7 +256,7 @@ class Membership:
         return new
 
     def note_death(self, pid: int) -> str:
-        """Returns what is known of it."""
+        """Returns a description of the pool's death."""
         self._gone_by = time.monotonic() + _DYING_SECONDS
         tail = self._folder and _describe_log(self._folder)
         how = f"died{tail}" if tail else "was killed"
@@ -303,7 +307,7 @@ def _sweep(root: Path, deleted: dict[str, Deleted]) -> None:
 
 
 def _remove_remains(path: Path, others: Deleted) -> None:
-    """Some of its files have been deleted, and cannot be found."""
+    """Remove the folder of a pool that has lost files, unless its process still answers."""
     if all((path / name).exists() for name in folders.FILES):  # a new pool has just taken its place
         return
     try:
@@ -319,7 +323,7 @@ def _describe_log(folder: Folder) -> str:
 
 
 def _key(plan: Plan, project: str, signature: bytes) -> str:
-    """It is short, since on macOS a socket's path has little room."""
+    """A digest of all that clients of one pool share. Short, to fit a socket's path on macOS."""
     interpreter = sys.prefix, os.path.realpath(children.python()), sys.version, sys.flags.optimize
     backend = plan.backend if isinstance(plan.backend, str) else ""  # equal objects' pickles differ
     parameters = plan._replace(name=plan.name.casefold(), backend=backend, variables=())
@@ -329,15 +333,15 @@ def _key(plan: Plan, project: str, signature: bytes) -> str:
 
 
 def _variables() -> dict[str, str]:
-    """Digests, since a value may be a secret."""
+    """The environment, with digests in place of values, since a value may be a secret."""
     return {name: digest(os.fsencode(value)).hex() for name, value in os.environ.copy().items()}
 
 
 def _lineage() -> str:
-    """The same for a web process and the one that its server starts in its place.
+    """A digest that a web process shares with the process that its server starts in its place.
 
-    Only such a one may take over a pool that has no client left. A program that is started anew
-    must load everything anew, since its settings or its model's file may have changed.
+    Only such a replacement may take over a pool that has no client left. A program that is started
+    anew must load everything anew, since its settings or its model's file may have changed.
     """
     parent = os.getppid()
     try:

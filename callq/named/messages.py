@@ -22,7 +22,7 @@ from callq.wire.messages import LARGE
 from callq.wire.notices import Ended, Reply
 from callq.wire.requests import NO_TERMS, SetUp, Share, Submit
 
-_ENDED_FIELDS = 5  # which tells its tuple from a `Submit`'s
+_ENDED_FIELDS = 5  # the length that tells an `Ended` tuple from a `Submit` tuple
 _after_terms = attrgetter(*Submit.__slots__[Submit.__slots__.index("terms") + 1 :])
 
 
@@ -30,7 +30,7 @@ class Plan(NamedTuple):
     """A queue's name and parameters."""
 
     name: str
-    backend: str | bytes  # its name, or a pickle of it
+    backend: str | bytes  # the backend's name, or its pickle
     policy: Policy
     output: str
     variables: Sequence[Mapping[str, str]]
@@ -56,16 +56,16 @@ class Founding(NamedTuple):
 
 
 class Hello(NamedTuple):
-    """The first request. With no settings, it comes from someone who only wants to look."""
+    """The first request. With no settings it comes from an observer, such as `callq top`."""
 
     client: int
     settings: Any = None
-    shares: Sequence[int] = ()  # that it holds already, as after a fork
-    lineage: str | None = None  # of a newcomer, which only some pools without clients may take
+    shares: Sequence[int] = ()  # shared objects that the client holds already, as after a fork
+    lineage: str | None = None  # a newcomer's; see `_lineage` in `joining.py`
 
 
 class About(NamedTuple):
-    """What a client of `callq pool` learns, and one of a named queue has among its parameters."""
+    """The parameters of a `callq pool`. A named queue's client has these already."""
 
     max_pending: int | None
     output: str
@@ -81,9 +81,9 @@ class Welcome(NamedTuple):
     pid: int
     size: int
     clients: int
-    missing: Sequence[int]  # of those shares
+    missing: Sequence[int]  # the ids in `Hello.shares` that the pool lacks
     unsaved: Sequence[Source] = ()  # what a named pool's record lacks, for want of room
-    opened: Mapping[str, Any] | None = None  # what its backend says of itself once it is open
+    opened: Mapping[str, Any] | None = None  # the backend's `known_once_open` attributes
     about: About | None = None
 
 
@@ -145,7 +145,7 @@ def _row(item: Any) -> Any:
 
 
 def decode(head: Frame, frames: Sequence[Frame], client: int) -> list[Any]:
-    """The receiver says whose they are, so that no client can speak for another."""
+    """Label each item with `client`, so that no client can speak for another."""
     items: list[Any] = []
     for row in pickle.loads(head, buffers=frames):
         if type(row) is not tuple:
@@ -166,7 +166,7 @@ def relabel(item: Any, client: int) -> Any:
 
 
 def _in_memory(*frames: Frame) -> Sequence[Frame] | SharedMemory:
-    """The pool needs its own, since the client's goes with its process."""
+    """Copy into the pool's own shared memory, since the client's ends with its process."""
     return SharedMemory(frames) if SharedMemory.has_room() else frames
 
 

@@ -1,7 +1,7 @@
 """What a client has asked and its pool has not answered, so that nobody waits for a dead pool.
 
-Nor does a deadline wait for a pool that has stalled. The pool keeps deadlines, and so does this, a
-little later.
+Nor does a deadline wait for a pool that has stalled. The pool enforces deadlines, and the client
+does too, `LATE_SECONDS` later.
 """
 
 import heapq
@@ -29,7 +29,7 @@ class Outstanding:
     def __init__(self) -> None:
         self.tasks: dict[int, int] = {}  # by id: 1, or how many of a map's items are left
         self._questions: dict[int, Any] = {}  # by id: the answer if there is no pool to give one
-        self._deadlines: list[tuple[float, int, float | None]] = []  # a heap, with some that ended
+        self._deadlines: list[tuple[float, int, float | None]] = []  # a heap; some tasks have ended
 
     def note_task(self, task: Submit) -> None:
         self.tasks[task.id] = 1 if task.items is None else task.items.size
@@ -39,7 +39,7 @@ class Outstanding:
             heapq.heappush(self._deadlines, (task.expires, task.id, task.terms.deadline))
 
     def next_overdue(self) -> float:
-        """Tasks that have ended count too, so later ones seldom need to bring it forward."""
+        """Ended tasks count too, so a new task seldom brings this time forward."""
         return self._deadlines[0][0] + LATE_SECONDS if self._deadlines else inf
 
     def take_overdue(self, now: float) -> list[Notice]:
@@ -73,7 +73,7 @@ class Outstanding:
         self._questions.pop(answer.id, None)
 
     def give_up(self, error: BaseException | None) -> list[Notice]:
-        """Returns the notices that end it all."""
+        """Returns the notices that end every outstanding task and question."""
         tasks, questions, self.tasks, self._questions = self.tasks, self._questions, {}, {}
         aborted = [Aborted(0, list(tasks), error)] if tasks or error is not None else []
         return [*aborted, *(Answer(0, id, value) for id, value in questions.items())]

@@ -9,7 +9,8 @@ too much output waits, the client counts as congested, and says so again each ti
 
 A client of `callq pool` may have another monotonic clock, so its tasks' times are moved to ours.
 Each `Tick` that comes back shows the difference to within a round trip. The estimate changes only
-when it falls outside that, so a stall at either end leaves it alone, and one clock gives exactly 0.
+when it falls outside that range. So a stall at either end leaves the estimate alone, and it is
+exactly 0 if both ends have the same clock.
 """
 
 import itertools
@@ -30,7 +31,7 @@ from callq.wire.notices import Notice, Output, Reported
 from callq.wire.requests import Submit
 
 _HIGH_WATER = 1 << 22  # bytes of output that wait for a client, above which its tasks are paused
-_MOST_NOTICES = 64  # that are encoded at a time, once they have had to wait
+_MOST_NOTICES = 64  # how many held notices are encoded at a time
 _TICK_SECONDS = 2.0
 
 
@@ -47,23 +48,22 @@ class Peer:
         self._submit: Callable[[Submit], None] = mailbox.submit
         self._lock = threading.Lock()
         self._is_draining = False
-        self._held: dict[Hashable, Notice] = {}  # in order, behind the line's own bytes
+        self._held: dict[Hashable, Notice] = {}  # notices that wait behind `unsent`, in order
         self._serials = itertools.count()
-        self._output_bytes = 0  # among those
-        self._reasons: set[str] = set()  # why it counts as congested
-        self._offset, self._tick_at = 0.0, inf  # of our clock from the client's; when to ask again
+        self._output_bytes = 0  # bytes of output among the held notices
+        self._reasons: set[str] = set()  # why the client counts as congested
+        self._offset, self._tick_at = 0.0, inf  # our clock less the client's; the next `Tick`
 
     def read(self) -> None:
-        """Until the socket ends, which raises."""
+        """Post the client's requests until the socket ends, which raises."""
         (readable := select.poll()).register(self._endpoint.socket, select.POLLIN)
         while True:
             if (now := monotonic()) >= self._tick_at:
                 self._tick_at = inf
                 self.send([Tick(self._endpoint.client, now)])
             if readable.poll(None if self._tick_at == inf else (self._tick_at - now) * 1000):
-                self._pass_on(
-                    self._endpoint.read()
-                )  # a call, so that nothing large is held meanwhile
+                # No local holds the requests, which may be large, during the next wait.
+                self._pass_on(self._endpoint.read())
 
     def _pass_on(self, incoming: list[Any]) -> None:
         for request in incoming:
@@ -110,7 +110,7 @@ class Peer:
     def _drain(self) -> None:
         endpoint, posted_at = self._endpoint, monotonic()
         while True:
-            with suppress(ValueError):  # it has been closed
+            with suppress(ValueError):  # the socket has been closed
                 (writable := select.poll()).register(endpoint.socket, select.POLLOUT)
                 if not writable.poll(1000):
                     continue

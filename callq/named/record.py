@@ -23,10 +23,10 @@ class Record:
         self._size = len(data) - len(partial)
         entries = [Source(*os.fsdecode(entry).split("\0")) for entry in whole]
         self.lineage = next((each.stamp for each in entries if each.module == _LINEAGE), "")
-        # Digests of the first client's environment, which the pool's process has too.
+        # Digests of the first client's environment, which the pool's process inherits.
         self.variables = {each.path: each.stamp for each in entries if each.module == _VALUE}
         self.sources = {each for each in entries if each.module not in (_LINEAGE, _VALUE)}
-        self.unsaved: list[Source] = []  # for lack of room
+        self.unsaved: list[Source] = []  # sources that the disk had no room for
 
     def begin(self, lineage: str, variables: Mapping[str, str], sources: Iterable[Source]) -> None:
         """Raises OSError."""
@@ -42,13 +42,13 @@ class Record:
             self.unsaved = []
 
     def _write(self, entries: list[Source]) -> None:
-        """What a failed write has left is the start of what the next one writes in its place."""
+        """After a failed write, the next starts at the same offset and overwrites what was left."""
         data = b"".join(os.fsencode("\0".join(each)) + _END for each in entries)
         self._size = write_at(self._descriptor, self._size, data)
 
 
 def write_at(descriptor: int, offset: int, data: bytes | bytearray | memoryview) -> int:
-    """Returns where it ended."""
+    """Write all of `data`, and return the offset after it."""
     left = memoryview(data)
     while left:
         count = os.pwrite(descriptor, left[: 1 << 30], offset)

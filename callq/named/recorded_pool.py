@@ -31,7 +31,7 @@ class RecordedPool(SharedPool):
         self._opening = self._open(founding, index)
 
     def _open(self, founding: Founding, index: Index) -> list[Request]:
-        """The first requests. Resources stay until a client has held them, as an idle one may."""
+        """The requests that restore the state. A resource stays until some client has held it."""
         opening: list[Any] = [Join(self.owner, founding.settings, None, founding.failure)]
         opening += [] if index.resize is None else [index.resize]
         setups = {}
@@ -75,7 +75,7 @@ class RecordedPool(SharedPool):
         self._record.add(Source(*each) for each in found)
 
     def _write_ahead(self, request: SetUp | Swap) -> Reply | None:
-        """What the next process could not be told of must not begin."""
+        """A set-up that cannot be saved for the next process must not begin."""
         try:
             self._state.put(
                 request.task.id, self._step_of(request, self.clients.get(request.client))
@@ -86,7 +86,7 @@ class RecordedPool(SharedPool):
         return None
 
     def _note_setups(self) -> None:
-        """A resource that finds no room is left to its clients, which tell the next process."""
+        """Save the state. A resource that does not fit is left to its clients, which replay it."""
         super()._note_setups()
         setups, error = self._scheduler.setups, None
         for setup in (each for each in setups if each.task.id not in self._state):

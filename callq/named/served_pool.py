@@ -1,11 +1,11 @@
 """The pool of `callq pool`. Its own client is the queue that the file made.
 
 That client decides all that workers start from: the folder, the environment and the modules. Of
-another's settings, only its script and its logging count.
+another client's settings, only its script and its logging count.
 
 Nothing is written to disk. Each client that holds a resource is told of its last swap, and tells
-the next pool. The latest of those that they tell is built in place of the file's version, and the
-tasks that use the resource wait for it.
+the next pool. The latest swap that any client replays is built in place of the file's version, and
+the tasks that use the resource wait for it.
 """
 
 import os
@@ -43,14 +43,14 @@ class ServedPool(SharedPool):
         self.grace, self._seed, self._env = plan.policy.grace, seed, cache(env)
         self._owners_settings: dict[str, Any] = {}
         self._swaps: dict[Hashable, Swapped] = {}  # by resource
-        self._modules: dict[str, Source] = {}  # the user's, as workers last loaded them
+        self._modules: dict[str, Source] = {}  # the user's modules, as workers last loaded them
         self._is_draining = False
 
     def introduce(self, name: str) -> None:
         self._plan = self._plan._replace(name=name)
 
     def _variables_of(self, index: int) -> Mapping[str, str]:
-        """With that variable, a worker tells of its modules by their contents."""
+        """`sources.VARIABLE` makes a worker report its modules by their contents."""
         given = self._variables[index] if index < len(self._variables) else self._env(index)
         return {**given, sources.VARIABLE: "callq pool"}
 
@@ -76,7 +76,7 @@ class ServedPool(SharedPool):
                 return self._restore(request, outgoing)
             case Hello() if request.settings is not None:
                 request = request._replace(settings=self._settings_from(request.settings))
-            case requests.Configure(client, settings):  # less the modules that it has reloaded
+            case requests.Configure(client, settings):  # its reloaded modules are left out
                 request = requests.Configure(client, self._settings_from(settings))
             case requests.Resize():
                 request = request._replace(variables=self._variables)
@@ -92,7 +92,7 @@ class ServedPool(SharedPool):
                 return [request]
             case requests.Release():  # the file's resources stay, even with no variable
                 return []
-            case requests.Close(failed=is_late):  # then it waits for no unread stream any more
+            case requests.Close(failed=is_late):  # once late, unread streams are stopped
                 self._is_draining = True
                 closing = [requests.Close(client) for client in self.clients]
                 late = [requests.Hurry(c, self._scheduler.tasks_of(c)) for c in self.clients]
@@ -123,7 +123,7 @@ class ServedPool(SharedPool):
     # Swaps.
 
     def _note_swap(self, swap: Swap, outgoing: list[Any]) -> None:
-        """The time of day orders the swaps of two processes, if the second never heard of one."""
+        """The wall clock orders swaps across restarts, since a new pool may not know the last."""
         super()._note_swap(swap, outgoing)
         last = self._swaps.get(swap.key)
         serial = max(time.time_ns(), last.serial + 1 if last else 0)
@@ -141,7 +141,7 @@ class ServedPool(SharedPool):
         if last and last.serial >= swapped.serial:
             return []
         if any(type(each) is Swap and each.key == key for each in self._live()):
-            return []  # that one is later still
+            return []  # the swap under way is newer
         self._publish(key, swapped, outgoing)
         self._seen.add(key)
         self._settings_for[setup.task.id] = self._settings_from(settings)

@@ -24,7 +24,7 @@ from callq.pool import Pool
 from callq.wire import requests
 from callq.wire.notices import Logged
 
-_EXIT_SECONDS = 2.0  # that workers get to exit by themselves
+_EXIT_SECONDS = 2.0  # how long workers get to exit by themselves
 _TOUCH_SECONDS = 3600.0
 
 
@@ -34,7 +34,7 @@ class Server(SocketMailbox):
         super().__init__(RecordedPool(State(folder.state), record))
         self.ended = threading.Event()
         self._folder, self._lineage, self._owner = folder, record.lineage, self._shared.owner
-        self._is_left = self._is_stopping = False  # no client holds it; no more will come
+        self._is_left = self._is_stopping = False  # no client holds the lease; SIGTERM has come
         self._woken = threading.Event()  # a client has joined, or a signal has come
 
     def open(self) -> None:
@@ -55,7 +55,7 @@ class Server(SocketMailbox):
         return True
 
     def listen_again(self) -> socket.socket | None:
-        """Where deleted files cannot be found, this is what keeps a newcomer from a second pool."""
+        """Restore a deleted socket. Else, without /proc, a newcomer would start a second pool."""
         is_wanted = not self._is_left and self._folder.is_same(self._folder.path)
         return self._folder.listen() if is_wanted else None
 
@@ -75,7 +75,7 @@ class Server(SocketMailbox):
                 self.post(requests.Terminate(self._owner, gently=False))
 
     def _end_if_left(self) -> bool:
-        with self._folder.once_unused():  # by every client, and every fork of one
+        with self._folder.once_unused():  # until every client and fork has dropped its lease
             self._woken.clear()
             self._is_left = True
         if not self._is_stopping and self._woken.wait(LINGER_SECONDS):
@@ -91,7 +91,7 @@ class Server(SocketMailbox):
 
 
 class _Forwarder(logging.Handler):
-    """What a backend logs is for the oldest client, since nobody reads this process's stderr."""
+    """Sends a backend's log records to the oldest client, since nobody reads this stderr."""
 
     def __init__(self, server: Server) -> None:
         super().__init__()
@@ -102,7 +102,7 @@ class _Forwarder(logging.Handler):
 
 
 def _keep_fresh(folder: Path) -> None:
-    """Cleaners go by age, and only on Linux can a deleted file still be found."""
+    """Touch the files: cleaners go by age, and only on Linux can a deleted file be found."""
     while True:
         time.sleep(_TOUCH_SECONDS)
         with suppress(OSError):
@@ -116,7 +116,7 @@ def main(path: str, record: str, state: str) -> None:
         os.set_inheritable(file.fileno(), False)
     # Closing any descriptor of the log would drop this process's lock on it.
     folder = Folder(Path(path), files[0], files[1], FileIO(2, "w", closefd=False))
-    if folder.has_ended:  # its starter has left meanwhile
+    if folder.has_ended:  # the client that started this process has left
         return
     server, listener = Server(folder), folder.listen()
 

@@ -46,7 +46,7 @@ class Service(SocketMailbox):
         self.pool.owner = client
 
     def post(self, request: Request, is_urgent: bool = True) -> None:
-        """A client cannot know that the workers are here, and could map what it shares."""
+        """Put a large `share` in shared memory here: a client cannot tell if workers are local."""
         if type(request) is Share and isinstance(frames := request.frames, list):
             is_large = sum(map(len, frames)) >= _WORTH_MAPPING
             if is_large and self.pool.backend.local and SharedMemory.has_room():
@@ -65,7 +65,7 @@ class Service(SocketMailbox):
         return not self.is_stopping
 
     def on_sigterm(self, *_: object) -> None:
-        """A second one ends the process at once."""
+        """Ask for a drain. A second SIGTERM ends the process at once."""
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         self.is_stopping = True
 
@@ -79,7 +79,7 @@ class Service(SocketMailbox):
             self.post(requests.Close(owner, failed=True))
         self._ended.wait()
         until = time.monotonic() + _READING_SECONDS
-        while self._peers and time.monotonic() < until:  # each hangs up once it has read all
+        while self._peers and time.monotonic() < until:  # a client hangs up once it has read all
             time.sleep(0.01)
         if self._error is not None:
             raise CallqError(f"the pool stopped on an internal error: {self._error!r}")
@@ -95,7 +95,7 @@ class Service(SocketMailbox):
 
 @contextmanager
 def reserve(address: Address, liveness: float) -> Iterator[tuple[str, Callable[[Service], None]]]:
-    """Gives the address as it was bound, and what starts to accept. Until then, clients wait."""
+    """Yields the bound address, and a function that starts accepting. Until then, clients wait."""
     if address.key_file is not None:
         tunnel = addresses.tcp().TunnelServer(*address, liveness)
         yield tunnel.address, lambda service: in_thread(tunnel.accept, service.serve)

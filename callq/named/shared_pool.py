@@ -1,12 +1,13 @@
 """A pool whose clients come and go, and hold things together.
 
-It looks at requests before the pool does, and at notices after, all on the pool's thread.
+`step` filters requests before the base pool gets them, and routes its notices afterwards, all on
+the pool's thread.
 
 The pool's own client never closes, which keeps the workers while no other is there. Output that is
 for a client who has gone, as from its set-up on a later worker, goes to the oldest present one.
 
-A swap lasts as long as the pool. If its resource is freed, the swap is shelved, and whoever asks
-for that resource again gets the swapped version: it may be a client that was idle all along.
+A swap lasts as long as the pool. If its resource is freed, the swap is shelved, and a client that
+asks for that resource again gets the swapped version, since the client may only have been idle.
 
 The subclasses are in `recorded_pool.py` (a named queue) and `served_pool.py` (`callq pool`).
 """
@@ -28,7 +29,7 @@ from callq.wire.notices import Cause, Ended, Reply
 from callq.wire.requests import Join, Request, SetUp, Submit, Swap
 from callq.worker.memory import with_memory
 
-_REVIEW_SECONDS = 1.0  # between looks at what waits to be freed, to be saved or to be read
+_REVIEW_SECONDS = 1.0  # between checks for things to free or save, and for stuck readers
 
 
 class SharedPool(Pool):
@@ -39,21 +40,22 @@ class SharedPool(Pool):
         super().__init__(backend, plan.policy, output, *limits)
         self.ids = itertools.count(1)  # for clients
         self.owner = next(self.ids)
-        self.clients: dict[int, Any] = {}  # those present, the oldest first, with their settings
+        self.clients: dict[int, Any] = {}  # each present client's settings, the oldest client first
         self._plan, self._project = plan, project
         self._holdings, self._readers = Holdings(), Readers()
         self._unfinished: dict[int, SetUp | Swap] = {}
-        self._repeaters: dict[int, list[int]] = {}  # other clients that have sent one of those
+        self._repeaters: dict[int, list[int]] = {}  # by set-up id: other clients that sent it too
         self._settings_for: dict[int, Any] = {}  # by the id of a set-up, to be saved with it
-        self._seen: set[Hashable] = set()  # all set-ups so far, and the resources that were swapped
+        self._seen: set[Hashable] = set()  # ids of past set-ups, and keys of swapped resources
         self._resize: requests.Resize | None = None
         self._shelved: dict[Hashable, SetUp] = {}  # by resource
-        self._noted: list[SetUp] | None = []  # in force. None once something else has changed
+        # The set-ups at the last `_note_setups`. None forces another call.
+        self._noted: list[SetUp] | None = []
         self._review_at = 0.0
-        self._opening: list[Request] = []  # what the first step begins with
+        self._opening: list[Request] = []  # requests that the first step begins with
 
     def _restoring(self, setups: Sequence[SetUp]) -> list[Request]:
-        """Each set-up is the initializer of a client who leaves at once."""
+        """Requests that rerun set-ups, each as the initializer of a client that leaves at once."""
         joining, leaving, last = list[Request](), list[requests.Close](), None
         for setup in setups:
             if (settings := self._settings_for[setup.task.id]) != last or not leaving:
@@ -83,7 +85,7 @@ class SharedPool(Pool):
         if self._holdings.unheld and (unwanted := self._holdings.find_unwanted(self._find_used)):
             self._pass_on(super().step((), self._freeing(unwanted)), outgoing)
         if self._scheduler.setups != self._noted:
-            self._note_setups()  # before any client hears that its swap has ended
+            self._note_setups()  # before any client learns that its swap has ended
         if self._needs_review() and self._clock() >= self._review_at:
             self._review(outgoing)
         return outgoing
@@ -98,7 +100,7 @@ class SharedPool(Pool):
     # Requests.
 
     def _admit(self, request: Any, outgoing: list[Any]) -> list[Any]:
-        """Returns what the pool should hear of it."""
+        """Returns the requests to pass to the base pool in place of this one."""
         client = request.client
         match request:
             case Hello():
@@ -178,7 +180,7 @@ class SharedPool(Pool):
         return [*self._scheduler.setups, *self._unfinished.values()]
 
     def _users_of(self, resource: Hashable) -> Iterator[SetUp | Swap]:
-        """Also those that use it through another resource."""
+        """The set-ups and swaps that use a resource, directly or through another resource."""
         waiting, found = [resource], {resource}
         for key in waiting:
             for user in (each for each in self._live() if key in each.task.uses):
@@ -213,7 +215,7 @@ class SharedPool(Pool):
         return Step(settings, setup, shares)
 
     def _write_ahead(self, request: SetUp | Swap) -> Reply | None:
-        """Returns why it must not begin, if it must not."""
+        """Record a set-up or swap before it begins. Returns the failure, if that cannot be done."""
         return None
 
     def _note_setups(self) -> None:

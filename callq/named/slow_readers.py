@@ -1,6 +1,6 @@
 """Clients that are behind with their output, which pauses the workers that print for them.
 
-One that has read nothing for a while, and is in another's way, is muted until it reads again. Its
+A client that has read nothing for a while, and holds up another, is muted until it reads again. Its
 prints and log records are then dropped. Its results, warnings and progress never are.
 """
 

@@ -18,7 +18,7 @@ from callq.named.shared_pool import SharedPool
 from callq.pool import ThreadMailbox
 from callq.wire.notices import Notice
 
-# While it is this many requests behind, it shows this often that it has not stalled.
+# While the pool is this many requests behind, it sends clients a `Pulse` this often.
 _BEHIND, _PULSE_SECONDS = 100, 0.25
 
 
@@ -33,20 +33,20 @@ class SocketMailbox(ThreadMailbox):
 
     @abstractmethod
     def _admits(self, hello: Hello) -> bool:
-        """In the thread of that client's socket."""
+        """Whether to accept this client. Called in the thread of its socket."""
 
     def _greet(self, endpoint: Endpoint) -> None:
-        """Whatever comes before the first pickle. It may raise, to hang up."""
+        """Exchange whatever comes before the first pickle. Raising hangs up."""
 
     def accept(
         self, listener: socket.socket, path: Path, listen: Callable[[], socket.socket | None]
     ) -> None:
-        """In threads of its own. If a cleaner deletes the socket's file, it calls `listen`."""
+        """Accept clients in the background. Calls `listen` if the socket's file is deleted."""
         in_thread(self._accept, listener)
         in_thread(self._restore_socket, path, listen)
 
     def _restore_socket(self, path: Path, listen: Callable[[], socket.socket | None]) -> None:
-        was_missing = False  # it looks twice, so that whoever is removing a folder can finish
+        was_missing = False  # look twice, so that a removal of the whole folder can finish
         while True:
             time.sleep(sockets.RESTORE_SECONDS / 4)
             is_missing = not os.path.lexists(path)
@@ -59,7 +59,7 @@ class SocketMailbox(ThreadMailbox):
         while True:
             try:
                 self.serve(listener.accept()[0])
-            except (OSError, RuntimeError):  # no descriptor or thread is free, or it has gone
+            except (OSError, RuntimeError):  # no descriptor or thread is free, or the client left
                 time.sleep(0.1)
 
     def serve(self, end: socket.socket) -> None:
@@ -87,4 +87,4 @@ class SocketMailbox(ThreadMailbox):
             if (peer := self._peers.get(client)) is not None:
                 peer.send(own)
             else:
-                super()._deliver(own)  # to a client in this process, if it is that
+                super()._deliver(own)  # the client may be in this process

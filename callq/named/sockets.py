@@ -9,14 +9,14 @@ from pathlib import Path
 from callq import children
 from callq.errors import CallqError
 
-RESTORE_SECONDS = 0.4  # within which a pool listens again at a path that was deleted
+RESTORE_SECONDS = 0.4  # a pool listens again at a deleted path within this time
 
 _LONGEST_ADDRESS = 103  # on macOS
 _ADVICE = "choose a shorter path"
 
 
 def listen(path: Path, advice: str = _ADVICE) -> socket.socket:
-    """Only this user can connect to it."""
+    """Returns a listening socket that only this user can connect to."""
     with ExitStack() as on_failure, _address(path, advice) as address:
         end = on_failure.enter_context(children.private(socket.socket(socket.AF_UNIX)))
         end.settimeout(None)

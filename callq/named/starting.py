@@ -12,8 +12,8 @@ from callq.backend import WORKER_VARIABLE
 from callq.named.folders import Folder
 from callq.shipping import sources
 
-# It forks at once, so that it is nobody's child: a web server reaps its own, and may take their
-# exit codes for its workers'. It stays only if it gets the lock on its stderr, which is the log.
+# The process forks at once, so that it is no client's child: a web server reaps its children, and
+# may take their exit codes for its workers'. It stays only if it can lock its stderr, the log.
 # Nothing here is text from the user: that comes as arguments.
 _BOOT = """
 import fcntl, os, sys
@@ -35,7 +35,7 @@ main(*sys.argv[1:4])
 
 
 def start(folder: Folder) -> None:
-    """Returns once some process has the lock."""
+    """Returns once some process has the lock on the log."""
     files = folder.record.fileno(), folder.state.fileno()
     arguments = str(folder.path), *map(str, files), *map(os.path.abspath, sys.path)
     with children.spawn(
@@ -53,7 +53,7 @@ def start(folder: Folder) -> None:
 
 
 def _is_ours(pid: int) -> bool:
-    """An orphan goes to a container's first process, which may be this one. Reaps it if it can."""
+    """Whether `pid` is a live child, as an orphan is of a container's first process. Reaps it."""
     with suppress(ChildProcessError):
         return not os.waitpid(pid, os.WNOHANG)[0]
     return False

@@ -55,7 +55,7 @@ class State:
         return decode(head, frames, 0)[0]
 
     def put(self, name: Hashable, part: Any) -> None:
-        """It lasts once an index has been saved with it. Raises OSError."""
+        """Write a part, which lasts once an index has been saved with it. Raises OSError."""
         extent = self._write(part)
         self._pad(max(extent[1], self._end()) + self._index_bytes() * 2)
         self._extents[name] = extent
@@ -88,7 +88,7 @@ class State:
         return max((end for _, end in self._extents.values()), default=_HEADER.size)
 
     def _index_bytes(self) -> int:
-        """With room for one that has grown."""
+        """The size of the index, with room to grow."""
         start, end = self._extents.get(_INDEX, (0, 0))
         return end - start + 1024
 

@@ -14,9 +14,9 @@ class Command:
     """One `callq worker` to run, with `key` as a line on its standard input."""
 
     place: int
-    workers: int  # how many it may come to run
-    address: Address  # of the queue, for other machines
-    local_address: Address  # the same for this machine, and so for a tunnel
+    workers: int  # the most workers that the command may run
+    address: Address  # the queue's address, for other machines
+    local_address: Address  # the queue's address for this machine, and so for a tunnel
     key: str = field(repr=False)
     token: str  # names this launch, and is no secret
 
@@ -30,16 +30,16 @@ class Running(Protocol):
     """A command that has been started, or that waits its turn."""
 
     def ended(self) -> str | None:
-        """How it ended, with its stderr, or None while it lasts. Asked ten times a second."""
+        """None until the command ends, then how, with its stderr. Asked ten times a second."""
 
     def stop(self) -> None:
-        """End or withdraw it, and clean up. Called once, also if it has ended."""
+        """End or withdraw the command, and clean up. Called once, even if it has ended."""
 
 
 class Launcher(ABC):
     """A queue calls `start`, `ended` and `stop` in one thread of their own, so they may block."""
 
-    listen = "tcp://127.0.0.1:0"  # where the queue listens, unless it is told
+    listen = "tcp://127.0.0.1:0"  # the default for the queue's `listen`
 
     def place(self, worker: int) -> int:
         """Workers whose indices give the same place share one command."""

@@ -129,7 +129,7 @@ class _Poller:
         self._answer: tuple[float, dict[str, str]] = -math.inf, {}  # when, and each job's state
 
     def state(self, job: str, submitted_at: float) -> str | None:
-        """None once Slurm has forgotten it. While the controller is silent, nothing changes."""
+        """None once Slurm has forgotten the job. If squeue fails, its last answer stands."""
         now = monotonic()
         if self._take_turn(now, now - submitted_at):
             answer = _run("squeue", "--me", "--all", "--states=all", "--noheader", "--format=%i %T")
@@ -213,15 +213,15 @@ def _directives(script: str) -> Iterator[str]:
 
 
 def _refuse_unsupported(name: str) -> None:
-    """sbatch also takes the beginning of an option's name."""
+    """Refuses abbreviations too, since sbatch accepts the beginning of an option's name."""
     for option in sorted(each.replace("_", "-") for each in _UNSUPPORTED):
         if option.startswith(name.replace("_", "-")):
             raise ValueError(f"callq cannot follow a job that is submitted with --{option}")
 
 
 def _refuse_other_clusters() -> None:
-    """There, a job's id could name a different job for squeue and scancel."""
-    chosen = os.environ.get("SLURM_CLUSTERS", "")  # which all three commands obey
+    """Across clusters, a job's id could name a different job for squeue and scancel."""
+    chosen = os.environ.get("SLURM_CLUSTERS", "")  # sbatch, squeue and scancel all obey this
     if os.environ.get("SBATCH_CLUSTERS", chosen) != chosen or "," in chosen or chosen == "all":
         raise CallqError(
             "callq cannot follow a job on one of several clusters: unset SBATCH_CLUSTERS, and "
@@ -236,7 +236,7 @@ def _literal(path: Path) -> str:
 
 
 def _environment() -> dict[str, str]:
-    """Without the user's defaults that could hide a job, multiply it or make sbatch wait for it."""
+    """The environment, less variables that could hide a job, multiply it or make sbatch wait."""
     unwanted = re.compile("SQUEUE_.*|SCANCEL_.*|SBATCH_ARRAY_INX|SBATCH_WAIT")
     return {name: value for name, value in os.environ.items() if not unwanted.fullmatch(name)}
 

@@ -16,7 +16,7 @@ from callq_backends.remote.addresses import Address
 _TUNNEL_PORTS = range(20000, 32768)
 # These follow the user's options, and ssh keeps the first value that it is given.
 _DEFAULTS = ("BatchMode=yes", "ConnectTimeout=30", "ControlMaster=no", "RemoteCommand=none")
-# With no configuration file, or it would cancel the user's own tunnels too.
+# No configuration file is read, or ssh would cancel the user's own tunnels too.
 _CANCEL = 'ssh -F /dev/null -o ConnectTimeout=30 -S "$1" -O cancel -R "$2" -- "$3"'
 
 

@@ -1,7 +1,8 @@
-"""One worker process on this machine, with every line to it but the one for messages.
+"""One worker process on this machine, with its pipes for tokens, signals and output.
 
-The lines come first, and the process later: `spawn` starts a fresh interpreter on them, or a
-template forks one. It runs `child_main`, with the `connect` of its backend's worker module.
+The pipes are made first, and the process later: `spawn` starts a fresh interpreter that inherits
+them, or a template forks a process. The process runs `child_main`, with the `connect` of its
+backend's worker module.
 """
 
 import os
@@ -33,23 +34,23 @@ class File(children.Closable, Protocol):
 
 
 class Process(Protocol):
-    """A `Spawned` or a `Forked` one."""
+    """A worker's process: `Spawned` or `Forked`."""
 
     @property
     def pid(self) -> int | None:
-        """None until it exists."""
+        """None until the process exists."""
 
     @property
     def status(self) -> File:
-        """Turns readable when `read_status` has something to learn."""
+        """Turns readable when the process has started or ended."""
 
     def read_status(self) -> bool:
-        """Returns whether it has ended."""
+        """Returns whether the process has ended."""
 
     def kill(self, gently: bool) -> None: ...
 
     def end(self) -> int | None:
-        """Kill whatever is left of its group, and return its exit code if that can be known."""
+        """Kill the rest of the process group, and return the exit code if that is known."""
 
 
 def interpreter(
@@ -93,12 +94,12 @@ class WorkerProcess:
     """The worker will call `module.connect(tokens, transport, *arguments)`. Owns `transport`."""
 
     process: Process
-    handed_down: Sequence[int] = ()  # descriptors of the caller's, which it inherits
+    handed_down: Sequence[int] = ()  # the caller's descriptors that the worker inherits
 
     def __init__(self, launch: Launch, module: str, transport: File, *arguments: str) -> None:
         self.launch, self.identity = launch, launch.identity
         self.module, self.arguments = module, arguments
-        self.reason = ""  # why it was lost, where its exit code will not say
+        self.reason = ""  # why the worker was lost, if its exit code will not say
         self.output: dict[int, FileIO] = {}
         self.their_output: list[File] = []
         with children.no_forks, ExitStack() as ours:
@@ -142,7 +143,7 @@ class WorkerProcess:
         return [Printed(self.identity, stream, data) for stream, data in chunks if data]
 
     def reap(self) -> list[Event]:
-        """Kill whatever is left of it, and say how it went."""
+        """Kill what is left of the worker. Returns its last output, and then `Lost`."""
         if (exitcode := self.process.end()) is None and not self.reason:
             was_forked = self.process.pid is not None
             self.reason = "died after its template had" if was_forked else "could not be forked"
@@ -153,7 +154,7 @@ class WorkerProcess:
 
 
 def _probe(pipes: Mapping[int, FileIO]) -> Callable[[int], object]:
-    """One system call that says whether any is worth reading."""
+    """Returns a function that tells, in one system call, whether any pipe has data."""
     if not hasattr(select, "poll"):  # eventlet removes it
         return lambda timeout: True
     probe = select.poll()

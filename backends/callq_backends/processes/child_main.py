@@ -1,4 +1,4 @@
-"""The inside of a `WorkerProcess`."""
+"""The entry point of a spawned `WorkerProcess`."""
 
 import gc
 import os
@@ -27,7 +27,7 @@ def main(descriptors: str, module: str, *arguments: str) -> None:
 
 
 def inherited(descriptors: str) -> list[int]:
-    """They go no further, to a command that a task runs."""
+    """Parse the descriptors, and keep them from any command that a task runs."""
     numbers = list(map(int, descriptors.split(",")))
     for number in numbers:
         os.set_inheritable(number, False)
@@ -35,7 +35,7 @@ def inherited(descriptors: str) -> list[int]:
 
 
 def load(module: str) -> tuple[Connect, list[str]]:
-    """The last of the worker's own imports. Also returns what its supervisor preloads."""
+    """Import the backend's worker module. Returns its `connect`, and the modules to preload."""
     connect: Connect = import_module(module).connect
     gc.freeze()
     gc.enable()
@@ -44,7 +44,7 @@ def load(module: str) -> tuple[Connect, list[str]]:
     import json
 
     folders, preload = json.loads(given)
-    # Only now, so that no file of the project can stand in for a module that the worker needs.
+    # The path changes last, so that no file of the project shadows a module that the worker needs.
     sys.path[:] = dict.fromkeys([*folders, *sys.path])
     return connect, preload
 

@@ -24,7 +24,7 @@ from callq.worker.context import Context
 # Opened when CUDA or ROCm is initialised, but not by merely counting the devices with NVML.
 _GPUS = ("/dev/nvidia-uvm", "/dev/kfd", "/dev/dxg")
 _STATELESS = ("/dev/null", "/dev/zero", "/dev/random", "/dev/urandom")
-# pyarrow's and polars's allocator, which prepares for a fork and does without these afterwards.
+# The allocator of pyarrow and polars prepares for a fork, and works without these threads after it.
 _HARMLESS_THREADS = {"jemalloc_bg_thd"}
 _SECONDS_TO_END = 0.5  # for a thread that is just finishing
 
@@ -38,7 +38,7 @@ class Unfit(Exception):
 
 
 class Inspector:
-    """Compares the process with how it was when this was made."""
+    """Finds what imports have changed in this process since the inspector was made."""
 
     def __init__(self, context: Context) -> None:
         self._files, self._functions = _open_files(), _patchable()
@@ -47,7 +47,7 @@ class Inspector:
         context.__class__ = _WatchedContext
 
     def check(self, module: str) -> None:
-        """That module has just been imported."""
+        """Call after importing `module`. Raises Refused or Unfit."""
         files = {n: name for n, name in _open_files().items() if self._files.get(n) != name}
         if any(name.startswith(_GPUS) for name in files.values()):
             _refuse(module, "initialises a GPU")
@@ -76,7 +76,7 @@ class Inspector:
                 return f"leaves {name} open"
         if b" rw-s " in Path("/proc/self/maps").read_bytes():
             return "maps shared memory"
-        self.reopen_files()  # to fail here, if it cannot be done
+        self.reopen_files()  # a failure must show here, and not in a fork
         if _native_threads():
             _try_a_fork()
         if threads := _lasting(_native_threads):
@@ -136,7 +136,7 @@ def _has_children() -> bool:
 
 
 def _python_threads() -> list[str]:
-    """Not those of a queue that the module has made. Its descriptors make the template unfit."""
+    """Leaves out the threads of a callq queue, whose descriptors make the template unfit."""
     others = (each for each in threading.enumerate() if each is not threading.main_thread())
     return [each.name for each in others if not each.name.startswith("callq-")]
 

@@ -1,4 +1,9 @@
-"""What the backends that start their own processes on this machine share."""
+"""The base of the backends that start worker processes on this machine.
+
+One selector watches each worker's exit, its output pipes, and whatever a subclass registers. `poll`
+calls the handler of each descriptor that is ready, and the handlers append events. A dead worker is
+reaped at the end of that `poll`, and its descriptors are closed in the next.
+"""
 
 import operator
 import selectors
@@ -39,8 +44,8 @@ class LocalBackend(Backend):
     def open(self) -> None:
         children.python()  # raises if there is none to start
         self._children: dict[int, WorkerProcess] = {}
-        self._events: list[Event] = []  # that arose outside `poll`
-        self._dead: list[WorkerProcess] = []  # their descriptors may still be on loan
+        self._events: list[Event] = []  # events that arose outside `poll`
+        self._dead: list[WorkerProcess] = []  # reaped, but a caller may still be writing to one
         self._selector = selectors.DefaultSelector()
         self._waker = system.Waker()
         self._watch(self._waker.reading, self._waker.clear)
@@ -82,11 +87,11 @@ class LocalBackend(Backend):
         return self._templates
 
     def _start_again(self, child: WorkerProcess, may_fork: bool) -> None:
-        """The template that it waited for has ended."""
+        """Start a worker whose template ended before forking it."""
         status = child.process.status
         try:
             self._start(child, may_fork)
-        except OSError as error:  # and those news will say that it has ended
+        except OSError as error:  # the old status pipe stays watched, and reports the exit
             child.reason = f"could not be launched: {error}"
         else:
             self._unwatch(status)
@@ -99,7 +104,7 @@ class LocalBackend(Backend):
             self._on_started(child, events)
 
     def _on_started(self, child: WorkerProcess, events: list[Event]) -> None:
-        """Its process now exists."""
+        """Called once the worker has a pid."""
 
     def pause_output(self, identity: int, paused: bool) -> None:
         child = self._children.get(identity)
@@ -122,7 +127,7 @@ class LocalBackend(Backend):
             self._release(self._dead.pop())
         for key, mask in self._selector.select(0 if events else timeout):
             key.data(mask, events)
-        for child in self._dead:  # last, since its other descriptors may be in this batch
+        for child in self._dead:  # last, since this batch may hold a dead worker's output
             self._reap(child, events)
         return events
 

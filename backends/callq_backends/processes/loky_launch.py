@@ -1,8 +1,8 @@
 """Having loky start a worker, and the pipes that lead to it, on POSIX and on Windows.
 
-The worker's ends are plain and blocking. Of ours, those that we read never block, and the one that
-takes large writes is a socket where there is a choice. Under gevent or eventlet, whose threads take
-turns, a wait on either then lets the others run.
+The worker's ends are plain and blocking. The pool's reading ends never block, and orders go over a
+socket except on Windows. Under gevent or eventlet, whose threads take turns, a wait on either then
+lets the others run.
 """
 
 import os
@@ -55,7 +55,7 @@ class LokyProcess:
             try:
                 self._tether = children.Tether(self.pid)
                 ours.callback(self._tether.close)
-                # Readable once it has exited, even while its own children hold its pipes.
+                # Readable once the worker has exited, even while its children hold its pipes.
                 self.exited: Any = self._process.sentinel
                 if sys.platform != "win32":
                     notice = system.exit_notice(self.pid, lambda: not self._process.is_alive())
@@ -67,7 +67,7 @@ class LokyProcess:
             self.close = ours.pop_all().close
 
     def end(self) -> int | None:
-        """Kill whatever is left of it, and return its exit code."""
+        """Kill what is left of the worker, and return its exit code."""
         children.kill_group(self.pid)
         self._tether.close()
         self._process.join()
@@ -85,7 +85,7 @@ def refuse_if_unusable() -> None:
 
 def _pipe_to_worker(ours: ExitStack) -> tuple[FileIO, Callable[[Frame], int], Callable[[], None]]:
     """The worker's end, a function that writes, and one that makes a waiting write fail."""
-    if sys.platform == "win32":  # where nothing but the worker can hold its end
+    if sys.platform == "win32":  # only the worker holds its end, so its death fails a write
         reading, writing = children.pipe()
         return reading, ours.enter_context(writing).write, lambda: None
     near, far = socket.socketpair()

@@ -22,7 +22,7 @@ _WRITE_SIZE = 1 << 20  # Windows holds the whole of a write in the kernel's memo
 
 
 class Readable(Protocol):
-    """Both reads give None if they would have to wait, and nothing at the end."""
+    """Both reads return None if they would block, and no bytes at the end of the file."""
 
     def read(self, size: int, /) -> bytes | None: ...
 
@@ -60,7 +60,7 @@ class PipeChannel:
 
     def receive(self) -> Message:
         while not self._whole:
-            if self._decoder.in_message:  # merely taking in a large one can cost the worker's life
+            if self._decoder.in_message:  # even receiving a large message can kill the worker
                 self._announce(self._decoder.number)
             self._whole += read(self._orders, self._decoder) or ()
         self._announce(self._whole[0][0])
@@ -95,10 +95,10 @@ def main(*inherited: int, handed_down: list[int]) -> None:
         for name in os.listdir("/dev/fd"):  # loky leaves its own pipes open to every command
             with suppress(OSError):
                 os.set_inheritable(int(name), int(name) <= 2)
-        os.set_blocking(orders, True)  # a socket that gevent made is not
+        os.set_blocking(orders, True)  # gevent makes sockets non-blocking
     os.environ.pop("PYTHONSAFEPATH", None)
     multiprocessing.set_start_method(None, force=True)  # loky made itself the default
-    # The caller takes the closing of `replies` for our end, so it stays open while we exit.
+    # The caller takes the closing of `replies` as this worker's exit, so the pipe stays open.
     ends = FileIO(orders, closefd=False), FileIO(replies, "w", closefd=False)
     process.serve(PipeChannel(*map(private, ends)), partial(os.read, signals, SIGNAL.size))
 

@@ -44,7 +44,7 @@ class Reader:
         self._file = FileIO(descriptor, closefd=False)  # eventlet's `os.read` would wait
 
     def read(self) -> list[Message]:
-        """What has come. Raises EOFError, or BlockingIOError if that is nothing or too little."""
+        """The messages that have come. Raises EOFError, or BlockingIOError instead of waiting."""
         if not self._decoder.in_message:
             if not (data := self._file.read(_READ_SIZE)):
                 raise BlockingIOError if data is None else EOFError
@@ -62,6 +62,6 @@ class Reader:
 
 
 def _unless_too_large(error: OSError) -> None:
-    """macOS refuses pieces that add up to 2 GiB. Given only one, Python asks for what it can."""
+    """Raise, unless macOS refused 2 GiB of pieces. Python caps a call with one piece itself."""
     if error.errno != errno.EINVAL:
         raise error

@@ -41,10 +41,10 @@ class _WatchedExit(FileIO):
 
 def _watch(pid: int, has_exited: Callable[[], bool], writing: FileIO) -> None:
     with writing, suppress(ChildProcessError):
-        if has_green_threads():  # a wait in the kernel would stop them all
+        if has_green_threads():  # a wait in the kernel would stop every green thread
             while not has_exited():
                 time.sleep(_GREEN_PAUSE)
-        elif sys.platform == "darwin":  # whose waitid also returns for a stopped child
+        elif sys.platform == "darwin":  # macOS's waitid also returns for a stopped child
             import select
 
             event = select.kevent(pid, select.KQ_FILTER_PROC, fflags=select.KQ_NOTE_EXIT)
@@ -55,7 +55,7 @@ def _watch(pid: int, has_exited: Callable[[], bool], writing: FileIO) -> None:
 
 
 def has_green_threads() -> bool:
-    """Whether gevent or eventlet has replaced the real ones."""
+    """Whether gevent or eventlet has replaced the real threads."""
     return not isinstance(_thread.start_new_thread, BuiltinFunctionType)
 
 
@@ -81,7 +81,7 @@ class Waker:
     """A descriptor that any thread can make readable, without a lock."""
 
     def __init__(self) -> None:
-        # It closes once nobody holds it, so `wake` never writes to a number that has been reused.
+        # The pipe closes once no thread holds it, so `wake` never writes to a reused descriptor.
         self._pipe: _Pipe | None = _Pipe()
         self.reading = self._pipe.reading
 

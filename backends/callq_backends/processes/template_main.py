@@ -1,7 +1,7 @@
 """The inside of a template: a worker that imports the modules, and then forks instead of serving.
 
 So the imports meet all that they would in any worker: the caller's path and settings, shipped
-modules, and the watch on generators. Each fork returns from `prepare` with lines of its own, and
+modules, and the watch on generators. Each fork returns from `prepare` with pipes of its own, and
 carries on as a worker. The first also passes on what the imports logged and warned of.
 
 A copy of the caller is a template too. It has those settings already, and is not inspected: forking
@@ -59,7 +59,7 @@ def serve_as_copy(sock: socket.socket, module: str, preload: Sequence[str], capt
 
 
 class _Reports:
-    """The channel of a template, which has no queue to tell."""
+    """A template's channel. No queue is listening, so reports are kept for the first fork."""
 
     def __init__(self) -> None:
         self.kept: list[Message] = []
@@ -72,7 +72,7 @@ class _Reports:
         raise EOFError
 
     def pass_on(self, channel: Any) -> None:
-        """As reports on the first order, since only those reach a client."""
+        """Send the kept reports with the first order's number, so that they reach a client."""
         receive = channel.receive
 
         def receive_first() -> Message:
@@ -108,7 +108,7 @@ class _Template(ABC):
 
     @abstractmethod
     def _on_fork(self, variables: Mapping[str, str]) -> None:
-        """In each fork, with the variables of its launch."""
+        """Called in each fork, with the variables of its launch."""
 
     def _import(self, worker: Worker, import_one: Callable[[str], None]) -> list[Any]:
         # As in a set-up, generators stay as the imports leave them until those have ended.
@@ -133,7 +133,7 @@ class _Template(ABC):
             os.dup2(pipe, stream)
             os.close(pipe)
         os.write(status, STATUS.pack(STARTED, os.getpid()))
-        # It stays open to the very end, and in this process alone.
+        # The status pipe stays open until this worker ends, and its own forks must not hold it.
         os.register_at_fork(after_in_child=partial(_close_once, [status]))
         self._on_fork(variables)
         invalidate_caches()
@@ -143,14 +143,17 @@ class _Template(ABC):
         self.reports.pass_on(channel)
 
     def _take_finalizers(self) -> None:
-        """Or the first worker to exit would remove, say, a temporary folder that all are using."""
+        """Keep the imports' finalizers for the template's own exit.
+
+        Otherwise the first worker to exit would remove, say, a temporary folder that all are using.
+        """
         found: list[Any] = [each for each in gc.get_objects() if type(each) is weakref.finalize]
         self._finalizers = [each for each in found if each.atexit]
         for finalizer in self._finalizers:
             finalizer.atexit = False
 
     def _release_output(self) -> None:
-        """Captured streams are the first worker's."""
+        """Let go of the output pipes, which belong to the first worker."""
         for stream in (sys.stdout, sys.stderr):
             with suppress(Exception):  # a module closed or replaced it
                 stream.flush()
@@ -179,7 +182,7 @@ class _Template(ABC):
                     self._exit()
                 for number in files:
                     os.set_inheritable(number, False)
-                with suppress(OSError):  # then closing its lines says that it has failed
+                with suppress(OSError):  # if the fork fails, closing the pipes reports that
                     if not (pid := os.fork()):
                         return marshal.loads(order), files
                     self._status_pipes[pid] = children.private(FileIO(files.pop(0), "w"))
@@ -197,7 +200,7 @@ class _Template(ABC):
                     status.write(STATUS.pack(EXITED, os.waitstatus_to_exitcode(ended[1])))
 
     def _exit(self, note: bytes = b"") -> NoReturn:
-        """The modules' exit handlers are for the workers, whose state is the one that counts."""
+        """Run the finalizers but no exit handlers: those are for the workers, which hold state."""
         for finalizer in self._finalizers:
             with suppress(Exception):
                 finalizer()
@@ -215,7 +218,7 @@ class _Fresh(_Template):
 
     def _load(self, worker: Worker) -> list[Any]:
         worker.handle((1, self._settings, ()))
-        worker.control.current = 0  # or a flood of records would wait for a queue to hear them
+        worker.control.current = 0  # else many log records would block, waiting for a queue
         self._inspector = Inspector(worker.context)
         try:
             generators = self._import(worker, self._import_and_inspect)
@@ -263,9 +266,10 @@ def _close_once(descriptors: list[int]) -> None:
 
 @contextmanager
 def _woken_by_children() -> Iterator[FileIO]:
-    """A pipe that stirs when a child ends. A fork leaves the block, and gets its handlers back.
+    """A pipe that turns readable when a child ends. Leaving restores the signal handlers.
 
-    systemd sends SIGTERM to every process of a service, and the workers need us until they go.
+    SIGTERM is blocked meanwhile: systemd sends it to every process of a service, and the workers
+    need their template until they exit.
     """
     reading, writing = children.pipe()
     with reading, writing:

@@ -1,18 +1,19 @@
 """Templates: processes that import the `preload` modules once, and fork the workers.
 
 Libraries read the environment as they are imported, so only launches with the same one share a
-template. A launch makes its worker's lines at once, and waits in line. Each time that the template
-says READY, it is sent the lines of one worker, and forks. So nothing here waits for an import.
+template. A launch makes its worker's pipes at once, and joins the template's queue. Each time that
+the template says READY, it is sent the pipes of one worker, and forks. So nothing here waits for an
+import.
 
-The template is the workers' parent, and passes on their exit codes. Nothing else depends on it: we
-tether and kill them ourselves, and they outlive it.
+The template is the workers' parent, and passes on their exit codes. Nothing else depends on the
+template: this process tethers and kills the workers, and they outlive the template.
 
 If a template ends before it is ready, its workers are spawned instead. Each then imports the
 modules itself, and so reports an error or a crash as any worker would. `template_main.py` is the
 other side.
 
-A template is a fresh interpreter, unless `mp_context` asks for a copy of the caller. There is only
-one of those, and nothing can take its place. Its forks set their own environment.
+A template is a fresh interpreter, unless `mp_context` asks for a copy of the caller. The caller is
+copied only once, so that template cannot be replaced. Its forks set their own environment.
 """
 
 import logging
@@ -43,7 +44,7 @@ from callq_backends.processes.template_protocol import (
 
 _EXIT_SECONDS = 5.0  # seconds, for a template that has been stopped or is stuck
 _MAIN = "callq_backends.processes.template_main"
-_CALLER = "the copy of the caller"  # its key
+_CALLER = "the copy of the caller"  # that template's key
 _CALLER_GONE = REFUSED + b"the copy of the caller that workers are forked from has died"
 
 
@@ -76,7 +77,7 @@ class Forked:
         self.pid = pid
         try:
             self._tether = children.Tether(pid)
-        except OSError:  # it has died already, or must not run untethered
+        except OSError:  # the worker has died already, or must not run untethered
             self._is_unwanted = True
         if self._is_unwanted:
             self.kill(False)
@@ -84,7 +85,7 @@ class Forked:
     def kill(self, gently: bool) -> None:
         if self.pid is None:
             self._is_unwanted = True
-            self.theirs.close()  # which is the end of it, unless the template has been sent that
+            self.theirs.close()  # this ends the launch, unless the template has the pipe already
         elif not self._has_ended:
             children.kill_group(self.pid, gently)
 
@@ -108,7 +109,8 @@ class Template:
             self.socket, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
             ours.enter_context(children.private(self.socket))
             with theirs:
-                os.set_blocking(theirs.fileno(), True)  # which gevent's and eventlet's are not
+                # gevent and eventlet make sockets non-blocking.
+                os.set_blocking(theirs.fileno(), True)
                 self._child = start(theirs)
             ours.pop_all()
 
@@ -119,7 +121,7 @@ class Template:
         self._order_fork()
 
     def receive(self) -> bytes:
-        """Its next note, which is empty if it has died."""
+        """The template's next note, or empty bytes if the template has died."""
         note = b""
         with suppress(OSError):
             note = self.socket.recv(MOST_BYTES)
@@ -147,13 +149,13 @@ class Template:
 
     def close(self) -> None:
         self.socket.close()
-        with suppress(subprocess.TimeoutExpired):  # it removes what the imports left to remove
+        with suppress(subprocess.TimeoutExpired):  # time to run the imports' finalizers
             self._child.wait(_EXIT_SECONDS if self.has_imported else 0)
         self._child.end()
 
 
 def _start_fresh(first: WorkerProcess, sock: socket.socket) -> children.Child:
-    """What its imports print goes to the pipes of the first worker."""
+    """Start a template. What its imports print goes to the pipes of the first worker."""
     with TemporaryFile() as plan:
         launch = first.launch
         plan.write(encode((tuple(launch.preload), launch.settings, launch.capture)))
@@ -193,7 +195,7 @@ def _wait_readable(file: File, timeout: float) -> bool:
 
 
 class Templates:
-    """Those of one backend, which gives the means to watch a socket, and to start a worker anew."""
+    """One backend's templates. The callbacks watch a socket, and start a worker again."""
 
     def __init__(
         self,
@@ -203,19 +205,19 @@ class Templates:
     ) -> None:
         self._watch, self._unwatch, self._start_again = watch, unwatch, start_again
         self._running: dict[Hashable, Template] = {}
-        self._verdicts: dict[Hashable, bytes] = {}  # the last notes of those that would not fork
-        self._latest: dict[int, Hashable] = {}  # by index: what a replacement is likely to need
+        self._verdicts: dict[Hashable, bytes] = {}  # the last note of each template that won't fork
+        self._latest: dict[int, Hashable] = {}  # each worker index's last template key
         self._generation = 0
 
     def copy_caller(self, module: str, preload: Sequence[str], capture: bool) -> None:
         """Every worker will be a fork of this process as it is now."""
-        self._verdicts[_CALLER] = _CALLER_GONE  # until it is known to run
+        self._verdicts[_CALLER] = _CALLER_GONE  # in case the fork fails
         # Without `no_forks`: libraries take locks before a fork, and another fork may hold those.
         self._running[_CALLER] = Template(partial(_Copy, module, preload, capture))
         self._verdicts[_CALLER] = b""
 
     def fork(self, worker: WorkerProcess) -> bool:
-        """Returns False if it has to be spawned instead."""
+        """Returns False if the worker has to be spawned instead."""
         launch = worker.launch
         key = _CALLER if _CALLER in self._verdicts else _key(launch)
         if launch.generation > self._generation and key != _CALLER:

@@ -78,10 +78,10 @@ class Gate:
                 return message
 
     def _wait(self) -> None:
-        """While orders follow replies closely, it looks for the next one before it sleeps.
+        """Wait for a token. While orders follow replies closely, spin briefly before sleeping.
 
-        They do where each call needs the last one's result, as in a solver or a simulator's steps.
-        A worker that slept there would be woken on another core each time, with cold caches.
+        That happens when each call needs the last one's result, as in a solver or a simulator's
+        steps. A worker that slept there would be woken on another core each time, with cold caches.
         """
         began = perf_counter()
         while self._last_wait < _SHORT_WAIT and perf_counter() - began < _SHORT_WAIT:

@@ -1,4 +1,4 @@
-"""The caller's end of a line through a Dask scheduler."""
+"""The caller's end of a link through a Dask scheduler."""
 
 import asyncio
 from collections import deque
@@ -75,7 +75,7 @@ class Conduit:
 
 
 def _most_workers(cluster: Any) -> float | None:
-    """The size that it adapts up to, or 0 if it does not adapt. None if it is scaled elsewhere."""
+    """The cluster's adaptive maximum: 0 if it does not adapt, None if it is scaled elsewhere."""
     adaptive = getattr(cluster, "_adaptive", None)
     if adaptive is not None and adaptive.periodic_callback is not None:
         return float(adaptive.maximum)

@@ -66,9 +66,9 @@ async def _link(caller: Any, scheduler: Any, worker: Any, request: dict[str, Any
                 comm = await ask(address, security, "run", _prepare_worker, request)
                 resources.callback(comm.abort)
                 first = await comm.read()
-        except OSError:  # it has just gone, or is frozen
+        except OSError:  # the Dask worker has just gone, or is frozen
             first = None
-        # It may have been picked for retirement just before it was chosen here.
+        # The Dask worker may have been picked for retirement just before it was chosen here.
         if first is None or worker not in scheduler.running:
             await caller.write(None)
             return
@@ -110,7 +110,7 @@ async def _supervise(comm: Any, token: str, workers: int) -> None:
 
 
 async def _reap(process: Child) -> int:
-    """Its line has closed, so it is about to exit. Its workers die with it in any case."""
+    """Wait for a supervisor whose link has closed. Its workers die with it in any case."""
     deadline = time.monotonic() + _EXIT_SECONDS
     try:
         while process.poll() is None and time.monotonic() < deadline:

@@ -1,4 +1,4 @@
-"""Lines of callq's own, to the ports where Dask listens and under its security.
+"""Links of callq's own, to the ports where Dask listens and under its security.
 
 caller <-- comm --> scheduler <-- comm --> Dask worker <-- socket pair --> supervisor
 
@@ -25,7 +25,7 @@ _OPERATION = "callq_supervisor"
 async def ask(
     address: str, security: dict[str, Any], run: str, prepare: Any, request: dict[str, Any]
 ) -> Any:
-    """Have a server run `prepare`, as `Client.run` would. Returns a comm to what that offers."""
+    """Have a server run `prepare`, as `Client.run` would. Returns a comm to the new handler."""
     comm = await connect(address, **security)  # type: ignore[no-untyped-call]
     try:
         try:
@@ -58,7 +58,7 @@ def offer(server: Any, serve: Callable[..., Awaitable[None]]) -> None:
 
 
 class Paced:
-    """One end of a line. A comm buffers without limit, which could exhaust the scheduler."""
+    """One end of a link, with flow control: a comm's unlimited buffer could fill the scheduler."""
 
     def __init__(self, comm: Any) -> None:
         self._comm = comm

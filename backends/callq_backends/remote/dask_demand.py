@@ -48,7 +48,7 @@ class Demand(SchedulerPlugin):
         if threads := sum(worker.nthreads for worker in workers):
             needed = math.ceil(wanted * len(workers) / threads)
         else:
-            needed = min(wanted, 1)  # which will show how many threads a Dask worker has
+            needed = min(wanted, 1)  # the first Dask worker shows how many threads each has
         return max(int(self._own_target(target_duration)), needed)
 
     def _to_close(self, *args: Any, key: Any = None, **options: Any) -> Any:
@@ -69,7 +69,7 @@ class Demand(SchedulerPlugin):
         return len(self._scheduler.workers) < most
 
     def choose(self, token: str, liveness: float, most: float | None) -> Any:
-        """The Dask worker for a launch, or None if it is to ask again."""
+        """The Dask worker for a launch, or None if the launch must ask again."""
         now, running = time.monotonic(), self._scheduler.running
         self._waiting = {t: times for t, times in self._waiting.items() if times[1] > now}
         since = self._waiting[token][0] if token in self._waiting else now

@@ -1,4 +1,4 @@
-"""The supervisor as a Dask worker starts it, with its line as standard input."""
+"""The supervisor as a Dask worker starts it, with its link as standard input."""
 
 import os
 import sys

@@ -12,7 +12,7 @@ from callq_backends.subprocess import SubprocessBackend
 
 
 class LocalWorkers(SubprocessBackend):
-    """The default backend, with a `poll` that also returns when one of `descriptors` stirs."""
+    """The default backend, whose `poll` also returns when one of `descriptors` is readable."""
 
     def __init__(self, descriptors: Sequence[int]) -> None:
         self.open()
@@ -37,7 +37,7 @@ class LocalWorkers(SubprocessBackend):
         return [self._explain(event) if isinstance(event, Lost) else event for event in events]
 
     def _explain(self, lost: Lost) -> Lost:
-        """What the queue has sent may not have got here, and then it has surely not started."""
+        """Fill in `last_started`. A message that never reached this supervisor has not started."""
         last_sent = self._last_sent.pop(lost.identity, 0)
         return lost._replace(last_started=last_sent) if lost.last_started is None else lost
 

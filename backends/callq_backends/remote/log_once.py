@@ -1,4 +1,4 @@
-"""Trouble that no future may ever show, because other workers carry on."""
+"""Warnings for failures that no future may ever show, because other workers carry on."""
 
 import logging
 from collections.abc import Hashable
@@ -10,7 +10,7 @@ class LogOnce:
         self._unlogged: list[str] = []
 
     def add(self, text: str, about: Hashable = None) -> None:
-        """Once for each text and each subject, since whatever failed is tried again."""
+        """Keeps one warning for each text and each subject, since whatever failed is retried."""
         keys = {text, about} - {None}
         if self._seen.isdisjoint(keys):
             self._unlogged.append(text)

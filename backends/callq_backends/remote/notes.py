@@ -25,10 +25,10 @@ from typing import Any, TypeAlias
 from callq.backend import Frame, Message
 from callq.wire import framing
 
-# Its fields, and its frames or the messages that follow it.
+# A note's fields, and either its frames or the messages that follow it.
 Note: TypeAlias = tuple[list[Any], Sequence[Any]]
 
-# The liveness limit is counted in beats, so that a pause of the one who counts costs only one.
+# The liveness limit is counted in beats, so a pause of the counting process costs only one beat.
 BEATS = 5
 
 
@@ -43,7 +43,7 @@ def pack_messages(identity: int, messages: Sequence[Message]) -> list[Frame]:
 class Unpacker:
     def __init__(self) -> None:
         self._decoder = framing.Decoder()
-        self._identity = self._due = 0  # of the messages that are arriving
+        self._identity = self._due = 0  # the current burst's worker, and its messages still due
 
     def feed(self, data: Frame) -> Iterator[Note]:
         """The notes that these bytes complete. Messages do not wait for the rest of their burst."""

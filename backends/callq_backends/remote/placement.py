@@ -1,4 +1,9 @@
-"""Which supervisor runs which worker."""
+"""Which supervisor runs which worker.
+
+A launcher's workers are grouped into places, and each place has one supervisor that the queue
+starts. Supervisors that were started by hand have no place, and take any worker up to their
+capacity. This module only keeps the records and chooses; the relay acts.
+"""
 
 import secrets
 from collections.abc import Callable, Hashable, Iterator
@@ -10,13 +15,13 @@ from callq_backends.remote.notes import Unpacker
 
 @dataclass(eq=False)
 class Peer:
-    """A supervisor, as the relay knows it: one that it started, or a volunteer."""
+    """A supervisor, as the relay knows it. It was started either by the queue or by hand."""
 
-    token: str | None = None  # by which one that was started says who it is
+    token: str | None = None  # identifies a supervisor that the queue started
     place: int | None = None
     link: Hashable = None  # None until it connects
-    name: str = ""  # of its machine; empty until it has said hello
-    capacity: int = 0  # the most workers that a volunteer takes
+    name: str = ""  # the machine's name; empty until the supervisor has said hello
+    capacity: int = 0  # the most workers that a supervisor started by hand takes
     slots: set["Slot"] = field(default_factory=set)
     unpacker: Unpacker = field(default_factory=Unpacker)
     missed_beats: int = 0
@@ -25,7 +30,7 @@ class Peer:
 
 @dataclass(eq=False)
 class Slot:
-    """A launch, until it is lost."""
+    """One worker, from its launch until it is lost."""
 
     launch: Launch
     peer: Peer | None = None
@@ -36,7 +41,7 @@ class Placement:
     def __init__(self, place_of: Callable[[int], int | None]) -> None:
         self._place_of = place_of
         self.slots: dict[int, Slot] = {}  # by identity
-        self.open: set[Slot] = set()  # no supervisor has been told of these
+        self.open: set[Slot] = set()  # slots that no supervisor has been told to launch
         self.started: dict[str, Peer] = {}  # by token
         self._places: dict[int, Peer] = {}
         self._manual: list[Peer] = []
@@ -60,7 +65,7 @@ class Placement:
         self.changed = True
 
     def close(self, peer: Peer) -> None:
-        """Give it no more workers."""
+        """Give this supervisor no more workers."""
         if peer in self._manual:
             self._manual.remove(peer)
         if peer.place is not None and self._places.get(peer.place) is peer:
@@ -72,7 +77,7 @@ class Placement:
         return self._places.get(peer.place) is not peer
 
     def choose(self) -> Iterator[tuple[Slot, Peer]]:
-        """A supervisor for each open seat, lowest index first. One that is here beats waiting."""
+        """A supervisor for each open slot, lowest index first. A connected one is preferred."""
         self.changed = False
         spare = [peer for peer in self._manual if len(peer.slots) < peer.capacity]
         for slot in sorted(self.open, key=lambda slot: slot.launch.worker):

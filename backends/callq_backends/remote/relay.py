@@ -1,4 +1,12 @@
-"""The queue's side of every remote backend. A subclass moves bytes and starts supervisors."""
+"""The queue's side of every remote backend. A subclass moves bytes and starts supervisors.
+
+`launch` adds a slot, and `poll` gives each open slot to a supervisor (a `Peer`), starting one if
+need be; `placement.py` chooses. Once that supervisor has said hello, it is told to launch the
+worker. From then on the pool's calls become notes to the supervisor, and its notes become events
+(`notes.py`). When a link closes or falls silent, every worker of that supervisor is `Lost`.
+
+All state belongs to the pool's thread. Other threads go through `_later`.
+"""
 
 import selectors
 from abc import abstractmethod
@@ -50,7 +58,7 @@ class Relay(Backend):
 
     @abstractmethod
     def _place(self, worker: int) -> int | None:
-        """Workers with one place share a supervisor. None leaves the worker to volunteers."""
+        """Workers with one place share a supervisor. None waits for one started by hand."""
 
     @abstractmethod
     def _start(self, token: str, launch: Launch) -> None:
@@ -72,7 +80,7 @@ class Relay(Backend):
         return inf
 
     def _admit(self, peer: Peer) -> tuple[str | None, list[str]]:
-        """It has said hello. Returns the folder and the module path that it should use."""
+        """Called at a supervisor's hello. Returns the folder and module path that it should use."""
         return None, []
 
     # What the queue calls.
@@ -117,7 +125,7 @@ class Relay(Backend):
         self._waker.wake()
 
     def poll(self, timeout: float | None) -> Sequence[Event]:
-        # Not at once when a worker is lost: its own index is about to be launched again.
+        # Slots are filled here, not when a worker is lost: its index is about to be launched again.
         if self._placement.changed:
             self._fill_slots()
         wait = 0.0 if self._events else min(self._next_timer() - monotonic(), self._longest_wait())
@@ -138,7 +146,7 @@ class Relay(Backend):
             self._placement.remove(slot)
         for peer in self._peers():
             self._dismiss(peer)
-        # Those that hang up may dial again at once, and are not waited for a second time.
+        # A supervisor that hangs up may dial again at once, and is not waited for a second time.
         leaving, deadline = set(self._links), monotonic() + _HANG_UP_SECONDS
         while not leaving.isdisjoint(self._links) and (left := deadline - monotonic()) > 0:
             self.poll(left)
@@ -176,7 +184,7 @@ class Relay(Backend):
             self._forget(peer, f"was lost with its connection to {peer.name}")
 
     def _failed(self, token: str, why: str) -> None:
-        """What `_start` started has ended. Once it has connected, its line tells the rest."""
+        """A launch has ended. If its supervisor had connected, `_closed` reports that instead."""
         if (peer := self._placement.started.get(token)) and not peer.name:
             self._warnings.add(f"a launch failed: {why}", about=peer.place)
             self._forget(peer, f"could not be launched: {why}")

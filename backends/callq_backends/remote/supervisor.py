@@ -22,7 +22,7 @@ _RETRY_SECONDS = 0.002
 
 
 class QueueLost(CallqError):
-    """The line has closed, and the queue did not say goodbye."""
+    """The link closed, and the queue had not dismissed this supervisor."""
 
 
 class Link(Protocol):
@@ -43,8 +43,8 @@ class Link(Protocol):
 class Supervisor:
     """Runs workers as the queue orders, and passes on what they do."""
 
-    is_terminated = False  # it was sent SIGTERM
-    _liveness = 5.0  # until the queue says
+    is_terminated = False  # the supervisor was sent SIGTERM
+    _liveness = 5.0  # until the queue's welcome gives its own
     _next_beat = 0.0
     _is_draining = False
     _dismissed = False

@@ -36,7 +36,7 @@ class Dealer:
         sock.curve_serverkey = key.pair("queue")[0]
         sock.curve_publickey, sock.curve_secretkey = key.pair("worker")
         sock.ipv6 = address.is_ipv6
-        sock.reconnect_ivl = _A_WEEK_IN_MS  # "never" would drop the queue's last words
+        sock.reconnect_ivl = _A_WEEK_IN_MS  # "never" would drop the queue's last messages
         if liveness is not None:
             tcp_sockets.keep_alive(sock, liveness, liveness - liveness / BEATS)
             # A heartbeat that finds no room in the socket is never missed, so the kernel helps.
@@ -69,7 +69,7 @@ class Dealer:
         return chunks
 
     def wait(self, seconds: float) -> list[bytes]:
-        """Not with `zmq.select`, which under gevent would stop every greenlet."""
+        """Wait for chunks, without `zmq.select`, which under gevent would stop every greenlet."""
         until = time.monotonic() + seconds
         with selectors.DefaultSelector() as selector:
             for descriptor in self.descriptors:
@@ -118,7 +118,10 @@ def dial(
 
 
 def _find(address: Address) -> Address:
-    """ZeroMQ cannot tell a wrong key from a tunnel with no queue behind it yet. This can."""
+    """Resolve the host, and check with a plain socket that ZeroMQ listens there.
+
+    ZeroMQ itself cannot tell a wrong key from a tunnel with no queue behind it yet.
+    """
     with socket.create_connection(address, _ANSWER_SECONDS) as probe:
         found = address._replace(host=probe.getpeername()[0])
         if probe.recv(1) != _ZEROMQ_GREETING:
@@ -127,7 +130,7 @@ def _find(address: Address) -> Address:
 
 
 def _ask_liveness(context: "zmq.Context[Any]", address: Address, key: Key) -> list[bytes]:
-    """Raises EOFError if turned away. Gives nothing if the queue's program is too busy."""
+    """Raises EOFError if the key is refused. Returns no answer if the queue is too busy."""
     dealer = Dealer(context, address, key)
     try:
         return dealer.wait(_ANSWER_SECONDS)

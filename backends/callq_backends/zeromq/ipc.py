@@ -1,4 +1,8 @@
-"""Workers dial a ZeroMQ ROUTER, over ipc in a private folder."""
+"""The local zmq backend: workers dial a ZeroMQ ROUTER, over ipc in a private folder.
+
+Processes, tokens and output are handled as on the subprocess backend. The sockets are in
+`ipc_sockets.py`, and `ipc_ring.py` keeps a worker's last replies through its crash.
+"""
 
 import os
 import sys
@@ -40,7 +44,7 @@ class IpcBackend(LocalBackend):
         self._cleaner = ExitCleaner('exec /bin/rm -rf -- "$1"', self.folder)
 
     def _move_if_deleted(self) -> None:
-        """After a cleaner. The folder gets a new name, since anyone may have taken the old one."""
+        """Replace a folder that a cleaner deleted. Another user may have taken the old name."""
         if os.path.exists(self.folder if self._router is None else f"{self.folder}/queue"):
             return
         old = self._cleaner
@@ -65,7 +69,7 @@ class IpcBackend(LocalBackend):
             self._listen()
 
     def _listen(self) -> None:
-        """Not in `open`: pyzmq is slow to import, and can load while the first worker starts."""
+        """Called after the first launch, so that pyzmq's slow import overlaps a worker's start."""
         from callq_backends.zeromq.ipc_sockets import Router
 
         self._router, self._may_have_input = Router(self.folder), True
@@ -80,7 +84,7 @@ class IpcBackend(LocalBackend):
         return self._lenders[identity]
 
     def poll(self, timeout: float | None) -> Sequence[Event]:
-        if self._may_have_input:  # its descriptor is edge-triggered, and will not say so again
+        if self._may_have_input:  # the descriptor is edge-triggered, and will not signal this again
             self._receive(self._events)
             timeout = 0.0
         return super().poll(timeout)
@@ -104,7 +108,7 @@ class IpcBackend(LocalBackend):
             events.append(Spoke(identity, messages))
 
     def _on_greeting(self, child: WorkerProcess, events: list[Event]) -> None:
-        if child.process.pid is None:  # a fork has told that first, but on another line
+        if child.process.pid is None:  # a fork has already written its pid to its status pipe
             child.process.read_status()
         if child.process.pid is not None:
             events.append(Joined(child.identity, child.process.pid))

@@ -12,7 +12,7 @@ from typing import BinaryIO, Self
 
 from callq.backend import Message
 
-_ENTRY = struct.Struct("<QQH")  # its serial, the message's number, and the length of the head
+_ENTRY = struct.Struct("<QQH")  # a serial, the message's number, and the length of its head
 _SLOT = 4096  # room for an embedding
 _SLOTS = 320  # more than a worker is ever sent ahead
 
@@ -21,7 +21,7 @@ class ReplyRing:
     """A ring of a worker's latest small replies, in a file that both ends map."""
 
     SIZE = _SLOT * _SLOTS
-    count = 0  # of the entries written, or of those whose message has arrived
+    count = 0  # entries written (in the worker), or received as messages (in the pool)
 
     def __init__(self, descriptor: int) -> None:
         self._memory = mmap.mmap(descriptor, self.SIZE)
@@ -35,7 +35,7 @@ class ReplyRing:
         return cls(file.fileno())
 
     def record(self, message: Message) -> bool:
-        """False if it does not fit."""
+        """Returns False if the message does not fit."""
         number, head, large = message
         if large or _ENTRY.size + len(head) > _SLOT:
             return False

@@ -1,6 +1,6 @@
 """The sockets of the local zmq backend.
 
-Workers dial one ROUTER with what they say. Each takes its orders on a socket of its own, which can
+Workers send their replies to one ROUTER. Each takes its orders on a socket of its own, which can
 therefore be lent to a caller's thread while the pool's thread goes on reading.
 """
 
@@ -51,12 +51,12 @@ class Router:
         self.close = self._context.destroy
 
     def listen(self, folder: str) -> None:
-        """Where workers start from now on. Those that have connected stay so."""
+        """Listen in this folder, for new workers. Those that have connected stay connected."""
         self._socket.bind(f"ipc://{folder}/queue")
         self._folder = folder
 
     def connect(self, identity: int) -> Callable[[bytes], object]:
-        """Returns what sends one piece to that worker, without running Python code."""
+        """Returns a function that sends one piece to the worker, without running Python code."""
         sock = self._orders[identity] = sockets.socket(self._context, zmq.PUSH)
         sock.connect(f"ipc://{self._folder}/{identity}")
         return partial(sockets.send, sock)
@@ -69,11 +69,11 @@ class Router:
         send(self._orders[identity], messages)
 
     def receive(self) -> tuple[int, list[Message], bool]:
-        """Who spoke, what it said, and whether that is in its ring. Its greeting says nothing."""
+        """The worker, its message (none for a greeting), and whether that is in its ring too."""
         address = self._socket.recv()
         messages = receive(self._socket, self._decoder)
         if wants_receipt := len(messages) > 1:
-            with suppress(zmq.ZMQError):  # it has died, and `poll` will say so
+            with suppress(zmq.ZMQError):  # the worker has died, and `poll` will report that
                 sockets.send(self._socket, address, sockets.MORE)
                 sockets.send(self._socket, b"")
         return IDENTITY.unpack(address)[1], messages[-1:], not wants_receipt

@@ -39,7 +39,7 @@ class ZmqChannel:
                 self._replies.recv()
 
     def close(self) -> None:
-        """Another thread may be reporting, as the one that answers SIGTERM does."""
+        """Waits for any thread that is sending, such as the one that answers SIGTERM."""
         self._is_closed = True
         with self._sending:
             self._context.destroy()

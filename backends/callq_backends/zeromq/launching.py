@@ -11,12 +11,12 @@ _POLL_SECONDS = 0.1
 
 
 class Launching:
-    """Brings what is running into line with what is wanted. Everything is known by its token."""
+    """Starts the commands that are wanted, and stops the rest. Each is known by its token."""
 
     def __init__(self, launcher: Launcher, on_failure: Callable[[str, str], None]) -> None:
         self._launcher, self._on_failure = launcher, on_failure
         self._wanted: dict[str, Command] = {}
-        self._awaited: set[str] = set()  # these have not connected, so may yet fail unseen
+        self._awaited: set[str] = set()  # launches that have not connected, and so are polled
         self._running: dict[str, Running] = {}
         self._changed = threading.Event()
         self._closing = False

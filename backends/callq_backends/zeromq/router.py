@@ -23,7 +23,7 @@ _MOST_PER_CALL = 256
 class Router:
     """Not thread-safe."""
 
-    has_unread = False  # and no descriptor will say so: they are edge-triggered
+    has_unread = False  # input may wait unsignalled, since the descriptors are edge-triggered
 
     def __init__(self, address: Address, key: Key, liveness: float) -> None:
         self._liveness = liveness
@@ -33,7 +33,7 @@ class Router:
         self._peers: dict[int, bytes] = {}  # by descriptor, which is all that the monitor tells
         self._departed: list[bytes] = []
         self._context = zmq.Context()
-        # Without someone to answer here, CURVE would admit any client that knows the public key.
+        # Without this ZAP handler, CURVE would admit any client that knows the public key.
         self._authenticator = sockets.socket(self._context, zmq.REP)
         self._authenticator.bind("inproc://zeromq.zap.01")
         self._socket = tcp_sockets.make_socket(self._context, zmq.ROUTER)
@@ -51,7 +51,8 @@ class Router:
         socket.curve_server, socket.curve_secretkey = True, key.pair("queue")[1]
         socket.zap_domain, socket.zap_enforce_domain = b"callq", True
         socket.router_mandatory, socket.ipv6, socket.backlog = True, address.is_ipv6, 4096
-        tcp_sockets.keep_alive(socket, self._liveness, 2 * self._liveness)  # the relay judges first
+        # Twice the limit, so that a relay gives up on a silent supervisor before ZeroMQ does.
+        tcp_sockets.keep_alive(socket, self._liveness, 2 * self._liveness)
         socket.bind(str(address))
         return addresses.parse(socket.last_endpoint.decode())
 
@@ -85,7 +86,7 @@ class Router:
                 self._on_new_peer(peer)
             else:
                 yield peer, self._socket.recv()
-        while self._departed and not self.has_unread:  # what it said before it went still counts
+        while self._departed and not self.has_unread:  # a peer's last chunks come before its None
             yield self._departed.pop(), None
 
     def _check_credentials(self) -> None:
@@ -105,17 +106,17 @@ class Router:
         if first.bytes == PROBE:
             self._answer(peer, repr(self._liveness).encode())
         elif first.bytes == OPEN:
-            self._note_departures()  # of whoever had this descriptor before
+            self._note_departures()  # an earlier peer may have had this descriptor
             self._peers[first.get(zmq.SRCFD)] = peer
             self._outboxes[peer] = tcp_sockets.Outbox(partial(self._send_chunk, peer))
         else:
-            self._answer(peer, HANG_UP)  # it was given up for lost, and its news is stale
+            self._answer(peer, HANG_UP)  # this peer was given up for lost, and its data is stale
 
     def _flush(self, peer: bytes) -> None:
         outbox = self._outboxes[peer]
         try:
             outbox.flush()
-        except zmq.ZMQError:  # it has gone
+        except zmq.ZMQError:  # the peer has gone
             outbox.unsent.clear()
             self._departed.append(peer)
             self.has_unread = True

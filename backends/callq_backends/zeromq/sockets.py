@@ -11,7 +11,7 @@ send: Any = zmq.backend.Socket.send
 
 
 def socket(context: "zmq.Context[Any]", kind: int) -> Any:
-    """One that neither drops at a high-water mark nor hangs at exit."""
+    """A socket that neither drops messages at a high-water mark nor hangs at exit."""
     made = context.socket(kind)
     made.linger = made.sndhwm = made.rcvhwm = 0
     return made

@@ -1,4 +1,4 @@
-"""Supervisors dial a ZeroMQ ROUTER over TCP."""
+"""The relay over TCP: supervisors dial a `Router`, and `Launching` runs the launcher."""
 
 import logging
 import os
@@ -28,7 +28,7 @@ from callq_backends.zeromq.router import Router
 
 
 class TcpBackend(Relay):
-    address: str  # that workers dial
+    address: str  # the address that workers dial
     known_once_open = "address", "key_file"
 
     def __init__(
@@ -53,10 +53,8 @@ class TcpBackend(Relay):
         if self._is_copy:
             self._listen = Address(self._listen.host if self.launches else "127.0.0.1", 0)
         self._key = Key() if key_file is None or self._is_copy else Key.load(key_file)
-        self._places: dict[int, int] = {}  # by worker
-        self._place_sizes: Counter[int] = (
-            Counter()
-        )  # how many of the queue's workers each place has
+        self._places: dict[int, int] = {}  # each worker index's place
+        self._place_sizes: Counter[int] = Counter()  # how many workers each place has
 
     def __reduce__(self) -> tuple[Any, ...]:
         """For a named pool's process, which reads or makes the key itself."""

@@ -1,7 +1,7 @@
 """What the two ends of a TCP connection share.
 
-A supervisor sends KNOCK, and is told the liveness limit, which ZeroMQ must know before it dials.
-It then dials again and sends OPEN. After that both send chunks, or HANG_UP.
+A supervisor or a client sends PROBE, and is told the liveness limit, which ZeroMQ must know before
+it dials. It then dials again and sends OPEN. After that both send chunks, or HANG_UP.
 """
 
 import struct
@@ -20,7 +20,7 @@ PROBE, OPEN, HANG_UP = b"knock", b"open", b""
 
 # Each chunk is a sign of life, so it must cross even a slow link well within the liveness limit.
 CHUNK_BYTES = 1 << 15
-MOST_CHUNKS = 128  # that ZeroMQ holds for one peer, and that one call moves
+MOST_CHUNKS = 128  # the most that ZeroMQ holds for one peer, and that one call moves
 # A ROUTER cannot say which peer has room again, so full ones are tried this often.
 RETRY_SECONDS = 0.002
 DONT_WAIT = int(zmq.DONTWAIT)
@@ -50,12 +50,12 @@ class Monitor:
         self.socket.connect(endpoint)
 
     def events(self) -> Iterator[tuple[int, int]]:
-        """Each with its value, which for a disconnection is the descriptor."""
+        """Yields each event with its value, which for a disconnection is the descriptor."""
         while sockets.has_input(self.socket):
             yield struct.unpack("=HI", self.socket.recv_multipart()[0])
 
     def close(self) -> None:
-        self._watched.monitor(None, 0)  # first, or ZeroMQ's thread would wait to tell us more
+        self._watched.monitor(None, 0)  # first, or ZeroMQ's thread would block on its next event
         self.socket.close()
 
 

@@ -2,8 +2,8 @@
 
     client ── socket pair ── TunnelClient ══ CurveZMQ ══ TunnelServer ── socket pair ── pool
 
-So both see a local socket, and behave as they do with one. Each end has a thread, which reads from
-a socket pair only while ZeroMQ has room: a slow reader is felt as a full socket.
+So the client and the pool both see a local socket. Each end has a thread, which reads from a socket
+pair only while ZeroMQ has room: a slow reader is felt as a full socket.
 """
 
 import os
@@ -77,8 +77,7 @@ class _Pair:
 class TunnelClient:
     """One connection of a client. It lasts until `socket` is closed, or the pool is lost.
 
-    Attributes:
-        failure: Why it could not connect. It is set before `socket` ends.
+    Attributes: failure: Why the tunnel could not connect. Set before `socket` ends.
     """
 
     failure: CallqError | None = None
@@ -109,7 +108,7 @@ class TunnelClient:
             raise EOFError
 
     def _block_if_forked(self) -> None:
-        """Under gevent this thread comes along into a fork, and must leave the parent's socket."""
+        """Under gevent this thread is copied into a fork, and must not use the parent's socket."""
         if os.getpid() != self._pid:
             threading.Event().wait()
 
@@ -132,14 +131,14 @@ class TunnelClient:
                 self._block_if_forked()
         for descriptor in dealer.descriptors:
             selector.unregister(descriptor)
-        while pair.is_behind:  # the pool's last words
+        while pair.is_behind:  # deliver the pool's last messages
             pair.watch(False)
             selector.select()
             pair.write([])
 
 
 class TunnelServer:
-    """Where clients arrive. Each that has proved that it holds the key gets a socket pair."""
+    """The pool's end. Each client that proves that it holds the key gets a socket pair."""
 
     def __init__(self, address: str, key_file: str, liveness: float) -> None:
         self._router = Router(addresses.parse(address), Key.load(key_file), liveness)
@@ -149,7 +148,7 @@ class TunnelServer:
         self._held_back: set[bytes] = set()  # peers for which ZeroMQ had no room
 
     def accept(self, serve: Callable[[socket.socket], None]) -> None:
-        """Never returns. The port goes with the process."""
+        """Never returns. The port is freed when the process ends."""
         router, selector = self._router, self._selector
         for descriptor in router.descriptors:
             selector.register(descriptor, selectors.EVENT_READ)
