@@ -9,7 +9,7 @@ from typing import Any
 
 from callq.errors import CallqError
 
-# By entry point: what its commands are for.
+# The heading in `callq --help` for each entry point's commands.
 _HEADINGS = {
     "top": "For a TaskQueue that several processes share, by name= or by callq.connect",
     "workers": "For a TaskQueue whose workers are on other machines",
@@ -19,7 +19,7 @@ _HEADINGS = {
 
 
 class _Group:
-    """Adds commands as argparse's own object does, but lists them under a heading."""
+    """Stands in for argparse's subparsers, and lists the commands it adds under a heading."""
 
     def __init__(self, commands: Any, heading: str) -> None:
         self._commands, self.lines = commands, [f"{heading}:"]
@@ -44,12 +44,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = parser.parse_args(argv)
     try:
         status = int(arguments.run(arguments))
-        print(end="", flush=True)  # so that a closed pipe shows here
+        print(end="", flush=True)  # Flushing makes a closed pipe raise here.
         return status
     except CallqError as error:
         print(f"callq: {error}", file=sys.stderr)
         return 1
-    except BrokenPipeError:  # as under `| head`; Python would flush, and fail, again at exit
+    # The reader has left, as under `| head`. Python would flush stdout, and fail again, at exit.
+    except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     except KeyboardInterrupt:

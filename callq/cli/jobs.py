@@ -123,13 +123,13 @@ def _define_work(parser: argparse.ArgumentParser) -> None:
 
 def _define_jobs(parser: argparse.ArgumentParser) -> None:
     _define_store(parser)
-    parser.set_defaults(run=_report("list_jobs"), queue=None)
+    parser.set_defaults(run=_action("list_jobs"), queue=None)
     actions = parser.add_subparsers(title="actions", metavar="ACTION")
     name = _checked("name")
 
     listing = actions.add_parser("list", help="all queues (the default), or the jobs of one")
     listing.add_argument("queue", metavar="QUEUE", nargs="?", type=name)
-    listing.add_argument("--state", type=_word, choices=["waiting", "delayed", "held", "dead"])
+    listing.add_argument("--state", type=_lowercase, choices=["waiting", "delayed", "held", "dead"])
     listing.add_argument(
         "--limit", type=_checked("positive", int), default=50, help="for each state (%(default)s)"
     )
@@ -139,20 +139,21 @@ def _define_jobs(parser: argparse.ArgumentParser) -> None:
     )
     inspect.add_argument("queue", metavar="QUEUE", type=name)
     inspect.add_argument("id", metavar="ID", type=name)
-    inspect.set_defaults(run=_report("inspect_job"))
+    inspect.set_defaults(run=_action("inspect_job"))
 
     requeue = actions.add_parser("requeue", help="give dead jobs a fresh set of attempts")
     requeue.add_argument("queue", metavar="QUEUE", type=name)
     requeue.add_argument("ids", metavar="ID", nargs="*", default=[], type=name, help="(all dead)")
-    requeue.set_defaults(run=_report("requeue_jobs"))
+    requeue.set_defaults(run=_action("requeue_jobs"))
 
     cancel = actions.add_parser("cancel", help="remove jobs, and stop those that are running")
     cancel.add_argument("queue", metavar="QUEUE", type=name)
     cancel.add_argument("ids", metavar="ID", nargs="+", type=name)
-    cancel.set_defaults(run=_report("cancel_jobs"))
+    cancel.set_defaults(run=_action("cancel_jobs"))
 
     for action in (listing, inspect, requeue, cancel):
-        _define_store(action, default=argparse.SUPPRESS)  # Keeps what was given before the action.
+        # SUPPRESS keeps a --store that came before the action.
+        _define_store(action, default=argparse.SUPPRESS)
         allow_options_anywhere(action)
 
 
@@ -176,6 +177,8 @@ def _define_store(parser: argparse.ArgumentParser, default: str | None = None) -
 def _checked(
     check: str, convert: Callable[[str], Any] = str, what: str = "it"
 ) -> Callable[[str], Any]:
+    """An argparse type that converts a word and applies the named check from `jobs.checks`."""
+
     def parse(text: str) -> Any:
         value = convert(text)
         try:
@@ -187,12 +190,12 @@ def _checked(
     return parse
 
 
-def _word(text: str) -> str:
+def _lowercase(text: str) -> str:
     return text.strip().lower()
 
 
 def _module(text: str) -> str | None:
-    """A shell completes it as a file, so it may be written as one."""
+    """The module's name, or None if invalid. A path is accepted, since shells complete paths."""
     name = re.sub(r"[/\\]", ".", re.sub(r"^\.[/\\]|(\.py|[/\\])$", "", text.strip()))
     return name if re.fullmatch(r"\w[\w.]*", name) else None
 
@@ -224,8 +227,9 @@ def _functions_by_queue(words: list[str]) -> dict[str, str]:
     return functions
 
 
-def _report(name: str) -> Callable[[argparse.Namespace], Any]:
-    return lambda arguments: getattr(import_module("callq.cli.job_reports"), name)(arguments)
+def _action(name: str) -> Callable[[argparse.Namespace], Any]:
+    """The named function of job_actions.py, imported late so that other commands start quickly."""
+    return lambda arguments: getattr(import_module("callq.cli.job_actions"), name)(arguments)
 
 
 def _serve(arguments: argparse.Namespace) -> int:

@@ -11,7 +11,7 @@ def allow_options_anywhere(parser: Any) -> None:
         arguments, rest = parse(words, namespace)
         if not rest:
             return arguments, rest
-        parser.parse_known_args = parse  # The slower way calls it.
+        parser.parse_known_args = parse  # The intermixed parser calls this method.
         try:
             return parser.parse_known_intermixed_args(words, namespace)
         finally:

@@ -1,4 +1,10 @@
-"""Durable job queues, kept in SQLite, in Redis or behind callq's server."""
+"""Durable job queues, kept in SQLite, in Redis or behind callq's server.
+
+`JobQueue` (queue.py) turns each call into an operation (operations.py), which a store (stores/)
+runs as one transaction. A consumer holds a job under a lease (client.py), and a producer's futures
+are settled from the outcomes in the store (results.py). work/ is `callq work`, and server/ is
+`callq server`.
+"""
 
 from callq.jobs.errors import (
     DuplicateJob,

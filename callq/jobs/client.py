@@ -1,4 +1,8 @@
-"""One process's use of a queue: its open store, and the jobs that it holds."""
+"""One process's use of a queue: its open store, and the jobs that it holds.
+
+Each take has a new token, and the store accepts the job's end only with that token. The token is
+kept alive while the job is held. If this process dies, the lease lapses and the job goes back.
+"""
 
 import atexit
 import logging
@@ -30,12 +34,15 @@ class Hold:
     job_id: str
     token: str
     thread: int
-    # Why its result could not be stored. The work is done, so another attempt would not help.
+    # Why the job's result could not be stored. Its work is done, so a retry would not help.
     unstorable: BaseException | None = None
 
 
 class StoreClient:
-    """Closes its store when nothing refers to it and it holds no job. A fork needs a new one."""
+    """An open store, and the jobs held through it. A fork needs a new client.
+
+    The store is closed once nothing refers to the client and the client holds no job.
+    """
 
     def __init__(self, address: StoreAddress, queue: str) -> None:
         self.queue = queue
@@ -44,17 +51,19 @@ class StoreClient:
         self.subscriptions: weakref.WeakSet[Any] = weakref.WeakSet()
         self._pid = os.getpid()
         self._lock = threading.RLock()
-        # A thread that lost a job must not finish it with the token of a thread that took it later.
+        # By job id, then by thread. A thread that lost a job must not finish it with the token of a
+        # thread that took it later.
         self._holds: dict[str, dict[int, Hold]] = {}
-        self._unanswered: list[str] = []
-        self._locked_out = False
-        self._close_store = weakref.finalize(self, _close_in, self._pid, self.store.close)
+        # The tokens of takes that raised. The store may have given each of them a job.
+        self._unconfirmed_tokens: list[str] = []
+        self._has_warned_of_lock = False
+        self._close_store = weakref.finalize(self, _close_if_owner, self._pid, self.store.close)
         self._close_store.atexit = False
-        _open.add(self)
+        _open_clients.add(self)
 
     @property
     def is_inherited(self) -> bool:
-        """Whether this process is a fork of the one that opened it."""
+        """Whether this process is a fork of the one that opened the client."""
         return self._pid != os.getpid()
 
     @property
@@ -71,30 +80,30 @@ class StoreClient:
             while not self.closed:
                 if not isinstance(reply := self.try_take(lease, attempts), NoJob):
                     return reply
-                waiter.looked_for_job(found=False)
+                waiter.record_take(found=False)
                 left = deadline - time.monotonic()
                 if left <= 0 or not (waiter.sleep(min(left, *reply)) or min(reply) < left):
                     break
         return None
 
     def try_take(self, lease: float, attempts: int | None) -> tuple[Hold, bytes] | NoJob:
-        """Hold the next job, or say when to look again."""
-        self._release_unanswered()
+        """Hold the next job, or return how long to wait before trying again."""
+        self._release_unconfirmed()
         token = new_token()
         try:
-            # Life is shown first, so there is no moment in which the job is held without it.
-            self.store.keep(self.queue, token, lease)
-            reply = self._unless_locked(Take(self.queue, token, lease, attempts))
+            # The token is kept alive first, so the job is never held without renewal.
+            self.store.keep_alive(self.queue, token, lease)
+            reply = self._take_unless_locked(Take(self.queue, token, lease, attempts))
         except BaseException:
-            # The store may have given a job. It is not asked now, which could delay a Ctrl-C.
-            self._unanswered.append(token)
+            # The store may have given a job. Releasing it now could delay a Ctrl-C.
+            self._unconfirmed_tokens.append(token)
             self.store.drop(token)
             raise
         if isinstance(reply, NoJob):
             self.store.drop(token)
             return reply
         hold = self._hold(reply.id, token)
-        if self.closed:  # by another thread, which may have missed this job
+        if self.closed:  # Another thread closed the client, and may have missed this job.
             self.put_back(hold)
             return NoJob(0, 0)
         return hold, reply.payload
@@ -103,7 +112,7 @@ class StoreClient:
         return self.usable and self._holds.get(hold.job_id, {}).get(hold.thread) == hold
 
     def find(self, job_id: str | None) -> Hold:
-        """This thread's take of the job, else the latest. With no id, the only job held."""
+        """This thread's hold on the job, else the newest hold. With no id, the only job held."""
         thread = threading.get_ident()
         with self._lock:
             takes = self._holds.get(self._only_job(thread) if job_id is None else job_id)
@@ -113,7 +122,7 @@ class StoreClient:
 
     def finish(self, hold: Hold, result: bytes | None, lifetime: float) -> None:
         finish = Finish(self.queue, hold.job_id, hold.token, result, lifetime)
-        self._settled(hold, self.store.run(finish))
+        self._end_hold(hold, self.store.run(finish))
 
     def fail(self, hold: Hold, error: str | BaseException) -> None:
         failure, final = FailedAttempt.of(hold.unstorable or error), hold.unstorable is not None
@@ -124,21 +133,22 @@ class StoreClient:
             accepted = self.store.run(fail)
         except StoreFull:  # A traceback must not keep a full store from draining.
             accepted = self.store.run(replace(fail, text=failure.headline))
-        self._settled(hold, accepted)
+        self._end_hold(hold, accepted)
 
     def release(self, hold: Hold) -> None:
-        self._settled(hold, self.store.run(Release(self.queue, hold.token)))
+        self._end_hold(hold, self.store.run(Release(self.queue, hold.token)))
 
     def put_back(self, hold: Hold, cause: str | BaseException | None = None) -> None:
-        """For a caller that is giving up. If the store cannot be told, the lease will lapse."""
+        """Release or fail a job without raising. If the store is away, the lease will lapse."""
         try:
             with suppress(LeaseLost, StoreError):
-                if cause is None or isinstance(cause, KeyboardInterrupt):  # no fault of the job's
+                # Ctrl-C is no fault of the job's, so it costs no attempt.
+                if cause is None or isinstance(cause, KeyboardInterrupt):
                     self.release(hold)
                 else:
                     self.fail(hold, cause)
         finally:
-            self._let_go(hold)
+            self._drop_hold(hold)
 
     def close(self, cause: BaseException | None = None) -> None:
         if not self.usable:
@@ -152,46 +162,46 @@ class StoreClient:
         for hold in holds:
             self.put_back(hold, None if isinstance(cause, KeyboardInterrupt) else _ABANDONED)
         with suppress(StoreError):
-            self._release_unanswered()
+            self._release_unconfirmed()
         self._close_store()
 
     def abandon(self) -> None:
-        """Ask the store nothing more, even at exit. The leases will bring back what is held."""
+        """Make no more requests, even at exit. Held jobs go back when their leases lapse."""
         self.closed = True
 
-    def _unless_locked(self, take: Take) -> Taken | NoJob:
+    def _take_unless_locked(self, take: Take) -> Taken | NoJob:
         try:
             reply = self.store.run(take)
         except StoreLocked as error:
-            if not self._locked_out:
+            if not self._has_warned_of_lock:
                 logging.getLogger("callq").warning("No job can be taken: %s", error)
-            self._locked_out = True
+            self._has_warned_of_lock = True
             return NoJob(_LOCK_RETRY, _LOCK_RETRY)
-        self._locked_out = False
+        self._has_warned_of_lock = False
         return reply
 
-    def _release_unanswered(self) -> None:
-        while self._unanswered:
+    def _release_unconfirmed(self) -> None:
+        while self._unconfirmed_tokens:
             with suppress(IndexError):  # Another thread got there first.
-                self.store.run(Release(self.queue, self._unanswered.pop()))
+                self.store.run(Release(self.queue, self._unconfirmed_tokens.pop()))
 
     def _hold(self, job_id: str, token: str) -> Hold:
         hold = Hold(job_id, token, threading.get_ident())
         with self._lock:
             if earlier := self._holds.get(job_id, {}).get(hold.thread):
-                self._let_go(earlier)
+                self._drop_hold(earlier)
             self._holds.setdefault(job_id, {})[hold.thread] = hold
-            _holding.add(self)
+            _clients_with_holds.add(self)
         return hold
 
-    def _settled(self, hold: Hold, accepted: bool) -> None:
-        """Not reached if the store fails: the job stays held, so the caller can try again."""
-        self._let_go(hold)
+    def _end_hold(self, hold: Hold, accepted: bool) -> None:
+        """Drop a hold once the store has replied. Until then, the caller can try again."""
+        self._drop_hold(hold)
         if not accepted:
             raise LeaseLost(f"job {hold.job_id!r} was cleared, or went back when its lease lapsed")
 
-    def _let_go(self, hold: Hold) -> None:
-        """Stop showing life for a take."""
+    def _drop_hold(self, hold: Hold) -> None:
+        """Forget a hold, and stop keeping its token alive."""
         with self._lock:
             takes = self._holds.get(hold.job_id, {})
             if takes.get(hold.thread) != hold:
@@ -200,7 +210,7 @@ class StoreClient:
             if not takes:
                 del self._holds[hold.job_id]
             if not self._holds:
-                _holding.discard(self)
+                _clients_with_holds.discard(self)
         self.store.drop(hold.token)
 
     def _only_job(self, thread: int) -> str:
@@ -212,17 +222,18 @@ class StoreClient:
         return ids[0]
 
 
-def _close_in(pid: int, close: Callable[[], None]) -> None:
+def _close_if_owner(pid: int, close: Callable[[], None]) -> None:
     """A fork shares its parent's connections, and must not shut them down."""
     if os.getpid() == pid:
         close()
 
 
-_open: weakref.WeakSet[StoreClient] = weakref.WeakSet()
-_holding: set[StoreClient] = set()  # A consumer keeps its job even if it drops the JobQueue.
+_open_clients: weakref.WeakSet[StoreClient] = weakref.WeakSet()
+# A consumer keeps its job even if it drops the JobQueue.
+_clients_with_holds: set[StoreClient] = set()
 
 
 @atexit.register
 def _close_all() -> None:
-    for client in list(_open):
+    for client in list(_open_clients):
         client.close(getattr(sys, "last_value", None))

@@ -14,7 +14,7 @@ class DuplicateJob(CallqError):
 
 
 class LeaseLost(CallqError):
-    """The caller does not hold this job, so its word on it was refused."""
+    """The caller does not hold this job, so it cannot finish, fail or release it."""
 
 
 class JobNotFound(CallqError, LookupError):

@@ -45,7 +45,7 @@ class FailedAttempt:
 
     @classmethod
     def read(cls, stored: str | list[Any]) -> Self:
-        """Stores keep a list of the fields, and format 1 kept only the text."""
+        """Read a stored failure: a list of the fields, or in format 1 only the text."""
         text, kind, message, time = (stored, "", "", None) if isinstance(stored, str) else stored
         if not (kind or message):
             lines = [plain or group for plain, group in _AFTER_FRAMES.findall(text)]

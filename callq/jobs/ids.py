@@ -21,13 +21,13 @@ def new_stamp() -> int:
 
 
 def new_token() -> str:
-    forks.notice()  # With its parent's tokens, a fork would be given its siblings' jobs.
+    forks.notice()  # A fork that reused its parent's tokens would get its siblings' jobs.
     return f"{next(_tokens):x}"
 
 
 def _start_tokens() -> None:
-    # A token is also the offset of a locked byte, and the kernel merges neighbouring locks.
-    # The first two bytes have other uses.
+    # On SQLite a token is also the offset of a locked byte. Tokens are consecutive because the
+    # kernel merges neighbouring locks. Bytes 0 and 1 have other uses.
     global _tokens
     _tokens = itertools.count(2 + secrets.randbits(62))
 

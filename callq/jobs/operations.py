@@ -39,11 +39,11 @@ OPERATIONS: dict[str, type["Operation[Any]"]] = {}
 
 class Operation(Generic[Reply]):
     name: ClassVar[str]
-    # It would act twice, or answer differently, if a client repeated it after a lost reply.
+    # A repeat after a lost reply would act twice or answer differently. See `Receipt`.
     needs_receipt: ClassVar[bool] = False
-    # Its reply may be large.
+    # The reply may be large.
     returns_payloads: ClassVar[bool] = False
-    # It waits for a suspended process to let go of the store, rather than fail at once.
+    # Whether to wait for a suspended process to release the store's lock, or fail at once.
     waits_for_lock: ClassVar[bool] = True
 
     def __init_subclass__(cls) -> None:
@@ -60,7 +60,7 @@ class Taken(NamedTuple):
 
 
 class NoJob(NamedTuple):
-    """The seconds until time alone may bring a job, either way."""
+    """No job is waiting. The fields are the seconds until a delay, and a lease, next ends."""
 
     delay_ends: float
     lease_ends: float
@@ -106,7 +106,7 @@ class JobOutcome(NamedTuple):
 
 class OutcomePage(NamedTuple):
     outcomes: list[JobOutcome]
-    ids_read: int  # fewer than were asked for, if their results are large
+    ids_read: int  # Fewer than were asked for, if the results are large.
     lease_ends: float
 
 
@@ -146,7 +146,7 @@ class Take(Operation[Taken | NoJob]):
     max_attempts: int | None = None
 
     returns_payloads = True
-    waits_for_lock = False  # Its caller has a timeout to keep to.
+    waits_for_lock = False  # The caller has its own timeout.
 
     def read_reply(self, reply: Any) -> Taken | NoJob:
         return Taken(*reply) if isinstance(reply[0], str) else NoJob(*reply)
@@ -154,7 +154,7 @@ class Take(Operation[Taken | NoJob]):
 
 @dataclass
 class Finish(Operation[bool]):
-    """Like Fail and Release, it replies whether `token` held the job."""
+    """Replies whether `token` held the job, as Fail and Release do."""
 
     queue: str
     id: str
@@ -221,14 +221,14 @@ class Cancel(Operation[Literal["cancelled", "stopping"] | None]):
     queue: str
     id: str
     only_untried: bool = False
-    stamp: int | None = None  # None for whichever job has the id
+    stamp: int | None = None  # None matches any job with the id.
 
     needs_receipt = True
 
 
 @dataclass
 class AskedToStop(Operation[list[str]]):
-    """Replies with those tokens whose jobs Cancel has reached."""
+    """Replies with the tokens whose jobs have been cancelled while held."""
 
     queue: str
     tokens: list[str]
@@ -236,6 +236,8 @@ class AskedToStop(Operation[list[str]]):
 
 @dataclass
 class Unstale(Operation[int]):
+    """Put back the jobs that zaku clients took at least `age` seconds ago. Replies how many."""
+
     queue: str
     age: float
 
@@ -314,9 +316,9 @@ class GetStatus(Operation[JobOutcome]):
 
 @dataclass
 class GetOutcomes(Operation[OutcomePage]):
-    """Leaves out the jobs that have neither ended nor reported progress.
+    """Replies with the outcomes of the jobs that have ended or reported progress.
 
-    The only error that it gives is a dead job's last.
+    The reply has no errors but a dead job's last.
     """
 
     queue: str

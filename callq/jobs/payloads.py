@@ -11,7 +11,7 @@ from typing import Any
 
 import msgpack
 
-from callq.jobs import forms, sizes
+from callq.jobs import arrays, sizes
 from callq.jobs.errors import PayloadError
 from callq.jobs.scalars import CODECS
 from callq.jobs.sizes import PLAIN_SCALARS
@@ -27,7 +27,7 @@ def encode(value: Any, path: str = "value", limit: int | None = None) -> bytes:
 
 
 def encode_all(values: Iterable[Any], path: str, limit: int | None = None) -> list[bytes]:
-    """`path` names a value in errors; `{}` in it stands for the value's index."""
+    """Encode each value. `path` names it in errors, with `{}` standing for its index."""
     pack = msgpack.Packer(strict_types=True, buf_size=1024).pack
     payloads: list[bytes] = []
     limit = limit or MAX_BYTES
@@ -42,7 +42,7 @@ def encode_all(values: Iterable[Any], path: str, limit: int | None = None) -> li
             payload = pack(value) if is_plain else None
         except (ValueError, OverflowError, RecursionError):
             payload = None
-        # The slower walk converts what is not plain data, or finds the culprit.
+        # The slower walk converts what is not plain data, or names the part that cannot be stored.
         payload = payload or msgpack.packb(_convert_top(value, path.format(len(payloads))))
         if len(payload) > limit:
             raise _too_large(path.format(len(payloads)), len(payload), limit)
@@ -58,7 +58,7 @@ def decode(payload: bytes) -> Any:
     try:
         value = msgpack.unpackb(payload, strict_map_key=False, ext_hook=_open_extension)
         if type(value) is dict and value.pop(_MARKER, False):
-            value = {key: forms.build(v) if _is_form(v) else v for key, v in value.items()}
+            value = {key: arrays.build(v) if _is_form(v) else v for key, v in value.items()}
     except Exception as error:  # numpy, torch and PIL each have errors of their own.
         raise PayloadError(f"the payload cannot be read here: {error!r}") from error
     return value.value if type(value) is _Literal else _without_literals(value)
@@ -71,7 +71,7 @@ class _Literal:
         self.value = value
 
 
-_BUILDERS: dict[int, Callable[[Any], Any]] = {_FORM: forms.build, _LITERAL: _Literal} | {
+_BUILDERS: dict[int, Callable[[Any], Any]] = {_FORM: arrays.build, _LITERAL: _Literal} | {
     codec.code: codec.build for codec in CODECS.values()
 }
 
@@ -83,7 +83,7 @@ def _without_literals(value: Any) -> Any:
 
 
 def _open_extension(code: int, data: bytes) -> Any:
-    if code not in _BUILDERS:  # zaku's client lets these through.
+    if code not in _BUILDERS:  # zaku's client passes unknown extensions through.
         return msgpack.ExtType(code, data)
     return _BUILDERS[code](msgpack.unpackb(data, strict_map_key=False, ext_hook=_open_extension))
 
@@ -107,7 +107,7 @@ def _convert_top(value: Any, path: str) -> Any:
 
 def _convert_entry(value: Any, path: str) -> Any:
     if form := _form(value, path):
-        return form if forms.zaku_reads(form) else _extension(_FORM, form)
+        return form if arrays.zaku_reads(form) else _extension(_FORM, form)
     converted = _convert(value, path, 1)
     return _extension(_LITERAL, converted) if _is_form(converted) else converted
 
@@ -124,9 +124,9 @@ def _convert(value: Any, path: str, depth: int) -> Any:
     return _scalar(bytes(value) if type(value) in (bytearray, memoryview) else value, path)
 
 
-def _form(value: Any, path: str) -> forms.Form | None:
+def _form(value: Any, path: str) -> arrays.Form | None:
     try:
-        return forms.describe(value)
+        return arrays.describe(value)
     except Exception as error:
         raise PayloadError(f"{path} cannot be stored: {error}") from error
 
@@ -141,7 +141,7 @@ def _scalar(value: Any, path: str) -> Any:
             return _extension(codec.code, codec.describe(value))
         except ValueError as error:
             raise PayloadError(f"{path} cannot be stored: {error}") from error
-    value = forms.unwrap_scalar(value)
+    value = arrays.unwrap_scalar(value)
     if type(value) not in PLAIN_SCALARS:
         raise PayloadError(
             f"{path} has the type {type(value).__name__}, which cannot be stored. Use None, bool, "

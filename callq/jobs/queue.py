@@ -20,7 +20,8 @@ from callq.jobs.stores import StoreAddress
 from callq.jobs.topics import Subscription
 
 _NONE = payloads.encode(None)
-_reopening: dict[int, threading.Lock] = {}  # by process, since a fork may inherit a lock held
+# By pid, since a fork may inherit a lock that is held.
+_reopen_locks: dict[int, threading.Lock] = {}
 
 
 class JobQueue:
@@ -91,11 +92,11 @@ class JobQueue:
         """Store a job and return a future for the result that its consumer gives `mark_done`."""
         job_id, encoded, stamp = _job_id(key), _encode([value], "value"), new_stamp()
         self._add([job_id], encoded, priority, delay, stamp, awaited=True)
-        return self._current().watch(job_id, stamp)
+        return self._current_collector().watch(job_id, stamp)
 
     def future(self, job_id: str | int) -> JobFuture:
         """A future for a job that was added earlier, perhaps by another program."""
-        return self._current().resume(self._outcome(checks.key(job_id, "job_id")))
+        return self._current_collector().resume(self._outcome(checks.key(job_id, "job_id")))
 
     def status(self, job_id: str | int) -> JobStatus:
         """A job's state, progress, result and failures. Asking changes and collects nothing.
@@ -228,7 +229,7 @@ class JobQueue:
 
     @property
     def _client(self) -> StoreClient:
-        return self._current().client
+        return self._current_collector().client
 
     def _run(self, operation: op.Operation[op.Reply]) -> op.Reply:
         return self._client.store.run(operation)
@@ -237,9 +238,10 @@ class JobQueue:
         finish_deleting()
         return self._run(op.GetStatus(self.name, job_id))
 
-    def _current(self) -> ResultCollector:
+    def _current_collector(self) -> ResultCollector:
+        """The collector, with its client. Both are made anew after a close or a fork."""
         if self._collector is None or not self._collector.client.usable:
-            with _reopening.setdefault(os.getpid(), threading.Lock()):
+            with _reopen_locks.setdefault(os.getpid(), threading.Lock()):
                 if self._collector is None or not self._collector.client.usable:
                     self._collector = ResultCollector(StoreClient(self._address, self.name))
         return self._collector
@@ -254,15 +256,16 @@ class JobQueue:
         awaited: bool = False,
     ) -> list[str]:
         priority, delay = checks.integer(priority, "priority"), checks.seconds(delay, "delay")
-        terms = priority, delay, self.max_attempts, awaited, stamp or new_stamp()
-        # A key is in use while its last job's future is pending, or that would lose its result.
-        in_use = self._current().unfinished(ids)
+        options = priority, delay, self.max_attempts, awaited, stamp or new_stamp()
+        # A key stays in use while its last job's future is pending. Reusing the key sooner would
+        # lose that future's result.
+        in_use = self._current_collector().unfinished(ids)
         duplicates, new_ids = [job_id for job_id in ids if job_id in in_use], ids
         if in_use:
             encoded = [data for key, data in zip(ids, encoded, strict=True) if key not in in_use]
             new_ids = [job_id for job_id in ids if job_id not in in_use]
         for batch in _batches(encoded):
-            duplicates += self._run(op.Add(self.name, new_ids[batch], encoded[batch], *terms))
+            duplicates += self._run(op.Add(self.name, new_ids[batch], encoded[batch], *options))
         if duplicates:
             message = f"already waiting or held in queue {self.name!r}: {reprlib.repr(duplicates)}"
             raise DuplicateJob(message, duplicates)

@@ -1,4 +1,4 @@
-"""What a queue reports about itself."""
+"""The records that `stats`, `jobs`, `inspect` and `status` return."""
 
 from dataclasses import dataclass, field
 from typing import Any, Literal, get_args

@@ -1,11 +1,11 @@
 """Futures for the results of jobs, and the thread that settles them.
 
-Outcomes are read from the store, and notices only say which to read, so no reply can come too
-early or be missed. Reading leaves an outcome in the store: it is collected, and so deleted, only by
-`result()` or `await`. A future knows its job by id and stamp, so it never takes a later job with
-the same key for its own.
+Outcomes are read from the store, and notices only say which to read, so no reply can come too early
+or be missed. Reading leaves an outcome in the store. Only `result()` or `await` collects it, which
+deletes it. A future knows its job by id and stamp (see operations.py), so it never mistakes a later
+job with the same key for its own.
 
-The thread lasts while any future is pending that the program still has, or gave a callback.
+The thread runs while there is a pending future that the program refers to or gave a callback.
 """
 
 import itertools
@@ -26,11 +26,11 @@ from callq.jobs.deletions import Deleter
 from callq.jobs.errors import JobFailed, PayloadError, ResultLost, StoreError
 from callq.jobs.operations import Cancel, GetOutcomes, GetStatus, JobOutcome
 from callq.jobs.rules import FOREVER
-from callq.jobs.stores.notices import Named
+from callq.jobs.stores.notices import Names
 from callq.jobs.waiting import Waiter
 
-_IDS_PER_LOOK = 250
-_FIRST_LOOK = 0.01
+_IDS_PER_READ = 250
+_FIRST_READ_DELAY = 0.01
 
 
 class JobFuture(Future[Any]):
@@ -46,7 +46,8 @@ class JobFuture(Future[Any]):
         self.progress: Any = None
         self._stamp = stamp
         self._collector = collector
-        self._group: WeakSet[JobFuture] | None = None  # while pending, the futures with this id
+        # The pending futures with this job id, or None once this future is no longer pending.
+        self._group: WeakSet[JobFuture] | None = None
         self._is_uncollected = False
         self._encoded_progress = b""
         self._progress_callbacks: list[Callable[[Any], object]] = []
@@ -85,12 +86,12 @@ class JobFuture(Future[Any]):
         return self._stop(only_untried=False)
 
     def add_done_callback(self, fn: Callable[[Future[Any]], object]) -> None:
-        self._collector.keep(self)
+        self._collector.retain(self)
         super().add_done_callback(fn)
 
     def add_progress_callback(self, fn: Callable[[Any], object]) -> None:
         """Call `fn(value)` when `progress` changes, and at once if there is a value already."""
-        self._collector.keep(self)
+        self._collector.retain(self)
         with self._progress_lock:
             self._progress_callbacks.append(fn)
             if self._encoded_progress:
@@ -116,7 +117,7 @@ class JobFuture(Future[Any]):
         return super().result()
 
     def _refuse_if_inherited(self) -> None:
-        """The thread that would settle it has stayed in the parent."""
+        """The thread that would settle this future has stayed in the parent process."""
         if self._collector.client.is_inherited and not self.done():
             raise StoreError("this future was made before a fork; future(job_id) makes one here")
 
@@ -130,16 +131,17 @@ class JobFuture(Future[Any]):
     def _stop(self, only_untried: bool) -> bool:
         reply = None if self.done() else self._collector.cancel(self, only_untried)
         if reply == "cancelled":
-            super().cancel()  # The collector's thread may have been first, and not be through yet.
+            # The collector's thread may have claimed the future and not yet cancelled it.
+            super().cancel()
         return reply is not None
 
-    def _show(self, outcome: JobOutcome) -> None:
-        """Callbacks run here, so no lock of the collector's may be held."""
-        _call_logging_errors(self._show_progress, outcome.progress)
+    def _apply(self, outcome: JobOutcome) -> None:
+        """Update the future. Callbacks run here, so the collector's lock must not be held."""
+        _call_logging_errors(self._apply_progress, outcome.progress)
         if outcome.has_ended:
             _call_logging_errors(self._end, outcome)
 
-    def _show_progress(self, encoded: bytes) -> None:
+    def _apply_progress(self, encoded: bytes) -> None:
         with self._progress_lock:
             if encoded and encoded != self._encoded_progress and not self.done():
                 self._encoded_progress, self.progress = encoded, payloads.decode(encoded)
@@ -155,7 +157,7 @@ class JobFuture(Future[Any]):
                 super().cancel()
             finally:
                 self.set_running_or_notify_cancel()  # `wait` sees a cancellation only after this.
-        elif isinstance(result, Exception):  # A result is data, so it is never one.
+        elif isinstance(result, Exception):  # A result is plain data, so it is never an exception.
             self.set_exception(result)
         else:
             self.set_result(result)
@@ -171,7 +173,8 @@ class ResultCollector:
         # Only its futures refer to a group, so an id leaves when they have ended or been dropped.
         self._pending: WeakValueDictionary[str, WeakSet[JobFuture]] = WeakValueDictionary()
         self._with_callbacks: set[JobFuture] = set()
-        self._to_read: dict[str, None] = {}  # the ids that may have news, in the order to read them
+        # The ids of the jobs that may have changed, in the order to read them.
+        self._to_read: dict[str, None] = {}
         self._waiter = Waiter()
         self._thread: threading.Thread | None = None
 
@@ -181,15 +184,16 @@ class ResultCollector:
         return future
 
     def resume(self, outcome: JobOutcome) -> JobFuture:
-        """A future that starts from what the store has just said."""
+        """A future for an existing job, starting from the outcome just read."""
         future = JobFuture(outcome.id, outcome.stamp, self)
-        future._show(outcome)
-        self._deliver(outcome)  # Its other futures get the result before this one can collect it.
+        future._apply(outcome)
+        # The job's other futures must get the result before this one can collect it.
+        self._deliver(outcome)
         if not outcome.has_ended:
             self._add(future)
         return future
 
-    def keep(self, future: JobFuture) -> None:
+    def retain(self, future: JobFuture) -> None:
         """Settle `future` even if the program drops it."""
         with self._lock:
             if future._group is not None:
@@ -202,7 +206,7 @@ class ResultCollector:
         return job.state == "held" and job.stamp == future._stamp
 
     def cancel(self, future: JobFuture, only_untried: bool) -> str | None:
-        """Returns the store's reply."""
+        """Cancel the future's job, and return the store's reply."""
         if not self.client.usable:
             return None
         job_id, stamp = future.job_id, future._stamp
@@ -212,10 +216,10 @@ class ResultCollector:
         return reply
 
     def unfinished(self, ids: list[str]) -> set[str]:
-        """Of `ids`, those whose futures are still pending once the store has been asked."""
+        """Read the outcomes of `ids`, and return the ids whose futures are still pending."""
         asked = unread = [job_id for job_id in ids if job_id in self._pending]
         while unread:
-            unread = self._read(unread[:_IDS_PER_LOOK])[0] + unread[_IDS_PER_LOOK:]
+            unread = self._read(unread[:_IDS_PER_READ])[0] + unread[_IDS_PER_READ:]
         return {future.job_id for future in self._futures_of(asked)}
 
     def join(self) -> None:
@@ -228,55 +232,63 @@ class ResultCollector:
         with self._lock:
             future._group = self._pending.setdefault(future.job_id, WeakSet())
             future._group.add(future)
-            self._hear([future.job_id])
+            self._on_notice([future.job_id])
             if self._thread is None:
-                self._waiter = Waiter()  # The last thread may still be leaving its own.
+                self._waiter = Waiter()  # The previous thread may still be using the old waiter.
                 self._thread = threading.Thread(
                     target=self._run, args=(self._waiter,), name="callq-results", daemon=True
                 )
                 self._thread.start()
 
-    def _hear(self, ids: Named) -> None:
+    def _on_notice(self, ids: Names) -> None:
         with self._lock:
-            self._mark(self._pending if ids is None else ids)
+            self._mark_to_read(self._pending if ids is None else ids)
             if self._to_read:
                 self._waiter.wake()
 
-    def _mark(self, ids: Iterable[str]) -> None:
+    def _mark_to_read(self, ids: Iterable[str]) -> None:
         with self._lock:
             self._to_read.update((job_id, None) for job_id in ids if job_id in self._pending)
 
     def _run(self, waiter: Waiter) -> None:
         with waiter:
-            waiter.watch(self.client.store, self.client.queue, "outcomes", self._hear)
-            waiter.sleep(_FIRST_LOOK)  # Most futures are of new jobs, with nothing to read yet.
+            waiter.watch(self.client.store, self.client.queue, "outcomes", self._on_notice)
+            # Most futures are of new jobs, with nothing to read yet.
+            waiter.sleep(_FIRST_READ_DELAY)
             while (ids := self._next_ids()) is not None:
                 start, before = time.monotonic(), len(self._pending)
-                lease_ends = self._look(ids)
-                if len(ids) >= _IDS_PER_LOOK > 2 * (before - len(self._pending)):
-                    # Few had ended. Leave most of the store's time to the consumers.
+                lease_ends = self._read_or_fail(ids)
+                if len(ids) >= _IDS_PER_READ > 2 * (before - len(self._pending)):
+                    # A full page was read and under half of it had ended. Pause, to leave most of
+                    # the store's time to the consumers.
                     time.sleep(min(4 * (time.monotonic() - start), 0.05))
                 if self._pending and not self._to_read:
-                    waiter.sleep(lease_ends)  # A job can die then, once somebody looks.
+                    # A lapsed lease may kill a job, but only when the store is next asked.
+                    waiter.sleep(lease_ends)
 
     def _next_ids(self) -> list[str] | None:
-        """A page of those with news, or None to end the thread."""
+        """The next page of ids to read, or None to end the thread."""
         with self._lock:
             if not self._pending:
                 self._thread = None
                 self._to_read.clear()
                 return None
             oldest = []
-            if self.client.store.is_polled:  # Any may have news, but jobs mostly end in order.
-                oldest = list(itertools.islice(self._pending, _IDS_PER_LOOK))
-                self._mark([] if self._to_read else self._pending)
-            page = list(itertools.islice(self._to_read, _IDS_PER_LOOK))
+            # A polled store does not say which jobs changed, so all are read in turn. Jobs mostly
+            # end in order, so the oldest are read every time.
+            if self.client.store.is_polled:
+                oldest = list(itertools.islice(self._pending, _IDS_PER_READ))
+                self._mark_to_read([] if self._to_read else self._pending)
+            page = list(itertools.islice(self._to_read, _IDS_PER_READ))
             for job_id in page:
                 del self._to_read[job_id]
             return [job_id for job_id in dict.fromkeys(oldest + page) if job_id in self._pending]
 
-    def _look(self, ids: list[str]) -> float:
-        """Returns the seconds until a lease next ends."""
+    def _read_or_fail(self, ids: list[str]) -> float:
+        """Read outcomes, or fail every future on an error.
+
+        Returns the seconds until a lease ends.
+        """
         try:
             if self.client.closed:
                 raise StoreError("the queue was closed; future(job_id) waits for the job again")
@@ -285,11 +297,14 @@ class ResultCollector:
             for future in filter(self._claim, self._futures_of(self._pending)):
                 _call_logging_errors(future.set_exception, error)
             return FOREVER
-        self._mark(unread)
+        self._mark_to_read(unread)
         return lease_ends
 
     def _read(self, ids: list[str]) -> tuple[list[str], float]:
-        """Returns the ids that did not fit in the reply, and the seconds until a lease ends."""
+        """Read and deliver outcomes.
+
+        Returns the ids left unread, and the seconds until a lease ends.
+        """
         jobs = dict.fromkeys((future.job_id, future._stamp) for future in self._futures_of(ids))
         ids, stamps = [job_id for job_id, _ in jobs], [stamp for _, stamp in jobs]
         page = self.client.store.run(GetOutcomes(self.client.queue, ids, stamps))
@@ -304,10 +319,10 @@ class ResultCollector:
     def _deliver(self, outcome: JobOutcome) -> None:
         for future in self._futures_of([outcome.id]):
             if future._stamp == outcome.stamp and (not outcome.has_ended or self._claim(future)):
-                future._show(outcome)
+                future._apply(outcome)
 
     def _claim(self, future: JobFuture) -> bool:
-        """Take `future` out of those pending. Only the thread that does so may end it."""
+        """Remove `future` from the pending ones. Only the thread that succeeds may end it."""
         with self._lock:
             if future._group is None:
                 return False
@@ -318,7 +333,7 @@ class ResultCollector:
 
 
 def _call_logging_errors(function: Callable[[Any], object], argument: Any) -> None:
-    """A callback may call sys.exit, or the future be set already. The others must still end."""
+    """Other futures must still end if a callback calls sys.exit, or a future is already set."""
     try:
         function(argument)
     except BaseException:

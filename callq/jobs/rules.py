@@ -1,9 +1,9 @@
-"""The figures that every store keeps to. Redis's script gets them under the same names."""
+"""The limits and defaults that all stores share. Redis's script gets them by the same names."""
 
 FORMAT = 3
 OLDEST_FORMAT = 1
 DEFAULT_ATTEMPTS = 5
-FIRST_BACKOFF = 0.5  # after the second failure; it then doubles
+FIRST_BACKOFF = 0.5  # Seconds, after the second failure. It doubles with each further one.
 LONGEST_BACKOFF = 300
 ERRORS_KEPT = 20
 RESULT_LIFETIME = 7 * 24 * 3600
@@ -14,7 +14,7 @@ BATCH_ITEMS = 10_000
 BATCH_BYTES = 8_000_000
 NOTICES_KEPT = 1000
 RECONNECT = 60
-FOREVER = 10**9  # seconds; finite, so that it survives arithmetic, JSON and Lua
+FOREVER = 10**9  # Seconds. It is finite so that it survives arithmetic, JSON and Lua.
 
 # zaku's client sends no token and no heartbeat, so all its takes share this one and have no lease.
 NO_TOKEN = "0"

@@ -15,7 +15,7 @@ from zoneinfo import ZoneInfo
 
 
 class Codec(NamedTuple):
-    code: int  # of its msgpack extension; stored data depends on it
+    code: int  # The msgpack extension's code. Stored data depends on it.
     describe: Callable[[Any], Any]
     build: Callable[[Any], Any]
 
@@ -32,7 +32,7 @@ def _build_moment(kind: type[datetime | time], text: str, fold: int, zone: str |
 
 
 def _path_codec(code: int, kind: Callable[[str], Any]) -> Codec:
-    # As bytes, since a file's name need not be valid text, and with slashes for every system.
+    # A path is stored as bytes, since it need not be valid text, and always with forward slashes.
     return Codec(
         code, lambda path: os.fsencode(path.as_posix()), lambda name: kind(os.fsdecode(name))
     )

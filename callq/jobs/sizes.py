@@ -14,17 +14,19 @@ from typing import Any
 
 import msgpack
 
-from callq.jobs import forms
+from callq.jobs import arrays
 from callq.jobs.scalars import CODECS
 
 _NUMBERS = frozenset([type(None), bool, int, float])
 PLAIN_SCALARS = _NUMBERS | {str, bytes}
 _PIECE = 100_000
-_WORTH_KEEPING = 1000
+_CACHED_ABOVE = 1000
 
 
 def plain_bound(value: Any, limit: float = math.inf) -> float:
-    """The most that plain data can take. Infinite for any other value, and perhaps past `limit`.
+    """An upper bound on the bytes of plain data. Infinite for any other value.
+
+    It may also be infinite for plain data whose bound passes `limit`.
 
     msgpack cannot be asked what is plain: it packs an ExtType, which may come back as anything.
     """
@@ -51,7 +53,7 @@ def _scalars_bound(items: Collection[Any]) -> float:
 
 
 def measure(value: Any, limit: int) -> int:
-    """Exact for plain data, and a little short for the rest. 0 if it cannot be encoded at all."""
+    """The size: exact for plain data, a little short for the rest, and 0 if encoding would fail."""
     with suppress(Exception):  # Encoding meets the same error, and says where.
         size = _Measurer(compress=False).size(value)
         # Compressing is slow, so it is done only when the images would not fit without it.
@@ -62,14 +64,14 @@ def measure(value: Any, limit: int) -> int:
 class _Measurer:
     def __init__(self, compress: bool) -> None:
         self._compress = compress
-        # One object may be in a value many times. Each is kept here, so that its id stays its own.
-        self._known: dict[int, tuple[int, object]] = {}
+        # An object may occur many times. The cache keeps it alive, so that its id is not reused.
+        self._cache: dict[int, tuple[int, object]] = {}
 
     def size(self, value: Any) -> int:
-        if known := self._known.get(id(value)):
-            return known[0]
-        if (size := self._size(value)) > _WORTH_KEEPING:
-            self._known[id(value)] = size, value
+        if cached := self._cache.get(id(value)):
+            return cached[0]
+        if (size := self._size(value)) > _CACHED_ABOVE:
+            self._cache[id(value)] = size, value
         return size
 
     def _size(self, value: Any) -> int:
@@ -89,9 +91,9 @@ class _Measurer:
             return self._items_size(value)
         if codec := CODECS.get(kind):
             return 2 + self.size(codec.describe(value))
-        if (scalar := forms.unwrap_scalar(value)) is not value:
+        if (scalar := arrays.unwrap_scalar(value)) is not value:
             return self.size(scalar)
-        return forms.size(value, self._compress)
+        return arrays.size(value, self._compress)
 
     def _items_size(self, *parts: Collection[Any]) -> int:
         size, items = _items_header(len(parts[0])), chain(*parts)

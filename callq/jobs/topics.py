@@ -12,7 +12,7 @@ from callq.jobs.errors import StoreError, SubscriptionLost
 from callq.jobs.ids import new_token
 from callq.jobs.operations import Receive, Subscribe, Unsubscribe
 from callq.jobs.rules import MAX_BACKLOG, SUBSCRIPTION_LEASE
-from callq.jobs.stores.notices import Named
+from callq.jobs.stores.notices import Names
 from callq.jobs.waiting import Waiter
 
 
@@ -27,10 +27,11 @@ class Subscription:
         self._received = 0
         self._unread: deque[bytes] = deque()
         self._waiter = Waiter()
-        # Collection can happen in the middle of a call to the store, so it only ends the lease.
+        # Garbage collection can run in the middle of a call to the store, so the finalizer only
+        # stops renewing the lease.
         self._drop = weakref.finalize(self, client.store.drop, self._token)
         self._drop.atexit = False
-        client.store.keep(client.queue, self._token, SUBSCRIPTION_LEASE)
+        client.store.keep_alive(client.queue, self._token, SUBSCRIPTION_LEASE)
         client.store.run(Subscribe(client.queue, topic, self._token))
         client.subscriptions.add(self)
 
@@ -40,8 +41,10 @@ class Subscription:
         deadline = time.monotonic() + timeout
         with self._waiter:
             if timeout and not (self._unread or self._closed):
-                self._waiter.watch(self._client.store, self._client.queue, "messages", self._hear)
-            while not self._has_news() and (left := deadline - time.monotonic()) > 0:
+                self._waiter.watch(
+                    self._client.store, self._client.queue, "messages", self._on_notice
+                )
+            while not self._poll() and (left := deadline - time.monotonic()) > 0:
                 self._waiter.sleep(left)
         return payloads.decode(self._unread.popleft()) if self._unread else None
 
@@ -75,11 +78,12 @@ class Subscription:
     def _closed(self) -> bool:
         return not (self._drop.alive and self._client.usable)
 
-    def _hear(self, topics: Named) -> None:
+    def _on_notice(self, topics: Names) -> None:
         if topics is None or self.topic in topics:
             self._waiter.wake()
 
-    def _has_news(self) -> bool:
+    def _poll(self) -> bool:
+        """Fetch messages if none is unread. Returns whether `get` can stop waiting."""
         if not self._unread:
             self._fetch()
         return bool(self._unread) or self._closed

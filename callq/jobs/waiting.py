@@ -8,14 +8,14 @@ from typing import Self
 
 from callq import waits
 from callq.jobs.stores import JobStore
-from callq.jobs.stores.notices import LONGEST_SLEEP, Named, Subject, Watcher
+from callq.jobs.stores.notices import LONGEST_SLEEP, Names, Subject, Watcher
 
 _SHORTEST_SLEEP = 0.001
 _LONGEST_PAUSE = 0.05
 
 
 class Waiter:
-    """One thread's sleep between its looks at a store. Leaving `with` ends its watching.
+    """One thread's sleep between its reads of a store. Leaving `with` removes its watchers.
 
     A notice or `wake` ends the sleep. On a polled store it also ends by itself, after a tenth of
     the time since anything last happened, and 50 ms at most.
@@ -32,7 +32,7 @@ class Waiter:
         store: JobStore,
         queue: str,
         subject: Subject,
-        notify: Callable[[Named], None] | None = None,
+        notify: Callable[[Names], None] | None = None,
     ) -> None:
         """Have notices passed to `notify`, which is `wake` by default."""
         self._watching.append((store, watcher := Watcher(queue, subject, notify or self.wake)))
@@ -53,11 +53,14 @@ class Waiter:
             waits.get(self._wakes, min(max(limit, _SHORTEST_SLEEP), LONGEST_SLEEP))
             woken, self._active_at = True, time.monotonic()
         if time.monotonic() - start > 1:
-            self.looked_for_job(found=True)  # Such rare notices cost nothing.
+            self.record_take(found=True)  # Notices this rare need no back-off.
         return woken or poll or limit > LONGEST_SLEEP
 
-    def looked_for_job(self, found: bool) -> None:
-        """Every idle consumer hears of every job. One that keeps coming too late listens less."""
+    def record_take(self, found: bool) -> None:
+        """Back off from notices after several takes in a row have found no job.
+
+        Every idle consumer is notified of every job, and only one of them gets it.
+        """
         self._races_lost = 0 if found else self._races_lost + 1
         for _, watcher in self._watching:
             if watcher.subject == "jobs":

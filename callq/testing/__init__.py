@@ -9,7 +9,7 @@ __all__ = ["BackendContract"]
 
 
 def __getattr__(name: str) -> Any:
-    """On first use, so that workers can import `callq.testing.tasks` without pytest."""
+    """Import the contract late, so that workers can import `testing.tasks` without pytest."""
     if name not in __all__:
         raise AttributeError(f"module 'callq.testing' has no attribute {name!r}")
     import pytest

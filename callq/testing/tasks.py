@@ -13,7 +13,7 @@ PATIENCE = 60.0
 
 
 def eventually(predicate: Callable[[], T]) -> T:
-    """For conditions that no event announces."""
+    """Poll until `predicate` is true, for conditions that no event announces."""
     deadline = time.monotonic() + PATIENCE
     while not (value := predicate()):
         if time.monotonic() > deadline:

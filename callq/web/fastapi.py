@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator, Awaitable
 from typing import Any, TypeVar
 
 import callq
-from callq.web.notices import NOTICES, Notice, notice_for
+from callq.web.public_errors import PUBLIC_ERRORS, PublicError, public_error_for
 
 try:
     from fastapi import FastAPI, HTTPException, Request, Response, WebSocket, status
@@ -33,19 +33,19 @@ async def while_connected(request: Request, work: Awaitable[T]) -> T:
     Any part of the request's body that is still unread is discarded.
     """
     working = asyncio.ensure_future(work)
-    leaving = asyncio.create_task(_departure(request.receive))
+    disconnect = asyncio.create_task(_wait_for_disconnect(request.receive))
     try:
-        await asyncio.wait((working, leaving), return_when=asyncio.FIRST_COMPLETED)
+        await asyncio.wait((working, disconnect), return_when=asyncio.FIRST_COMPLETED)
         if working.done():
             return working.result()
-        leaving.result()  # it may have failed instead, as on a body that is too large
+        disconnect.result()  # Raises if receiving failed, as on a body that is too large.
         raise HTTPException(_CLIENT_LEFT, "The client left.")
     finally:
         working.cancel()
-        leaving.cancel()
+        disconnect.cancel()
 
 
-async def _departure(receive: Receive) -> None:
+async def _wait_for_disconnect(receive: Receive) -> None:
     while (await receive())["type"] != "http.disconnect":
         pass
 
@@ -57,7 +57,7 @@ class JSONLines(StreamingResponse):
     Its type is `application/jsonl`, or `text/plain` for a client that accepts only that.
     """
 
-    # What `response_class=JSONLines` declares, and so what `/docs` asks for. That page parses any
+    # `response_class=JSONLines` declares this type, so `/docs` asks for it. That page parses any
     # type with "json" in its name as one value, and shows an error if there are several lines.
     media_type = "text/plain"
 
@@ -77,7 +77,7 @@ async def _lines(stream: "callq.Stream[Any]") -> AsyncIterator[str]:
     try:
         async for item in stream:
             yield _line(item)
-            await asyncio.sleep(0)  # a fast task must not keep other requests waiting
+            await asyncio.sleep(0)  # A fast task must not keep other requests waiting.
     except Exception as error:
         yield _line({"error": _report(error).text})
 
@@ -91,31 +91,31 @@ def add_error_handlers(app: FastAPI) -> None:
 
     Unless the app has a handler of its own, bad input gets a 422 that does not repeat the input.
     """
-    for kind in NOTICES:
-        app.exception_handler(kind)(_answer)
+    for kind in PUBLIC_ERRORS:
+        app.exception_handler(kind)(_handle_task_error)
     if app.exception_handlers.get(RequestValidationError) is request_validation_exception_handler:
-        app.exception_handler(RequestValidationError)(_refuse)
+        app.exception_handler(RequestValidationError)(_handle_invalid_request)
 
 
-async def _refuse(request: Request, error: RequestValidationError) -> Response:
+async def _handle_invalid_request(request: Request, error: RequestValidationError) -> Response:
     """FastAPI's own answer repeats the input, and fails with a 500 if that is not valid in JSON."""
     causes = [{key: cause[key] for key in ("type", "loc", "msg")} for cause in error.errors()]
     return Response(json.dumps({"detail": causes}), 422, media_type="application/json")
 
 
-async def _answer(connection: Request | WebSocket, error: Exception) -> Response | None:
-    notice = _report(error)
-    passing = notice.status == status.HTTP_503_SERVICE_UNAVAILABLE
+async def _handle_task_error(connection: Request | WebSocket, error: Exception) -> Response | None:
+    public = _report(error)
+    is_temporary = public.status == status.HTTP_503_SERVICE_UNAVAILABLE
     if isinstance(connection, WebSocket):
-        code = status.WS_1013_TRY_AGAIN_LATER if passing else status.WS_1011_INTERNAL_ERROR
-        await connection.close(code, notice.text)
+        code = status.WS_1013_TRY_AGAIN_LATER if is_temporary else status.WS_1011_INTERNAL_ERROR
+        await connection.close(code, public.text)
         return None
-    headers = {"Retry-After": "1"} if passing else None
-    return JSONResponse({"detail": notice.text}, notice.status, headers)
+    headers = {"Retry-After": "1"} if is_temporary else None
+    return JSONResponse({"detail": public.text}, public.status, headers)
 
 
-def _report(error: Exception) -> Notice:
+def _report(error: Exception) -> PublicError:
     """Log the cause, and return what the client may know of it."""
-    if not isinstance(error, callq.QueueFull):  # that would flood the log of a busy server
+    if not isinstance(error, callq.QueueFull):  # Logging these would flood a busy server's log.
         logging.getLogger("callq.web").error("a request's task failed", exc_info=error)
-    return notice_for(error) or Notice(500, "The task failed.")
+    return public_error_for(error) or PublicError(500, "The task failed.")

@@ -1,4 +1,8 @@
-"""Shiny for Python: a task as a reactive value."""
+"""Shiny for Python: a task as a reactive value.
+
+The decorated function runs in an effect, which stops the task when it is invalidated. A coroutine
+follows the future, and copies its progress and outcome into the reactive values that outputs read.
+"""
 
 import asyncio
 import contextvars
@@ -10,7 +14,7 @@ from typing import Any, Generic, Literal, TypeVar
 
 import callq
 from callq import _compat
-from callq.web.notices import notice_for
+from callq.web.public_errors import public_error_for
 
 try:
     from shiny import Session, reactive
@@ -29,11 +33,11 @@ __all__ = ["Background", "background"]
 T = TypeVar("T")
 Status = Literal["initial", "running", "success", "error", "cancelled"]
 
-# Between two showings of a task's progress. Each costs the browser several messages an output.
+# The least time between updates of progress. Each sends the browser several messages per output.
 _PAUSE_SECONDS = 0.3
-_MOST_UNSENT = 1 << 26  # characters that wait for one visitor, who is then disconnected
+_MAX_UNSENT = 1 << 26  # A visitor with more characters than this unsent is disconnected.
 
-_running: set[asyncio.Task[None]] = set()  # the event loop holds its tasks only weakly
+_running: set[asyncio.Task[None]] = set()  # The event loop holds its tasks only weakly.
 
 
 def background(start: "Callable[[], callq.Future[T]]") -> "Background[T]":
@@ -52,14 +56,15 @@ class Background(Generic[T]):
         self._future: callq.Future[T] | None = None
         self._state: reactive.Value[tuple[Status, Any]] = reactive.value(("initial", None))
         self._progress: reactive.Value[Any] = reactive.value(None)
-        # Shiny leaves in a busy output whatever it last showed. An error has to be wiped first.
+        # A busy output keeps whatever it last showed. While this is true, `result` clears the
+        # output instead, so that an old error does not stay on show.
         self._error_shown = reactive.value(False)
-        # Ahead of the outputs, so that none shows an old result beside new inputs.
+        # The effect runs before the outputs, so that none shows an old result beside new inputs.
         reactive.effect(priority=1)(self._restart)
         if (session := get_current_session()) and not session.is_stub_session():
             connection = _compat.shiny_connection(session)
-            if not isinstance(connection.send, _Outbox):
-                connection.send = _Outbox(connection.send, session)
+            if not isinstance(connection.send, _SendBuffer):
+                connection.send = _SendBuffer(connection.send, session)
 
     def result(self) -> T:
         """The task's value, or its error. Until there is one, the calling output waits."""
@@ -71,8 +76,8 @@ class Background(Generic[T]):
             raise SilentOperationInProgressException
         if status != "error":
             raise SilentException
-        if notice := notice_for(outcome):
-            raise SafeException(notice.text) from outcome
+        if public := public_error_for(outcome):
+            raise SafeException(public.text) from outcome
         if not isinstance(outcome, Exception):  # a task's `sys.exit()` must not stop the server
             raise RuntimeError(f"the task raised {outcome!r}") from outcome
         raise outcome
@@ -97,7 +102,7 @@ class Background(Generic[T]):
     def _stop(self) -> None:
         future, self._future = self._future, None
         if future is not None:
-            with suppress(callq.Unsupported):  # it runs on, and its result is ignored
+            with suppress(callq.Unsupported):  # The task runs on, and its result is ignored.
                 future.interrupt()
 
     def _restart(self) -> None:
@@ -114,59 +119,64 @@ class Background(Generic[T]):
                 self._state.set(("initial", None))
         except SilentException:
             self._state.set(("initial", None))
-        except Exception as error:  # raised from an effect, it would end the visitor's session
+        # Raised from an effect, the error would end the visitor's session.
+        except Exception as error:
             self._state.set(("error", error))
         else:
             self._state.set(("running", None))
-            _keep(asyncio.create_task(self._follow(self._future), context=contextvars.Context()))
+            _retain(asyncio.create_task(self._follow(self._future), context=contextvars.Context()))
 
     async def _follow(self, future: "callq.Future[T]") -> None:
-        """Never cancelled, because a flush also runs other visitors' effects."""
-        news, end = _events_of(future)
-        news.set()  # so that outputs which were wiped are now shown as busy
+        """Copy the future's changes into the reactive values, until it ends or is replaced.
+
+        This coroutine is never cancelled, because its flush also runs other visitors' effects.
+        """
+        changed, end = _events_of(future)
+        changed.set()  # The first pass shows the outputs that were cleared as busy.
         while self._future is future:
-            await news.wait()
+            await changed.wait()
             async with reactive.lock():
-                news.clear()
+                changed.clear()
                 if self._future is future:
-                    self._show(future)
+                    self._update(future)
                     await reactive.flush()
             with suppress(TimeoutError):
                 await asyncio.wait_for(end.wait(), _PAUSE_SECONDS)
 
-    def _show(self, future: "callq.Future[T]") -> None:
+    def _update(self, future: "callq.Future[T]") -> None:
         if future.done():
             self._future = None
-            self._state.set(_ending(future))
+            self._state.set(_final_state(future))
         self._progress.set(future.progress)
         self._error_shown.set(False)
 
 
-class _Outbox:
-    """Keeps a visitor's messages while its connection takes no more.
+class _SendBuffer:
+    """Buffers a visitor's messages while the connection accepts no more.
 
-    Shiny sends them under the lock that all visitors share. So without this, a task's progress
-    would soon fill the line to a phone that has gone to sleep, and stop the app for everyone.
+    Shiny sends messages under the lock that all visitors share. Without this buffer, a task's
+    progress would soon fill the socket to a sleeping phone, and stop the app for everyone.
     """
 
     def __init__(self, send: Callable[[str], Awaitable[None]], session: Session) -> None:
         self._send, self._session = send, session
         self._unsent: deque[str] = deque()
-        self._size = 0  # of all but the first
+        self._size = 0  # The characters in `_unsent`, apart from the message being sent.
 
     async def __call__(self, message: str) -> None:
-        if self._size > _MOST_UNSENT:
+        if self._size > _MAX_UNSENT:
             return
         self._unsent.append(message)
-        if len(self._unsent) == 1:  # at once, since the sender may go on to block the event loop
-            _compat.start_at_once(self._empty())
+        # Sending starts at once, since the caller may go on to block the event loop.
+        if len(self._unsent) == 1:
+            _compat.start_at_once(self._flush())
             return
         self._size += len(message)
-        if self._size > _MOST_UNSENT:
+        if self._size > _MAX_UNSENT:
             self._unsent.clear()
-            _keep(asyncio.create_task(self._session.close()))
+            _retain(asyncio.create_task(self._session.close()))
 
-    async def _empty(self) -> None:
+    async def _flush(self) -> None:
         while self._unsent:
             await self._send(self._unsent[0])
             if self._unsent:
@@ -174,7 +184,7 @@ class _Outbox:
                 self._size -= len(self._unsent[0]) if self._unsent else 0
 
 
-def _keep(task: asyncio.Task[None]) -> None:
+def _retain(task: asyncio.Task[None]) -> None:
     _running.add(task)
     task.add_done_callback(_running.discard)
 
@@ -187,20 +197,20 @@ def _checked(future: "callq.Future[T]") -> "callq.Future[T]":
 
 
 def _events_of(future: "callq.Future[Any]") -> tuple[asyncio.Event, asyncio.Event]:
-    """One that is set on progress and at the end, and one for the end alone."""
-    loop, news, end = asyncio.get_running_loop(), asyncio.Event(), asyncio.Event()
+    """Two events: one is set on progress and at the end, and the other only at the end."""
+    loop, changed, end = asyncio.get_running_loop(), asyncio.Event(), asyncio.Event()
 
-    def announce(event: asyncio.Event, _: object) -> None:
-        with suppress(RuntimeError):  # the loop has closed
+    def set_event(event: asyncio.Event, _: object) -> None:
+        with suppress(RuntimeError):  # The loop has closed.
             loop.call_soon_threadsafe(event.set)
 
-    future.add_progress_callback(partial(announce, news))
-    future.add_done_callback(partial(announce, news))
-    future.add_done_callback(partial(announce, end))
-    return news, end
+    future.add_progress_callback(partial(set_event, changed))
+    future.add_done_callback(partial(set_event, changed))
+    future.add_done_callback(partial(set_event, end))
+    return changed, end
 
 
-def _ending(future: "callq.Future[Any]") -> tuple[Status, Any]:
+def _final_state(future: "callq.Future[Any]") -> tuple[Status, Any]:
     if future.cancelled() or isinstance(error := future.exception(), callq.TaskInterrupted):
         return "cancelled", None
     return ("success", future.result()) if error is None else ("error", error)

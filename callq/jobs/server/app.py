@@ -10,10 +10,10 @@ from aiohttp import web
 
 from callq.errors import CallqError
 from callq.jobs.server import guards
+from callq.jobs.server.config import ServerSettings
 from callq.jobs.server.gateway import Gateway
 from callq.jobs.server.monitor import monitor_routes
 from callq.jobs.server.native import native_routes
-from callq.jobs.server.settings import ServerSettings
 from callq.jobs.server.traffic import Traffic
 from callq.jobs.server.zaku import ZakuRoutes
 from callq.jobs.signals import STOP_SIGNALS
@@ -28,7 +28,8 @@ async def _serve(settings: ServerSettings) -> None:
     tls, stop = settings.tls(), asyncio.Event()
     loop = asyncio.get_running_loop()
     for number in STOP_SIGNALS:
-        if sys.platform == "win32":  # Its loop takes no handlers, but a signal does wake it.
+        # Windows' event loop takes no signal handlers, but a signal wakes it.
+        if sys.platform == "win32":
             signal.signal(number, lambda *_: loop.call_soon_threadsafe(stop.set))
         else:
             loop.add_signal_handler(number, stop.set)
@@ -36,7 +37,7 @@ async def _serve(settings: ServerSettings) -> None:
         gateway = await cleanup.enter_async_context(Gateway(settings.store))
         runner = web.AppRunner(
             _application(settings, gateway),
-            handler_cancellation=True,  # A subscriber that left must stop counting.
+            handler_cancellation=True,  # A subscriber that disconnects must be unsubscribed.
             shutdown_timeout=1,
             auto_decompress=False,
             max_line_size=32_768,  # The status page puts a queue's name and a job's id in a URL.

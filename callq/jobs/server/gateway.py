@@ -1,12 +1,12 @@
 """The store, as the server's handlers see it.
 
-Operations run on one thread, in order of arrival. However slow that is, it costs no living holder
-its job and gives no dead one more time:
+Operations run on one thread, in order of arrival. A backlog on that thread neither costs a live
+consumer its job nor gives a dead one more time:
 
 - A renewal is noted and answered at once, and written before the next operation.
 - Each operation judges leases as of its own arrival.
 
-Only when the server could not even listen, because it was down or suspended, are leases extended.
+Leases are extended only after an outage, when the server was down or suspended.
 """
 
 import asyncio
@@ -21,28 +21,30 @@ from typing import Self, TypeVar
 from callq.jobs.errors import StoreError, StoreFull, StoreLocked
 from callq.jobs.operations import ExtendLeases, ListQueues, Operation, Renew, Reply
 from callq.jobs.rules import FOREVER
-from callq.jobs.server.notices import NoticeBoard
+from callq.jobs.server.long_polling import NoticeBoard
 from callq.jobs.stores import Receipt, StoreAddress, open_store
 
 T = TypeVar("T")
 
-_PATIENCE = 10  # for zaku's client, which never tries again
+# Seconds to wait for the store on behalf of zaku's client, which never retries.
+_STORE_TIMEOUT = 10
 _TICK = 0.1
-_ABSENCE = 1.0
+_SHORTEST_OUTAGE = 1.0
 
 
 class Gateway:
     def __init__(self, address: StoreAddress) -> None:
         self.address = address
-        # A wait for a file's lock is made in `run`, where it holds up no other request.
-        patience = 0 if address.kind == "sqlite" else _PATIENCE
+        # `run` waits for a SQLite file's lock on the event loop, so no other request is held up.
+        patience = 0 if address.kind == "sqlite" else _STORE_TIMEOUT
         self._store = open_store(dataclasses.replace(address, patience=patience))
         self.notices = NoticeBoard(self._store)
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="callq-store")
-        self._present_at = time.monotonic()
-        # Not yet written. The event loop adds to these, and the store's thread removes.
+        self._active_at = time.monotonic()
+        # Outages and renewals that are not yet written. The event loop adds them, and the store's
+        # thread removes them. The time before the server started counts as an outage.
         self._outages: deque[float] = deque([FOREVER])
-        self._renewals: dict[tuple[str, str], float] = {}  # when each queue's token was last heard
+        self._renewals: dict[tuple[str, str], float] = {}  # Arrival times, by queue and token.
 
     async def __aenter__(self) -> Self:
         try:
@@ -50,7 +52,9 @@ class Gateway:
         except BaseException:
             self._close()
             raise
-        self._tasks = [asyncio.create_task(each()) for each in (self._stay_present, self._tidy)]
+        self._tasks = [
+            asyncio.create_task(each()) for each in (self._detect_outages, self._maintain)
+        ]
         return self
 
     async def __aexit__(self, *details: object) -> None:
@@ -60,44 +64,52 @@ class Gateway:
         self._close()
 
     async def run(
-        self, operation: Operation[Reply], receipt: Receipt | None = None, patient: bool = True
+        self,
+        operation: Operation[Reply],
+        receipt: Receipt | None = None,
+        wait_for_lock: bool = True,
     ) -> Reply:
-        """Unless `patient`, a suspended holder of the store's lock raises StoreLocked at once."""
-        arrival = self._note_presence()
+        """Run an operation on the store's thread.
+
+        If a suspended process holds the store's lock, it raises StoreLocked: at once, or with
+        `wait_for_lock` after `_STORE_TIMEOUT`.
+        """
+        arrival = self._mark_active()
         while True:
             try:
                 return await self._on_thread(lambda: self._run(operation, receipt, arrival))
             except StoreLocked:
-                if not patient or time.monotonic() - arrival > _PATIENCE:
+                if not wait_for_lock or time.monotonic() - arrival > _STORE_TIMEOUT:
                     raise
             await asyncio.sleep(_TICK)
 
     def run_later(self, operation: Operation[None]) -> None:
-        """For tidying up in a handler that may have been cancelled."""
-        self._thread.submit(self._run, operation, None, self._note_presence())
+        """Run an operation without waiting, to clean up after a handler that may be cancelled."""
+        self._thread.submit(self._run, operation, None, self._mark_active())
 
     def renew(self, renewal: Renew) -> None:
-        heard = self._note_presence()
-        self._renewals.update({(renewal.queue, token): heard for token in renewal.tokens})
+        received_at = self._mark_active()
+        self._renewals.update({(renewal.queue, token): received_at for token in renewal.tokens})
 
-    def _note_presence(self) -> float:
+    def _mark_active(self) -> float:
+        """Return the time. A long gap since the last call is recorded as an outage."""
         now = time.monotonic()
-        if now - self._present_at > _ABSENCE:
-            self._outages.append(now - self._present_at)
-        self._present_at = now
+        if now - self._active_at > _SHORTEST_OUTAGE:
+            self._outages.append(now - self._active_at)
+        self._active_at = now
         return now
 
-    async def _stay_present(self) -> None:
+    async def _detect_outages(self) -> None:
         while True:
-            await asyncio.sleep(_ABSENCE / 4)
-            self._note_presence()
+            await asyncio.sleep(_SHORTEST_OUTAGE / 4)
+            self._mark_active()
 
-    async def _tidy(self) -> None:
-        """Keep up with the processes that use the store without this server."""
+    async def _maintain(self) -> None:
+        """Write renewals and poll for changes, for processes that use the store directly."""
         while True:
             await asyncio.sleep(_TICK)
             self.notices.drop_unused()
-            with suppress(StoreError):  # Requests report it.
+            with suppress(StoreError):  # The next request reports the error.
                 if self._outages or self._renewals:
                     await self._on_thread(lambda: self._write_leases(time.monotonic()))
                 if self._store.is_polled and self.notices.is_watching:
@@ -116,13 +128,14 @@ class Gateway:
             self._store.run(ExtendLeases(self._outages[0]), asked_at=asked_at)
             self._outages.popleft()
         batches: dict[tuple[str, float], list[str]] = {}
-        for (queue, token), heard in self._renewals.copy().items():
-            batches.setdefault((queue, heard), []).append(token)
-        for (queue, heard), tokens in batches.items():
-            # Removed first, so that one heard meanwhile stays; and put back if the write fails.
+        for (queue, token), received_at in self._renewals.copy().items():
+            batches.setdefault((queue, received_at), []).append(token)
+        for (queue, received_at), tokens in batches.items():
+            # The entries are removed first, so that a renewal that arrives during the write stays.
+            # They are put back if the write fails.
             latest = {(queue, token): self._renewals.pop((queue, token)) for token in tokens}
             try:
-                age = time.monotonic() - max(heard, *latest.values())
+                age = time.monotonic() - max(received_at, *latest.values())
                 self._store.run(Renew(queue, tokens, age), asked_at=asked_at)
             except StoreError:
                 for key, moment in latest.items():

@@ -12,7 +12,7 @@ from aiohttp.http import HttpProcessingError
 from aiohttp.typedefs import Handler, Middleware
 
 from callq.jobs.errors import StoreError, StoreLocked
-from callq.jobs.server.settings import ServerSettings, is_loopback
+from callq.jobs.server.config import ServerSettings, is_loopback
 from callq.jobs.stores.http import STATUSES
 
 
@@ -21,7 +21,7 @@ def admission(settings: ServerSettings) -> Middleware:
     async def admit(request: web.Request, handler: Handler) -> web.StreamResponse:
         _refuse_foreign_host(request, settings)
         _refuse_foreign_page(request)
-        _refuse_stranger(request, settings.token)
+        _refuse_bad_token(request, settings.token)
         refuse_oversized(request.content_length or 0, settings.max_request)
         return await handler(request)
 
@@ -39,7 +39,7 @@ async def explain_store_errors(request: web.Request, handler: Handler) -> web.St
 
 
 def without_traceback(record: logging.LogRecord) -> bool:
-    """Anyone can send what is not HTTP, and it is no fault of the server's."""
+    """Log a request that is not valid HTTP in one line: the server is not at fault."""
     if record.exc_info and isinstance(error := record.exc_info[1], HttpProcessingError):
         record.msg = f"{record.getMessage()}: {error.message!a:.200}"
         record.args = record.exc_info = None
@@ -65,8 +65,8 @@ def refuse_oversized(size: int, limit: int) -> None:
 
 
 def _refuse_foreign_host(request: web.Request, settings: ServerSettings) -> None:
-    # A page can point its own domain at 127.0.0.1, and is then its own origin. Any other address
-    # goes by names that the server cannot know, and there the token stops such a page.
+    # Against DNS rebinding: a page can point its own domain at 127.0.0.1, and so pass the Origin
+    # check. Off loopback the server cannot know its own names, and the token stops such a page.
     host = ""
     with suppress(ValueError):
         host = urlsplit(f"//{request.host}").hostname or ""
@@ -84,7 +84,7 @@ def _refuse_foreign_page(request: web.Request) -> None:
         raise web.HTTPForbidden(text="requests from a page of another Origin are refused")
 
 
-def _refuse_stranger(request: web.Request, token: str) -> None:
+def _refuse_bad_token(request: web.Request, token: str) -> None:
     offered = _offered_token(request)
     if token and not hmac.compare_digest(offered, token.encode()):
         # The status page explains a refusal itself. A challenge would bring the browser's prompt.

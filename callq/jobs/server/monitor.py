@@ -21,7 +21,8 @@ from callq.jobs.server.gateway import Gateway
 from callq.jobs.server.guards import parsing
 
 _DEAD_PER_PAGE = 20
-_STORE_TIMEOUT = 5  # shorter than the page's, so that it can tell which of the two is away
+# Shorter than the page's timeout, so that the page can tell a silent store from a silent server.
+_STORE_TIMEOUT = 5
 
 
 def monitor_routes(gateway: Gateway) -> list[web.RouteDef]:
@@ -39,13 +40,13 @@ def monitor_routes(gateway: Gateway) -> list[web.RouteDef]:
         with parsing("?queue=NAME&skip=N"):
             queue = checks.name(request.query.get("queue"), "queue")
             skip = checks.count(int(request.query.get("skip", 0)), "skip")
-        jobs = await gateway.run(ListJobs(queue, "dead", _DEAD_PER_PAGE, skip), patient=False)
+        jobs = await gateway.run(ListJobs(queue, "dead", _DEAD_PER_PAGE, skip), wait_for_lock=False)
         return {"jobs": [_summary(job.info()) for job in jobs], "page_size": _DEAD_PER_PAGE}
 
     async def failures(request: web.Request) -> object:
         with parsing("?queue=NAME&id=ID"):
             queue, job_id = (checks.name(request.query.get(key), key) for key in ("queue", "id"))
-        job = await gateway.run(Inspect(queue, job_id), patient=False)
+        job = await gateway.run(Inspect(queue, job_id), wait_for_lock=False)
         found = job.info().failures if job else []
         return {"failures": [asdict(each) | {"headline": each.headline} for each in found]}
 
@@ -54,8 +55,10 @@ def monitor_routes(gateway: Gateway) -> list[web.RouteDef]:
         return web.Response(body=body, headers={"Content-Type": CONTENT_TYPE_LATEST})
 
     async def all_stats() -> dict[str, Stats]:
-        names = await gateway.run(ListQueues(), patient=False)
-        found = {name: await gateway.run(GetStats(name), patient=False) for name in sorted(names)}
+        names = await gateway.run(ListQueues(), wait_for_lock=False)
+        found = {
+            name: await gateway.run(GetStats(name), wait_for_lock=False) for name in sorted(names)
+        }
         return {name: stats for name, stats in found.items() if stats}
 
     def as_json(fetch: Callable[[web.Request], Awaitable[object]]) -> Handler:

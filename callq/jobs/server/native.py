@@ -9,10 +9,10 @@ from aiohttp import web
 from callq.jobs import checks
 from callq.jobs.operations import Renew, Take
 from callq.jobs.rules import FORMAT
-from callq.jobs.server.arguments import LISTENING, checked_operation, pick, unpack
 from callq.jobs.server.gateway import Gateway
 from callq.jobs.server.guards import parsing
 from callq.jobs.server.traffic import Body, Traffic, send
+from callq.jobs.server.validation import LISTENING, checked_operation, pick, unpack
 from callq.jobs.stores.connection import LISTEN_SECONDS
 from callq.jobs.stores.http import CONTENT_TYPE
 
@@ -31,7 +31,7 @@ def native_routes(gateway: Gateway, traffic: Traffic) -> list[web.RouteDef]:
                 if isinstance(operation, Renew):
                     gateway.renew(operation)
                     return pack(None)
-                running = gateway.run(operation, receipt, patient=False)
+                running = gateway.run(operation, receipt, wait_for_lock=False)
                 if isinstance(operation, Take):
                     return pack(await gateway.notices.observe(operation.queue, running))
                 return pack(await running)
@@ -45,8 +45,8 @@ def native_routes(gateway: Gateway, traffic: Traffic) -> list[web.RouteDef]:
         async with traffic.body(request) as body:
             with parsing(f"a msgpack map with {', '.join(LISTENING)}"):
                 queue, subject, cursor = pick(unpack(body), LISTENING)
-        news = await gateway.notices.log(queue, subject).wait(cursor, LISTEN_SECONDS)
-        return await send(request, pack(news), CONTENT_TYPE)
+        reply = await gateway.notices.log(queue, subject).wait(cursor, LISTEN_SECONDS)
+        return await send(request, pack(reply), CONTENT_TYPE)
 
     async def refuse(request: web.Request) -> web.StreamResponse:
         raise web.HTTPBadRequest(text=f"this server has job format {FORMAT}; match its callq")
@@ -59,7 +59,7 @@ def native_routes(gateway: Gateway, traffic: Traffic) -> list[web.RouteDef]:
 
 
 def pack(reply: Any) -> Body:
-    """A view of the packer's own buffer, which saves a copy of a large payload."""
+    """Encode a reply. Returning a view of the packer's buffer saves a copy of a large payload."""
     packer = msgpack.Packer(default=dataclasses.astuple, autoreset=False, buf_size=1024)
     packer.pack(reply)
     return memoryview(packer.getbuffer())

@@ -1,8 +1,8 @@
 """Reading requests and writing replies within a bound on the memory that they take.
 
-A large request is not read until there is room for it, so its sender waits on the socket. A reply's
-size is not known until it is made, so those that may be large are made one at a time, while there
-is any room. Each direction has its own room, so that neither can wait on the other.
+A large request is not read until its size fits in a budget, so its sender waits on the socket. A
+reply's size is not known until it is made, so replies that may be large are made one at a time,
+while any budget is left. Requests and replies have separate budgets, so they cannot deadlock.
 """
 
 import asyncio
@@ -17,7 +17,7 @@ from callq.jobs.stores.connection import in_pieces
 Body = bytes | memoryview
 
 _SMALL = 1 << 16
-# Beyond the largest request, so that one on a slow link does not hold up the ordinary ones.
+# Each budget exceeds the largest request by this, so one slow upload holds up no ordinary one.
 _SPARE = 64_000_000
 _STALL_SECONDS = 10
 
@@ -33,7 +33,7 @@ class ByteBudget:
             await self._freed.wait()
 
     @asynccontextmanager
-    async def spending(self, size: int) -> AsyncIterator[None]:
+    async def reserve(self, size: int) -> AsyncIterator[None]:
         self._left -= size
         try:
             yield
@@ -53,30 +53,30 @@ class Traffic:
     async def body(
         self, request: web.Request, limit: int | None = None
     ) -> AsyncIterator[bytearray]:
-        """The request's body. Its room is held for the block, on behalf of what is made from it."""
+        """Read the request's body. Its size stays reserved until the block ends."""
         body, limit = bytearray(), limit or self._max_request
         refuse_oversized(request.content_length or 0, limit)
-        async with AsyncExitStack() as room:
+        async with AsyncExitStack() as reservation:
             await _read(request, body, _SMALL, limit)
             if not request.content.at_eof():
                 size = request.content_length or limit
                 await self._requests.wait_for(size)
-                await room.enter_async_context(self._requests.spending(size))
+                await reservation.enter_async_context(self._requests.reserve(size))
                 await _read(request, body, limit, limit)
             yield body
 
     @asynccontextmanager
     async def reply(self, make: Callable[[], Awaitable[Body]]) -> AsyncIterator[Body]:
-        """What `make` gives. Its room is held for the block, which should send it."""
+        """Call `make` for a reply. Its size stays reserved while the block sends it."""
         async with self._making_reply:
             await self._replies.wait_for(1)
             body = await make()
-        async with self._replies.spending(len(body)):
+        async with self._replies.reserve(len(body)):
             yield body
 
 
 async def send(request: web.Request, body: Body, content_type: str) -> web.StreamResponse:
-    """Returns once a large body has left, rather than leave it in a buffer."""
+    """Send a reply. A large body is written out before this returns, not left in a buffer."""
     if len(body) <= _SMALL:
         return web.Response(body=bytes(body), content_type=content_type)
     response = web.StreamResponse(headers={"Content-Type": content_type})
@@ -86,7 +86,7 @@ async def send(request: web.Request, body: Body, content_type: str) -> web.Strea
 
 
 async def write(request: web.Request, response: web.StreamResponse, body: Body) -> None:
-    """Hangs up on a reader that has stalled, which would otherwise keep its room for ever."""
+    """Write a body, and hang up on a stalled reader, which would hold its reservation for ever."""
     try:
         await response.prepare(request)
         for piece in in_pieces(body):

@@ -13,11 +13,11 @@ from callq.jobs import operations as op
 from callq.jobs.errors import StoreError, StoreLocked
 from callq.jobs.ids import new_job_ids, new_token
 from callq.jobs.rules import NO_TOKEN, RESULT_LIFETIME, SUBSCRIPTION_LEASE
-from callq.jobs.server.arguments import Check, binary, pick, unpack
 from callq.jobs.server.gateway import Gateway
 from callq.jobs.server.guards import parsing
 from callq.jobs.server.native import pack
 from callq.jobs.server.traffic import Body, Traffic, hang_up, send, write
+from callq.jobs.server.validation import Check, binary, pick, unpack
 from callq.jobs.stores.http import CONTENT_TYPE
 
 _MAX_JSON = 100_000
@@ -61,7 +61,7 @@ class ZakuRoutes:
 
         async def next_job() -> Body:
             with suppress(StoreLocked):  # zaku's take does not wait.
-                job = await self._run(op.Take(queue, NO_TOKEN, None), patient=False)
+                job = await self._run(op.Take(queue, NO_TOKEN, None), wait_for_lock=False)
                 if isinstance(job, op.Taken):
                     return pack({"job_id": job.id, "payload": job.payload})
             return b""
@@ -80,10 +80,11 @@ class ZakuRoutes:
             await self._run(op.Clear(queue))
             return _ok()
         finished = await self._run(op.Finish(queue, job_id, NO_TOKEN, None, RESULT_LIFETIME))
-        # zaku's users also withdraw jobs this way. One never taken can have no late holder.
+        # zaku's users also withdraw jobs this way. That is safe for a job that was never taken,
+        # since the request cannot then be from a consumer that lost it.
         is_gone = finished or await self._run(op.Discard(queue, job_id, only_untried=True))
         if not is_gone and await self._run(op.Inspect(queue, job_id)) is not None:
-            raise _not_yours(job_id)
+            raise _not_held(job_id)
         return _ok()
 
     async def reset(self, request: web.Request) -> web.Response:
@@ -91,7 +92,7 @@ class ZakuRoutes:
         if not await self._run(op.Fail(queue, job_id, NO_TOKEN, "reset by a zaku client")):
             job = await self._run(op.Inspect(queue, job_id))
             if job and job.state == "held":
-                raise _not_yours(job_id)
+                raise _not_held(job_id)
         return _ok()
 
     async def unstale(self, request: web.Request) -> web.Response:
@@ -120,22 +121,22 @@ class ZakuRoutes:
             except StoreError:
                 if not response.prepared:
                     raise
-                hang_up(request)  # A broken stream tells the client that it missed some.
+                hang_up(request)  # A broken stream tells the client that it missed messages.
         return response
 
     async def _messages(
         self, request: web.Request, at_once: int | None
     ) -> AsyncGenerator[Body, None]:
-        """Subscribes, then gives the messages of each look, back to back, until time is up."""
+        """Subscribe, then yield the messages of each read, concatenated, until the timeout."""
         queue, topic, timeout = await self._json(
             request, queue=checks.name, topic_id=checks.job_id, timeout=checks.timeout
         )
         token, deadline, received = new_token(), time.monotonic() + timeout, 0
 
-        async def look() -> Body:
+        async def receive() -> Body:
             nonlocal received
             with suppress(StoreLocked):
-                messages = await self._run(op.Receive(queue, token, received), patient=False)
+                messages = await self._run(op.Receive(queue, token, received), wait_for_lock=False)
                 if messages is None:
                     raise StoreError(f"the subscription to {topic!r} lapsed")
                 received += len(messages)
@@ -148,9 +149,9 @@ class ZakuRoutes:
             while remaining > 0:
                 log = self._gateway.notices.log(queue, "messages")
                 remaining, cursor = deadline - time.monotonic(), log.cursor
-                async with self._traffic.reply(look) as found:
+                async with self._traffic.reply(receive) as found:
                     yield found
-                if not found:  # Each look renews the subscription.
+                if not found:  # Each read renews the subscription.
                     await log.wait(cursor, min(remaining, SUBSCRIPTION_LEASE / 3))
         finally:
             self._gateway.run_later(op.Unsubscribe(queue, token))
@@ -182,5 +183,5 @@ def _ok() -> web.Response:
     return web.Response(text="OK")
 
 
-def _not_yours(job_id: str) -> web.HTTPException:
+def _not_held(job_id: str) -> web.HTTPException:
     return web.HTTPConflict(text=f"job {job_id!r} was put back, or another consumer holds it")

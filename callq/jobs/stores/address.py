@@ -1,4 +1,4 @@
-"""From what a user typed to where a store is."""
+"""Parses a store's URI or path."""
 
 import os
 import re
@@ -15,7 +15,10 @@ _KINDS = {"redis": "redis", "rediss": "redis", "unix": "redis", "http": "http", 
 
 @dataclass(frozen=True)
 class StoreAddress:
-    """A store and the terms on which to use it. `str` gives a form with no secret in it."""
+    """Where a store is, and how to connect to it. `str` gives a form with no secret in it.
+
+    `patience` is the seconds for which an unreachable or locked store is retried.
+    """
 
     kind: str
     uri: str = field(repr=False)
@@ -72,17 +75,17 @@ def _file(path: str) -> str:
         raise StoreError("jobs outlive processes, so a SQLite store needs a file's path")
     if re.fullmatch(r"[\w.-]+:\d+/?", path):
         raise StoreError(f"{path!r} looks like a server: write http://{path} or redis://{path}")
-    # Every name of one file must lead to the same lock.
+    # Every path to one file must lead to the same lock file.
     return os.path.realpath(os.path.expanduser(path))
 
 
 def _secret_in(url: str) -> str:
     try:
         parts = urlsplit(url)
-        host = (parts.hostname or "").encode("idna")  # as the resolver will
+        host = (parts.hostname or "").encode("idna")  # The resolver will encode it this way.
         has_place = parts.scheme == "unix" or (parts.port != 0 and re.fullmatch(rb"[!-~]+", host))
     except ValueError:
         has_place = False
-    if not has_place:  # The URI is not quoted, since it may hold a password.
+    if not has_place:  # The error omits the URI, which may hold a password.
         raise StoreError("the store's URI has a bad host or port; percent-encode any password")
     return unquote(parts.password or parts.username or "")

@@ -1,4 +1,4 @@
-"""What a store is."""
+"""The interface that every store implements."""
 
 from abc import ABC, abstractmethod
 
@@ -7,15 +7,15 @@ from callq.jobs.operations import Operation, Reply
 from callq.jobs.rules import FORMAT
 from callq.jobs.stores.notices import Watcher
 
-# A connection's id and the number of a request on it. It has one request under way at a time, so a
-# store that remembers each connection's last reply can answer a repeat without acting again.
+# A connection's id and the number of a request on it. A connection has one request under way at a
+# time, so a store that remembers its last reply can answer a repeat without acting again.
 Receipt = tuple[str, int]
 
 
 class JobStore(ABC):
     """Runs the operations in `callq.jobs.operations`. Safe to share between threads."""
 
-    # Whether watchers miss what other processes do, so that whoever waits must keep looking.
+    # Whether watchers miss the changes that other processes make, so that waiters must poll.
     is_polled = False
 
     @abstractmethod
@@ -45,12 +45,12 @@ class JobStore(ABC):
         """If the store is polled, tell its watchers of what other processes have done."""
 
     @abstractmethod
-    def keep(self, queue: str, token: str, lease: float) -> None:
-        """Show life for `token` while this process lives, with no need of the GIL."""
+    def keep_alive(self, queue: str, token: str, lease: float) -> None:
+        """Keep `token`'s lease from lapsing while this process lives, even if the GIL is held."""
 
     @abstractmethod
     def drop(self, token: str) -> None:
-        """Undo `keep`."""
+        """Undo `keep_alive`."""
 
     @abstractmethod
     def stop_waiting(self) -> None:

@@ -7,9 +7,9 @@ from typing import Any
 from callq.jobs.operations import Operation
 from callq.jobs.stores.address import StoreAddress
 from callq.jobs.stores.base import Receipt
-from callq.jobs.stores.notices import Named, Subject
+from callq.jobs.stores.notices import Names, Subject
 
-LISTEN_SECONDS = 25  # less than the idle timeout of most proxies
+LISTEN_SECONDS = 25  # Less than the idle timeout of most proxies.
 _PIECE_BYTES = 1 << 18
 
 
@@ -34,10 +34,10 @@ class StoreConnection(ABC):
         """Return the operation's reply as plain data."""
 
     @abstractmethod
-    def listen(self, queue: str, subject: Subject, cursor: str) -> tuple[str, Named]:
-        """Wait up to LISTEN_SECONDS for the notices after `cursor`, and return the next cursor.
+    def listen(self, queue: str, subject: Subject, cursor: str) -> tuple[str, Names]:
+        """Wait up to LISTEN_SECONDS for notices after `cursor`. Returns a cursor and their names.
 
-        An empty cursor, or one that has fallen too far behind, gets None at once.
+        For a cursor that is empty or has fallen too far behind, the names are None, at once.
         """
 
     @abstractmethod
@@ -49,6 +49,6 @@ class StoreConnection(ABC):
 
 
 def in_pieces(data: bytes | memoryview) -> list[memoryview]:
-    """A socket's timeout covers a whole `sendall`, so on a slow link a large one never ends."""
+    """Split data for sending. A socket's timeout covers a whole `sendall`, however large."""
     view = memoryview(data)
     return [view[start : start + _PIECE_BYTES] for start in range(0, len(view), _PIECE_BYTES)]

@@ -1,8 +1,8 @@
-"""The program of the process that renewer.py starts.
+"""The heartbeat process, which renewer.py starts to renew its parent's leases.
 
-Standard input brings `[parent's pid, address]`, then `[token, queue, lease]` to keep a token and
-`[token]` to drop it. One thread reads those, and another sends the renewals, so that a silent store
-cannot keep this process after its parent has gone.
+Standard input brings `[parent's pid, address]`, then `[token, queue, lease]` to keep a token alive
+and `[token]` to drop it. One thread reads those messages, and another sends the renewals, so that a
+silent store cannot keep this process running after its parent has gone.
 """
 
 import math
@@ -29,38 +29,40 @@ from callq.jobs.stores import JobStore, StoreAddress, open_store
 _BEATS_PER_LEASE = 4
 _PARENT_CHECK = 5
 
-Kept = dict[str, tuple[str, float]]  # the queue and lease of each token
-Messages = SimpleQueue[list[Any] | None]  # None is the end
+Kept = dict[str, tuple[str, float]]  # The queue and lease of each token.
+Messages = SimpleQueue[list[Any] | None]  # None marks the end of the input.
 
 
 def main() -> None:
-    # A service manager sends SIGTERM to every process, while the parent may still be draining.
-    # So does the console of Windows, with Ctrl-C and Ctrl-Break.
+    # A service manager sends SIGTERM to every process, while the parent may still be draining. The
+    # Windows console does the same with Ctrl-C and Ctrl-Break.
     for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
     messages: Messages = SimpleQueue()
     threading.Thread(target=_read_into, args=(messages,), daemon=True).start()
-    if (greeting := messages.get()) is None:
+    if (handshake := messages.get()) is None:
         return
-    parent, address = greeting
+    parent, address = handshake
     store = open_store(StoreAddress(*address))
     with suppress(OSError):
         os.write(1, b"!")
     beats: Queue[Kept] = Queue()
-    sender = threading.Thread(target=_renew_at_each, args=(beats, store), daemon=True)
+    sender = threading.Thread(target=_send_renewals, args=(beats, store), daemon=True)
     sender.start()
-    _beat_while(lambda: not _is_orphaned(parent) and sender.is_alive(), beats, messages)
+    _schedule_renewals(lambda: not _is_orphaned(parent) and sender.is_alive(), beats, messages)
 
 
 def _is_orphaned(parent: int) -> bool:
-    """A fork made in C keeps the pipe open, so its end alone does not tell of the parent's.
+    """Whether the parent has exited. The pipe may not show it: a fork made in C keeps it open.
 
-    Windows has no forks, and in a venv there, our own parent is only a launcher.
+    Windows has no forks, and in a venv there, this process's parent is only a launcher.
     """
     return sys.platform != "win32" and os.getppid() != parent
 
 
-def _beat_while(is_alive: Callable[[], bool], beats: Queue[Kept], messages: Messages) -> None:
+def _schedule_renewals(
+    is_alive: Callable[[], bool], beats: Queue[Kept], messages: Messages
+) -> None:
     kept: Kept = {}
     next_beat = math.inf
     while is_alive():
@@ -73,10 +75,10 @@ def _beat_while(is_alive: Callable[[], bool], beats: Queue[Kept], messages: Mess
         with suppress(Empty):
             if (message := messages.get(timeout=pause)) is None:
                 return
-            token, *terms = message
-            if terms:
-                kept[token] = (terms[0], terms[1])
-                next_beat = min(next_beat, time.monotonic() + terms[1] / _BEATS_PER_LEASE)
+            token, *fields = message
+            if fields:
+                kept[token] = (fields[0], fields[1])
+                next_beat = min(next_beat, time.monotonic() + fields[1] / _BEATS_PER_LEASE)
             else:
                 kept.pop(token, None)
 
@@ -89,7 +91,7 @@ def _read_into(messages: Messages) -> None:
         messages.put(None)
 
 
-def _renew_at_each(beats: Queue[Kept], store: JobStore) -> None:
+def _send_renewals(beats: Queue[Kept], store: JobStore) -> None:
     while True:
         by_queue = defaultdict(list)
         for token, (queue, _) in beats.get().copy().items():

@@ -25,7 +25,7 @@ from callq.jobs.rules import FORMAT
 from callq.jobs.stores.address import StoreAddress
 from callq.jobs.stores.base import Receipt
 from callq.jobs.stores.connection import StoreConnection, in_pieces
-from callq.jobs.stores.notices import Named, Subject
+from callq.jobs.stores.notices import Names, Subject
 
 CONTENT_TYPE = "application/msgpack"
 STATUSES = {RequestTooLarge: 413, StoreLocked: 423, StoreUnavailable: 503, StoreFull: 507}
@@ -46,21 +46,21 @@ class HttpConnection(StoreConnection):
 
     def request(self, operation: Operation[Any], receipt: Receipt | None, asked_at: float) -> Any:
         # The server judges leases as of the request's arrival.
-        return self._ask(operation.name, [vars(operation), receipt])
+        return self._call(operation.name, [vars(operation), receipt])
 
-    def listen(self, queue: str, subject: Subject, cursor: str) -> tuple[str, Named]:
-        cursor, named = self._ask("listen", {"queue": queue, "subject": subject, "cursor": cursor})
-        return cursor, named
+    def listen(self, queue: str, subject: Subject, cursor: str) -> tuple[str, Names]:
+        cursor, names = self._call("listen", {"queue": queue, "subject": subject, "cursor": cursor})
+        return cursor, names
 
     def abort(self) -> None:
         if (opened := self._connection.sock) is not None:
-            with suppress(OSError):  # Below TLS, whose state belongs to the thread that reads.
+            with suppress(OSError):  # This bypasses TLS, whose state the reading thread owns.
                 socket.socket.shutdown(opened, socket.SHUT_RDWR)
 
     def close(self) -> None:
         self._connection.close()
 
-    def _ask(self, route: str, content: object) -> Any:
+    def _call(self, route: str, content: object) -> Any:
         try:
             response = self._post(route, msgpack.packb(content))
             body = response.read()

@@ -1,7 +1,7 @@
 """The threads that bring a remote store's notices to this process's watchers.
 
-Each watched subject of a queue has one thread, which waits on a connection of its own. It outlasts
-its last watcher by a while, since the next is usually close behind.
+Each watched subject of a queue has one thread, which waits on a connection of its own. The thread
+outlasts its last watcher by a while, since another watcher usually follows soon.
 """
 
 import logging
@@ -47,39 +47,41 @@ class Listeners:
         with self._lock:
             self._closed.set()
             running, self._running = self._running, {}
-        deadline = time.monotonic() + 1  # One that is still connecting ends by itself.
+        deadline = time.monotonic() + 1  # A thread that is still connecting ends by itself.
         for key, (thread, connection) in running.items():
             self._watchers.notify(*key, None)
-            is_own = thread is threading.current_thread()  # The garbage collector can run there.
+            # The garbage collector may call `close` on a listener's thread.
+            is_own = thread is threading.current_thread()
             while not is_own and thread.is_alive() and time.monotonic() < deadline:
                 connection.abort()
                 thread.join(0.01)
 
     def _listen(self, connection: StoreConnection, queue: str, subject: Subject) -> None:
-        cursor, wanted_at = "", time.monotonic()
+        cursor, watched_at = "", time.monotonic()
         with closing(connection):
             while not self._closed.is_set():
-                cursor = self._pass_on(connection, queue, subject, cursor)
+                cursor = self._forward_notices(connection, queue, subject, cursor)
                 with self._lock:
                     if self._watchers.of(queue, subject):
-                        wanted_at = time.monotonic()
-                    elif time.monotonic() - wanted_at > _LINGER:
+                        watched_at = time.monotonic()
+                    elif time.monotonic() - watched_at > _LINGER:
                         self._running.pop((queue, subject), None)
                         return
 
-    def _pass_on(
+    def _forward_notices(
         self, connection: StoreConnection, queue: str, subject: Subject, cursor: str
     ) -> str:
         pause = min((watcher.pause for watcher in self._watchers.of(queue, subject)), default=0)
         try:
-            cursor, named = connection.listen(queue, subject, cursor)
+            cursor, names = connection.listen(queue, subject, cursor)
         except StoreError as error:
-            # The watchers look for themselves, and so meet the outage with their own patience.
+            # The watchers are woken to ask the store, so each meets the outage with its own
+            # timeout.
             connection.close()
             self._warn_once(error)
-            cursor, named, pause = "", None, _RETRY
-        if named != []:
-            self._watchers.notify(queue, subject, named)
+            cursor, names, pause = "", None, _RETRY
+        if names != []:
+            self._watchers.notify(queue, subject, names)
             self._closed.wait(pause)
         return cursor
 

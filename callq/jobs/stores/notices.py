@@ -1,8 +1,8 @@
-"""Notices, which tell whoever waits on a queue that it is worth another look.
+"""Notices, which tell a waiter that a queue may have changed.
 
-A notice is only a hint, and the store is the truth. Whoever waits starts to watch, then looks,
-then sleeps until a notice comes, so nothing can slip between the look and the sleep. A store that
-may have lost notices says so, and its watchers look again.
+A notice is only a hint, and the store is the truth. A waiter starts to watch, then reads the store,
+then sleeps until a notice comes, so no change can slip between the read and the sleep. A store that
+may have lost notices says so, and its watchers read again.
 
     subject     is sent when                                          and names
     jobs        a job may be there to take, now or after a delay      (nothing)
@@ -18,11 +18,11 @@ from typing import Literal, get_args
 Subject = Literal["jobs", "outcomes", "stops", "messages"]
 SUBJECTS: tuple[Subject, ...] = get_args(Subject)
 
-# Whoever waits looks this often even without a notice, since a store's clock can be set forward.
+# A waiter reads this often even without a notice, since a store's clock can be set forward.
 LONGEST_SLEEP = 30
 
-# What some notices name. None, or an empty name, stands for anything at all.
-Named = list[str] | None
+# The job ids or topics that notices name. None, or an empty name, means that any may have changed.
+Names = list[str] | None
 
 
 @dataclass(eq=False)
@@ -31,8 +31,8 @@ class Watcher:
 
     queue: str
     subject: Subject
-    notify: Callable[[Named], None]
-    pause: float = 0  # the seconds for which it can do without more, after a notice
+    notify: Callable[[Names], None]
+    pause: float = 0  # The seconds for which further notices may be held back after each one.
 
 
 class Watchers:
@@ -53,7 +53,7 @@ class Watchers:
     def watched(self) -> list[tuple[str, Subject]]:
         return [key for key, group in self._groups.copy().items() if group]
 
-    def notify(self, queue: str, subject: Subject, named: Named) -> None:
+    def notify(self, queue: str, subject: Subject, names: Names) -> None:
         if group := self._groups.get((queue, subject)):
             for watcher in list(group):
-                watcher.notify(named if named and all(named) else None)
+                watcher.notify(names if names and all(names) else None)

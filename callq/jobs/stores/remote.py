@@ -16,7 +16,7 @@ from callq.jobs.stores.notices import Watcher
 from callq.jobs.stores.renewer import LeaseRenewer
 
 # Long enough for a server that is restarting, and short enough for a mistyped address.
-_FIRST_CONTACT = 10
+_FIRST_CONNECT_SECONDS = 10
 _LEAST_TIMEOUT = 5
 
 
@@ -29,7 +29,7 @@ class RemoteStore(JobStore):
         self._listeners = Listeners(functools.partial(connect, LISTEN_SECONDS + _LEAST_TIMEOUT))
         self._idle: list[StoreConnection] = []
         self._reached = False
-        self._impatient = False
+        self._has_stopped_waiting = False
         self._closed = False
         self._renewer: LeaseRenewer | None = None
         self._starting = threading.Lock()
@@ -46,9 +46,9 @@ class RemoteStore(JobStore):
             connection = self._connect()
         receipt = (receipt or connection.next_receipt()) if operation.needs_receipt else None
         try:
-            reply = self._insist(connection, operation, receipt, asked_at)
+            reply = self._request_with_retries(connection, operation, receipt, asked_at)
         except BaseException:
-            connection.close()  # It may be in the middle of a reply.
+            connection.close()  # The connection may be in the middle of a reply.
             raise
         finally:
             self._idle.append(connection)
@@ -63,33 +63,34 @@ class RemoteStore(JobStore):
         self._listeners.discard(watcher)
 
     def notice_other_processes(self) -> None:
-        """The listeners hear of everything."""
+        """Nothing to do: the listeners receive every notice."""
 
-    def keep(self, queue: str, token: str, lease: float) -> None:
+    def keep_alive(self, queue: str, token: str, lease: float) -> None:
         with self._starting:
-            if self._closed:  # by another thread; a heartbeat started now would never be stopped
+            # Another thread closed the store. A heartbeat started now would never be stopped.
+            if self._closed:
                 return
             if self._renewer is None:
                 self._renewer = LeaseRenewer.shared(dataclasses.replace(self._address, patience=0))
             renewer = self._renewer
-        renewer.keep(queue, token, lease)
+        renewer.keep_alive(queue, token, lease)
 
     def drop(self, token: str) -> None:
         if renewer := self._renewer:
             renewer.drop(token)
 
     def stop_waiting(self) -> None:
-        self._impatient = True
+        self._has_stopped_waiting = True
 
     def close(self) -> None:
         self._closed = True
-        self._renewer = None  # It stops when its last user lets go.
+        self._renewer = None  # The renewer stops when its last user drops it.
         self._listeners.close()
         idle, self._idle = self._idle, []
         for connection in idle:
             connection.close()
 
-    def _insist(
+    def _request_with_retries(
         self,
         connection: StoreConnection,
         operation: Operation[Any],
@@ -107,7 +108,7 @@ class RemoteStore(JobStore):
                 connection.close()
                 if waiting_since is None:  # Perhaps only this connection is dead: repeat at once.
                     waiting_since = asked_at or time.monotonic()
-                elif (waited := time.monotonic() - waiting_since) < self._patience():
+                elif (waited := time.monotonic() - waiting_since) < self._retry_seconds():
                     time.sleep(min(0.01 + waited / 5, 0.25))
                 else:
                     raise StoreUnavailable(f"cannot reach {self._address}: {error}") from error
@@ -115,9 +116,9 @@ class RemoteStore(JobStore):
                 self._reached = True
                 return reply
 
-    def _patience(self) -> float:
-        if self._impatient:
+    def _retry_seconds(self) -> float:
+        if self._has_stopped_waiting:
             return 0
-        return (
-            self._address.patience if self._reached else min(self._address.patience, _FIRST_CONTACT)
-        )
+        if self._reached:
+            return self._address.patience
+        return min(self._address.patience, _FIRST_CONNECT_SECONDS)

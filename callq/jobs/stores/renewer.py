@@ -1,8 +1,8 @@
 """A small child process that renews this process's leases on a remote store.
 
-A thread could not do it while a job holds the GIL. An open connection would show life then, but
-it also stays open through a stalled proxy and after a machine loses power, and nobody would
-reopen it after a restart of the server.
+A thread could not renew them while a job holds the GIL. An open connection could stand for a live
+consumer, but it stays open through a stalled proxy and after a machine loses power, and nothing
+would reopen it after a restart of the server.
 """
 
 import dataclasses
@@ -39,14 +39,14 @@ class LeaseRenewer:
         forks.notice()
         return _renewers.get(address) or _renewers.setdefault(address, cls(address))
 
-    def keep(self, queue: str, token: str, lease: float) -> None:
+    def keep_alive(self, queue: str, token: str, lease: float) -> None:
         with self._child.lock:
             self._child.ensure_started()
             self._child.kept[token] = [token, queue, lease]
             self._child.send([token, queue, lease])
 
     def drop(self, token: str) -> None:
-        forks.notice()  # A fork gets here, and to `stop`, by freeing what it inherited.
+        forks.notice()  # A fork calls this, and `stop`, when it frees what it inherited.
         with self._child.lock:
             if self._child.kept.pop(token, None):
                 self._child.send([token])
@@ -64,7 +64,7 @@ class _HeartbeatProcess:
     def ensure_started(self) -> None:
         if self._process is not None:
             return
-        # In a session of its own, so Ctrl-C does not end the leases of a consumer that drains.
+        # The child has its own session, so Ctrl-C does not end the leases of a draining consumer.
         process = self._process = Child(
             [python(), *_COMMAND],
             stdin=subprocess.PIPE,
@@ -74,7 +74,7 @@ class _HeartbeatProcess:
             env=os.environ | {"PYTHONPATH": _import_path(), WORKER_VARIABLE: "1"},
         )
         try:
-            self._greet(process)
+            self._handshake(process)
         except BaseException:
             self._end_process()
             raise
@@ -85,7 +85,7 @@ class _HeartbeatProcess:
 
     def send(self, message: list[Any]) -> None:
         if self._process and self._process.stdin:
-            with suppress(OSError):  # Its replacement will be told everything.
+            with suppress(OSError):  # The process has died. Its replacement is sent every token.
                 self._process.stdin.write(msgpack.packb(message))
 
     def stop(self) -> None:
@@ -105,7 +105,7 @@ class _HeartbeatProcess:
             with process:  # Closes our copies of the pipes.
                 process.returncode = 0
 
-    def _greet(self, process: Child) -> None:
+    def _handshake(self, process: Child) -> None:
         self.send([os.getpid(), dataclasses.astuple(self._address)])
         if not (process.stdout and process.stdout.read(1)):
             raise StoreError(f"the process that renews leases did not start with {python()}")
@@ -128,7 +128,7 @@ class _HeartbeatProcess:
 
 
 def _import_path() -> str:
-    """This process's, but for the current folder, which may have changed since callq was found."""
+    """`sys.path` without the current folder, which may have changed since callq was imported."""
     home = Path(callq.__file__).parents[1]
     return os.pathsep.join(map(str, [*filter(None, sys.path), home]))
 

@@ -27,7 +27,8 @@ from callq.jobs.work.tasks import prepare_worker
 
 log = logging.getLogger("callq.work")
 
-_LAST_WORD = 1.5  # seconds that the store gets for each job, once nothing else is worth waiting for
+# The seconds that the store gets to record each job's end, once there is no work to wait for.
+_SETTLE_TIMEOUT = 1.5
 
 
 def work(settings: WorkSettings) -> int:
@@ -35,10 +36,13 @@ def work(settings: WorkSettings) -> int:
     clients = [_open(StoreClient(settings.store, queue)) for queue in settings.functions]
     if settings.preload:  # Workers import these before their set-up, by this process's path.
         sys.path.insert(0, os.getcwd())
-    terms = os.getcwd(), list(settings.functions.values()), settings.setup
+    initargs = os.getcwd(), list(settings.functions.values()), settings.setup
     try:
         pool = callq.TaskQueue(
-            settings.workers, initializer=prepare_worker, initargs=terms, preload=settings.preload
+            settings.workers,
+            initializer=prepare_worker,
+            initargs=initargs,
+            preload=settings.preload,
         )
     except ValueError as error:  # such as an unknown CALLQ_BACKEND
         raise CallqError(str(error)) from error
@@ -51,7 +55,7 @@ def work(settings: WorkSettings) -> int:
 
 
 def _open(client: StoreClient) -> StoreClient:
-    """A store that cannot be reached at first may be mistyped, but a locked one is surely there."""
+    """Create the queue. A locked store is waited for, but an unreachable one may be mistyped."""
     while True:
         try:
             client.store.run(Create(client.queue))
@@ -67,34 +71,34 @@ def _supervise(feeder: Feeder, settings: WorkSettings) -> None:
         signal.signal(number, lambda number, frame: signals.put(number))
     for queue, function in settings.functions.items():
         log.info("Feeding %r at %s to %s", queue, settings.store, function)
-    fed = _start(feeder)
-    fed.add_done_callback(lambda _: signals.put(None))
-    worth_waiting_at = time.monotonic()
-    while not fed.done():
+    feeding = _start(feeder)
+    feeding.add_done_callback(lambda _: signals.put(None))
+    timeout_from = time.monotonic()
+    while not feeding.done():
         with suppress(Empty):
             if received := waits.get(signals, 0.05 if feeder.draining else None):
                 feeder.stop(interrupt=feeder.draining or received == signal.SIGINT)
-                worth_waiting_at = time.monotonic()
-        if feeder.is_worth_waiting_for():
-            worth_waiting_at = time.monotonic()
-        elif time.monotonic() - max(worth_waiting_at, feeder.settled_at) > _LAST_WORD:
+                timeout_from = time.monotonic()
+        if feeder.has_work_to_wait_for():
+            timeout_from = time.monotonic()
+        elif time.monotonic() - max(timeout_from, feeder.settled_at) > _SETTLE_TIMEOUT:
             log.warning("The store does not answer. Leases will bring back any jobs still held")
             feeder.abandon()
             return
-    fed.result()
+    feeding.result()
 
 
 def _start(feeder: Feeder) -> Future[None]:
-    """On a daemon thread, which an executor's are not."""
-    fed: Future[None] = Future()
+    """Run the feeder on a daemon thread. An executor's thread would hold up the exit."""
+    feeding: Future[None] = Future()
 
     def feed() -> None:
         try:
             feeder.run()
         except BaseException as error:
-            fed.set_exception(error)
+            feeding.set_exception(error)
         else:
-            fed.set_result(None)
+            feeding.set_result(None)
 
     threading.Thread(target=feed, name="callq-feeder", daemon=True).start()
-    return fed
+    return feeding

@@ -1,6 +1,7 @@
 """Takes jobs while a worker is idle, and tells the store how each one ends.
 
-One thread makes every request. Finished tasks, progress, notices and signals only wake it.
+One thread makes every request to the store. Finished tasks, progress, notices and signals only wake
+that thread.
 """
 
 import functools
@@ -51,7 +52,7 @@ class RunningJob:
     hold: Hold
     task: "callq.Future[Encoded]"
     interrupted: bool = False
-    reported: Any = None  # the progress that the store has heard of
+    reported: Any = None  # The progress last sent to the store.
     report_at: float = 0
     settle_at: float = 0
     warnings: set[str] = field(default_factory=set)
@@ -63,13 +64,13 @@ class RunningJob:
     def interrupt(self) -> None:
         if not self.interrupted:
             self.interrupted = True
-            with suppress(Unsupported):  # It runs to its end on such a backend.
+            with suppress(Unsupported):  # On such a backend the task runs to its end.
                 self.task.interrupt()
 
-    def warn_once(self, trouble: str, cause: object) -> None:
-        if trouble not in self.warnings:
-            self.warnings.add(trouble)
-            log.warning("Job %r: %s: %s", self.hold.job_id, trouble, cause)
+    def warn_once(self, problem: str, cause: object) -> None:
+        if problem not in self.warnings:
+            self.warnings.add(problem)
+            log.warning("Job %r: %s: %s", self.hold.job_id, problem, cause)
 
 
 class Feeder:
@@ -81,12 +82,12 @@ class Feeder:
         self.settled_at = 0.0
         self._settings = settings
         self._pool = pool
-        self._limited = pool.options(timeout=settings.timeout)
+        self._with_timeout = pool.options(timeout=settings.timeout)
         self._jobs_per_worker = settings.batch or 1
         self._queues = [ServedQueue(client, settings.functions[client.queue]) for client in clients]
         self._running: list[RunningJob] = []
         self._waiter = Waiter()
-        self._stops_heard = False
+        self._has_stop_notice = False
         self._ready = pool.ready()
 
     # For the main thread.
@@ -101,8 +102,11 @@ class Feeder:
             log.info("Draining: waiting for %d running", len(self._running))
         self._waiter.wake()
 
-    def is_worth_waiting_for(self) -> bool:
-        """A drain outlasts an outage for the sake of its results. An interrupt only its tasks."""
+    def has_work_to_wait_for(self) -> bool:
+        """Whether the command must go on waiting, even if the store does not answer.
+
+        A drain waits until its results are stored. An interrupt waits only for its tasks to stop.
+        """
         if self.interrupting:
             return not all(job.task.done() for job in list(self._running))
         return bool(self._running) or not self.draining
@@ -118,7 +122,7 @@ class Feeder:
             with self._waiter:
                 for client in (queue.client for queue in self._queues):
                     self._waiter.watch(client.store, client.queue, "jobs")
-                    self._waiter.watch(client.store, client.queue, "stops", self._hear_of_stops)
+                    self._waiter.watch(client.store, client.queue, "stops", self._on_stop_notice)
                 while self._running or not self.draining:
                     self._step()
         finally:
@@ -127,30 +131,31 @@ class Feeder:
 
     def _step(self) -> None:
         try:
-            self._obey_stops()
-            wait = min([self._tend(job) for job in list(self._running)], default=FOREVER)
+            self._interrupt_cancelled_jobs()
+            wait = min([self._update(job) for job in list(self._running)], default=FOREVER)
             wait = min(wait, self._fill_workers())
         except (StoreUnavailable, StoreFull) as error:
             log.warning("%s", error)
-            self._stops_heard, wait = True, 0
-            time.sleep(_RETRY)  # not on the waiter, since an outage brings a stream of notices
+            self._has_stop_notice, wait = True, 0
+            # Not the waiter's sleep, which an outage's stream of notices would cut short.
+            time.sleep(_RETRY)
         if self._running or not self.draining:
             self._waiter.sleep(wait)
 
-    def _hear_of_stops(self, ids: object) -> None:
-        self._stops_heard = True
+    def _on_stop_notice(self, ids: object) -> None:
+        self._has_stop_notice = True
         self._waiter.wake()
 
-    def _obey_stops(self) -> None:
-        heard, self._stops_heard = self._stops_heard, False
+    def _interrupt_cancelled_jobs(self) -> None:
+        has_notice, self._has_stop_notice = self._has_stop_notice, False
         for client in (queue.client for queue in self._queues):
             jobs = {job.hold.token: job for job in self._running if job.client is client}
-            if jobs and (heard or client.store.is_polled):
+            if jobs and (has_notice or client.store.is_polled):
                 for token in client.store.run(AskedToStop(client.queue, list(jobs))):
                     jobs[token].interrupt()
 
-    def _tend(self, job: RunningJob) -> float:
-        """Pass on a job's progress and its end. Returns the seconds until it needs more."""
+    def _update(self, job: RunningJob) -> float:
+        """Store a job's progress and its end. Returns the seconds until the next update is due."""
         is_done, now = job.task.done(), time.monotonic()
         if job.has_progress and (is_done or now >= job.report_at):
             self._report_progress(job)
@@ -197,29 +202,33 @@ class Feeder:
         client.fail(hold, outcome)
 
     def _was_stopped(self, job: RunningJob) -> bool:
-        """A service manager sends SIGTERM to the workers too, which is no fault of the job's."""
+        """Whether the task failed through an interrupt, or a SIGTERM to its worker in a drain.
+
+        A service manager sends SIGTERM to the workers too, which is no fault of the job's.
+        """
         error = job.task.exception()
         terminated = isinstance(error, WorkerCrashed) and error.signal == signal.SIGTERM
         return error is not None and (job.interrupted or (self.draining and terminated))
 
     def _fill_workers(self) -> float:
-        """Start a job on each idle worker. Returns the seconds until one may come by itself."""
+        """Start a job on each idle worker. Returns the seconds until the next try is due."""
         while not self.draining and self._has_idle_worker():
             empty = self._start_next()
-            self._waiter.looked_for_job(found=empty is None)
+            self._waiter.record_take(found=empty is None)
             if empty is not None:
-                # A burst waits for every retry, but not for what was put off for longer.
+                # A burst waits for every retry, but not for a job delayed beyond the longest
+                # back-off.
                 is_over = not self._running and empty.delay_ends > LONGEST_BACKOFF
                 if self._settings.burst and is_over:
                     self.draining = True
                 return min(empty)
         # Nothing announces that a worker has come up.
-        room = self._pool.max_workers * self._jobs_per_worker
-        is_short = not self.draining and len(self._running) < room
-        return _WORKER_CHECK if is_short else FOREVER
+        capacity = self._pool.max_workers * self._jobs_per_worker
+        has_capacity = not self.draining and len(self._running) < capacity
+        return _WORKER_CHECK if has_capacity else FOREVER
 
     def _start_next(self) -> NoJob | None:
-        """Start a job or a batch from the first queue that has one, or say when to look again."""
+        """Start a job or a batch from the first queue that has one, or say when to try again."""
         soonest = NoJob(FOREVER, FOREVER)
         for queue in self._queues:
             jobs: list[tuple[Hold, bytes]] = []
@@ -230,7 +239,7 @@ class Feeder:
                         soonest = NoJob(*map(min, soonest, taken))
                         break
                     jobs.append(taken)
-            finally:  # Those already held must run, even if the store has just gone away.
+            finally:  # Jobs already held must run, even if the store has just gone away.
                 self._start(queue, jobs)
             if jobs:
                 return None
@@ -245,17 +254,17 @@ class Feeder:
         for hold, payload in jobs:
             job = RunningJob(queue.client, hold, submit(payload))
             self._running.append(job)
-            if self.interrupting:  # The main thread may have missed it.
+            if self.interrupting:  # The main thread's `stop` may have missed this job.
                 job.interrupt()
             job.task.add_progress_callback(self._waiter.wake)
             job.task.add_done_callback(self._waiter.wake)
 
     def _submitter(self, function: str, count: int) -> "Callable[[bytes], callq.Future[Encoded]]":
         if self._settings.batch is None:
-            return functools.partial(self._limited.submit, run_job, function)
-        # The worker is idle, so it would start on the first job alone. This holds it for the last.
+            return functools.partial(self._with_timeout.submit, run_job, function)
+        # The idle worker would start on the first job alone. `max_wait` makes it wait for them all.
         run = functools.partial(run_batch, function)
-        return self._limited.batched(run, max_size=count, max_wait=_BATCH_WAIT).submit
+        return self._with_timeout.batched(run, max_size=count, max_wait=_BATCH_WAIT).submit
 
     def _has_idle_worker(self) -> bool:
         status = self._pool.status()
@@ -263,5 +272,5 @@ class Feeder:
             self._ready.result()  # Raises if workers cannot be set up, rather than wait for ever.
             self._ready = self._pool.ready()
         idle = sum(worker.state == "idle" for worker in status.workers)
-        room = len(status.workers) * self._jobs_per_worker
-        return idle > status.pending and len(self._running) < room
+        capacity = len(status.workers) * self._jobs_per_worker
+        return idle > status.pending and len(self._running) < capacity

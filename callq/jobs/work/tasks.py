@@ -17,7 +17,7 @@ from callq.jobs.errors import PayloadError
 
 
 class Unstorable(NamedTuple):
-    """Wraps the error, since a bare one among a batch's results is an ordinary failure."""
+    """Why a result cannot be stored. A bare error in a batch's results is an ordinary failure."""
 
     error: PayloadError
 
@@ -43,7 +43,7 @@ def run_job(function: str, payload: bytes) -> Any:
 
 
 def _then(value: Any, finish: Callable[[Any], T]) -> T | Coroutine[Any, Any, T]:
-    """A coroutine is left to the worker, which runs it on the event loop that its tasks share."""
+    """Apply `finish` to a value. For a coroutine, return one that the worker's loop will run."""
 
     async def awaiting() -> T:
         return finish(await value)

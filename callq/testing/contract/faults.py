@@ -1,4 +1,4 @@
-"""A fault costs one task, and nothing that a worker says is lost."""
+"""A fault costs one task, and none of a worker's output is lost."""
 
 import logging
 import os
@@ -49,7 +49,8 @@ class Faults(Base):
         q = make(needs="processes")
         pid = q.status().workers[0].pid
         assert pid is not None
-        os.kill(pid, getattr(signal, "SIGKILL", signal.SIGTERM))  # which on Windows is as hard
+        # On Windows, SIGTERM kills as SIGKILL does.
+        os.kill(pid, getattr(signal, "SIGKILL", signal.SIGTERM))
         assert q.submit(os.getpid).result() != pid
 
     def test_a_crash_in_a_map_names_its_items(self, make: Make) -> None:
@@ -81,28 +82,28 @@ class Faults(Base):
     def test_output_arrives_before_the_future_ends(
         self, make: Make, capsys: pytest.CaptureFixture[str]
     ) -> None:
-        def talk() -> None:
+        def write_output() -> None:
             print("héllo")
             os.write(2, b"from C\n")
             print("no newline", end="")
 
-        def talk_and_die() -> None:
+        def write_and_die() -> None:
             print("bye")
             os._exit(1)
 
         q = make(needs="processes")
         capsys.readouterr()
-        q.submit(talk).result()
+        q.submit(write_output).result()
         out, err = capsys.readouterr()
         assert out == "[callq worker 0] héllo\n[callq worker 0] no newline\n"
         assert err == "[callq worker 0] from C\n"
-        assert q.submit(talk_and_die).exception()
+        assert q.submit(write_and_die).exception()
         assert capsys.readouterr().out == "[callq worker 0] bye\n"
 
     def test_logs_and_warnings_follow_the_callers_settings(
         self, make: Make, caplog: pytest.LogCaptureFixture
     ) -> None:
-        def grumble() -> None:
+        def log_and_warn() -> None:
             logging.getLogger("contract").debug("hidden")
             logging.getLogger("contract").info("shown %d", 1)
             warnings.warn("careful", FutureWarning, stacklevel=1)
@@ -110,7 +111,7 @@ class Faults(Base):
         q = make(needs="processes")
         caplog.set_level(logging.INFO, "contract")
         with pytest.warns(FutureWarning, match="careful") as caught:
-            q.submit(grumble).result()
+            q.submit(log_and_warn).result()
         records = [record for record in caplog.records if record.name == "contract"]
         assert [(r.getMessage(), vars(r)["worker"]) for r in records] == [("shown 1", 0)]
         assert len([each for each in caught if each.category is FutureWarning]) == 1

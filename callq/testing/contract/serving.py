@@ -19,7 +19,7 @@ visitor: ContextVar[int] = ContextVar("visitor")
 
 
 async def meet(count: int, n: int) -> tuple[int, int]:
-    """Ends only once that many are running in this worker."""
+    """Ends only once `count` of these coroutines are running in this worker."""
     visitor.set(n)
     callq.current().progress(n)
     await vars(callq.current().state).setdefault(f"{count}", asyncio.Barrier(count)).wait()
@@ -28,19 +28,19 @@ async def meet(count: int, n: int) -> tuple[int, int]:
 
 class Serving(Base):
     def test_a_deadline_includes_the_wait(self, make: Make, gate: Gate) -> None:
-        def deaf() -> None:
+        def ignore_interrupts() -> None:
             try:
                 gate.hold("deaf")
             finally:
                 gate.hold("tidying")
 
         q = make(needs="interrupts")
-        running = q.options(deadline=1.5).submit(deaf)
+        running = q.options(deadline=1.5).submit(ignore_interrupts)
         waiting = q.options(deadline=0.05).submit(note, "never")
         item = q.options(deadline=0.05).batched(note, max_size=2).submit("never")
         for future in (waiting, item, running):
             assert isinstance(future.exception(PATIENCE), callq.TaskTimeout)
-        gate.wait_for("tidying")  # its future did not wait for this
+        gate.wait_for("tidying")  # The task's future ended before its cleanup did.
         gate.open()
         assert q.options(deadline=PATIENCE).submit(note, "next").result() == ["next"]
 
@@ -141,18 +141,18 @@ class Serving(Base):
         assert stuck.interrupt()
         assert (type(stuck.exception()), later.result()) == (callq.TaskInterrupted, "old")
 
-    @pytest.mark.parametrize("most", [None, 3])
+    @pytest.mark.parametrize("max_tasks", [None, 3])
     def test_workers_are_replaced_one_at_a_time(
-        self, make: Make, gate: Gate, most: int | None
+        self, make: Make, gate: Gate, max_tasks: int | None
     ) -> None:
         def load_slowly() -> None:
             if gate.is_marked("slow"):
                 gate.hold("loading")
 
-        q = make(2, needs="processes", initializer=load_slowly, max_tasks_per_child=most)
+        q = make(2, needs="processes", initializer=load_slowly, max_tasks_per_child=max_tasks)
         old = {worker.pid for worker in q.status().workers}
         gate.mark("slow")
-        if most is None:
+        if max_tasks is None:
             q.restart()
         assert {q.submit(os.getpid).result() for _ in range(20)} <= old
         gate.wait_for("loading")

@@ -68,7 +68,7 @@ class State(Base):
             def __del__(self) -> None:
                 gate.mark(self[0])
 
-        def say(word: str) -> list[str]:
+        def remember(word: str) -> list[str]:
             session = callq.current().session
             if not hasattr(session, "words"):
                 session.words = Memory()
@@ -77,9 +77,9 @@ class State(Base):
 
         q = make()
         closed, dropped = q.session(), q.session()
-        closed.submit(say, "a")
-        assert dropped.submit(say, "x").result() == ["x"]
-        last = closed.submit(say, "b")
+        closed.submit(remember, "a")
+        assert dropped.submit(remember, "x").result() == ["x"]
+        last = closed.submit(remember, "b")
         closed.close()
         del dropped
         assert last.result() == ["a", "b"]

@@ -44,7 +44,7 @@ class Stopping(Base):
         assert queued.result() == ["kept", "queued for longer than its limit"]
 
     def test_a_task_that_will_not_stop_costs_its_worker(self, make: Make, gate: Gate) -> None:
-        def deaf() -> None:
+        def ignore_interrupts() -> None:
             if sys.platform == "win32":
                 signal.signal(signal.SIGBREAK, signal.SIG_IGN)
             else:
@@ -52,7 +52,7 @@ class Stopping(Base):
             gate.hold()
 
         q = make(needs="interrupts", grace=0.1, initializer=load, initargs=("m",))
-        future = q.submit(deaf)
+        future = q.submit(ignore_interrupts)
         gate.wait_for()
         future.interrupt()
         assert isinstance(future.exception(), callq.TaskInterrupted)
@@ -71,7 +71,7 @@ class Stopping(Base):
                 gate.mark("task")
                 command.wait()
 
-        def has_ended() -> bool:  # with 0, if the interrupt made `wait` lose the exit code
+        def has_ended() -> bool:  # The exit code is 0 if the interrupt made `wait` lose it.
             return callq.current().state.command.poll() is not None
 
         q = make(needs="interrupts")

@@ -7,7 +7,7 @@ const copyOf = (template) => byId(template).content.firstElementChild.cloneNode(
 // Without the page's own credentials, which fetch refuses in a URL.
 const here = location.origin + location.pathname.replace(/\/$/, "");
 const rows = new Map();
-const MOST_NEWER_ROWS = 1000; // that a dead list gains by itself
+const MOST_NEWER_ROWS = 1000; // The most that refreshes may add to a dead list.
 const LONGEST_WHOLE_NAME = 100;
 let outageSince = null;
 
@@ -141,7 +141,7 @@ class DeadList {
     this.row = row;
     this.node = copyOf("dead-list");
     this.jobs = new Map();
-    this.olderPages = 0; // asked for, and not yet shown
+    this.olderPages = 0; // Pages that were asked for and are not yet shown.
     this.room = MOST_NEWER_ROWS;
     this.loading = Promise.resolve();
     const command = `callq jobs requeue --store ${shellWord(here)} -- ${shellWord(row.name)}`;
@@ -164,7 +164,7 @@ class DeadList {
     for (const job of this.jobs.values()) await job.loadIfOpen();
   }
 
-  // One at a time, or a slow reply would undo a later one.
+  // Loads run one at a time, or a slow reply would undo a later one.
   load() {
     return (this.loading = this.loading.catch(() => {}).then(() => this.show()));
   }
@@ -182,7 +182,8 @@ class DeadList {
     this.node.querySelector(".more").hidden = !hasOlder;
   }
 
-  // From the newest down to the oldest row, and `olderPages` further. None if there is no room.
+  // Fetches from the newest job to the oldest one shown, and `olderPages` further. Returns no
+  // `jobs` if there would be too many rows.
   async fetchJobs(olderPages) {
     const queue = this.row.name;
     const oldest = Math.min(...[...this.jobs.values()].map((view) => view.job.time));
@@ -225,7 +226,7 @@ class DeadJob {
     if (!this.node.open || this.isLoaded) return;
     const { queue, id } = this.job;
     const { failures } = await get("status/failures", { queue, id });
-    if (this.isLoaded) return; // by a refresh, meanwhile
+    if (this.isLoaded) return; // A refresh loaded the failures meanwhile.
     const sections = failures.map((failure) => {
       const section = copyOf("failure");
       section.querySelector("h3").textContent = moment(failure.time);

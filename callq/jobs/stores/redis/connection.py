@@ -19,7 +19,7 @@ from callq.jobs.operations import Operation
 from callq.jobs.stores.address import StoreAddress
 from callq.jobs.stores.base import Receipt, unknown_format
 from callq.jobs.stores.connection import LISTEN_SECONDS, StoreConnection, in_pieces
-from callq.jobs.stores.notices import Named, Subject
+from callq.jobs.stores.notices import Names, Subject
 
 
 def _assemble_script() -> str:
@@ -33,9 +33,9 @@ def _assemble_script() -> str:
 
 _SCRIPT = _assemble_script()
 _SHA = hashlib.sha1(_SCRIPT.encode(), usedforsecurity=False).hexdigest()
-_PASSING = ("BUSY ", "MASTERDOWN ", "NOREPLICAS ", "UNBLOCKED ")
-_RECKONING_LASTS = 60  # Two machines' clocks drift apart by 30 ms in this time, at the very most.
-_VOLATILE = "pass allow_volatile=True (--allow-volatile) to accept the risk"
+_TRANSIENT_ERRORS = ("BUSY ", "MASTERDOWN ", "NOREPLICAS ", "UNBLOCKED ")
+_CLOCK_READING_LIFETIME = 60  # Two machines' clocks drift apart by at most 30 ms in this time.
+_VOLATILE_HINT = "pass allow_volatile=True (--allow-volatile) to accept the risk"
 
 
 class RedisConnection(StoreConnection):
@@ -51,13 +51,14 @@ class RedisConnection(StoreConnection):
             raise StoreError(f"the URI of {address} has a bad option: {error}") from error
         self._checked = False
         self._has_restarted = False
-        self._clocks: tuple[float, float] | None = None  # the leases' and ours, at the last reply
+        # The lease clock and this process's monotonic clock, as of the last reply.
+        self._clocks: tuple[float, float] | None = None
 
     def request(self, operation: Operation[Any], receipt: Receipt | None, asked_at: float) -> Any:
         # Redis's msgpack predates the binary type, so text and bytes both travel as raw strings.
         fields = msgpack.packb(vars(operation), use_bin_type=False)
-        with self._explaining():
-            # On every connection, since Redis may have restarted with new settings.
+        with self._translating_errors():
+            # Each new connection checks, since Redis may have restarted with new settings.
             if not (self._checked or self.address.allow_volatile):
                 self._refuse_if_volatile()
                 self._checked = True
@@ -67,16 +68,17 @@ class RedisConnection(StoreConnection):
         self._clocks = int(clock) / 1000, time.monotonic()
         return _from_lua(msgpack.unpackb(reply, raw=True, strict_map_key=False))
 
-    def listen(self, queue: str, subject: Subject, cursor: str) -> tuple[str, Named]:
+    def listen(self, queue: str, subject: Subject, cursor: str) -> tuple[str, Names]:
         stream = f"callq:{len(queue.encode())}:{queue}:notices:{subject}"
         wait = "COUNT", rules.NOTICES_KEPT, "BLOCK", LISTEN_SECONDS * 1000
-        with self._explaining():
+        with self._translating_errors():
             if cursor and (found := self._command("XREAD", *wait, "STREAMS", stream, cursor)):
                 entries = found[0][1]
-                named = [fields[1].decode() for _, fields in entries]
+                names = [fields[1].decode() for _, fields in entries]
                 # The stream may have been trimmed past the cursor.
-                return entries[-1][0].decode(), named if len(named) < rules.NOTICES_KEPT else None
-            # Also after a quiet spell: a stream that expired starts again, perhaps at lower ids.
+                return entries[-1][0].decode(), names if len(names) < rules.NOTICES_KEPT else None
+            # The cursor is also reset after a wait with no notices: a stream that expired starts
+            # again, perhaps at lower ids.
             last = self._command("XREVRANGE", stream, "+", "-", "COUNT", 1)
         latest = last[0][0].decode() if last else "0-0"
         return latest, [] if cursor and latest in (cursor, "0-0") else None
@@ -99,13 +101,16 @@ class RedisConnection(StoreConnection):
         if not self._has_restarted:
             with suppress(redis.exceptions.NoScriptError):
                 return self._command("EVALSHA", _SHA, 0, "", *arguments)
-        self._has_restarted = True  # until the script has heard so: Redis may not take writes yet
+        # Redis lacks the script, so it has restarted. The flag stays set until the script has run
+        # and extended the leases, since Redis may not accept writes yet.
+        self._has_restarted = True
         reply = self._command("EVAL", _SCRIPT, 0, "1", *arguments)
         self._has_restarted = False
         return reply
 
     def _on_lease_clock(self, moment: float) -> float | str:
-        if self._clocks is None or time.monotonic() - self._clocks[1] > _RECKONING_LASTS:
+        """Convert a monotonic time to the lease clock. Empty if there is no recent reading."""
+        if self._clocks is None or time.monotonic() - self._clocks[1] > _CLOCK_READING_LIFETIME:
             return ""
         return self._clocks[0] + moment - self._clocks[1]
 
@@ -115,7 +120,7 @@ class RedisConnection(StoreConnection):
         except redis.exceptions.NoPermissionError as error:
             raise StoreError(
                 f"cannot check that {self.address} persists. Allow its user the command INFO "
-                f"(`+info` in the ACL), or {_VOLATILE}"
+                f"(`+info` in the ACL), or {_VOLATILE_HINT}"
             ) from error
         info = dict(line.split(":", 1) for line in lines if ":" in line)
         if info.get("loading") == "1":
@@ -131,7 +136,7 @@ class RedisConnection(StoreConnection):
             return
         raise StoreError(
             f"{self.address} would {risk}. Set `{setting}` in redis.conf. If that cannot be "
-            f"changed, as on a managed Redis, {_VOLATILE}"
+            f"changed, as on a managed Redis, {_VOLATILE_HINT}"
         )
 
     def _setting(self, name: str) -> str | None:
@@ -142,18 +147,18 @@ class RedisConnection(StoreConnection):
         return None
 
     @contextmanager
-    def _explaining(self) -> Iterator[None]:
+    def _translating_errors(self) -> Iterator[None]:
         try:
             yield
         except redis.RedisError as error:
-            raise self._explain(error) from error
+            raise self._translate(error) from error
 
-    def _explain(self, error: redis.RedisError) -> StoreError:
+    def _translate(self, error: redis.RedisError) -> StoreError:
         text = str(error)
         if isinstance(error, redis.AuthenticationError):
             return StoreError(f"{self.address} refused the password: {text}")
-        is_passing = redis.ConnectionError | redis.TimeoutError | redis.ReadOnlyError
-        if isinstance(error, is_passing) or text.startswith(_PASSING):
+        transient = redis.ConnectionError | redis.TimeoutError | redis.ReadOnlyError
+        if isinstance(error, transient) or text.startswith(_TRANSIENT_ERRORS):
             return StoreUnavailable(text)
         if text.startswith("CALLQFORMAT "):
             return unknown_format(self.address, text.split()[1])

@@ -120,7 +120,7 @@ local function fail(job, failure, back_off)
   end
 end
 
--- Apply the passing of time: no process is there to do it in the background.
+-- End the delays and leases that are due. No process does that in the background.
 local function catch_up()
   for _, place in ipairs(first_due('delayed', now)) do
     local job = load(id_at(place))
@@ -161,7 +161,7 @@ function operations.add()
   local ids = request.ids
   local last = call('HINCRBY', COUNTERS, 'seq', #ids) - #ids
   operations.create()
-  -- Nobody sleeps while there are jobs to take.
+  -- Consumers sleep only while no job is waiting, so only then do they need a notice.
   if call('EXISTS', prefix .. 'waiting') == 0 then announce('jobs') end
   local duplicates, due = {}, request.delay > 0 and now + request.delay or nil
   for index, id in ipairs(ids) do

@@ -38,15 +38,15 @@ local time = call('TIME')
 local now = time[1] + time[2] / 1e6
 
 -- Scripts have no monotonic clock, so leases use the wall clock plus a skew that undoes every step
--- back. A step shows against the time when a lease was last set, or against the client's reckoning.
+-- back. A step shows against the time when a lease was last set, or against the client's estimate.
 local lease_clock = now + (tonumber(skew) or 0)
-local reckoned = tonumber(ARGV[4])
-local at_least = math.max(tonumber(seen) or 0, (reckoned or 0) - 0.1)
+local client_estimate = tonumber(ARGV[4])
+local at_least = math.max(tonumber(seen) or 0, (client_estimate or 0) - 0.1)
 if lease_clock < at_least then
   lease_clock = at_least
   set_meta('skew', lease_clock - now)
 end
-local asked_at = math.min(reckoned or lease_clock, lease_clock)
+local asked_at = math.min(client_estimate or lease_clock, lease_clock)
 
 -- The length keeps the keys of a queue "a" apart from those of a queue "a:b".
 local function prefix_of(queue)

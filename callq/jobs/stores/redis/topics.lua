@@ -20,7 +20,7 @@ local function next_number(topic)
   return (log_start(topic) or 0) + call('LLEN', log_of(topic))
 end
 
--- Move a reader on to the message `unread`, or with none remove it.
+-- Move a reader on to the message `unread`, or remove the reader if that is nil.
 local function move_reader(topic, token, unread)
   local before = log_start(topic)
   if call('ZREM', readers_of(topic), token) == 0 then return end
@@ -92,7 +92,7 @@ function operations.receive()
   if not acknowledged then return nil end
   local unread = math.max(first + request.received, acknowledged)
   if unread > acknowledged then move_reader(topic, token, unread) end
-  -- An idle subscriber may look often, and most looks should write nothing.
+  -- An idle subscriber may poll often, and most polls should write nothing.
   if unread > acknowledged or call('TTL', subscription_of(token)) < SUBSCRIPTION_LEASE / 2 then
     renew_subscription(token)
   end

@@ -3,7 +3,7 @@
 On POSIX they are record locks: forks do not inherit them, and closing any descriptor of the file
 drops them all, which is why a process has only one. On Windows they are `LockFileEx`'s.
 
-`holder` gives None if no other process holds the byte. Otherwise it gives that one's pid, or 0
+`holder` gives None if no other process holds the byte. Otherwise it gives the holder's pid, or 0
 where the system does not tell: on Windows, and for a process in another container.
 """
 
@@ -18,7 +18,7 @@ if sys.platform == "win32":
             self.descriptor = descriptor
 
         def try_lock(self, offset: int, exclusive: bool) -> bool:
-            self.unlock(offset)  # Windows would hold our own lock against us, or count it twice.
+            self.unlock(offset)  # On Windows our own lock would block us, or count twice.
             return _win32.lock_byte(self.descriptor, offset, exclusive, wait=False)
 
         def share(self, offset: int) -> None:
@@ -28,7 +28,7 @@ if sys.platform == "win32":
             _win32.unlock_byte(self.descriptor, offset)
 
         def holder(self, offset: int) -> int | None:
-            """The only way to ask is to try, so it is not for a byte that we hold."""
+            """Windows can only test a lock by taking it, so never ask about a byte that we hold."""
             try:
                 return None if self.try_lock(offset, exclusive=True) else 0
             finally:

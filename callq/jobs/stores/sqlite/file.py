@@ -37,7 +37,7 @@ class SqliteFile:
     def __init__(self, path: str) -> None:
         self.watchers = Watchers()
         self._path = path
-        self._mutex = threading.RLock()  # over everything below
+        self._mutex = threading.RLock()  # Guards every attribute below.
         self._in_use = False
         self._forked_in_use = False
         self._users: set[object] = set()
@@ -86,24 +86,25 @@ class SqliteFile:
                 finally:
                     self._in_use = False
                     self._locks.release()
-            time.sleep(RETRY)  # without the mutex, since other threads have their own timeouts
+            # The mutex is free here, since other threads have their own timeouts.
+            time.sleep(RETRY)
 
-    def keep(self, token: str) -> None:
+    def keep_alive(self, token: str) -> None:
         with self._mutex:
             try:
-                self._locks.keep(token)
+                self._locks.keep_alive(token)
             except OSError as error:
                 self._raise_explained(error)
 
     def drop(self, token: str) -> None:
-        forks.notice()  # A fork gets here by freeing a subscription that it inherited.
+        forks.notice()  # A fork calls this when it frees a subscription that it inherited.
         with self._mutex:
             self._locks.drop(token)
 
     # The next four are for use inside `exclusively`.
 
-    def is_kept(self, token: str) -> bool:
-        return self._locks.is_kept(token)
+    def is_kept_alive(self, token: str) -> bool:
+        return self._locks.is_kept_alive(token)
 
     def transact(self, action: Callable[[sqlite3.Connection], T], adds_data: bool) -> T:
         try:
@@ -126,17 +127,18 @@ class SqliteFile:
         return reply
 
     def make_room(self, adds_data: bool) -> Iterator[None]:
-        """For a transaction that found the disk full: each step frees more for another try."""
-        self._tidy(self._space.reuse_log)
+        """Free disk space in steps, and yield after each so that a transaction can try again."""
+        self._try_step(self._space.reuse_log)
         yield
         if not adds_data:
             self._space.release_reserve()
             yield
-        if not adds_data or self._space.has_reserve():  # Else the log's room is all that is left.
-            self._tidy(self._space.truncate_log)
+        # Without the reserve, the log's space is all that is left for draining.
+        if not adds_data or self._space.has_reserve():
+            self._try_step(self._space.truncate_log)
             yield
         if self._space.has_reserve():  # A large write that failed has filled the disk with log.
-            self._tidy(self._space.truncate_log)
+            self._try_step(self._space.truncate_log)
 
     def has_changed_elsewhere(self) -> bool:
         """Whether another process may have written since this was last asked."""
@@ -144,9 +146,9 @@ class SqliteFile:
         earlier, self._data_version = self._data_version, version
         return bool(version != earlier)
 
-    def _tidy(self, step: Callable[[sqlite3.Connection], None]) -> None:
+    def _try_step(self, step: Callable[[sqlite3.Connection], None]) -> None:
         if self._connection:
-            with suppress(sqlite3.Error):  # The next try reports it.
+            with suppress(sqlite3.Error):  # The transaction's next try reports the error.
                 step(self._connection)
 
     def _connect(self) -> sqlite3.Connection:
@@ -156,7 +158,7 @@ class SqliteFile:
         return self._connection
 
     def _disconnect(self) -> None:
-        if self._in_use:  # by the code that a signal handler has interrupted
+        if self._in_use:  # A signal handler has interrupted a call that is using it.
             return
         if connection := self._connection:
             self._connection = None
@@ -173,7 +175,7 @@ class SqliteFile:
         self._mutex, self.watchers = threading.RLock(), Watchers()
         self._users.clear()
         self._locks.kept.clear()
-        self._forked_in_use = self._in_use  # SQLite may be half way through a call, for good.
+        self._forked_in_use = self._in_use  # If so, SQLite is stuck in the middle of a call.
         if self._connection and not self._in_use:
             _close_inherited(self._connection, self._path)
             self._connection = None
@@ -181,7 +183,7 @@ class SqliteFile:
 
     def _close(self, connection: sqlite3.Connection) -> None:
         connection.close()
-        self._space.restore_reserve()  # The log's room is free now, for any program to take.
+        self._space.restore_reserve()  # Claim the log's space before another program does.
 
     def _raise_explained(self, error: sqlite3.Error | OSError) -> NoReturn:
         if isinstance(error, StoreError):  # Some are OSErrors too.

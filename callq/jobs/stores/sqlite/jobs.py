@@ -1,4 +1,7 @@
-"""The operations that change jobs, in SQL. redis/jobs.lua is their twin."""
+"""The operations that change jobs, in SQL. redis/jobs.lua is their twin.
+
+A job's `turn` is its sort key within its state. schema.py says what it holds in each state.
+"""
 
 import json
 import math
@@ -10,7 +13,7 @@ from callq.jobs.stores.sqlite.tables import LARGE, Tables
 
 ONE_JOB = "queue = ? AND id = ?"
 _NIL = b"\xc0"  # None, in msgpack
-_ENDING = "stamp, progress, errors"  # what an outcome keeps of its job
+_ENDING = "stamp, progress, errors"  # The columns that an outcome keeps from its job.
 _BY_TOKEN = "jobs INDEXED BY jobs_by_token"
 _IN_LINE = "jobs INDEXED BY jobs_in_line"
 _WAITING = f"SELECT 1 FROM {_IN_LINE} WHERE queue = ? AND state = 'waiting' LIMIT 1"
@@ -30,7 +33,7 @@ class JobOperations(Tables):
         queue, priority = request.queue, request.priority
         query = f"SELECT coalesce(max(seq), 0), EXISTS ({_WAITING}) FROM payloads"
         last, has_waiting = self.sql(query, (queue,)).fetchone()
-        if not has_waiting:  # Nobody sleeps while there are jobs to take.
+        if not has_waiting:  # Consumers sleep only while no job is waiting.
             self.announce(queue, "jobs")
         self._insert_payloads(request.ids, request.payloads)
         place = ("delayed", self.now + request.delay) if request.delay else ("waiting", -priority)
@@ -40,12 +43,12 @@ class JobOperations(Tables):
             " SELECT ?, id, seq, ?, ?, ?, ?, ?, ?, ? FROM payloads WHERE seq > ? ORDER BY seq"
         )
         options = request.max_attempts, request.awaited, request.stamp
-        terms = (queue, *place, priority, self.now, *options, last)
-        added = self.sql(insert, terms).rowcount
+        parameters = (queue, *place, priority, self.now, *options, last)
+        added = self.sql(insert, parameters).rowcount
         duplicates = []
         if added < len(request.ids):
             duplicates = self._resolve_clashes(queue, last)
-            added += self.sql(insert, terms).rowcount
+            added += self.sql(insert, parameters).rowcount
         self._resize(queue, added)
         return duplicates
 
@@ -121,14 +124,14 @@ class JobOperations(Tables):
         self.sql_many(
             f"UPDATE {_BY_TOKEN} SET turn = max(turn, ? + lease)"
             " WHERE token = ? AND queue = ? AND lease",
-            [(self.uptime - age, token, queue) for token in tokens],
+            [(self.lease_clock - age, token, queue) for token in tokens],
         )
 
     def extend_leases(self, request: op.ExtendLeases) -> None:
         self.sql(
             f"UPDATE {_BY_TOKEN} SET turn = iif(?1 < lease, min(turn + ?1, ?2 + lease), ?2 + lease)"
             " WHERE token IS NOT NULL AND lease",
-            (request.outage, self.uptime),
+            (request.outage, self.lease_clock),
         )
 
     def report_progress(self, request: op.ReportProgress) -> None:
@@ -184,11 +187,12 @@ class JobOperations(Tables):
     def clear(self, request: op.Clear) -> int:
         queue = request.queue
         first = "FROM jobs WHERE queue = ?1 ORDER BY id LIMIT ?2"
-        terms = queue, self.max_rows
-        self.sql(f"DELETE FROM payloads WHERE seq IN (SELECT seq {first})", terms)
+        parameters = queue, self.max_rows
+        self.sql(f"DELETE FROM payloads WHERE seq IN (SELECT seq {first})", parameters)
         chosen = f"WHERE queue = ?1 AND id IN (SELECT id {first})"
-        self.sql(f"DELETE FROM results {chosen}", terms)  # of earlier jobs with these keys
-        if removed := self.sql(f"DELETE FROM jobs {chosen}", terms).rowcount:
+        # Earlier jobs with these keys may have left results.
+        self.sql(f"DELETE FROM results {chosen}", parameters)
+        if removed := self.sql(f"DELETE FROM jobs {chosen}", parameters).rowcount:
             self._resize(queue, -removed)
             self.announce(queue, "outcomes")
         return removed
@@ -199,7 +203,7 @@ class JobOperations(Tables):
         self.sql_many(f"DELETE FROM results WHERE queue = ?1 AND id = ?2 AND {stamp} = ?3", keys)
 
     def catch_up(self, queue: str) -> None:
-        """Apply the passing of time: no process is there to do it in the background."""
+        """End the delays and leases that are due. No process does that in the background."""
         if not self.value(_ANY_DUE, queue, self.now, queue, self.asked_at):
             return
         update = "UPDATE jobs SET state = 'waiting', turn = -priority WHERE"
@@ -209,7 +213,7 @@ class JobOperations(Tables):
             f"SELECT id, token FROM {_IN_LINE} WHERE queue = ? AND {_LEASE_OVER} LIMIT ?",
             (queue, self.asked_at, self.max_rows),
         ).fetchall():
-            if self.is_kept(token):
+            if self.is_kept_alive(token):
                 self.renew_jobs(queue, [token])
             else:  # Waiting out the lease was its back-off.
                 self.fail(op.Fail(queue, id, token, rules.LAPSED), back_off=False)
@@ -220,16 +224,16 @@ class JobOperations(Tables):
     def time_until(self, queue: str, state: Literal["delayed", "held"]) -> float:
         """The seconds until the first delay, or the first lease, ends."""
         first = self.value("SELECT min(turn) FROM jobs WHERE queue = ? AND state = ?", queue, state)
-        now = self.now if state == "delayed" else self.uptime
+        now = self.now if state == "delayed" else self.lease_clock
         return rules.FOREVER if first is None else min(float(first - now), rules.FOREVER)
 
     def payload(self, seq: int) -> Any:
         return self.value("SELECT data FROM payloads WHERE seq = ?", seq)
 
-    def _change_some(self, change: str, queue: str, condition: str, *terms: object) -> int:
+    def _change_some(self, change: str, queue: str, condition: str, *parameters: object) -> int:
         chosen = f"SELECT id FROM {_IN_LINE} WHERE queue = ? AND {condition} LIMIT ?"
         statement = f"{change} queue = ? AND id IN ({chosen})"
-        return self.sql(statement, (queue, queue, *terms, self.max_rows)).rowcount
+        return self.sql(statement, (queue, queue, *parameters, self.max_rows)).rowcount
 
     def _claim(self, request: op.Take) -> Any:
         row = self.sql(
@@ -241,7 +245,7 @@ class JobOperations(Tables):
             return None
         id, _, attempts, allowed = row
         allowed = request.max_attempts or allowed or rules.DEFAULT_ATTEMPTS
-        ends = self.uptime + (request.lease or math.inf)
+        ends = self.lease_clock + (request.lease or math.inf)
         self.sql(
             "UPDATE jobs SET state = 'held', turn = ?, token = ?, lease = ?, taken = ?,"
             f" attempts = ?, allowed = ?, progress = NULL WHERE {ONE_JOB}",
@@ -260,7 +264,7 @@ class JobOperations(Tables):
                 self.insert("payloads", payload, id=id)
 
     def _resolve_clashes(self, queue: str, last: int) -> list[str]:
-        """Of new payloads whose id was in use, drop the duplicates; dead jobs make way."""
+        """Drop the new payloads whose ids are in use, and return those ids. Dead jobs make way."""
         clashes = self.sql(
             "SELECT new.seq, new.id FROM payloads AS new CROSS JOIN jobs"
             " ON queue = ? AND jobs.id = new.id WHERE new.seq > ? AND jobs.seq != new.seq",

@@ -1,9 +1,9 @@
 """This process's locks on `PATH-lock`, the file beside a store.
 
 Byte 0 is the store's lock. It is held for every transaction, open and close, and so for every
-checkpoint: before 3.51.3, a checkpoint that races a write from another connection can lose commits.
-Byte 1 is held by those who wait for byte 0. Each other byte is a token, held by the process that
-shows life for it.
+checkpoint: before SQLite 3.51.3, a checkpoint that races a write from another connection can lose
+commits. Byte 1 is held by the processes that wait for byte 0. Each other byte is a token, held by
+the process that keeps it alive.
 
 A wait for such a lock cannot be given a timeout, so waiters keep trying instead, and a busy holder
 makes way for them now and then.
@@ -25,24 +25,25 @@ STALL = 0.75
 _STALL_IF_BUSY = 10
 
 _STORE, _WAITING = 0, 1
-_TURN = 0.02  # how often a busy process makes way, and a waiting one checks on the holder
+_YIELD_INTERVAL = 0.02  # How often a busy process makes way, and a waiter checks on the holder.
 
 
 class LockFile:
-    """For one thread at a time."""
+    """The lock file's descriptor and the tokens locked in it. Not thread-safe."""
 
     def __init__(self, path: str) -> None:
         self.kept: set[str] = set()
         self._path = path
         self._bytes: ByteLocks | None = None
-        self._turn_ends = 0.0
-        self._blocked: tuple[object, float] | None = None  # what was last seen, and since when
+        self._next_yield_at = 0.0
+        # While waiting: the holder and the files' times as last seen, and when they last changed.
+        self._blocked: tuple[object, float] | None = None
 
     def try_acquire(self) -> bool:
-        """Raises StoreLocked in place of False, once the holder has stalled."""
+        """Try to take the store's lock. Raises StoreLocked if its holder has stalled."""
         now = time.monotonic()
-        if now > self._turn_ends:
-            self._turn_ends = now + _TURN
+        if now > self._next_yield_at:
+            self._next_yield_at = now + _YIELD_INTERVAL
             if self._blocked:
                 self._refuse_if_stalled(*self._blocked)
             elif self._is_held_elsewhere(_WAITING):
@@ -53,7 +54,7 @@ class LockFile:
                 self._open().try_lock(_WAITING, exclusive=False)
             return False
         if self._blocked:
-            self._blocked, self._turn_ends = None, now + _TURN
+            self._blocked, self._next_yield_at = None, now + _YIELD_INTERVAL
             self._open().unlock(_WAITING)
         return True
 
@@ -61,7 +62,7 @@ class LockFile:
         if self._bytes is not None:
             self._bytes.unlock(_STORE)
 
-    def keep(self, token: str) -> None:
+    def keep_alive(self, token: str) -> None:
         if token not in self.kept:
             self._open().share(int(token, 16))
             self.kept.add(token)
@@ -71,8 +72,8 @@ class LockFile:
             self.kept.remove(token)
             self._open().unlock(int(token, 16))
 
-    def is_kept(self, token: str) -> bool:
-        """Whether any process shows life for `token`."""
+    def is_kept_alive(self, token: str) -> bool:
+        """Whether any process keeps `token` alive."""
         return token in self.kept or (token != NO_TOKEN and self._is_held_elsewhere(int(token, 16)))
 
     def close_unless_keeping(self) -> None:
@@ -107,7 +108,7 @@ class LockFile:
 
 def _has_stalled(pid: int, silence: float) -> bool:
     if STALL < silence < _STALL_IF_BUSY:
-        with suppress(OSError):  # Only Linux tells.
+        with suppress(OSError):  # Only Linux has /proc.
             threads = Path(f"/proc/{pid}/task").glob("*/stat")
             states = {stat.read_bytes().rpartition(b")")[2].split()[0] for stat in threads}
             return states.isdisjoint([b"R", b"D"])

@@ -58,9 +58,9 @@ class ReportOperations(JobOperations):
             (json.dumps(request.ids), queue),
         ).fetchall()
         outcomes, size, ids_read = [], 0, len(request.ids)
-        for index, stamp_found, has_news in rows:
+        for index, stamp_found, has_update in rows:
             id, stamp = request.ids[index], request.stamps[index]
-            if stamp_found == stamp and not has_news:
+            if stamp_found == stamp and not has_update:
                 continue
             outcome = self._outcome(queue, id)
             if outcome.stamp != stamp:

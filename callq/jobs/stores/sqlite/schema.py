@@ -30,7 +30,8 @@ CREATE TABLE messages (
 );
 """
 
-# What a result keeps of its job. In columns after `data`, it would make SQLite copy a large result.
+# What a result keeps from its job. As columns after `data`, these would make SQLite copy a large
+# result.
 _ENDINGS_TABLE = """
 CREATE TABLE endings (
     queue TEXT, id TEXT, stamp INTEGER NOT NULL, errors TEXT NOT NULL, PRIMARY KEY (queue, id)
@@ -157,7 +158,7 @@ def _format(connection: sqlite3.Connection, path: str) -> int | None:
 
 
 def _end_leases_of_earlier_boot(connection: sqlite3.Connection) -> None:
-    """The monotonic clock starts again at boot, so these end more than a lease from now."""
+    """The monotonic clock restarts at boot, so leases from before it end too far ahead."""
     now = time.monotonic()
     connection.execute(
         "UPDATE jobs INDEXED BY jobs_by_token SET turn = 0"

@@ -21,11 +21,11 @@ from callq.jobs.stores.sqlite.topics import TopicOperations
 
 _LOCK_RETRY = 0.05
 _ROWS_WHEN_FULL = 50
-_SMALL = 1000  # bytes of a result or an error that count as bookkeeping
+_BOOKKEEPING_BYTES = 1000  # A result or an error of up to this size may use the disk's reserve.
 
 
 class Transaction(ReportOperations, TopicOperations):
-    """Every operation, as the method with its name."""
+    """Implements every operation, as a method with the operation's name."""
 
     def run(self, operation: op.Operation[Any], receipt: Receipt | None = None) -> Any:
         if not (receipt and operation.needs_receipt):
@@ -78,7 +78,7 @@ class SqliteStore(JobStore):
                         raise
                 time.sleep(_LOCK_RETRY)
         finally:
-            if self._closed:  # Another thread closed it, and this call opened the file again.
+            if self._closed:  # Another thread closed the store, and this call reopened the file.
                 self.close()
 
     def watch(self, watcher: Watcher) -> None:
@@ -90,11 +90,11 @@ class SqliteStore(JobStore):
     def notice_other_processes(self) -> None:
         if self._file.exclusively(self._file.has_changed_elsewhere):
             for queue, subject in self._file.watchers.watched():
-                if subject != "jobs" or self._has_news_for_consumers(queue):
+                if subject != "jobs" or self._should_wake_consumers(queue):
                     self._file.watchers.notify(queue, subject, None)
 
-    def keep(self, queue: str, token: str, lease: float) -> None:
-        self._file.keep(token)
+    def keep_alive(self, queue: str, token: str, lease: float) -> None:
+        self._file.keep_alive(token)
 
     def drop(self, token: str) -> None:
         self._file.drop(token)
@@ -113,12 +113,13 @@ class SqliteStore(JobStore):
             return self._transact(operation, receipt, asked_at, ALL_ROWS)
         except StoreFull:
             if not isinstance(operation, op.Clear | op.Requeue | op.Unstale):
-                return self._making_room(operation, receipt, asked_at)
-        # These reply with a count of jobs, and the log has no room for all of them at once.
-        count = sum(iter(lambda: self._making_room(operation, None, asked_at), 0))
-        return count + self._making_room(operation, receipt, asked_at)
+                return self._transact_making_room(operation, receipt, asked_at)
+        # The log has no room to change all the jobs at once, so they are changed in batches, and
+        # the batches' counts are added up.
+        count = sum(iter(lambda: self._transact_making_room(operation, None, asked_at), 0))
+        return count + self._transact_making_room(operation, receipt, asked_at)
 
-    def _making_room(
+    def _transact_making_room(
         self, operation: op.Operation[Any], receipt: Receipt | None, asked_at: float
     ) -> Any:
         for _ in self._file.make_room(_adds_data(operation)):
@@ -132,7 +133,7 @@ class SqliteStore(JobStore):
         self, operation: op.Operation[Any], receipt: Receipt | None, asked_at: float, max_rows: int
     ) -> Any:
         def begin(connection: sqlite3.Connection) -> tuple[Transaction, Any]:
-            transaction = Transaction(connection, self._file.is_kept, asked_at, max_rows)
+            transaction = Transaction(connection, self._file.is_kept_alive, asked_at, max_rows)
             return transaction, transaction.run(operation, receipt)
 
         transaction, reply = self._file.transact(begin, _adds_data(operation))
@@ -140,21 +141,21 @@ class SqliteStore(JobStore):
             self._file.watchers.notify(queue, subject, [name])
         return reply
 
-    def _has_news_for_consumers(self, queue: str) -> bool:
+    def _should_wake_consumers(self, queue: str) -> bool:
         """Whether a job is waiting, or may come before idle consumers would look anyway."""
 
-        def look(connection: sqlite3.Connection) -> bool:
-            tables = Transaction(connection, self._file.is_kept, time.monotonic(), ALL_ROWS)
+        def check(connection: sqlite3.Connection) -> bool:
+            tables = Transaction(connection, self._file.is_kept_alive, time.monotonic(), ALL_ROWS)
             times = (tables.time_until(queue, state) for state in ("delayed", "held"))
             return tables.has_waiting(queue) or min(times) < LONGEST_SLEEP
 
-        return self._file.exclusively(lambda: self._file.transact(look, adds_data=False))
+        return self._file.exclusively(lambda: self._file.transact(check, adds_data=False))
 
 
 def _adds_data(operation: op.Operation[Any]) -> bool:
-    """Whether a full disk may refuse it. Everything else is needed to drain a queue."""
+    """Whether a full disk may refuse the operation. All others are needed to drain a queue."""
     if isinstance(operation, op.Finish):
-        return len(operation.result or b"") > _SMALL
+        return len(operation.result or b"") > _BOOKKEEPING_BYTES
     if isinstance(operation, op.Fail):
-        return len(operation.text) > _SMALL
+        return len(operation.text) > _BOOKKEEPING_BYTES
     return isinstance(operation, (op.Add, op.Publish, op.ReportProgress))

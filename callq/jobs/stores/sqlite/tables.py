@@ -1,4 +1,4 @@
-"""What the operations on a SQLite store have to work with."""
+"""The base of the SQLite operations: one transaction's connection, clocks and notices."""
 
 import sqlite3
 import time
@@ -14,37 +14,40 @@ LARGE = 1 << 20
 class Tables:
     """The tables during one transaction.
 
-    `now` is on the wall clock; `uptime` and `asked_at` are on the leases' clock. A step that may
-    change any number of rows changes at most `max_rows`, so that it fits on a full disk.
+    `now` is on the wall clock; `lease_clock` and `asked_at` are on the monotonic clock. A step that
+    may change any number of rows changes at most `max_rows`, so that it fits on a full disk.
     """
 
     def __init__(
         self,
         connection: sqlite3.Connection,
-        is_kept: Callable[[str], bool],
+        is_kept_alive: Callable[[str], bool],
         asked_at: float,
         max_rows: int,
     ) -> None:
         self._connection = connection
         self.sql = connection.execute
         self.sql_many = connection.executemany
-        self.is_kept = is_kept
+        self.is_kept_alive = is_kept_alive
         self.now = time.time()
-        self.uptime = time.monotonic()
+        self.lease_clock = time.monotonic()
         self.asked_at = asked_at
         self.max_rows = max_rows
-        self.notices: list[tuple[str, Subject, str]] = []  # to send once it is committed
+        self.notices: list[tuple[str, Subject, str]] = []  # Sent after the commit.
 
     def announce(self, queue: str, subject: Subject, name: str = "") -> None:
         self.notices.append((queue, subject, name))
 
-    def value(self, query: str, *terms: object) -> Any:
+    def value(self, query: str, *parameters: object) -> Any:
         """The first column of the first row, or None."""
-        row = self.sql(query, terms).fetchone()
+        row = self.sql(query, parameters).fetchone()
         return row and row[0]
 
     def insert(self, table: str, data: bytes, **columns: object) -> None:
-        """Insert a row that has `data`. SQLite would copy a large one twice, if it were bound."""
+        """Insert a row with `data`.
+
+        Large data is written as a blob: binding would copy it twice.
+        """
         is_large = len(data) > LARGE
         cursor = self.sql(
             f"INSERT INTO {table} ({', '.join(columns)}, data)"

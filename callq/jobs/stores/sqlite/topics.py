@@ -17,8 +17,8 @@ class TopicOperations(Tables):
         adopt = (
             f"UPDATE subscriptions SET token = ?3, expires = ?4 WHERE {_TOPIC} AND token IS NULL"
         )
-        terms = request.queue, request.topic, request.token, self._lease_end
-        if not self.sql(adopt, terms).rowcount:
+        parameters = request.queue, request.topic, request.token, self._lease_end
+        if not self.sql(adopt, parameters).rowcount:
             self._open(request.queue, request.topic, request.token)
 
     def unsubscribe(self, request: op.Unsubscribe) -> None:
@@ -45,8 +45,8 @@ class TopicOperations(Tables):
             return None
         queue, topic, first, acknowledged, expires = row
         unread = max(first + request.received, acknowledged)
-        # An idle subscriber may look often, and most looks should write nothing.
-        if unread > acknowledged or expires < self.uptime + SUBSCRIPTION_LEASE / 2:
+        # An idle subscriber may poll often, and most polls should write nothing.
+        if unread > acknowledged or expires < self.lease_clock + SUBSCRIPTION_LEASE / 2:
             update = "UPDATE subscriptions SET unread = ?, expires = ? WHERE token = ?"
             self.sql(update, (unread, self._lease_end, request.token))
             self._delete_read(queue, topic)
@@ -58,7 +58,7 @@ class TopicOperations(Tables):
 
     @property
     def _lease_end(self) -> float:
-        return self.uptime + SUBSCRIPTION_LEASE
+        return self.lease_clock + SUBSCRIPTION_LEASE
 
     def _open(self, queue: str, topic: str, token: str | None) -> int:
         """Returns the number of the subscription's first message."""
@@ -86,15 +86,16 @@ class TopicOperations(Tables):
     def _end_lapsed(self) -> None:
         query = "SELECT rowid, token FROM subscriptions WHERE expires < ?"
         for row, token in self.sql(query, (self.asked_at,)).fetchall():
-            if token and self.is_kept(token):
+            if token and self.is_kept_alive(token):
                 self.renew_subscriptions([token])
             else:
                 self._end("rowid = ?", row)
 
-    def _end(self, condition: str, *terms: object) -> None:
+    def _end(self, condition: str, *parameters: object) -> None:
         ending = f"FROM subscriptions WHERE {condition}"
-        for queue, topic in self.sql(f"SELECT DISTINCT queue, topic {ending}", terms).fetchall():
-            self.sql(f"DELETE {ending}", terms)
+        topics = self.sql(f"SELECT DISTINCT queue, topic {ending}", parameters).fetchall()
+        for queue, topic in topics:
+            self.sql(f"DELETE {ending}", parameters)
             self._delete_read(queue, topic)
 
     def _delete_read(self, queue: str, topic: str) -> None:

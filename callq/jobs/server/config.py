@@ -1,4 +1,4 @@
-"""How the server is set up."""
+"""The options of `callq server`, and the combinations that it refuses as unsafe."""
 
 import ipaddress
 import ssl

@@ -16,12 +16,12 @@ from typing import TypeVar
 from callq.jobs.operations import NoJob
 from callq.jobs.rules import FOREVER, NOTICES_KEPT
 from callq.jobs.stores import JobStore
-from callq.jobs.stores.notices import Named, Subject, Watcher
+from callq.jobs.stores.notices import Names, Subject, Watcher
 
 T = TypeVar("T")
 
-_KEPT_UNUSED = 60  # longer than any wait
-_WAVE = 0.005
+_UNUSED_LOG_LIFETIME = 60  # Seconds; longer than any long poll.
+_WAVE_SECONDS = 0.005
 
 
 class NoticeLog:
@@ -30,9 +30,9 @@ class NoticeLog:
     def __init__(self, queue: str, subject: Subject) -> None:
         loop = asyncio.get_running_loop()
 
-        def notify(named: Named) -> None:
+        def notify(names: Names) -> None:
             with suppress(RuntimeError):  # The loop has closed.
-                loop.call_soon_threadsafe(self._add, named)
+                loop.call_soon_threadsafe(self._add, names)
 
         self.watcher = Watcher(queue, subject, notify)
         self.used_at = time.monotonic()
@@ -45,8 +45,8 @@ class NoticeLog:
     def cursor(self) -> str:
         return f"{self._id}-{self._count}"
 
-    async def wait(self, cursor: str, timeout: float) -> tuple[str, Named]:
-        """Returns the next cursor and what was named after `cursor`, waiting if nothing was."""
+    async def wait(self, cursor: str, timeout: float) -> tuple[str, Names]:
+        """Return the next cursor and the names notified after `cursor`. Waits if there are none."""
         self.used_at = time.monotonic()
         if cursor == self.cursor:
             with suppress(TimeoutError):
@@ -54,7 +54,7 @@ class NoticeLog:
                     await self._changed.wait()
         return self.cursor, self._since(cursor)
 
-    def _since(self, cursor: str) -> Named:
+    def _since(self, cursor: str) -> Names:
         log, _, count = cursor.partition("-")
         missed = self._count - int(count) if log == self._id and count.isdecimal() else -1
         if not 0 <= missed <= len(self._names):
@@ -62,8 +62,9 @@ class NoticeLog:
         names = list(itertools.islice(reversed(self._names), missed))[::-1]
         return names if all(names) else None
 
-    def _add(self, named: Named) -> None:
-        self._names.extend(names := named or [""])
+    def _add(self, names: Names) -> None:
+        names = names or [""]
+        self._names.extend(names)
         self._count += len(names)
         self._changed.set()
         self._changed = asyncio.Event()
@@ -72,8 +73,8 @@ class NoticeLog:
 class JobNoticeLog(NoticeLog):
     """Wakes only as many consumers as it takes to empty the queue.
 
-    They are woken in waves that double. Once a take finds the queue empty, the rest sleep on, and
-    this log keeps the timer for the next delay or lease on their behalf.
+    Consumers are woken in waves that double in size. Once a take finds the queue empty, the rest
+    sleep on, and this log keeps the timer for the next delay or lease on their behalf.
     """
 
     def __init__(self, queue: str) -> None:
@@ -82,31 +83,31 @@ class JobNoticeLog(NoticeLog):
         self._empty_at = ""
         self._timer: asyncio.TimerHandle | None = None
 
-    async def wait(self, cursor: str, timeout: float) -> tuple[str, Named]:
+    async def wait(self, cursor: str, timeout: float) -> tuple[str, Names]:
         deadline = time.monotonic() + timeout
         while cursor.startswith(self._id):
-            cursor, named = await super().wait(cursor, deadline - time.monotonic())
-            if named == []:
-                return cursor, named
+            cursor, names = await super().wait(cursor, deadline - time.monotonic())
+            if names == []:
+                return cursor, names
             wave, self._woken = self._woken.bit_length(), self._woken + 1
             if wave:
-                await asyncio.sleep(wave * _WAVE)
+                await asyncio.sleep(wave * _WAVE_SECONDS)
             if self._empty_at != (cursor := self.cursor):
                 break
         self.used_at = time.monotonic()
         return self.cursor, None
 
     def found_empty(self, cursor: str, seconds: float) -> None:
-        """A take that began at `cursor` got nothing, and time will bring nothing for `seconds`."""
+        """A take that began at `cursor` found no job, and no delay or lease ends for `seconds`."""
         self._empty_at = cursor
         if self._timer:
             self._timer.cancel()
         if seconds < FOREVER:
             self._timer = asyncio.get_running_loop().call_later(seconds, self._add, None)
 
-    def _add(self, named: Named) -> None:
+    def _add(self, names: Names) -> None:
         self._woken = 0
-        super()._add(named)
+        super()._add(names)
 
 
 class NoticeBoard:
@@ -136,7 +137,7 @@ class NoticeBoard:
         return reply
 
     def drop_unused(self) -> None:
-        used_by = time.monotonic() - _KEPT_UNUSED
+        used_by = time.monotonic() - _UNUSED_LOG_LIFETIME
         for key in [key for key, log in self._logs.items() if log.used_at < used_by]:
             self._store.unwatch(self._logs.pop(key).watcher)
 

@@ -1,4 +1,4 @@
-"""Requests from outside are checked in full, since Redis does not roll back a failed script."""
+"""Validates requests in full before they run, since Redis does not roll back a failed script."""
 
 import dataclasses
 import re
@@ -50,7 +50,7 @@ def binary(value: Any, what: str) -> bytes:
     return value
 
 
-# A field of one name is checked alike in every operation.
+# A field has the same check in every operation that has it.
 _CHECKS: dict[str, Check] = {
     **dict.fromkeys(["queue", "topic", "id"], checks.name),
     "ids": _list_of(checks.key),
@@ -81,7 +81,7 @@ LISTENING = {
 
 def checked_operation(name: str, fields: Any) -> Operation[Any]:
     kind: Any = OPERATIONS.get(name)
-    if kind in (None, ExtendLeases):  # Only the server knows when it was away.
+    if kind in (None, ExtendLeases):  # Only the server knows when it was down.
         raise ValueError(f"there is no operation {name!r}")
     operation: Operation[Any] = kind(
         *pick(fields, {field.name: _CHECKS[field.name] for field in dataclasses.fields(kind)})
@@ -106,7 +106,7 @@ def pick(body: Any, fields: Mapping[str, Check]) -> list[Any]:
 
 
 def unpack(body: bytearray) -> Any:
-    """Read an envelope, and free its bytes. Payloads inside it are binary, and stay so."""
+    """Unpack a request and free its bytes. The payloads inside it stay encoded."""
     containers = iter(range(16))
 
     def count(container: Any) -> Any:

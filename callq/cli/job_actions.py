@@ -16,7 +16,7 @@ from callq.jobs import operations as op
 from callq.jobs.records import STATES
 from callq.jobs.stores import JobStore, StoreAddress, open_store
 
-_PATIENCE = 5
+_RECONNECT_SECONDS = 5
 _WIDEST_NAME = 40
 _WIDEST_ERROR = 100
 
@@ -46,8 +46,10 @@ def inspect_job(arguments: Namespace) -> int:
     _print_table(list(zip(["id", "state", "priority", "attempts", "added"], cells, strict=False)))
     data = {"value": stored and stored.payload, "progress": job.progress, "result": job.result}
     sections = [(title, _pretty(payload)) for title, payload in data.items() if payload]
-    errors = [(f"error{(f.time and f' at {_moment(f.time)}') or ''}", f.text) for f in job.failures]
-    for title, text in sections + errors:
+    for failure in job.failures:
+        title = f"error at {_format_time(failure.time)}" if failure.time else "error"
+        sections.append((title, failure.text))
+    for title, text in sections:
         print(f"\n{title}:", *(f"  {_printable(line)}" for line in text.splitlines()), sep="\n")
     return 0
 
@@ -81,7 +83,7 @@ def cancel_jobs(arguments: Namespace) -> int:
 def _refuse_missing(
     queue: str, state: str, ids: Sequence[str | None], replies: Sequence[object]
 ) -> None:
-    """Only after the others were dealt with, so that one wrong id stops none of them."""
+    """Raise for the ids that were not found. It comes last, so a wrong id stops no other."""
     if missing := [repr(key) for key, reply in zip(ids, replies, strict=True) if key and not reply]:
         raise JobNotFound(f"queue {queue!r} has no {state} job {', '.join(missing)}")
 
@@ -99,8 +101,10 @@ def _list_queues(arguments: Namespace) -> int:
 
 @contextmanager
 def _open(arguments: Namespace) -> Iterator[JobStore]:
-    """Not a JobQueue, which would create a mistyped file or queue."""
-    address = StoreAddress.parse(arguments.store, None, _PATIENCE, arguments.allow_volatile)
+    """Open the store itself. A JobQueue would create a mistyped file or queue."""
+    address = StoreAddress.parse(
+        arguments.store, None, _RECONNECT_SECONDS, arguments.allow_volatile
+    )
     if arguments.store and address.kind == "sqlite" and not os.path.exists(address.uri):
         raise CallqError(f"there is no store at {address}")
     with closing(open_store(address)) as store:
@@ -116,12 +120,12 @@ def _row(job: JobInfo) -> list[str]:
         job.state,
         str(job.priority),
         str(job.attempts),
-        _moment(job.added),
+        _format_time(job.added),
         error,
     ]
 
 
-def _moment(seconds: float) -> str:
+def _format_time(seconds: float) -> str:
     return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(seconds))
 
 
@@ -140,24 +144,24 @@ def _print_table(rows: Sequence[Sequence[str]]) -> None:
 
 
 def _name(text: str) -> str:
-    """A name as one word, which cannot be taken for several columns or reorder the next ones."""
+    """Quote a name so that it cannot look like several columns, or reorder the next ones."""
     word = _printable(shlex.quote(text) if " " in text else text)
     is_right_to_left = any(unicodedata.bidirectional(c) in ("R", "AL") for c in word)
     return word + _encodable("\N{LEFT-TO-RIGHT MARK}") * is_right_to_left
 
 
 def _printable(text: str) -> str:
-    """Names and errors come from other people, and must not drive the terminal."""
+    """Escape control characters: other people's names and errors must not drive the terminal."""
     return _encodable("".join(c if c.isprintable() else ascii(c)[1:-1] for c in text))
 
 
 def _encodable(text: str) -> str:
-    """Output that is redirected on Windows has an encoding of 256 characters."""
+    """Escape what stdout cannot encode. On Windows, redirected output has 256 characters."""
     encoding = sys.stdout.encoding or "utf-8"
     return text.encode(encoding, "backslashreplace").decode(encoding)
 
 
 def _width(text: str) -> int:
-    """The terminal's columns: none for a mark, and two for a wide character."""
+    """The width in terminal columns. A combining mark takes none, and a wide character two."""
     seen = [c for c in text if unicodedata.category(c) not in ("Mn", "Me", "Cf")]
     return sum(2 if unicodedata.east_asian_width(c) in "WF" else 1 for c in seen)

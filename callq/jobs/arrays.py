@@ -1,4 +1,7 @@
-"""Arrays, tensors and images as the maps that zaku uses for them."""
+"""Arrays, tensors and images, to plain data and back.
+
+A value's "form" is the map that zaku uses for it, with the value's kind under `ztype`.
+"""
 
 import io
 import sys
@@ -34,7 +37,7 @@ def describe(value: Any) -> Form | None:
 
 
 def size(value: Any, compress: bool) -> int:
-    """The bytes of data in the form of `value`, or 0. Unless `compress`, all an image's pixels."""
+    """The bytes of data in the form of `value`, or 0. An image is raw pixels unless `compress`."""
     match _ztype(value):
         case "numpy.ndarray":
             return int(value.nbytes)
@@ -49,7 +52,7 @@ def size(value: Any, compress: bool) -> int:
 
 
 def _ztype(value: Any) -> str | None:
-    """A library that was never imported made no value."""
+    """zaku's name for the value's kind. Only a library that is imported can have made the value."""
     if (numpy := sys.modules.get("numpy")) and type(value) in (numpy.ndarray, numpy.memmap):
         return "numpy.ndarray"
     if (torch := sys.modules.get("torch")) and isinstance(value, torch.Tensor):
