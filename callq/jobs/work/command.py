@@ -21,8 +21,7 @@ from callq.jobs.client import StoreClient
 from callq.jobs.errors import StoreLocked
 from callq.jobs.operations import Create
 from callq.jobs.signals import STOP_SIGNALS
-from callq.jobs.work.feeder import Feeder
-from callq.jobs.work.settings import WorkSettings
+from callq.jobs.work.feeder import Feeder, WorkSettings
 from callq.jobs.work.tasks import prepare_worker
 
 log = logging.getLogger("callq.work")

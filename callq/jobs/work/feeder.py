@@ -27,8 +27,8 @@ from callq.jobs.errors import (
 from callq.jobs.failures import FailedAttempt
 from callq.jobs.operations import AskedToStop, NoJob, ReportProgress
 from callq.jobs.rules import FOREVER, LONGEST_BACKOFF, RESULT_LIFETIME
+from callq.jobs.stores import StoreAddress
 from callq.jobs.waiting import Waiter
-from callq.jobs.work.settings import WorkSettings
 from callq.jobs.work.tasks import Encoded, Unstorable, run_batch, run_job
 
 log = logging.getLogger("callq.work")
@@ -40,10 +40,20 @@ _WORKER_CHECK = 0.02
 _BATCH_WAIT = 5  # Only a batch that loses a job before it starts waits this long.
 
 
-@dataclass
-class ServedQueue:
-    client: StoreClient
-    function: str
+@dataclass(frozen=True)
+class WorkSettings:
+    """The options of `callq work`."""
+
+    store: StoreAddress
+    functions: dict[str, str]  # Each queue's `module:function`, in order of preference.
+    setup: str | None
+    preload: list[str]
+    workers: int | None
+    timeout: float | None
+    lease: float
+    max_attempts: int | None
+    burst: bool
+    batch: int | None  # The most jobs in a list. None calls the function with a bare job.
 
 
 @dataclass(eq=False)
@@ -84,7 +94,7 @@ class Feeder:
         self._pool = pool
         self._with_timeout = pool.options(timeout=settings.timeout)
         self._jobs_per_worker = settings.batch or 1
-        self._queues = [ServedQueue(client, settings.functions[client.queue]) for client in clients]
+        self._clients = clients
         self._running: list[RunningJob] = []
         self._waiter = Waiter()
         self._has_stop_notice = False
@@ -112,22 +122,22 @@ class Feeder:
         return bool(self._running) or not self.draining
 
     def abandon(self) -> None:
-        for queue in self._queues:
-            queue.client.abandon()
+        for client in self._clients:
+            client.abandon()
 
     # The feeder's own thread.
 
     def run(self) -> None:
         try:
             with self._waiter:
-                for client in (queue.client for queue in self._queues):
+                for client in self._clients:
                     self._waiter.watch(client.store, client.queue, "jobs")
                     self._waiter.watch(client.store, client.queue, "stops", self._on_stop_notice)
                 while self._running or not self.draining:
                     self._step()
         finally:
-            for queue in self._queues:
-                queue.client.close()
+            for client in self._clients:
+                client.close()
 
     def _step(self) -> None:
         try:
@@ -148,7 +158,7 @@ class Feeder:
 
     def _interrupt_cancelled_jobs(self) -> None:
         has_notice, self._has_stop_notice = self._has_stop_notice, False
-        for client in (queue.client for queue in self._queues):
+        for client in self._clients:
             jobs = {job.hold.token: job for job in self._running if job.client is client}
             if jobs and (has_notice or client.store.is_polled):
                 for token in client.store.run(AskedToStop(client.queue, list(jobs))):
@@ -230,29 +240,29 @@ class Feeder:
     def _start_next(self) -> NoJob | None:
         """Start a job or a batch from the first queue that has one, or say when to try again."""
         soonest = NoJob(FOREVER, FOREVER)
-        for queue in self._queues:
+        for client in self._clients:
             jobs: list[tuple[Hold, bytes]] = []
             try:
                 while len(jobs) < self._jobs_per_worker:
-                    taken = queue.client.try_take(self._settings.lease, self._settings.max_attempts)
+                    taken = client.try_take(self._settings.lease, self._settings.max_attempts)
                     if isinstance(taken, NoJob):
                         soonest = NoJob(*map(min, soonest, taken))
                         break
                     jobs.append(taken)
             finally:  # Jobs already held must run, even if the store has just gone away.
-                self._start(queue, jobs)
+                self._start(client, jobs)
             if jobs:
                 return None
         return soonest
 
-    def _start(self, queue: ServedQueue, jobs: list[tuple[Hold, bytes]]) -> None:
+    def _start(self, client: StoreClient, jobs: list[tuple[Hold, bytes]]) -> None:
         if self.draining or not jobs:
             for hold, _ in jobs:
-                queue.client.release(hold)
+                client.release(hold)
             return
-        submit = self._submitter(queue.function, len(jobs))
+        submit = self._submitter(self._settings.functions[client.queue], len(jobs))
         for hold, payload in jobs:
-            job = RunningJob(queue.client, hold, submit(payload))
+            job = RunningJob(client, hold, submit(payload))
             self._running.append(job)
             if self.interrupting:  # The main thread's `stop` may have missed this job.
                 job.interrupt()
