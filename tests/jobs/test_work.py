@@ -37,6 +37,13 @@ async def fetch(job):
     await asyncio.sleep(job["seconds"])
     return LOOP is asyncio.get_running_loop()
 
+class Problems(Exception):
+    def __len__(self):
+        return 0
+
+def raise_a_falsy_error(job):
+    raise Problems("none listed")
+
 def lazy(job=None):
     yield job
 
@@ -272,6 +279,13 @@ def test_a_result_that_cannot_be_stored_kills_its_job_at_once(
         queue.submit({"unstorable": kind, "name": "once"}).result(60)
     queue.submit({"name": "next"}).result(60)
     assert (runs(tmp_path), queue.jobs("dead")[0].attempts) == (["once", "next"], 1)
+
+
+def test_an_error_that_is_falsy_still_fails_its_job(queue, work):
+    queue.add_job("job")
+    process = work("--max-attempts", "1", "--burst", function="handlers:raise_a_falsy_error")
+    assert process.wait(60) == 0
+    assert [job.failures[-1].headline for job in queue.jobs("dead")] == ["Problems: none listed"]
 
 
 def test_a_crash_is_headed_by_how_the_worker_died(queue, work):

@@ -199,7 +199,8 @@ class Feeder:
         if task.cancelled() or self._was_stopped(job):
             client.release(hold)  # The store ends a job that was asked to stop.
             return
-        outcome = task.exception() or task.result()
+        # An exception can be falsy, if its class defines `__len__` or `__bool__`.
+        outcome = task.result() if (raised := task.exception()) is None else raised
         if isinstance(outcome, Unstorable):
             outcome = hold.unstorable = outcome.error
         elif not isinstance(outcome, BaseException):
