@@ -55,9 +55,10 @@ def test_a_uri_works_as_typed_and_its_secret_is_not_shown(remote, name):
         (".", "it is a folder"),
     ],
 )
-def test_a_bad_uri_is_explained(uri, message):
+@pytest.mark.parametrize("token", [None, "given"])
+def test_a_bad_uri_is_explained(uri, message, token):
     with pytest.raises(StoreError, match=message) as raised:
-        callq.JobQueue("q", uri)
+        callq.JobQueue("q", uri, token=token)
     assert "hunter2" not in str(raised.value)
 
 

@@ -47,7 +47,8 @@ class StoreAddress:
         if scheme == "unix" and sys.platform == "win32":
             raise Unsupported("Python has no Unix sockets on Windows; reach Redis by redis://")
         url = f"{scheme}://{rest.rstrip('/')}"
-        token = token or _secret_in(url) or os.environ.get("CALLQ_TOKEN", "")
+        secret = _secret_in(url)  # This also checks the host and port.
+        token = token or secret or os.environ.get("CALLQ_TOKEN", "")
         if not token.strip().isprintable():
             raise StoreError("the token or password has a line break or control character inside")
         return cls(_KINDS[scheme], url, token.strip(), patience, allow_volatile)
