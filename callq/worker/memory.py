@@ -4,18 +4,20 @@ import os
 import sys
 from contextlib import suppress
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
-from callq.wire.notices import Status
+if TYPE_CHECKING:  # workers import this module, and must start quickly
+    from callq.wire.notices import Status
 
 
-def with_memory(status: Status) -> Status:
-    """For workers on this machine."""
+def with_memory(status: "Status") -> "Status":
+    """The status with each worker's memory added. The workers must be on this machine."""
     workers = [replace(each, rss=resident_bytes(each.pid)) for each in status.workers]
     return replace(status, workers=workers)
 
 
 def resident_bytes(pid: int | None, private: bool = False) -> int | None:
-    """With `private`, leave out files and shared objects. None where that cannot be known."""
+    """A process's resident memory, or None if unknown. `private` leaves out shared pages."""
     if pid is None:
         return None
     if sys.platform == "linux":
@@ -30,9 +32,10 @@ def resident_bytes(pid: int | None, private: bool = False) -> int | None:
 
         with suppress(psutil.Error):
             used = psutil.Process(pid).memory_info()
-            return int(min(used.rss, used.vms) if private else used.rss)  # vms is what it owns
+            # Vms is its private memory.
+            return int(min(used.rss, used.vms) if private else used.rss)
     if sys.platform == "darwin" and pid == os.getpid():
         import resource
 
-        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss  # its peak
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss  # the peak, not the present size
     return None
