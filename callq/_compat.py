@@ -29,7 +29,7 @@ def before_threads_are_joined(hook: Callable[[], None]) -> None:
 
 
 def reset_after_fork(lock: Any) -> None:
-    """The thread that held it has not come along, and only its owner may release an RLock."""
+    """Free a lock in a fork, which lacks the thread that held it and alone could release it."""
     lock._at_fork_reinit()
 
 
@@ -44,7 +44,7 @@ def interpreter_flags() -> list[str]:
 
 
 def forget_exit_handlers() -> None:
-    """In a fork of the caller, which must not finish the caller's work or remove its files."""
+    """Drop exit handlers in a fork, which must not finish the caller's work or remove its files."""
     import atexit
     import weakref
 
@@ -62,7 +62,7 @@ def run_exit_handlers() -> None:
 
 
 def forget_import_locks() -> None:
-    """In a fork, where the imports that hold them will never end."""
+    """Drop the import locks in a fork, where the imports that hold them will never end."""
     sys.modules["_frozen_importlib"]._module_locks.clear()
 
 
@@ -76,7 +76,7 @@ def renew_multiprocessing() -> None:
     if util := sys.modules.get("multiprocessing.util"):
         util._finalizer_registry.clear()
         util._run_after_forkers()
-        atexit.register(util._exit_function)  # which sends what is still in a queue
+        atexit.register(util._exit_function)  # this sends what is still in a queue
 
 
 def name_process(name: str, number: int, parent: tuple[str, int]) -> None:
@@ -90,7 +90,7 @@ def name_process(name: str, number: int, parent: tuple[str, int]) -> None:
 
 
 def is_shared_memory(buffer: Any) -> bool:
-    """Whether it is a map, or what `multiprocessing.RawArray` makes. Only that has a wrapper."""
+    """Whether a buffer is an mmap, or a `multiprocessing.RawArray`, which alone has a wrapper."""
     return type(buffer).__module__ == "mmap" or "_wrapper" in getattr(buffer, "__dict__", ())
 
 
@@ -178,7 +178,7 @@ def loky_with_command(python: str) -> Iterator[None]:
 
 @contextmanager
 def trackers_with_python(python: str) -> Iterator[None]:
-    """The two that loky needs start as `sys.executable` too, which under uWSGI is uWSGI."""
+    """Start loky's resource trackers with this Python. Under uWSGI, `sys.executable` is uWSGI."""
     from multiprocessing import spawn as standard
 
     from loky.backend import spawn
@@ -219,7 +219,7 @@ def emptied_when_levels_change() -> dict[Any, bool]:
 @contextmanager
 def ignoring_warnings() -> Iterator[None]:
     """Two threads in `catch_warnings` at once can leave its filter in the process for good."""
-    if getattr(sys.flags, "context_aware_warnings", False):  # where each has its own filters
+    if getattr(sys.flags, "context_aware_warnings", False):  # each thread has its own filters there
         with warnings.catch_warnings(action="ignore"):
             yield
         return
@@ -229,7 +229,7 @@ def ignoring_warnings() -> Iterator[None]:
         filters.insert(0, ours)
         yield
     finally:
-        with suppress(ValueError):  # someone has reset them
+        with suppress(ValueError):  # the filters were reset meanwhile
             filters.remove(ours)
 
 
@@ -306,7 +306,7 @@ def shiny_connection(session: Any) -> Any:
 
 
 def start_at_once(coroutine: Any) -> None:
-    """Run it until it has to wait, and then as a task. asyncio can do that only from 3.12."""
+    """Run a coroutine until it waits, and then as a task. asyncio can do so only from 3.12."""
     sys.modules["shiny._utils"].run_coro_hybrid(coroutine)
 
 
@@ -336,7 +336,7 @@ def tracked_class(name: str | None) -> type | None:
 
 
 def name_class(name: str, cls: type) -> None:
-    """Send it under this name from now on, though an arrival of that name is not taken for it."""
+    """Send a class under this name from now on. A class that arrives under it stays separate."""
     from cloudpickle.cloudpickle import _DYNAMIC_CLASS_TRACKER_BY_CLASS
 
     _DYNAMIC_CLASS_TRACKER_BY_CLASS[cls] = name
@@ -433,7 +433,7 @@ def sklearn_defaults() -> dict[str, Any]:
 
 
 def torch_default_device(torch: Any) -> str | None:
-    """The public function makes a tensor to find the device's number, and so starts the GPU."""
+    """torch's default device. The public function makes a tensor, and so starts the GPU."""
     modes = torch.overrides._get_current_function_mode_stack()
     devices = (str(x.device) for x in modes[::-1] if type(x).__name__ == "DeviceContext")
     return next(devices, None) if modes else None

@@ -41,7 +41,7 @@ def set_event(handle: int) -> None:
 
 
 def ignore_ctrl_c() -> None:
-    """The console's, in this process and in those that it starts."""
+    """Ignore the console's Ctrl-C, in this process and in those that it starts."""
     _checked(_kernel32.SetConsoleCtrlHandler(None, True))
 
 
@@ -61,7 +61,7 @@ class _JobLimits(ctypes.Structure):
 
 
 class Job:
-    """A process and all that it goes on to start. They die on `close`, or when we do."""
+    """A process and its descendants, which die on `close` or when this process does."""
 
     def __init__(self, pid: int) -> None:
         extended_limits, kill_on_close, set_quota_and_terminate = 9, 0x2000, 0x101
@@ -121,7 +121,7 @@ def pipe(size: int) -> tuple[PipeReader, FileIO]:
     name = rf"\\.\pipe\callq-{os.urandom(16).hex()}"
     inbound, first_instance, overlapped, local_only = 1, 0x80000, 0x40000000, 8
     mode = inbound | first_instance | overlapped
-    # It has one instance, so if anyone else connected first, our own `open` would fail.
+    # The pipe has one instance, so if another process connected first, this `open` would fail.
     reading = PipeReader(
         _checked(_kernel32.CreateNamedPipeW(name, mode, local_only, 1, 0, size, 0, None))
     )
@@ -141,13 +141,13 @@ def lock_byte(descriptor: int, offset: int, exclusive: bool, wait: bool) -> bool
 
 
 def unlock_byte(descriptor: int, offset: int) -> None:
-    """One that is not locked is left as it is."""
+    """Unlock a byte. A byte that is not locked is left as it is."""
     ok = _kernel32.UnlockFileEx(_handle(descriptor), 0, 1, 0, byref(_Position(offset=offset)))
     _succeeded(ok, _NOT_LOCKED, _LOCK_VIOLATION)  # the second is how wine says it
 
 
 def set_size(descriptor: int, size: int) -> None:
-    """It claims the room on the disk without writing to it, where `os.ftruncate` writes zeros."""
+    """Set a file's size without writing to it, where `os.ftruncate` writes zeros."""
     end_of_file, end = 6, c_uint64(size)
     set_information = _kernel32.SetFileInformationByHandle
     _checked(set_information(_handle(descriptor), end_of_file, byref(end), sizeof(end)))

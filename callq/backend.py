@@ -59,7 +59,7 @@ class Leaving(NamedTuple):
 
 
 class Recalled(NamedTuple):
-    """The answer to `recall`, unless the worker is lost first. It says what `revoke` returns."""
+    """The answer to `recall`, unless the worker is lost first, with what `revoke` would return."""
 
     identity: int
     last_started: int | None
@@ -88,7 +88,7 @@ class Backend(ABC):
     can_interrupt = False  # a stop signal raises inside the running task
     can_kill = False  # workers are processes that `kill` really ends
     can_send_ahead = False  # `revoke` is implemented
-    can_recall = False  # `recall` is, so tasks can be sent ahead over a network
+    can_recall = False  # `recall` is implemented, so tasks can be sent ahead over a network
     can_fork = False  # `fork_caller` is implemented
     local = True  # workers see the caller's files, and start promptly
     launches = True  # False when someone else starts the workers, who may never come
@@ -170,10 +170,10 @@ class Backend(ABC):
 
 
 class Channel(Protocol):
-    """A worker's end of its private line to the queue."""
+    """A worker's end of its private connection to the queue."""
 
     def receive(self) -> Message:
         """Wait for the next message that may start. Raises EOFError once the queue is gone."""
 
     def send(self, message: Message, /, final: bool) -> None:
-        """Send, and keep no hold on the frames. One that is not `final` must survive a crash."""
+        """Send, and keep no hold on the frames. Unless `final`, it must survive a crash."""

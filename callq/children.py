@@ -125,7 +125,7 @@ class Child(subprocess.Popen[bytes]):
 
     def __init__(self, command: Sequence[str], **options: Any) -> None:
         if command[0] == sys.executable:
-            python()  # which refuses a frozen app
+            python()  # this refuses a frozen app
         forks.notice()
         with no_forks:
             super().__init__(command, start_new_session=True, **options)
@@ -138,7 +138,7 @@ class Child(subprocess.Popen[bytes]):
 
     def end(self) -> int:
         """Kill whatever is left of its group, and return its exit code."""
-        if self.returncode is None:  # or its number may be someone else's by now
+        if self.returncode is None:  # after it is reaped, the pid may be another process's
             kill_group(self.pid)
         self._tether.close()
         return self.wait()

@@ -90,7 +90,7 @@ def describe_exit(exitcode: int) -> str:
 
 
 def crash_error(worker_exit: tuple[Any, ...], doing: str = "") -> WorkerCrashed:
-    """For the fields of a `WorkerExit`."""
+    """The error for a `WorkerExit`, or for a plain tuple of its fields."""
     _, worker, pid, exitcode, _, reason, stderr, *_ = worker_exit
     how = reason or ("was lost" if exitcode is None else describe_exit(exitcode))
     message = f"worker {worker}{f' (pid {pid})' if pid else ''} {how}{doing}"

@@ -24,7 +24,7 @@ def on_fork(renew: Callable[[], None]) -> None:
 
 
 def notice() -> None:
-    """Returns once all state is this process's own. Unless this is a new fork, it costs a call."""
+    """Renew all state if this process is a new fork. Otherwise it costs one `getpid`."""
     if (pid := os.getpid()) != _pid:
         holding(_locks.setdefault(pid, RLock()), _renew, pid)
 

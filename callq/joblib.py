@@ -28,7 +28,7 @@ except ImportError as error:
 
 _IDLE_SECONDS = 300
 _MEMORY_FOLDER = "/dev/shm"
-_ROOMY = 2_000_000_000  # free bytes, without which it is passed over, as in a container
+_ROOMY = 2_000_000_000  # the free bytes that folder needs, which a container often lacks
 
 
 class CallqBackend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[misc]
@@ -129,13 +129,13 @@ class CallqBackend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[misc
                 future.interrupt()
 
     def terminate(self) -> None:
-        if not self._unfinished:  # else another Parallel is using them, or they go with its calls
+        if not self._unfinished:  # else calls still need the files, and free them as they end
             self._files.remove()
         self.reset_batch_stats()
 
 
 def _forget(unfinished: "set[callq.Future[Any]]", _files: memmaps.Files, future: Any) -> None:
-    """Until then, this callback keeps the files that the call may need."""
+    """Until it runs, this callback keeps alive the files that the call may need."""
     unfinished.discard(future)
 
 

@@ -8,13 +8,13 @@ T = TypeVar("T")
 
 
 def holding(lock: Any, work: Callable[..., T], *args: Any) -> T:
-    """For an `RLock`. A `with` has instructions after its body that its handler does not cover."""
+    """Call `work` holding an `RLock`. A `with` has instructions that its handler does not cover."""
     try:
         lock.acquire()
         result = work(*args)
         lock.release()
     except BaseException:
-        with suppress(RuntimeError):  # it was not yet taken, or is already free
+        with suppress(RuntimeError):  # the lock was not yet taken, or is already free
             lock.release()
         raise
     return result

@@ -23,7 +23,7 @@ class Hooks:
 
 
 def find_plugin(name: str) -> tuple[str, str]:
-    """Its name as registered, and the module or object that has its hook."""
+    """A backend's name as registered, and the module or object that has its hook."""
     if (wanted := name.strip().lower()) in _OWN:
         return wanted, f"callq_backends.{wanted}:"
     from importlib.metadata import entry_points

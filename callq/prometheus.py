@@ -82,7 +82,7 @@ class _Tasks:
         waits.labels(*labels).observe(event.waited)
         if event.seconds is not None:
             runs.labels(*labels).observe(event.seconds)
-        if size := event.batch_size:  # each of its items has an event, and it counts once
+        if size := event.batch_size:  # each item of a batch has an event; count the batch once
             if self._items[event.name, size] % size == 0:
                 batches.labels(*labels).observe(size)
             self._items[event.name, size] += 1

@@ -38,7 +38,7 @@ class Patch(NamedTuple):
     owner: Any
     name: str
     replace: Callable[[Any], Any]
-    """Gives that value from the original."""
+    """Makes the replacement from the original."""
 
 
 class _Watcher(NamedTuple):
@@ -47,7 +47,7 @@ class _Watcher(NamedTuple):
 
 
 class _Thread(threading.local):
-    is_telling = False  # Handlers cause events too.
+    is_dispatching = False  # Handlers cause events too.
     walk: object = None  # The instruction that last went through all variables.
 
 
@@ -90,7 +90,7 @@ def reporting(original: Callable[..., Any], event: str) -> Callable[..., Any]:
     @wraps(original)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         if _watchers and kwargs.get("dir_fd") is None:  # Such a path cannot be worked out.
-            _tell(event, sys._getframe(1), args)
+            _dispatch(event, sys._getframe(1), args)
         return original(*args, **kwargs)
 
     return wrapper
@@ -138,27 +138,27 @@ def _undo_patches() -> None:
 def _add_audit_hook() -> None:
     def hook(event: str, arguments: tuple[Any, ...]) -> None:
         if _watchers and event in _wanted:
-            _tell(event, sys._getframe(1), arguments)
+            _dispatch(event, sys._getframe(1), arguments)
 
     sys.addaudithook(hook)
 
 
-def _tell(event: str, frame: FrameType, arguments: tuple[Any, ...]) -> None:
-    if _thread.is_telling:
+def _dispatch(event: str, frame: FrameType, arguments: tuple[Any, ...]) -> None:
+    if _thread.is_dispatching:
         return
     thread = threading.get_ident()
     watchers = _watchers.get(thread) or [
         each for stack in list(_watchers.values()) for each in stack
     ]
     try:
-        _thread.is_telling = True
+        _thread.is_dispatching = True
         for handlers, other_threads in watchers:
             if event in handlers and (thread in _watchers or thread not in other_threads):
                 # A descriptor in place of a path, or an argument that the call itself will refuse.
                 with suppress(TypeError, ValueError, OSError):
                     handlers[event](frame, *arguments)
     finally:
-        _thread.is_telling = False
+        _thread.is_dispatching = False
 
 
 @cache
@@ -168,28 +168,28 @@ def _watched(base: Any) -> Any:
     class Environ(base):  # type: ignore[misc]
         def __getitem__(self, name: Any) -> Any:
             if not _is_part_of_a_walk(frame := sys._getframe(1)):
-                _tell_of_variable("getenv", frame, name)
+                _dispatch_variable("getenv", frame, name)
             return super().__getitem__(name)
 
         def __iter__(self) -> Any:
             _thread.walk = _instruction(frame := sys._getframe(1))
-            _tell("environ", frame, ())
+            _dispatch("environ", frame, ())
             return super().__iter__()
 
         def __setitem__(self, name: Any, value: Any) -> None:
-            _tell_of_variable("setenv", sys._getframe(1), name)
+            _dispatch_variable("setenv", sys._getframe(1), name)
             super().__setitem__(name, value)
 
         def __delitem__(self, name: Any) -> None:
-            _tell_of_variable("setenv", sys._getframe(1), name)
+            _dispatch_variable("setenv", sys._getframe(1), name)
             super().__delitem__(name)
 
     return Environ
 
 
-def _tell_of_variable(event: str, frame: FrameType, name: Any) -> None:
+def _dispatch_variable(event: str, frame: FrameType, name: Any) -> None:
     if isinstance(name, str | bytes):
-        _tell(event, frame, (os.fsdecode(name),))
+        _dispatch(event, frame, (os.fsdecode(name),))
 
 
 def _is_part_of_a_walk(frame: FrameType) -> bool:

@@ -1,4 +1,4 @@
-"""The controller itself."""
+"""`Controller`: named tasks on one or more queues, whose outcomes are popped as they finish."""
 
 import hashlib
 import threading
@@ -26,7 +26,7 @@ class Controller:
         if not self.queues or not all(isinstance(q, callq.TaskQueue) for q in self.queues.values()):
             raise TypeError(f"a Controller needs a TaskQueue, or a dict of them, not {queues!r}")
         self._views = _with_distinct_seeds(self.queues)
-        self._lock = threading.RLock()  # taken directly: Ctrl-C can leave a Condition's held
+        self._lock = threading.RLock()  # taken directly, since Ctrl-C can leave a Condition held
         self._changed = threading.Condition(self._lock)
         self._in_use: set[str] = set()
         self._unfinished: dict[str, tuple[callq.Future[Any], str]] = {}  # with the queue's name
@@ -52,7 +52,7 @@ class Controller:
             raise TypeError(f"args must be a tuple or a list: did you mean ({args!r},)?")
         on = self._queue_name(on)
         view = self._views[on].options(**options)
-        name = self._claim(name)
+        name = self._reserve_name(name)
         try:
             future = view.submit(fn, *args, **(kwargs or {}))
         except BaseException:
@@ -61,7 +61,7 @@ class Controller:
         with self._lock:
             self._unfinished[name] = future, on
             self._load[on] += 1
-        future.add_done_callback(partial(self._file, name))
+        future.add_done_callback(partial(self._record_outcome, name))
         return future
 
     def _queue_name(self, on: str | None) -> str:
@@ -69,7 +69,7 @@ class Controller:
             raise ValueError(f"no queue is named {on!r}; there are: {', '.join(self.queues)}")
         return next(iter(self.queues)) if on is None else on
 
-    def _claim(self, name: str | None) -> str:
+    def _reserve_name(self, name: str | None) -> str:
         with self._lock:
             if name in self._in_use:
                 raise ValueError(f"the name {name!r} is in use until its outcome is popped")
@@ -78,7 +78,7 @@ class Controller:
             self._in_use.add(name)
             return name
 
-    def _file(self, name: str, future: "callq.Future[Any]") -> None:
+    def _record_outcome(self, name: str, future: "callq.Future[Any]") -> None:
         with self._lock:
             if name in self._unfinished and self._unfinished[name][0] is future:
                 self._load[self._unfinished.pop(name)[1]] -= 1
@@ -93,10 +93,10 @@ class Controller:
         return outcome
 
     def _catch_up(self) -> None:
-        """A future is done a moment before its callbacks run. Those about to be are the oldest."""
+        """Record the futures that are done but whose callbacks have yet to run: the oldest ones."""
         for name, (future, _) in list(islice(self._unfinished.items(), 1000)):
             if future.done():
-                self._file(name, future)
+                self._record_outcome(name, future)
 
     def wait(self, mode: Literal["all", "one"] = "all", timeout: float | None = None) -> bool:
         """Wait until every task has finished, or until one can be popped. False if it has not."""
@@ -194,7 +194,7 @@ class Controller:
                     name = outcome.name
                     while name in self._in_use:  # as after an earlier map that was cut short
                         name += "'"
-                    self._finished.append(outcome._replace(name=self._claim(name)))
+                    self._finished.append(outcome._replace(name=self._reserve_name(name)))
 
     def terminate(self) -> None:
         """Stop every task and worker now. Unfinished tasks can be popped as cancelled."""

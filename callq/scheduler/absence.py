@@ -1,4 +1,4 @@
-"""Saying in the log that tasks wait and there is no worker, where workers may never come."""
+"""Logs a warning while tasks wait with no worker, on a backend whose workers may never come."""
 
 import logging
 

@@ -1,4 +1,4 @@
-"""Taking clients' tasks in, and withdrawing them. The pace of streams is here too."""
+"""Admits and withdraws clients' tasks, and keeps each stream within reach of its reader."""
 
 from callq.scheduler import events
 from callq.scheduler.builds import Builds
@@ -25,7 +25,7 @@ from callq.wire.requests import Submit
 # A stream that holds up a shutdown is stopped once its reader has taken nothing for this long.
 UNREAD_SECONDS = 1.0
 # After an error has ended the program, tasks wait this long for workers that may never come.
-LAST_CALL_SECONDS = 5.0
+GIVE_UP_SECONDS = 5.0
 
 
 class Admission:
@@ -43,21 +43,21 @@ class Admission:
         self._dispatcher, self._builds, self._rollout = dispatcher, builds, rollout
         self._lifecycle, self._sessions, self._outcomes = lifecycle, sessions, outcomes
 
-    # In.
+    # Admitting.
 
     def submit(self, request: Submit) -> None:
         limit, lifecycle = self._policy.most_pending, self._lifecycle
-        is_doubtful = lifecycle.closing or request.terms.session
-        if (is_doubtful or request.client not in lifecycle.clients) and self._is_too_late(request):
+        may_be_late = lifecycle.closing or request.terms.session
+        if (may_be_late or request.client not in lifecycle.clients) and self._is_too_late(request):
             return
         if (terms := request.terms).key is not None:
             self._sessions.join(request, terms.key)
         elif terms.affinity is not None and terms.pin is None:
             request.home = self._dispatcher.affinities.home_of(terms.affinity)
         if request.expires is not None and request.expires <= self._timers.now:
-            self._tasks.end(self._tasks.add(request), Cause.EXPIRED)  # now, to take no one's place
+            self._tasks.end(self._tasks.add(request), Cause.EXPIRED)  # at once, so it takes no room
         elif limit and request.terms.refusable and request.items is None and self._is_full(request):
-            self._tasks.turn_away(request, Cause.REFUSED)
+            self._tasks.reject(request, Cause.REFUSED)
         else:
             lifecycle.dormant = False
             self._dispatcher.enqueue(self._tasks.add(request))
@@ -72,7 +72,7 @@ class Admission:
         if self._is_too_late(request.task):
             return
         task = self._tasks.add(request.task, SETUP)
-        if request.task.kind == BUILD:  # nobody awaits a resource: its tasks say how it went
+        if request.task.kind == BUILD:  # no future awaits a resource; its tasks get the error
             self._builds.add(request, task.place)
             self._rollout.active = True
             self._tasks.end(task, None)
@@ -99,7 +99,7 @@ class Admission:
         is_open, session = self._lifecycle.is_open(request.client), request.terms.session
         if is_open and (not session or session in self._tasks.sessions):
             return False
-        self._tasks.turn_away(request, Cause.STATE_LOST if is_open else Cause.CANCELLED)
+        self._tasks.reject(request, Cause.STATE_LOST if is_open else Cause.CANCELLED)
         return True
 
     def _is_full(self, request: Submit) -> bool:
@@ -109,8 +109,8 @@ class Admission:
         self._dispatcher.dispatch()
         if self.count_pending() < limit:
             return False
-        company = self._stages.last.backlog_of(request)  # as for items that await a fuller batch
-        is_crowded = company is not None and company.size >= limit
+        backlog = self._stages.last.backlog_of(request)  # a batch may be waiting to fill up
+        is_crowded = backlog is not None and backlog.size >= limit
         return is_crowded or not self._dispatcher.has_worker_for(request)
 
     def count_pending(self) -> int:
@@ -121,7 +121,7 @@ class Admission:
         running = sum(len(worker.running()) for worker in self._roster.workers.values())
         return len(self._tasks.by_id) + chunks - control - running
 
-    # Out.
+    # Withdrawing.
 
     def withdraw(self, request: requests.Withdraw) -> None:
         for task in self._tasks.parts(request.client, request.ids):
@@ -129,7 +129,7 @@ class Admission:
 
     def abandon(self, request: requests.Abandon) -> None:
         if request.id not in self._tasks.by_id:
-            self._tasks.turn_away(Submit(request.client, request.id), Cause.CANCELLED)
+            self._tasks.reject(Submit(request.client, request.id), Cause.CANCELLED)
         self.withdraw(requests.Withdraw(request.client, [request.id], interrupt=True))
 
     def expire(self, request: Submit) -> None:
@@ -155,8 +155,9 @@ class Admission:
             task.withdrawn = cause if can_stop else task.withdrawn or Cause.CANCELLED
             is_given_up = cause is Cause.EXPIRED and not self._policy.can_interrupt
             if task.number in task.worker.sent and not is_given_up:
-                self._dispatcher.revoke(task.worker)  # which shows whether it has started
-                if can_stop and task.worker in self._dispatcher.recalled:  # but not in time
+                # The answer shows whether the task has started.
+                self._dispatcher.revoke(task.worker)
+                if can_stop and task.worker in self._dispatcher.recalled:  # that answer may be slow
                     self._outcomes.stop(task)
             else:
                 self._outcomes.stop(task)
@@ -168,13 +169,13 @@ class Admission:
             self._dispatcher.dispatch()
             spared = self._spared()
             for task in self._tasks.of_client(request.client):
-                # Nobody waits for workers that may never come, just to hear that they are ready.
+                # Cancel `ready()` too, if the workers may never come.
                 if (
                     not prompt if task.role is READINESS else request.cancel
                 ) and task not in spared:
                     self._withdraw(task, Cause.CANCELLED)
         if request.failed and not prompt:
-            self._timers.set(request.client, Alarm.GIVE_UP, LAST_CALL_SECONDS)
+            self._timers.set(request.client, Alarm.GIVE_UP, GIVE_UP_SECONDS)
 
     def leave(self, request: requests.Leave) -> None:
         self._lifecycle.close(request.client)
@@ -196,7 +197,7 @@ class Admission:
         if all(worker.is_free for worker in self._roster.workers.values()):
             self._lifecycle.halt()
         else:
-            self._timers.set(client, Alarm.GIVE_UP, LAST_CALL_SECONDS)
+            self._timers.set(client, Alarm.GIVE_UP, GIVE_UP_SECONDS)
 
     # Streams.
 

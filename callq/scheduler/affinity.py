@@ -1,15 +1,15 @@
 """Which worker last had each key of `options(affinity=)`.
 
 A task with such a key waits in a lane of its home worker's, which takes it in its turn. Once it has
-waited `PATIENCE_SECONDS`, a worker with nothing else to do may take it, and becomes the key's home.
-The record is by index, so the replacement of a worker inherits its keys.
+waited `AFFINITY_WAIT_SECONDS`, a worker with nothing else to do may take it, and becomes the key's
+home. The record is by index, so the replacement of a worker inherits its keys.
 """
 
 from collections import OrderedDict
 
 from callq.scheduler.roster import Roster
 
-PATIENCE_SECONDS = 0.1
+AFFINITY_WAIT_SECONDS = 0.1
 MOST_KEYS = 100_000
 
 

@@ -30,7 +30,8 @@ class Turns(dict[int, int]):
 class _ByPlace:
     """A deque for tasks that arrive in order, so that cost stays flat, and a heap for the rest.
 
-    A task that ends while it waits keeps its entry until that comes up, or most are like it.
+    A task that ends while it waits keeps its entry, until the entry reaches the front or most
+    entries are stale.
     """
 
     def __init__(self) -> None:
@@ -66,10 +67,10 @@ class _ByPlace:
 class Backlog:
     def __init__(self, turns: Turns) -> None:
         self.size = 0
-        self.is_ripe = False  # for a batch's items: they have stopped waiting for more
-        self.extra_items = 0  # how many more than `size` the maps here amount to
+        self.is_flushed = False  # whether a batch's items have stopped waiting for more
+        self.extra_items = 0  # the items of the maps here, less one for each map
         self._turns = turns
-        self._of: dict[int, _ByPlace] = {}  # by client; only the last may be empty
+        self._of: dict[int, _ByPlace] = {}  # by client; empty only if it is the only one
 
     def add(self, task: Task) -> None:
         if (own := self._of.get(task.request.client)) is None:
@@ -86,7 +87,7 @@ class Backlog:
             heapq.heappush(own.others, (task.place, id(task), task))
 
     def remove(self, task: Task) -> None:
-        """It has just ended."""
+        """Remove a waiting task that has just ended."""
         self._of[task.request.client].remove()
         self._count_out(task, 1)
 
@@ -141,7 +142,7 @@ class Backlog:
                     break
                 tasks.append(self._take(task, 1))
             return tasks
-        ordered = own.ordered  # the same, at a fraction of the cost
+        ordered = own.ordered  # a fast path with the same result
         for _ in range(min(most, own.size)):
             if ordered[0].exclusive or ordered[0].place > end:
                 break
@@ -152,8 +153,8 @@ class Backlog:
             self._count_out(first, len(tasks))
         return tasks
 
-    def count_unyielding(self, most: int) -> int:
-        """How many, up to `most`, surely come before a new task of the usual priority."""
+    def count_ahead_of_new(self, most: int) -> int:
+        """How many tasks, up to `most`, surely come before a new task of the default priority."""
         own = next(iter(self._of.values()), None)
         if own is None or (count := min(most + own.removed, len(own.ordered))) <= own.removed:
             return 0

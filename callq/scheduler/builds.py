@@ -32,7 +32,7 @@ class Builds:
         self._dispatcher, self._resources = dispatcher, state.stages.resources
 
     def add(self, setup: SetUp, place: int) -> None:
-        """In a named pool each client adds it. A new one is a reason to try a broken one now."""
+        """Add a resource. If another client adds a broken one again, its factory is retried now."""
         stages, workers = self._stages, self._roster.workers.values()
         if (resource := self._resources.get(setup.key)) is None:
             resource = Resource(setup, stages.last.number, place, self._is_in_service(setup.client))
@@ -48,7 +48,7 @@ class Builds:
             self._make_due(worker, resource)
 
     def _is_in_service(self, client: int) -> bool:
-        """Whether it has served a task, or another client may be about to use what it holds."""
+        """Whether the pool has served a task, or has built a resource for another client."""
         roster, resources = self._roster, self._resources.values()
         if any(each.is_proven and each.setup.client != client for each in resources):
             return True
@@ -59,7 +59,7 @@ class Builds:
         worker.due[resource] = self._dispatcher.touched[worker] = None
 
     def replay_for(self, worker: Worker) -> list[Submit]:
-        """The steps of its start. A first build is not among them: earlier tasks come before it."""
+        """The steps of a worker's start. Untried builds are left out, to follow earlier tasks."""
         replay = self._stages.replay.copy()
         while replay and (last := self._find(replay[-1].task)) and not last.was_tried:
             replay.pop()
@@ -69,20 +69,20 @@ class Builds:
         return [each.order() if (each := self._find(s.task)) else s.task for s in replay]
 
     def _find(self, request: Submit) -> Resource | None:
-        """None unless this builds a resource, and that has not been freed or swapped since."""
+        """The resource that this request builds, unless it has been freed or swapped. Else None."""
         resource = self._resources.get(request.call[0]) if request.kind == BUILD else None
         return resource if resource and resource.setup.task.id == request.id else None
 
     def ended(self, worker: Worker, step: Task, reply: Reply) -> None:
         """A worker has run a factory, other than for a swap."""
-        self._dispatcher.touch_all()  # one of them may have been waiting for its turn
+        self._dispatcher.touch_all()  # another worker may have been waiting to build
         if (resource := self._find(step.request)) is None:
             return
         key = resource.setup.key
         worker.unbuilt.discard(key)
         if reply.failure is None:
             worker.failed.pop(key, None)
-            resource.mend()
+            resource.note_success()
             self.review(resource)
             return
         tries = worker.failed[key] = worker.failed.get(key, 0) + 1
@@ -108,7 +108,7 @@ class Builds:
         if not resource.is_proven or resource.deaths[worker.index] > 1 or step.stopping:
             resource.crash, resource.error = worker_exit, str(crash_error(worker_exit))
             pause = CRASH_PAUSE * 2 ** min(resource.deaths.total() - 1, 64)
-            resource.calm_at = self._timers.now + min(pause, LONGEST_CRASH_PAUSE)
+            resource.retry_at = self._timers.now + min(pause, LONGEST_CRASH_PAUSE)
 
     def retry(self, subject: tuple[Worker, Resource], is_swapping: bool) -> None:
         worker, resource = subject
@@ -117,16 +117,16 @@ class Builds:
             return
         if worker not in self._roster.ready | self._roster.coming:
             return
-        is_risky = resource.crash is not None and (worker.sessions or now < resource.calm_at)
+        is_risky = resource.crash is not None and (worker.sessions or now < resource.retry_at)
         # During a swap, the worker may already have a newer version.
         if is_swapping or is_risky or worker.state != READY:
-            self._timers.set(subject, Alarm.REBUILD, max(resource.calm_at - now, 1.0))
+            self._timers.set(subject, Alarm.REBUILD, max(resource.retry_at - now, 1.0))
         else:
-            resource.calm_at = now + CRASH_PAUSE  # so that one worker takes the risk, not all
+            resource.retry_at = now + CRASH_PAUSE  # so that only one worker takes the risk
             self._make_due(worker, resource)
 
     def review(self, resource: Resource) -> None:
-        """Its tasks go back among the others once every worker that serves has it."""
+        """Move a resource's tasks back to the shared backlog, once every serving worker has it."""
         key = resource.setup.key
         present = (*self._roster.ready, *self._roster.coming)
         if not any(resource in w.due or key in w.failed for w in present) and all(
@@ -135,13 +135,13 @@ class Builds:
             self._stages.set_scarce(key, False)
 
     def swapped(self, swap: Swap) -> None:
-        """The new way goes last, since it may rely on any earlier step, and none uses it."""
+        """Replay the new factory last, since it may use any earlier step, and none uses it."""
         if (resource := self._resources.get(swap.key)) is None:
             return
         self._drop_from_replay(resource)
         resource.setup = SetUp(swap.client, swap.task, swap.key)
         self._stages.replay.append(resource.setup)
-        resource.mend()
+        resource.note_success()
         for worker in self._roster.workers.values():
             worker.failed.pop(swap.key, None)
         self.review(resource)
@@ -157,7 +157,8 @@ class Builds:
             worker.unbuilt.discard(key)
             worker.failed.pop(key, None)
             worker.due.pop(resource, None)
-            if worker.is_building and worker.first.request.call[0] == key:  # it may never end
+            # The build may never end.
+            if worker.is_building and worker.first.request.call[0] == key:
                 self._dispatcher.interrupt(worker.first, Cause.INTERRUPTED)
             self._dispatcher.add_step(worker, forget)
 
@@ -166,7 +167,7 @@ class Builds:
         self._stages.replay = [setup for setup in self._stages.replay if setup is not old]
         self._actions.append(Released(old.client, old.task.id))
 
-    def forgive_crashes(self) -> None:
+    def clear_crashes(self) -> None:
         for resource in self._resources.values():
             resource.crash = None
 

@@ -6,9 +6,9 @@ If there is none, it is idle. `Matching` says which resource and which task. Whe
 for a batch, the batch is formed then, from what is waiting.
 
 A worker whose tasks are short is also sent some ahead, so that it never waits for a round trip.
-Those are revoked whenever they might be in the wrong place: another worker has fallen idle, a more
-urgent task has come, one of them is cancelled, or the worker has met a long task. The backend then
-says exactly which had started. Until it has, nothing is sent to anyone.
+Such tasks are revoked whenever they might be in the wrong place: another worker has fallen idle, a
+more urgent task has come, one of them is cancelled, or the worker has met a long task. The backend
+then says exactly which had started. Until it has, nothing is sent to anyone.
 
 A distant worker is sent enough to cover its link too, but only of functions that it has run and
 found short, since a lost machine fails all that it holds. Its tasks are recalled instead. The
@@ -19,7 +19,7 @@ import logging
 import math
 from collections.abc import Iterable
 
-from callq.scheduler.affinity import PATIENCE_SECONDS, Affinities
+from callq.scheduler.affinity import AFFINITY_WAIT_SECONDS, Affinities
 from callq.scheduler.backlog import Backlog
 from callq.scheduler.events import Interrupt, Recall, Revoke, Send, Upkeep
 from callq.scheduler.lanes import Lane
@@ -64,15 +64,17 @@ class Dispatcher:
     def __init__(self, state: State) -> None:
         self._policy, self._timers, self._stages, self._tasks, self._roster, self._actions = state
         self.matching, self.affinities = Matching(state), Affinities(state.roster)
-        self.halted = False  # nothing more may start
-        self.touched: dict[Worker, None] = {}  # these need a decision
-        self.idle: dict[Worker, None] = {}  # these would take a shared task
-        self._wary: set[Worker] = set()  # these have declined a task, and still run coroutines
-        self.ahead: dict[Worker, bool] = {}  # these hold tasks sent ahead; are any of them shared?
+        self.halted = False  # no more tasks may start
+        self.touched: dict[Worker, None] = {}  # workers whose state has changed
+        self.idle: dict[Worker, None] = {}  # workers that would take a shared task
+        # Workers that declined a task, and still run coroutines.
+        self._declining: set[Worker] = set()
+        # Workers with tasks sent ahead, each with whether any of those tasks is shared.
+        self.ahead: dict[Worker, bool] = {}
         self.revoking: set[Worker] = set()
-        self.recalled: set[Worker] = set()  # these have yet to answer
-        self._hungry: dict[Worker, None] = {}  # these distant ones may have room for a new task
-        self._lowest_ahead = NEVER  # of the priorities of those tasks
+        self.recalled: set[Worker] = set()  # workers that have not answered a recall
+        self._underfilled: dict[Worker, None] = {}  # distant workers that may have room for more
+        self._lowest_ahead = NEVER  # the lowest priority of any task that was sent ahead
 
     def touch_all(self) -> None:
         self.touched.update(dict.fromkeys(self._roster.ready))
@@ -83,7 +85,7 @@ class Dispatcher:
     # Into the backlog.
 
     def enqueue(self, task: Task) -> None:
-        """A task waits for a worker, for the first time or again, unless it must end instead."""
+        """Put a task in its backlog, for the first time or again, unless it must end instead."""
         terms = task.request.terms
         if self.halted or task.withdrawn is not None:
             expired = task.withdrawn is Cause.EXPIRED
@@ -100,17 +102,17 @@ class Dispatcher:
         elif (lane := stage.add(task)) and terms.batching is not None:
             self._await_more(lane, terms.batching, is_new)
         if (home := task.request.home) is not None and is_new:
-            self._timers.set(task, Alarm.PATIENCE, PATIENCE_SECONDS)
+            self._timers.set(task, Alarm.AFFINITY_WAIT, AFFINITY_WAIT_SECONDS)
         if (index := terms.pin if home is None else home) is None:
             if terms.priority > self._lowest_ahead or terms.batching is not None:
-                self._make_way(task, list(self.ahead))
+                self._revoke_less_urgent(task, list(self.ahead))
         elif worker := self._roster.at.get(index):
             self.touched[worker] = None
-            self._make_way(task, [worker])
+            self._revoke_less_urgent(task, [worker])
         return None
 
     def end_for_lost_state(self, task: Task) -> None:
-        """With a key, it is the only task to be told. Any that wait behind it start afresh."""
+        """End a task with `StateLost`. In a keyed session, the tasks behind it start afresh."""
         session = self._tasks.sessions[task.request.terms.session or 0]
         if session.key is not None and not session.closed:
             session.closed = session.unfinished == 1
@@ -120,39 +122,40 @@ class Dispatcher:
         self._tasks.end(task, Cause.STATE_LOST)
 
     def _await_more(self, lane: Lane, batching: Batching, is_new: bool) -> None:
-        """An item that comes back has had its wait, and a set-up may be behind it by now."""
+        """Let a new item wait for a fuller batch. A requeued item does not wait a second time."""
         count = lane.backlogs[batching.key].size
         if count >= batching.max_size or not (is_new and batching.max_wait):
-            lane.ripen(batching.key)
+            lane.flush_batch(batching.key)
         elif count == 1:
-            self._timers.set((lane, batching.key), Alarm.RIPE, batching.max_wait)
+            self._timers.set((lane, batching.key), Alarm.BATCH_WAIT, batching.max_wait)
 
-    def ripen(self, batch: tuple[Lane, bytes]) -> None:
-        batch[0].ripen(batch[1])
+    def flush_batch(self, batch: tuple[Lane, bytes]) -> None:
+        batch[0].flush_batch(batch[1])
         self.touch_all()
 
     def flush_batches(self) -> None:
-        """No more items can join those that are waiting."""
-        self._stages.last.ripen_all()
+        """Let every waiting batch go, since no more items can join it."""
+        self._stages.last.flush_batches()
         self.touch_all()
 
     def decline(self, task: Task) -> None:
-        """Its globals would have changed under another client's coroutines, so it has not run."""
+        """Requeue a task whose globals would have changed under another client's coroutines."""
         assert task.worker is not None
         task.worker.declined.add(task.request.client)
-        self._wary.add(task.worker)
-        task.started |= task.map is None  # as its client may already have been told
+        self._declining.add(task.worker)
+        task.started |= task.map is None  # its client may already have been sent `Started`
         self._timers.clear(task)
         self.enqueue(task)
 
-    def _make_way(self, task: Task, workers: list[Worker]) -> None:
+    def _revoke_less_urgent(self, task: Task, workers: list[Worker]) -> None:
         for worker in workers:
             if worker in self.ahead and worker.last.place > task.place:
                 self.revoke(worker)
 
     def retry(self, task: Task) -> None:
         self.enqueue(task)
-        if task.stage != self._stages.last.number:  # a worker has been waiting for it
+        # A worker may be held in this stage for the task.
+        if task.stage != self._stages.last.number:
             self.touch_all()
 
     def upkeep(self, event: Upkeep) -> None:
@@ -169,10 +172,10 @@ class Dispatcher:
         """Give every worker that can take an order something to do, if there is anything."""
         for worker in self.touched:
             if not worker.sent and not self.revoking:
-                self._direct(worker)
+                self._decide_for(worker)
         idle, stage = self.idle, self._stages.last
         while idle and (stage.shared.size or None in stage.lanes) and not self.revoking:
-            for worker in self.takers():
+            for worker in self.idle_in_order():
                 if backlog := self.matching.backlog_for(worker, stage):
                     del idle[worker]
                     self._give_from(worker, stage, backlog)
@@ -180,20 +183,20 @@ class Dispatcher:
             else:
                 break
         if idle and stage.lanes:
-            self._share_out_the_overdue(stage)
-        if self._wary:
-            self._review_the_wary()
+            self._dispatch_overdue(stage)
+        if self._declining:
+            self._review_declining()
         if idle and self.ahead and not self.revoking:
             for holder, holds_shared in self.ahead.items():
-                # What is no more than a link needs would be done before it could come back.
+                # Tasks that only cover a link's delay would finish before a recall arrived.
                 is_spare = not self._policy.distant or len(holder.sent) > 2 * holder.window
                 if holds_shared and is_spare and holder.stage == stage.number:
                     self.revoke(holder)
                     break
 
-    def _share_out_the_overdue(self, stage: Stage) -> None:
+    def _dispatch_overdue(self, stage: Stage) -> None:
         while not self.revoking and (overdue := self.matching.overdue(stage)):
-            for worker in self.takers():
+            for worker in self.idle_in_order():
                 if backlog := self.matching.overdue_for(worker, overdue):
                     del self.idle[worker]
                     self._give_from(worker, stage, backlog)
@@ -201,16 +204,16 @@ class Dispatcher:
             else:
                 break
 
-    def _review_the_wary(self) -> None:
-        """The task that one of them would not take may have gone to another worker."""
-        for worker in sorted(self._wary, key=lambda worker: worker.index):
+    def _review_declining(self) -> None:
+        """Look again at the workers that declined a task, which another worker may have taken."""
+        for worker in sorted(self._declining, key=lambda worker: worker.index):
             if not (worker.concurrent and worker.declined):
                 worker.declined.clear()
-                self._wary.remove(worker)
+                self._declining.remove(worker)
             elif not worker.sent and not self.revoking:
-                self._direct(worker)
+                self._decide_for(worker)
 
-    def takers(self) -> Iterable[Worker]:
+    def idle_in_order(self) -> Iterable[Worker]:
         """The newest idle worker first, so that others can time out, or else the least loaded."""
         newest_first = reversed(self.idle)
         if self._policy.concurrency == 1:
@@ -227,14 +230,14 @@ class Dispatcher:
             is_free = worker and (worker in self.idle or is_leftover) and pin not in stage.lanes
             workers = [worker] if worker and is_free else []
         may_run = self.matching.may_run
-        return any(may_run(each, needs, pin) and each not in self._wary for each in workers)
+        return any(may_run(each, needs, pin) and each not in self._declining for each in workers)
 
-    def _direct(self, worker: Worker) -> None:
+    def _decide_for(self, worker: Worker) -> None:
         if worker.state not in (STARTING, READY):
             return
         was_idle = self.idle.pop(worker, False) is None
         stage, surplus = self._stages[worker.stage], worker.index >= self._roster.size
-        if worker.draining or (self._policy.most_tasks and self._is_spent(worker)):
+        if worker.draining or (self._policy.most_tasks and self._has_reached_task_limit(worker)):
             self._stop_once_free(worker, "it had run max_tasks_per_child tasks")
         elif worker.steps:
             self._give(worker, worker.steps.popleft())
@@ -262,11 +265,11 @@ class Dispatcher:
         if worker.idle_number != worker.last_number or not self._timers.is_set(worker, Alarm.IDLE):
             self._timers.set(worker, Alarm.IDLE, timeout)
 
-    def _is_spent(self, worker: Worker) -> bool:
-        """Whether it has had `max_tasks_per_child`, and may not serve on until its turn comes.
+    def _has_reached_task_limit(self, worker: Worker) -> bool:
+        """Whether a worker has reached `max_tasks_per_child`, and must stop now.
 
-        It may where that avoids an outage: where workers have something to load. A limit of one is
-        always kept, because it asks for isolation.
+        Where workers have something to load, one serves on until its turn to be replaced, which
+        avoids an outage. A limit of one is always kept, because it asks for isolation.
         """
         most = self._policy.most_tasks or 0
         if worker.finished + len(worker.concurrent) < most or worker.sessions:
@@ -291,7 +294,7 @@ class Dispatcher:
             self._give(worker, control_task(stage.setup.task, SETUP, stage.number))
         else:
             self._stages.enter(worker, self._stages[stage.number + 1])
-            self._direct(worker)
+            self._decide_for(worker)
 
     def _give_from(self, worker: Worker, stage: Stage, backlog: Backlog) -> None:
         is_shared = backlog is stage.shared or backlog.peek().request.terms.pin is None
@@ -311,7 +314,7 @@ class Dispatcher:
                 member.move(SENT)
                 member.worker, member.batch_size = worker, len(members)
             task = Task(first.request, role=CARRIER, exclusive=True, members=members)
-        stage.tidy(first, backlog)
+        stage.drop_if_empty(first, backlog)
         self._give(worker, task)
 
     def _give(self, worker: Worker, task: Task) -> None:
@@ -322,7 +325,7 @@ class Dispatcher:
         self._hand_over(worker, (task,))
         worker.since, worker.lone_number = self._timers.now, task.number
         if self._policy.distant:
-            self._hungry[worker] = None
+            self._underfilled[worker] = None
         if (timeout := task.request.terms.timeout) is not None:
             self._timers.set(task, Alarm.TIMEOUT, timeout + LOADING_SECONDS)
         for member in task.members or ():
@@ -343,33 +346,34 @@ class Dispatcher:
             if 0 < len(worker.sent) * 2 <= worker.window:
                 self._top_up(worker)
         self.touched.clear()
-        while self._hungry and self._stages.last.shared.size:
-            if 0 < len((worker := self._hungry.popitem()[0]).sent) * 2 <= worker.window:
+        while self._underfilled and self._stages.last.shared.size:
+            if 0 < len((worker := self._underfilled.popitem()[0]).sent) * 2 <= worker.window:
                 self._top_up(worker)
 
     def _top_up(self, worker: Worker) -> None:
         if worker.steps or worker.due or worker.draining or worker.held or worker.state != READY:
             return
-        stage = self._stages[worker.stage]  # a leaving worker's may be gone
+        stage = self._stages[worker.stage]  # after the check: a leaving worker's stage may be gone
         backlog = self.matching.backlog_for(worker, stage)
         short = worker.short if self._policy.distant else None
         if short is not None:
             if worker in self.recalled or worker.last.request.name not in short:
                 return
             if not self._stages.last.shared.size:
-                self._hungry[worker] = None
+                self._underfilled[worker] = None
         if backlog is None or worker.first.exclusive or worker.last.stopping:
             return
         room, is_shared = worker.window - len(worker.sent), backlog is stage.shared
         if is_shared:
             room = min(room, self._share_of(backlog.size + backlog.extra_items))
         elif backlog.peek().request.terms.pin is None:
-            # Its lane is for some workers only, so another's falling idle would not take it back.
+            # Only some workers may take this lane's tasks, so no idle worker would cause a
+            # revocation.
             return
         if stage.lanes and (worker.outdated or len(self.matching.choices(worker, stage)) > 1):
-            room = min(room, 1)  # the one after may be in another backlog
+            room = min(room, 1)  # the task after this one may be in another backlog
         if tasks := backlog.take_ahead(room, short):
-            stage.tidy(tasks[-1], backlog)
+            stage.drop_if_empty(tasks[-1], backlog)
             lowest = self._lowest_ahead if self.ahead else NEVER
             self._lowest_ahead = min(lowest, tasks[-1].request.terms.priority)
             self.ahead[worker] = is_shared or self.ahead.get(worker, False)
@@ -378,7 +382,7 @@ class Dispatcher:
             if not self._timers.is_set(worker, Alarm.STALL):
                 self._timers.set(worker, Alarm.STALL, STALL_SECONDS)
             if short is not None and not self._stages.last.shared.size:
-                self._hungry[worker] = None
+                self._underfilled[worker] = None
 
     def _share_of(self, count: int) -> int:
         """Distant workers may never all come, and a task that is left over costs a round trip."""
@@ -387,7 +391,7 @@ class Dispatcher:
         return count // self._roster.size
 
     def is_well_supplied(self) -> bool:
-        """Whether every worker holds enough short tasks to go unheard for a moment."""
+        """Whether every worker holds enough short tasks for the pool to sleep for a moment."""
         if len(self.ahead) < self._roster.size or not self._stages.first.shared.size:
             return False
         return all(len(worker.sent) * 3 > worker.window >= 16 for worker in self.ahead)
@@ -411,15 +415,15 @@ class Dispatcher:
         if was_ahead and self._policy.distant:
             self.recalled.add(worker)
             self._actions.append(Recall(worker.identity))
-            patience = RECALL_SECONDS + AHEAD_TRIPS * worker.round_trip
-            self._timers.set(worker, Alarm.UNANSWERED, patience)
+            seconds = RECALL_SECONDS + AHEAD_TRIPS * worker.round_trip
+            self._timers.set(worker, Alarm.UNANSWERED, seconds)
         elif worker not in self.revoking and worker not in self.recalled:
             self.revoking.add(worker)
             self._actions.append(Revoke(worker.identity))
 
     def end_recall(self, worker: Worker) -> None:
         if worker in self.recalled and len(self._stages) > 1:
-            self.touch_all()  # one of them may have been waiting to pass a set-up
+            self.touch_all()  # another worker may have been waiting to pass a set-up
         self.recalled.discard(worker)
         self._timers.clear(worker, Alarm.UNANSWERED)
 
@@ -431,7 +435,8 @@ class Dispatcher:
             self._timers.clear(task)
             for waiting in task.live():
                 self.enqueue(waiting)
-            if task.role not in (USER, CARRIER, SETUP, SWAP):  # the last two are given again
+            # Set-ups and swaps are given again anyway.
+            if task.role not in (USER, CARRIER, SETUP, SWAP):
                 worker.steps.appendleft(control_task(task.request, task.role))
 
     # Stopping.
@@ -443,12 +448,12 @@ class Dispatcher:
         task.stopping = task.stopping or cause
 
     def send_interrupt(self, task: Task) -> None:
-        """During a recall this is left for its answer, which shows which task is running."""
+        """During a recall, this waits for the answer, which shows which task is running."""
         assert task.worker is not None
         if task.worker.state != LEAVING and task.worker not in self.recalled:
             self._actions.append(Interrupt(task.worker.identity, task.number))
             self._timers.clear(task)
-            self._timers.set(task, Alarm.DEAF, self._policy.grace)
+            self._timers.set(task, Alarm.UNRESPONSIVE, self._policy.grace)
 
     def end_early(self, task: Task, cause: Cause) -> None:
         """End a running task now, without waiting for its worker, and stop it there.
@@ -464,7 +469,7 @@ class Dispatcher:
             self.interrupt(order, cause)
 
     def stand_in_for(self, order: Task) -> Task:
-        """Its worker goes on with the stand-in, whose reply nobody wants."""
+        """Replace an order with a placeholder, so that its task can end before the reply."""
         worker, number = order.worker, order.number
         assert worker is not None
         stand_in = Task(order.request, role=CARRIER, exclusive=True, members=[], state=SENT)
@@ -488,14 +493,14 @@ class Dispatcher:
         self._stages.leave(worker)
         self._roster.stop(worker)
 
-    def kill(self, worker: Worker, gently: bool = False, is_deaf: bool = False) -> None:
-        why = "its task did not stop within grace" if is_deaf else worker.why
+    def kill(self, worker: Worker, gently: bool = False, is_unresponsive: bool = False) -> None:
+        why = "its task did not stop within grace" if is_unresponsive else worker.why
         worker.why = "" if self.halted or why is None else why
         self.forget(worker)
-        self._roster.kill(worker, gently, is_deaf)
+        self._roster.kill(worker, gently, is_unresponsive)
 
     def forget(self, worker: Worker) -> None:
-        """It will be given nothing more."""
+        """Stop offering tasks to this worker."""
         self.idle.pop(worker, None)
         self.ahead.pop(worker, None)
-        self._hungry.pop(worker, None)
+        self._underfilled.pop(worker, None)

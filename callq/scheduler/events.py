@@ -17,7 +17,7 @@ class Began(NamedTuple):
 
     identity: int
     number: int
-    at: float | None = None  # from a worker that shares our clock, and may be heard only afterwards
+    at: float | None = None  # set by an in-process worker, whose report may come late
 
 
 class Detached(NamedTuple):
@@ -48,7 +48,7 @@ class Revoked(NamedTuple):
 
 
 class Probed(NamedTuple):
-    """The answer to `Probe`. None means that all it was sent counts as started."""
+    """The answer to `Probe`. None means that all the worker's orders count as started."""
 
     identity: int
     last_started: int | None

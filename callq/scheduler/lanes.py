@@ -22,21 +22,21 @@ class Lane:
     def __init__(self, needs: frozenset[Hashable], turns: Turns) -> None:
         self.needs, self._turns = needs, turns  # the resources that a worker must have
         self.backlogs: dict[bytes | None, Backlog] = {}  # by `batch_key`; none is empty
-        # By client: the items of ripe batches. One that has left stays until it comes up.
+        # By client: the items of flushed batches. A stale entry stays until it reaches the top.
         self._items: dict[int, list[tuple[int, int, Task]]] = {}
 
     def add(self, task: Task) -> Backlog:
         if (backlog := self.backlogs.get(key := batch_key(task.request))) is None:
             backlog = self.backlogs[key] = Backlog(self._turns)
         backlog.add(task)
-        if backlog.is_ripe:
+        if backlog.is_flushed:
             self._offer(task)
         return backlog
 
-    def ripen(self, key: bytes | None) -> None:
-        """The items of this batch are to wait for no others."""
-        if key is not None and (items := self.backlogs.get(key)) and not items.is_ripe:
-            items.is_ripe = True
+    def flush_batch(self, key: bytes | None) -> None:
+        """Stop this batch's items from waiting for more."""
+        if key is not None and (items := self.backlogs.get(key)) and not items.is_flushed:
+            items.is_flushed = True
             for item in items.tasks():
                 self._offer(item)
 
@@ -45,7 +45,7 @@ class Lane:
         heapq.heappush(heap, (item.place, id(item), item))
 
     def count_orders(self) -> int:
-        """Its calls, and one for each batched function."""
+        """The number of the lane's calls, plus one for each batched function."""
         calls = self.backlogs.get(None)
         return len(self.backlogs) + (0 if calls is None else calls.size - 1)
 

@@ -27,8 +27,8 @@ class Lifecycle:
         self._policy, self._timers, self._stages, self._tasks, self._roster, self._actions = state
         self._dispatcher, self._builds, self._rollout = dispatcher, builds, rollout
         self.dormant = self._policy.dormant
-        self.clients: dict[int, Submit] = {}  # each one's settings, as a step for new workers
-        self._former: dict[int, Submit] = {}  # the same, for those whose set-ups outlast them
+        self.clients: dict[int, Submit] = {}  # each client's settings, as a step for new workers
+        self._former: dict[int, Submit] = {}  # the same, for former clients whose set-ups remain
         self.closing: dict[int, list[int]] = {}  # by client: tasks that may not have ended
         self.awaiting_ready: dict[Task, None] = {}
         self.over = False  # the last client has closed, and the last worker has gone
@@ -46,7 +46,7 @@ class Lifecycle:
 
     def review(self) -> None:
         dispatcher = self._dispatcher
-        while not dispatcher.revoking and (self._fail_the_hopeless() or self._settle_setup()):
+        while not dispatcher.revoking and (self._fail_unstartable() or self._settle_setup()):
             self._rollout.review(self.dormant)
             dispatcher.dispatch()
         if self.awaiting_ready:
@@ -64,7 +64,7 @@ class Lifecycle:
         if request.failure is not None:
             self._roster.fail_launches(request.failure)
         if (setup := request.initializer) is not None and setup.task.kind == BUILD:
-            self._builds.add(setup, 0)  # which an earlier process of a named pool had
+            self._builds.add(setup, 0)  # a resource from a named pool's earlier process
         elif setup is not None:
             self._stages.replay.append(setup)
 
@@ -110,7 +110,7 @@ class Lifecycle:
         return bool(self._tasks.by_id) or len(self.closing) < len(self.clients)
 
     def _close_finished_clients(self) -> None:
-        """The last one to finish takes the workers with it, and hears only once they are gone."""
+        """Close the clients that have no tasks left. The last waits until the workers are gone."""
         if not self._is_wanted():
             for worker in list(self._roster.workers.values()):
                 if worker.state != LEAVING:
@@ -144,22 +144,22 @@ class Lifecycle:
         elastic = len(self.closing) == len(self.clients) or self._policy.idle_timeout is not None
         if self._timers.is_set(roster, Alarm.STOP):  # the program is probably about to end
             elastic, demand = True, 0 if roster.ready else demand
-        named = [*self._named(), *self._rollout.awaited]
-        roster.launch(demand, named, on_demand=elastic and not self.awaiting_ready)
+        pinned = [*self._pinned_indices(), *self._rollout.awaited]
+        roster.launch(demand, pinned, on_demand=elastic and not self.awaiting_ready)
         stranded = first is not last and first.demand(1) and not first.workers
         if stranded and roster.ready and len(roster.ready) == len(roster.workers):
-            # Its worker is gone for good, and the others are past the set-up that it precedes.
+            # A task of the first stage has lost its worker, and all the others are past the set-up.
             self._dispatcher.drain(
                 min(roster.ready, key=lambda worker: worker.index),
                 "a task needed a worker from before a set-up",
             )
             self._dispatcher.dispatch()
 
-    def _named(self) -> list[int]:
+    def _pinned_indices(self) -> list[int]:
         """The indices at which some task or session waits for that very worker."""
-        return [*self._stages.first.named, *self._stages.last.named, *self._roster.unbound]
+        return [*self._stages.first.pinned, *self._stages.last.pinned, *self._roster.unbound]
 
-    def welcome(self, event: Joined) -> None:
+    def joined(self, event: Joined) -> None:
         if (worker := self._roster.workers[event.identity]).state == LAUNCHING:
             worker.pid = event.pid
             self._roster.move(worker, STARTING)
@@ -187,40 +187,40 @@ class Lifecycle:
             self._dispatcher.touched[worker] = None
             if worker.index >= request.size:
                 self._dispatcher.revoke_ahead(worker)
-                if worker.state == LAUNCHING and worker.index not in self._named():
+                if worker.state == LAUNCHING and worker.index not in self._pinned_indices():
                     self._dispatcher.stop(worker, "the queue was made smaller")
 
     def restart(self, _: requests.Restart) -> None:
-        self._builds.forgive_crashes()
+        self._builds.clear_crashes()
         self._roster.reset_failures()
         self._rollout.restart()
 
     def check_idle(self, worker: Worker) -> None:
-        """The idle timeout has passed since it was launched, or last fell idle."""
+        """Stop a worker that has been idle or launching for `idle_timeout`, unless needed."""
         roster, stages, absent = self._roster, self._stages, worker.state == LAUNCHING
         if worker.sessions or worker.concurrent or not (absent or worker in self._dispatcher.idle):
             return
         needed = self.awaiting_ready or stages.first is not stages.last or stages.last.demand(1)
-        if needed or self._rollout.swaps or worker.index in self._named() or worker.steps:
+        if needed or self._rollout.swaps or worker.index in self._pinned_indices() or worker.steps:
             self._timers.set(worker, Alarm.IDLE, max(self._policy.idle_timeout or 0, 0.01))
         elif len(roster.ready) + absent > self._policy.minimum:
             self._dispatcher.stop(worker, "it had been idle for idle_timeout")
 
-    def _fail_the_hopeless(self) -> bool:
-        """End what waits for workers that will never start. Returns whether that was a set-up."""
+    def _fail_unstartable(self) -> bool:
+        """End the tasks whose workers will never start. Returns whether a set-up was among them."""
         roster, first = self._roster, self._stages.first
         if not roster.failures:
             return False
-        hopeless = roster.is_hopeless()
-        doomed = {
-            index for index in first.named if index not in roster.at and roster.failure(index)
+        unstartable = roster.is_unstartable()
+        failed_indices = {
+            index for index in first.pinned if index not in roster.at and roster.failure(index)
         }
-        for task in first.waiting() if hopeless or doomed else ():
-            if hopeless if (pin := task.request.terms.pin) is None else pin in doomed:
+        for task in first.waiting() if unstartable or failed_indices else ():
+            if unstartable if (pin := task.request.terms.pin) is None else pin in failed_indices:
                 self._tasks.end(task, Cause.NOT_STARTED, roster.failure(pin or 0))
-        for swap in list(self._rollout.swaps) if hopeless else ():
+        for swap in list(self._rollout.swaps) if unstartable else ():
             self._rollout.fail_swap(swap.task, Cause.NOT_STARTED, roster.failure(0))
-        if not hopeless or first.setup is None:
+        if not unstartable or first.setup is None:
             return False
         self.fail_setup(first, Cause.NOT_STARTED, roster.failure(0))
         return True
@@ -244,7 +244,7 @@ class Lifecycle:
     def fail_setup(
         self, stage: Stage, cause: Cause, detail: Reply | WorkerExit | None = None
     ) -> None:
-        """Every worker that has run it, or begun to, is replaced: there is never a mix."""
+        """Fail a set-up, and replace every worker that has begun it, so that all stay alike."""
         if (setup := stage.setup) is None:
             return
         for worker in self._roster.ready:

@@ -17,11 +17,11 @@ class Matching:
     # Tasks.
 
     def backlog_for(self, worker: Worker, stage: Stage) -> Backlog | None:
-        """The one that holds the worker's next task, if any does."""
+        """The backlog that holds the worker's next task, or None."""
         if not stage.lanes and not worker.declined:
             return stage.shared if stage.shared.size and worker.index < self._roster.size else None
         backlog = self._stages.next_of(self.choices(worker, stage))
-        # It then takes nothing else either, or that task could wait for ever.
+        # A worker that clashes with its next task takes no other, or that task could wait for ever.
         return None if backlog is None or self._clashes(worker, backlog.peek()) else backlog
 
     def choices(self, worker: Worker, stage: Stage) -> list[Backlog]:
@@ -36,9 +36,9 @@ class Matching:
         return found
 
     def overdue(self, stage: Stage) -> list[tuple[Lane, Backlog]]:
-        """Where the first task need not wait for its home worker any longer.
+        """The backlogs whose first task need not wait for its home worker any longer.
 
-        None waits for a worker that is gone, or while a set-up waits behind it.
+        No task waits for a worker that is gone, or while a set-up waits behind it.
         """
         found = []
         for home in (owner for owner in stage.lanes if type(owner) is Home):
@@ -48,12 +48,12 @@ class Matching:
                 found += [
                     (lane, backlog)
                     for backlog in lane.choices()
-                    if not (may_wait and self._timers.is_set(backlog.peek(), Alarm.PATIENCE))
+                    if not (may_wait and self._timers.is_set(backlog.peek(), Alarm.AFFINITY_WAIT))
                 ]
         return found
 
     def overdue_for(self, worker: Worker, overdue: list[tuple[Lane, Backlog]]) -> Backlog | None:
-        """For a worker that has no task of its own to take."""
+        """The overdue backlog to take from, for a worker that has no task of its own."""
         if worker.index >= self._roster.size or worker.declined:
             return None
         allowed = (backlog for lane, backlog in overdue if self.may_run(worker, lane.needs, None))
@@ -84,7 +84,7 @@ class Matching:
     # Resources.
 
     def resource_for(self, worker: Worker, stage: Stage) -> Resource | None:
-        """The one that it should build now. An outdated worker leaves that to its replacement."""
+        """The resource to build now. An outdated worker leaves building to its replacement."""
         resource = next((each for each in worker.due if each.stage <= stage.number), None)
         if resource is None or worker.outdated or worker.state != READY:
             return None
@@ -97,7 +97,7 @@ class Matching:
         return None if is_behind else resource
 
     def has_turn_free(self) -> bool:
-        """Half of the workers go on serving, or a lone one stops."""
+        """Whether another worker may build. Up to half may at once, and always at least one."""
         return self.count_builders() < max(1, len(self._roster.ready) // 2)
 
     def count_builders(self) -> int:
@@ -107,7 +107,7 @@ class Matching:
         )
 
     def must_build_in(self, worker: Worker, stage: Stage) -> bool:
-        """Whether it lacks a resource for a task of this stage, or for the set-up that ends it."""
+        """Whether a worker lacks a resource that this stage's tasks or its set-up use."""
         used = {key for lane in stage.unpinned_lanes() for key in lane.needs}
         used.update(stage.setup.task.uses if stage.setup else ())
         return not used.isdisjoint(worker.unbuilt)

@@ -32,7 +32,7 @@ WORKER_TRANSITIONS = {
 
 # What a task is for.
 USER = "user"
-CARRIER = "carrier"  # stands at a worker for a batch's items, or for a task that has ended early
+CARRIER = "carrier"  # holds a worker's slot for a batch, or for a task that has ended early
 # The rest are control tasks: the pool's own business.
 READINESS = "readiness"  # runs nowhere, and ends once every worker is ready
 SETUP = "setup"  # a new set-up, or one worker's run of it
@@ -48,11 +48,11 @@ class Policy(NamedTuple):
     size: int
     minimum: int = 0
     idle_timeout: float | None = None
-    most_tasks: int | None = None  # that one worker runs before it is replaced
+    most_tasks: int | None = None  # how many tasks a worker runs before it is replaced
     most_pending: int | None = None
     concurrency: int = 1  # coroutines at once in a worker
     grace: float = 10.0
-    dormant: bool = False  # launch nobody until the first task
+    dormant: bool = False  # launch no worker until the first task
     window: int = 1  # the most tasks that a worker may hold
     distant: bool = False  # taking tasks back needs an answer from across a network
     can_interrupt: bool = True
@@ -67,8 +67,8 @@ class Map:
 
     fixed: int | None  # the chunk size, unless it follows the items' speed
     most: int
-    seconds: float  # for each item, in the last chunk
-    parts: set["Task"] = field(default_factory=set)  # that have not ended
+    seconds: float  # how long each item took in the last chunk
+    parts: set["Task"] = field(default_factory=set)  # the parts that have not ended
 
 
 @dataclass(eq=False, repr=False)
@@ -77,7 +77,7 @@ class StreamRecord:
 
     made: int = 0
     taken: int = 0  # by its reader
-    granted: int = 0  # `taken`, as the worker last heard it
+    granted: int = 0  # `taken`, as last sent to the worker
     hurried: bool = False  # a shutdown is waiting for it
 
 
@@ -89,21 +89,21 @@ class Task:
     stage: int = 0  # how many set-ups were submitted before it
     place: int = 0  # in its backlog: the lowest goes first
     role: str = USER
-    exclusive: bool = False  # never sent ahead, and nothing is sent ahead of its end
+    exclusive: bool = False  # never sent ahead, and nothing is sent ahead behind it
     map: Map | None = None
-    items: range | None = None  # of the map: those that this part stands for
+    items: range | None = None  # the map's items that this part covers
     stream: StreamRecord | None = None
-    members: "list[Task] | None" = None  # of a carrier, as they were sent; some may have ended
+    members: "list[Task] | None" = None  # a carrier's tasks as sent; some may have ended
 
     state: str = NEW
     worker: "Worker | None" = None
-    number: int = 0  # of its last send
+    number: int = 0  # the number of its last order to a worker
     attempt: int = 1
     last_index: int | None = None  # where its previous attempt ran
-    waited: float | None = None  # until its first attempt, once that has ended or detached
+    waited: float | None = None  # seconds until its first attempt, once that is known
     batch_size: int | None = None
     started: bool = False  # known to have begun, so it can no longer end as cancelled
-    withdrawn: Cause | None = None  # asked for, and not yet known to be possible
+    withdrawn: Cause | None = None  # a cancel or a stop that may yet prove too late
     stopping: Cause | None = None  # it has been told to stop, and will end with this cause
 
     def move(self, state: str) -> None:
@@ -112,14 +112,14 @@ class Task:
         self.state = state
 
     def note_wait(self, now: float) -> float:
-        """Its worker must not yet have moved on to the next task."""
+        """Record how long the task waited. Call this before its worker begins the next task."""
         if self.waited is None:
             began = now if self.worker is None else self.worker.since
             self.waited = began - self.request.at if began > self.request.at else 0.0
         return self.waited
 
     def count_as_started(self) -> None:
-        """It is too late to cancel it. What a chunk hands back can still be cancelled."""
+        """Make it too late to cancel the task. Items that a chunk hands back still can be."""
         if self.map is None:
             self.started = True
             if self.withdrawn is Cause.CANCELLED:
@@ -167,14 +167,14 @@ class Resource:
     """An object that every worker builds, and how its factory has fared."""
 
     setup: SetUp
-    stage: int  # as a task's, since it comes after the set-ups and tasks that were submitted first
+    stage: int  # like a task, it follows the set-ups and tasks submitted before it
     place: int
-    is_gradual: bool  # the queue was serving by then, so some workers must go on with that
+    is_gradual: bool  # the queue was already serving, so only some workers build at a time
     is_proven: bool = False  # the factory has succeeded somewhere
-    error: str | None = None  # of the last try that failed
-    crash: WorkerExit | None = None  # of a worker that the factory is taken to have killed
+    error: str | None = None  # the error of the last try that failed
+    crash: WorkerExit | None = None  # the exit of a worker that the factory killed
     deaths: Counter[int] = field(default_factory=Counter)  # by index, since it last succeeded
-    calm_at: float = 0.0  # after a crash: when it may be tried again
+    retry_at: float = 0.0  # when the factory may be tried again after a crash
 
     @property
     def name(self) -> str:
@@ -185,11 +185,11 @@ class Resource:
         return self.is_proven or self.error is not None
 
     def order(self) -> Submit:
-        """For a worker's first try. Given a crash, it keeps that as the error and runs nothing."""
+        """The order for a first try. After a crash it runs nothing, and only stores that error."""
         task = self.setup.task
         return task if self.crash is None else replace(task, call=(*task.call, self.crash[:-1]))
 
-    def mend(self) -> None:
+    def note_success(self) -> None:
         self.is_proven, self.crash = True, None
         self.deaths.clear()
 
@@ -206,28 +206,31 @@ class Worker:
     sent: dict[int, Task] = field(default_factory=dict)  # by number; the first runs, or soon will
     concurrent: dict[int, Task] = field(default_factory=dict)  # coroutines, no longer in `sent`
     steps: deque[Task] = field(default_factory=deque)  # control tasks, which come first
-    sessions: set[SessionRecord] = field(default_factory=set)  # with no key, which keep it
+    # Those with no key, which keep the worker.
+    sessions: set[SessionRecord] = field(default_factory=set)
     keyed: set[SessionRecord] = field(default_factory=set)
     unbuilt: set[Hashable] = field(default_factory=set)  # the resources that it has yet to try
-    failed: dict[Hashable, int] = field(default_factory=dict)  # by resource: its tries in a row
-    due: dict[Resource, None] = field(default_factory=dict)  # to be built when its turn comes
+    # By resource: how many tries in a row failed.
+    failed: dict[Hashable, int] = field(default_factory=dict)
+    # Resources to build when its turn comes.
+    due: dict[Resource, None] = field(default_factory=dict)
     declined: set[int] = field(default_factory=set)  # clients that clash with its coroutines
     last_number: int = 0
-    idle_number: int = 0  # of a build that it was given while idle, which is no use of it
-    since: float = 0.0  # when the first of `sent` began, as far as we have heard
-    coroutine_seconds: float = 0.0  # how long the last of those in `concurrent` took
+    idle_number: int = 0  # the number of a build given while idle, which does not count as use
+    since: float = 0.0  # when the first of `sent` began, as far as the pool knows
+    coroutine_seconds: float = 0.0  # how long its last coroutine took
     window: int = 1  # how many tasks it may hold
-    lone_number: int = 0  # of the last order that did not have to wait behind another
-    round_trip: float = 0.0  # of its link, if it is distant
+    lone_number: int = 0  # the number of the last order that did not wait behind another
+    round_trip: float = 0.0  # seconds for a round trip, if it is distant
     short: set[str] = field(default_factory=set)  # the functions that were short when last run here
     finished: int = 0
     draining: bool = False  # to be stopped before it takes another task
     outdated: bool = False  # to be replaced in its turn, because of a restart
-    worn: bool = False  # the same, because of its age or size, but not while it has sessions
+    needs_recycling: bool = False  # as `outdated`, for its age or size; not while it has sessions
     signalled: bool = False  # it was sent SIGTERM from outside
     held: bool = False  # it is given no task, so that it becomes free for its turn
-    why: str | None = None  # it has been asked to go
-    failure: Reply | None = None  # of one of the steps of its start
+    why: str | None = None  # why it was asked to go, or None if it was not
+    failure: Reply | None = None  # the reply of a step of its start that failed
 
     def move(self, state: str) -> None:
         if state not in WORKER_TRANSITIONS[self.state]:
@@ -236,7 +239,7 @@ class Worker:
 
     @property
     def first(self) -> Task:
-        """The task that it is running, as far as we have heard."""
+        """The task that the worker is running, as far as the pool knows."""
         return next(iter(self.sent.values()))
 
     @property
@@ -258,6 +261,6 @@ class Worker:
         return self.sent.get(number) or self.concurrent.get(number)
 
     def running(self) -> list[Task]:
-        """The user's tasks that it has begun, as far as we have heard."""
+        """The user's tasks that the worker has begun, as far as the pool knows."""
         begun = [self.first, *self.concurrent.values()] if self.sent else self.concurrent.values()
         return [task for each in begun for task in each.live()]

@@ -48,7 +48,7 @@ class Outcomes:
         self._dispatcher, self._rollout, self._lifecycle = dispatcher, rollout, lifecycle
         self._builds, self._sessions = builds, sessions
 
-    # On the way.
+    # While a task runs.
 
     def began(self, event: events.Began) -> None:
         task = self._roster.workers[event.identity].find(event.number)
@@ -57,7 +57,7 @@ class Outcomes:
             self._timers.set(task, Alarm.TIMEOUT, task.request.terms.timeout - elapsed)
 
     def timed_out(self, order: Task) -> None:
-        """Where nothing can stop it, its tasks do not wait for it to end."""
+        """Interrupt the order. If the backend cannot, fail its tasks now and let it run on."""
         tasks = [] if self._policy.can_interrupt else order.live()
         if tasks:
             self._timers.clear(order)
@@ -75,19 +75,20 @@ class Outcomes:
                 running.started = True
                 running.note_wait(self._timers.now)
 
-    def grown(self, event: events.OverMemory) -> None:
-        self._rollout.wear_out(self._roster.workers[event.identity], "it grew past max_memory")
+    def over_memory(self, event: events.OverMemory) -> None:
+        self._rollout.recycle(self._roster.workers[event.identity], "it grew past max_memory")
 
-    def deaf(self, task: Task) -> None:
+    def unresponsive(self, task: Task) -> None:
         """A task was told to stop, and has had its grace."""
         worker = task.worker
         assert worker is not None and task.stopping is not None
         if not worker.sent or task.number in worker.sent or not worker.first.live():
-            self._dispatcher.kill(worker, is_deaf=True)
-        elif task.role is USER:  # a plain function has the thread, so the coroutine is not to blame
+            self._dispatcher.kill(worker, is_unresponsive=True)
+        # A plain function blocks the loop, so the coroutine is not to blame.
+        elif task.role is USER:
             self._dispatcher.end_early(task, task.stopping)
         else:
-            self._timers.set(task, Alarm.DEAF, max(self._policy.grace, 0.1))
+            self._timers.set(task, Alarm.UNRESPONSIVE, max(self._policy.grace, 0.1))
 
     # Replies.
 
@@ -120,14 +121,14 @@ class Outcomes:
                 return self._finish_step(worker, task, reply)
             self._finish_batch(task, reply)
         worker.finished += reply.failure != DECLINED
-        if policy.concurrency == 1:  # any that was sent ahead has now begun
+        if policy.concurrency == 1:  # the next task that was sent ahead has now begun
             worker.since = self._timers.now
         if worker.finished == policy.most_tasks:
-            self._rollout.wear_out(worker, "it had run max_tasks_per_child tasks")
+            self._rollout.recycle(worker, "it had run max_tasks_per_child tasks")
         return None
 
     def _time_link(self, worker: Worker, reply: Reply) -> None:
-        """Large data and a busy caller only ever add to a trip, so the estimate rises slowly."""
+        """Update the round trip. Large data and a busy caller inflate it, so it rises slowly."""
         seconds = max(self._timers.now - worker.since - reply.seconds, 1e-6)
         worker.round_trip = min(seconds, 1.25 * worker.round_trip or seconds)
 
@@ -143,15 +144,14 @@ class Outcomes:
         else:
             done = reply.done or len(task.items)
             task.map.seconds = reply.seconds / done
-            if done < len(task.items):  # it ran out of time, and handed back the rest
+            if done < len(task.items):  # the chunk ran out of time, and handed back the rest
                 self._tasks.end(task.split(done), None, reply)
                 self._dispatcher.enqueue(task)
             else:
                 self._tasks.end(task, None, reply)
 
     def _finish_batch(self, carrier: Task, reply: Reply) -> None:
-        """Unless it failed as a whole, its outcome has a failure, an outcome and a count of frames
-        for each item."""
+        """Split a batch's reply. Its outcome has (failure, outcome, frame count) for each item."""
         start = 0
         for position, member in enumerate(carrier.members or ()):
             own = reply
@@ -220,7 +220,7 @@ class Outcomes:
             self._dispatcher.enqueue(task)
         return True
 
-    # What had started.
+    # Revocations and exits.
 
     def revoked(self, event: events.Revoked | Recalled) -> None:
         if (worker := self._roster.workers.get(event.identity)) is None:
@@ -239,7 +239,7 @@ class Outcomes:
             self._dispatcher.send_interrupt(worker.last)
 
     def stop(self, task: Task) -> None:
-        """It was withdrawn, and is running."""
+        """Stop a running task that has been withdrawn."""
         assert task.withdrawn is not None
         if task.withdrawn is Cause.EXPIRED or task.request.terms.batching is not None:
             self._dispatcher.end_early(task, task.withdrawn)

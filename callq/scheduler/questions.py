@@ -32,7 +32,7 @@ class Questions:
                 case requests.GetTask(client, _, id, probe):
                     task = self._tasks.by_id.get(id)
                     if self._policy.distant and task and task.state is SENT:
-                        task.count_as_started()  # since only the network could say otherwise
+                        task.count_as_started()  # finding out would take a round trip
                     if probe and task and task.state is SENT and task.worker and not task.started:
                         self._probe(task.worker, question)
                         continue
@@ -70,7 +70,7 @@ class Questions:
     def _status(self) -> Status:
         roster = self._roster
         joined = {worker.index: worker for worker in roster.workers.values() if worker.pid}
-        indices = joined.keys() | {index for index in roster.setbacks if index < roster.size}
+        indices = joined.keys() | {index for index in roster.last_errors if index < roster.size}
         resources = self._builds.describe()
         return Status(
             pending=self._admission.count_pending(),
@@ -83,7 +83,7 @@ class Questions:
         )
 
     def _describe(self, index: int, worker: Worker | None) -> WorkerStatus:
-        error = _summary(self._roster.setbacks.get(index))
+        error = _summary(self._roster.last_errors.get(index))
         if worker is None or worker.failure is not None:
             return WorkerStatus(index, None, "failed", 0, error=error)
         name = since = None

@@ -6,7 +6,8 @@ a second, or as long as its coroutines need, the next is tried instead. A worker
 keep it from building a new resource is held in the same way.
 
 In a swap, each worker builds the new version beside the old, and its tasks then use the new one.
-Only when all have, are they told to drop the old. If one fails, they are told to go back to it.
+Once every worker has built it, they are told to drop the old one. If one fails, they are told to go
+back to it.
 """
 
 from collections import deque
@@ -38,8 +39,8 @@ class Rollout:
         self.swaps.append(swap)
         self.active = True
 
-    def wear_out(self, worker: Worker, why: str) -> None:
-        worker.worn = self.active = True
+    def recycle(self, worker: Worker, why: str) -> None:
+        worker.needs_recycling = self.active = True
         worker.why = worker.why or why
 
     def restart(self) -> None:
@@ -80,16 +81,16 @@ class Rollout:
             needed = 2 * held.coroutine_seconds if held and held.concurrent else 0.0
             self._timers.set(self, Alarm.TURN, max(HOLD_SECONDS, needed))
         self.active = bool(
-            self.swaps or any(w.outdated or w.worn or w.due for w in self._roster.ready)
+            self.swaps or any(w.outdated or w.needs_recycling or w.due for w in self._roster.ready)
         )
 
     def _is_renewing(self) -> bool:
         roster = self._roster
         if (index := self._renewing) is None:
             return False
-        if index in roster.failures:  # the others would not come back either
+        if index in roster.failures:  # the other workers' replacements would fail too
             for worker in roster.ready:
-                worker.outdated = worker.worn = False
+                worker.outdated = worker.needs_recycling = False
                 roster.bind_sessions(worker)
             self._dispatcher.touch_all()
             return False
@@ -105,14 +106,16 @@ class Rollout:
         if worker.unbuilt and worker.concurrent:
             return True
         if not self.swaps:
-            return worker.outdated or (worker.worn and not (worker.sessions or worker.signalled))
+            return worker.outdated or (
+                worker.needs_recycling and not (worker.sessions or worker.signalled)
+            )
         if self._has_reached_swap(worker):
             return worker not in self._swapped
         # A task that waits for its replacement would keep it from ever reaching the swap.
         return worker.outdated and not renewing
 
     def _has_reached_swap(self, worker: Worker) -> bool:
-        """It first builds what is due, which the new version may use or fall back on."""
+        """Whether a worker has run what precedes the swap, which the new version may need."""
         stage = self._tasks.by_id[self.swaps[0].task.id].stage
         return worker.stage >= stage and all(each.stage > stage for each in worker.due)
 
@@ -141,7 +144,7 @@ class Rollout:
     def _is_swap_complete(self, dormant: bool) -> bool:
         if self._stages.first.number < self._tasks.by_id[self.swaps[0].task.id].stage:
             return False
-        # One that is still to join will replay the new version.
+        # A worker that has yet to join will replay the new version.
         joined = [w for w in self._roster.ready | self._roster.coming if w.state != LAUNCHING]
         staying = {worker for worker in joined if not worker.draining}
         return (dormant or bool(self._swapped)) and staying <= self._swapped

@@ -41,18 +41,18 @@ class Roster:
         self.coming: set[Worker] = set()  # launching or starting
         self.ready: set[Worker] = set()
         self.vacant = set(range(policy.size))
-        self.unbound: dict[int, set[SessionRecord]] = {}  # by index: those that await a worker
-        self.failures: dict[int, Reply | WorkerExit] = {}  # by index: why it is no longer launched
-        self.setbacks: dict[int, Reply | WorkerExit] = {}  # by index: why the last launch failed
-        self.crashes = self.finished = 0  # the second counts the tasks of workers that have gone
+        self.unbound: dict[int, set[SessionRecord]] = {}  # by index: sessions that await a worker
+        self.failures: dict[int, Reply | WorkerExit] = {}  # by index: why launching was given up
+        self.last_errors: dict[int, Reply | WorkerExit] = {}  # by index: why the last launch failed
+        self.crashes = self.finished = 0  # `finished` counts the tasks of workers that have gone
         self._identities = itertools.count(1)
         self.outages: dict[int, float] = {}  # by index: since when replacements have failed
         self._deaths: dict[int, int] = {}
-        self._hopeless = False
+        self._can_never_start = False
         self._proven: set[int] = set()
 
     def inherit(self, other: "Roster") -> None:
-        """All but its workers."""
+        """Take over an earlier roster's identities, failures and unbound sessions."""
         self._identities, self.failures, self.unbound = (
             other._identities,
             other.failures,
@@ -61,13 +61,13 @@ class Roster:
 
     # A worker's life.
 
-    def launch(self, demand: int, named: Iterable[int], on_demand: bool) -> None:
-        """Fill the indices that are asked for by name, and the other vacancies.
+    def launch(self, demand: int, pinned: Iterable[int], on_demand: bool) -> None:
+        """Launch workers at the `pinned` indices, and at the other vacant ones.
 
         With `on_demand`, fill only enough of the others for `demand` more tasks.
         """
-        chosen = {index for index in named if self._may_launch(index)}
-        chosen.update(i for i in self.outages.keys() & self.vacant if not self._is_resting(i))
+        chosen = {index for index in pinned if self._may_launch(index)}
+        chosen.update(i for i in self.outages.keys() & self.vacant if not self._is_backing_off(i))
         count = len(self.vacant)
         if on_demand:
             minimum = 0 if self._policy.idle_timeout is None else self._policy.minimum
@@ -79,29 +79,29 @@ class Roster:
             self.add(worker := Worker(next(self._identities), index))
             self._actions.append(Start(worker.identity, index, self.size))
             if self._policy.idle_timeout is not None and not self._policy.prompt:
-                # It may wait in a batch system for longer than the demand lasts.
+                # The launch may wait in a batch system for longer than the demand lasts.
                 self._timers.set(worker, Alarm.IDLE, self._policy.idle_timeout)
 
     def _may_launch(self, index: int) -> bool:
-        return not (index in self.at or self.failure(index) or self._is_resting(index))
+        return not (index in self.at or self.failure(index) or self._is_backing_off(index))
 
-    def _is_resting(self, index: int) -> bool:
+    def _is_backing_off(self, index: int) -> bool:
         return self._timers.is_set(("index", index), Alarm.RELAUNCH)
 
     def add(self, worker: Worker) -> None:
         self.workers[worker.identity] = self.at[worker.index] = worker
         self.vacant.discard(worker.index)
-        self._file(worker)
+        self._index_by_state(worker)
 
     def move(self, worker: Worker, state: str) -> None:
         worker.move(state)
-        self._file(worker)
+        self._index_by_state(worker)
         if state == READY:
             self._proven.add(worker.index)
-            for record in (self._deaths, self.outages, self.failures, self.setbacks):
+            for record in (self._deaths, self.outages, self.failures, self.last_errors):
                 record.pop(worker.index, None)
 
-    def _file(self, worker: Worker) -> None:
+    def _index_by_state(self, worker: Worker) -> None:
         self.coming.discard(worker)
         self.ready.discard(worker)
         if worker.state == READY:
@@ -110,7 +110,7 @@ class Roster:
             self.coming.add(worker)
 
     def stop(self, worker: Worker) -> None:
-        """Ask it to exit. It holds no task of the user's."""
+        """Ask a worker to exit. It must hold no task of the user's."""
         if worker.state == LAUNCHING:
             self.kill(worker)
             return
@@ -119,15 +119,15 @@ class Roster:
         self._actions.append(Stop(worker.identity, worker.last_number))
         # An initializer whose work nobody will use is not worth the whole grace.
         grace = min(self._policy.grace, 1.0) if worker.sent else max(self._policy.grace, 1.0)
-        self._timers.set(worker, Alarm.OVERDUE, grace)
+        self._timers.set(worker, Alarm.EXIT_GRACE, grace)
 
     def kill(self, worker: Worker, gently: bool = False, wants_stack: bool = False) -> None:
         self.move(worker, LEAVING)
         self._actions.append(Kill(worker.identity, gently, wants_stack))
         if gently:
             # A worker takes one SIGTERM as a request to leave after its task. The second ends it.
-            self._timers.set(worker, Alarm.AGAIN, 0.05)
-            self._timers.set(worker, Alarm.OVERDUE, self._policy.grace)
+            self._timers.set(worker, Alarm.SECOND_SIGTERM, 0.05)
+            self._timers.set(worker, Alarm.EXIT_GRACE, self._policy.grace)
 
     def remove(self, worker: Worker, worker_exit: WorkerExit) -> None:
         index = worker.index
@@ -148,7 +148,7 @@ class Roster:
     # Workers that cannot start.
 
     def fail_start(self, index: int, why: Reply | WorkerExit) -> None:
-        self.setbacks[index] = why
+        self.last_errors[index] = why
         deaths = self._deaths[index] = self._deaths.get(index, 0) + 1
         if index in self._proven and not self._policy.inline:
             self._timers.set(("index", index), Alarm.RELAUNCH, pause_after(deaths))
@@ -160,23 +160,23 @@ class Roster:
 
     def fail_launches(self, why: Reply) -> None:
         """No worker can ever start."""
-        self.failures[0] = self.setbacks[0] = why
-        self._hopeless = True
+        self.failures[0] = self.last_errors[0] = why
+        self._can_never_start = True
 
     def reset_failures(self) -> None:
-        if not self._hopeless:
+        if not self._can_never_start:
             self.failures.clear()
             self._deaths.clear()
             while self.outages:
                 self._timers.clear(("index", self.outages.popitem()[0]))
 
     def failure(self, index: int) -> Reply | WorkerExit | None:
-        """Why no worker may be launched here. After one failure, only places that have worked."""
+        """Why no worker may start here, or None. Any failure bars indices that never worked."""
         if not self.failures or (index in self._proven and index not in self.failures):
             return None
         return self.failures.get(index) or next(iter(self.failures.values()))
 
-    def is_hopeless(self) -> bool:
+    def is_unstartable(self) -> bool:
         """Whether no worker will ever take another task from the shared backlog."""
         staying = self.ready | self.coming
         return all(self.failure(i) and self.at.get(i) not in staying for i in range(self.size))
@@ -222,7 +222,7 @@ class Roster:
         return sorted(here)
 
     def load(self, index: int, waiting: int) -> tuple[bool, bool, int, bool]:
-        """Orders the indices by how well each would serve a new session."""
+        """A sort key for an index. The lowest would serve a new session best."""
         worker, count = self.at.get(index), waiting + len(self.unbound.get(index, ()))
         if worker is None or is_going(worker) or worker.state in (LAUNCHING, LEAVING):
             absent = worker is None or worker.state == LAUNCHING

@@ -28,7 +28,7 @@ through. Each part uses only those listed before it:
     Dispatcher  which worker holds which task
     Builds      resources, and factories that fail
     Rollout     swaps, restarts and recycling, one worker at a time
-    Signals     workers that are sent SIGTERM
+    Sigterms    workers that are sent SIGTERM
     Lifecycle   clients, launching, settling set-ups, readiness and closing
     Sessions    where each one's state is, and when it is freed or lost
     Outcomes    what follows from a reply or a lost worker
@@ -99,13 +99,13 @@ class Scheduler:
             requests.GetStatus: questions.unanswered.append,
             requests.ListWorkers: questions.unanswered.append,
             requests.OpenSession: questions.unanswered.append,
-            Joined: lifecycle.welcome,
+            Joined: lifecycle.joined,
             Leaving: sigterms.leaving,
             Reply: self._after_alarms_if_inline(outcomes.replied),
             WorkerExit: outcomes.lost,
             events.Began: outcomes.began,
             events.Detached: outcomes.detached,
-            events.OverMemory: outcomes.grown,
+            events.OverMemory: outcomes.over_memory,
             events.Revoked: outcomes.revoked,
             Recalled: outcomes.recalled,
             events.Yielded: admission.yielded,
@@ -116,32 +116,34 @@ class Scheduler:
             Alarm.TIMEOUT: outcomes.timed_out,
             Alarm.UNREAD: lambda task: dispatcher.interrupt(task, Cause.INTERRUPTED),
             Alarm.DEADLINE: admission.expire,
-            Alarm.DEAF: outcomes.deaf,
-            Alarm.OVERDUE: dispatcher.kill,
-            Alarm.AGAIN: lambda worker: self._actions.append(events.Kill(worker.identity, True)),
+            Alarm.UNRESPONSIVE: outcomes.unresponsive,
+            Alarm.EXIT_GRACE: dispatcher.kill,
+            Alarm.SECOND_SIGTERM: lambda worker: self._actions.append(
+                events.Kill(worker.identity, True)
+            ),
             Alarm.STALL: dispatcher.check_stall,
             Alarm.UNANSWERED: lambda _: dispatcher.touch_all(),
             Alarm.IDLE: lifecycle.check_idle,
-            Alarm.RIPE: dispatcher.ripen,
+            Alarm.BATCH_WAIT: dispatcher.flush_batch,
             Alarm.REBUILD: lambda subject: builds.retry(subject, bool(rollout.swaps)),
             Alarm.SIGNALLED: sigterms.decide,
             Alarm.ABSENT: self._absence.report,
             Alarm.GIVE_UP: admission.give_up,
             Alarm.UNUSED: sessions.expire,
             Alarm.TURN: lambda _: None,  # these only prompt a review
-            Alarm.PATIENCE: lambda _: None,
+            Alarm.AFFINITY_WAIT: lambda _: None,
             Alarm.STOP: lambda _: None,
             Alarm.RELAUNCH: lambda _: None,
         }
 
-    def handle(self, happened: Iterable[Event], now: float) -> list[Action]:
+    def handle(self, new_events: Iterable[Event], now: float) -> list[Action]:
         """If the actions include a `Revoke` or a `Probe`, call again with the answers alone."""
         timers, dispatcher, handlers = self._timers, self._dispatcher, self._handlers
         timers.now = now
-        for event in happened:
+        for event in new_events:
             handlers[type(event)](event)
         if timers.next <= now:
-            self._sound_alarms()
+            self._fire_alarms()
         while self._tasks.emptied_sessions:
             self._sessions.free(self._tasks.emptied_sessions.pop())
         if self._rollout.active and not dispatcher.revoking:
@@ -159,15 +161,15 @@ class Scheduler:
         self._actions.clear()
         return actions
 
-    def _sound_alarms(self) -> None:
+    def _fire_alarms(self) -> None:
         for alarm, subject in self._timers.expired():
             self._handlers[alarm](subject)
 
     def _after_alarms_if_inline(self, handler: Callable[[Any], None]) -> Callable[[Any], None]:
-        """The caller or its task has had the only thread, so alarms may have fallen due unheard."""
+        """Inline, a task or the caller had the only thread, so fire any overdue alarms first."""
 
         def handle_late(event: Any) -> None:
-            self._sound_alarms()
+            self._fire_alarms()
             handler(event)
 
         return handle_late if self._policy.inline else handler
@@ -200,7 +202,7 @@ class Scheduler:
         return self._stages.in_force()
 
     def tasks_of(self, client: int) -> list[int]:
-        """The ids of its unfinished tasks."""
+        """The ids of a client's unfinished tasks."""
         return [task.request.id for task in self._tasks.of_client(client)]
 
     def is_in_the_way(self, client: int) -> bool:
@@ -215,15 +217,15 @@ class Scheduler:
     def count_wanted(self) -> int:
         """How many more tasks with no options could change what the workers are given next."""
         wanted = 2 * self._roster.size * max(self._policy.window, self._policy.concurrency)
-        return wanted - self._stages.last.shared.count_unyielding(wanted)
+        return wanted - self._stages.last.shared.count_ahead_of_new(wanted)
 
     def next_idle_worker(self) -> tuple[int, int] | None:
         """The worker that a task for the shared backlog would go to now, and its number there."""
         if not self._dispatcher.idle or self._lifecycle.closing:
             return None
-        worker = next(iter(self._dispatcher.takers()))
-        is_choosy = worker.unbuilt or worker.failed or worker.declined
-        return None if is_choosy else (worker.identity, worker.last_number + 1)
+        worker = next(iter(self._dispatcher.idle_in_order()))
+        is_restricted = worker.unbuilt or worker.failed or worker.declined
+        return None if is_restricted else (worker.identity, worker.last_number + 1)
 
     def requests_of(self, identity: int, number: int | None = None) -> list[Submit]:
         """The unfinished tasks that a worker has under this number, or else is running."""

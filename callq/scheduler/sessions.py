@@ -2,7 +2,8 @@
 
 A session with no key is one client's, and keeps its worker until it is closed. One with a key is
 opened by its first task, from any client, and freed once it has been unused for its `ttl`. It never
-keeps a worker. If that worker goes, one task is told so, and the key then starts afresh.
+keeps a worker. If that worker goes, one task fails with `StateLost`, and the key then starts
+afresh.
 """
 
 from dataclasses import replace
@@ -23,13 +24,13 @@ class Sessions:
         self._dispatcher, self._lifecycle = dispatcher, lifecycle
 
     def open(self, client: int, id: int) -> int:
-        """Returns the index of its worker."""
+        """Open a session with no key, and return the index of its worker."""
         index = self._add(client, id, None).index
         self._lifecycle.review()
         return index
 
     def join(self, request: Submit, key: SessionKey) -> None:
-        """Make it a task of the session that has this key, which may be a new one."""
+        """Put a task in the session that has this key, opening one if there is none."""
         session = self._tasks.sessions_by_key.get(key.name)
         is_evicted = session and not session.closed and session.index >= self._roster.size
         if session and is_evicted:  # or a busy key would keep a worker that is to leave
@@ -77,7 +78,7 @@ class Sessions:
             self.free(session)
 
     def free(self, session: SessionRecord) -> None:
-        """Now, or else once its tasks have ended."""
+        """Close a session, and free its state now or once its tasks have ended."""
         session.closed = True
         if session.unfinished or not self._tasks.sessions.pop(session.id, None):
             return
@@ -97,7 +98,7 @@ class Sessions:
             self._dispatcher.add_step(worker, forget)
 
     def lose(self, worker: Worker, running: list[Task]) -> None:
-        """The worker has gone. A key whose tasks had not reached it has lost nothing."""
+        """Mark a dead worker's sessions as lost, except keyed ones that had no state there yet."""
         reached = {task.request.terms.session for task in running}
         for session in (*worker.sessions, *worker.keyed):
             session.worker = None
@@ -108,7 +109,7 @@ class Sessions:
                 self.free(session)
 
     def fail_waiting(self, worker: Worker) -> None:
-        """After `lose`, and after the tasks that were running have ended."""
+        """Fail the waiting tasks of lost sessions. Call this after the running tasks have ended."""
         for stage in self._stages.values() if worker.sessions or worker.keyed else ():
             for task in sorted(stage.waiting(worker.index), key=lambda task: task.place):
                 if self._tasks.is_lost(task):

@@ -38,11 +38,12 @@ class Stage:
     def __init__(self, number: int, turns: Turns, scarce: set[Hashable]) -> None:
         self.number, self._turns, self._scarce = number, turns, scarce
         self.shared = Backlog(turns)  # the calls that any worker may take
-        # All the others, by `owner_of` and by their needs. None is empty.
+        # All other waiting tasks, by `owner_of` and by the resources that they need. No lane is
+        # empty.
         self.lanes: dict[int | Home | None, dict[frozenset[Hashable], Lane]] = {}
-        self.delayed: set[Task] = set()  # between attempts
+        self.delayed: set[Task] = set()  # tasks between two attempts
         self.workers: set[Worker] = set()
-        self.setup: SetUp | None = None  # None in the last stage, and once it has failed
+        self.setup: SetUp | None = None  # None in the last stage, and after the set-up fails
         self.proven = False  # some worker has run the set-up
 
     def all_lanes(self) -> Iterator[Lane]:
@@ -53,7 +54,7 @@ class Stage:
         return (lane for lanes in found for lane in lanes.values())
 
     def waiting(self, pin: int | None = None) -> list[Task]:
-        """All that are in a backlog, or those that are pinned to one worker."""
+        """All the tasks in this stage's backlogs, or only those pinned to one worker."""
         lanes = self.all_lanes() if pin is None else self.lanes.get(pin, {}).values()
         tasks = [task for lane in lanes for each in lane.backlogs.values() for task in each.tasks()]
         return self.shared.tasks() + tasks if pin is None else tasks
@@ -63,13 +64,13 @@ class Stage:
         return bool(self.shared.size or self.lanes or self.delayed)
 
     def demand(self, most: int) -> int:
-        """How many tasks and items are for no worker in particular. It may stop at `most`."""
+        """How many tasks and items any worker could take. Counting may stop at `most`."""
         others = (each for lane in self.unpinned_lanes() for each in lane.backlogs.values())
         return sum(each.size + each.extra_items for each in (self.shared, *islice(others, most)))
 
     @property
-    def named(self) -> list[int]:
-        """The indices for which tasks wait by name."""
+    def pinned(self) -> list[int]:
+        """The indices of the workers that waiting tasks are pinned to."""
         return [owner for owner in self.lanes if type(owner) is int]
 
     def needs_of(self, request: Submit) -> frozenset[Hashable]:
@@ -92,15 +93,15 @@ class Stage:
         return lane
 
     def backlog_of(self, request: Submit) -> Backlog | None:
-        """Where the task waits, or would wait if it has company."""
+        """The backlog that the task belongs in, or None if that does not exist now."""
         is_plain = owner_of(request) is None and request.terms.batching is None
         if is_plain and not self.needs_of(request):
             return self.shared
         lane = self.lane_of(request)
         return None if lane is None else lane.backlogs.get(batch_key(request))
 
-    def tidy(self, task: Task, backlog: Backlog) -> None:
-        """The task has just left this backlog, which may now be empty."""
+    def drop_if_empty(self, task: Task, backlog: Backlog) -> None:
+        """Drop the backlog that this task has just left, and its lane, if they are now empty."""
         if backlog.size or backlog is self.shared:
             return
         lanes = self.lanes[owner := owner_of(task.request)]
@@ -111,22 +112,22 @@ class Stage:
         if not lanes:
             del self.lanes[owner]
 
-    def ripen_all(self) -> None:
+    def flush_batches(self) -> None:
         for lane in self.all_lanes():
             for key in lane.backlogs:
-                lane.ripen(key)
+                lane.flush_batch(key)
 
     def sort_again(self) -> None:
-        """Other resources are scarce now."""
+        """Put each task in its lane again, since the set of scarce resources has changed."""
         waiting = self.waiting()
         self.shared, self.lanes = Backlog(self._turns), {}
         for task in waiting:
             self.add(task)
-        self.ripen_all()
+        self.flush_batches()
 
 
 class Stages(dict[int, Stage]):
-    """By number."""
+    """The stages, by number."""
 
     def __init__(self) -> None:
         self.replay: list[SetUp] = []
@@ -150,7 +151,7 @@ class Stages(dict[int, Stage]):
             stage.workers.discard(worker)
 
     def next_of(self, backlogs: Iterable[Backlog]) -> Backlog | None:
-        """The one whose first task goes first."""
+        """The backlog whose first task goes first."""
         return min(backlogs, key=lambda backlog: self.turns.rank(backlog.peek()), default=None)
 
     def set_scarce(self, key: Hashable, is_scarce: bool) -> None:
@@ -165,7 +166,7 @@ class Stages(dict[int, Stage]):
         return self.replay + [each.setup for each in self.resources.values() if each.stage > first]
 
     def drop_first(self) -> list[SetUp]:
-        """Its set-up joins the replay. Returns the earlier ones that it replaces."""
+        """Drop the first stage. Its set-up joins the replay; returns those that it replaces."""
         setup, replaced = self.pop(self.first.number).setup, []
         self.first = self[number := self.first.number + 1]
         if setup is not None:

@@ -1,4 +1,4 @@
-"""The parts that only keep records. Every part that decides is given them all."""
+"""The scheduler's state: the parts that only keep records. Each part that decides gets them all."""
 
 from typing import NamedTuple
 

@@ -26,8 +26,8 @@ from callq.wire.requests import NO_TERMS, Items, Submit
 # The causes that stop a running task when it is withdrawn. Cancelling does not.
 STOPS = Cause.INTERRUPTED, Cause.EXPIRED
 FAILURES = {Cause.TIMED_OUT: class_names(TaskTimeout), Cause.CRASHED: class_names(WorkerCrashed)}
-# It would fail in the same way again, perhaps after repeating all the work.
-_HOPELESS = class_names(SerializationError)[0]
+# A task with this error would fail in the same way again, perhaps after repeating all its work.
+_NEVER_RETRIED = class_names(SerializationError)[0]
 
 
 class Tasks:
@@ -36,7 +36,7 @@ class Tasks:
         self.by_id: dict[int, Task] = {}  # for a map, any one of its parts
         self.maps: set[Map] = set()
         self.sessions: dict[int, SessionRecord] = {}
-        self.sessions_by_key: dict[str, SessionRecord] = {}  # the newest that has each
+        self.sessions_by_key: dict[str, SessionRecord] = {}  # the newest session for each key
         self.emptied_sessions: list[SessionRecord] = []  # closed, and their last task has ended
         self._places = 0
 
@@ -50,7 +50,7 @@ class Tasks:
             task.place -= terms.priority * PRIORITY_STEP
         if terms.session is not None:
             self._add_to_session(request, self.sessions[terms.session])
-        # Large data is not worth sending twice, and the others need the worker's attention.
+        # Not sent ahead: large data is costly to resend, and the rest need the pool's attention.
         if request.frames or request.kind == STREAM or terms.timeout or terms.batching:
             task.exclusive = True
         if request.expires is not None:
@@ -63,7 +63,7 @@ class Tasks:
         return task
 
     def _add_to_session(self, request: Submit, session: SessionRecord) -> None:
-        """It must not overtake an earlier task of the session that waits for a resource."""
+        """Count a session's task. It inherits earlier tasks' needs, so it cannot overtake them."""
         session.unfinished += 1
         self._timers.clear(session)
         request.uses = [*request.uses, *session.needs]
@@ -72,7 +72,7 @@ class Tasks:
     def _add_map(self, task: Task, items: Items) -> None:
         terms, policy, size = task.request.terms, self._policy, items.chunksize
         if terms.timeout or terms.deadline or terms.retry or policy.most_tasks:
-            size = 1  # these are promises about each item
+            size = 1  # these options apply to each item
         task.map, task.items = Map(size, items.most, items.seconds, {task}), range(items.size)
         # A chunk that is sized by time makes up for a local round trip only. It may hand items
         # back, which in a pinned map no later chunk may overtake.
@@ -83,7 +83,7 @@ class Tasks:
         self._places += items.size
 
     def parts(self, client: int, ids: Iterable[int]) -> list[Task]:
-        """Its unfinished tasks with these ids, and every unfinished part of those that are maps."""
+        """A client's unfinished tasks with these ids, with every unfinished part of a map."""
         found = (
             task for id in ids if (task := self.by_id.get(id)) and task.request.client == client
         )
@@ -93,7 +93,7 @@ class Tasks:
         return self.parts(client, self.by_id)
 
     def is_lost(self, task: Task) -> bool:
-        """Whether it belongs to a session whose worker has gone."""
+        """Whether the task belongs to a session whose worker has gone."""
         session = task.request.terms.session
         return session is not None and self.sessions[session].lost
 
@@ -102,11 +102,11 @@ class Tasks:
         retry = task.request.terms.retry
         if retry is None or task.attempt > retry.retries or task.withdrawn in STOPS:
             return None
-        if retry.on.isdisjoint(failure) or _HOPELESS in failure or self.is_lost(task):
+        if retry.on.isdisjoint(failure) or _NEVER_RETRIED in failure or self.is_lost(task):
             return None
         return min(retry.backoff * 2.0 ** min(task.attempt - 1, 64), retry.max_backoff)
 
-    def turn_away(self, request: Submit, cause: Cause) -> None:
+    def reject(self, request: Submit, cause: Cause) -> None:
         """Answer a request that is not admitted, and so never becomes a task."""
         items = request.items and range(request.items.size)
         self._actions.append(Ended(request.client, request.id, cause, None, items))
@@ -125,7 +125,7 @@ class Tasks:
             backlog = stage.backlog_of(request)
             assert backlog is not None
             backlog.remove(task)
-            stage.tidy(task, backlog)
+            stage.drop_if_empty(task, backlog)
         elif state is DELAYED:
             self._stages[task.stage].delayed.remove(task)
         if task in self._timers.by_subject:

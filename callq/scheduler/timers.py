@@ -1,4 +1,4 @@
-"""The time, as the scheduler was last told it, and the alarms that it has set."""
+"""The time, as last given to the scheduler, and the alarms that the scheduler has set."""
 
 import heapq
 import itertools
@@ -14,30 +14,30 @@ class Alarm(Enum):
     RETRY = auto()  # its backoff is over
     TIMEOUT = auto()
     DEADLINE = auto()
-    DEAF = auto()  # it was told to stop, and has had its grace
+    UNRESPONSIVE = auto()  # it was told to stop, and has had its grace
     UNREAD = auto()  # a stream that holds up a shutdown has not been read
-    PATIENCE = auto()  # it has waited long enough for the worker that its affinity leads to
+    AFFINITY_WAIT = auto()  # it has waited long enough for its home worker
     # For a worker.
     STALL = auto()  # it holds work that was sent ahead, and may have met a long task
-    UNANSWERED = auto()  # that work was recalled, and its link has probably stalled
+    UNANSWERED = auto()  # it has not answered a recall, so its link has probably stalled
     IDLE = auto()
-    OVERDUE = auto()  # it was asked to exit, and has had its grace
-    AGAIN = auto()  # it was sent SIGTERM
+    EXIT_GRACE = auto()  # it was asked to exit, and has had its grace
+    SECOND_SIGTERM = auto()  # it was sent one SIGTERM, and only a second ends it
     TURN = auto()  # it has been held for a while, and is still not free
     # For the workers together.
-    ABSENT = auto()  # tasks have waited, and none has come
-    SIGNALLED = auto()  # any that a stop would signal have been
-    STOP = auto()  # all were signalled, and yet the program has gone on
+    ABSENT = auto()  # tasks have waited, and no worker has come
+    SIGNALLED = auto()  # every SIGTERM of a service's stop has arrived by now
+    STOP = auto()  # all were sent SIGTERM, and yet the program has gone on
     # For a worker's index, a failed build, a backlog of items, a session and a client.
     RELAUNCH = auto()
     REBUILD = auto()
-    RIPE = auto()  # an item has waited `max_wait`
-    UNUSED = auto()  # its `ttl` has passed since its last task
-    GIVE_UP = auto()  # it ended on an error, and no worker has come for its tasks
+    BATCH_WAIT = auto()  # an item has waited `max_wait`
+    UNUSED = auto()  # a session's `ttl` has passed since its last task
+    GIVE_UP = auto()  # a client ended on an error, and no worker has come for its tasks
 
 
 class Timers:
-    """A cleared alarm stays in the heap, emptied, until it comes up or most are like it."""
+    """A cleared alarm stays in the heap, emptied, until it reaches the top or most are empty."""
 
     def __init__(self) -> None:
         self.now = 0.0
@@ -58,7 +58,7 @@ class Timers:
         return alarm in self.by_subject.get(subject, ())
 
     def clear(self, subject: Any, *alarms: Alarm) -> None:
-        """With no alarm named, all the subject's."""
+        """Clear these alarms of a subject, or all its alarms if none is named."""
         if (entries := self.by_subject.get(subject)) is None:
             return
         for alarm in alarms or list(entries):

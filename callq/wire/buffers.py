@@ -83,11 +83,11 @@ class SharedMemory:
 
     @classmethod
     def has_room(cls) -> bool:
-        """Each takes a descriptor here and in every worker, and the program needs its own."""
+        """Whether to make another. Each uses up a descriptor here and in every worker."""
         return sys.platform == "linux" and len(cls._open) < os.sysconf("SC_OPEN_MAX") // 4
 
     def place(self) -> Place | None:
-        """None once this process has dropped root, which closes its entry in /proc to others."""
+        """Where workers find it. None after dropping root, which hides this process in /proc."""
         path, get_dumpable = f"/proc/{os.getpid()}/fd/{self.descriptor}", 3
         is_open = _libc().prctl(get_dumpable, 0, 0, 0, 0) == 1 and os.path.exists(path)
         return (path, self._spans) if is_open else None

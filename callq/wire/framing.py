@@ -16,8 +16,8 @@ from callq.wire.messages import LARGE
 
 _HEADER = struct.Struct("<QQI")
 _SIZE = _HEADER.size
-_MOST_FRAMES = 1 << 26  # more means that the bytes are not ours
-MOST_PIECES = 512  # for one system call
+_MOST_FRAMES = 1 << 26  # a higher count means that the peer is not callq
+MOST_PIECES = 512  # the most buffers to pass to one system call
 
 
 def encode_small(number: int, head: Frame) -> bytes:
@@ -75,8 +75,8 @@ class Decoder:
     """
 
     def __init__(self) -> None:
-        self._leftover = b""  # too little to say how long the next message is, or a small one
-        self.number = 0  # of the message that is arriving
+        self._leftover = b""  # an incomplete header, or an incomplete small message
+        self.number = 0  # the number of the message that is arriving
         self._parts: list[Frame] = []  # the head and frames of the message that is arriving
         self._unfilled: deque[Frame] = deque()
 

@@ -1,7 +1,8 @@
-"""Telling a local worker which of its environment variables are simply its caller's.
+"""Tells a local worker which of its environment variables it merely inherited from its caller.
 
-Those follow the caller from task to task. The worker cannot tell them apart by itself, since it
-may have been launched after the caller had changed some, and its backend may have added others.
+Those variables follow the caller from task to task. The worker cannot tell them apart by itself,
+since it may have been launched after the caller had changed some, and its backend may have added
+others.
 """
 
 import os
@@ -13,7 +14,7 @@ _HASH_SEED, _HASH_SEED_IS_OURS = "PYTHONHASHSEED", "CALLQ_HASH_SEED"
 
 
 def new_hash_seed() -> str:
-    """For all the workers of one queue. It is the caller's own, if the caller was given one."""
+    """One hash seed for all of a queue's workers: the caller's own, if it was given one."""
     given = os.environ.get(_HASH_SEED, "").strip()
     return given if given.isdecimal() else str(int.from_bytes(os.urandom(4)) or 1)
 
@@ -24,13 +25,13 @@ def with_hash_seed(seed: str, chosen: Mapping[str, str]) -> dict[str, str]:
 
 
 def hide_hash_seed() -> None:
-    """In a worker. It is another in each run, so no task or command may come to depend on it."""
+    """In a worker: unset the seed's variable. It differs in each run, so no task may read it."""
     if os.environ.pop(_HASH_SEED_IS_OURS, None):
         del os.environ[_HASH_SEED]
 
 
 def describe(given: Collection[str], chosen: Collection[str]) -> dict[str, str]:
-    """Two more variables for a launch. Of the `given` names, the user has `chosen` some."""
+    """Variables that tell a worker what it inherited, and which names the user has `chosen`."""
     inherited = [item for item in os.environ.copy().items() if item[0] not in given]
     return {_INHERITED: " ".join(map(_checksum, inherited)), _CHOSEN: "=".join(chosen)}
 

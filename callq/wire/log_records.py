@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 class PackedRecord(NamedTuple):
     fields: dict[str, tuple[bytes | None, Any]]  # a pickle, and a plain value to fall back on
-    last_logger: str  # the one at which it stopped propagating in the worker
-    files: list[str]  # that the worker's own handlers wrote it to
+    last_logger: str  # the logger at which it stopped propagating in the worker
+    files: list[str]  # the files that the worker's own handlers wrote it to
     lines: list[tuple[int, str]]  # what its console handlers would have shown, by descriptor
     handled: bool  # whether the worker had any handler for it
     error: dict[str, Any] | None  # its `exc_info`, encoded as a task's error is
@@ -34,6 +34,6 @@ def route(logger: logging.Logger, last: str | None = None) -> Iterator[logging.L
 
 
 def handlers(logger: logging.Logger, last: str | None = None) -> list[logging.Handler]:
-    """Those that do something."""
+    """The handlers that a record would reach from this logger, without the null ones."""
     found = (handler for step in route(logger, last) for handler in step.handlers)
     return [handler for handler in found if type(handler) is not logging.NullHandler]

@@ -1,4 +1,4 @@
-"""What a pool and a worker say to each other.
+"""The messages between a pool and a worker.
 
 The head of a message is a tuple of plain values, so reading one runs no user code:
 
@@ -10,7 +10,7 @@ The head of a message is a tuple of plain values, so reading one runs no user co
 of the error, if there was one, and `done` counts the items of a chunk that ran. `timed` is the
 task's timeout, or None.
 
-A signal travels on a line of its own, so that it arrives while a task is running.
+A signal travels on a channel of its own, so that it arrives while a task is running.
 """
 
 import marshal
@@ -26,7 +26,7 @@ CALL, CHUNK, STREAM, BATCH, SETUP, BUILD, SETTLE, CONFIGURE, SHARE, FORGET, STOP
 REPLY, STARTED, DETACHED, ITEM, PROGRESS, LOG, WARNING, LEAVING, OVER_MEMORY, TRACEABLE, STACK = (
     range(20, 31)
 )
-# A task that is being stopped has been paused again, before it could tidy up.
+# The pool has paused a task that is being stopped, before the task could clean up.
 TIDYING = 31
 SOURCES = 32  # modules and settings that the worker has loaded
 SEGMENT = 33  # the name of some shared memory, and whether it still exists
@@ -44,7 +44,7 @@ STACK_SIGNAL = 61
 # A worker writes this to stdout and stderr where what follows is for another client.
 OUTPUT_MARK = b"\0callq %x\0"
 
-# How many bytes of records and warnings a worker may send ahead of what the pool has HEARD. A
+# How many bytes of records and warnings a worker may send ahead of the pool's last ACKNOWLEDGE. A
 # transport may buffer without limit, and a PAUSE alone could then come too late.
 REPORT_WINDOW = 1 << 22
 
@@ -69,7 +69,7 @@ def encode(head: tuple[Any, ...]) -> bytes:
 
 
 def encode_bare(kind: int, content: Any = None) -> bytes:
-    """An order that is no client's task."""
+    """Encode an order that belongs to no client's task."""
     return encode((kind, 0, 0, None, None, None, None, content))
 
 

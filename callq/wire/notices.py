@@ -31,7 +31,7 @@ class Reply:
     """How a worker's run of one order ended."""
 
     identity: int
-    worker: int  # its index
+    worker: int  # the worker's index
     number: int
     seconds: float
     failure: Sequence[str] | None  # the names of the error's classes
@@ -41,7 +41,7 @@ class Reply:
 
 
 class WorkerExit(NamedTuple):
-    """How a worker went."""
+    """How a worker's process ended."""
 
     identity: int
     worker: int
@@ -50,7 +50,7 @@ class WorkerExit(NamedTuple):
     last_started: int | None = None  # later orders surely never started; None if unknown
     reason: str = ""
     stderr: str = ""
-    stack: Stack | None = None  # where it was, if it was killed because a task would not stop
+    stack: Stack | None = None  # its stack, if it was killed because a task would not stop
 
 
 class Started(NamedTuple):
@@ -70,7 +70,7 @@ class Ended:
     id: int
     cause: Cause | None
     detail: Reply | WorkerExit | None = None
-    items: range | None = None  # of a map: those that have ended
+    items: range | None = None  # the items of a map that have ended
     waited: float | None = None  # seconds until it first started, or until now if it never did
     attempt: int = 1
     batch_size: int | None = None
@@ -101,7 +101,7 @@ class Logged(NamedTuple):
     """A record for the `callq` log, about something that no future may ever show."""
 
     client: int
-    worker: int  # whose later results come behind it
+    worker: int  # this worker's later results are delivered after the record
     level: int
     message: str
 
@@ -109,21 +109,21 @@ class Logged(NamedTuple):
 class Retrying(NamedTuple):
     client: int
     name: str
-    attempt: int  # that failed
+    attempt: int  # the attempt that failed
     worker: int
     failure: str  # the qualified name of the error's class
     delay: float
 
 
 class WorkerChanged(NamedTuple):
-    """A worker has become ready or, with a `worker_exit`, has gone. Every client hears of it."""
+    """A worker has become ready or, with a `worker_exit`, has gone. Every client gets this."""
 
     client: int
     worker: int
     pid: int
     worker_exit: WorkerExit | None
-    why: str | None  # it was asked to go; "" at a shutdown, and None if it was not asked
-    is_first: bool  # of the clients that are told, so that only one logs it
+    why: str | None  # why it was asked to go: "" at a shutdown, and None if it was not asked
+    is_first: bool  # true for only one of the clients, which logs the change
 
 
 class Resized(NamedTuple):

@@ -47,7 +47,7 @@ class Terms:
     deadline: float | None = None  # seconds from submission
     retry: RetryPolicy | None = None
     batching: Batching | None = None
-    refusable: bool = True  # by `max_pending`
+    refusable: bool = True  # whether `max_pending` may refuse the task
     key: SessionKey | None = None  # from which the scheduler fills in `pin` and `session`
     affinity: bytes | None = None  # a digest of the user's key
 
@@ -63,8 +63,8 @@ class Items(NamedTuple):
     pickled: bool  # the one column holds a pickle for each item
     frames: Mapping[int, Sequence[Frame]]  # the large buffers of those pickles, by item
     most: int  # the largest chunk that still makes a small message
-    chunksize: int | None = None  # as the caller fixed it
-    seconds: float = float("inf")  # that an item of this map last took
+    chunksize: int | None = None  # the chunk size, if the caller fixed one
+    seconds: float = float("inf")  # how long an item of this map last took
 
 
 @dataclass(slots=True, eq=False)
@@ -78,14 +78,14 @@ class Submit:
     shared: Sequence[int] = ()  # the shared objects that it uses
     terms: Terms = NO_TERMS
     kind: int = CALL
-    name: str = ""  # of its function
+    name: str = ""  # the name of its function
     at: float = 0.0  # when it was submitted, on the machine's monotonic clock
     seed: SeedSource | None = None
     items: Items | None = None
     expires: float | None = None  # the deadline, on the same clock
     trace: dict[str, str] | None = None  # OpenTelemetry's context, as headers
     uses: Sequence[Hashable] = ()  # the keys of the resources that it takes
-    home: int | None = None  # the index that its affinity leads to, as the scheduler finds
+    home: int | None = None  # the worker that its affinity prefers, set by the scheduler
 
 
 class SetUp(NamedTuple):
@@ -93,7 +93,7 @@ class SetUp(NamedTuple):
 
     client: int
     task: Submit
-    key: Hashable = None  # the same for calls of one function; or the resource's
+    key: Hashable = None  # equal for calls of one function; for a BUILD, the resource's key
     replaces: bool = False  # whether later workers skip earlier set-ups with this key
 
 
@@ -110,7 +110,7 @@ class Release(NamedTuple):
 
     client: int
     key: Hashable
-    id: int = 0  # of the `SetUp` that asked for it
+    id: int = 0  # the id of the `SetUp` that built it
 
 
 class Join(NamedTuple):
@@ -119,7 +119,7 @@ class Join(NamedTuple):
     client: int
     settings: Any
     initializer: SetUp | None = None
-    failure: Reply | None = None  # why there is no initializer, and so can be no worker
+    failure: Reply | None = None  # why the initializer could not be pickled; no worker starts
 
 
 class Configure(NamedTuple):
@@ -201,7 +201,7 @@ class Close(NamedTuple):
     """No more tasks will come. `Closed` follows once those submitted have ended."""
 
     client: int
-    cancel: bool = False  # those that have not started
+    cancel: bool = False  # cancel the tasks that have not started
     dropped: bool = False  # the queue was only dropped, so its `ready()` is still wanted
     failed: bool = False  # the program is ending on an error, and will not wait long for workers
 
@@ -240,7 +240,7 @@ class Unshare(NamedTuple):
 class Congested(NamedTuple):
     """The client cannot show what workers report as fast as they report it, or can again.
 
-    While it cannot, it says so again each second in which it has shown something.
+    A congested client repeats this in each second in which it has shown something.
     """
 
     client: int
@@ -255,7 +255,7 @@ class GetStack(NamedTuple):
     worker: int
 
 
-# Questions. Each gets an `Answer`, once all that was asked before it has taken effect.
+# Questions. Each gets an `Answer`, once all earlier requests have taken effect.
 
 
 class GetTask(NamedTuple):

@@ -36,7 +36,7 @@ class Batch:
         self._outcomes: dict[int, Outcome] = {}
 
     async def run(self, call: Callable[[list[Any]], Awaitable[Any]]) -> Result:
-        """It waits only if `call` does, so a plain function needs no event loop."""
+        """Run the batch. This awaits only if `call` does, so a plain function needs no loop."""
         await self._run(call, range(len(self._items)))
         outcomes = [self._outcomes[position] for position in range(len(self._items))]
         summary = [(failure, outcome, len(frames)) for failure, outcome, frames in outcomes]
@@ -90,7 +90,7 @@ class Batch:
                 if isinstance(result, BaseException):
                     self._outcomes[position] = _failed(result)
                 else:
-                    encoded, frames = encode_result(_alone(result))
+                    encoded, frames = encode_result(_without_shared_storage(result))
                     self._outcomes[position] = (
                         None,
                         encoded,
@@ -105,7 +105,7 @@ def is_async(fn: Any) -> bool:
 
 
 def drive(batch: Coroutine[Any, Any, Result]) -> Result:
-    """Run one that never waits."""
+    """Run a batch's coroutine that never waits, without an event loop."""
     try:
         batch.send(None)
     except StopIteration as end:
@@ -133,7 +133,7 @@ def _as_list(results: Any, count: int) -> list[Any]:
     return listed
 
 
-def _alone(result: Any) -> Any:
-    """A row of a tensor is pickled with all the storage behind it: every other visitor's result."""
+def _without_shared_storage(result: Any) -> Any:
+    """Clone a tensor, or a row would be pickled with the storage of all the batch's results."""
     is_tensor = type(result).__module__ == "torch" and type(result).__name__ == "Tensor"
     return result.detach().clone() if is_tensor else result

@@ -23,7 +23,7 @@ from callq.wire.messages import SCALARS, SeedSource
 from callq.worker.control import Interrupt
 from callq.worker.runner import Result, Runner
 
-_BUDGET = 0.01  # seconds, after which the rest of the chunk goes back to be shared out
+_BUDGET_SECONDS = 0.01  # after this, the rest of the chunk goes back to be shared out
 
 
 def run(
@@ -41,7 +41,7 @@ def run(
         fn = _unpickling(fn, iter(frames[own_frames:]))
     if seed is not None:
         fn = _seeding(fn, worker, seed)
-    chunk = _Chunk(worker, float("inf") if whole else perf_counter() + _BUDGET)
+    chunk = _Chunk(worker, float("inf") if whole else perf_counter() + _BUDGET_SECONDS)
     if len(columns) > 1:
         fn, columns = partial(_spread, fn), [zip(*columns, strict=True)]
     items = iter(columns[0])
@@ -95,7 +95,7 @@ class _Chunk:
             self.frames += map(snapshot, frames)  # the next item may write to the same memory
         elif frames:
             self.frames += frames
-            self.deadline = 0.0  # so that no next item does
+            self.deadline = 0.0  # end the chunk, since the next item could write to these frames
 
 
 def _for_each_item(worker: Runner, call: Any, frames: Sequence[Frame], timed: bool) -> Any:

@@ -1,8 +1,8 @@
-"""What a worker keeps for each of its clients, and puts in place when it turns to one.
+"""What a worker keeps for each of its clients, and puts in place when it switches to one.
 
 Each client has its own settings. Clients that run the same script share that script's globals and
-classes, so what one's set-up loaded is there for all. Those of different scripts are kept apart.
-A script's globals stay while a client runs it, or a session may hold objects of its classes.
+classes, so what one's set-up loaded is there for all. The globals of different scripts are kept
+apart. A script's globals stay while a client runs it, or a session may hold objects of its classes.
 """
 
 import os
@@ -61,9 +61,9 @@ class Clients:
             self.common.merger.start()
             self.common.follower.options.start()
             self.common.follower.applied = "unknown"
-            receiver.namespace(("__main__", 0))  # which notes what it holds now
+            receiver.namespace(("__main__", 0))  # this records the script's present globals
 
-    def turn_to(self, client: int) -> Receiver:
+    def switch_to(self, client: int) -> Receiver:
         settings = self._settings_of[client]
         if (receiver := self._receivers.get(key := settings["script"])) is None:
             adopt, method = partial(self._streams.adopt, key), settings.get("start_method")
@@ -108,6 +108,6 @@ class Clients:
 
 
 def _own_modules() -> list[str]:
-    """A lazy module has a class of its own, and looking inside one would import it."""
+    """The user's modules. A lazy one has its own class, and is skipped lest it be imported."""
     modules = [(name, x) for name, x in list(sys.modules.items()) if type(x) is ModuleType]
     return [name for name, module in modules if is_own(vars(module).get("__file__"))]

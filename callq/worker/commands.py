@@ -31,7 +31,7 @@ class _LinuxCommands:
             self._newest = os.pread(self._loadavg, 99, 0)
 
     def started(self, seconds_ago: float) -> list[int]:
-        """Our processes since then, but not the offspring of earlier ones, such as a server."""
+        """The processes started since then, except children of earlier ones, such as a server."""
         if self._loadavg is None:
             return []
         since = time.clock_gettime(time.CLOCK_BOOTTIME) - seconds_ago
@@ -94,7 +94,7 @@ else:
 
 
 def end(pids: list[int], gently: bool) -> None:
-    """On Windows there is no gentle way."""
+    """Send the processes SIGTERM or SIGKILL. Windows has no gentle way."""
     for pid in pids:
         with suppress(OSError):
             os.kill(pid, signal.SIGTERM if gently or sys.platform == "win32" else signal.SIGKILL)

@@ -22,17 +22,21 @@ from callq.worker.runner import Result, Runner
 
 T = TypeVar("T")
 
-_POKE_SECONDS = 0.02
+_RESIGNAL_SECONDS = 0.02
 
 
 class Detached:
-    """One coroutine's task, which the thread that hears signals may stop or let go on."""
+    """One coroutine's task, which the signal thread may stop, or allow more stream items."""
 
     task: "asyncio.Task[None]"
 
     def __init__(self, runner: Runner, loop: asyncio.AbstractEventLoop) -> None:
         self.context, self.began = runner.context, runner.control.began
-        self.number, self._poke, self._loop = runner.control.current, runner.control.poke, loop
+        self.number, self._signal_main, self._loop = (
+            runner.control.current,
+            runner.control.signal_main,
+            loop,
+        )
         self._allowed, self._more = messages.STREAM_WINDOW, asyncio.Event()
         self._reached = threading.Event()  # the loop has had a turn since the stop
 
@@ -44,17 +48,17 @@ class Detached:
         if not self.context._is_stopping():
             self.context.stopping.set()
             self._loop.call_soon_threadsafe(self._cancel)
-            threading.Thread(target=self._insist, name="callq-stop", daemon=True).start()
+            threading.Thread(target=self._keep_signalling, name="callq-stop", daemon=True).start()
 
     def _cancel(self) -> None:
         if not self._reached.is_set():
             self._reached.set()
             self.task.cancel()
 
-    def _insist(self) -> None:
-        """The coroutine may have the thread, and never await."""
-        while not self._reached.wait(_POKE_SECONDS):
-            self._poke()
+    def _keep_signalling(self) -> None:
+        """Signal the main thread until the loop runs, since the coroutine may never await."""
+        while not self._reached.wait(_RESIGNAL_SECONDS):
+            self._signal_main()
 
     def on_signal(self) -> None:
         """In the main thread, while this task's code or that of one of its children is running."""
@@ -83,7 +87,7 @@ class Concurrency:
     def __init__(self, runner: Runner) -> None:
         self._runner = runner
         self._waiter = ThreadPoolExecutor(1, "callq-orders")
-        runner.control.on_poke = self._on_signal
+        runner.control.on_main_signal = self._on_signal
 
     def wait_for(self, blocking: Callable[[], T]) -> T:
         loop = self._runner.event_loop().loop
@@ -113,7 +117,7 @@ class Concurrency:
         runner.renew_context()
 
     async def _run(self, detached: Detached, work: Coroutine[Any, Any, Result]) -> None:
-        # Its first step is ahead of any cancellation, so there is always a reply.
+        # This task's first step runs before any cancellation, so there is always a reply.
         try:
             result = await work
         except BaseException as error:

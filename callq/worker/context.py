@@ -34,7 +34,7 @@ class Context:
         self.seed: int | None = None
         self.session: Any = None
         self.loading = False  # the task is still being unpickled, which imports its modules
-        self._stopping: list[threading.Event] = []  # a list, so that two threads agree on one
+        self._stopping: list[threading.Event] = []  # a list, so that racing threads get one event
 
     def progress(self, value: Any) -> None:
         """Show `value` on the task's future. Calls in quick succession are coalesced."""
@@ -51,7 +51,7 @@ class Context:
         return bool(self._stopping) and self._stopping[0].is_set()
 
 
-# A worker that has a process to itself also answers in the threads that its tasks start.
+# A worker with a process of its own sets `of_process`, so `current()` works in tasks' threads too.
 of_thread: ContextVar[Context | None] = ContextVar("context", default=None)
 of_process: Context | None = None
 

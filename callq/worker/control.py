@@ -15,11 +15,11 @@ from callq.worker import commands, leftover_threads
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-# Hardly a process or a thread can be started in less time, so a list this fresh still holds.
-_FRESH = 1e-4
+# Lists of threads and processes that are this young are reused, since hardly any starts so fast.
+_FRESH_SECONDS = 1e-4
 
 _protected: set[CodeType] = set()
-# Where the worker began. In a fork of the caller, the frames beneath it are the caller's past.
+# The frame in which the worker began. In a fork of the caller, those beneath it are the caller's.
 first_frame: FrameType | None = None
 
 
@@ -42,22 +42,22 @@ class Stoppable(Protocol):
 
 
 class Control:
-    """Enough for a worker without a process of its own: it stops only between a stream's items."""
+    """The control of an in-process worker, which can stop only between a stream's items."""
 
     def __init__(self) -> None:
-        self.current = 0  # the send number of the order in hand
-        self.began = 0.0  # when that was taken
+        self.current = 0  # the send number of the current order
+        self.began = 0.0  # when the current order was received
         self.armed = 0  # `current`, while the user's code runs and has not yet been interrupted
         self.requested = 0  # the last number that was asked to stop
         self.paused = False  # the caller cannot show reports as fast as they come
-        self.reported = self._heard = 0  # bytes of records and warnings
+        self.reported = self._acknowledged = 0  # bytes of records and warnings
         self.allowance = 0, 0  # a stream's number, and how many items it may have made
         # Set while a coroutine is the task. Returns whether it could be cancelled instead.
         self.cancel: Callable[[], bool] | None = None
         self.signalled = threading.Event()
         self.on_stop: Callable[[int], None] = lambda number: None
-        self.detached: dict[int, Stoppable] = {}  # coroutines that run beside the order in hand
-        self.on_poke: Callable[[], None] = lambda: None
+        self.detached: dict[int, Stoppable] = {}  # coroutines that run beside the current order
+        self.on_main_signal: Callable[[], None] = lambda: None
 
     def receive(self, data: bytes) -> None:
         what, number, items = SIGNAL.unpack(data)
@@ -66,7 +66,7 @@ class Control:
         elif what == ALLOW:
             self.allowance = max(self.allowance, (number, items))
         elif what == INTERRUPT:
-            # Noted first and looked up second; detaching does the two the other way round.
+            # Set `requested`, then read `detached`. `detach` adds to that, then reads this.
             self.requested = max(self.requested, number)
             if detached := self.detached.get(number):
                 detached.stop()
@@ -74,29 +74,29 @@ class Control:
                 self.on_stop(number)
                 self.stop(number)
         elif what == ACKNOWLEDGE:
-            self._heard = max(self._heard, items)
+            self._acknowledged = max(self._acknowledged, items)
         else:
             self.paused = what == PAUSE
         self.signalled.set()
 
     def wait_while_paused(self) -> None:
         """Any of a task's threads may wait here, and an interrupt must leave no lock held."""
-        while self.paused or self.reported > self._heard + REPORT_WINDOW:
-            time.sleep(0.01)  # even if asked to stop, since the interrupt cannot land in a report
+        while self.paused or self.reported > self._acknowledged + REPORT_WINDOW:
+            time.sleep(0.01)  # sleep even if stopped: no interrupt lands in a report
             if self.requested == self.current:
                 return
 
     def stop(self, number: int) -> None:
         """Raise in the order with this number, if its code is running."""
 
-    def poke(self) -> None:
-        """Have the main thread call `on_poke`, whatever it is running."""
+    def signal_main(self) -> None:
+        """Have the main thread call `on_main_signal`, whatever it is running."""
 
-    def rest(self, now: float) -> None:
-        """The reply has gone, so nobody is waiting for what is done here."""
+    def after_reply(self, now: float) -> None:
+        """Called after each reply is sent, so that this work delays no result."""
 
     def clean_up(self) -> None:
-        """The task that was asked to stop has ended."""
+        """Called when a task that was asked to stop has ended."""
 
     def call(self, fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         """Run the user's code. Only here can an interrupt be raised."""
@@ -110,7 +110,7 @@ class Control:
 
 
 class SignalControl(Control):
-    """Raises in the main thread, from a signal that the thread that calls `receive` sends it."""
+    """Interrupts a task with an OS signal, which `receive` sends to the main thread."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -118,18 +118,19 @@ class SignalControl(Control):
         self._lock = threading.Lock()
         self._main = threading.get_ident()
         self._ended: list[int] = []
-        self._rested, self._threads = 0.0, threading.enumerate()
-        if sys.platform == "win32":  # it has none to spare, and Ctrl-Break is for the caller anyway
+        self._listed_at, self._threads = 0.0, threading.enumerate()
+        # No signal is spare there, and Ctrl-Break is the caller's anyway.
+        if sys.platform == "win32":
             signal.signal(signal.SIGBREAK, self._on_signal)
         else:
             signal.signal(signal.SIGUSR2, self._on_signal)
 
-    def rest(self, now: float) -> None:
-        if now - self._rested > _FRESH:
-            self._rested, self._threads = now, threading.enumerate()
+    def after_reply(self, now: float) -> None:
+        if now - self._listed_at > _FRESH_SECONDS:
+            self._listed_at, self._threads = now, threading.enumerate()
             self._commands.mark()
 
-    def poke(self) -> None:
+    def signal_main(self) -> None:
         if sys.platform == "win32":
             from callq import _win32
 
@@ -141,19 +142,19 @@ class SignalControl(Control):
     def stop(self, number: int) -> None:
         with self._lock:
             if self.armed != number:
-                return  # it has ended, or will see the request as it starts
+                return  # the task has ended, or will see the request as it starts
             self._ended = self._commands_of_task()
-            self.poke()
+            self.signal_main()
             # Now, not afterwards: `os.system` and `with Popen(...)` wait for their command.
             commands.end(self._ended, gently=True)
         self.signalled.set()
         pause = 0.001
-        while self.armed == number:  # the handler may have found a bad moment
+        while self.armed == number:  # the handler skips a signal that lands in protected code
             time.sleep(pause)
             pause = min(pause * 2, 0.02)
             with self._lock:
                 if self.armed == number:
-                    self.poke()
+                    self.signal_main()
 
     def clean_up(self) -> None:
         with self._lock:
@@ -171,7 +172,7 @@ class SignalControl(Control):
             self.armed = 0
             if self.cancel is None or not self.cancel():
                 raise Interrupt
-        self.on_poke()
+        self.on_main_signal()
 
 
 def _is_protected(frame: FrameType | None) -> bool:

@@ -65,7 +65,7 @@ class EventLoop:
                 # Raising while the loop's own code runs could corrupt it.
                 self.loop.call_soon_threadsafe(task.cancel)
                 return True
-            # One of the task's children has the thread, and may never await.
+            # One of the task's child tasks is running, and may never await.
             for own in asyncio.all_tasks(self.loop) - self._earlier - {awaited} | {task}:
                 own.cancel()
             raise asyncio.CancelledError

@@ -21,7 +21,7 @@ from callq.worker.imports import ImportWatcher
 
 
 def run_in_fork(main: Callable[[], None]) -> int:
-    """Returns the pid of the copy. It leads a session of its own, and exits when `main` returns."""
+    """Fork, and return the child's pid. The child leads a session, runs `main`, and exits."""
     streams = [sys.stdout, sys.stderr]
     _flush(streams)  # or the copy would print it again
     if pid := os.fork():
@@ -43,9 +43,9 @@ def run_in_fork(main: Callable[[], None]) -> int:
 
 
 def _leave_caller() -> list[object]:
-    """Returns what must stay alive, lest it flush or close something of the caller's."""
+    """Drop the caller's state. Returns objects to keep alive, lest they close its files."""
     kept: list[object] = [sys.stdin]
-    signal.set_wakeup_fd(-1)  # or the caller's event loop would hear a worker's signals
+    signal.set_wakeup_fd(-1)  # or the caller's event loop would get a worker's signals
     # If the queue was made in an `except` block, its error would be the context of every task's.
     ctypes.pythonapi.PyErr_SetHandledException(None)
     with open(os.devnull, "rb") as nothing:

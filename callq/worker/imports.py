@@ -26,7 +26,7 @@ _awaited: dict[str, Callable[[ModuleType], None]] = {}
 
 
 def when_imported(name: str, adjust: Callable[[ModuleType], None]) -> None:
-    """Adjust a library now, or once someone has imported it. The latest call for it counts."""
+    """Adjust a library now, or once it is imported. A later call for it replaces this one."""
     if name in sys.modules:
         adjust(sys.modules[name])
     else:
@@ -40,7 +40,7 @@ class ImportWatcher:
         self._streams, self._merger = streams, merger
 
     def install(self) -> None:
-        """In place of a caller's hook, and of that of the worker which this is a fork of."""
+        """Join `sys.meta_path`, in place of any hook inherited from a caller or a parent worker."""
         hooks = (each for each in sys.meta_path if each is history or type(each) is ImportWatcher)
         for hook in list(hooks):
             sys.meta_path.remove(hook)
@@ -51,20 +51,20 @@ class ImportWatcher:
         if spec is not None and spec.has_location:
             sources.note_import(name, spec.origin)
         if spec is not None and is_own(spec.origin):
-            importable.around_execution(spec.loader, self._users)
+            importable.around_execution(spec.loader, self._importing_users_module)
         elif spec is not None and (name in _WITH_GENERATORS or name in _awaited):
-            importable.around_execution(spec.loader, self._librarys)
+            importable.around_execution(spec.loader, self._importing_library)
         return spec
 
     @contextmanager
-    def _librarys(self, module: ModuleType) -> Iterator[None]:
+    def _importing_library(self, module: ModuleType) -> Iterator[None]:
         yield
         if adjust := _awaited.pop(module.__name__, None):
             adjust(module)
         self._streams.on_library(module.__name__)
 
     @contextmanager
-    def _users(self, module: ModuleType) -> Iterator[None]:
+    def _importing_users_module(self, module: ModuleType) -> Iterator[None]:
         name, follower = module.__name__, worker_surroundings.here
         is_repeated = self._merger.is_repeating(name, is_loading())
         with (

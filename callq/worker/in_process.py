@@ -24,7 +24,7 @@ def copied(message: Message) -> Message:
 
 
 class InProcessWorker(Worker):
-    """Leaves the caller's state as it found it.
+    """A worker that leaves the caller's state as it found it.
 
     With `inline`, nothing else runs meanwhile, so it can also collect a task's warnings.
     """
@@ -44,20 +44,20 @@ class InProcessWorker(Worker):
     def handle(self, message: Message) -> None:
         self._seeded = decode(message[1])[3] is not None
         self._generators = []
-        self._variables.run(self._as_guest, super().handle, message)
+        self._variables.run(self._isolated, super().handle, message)
 
     def resume(self) -> None:
         if context.of_thread.get() is self.context:  # from `handle`
             super().resume()
         else:
-            self._variables.run(self._as_guest, super().resume)
+            self._variables.run(self._isolated, super().resume)
 
     def abandon(self) -> None:
         """End the loop, and any stream, as soon as the user's code returns."""
         self.stopped = True
         self.control.receive(SIGNAL.pack(INTERRUPT, self.control.current, 0))
 
-    def _as_guest(self, step: Callable[..., None], *args: Any) -> None:
+    def _isolated(self, step: Callable[..., None], *args: Any) -> None:
         try:
             with ExitStack() as self._borrowed:
                 if self._seeded:

@@ -64,7 +64,7 @@ class ShippedModules:
         if name not in self.sources:
             return None
         file, _, is_package = self.sources[name]
-        loader: Any = copy.copy(self)  # one for each module, as `ImportWatcher` needs
+        loader: Any = copy.copy(self)  # a loader for each module, as `ImportWatcher` needs
         spec = ModuleSpec(name, loader, origin=file, is_package=is_package)
         spec.has_location = True
         return spec

@@ -4,8 +4,8 @@ import logging
 import threading
 from time import monotonic
 
-# They get this long to notice `current().stopping`.
-_PATIENCE = 1.0
+# Threads get this long to notice `current().stopping`.
+_GRACE_SECONDS = 1.0
 _OURS = "callq-", "Dummy-"  # the second kind were not started by Python, and cannot be joined
 
 
@@ -16,7 +16,7 @@ def log_threads_other_than(earlier: list[threading.Thread]) -> None:
 
 
 def _watch(threads: list[threading.Thread]) -> None:
-    deadline = monotonic() + _PATIENCE
+    deadline = monotonic() + _GRACE_SECONDS
     for thread in threads:
         thread.join(max(deadline - monotonic(), 0))
     if names := [t.name for t in threads if t.is_alive()]:

@@ -27,7 +27,7 @@ callers_hook: str | None = None
 
 
 def forward() -> Callable[[], None]:
-    """Returns the function that stops it."""
+    """Forward every log record to the caller. Returns the function that stops forwarding."""
 
     def call_handlers(logger: logging.Logger, record: logging.LogRecord) -> None:
         context = current()
@@ -75,7 +75,7 @@ def _deliver_with(call_handlers: Callable[[logging.Logger, logging.LogRecord], N
 
 
 def set_level(name: str, level: int) -> None:
-    """Now, or once there is such a logger or one below it. See `log_records.logger_for`."""
+    """Set a level now, or once that logger or a child exists. See `log_records.logger_for`."""
     if not name or name in logging.root.manager.loggerDict:
         logging.getLogger(name).setLevel(level)
     else:
@@ -84,7 +84,7 @@ def set_level(name: str, level: int) -> None:
 
 @cache
 def _awaited_levels() -> dict[str, int]:
-    """By name, for loggers that are not there yet. `logging` has no hook for a new one."""
+    """The levels for loggers that do not exist yet. `logging` has no hook for a new logger."""
     levels: dict[str, int] = {}
     manager: Any = logging.root.manager
     original: Callable[[str], logging.Logger] = manager.getLogger

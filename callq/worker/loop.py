@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 # These orders run none of a client's code, and may outlast the client that caused them.
-_IMPERSONAL = messages.CONFIGURE, messages.FORGET, messages.SETTLE
+_NEEDS_NO_CLIENT = messages.CONFIGURE, messages.FORGET, messages.SETTLE
 
 
 class Worker(Runner):
@@ -39,7 +39,7 @@ class Worker(Runner):
         self.stopped = False
         self.preload: list[str] = []  # its backend's modules, to import before the queue's
         self.paused: Generator[None, None, None] | None = None
-        self.greeting: tuple[int, Any] | None = None  # a report, for when the pool first speaks
+        self.first_report: tuple[int, Any] | None = None  # a report to send at the first CONFIGURE
         self._clients = Clients(own_process, self.streams, self._guard_other_clients)
         self._resources = Resources(self, self._unbind)
         self._concurrency: Concurrency | None = None
@@ -68,7 +68,7 @@ class Worker(Runner):
         if kind == messages.SHARE:
             self._clients.common.shared[call[0]] = SharedCopy(call[1], call[2], frames)
             return
-        self.reporter.number = 0  # first, so that no late request marks the context after this
+        self.reporter.number = 0  # first, so that a late interrupt cannot mark this context
         if self.context._stopping:
             self.renew_context()
         self.control.began = perf_counter()
@@ -80,8 +80,8 @@ class Worker(Runner):
         result: Result | None
         leave_trace = None if trace is None else _enter_trace(trace)
         try:
-            if client != self._clients.current and kind not in _IMPERSONAL:
-                self._turn_to(client)
+            if client != self._clients.current and kind not in _NEEDS_NO_CLIENT:
+                self._switch_to(client)
             if kind == CALL:
                 fn, args, kwargs = self.load(call, frames, timed)
                 if seed is not None or context.seed is not None:
@@ -112,13 +112,13 @@ class Worker(Runner):
             return None
         return None, 0, *encode_result(self.complete(coroutine, variables))
 
-    def _turn_to(self, client: int) -> None:
+    def _switch_to(self, client: int) -> None:
         if client != self._clients.current:
-            self.receiver = self._clients.turn_to(client)
+            self.receiver = self._clients.switch_to(client)
             built.set(self._resources)
 
     def _guard_other_clients(self) -> None:
-        """A global is about to take this client's value, which their coroutines must not see."""
+        """Decline the task if it would change a global under another client's coroutines."""
         if self._concurrency is not None and self._concurrency.runs_others(self.context._client):
             raise Declined("another client's coroutines were running, and its globals differ")
 
@@ -172,12 +172,12 @@ class Worker(Runner):
             from callq.worker.concurrency import Concurrency
 
             self._concurrency = Concurrency(self)
-        if self.greeting is not None:
-            self.reporter.report(*self.greeting)
-            self.greeting = None
+        if self.first_report is not None:
+            self.reporter.report(*self.first_report)
+            self.first_report = None
             sources.on_noted[:] = [self.report_sources]
         self._clients.configure(self.context._client, settings, reloaded)
-        self._turn_to(self.context._client)
+        self._switch_to(self.context._client)
         if preload is None:  # this is a template, and the rest is for each of its forks
             return
         for name in (*self.preload, *preload):
@@ -222,14 +222,14 @@ class Worker(Runner):
         """A batch's items may come from several clients."""
         previous = self.context._client
         try:
-            self._turn_to(client)
+            self._switch_to(client)
             return self.load(call, frames, None)[1][0]
         finally:
-            self._turn_to(previous)
+            self._switch_to(previous)
 
     def _stream(self, source: Any, variables: Variables) -> Generator[None, None, None]:
         control = self.control
-        if type(source) is AsyncGeneratorType:  # its asyncio task is what enters `variables`
+        if type(source) is AsyncGeneratorType:  # the generator's asyncio task enters `variables`
             source, variables = self.event_loop().iterate(source, variables), copy_context()
         items: Iterator[Any] = control.call(variables.run, (iter, source), {})
         made, end = 0, object()
@@ -273,7 +273,7 @@ class Worker(Runner):
             self.context.stopping.set()  # in case the request came before the order did
             control.clean_up()
         self.reply(self.reporter, now - control.began, result)
-        control.rest(now)
+        control.after_reply(now)
 
     def close(self) -> None:
         if self.paused is not None:
@@ -285,7 +285,7 @@ class Worker(Runner):
 
 
 def _enter_trace(headers: dict[str, str]) -> Callable[[], None] | None:
-    """Make the task's OpenTelemetry span the current one. Returns what undoes that."""
+    """Make the task's OpenTelemetry span current. Returns a function that undoes this."""
     try:
         from opentelemetry import context, propagate
     except ImportError:  # then no code in this worker could use it

@@ -9,7 +9,7 @@ from typing import Any
 from callq.wire.messages import OUTPUT_MARK
 from callq.worker import context
 
-_audience = 0  # the client that the pool takes the output to be for
+_output_client = 0  # the client to which the pool now sends the output
 _pipes: list[int] = []  # copies, since a task may point descriptors 1 and 2 elsewhere
 
 
@@ -33,15 +33,15 @@ def prepare() -> None:
 
 def connect() -> None:
     """Descriptors 1 and 2 are now the ones that the pool reads."""
-    global _audience
-    _audience, _pipes[:] = 0, map(os.dup, (1, 2))
+    global _output_client
+    _output_client, _pipes[:] = 0, map(os.dup, (1, 2))
 
 
 def mark(client: int) -> None:
     """The first client needs no mark, so a queue with only one never writes any."""
-    global _audience
-    if client and client != _audience:
-        for pipe in _pipes if _audience else ():
+    global _output_client
+    if client and client != _output_client:
+        for pipe in _pipes if _output_client else ():
             with suppress(OSError):
                 os.write(pipe, OUTPUT_MARK % client)
-        _audience = client
+        _output_client = client

@@ -57,9 +57,9 @@ def serve(
             warnings.simplefilter("ignore", hidden)
 
     def leave(*_: object) -> None:
-        """systemd signals every process of a service, while the caller still finishes its work."""
+        """Only ask to exit, since systemd signals workers that the caller still needs."""
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
-        if not worker.stopped:  # in a thread, because this one may be halfway through a send
+        if not worker.stopped:  # in a new thread, since the main one may be halfway through a send
             _thread.start_new_thread(worker.reporter.report, (LEAVING, None))
 
     def leave_channel_to_parent() -> None:
@@ -75,7 +75,7 @@ def serve(
         _catch_once(signal.SIGTERM, leave)
     prepare(worker)
     output.connect()
-    worker.greeting = TRACEABLE, stacks.open_dump_file()
+    worker.first_report = TRACEABLE, stacks.open_dump_file()
     if sys.platform != "win32":
         os.register_at_fork(after_in_child=leave_channel_to_parent)
     threading.Thread(
@@ -99,18 +99,19 @@ def _listen(next_signal: Callable[[], bytes], worker: Worker) -> None:
     if sys.platform != "win32":
         # Signals sent to the process must wake the main thread, where handlers run.
         signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
-    control, excused = worker.control, 0
+    control, last_reported = worker.control, 0
     with suppress(EOFError, OSError):
         while data := next_signal():
             if data[0] == SHOW_STACK:  # in a thread, since the main one may be stuck in a send
                 _thread.start_new_thread(worker.reporter.report, (STACK, stacks.of_threads()))
             else:
                 control.receive(data)
-            # A task may print all that it was allowed for tidying up before the interrupt lands.
-            if data[0] == PAUSE and excused < control.requested == control.current:
-                excused = control.requested
+            # A stopped task may use up its leeway for output before the interrupt lands, so ask for
+            # more.
+            if data[0] == PAUSE and last_reported < control.requested == control.current:
+                last_reported = control.requested
                 _thread.start_new_thread(worker.reporter.report, (TIDYING, None))
-    # The queue went before it had tethered us, or the platform has no tethers.
+    # The queue has gone, either before it tethered this process or on a platform with no tethers.
     if sys.platform != "win32":
         os.killpg(os.getpid(), signal.SIGKILL)
     os._exit(1)

@@ -38,7 +38,7 @@ class _Reads:
             self.variables.add(sources.EVERY)
 
     def on_setenv(self, frame: FrameType, name: str) -> None:
-        if package_of(asker(frame)) != "callq":  # which puts a client's variables in place
+        if package_of(asker(frame)) != "callq":  # callq itself sets a client's variables
             self.assigned.add(name)
 
     def on_open(self, frame: FrameType, path: Any, _mode: Any, flags: int) -> None:
@@ -70,7 +70,7 @@ def noted(with_files: bool) -> Iterator[None]:
 
 
 def _is_in_the_users_import(frame: FrameType | None) -> bool:
-    """As opposed to that of a library, or the import system's own reading."""
+    """Whether a user's module is being imported here, and not a library or the import system."""
     while frame and not _compat.is_import(frame) and frame.f_code.co_name != "<module>":
         frame = frame.f_back
     return frame is not None and is_own(frame.f_code.co_filename)

@@ -16,17 +16,17 @@ from callq.wire.messages import LOG, PROGRESS, WARNING, encode
 from callq.worker.control import Control, uninterruptible
 
 _PROGRESS_INTERVAL = 0.05
-_MOST_REPEATS = 100  # of one warning in one task
+_MOST_REPEATS = 100  # how often one task may send the same warning
 _NOTHING = object()
 
 
 class Reporter:
-    """One task's way to the channel. The lock is the worker's, since any thread may report."""
+    """Sends one task's reports. A worker's reporters share one lock, as any thread may send."""
 
     def __init__(self, channel: Channel, control: Control, lock: Any) -> None:
         self.channel, self.wait_while_paused = channel, control.wait_while_paused
         self._control = control
-        self.number = 0  # of the order in hand
+        self.number = 0  # the number of the order that it reports on
         self.lock = lock
         self.muted = False  # in the child of a fork, which must leave the channel to its parent
         self.used = False  # whether `flush` has anything to do
@@ -78,7 +78,7 @@ class Reporter:
             self.report(PROGRESS, *shipping.replies.encode_result(value, "the progress value"))
 
     def flush(self) -> None:
-        """The task has ended."""
+        """Send the last progress value and reset, since the task has ended."""
         with self.lock:
             if self._timer is not None:
                 self._timer.cancel()

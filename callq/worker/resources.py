@@ -23,15 +23,16 @@ class Resources(dict[Hashable, Built]):
         """A build that fails keeps its error for the tasks. A swap that fails changes nothing."""
         key, version, call, *worker_exit = order
         previous = self.get(key)
-        if previous is not None and previous.version == version:  # this is another try
+        # This is a retry of the same version.
+        if previous is not None and previous.version == version:
             previous = None
         try:
-            if worker_exit:  # it crashed another worker
+            if worker_exit:  # the factory crashed another worker
                 raise crash_error(*worker_exit)
             value = self._run_factory(key, call, frames, limit)
         except BaseException as error:
             if previous is None:
-                clear_frames(error.__traceback__)  # which may hold half a model
+                clear_frames(error.__traceback__)  # the frames may hold half a model
                 self[key] = Built(version, None, error)
             raise
         self._unbind(key)

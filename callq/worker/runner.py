@@ -56,14 +56,14 @@ def failure_of(error: BaseException) -> tuple[str, ...]:
 
 
 class Runner:
-    receiver: Receiver  # of the client whose order is in hand
+    receiver: Receiver  # loads calls for the client of the current order
 
     def __init__(self, channel: Channel, control: Control, own_process: bool) -> None:
         self.control, self.own_process = control, own_process
         self.streams = seeds.Streams(own_process)
         self.channel, self.max_memory = channel, 0
-        self.tasks_begun = 0  # the user's, as opposed to set-ups and builds
-        self._start_bytes = 0  # its memory before any task, if that was already too much
+        self.tasks_begun = 0  # the user's tasks, not set-ups or builds
+        self._start_bytes = 0  # the memory before any task, if that was already too much
         self.reporter = Reporter(channel, control, threading.RLock())
         self.context = Context(0, SimpleNamespace(), self.reporter)
         control.on_stop = self._on_stop
@@ -71,7 +71,7 @@ class Runner:
         self._event_loop: EventLoop | None = None
 
     def renew_context(self) -> None:
-        """The last task's threads or coroutine may still use its own, so the next gets another."""
+        """Make a new context, since the last task's threads or coroutine may still use the old."""
         old = self.context
         self.reporter = Reporter(self.channel, self.control, self.reporter.lock)
         self.context = Context(old.worker, old.state, self.reporter)
@@ -82,10 +82,10 @@ class Runner:
             contexts.of_thread.set(self.context)
 
     def _on_stop(self, number: int) -> None:
-        """In the thread that hears signals. A context that has been given up keeps its number."""
+        """In the signal thread: set the task's `stopping`. An old context keeps its number."""
         context = self.context
         if context._reporter.number == number:
-            stopping = context.stopping  # first, which makes the next task take another context
+            stopping = context.stopping  # making the event gives the next task a new context
             if context._reporter.number == number:
                 stopping.set()
 
@@ -149,7 +149,7 @@ class Runner:
 
     @uninterruptible
     def report_sources(self) -> None:
-        """An import must not wait for a thread that is reporting, which may import too."""
+        """Report new files if the lock is free. Its holder may be waiting for this very import."""
         if sources.unreported and not self.forked and self.reporter.lock.acquire(blocking=False):
             try:
                 count = len(sources.unreported)

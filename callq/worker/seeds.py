@@ -32,7 +32,7 @@ def _seed_for(seed: int | None, name: str, position: int = 0) -> int:
 
 @cache
 def _import_generators() -> None:
-    """Now, since in the caller's process nothing would see a task import them."""
+    """Import them now, since in the caller's process no hook would see a task import them."""
     import random  # noqa: F401
 
     try:
@@ -47,7 +47,7 @@ def _seed_default(module: str, generator: Any, seed: int | None, own_process: bo
     elif module != "torch":
         # Both are Mersenne Twisters: given the same key, they would be the same stream.
         generator.seed(divmod(_seed_for(seed, "numpy"), 1 << 32))
-    else:  # a GPU's generator too, but not the caller's, which could not be given back
+    else:  # the GPUs' generators too, except the caller's, which could not be restored
         (sys.modules[module] if own_process else generator).manual_seed(_seed_for(seed, module))
 
 
@@ -70,7 +70,7 @@ def _find(variables: Iterable[tuple[str, str, Any]], known: set[int]) -> dict[st
 
 
 def _callers_own() -> dict[str, list[Any]]:
-    """Those in the user's modules, for a worker in the caller's process."""
+    """The generators in the user's modules, for a worker in the caller's process."""
     return {} if generators.claims else _search_modules(len(sys.modules))
 
 
@@ -85,12 +85,13 @@ class Streams:
 
     def __init__(self, own_process: bool) -> None:
         self._own_process = own_process
-        self._seed: int | None = None  # of the task that is running
+        self._seed: int | None = None  # the seed of the running task
         self._in_setup = False
         self._tracked: dict[tuple[Any, str], Saved] = {}  # with the states that set-ups left
-        self._defaults: dict[str, Any] = {}  # the same, for those that an import has used
-        self._made: dict[str, list[Any]] = {}  # by set-ups; only a seeded task reseeds these
-        self._beginnings: dict[Hashable, Saved] = {}  # by set-up
+        # The states of default generators that an import has used.
+        self._defaults: dict[str, Any] = {}
+        self._made: dict[str, list[Any]] = {}  # made by set-ups; only a seeded task reseeds these
+        self._first_states: dict[Hashable, Saved] = {}  # by set-up
         self._modules: list[str] = []
         self._imports = threading.local()
 
@@ -116,11 +117,11 @@ class Streams:
                 _start(name, found, seed)
 
     def inherit(self, modules: list[str]) -> None:
-        """This is a fork of the caller, which had imported these."""
+        """Adopt the generators of these modules, which the caller had imported before the fork."""
         self._after_imports(modules, {})
 
     def diverge(self, unseeded: list[Any]) -> None:
-        """This is a fork. Set-ups still draw as its siblings' do, except from these generators."""
+        """Reseed after a fork. Set-ups draw as in sibling forks, except from `unseeded`."""
         with self.setting_up(list):
             _start("", unseeded, None)
         self.seed(None)
@@ -144,10 +145,10 @@ class Streams:
             self._made = _find([*_in_modules(self._modules), *assigned()], known)
 
     def begin(self, key: Hashable, replaces: bool) -> None:
-        """A set-up that replaces others draws what the first did, as where they are skipped."""
+        """Start a replacing set-up from the first one's states, as a new worker would run it."""
         defaults = [generators.defaults()[name] for name in self._defaults]
         own = [each for saved in self._tracked.values() for each, _ in saved]
-        first = self._beginnings.setdefault(key, [(x, get_state(x)) for x in [*own, *defaults]])
+        first = self._first_states.setdefault(key, [(x, get_state(x)) for x in [*own, *defaults]])
         restore(first if replaces else [])
 
     @contextmanager
@@ -166,7 +167,7 @@ class Streams:
                 self._after_imports(imports.pop("modules"), imports.pop("before"))
 
     def on_library(self, library: str) -> None:
-        """It has just been imported. Others may be halfway, when torch's generator would crash."""
+        """Handle a library that was just imported. Others may be half imported, and could crash."""
         loaded = generators.defaults().items()
         own = {name: each for name, each in loaded if name.startswith(library)}
         if "torch" in own and self._seed is not None:
@@ -215,7 +216,7 @@ class Loan:
     """Lends the caller's generators to seeded tasks in its own process, and gives them back."""
 
     _lock = threading.RLock()
-    _open: ClassVar["WeakSet[Loan]"] = WeakSet()  # one that a Ctrl-C cuts short drops out
+    _open: ClassVar["WeakSet[Loan]"] = WeakSet()  # a loan that a Ctrl-C cuts short drops out
     _callers: Saved
     _thread = threading.local()
 

@@ -2,8 +2,9 @@
 
 Python's resource tracker removes every segment that its processes have opened, once they have all
 ended. The standard pool's workers share the caller's tracker, so a segment lasts as long as the
-program. Ours would each start their own, whose end would remove segments that others still use. So
-a worker reports its segments to the pool, whose process starts a tracker only if there are any.
+program. callq's workers would each start their own, whose end would remove segments that others
+still use. So a worker reports its segments to the pool, whose process starts a tracker only if
+there are any.
 """
 
 from collections.abc import Callable

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 
 def of_threads() -> "Stack":
-    """With the coroutines that wait in each one's event loop, which its own frames do not show."""
+    """The stack of each thread, and of each coroutine that waits in a thread's event loop."""
     tops, stack = sys._current_frames(), dict[str, Any]()
     for thread in threading.enumerate():
         if thread.ident in tops and not thread.name.startswith("callq-"):

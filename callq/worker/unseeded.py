@@ -19,7 +19,7 @@ _TYPED_BITS = {"numpy": 80, "torch": 32}
 
 @contextmanager
 def finding_unseeded() -> Iterator[list[Any]]:
-    """When the block ends, the list gets those of the first kind."""
+    """Gives a list that, when the block ends, holds the generators that the system seeded."""
     found: list[Any] = []
     with _noting_seeds() as seeds:
         yield found
@@ -40,7 +40,7 @@ def _is_long(bit_generator: Any) -> bool:
 
 @contextmanager
 def _noting_seeds() -> Iterator[dict[int, tuple[Any, Any]]]:
-    """Each `random.Random` with its last seed, which it does not remember."""
+    """Record the last seed of each `random.Random`, which does not remember its own."""
     default = generators.defaults()["random"]
     seeds = {id(default): (default, None)}
     method, function = random.Random.seed, random.seed
