@@ -183,7 +183,7 @@ def _figures(stored: "StoredTarget | None") -> list[str]:
 
 
 def _in_units(amount: float, units: dict[str, float]) -> str:
-    """In the largest unit that it has one of."""
+    """The amount, in the largest unit of which it has at least one."""
     unit = max((x for x in units if units[x] <= max(amount, 1)), key=units.__getitem__)
     return f"{amount / units[unit]:.{int(units[unit] > 1)}f} {unit}"
 

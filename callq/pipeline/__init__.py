@@ -1,4 +1,13 @@
-"""Pipelines that rerun exactly what changed."""
+"""Pipelines that rerun exactly what changed.
+
+`Pipeline.make` takes each target through these steps, upstream first:
+
+    code/       fingerprints the code and values that the target reaches
+    building/   looks for a valid result of each branch, and submits the branches that have none
+    worker/     checks the worker's code against the fingerprint, and calls the function
+    observed/   records the files and variables that the call read, and checks them next time
+    store/      keeps the value, with the fingerprint and the record of what was read
+"""
 
 from callq.pipeline.errors import (
     BuildFailed,

@@ -1,7 +1,7 @@
 """Calls a target in this process as a task would be called, but with nothing in between.
 
 The call goes through an inline queue, so that it has its seed and `callq.current()`. A queue would
-pickle the arguments, the value and the traceback, so these go round it, through `_calls`.
+pickle the arguments, the value and the traceback, so the task gets only a key into `_calls`.
 """
 
 from collections.abc import Callable

@@ -1,4 +1,4 @@
-"""What a value falls into when a target branches over it."""
+"""Splits a value into the elements that a target branches over."""
 
 from collections.abc import Iterator, Mapping, MappingView, Sequence, Sized
 from itertools import islice
@@ -12,7 +12,7 @@ MOST_BRANCHES = 1_000_000
 def elements_of(value: Any, subject: str) -> Sequence[Any]:
     """A dict's `(key, value)` pairs, a frame's rows as dicts, or else the items.
 
-    `subject` begins the complaint about a value that has no elements in a fixed order.
+    `subject` begins the error message for a value that has no elements in a fixed order.
     """
     is_array = getattr(value, "ndim", 0) > 0 or hasattr(value, "to_list")
     is_frame = hasattr(value, "columns") and isinstance(value, Sized)

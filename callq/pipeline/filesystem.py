@@ -11,7 +11,7 @@ _SETTLED_IN_WHOLE_SECONDS_NS = 2_000_000_000
 
 
 def changed_ns(path: str, status: os.stat_result) -> int:
-    """When it last changed. A copy over it can set its mtime back, but not this."""
+    """When the path last changed. Copying over a file can set its mtime back, but not this time."""
     if sys.platform == "win32":  # There `st_ctime` is when the file was made.
         from callq import _win32
 

@@ -99,7 +99,7 @@ class Target:
 
 
 def split_axes(title: str, given: Axes, literals: dict[str, Sequence[Any]]) -> tuple[str, ...]:
-    """The parameters' names. Values that come with them are added to `literals`."""
+    """The names of the parameters to branch over. Values given with them go into `literals`."""
     names: list[str] = []
     for axis in [given] if isinstance(given, str | Mapping) else given:
         if isinstance(axis, Mapping):
@@ -125,8 +125,8 @@ def in_order(
 ) -> dict[str, list[str]]:
     """The wanted targets (default: all) and all they need, upstream first, each with its inputs.
 
-    Mistakes in other targets do not matter. Unless it `is_strict`, nor does a parameter that names
-    no target, which is left out.
+    Mistakes in other targets do not matter. Without `is_strict`, a parameter that names no
+    target is left out and not refused.
     """
     needs: dict[str, list[str]] = {}
     pending = check_known(list(wanted), targets, "there is no target") or list(targets)

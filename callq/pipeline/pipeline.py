@@ -1,4 +1,4 @@
-"""The public face: define targets, build them, and ask about them."""
+"""`Pipeline`: define targets, build them, and ask about their state."""
 
 import numbers
 import os
@@ -55,7 +55,7 @@ from callq.shipping.objects import generators
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-_pipelines: "WeakSet[Pipeline]" = WeakSet()  # One file may make several that share a store.
+_pipelines: "WeakSet[Pipeline]" = WeakSet()  # One file's pipelines may share a store.
 
 
 class Pipeline:
@@ -186,7 +186,7 @@ class Pipeline:
         has_options = (max_workers, backend) != (None, None)
         lent = self._check_make(order, executor, has_options)
         with self._locked("make") as store, ExitStack() as stack:
-            stack.enter_context(generators.left_alone())  # a target seeds those that it reaches
+            stack.enter_context(generators.left_alone())  # each task seeds its own generators
             project = self._project(is_building=True)
             queues = self._queues(project, store, stack)
             queues |= {name: LentQueue(name, queue) for name, queue in lent.items()}
@@ -314,11 +314,11 @@ class Pipeline:
         """What a notebook shows."""
         try:
             return diagram.html(self._nodes(()))
-        except PipelineError as error:  # As while a cell that it needs has not been run yet.
+        except PipelineError as error:  # A cell that defines an upstream target may not have run.
             return diagram.notice(str(error))
 
     def _fate(self, name: str, last: Attempt) -> Fate:
-        """A target that is gone is known to be ours only by our file, and a notebook has none."""
+        """A removed target is known to be this pipeline's only by its file. A notebook has none."""
         if last.pipeline != self._owner:
             return "keep"
         if name in self._targets:
@@ -332,13 +332,13 @@ class Pipeline:
         return "drop" if (self.store / self._owner).is_file() and not is_a_neighbours else "keep"
 
     def _note_imports(self) -> None:
-        """As early as can be, since only an edit that comes after this is noticed."""
+        """Record modules' sources early, since only an edit after that can be noticed."""
         if runner.building.get() is None and len(sys.modules) != self._modules_seen:
             sources.remember(Origins(self._home.name))
             self._modules_seen = len(sys.modules)
 
     def _locked(self, method: str) -> AbstractContextManager[ResultStore]:
-        if runner.building.get() == str(self.store):  # It would wait for ever.
+        if runner.building.get() == str(self.store):  # The build holds the lock already.
             raise DefinitionError(
                 f"`{method}` was called from within its own build: "
                 'move the call under `if __name__ == "__main__":`'
@@ -356,7 +356,7 @@ class Pipeline:
     def _queues(
         self, project: Project, store: ResultStore, stack: ExitStack | None
     ) -> dict[str, Queue]:
-        """For a check, one that only `make` could be lent is like the plain default."""
+        """A queue with no function, which only `make` can be lent, is like the plain default."""
         plain = {x.on: Queue(x.on, callq.TaskQueue, stack) for x in project.targets.values()}
         functions = self._queue_functions.items()
         return plain | {name: OwnQueue(name, x, stack, project, store) for name, x in functions}
@@ -383,7 +383,7 @@ class Pipeline:
     def _check_make(
         self, order: Iterable[str], executor: Any, has_options: bool
     ) -> dict[str, "callq.TaskQueue"]:
-        """Returns the queues that are lent."""
+        """Check the queues that `make` is given, and return the lent ones by name."""
         lent = _by_name(
             {DEFAULT_QUEUE: executor} if isinstance(executor, callq.TaskQueue) else executor,
             lambda each: isinstance(each, callq.TaskQueue),

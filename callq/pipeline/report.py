@@ -32,7 +32,7 @@ class Branch(NamedTuple):
     """How one branch last ended. A list of these goes straight into `pandas.DataFrame`."""
 
     inputs: dict[str, Any]
-    """The element that it gets for each parameter that the target branches over."""
+    """The branch's element for each parameter that the target branches over."""
     status: Verdict
     """As an `Outcome`'s. It is "cancel" for a branch that has not run."""
     value: Any

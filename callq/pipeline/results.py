@@ -25,7 +25,7 @@ class StoredTarget(NamedTuple):
     seconds: float | None
     """The run times of its branches, added up. A store of format 1 has none, and no dates."""
     built: datetime | None
-    """When the last of them ended."""
+    """When its last branch ended."""
 
 
 class Results:
@@ -53,7 +53,7 @@ class Results:
         return loaded if isinstance(last.objects, list) else loaded[0]
 
     def targets(self) -> list[StoredTarget]:
-        """Those that have a value, in the order in which they were first built."""
+        """The targets that have a value, in the order in which they were first built."""
         store = self._open()
         return [_describe(store, name, last) for name, last in store.last_values().items()]
 
@@ -68,9 +68,9 @@ class Results:
         return ResultStore(self.store)
 
     def _home(self, pipeline: str) -> dict[str, Any]:
-        """Where the classes of the pipeline's own file are: in it, if the reader has imported it.
+        """The globals in which to find the classes of the pipeline's own file.
 
-        Or else in the reader's script or notebook, as for any pickle that a script made.
+        They are that file's if the reader has imported it, and else those of the reader's script.
         """
         module = globals_of(Path(pipeline).stem)
         is_imported = (

@@ -1,7 +1,7 @@
 """Targets' values as bytes and digests.
 
 The user's classes and functions go into a value by name, never as a copy. A value from last week
-therefore has today's methods, and whoever takes it as input depends on their code.
+therefore has today's methods, and a target that takes it as input depends on their code.
 """
 
 import hashlib
@@ -38,7 +38,7 @@ class Stamp(NamedTuple):
 
 
 class Needs(NamedTuple):
-    """A stamp's needs, which it spells `module:name`, `package` and `~name`, by kind."""
+    """A stamp's needs by kind. A stamp spells them `module:name`, `package` and `~name`."""
 
     definitions: list[str]
     packages: list[str]
@@ -59,11 +59,11 @@ class Needs(NamedTuple):
 class Dumped(NamedTuple):
     blob: Blob
     holds_root: bool
-    """Whether it has a path into the project, which a copy of the project must not go on using."""
+    """Whether the value holds a path into the project, which a copy of the project must not use."""
 
 
 class Names:
-    """Two-way lookup of the user's definitions. `others` gives those that no import would find."""
+    """Looks up the user's definitions by name, and back. `others` gives those no import finds."""
 
     def __init__(
         self, origins: Origins, home: dict[str, Any], others: Callable[[], Mapping[str, Any]]
@@ -73,7 +73,7 @@ class Names:
         self._others = others
 
     def spell(self, value: Any) -> str | None:
-        """The name that `value` claims, which may well belong to something else."""
+        """The name in `value`'s attributes, which may well be bound to another object."""
         is_definition = isinstance(value, (type, FunctionType, stdlib.CachedFunction))
         if not is_definition or not self.origins.is_own(module := str(value.__module__)):
             return None
@@ -112,7 +112,8 @@ def stamp(value: Any, names: Names) -> Stamp:
     reach = Fingerprint(names.origins, names.name_of).follow([value])
     packages = {package for package in reach.packages if names.origins.versions(package)}
     needs = tuple(sorted(reach.references | packages | named))
-    if "unknown" in reach.parts.values():  # The pickle may differ without cause, but that is safe.
+    # Equal values may pickle differently, which only costs a rerun.
+    if "unknown" in reach.parts.values():
         with reader(dump(value, names).blob) as file:
             return Stamp(hashlib.sha256(file.read()).hexdigest(), needs)
     return Stamp(checksum(reach.parts), needs)
@@ -158,7 +159,7 @@ class _SearchedSpool(Spool):
 
 
 class _ValuePickler(cloudpickle.Pickler):  # type: ignore[misc]
-    """Not `callq.shipping`'s, whose pickles name its own functions and so are not for keeping."""
+    """`callq.shipping`'s pickler will not do: its pickles name functions that may be renamed."""
 
     def __init__(self, spool: _SearchedSpool, names: Names) -> None:
         super().__init__(spool, protocol=5)
@@ -167,7 +168,7 @@ class _ValuePickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, value: Any) -> Any:
         if name := self._names.name_of(value):
             return definition, (name,)
-        if isinstance(value, PurePath):  # Its pickle has only its parts.
+        if isinstance(value, PurePath):  # A path's pickle has only its parts.
             self._spool.search(os.fsencode(value))
         return super().reducer_override(value)
 
@@ -194,7 +195,7 @@ def _resolve(names: Names, name: str) -> Any:
 
 @contextmanager
 def _naming(name: str) -> Iterator[None]:
-    """An import's own error names only the module."""
+    """Name the missing class or function, since an import's own error names only the module."""
     try:
         yield
     except Exception as error:

@@ -1,7 +1,7 @@
 """Files stored results under today's code, for `Pipeline.accept`.
 
 Only the key and the record of code change. What a result read is checked by every later build, as
-before, and one that was given other arguments is left alone.
+before. A result that was made from other arguments is left alone.
 """
 
 import time
@@ -18,7 +18,7 @@ from callq.pipeline.store.store import ResultStore
 
 
 def accept(planner: Planner, order: Mapping[str, list[str]], wanted: Collection[str]) -> list[str]:
-    """Returns those that it changed. The planner inspects, so what is upstream may be outdated."""
+    """Returns the targets accepted. The planner inspects, so upstream values may be outdated."""
     planner.project.examine(order)
     accepted = []
     for name, upstream in order.items():
@@ -27,7 +27,7 @@ def accept(planner: Planner, order: Mapping[str, list[str]], wanted: Collection[
             continue
         try:
             plan = planner.plan(target, upstream)
-        except NotBuilt:  # What it branches over is lost.
+        except NotBuilt:  # The value that the target branches over is lost.
             continue
         if name in wanted and target.cue == "changed" and _accept(planner, plan, upstream):
             accepted.append(name)
@@ -79,7 +79,7 @@ def _has_newer_results(store: ResultStore, name: str, last: Attempt) -> bool:
 
 
 def _is_given_the_same(plan: TargetPlan, branch: BranchPlan, result: Result, last: Attempt) -> bool:
-    """An earlier callq kept only the key, which the code of its last build may give again."""
+    """Whether only code differs. An older result has no `given`, so its key is made again."""
     if result.given:
         return result.given == plan.given(branch)
     key = key_of(digest_of(last.parts, plan.target.file), plan.common, branch.elements)
@@ -89,7 +89,7 @@ def _is_given_the_same(plan: TargetPlan, branch: BranchPlan, result: Result, las
 def _with_todays_code(
     planner: Planner, plan: TargetPlan, branch: BranchPlan, inputs: Inputs
 ) -> Inputs:
-    """The classes that it loaded by name are code, and so is its queue's function."""
+    """Renew the digests of the classes that a task loaded by name, and of its queue's function."""
     project, queue = planner.project, planner.queues[plan.target.on]
     if inputs.unpickled and all(map(project.defines, inputs.unpickled)):
         inputs = inputs._replace(unpickled_digest=project.unpickled(tuple(inputs.unpickled))[0])

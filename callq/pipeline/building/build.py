@@ -18,7 +18,7 @@ from callq.pipeline.worker.runner import Made
 
 
 class Build:
-    """`owner` is the pipeline's file, by which the pipelines that share a store are told apart."""
+    """`owner` is the pipeline's file, which tells apart the pipelines that share a store."""
 
     def __init__(
         self,
@@ -37,7 +37,8 @@ class Build:
         self._progress = progress
         self._graph = TopologicalSorter(order)
         self._may_run = {name: planner.project.targets[name] for name in order}
-        self._users = Counter(target.on for target in self._may_run.values())  # Of each queue.
+        # By queue: the targets that may still run on it.
+        self._users = Counter(target.on for target in self._may_run.values())
         self._done: Counter[str] = Counter()
         self._states: dict[str, State] = {}
         self._failures: dict[str, list[Failure]] = {}
@@ -153,7 +154,7 @@ class Build:
                 self._retire(name)
 
     def _note(self, plan: TargetPlan, finished: bool) -> None:
-        """Until there is a whole new value, the target keeps its last one."""
+        """Store the target's `Attempt`. It keeps the last whole value until there is a new one."""
         planner, name = self._planner, plan.target.name
         last = self._store.attempt(name)
         value, timing = (last.value, last.timing) if last else (None, timing_of(()))
@@ -177,6 +178,6 @@ class Build:
 def describe_branch(planner: Planner, elements: Mapping[str, Input]) -> str:
     described = []
     for name, each in elements.items():
-        with suppress(Exception):  # It may be the very reason for a failure.
+        with suppress(Exception):  # Loading the element may be what failed.
             described.append(f"{name}={reprlib.repr(planner.value(name, each))}")
     return ", ".join(described)

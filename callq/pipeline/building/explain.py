@@ -72,7 +72,7 @@ def _reason(planner: Planner, target: Target, upstream: list[str]) -> str | None
         waiting = [name for name in waiting if name in upstream]
     if waiting:
         parts = dict(planner.project.code(target.name, frozenset()).parts)
-        del parts[BROUGHT]  # That is not known until upstream has run.
+        del parts[BROUGHT]  # The inputs' code is not known until upstream has run.
         own = _edits(planner, target, last, parts) if last else NEW
         return own or f"upstream `{waiting[0]}` is outdated"
     plan = planner.plan(target, upstream)

@@ -18,7 +18,7 @@ _START_COMMANDS = "subprocess", "Popen", "check_call", "check_output", "system",
 
 
 class Checker:
-    """For one target at one moment: what its branches read in common is checked once."""
+    """Checks one target's branches. What several of them read is checked only once."""
 
     def __init__(self, project: Project, store: ResultStore, target: Target, queue: Queue) -> None:
         self._project, self._store, self._target, self._queue = project, store, target, queue
@@ -28,11 +28,11 @@ class Checker:
         self._holding = cache(self._holding_like)
 
     def find(self, branch: str, key: str, after_failure: bool) -> tuple[Result | None, str]:
-        """The branch's latest result if it holds, or else an earlier one, or else why not."""
+        """The branch's latest result if it is valid, or else a valid earlier one, or the reason."""
         name = self._target.name
         if (latest := self._store.result(name, branch)) is None:
             return None, NEW
-        if self._target.cue == "never":  # Those downstream must still see an edit.
+        if self._target.cue == "never":  # The targets below must still see an edited file.
             now = {path: self._store.contents.of_path(path) or "" for path in latest.files}
             latest = latest._replace(files=now)
             trouble = self._loss(latest)
@@ -53,7 +53,7 @@ class Checker:
         return None, trouble
 
     def unknown(self, result: Result) -> str:
-        """Why the result cannot be vouched for, even if nothing is known to have changed."""
+        """Why callq cannot tell that the result is current, although it has seen no change."""
         inputs = self._inputs(result.inputs)
         return inputs.unknown if inputs else ""
 
@@ -65,9 +65,9 @@ class Checker:
         return changed_file(self._store.contents, result.files)
 
     def _holding_like(self, identity: str) -> str | None:
-        """The id of stored inputs that hold now, and are of the same paths and variables as these.
+        """The id of stored inputs that are valid now, of the same paths and variables as these.
 
-        Only one can, and it is worked out, so that the data's earlier versions cost nothing.
+        That id is computed from today's files, so earlier versions of the data cost no checks.
         """
         if self._change(identity) and (inputs := self._inputs(identity)):
             identity = self._inspector.as_now(inputs).identity

@@ -20,7 +20,7 @@ from callq.pipeline.errors import DefinitionError, NotBuilt, PipelineError
 from callq.pipeline.report import Branch
 from callq.pipeline.store.records import FailedRun, Result, Run
 
-_FEW, _MOST_DETAILS = 5, 10  # Branches that a log shows one by one, and lines that sum up more.
+_FEW, _MOST_DETAILS = 5, 10  # The most branches shown one by one, and the most lines of a summary.
 
 
 class LastRun(NamedTuple):
@@ -35,7 +35,7 @@ class LastRun(NamedTuple):
 
 
 class History:
-    """The planner's purpose is to inspect, so that outdated values stand in for current ones."""
+    """Needs a planner with `Purpose.INSPECT`, so that outdated values stand in for current ones."""
 
     def __init__(self, planner: Planner, order: Mapping[str, list[str]]) -> None:
         self._planner, self._order = planner, order
@@ -64,7 +64,7 @@ class History:
         return [self._record(name, each) for each in self.runs(name)]
 
     def log(self, name: str, all_branches: bool) -> Iterator[str]:
-        """Lines. A target whose branches cannot be worked out any more says why."""
+        """The lines of a target's log, or the reason why its branches cannot be worked out."""
         try:
             runs = self.runs(name)
         except PipelineError as error:
@@ -101,7 +101,7 @@ class History:
         return identity, arguments | given
 
     def _choose(self, name: str, given: dict[str, Any]) -> LastRun:
-        """The only branch that fits, or else the first of them that failed."""
+        """The only branch that fits `given`, or else the first fitting branch that failed."""
         axes = self._planner.project.targets[name].axes
         wanted = {axis: given[axis] for axis in axes if axis in given}
         fitting = [
@@ -145,7 +145,7 @@ class History:
     def _error(self, name: str, failure: FailedRun) -> BaseException:
         try:
             error: BaseException = self._planner.load(name, failure.error)
-        except Exception:  # Its class may be gone.
+        except Exception:  # The error's class may be gone.
             return PipelineError(failure.traceback)
         return error
 

@@ -1,4 +1,9 @@
-"""Works out a target's branches from what lies upstream, and which of them have to run."""
+"""Works out a target's branches from what lies upstream, and which of them have to run.
+
+A branch's `id` is the digest of its elements, and stays the same through edits. Its `key` is the
+digest of its code and all its arguments. A stored result is current if it has the same key, and if
+what its task was seen to read is unchanged, which `freshness` checks.
+"""
 
 import enum
 import itertools
@@ -39,7 +44,7 @@ class Gap(enum.Enum):
 
     MISSING = enum.auto()
     SKIPPED = enum.auto()
-    """It failed under `on_error="skip"`, or lies below one that did."""
+    """The branch failed under `on_error="skip"`, or lies below a branch that did."""
 
 
 class Input(NamedTuple):
@@ -66,13 +71,13 @@ class BranchPlan:
     elements: dict[str, Input]
     result: Result | Gap = Gap.MISSING
     reason: str = ""
-    """Why it has to run."""
+    """Why the branch has to run."""
     was_current: bool = False
-    """Whether it runs although the store has a value from this code and these inputs."""
+    """Whether the store had a value from this code and these inputs when the branch was planned."""
 
 
 class Unplanned(NamedTuple):
-    """A branch that lacks an element, with those that it has."""
+    """A branch that cannot run because an upstream branch has no value, with its other elements."""
 
     result: Gap
     elements: dict[str, Input]
@@ -93,12 +98,12 @@ class TargetPlan:
 
     @property
     def results(self) -> list[Result | Gap]:
-        """With not one success, there is nothing for those below to go on with."""
+        """If every branch was skipped, the targets below have nothing to go on with."""
         results = [branch.result for branch in self.branches]
         return [Gap.MISSING] * len(results) if all(x is Gap.SKIPPED for x in results) else results
 
     def given(self, branch: BranchPlan) -> str:
-        """The branch's key, without its code."""
+        """The branch's key without its code: the part that `accept` does not cover."""
         return key_of(branch.code.given, self.common, branch.elements)
 
     def input_files(self, branch: BranchPlan) -> dict[str, str]:
@@ -107,7 +112,7 @@ class TargetPlan:
 
 
 class Planner:
-    """Plans targets one at a time, upstream first. `forced` are to run in any case."""
+    """Plans targets one at a time, upstream first. The `forced` targets run in any case."""
 
     def __init__(
         self,
@@ -121,7 +126,7 @@ class Planner:
         self.store = store
         self.queues = queues
         self.results: dict[str, list[Result | Gap]] = {}
-        """Of the targets dealt with so far. One that could not be planned has no entry."""
+        """By target, for those planned so far. A target that could not be planned has no entry."""
         self._purpose, self._forced = purpose, forced
         self._started_ns = time.time_ns()
 
@@ -186,7 +191,7 @@ class Planner:
         )
 
     def element(self, value: Any, files: dict[str, str] | None = None) -> Input:
-        """Of the `files` that its target declared, an element has those that it names."""
+        """Of the `files` that the upstream target declared, an element has only those it names."""
         own = {path: files[path] for path in paths_in(value) if path in files} if files else {}
         return Input(*values.stamp(value, self.project.names), own, None, value)
 

@@ -33,7 +33,7 @@ class Code(NamedTuple):
     parts: dict[str, str]
     digest: str
     given: str
-    """The digest of the parts that are not code."""
+    """The digest of the parts that are not code, and that `accept` does not cover."""
     settings: settings.Settings
     effects: list[Effect]
     seeds: list[str]
@@ -41,6 +41,8 @@ class Code(NamedTuple):
 
 
 class Project:
+    """Caches the targets' fingerprints, so that one build sees one version of the code."""
+
     def __init__(
         self,
         targets: Mapping[str, Target],
@@ -69,7 +71,7 @@ class Project:
             loaded = len(sys.modules)
             for target in targets:
                 self._reach(target, frozenset())
-            if len(sys.modules) == loaded:  # Or an import may have changed what others had seen.
+            if len(sys.modules) == loaded:  # An import may change what the earlier targets reach.
                 break
         self._settings, self._declared = settings.changed(), settings.declared_parts(self.origins)
 
@@ -81,7 +83,7 @@ class Project:
         return code._replace(seeds=code.seeds + [checksum(code.reach.parts)] * seeds(code.reach))
 
     def code(self, target: str, needs: frozenset[str]) -> Code:
-        """Branches share one unless their inputs bring different code."""
+        """Branches share a `Code`, unless their inputs bring different classes or functions."""
         if any(need.startswith("~") for need in needs):
             spaces = [each.__globals__ for each in self._reach(target, frozenset())[1].functions]
             needs = frozenset(
@@ -126,7 +128,7 @@ class Project:
         return Code(roots, reach, parts, *digests, chosen, effects, self._effects.seeds(effects))
 
     def _unpickled(self, spelled: tuple[str, ...]) -> tuple[str, list[str]]:
-        """The digest of what a task loaded from a pickle, and why that may not be all of it."""
+        """The digest of the code that a task unpickled, and why that digest may be incomplete."""
         _, reach = self._fingerprint(None, Needs.of(spelled))
         sources.check(reach)
         return checksum(sorted(reach.parts.items())), reach.unknown
@@ -162,7 +164,7 @@ def digest_of(parts: Mapping[str, str], is_file: bool) -> str:
 
 
 def given_in(parts: Mapping[str, str]) -> dict[str, str]:
-    """Those that are not code, and that `accept` does not cover."""
+    """The parts that are not code, and that `accept` does not cover."""
     return {label: part for label, part in parts.items() if label.startswith(_NOT_CODE)}
 
 

@@ -41,9 +41,9 @@ QueueFunction = Callable[[], "callq.TaskQueue"]
 
 
 class Queue:
-    """Where some targets run. This plain one sets no variables, and is opened on first use.
+    """Where some targets run. This plain queue sets no variables, and is opened on first use.
 
-    `stack` closes it in the end. A check has none, and so opens nothing.
+    `stack` closes the queue as the build ends. A check has no stack, and opens nothing.
     """
 
     def __init__(self, name: str, function: QueueFunction, stack: ExitStack | None) -> None:
@@ -53,7 +53,7 @@ class Queue:
     @property
     def is_fresh(self) -> bool:
         """Whether its workers were started for this build, and have run nothing else."""
-        return self.open()._client.name is None  # Others share a named or a connected one.
+        return self.open()._client.name is None  # Other clients share a queue that has a name.
 
     @property
     def identity(self) -> str:
@@ -62,7 +62,7 @@ class Queue:
 
     @property
     def names(self) -> Iterable[str]:
-        """Of the variables in which its workers differ from this process."""
+        """The names of the variables that the queue sets for its workers."""
         return ()
 
     def open(self) -> "callq.TaskQueue":
@@ -73,19 +73,19 @@ class Queue:
         return self._opened
 
     def close(self) -> None:
-        """Without waiting, since other queues may have work."""
+        """Shut down without waiting, since other queues may have work."""
         if self._opened is not None:
             self._opened.shutdown(wait=False)
 
     def look(self) -> None:
-        """Make sure of `names` and `identity`, if that can be done."""
+        """In a build, open the queue if that is the only way to know `names` and `identity`."""
 
     def vouches_for(self, variable: str) -> bool:
-        """Whether a result can be kept although its worker had a value of its own for this."""
+        """Whether a result can be cached although its worker had another value for `variable`."""
         return self.is_fresh and (variable in INCIDENTAL or self.open()._client.backend.local)
 
     def used(self, inputs: Inputs, reach: Fingerprint, target: Target) -> list[str]:
-        """Those of its variables that a task with these inputs depends on."""
+        """The queue's variables that a task with these inputs depends on."""
         if not (names := set(self.names)):
             return []
         ignored = places.Ignored(target.ignore, ())
@@ -117,7 +117,7 @@ class Queue:
 
 
 class LentQueue(Queue):
-    """The caller's own. Nothing says how it was made, so no result that needs it is kept."""
+    """A queue given to `make`. Its code is unknown, so no result that uses its `env=` is kept."""
 
     def __init__(self, name: str, queue: "callq.TaskQueue") -> None:
         self.name, self._queue = name, queue
@@ -141,12 +141,12 @@ class LentQueue(Queue):
         return inputs.unsure_of(used[0]) if used else inputs
 
     def _is(self, identity: str) -> bool:
-        """It may stand in for the pipeline's own, if its `env=` is the same."""
+        """A lent queue may stand in for the pipeline's own, if its `env=` is the same."""
         return identity.endswith(_digest_of_env(self._queue))
 
 
 class OwnQueue(Queue):
-    """One that a function of the pipeline's makes."""
+    """A queue that a function in `Pipeline(queues=)` makes."""
 
     def __init__(
         self,
@@ -213,7 +213,7 @@ class OwnQueue(Queue):
         if known is None or known.names != names:
             read = self._inspector().record(seen, False, True).to_json()
             self._record = known = QueueRecord(code, _digest_of_env(queue), names, read)
-        # What the call itself did to the function's globals is no edit.
+        # The call may have changed the function's globals, which must not count as an edit.
         for key in code, self._digest(self._follow()), self.name:
             self._store.set_queue(key, known)
         return queue

@@ -67,7 +67,7 @@ class Recorder:
             values.load(blob, names)
         except Exception:
             blob = values.dump(PipelineError(repr(error)), names).blob
-        with suppress(OSError):  # A full disk may be the very failure. The report still has it.
+        with suppress(OSError):  # The disk may be full. The report still has the error.
             saved, text = self._store.objects.save(blob), users_traceback(error)
             failure = FailedRun(
                 branch.key, ended.status, saved, text, branch.was_current, [*_run(ended)]
@@ -84,7 +84,7 @@ class Recorder:
         name, seen = plan.target.name, made.seen
         if name not in self._inspectors:
             self._inspectors[name] = inspector_for(self._project, self._store, plan.target)
-        if not made.is_local:  # For declared files, the user vouches that the copies are the same.
+        if not made.is_local:  # A remote worker's copies of declared files are taken on trust.
             declared = [os.path.abspath(path) for path in (*plan.input_files(branch), *made.paths)]
             seen.files.uses = [x for x in seen.files.uses if not is_within(x.access.path, declared)]
         inspector, queue = self._inspectors[name], self._planner.queues[plan.target.on]

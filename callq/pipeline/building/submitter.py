@@ -30,8 +30,8 @@ from callq.pipeline.worker.runner import Made, StoreOutOfSight, TargetPayload
 from callq.pipeline.worker.seeding import derive_seed
 from callq.pipeline.worker.setup import Setup, aliases
 
-# Enough to keep a worker busy, without every branch's inputs in memory at once. One that sees the
-# store reads its large inputs there, so it can be given more.
+# Enough to keep a worker busy, without every branch's inputs in memory at once. A worker that sees
+# the store reads large inputs from there, so it can be given more tasks.
 _TASKS_PER_WORKER, _TASKS_IN_PLACE = 4, 16
 _WAIT_FOR_ROOM = 0.05  # A queue that others have filled gives no sign when it has room again.
 
@@ -52,7 +52,7 @@ class _Task:
     plan: TargetPlan
     branch: BranchPlan
     restarts: int = 0
-    """How often the workers had been replaced when it was submitted."""
+    """How often the workers had been replaced when this task was submitted."""
     was_refused: bool = False
 
     def end(self, outcome: Made | BaseException, future: "callq.Future[Any] | None") -> Ended:
@@ -64,16 +64,16 @@ class _Task:
 
 
 Event = Callable[[], Ended | None]
-"""Posted by any thread, and called by the build's."""
+"""Any thread may post an event. The build's thread calls it."""
 
 
 class Submitters:
-    """One for each queue that a build has opened. They take turns, and none waits on its own."""
+    """A submitter for each open queue. They take turns, so a full queue holds up no other."""
 
     def __init__(self, planner: Planner, debugging: bool) -> None:
         self._planner, self._debugging = planner, debugging
         self._events: SimpleQueue[Event] = SimpleQueue()
-        self._by_queue: dict[callq.TaskQueue, _Submitter] = {}  # One may be lent under two names.
+        self._by_queue: dict[callq.TaskQueue, _Submitter] = {}  # A queue may have two names.
 
     def add(self, plan: TargetPlan) -> None:
         source = self._planner.queues[plan.target.on]
@@ -96,7 +96,7 @@ class Submitters:
             each.release(name)
 
     def next(self) -> Ended:
-        """Wait for a branch to end. Those that have ended come first, so that they get stored."""
+        """Wait for a branch to end. Ended branches are returned before any more are submitted."""
         submitters = self._by_queue.values()
         while True:
             if self._events.empty() and sum(each.submit_next() for each in submitters):
@@ -111,7 +111,7 @@ class Submitters:
 
 
 class _Submitter:
-    """A queue that `is_fresh` is the build's own and has run nothing else. No other is traced."""
+    """Feeds one queue. Only a queue that `is_fresh`, opened for this build alone, is traced."""
 
     def __init__(
         self,
@@ -124,18 +124,21 @@ class _Submitter:
         self._planner, self._queue, self._post = planner, queue, post
         self._is_fresh, self._debugging = is_fresh, debugging
         self.is_full = False
-        self._is_tracing = False  # Whether the workers of the moment may have been given a filter.
-        self._in_place = True  # Whether they are taken to see the store.
+        self._is_tracing = False  # Whether the current workers may have a seccomp filter.
+        self._in_place = True  # Whether the workers are assumed to see the store.
         self._waiting: deque[_Task] = deque()
         self._running: dict[callq.Future[Any], _Task] = {}
-        self._payloads: dict[str, dict[str, Any]] = {}  # A payload, a handle on one, or an error.
+        # By target and code digest: a pickled payload, a handle on a shared one, or an error.
+        self._payloads: dict[str, dict[str, Any]] = {}
         self._lent: list[str] = []
         self._setup = cache(self._make_setup)
-        self._named: set[str] = set()  # The statements that have been warned of.
+        self._named: set[str] = set()  # The statements that a warning has named.
         self._warming: bytes | None = None  # A payload whose `setup` or script is slow to start.
         self._restarts = 0
-        self._starting: set[Future[None]] = set()  # One for each new worker that is not yet up.
-        self._imports: set[str] = set()  # What targets with a timeout need. Seeding needs numpy.
+        # A future for each new worker that is still starting.
+        self._starting: set[Future[None]] = set()
+        # Imported ahead of time, so that no timeout is spent on it.
+        self._imports: set[str] = set()
 
     def add(self, plan: TargetPlan) -> None:
         self._waiting += (_Task(plan, branch) for branch in plan.todo)
@@ -162,7 +165,7 @@ class _Submitter:
         return not self.is_full
 
     def abandon(self) -> list[Ended]:
-        """Stop what is still running. Returns those branches, and any that had just ended."""
+        """Interrupt the running branches, and return them with any that had just ended."""
         finished = []
         for future, task in reversed(self._running.items()):
             if not future.done():
@@ -190,7 +193,7 @@ class _Submitter:
         return self._is_fresh and plan.target.trace
 
     def _can_start_next(self) -> bool:
-        """A filter stays on its worker, so targets that must have none wait for new workers."""
+        """A seccomp filter cannot be removed, so an untraced target waits for new workers."""
         if (traces := self._traces(self._waiting[0].plan)) != self._is_tracing:
             if self._running:
                 return False
@@ -230,7 +233,7 @@ class _Submitter:
             self._inbox, target.file, scope, code.settings, bundle, inputs, setup, same, own
         )
         if code.reach.unknown and self._is_wary:
-            self._restart()  # A worker cannot vouch for code that the fingerprint does not cover.
+            self._restart()  # A reused worker cannot check code that the fingerprint misses.
             wait(self._starting)
         if target.timeout is not None and self._debugging:
             log.warning("`%s` runs without its timeout, because max_workers is 0", target.name)
@@ -271,7 +274,7 @@ class _Submitter:
                 )
 
     def _make_setup(self, trace: bool) -> Setup | None:
-        """It is every target's, so it ignores only what they all do."""
+        """`setup` counts for every target, so it ignores only what they all ignore."""
         if (code := (project := self._planner.project).setup) is None:
             return None
         ignored = set.intersection(*(set(each.ignore) for each in project.targets.values()))
@@ -329,7 +332,7 @@ class _Submitter:
 
 
 def _outcome(future: "Future[Any]") -> Any:
-    if future.cancelled():  # By the queue's owner.
+    if future.cancelled():  # The owner of a lent queue may cancel its tasks.
         return callq.TaskInterrupted("the task was cancelled")
     error = future.exception()
     return pickle.loads(future.result()) if error is None else error

@@ -56,7 +56,7 @@ class Digester:
 
     @property
     def objects(self) -> list[object]:
-        """All that was digested, each after what it holds."""
+        """The objects that were digested, each after the objects that it holds."""
         return [value for _, value in self._finished.values()]
 
     def digest(self, value: Any) -> str:
@@ -124,7 +124,7 @@ def _contents(value: Any) -> Iterable[Any]:
 
 
 def _type_name(value: Any) -> tuple[Any, ...]:
-    """What a NewType or the like is made of. pickle has only its module, which may be a script."""
+    """The fields of a `NewType` or the like. pickle would name only its module, maybe a script."""
     fields = _TYPE_NAMES.get(type(value).__name__) if type(value).__module__ == "typing" else None
     return tuple(getattr(value, field) for field in fields or ())
 

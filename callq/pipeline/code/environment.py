@@ -48,11 +48,11 @@ _INCIDENTAL = (
     """
 )
 INCIDENTAL = frozenset(_INCIDENTAL.split())
-"""These count only where the user's own code asks for one by its name."""
+"""These variables count only where the user's own code asks for one by its name."""
 
 OF_THE_LOCALE = "LANG", "LC_ALL", "LC_COLLATE", "LC_CTYPE", "LC_MONETARY", "LC_NUMERIC", "LC_TIME"
 
-# After a library's name, these are no reason to suppose that it reads one. A read that is seen is.
+# A variable named after a library and one of these counts only if a read of it is seen.
 _ONLY_IF_SEEN = "CACHE_DIR", "LOG_LEVEL", "NUM_THREADS", "VERBOSE"
 _SETTINGS_FILES = (
     *(".yaml", ".yml", ".toml", ".json", ".ini", ".cfg", ".conf", ".env"),
@@ -62,7 +62,7 @@ _LARGEST_READ = 1 << 26
 
 
 def variables_for(reach: Fingerprint, present: Set[str]) -> list[str]:
-    """Those of `present` that compiled code may read unseen."""
+    """The variables among `present` that compiled code may read unseen."""
     names = {"TZ", *(OF_THE_LOCALE if "setlocale" in reach.names else ())}
     prefixes = tuple(f"{library.upper()}_" for library in reach.libraries)
     left_out = INCIDENTAL | {prefix + name for prefix in prefixes for name in _ONLY_IF_SEEN}
@@ -70,7 +70,7 @@ def variables_for(reach: Fingerprint, present: Set[str]) -> list[str]:
 
 
 def named_by(strings: Collection[str], folder: str) -> list[str]:
-    """A digest of each variable and each file that these name, alone or as the parts of a path."""
+    """A digest of each variable and file that `strings` name, alone or as parts of a path."""
     names = sorted(x for x in strings if x.isupper() and x not in INCIDENTAL)
     found = [checksum([name, os.environ[name]]) for name in names if name in os.environ]
     folders, short = {"", folder}, [x for x in strings if len(x) < 1000]

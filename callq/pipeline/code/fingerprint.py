@@ -34,7 +34,7 @@ class Fingerprint(Digester):
     """`parts` has a digest for each thing reached, under a label that a person can read.
 
     One part refers to another by its label alone, so recursion needs no care and an edit shows
-    in just the part that it was made to. `name_of` lets the caller stop at things it can name.
+    in just the part that it was made to. The search stops at any value that `name_of` can name.
     """
 
     def __init__(
@@ -47,18 +47,20 @@ class Fingerprint(Digester):
         self.slots: dict[str, Slot] = {}
         self.definitions: dict[str, Any] = {}  # Functions, classes, and modules used whole.
         self.packages: set[str] = set()
-        self.used: set[str] = set()  # The same, with Python's own.
-        self.attributes: set[tuple[str, Chain]] = set()  # What it takes from their modules.
+        self.used: set[str] = set()  # The packages, and the standard library's modules.
+        self.attributes: set[tuple[str, Chain]] = set()  # Taken from libraries' modules.
         self.references: set[str] = set()
         self.names: set[str] = set()
-        self.unknown: list[str] = []  # Why the parts may not tell the whole story.
+        self.unknown: list[str] = []  # Why the parts may be incomplete.
         self.caches: list[Any] = []
         self.fixtures: list[Any] = []  # Objects that must never be copied.
         self.unlisted: list[tuple[FunctionType, list[str]]] = []  # Globals not named in bytecode.
         self.indirect: set[str] = set()  # Parts that only documentation and annotations lead to.
-        self.sharing: dict[str, set[str]] = {}  # The parts that have objects in common with each.
-        self.held: set[Any] = set()  # Functions in containers, which could be called any way.
-        self.passed: frozenset[strings.Name] = frozenset()  # Globals that its inputs may name.
+        # For each part, the parts that share an object with it.
+        self.sharing: dict[str, set[str]] = {}
+        self.held: set[Any] = set()  # Functions in containers, whose calls cannot be foreseen.
+        # Globals that strings in the inputs may name.
+        self.passed: frozenset[strings.Name] = frozenset()
         self._holders: dict[int, str] = {}
         self._name_of = name_of
         self._labels: dict[object, str] = {}
@@ -69,12 +71,12 @@ class Fingerprint(Digester):
 
     @property
     def functions(self) -> list[FunctionType]:
-        """The user's."""
+        """The user's functions that were reached."""
         return [x for label, x in self.definitions.items() if label.startswith("helper ")]
 
     @property
     def libraries(self) -> set[str]:
-        """The packages that the code uses itself, or through one that requires them."""
+        """The packages that the code uses, and all that they require."""
         return self.packages.union(*(self.origins.versions(x) or () for x in self.packages))
 
     @property
@@ -150,7 +152,7 @@ class Fingerprint(Digester):
         return super().describe(value) if self._name_of else self._describe_live(value)
 
     def _describe_live(self, value: Any) -> Any:
-        """An object that a task uses as it is, whereas a stored one is only what its pickle has."""
+        """Describe an object that a task uses directly. It may have state that no pickle keeps."""
         if address := kinds.process_wide(value):
             self.fixtures.append(value)
             self._library(address[0], [address[1:]])
@@ -158,7 +160,7 @@ class Fingerprint(Digester):
         if isinstance(value, PurePath) and type(value).__module__.startswith("pathlib"):
             return "path", self.each([type(value), str(value)])
         if kinds.is_marker(value, self.origins.is_own):
-            # These differ only in identity, so each is known by where it first turned up.
+            # Markers differ only in identity, so each is known by where it first appeared.
             if type(value) is object:
                 self.fixtures.append(value)
             self._markers[self._current] += 1
@@ -289,7 +291,7 @@ class Fingerprint(Digester):
         return self._define(function, label, stated, self._wrapper_content)
 
     def _wrapper_content(self, function: FunctionType) -> Any:
-        """A function that a library made, most often around one of the user's."""
+        """Describe a function that a library made, most often as a wrapper of one of the user's."""
         if stdlib.is_dispatcher(function):
             return self.digest(vars(function)["registry"])
         cells = [Slot(cell, "cell_contents").get() for cell in function.__closure__ or ()]
@@ -337,7 +339,7 @@ class Fingerprint(Digester):
         return bool(self._pending)
 
     def _reach_extensions(self) -> bool:
-        """A library finds these by name, as pandas finds the class behind `frame.geo`."""
+        """Reach accessors, which a library finds by name, as pandas finds `frame.geo`."""
         for name, value in kinds.extensions(self.names, self.origins.is_own):
             self._add(name, f"`{name}`", value.__module__, partial(self.digest, value))
         return bool(self._pending)
@@ -349,15 +351,17 @@ class Fingerprint(Digester):
         chains = [statement.path + chain for chain in set().union(*uses) or _WHOLE]
         first = statement.module if statement.fromlist else statement.module.partition(".")[0]
         if not statement.level and not self.origins.is_own(statement.module):
-            self._library(first, chains)  # Left unimported: that may be why it is in a function.
+            # Not imported here, since the import may be slow or absent.
+            self._library(first, chains)
             return
-        with suppress(ModuleNotFoundError):  # Parts appear, and so differ, once it can be found.
+        # Once the module exists, its parts change the fingerprint.
+        with suppress(ModuleNotFoundError):
             namespace, fromlist = function.__globals__, statement.fromlist
             module = __import__(statement.module, namespace, {}, fromlist, statement.level)
             self._attributes(module, chains)
 
     def _declared(self, label: str, definition: Any) -> None:
-        """A library may act on a class's annotations. The rest counts if the code asks for it."""
+        """Add a class's annotations, and any docstring or annotation if the code asks for them."""
         is_asked, module = self.names & kinds.INTROSPECTION, self.modules[label]
         if is_asked:
             title = f"the documentation of {label}"

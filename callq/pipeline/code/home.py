@@ -20,9 +20,9 @@ class Home:
     """The module that made a pipeline.
 
     Attributes:
-        is_importable: Workers may import it.
-        last_line: Statements from here on come after its first build, and so are not there for it.
-        guarded_line: Those under its guard have run up to here.
+        is_importable: Whether workers may import the module.
+        last_line: The statements from this line on come after the first build, and do not count.
+        guarded_line: The statements under the `__main__` guard have run up to this line.
     """
 
     def __init__(self, values: dict[str, Any]) -> None:
@@ -37,7 +37,7 @@ class Home:
         return source_of(self.values)
 
     def look(self, is_building: bool) -> None:
-        """At the start of each build or check."""
+        """Find how far the module has run. Called at the start of each build or check."""
         if self.builds_at_import:
             return
         line = running_line(self.values)
@@ -53,7 +53,7 @@ class Home:
 
 
 def running_line(values: dict[str, Any]) -> int | None:
-    """Where a module's top level has got to, in whichever thread. None once that has ended."""
+    """The line that a module's top level is running, in any thread. None once it has ended."""
     frame: FrameType | None
     for frame in sys._current_frames().values():
         while frame is not None:

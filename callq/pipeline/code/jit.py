@@ -42,7 +42,7 @@ def rebuild(function: Callable[..., Any], signatures: Any, options: dict[str, An
 def refresh(jitted: Any, digest: str, is_suspect: bool) -> None:
     """Compile again if the code or globals, which have `digest`, differ from the compiled ones.
 
-    Of code that was compiled before it was first seen, only `is_suspect` can say.
+    A function that was compiled before callq first saw it is recompiled only if `is_suspect`.
     """
     if _compiled_for.get(jitted, "" if is_suspect else digest) != digest:
         jitted.recompile()

@@ -29,7 +29,7 @@ DYNAMIC = (
     *("importlib.import_module", "importlib.__import__", "importlib.reload", "importlib.util.spec"),
     *("importlib.machinery", "_frozen_importlib", "pkgutil.", "pydoc.locate", "runpy."),
     *("sys.modules", "sys.path", "site.addsitedir"),
-    *("cloudpickle.load", "dill.load"),  # Their functions bring modules that no class names.
+    *("cloudpickle.load", "dill.load"),  # They load functions whose modules no class names.
 )
 DYNAMIC_ATTRIBUTES = {"__subclasses__", "__globals__", "f_globals"}
 # The workers that these start import the user's files, and read others, for themselves.
@@ -47,7 +47,7 @@ _INERT = (
     *(logging.Logger, logging.Handler),
 )
 _INERT_IN_LIBRARIES = {("rich.console", "Console"), ("loguru._logger", "Logger")}
-# These classes invite others to add to them.
+# Users add accessors to these classes.
 _EXTENSIBLE = {
     "pandas": ("DataFrame", "Series", "Index"),
     "polars": ("DataFrame", "LazyFrame", "Series", "Expr"),
@@ -80,14 +80,14 @@ def is_inert(value: object) -> bool:
 
 
 def is_marker(value: object, is_own: Callable[[str], bool]) -> bool:
-    """Whether it is a bare object, or an instance of the user's with nothing in it."""
+    """Whether the value is a bare `object()`, or an empty instance of one of the user's classes."""
     kind = type(value)
     plain = all(is_own(str(base.__module__)) for base in kind.__mro__[:-1])
     return plain and object.__getstate__(value) is None
 
 
 def has_identity(value: Any) -> bool:
-    """Whether a copy would differ from `value` where pickle makes one."""
+    """Whether the value is mutable data, so that it matters which parts share it."""
     named = callable(value) or isinstance(value, enum.Enum | ModuleType)
     return not (named or is_atom(value) or isinstance(value, tuple))
 

@@ -1,7 +1,7 @@
 """The table of libraries' settings, and `sys.argv`: globals that are not the user's own.
 
-Those that the caller has changed are part of a target's fingerprint, and a task runs with just
-those. Only changes count, so it makes no difference whether a library has been imported yet.
+The settings that the caller has changed are part of a target's fingerprint, and a task runs with
+just those. Only changes count, so it does not matter whether a library has been imported yet.
 """
 
 import importlib
@@ -56,7 +56,7 @@ def used_by(reach: Fingerprint, settings: Settings) -> Settings:
 
 
 def parts(settings: Settings) -> dict[str, str]:
-    """For a target's fingerprint."""
+    """The parts that these settings add to a target's fingerprint."""
     return {
         COMMAND_LINE if name == "sys" else f"the settings of `{name}`": checksum(repr(values))
         for name, values in settings.items()
@@ -78,8 +78,8 @@ def declared_parts(origins: Origins) -> dict[str, str]:
 
 @contextmanager
 def applied(settings: Settings) -> Iterator[None]:
-    """Afterwards they are as before, also where the task changed them."""
-    with worker_options.here.suspended(but=_LIMITS):  # the queue brings them all
+    """Apply the settings for a block, and then undo them along with the task's own changes."""
+    with worker_options.here.suspended(but=_LIMITS):  # the queue brings unused libraries' too
         _move(before := changed(settings), settings)
         try:
             yield
@@ -91,13 +91,13 @@ def read() -> Settings:
     """All the settings of the libraries that have been imported."""
     found = {}
     for name in filter(module_of, LIBRARIES):
-        with suppress(Exception):  # `changed` has said so.
+        with suppress(Exception):  # `changed` has logged the error.
             found[name] = LIBRARIES[name].read(sys.modules[name])
     return found
 
 
 def since(before: Settings) -> Settings:
-    """Those that differ from an earlier result of `read`."""
+    """The settings that differ from an earlier result of `read`."""
     found = {}
     for name, now in read().items():
         old = before[name] if name in before else LIBRARIES[name].defaults(sys.modules[name])

@@ -34,9 +34,9 @@ class _Loaded:
     from_stale_bytecode: bool
     seen_ns: int = field(default_factory=time.time_ns)
     files: dict[str, str | None] = field(default_factory=dict)
-    """Those that its import read, with the digests of what it got."""
+    """The files that the module's import read, with their digests at that time."""
     autoreloaded: str | None = None
-    """The text that `%autoreload` had for it when we last looked, if that was on."""
+    """The source that `%autoreload` held at the last check, if it was on."""
 
 
 _SECOND_AND_A_TICK = 1.02  # Files are stamped by a clock that lags a little.
@@ -98,7 +98,7 @@ def remember(origins: Origins) -> dict[str, _Loaded]:
 
 
 def _follow_autoreload(module: _Loaded, text: str) -> None:
-    """It patches in only what has changed since it first saw the file, perhaps after we did."""
+    """`%autoreload` patches in only the edits since it first saw the file, perhaps after callq."""
     with suppress(SyntaxError, ValueError):  # The file cannot be decoded or compiled.
         was_in_step = module.autoreloaded is not None or text in ("", decode_source(module.source))
         if not was_in_step or text == module.autoreloaded:
@@ -157,7 +157,7 @@ def refresh(origins: Origins) -> None:
     loaded = remember(origins)
     ours = [name for name in loaded if _imported_here.get(name) is sys.modules[name]]
     if any(_is_edited(loaded[name]) or _has_newer_files(loaded[name]) for name in ours):
-        for name in ours:  # In the order that their imports ended, so each follows what it needs.
+        for name in ours:  # In the order in which their imports ended, so dependencies come first.
             try:
                 importlib.reload(sys.modules[name])
             except Exception:  # The fingerprint imports it again, and reports what happens.
@@ -208,7 +208,7 @@ def check_files(
 
 
 def modules_behind(reach: Fingerprint) -> list[str]:
-    """Those whose data the code uses."""
+    """The user's modules whose data the code uses, other than the pipeline's own."""
     modules = (name for name in list(_loaded) if name in sys.modules and name != reach.origins.home)
     return [name for name in modules if any(_values_from(name, reach))]
 
@@ -220,14 +220,15 @@ def _values_from(module: str, reach: Fingerprint) -> Iterator[str]:
         value = slot.get()
         if value is ABSENT or not slot.holds_data or isinstance(value, FunctionType | type):
             continue
-        is_unset = isinstance(slot.holder, FunctionType) and not value  # It has no defaults.
+        # A function that has no defaults.
+        is_unset = isinstance(slot.holder, FunctionType) and not value
         is_imported = slot.is_global and values.get(slot.key, ABSENT) is value
         if is_imported or (reach.modules[label] == module and not is_unset):
             yield label
 
 
 def check_all(origins: Origins) -> None:
-    """For code that could use any module that this process holds."""
+    """Refuse any edited module, for code that could use all that this process holds."""
     for name, module in remember(origins).items():
         if _is_edited(module) and module.path.exists():
             raise stale(f"module `{name}`", name)

@@ -21,8 +21,8 @@ _BLOCKS = "body", "orelse", "finalbody", "handlers", "cases"
 
 class Statement(NamedTuple):
     title: str  # the statement alone
-    text: str  # with all that decides what it does
-    line: int  # on which it ends
+    text: str  # with the conditions, loops and assignments that decide what it does
+    line: int  # the line on which the statement ends
     is_guarded: bool  # it lies under `if __name__ == "__main__":`
     subjects: tuple[tuple[str, ...], ...]  # the dotted names that it calls or stores to
     makers: tuple[str, ...]  # the assignments that bind the first of those names
@@ -31,9 +31,9 @@ class Statement(NamedTuple):
 
 class Text(NamedTuple):
     statements: list[Statement]
-    guards: dict[range, int]  # the lines under each, and the first line past its `else`
-    guarded_names: frozenset[str]  # that are bound under the guard
-    assignments: list[tuple[set[str], ast.stmt]]  # outside it, each with the names that it binds
+    guards: dict[range, int]  # each guard's lines, and the first line past its `else`
+    guarded_names: frozenset[str]  # the names that are bound under the guard
+    assignments: list[tuple[set[str], ast.stmt]]  # outside the guard, with the names they bind
 
 
 @lru_cache(maxsize=1024)
@@ -66,7 +66,7 @@ def _after(node: ast.stmt) -> int:
 
 
 def _is_main_guard(node: ast.If) -> bool:
-    """Either way round, alone or in an `and`."""
+    """Whether it tests `__name__ == "__main__"`, either way round, alone or in an `and`."""
     test = node.test
     tests = test.values if isinstance(test, ast.BoolOp) and type(test.op) is ast.And else [test]
     for each in tests:
@@ -120,7 +120,7 @@ def _effects(
 
 
 def _calls(node: ast.AST) -> Iterator[ast.expr]:
-    """The outermost ones, as in a comprehension or in `ready or start()`."""
+    """The callees of the outermost calls, as in a comprehension or in `ready or start()`."""
     if isinstance(node, ast.Call):
         yield node.func
     elif not isinstance(node, ast.Lambda):
@@ -135,7 +135,7 @@ def _stores(node: ast.stmt) -> Iterator[ast.expr]:
 
 
 def _dotted(node: ast.expr) -> tuple[str, ...]:
-    """The name that it starts with, and its attributes as far as the first call or item."""
+    """An expression's first name, and its attributes as far as the first call or item."""
     words: list[str] = []
     while isinstance(node, ast.Attribute | ast.Subscript | ast.Call):
         words = [node.attr, *words] if isinstance(node, ast.Attribute) else []
@@ -146,9 +146,9 @@ def _dotted(node: ast.expr) -> tuple[str, ...]:
 def _with_its_inputs(
     effect: ast.stmt, around: _Around, earlier: list[_Simple], others: list[_Simple]
 ) -> str:
-    """A name that is bound again later no longer has the value that the statement was given.
+    """The statement's text, with the statements that bind any name which is bound again.
 
-    So the statements that bound it come along, and count by their own text.
+    Such a name may no longer have the value that the statement used, so its binding counts instead.
     """
     kept, earlier = [_enclosed(effect, around)], list(earlier)
     for statement in kept:
@@ -166,7 +166,7 @@ def _is_assignment(node: ast.stmt) -> bool:
 
 @lru_cache(maxsize=1 << 14)
 def _bound_by(node: ast.stmt, around: _Around) -> set[str]:
-    """With what the loops and the `with` blocks around it bind."""
+    """The names that a statement binds, and that the loops and `with` blocks around it bind."""
     if isinstance(node, _DEFINITIONS):
         return {node.name}
     found = set()
@@ -179,7 +179,7 @@ def _bound_by(node: ast.stmt, around: _Around) -> set[str]:
 
 
 def _enclosed(node: Any, around: _Around) -> Any:
-    """The statement, in copies of those around it that hold nothing else. A `try` is left out."""
+    """The statement inside otherwise empty copies of the blocks around it, other than a `try`."""
     for outer, block in reversed(around):
         if not isinstance(outer, ast.Try | ast.TryStar | ast.ExceptHandler):
             inner, node = node, copy.copy(outer)

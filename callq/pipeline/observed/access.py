@@ -11,8 +11,8 @@ from callq.pipeline.filesystem import changed_ns, is_settled
 Action = Literal[
     "probe",  # Asks whether something is there.
     "size",  # A probe that takes the size too.
-    "measure",  # One that may take the size and the time.
-    "inspect",  # A command's, which may show the mode and the owner as well.
+    "measure",  # A probe that may take the size and the time.
+    "inspect",  # A command's probe, which may show the mode and the owner as well.
     "run",  # Starts a program by its path, and not by a name to look for.
     "follow",  # Asks where a link leads.
     "read",
@@ -44,7 +44,7 @@ class Access(NamedTuple):
     names: tuple[str, ...] = ()
     """What a listing found, or where a link led."""
     patterns: tuple[str, ...] = ("*",)
-    """Those of the names that the code asked for."""
+    """The glob patterns that the code applied to a listing."""
     traits: tuple[str, ...] = ()
     """The permissions that a probe tested."""
 
@@ -52,7 +52,7 @@ class Access(NamedTuple):
 class TraceEvent(NamedTuple):
     thread: int
     processes: tuple[int, ...]
-    """The thread's own and, if that is a command, those that ran it. Empty for the worker."""
+    """The thread's process and the commands that started it. Empty for the worker."""
     access: Access | None
     """None if the call could not be read."""
 
@@ -72,7 +72,7 @@ def signature_of(path: str) -> Signature:
 
 
 def names_in(folder: str) -> tuple[str, ...]:
-    """Sorted, and each folder's with a slash at its end."""
+    """A folder's names, sorted. A subfolder's name ends in a slash."""
     try:
         with os.scandir(folder) as entries:
             return tuple(sorted(each.name + "/" * each.is_dir() for each in entries))

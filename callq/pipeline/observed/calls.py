@@ -38,7 +38,7 @@ _WITHOUT_EFFECT = {"RESUME", "PRECALL", "PUSH_NULL", "MAKE_CELL", "COPY_FREE_VAR
 
 
 class Named(NamedTuple):
-    """Something of a library's, or with no `package` an attribute of an unknown object."""
+    """A library's object or, with no `package`, an attribute of an unknown object."""
 
     package: str
     name: str
@@ -163,7 +163,7 @@ class _Evaluator:
     def _apply(self, pure: Callable[..., Any], count: int) -> None:
         arguments, result = self._pop(count), UNKNOWN
         if all(isinstance(each, _PLAIN) and not isinstance(each, Named) for each in arguments):
-            with suppress(Exception):  # The task will report it, if it gets that far.
+            with suppress(Exception):  # The task will report the error, if it gets that far.
                 result = pure(*arguments)
         self._push(result)
 
@@ -197,7 +197,7 @@ class _Evaluator:
         self._stack.append(value)
 
     def _pop(self, count: int) -> list[Any]:
-        """A function that leaves the stack this way may be called anywhere, with anything."""
+        """Pop values. A function among them may later be called anywhere, with any arguments."""
         values = [self._stack.pop() if self._stack else UNKNOWN for _ in range(count)][::-1]
         self._calls += (CallSite(x, None) for x in values if isinstance(x, Named | FunctionType))
         return values

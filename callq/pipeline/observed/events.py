@@ -18,7 +18,7 @@ from callq.pipeline.observed.places import is_code, is_installed
 def task_accesses(
     events: list[TraceEvent], notes: Notes, foreseen: Callable[[], list[Access]]
 ) -> Iterator[Access]:
-    """`foreseen` gives all that the code has its native readers do, or else nothing."""
+    """`foreseen` gives every access of the code's native readers, or none if some are unknown."""
     imports = _imports([each for each in events if not each.is_worker])
     read = {each.access.path for each in events if each.access and each.access.action == "read"}
     for event in events:
@@ -56,7 +56,7 @@ def _purpose(path: str, notes: Notes) -> Action:
 
 
 def _imports(events: list[TraceEvent]) -> set[int]:
-    """The ids of a search path's listings, and of the probes of sources whose bytecode was read."""
+    """The ids of imports' events: listings of `sys.path`, and probes of sources with a `.pyc`."""
     threads: dict[int, list[tuple[int, Access]]] = {}
     for event in events:
         if event.access and event.access.action != "follow":
@@ -89,7 +89,7 @@ def _is_search(listing: Access, before: list[Access], after: list[Access]) -> bo
 
 
 def _patterns(listing: Access, foreseen: list[Access], read: set[str]) -> tuple[str, ...]:
-    """The patterns behind a native listing, if they account for all that it led to."""
+    """The glob patterns behind a native listing, if they explain every file read from it."""
     listings = (x for x in foreseen if x.action == "list" and x.path == listing.path)
     patterns = sorted({pattern for each in listings for pattern in each.patterns})
     surprises = read - {each.path for each in foreseen}

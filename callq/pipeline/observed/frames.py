@@ -1,4 +1,4 @@
-"""On whose behalf something is done, going by the frames that lead to it."""
+"""Tells from the stack whether an access is the user's, a library's or an import's."""
 
 from collections.abc import Iterator
 from types import FrameType
@@ -7,14 +7,14 @@ from callq.pipeline.code.origins import is_users_code
 from callq.pipeline.observed.access import Action
 from callq.watching import SETTINGS_LIBRARIES, asker, package_of
 
-# These look for code and read it.
+# These modules look for code and read it.
 _MACHINERY = (
     *("importlib", "_frozen_importlib", "zipimport", "pkgutil", "linecache", "inspect"),
     *("callq.pipeline.code", "numba"),
 )
-# These look at a file for their caller.
+# These modules look at a file for their caller.
 _PATH_HELPERS = {"pathlib", "genericpath", "posixpath", "ntpath"}
-# Their other functions give no more than whether a path exists, and what kind it is.
+# The helpers' other functions tell only whether a path exists, and what kind it is.
 _MEASURES: dict[str, Action] = {
     "getsize": "size",
     "getmtime": "measure",

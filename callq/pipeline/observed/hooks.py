@@ -21,7 +21,7 @@ from callq.pipeline.observed.access import Access, Action, absolute, accessed, o
 from callq.pipeline.observed.places import is_code
 from callq.watching import Patch, asker, package_of, reporting, watching
 
-# The commands of these start workers, or ask about the machine.
+# These packages run commands only to start workers, or to ask about the machine.
 _HARMLESS_LAUNCHERS = {"callq_backends", "loky", "joblib", "platform", "ctypes", "matplotlib"}
 _SHELL = ("cmd", "/c") if sys.platform == "win32" else ("sh", "-c")
 # On Windows some of these are written in C, and do not call `os.stat`.
@@ -39,7 +39,7 @@ class Notes:
     is_traced: bool
     accesses: list[Access] = field(default_factory=list)
     sought: set[str] = field(default_factory=set)
-    """The paths that its code tried itself, as opposed to a library that was about to write."""
+    """The paths that the user's code tried itself, as opposed to a library about to write."""
     stats: defaultdict[str, list[Action]] = field(default_factory=lambda: defaultdict(list))
     """What each of Python's calls of `stat` on a path was for, which a trace does not show."""
     listed: defaultdict[str, list[tuple[str, ...]]] = field(
@@ -47,7 +47,7 @@ class Notes:
     )
     """The patterns behind each of Python's listings of a folder. An import's listing has none."""
     walked: set[str] = field(default_factory=set)
-    """Those that the standard library listed. It asks of their entries only what kind they are."""
+    """The folders that the standard library listed. It asks only what kind each entry is."""
     variables: dict[str, str | None] = field(default_factory=dict)
     libraries_variables: set[str] = field(default_factory=set)
     assigned: dict[str, str | None] = field(default_factory=dict)
@@ -58,7 +58,7 @@ class Notes:
     """The sockets through which `multiprocessing` starts processes. They serve no data."""
     commands: list[list[str]] = field(default_factory=list)
     programs: set[str] = field(default_factory=set)
-    """Those that it left to be found on the `PATH`."""
+    """The programs that the task left to be found on the `PATH`."""
     unpickled: set[tuple[str, str]] = field(default_factory=set)
     _globs: set[str] = field(default_factory=set)
 
@@ -147,7 +147,8 @@ class Notes:
 
     def on_popen(self, frame: FrameType, program: Any, words: Any, folder: Any, _env: Any) -> None:
         self.on_command(frame, words)
-        if os.path.dirname(program):  # If it is missing or may not be run, nothing else shows.
+        # No other event shows a program that is missing or may not be run.
+        if os.path.dirname(program):
             self.on_access(frame, os.path.join(folder or "", os.fsdecode(program)), os.X_OK, "run")
         elif not frames.is_machinery(frame):
             self.programs.add(os.fsdecode(program))
@@ -161,7 +162,7 @@ class Notes:
             self.libraries_variables.add(name)
 
     def on_environ(self, frame: FrameType) -> None:
-        """A library that only copies them does so for a command, but `items()` is a search."""
+        """A library copies the environment for a command, but one that uses `items()` reads it."""
         is_installed = package_of(asker(frame)) not in (*sys.stdlib_module_names, "callq")
         is_search = is_installed and frame.f_code.co_qualname == "ItemsView.__iter__"
         if frames.is_for_the_user(frame) or (is_search and not frames.is_machinery(frame)):
@@ -170,7 +171,7 @@ class Notes:
     def on_setenv(self, frame: FrameType, name: str) -> None:
         if frames.is_for_the_user(frame) or package_of(frame) == "dotenv":
             self.assigned.setdefault(name, os.environ.get(name))
-            if package_of(frame) == "dotenv":  # It sets only what it found unset.
+            if package_of(frame) == "dotenv":  # dotenv sets only the variables that it found unset.
                 self.variables.setdefault(name, self.assigned[name])
 
     def _note_sought(self, frame: FrameType, path: str) -> None:
@@ -192,7 +193,7 @@ def _as(action: Action) -> Handler:
 
 
 def _unless_in_folder(handler: Handler) -> Handler:
-    """The event's last argument may be an open folder, from which no path can be worked out."""
+    """Skip an event whose last argument is a `dir_fd`, from which no path can be worked out."""
     return lambda *arguments: arguments[-1] in (-1, None) and handler(*arguments)
 
 

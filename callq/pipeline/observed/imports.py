@@ -1,8 +1,8 @@
 """What the imports in a worker read, such as a `matplotlibrc`.
 
 A module is imported once, but every later task that uses it depends on what it read. So the reads
-are kept for the life of the process, under the libraries that were at work, and under the module
-if that is the user's. A library's count for all its users. What the user's module made of a file
+are kept for the life of the process, under the libraries that made them, and under the module if
+that is the user's. A library's reads count for all its users. What the user's module made of a file
 is among its values, which the fingerprint covers; the file itself counts only for a target whose
 libraries the module configures.
 """
@@ -31,7 +31,7 @@ from callq.watching import Patch, asker, package_of, reporting, watching
 
 class _Reader(NamedTuple):
     module: str
-    """The one whose top level was running, if it is the user's."""
+    """The module whose top level was running, if it is the user's."""
     libraries: frozenset[str]
 
 
@@ -42,7 +42,7 @@ class Reads:
 
     @cached_property
     def uses(self) -> list[Use]:
-        """Without the files that the import wrote."""
+        """What the imports depend on, without the files that they wrote."""
         summary = summarise(self.accesses, Curiosity(), lambda path: True)
         return [use for use in summary.uses if use.access.path not in summary.written]
 
@@ -83,7 +83,7 @@ def files_by_module(wanted: Collection[str]) -> dict[str, set[str]]:
     """
     for name in set(wanted) - _tried:
         _tried.add(name)
-        with suppress(Exception, SystemExit):  # The task has done without it.
+        with suppress(Exception, SystemExit):  # The task did not need the module.
             importlib.import_module(name)
     files = defaultdict(set)
     for reader, reads in list(_reads.items()):
@@ -106,7 +106,7 @@ def _reader(frame: FrameType) -> _Reader | None:
 
 
 def _is_imported(top: FrameType) -> bool:
-    """As opposed to the worker's own program, or a text that was given to `exec`."""
+    """Whether an import runs this top level, and not the worker's start or an `exec`."""
     return top.f_back is not None and _compat.is_import(top.f_back)
 
 

@@ -64,15 +64,15 @@ class Inputs(NamedTuple):
     """Definitions and packages, as in a value's needs."""
     unpickled_digest: str
     unknown: str
-    """Why callq cannot vouch for the result."""
+    """Why callq cannot tell whether the result is current."""
     origins: list[str]
     """The project's folder and the current one, if an absolute path may have come from them."""
     is_pinned: bool
     """Whether the result holds only while the project stays where it was."""
     has_programs: bool = False
-    """Whether the programs that it ran are among the paths. Format 2 left them out."""
+    """Whether the programs that the task ran are among the paths. Format 2 left them out."""
     queue: str = ""
-    """The identity of its queue, if it depends on that."""
+    """The identity of the task's queue, if the result depends on the queue."""
 
     @classmethod
     def from_json(cls, entry: list[Any]) -> "Inputs":
@@ -83,7 +83,7 @@ class Inputs(NamedTuple):
 
     @property
     def identity(self) -> str:
-        """Its first half stands for what was looked at, and its second for what was found."""
+        """The id's first half stands for what was looked at, and its second for what was found."""
         paths = [each._replace(state="") for each in self.paths]
         outline = json.dumps([paths, list(self.variables), *self[2:]])
         return checksum(outline)[:OUTLINE] + checksum(json.dumps(self))[OUTLINE:]
@@ -149,11 +149,11 @@ class Inspector:
         return Inputs(paths, dict(sorted(now.items())), [], "", unknown, origins, holds_root, True)
 
     def other_variables(self, seen: Observation) -> list[str]:
-        """Those for which the worker had another value than this process has."""
+        """The variables for which the worker had another value than this process has."""
         return [x for x, each in seen.variables.items() if each not in (None, self._variable(x))]
 
     def other_programs(self, seen: Observation) -> list[PathInput]:
-        """Those that the worker found by a name for which this process finds another, or none."""
+        """The programs that the worker found on its `PATH`, where ours finds another or none."""
         found = (use.access for use in seen.files.uses if use.aspect == "program")
         return [
             PathInput("program", each.names[0], False, state)
@@ -232,7 +232,7 @@ class Inspector:
         return PathInput(aspect, path, in_project, state, patterns, besides)
 
     def _locate(self, each: PathInput) -> str:
-        if each.aspect == "program":  # The `PATH` does that.
+        if each.aspect == "program":  # A program is a name to find on the `PATH`.
             return each.path
         return absolute(each.path, self._roots[-1] if each.in_project else self._folder)
 

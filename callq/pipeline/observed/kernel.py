@@ -89,7 +89,7 @@ def is_supported() -> bool:
 
 
 def install_filter() -> None:
-    """On this process and all that it starts, for good. Without a tracer, its calls then fail."""
+    """Filter this process and its children for good. Without a tracer, filtered calls fail."""
     program = b"".join(struct.pack("=HBBI", *instruction) for instruction in _program())
     instructions = ctypes.create_string_buffer(program)
     header = struct.pack("HP", len(program) // 8, ctypes.addressof(instructions))
@@ -144,7 +144,7 @@ def resume(thread: int, signal: int, until_a_call: bool) -> None:
 
 
 def leave_stopped(thread: int) -> None:
-    """Until a SIGCONT, as job control would."""
+    """Leave a thread stopped until a SIGCONT, as job control would."""
     _call("ptrace", _LISTEN, thread, 0, 0)
 
 
@@ -183,7 +183,7 @@ def file_in_memory(name: bytes) -> int:
 
 
 def set_name(name: bytes) -> None:
-    """The one that `ps` shows, which a process keeps as a zombie."""
+    """Set the name that `ps` shows, which a process keeps as a zombie."""
     _call("prctl", _PR_SET_NAME, name, 0, 0, 0)
 
 

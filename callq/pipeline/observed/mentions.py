@@ -18,13 +18,13 @@ _LONGEST = 1 << 16
 def definitions(
     strings: Iterable[str], files: Iterable[str], is_own: Callable[[str], bool]
 ) -> Iterator[tuple[str, str]]:
-    """Each is a module and a name in it."""
+    """Yields each definition as its module and its name."""
     names = {match.group(1, 2) for match in map(_DOTTED.fullmatch, strings) if match}
     for path in (each for each in files if each.endswith(_SETTINGS_FILES)):
         with suppress(OSError), open(path, encoding="utf-8", errors="replace") as file:
             names.update(_DOTTED.findall(file.read(_LONGEST)))
     for module, name in names:
-        if module not in sys.modules:  # Or it is a method, as in `models.Net.load`.
+        if module not in sys.modules:  # The name may end in a method, as in `models.Net.load`.
             module, _, name = module.rpartition(".")
         value = getattr(sys.modules.get(module), "__dict__", {}).get(name)
         if isinstance(value, type | FunctionType) and is_own(module):

@@ -55,29 +55,29 @@ def lineage(path: str) -> Iterator[str]:
 
 
 def is_installed(path: str) -> bool:
-    """Whether it is part of Python, of a package or of callq, which count by their versions."""
+    """Whether the path is part of Python, a package or callq, which count by their versions."""
     path += os.sep
     is_packaged = installed_package(path) is not None or any(x in path for x in _OF_PACKAGES)
     return is_packaged or path.startswith(_installations())
 
 
 def is_code(path: str) -> bool:
-    """Whether it is a file that an import would load."""
+    """Whether the path is a file that an import would load."""
     return path.endswith((".py", ".pyc", *_EXTENSIONS)) or "__init__." in os.path.basename(path)
 
 
 def is_pseudo(path: str) -> bool:
-    """Whether the kernel makes it up."""
+    """Whether the path is in one of the kernel's virtual file systems."""
     return is_within(path, ("/proc", "/sys", "/dev")) and not path.startswith("/dev/shm/")
 
 
 def is_system(path: str) -> bool:
-    """Whether it belongs to the system or to a library's cache."""
+    """Whether the path belongs to the system or to a library's cache."""
     return (path + os.sep).startswith(_system()) or any(x in path for x in _LIBRARY_SCRATCH)
 
 
 def is_searched(path: str) -> bool:
-    """Whether starting a command or Python probes it on the way, whatever the task is for."""
+    """Whether starting any command or Python probes the path, whatever the task does."""
     is_archive = path.endswith("python{}{}.zip".format(*sys.version_info))
     return path in _above_the_system() or is_archive or path in sys.path
 

@@ -36,7 +36,7 @@ _THROUGH_PYTHON = {
     *("PIL", "yaml", "toml", "tomli", "tomlkit", "dotenv", "openpyxl", "networkx", "torch"),
     *("numba", "rich", "tqdm", "pydantic", "requests", "httpx", "patsy", "formulaic", "loguru"),
 }
-# All the readers of these are known.
+# All the readers of these packages are known.
 _FAMILIAR = {"polars", "duckdb", "_duckdb", "pyarrow"}
 _PANDAS_NATIVE = {"read_parquet", "read_orc", "read_hdf", "read_spss", "HDFStore", "read_iceberg"}
 _TAKE_SQL = {"sql", "execute", "executemany", "query", "from_query"}
@@ -61,13 +61,13 @@ class Guess:
     written: list[Access] = field(default_factory=list)
     """Native writes that came before any read of the same file."""
     unknown: str = ""
-    """What reads files that could not be worked out."""
+    """The reader or command whose paths could not be worked out."""
     addresses: list[str] = field(default_factory=list)
     may_write: bool = False
 
 
 class Readers:
-    """Made just before the task starts, since it notes the files as they are then."""
+    """Make this just before the task starts, since it notes the files as they are then."""
 
     def __init__(
         self, reach: Fingerprint, function: Any, arguments: Mapping[str, Any], folder: str
@@ -108,7 +108,7 @@ class Readers:
         return guess
 
     def foresee(self, input_types: set[str]) -> list[Access]:
-        """What the readers do. Nothing, if there may be one whose path is not known."""
+        """The readers' accesses, or none if any reader's path may be unknown."""
         guess, reach = self.finish(Notes(is_traced=False), input_types), self._reach
         has_strangers = reach.packages - _THROUGH_PYTHON - _FAMILIAR or self._has_own_native_code
         return [] if guess.unknown or has_strangers else guess.accesses
@@ -149,7 +149,7 @@ class Readers:
 
     def _is_reader(self, callee: Named) -> bool:
         package, name = callee
-        if not package:  # A method of who knows what.
+        if not package:  # A method of an unknown object.
             has_duckdb = not self._reach.packages.isdisjoint({"duckdb", "_duckdb"})
             return has_duckdb and name in _DUCKDB_METHODS
         if package in _THROUGH_PYTHON:

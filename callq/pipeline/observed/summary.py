@@ -12,7 +12,7 @@ from callq.pipeline.observed.listings import Listing
 from callq.pipeline.observed.places import lineage
 
 Aspect = Literal["contents", "names", "presence", "size", "time", "link", "program"]
-"""What about a path a result depends on, unless that is one of the `traits`."""
+"""The aspect of a path that a result depends on. Each of the `traits` is an aspect too."""
 
 # SQLite and DuckDB keep recent commits in a log beside the database.
 WRITE_AHEAD_LOGS = "-wal", ".wal"
@@ -31,7 +31,7 @@ class Use(NamedTuple):
         return self.aspect, self.access.path, *self.access.patterns
 
     def has_changed(self) -> bool:
-        """Since it was made in this process. A file's signature stands in for its contents."""
+        """Whether the path has changed since. A file's signature stands in for its contents."""
         aspect, access = self
         if aspect == "program":
             return (shutil.which(access.path) or "",) != access.names
@@ -45,10 +45,10 @@ class Curiosity(NamedTuple):
     """What a task's own code asks of paths, apart from their contents."""
 
     times: bool = False
-    """Whether it may take the time of any path that it looks at, even a folder or what it reads."""
+    """Whether the code may take the time of any path, even a folder or a file that it reads."""
     traits: frozenset[str] = frozenset()
     sought: Collection[str] = ()
-    """The paths of which it asked whether they exist."""
+    """The paths whose existence the code tested."""
 
 
 @dataclass
@@ -57,9 +57,9 @@ class Summary:
     written: set[str] = field(default_factory=set)
     """Paths that the task made, changed or removed. They count in none of its listings."""
     outputs: dict[str, Signature] = field(default_factory=dict)
-    """The files that it wrote and left behind, other than logs."""
+    """The files that the task wrote and left behind, other than logs."""
     sockets: list[str] = field(default_factory=list)
-    """The addresses and the paths of the servers that it connected to."""
+    """The addresses and socket paths of the servers that the task connected to."""
 
     def include(self, uses: Iterable[Use]) -> None:
         """Depend on what was read earlier, too. The earliest look at a path is the one to keep."""
@@ -84,7 +84,7 @@ def summarise(
     for path, history in by_path.items():
         actions = {each.action for each in history}
         is_own = bool(own_folders) and not own_folders.isdisjoint(lineage(path))
-        # What it read there without having written it came through a link, and is not its own.
+        # A file there that the task read, and that is gone, came through a link and is an input.
         is_own = is_own and not ("read" in actions and signature_of(path) == ABSENT)
         if not history or is_own or path in scratch:
             continue
@@ -161,7 +161,7 @@ def _uses(
         is_timed |= "inspect" in looks or (is_file and "measure" in looks)
         yield Use("time" if is_timed else "size" if "size" in looks else "presence", access)
     if first and probes and is_timed:
-        yield Use("time", probes[0])  # Its contents do not show that.
+        yield Use("time", probes[0])  # A file's contents do not show its time.
     if not is_written:
         yield from [Use("link", each) for each in probes if each.action == "follow"][:1]
 

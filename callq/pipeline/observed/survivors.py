@@ -37,7 +37,7 @@ def carry(before: dict[int, int | None], events: list[TraceEvent], files: Summar
         elif accesses := [each for each in touched[pid] if each]:
             survivor = _survivors.setdefault(pid, _Survivor({}, set()))
             paths = {each.path for each in accesses}
-            # What the task wrote for them is its own, but no later task's.
+            # A file that this task wrote for a survivor is an input of the later tasks.
             made = [x for x in accesses if x.action == "read" and x.path in files.outputs]
             uses = [x for x in files.uses if x.access.path in paths]
             uses += (Use("contents", each) for each in made)
@@ -49,7 +49,7 @@ def carry(before: dict[int, int | None], events: list[TraceEvent], files: Summar
 
 
 def _processor_time(pid: int) -> int | None:
-    """None once it has ended. This is the clock that `clock_getcpuclockid` gives."""
+    """None once the process has ended. The clock is the one that `clock_getcpuclockid` gives."""
     try:
         return time.clock_gettime_ns(~pid << 3 | 2)
     except OSError:

@@ -29,10 +29,10 @@ _WITHOUT_FOLDER = {
 
 
 class Decoder:
-    """Where it gives None, it could not tell."""
+    """Yields None for a call whose paths it cannot tell."""
 
     def __init__(self) -> None:
-        self._folders: dict[int, Access] = {}  # Those last opened, by inode.
+        self._folders: dict[int, Access] = {}  # The folders last opened, by inode.
 
     def program(self, thread: int) -> Iterator[Access | None]:
         """The kernel reads a command's own file without an `open`."""
@@ -130,7 +130,7 @@ def _path(thread: int, descriptor: int, address: int) -> tuple[str, str]:
 
 
 def _string(thread: int, address: int) -> str:
-    """The page after its end may be unmapped."""
+    """Read a C string a page at a time, since the page after its end may be unmapped."""
     data = kernel.read_memory(thread, address, _PAGE - address % _PAGE)
     if b"\0" not in data:
         data += kernel.read_memory(thread, address + len(data), _PAGE)

@@ -30,7 +30,7 @@ main(*map(int, sys.argv[2:]))
 
 
 class Tracer:
-    """Raises `OSError` where tracing is not to be had, as in a process that is traced already."""
+    """Raises `OSError` where tracing is impossible, as in a process that is traced already."""
 
     def __init__(self) -> None:
         if not kernel.is_supported():
@@ -46,7 +46,7 @@ class Tracer:
 
     @contextmanager
     def recording(self, events: list[TraceEvent]) -> Iterator[None]:
-        """Adds the block's events, in order, as it ends."""
+        """Adds the block's events to `events`, in order, as the block ends."""
         self._log.truncate(len(IDLE))
         os.pwrite(self._log.fileno(), RECORDING, 0)
         worker = os.getpid()
@@ -95,9 +95,9 @@ def _launch(descriptors: list[int]) -> None:
 
 
 def reap() -> None:
-    """Tracers are orphans. In a container without an init, this process is the one to adopt them.
+    """Reap the tracers that this process has adopted, as it does in a container without an init.
 
-    Each gets a thread, since one that traces a daemon lasts as long as that does.
+    Each tracer gets a thread, since a tracer lasts as long as any daemon that it traces.
     """
     if not kernel.adopts_orphans():
         return

@@ -28,9 +28,9 @@ _STOP_SIGNALS = {signal.SIGSTOP, signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU}
 
 
 def main(line: int, log: int, worker: int) -> None:
-    """Say who we are, wait for the worker's leave, attach to it, and say that too."""
+    """Send the tracer's pid, wait for the worker's permission, attach to it, and confirm."""
     kernel.set_name(NAME)
-    # A service manager signals every process, and those that we trace need us until they end.
+    # A service manager signals every process, but a tracer must outlive those that it traces.
     signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
     if os.fork():  # An orphan is not mistaken for a command that a task started.
         _try_out()
@@ -45,7 +45,7 @@ def main(line: int, log: int, worker: int) -> None:
 
 
 def _try_out() -> None:
-    """A sandbox may refuse these, or kill whoever tries them. The worker sees our exit status."""
+    """Try the calls that a sandbox may refuse or kill for. The worker sees the exit status."""
     sample = ctypes.c_int()
     kernel.read_memory(os.getpid(), ctypes.addressof(sample), 1)
     if os.readlink("/proc/self") != str(os.getpid()):
@@ -60,13 +60,13 @@ class _Tracer:
         self._processes: dict[int, tuple[int, ...]] = {worker: ()}  # By thread, as in an event.
 
     def attach(self) -> None:
-        """A thread that has stopped once starts no other unseen, so look until none is new."""
+        """Seize the worker's threads until none is new. A seized thread starts no other unseen."""
         self._seize(self._worker)
         tried = {self._worker}
         while threads := set(map(int, os.listdir(f"/proc/{self._worker}/task"))) - tried:
             tried |= threads
             for thread in threads:
-                # It has ended, or one of the others started it and so it is ours already.
+                # The thread has ended, or a traced thread started it and it is traced already.
                 with suppress(ProcessLookupError, PermissionError):
                     self._seize(thread)
 
@@ -78,7 +78,7 @@ class _Tracer:
     def _seize(self, thread: int) -> None:
         kernel.seize(thread)
         status = os.waitpid(thread, kernel.ANY_THREAD)[1]
-        kernel.syscall_of(thread)  # An old kernel fails here, while we can still leave.
+        kernel.syscall_of(thread)  # An old kernel fails here, while detaching is still harmless.
         kernel.tie(thread)
         self._handle(thread, status)
 
@@ -86,7 +86,7 @@ class _Tracer:
         if not os.WIFSTOPPED(status):
             self._processes.pop(thread, None)
             self._transfers.masks.pop(thread, None)
-            if thread == self._worker:  # It may have been killed in the middle of a task.
+            if thread == self._worker:  # The worker may have been killed in the middle of a task.
                 os.ftruncate(self._log, 0)
             return
         event, number = status >> 16, os.WSTOPSIG(status)
@@ -97,7 +97,7 @@ class _Tracer:
             self._processes[thread] = thread, *self._processes_of(_related(thread, b"PPid"))
             self._transfers.masks.pop(thread, None)
             self._record(thread, lambda: self._decoder.program(thread))
-        with suppress(ProcessLookupError):  # It was killed meanwhile.
+        with suppress(ProcessLookupError):  # The thread was killed meanwhile.
             self._pass_on(thread, event, number)
 
     def _on_filtered(self, call: kernel.Syscall) -> None:

@@ -1,7 +1,7 @@
 """What a result may take from a path, apart from its contents, size and time.
 
-None counts unless it was asked for, since most differ in a copy of the project. A system call shows
-which permission it tests. It does not show which fields of a `stat` get used, so the names in the
+No trait counts unless the code asks for it, since most differ in a copy of the project. A system
+call shows which permission it tests, but not which fields of a `stat` get used, so the names in the
 task's code have to tell.
 """
 
@@ -9,7 +9,7 @@ import os
 import stat
 from collections.abc import Callable
 
-# The names that ask for each, and how it is read.
+# For each trait: the names in code that ask for it, and how to read it.
 _TRAITS: dict[str, tuple[str, Callable[[str], object]]] = {
     "read permission": ("", lambda path: os.access(path, os.R_OK)),
     "write permission": ("", lambda path: os.access(path, os.W_OK)),
@@ -36,7 +36,7 @@ ALL = frozenset(_TRAITS)
 SHOWN_BY_COMMANDS = frozenset({"mode", "owner"})
 """What a command such as `ls -l` may take from a path that it does not read."""
 MOVED_BY_USE = frozenset({"inode", "access time"})
-"""A folder's change with whatever is done in it."""
+"""The traits of a folder that change with whatever is done in it."""
 
 
 def named_in(names: set[str]) -> frozenset[str]:

@@ -22,7 +22,7 @@ _IGNORED_BY_DEFAULT = sum(
 
 class Transfers:
     def __init__(self) -> None:
-        # For each thread that is in such a call, its own mask. It must stop as the call ends.
+        # By thread that is in such a call: its own signal mask, to restore as the call ends.
         self.masks: dict[int, int] = {}
 
     def begin(self, call: kernel.Syscall) -> None:

@@ -39,12 +39,12 @@ def current_digest(name: str, ignored: Ignored) -> str:
 
 
 def in_commands(words: Iterable[str]) -> set[str]:
-    """Those that a shell would expand."""
+    """The variables that a shell would expand in these words."""
     return {name for text in words for name in _IN_A_COMMAND.findall(text)}
 
 
 def in_script(path: str) -> set[str]:
-    """Those that a file mentions, if it is a script. No one can watch a command look one up."""
+    """The variables that a file mentions, if it is a script. A command's `getenv` is not seen."""
     with suppress(OSError), open(path, "rb") as file:
         if file.read(2) == b"#!" or path.lower().endswith(_SCRIPTS):
             file.seek(0)
@@ -54,7 +54,7 @@ def in_script(path: str) -> set[str]:
 
 
 def among(strings: Iterable[str]) -> set[str]:
-    """Those that could be the name of a variable."""
+    """The strings that could be the name of a variable."""
     return {x for x in strings if x.isidentifier() and (x.isupper() or x in os.environ)}
 
 

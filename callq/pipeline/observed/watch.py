@@ -32,7 +32,7 @@ class WatchSettings(NamedTuple):
     configured: frozenset[str]
     """The user's modules that have a top-level statement which counts for the target."""
     behind: list[str]
-    """Those whose data it uses."""
+    """The user's modules whose data the target uses."""
 
 
 @dataclass
@@ -41,7 +41,7 @@ class Observation:
     variables: dict[str, str | None] = field(default_factory=dict)
     """The digest of what the task got, or None where that was not seen."""
     unpickled: set[tuple[str, str]] = field(default_factory=set)
-    """What it loaded by name: from a pickle, or through a library that was given the name."""
+    """What the task loaded by name: from a pickle, or through a library that was given the name."""
     imported: dict[str, list[str]] = field(default_factory=dict)
     """The files that the user's modules read as the worker imported them."""
     unknown: str = ""
@@ -73,7 +73,7 @@ def tracer() -> "Tracer | None":
 
 
 def reap_tracers() -> None:
-    """In the caller, once the workers that it started have ended."""
+    """Call this in the caller, once the workers that it started have ended."""
     if sys.platform == "linux":
         from callq.pipeline.observed.tracer import reap
 
@@ -179,7 +179,7 @@ class TaskWatcher:
         return guess.written + self._notes.accesses + guess.accesses
 
     def _unshown_probes(self, accesses: list[Access]) -> list[Access]:
-        """Nothing shows what is asked of an open file, or of an entry of `scandir`."""
+        """The probes that no hook shows: `fstat` of a file, and `stat` of a `scandir` entry."""
         names, probes = self._reach.names, []
         if "fstat" in names:
             probes += [x._replace(action="probe") for x in accesses if x.action == "read"]
@@ -196,7 +196,7 @@ class TaskWatcher:
         return probes
 
     def _programs(self, accesses: list[Access]) -> set[str]:
-        """A search of the `PATH` tries a name in one folder after another, and tests or runs it."""
+        """The programs sought on the `PATH`: names tried in several folders, or tested or run."""
         names, first_tried = set(self._notes.programs), dict[str, str]()
         for each in accesses:
             folder, name = os.path.split(each.path)
@@ -213,7 +213,7 @@ class TaskWatcher:
     def _variables(self, read: list[str]) -> dict[str, str | None]:
         notes, reach = self._notes, self._reach
         expanded, likely = set(), notes.libraries_variables - INCIDENTAL
-        if notes.commands or reach.starts_workers:  # Other processes read them unseen.
+        if notes.commands or reach.starts_workers:  # Other processes read variables unseen.
             texts = self._strings + [word for words in notes.commands for word in words]
             expanded = variables.in_commands(texts)
             likely |= variables.among(texts if reach.names & {"environ", "getenv"} else ())
@@ -238,7 +238,7 @@ class TaskWatcher:
         return not places.is_system(path) or places.is_within(path, self._named_places)
 
     def _is_moot(self, aspect: str, access: Access, searched: Container[str] = ()) -> bool:
-        """Resolving a path probes every folder above it, and a search misses on its way."""
+        """Whether a probe is only a by-product of resolving a path, or of a search that missed."""
         is_trait = aspect in traits.ALL
         is_measured = (is_trait or aspect in ("size", "time")) and access.signature[0] == "file"
         if is_measured or aspect in ("contents", "names"):

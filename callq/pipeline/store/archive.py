@@ -30,7 +30,7 @@ class Archive:
         return dict(decode(lines)).get(key)
 
     def first_branch(self, kind: str, name: str, after: str, before: str) -> str | None:
-        """The least last part of a key that lies between these."""
+        """The least third part of a key, strictly between `after` and `before`."""
         query = "min(branch) FROM entries WHERE kind = ? AND name = ? AND branch > ? AND branch < ?"
         return next(iter(self._select(query, kind, name, after, before)), None)
 
@@ -38,7 +38,7 @@ class Archive:
         return dict(decode(self._select("line FROM entries")))
 
     def add(self, entries: Mapping[Key, Any]) -> bool:
-        """Returns whether they are safely in. This takes the store's lock."""
+        """Returns whether the entries were stored. The caller must hold the store's lock."""
         import sqlite3
 
         rows = [(*key, encode(key, value)) for key, value in entries.items()]
@@ -46,9 +46,9 @@ class Archive:
             with closing(sqlite3.connect(self._path)) as database, database:
                 database.execute(_TABLE)
                 database.executemany("INSERT OR REPLACE INTO entries VALUES (?, ?, ?, ?)", rows)
-        except sqlite3.OperationalError:  # As on a full disk, or one that has no locks.
+        except sqlite3.OperationalError:  # As on a full disk, or a file system without locks.
             return False
-        except sqlite3.DatabaseError:  # It is damaged, so the next build starts another.
+        except sqlite3.DatabaseError:  # The archive is damaged. The next build starts another.
             self.delete()
             return False
         return True
@@ -73,7 +73,7 @@ class Archive:
         import sqlite3
 
         with suppress(sqlite3.DatabaseError):
-            address = f"{self._path.absolute().as_uri()}?mode=rw"  # Or read-only, if it must.
+            address = f"{self._path.absolute().as_uri()}?mode=rw"  # SQLite falls back to read-only.
             database = sqlite3.connect(address, uri=True, check_same_thread=False)
             weakref.finalize(self, database.close)
             return database

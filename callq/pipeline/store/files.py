@@ -26,7 +26,7 @@ def paths_in(value: Any) -> list[str]:
 
 
 class Contents:
-    """Digests files. Each is read again only once the system says that it was touched."""
+    """Digests files. A file is read again only if its size, inode or times have changed."""
 
     def __init__(self, journal: AppendOnlyMap, store: Path) -> None:
         self._journal = journal
@@ -49,7 +49,7 @@ class Contents:
         return digest
 
     def of_object(self, path: str) -> str | None:
-        """A store has so many small files that reading them is cheaper than remembering them."""
+        """Like `of_file`, but for a small object, reading it is cheaper than a journal entry."""
         try:
             with open(path, "rb", buffering=0) as file:
                 if os.fstat(file.fileno()).st_size < _WORTH_REMEMBERING:
@@ -68,7 +68,7 @@ class Contents:
         return self.of_file(path) if os.path.isfile(path) else None
 
     def _listing(self, top: str) -> Iterator[tuple[str, str | None]]:
-        seen = {self._store}  # Also ends a loop of links.
+        seen = {self._store}  # Skips the store, and ends a loop of links.
         for folder, folders, files in os.walk(top, followlinks=True):
             seen.add(os.path.realpath(folder))
             folders[:] = sorted(

@@ -13,7 +13,7 @@ Key = tuple[str, str, str]
 
 
 class AppendOnlyMap:
-    """Changes reach the disk only if it is `writable`, which takes the store's lock."""
+    """Changes reach the disk only if `writable`. The caller must then hold the store's lock."""
 
     def __init__(self, path: Path, writable: bool) -> None:
         self._path = path
@@ -24,7 +24,7 @@ class AppendOnlyMap:
             lines = path.read_bytes().split(b"\n")
         self.entries: dict[Key, Any] = dict(decode(lines))
         self.lines = len(lines)
-        """With those that later ones have superseded."""
+        """The number of lines in the file, superseded ones included."""
 
     def get(self, key: Key) -> Any:
         return self.entries.get(key)
@@ -65,7 +65,7 @@ def encode(key: Key, value: Any) -> bytes:
 
 
 def decode(lines: Iterable[bytes]) -> Iterator[tuple[Key, Any]]:
-    """Those that are sound."""
+    """The entries of the lines whose checksums are right."""
     for line in lines:
         if line[9:] and line[:9] == _checksum(line[9:]):
             kind, name, branch, value = json.loads(line[9:])

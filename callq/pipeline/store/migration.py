@@ -1,7 +1,7 @@
 """Brings the entries of an earlier journal up to date. Its objects need no change.
 
-A field that has a default needs none either. An entry is known by its length, not by the `format`
-file, so a migration that was cut short can be taken up.
+Nor does a new field that has a default. An old entry is known by its length, and not by the
+`format` file, so a migration that was cut short can be resumed.
 """
 
 from typing import Any
@@ -13,7 +13,7 @@ _FIELDS_IN_FORMAT_1 = 5
 
 
 def migrate(entries: dict[Key, Any]) -> bool:
-    """In place. Returns whether anything changed."""
+    """Migrate `entries` in place, and return whether anything changed."""
     results = _shorter("result", _FIELDS_IN_FORMAT_1 + 1, entries)
     attempts = _shorter("attempt", len(Attempt._fields), entries)
     for key in results:
@@ -30,7 +30,7 @@ def _shorter(kind: str, fields: int, entries: dict[Key, Any]) -> list[Key]:
 
 
 def _completed(target: str, entry: list[Any], entries: dict[Key, Any]) -> Attempt:
-    """With the value and its timing, as far as the branches' results show them."""
+    """The attempt with its value and timing, as far as the branches' results show them."""
     attempt = Attempt._make([*entry, None, None][: len(Attempt._fields)])
     found = [entries.get(("result", target, branch)) for branch in attempt.branches]
     results, value = [Result(*each) for each in found if each], attempt.value

@@ -1,6 +1,6 @@
 """Pickles in files that are named by their SHA-256.
 
-A small one travels to and from a worker as bytes. A large one is read and written in place by any
+A small pickle travels to and from a worker as bytes. A large one is read and written in place by a
 worker that can see the store, so that no process holds both a value and its pickle.
 """
 
@@ -88,7 +88,7 @@ class Objects:
         return name
 
     def load(self, name: str, target: str, in_place: bool = True) -> Blob:
-        """Checked against its name. Without `in_place`, even a large one comes as bytes."""
+        """The object, checked against its name. Without `in_place`, it always comes as bytes."""
         blob: Blob = OnDisk(self._path(name), name)
         try:
             with open(self._path(name), "rb") as file:
@@ -108,13 +108,13 @@ class Objects:
         return blob
 
     def size(self, name: str) -> int:
-        """0 if it is lost."""
+        """0 if the object is lost."""
         with suppress(OSError):
             return os.path.getsize(self._path(name))
         return 0
 
     def sweep(self, used: set[str], dry_run: bool) -> list[int]:
-        """Delete all others. Returns their sizes."""
+        """Delete the objects that are not in `used`, and return their sizes."""
         sizes = []
         for path in Path(self._folder).iterdir():
             if path.name not in used and _NAME.fullmatch(path.name):

@@ -26,21 +26,21 @@ class Result(NamedTuple):
     """A value of a target or of one branch."""
 
     key: str
-    """The digest of the code and arguments that it was made from."""
+    """The digest of the code and arguments that the value was made from."""
     object: str
     digest: str
     needs: list[str]
     files: dict[str, str]
-    """The digests of the paths that it declared."""
+    """The digests of the paths that a `file=True` target returned."""
     inputs: str
-    """The id of what it was seen to read. Empty if it is from before that was recorded."""
+    """The id of what the task was seen to read. Empty in a result of format 1."""
     outputs: dict[str, Any] | None
-    """The signatures of the files that it left behind. None if they are not all known."""
+    """The signatures of the files that the task wrote. None if they are not all known."""
     run: list[Any] | None
     given: str = ""
-    """The digest of all in its key that is not code. Empty if an earlier callq made it."""
+    """The digest of the key's parts that are not code. Empty in an earlier callq's result."""
     accepted: list[Any] | None = None
-    """When `accept` filed it under other code than made it, and what had changed."""
+    """When `accept` filed the result under newer code, and what had changed."""
 
 
 class FailedRun(NamedTuple):
@@ -52,7 +52,7 @@ class FailedRun(NamedTuple):
     """The object that holds the exception."""
     traceback: str
     was_current: bool
-    """Whether the result was up to date when this ran, so that it now proves nothing."""
+    """Whether the result was up to date when this run failed. If so, the branch must run again."""
     run: list[Any]
 
 
@@ -67,7 +67,7 @@ class Attempt(NamedTuple):
     value: str | list[str] | None
     """The object, or those of the branches, from the last build that gave a whole value."""
     timing: list[float | None]
-    """The seconds that this value took, and when it was whole."""
+    """The seconds that `value` took, and when its last branch ended."""
 
 
 class LastValue(NamedTuple):
@@ -90,13 +90,13 @@ class QueueRecord(NamedTuple):
     env: str
     """The digest of the queue's `env=`."""
     names: list[str]
-    """The variables in that."""
+    """The names of the variables in `env=`."""
     inputs: list[Any]
     """What the function read."""
 
 
 def timing_of(results: Iterable[Result]) -> list[float | None]:
-    """For an `Attempt`. Format 1 kept no runs."""
+    """The `timing` of an `Attempt` with these results. Format 1 kept no runs."""
     runs = [Run._make(each.run) for each in results if each.run]
     if not runs:
         return [None, None]

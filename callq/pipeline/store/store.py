@@ -1,12 +1,12 @@
-"""The folder that keeps values between builds. Nothing in it is believed without a checksum.
+"""The folder that keeps values between builds. Everything in it has a checksum.
 
 The journal's keys are a kind, a target and a branch:
 
     result    the value that the branch had last
-    earlier   one that it had before, for when its inputs come back; kept until `prune`
+    earlier   a value that it had before, for when its inputs come back; kept until `prune`
     failure   its latest run, if that failed
     attempt   the target's latest build
-    inputs    what a task was seen to read, under an id that all who read the same share
+    inputs    what a task was seen to read, under an id that tasks with the same reads share
     import    the files that one of the user's modules read as a worker imported it
     queue     what a queue's function gave, by the digest of its code and by the queue's name
     file      a path's digest, with the signature for which it holds
@@ -102,7 +102,7 @@ class ResultStore:
             lock.release()
 
     def open_inbox(self, build: str) -> str:
-        """A new folder for workers' large values. One who sees it shares this process's files."""
+        """A new folder for large values. A worker that can write to it shares our file system."""
         inbox = self.folder / "incoming" / build
         inbox.mkdir(parents=True)
         return str(inbox)
@@ -116,7 +116,7 @@ class ResultStore:
         return Result(*entry) if entry else None
 
     def earlier_inputs(self, target: str, branch: str, key: str) -> Iterator[str]:
-        """Ids of what earlier results of this key read: at least one of each outline."""
+        """The ids of the inputs of this key's earlier results: at least one for each `OUTLINE`."""
         start = after = f"{branch} {key} "
         yield from (version[len(start) :] for version in self._earlier.get((target, start), ()))
         while version := self._archive.first_branch("earlier", target, after, start + "~"):
@@ -124,11 +124,12 @@ class ResultStore:
             after = version[: len(start) + OUTLINE] + "~"
 
     def last_value(self, target: str) -> LastValue | None:
-        """From the journal alone, since even to read the archive takes a lock."""
+        """Uses only the journal, since even reading the archive takes a lock."""
         if (last := self.attempt(target)) is None:
             return None
         entry = self._journal.get(("result", target, NO_BRANCHES))
-        if entry and not isinstance(last.value, list):  # Its build may not have lived to note that.
+        # The build may have been killed before it updated the attempt.
+        if entry and not isinstance(last.value, list):
             last = last._replace(value=Result(*entry).object, timing=timing_of([Result(*entry)]))
         return None if last.value is None else LastValue(last.pipeline, last.value, *last.timing)
 
@@ -136,7 +137,7 @@ class ResultStore:
         return {name: last for name in self._attempts() if (last := self.last_value(name))}
 
     def has_results(self, target: str) -> bool:
-        """Whether it has a whole value, or that of any branch of its latest build."""
+        """Whether the target has a whole value, or a value for any branch of its latest build."""
         last = self.attempt(target)
         results = (self.result(target, branch) for branch in (last.branches if last else ()))
         return any(results) or self.last_value(target) is not None
@@ -236,13 +237,13 @@ class ResultStore:
 
 
 def _currency(attempts: Mapping[str, Attempt]) -> Callable[[Key], bool]:
-    """Tells whether a target's entry may still be in use, as any may after an unfinished build."""
+    """A test of whether an entry is still in use. After an unfinished build, any may be."""
     branches = {name: {"", *last.branches} for name, last in attempts.items() if last.finished}
     return lambda key: key[0] != "earlier" and key[2] in branches.get(key[1], key[2:])
 
 
 def _without_unread(entries: dict[Key, Any]) -> dict[Key, Any]:
-    """Leaves out the inputs that no result among them has."""
+    """Leaves out the `inputs` entries that no result in `entries` refers to."""
     read = {Result(*value).inputs for key, value in entries.items() if key[0] in _RESULTS}
     return {key: value for key, value in entries.items() if key[0] != "inputs" or key[1] in read}
 

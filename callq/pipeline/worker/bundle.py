@@ -24,7 +24,7 @@ from callq.shipping.settings.process import FIRST_ARGV, FIRST_FOLDER
 class CodeBundle:
     home: str
     copied: set[str]
-    """The user's modules that a worker cannot import. Their code comes anew with every task."""
+    """The user's modules that a worker cannot import. Their code is sent with every task."""
     imported: list[str]
     packages: set[str]
     passed: frozenset[Name]
@@ -32,12 +32,12 @@ class CodeBundle:
     expected: dict[str, str] = field(default_factory=dict)
     """The parts that the worker supplies itself, and so has to check."""
     indirect: set[str] = field(default_factory=set)
-    """Those that it may lack, because a script's annotations lead to them only in the caller."""
+    """Parts that the worker may lack, because only the caller has the script's annotations."""
     script: Script | None = None
     """The pipeline's file, if it has statements that count, and no import would find it."""
     code: bytes = b""
     state: bytes = b""
-    """The caller's values, for the slots where the worker finds others."""
+    """The caller's values, to put in the slots where the worker has other values."""
     sharing: dict[str, set[str]] = field(default_factory=dict)
     problem: str = ""
     id: str = field(default_factory=lambda: uuid.uuid4().hex)
@@ -127,7 +127,7 @@ def _links(reach: Fingerprint, copied: set[str]) -> copying.Links:
         if slot.is_global and reach.modules[label] not in copied
         if id(slot.get()) in held and kinds.has_identity(slot.get())
     }
-    # One that cannot be pickled, such as a registry of units, has no other way to a worker.
+    # An object that cannot be pickled, such as a registry of units, can travel only as a link.
     imported.index.update(reread=bool(reach.unknown))
     for value in (x.get() for label, x in reach.slots.items() if reach.parts[label] == "unknown"):
         if (address := imported.address_of(value, False)) and address[0] not in copied:
@@ -148,6 +148,6 @@ def can_dump(value: Any, names: Names | None = None) -> bool:
 
 
 def _culprit(reach: Fingerprint, copied: set[str]) -> str:
-    """The last that fails to pickle, since a helper fails along with any value that it uses."""
+    """The last slot that fails to pickle, since a helper fails along with any value it uses."""
     suspects = (label for label in reversed(reach.slots) if reach.modules[label] in copied)
     return next((label for label in suspects if not can_dump(reach.slots[label].get())), "its code")

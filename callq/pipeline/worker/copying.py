@@ -1,7 +1,7 @@
 """Pickles a target's code, so that a worker's copy behaves, and fingerprints, as the original does.
 
-`callq.shipping` takes functions and classes apart. The policy is what differs from a queue's: each
-load makes fresh globals and fresh classes, so nothing that one task does reaches the next.
+`callq.shipping` takes functions and classes apart. Unlike a queue's pickles, these make fresh
+globals and fresh classes at each load, so nothing that one task does reaches the next.
 """
 
 import builtins
@@ -91,7 +91,7 @@ class _CodePickler(Pickler):
         return stdlib.reduce_thread_state(value) or super().reducer_override(value)
 
     def _name_in_script(self, value: Any) -> str | None:
-        """Empty for the script's module itself."""
+        """The value's name in the imported script, or None. Empty for the module itself."""
         if isinstance(value, type | FunctionType | stdlib.CachedFunction) or jit.is_jitted(value):
             return (
                 value.__qualname__ if value.__module__ == self._script and is_named(value) else None
@@ -123,7 +123,7 @@ class _CodePickler(Pickler):
 
 
 class _LinkingPickler(_CodePickler):
-    """Apart from its base because being asked about every object makes large values slow."""
+    """A class of its own, because calling `persistent_id` on every object is slow."""
 
     def __init__(self, links: Links) -> None:
         super().__init__(None)
@@ -156,7 +156,7 @@ def _unspoilt(find: Any, arguments: Any) -> Any:
 
 
 def _jitted(digest: str, *definition: Any) -> Any:
-    """Kept from one task to the next, since compiling takes longer than many a task."""
+    """A jitted function is kept between tasks, since compiling takes longer than many tasks do."""
     if digest not in _kept_jitted:
         _kept_jitted[digest] = jit.rebuild(*definition)
     return _kept_jitted[digest]

@@ -1,6 +1,6 @@
 """Code that holds only immutable values need not be fingerprinted again for each branch.
 
-It is unchanged if each place that it reaches still holds the very same object.
+Such code is unchanged if each slot that it reaches still holds the very same object.
 """
 
 from pathlib import PurePath
@@ -11,7 +11,7 @@ from callq.pipeline.code.digest import is_atom
 from callq.pipeline.code.fingerprint import Fingerprint
 from callq.pipeline.code.slots import ABSENT
 
-# What the user's own of these hold is in slots of its own.
+# The contents of the user's functions, modules and classes are in slots of their own.
 _NAMED = FunctionType, ModuleType, type
 
 
@@ -39,6 +39,7 @@ class Frozen:
 def _is_immutable(value: Any) -> bool:
     if type(value) in (tuple, frozenset):
         return all(map(_is_immutable, value))
-    if isinstance(value, BuiltinFunctionType):  # A method, such as a list's, has its object.
+    # A bound method, such as a list's, holds its object.
+    if isinstance(value, BuiltinFunctionType):
         return isinstance(value.__self__, ModuleType | None)
     return is_atom(value) or value is ABSENT or isinstance(value, (*_NAMED, PurePath))

@@ -69,9 +69,9 @@ def check_age(origins: Origins) -> None:
 def _process_start() -> float:
     try:
         fields = Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()
-        if int(fields[6]) & _FORKED_WITHOUT_EXEC:  # It has the modules that its parent imported.
+        if int(fields[6]) & _FORKED_WITHOUT_EXEC:  # A fork has its parent's imports.
             fields = Path(f"/proc/{os.getppid()}/stat").read_bytes().rpartition(b")")[2].split()
-    except OSError:  # Not Linux: the best that is known is when a pipeline first came here.
+    except OSError:  # Not Linux. The best estimate is when this module was imported.
         return _IMPORTED
     age = time.clock_gettime(time.CLOCK_BOOTTIME) - int(fields[19]) / os.sysconf("SC_CLK_TCK")
     return time.time() - age
@@ -121,7 +121,7 @@ class Borrowed:
 
     @contextmanager
     def lend(self) -> Iterator[Loaded]:
-        """Tasks that draw from one generator take turns, since each seeds it for itself."""
+        """Tasks that share a generator take turns, since each task seeds it."""
         has_generators = any(map(is_generator, self._reach.objects))
         with _generators_lock if has_generators else nullcontext(), self._lend() as loaded:
             yield loaded
@@ -163,7 +163,7 @@ class Borrowed:
                 self._snapshot.restore(changed, now)
 
     def _handles(self, label: str) -> set[object]:
-        """How another task may get at this part: by the same name, or as the same object."""
+        """How another task may reach this part: by the same label, or as the same object."""
         value = self._originals.get(label)
         return {label} if is_atom(value) else {label, id(value)}
 
@@ -179,5 +179,5 @@ class Borrowed:
 class _Loan:
     handles: set[object]
     contested: set[object] = field(default_factory=set)
-    """Those that a task running at the same time also had."""
+    """The handles that a task running at the same time also had."""
     disturbed: list[str] = field(default_factory=list)

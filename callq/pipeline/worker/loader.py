@@ -40,7 +40,7 @@ _last: dict[str, _Checked | None] = {}
 
 @contextmanager
 def loaded(bundle: CodeBundle, build: str, wary: bool) -> Iterator[Loaded]:
-    """`wary` says that this worker may have run anything at all before the build."""
+    """`is_reused` says that this worker may have run other tasks before the build."""
     if bundle.problem:
         raise SerializationError(bundle.problem)
     with ExitStack() as stack:
@@ -92,9 +92,9 @@ def _load(bundle: CodeBundle, origins: Origins) -> tuple[list[Any], Names, Modul
 def _reconcile(
     bundle: CodeBundle, roots: list[Any], names: Names, undo: ExitStack
 ) -> tuple[Fingerprint, bool]:
-    """Put the caller's values where the worker has others. Different code cannot be mended.
+    """Put the caller's values where the worker has others. Different code is a `Mismatch`.
 
-    Returns the fingerprint as it then is, and whether anything was mended.
+    Returns the final fingerprint, and whether any value was replaced.
     """
     state: dict[str, Any] | None = None
     mended: set[str] = set()
@@ -143,7 +143,7 @@ def search_path(entries: list[str]) -> Iterator[None]:
 
 @contextmanager
 def keeping_random_state() -> Iterator[None]:
-    """A module that seeds or draws as it is imported would upset only a worker's first task."""
+    """Undo what an import seeds or draws, which would affect only a worker's first task."""
     with ExitStack() as stack:
         stack.callback(random.setstate, random.getstate())
         if generator := sys.modules.get("numpy.random"):

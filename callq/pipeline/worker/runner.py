@@ -58,6 +58,8 @@ class TargetPayload:
 
 
 class Made(NamedTuple):
+    """What a successful task sends back: its value, and what it was seen to read."""
+
     dumped: Dumped
     stamp: Stamp
     paths: list[str]
@@ -65,7 +67,7 @@ class Made(NamedTuple):
     is_local: bool
     unpickled: list[str]
     unpickled_digests: dict[str, str]
-    """The worker's version of what it unpickled, if it is wary."""
+    """In a reused worker, the digests of its versions of the classes that the task unpickled."""
 
 
 class StoreOutOfSight(Exception):
@@ -75,7 +77,7 @@ class StoreOutOfSight(Exception):
 def run(payload: bytes, inputs: bytes, wary: bool) -> bytes:
     """Takes a `TargetPayload` and a branch's inputs. Gives `Made`, `Mismatch` or `StoreOutOfSight`.
 
-    None holds the user's objects, so all go as plain pickles, and the first is pickled only once.
+    None of these holds the user's objects, so all travel as plain pickles.
     A refusal is returned, not raised, so that it uses up none of the target's retries.
     """
     load = _small_payload if len(payload) < WORTH_SHARING else pickle.loads
@@ -99,7 +101,7 @@ def _run(
             return mismatch
         stack.enter_context(settings.applied(payload.settings))
         stack.enter_context(setup.in_force(done, code.reach, payload.aliases))
-        if not local:  # So that the next target does not find them as this one left them.
+        if not local:  # The next target must not inherit this one's `follow_setting` changes.
             stack.enter_context(worker_surroundings.here.declared.undoing_changes())
         value, seen = _call(payload.scope, code, inputs, is_alone=not local)
         if done:
@@ -168,9 +170,9 @@ def _uses_state(code: Loaded) -> bool:
 
 def warm_up(path: list[str], modules: list[str], trace: bool, payload: bytes | None) -> None:
     """Prepare ahead of a target, so that its time limit is spent on its own work."""
-    if trace and not borrowed:  # Never the caller's own process.
+    if trace and not borrowed:  # Never trace the caller's own process.
         tracer()
-    if payload is not None:  # If this fails, so will the target, which is what reports it.
+    if payload is not None:  # If this fails, the target fails too, and reports the error.
         with suppress(Exception), ExitStack() as stack:
             _enter(pickle.loads(payload), False, stack)
     with search_path(path), imports.noted():
@@ -195,7 +197,7 @@ def _needs_of(unpickled: set[tuple[str, str]], names: Names) -> list[str]:
 
 
 def definition_digests(unpickled: list[str], names: Names) -> dict[str, str]:
-    """A script's classes come anew with each task, so only those of modules can be old."""
+    """A script's classes are sent with each task, so only those of modules can be outdated."""
     wanted = [each for each in Needs.of(unpickled).definitions if not each.startswith(":")]
     return {
         name: checksum(fingerprint(names.origins, [names.resolve(name)]).parts) for name in wanted

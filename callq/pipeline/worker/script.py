@@ -15,14 +15,14 @@ from callq.pipeline.worker.isolation import Mismatch
 
 
 class Script(NamedTuple):
-    """Its text goes along, since the file may be on another machine or have been edited since."""
+    """A script with its source, since the file may be on another machine or have been edited."""
 
     name: str
     file: str
     source: bytes
     package: str | None
-    last_line: float  # the caller has not run what starts from here on
-    folder: str  # with `argv`, as the script found them, which it may have changed
+    last_line: float  # the caller has not run the statements from this line on
+    folder: str  # the folder and `argv` are those that the script started with
     argv: list[str]
 
     @property
@@ -43,13 +43,13 @@ _imported: dict[str, Script] = {}
 
 
 def imported(script: Script) -> ModuleType:
-    """Once in each worker. One that was started with `mp_context` may have done so already."""
+    """Import the script once. A worker started with `mp_context` may have imported it already."""
     name = script.name_in_workers
     if _imported.setdefault(name, script) != script:
         raise Mismatch("it has imported another script, or another version of this one")
     if getattr(sys.modules.get(name), "__file__", None) == script.file:
         return sys.modules[name]
-    import_module("multiprocessing")  # Its own import would take the script's name.
+    import_module("multiprocessing")  # Importing it later would replace `__mp_main__`.
     loader = _Loader(name, script.file)
     loader.script, spec = script, spec_from_loader(name, loader)
     assert spec

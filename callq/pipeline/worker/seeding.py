@@ -1,4 +1,4 @@
-"""Gives each task its own random streams, beyond the two that the queue seeds."""
+"""Seeds torch and the user's global generators. The queue seeds `random` and numpy."""
 
 import importlib
 import sys

@@ -1,7 +1,7 @@
 """Runs a pipeline's `setup` once in a worker, and gives each later task what that did.
 
-Most of what it does, to a library, simply lasts. But a task has the caller's globals, settings and
-variables, so those that `setup` changed are put in place again for each. What it read counts too.
+Its changes to a library simply last. But each task gets the caller's globals, settings and
+variables, so `setup`'s changes to those are applied again for each. What it read counts too.
 """
 
 import copy
@@ -34,14 +34,14 @@ class Setup(NamedTuple):
 class Done(NamedTuple):
     digest: str
     source: Source
-    values: dict[str, Any]  # by the label of each slot that it changed
-    edited: set[str]  # those of the labels whose object it changed in place
+    values: dict[str, Any]  # the new value of each slot that `setup` changed, by label
+    edited: set[str]  # the labels whose object `setup` changed in place
     settings: settings.Settings
     variables: dict[str, str | None]
 
 
 _done: list[Done] = []
-_lock = Lock()  # Thread workers share the caller's process, which needs it only once.
+_lock = Lock()  # Thread workers share one process, in which `setup` runs only once.
 
 
 def run_once(
@@ -49,7 +49,7 @@ def run_once(
     load: Callable[[CodeBundle], AbstractContextManager[Loaded]],
     is_alone: bool,
 ) -> Done | None:
-    """Raises Mismatch in a worker that has run another, since nothing can undo that."""
+    """Raises `Mismatch` in a worker that has run another `setup`, since nothing can undo one."""
     with _lock:
         last = _done[-1] if _done else None
         if last and setup and last.digest == setup.digest and not is_stale(last.source):
@@ -84,7 +84,7 @@ def _run(setup: Setup, code: Loaded, is_alone: bool) -> Done:
 
 
 def aliases(target: "Code", setup: "Code | None") -> dict[str, str]:
-    """In the caller: for each of a target's slots, one of the set-up's that has the same object."""
+    """In the caller: maps a target's slots to the slots of `setup` that hold the same object."""
     labels = {id(x.get()): label for label, x in setup.reach.slots.items()} if setup else {}
     slots = target.reach.slots.items()
     return {label: labels[id(x.get())] for label, x in slots if id(x.get()) in labels}
@@ -92,7 +92,7 @@ def aliases(target: "Code", setup: "Code | None") -> dict[str, str]:
 
 @contextmanager
 def in_force(done: Done | None, reach: Fingerprint, aliases: dict[str, str]) -> Iterator[None]:
-    """Enter this inside `settings.applied`."""
+    """Apply `setup`'s changes for one task. The target's own settings must be in place first."""
     with ExitStack() as undo:
         if done is not None:
             undo.enter_context(settings.laid_over(done.settings))

@@ -17,12 +17,13 @@ class Snapshot:
         copies = {id(each): each for each in reach.fixtures}
         for label, slot in reach.slots.items():
             if slot.holds_data:
-                with suppress(Exception):  # If it then changes, the next task to use it is refused.
+                # If a value with no copy changes, the next task that uses it is refused.
+                with suppress(Exception):
                     self._values[label] = copy.deepcopy(slot.get(), copies)
         self._pairs = [(each, copies[id(each)]) for each in reach.objects if id(each) in copies]
 
     def restore(self, labels: list[str], now: Fingerprint) -> None:
-        """Mend in place where that can be done, because other names may share an object."""
+        """Restore objects in place where possible, because other names may share them."""
         originals, altered = {id(each): each for each in self._reach.fixtures}, []
         for original, clean in self._pairs:
             if self._is_intact(original, now):

@@ -1,6 +1,6 @@
 """Carries what was read to fill `callq.current().state` over to the later tasks that use it.
 
-Only the first task in a worker opens the model's file, but the results of all depend on it.
+Only the first task in a worker opens the model's file, but every task's result depends on it.
 """
 
 import gc
@@ -30,7 +30,7 @@ class Source(NamedTuple):
 def tracked_state(scope: WatchSettings, names: set[str]) -> Iterator[Observation]:
     """Yields what the state was made from. Add the task's own observation to that.
 
-    `names` are those that the task's code uses.
+    `names` are the names that the task's code uses.
     """
     state = vars(callq.current().state)
     sources: dict[str, Source] = state.pop(_ATTRIBUTE, {})
@@ -52,7 +52,7 @@ def tracked_state(scope: WatchSettings, names: set[str]) -> Iterator[Observation
         yield seen
         sources |= dict.fromkeys(filled(), Source(seen, dict(os.environ)))
     except BaseException:
-        for name in filled():  # What it was made from is not known.
+        for name in filled():  # A failed task's reads are not known.
             del state[name]
         raise
     finally:
@@ -71,14 +71,14 @@ class _Same:
 
 
 def _outline(value: Any, depth: int = _DEEPEST) -> list[Any]:
-    """Enough to see that it was replaced or added to, as a cache of models is, but quick."""
+    """A quick outline of a value: enough to see that it was replaced, or that a cache grew."""
     if isinstance(value, dict | list | set):
         parts: Collection[Any] = value.values() if isinstance(value, dict) else value
-    elif isinstance(value, FunctionType):  # Its globals are not the state's.
+    elif isinstance(value, FunctionType):  # A function's globals are no part of the state.
         parts = [*cell_values(value.__closure__), *(value.__defaults__ or ())]
     elif isinstance(value, type | ModuleType):
         parts = ()
-    else:  # That takes in slots, and what a cache in C holds.
+    else:  # The referents include `__slots__`, and what a cache written in C holds.
         own = getattr(value, "__dict__", {})
         parts = [*own.values(), *(each for each in gc.get_referents(value) if each is not own)]
     items = islice(parts, _MOST_ITEMS * bool(depth))
