@@ -64,11 +64,13 @@ def run(arguments: Namespace) -> int:
             accept(service)
             print(f"callq: serving {name} at {bound}", file=sys.stderr, flush=True)
             while not (service.is_stopping or queue._client.closing):
-                time.sleep(0.1)  # a signal's handler can safely do no more than set a flag
+                # Polled, since a signal handler can safely do no more than set a flag.
+                time.sleep(0.1)
             print("callq: finishing the tasks that were accepted", file=sys.stderr, flush=True)
             service.drain()
     except BaseException:
-        lifetime.terminate_all()  # or exiting would wait for their models to load
+        # Otherwise exiting would wait for the workers to load their models.
+        lifetime.terminate_all()
         raise
     return 0
 

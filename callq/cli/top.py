@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from callq.named.messages import Welcome
 
 _INTERVAL = 1.0
-_PATIENCE = 2.0  # for a pool to answer
+_REPLY_TIMEOUT = 2.0
 _ROW = "  {:>6}  {:>8}  {:<8}  {:>9}  {:>9}  {:>9}  {}"
 _CLEAR = "\x1b[H\x1b[J"
 _NAME_HELP = "show only the queue of this name, or the `callq pool` at this address"
@@ -30,7 +30,7 @@ class Sample(NamedTuple):
     pid: int
     clients: int
     status: Status
-    taken: float
+    taken_at: float
 
 
 def add_commands(commands: Any) -> None:
@@ -46,15 +46,18 @@ def run(arguments: Namespace) -> int:
     if sys.platform == "win32":
         raise Unsupported("there are no named queues on Windows")
     name, is_live = arguments.name, sys.stdout.isatty() and not arguments.once
-    # A name has no slash, though a socket in this folder has none either.
+    # A queue's name has no slash. Neither has a socket in this folder, so that is tested too.
     is_address = name and ("/" in name or arguments.key_file or Path(name).is_socket())
-    sample = partial(_sample_at, name, arguments.key_file) if is_address else partial(_sample, name)
+    if is_address:
+        sample = partial(_sample_address, name, arguments.key_file)
+    else:
+        sample = partial(_sample_named_pools, name)
     earlier = sample()
-    time.sleep(_INTERVAL / 2 if earlier else 0)  # a rate takes two samples
+    time.sleep(_INTERVAL / 2 if earlier else 0)  # A rate needs two samples.
     while True:
         try:
             samples = sample()
-        except CallqError as error:  # it may be restarting
+        except CallqError as error:  # The pool may be restarting.
             if not is_live:
                 raise
             print(_CLEAR + _printable(str(error)), flush=True)
@@ -70,35 +73,39 @@ def run(arguments: Namespace) -> int:
         time.sleep(_INTERVAL)
 
 
-def _sample_at(address: str, key_file: str | None) -> dict[int, Sample]:
+def _sample_address(address: str, key_file: str | None) -> dict[int, Sample]:
     from callq.named.dialling import Dialler
 
-    with Dialler(pool.parse_address(address, key_file)).look(2 * _PATIENCE) as (endpoint, welcome):
+    with Dialler(pool.parse_address(address, key_file)).look(2 * _REPLY_TIMEOUT) as (
+        endpoint,
+        welcome,
+    ):
         try:
-            return {welcome.pid: _take(endpoint, welcome)}
+            return {welcome.pid: _read_sample(endpoint, welcome)}
         except (EOFError, OSError):
             raise CallqError(f"the pool at {address} has stopped answering") from None
 
 
-def _ask(endpoint: "Endpoint", request: Any) -> Any:
+def _request(endpoint: "Endpoint", request: Any) -> Any:
     began = time.monotonic()
 
-    def give_up() -> None:
-        if time.monotonic() > began + _PATIENCE:
+    def check_timeout() -> None:
+        if time.monotonic() > began + _REPLY_TIMEOUT:
             raise TimeoutError
 
-    return endpoint.ask(request, give_up)[0]
+    return endpoint.ask(request, check_timeout)[0]
 
 
-def _take(endpoint: "Endpoint", welcome: "Welcome") -> Sample:
-    if not isinstance(answer := _ask(endpoint, GetStatus(0, 0)), Answer):  # it has just ended
+def _read_sample(endpoint: "Endpoint", welcome: "Welcome") -> Sample:
+    # The pool has just ended.
+    if not isinstance(answer := _request(endpoint, GetStatus(0, 0)), Answer):
         raise EOFError
     about = welcome.name, welcome.project, welcome.pid, welcome.clients
     return Sample(*about, answer.value, time.monotonic())
 
 
-def _sample(name: str | None) -> dict[int, Sample]:
-    """Looking makes no client, so it keeps no pool alive."""
+def _sample_named_pools(name: str | None) -> dict[int, Sample]:
+    """Sample this user's pools, by pid. It does not join as a client, so it keeps no pool alive."""
     from callq.named import folders
     from callq.named.endpoint import Endpoint
     from callq.named.messages import Hello
@@ -110,14 +117,14 @@ def _sample(name: str | None) -> dict[int, Sample]:
             suppress(EOFError, OSError),
             folders.connect(root / each, deleted.get(each, {})) as end,
         ):
-            welcome = _ask(endpoint := Endpoint(end), Hello(0))
+            welcome = _request(endpoint := Endpoint(end), Hello(0))
             if name is None or name.strip().casefold() == welcome.name.casefold():
-                samples.append(_take(endpoint, welcome))
+                samples.append(_read_sample(endpoint, welcome))
     return {sample.pid: sample for sample in sorted(samples, key=lambda sample: sample[:3])}
 
 
 def _describe(now: Sample, before: Sample) -> str:
-    status, seconds = now.status, now.taken - before.taken
+    status, seconds = now.status, now.taken_at - before.taken_at
     rate = (status.finished - before.status.finished) / seconds if seconds else 0.0
     clients = "1 client" if now.clients == 1 else f"{now.clients} clients"
     lines = [
@@ -132,8 +139,8 @@ def _describe(now: Sample, before: Sample) -> str:
 def _row(worker: WorkerStatus) -> str:
     memory = "-" if worker.rss is None else f"{worker.rss / 1e6:,.0f} MB"
     since = "-" if worker.since is None else f"{worker.since:.1f} s"
-    doing = _printable((worker.task or worker.error or "-").splitlines()[0])
-    cells = worker.index, worker.pid or "-", worker.state, worker.finished, memory, since, doing
+    activity = _printable((worker.task or worker.error or "-").splitlines()[0])
+    cells = worker.index, worker.pid or "-", worker.state, worker.finished, memory, since, activity
     return _ROW.format(*cells)
 
 
