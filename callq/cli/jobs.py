@@ -8,7 +8,7 @@ from collections.abc import Callable
 from importlib import import_module
 from typing import Any
 
-from callq.cli.words import allow_options_anywhere
+from callq.cli.intermixed import allow_options_anywhere
 from callq.errors import MissingExtra
 
 

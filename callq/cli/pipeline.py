@@ -9,7 +9,7 @@ from collections.abc import Callable
 from contextlib import redirect_stdout, suppress
 from typing import TYPE_CHECKING, Any
 
-from callq.cli.words import allow_options_anywhere
+from callq.cli.intermixed import allow_options_anywhere
 
 if TYPE_CHECKING:
     from callq.pipeline import Pipeline, Progress, Results, StoredTarget
