@@ -76,10 +76,8 @@ def run(arguments: Namespace) -> int:
 def _sample_address(address: str, key_file: str | None) -> dict[int, Sample]:
     from callq.named.dialling import Dialler
 
-    with Dialler(pool.parse_address(address, key_file)).look(2 * _REPLY_TIMEOUT) as (
-        endpoint,
-        welcome,
-    ):
+    dialler = Dialler(pool.parse_address(address, key_file))
+    with dialler.look(2 * _REPLY_TIMEOUT) as (endpoint, welcome):
         try:
             return {welcome.pid: _read_sample(endpoint, welcome)}
         except (EOFError, OSError):
@@ -97,9 +95,8 @@ def _request(endpoint: "Endpoint", request: Any) -> Any:
 
 
 def _read_sample(endpoint: "Endpoint", welcome: "Welcome") -> Sample:
-    # The pool has just ended.
     if not isinstance(answer := _request(endpoint, GetStatus(0, 0)), Answer):
-        raise EOFError
+        raise EOFError  # The pool has just ended.
     about = welcome.name, welcome.project, welcome.pid, welcome.clients
     return Sample(*about, answer.value, time.monotonic())
 
