@@ -63,7 +63,7 @@ def _address(text: str) -> "Address":
         address = addresses.parse(text)
     except ValueError as error:
         raise argparse.ArgumentTypeError(str(error)) from None
-    if address.host == "*" or not address.port:
+    if not address.can_be_dialled:
         raise argparse.ArgumentTypeError(f"a worker needs the queue's host and port, not {text!r}")
     return address
 

@@ -233,7 +233,7 @@ class Membership:
         while not folder.has_ended:
             if not folder.is_running():
                 if was_started:
-                    raise CallqError(f"its process ended at once{_describe_log(folder)}")
+                    raise CallqError(f"its process ended{_describe_log(folder)}")
                 starting.start(folder)
                 was_started, search_at = True, time.monotonic() + _SEARCH_SECONDS
             with suppress(EOFError, OSError), ExitStack() as on_failure:

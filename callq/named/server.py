@@ -4,6 +4,7 @@ import logging
 import os
 import signal
 import socket
+import sys
 import threading
 import time
 from contextlib import suppress
@@ -127,7 +128,10 @@ def main(path: str, record: str, state: str) -> None:
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if the starter ignored it, exit codes are lost
     logging.getLogger("callq").handlers += logging.StreamHandler(), _Forwarder(server)
-    server.open()
+    try:
+        server.open()
+    except CallqError as error:  # such as a port that is taken. Clients quote this stderr
+        sys.exit(str(error))
     signal.signal(signal.SIGTERM, stop)
     server.start()
     server.accept(listener, folder.path / "socket", server.listen_again)

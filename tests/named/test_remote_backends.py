@@ -1,6 +1,7 @@
 """A named pool's process opens any process backend."""
 
 import os
+import socket
 import subprocess
 import sys
 import threading
@@ -94,6 +95,15 @@ def test_an_app_that_is_restarted_waits_for_its_old_pools_port(project):
         finally:
             worker.kill()
     assert project.notes() == ["built small"] * 2
+
+
+def test_a_port_that_stays_taken_is_named_with_no_traceback(project):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        address = f"tcp://127.0.0.1:{taken.getsockname()[1]}"
+        client = project.client(source(f"ZmqBackend({address!r})"))
+        message = client("str(q.submit(abs, -1).exception())")
+    assert f"cannot listen on {address}: Address already in use" in message
+    assert "Traceback" not in message
 
 
 @pytest.mark.parametrize("backend", ["'dask'", "DaskBackend(client)"])

@@ -426,6 +426,11 @@ class TestConnecting:
         with pytest.raises(ValueError, match="tcp://HOST:PORT"):
             callq.connect(address)
 
+    @pytest.mark.parametrize("address", ["tcp://*:5600", "tcp://127.0.0.1:0", "tcp://127.0.0.1:*"])
+    def test_an_address_that_is_only_for_listening(self, tcp, address, monkeypatch):
+        monkeypatch.delattr("callq_backends.zeromq.tunnel.dial")  # nothing may be dialled
+        assert "needs the pool's host and port" in refusal(address, key_file=tcp.key_file)
+
 
 class TestTheCommand:
     @pytest.mark.parametrize(

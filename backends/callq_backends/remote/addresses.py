@@ -29,6 +29,11 @@ class Address(NamedTuple):
         return self.host in _EVERYWHERE
 
     @property
+    def can_be_dialled(self) -> bool:
+        """False if it leaves the host or the port open, as only a listener may."""
+        return self.host != "*" and self.port != 0
+
+    @property
     def is_interface(self) -> bool:
         return any(self.host == name for _, name in socket.if_nameindex())
 

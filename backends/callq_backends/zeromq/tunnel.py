@@ -84,6 +84,8 @@ class TunnelClient:
 
     def __init__(self, address: str, key: Key) -> None:
         self._address, self._key = addresses.parse(address), key
+        if not self._address.can_be_dialled:
+            raise CallqError("a client needs the pool's host and port; * and 0 are for --listen")
         with children.no_forks:
             self._selector = children.private(selectors.DefaultSelector())
         self._pair, self._pid = _Pair(self._selector), os.getpid()
