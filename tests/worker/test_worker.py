@@ -110,3 +110,9 @@ def test_each_task_starts_from_the_context_that_the_setups_left(tmp_path, backen
                     assert list(q.stream(fn, "own")) == [clean, ("own", "at import")]
     """
     run_script(tmp_path, source)
+
+
+def test_a_worker_starts_without_the_pools_messages(make):
+    loaded = make().submit(eval, "list(__import__('sys').modules)", {}).result(60)
+    assert "callq.worker.loop" in loaded
+    assert not {"callq.wire.notices", "callq.wire.requests"} & set(loaded)
