@@ -157,7 +157,7 @@ class Builds:
             worker.unbuilt.discard(key)
             worker.failed.pop(key, None)
             worker.due.pop(resource, None)
-            # The build may never end.
+            # Interrupt a build of this resource, which might otherwise never end.
             if worker.is_building and worker.first.request.call[0] == key:
                 self._dispatcher.interrupt(worker.first, Cause.INTERRUPTED)
             self._dispatcher.add_step(worker, forget)

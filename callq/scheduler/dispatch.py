@@ -71,7 +71,7 @@ class Dispatcher:
         self._declining: set[Worker] = set()
         # Workers with tasks sent ahead, each with whether any of those tasks is shared.
         self.ahead: dict[Worker, bool] = {}
-        self.revoking: set[Worker] = set()
+        self.revoking: set[Worker] = set()  # workers whose `Revoke` the pool has yet to answer
         self.recalled: set[Worker] = set()  # workers that have not answered a recall
         self._underfilled: dict[Worker, None] = {}  # distant workers that may have room for more
         self._lowest_ahead = NEVER  # the lowest priority of any task that was sent ahead
@@ -233,6 +233,7 @@ class Dispatcher:
         return any(may_run(each, needs, pin) and each not in self._declining for each in workers)
 
     def _decide_for(self, worker: Worker) -> None:
+        """Give a worker that holds no order its next one, or else mark it idle or stop it."""
         if worker.state not in (STARTING, READY):
             return
         was_idle = self.idle.pop(worker, False) is None

@@ -206,7 +206,7 @@ class Worker:
     sent: dict[int, Task] = field(default_factory=dict)  # by number; the first runs, or soon will
     concurrent: dict[int, Task] = field(default_factory=dict)  # coroutines, no longer in `sent`
     steps: deque[Task] = field(default_factory=deque)  # control tasks, which come first
-    # Those with no key, which keep the worker.
+    # Its sessions with no key, which keep it from being replaced.
     sessions: set[SessionRecord] = field(default_factory=set)
     keyed: set[SessionRecord] = field(default_factory=set)
     unbuilt: set[Hashable] = field(default_factory=set)  # the resources that it has yet to try

@@ -84,8 +84,7 @@ class Outcomes:
         assert worker is not None and task.stopping is not None
         if not worker.sent or task.number in worker.sent or not worker.first.live():
             self._dispatcher.kill(worker, is_unresponsive=True)
-        # A plain function blocks the loop, so the coroutine is not to blame.
-        elif task.role is USER:
+        elif task.role is USER:  # the coroutine is not to blame: a plain function blocks the loop
             self._dispatcher.end_early(task, task.stopping)
         else:
             self._timers.set(task, Alarm.UNRESPONSIVE, max(self._policy.grace, 0.1))
@@ -247,6 +246,7 @@ class Outcomes:
             self._dispatcher.interrupt(task, task.withdrawn)
 
     def lost(self, worker_exit: WorkerExit) -> None:
+        """Requeue the orders that a dead worker had not started, and fail or retry the rest."""
         worker = self._roster.workers[worker_exit.identity]
         self._lifecycle.announce(
             worker, worker_exit, worker.why if worker.state == LEAVING else None

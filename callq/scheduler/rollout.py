@@ -106,9 +106,8 @@ class Rollout:
         if worker.unbuilt and worker.concurrent:
             return True
         if not self.swaps:
-            return worker.outdated or (
-                worker.needs_recycling and not (worker.sessions or worker.signalled)
-            )
+            may_recycle = not (worker.sessions or worker.signalled)
+            return worker.outdated or (worker.needs_recycling and may_recycle)
         if self._has_reached_swap(worker):
             return worker not in self._swapped
         # A task that waits for its replacement would keep it from ever reaching the swap.

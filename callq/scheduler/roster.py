@@ -47,9 +47,9 @@ class Roster:
         self.crashes = self.finished = 0  # `finished` counts the tasks of workers that have gone
         self._identities = itertools.count(1)
         self.outages: dict[int, float] = {}  # by index: since when replacements have failed
-        self._deaths: dict[int, int] = {}
+        self._deaths: dict[int, int] = {}  # by index: how many starts in a row have failed
         self._can_never_start = False
-        self._proven: set[int] = set()
+        self._proven: set[int] = set()  # the indices at which a worker has ever been ready
 
     def inherit(self, other: "Roster") -> None:
         """Take over an earlier roster's identities, failures and unbound sessions."""
@@ -128,6 +128,9 @@ class Roster:
             # A worker takes one SIGTERM as a request to leave after its task. The second ends it.
             self._timers.set(worker, Alarm.SECOND_SIGTERM, 0.05)
             self._timers.set(worker, Alarm.EXIT_GRACE, self._policy.grace)
+
+    def repeat_sigterm(self, worker: Worker) -> None:
+        self._actions.append(Kill(worker.identity, gently=True))
 
     def remove(self, worker: Worker, worker_exit: WorkerExit) -> None:
         index = worker.index

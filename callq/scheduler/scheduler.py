@@ -118,9 +118,7 @@ class Scheduler:
             Alarm.DEADLINE: admission.expire,
             Alarm.UNRESPONSIVE: outcomes.unresponsive,
             Alarm.EXIT_GRACE: dispatcher.kill,
-            Alarm.SECOND_SIGTERM: lambda worker: self._actions.append(
-                events.Kill(worker.identity, True)
-            ),
+            Alarm.SECOND_SIGTERM: self._roster.repeat_sigterm,
             Alarm.STALL: dispatcher.check_stall,
             Alarm.UNANSWERED: lambda _: dispatcher.touch_all(),
             Alarm.IDLE: lifecycle.check_idle,

@@ -22,12 +22,16 @@ PROTOCOL = 5
 
 # Orders. Those before SETUP are the user's tasks.
 CALL, CHUNK, STREAM, BATCH, SETUP, BUILD, SETTLE, CONFIGURE, SHARE, FORGET, STOP = range(11)
-# The reply that ends an order, and reports on the way there.
-REPLY, STARTED, DETACHED, ITEM, PROGRESS, LOG, WARNING, LEAVING, OVER_MEMORY, TRACEABLE, STACK = (
-    range(20, 31)
-)
-# The pool has paused a task that is being stopped, before the task could clean up.
-TIDYING = 31
+# The reply that ends an order, and the reports that may come before it.
+REPLY = 20
+STARTED = 21  # a task with a timeout has loaded, and its function begins
+DETACHED = 22  # the task is a coroutine, so the worker can take another order
+ITEM, PROGRESS, LOG, WARNING = range(23, 27)
+LEAVING = 27  # the worker was sent SIGTERM
+OVER_MEMORY = 28  # the worker has grown past `max_memory`
+TRACEABLE = 29  # the worker will answer SHOW_STACK from now on
+STACK = 30  # that answer
+TIDYING = 31  # the pool has paused a task that is being stopped, before it could clean up
 SOURCES = 32  # modules and settings that the worker has loaded
 SEGMENT = 33  # the name of some shared memory, and whether it still exists
 

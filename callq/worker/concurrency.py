@@ -32,11 +32,8 @@ class Detached:
 
     def __init__(self, runner: Runner, loop: asyncio.AbstractEventLoop) -> None:
         self.context, self.began = runner.context, runner.control.began
-        self.number, self._signal_main, self._loop = (
-            runner.control.current,
-            runner.control.signal_main,
-            loop,
-        )
+        self.number, self._loop = runner.control.current, loop
+        self._signal_main = runner.control.signal_main
         self._allowed, self._more = messages.STREAM_WINDOW, asyncio.Event()
         self._reached = threading.Event()  # the loop has had a turn since the stop
 

@@ -119,7 +119,7 @@ class SignalControl(Control):
         self._main = threading.get_ident()
         self._ended: list[int] = []
         self._listed_at, self._threads = 0.0, threading.enumerate()
-        # No signal is spare there, and Ctrl-Break is the caller's anyway.
+        # Windows has no signal to spare, but Ctrl-Break is meant for the caller anyway.
         if sys.platform == "win32":
             signal.signal(signal.SIGBREAK, self._on_signal)
         else:

@@ -32,7 +32,7 @@ def resident_bytes(pid: int | None, private: bool = False) -> int | None:
 
         with suppress(psutil.Error):
             used = psutil.Process(pid).memory_info()
-            # Vms is its private memory.
+            # On Windows, `vms` is the process's private memory.
             return int(min(used.rss, used.vms) if private else used.rss)
     if sys.platform == "darwin" and pid == os.getpid():
         import resource

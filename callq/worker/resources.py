@@ -23,7 +23,7 @@ class Resources(dict[Hashable, Built]):
         """A build that fails keeps its error for the tasks. A swap that fails changes nothing."""
         key, version, call, *worker_exit = order
         previous = self.get(key)
-        # This is a retry of the same version.
+        # A retry of the same version has nothing to fall back on.
         if previous is not None and previous.version == version:
             previous = None
         try:
