@@ -78,7 +78,7 @@ TARGETS = [
     Target("submits", "zmq", "ProcessPoolExecutor", 1),
     Target("submits of a lambda", "subprocess", "loky", 4),
     Target("submits of a lambda", "zmq", "loky", 1),
-    Target("default map", "subprocess", "Pool", 0.5),
+    Target("default map", "subprocess", "Pool", 1),
     Target("default map", "zmq", "ProcessPoolExecutor", 100),
     Target("core use, 100 µs tasks", "subprocess", "Pool", 1.3),
     Target("100 MB there and back", "subprocess", "Dask", 0.5),

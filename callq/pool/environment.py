@@ -31,7 +31,12 @@ def cpu_count() -> int:
 
     loky counts them in the same way, but importing it is slow, and patches `multiprocessing`.
     """
-    limits = [os.cpu_count() or 1, int(os.environ.get("LOKY_MAX_CPU_COUNT", 1 << 30))]
+    limits = [os.cpu_count() or 1]
+    if most := os.environ.get("LOKY_MAX_CPU_COUNT", "").strip():
+        try:
+            limits.append(int(most))
+        except ValueError:
+            raise ValueError(f"LOKY_MAX_CPU_COUNT must be a whole number, not {most!r}") from None
     if hasattr(os, "sched_getaffinity"):
         limits.append(len(os.sched_getaffinity(0)))
     for files in _QUOTA_FILES:

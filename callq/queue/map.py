@@ -231,11 +231,8 @@ class MapRun:
                     yield map(_throw, [interrupt])
                     continue
                 self.chunk_length, outcome = self._inbox.take(start)
-                values, left, step = (
-                    self._open(outcome, self.chunk_length),
-                    self.chunk_length,
-                    self._step,
-                )
+                left, step = self.chunk_length, self._step
+                values = self._open(outcome, left)
                 del outcome
                 while left:
                     count = min(left, step - self._taken % step) if step else left

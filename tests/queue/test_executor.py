@@ -212,6 +212,16 @@ def test_the_callers_warning_filters_decide(make):
         q.submit(warn).result()
 
 
+def test_an_empty_limit_on_cpus_is_none_and_a_bad_one_is_named(make, monkeypatch):
+    monkeypatch.delenv("LOKY_MAX_CPU_COUNT", raising=False)
+    unlimited = make(None).max_workers
+    monkeypatch.setenv("LOKY_MAX_CPU_COUNT", "")
+    assert make(None).max_workers == unlimited
+    monkeypatch.setenv("LOKY_MAX_CPU_COUNT", "two")
+    with pytest.raises(ValueError, match="LOKY_MAX_CPU_COUNT must be a whole number, not 'two'"):
+        make(None)
+
+
 def test_thread_caps_are_each_workers_share_unless_the_user_chose(make, monkeypatch):
     def blas_threads():
         import numpy  # noqa: F401
