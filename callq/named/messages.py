@@ -114,6 +114,12 @@ class Tick(NamedTuple):
     clients: float = 0.0
 
 
+class Silent(NamedTuple):
+    """From a `Peer` to its pool: the client has stopped answering each `Tick`."""
+
+    client: int
+
+
 class Swapped(NamedTuple):
     """The last swap of a resource, which its holders keep for the next `callq pool`."""
 

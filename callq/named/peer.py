@@ -10,7 +10,8 @@ too much output waits, the client counts as congested, and says so again each ti
 A client of `callq pool` may have another monotonic clock, so its tasks' times are moved to ours.
 Each `Tick` that comes back shows the difference to within a round trip. The estimate changes only
 when it falls outside that range. So a stall at either end leaves the estimate alone, and it is
-exactly 0 if both ends have the same clock.
+exactly 0 if both ends have the same clock. A client that leaves a `Tick` unanswered for long is
+reported as `Silent`, once a second.
 """
 
 import itertools
@@ -20,10 +21,11 @@ from collections.abc import Callable, Hashable
 from contextlib import suppress
 from math import inf
 from time import monotonic
-from typing import Any
+from typing import Any, cast
 
 from callq.named.endpoint import Endpoint
-from callq.named.messages import Hello, Refusal, Tick, encode
+from callq.named.messages import Hello, Refusal, Silent, Tick, encode
+from callq.named.slow_readers import STUCK_SECONDS
 from callq.pool import Mailbox
 from callq.wire import requests
 from callq.wire.messages import LOG, PROGRESS, WARNING
@@ -53,17 +55,22 @@ class Peer:
         self._output_bytes = 0  # bytes of output among the held notices
         self._reasons: set[str] = set()  # why the client counts as congested
         self._offset, self._tick_at = 0.0, inf  # our clock less the client's; the next `Tick`
+        self._silent_at = inf  # when to report the client, if it has not answered the last `Tick`
 
     def read(self) -> None:
         """Post the client's requests until the socket ends, which raises."""
         (readable := select.poll()).register(self._endpoint.socket, select.POLLIN)
         while True:
             if (now := monotonic()) >= self._tick_at:
-                self._tick_at = inf
+                self._tick_at, self._silent_at = inf, now + STUCK_SECONDS
                 self.send([Tick(self._endpoint.client, now)])
-            if readable.poll(None if self._tick_at == inf else (self._tick_at - now) * 1000):
+            due = min(self._tick_at, self._silent_at)
+            if readable.poll(None if due == inf else max(due - now, 0) * 1000):
                 # No local holds the requests, which may be large, during the next wait.
                 self._pass_on(self._endpoint.read())
+            elif monotonic() >= self._silent_at:
+                self._silent_at = monotonic() + 1
+                self._mailbox.post(cast(Any, Silent(self._endpoint.client)))
 
     def _pass_on(self, incoming: list[Any]) -> None:
         for request in incoming:
@@ -75,7 +82,7 @@ class Peer:
             elif type(request) is Tick:
                 least, most = request.pools - request.clients, monotonic() - request.clients
                 self._offset = min(max(self._offset, least), most)
-                self._tick_at = monotonic() + _TICK_SECONDS
+                self._tick_at, self._silent_at = monotonic() + _TICK_SECONDS, inf
             elif type(request) is requests.Congested:
                 with self._lock:
                     self._set_congested("its streams", request.congested)

@@ -16,7 +16,7 @@ from typing import Any
 
 from callq.backend import Backend, Event
 from callq.errors import WorkerStartError
-from callq.named.messages import About, Hello, Imported, Plan, Swapped, Welcome
+from callq.named.messages import About, Hello, Imported, Plan, Silent, Swapped, Welcome
 from callq.named.shared_pool import SharedPool
 from callq.pool.handle import WorkerHandle
 from callq.shipping import sources
@@ -31,6 +31,10 @@ _CLIENTS_OWN = "script", "levels", "log_hook"
 
 
 class ServedPool(SharedPool):
+    # Only then does silence mean that a client is stopped. Over TCP the link may just be slow, and
+    # a stopped client is dropped when its heartbeats cease.
+    has_local_clients = False
+
     def __init__(
         self,
         backend: Backend,
@@ -74,6 +78,10 @@ class ServedPool(SharedPool):
         match request:
             case Swapped():
                 return self._restore(request, outgoing)
+            case Silent(client):  # its unread streams must not keep the workers from the others
+                if self.has_local_clients and self._scheduler.is_in_the_way(client):
+                    return [requests.Hurry(client, self._scheduler.tasks_of(client))]
+                return []
             case Hello() if request.settings is not None:
                 request = request._replace(settings=self._settings_from(request.settings))
             case requests.Configure(client, settings):  # its reloaded modules are left out

@@ -138,6 +138,7 @@ class _SocketFile:
             raise OSError(errno.EADDRINUSE, "Address already in use, by a program that is running")
 
     def accept(self, service: Service) -> None:
+        service.pool.has_local_clients = True
         service.accept(
             self._listener, self._path, lambda: self._listen() if self._is_wanted else None
         )

@@ -341,6 +341,19 @@ class TestBadClients:
         stopped.process.send_signal(signal.SIGCONT)
         assert stopped("sum(len(each.result()) for each in large)") == 64 << 20
 
+    def test_streams_of_one_that_is_stopped_end_once_another_waits(self, project, way):
+        quick = "import callq.named.peer as p\np._TICK_SECONDS, p.STUCK_SECONDS = 0.1, 0.5\n"
+        project.serve(way, quick + "q = callq.TaskQueue(1)", "--liveness", "2")
+        stopped, other = project.client(way.source()), project.client(way.source())
+        assert stopped("stream = q.stream(range, 10**9); next(stream)") == 0
+        other("waiting = q.submit(abs, -1); 0")
+        assert other("waiting.result(3)").startswith("TimeoutError")  # a live client is waited for
+        stopped.process.send_signal(signal.SIGSTOP)
+        assert other("waiting.result(30)") == 1
+        stopped.process.send_signal(signal.SIGCONT)
+        assert stopped("list(stream)").startswith(("TaskInterrupted", "WorkerCrashed"))
+        assert stopped("q.submit(abs, -2).result()") == 2
+
     def test_another_version_is_refused_before_any_pickle(self, project, way):
         service = project.serve(way, POOL)
         error = project.client("callq.wire.messages.PROTOCOL = -1")(way.source()[4:])
