@@ -3,7 +3,7 @@
     call = (surroundings, table, target, args, kwargs)
 
 `settings/surroundings.py` makes the first part, and `script/tables.py` the second. `target`
-describes the function in plain values (see `Sender._target`). Where that cannot be done, `target`
+describes the function in plain values (see `Sender._describe`). Where that cannot be done, `target`
 is None and `args` is a pickle of the function and its arguments. Where only the arguments need
 pickling, `args` is None and `kwargs` is a pickle of both kinds.
 
@@ -99,34 +99,34 @@ class Sender:
         For a map, `items` are its columns, and `needs` is what their pickles depend on.
         """
         plain = all_plain([*args, *kwargs, *kwargs.values()] if kwargs else args)
-        known, planner, described = self._by_name.get(id(fn)), self._planner, None
+        cached, planner, target = self._by_name.get(id(fn)), self._planner, None
         if history.running and not is_setup:
             history.note_task()
-        where = self._surroundings.now(changed := planner.changed)
+        surroundings = self._surroundings.now(changed := planner.changed)
         code: tuple[Code, ...] = ()
         # The fastest path: an importable function that was sent before, and needs no table.
-        if known and known[0].get(known[1][1]) is fn:
-            _, described, code, _ = known
-            if code and (is_setup or not planner.is_quiet(code)):
+        if cached and cached[0].get(cached[1][1]) is fn:
+            _, target, code, _ = cached
+            if code and (is_setup or not planner.is_known_empty(code)):
                 needs, code = [*(needs or ()), *code], ()
             if plain and not needs:
                 # A call with no dict in it is soon untracked by the garbage collector.
-                return (where, None, described, args, kwargs or None), (), (), ()
+                return (surroundings, None, target, args, kwargs or None), (), (), ()
         needs = needs or []
         call: tuple[Any, ...]
         frames: Sequence[Frame] = ()
         inputs = None
-        if (described := described or self._target(fn, needs)) is not None and plain:
+        if (target := target or self._describe(fn, needs)) is not None and plain:
             is_bare = not (needs or items or kwargs)
             if is_bare and SCALARS.issuperset(map(type, args)):
-                return (where, None, described, args, None), (), (), ()
-            call = described, args, kwargs or None
+                return (surroundings, None, target, args, None), (), (), ()
+            call = target, args, kwargs or None
         else:
             inputs = Inputs() if takes_futures and not is_setup else None
-            is_named = described is not None and len(described) == 2
+            is_named = target is not None and len(target) == 2
             value = (args, kwargs) if is_named else (fn, args, kwargs)
             body, frames = self.pack(value, needs, "the function or an argument", inputs)
-            call = (described, None, body) if is_named else (None, body, None)
+            call = (target, None, body) if is_named else (None, body, None)
         is_script = type(fn) is FunctionType and id(fn) not in self._by_name
         if is_script and (items or kwargs or not SCALARS.issuperset(map(type, args))):
             # A query or a formula among the arguments may name the script's globals.
@@ -138,8 +138,8 @@ class Sender:
         )
         # Making the table may have found new changes in the user's modules.
         if planner.changed is not changed:
-            where = self._surroundings.now(planner.changed)
-        return (where, table, *call), frames, shared, [*kept, inputs] if inputs else kept
+            surroundings = self._surroundings.now(planner.changed)
+        return (surroundings, table, *call), frames, shared, [*kept, inputs] if inputs else kept
 
     def pack(
         self, value: Any, needs: Needs, what: str, inputs: Inputs | None = None
@@ -158,7 +158,7 @@ class Sender:
         self._picklers.give_back(pickler, body)
         return body, frames
 
-    def _target(self, fn: Any, needs: Needs) -> tuple[Any, ...] | None:
+    def _describe(self, fn: Any, needs: Needs) -> tuple[Any, ...] | None:
         """Describes the function in plain values, to save pickling it. None if that is impossible.
 
         An importable function is its module and name. A script's is the slot of the global that

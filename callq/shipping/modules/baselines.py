@@ -58,7 +58,7 @@ class Baseline:
             if not self.has_place(name, value):
                 continue
             found[name] = value
-            if type(value) not in _OWN_OUTLINES and not self._is_anothers_class(value):
+            if type(value) not in _OWN_OUTLINES and not self._is_foreign_class(value):
                 outliners.append(outliner := Outliner((self.name, name), homes, digest))
                 found[name] = outliner.outline(value)
                 if type(found[name]) is Outline and not outliner.borrowed:
@@ -67,7 +67,7 @@ class Baseline:
                     homes[key] = (self.name, name), path
         return found, outliners
 
-    def _is_anothers_class(self, value: Any) -> bool:
+    def _is_foreign_class(self, value: Any) -> bool:
         return issubclass(type(value), type) and value.__module__ != self.name
 
     def has_place(self, name: str, value: Any) -> bool:

@@ -48,7 +48,7 @@ class History:
     def __init__(self) -> None:
         self.version = 0  # changes after each import
         # Imports from this order on may depend on other imports. None while none does.
-        self.first_event: int | None = None
+        self.first_dependent: int | None = None
         self.running: dict[int, list[_Import]] = {}  # by thread
         self._baselines: dict[str, Baseline] = {}
         self.homes = HomeIndex(self._baselines)
@@ -69,16 +69,16 @@ class History:
         ):
             frame = frame.f_back
         self._importer = frame and installed_package(frame.f_code.co_filename)
-        self._catch_up()
+        self._outline_loaded()
         sys.meta_path.insert(0, self)
 
     def claim(self, packages: Iterable[str]) -> None:
         """Count these installed packages as the user's own."""
         if importable.claim(packages):
             outlines.form_of_class.cache_clear()
-            self._catch_up()
+            self._outline_loaded()
 
-    def _catch_up(self) -> None:
+    def _outline_loaded(self) -> None:
         """Outlines the loaded modules that have no baseline, or waits for their imports to end."""
         for name in list(sys.modules):
             values = globals_of(name)
@@ -166,16 +166,18 @@ class History:
                 has_edited |= _absorb(other, address, found, own)
         own.seen = {address: self.homes.whole_if_taken(x) for address, x in own.seen.items()}
         if own.seen or has_edited:
-            self.first_event = min(order, order if self.first_event is None else self.first_event)
+            self.first_dependent = min(
+                order, order if self.first_dependent is None else self.first_dependent
+            )
 
     def _outline(self, name: str, is_late: bool, order: int | None = None) -> None:
         if name != "__main__" and _has_run(name):
             order = next(self._orders) if order is None else order
             with suppress(Exception):
-                self._baselines[name] = self._take(name, order, is_late)
-            self.first_event = 0 if is_late else self.first_event
+                self._baselines[name] = self._new_baseline(name, order, is_late)
+            self.first_dependent = 0 if is_late else self.first_dependent
 
-    def _take(self, name: str, order: int, is_late: bool) -> Baseline:
+    def _new_baseline(self, name: str, order: int, is_late: bool) -> Baseline:
         baseline = Baseline(name, self.homes, order, is_late)
         self.homes.add_borrowed(baseline)
         return baseline
@@ -226,19 +228,19 @@ class History:
     def for_workers(self, start_method: str | None) -> dict[str, Baseline]:
         """The baselines that differ for a new queue, because of how its workers start."""
         if start_method != "spawn":
-            return self.as_they_are() if start_method == "fork" else {}
+            return self._new_baselines() if start_method == "fork" else {}
         found = {name: copy.copy(x) for name, x in list(self._baselines.items()) if x.changes()}
         for each in found.values():
             each.at_start = each.changes()
         return found
 
-    def as_they_are(self) -> dict[str, Baseline]:
+    def _new_baselines(self) -> dict[str, Baseline]:
         """New baselines, for workers that start with the modules as they are now."""
         found = list(self._baselines.items())
-        return {name: self._take(name, each.order, False) for name, each in found}
+        return {name: self._new_baseline(name, each.order, False) for name, each in found}
 
     def start_afresh(self) -> None:
-        self._baselines.update(self.as_they_are())
+        self._baselines.update(self._new_baselines())
         self.running = {}
         self.version = next(self._orders)
 

@@ -20,7 +20,7 @@ from callq.shipping.modules import bytecode, comparing, outlines
 from callq.shipping.modules.bytecode import ANY_KEY, Chain
 from callq.shipping.modules.comparing import Change
 from callq.shipping.modules.outlines import Outline
-from callq.shipping.modules.reach import Body, Place, Reach, names_in
+from callq.shipping.modules.reach import CodeBody, Place, Reach, names_in
 
 
 def method_name(qualname: str) -> str:
@@ -29,7 +29,7 @@ def method_name(qualname: str) -> str:
     return "" if not owner or owner.endswith(">") else name
 
 
-def markers(place: Place, change: Change, named: Reach) -> Iterator[Body]:
+def markers(place: Place, change: Change, named: Reach) -> Iterator[CodeBody]:
     """The code in `named` that marks a changed part as the worker's."""
     trail = [outlines.value_at(place.address, change.path[:n]) for n in range(len(change.path) + 1)]
     attributes = {step for step in change.path if type(step) is str}
@@ -54,7 +54,7 @@ def markers(place: Place, change: Change, named: Reach) -> Iterator[Body]:
 
 def _pieces_that_name(
     words: set[str], named: Reach
-) -> Iterator[tuple[Body, CodeType, CodeType | None]]:
+) -> Iterator[tuple[CodeBody, CodeType, CodeType | None]]:
     """Each function that has one of these names in it, with the method that it lies in.
 
     All of a script's functions count, since a script may know a value by any name.
@@ -75,7 +75,9 @@ def _pieces_that_name(
                 pending += ((each, method) for each in code.co_consts if type(each) is CodeType)
 
 
-def _starts(chain: Chain, body: Body, method: CodeType | None, trail: list[Any]) -> Iterator[Any]:
+def _starts(
+    chain: Chain, body: CodeBody, method: CodeType | None, trail: list[Any]
+) -> Iterator[Any]:
     """The objects that a chain's first name may stand for.
 
     `self` may be any object of its class.

@@ -68,7 +68,7 @@ class Merger:
     def want(self, address: Address, parts: Parts) -> None:
         """Makes these the only changed parts of one global."""
         self._wanted[address] = parts
-        self._settle(address)
+        self._reconcile(address)
         given = self._given.get(address, {})
         for path in [path for path in given.keys() - parts.keys() if not given[path].is_shown]:
             del given[path]
@@ -77,7 +77,7 @@ class Merger:
         """Takes back these globals' parts until `want` brings new ones, but keeps their objects."""
         for address in self._wanted.keys() & addresses:
             self._wanted[address] = {}
-            self._settle(address)
+            self._reconcile(address)
 
     def lacks(self, address: Address, paths: Iterable[Path]) -> bool:
         return self._wanted.get(address, {}).keys() != set(paths)
@@ -88,7 +88,7 @@ class Merger:
 
     def forget(self, address: Address) -> None:
         del self._wanted[address]
-        self._settle(address)
+        self._reconcile(address)
         self._given.pop(address, None)
 
     def is_repeating(self, name: str, is_loading: bool) -> bool:
@@ -123,9 +123,9 @@ class Merger:
                     given.outline = _outline(address, path)
         self._shown = view
         for address in [*self._given, *view]:
-            self._settle(address)
+            self._reconcile(address)
 
-    def _settle(self, address: Address) -> None:
+    def _reconcile(self, address: Address) -> None:
         """Makes a global match the view in force.
 
         An object that several globals hold may have been given a part through any of them. So all
@@ -133,14 +133,14 @@ class Merger:
         first.
         """
         if address not in history.homes.shared:
-            self._settle_one(address, self._shown.get(address, {}))
+            self._reconcile_one(address, self._shown.get(address, {}))
         elif self._is_behind(address):
             self._given.setdefault(address, {})
             group = [each for each in self._given if each in history.homes.shared]
             for each in reversed(group):
-                self._settle_one(each, {})
+                self._reconcile_one(each, {})
             for each in sorted(group, key=lambda each: not _replaces(self._shown.get(each, {}))):
-                self._settle_one(each, self._shown.get(each, {}))
+                self._reconcile_one(each, self._shown.get(each, {}))
                 self._given[each] = self._given.pop(each)  # to be taken back before the others
 
     def _is_behind(self, address: Address) -> bool:
@@ -149,7 +149,7 @@ class Merger:
         is_same = shown.keys() == wanted.keys()
         return not is_same or not all(_is_same(part, wanted[x]) for x, part in shown.items())
 
-    def _settle_one(self, address: Address, wanted: Parts) -> None:
+    def _reconcile_one(self, address: Address, wanted: Parts) -> None:
         if history.baseline(address[0]) is None:
             return
         given = self._given.setdefault(address, {})
@@ -208,7 +208,7 @@ class Merger:
         elif part.action is Action.REFILL:
             kept = _copy(live) if type(live) is type(value) else None
             value, original = (live, kept) if _refill(live, value) else (value, live)
-        elif last and is_again and self._is_anothers(address, value):
+        elif last and is_again and self._is_merged_elsewhere(address, value):
             pass  # the two globals hold one object
         elif last and is_again and last.part.value is value:
             value, outline = last.value, last.outline
@@ -226,7 +226,7 @@ class Merger:
         first = last.first if last and last.value is value else outline
         self._given[address][path] = _Given(part, value, outline, first, original, is_refilled)
 
-    def _is_anothers(self, address: Address, value: Any) -> bool:
+    def _is_merged_elsewhere(self, address: Address, value: Any) -> bool:
         """Whether `value` is the object into which another global's later versions were merged."""
         others = (x[()] for other, x in self._given.items() if other != address and () in x)
         return any(each.value is value and each.part.value is not value for each in others)

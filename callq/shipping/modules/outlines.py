@@ -93,7 +93,7 @@ class Outliner:
         self.held: dict[int, Any] = {}
         self.methods: list[tuple[str, Any]] = []
         self.borrowed: Homes = {}
-        self._room: int | None = None  # how many more items the outermost container may hold
+        self._items_left: int | None = None  # how many more items the outermost container may hold
 
     @property
     def elsewhere(self) -> set[Address]:
@@ -109,7 +109,7 @@ class Outliner:
         home = None if kind in (tuple, frozenset) else home_of(value, self._homes)
         is_elsewhere = home is not None and home != (self.address, path)
         if form is None:
-            if issubclass(kind, type) and not is_elsewhere and self._is_ours(value, path):
+            if issubclass(kind, type) and not is_elsewhere and self._is_defined_here(value, path):
                 return self._split(value, path)
             self.held[id(value)] = value
             return value
@@ -120,27 +120,27 @@ class Outliner:
             return self._known(value)
         if form is Form.DIGEST or (is_a(value, CONTAINERS) and len(value) > MOST_ITEMS):
             return self._whole(value)
-        if self._room is not None or not (path or is_a(value, CONTAINERS)):
+        if self._items_left is not None or not (path or is_a(value, CONTAINERS)):
             return self._split(value, path)
-        self._room, before = MOST_IN_ALL, len(self.opened)
+        self._items_left, before = MOST_IN_ALL, len(self.opened)
         try:
             return self._split(value, path)
         except _TooLarge:
             self.opened = dict(list(self.opened.items())[:before])
             return self._whole(value)
         finally:
-            self._room = None
+            self._items_left = None
 
-    def _is_ours(self, cls: Any, path: Path) -> bool:
+    def _is_defined_here(self, cls: Any, path: Path) -> bool:
         """Whether the module defines this class, at its top or inside another class."""
         is_in_place = not path or cls.__qualname__.split(".")[1:] == list(path)
         return is_in_place and cls.__module__ == self.address[0] and not issubclass(cls, Enum)
 
     def _split(self, value: Any, path: Path) -> Outline:
         form, parts = parts_of(value)
-        if self._room is not None:
-            self._room -= len(parts)
-            if self._room < 0 or len(path) > _DEEPEST:
+        if self._items_left is not None:
+            self._items_left -= len(parts)
+            if self._items_left < 0 or len(path) > _DEEPEST:
                 raise _TooLarge
         self.opened[id(value)] = path
         is_class = issubclass(type(value), type)

@@ -20,7 +20,7 @@ from callq.shipping.modules import comparing, marks, outlines
 from callq.shipping.modules.baselines import Baseline
 from callq.shipping.modules.comparing import Action, Change
 from callq.shipping.modules.history import history
-from callq.shipping.modules.reach import Body, Place, Planned, Reach
+from callq.shipping.modules.reach import CodeBody, Place, PlannedChange, Reach
 from callq.shipping.modules.watch import Watch
 from callq.shipping.objects import refusals
 
@@ -40,7 +40,7 @@ class Root:
 
 
 class Planner:
-    """Makes the plans of one queue. The `Sender` holds a lock around all but `is_quiet`.
+    """Makes the plans of one queue. The `Sender` holds a lock around all but `is_known_empty`.
 
     `baselines` replace the history's, for workers that did not start by importing the modules
     afresh.
@@ -98,7 +98,7 @@ class Planner:
             plan = self._plans[roots] = Plan(self, reach)
         return plan
 
-    def is_quiet(self, roots: tuple[Root, ...]) -> bool:
+    def is_known_empty(self, roots: tuple[Root, ...]) -> bool:
         """Whether it is certain, without planning, that nothing need go with this code."""
         plan = self._plans.get(roots)
         return plan is not None and plan.is_empty and plan.holds()
@@ -186,26 +186,26 @@ class _CallReach(Reach):
         """The code whose stores mark places: a method counts only if reached code names it."""
         methods, roots = {name: list(each) for name, each in self.methods.items()}, []
         for root in self.roots:
-            if type(root.value) is Body and (
+            if type(root.value) is CodeBody and (
                 name := marks.method_name(root.value.code.co_qualname)
             ):
                 methods.setdefault(name, []).append(root.value)
             else:
                 roots.append(root)
-        self._add_roots(reach := _strict(self._planner, methods), roots)
+        self._add_roots(reach := _named_only_reach(self._planner, methods), roots)
         return reach
 
     @cached_property
     def at_import(self) -> Reach:
         """What importing the reached modules reaches, for imports that may depend on others."""
-        reach, done, first = Reach(self._planner.place), set[str](), history.first_event
+        reach, done, first = Reach(self._planner.place), set[str](), history.first_dependent
         loaded = {*self.modules, *self.imported, *self.registrars}
         while first is not None and (due := (loaded | reach.imported | self.editors(reach)) - done):
             done |= due
             reach.imported.update(name.rpartition(".")[0] for name in due if "." in name)
             for each in filter(None, map(self._planner.baseline, sorted(due))):
                 if not each.is_late and each.order >= first:
-                    reach.add([Body(each.code, each.values, is_import=True)])
+                    reach.add([CodeBody(each.code, each.values, is_import=True)])
         reach.imported |= done
         return reach
 
@@ -216,12 +216,12 @@ class _CallReach(Reach):
 
     @cached_property
     def named_at_import(self) -> Reach:
-        reach = _strict(self._planner, self.at_import.methods)
+        reach = _named_only_reach(self._planner, self.at_import.methods)
         reach.add(body for body in self.at_import.bodies.values() if body.is_import)
         return reach
 
 
-def _strict(planner: Planner, methods: dict[str, list[Any]]) -> Reach:
+def _named_only_reach(planner: Planner, methods: dict[str, list[Any]]) -> Reach:
     """A reach in which only named methods count. Any call may run `__call__`, so that is named."""
     reach = Reach(planner.place, {name: x for name, x in methods.items() if name != "__init__"})
     reach.name(["__call__"])
@@ -265,7 +265,7 @@ class Plan:
                 self._plain.append((place.baseline.values, place.name, place.outline))
         self._sizes = list(zip(self.reach.modules.values(), self.reach.sizes, strict=True))
 
-    def parts(self) -> Iterator[Planned]:
+    def parts(self) -> Iterator[PlannedChange]:
         return chain(*self.changes.values(), *self.seen.values())
 
     def holds(self) -> bool:
@@ -282,7 +282,7 @@ class Plan:
         except KeyError:
             return False
 
-    def _to_send(self, place: Place) -> Iterator[Planned]:
+    def _to_send(self, place: Place) -> Iterator[PlannedChange]:
         is_held = any(root.is_held and root.address == place.address for root in self.roots)
         for each in place.current():
             is_kept = is_held and not each.change.path and each.change.action is not Action.REFILL
@@ -290,22 +290,24 @@ class Plan:
             if is_kept or is_mock or not _is_held_back(place, each.change, self.reach.named):
                 yield each
 
-    def _seen(self) -> Iterator[tuple[str, list[Planned]]]:
+    def _seen(self) -> Iterator[tuple[str, list[PlannedChange]]]:
         """Each module that the call may import, with the changes that its import saw.
 
         A module that saw none is listed only if a worker may have changes to hide from it.
         """
         reach = self.reach.at_import
         early = [
-            Planned(x.address, change, True) for x in reach.places.values() for change in x.early
+            PlannedChange(x.address, change, True)
+            for x in reach.places.values()
+            for change in x.early
         ]
 
         @cache
-        def markers(address: Address, path: outlines.Path, action: Action) -> list[Body]:
+        def markers(address: Address, path: outlines.Path, action: Action) -> list[CodeBody]:
             change = Change(path, action, None)
             return list(marks.markers(reach.places[address], change, self.reach.named_at_import))
 
-        def is_reached(planned: Planned, importer: Baseline) -> bool:
+        def is_reached(planned: PlannedChange, importer: Baseline) -> bool:
             """Whether the change is reached, and marked only by other modules' top levels."""
             return planned.address in reach.places and all(
                 each.is_import and _order_of(each) != importer.order
@@ -315,7 +317,9 @@ class Plan:
         for name in sorted(reach.imported | self.reach.imported):
             if (baseline := self._planner.baseline(name)) is None:
                 continue
-            found = [Planned(key, x) for key, changes in baseline.seen.items() for x in changes]
+            found = [
+                PlannedChange(key, x) for key, changes in baseline.seen.items() for x in changes
+            ]
             found += early if not baseline.is_late else []
             found = [_as_seen(x, name) for x in found if is_reached(x, baseline)]
             if found or (self._planner.changed and name in self.reach.imported):
@@ -333,7 +337,7 @@ class Plan:
             ordered.pop()
         return [(name, name in needed) for _, name in ordered]
 
-    def cannot_do_without(self, planned: Planned) -> bool:
+    def is_required(self, planned: PlannedChange) -> bool:
         """Whether a call must fail if this value cannot be pickled.
 
         It must if the worker's own value would make it a different program.
@@ -349,12 +353,12 @@ class Plan:
         return baseline is not None and is_named and word not in baseline.stores[bool(path)]
 
 
-def _order_of(body: Body) -> int | None:
+def _order_of(body: CodeBody) -> int | None:
     baseline = history.baseline(str(body.values.get("__name__")))
     return baseline.order if baseline else None
 
 
-def _as_seen(planned: Planned, importer: str) -> Planned:
+def _as_seen(planned: PlannedChange, importer: str) -> PlannedChange:
     """Tags a change with its importer if the value has changed again since that import saw it."""
     (path, action, outline), address = planned.change, planned.address
     outliner = outlines.Outliner(address, history.homes, outlines.by_size)

@@ -43,7 +43,7 @@ _WRAPPED: dict[type, Callable[[Any], Iterable[Any]]] = {
 }
 
 
-class Body(NamedTuple):
+class CodeBody(NamedTuple):
     """Code, and the globals that it runs with."""
 
     code: CodeType
@@ -51,7 +51,7 @@ class Body(NamedTuple):
     is_import: bool = False  # only the module's top level runs, and none of its functions
 
 
-class Planned(NamedTuple):
+class PlannedChange(NamedTuple):
     """A change that may be sent."""
 
     address: Address
@@ -127,7 +127,9 @@ class Place:
                 # The object had been assigned.
                 old = Missing if old.form is outlines.Form.IDENTITY else old
             found = comparing.changes(old, now, exact=self.address in history.homes.shared)
-            changes = history.homes.whole_if_taken([x for x in found if not _is_a_librarys(x, old)])
+            changes = history.homes.whole_if_taken(
+                [x for x in found if not _is_library_descriptor(x, old)]
+            )
         for path, action, _ in baseline.at_start.get(self.address, ()):
             # The workers made this change themselves, so they must be told that it is undone.
             if action is not Action.COPY and not any(overlap(path, x.path) for x in changes):
@@ -136,13 +138,13 @@ class Place:
             early = list(_early_changes(baseline.as_literal(self.name), old))
         self.changes, self.early, self.version = changes, early, history.version
 
-    def current(self) -> Iterator[Planned]:
+    def current(self) -> Iterator[PlannedChange]:
         """The changes to send. A later change replaces an early one at or around its part."""
         for change in self.early:
             if not any(change.path[: len(later.path)] == later.path for later in self.changes):
                 outline = outlines.outline_at(self.outline, change.path)
-                yield Planned(self.address, change._replace(outline=outline), is_early=True)
-        yield from (Planned(self.address, change) for change in self.changes)
+                yield PlannedChange(self.address, change._replace(outline=outline), is_early=True)
+        yield from (PlannedChange(self.address, change) for change in self.changes)
 
     def leads_to(self) -> list[Any]:
         """The code that the value holds, except methods. A module is reached only by its names."""
@@ -171,7 +173,7 @@ def _early_changes(literal: Any, baseline: Any) -> Iterator[Change]:
             yield change._replace(action=Action.REFILL) if is_same_kind else change
 
 
-def _is_a_librarys(change: Change, baseline: Any) -> bool:
+def _is_library_descriptor(change: Change, baseline: Any) -> bool:
     """Whether a library has added a descriptor to a class, as an ORM does for a relation."""
     kind = type(change.outline)
     is_foreign = kind.__module__ not in sys.stdlib_module_names and hasattr(kind, "__get__")
@@ -202,7 +204,7 @@ class Reach:
     ) -> None:
         self._place, self._waiting = place, methods
         self.places: dict[Address, Place] = {}
-        self.bodies: dict[int, Body] = {}
+        self.bodies: dict[int, CodeBody] = {}
         self.methods: dict[str, list[Any]] = {}
         self.words: set[str] = set()
         self.modules: dict[str, dict[str, Any]] = {}
@@ -275,7 +277,7 @@ class Reach:
 
     def _visit(self, value: Any) -> None:
         kind = type(value)
-        if kind is Body:
+        if kind is CodeBody:
             self._visit_code(value)
         elif kind is FunctionType:
             self._visit_function(value)
@@ -318,10 +320,10 @@ class Reach:
         elif not is_own(values.get("__file__")):  # perhaps a library's decorator
             self._pending += *filter(callable, cells), vars(function).get("__wrapped__")
         elif values.get("__name__") != "__main__":
-            self._visit_code(Body(function.__code__, values))
+            self._visit_code(CodeBody(function.__code__, values))
             self._pending += *cells, *(function.__defaults__ or ()), function.__kwdefaults__
 
-    def _visit_code(self, body: Body) -> None:
+    def _visit_code(self, body: CodeBody) -> None:
         self.bodies[id(body.code)] = body
         package = body.values.get("__package__") or ""
         names, imports, texts = names_in(body.code, body.is_import, package)
@@ -333,14 +335,14 @@ class Reach:
         for name, taken in imports:
             if name not in sys.modules:
                 self._read_unloaded(name, taken)
-            elif _is_users(module := sys.modules[name]):
+            elif _is_user_module(module := sys.modules[name]):
                 self.imported.add(name)
                 self._enter_named(vars(module), frozenset(taken) or names)
                 self._enter_all(vars(module) if "*" in taken else {})
-                bound += filter(_is_users, map(vars(module).get, taken))
+                bound += filter(_is_user_module, map(vars(module).get, taken))
         bound += (sys.modules[x] for x in self.imported & names if (x, ()) in imports)
         # A string may name a module, for `import_module` or `sys.modules`.
-        bound += filter(_is_users, map(sys.modules.get, texts))
+        bound += filter(_is_user_module, map(sys.modules.get, texts))
         for module in bound:
             self._enter_named(vars(module), names)
         is_loaded = "__name__" in body.values
@@ -361,7 +363,7 @@ class Reach:
                 for name in present | (baseline.outlines.keys() & names):
                     self._enter(module, name)
             found = [x for x in map(values.get, present) if type(x) in _MODULES]
-            for inner in (each.__dict__ for each in map(lazy.peek, found) if _is_users(each)):
+            for inner in (each.__dict__ for each in map(lazy.peek, found) if _is_user_module(each)):
                 pending += [] if any(inner is each for each in pending) else [inner]
         return len(pending) > 1
 
@@ -377,17 +379,19 @@ class Reach:
         """Adds a module that only workers import. Any of its code may read another module."""
         if name not in self._unloaded:
             parent = name.rpartition(".")[0]
-            may_be = not parent or self._unloaded.get(parent) or _is_users(sys.modules.get(parent))
+            may_be = (
+                not parent or self._unloaded.get(parent) or _is_user_module(sys.modules.get(parent))
+            )
             spec = importable.find(name) if may_be else None
             is_users = spec is not None and (is_own(spec.origin) or spec.origin is None)
             self._unloaded[name] = bool(spec and is_users and spec.submodule_search_locations)
             if spec and is_users:
-                self._pending.append(Body(bytecode.code_of(spec), {"__package__": spec.parent}))
+                self._pending.append(CodeBody(bytecode.code_of(spec), {"__package__": spec.parent}))
         for each in taken if self._unloaded[name] else ():
             self._read_unloaded(f"{name}.{each}", ())
 
 
-def _is_users(module: Any) -> bool:
+def _is_user_module(module: Any) -> bool:
     """Whether it is one of the user's modules, or a namespace package, which may hold some."""
     if type(module) is not ModuleType:
         return False
@@ -412,7 +416,7 @@ def names_in(
     return frozenset(names), list(dict.fromkeys(imports)), absolute
 
 
-def _used_whole(body: Body, bound: list[ModuleType]) -> Iterator[ModuleType]:
+def _used_whole(body: CodeBody, bound: list[ModuleType]) -> Iterator[ModuleType]:
     """The modules that the code uses in some other way than by naming their attributes."""
     pieces = bytecode.run_at_import(body.code) if body.is_import else nested(body.code)
     found = [bytecode.uses(each) for each in pieces]
@@ -423,8 +427,8 @@ def _used_whole(body: Body, bound: list[ModuleType]) -> Iterator[ModuleType]:
         )
         for value in starts:
             for step in steps:
-                if step == "__dict__" or not _is_users(value):
+                if step == "__dict__" or not _is_user_module(value):
                     break
                 value = vars(value).get(step)
-            if _is_users(value):
+            if _is_user_module(value):
                 yield value

@@ -28,7 +28,7 @@ def _probe(values: Any) -> list[Any]:
 
 # The checks on data, each for one group of objects. The parts of an opened object are in the next
 # level, but a dict's keys are not listed there if they are all strings.
-_QUESTIONS: list[Callable[[Any], list[Any]]] = [
+_CHECKS: list[Callable[[Any], list[Any]]] = [
     lambda known: list(map(id, known)),
     lambda opened: list(map(type, opened)),
     lambda containers: list(map(len, containers)),
@@ -42,18 +42,18 @@ class _Level:
         self.objects: list[Any] = []
         self.held = 0
         # For each check, the positions of the objects that it applies to, and its results.
-        self.asked: list[tuple[list[int], list[Any]]] = [([], []) for _ in _QUESTIONS]
+        self.groups: list[tuple[list[int], list[Any]]] = [([], []) for _ in _CHECKS]
 
     def parts(self, level: list[Any]) -> list[Any]:
-        return gc.get_referents(*map(level.__getitem__, self.asked[1][0]))
+        return gc.get_referents(*map(level.__getitem__, self.groups[1][0]))
 
     def extend(self, other: "_Level") -> None:
         shifted = len(self.objects).__add__
         self.objects += other.objects
         self.held += other.held
-        for (positions, answers), theirs in zip(self.asked, other.asked, strict=True):
+        for (positions, results), theirs in zip(self.groups, other.groups, strict=True):
             positions += map(shifted, theirs[0])
-            answers += theirs[1]
+            results += theirs[1]
 
 
 class Watch:
@@ -80,7 +80,7 @@ class Watch:
         while level:
             watch._levels.append(found := _Level())
             found.objects = level.copy()
-            known, opened, sized, keyed, digested = (positions for positions, _ in found.asked)
+            known, opened, sized, keyed, digested = (positions for positions, _ in found.groups)
             for at in [at for at, key in enumerate(map(id, level)) if key in data]:
                 found.objects[at], key = _DATA, id(value := level[at])
                 if key not in unopened:
@@ -98,8 +98,8 @@ class Watch:
                     data.add(id(attributes))
             found.held = len(level) - len(known) - len(opened)
             known += opened if len(watch._levels) == 1 else ()  # a global may get an equal object
-            for question, (positions, answers) in zip(_QUESTIONS, found.asked, strict=True):
-                answers += question(map(level.__getitem__, positions)) if positions else ()
+            for check, (positions, results) in zip(_CHECKS, found.groups, strict=True):
+                results += check(map(level.__getitem__, positions)) if positions else ()
             level = found.parts(level)
         return watch
 
@@ -121,8 +121,8 @@ class Watch:
                     or sum(map(is_, level, each.objects)) != each.held
                 ):
                     return False
-                for question, (positions, answers) in zip(_QUESTIONS, each.asked, strict=True):
-                    if positions and question(map(level.__getitem__, positions)) != answers:
+                for check, (positions, results) in zip(_CHECKS, each.groups, strict=True):
+                    if positions and check(map(level.__getitem__, positions)) != results:
                         return False
                 level = each.parts(level)
             return not level

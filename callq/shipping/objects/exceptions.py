@@ -4,7 +4,7 @@ from types import MemberDescriptorType
 from typing import Any
 
 # `AttributeError.obj` is whatever lacked the attribute, and may well be the model.
-_LEFT_BEHIND = {"obj", "__suppress_context__"}
+_NOT_SENT = {"obj", "__suppress_context__"}
 
 
 def reduce(error: BaseException) -> Any:
@@ -34,7 +34,7 @@ def _slots(error: BaseException) -> dict[str, Any]:
             except AttributeError:
                 continue
             # A built-in field that was never set reads as None, but prints differently.
-            if not native or (value is not None and name not in _LEFT_BEHIND):
+            if not native or (value is not None and name not in _NOT_SENT):
                 found[name] = value
     return found
 

@@ -54,7 +54,7 @@ class TooLarge(Exception):
     """A pickle has passed the limit that it was given."""
 
 
-class _Homes(dict[int, str]):
+class _ModulesById(dict[int, str]):
     """The modules of classes or functions, by id. A quick lookup that keeps none of them alive."""
 
     def __init__(self) -> None:
@@ -152,19 +152,25 @@ class QuickPickler(Pickler):
     instance or a library's definition, it is not asked about that type or that definition again.
     """
 
-    _kinds: _Homes
-    _kinds_unless_empty: _Homes  # an empty instance of one of these may be a module's sentinel
-    _definitions: _Homes
+    _kinds: _ModulesById
+    _kinds_unless_empty: (
+        _ModulesById  # an empty instance of one of these may be a module's sentinel
+    )
+    _definitions: _ModulesById
 
     def __init_subclass__(cls) -> None:
-        cls._kinds, cls._kinds_unless_empty, cls._definitions = _Homes(), _Homes(), _Homes()
+        cls._kinds, cls._kinds_unless_empty, cls._definitions = (
+            _ModulesById(),
+            _ModulesById(),
+            _ModulesById(),
+        )
 
     def __init__(self, threshold: float = LARGE, limit: int | None = None) -> None:
         super().__init__(threshold, limit)
         self.modules: set[str] = set()  # the modules whose code may run as the pickle is loaded
         self.tables, self.largest = [*map(dict, _TABLES)], 0  # for `Reused`
         if _by_value():
-            self._definitions = _Homes()
+            self._definitions = _ModulesById()
 
     def reducer_override(self, obj: Any) -> Any:
         kind = type(obj)

@@ -3,12 +3,12 @@
 from traceback import walk_tb
 from types import FunctionType, TracebackType
 
-Place = tuple[str, str, int, str]  # file, function, line, module
+Location = tuple[str, str, int, str]  # file, function, line, module
 
 
-def places(traceback: TracebackType | None) -> list[Place]:
+def places(traceback: TracebackType | None) -> list[Location]:
     """The frames that the error passed through, without the worker's own."""
-    found: list[Place] = []
+    found: list[Location] = []
     for frame, line in walk_tb(traceback):
         if not (module := str(frame.f_globals.get("__name__", ""))).startswith("callq.worker"):
             found.append(
@@ -22,7 +22,7 @@ def _stand_in() -> object:
     yield
 
 
-def rebuild(passed: list[Place]) -> TracebackType | None:
+def rebuild(passed: list[Location]) -> TracebackType | None:
     traceback = None
     for file, function, line, module in reversed(passed):
         code = _stand_in.__code__.replace(co_filename=file, co_name=function, co_firstlineno=line)

@@ -88,13 +88,13 @@ class Holders:
 
     def __init__(self) -> None:
         self._by_id: dict[int, weakref.ref[Any]] = {}
-        self._room = 0
+        self._prune_at = 0
 
     def add(self, variable: Any) -> None:
         self._by_id.update(dict.fromkeys(variable.sent.members, weakref.ref(variable)))
-        if len(self._by_id) > self._room:
+        if len(self._by_id) > self._prune_at:
             self._by_id = {key: ref for key, ref in self._by_id.items() if self.find(key)}
-            self._room = 2 * len(self._by_id) + 10_000
+            self._prune_at = 2 * len(self._by_id) + 10_000
 
     def find(self, key: int) -> Any:
         variable = (ref := self._by_id.get(key)) and ref()

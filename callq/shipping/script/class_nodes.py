@@ -109,14 +109,14 @@ class Class:
     def refresh(self) -> Needs:
         known = self.attributes
         self.attributes = {name: known.get(name) or Attribute(self, name) for name in self.values()}
-        if not self.is_restated and not self._comes_apart(known):
+        if not self.is_restated and not self._can_pickle_attributes(known):
             self.is_restated, self.attributes, self._skeleton = True, {}, None
             self._read, self._last_check = ([], {}), 0
             return self.refresh()
         related = map(self.script.class_node, orm.related(self.kept))
         return [*self._annotated, *self.attributes.values(), *related]
 
-    def _comes_apart(self, known: dict[str, Attribute]) -> bool:
+    def _can_pickle_attributes(self, known: dict[str, Attribute]) -> bool:
         """False if a library has given the class an attribute that cannot be pickled."""
         if statements.is_built_by_library(self.kept) and not any(x.sent for x in known.values()):
             try:

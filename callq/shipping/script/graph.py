@@ -12,7 +12,7 @@ from callq.errors import SerializationError
 from callq.shipping.importable import Address, Missing, globals_of, is_named, is_own
 from callq.shipping.modules.history import history
 from callq.shipping.modules.plans import Planner
-from callq.shipping.modules.reach import Body, Place, Planned, names_in
+from callq.shipping.modules.reach import CodeBody, Place, PlannedChange, names_in
 from callq.shipping.objects import imported, lazy, strings
 from callq.shipping.objects.code import ANY_GLOBAL, analyse, submodules, to_bytes
 from callq.shipping.objects.fingerprints import identical
@@ -23,15 +23,15 @@ from callq.shipping.script import aliases, assignments
 from callq.shipping.script.aliases import Holders
 from callq.shipping.script.class_nodes import Class
 from callq.shipping.script.ledgers import MOST_CLASSES, MOST_ORIGINS
-from callq.shipping.script.module_nodes import Code, Import, Part, has_state
+from callq.shipping.script.module_nodes import Code, Import, PartNode, has_state
 from callq.shipping.script.picklers import GlobalPickler, Needs, Wanted
 from callq.shipping.script.variables import Checks, Variable
 
 _MOST_RECIPES = 4096
 # Code that uses one of these names may leave something in the worker that outlives its task.
-_KEEPERS = {"state", "session", "Thread", "Timer"}
+_LASTING_NAMES = {"state", "session", "Thread", "Timer"}
 # These libraries look up names that they find in strings.
-_READ_STRINGS = "pandas", "patsy", "formulaic", "duckdb", "polars", "numexpr"
+_STRING_READERS = "pandas", "patsy", "formulaic", "duckdb", "polars", "numexpr"
 _serials = itertools.count(1)
 
 
@@ -50,14 +50,14 @@ class Origin:
         # By name: a worker's value older than this version is stale.
         self.rebound: dict[str, int] = {}
         # Needs nothing, but makes a call's table list this origin's rebound names.
-        self.presence = Mentioned(self, [])
+        self.empty_node = Mentioned(self, [])
 
     def node(self, name: str) -> "Global":
         return self.nodes.get(name) or self.nodes.setdefault(name, Global(self, name))
 
     def named_by(self, value: Any) -> Needs:
         """The globals that a query or a formula among some data would look up."""
-        if not any(map(sys.modules.__contains__, _READ_STRINGS)):
+        if not any(map(sys.modules.__contains__, _STRING_READERS)):
             return []
         texts = strings.strings_in(value)
         names = {name for name, *_ in strings.names_in(texts)} if texts else ()
@@ -140,7 +140,7 @@ class Recipe:
         self.reads = [origin.node(name) for name in reads]
         # Whether this code, or something that it makes, may outlive its task in a worker.
         is_async = iscoroutinefunction(function) or isasyncgenfunction(function)
-        self.may_stay = bool(self.writes or is_async or self._names & _KEEPERS)
+        self.may_stay = bool(self.writes or is_async or self._names & _LASTING_NAMES)
         is_open = reads or self.writes or names_in(self.code)[1]
         self.is_bare = not (is_open or strings.strings_of(function))
         self._is_dynamic = not ANY_GLOBAL.isdisjoint(reads)
@@ -151,15 +151,15 @@ class Recipe:
 
     def refresh(self) -> Needs:
         values = self.origin.values
-        clues = [v for node in self.reads if type(v := node.value()) in (str, ModuleType)]
-        if self._found[0] != len(values) or not identical(self._found[1], clues):
-            self._found = len(values), clues, [*self.reads, *self._implied(clues)]
+        inputs = [v for node in self.reads if type(v := node.value()) in (str, ModuleType)]
+        if self._found[0] != len(values) or not identical(self._found[1], inputs):
+            self._found = len(values), inputs, [*self.reads, *self._implied(inputs)]
         sent = list(self.origin.nodes.values()) if self._is_dynamic else ()
         return self._found[2] + [
             Wanted(node) for node in sent if node.sent or node.name in self.origin.rebound
         ]
 
-    def _implied(self, clues: list[Any]) -> Needs:
+    def _implied(self, inputs: list[Any]) -> Needs:
         """Nodes for the globals that the code's strings name, and for its use of users' modules."""
         origin, cells = self.origin, tuple(CellType() for _ in self.code.co_freevars)
         function = FunctionType(self.code, origin.values, closure=cells)
@@ -169,9 +169,9 @@ class Recipe:
         if "__subclasses__" in self._names:  # any class of the script may then matter
             names += [name for name, x in list(origin.values.items()) if issubclass(type(x), type)]
         needs: Needs = [Wanted(origin.node(name)) for name in names if not name.startswith("__")]
-        modules = [each for each in clues if type(each) is ModuleType]
+        modules = [each for each in inputs if type(each) is ModuleType]
         if origin.script.planner and not identical(self._code[0], modules):
-            self._code = modules, [Code(Body(self.code, origin.values))]
+            self._code = modules, [Code(CodeBody(self.code, origin.values))]
         return needs + self._code[1]
 
     def submodules(self) -> Iterator[ModuleType]:
@@ -205,9 +205,9 @@ class Script:
         self._recipes: dict[int, Recipe] = {}
         self._classes: dict[int, Class] = {}
         self._code: dict[int, Code] = {}
-        self._namings: dict[tuple[str, ...], Code] = {}
+        self._code_by_names: dict[tuple[str, ...], Code] = {}
         self._imports: dict[Address, Import] = {}
-        self._parts: dict[Address, dict[Any, Part]] = {}
+        self._parts: dict[Address, dict[Any, PartNode]] = {}
 
     def clear(self) -> None:
         """Let go of every pickle, since the large ones hold memory and descriptors."""
@@ -265,16 +265,16 @@ class Script:
 
     def needs_of_resource(self, classes: Iterable[type]) -> Needs:
         needs: Needs = [self.class_node(cls).methods for cls in list(classes)]
-        return needs + [origin.presence for origin in self.with_lasting_code]
+        return needs + [origin.empty_node for origin in self.with_lasting_code]
 
     def import_node(self, address: Address) -> Import:
         return self._imports.get(address) or self._imports.setdefault(
             address, Import(self, address)
         )
 
-    def part(self, planned: Planned) -> Part:
+    def part(self, planned: PlannedChange) -> PartNode:
         parts = self._parts.setdefault(planned.address, {})
-        part = parts.get(planned.slot) or parts.setdefault(planned.slot, Part(self, planned))
+        part = parts.get(planned.slot) or parts.setdefault(planned.slot, PartNode(self, planned))
         part.follow(planned)
         return part
 
@@ -298,12 +298,13 @@ class Script:
             node = _store(self._code, definition, node, _MOST_RECIPES)
         return [node]
 
-    def naming(self, methods: tuple[str, ...]) -> list[Code]:
+    def code_naming(self, methods: tuple[str, ...]) -> list[Code]:
         """A node that names these methods, for a call that uses them where no bytecode shows it."""
         if not self.planner or methods == ("",):
             return []
         return [
-            self._namings.get(methods) or self._namings.setdefault(methods, Code(words=methods))
+            self._code_by_names.get(methods)
+            or self._code_by_names.setdefault(methods, Code(words=methods))
         ]
 
     def annotated_by(self, definition: Any) -> Needs:
@@ -314,7 +315,7 @@ class Script:
             return []
         return [Wanted(self.origin(values).node(name[0])) for values, name in found]
 
-    def named(self, obj: Any) -> Global | None:
+    def global_of(self, obj: Any) -> Global | None:
         """The global that a function or class was defined as, if it still is."""
         values = getattr(sys.modules.get(obj.__module__), "__dict__", {})
         name = getattr(obj, "__qualname__", "")
@@ -323,7 +324,11 @@ class Script:
     def lender_of(self, obj: Any, borrower: Variable, in_libraries: bool) -> Variable | None:
         """The variable that has already sent this object, or that should send it. Else None."""
         if type(obj) in (FunctionType, CachedFunction):
-            if aliases.has_own_state(obj) and (name := self.named(obj)) and name is not borrower:
+            if (
+                aliases.has_own_state(obj)
+                and (name := self.global_of(obj))
+                and name is not borrower
+            ):
                 if name.is_rebound():
                     name.retire()
                 return name

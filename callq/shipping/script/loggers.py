@@ -36,10 +36,10 @@ def reduce_core(obj: Any) -> Any:
     if not (channel := logging.getLogger(_CHANNEL)).handlers:
         channel.propagate, channel.handlers = False, [_Relay()]
         channel.setLevel(1)
-    return _workers_core, (min(lowest, 1000), levels)
+    return _worker_core, (min(lowest, 1000), levels)
 
 
-def _workers_core(lowest: int, levels: dict[str, int]) -> Any:
+def _worker_core(lowest: int, levels: dict[str, int]) -> Any:
     from loguru import logger
 
     core, sinks, _, known = _compat.loguru_state(logger)

@@ -9,13 +9,13 @@ from callq.shipping.modules import comparing, merging, outlines
 from callq.shipping.modules.comparing import Action
 from callq.shipping.modules.history import history
 from callq.shipping.modules.plans import Root, title
-from callq.shipping.modules.reach import Planned
+from callq.shipping.modules.reach import PlannedChange
 from callq.shipping.objects import imported
 from callq.shipping.objects.frozen import is_frozen
 from callq.shipping.objects.stdlib import LOCKS, CachedFunction
 from callq.shipping.script.aliases import Loan
 from callq.shipping.script.picklers import GlobalPickler, Needs
-from callq.shipping.script.variables import Attempt, Variable, Watch
+from callq.shipping.script.variables import Attempt, QuickCheck, Variable
 
 if TYPE_CHECKING:
     from callq.shipping.script.graph import Script
@@ -35,7 +35,7 @@ class Import(Variable):
     """An object that a script took from a module. A worker takes the one in its own module."""
 
     with_locks = False  # an object with a lock is a resource, and each worker has its own
-    _assigned: "Part | None" = None  # set if the caller has assigned the object to the module
+    _assigned: "PartNode | None" = None  # set if the caller has assigned the object to the module
 
     def __init__(self, script: "Script", address: Address) -> None:
         super().__init__(script, address, address[0], f"the global {'.'.join(address)!r}")
@@ -53,7 +53,7 @@ class Import(Variable):
     def is_rebound(self) -> bool:
         return False  # this node stands for whatever the module holds
 
-    def _check(self) -> Attempt | Watch:
+    def _check(self) -> Attempt | QuickCheck:
         planner = self._script.planner
         place = planner and planner.place(*self.slot)
         whole = [x for x in place.current() if not x.change.path] if place else []
@@ -64,7 +64,7 @@ class Import(Variable):
             self._source, self.sent = source, None
         return super()._check()
 
-    def _positions(self, check: Attempt | Watch, objects: list[Any]) -> list[int | None]:
+    def _positions(self, check: Attempt | QuickCheck, objects: list[Any]) -> list[int | None]:
         return [-1 if each is self.value() else None for each in objects]
 
     def _borrow(self, objects: list[Any], is_root: bool) -> list[Loan]:
@@ -80,17 +80,17 @@ class Import(Variable):
         attempt.pickler.needs += self._code
         return attempt
 
-    def _watch(self, value: Any, attempt: Attempt, counter: Any) -> Watch | None:
-        return Watch([], None, [], attempt.needs) if self._script.is_local else None
+    def _watch(self, value: Any, attempt: Attempt, counter: Any) -> QuickCheck | None:
+        return QuickCheck([], None, [], attempt.needs) if self._script.is_local else None
 
     def _lasting_members(self, value: Any, attempt: Attempt) -> dict[int, int]:
         return {}
 
 
-class Part(Variable):
+class PartNode(Variable):
     """The new value of one part of a module's global. The plan says when that value has changed."""
 
-    def __init__(self, script: "Script", planned: Planned) -> None:
+    def __init__(self, script: "Script", planned: PlannedChange) -> None:
         address, path = planned.address, planned.change.path
         super().__init__(script, planned.slot, address[0], title(address, path))
         self.planned, self._rebuilt = planned, Missing
@@ -100,7 +100,7 @@ class Part(Variable):
         # leaves those out.
         self._copied: dict[int, tuple[Any, Any]] = {}
 
-    def follow(self, planned: Planned) -> None:
+    def follow(self, planned: PlannedChange) -> None:
         old, new = self.planned.change, planned.change
         differs = new is not old and (
             old.action != new.action or not _is_same(old.outline, new.outline)
@@ -152,8 +152,8 @@ class Part(Variable):
     def _pickler(self, known: list[Any]) -> GlobalPickler:
         return _PartPickler(self._script, known, None, self.with_locks)
 
-    def _watch(self, value: Any, attempt: Attempt, counter: Any) -> Watch | None:
-        return Watch([], None, [], attempt.needs)
+    def _watch(self, value: Any, attempt: Attempt, counter: Any) -> QuickCheck | None:
+        return QuickCheck([], None, [], attempt.needs)
 
     def _lasting_members(self, value: Any, attempt: Attempt) -> dict[int, int]:
         return {}

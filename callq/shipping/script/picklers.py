@@ -62,7 +62,7 @@ class Wanted(NamedTuple):
 Needs = list[Node | Wanted]
 
 
-class Kept:
+class KeptProxy:
     """A manager's proxy, whose object would be freed if the caller let go of it too soon."""
 
     version = "kept"
@@ -111,7 +111,7 @@ class CallPickler(QuickPickler):
             return receiver.find_shared, (shared.id,)
         elif kind is Handle:
             resource, path = target_of(obj, self._script)
-            self.needs += resource, *self._script.naming(path)
+            self.needs += resource, *self._script.code_naming(path)
             return find_resource, (resource.key, path)
         elif (
             kind is object
@@ -120,7 +120,7 @@ class CallPickler(QuickPickler):
         ):
             return receiver.find_sentinel, (identities.key_of_sentinel(obj, name), name)
         elif issubclass(kind, _proxy_class()):
-            self.needs.append(Kept(obj))
+            self.needs.append(KeptProxy(obj))
         elif reduced := orm.reduce_schema(obj) or loggers.reduce_core(obj):
             return reduced
         return super().reduce(obj)
@@ -131,7 +131,7 @@ class CallPickler(QuickPickler):
 
     def _reduce_class(self, cls: type) -> Any:
         self.needs.append(node := self._script.class_node(cls))
-        if name := self._script.named(cls):
+        if name := self._script.global_of(cls):
             self.needs.append(name)  # so that plain pickle can find it in the worker
         return receiver.find_class, (node.key,)
 
@@ -141,8 +141,8 @@ class CallPickler(QuickPickler):
         return functions.reduce_cell(contents)
 
     def _reduce_function(self, function: Any) -> Any:
-        self.needs += self._script.naming((marks.method_name(function.__qualname__),))
-        if name := self._script.named(function):
+        self.needs += self._script.code_naming((marks.method_name(function.__qualname__),))
+        if name := self._script.global_of(function):
             self.needs.append(name)
             return receiver.find_global, name.slot
         return self._define(function)

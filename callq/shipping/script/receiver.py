@@ -136,9 +136,9 @@ class Receiver:
     def load_call(self, call: tuple[Any, ...], frames: Sequence[Frame]) -> tuple[Any, Any, Any]:
         if len(call) == 2:
             return self._load_with_results(call[0], call[1], frames)
-        where, table, target, args, kwargs = call
-        if where != (follower := self._common.follower).applied:
-            self._follow(where)
+        surroundings, table, target, args, kwargs = call
+        if surroundings != (follower := self._common.follower).applied:
+            self._follow(surroundings)
         if self.published:
             self._publish()
         if table is not None:
@@ -161,7 +161,7 @@ class Receiver:
         if not follower.options.is_settled:
             follower.options.settle()
         if table is not None and "polars" in sys.modules and _returns_at_once(fn):
-            return partial(_beneath, vars(self.main), fn), args, kwargs or {}
+            return partial(_call_from_script_frame, vars(self.main), fn), args, kwargs or {}
         return fn, args, kwargs or {}
 
     def _load_with_results(
@@ -178,15 +178,17 @@ class Receiver:
         finally:
             handles.results.reset(token)
 
-    def _follow(self, where: bytes | None) -> None:
-        place, settings, declared, changed = marshal.loads(where) if where else (None, {}, {}, ())
+    def _follow(self, surroundings: bytes | None) -> None:
+        place, settings, declared, changed = (
+            marshal.loads(surroundings) if surroundings else (None, {}, {}, ())
+        )
         if stale := self.merger.stale(changed):
             self._common.on_rebind()
             self._last = None
         for address in stale:
             self.merger.forget(address)
             self.drop_parts(address, ())
-        self._common.follower.follow(where, place, settings, declared)
+        self._common.follower.follow(surroundings, place, settings, declared)
 
     def drop_parts(self, address: Address, kept: Container[Any]) -> None:
         """Free the values that a module's global was given, apart from those in these slots."""
@@ -208,12 +210,12 @@ class Receiver:
                 self._mirror(key, name)
         for key, name, reason in table.withheld:
             self._collect_marks()
-            self.do_without(key, name, reason)
-        for address, path, reason in table.of_modules[-1] if table.of_modules else ():
+            self.require_own_value(key, name, reason)
+        for address, path, reason in table.module_changes[-1] if table.module_changes else ():
             if not self.merger.has_its_own(address, path):
                 raise SerializationError(reason)
 
-    def do_without(self, owner: Any, name: str, reason: str) -> None:
+    def require_own_value(self, owner: Any, name: str, reason: str) -> None:
         """For a variable that the caller could not send: raises unless the worker has a value."""
         ledger = self.classes.get(owner) if type(owner) is int else self.namespace(owner)
         if self.filled and isinstance(ledger, Namespace) and name not in ledger.given:
@@ -256,7 +258,7 @@ class Receiver:
         for (owner, name), entry in table.entries.items():
             if (loaded := self.loaded.get(owner, {}).get(name)) and loaded.version != entry[0]:
                 return True
-        changes = ModuleChanges(*table.of_modules).changes if table.of_modules else {}
+        changes = ModuleChanges(*table.module_changes).changes if table.module_changes else {}
         paths = {address: [slot[1][1] for slot, *_ in x] for address, x in changes.items()}
         return any(map(self.merger.lacks, paths, paths.values()))
 
@@ -322,7 +324,7 @@ def _returns_at_once(fn: Any) -> bool:
     return type(fn) is FunctionType and not fn.__code__.co_flags & _SUSPENDS
 
 
-def _beneath(script: dict[str, Any], fn: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _call_from_script_frame(script: dict[str, Any], fn: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Calls from a frame whose locals are the script's globals, where polars looks for tables."""
     return eval(_CALL, {"_callq_task": partial(fn, *args, **kwargs)}, script)
 

@@ -13,12 +13,12 @@ from typing import Any, NamedTuple
 from callq.errors import SerializationError
 from callq.shipping.modules.outlines import identity
 from callq.shipping.modules.plans import Plan, Planner
-from callq.shipping.modules.reach import Planned
+from callq.shipping.modules.reach import PlannedChange
 from callq.shipping.objects.shared import SharedObject
 from callq.shipping.resources import Resource
 from callq.shipping.script.class_nodes import Attribute, Class, Methods
 from callq.shipping.script.graph import Global, Mentioned, Origin, Recipe, Script
-from callq.shipping.script.module_nodes import Code, Import, Part
+from callq.shipping.script.module_nodes import Code, Import, PartNode
 from callq.shipping.script.picklers import Needs, Node, Wanted
 from callq.shipping.script.updates import Contents, ModuleChanges
 from callq.shipping.script.variables import Checks, Variable
@@ -60,7 +60,7 @@ class Walk:
                         script.with_lasting_code[node.origin] = None
         self._try([wanted for origin in self.origins for wanted in self._sweep(origin)])
         self.plan: Plan | None = None
-        self._unsent: dict[Part, str] = {}  # each part, with why it was not sent, or ""
+        self._unsent: dict[PartNode, str] = {}  # each part, with why it was not sent, or ""
         if script.planner is not None:
             self._follow_modules(script.planner)
 
@@ -140,7 +140,7 @@ class Walk:
         if (plan := self.plan) is None or plan.is_empty:
             return None
 
-        def listed(parts: list[Planned]) -> list[Any]:
+        def listed(parts: list[PlannedChange]) -> list[Any]:
             sent = (each for each in parts if not self._unsent[self._script.part(each)])
             return [
                 (x.slot, int(x.change.action), identity(x.change.outline), x.is_early) for x in sent
@@ -151,7 +151,7 @@ class Walk:
             for parts in plan.changes.values()
             for each in parts
             if (reason := self._unsent[part := self._script.part(each)])
-            if plan.cannot_do_without(each)
+            if plan.is_required(each)
         ]
         changes = {address: listed(parts) for address, parts in plan.changes.items()}
         seen = {module: listed(parts) for module, parts in plan.seen.items()}

@@ -62,7 +62,7 @@ class Contents(NamedTuple):
 
     # Submodules to import, which `import a.b` does not bind by name.
     modules: list[str]
-    of_modules: Any  # the fields of `ModuleChanges`, or None
+    module_changes: Any  # the fields of `ModuleChanges`, or None
     mirrored: list[OriginKey]  # see `receiver._Mirror`
     entries: dict[Slot, Any]
     bindings: list[tuple[Slot, bool]]
@@ -87,7 +87,7 @@ class Update:
         self._receiver, self._table = receiver, table
         self._active: list[Slot] = []
         self._visited: set[int] = set()
-        self._plan = ModuleChanges(*table.of_modules or ({}, {}, [], []))
+        self._plan = ModuleChanges(*table.module_changes or ({}, {}, [], []))
 
     def apply(self) -> None:
         table = self._table
@@ -97,7 +97,7 @@ class Update:
             self._receiver.adopt_class(key, *place)
         for key, name, reason in table.withheld:
             if type(key) is int:
-                self._receiver.do_without(key, name, reason)
+                self._receiver.require_own_value(key, name, reason)
         for origin, names in table.rebound.items():
             namespace = self._receiver.namespace(origin)
             for name, version in names.items():

@@ -70,7 +70,7 @@ class Attempt:
         return [*(loan.lender for loan in self.loans), *self.pickler.needs]
 
 
-class Watch(NamedTuple):
+class QuickCheck(NamedTuple):
     """How to tell that a value is unchanged without pickling it, and what it then needs."""
 
     read: list[tuple[Any, list[Any]]]
@@ -88,14 +88,14 @@ class Watch(NamedTuple):
 class Sent(NamedTuple):
     version: int
     # Whether a value is the very object that was sent.
-    is_of: Callable[[Any], bool]
+    is_same_object: Callable[[Any], bool]
     fingerprint: Fingerprint
     equivalent: Fingerprint  # one that differs at most in which equal strings are one object
     entry: tuple[Any, ...]  # see `updates.Entry`
     frames: list[SharedObject]
     loans: list[Loan]
     members: dict[int, int]
-    watch: Watch | None
+    watch: QuickCheck | None
 
 
 class Checks:
@@ -105,7 +105,7 @@ class Checks:
 
     def __init__(self) -> None:
         self.serial = next(_serials)
-        self.done: dict[Variable, Attempt | Watch] = {}
+        self.done: dict[Variable, Attempt | QuickCheck] = {}
         self.active: set[Variable] = set()
 
 
@@ -143,10 +143,12 @@ class Variable:
     def is_unchanged(self) -> bool:
         """Whether the value is known to be unchanged without pickling it. Lenders are not asked."""
         sent = self.sent
-        return bool(sent and sent.watch and sent.is_of(self.value()) and sent.watch.holds())
+        return bool(
+            sent and sent.watch and sent.is_same_object(self.value()) and sent.watch.holds()
+        )
 
     def is_rebound(self) -> bool:
-        return self.sent is not None and not self.sent.is_of(self.value())
+        return self.sent is not None and not self.sent.is_same_object(self.value())
 
     def positions(self, objects: list[Any]) -> list[int | None]:
         if self not in self._script.checks.active and not self.is_rebound():
@@ -154,15 +156,15 @@ class Variable:
                 return self._positions(self._check(), objects)
         return [None] * len(objects)
 
-    def _positions(self, check: Attempt | Watch, objects: list[Any]) -> list[int | None]:
-        if isinstance(check, Watch):
+    def _positions(self, check: Attempt | QuickCheck, objects: list[Any]) -> list[int | None]:
+        if isinstance(check, QuickCheck):
             members = self.sent.members if self.sent else {}
             return [members.get(id(each)) for each in objects]
         if not check.is_sent:  # the worker's memo would be in another order
             self._keep(self.value(), check, None)
         return [entry and entry[0] for entry in map(check.memo.get, map(id, objects))]
 
-    def _check(self) -> Attempt | Watch:
+    def _check(self) -> Attempt | QuickCheck:
         checks = self._script.checks
         if (check := checks.done.get(self)) is not None:
             return check
@@ -170,19 +172,26 @@ class Variable:
         if checks.limit is not None and self._too_large and self._too_large(value):
             raise SerializationError(f"{self.title} is too large")
         checks.active.add(self)
-        began, is_repeated = thread_time(), self.sent is not None and self.sent.is_of(value)
+        began, is_repeated = (
+            thread_time(),
+            self.sent is not None and self.sent.is_same_object(value),
+        )
         try:
             check = checks.done[self] = self._compare(value) or self._send(value)
         finally:
             checks.active.discard(self)
         if is_repeated and isinstance(check, Attempt):
-            self._count(thread_time() - began)
+            self._add_cost(thread_time() - began)
         return check
 
-    def _compare(self, value: Any) -> Attempt | Watch | None:
+    def _compare(self, value: Any) -> Attempt | QuickCheck | None:
         """The check that shows the value to be unchanged, or None if it has changed."""
         sent = self.sent
-        if sent is None or not sent.is_of(value) or not all(loan.holds() for loan in sent.loans):
+        if (
+            sent is None
+            or not sent.is_same_object(value)
+            or not all(loan.holds() for loan in sent.loans)
+        ):
             return None
         if sent.watch and sent.watch.holds():
             return sent.watch
@@ -210,7 +219,7 @@ class Variable:
             return True
         return False
 
-    def _count(self, seconds: float) -> None:
+    def _add_cost(self, seconds: float) -> None:
         before, self._seconds = self._seconds, self._seconds + seconds
         if before < _COSTLY <= self._seconds:
             logging.getLogger("callq").warning(
@@ -228,7 +237,7 @@ class Variable:
         """
         counter = _counter(value)
         if imported.has_identity(value) or callable(value):
-            imported.index.update(reread=not self.sent or not self.sent.is_of(value))
+            imported.index.update(reread=not self.sent or not self.sent.is_same_object(value))
         loans = self._borrow([value], is_root=True)
         while True:
             attempt = self._dump(value, loans)
@@ -239,7 +248,7 @@ class Variable:
                 break
             loans = loans + more
         if isinstance(attempt.error, TooLarge):
-            self._too_large = _recognizer(value)
+            self._too_large = _identity_test(value)
         if attempt.error:
             raise unsendable(self.title, "pickled", attempt.error) from attempt.error
         self._keep(value, attempt, counter)
@@ -287,14 +296,24 @@ class Variable:
         entry = version, attempt.body, tuple(each.id for each in frames), lent, label
         watch = self._watch(value, attempt, counter)
         members = self._lasting_members(value, attempt)
-        is_of = _recognizer(value)
+        is_same_object = _identity_test(value)
         self.sent = Sent(
-            version, is_of, fingerprint, fingerprint, entry, frames, attempt.loans, members, watch
+            version,
+            is_same_object,
+            fingerprint,
+            fingerprint,
+            entry,
+            frames,
+            attempt.loans,
+            members,
+            watch,
         )
         attempt.is_sent = True
         self._script.holders.add(self)
 
-    def _watch(self, value: Any, attempt: Attempt, counter: tuple[Any, int] | None) -> Watch | None:
+    def _watch(
+        self, value: Any, attempt: Attempt, counter: tuple[Any, int] | None
+    ) -> QuickCheck | None:
         pickler = attempt.pickler
         borrowed = _ids(attempt.loans)
         held = [part for _, parts in pickler.read for part in parts]
@@ -303,7 +322,7 @@ class Variable:
         if not self.is_fixed and (not frozen or pickler.has_registry):
             return None
         members = [each for _, each in attempt.members.values()]
-        return Watch(pickler.read, counter, members, attempt.needs)
+        return QuickCheck(pickler.read, counter, members, attempt.needs)
 
     def _lasting_members(self, value: Any, attempt: Attempt) -> dict[int, int]:
         """The objects that this variable can lend, with their positions in the memo.
@@ -333,7 +352,7 @@ def _counter(value: Any) -> tuple[Any, int] | None:
     return None
 
 
-def _recognizer(subject: Any) -> Callable[[Any], bool]:
+def _identity_test(subject: Any) -> Callable[[Any], bool]:
     """A test for this very object.
 
     It holds the object weakly if it can, so that it can be freed.

@@ -84,7 +84,7 @@ class _Given(NamedTuple):
     before: Any  # the worker's value before the first write
 
 
-class Follower:
+class DeclaredFollower:
     """Writes the declared settings in a worker, except those that the worker has changed itself.
 
     `widest` is the widest scope that the worker does not share with the caller.

@@ -19,7 +19,7 @@ class ProcessState(NamedTuple):
         where = current_folder(), current_identity()
         return cls(*where, current_variables(), *current_interpreter(), _umask())
 
-    def unmoved(self) -> tuple[Any, ...]:
+    def unchanged(self) -> tuple[Any, ...]:
         """The state in the form that a call gives it, when nothing has changed."""
         return self.folder, self.identity, {}, [], self.argv, self.recursion_limit
 

@@ -90,12 +90,12 @@ class CallersSurroundings(Surroundings):
         old, new = self.baseline.variables, current_variables()
         changes = {name: new.get(name) for name, _ in sorted(old.items() ^ new.items())}
         self._has_moved |= where[0] != self.baseline.folder
-        roots = _roots_left_behind() if self._has_moved else []
+        roots = _relative_import_roots() if self._has_moved else []
         place = *where, changes, roots, *interpreter
-        return [holds], None if place == self.baseline.unmoved() else place
+        return [holds], None if place == self.baseline.unchanged() else place
 
 
-def _roots_left_behind() -> list[str]:
+def _relative_import_roots() -> list[str]:
     """The folders in which a relative entry of `sys.path`, such as "", found the user's modules."""
     if all(os.path.isabs(entry) for entry in sys.path):
         return []

@@ -30,7 +30,7 @@ class _Given(NamedTuple):
     before: Any  # the worker's value before the first write
 
 
-class Follower:
+class OptionsFollower:
     """Writes libraries' settings in a worker, except those that the worker has changed itself.
 
     `widest` is the widest scope that the worker does not share with the caller.
@@ -57,7 +57,7 @@ class Follower:
         """Writes the wanted settings. Call it in the worker's own context, which tasks copy."""
         self.is_settled = True
         while self._imported:
-            self._forget_lost(self._imported.pop())
+            self._forget_reverted(self._imported.pop())
         for name in self._wanted.keys() | self._given.keys():
             if (module := module_of(name)) is not None:
                 self._set(name, module)
@@ -68,7 +68,7 @@ class Follower:
             self._imported.append(name)
             self.is_settled = False
 
-    def _forget_lost(self, name: str) -> None:
+    def _forget_reverted(self, name: str) -> None:
         """Forgets the given settings that have reverted, so that they are written again."""
         given = self._given.get(name, {})
         now = LIBRARIES[name].read(sys.modules[name]) if given else {}
@@ -144,4 +144,4 @@ def _changed() -> dict[str, Values]:
     return found
 
 
-here = Follower(Scope.PROCESS)
+here = OptionsFollower(Scope.PROCESS)

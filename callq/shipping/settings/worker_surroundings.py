@@ -22,8 +22,8 @@ from callq.wire import inheritance
 class Follower:
     """Applies calls' surroundings. A value that differs from the last one set is the worker's."""
 
-    def __init__(self, options: worker_options.Follower) -> None:
-        self.options, self.declared = options, declared.Follower(options.widest)
+    def __init__(self, options: worker_options.OptionsFollower) -> None:
+        self.options, self.declared = options, declared.DeclaredFollower(options.widest)
         self.applied: Any = None  # the message that was last followed
         self.roots: list[str] = []
         self._baseline: ProcessState | None = None
@@ -72,7 +72,7 @@ class Follower:
         """Applies the parts of `message`, and remembers the message so that a repeat is skipped."""
         self.applied = "unknown"
         if self._baseline is not None and place != self._last_place:
-            self._move(self._baseline, *place or self._baseline.unmoved())
+            self._move(self._baseline, *place or self._baseline.unchanged())
             self._last_place = place
         self.options.follow(settings)
         self.declared.follow(rows)
@@ -131,7 +131,9 @@ def _enter(folder: str | None) -> None:
 
 def for_in_process_worker(has_own_thread: bool) -> Follower:
     """For a worker in the caller's process, which sees the rest as the caller does."""
-    return Follower(worker_options.Follower(Scope.THREAD if has_own_thread else Scope.CONTEXT))
+    return Follower(
+        worker_options.OptionsFollower(Scope.THREAD if has_own_thread else Scope.CONTEXT)
+    )
 
 
 here = Follower(worker_options.here)
