@@ -179,3 +179,16 @@ def test_a_copy_made_by_plain_cloudpickle_does_not_alter_the_callers_class(tmp_p
         assert (type(model), Model.version) == (Model, 1)
         """,
     )
+
+
+@pytest.mark.parametrize(
+    "body",
+    ["cls.n = 0", "cls.n = n", "m = cls.n = n", "cls.n = n; lambda: cls", "Box.n = n"],
+)
+def test_an_attribute_that_the_worker_assigns_is_its_own_even_if_nothing_changed(make, body):
+    script, q = {"__name__": "script"}, make()
+    exec(f"class Box:\n    n = 0\n    @classmethod\n    def assign(cls, n): {body}", script)
+    exec("def look(): return Box.n", script)
+    q.submit(script["Box"].assign, 0).result()
+    script["Box"].n = 5
+    assert q.submit(script["look"]).result() == 0

@@ -19,7 +19,8 @@ def marked(code: CodeType, values: dict[str, Any]) -> CodeType:
     """The code with marks added. `values` are its globals, which show which names are classes."""
     constants = [marked(c, values) if type(c) is CodeType else c for c in code.co_consts]
     code = code.replace(co_consts=tuple(constants))
-    steps = [(each.opname, each.argval) for each in dis.get_instructions(code)]
+    instructions = (each for each in dis.get_instructions(code) if each.opcode != dis.EXTENDED_ARG)
+    steps = [(each.opname, each.argval) for each in instructions]
     if not any(_mark_for(*pair, values) for pair in pairwise(steps)):
         return code
     from bytecode import Bytecode, Instr
@@ -32,6 +33,8 @@ def marked(code: CodeType, values: dict[str, Any]) -> CodeType:
         step: tuple[str, Any] = (each.name, each.arg) if isinstance(each, Instr) else ("", None)
         if isinstance(each, Instr) and (mark := _mark_for(last, step, values)):
             holder = last if step[0] == "STORE_ATTR" else ("LOAD_CONST", None)
+            if "LOAD_FAST" in holder[0]:  # from 3.13 it may also load or store another variable
+                holder = "LOAD_FAST", "cls"
             rewritten += (
                 Instr(*holder, location=each.location),
                 Instr("STORE_GLOBAL", mark, location=each.location),
@@ -46,9 +49,11 @@ def _mark_for(last: tuple[str, Any], step: tuple[str, Any], values: dict[str, An
     operation, name = step
     if operation == "STORE_GLOBAL" and not name.startswith(_MARK):
         return f"{_MARK}{name}"
-    if operation == "STORE_ATTR" and last[0] in ("LOAD_GLOBAL", "LOAD_FAST", "LOAD_FAST_BORROW"):
-        holder = last[1][-1] if type(last[1]) is tuple else last[1]
-        is_global = last[0] == "LOAD_GLOBAL"
+    is_global = last[0] == "LOAD_GLOBAL"
+    if operation == "STORE_ATTR" and (
+        is_global or "LOAD_FAST" in last[0] or last[0] == "LOAD_DEREF"
+    ):
+        holder = last[1][-1] if type(last[1]) is tuple else getattr(last[1], "name", last[1])
         if issubclass(type(values.get(holder)), type) if is_global else holder == "cls":
             return f"{_MARK}{holder}.{name}"
     return None
