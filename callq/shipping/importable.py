@@ -17,7 +17,12 @@ Address: TypeAlias = tuple[str, str]  # a module, and a name in it
 _asking: set[tuple[int, int, str]] = set()  # searches under way, by thread, finder and module
 _findable: WeakKeyDictionary[ModuleType, bool] = WeakKeyDictionary()
 _SITE_FOLDERS = {"site-packages", "dist-packages"}
-_CALLQ = os.path.dirname(os.path.dirname(__file__))
+_ROOT = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
+# The built-in backends lie beside callq once installed, and in `backends/` in a clone.
+_CALLQ_FOLDERS = tuple(
+    os.path.join(_ROOT, *parts, "")
+    for parts in (["callq"], ["callq_backends"], ["backends", "callq_backends"])
+)
 
 
 # Installed packages that are the user's own all the same, since they have made a queue.
@@ -54,7 +59,7 @@ def is_own(file: str | None) -> bool:
 
 
 def is_callqs(file: str) -> bool:
-    return file.startswith(_CALLQ + os.sep) or "callq_backends" in file.split(os.sep)
+    return file.startswith(_CALLQ_FOLDERS)
 
 
 def installed_package(file: str) -> str | None:

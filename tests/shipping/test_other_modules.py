@@ -697,3 +697,14 @@ def test_an_import_that_a_worker_cannot_repeat_is_named(tmp_path):
             print(q.submit(config.double).exception())
     """
     assert run_script(tmp_path, source).stdout.startswith("a worker must import 'cli', since")
+
+
+def test_a_project_below_a_folder_named_as_callqs_backends_is_the_users(tmp_path):
+    write(project := tmp_path / "callq_backends", config=CONFIG)
+    source = """
+        import callq, config
+        config.RATE = 2
+        with callq.TaskQueue(1) as q:
+            print(q.submit(config.double).result())
+    """
+    assert run_script(project, source).stdout == "4\n"
