@@ -9,7 +9,7 @@ from typing import Any
 
 import callq
 from callq.pipeline.building.project import Code, Project
-from callq.pipeline.code import settings
+from callq.pipeline.code import library_settings
 from callq.pipeline.observed.watch import WatchSettings
 from callq.pipeline.worker import setup
 from callq.pipeline.worker.bundle import pack
@@ -27,12 +27,12 @@ def call_here(
 
     def call() -> None:
         try:
-            done = _run_setup(project, store)
+            setup_result = _run_setup(project, store)
             with (
                 Borrowed(code.roots, code.reach, project.names).lend() as loaded,
                 seeded(loaded.reach, seed, is_alone=False),
-                settings.applied(settings.changed()),
-                setup.in_force(done, loaded.reach, setup.aliases(code, project.setup)),
+                library_settings.applied(library_settings.changed()),
+                setup.reapplied(setup_result, loaded.reach, setup.aliases(code, project.setup)),
             ):
                 values.append(loaded.function(**arguments))
         except BaseException as error:
@@ -53,13 +53,11 @@ def _make(key: int) -> None:
     _calls[key]()
 
 
-def _run_setup(project: Project, store: str) -> setup.Done | None:
+def _run_setup(project: Project, store: str) -> setup.SetupResult | None:
     if (code := project.setup) is None:
         return None
     bundle = pack(code.roots, code.reach, project.names, project.home, code.effects)
-    scope, lent = (
-        WatchSettings(store, (), False, frozenset(), []),
-        Borrowed(*code[:2], project.names),
-    )
+    scope = WatchSettings(store, (), False, frozenset(), [])
+    lent = Borrowed(code.roots, code.reach, project.names)
     prepared = setup.Setup(code.digest, bundle, scope, code.settings)
     return setup.run_once(prepared, lambda _: lent.lend(), is_alone=False)

@@ -59,8 +59,8 @@ class Target:
         ]
 
     def check_parameters(self, targets: Mapping[str, "Target"]) -> None:
-        complaint = f"target `{self.name}` has a parameter that names no target:"
-        check_known(self.upstream(targets), targets, complaint)
+        message = f"target `{self.name}` has a parameter that names no target:"
+        check_known(self.upstream(targets), targets, message)
 
     def parameters(self) -> dict[str, inspect.Parameter]:
         return {
@@ -76,8 +76,8 @@ class Target:
             return "it must return its value, so it cannot be async or a generator"
         if any(each.kind is each.POSITIONAL_ONLY for each in parameters.values()):
             return "upstream values are passed by name, so no parameter can be positional-only"
-        if strangers := [axis for axis in self.axes if axis not in parameters]:
-            return f"it branches over `{strangers[0]}`, which is not one of its parameters"
+        if unknown := [axis for axis in self.axes if axis not in parameters]:
+            return f"it branches over `{unknown[0]}`, which is not one of its parameters"
         if len(set(self.axes)) < len(self.axes):
             return "`map` and `cross` name a parameter twice"
         if not isinstance(self.on, str):
@@ -143,12 +143,12 @@ def in_order(
         raise DefinitionError(f"targets form a cycle: {' -> '.join(error.args[1])}") from None
 
 
-def check_known(names: list[str], known: Collection[str], complaint: str) -> list[str]:
+def check_known(names: list[str], known: Collection[str], message: str) -> list[str]:
     for name in names:
         if not isinstance(name, str):
             raise DefinitionError(f"targets are named by strings, one an argument, not {name!r}")
         if name not in known:
-            raise DefinitionError(f"{complaint} `{name}`{suggestion(name, known)}")
+            raise DefinitionError(f"{message} `{name}`{suggestion(name, known)}")
     return names
 
 

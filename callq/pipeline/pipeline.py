@@ -47,8 +47,8 @@ from callq.pipeline.graph import (
 )
 from callq.pipeline.observed.access import relative
 from callq.pipeline.report import Branch, Progress, Report
-from callq.pipeline.store.records import Attempt
-from callq.pipeline.store.store import Fate, Pruned, ResultStore
+from callq.pipeline.store.entries import Attempt
+from callq.pipeline.store.store import PruneAction, Pruned, ResultStore
 from callq.pipeline.worker import runner
 from callq.pipeline.worker.seeding import derive_seed
 from callq.shipping.objects import generators
@@ -197,7 +197,7 @@ class Pipeline:
             planner = Planner(project, store, queues, Purpose.BUILD, forced)
             submitters = Submitters(planner, debugging=max_workers == 0)
             report = Build(planner, submitters, order, self._owner, progress).run()
-        sources.outlast_timestamps()
+        sources.wait_for_next_second()
         if report.failed and not keep_going:
             raise BuildFailed(report) from report.failures[0].error
         return report
@@ -300,9 +300,9 @@ class Pipeline:
         if not (self.store / "objects").exists():
             return Pruned(0, 0)
         if dry_run:
-            return ResultStore(self.store).prune(self._fate, dry_run)
+            return ResultStore(self.store).prune(self._prune_action, dry_run)
         with self._locked("prune") as store:
-            return store.prune(self._fate, dry_run)
+            return store.prune(self._prune_action, dry_run)
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("a target cannot use its pipeline; name other targets as its parameters")
@@ -317,19 +317,20 @@ class Pipeline:
         except PipelineError as error:  # A cell that defines an upstream target may not have run.
             return diagram.notice(str(error))
 
-    def _fate(self, name: str, last: Attempt) -> Fate:
+    def _prune_action(self, name: str, last: Attempt) -> PruneAction:
         """A removed target is known to be this pipeline's only by its file. A notebook has none."""
         if last.pipeline != self._owner:
             return "keep"
         if name in self._targets:
             return "trim"
-        is_a_neighbours = any(
+        is_in_another_pipeline = any(
             each._home.values is self._home.values
             and each.store == self.store
             and name in each._targets
             for each in _pipelines
         )
-        return "drop" if (self.store / self._owner).is_file() and not is_a_neighbours else "keep"
+        has_file = (self.store / self._owner).is_file()
+        return "drop" if has_file and not is_in_another_pipeline else "keep"
 
     def _note_imports(self) -> None:
         """Record modules' sources early, since only an edit after that can be noticed."""
@@ -346,7 +347,7 @@ class Pipeline:
         return ResultStore.locked(self.store)
 
     def _project(self, is_building: bool = False) -> Project:
-        self._home.look(is_building)
+        self._home.update(is_building)
         return Project(self._targets, self._home, self._roots, self._setup, self._seed)
 
     def _planner(self, purpose: Purpose) -> Planner:
@@ -396,15 +397,15 @@ class Pipeline:
         own, used = {DEFAULT_QUEUE, *self._queue_functions}, {x.on for x in self._targets.values()}
         check_known(list(lent), own | used, "no target is on the executor's queue")
         for name in order:
-            complaint = f"target `{name}` is on a queue that the pipeline does not have:"
-            check_known([self._targets[name].on], own | lent.keys(), complaint)
+            message = f"target `{name}` is on a queue that the pipeline does not have:"
+            check_known([self._targets[name].on], own | lent.keys(), message)
         return lent
 
 
-def _by_name(given: Any, is_right: Callable[[Any], bool], complaint: str) -> dict[str, Any]:
+def _by_name(given: Any, is_right: Callable[[Any], bool], message: str) -> dict[str, Any]:
     if not isinstance(given, Mapping | None):
-        raise DefinitionError(f"{complaint}, not {given!r}")
+        raise DefinitionError(f"{message}, not {given!r}")
     for name, each in (given or {}).items():
         if not isinstance(name, str) or not is_right(each):
-            raise DefinitionError(f"{complaint}, not {name!r} to {each!r}")
+            raise DefinitionError(f"{message}, not {name!r} to {each!r}")
     return dict(given or {})

@@ -9,7 +9,7 @@ from callq.pipeline import values
 from callq.pipeline.code.origins import Origins
 from callq.pipeline.errors import NotBuilt, StoreError
 from callq.pipeline.graph import suggestion
-from callq.pipeline.store.records import LastValue
+from callq.pipeline.store.entries import LastValue
 from callq.pipeline.store.store import ResultStore
 from callq.shipping.importable import globals_of
 

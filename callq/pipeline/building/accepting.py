@@ -7,13 +7,13 @@ before. A result that was made from other arguments is left alone.
 import time
 from collections.abc import Collection, Mapping
 
-from callq.pipeline.building.explain import parts_of, sharpen_reasons
+from callq.pipeline.building.explain import parts_of, refine_reasons
 from callq.pipeline.building.freshness import DIFFERENT, inputs_of
 from callq.pipeline.building.plan import FAILED, BranchPlan, Planner, TargetPlan, key_of
 from callq.pipeline.building.project import digest_of, given_in
 from callq.pipeline.errors import NotBuilt
 from callq.pipeline.observed.inputs import FROM_QUEUE, Inputs
-from callq.pipeline.store.records import Attempt, Result
+from callq.pipeline.store.entries import Attempt, Result
 from callq.pipeline.store.store import ResultStore
 
 
@@ -43,7 +43,7 @@ def _accept(planner: Planner, plan: TargetPlan, upstream: list[str]) -> bool:
     # A branch that the last build did not have may be from code that has really changed since.
     latest, has_changed = set(last.branches), False
     plan.todo = [branch for branch in plan.planned if branch.reason and branch.id in latest]
-    sharpen_reasons(planner, plan, upstream)
+    refine_reasons(planner, plan, upstream)
     is_mixed = _has_newer_results(store, name, last)
     for branch in plan.todo:
         old, failure = store.result(name, branch.id), store.failure(name, branch.id)
@@ -94,7 +94,7 @@ def _with_todays_code(
     if inputs.unpickled and all(map(project.defines, inputs.unpickled)):
         inputs = inputs._replace(unpickled_digest=project.unpickled(tuple(inputs.unpickled))[0])
     if inputs.queue:
-        queue.look()
+        queue.discover()
         given = sorted(name for name, each in inputs.variables.items() if each == FROM_QUEUE)
         is_edited = queue.identity and queue.identity.split()[0] != inputs.queue.split()[0]
         if is_edited and given == queue.used(inputs, branch.code.reach, plan.target):

@@ -7,14 +7,14 @@ from contextlib import suppress
 from graphlib import TopologicalSorter
 
 from callq.loading import users_traceback
-from callq.pipeline.building.explain import parts_of, sharpen_reasons
+from callq.pipeline.building.explain import parts_of, refine_reasons
 from callq.pipeline.building.plan import Gap, Input, Planner, TargetPlan
 from callq.pipeline.building.recorder import Recorder
-from callq.pipeline.building.submitter import Ended, Submitters
+from callq.pipeline.building.submitter import EndedTask, Submitters
 from callq.pipeline.errors import PipelineError
 from callq.pipeline.report import Failure, Progress, Report, State
-from callq.pipeline.store.records import Attempt, Result, timing_of
-from callq.pipeline.worker.runner import Made
+from callq.pipeline.store.entries import Attempt, Result, timing_of
+from callq.pipeline.worker.runner import TaskOutput
 
 
 class Build:
@@ -55,7 +55,7 @@ class Build:
                     self._receive(self._submitters.next())
         finally:
             for ended in self._submitters.abandon():
-                self._settle(ended)
+                self._store_outcome(ended)
         return self._report()
 
     def _start(self, name: str) -> None:
@@ -84,13 +84,13 @@ class Build:
         name = plan.target.name
         if unknown := plan.todo[0].code.reach.unknown:
             self._recorder.warn_of_reruns(plan, unknown[0])
-        sharpen_reasons(self._planner, plan, self._order[name])
-        self._note(plan, finished=False)
+        refine_reasons(self._planner, plan, self._order[name])
+        self._store_attempt(plan, finished=False)
         self._submitters.add(plan)
         self._progress(Progress(name, "running", 0, len(plan.todo)))
 
-    def _receive(self, ended: Ended) -> None:
-        self._settle(ended)
+    def _receive(self, ended: EndedTask) -> None:
+        self._store_outcome(ended)
         name, total = ended.plan.target.name, len(ended.plan.todo)
         self._done[name] += 1
         if self._done[name] < total:
@@ -99,9 +99,9 @@ class Build:
             self._submitters.release(name)
             self._finish(ended.plan)
 
-    def _settle(self, ended: Ended) -> None:
+    def _store_outcome(self, ended: EndedTask) -> None:
         target, branch, outcome = ended.plan.target, ended.branch, ended.outcome
-        if isinstance(outcome, Made):
+        if isinstance(outcome, TaskOutput):
             try:
                 branch.result = self._recorder.succeed(ended, outcome)
                 return
@@ -120,7 +120,7 @@ class Build:
         self._planner.results[name] = plan.results
         is_complete, has_failed = self._planner.is_complete(name), name in self._failures
         if plan.todo or plan.target.cue != "never" or plan.target.axes:
-            self._note(plan, finished=is_complete and not has_failed)
+            self._store_attempt(plan, finished=is_complete and not has_failed)
         success: State = "built" if plan.todo else "skipped"
         self._end(name, "failed" if has_failed else success if is_complete else "blocked", plan)
 
@@ -136,24 +136,24 @@ class Build:
         self._graph.done(name)
         tasks = len(plan.todo) if plan else 0
         self._progress(Progress(name, state, tasks, tasks))
-        self._retire(name)
+        self._release_queue(name)
         if state in ("failed", "blocked"):
-            self._retire_blocked()
+            self._release_blocked()
 
-    def _retire(self, name: str) -> None:
+    def _release_queue(self, name: str) -> None:
         """A queue is closed as soon as none of its targets can run."""
         if target := self._may_run.pop(name, None):
             self._users[target.on] -= 1
             if not self._users[target.on]:
                 self._planner.queues[target.on].close()
 
-    def _retire_blocked(self) -> None:
+    def _release_blocked(self) -> None:
         for name, target in list(self._may_run.items()):
             ended = [each for each in self._order[name] if each not in self._may_run]
             if self._planner.lacking(target, ended):
-                self._retire(name)
+                self._release_queue(name)
 
-    def _note(self, plan: TargetPlan, finished: bool) -> None:
+    def _store_attempt(self, plan: TargetPlan, finished: bool) -> None:
         """Store the target's `Attempt`. It keeps the last whole value until there is a new one."""
         planner, name = self._planner, plan.target.name
         last = self._store.attempt(name)
@@ -167,12 +167,12 @@ class Build:
         self._store.set_attempt(name, attempt)
 
     def _report(self) -> Report:
-        def those(*states: State) -> list[str]:
+        def in_state(*states: State) -> list[str]:
             return [name for name in self._order if self._states[name] in states]
 
-        failures = [failure for name in those("failed") for failure in self._failures[name]]
-        skipped = those("skipped", "blocked")
-        return Report(those("built"), skipped, those("failed"), those("blocked"), failures)
+        failures = [failure for name in in_state("failed") for failure in self._failures[name]]
+        skipped = in_state("skipped", "blocked")
+        return Report(in_state("built"), skipped, in_state("failed"), in_state("blocked"), failures)
 
 
 def describe_branch(planner: Planner, elements: Mapping[str, Input]) -> str:

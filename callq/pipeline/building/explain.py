@@ -6,9 +6,9 @@ from collections.abc import Mapping
 from callq.pipeline.building.freshness import DIFFERENT, NEW
 from callq.pipeline.building.plan import FAILED, Planner, TargetPlan
 from callq.pipeline.building.project import IGNORED
-from callq.pipeline.code.fingerprint import BROUGHT
+from callq.pipeline.code.fingerprint import INPUT_CODE
 from callq.pipeline.graph import Target
-from callq.pipeline.store.records import Attempt
+from callq.pipeline.store.entries import Attempt
 
 _MOST_NAMED = 3
 _UNBUILDABLE = "it cannot be built"
@@ -43,7 +43,7 @@ def parts_of(plan: TargetPlan) -> dict[str, str]:
     return {label: part for code in codes.values() for label, part in code.parts.items()}
 
 
-def sharpen_reasons(planner: Planner, plan: TargetPlan, upstream: list[str]) -> None:
+def refine_reasons(planner: Planner, plan: TargetPlan, upstream: list[str]) -> None:
     """Where a branch knows only that its key is new, say what differs from the last build."""
     vague = [branch for branch in plan.todo if branch.reason in (NEW, DIFFERENT)]
     if not vague or (last := planner.store.attempt(plan.target.name)) is None:
@@ -72,12 +72,12 @@ def _reason(planner: Planner, target: Target, upstream: list[str]) -> str | None
         waiting = [name for name in waiting if name in upstream]
     if waiting:
         parts = dict(planner.project.code(target.name, frozenset()).parts)
-        del parts[BROUGHT]  # The inputs' code is not known until upstream has run.
+        del parts[INPUT_CODE]  # The inputs' code is not known until upstream has run.
         own = _edits(planner, target, last, parts) if last else NEW
         return own or f"upstream `{waiting[0]}` is outdated"
     plan = planner.plan(target, upstream)
     planner.results[target.name] = plan.results
-    sharpen_reasons(planner, plan, upstream)
+    refine_reasons(planner, plan, upstream)
     return plan.todo[0].reason if plan.todo else None
 
 

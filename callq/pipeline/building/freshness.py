@@ -8,8 +8,8 @@ from callq.pipeline.building.queues import Queue
 from callq.pipeline.graph import Target
 from callq.pipeline.observed.access import signature_of
 from callq.pipeline.observed.inputs import Inputs, Inspector
+from callq.pipeline.store.entries import Result
 from callq.pipeline.store.files import Contents
-from callq.pipeline.store.records import Result
 from callq.pipeline.store.store import ResultStore
 
 NEW = "it has never been built"
@@ -25,7 +25,7 @@ class Checker:
         self._inspector = inspector_for(project, store, target)
         self._inputs = cache(lambda identity: inputs_of(store, identity))
         self._change = cache(self._check_inputs)
-        self._holding = cache(self._holding_like)
+        self._valid_inputs = cache(self._find_valid_inputs)
 
     def find(self, branch: str, key: str, after_failure: bool) -> tuple[Result | None, str]:
         """The branch's latest result if it is valid, or else a valid earlier one, or the reason."""
@@ -35,36 +35,35 @@ class Checker:
         if self._target.cue == "never":  # The targets below must still see an edited file.
             now = {path: self._store.contents.of_path(path) or "" for path in latest.files}
             latest = latest._replace(files=now)
-            trouble = self._loss(latest)
-            return None if trouble else latest, trouble
-        trouble = (
-            DIFFERENT if latest.key != key else self._loss(latest) or self._change(latest.inputs)
-        )
-        if not trouble and after_failure and not self._left_its_files(latest):
-            trouble = "a run that failed may have overwritten its files"
-        if not trouble:
+            problem = self._check_value(latest)
+            return None if problem else latest, problem
+        problem = DIFFERENT
+        if latest.key == key:
+            problem = self._check_value(latest) or self._change(latest.inputs)
+        if not problem and after_failure and not self._left_its_files(latest):
+            problem = "a run that failed may have overwritten its files"
+        if not problem:
             return latest, ""
-        for inputs in filter(
-            None, map(self._holding, self._store.earlier_inputs(name, branch, key))
-        ):
+        earlier = self._store.earlier_inputs(name, branch, key)
+        for inputs in filter(None, map(self._valid_inputs, earlier)):
             each = self._store.earlier_result(name, branch, key, inputs)
-            if each and self._left_its_files(each) and not self._loss(each):
+            if each and self._left_its_files(each) and not self._check_value(each):
                 return each, ""
-        return None, trouble
+        return None, problem
 
     def unknown(self, result: Result) -> str:
         """Why callq cannot tell that the result is current, although it has seen no change."""
         inputs = self._inputs(result.inputs)
         return inputs.unknown if inputs else ""
 
-    def _loss(self, result: Result) -> str:
+    def _check_value(self, result: Result) -> str:
         if not self._store.objects.has(result.object):
             return "its stored value is damaged or missing"
         if not all(map(self._project.defines, result.needs)):
             return "its stored value uses a class or function that is gone"
         return changed_file(self._store.contents, result.files)
 
-    def _holding_like(self, identity: str) -> str | None:
+    def _find_valid_inputs(self, identity: str) -> str | None:
         """The id of stored inputs that are valid now, of the same paths and variables as these.
 
         That id is computed from today's files, so earlier versions of the data cost no checks.
@@ -79,8 +78,8 @@ class Checker:
         reach = self._project.code(self._target.name, frozenset()).reach
         if not inputs.has_programs and not reach.names.isdisjoint(_START_COMMANDS):
             return "it was built by an earlier callq, which kept no record of the programs it ran"
-        if trouble := self._inspector.change(inputs):
-            return trouble
+        if problem := self._inspector.change(inputs):
+            return problem
         if inputs.unpickled and not (
             all(map(self._project.defines, inputs.unpickled))
             and self._project.unpickled(tuple(inputs.unpickled))[0] == inputs.unpickled_digest

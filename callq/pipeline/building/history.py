@@ -18,7 +18,7 @@ from callq.pipeline.building.plan import (
 )
 from callq.pipeline.errors import DefinitionError, NotBuilt, PipelineError
 from callq.pipeline.report import Branch
-from callq.pipeline.store.records import FailedRun, Result, Run
+from callq.pipeline.store.entries import FailedRun, Result, Run
 
 _FEW, _MOST_DETAILS = 5, 10  # The most branches shown one by one, and the most lines of a summary.
 
@@ -82,8 +82,8 @@ class History:
         """The id of the branch that `given` picks out, and the call's arguments."""
         planner = self._planner
         target = planner.project.targets[name]
-        if strangers := given.keys() - target.parameters().keys():
-            raise DefinitionError(f"target `{name}` has no parameter `{min(strangers)}`")
+        if unknown := given.keys() - target.parameters().keys():
+            raise DefinitionError(f"target `{name}` has no parameter `{min(unknown)}`")
         elements = {axis: planner.element(given[axis]) for axis in target.axes if axis in given}
         identity = branch_id(dict(sorted(elements.items())))
         try:
@@ -115,8 +115,8 @@ class History:
             return (failed or fitting)[0]
         missing = ", ".join(f"{axis}=..." for axis in axes if axis not in given)
         which = f"`{name}` with that {' and '.join(wanted)}" if wanted else f"`{name}`"
-        trouble = f"no branch of {which} failed" if fitting else f"there is no branch of {which}"
-        raise DefinitionError(f"{trouble}, so say which to call: {missing}")
+        problem = f"no branch of {which} failed" if fitting else f"there is no branch of {which}"
+        raise DefinitionError(f"{problem}, so say which to call: {missing}")
 
     def _is_equal(self, axis: str, element: Input, value: Any) -> bool:
         if element.digest == self._planner.element(value).digest:

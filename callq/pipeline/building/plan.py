@@ -23,8 +23,8 @@ from callq.pipeline.code.digest import checksum
 from callq.pipeline.elements import MOST_BRANCHES, elements_of
 from callq.pipeline.errors import DefinitionError
 from callq.pipeline.graph import Target
+from callq.pipeline.store.entries import Result
 from callq.pipeline.store.files import paths_in
-from callq.pipeline.store.records import Result
 from callq.pipeline.store.store import ResultStore
 from callq.pipeline.worker.runner import Packed, unpack
 
@@ -220,7 +220,8 @@ class Planner:
         if failure and (failure.was_current if result else failure.key == branch.key):
             result, reason = None, FAILED
         if self._purpose is Purpose.BUILD:
-            reason = self._compulsion(target, branch, result and checker.unknown(result)) or reason
+            unseen = checker.unknown(result) if result else None
+            reason = self._reason_to_force(target, branch, unseen) or reason
         branch.reason = reason
         if result and not reason:
             branch.result = result
@@ -229,7 +230,7 @@ class Planner:
         elif self._purpose is Purpose.INSPECT:
             branch.result = self.store.result(target.name, branch.id) or Gap.MISSING
 
-    def _compulsion(self, target: Target, branch: BranchPlan, unseen: str | None) -> str:
+    def _reason_to_force(self, target: Target, branch: BranchPlan, unseen: str | None) -> str:
         """Why a build runs the branch whatever the store holds."""
         if target.name in self._forced:
             return "it was forced"

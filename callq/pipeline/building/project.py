@@ -9,7 +9,7 @@ from functools import cache, cached_property
 from itertools import filterfalse
 from typing import Any, NamedTuple
 
-from callq.pipeline.code import environment, settings, sources
+from callq.pipeline.code import environment, library_settings, sources
 from callq.pipeline.code.digest import checksum
 from callq.pipeline.code.effects import Effect, Effects, seeds
 from callq.pipeline.code.fingerprint import Fingerprint, fingerprint
@@ -22,7 +22,8 @@ from callq.shipping.objects import strings
 
 IGNORED, _SEED, _DATE = "its `ignore`", "the pipeline's `seed`", "the date"
 _VARIABLE = "environment variable"
-_NOT_CODE = IGNORED, _SEED, _DATE, _VARIABLE, settings.COMMAND_LINE  # How their labels start.
+# How the labels start of a fingerprint's parts that are not code.
+_NOT_CODE = IGNORED, _SEED, _DATE, _VARIABLE, library_settings.COMMAND_LINE
 
 
 class Code(NamedTuple):
@@ -34,7 +35,7 @@ class Code(NamedTuple):
     digest: str
     given: str
     """The digest of the parts that are not code, and that `accept` does not cover."""
-    settings: settings.Settings
+    settings: library_settings.Settings
     effects: list[Effect]
     seeds: list[str]
     """What goes into each task's seed: the pipeline's, and statements that seed a generator."""
@@ -59,7 +60,7 @@ class Project:
         self.defines = cache(self._defines)
         self._reach = cache(self._follow)
         self._today = str(date.today())
-        self._settings: settings.Settings = {}
+        self._settings: library_settings.Settings = {}
         self._declared: dict[str, str] = {}
         sources.refresh(self.origins)
         self._effects = Effects(self.origins, home, setup, (x.function for x in targets.values()))
@@ -73,7 +74,8 @@ class Project:
                 self._reach(target, frozenset())
             if len(sys.modules) == loaded:  # An import may change what the earlier targets reach.
                 break
-        self._settings, self._declared = settings.changed(), settings.declared_parts(self.origins)
+        self._settings = library_settings.changed()
+        self._declared = library_settings.declared_parts(self.origins)
 
     @cached_property
     def setup(self) -> Code | None:
@@ -115,8 +117,9 @@ class Project:
         is_file: bool = False,
     ) -> Code:
         sources.check(reach)
-        chosen, effects = settings.used_by(reach, self._settings), self._effects.used_by(reach)
-        parts = reach.parts | parts | settings.parts(chosen) | self._declared
+        chosen = library_settings.used_by(reach, self._settings)
+        effects = self._effects.used_by(reach)
+        parts = reach.parts | parts | library_settings.parts(chosen) | self._declared
         parts |= self._effects.parts(effects, reach)
         ignored = places.Ignored(ignore, ())
         unseen = environment.variables_for(reach, os.environ.keys())
@@ -156,7 +159,7 @@ class Project:
                 name = self.names.spell(each)
                 if name and (isinstance(each, type) or "<" not in name):
                     claims[name][id(each)] = each
-        return {name: rivals.popitem()[1] for name, rivals in claims.items() if len(rivals) == 1}
+        return {name: found.popitem()[1] for name, found in claims.items() if len(found) == 1}
 
 
 def digest_of(parts: Mapping[str, str], is_file: bool) -> str:

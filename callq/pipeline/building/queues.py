@@ -29,9 +29,9 @@ from callq.pipeline.graph import Target
 from callq.pipeline.observed import frames, places, variables
 from callq.pipeline.observed.access import Access, opened
 from callq.pipeline.observed.inputs import FROM_QUEUE, Inputs, Inspector, PathInput
-from callq.pipeline.observed.summary import Curiosity, summarise
+from callq.pipeline.observed.summary import MetadataQueries, summarise
 from callq.pipeline.observed.watch import Observation, reap_tracers
-from callq.pipeline.store.records import QueueRecord
+from callq.pipeline.store.entries import QueueRecord
 from callq.pipeline.store.store import ResultStore
 from callq.pipeline.worker.bundle import can_dump
 from callq.shipping.objects.strings import strings_of
@@ -77,10 +77,10 @@ class Queue:
         if self._opened is not None:
             self._opened.shutdown(wait=False)
 
-    def look(self) -> None:
+    def discover(self) -> None:
         """In a build, open the queue if that is the only way to know `names` and `identity`."""
 
-    def vouches_for(self, variable: str) -> bool:
+    def is_cacheable_with(self, variable: str) -> bool:
         """Whether a result can be cached although its worker had another value for `variable`."""
         return self.is_fresh and (variable in INCIDENTAL or self.open()._client.backend.local)
 
@@ -96,13 +96,15 @@ class Queue:
     def change(self, inputs: Inputs, reach: Fingerprint, target: Target) -> str:
         """Why a result with these inputs would not be the same on this queue."""
         if inputs.queue or inputs.uses_environment or self.used(inputs, reach, target):
-            self.look()
+            self.discover()
         if inputs.queue:
             return "" if self._is(inputs.queue) else f"its queue `{self.name}` changed"
         used = self.used(inputs, reach, target)
         return f"its queue `{self.name}` may set environment variable `{used[0]}`" if used else ""
 
-    def bind(self, inputs: Inputs, used: list[str], programs: list[PathInput]) -> Inputs:
+    def add_dependencies(
+        self, inputs: Inputs, used: list[str], programs: list[PathInput]
+    ) -> Inputs:
         """Add what a task owes to the queue: variables, and programs that only its worker finds."""
         return inputs
 
@@ -137,7 +139,9 @@ class LentQueue(Queue):
     def close(self) -> None:
         pass
 
-    def bind(self, inputs: Inputs, used: list[str], programs: list[PathInput]) -> Inputs:
+    def add_dependencies(
+        self, inputs: Inputs, used: list[str], programs: list[PathInput]
+    ) -> Inputs:
         return inputs.unsure_of(used[0]) if used else inputs
 
     def _is(self, identity: str) -> bool:
@@ -178,14 +182,16 @@ class OwnQueue(Queue):
             return f"its queue `{self.name}` may set other variables, as {self._changed_read}"
         return ""
 
-    def look(self) -> None:
+    def discover(self) -> None:
         if self._record is None and self._stack is not None:
             self.open()
 
-    def vouches_for(self, variable: str) -> bool:
+    def is_cacheable_with(self, variable: str) -> bool:
         return variable in self.names or (self.is_fresh and variable in INCIDENTAL)
 
-    def bind(self, inputs: Inputs, used: list[str], programs: list[PathInput]) -> Inputs:
+    def add_dependencies(
+        self, inputs: Inputs, used: list[str], programs: list[PathInput]
+    ) -> Inputs:
         if not used and not programs:
             return inputs
         given = inputs.variables | dict.fromkeys(used, FROM_QUEUE)
@@ -289,5 +295,5 @@ def _noting_reads(seen: Observation) -> Iterator[None]:
 
     with watching({"open": on_open, "getenv": on_getenv}, all_threads=False):
         yield
-    files = summarise(accesses.values(), Curiosity(), lambda path: not places.is_pseudo(path))
+    files = summarise(accesses.values(), MetadataQueries(), lambda path: not places.is_pseudo(path))
     seen.files.uses = [use for use in files.uses if use.access.path not in files.written]

@@ -9,13 +9,13 @@ from callq.loading import users_traceback
 from callq.pipeline import values
 from callq.pipeline.building.freshness import changed_file, inspector_for
 from callq.pipeline.building.plan import BranchPlan, Planner, TargetPlan
-from callq.pipeline.building.submitter import Ended
+from callq.pipeline.building.submitter import EndedTask
 from callq.pipeline.code import sources
 from callq.pipeline.errors import PipelineError
 from callq.pipeline.observed.inputs import Inputs, Inspector
 from callq.pipeline.observed.places import is_within
-from callq.pipeline.store.records import FailedRun, Result, Run
-from callq.pipeline.worker.runner import Made
+from callq.pipeline.store.entries import FailedRun, Result, Run
+from callq.pipeline.worker.runner import TaskOutput
 
 log = logging.getLogger("callq.pipeline")
 
@@ -26,33 +26,33 @@ class Recorder:
         self._inspectors: dict[str, Inspector] = {}
         self._warned: set[str] = set()
 
-    def succeed(self, ended: Ended, made: Made) -> Result:
+    def succeed(self, ended: EndedTask, output: TaskOutput) -> Result:
         """Raises `PipelineError` if the value cannot be trusted."""
         plan, branch, contents = ended.plan, ended.branch, self._store.contents
-        if trouble := changed_file(contents, plan.input_files(branch)):
-            raise PipelineError(f"its input {trouble} while the pipeline ran")
+        if problem := changed_file(contents, plan.input_files(branch)):
+            raise PipelineError(f"its input {problem} while the pipeline ran")
         if branch.code.reach.starts_workers:
             sources.check(branch.code.reach)
-        if made.seen.imported:
-            for module, paths in made.seen.imported.items():
+        if output.seen.imported:
+            for module, paths in output.seen.imported.items():
                 self._store.set_imported_files(module, [self._from_root(x) for x in paths])
             self._planner.check_imports(branch.code)
-        files = {path: contents.of_path(path) or "" for path in made.paths}
+        files = {path: contents.of_path(path) or "" for path in output.paths}
         if missing := [path for path, digest in files.items() if not digest]:
             raise PipelineError(
                 f"it returned `{missing[0]}`, which cannot be read from {os.getcwd()}"
             )
-        inputs = self._inputs(plan, branch, made)
+        inputs = self._inputs(plan, branch, output)
         if inputs.unknown:
             self.warn_of_reruns(plan, inputs.unknown)
         result = Result(
             branch.key,
-            self._store.objects.save(made.dumped.blob),
-            made.stamp.digest,
-            list(made.stamp.needs),
+            self._store.objects.save(output.dumped.blob),
+            output.stamp.digest,
+            list(output.stamp.needs),
             files,
             self._store.add_inputs(inputs.identity, inputs.to_json()),
-            self._outputs(made),
+            self._outputs(output),
             list(_run(ended)),
             plan.given(branch),
         )
@@ -60,7 +60,7 @@ class Recorder:
         self._store.set_result(plan.target.name, branch.id, result, keep_earlier)
         return result
 
-    def fail(self, ended: Ended, error: BaseException) -> None:
+    def fail(self, ended: EndedTask, error: BaseException) -> None:
         branch, names = ended.branch, self._project.names
         try:
             blob = values.dump(error, names).blob
@@ -80,34 +80,38 @@ class Recorder:
             self._warned.add(name)
             log.warning("`%s` reruns every time, because %s", name, cause)
 
-    def _inputs(self, plan: TargetPlan, branch: BranchPlan, made: Made) -> Inputs:
-        name, seen = plan.target.name, made.seen
+    def _inputs(self, plan: TargetPlan, branch: BranchPlan, output: TaskOutput) -> Inputs:
+        name, seen = plan.target.name, output.seen
         if name not in self._inspectors:
             self._inspectors[name] = inspector_for(self._project, self._store, plan.target)
-        if not made.is_local:  # A remote worker's copies of declared files are taken on trust.
-            declared = [os.path.abspath(path) for path in (*plan.input_files(branch), *made.paths)]
+        if (
+            not output.shares_files
+        ):  # A remote worker's copies of declared files are taken on trust.
+            declared = [
+                os.path.abspath(path) for path in (*plan.input_files(branch), *output.paths)
+            ]
             seen.files.uses = [x for x in seen.files.uses if not is_within(x.access.path, declared)]
         inspector, queue = self._inspectors[name], self._planner.queues[plan.target.on]
-        inputs = inspector.record(seen, made.dumped.holds_root, made.is_local)
-        if other := [x for x in inspector.other_variables(seen) if not queue.vouches_for(x)]:
+        inputs = inspector.record(seen, output.dumped.holds_root, output.shares_files)
+        if other := [x for x in inspector.other_variables(seen) if not queue.is_cacheable_with(x)]:
             inputs = inputs.unsure_of(other[0])
         used = queue.used(inputs, branch.code.reach, plan.target)
-        inputs = queue.bind(inputs, used, inspector.other_programs(seen))
-        if not made.unpickled:
+        inputs = queue.add_dependencies(inputs, used, inspector.other_programs(seen))
+        if not output.unpickled:
             return inputs
-        if gone := [each for each in made.unpickled if not self._project.defines(each)]:
+        if gone := [each for each in output.unpickled if not self._project.defines(each)]:
             return inputs._replace(unknown=f"it loaded `{gone[0]}`, which callq cannot find")
-        digest, unknown = self._project.unpickled(tuple(made.unpickled))
+        digest, unknown = self._project.unpickled(tuple(output.unpickled))
         return inputs._replace(
-            unpickled=made.unpickled,
+            unpickled=output.unpickled,
             unpickled_digest=digest,
             unknown=next(iter(unknown), inputs.unknown),
         )
 
-    def _outputs(self, made: Made) -> dict[str, list[object]] | None:
-        if made.seen.writes_unseen:
+    def _outputs(self, output: TaskOutput) -> dict[str, list[object]] | None:
+        if output.seen.writes_unseen:
             return None
-        outputs = made.seen.files.outputs
+        outputs = output.seen.files.outputs
         return {self._from_root(path): list(signature) for path, signature in outputs.items()}
 
     def _from_root(self, path: str) -> str:
@@ -115,6 +119,6 @@ class Recorder:
         return os.path.relpath(path, root) if is_within(path, [root]) else path
 
 
-def _run(ended: Ended) -> Run:
+def _run(ended: EndedTask) -> Run:
     seconds = ended.seconds and round(ended.seconds, 6)
     return Run(round(time.time(), 3), seconds, ended.branch.reason, list(ended.warnings))

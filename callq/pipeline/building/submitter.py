@@ -26,7 +26,7 @@ from callq.pipeline.observed.watch import WatchSettings
 from callq.pipeline.worker import runner
 from callq.pipeline.worker.bundle import CodeBundle, pack
 from callq.pipeline.worker.isolation import Borrowed, Mismatch
-from callq.pipeline.worker.runner import Made, StoreOutOfSight, TargetPayload
+from callq.pipeline.worker.runner import StoreUnreachable, TargetPayload, TaskOutput
 from callq.pipeline.worker.seeding import derive_seed
 from callq.pipeline.worker.setup import Setup, aliases
 
@@ -38,10 +38,10 @@ _WAIT_FOR_ROOM = 0.05  # A queue that others have filled gives no sign when it h
 log = logging.getLogger("callq.pipeline")
 
 
-class Ended(NamedTuple):
+class EndedTask(NamedTuple):
     plan: TargetPlan
     branch: BranchPlan
-    outcome: Made | BaseException
+    outcome: TaskOutput | BaseException
     seconds: float | None = None
     warnings: Sequence[str] = ()
     status: Verdict = "error"  # if the outcome is an exception
@@ -55,15 +55,17 @@ class _Task:
     """How often the workers had been replaced when this task was submitted."""
     was_refused: bool = False
 
-    def end(self, outcome: Made | BaseException, future: "callq.Future[Any] | None") -> Ended:
+    def end(
+        self, outcome: TaskOutput | BaseException, future: "callq.Future[Any] | None"
+    ) -> EndedTask:
         if future is None:
-            return Ended(self.plan, self.branch, outcome)
+            return EndedTask(self.plan, self.branch, outcome)
         warnings = [str(each) for each in future.warnings]
         status: Verdict = "error" if future.status == "success" else future.status or "cancel"
-        return Ended(self.plan, self.branch, outcome, future.seconds, warnings, status)
+        return EndedTask(self.plan, self.branch, outcome, future.seconds, warnings, status)
 
 
-Event = Callable[[], Ended | None]
+Event = Callable[[], EndedTask | None]
 """Any thread may post an event. The build's thread calls it."""
 
 
@@ -83,7 +85,7 @@ class Submitters:
             if not isinstance(source, OwnQueue):  # Then an option of `make` is wrong.
                 raise
             for branch in plan.todo:
-                self._events.put(partial(Ended, plan, branch, error))
+                self._events.put(partial(EndedTask, plan, branch, error))
             return
         if queue not in self._by_queue:
             debugging = self._debugging and plan.target.on == DEFAULT_QUEUE
@@ -95,7 +97,7 @@ class Submitters:
         for each in self._by_queue.values():
             each.release(name)
 
-    def next(self) -> Ended:
+    def next(self) -> EndedTask:
         """Wait for a branch to end. Ended branches are returned before any more are submitted."""
         submitters = self._by_queue.values()
         while True:
@@ -106,7 +108,7 @@ class Submitters:
                 if ended := waits.get(self._events, timeout)():
                     return ended
 
-    def abandon(self) -> list[Ended]:
+    def abandon(self) -> list[EndedTask]:
         return [ended for each in self._by_queue.values() for ended in each.abandon()]
 
 
@@ -164,7 +166,7 @@ class _Submitter:
             self._post(partial(task.end, error, None))
         return not self.is_full
 
-    def abandon(self) -> list[Ended]:
+    def abandon(self) -> list[EndedTask]:
         """Interrupt the running branches, and return them with any that had just ended."""
         finished = []
         for future, task in reversed(self._running.items()):
@@ -174,15 +176,15 @@ class _Submitter:
                 outcome: Any = callq.TaskInterrupted("the build was stopped")
             else:
                 outcome = _outcome(future)
-            if not isinstance(outcome, Mismatch | StoreOutOfSight):
+            if not isinstance(outcome, Mismatch | StoreUnreachable):
                 finished.append(task.end(outcome, future))
         for bundle in self._lent:
             del runner.borrowed[bundle]
         return finished
 
     @property
-    def _is_wary(self) -> bool:
-        """Whether the workers may have run anything at all before this build."""
+    def _is_reused(self) -> bool:
+        """Whether the workers may have run other tasks before this build."""
         return not (self._is_fresh or self._restarts)
 
     @cached_property
@@ -219,7 +221,7 @@ class _Submitter:
             retries=target.retries,
         )
         task.restarts = self._restarts
-        future = view.submit(runner.run, payload, inputs, self._is_wary)
+        future = view.submit(runner.run, payload, inputs, self._is_reused)
         self._running[future] = task
         self._when_done(future, self._collect)
 
@@ -232,7 +234,7 @@ class _Submitter:
         payload = TargetPayload(
             self._inbox, target.file, scope, code.settings, bundle, inputs, setup, same, own
         )
-        if code.reach.unknown and self._is_wary:
+        if code.reach.unknown and self._is_reused:
             self._restart()  # A reused worker cannot check code that the fingerprint misses.
             wait(self._starting)
         if target.timeout is not None and self._debugging:
@@ -240,7 +242,9 @@ class _Submitter:
         elif target.timeout is not None and not self._queue.can_interrupt:
             raise callq.Unsupported(f"`{target.name}` has a timeout, but its worker cannot stop")
         elif target.timeout is not None:
-            self._imports.update(["numpy.random"], bundle.imported, bundle.packages, scope.behind)
+            self._imports.update(
+                ["numpy.random"], bundle.imported, bundle.packages, scope.data_modules
+            )
             if setup or bundle.script:
                 self._warming = pickle.dumps(replace(payload, inputs={}), 5)
             self._warm_up()
@@ -256,13 +260,13 @@ class _Submitter:
         bundle = pack(code.roots, code.reach, project.names, project.home, code.effects)
         runner.borrowed[bundle.id] = Borrowed(code.roots, code.reach, project.names)
         self._lent.append(bundle.id)
-        self._name_lacking(code)
+        self._warn_of_unrun_statements(code)
         configured = {each.module for each in code.effects if each.is_counted}
         configured |= {bundle.script.name_in_workers} if bundle.script else set()
-        store, behind = str(self._planner.store.folder), sources.modules_behind(code.reach)
-        return bundle, WatchSettings(store, ignore, trace, frozenset(configured), behind)
+        store, data_modules = str(self._planner.store.folder), sources.data_modules(code.reach)
+        return bundle, WatchSettings(store, ignore, trace, frozenset(configured), data_modules)
 
-    def _name_lacking(self, code: Code) -> None:
+    def _warn_of_unrun_statements(self, code: Code) -> None:
         lacking = (each.statement.title for each in code.effects if not each.is_in_workers)
         for title in () if self._queue._client.backend.in_process else lacking:
             if title not in self._named:
@@ -283,15 +287,15 @@ class _Submitter:
     def _pack(self, inputs: dict[str, Input]) -> dict[str, runner.Packed]:
         return {x: self._planner.pack(x, each, self._in_place) for x, each in inputs.items()}
 
-    def _collect(self, future: Any) -> Ended | None:
+    def _collect(self, future: Any) -> EndedTask | None:
         task, outcome = self._running.pop(future), _outcome(future)
-        if isinstance(outcome, StoreOutOfSight):
+        if isinstance(outcome, StoreUnreachable):
             if self._in_place:
                 self._in_place = False
                 self._payloads = {name: {} for name in self._payloads}
             self._waiting.appendleft(task)
             return None
-        if isinstance(outcome, Made) and (name := self._stale_class(outcome)):
+        if isinstance(outcome, TaskOutput) and (name := self._stale_class(outcome)):
             outcome = Mismatch(f"it loaded another version of `{name}`")
         if not isinstance(outcome, Mismatch):
             return task.end(outcome, future)
@@ -306,8 +310,8 @@ class _Submitter:
         self._waiting.appendleft(task)
         return None
 
-    def _stale_class(self, made: Made) -> str | None:
-        if not (theirs := made.unpickled_digests):
+    def _stale_class(self, output: TaskOutput) -> str | None:
+        if not (theirs := output.unpickled_digests):
             return None
         project = self._planner.project
         ours = runner.definition_digests(list(filter(project.defines, theirs)), project.names)
@@ -321,7 +325,7 @@ class _Submitter:
             self._starting.add(future)
             self._when_done(future, self._starting.discard)
 
-    def _when_done(self, future: Future[Any], handle: Callable[[Any], Ended | None]) -> None:
+    def _when_done(self, future: Future[Any], handle: Callable[[Any], EndedTask | None]) -> None:
         future.add_done_callback(lambda done: self._post(partial(handle, done)))
 
     def _warm_up(self) -> "Sequence[Future[None]]":

@@ -33,7 +33,7 @@ from callq.shipping.modules.bytecode import imports_of
 from callq.shipping.objects import imported, strings
 from callq.shipping.objects.code import nested
 
-# What a statement calls or stores to in these changes no result. Nor does `print`.
+# A call of these packages, or a store to them, changes no result. Nor does `print`.
 _EXEMPT = {"pprint", "rich", "IPython", "ipykernel", "logging", "loguru", "structlog", "warnings"}
 _EXEMPT |= {"callq", "functools", "dataclasses", "typing"}
 _SEEDERS = ("random", "seed"), ("numpy.random", "seed"), ("torch", "manual_seed")
@@ -49,7 +49,7 @@ class Effect(NamedTuple):
 
 
 class Effects:
-    """As they stand at the start of one build or check."""
+    """The top-level statements as they stand at the start of one build or check."""
 
     def __init__(self, origins: Origins, home: Home, setup: Any, targets: Iterable[Any]) -> None:
         self._origins, self._home, self._setup = origins, home, setup or object()
@@ -58,7 +58,7 @@ class Effects:
         self._reach, self._modules_under = cache(self._reach_of), cache(self._imported_by)
 
     def used_by(self, reach: Fingerprint) -> list[Effect]:
-        """In the modules that a target reaches, the pipeline's own, and those that they import."""
+        """A target's effects: in the modules it reaches, the pipeline's, and those they import."""
         used, found = reach.used | reach.libraries, list[Effect]()
         modules = sorted({self._home.name, *filter(None, reach.modules.values())})
         for name in modules:
@@ -75,7 +75,7 @@ class Effects:
         return sorted(found, key=lambda each: self._origins.short(each.module))
 
     def parts(self, effects: list[Effect], reach: Fingerprint) -> dict[str, str]:
-        """For a target's fingerprint: one for each library."""
+        """The parts that the effects add to a target's fingerprint: one for each library."""
         digests: dict[str, list[Any]] = {}
         for each in (each for each in effects if each.is_counted):
             names = each.libraries & (reach.used | reach.libraries)
@@ -83,7 +83,7 @@ class Effects:
         return {f"the configuration of `{name}`": checksum(x) for name, x in digests.items()}
 
     def seeds(self, effects: list[Effect]) -> list[str]:
-        """The digests of those that seed a library's default generator."""
+        """The digests of the effects that seed a library's default generator."""
         counted = (each for each in effects if each.is_counted)
         return [self._digest(each) for each in counted if seeds(self._reach(each))]
 
@@ -92,7 +92,7 @@ class Effects:
         texts = [text for each in reach.functions for text in strings.strings_of(each)]
         values = self._globals(effect.module)
         named = environment.named_by(texts, str(Path(values.get("__file__", "")).parent))
-        # It may have taken from a container, as `pop` does, so the assignment counts too.
+        # A statement may take from a container, as `pop` does, so its assignment counts too.
         own = (x for x in reach.slots.values() if x.holder is values)
         names = {x.key for x in own if outlines.is_a(x.get(), (dict, list, set, deque))}
         assignments = statements.read(source_of(values)).assignments if names else []
@@ -115,7 +115,7 @@ class Effects:
         return [each for each in found if each.libraries]
 
     def _read_driver(self) -> list[Effect]:
-        """A notebook's cells, which IPython keeps in `In`, or a script that imports the file."""
+        """The effects in a notebook's cells (`In`), or in a script that imports the file."""
         script, found = globals_of("__main__"), list[Statement]()
         if "get_ipython" in script and type(cells := script.get("In")) is list:
             found = [x for cell in dict.fromkeys(cells) for x in statements.read(cell).statements]
@@ -130,10 +130,11 @@ class Effects:
         packages: set[str] = set()
         if statement.is_decorator:
             package = _package_of(subjects[0])
-            is_exempt = self._origins.is_own(package) or package == "contextlib"  # It only wraps.
+            # `contextlib` only wraps.
+            is_exempt = self._origins.is_own(package) or package == "contextlib"
             packages = set() if is_exempt else {package}
         elif not all(each is self._setup or _is_exempt(each) for each in subjects):
-            # What it acts on may be a part of a library, as after `context = lib.get_context()`.
+            # The subject may be part of a library, as after `context = lib.get_context()`.
             is_data = all(map(outlines.is_array, subjects))
             texts = [statement.text, *(() if is_data else statement.makers)]
             imported.index.update()
@@ -142,7 +143,7 @@ class Effects:
             # What drives the pipeline from a script, as `main()` does, is not there for targets.
             packages = set() if found.has_pipeline and not is_run else found.used
         packages -= {*_EXEMPT, "builtins"}
-        # Another library names this one by its distribution, in its requirements.
+        # Other libraries' requirements name a library by its distribution.
         releases = (name for x in packages for name in list(self._origins.versions(x) or ())[:1])
         return Effect(module, statement, frozenset([*packages, *releases]), counts, is_run)
 
@@ -155,7 +156,7 @@ class Effects:
         return self._home.values if module == self._home.name else globals_of(module)
 
     def _function(self, text: str, module: str) -> FunctionType:
-        """It is never called. It only leads a fingerprint to the globals that the code names."""
+        """A function that is never called. It only leads a fingerprint to the code's globals."""
         return FunctionType(statements.compiled(text), self._globals(module))
 
 
@@ -201,7 +202,7 @@ class _Libraries(_OfStatement):
 
 
 def _resolve(words: tuple[str, ...], values: dict[str, Any]) -> Any:
-    """As far as they lead through modules."""
+    """The object that a dotted name stands for, following attributes only through modules."""
     found = values.get(words[0], vars(builtins).get(words[0])) if words else None
     for word in words[1:]:
         if not isinstance(found, ModuleType) or word not in vars(found):
@@ -218,9 +219,8 @@ def _package_of(value: Any) -> str:
         return _package_of(value.func)
     if isinstance(value, MethodType | BuiltinMethodType) and value.__self__ is not None:
         return _package_of(value.__self__)
-    return str(getattr(value if callable(value) else type(value), "__module__", "")).partition(".")[
-        0
-    ]
+    module = getattr(value if callable(value) else type(value), "__module__", "")
+    return str(module).partition(".")[0]
 
 
 def _is_exempt(subject: Any) -> bool:
@@ -229,7 +229,7 @@ def _is_exempt(subject: Any) -> bool:
 
 
 def seeds(reach: Fingerprint) -> bool:
-    """Whether it reaches one of the seeders, itself or as `transformers.set_seed` does."""
+    """Whether the code reaches one of `_SEEDERS`, directly or as `transformers.set_seed` does."""
     seeders = [globals_of(module).get(name) for module, name in _SEEDERS if module in sys.modules]
     found = list(_called(reach))
     for each in [each for each in found if type(each) is FunctionType]:

@@ -20,7 +20,7 @@ from callq.pipeline.code.slots import Slot
 from callq.shipping.importable import is_named
 from callq.shipping.objects import stdlib, strings
 
-BROUGHT = "the code in its inputs"
+INPUT_CODE = "the code in its inputs"
 _WHOLE: list[Chain] = [()]
 _FUNCTIONS = FunctionType, BuiltinFunctionType
 _FUNCTION_STATE = {
@@ -53,7 +53,7 @@ class Fingerprint(Digester):
         self.names: set[str] = set()
         self.unknown: list[str] = []  # Why the parts may be incomplete.
         self.caches: list[Any] = []
-        self.fixtures: list[Any] = []  # Objects that must never be copied.
+        self.uncopyable: list[Any] = []  # Objects that must never be copied.
         self.unlisted: list[tuple[FunctionType, list[str]]] = []  # Globals not named in bytecode.
         self.indirect: set[str] = set()  # Parts that only documentation and annotations lead to.
         # For each part, the parts that share an object with it.
@@ -90,7 +90,7 @@ class Fingerprint(Digester):
     def follow(self, roots: list[Any], passed: Iterable[strings.Name] = ()) -> "Fingerprint":
         self.passed = frozenset(passed)
         self._add("roots", "its definition", "", partial(self.digest, roots[0]))
-        self._add("brought", BROUGHT, "", partial(self.each, roots[1:]))
+        self._add("brought", INPUT_CODE, "", partial(self.each, roots[1:]))
         self._drain()
         while self._reach_passed_names() or self._reach_extensions():
             self._drain()
@@ -127,7 +127,7 @@ class Fingerprint(Digester):
             self.references.add(name)
             return "named", name
         if isinstance(value, ModuleType):
-            self.fixtures.append(value)
+            self.uncopyable.append(value)
             return "module", self._whole_module(value)
         if recipe := kinds.c_recipe(value):
             return "C type", type(value).__name__, self.each(recipe[1])
@@ -141,10 +141,10 @@ class Fingerprint(Digester):
             self.caches.append(value)
             return "cache", self.each([value.__wrapped__, value.cache_parameters()])
         if jit.is_jitted(value) or jit.is_vectorized(value):
-            self.fixtures.append(value)
+            self.uncopyable.append(value)
             return "jitted", self.each([type(value), *jit.description(value)])
         if kinds.is_inert(value):
-            self.fixtures.append(value)
+            self.uncopyable.append(value)
             return "inert", self.digest(type(value))
         if module := kinds.compiled_in(value):
             self._attributes(module, [(value.__name__,)])
@@ -154,7 +154,7 @@ class Fingerprint(Digester):
     def _describe_live(self, value: Any) -> Any:
         """Describe an object that a task uses directly. It may have state that no pickle keeps."""
         if address := kinds.process_wide(value):
-            self.fixtures.append(value)
+            self.uncopyable.append(value)
             self._library(address[0], [address[1:]])
             return address
         if isinstance(value, PurePath) and type(value).__module__.startswith("pathlib"):
@@ -162,7 +162,7 @@ class Fingerprint(Digester):
         if kinds.is_marker(value, self.origins.is_own):
             # Markers differ only in identity, so each is known by where it first appeared.
             if type(value) is object:
-                self.fixtures.append(value)
+                self.uncopyable.append(value)
             self._markers[self._current] += 1
             return self._current, self._markers[self._current], self.digest(type(value))
         if self.origins.is_own(str(type(value).__module__)):

@@ -36,7 +36,7 @@ class Home:
     def source(self) -> bytes:
         return source_of(self.values)
 
-    def look(self, is_building: bool) -> None:
+    def update(self, is_building: bool) -> None:
         """Find how far the module has run. Called at the start of each build or check."""
         if self.builds_at_import:
             return

@@ -72,7 +72,7 @@ def _has_stale_bytecode(path: Path) -> bool:
     return False
 
 
-def outlast_timestamps() -> None:
+def wait_for_next_second() -> None:
     """If a module was written this very second, wait for the next, so that a later edit shows."""
     for module in list(_loaded.values()):
         with suppress(OSError):
@@ -207,7 +207,7 @@ def check_files(
                 )
 
 
-def modules_behind(reach: Fingerprint) -> list[str]:
+def data_modules(reach: Fingerprint) -> list[str]:
     """The user's modules whose data the code uses, other than the pipeline's own."""
     modules = (name for name in list(_loaded) if name in sys.modules and name != reach.origins.home)
     return [name for name in modules if any(_values_from(name, reach))]

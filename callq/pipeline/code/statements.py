@@ -29,7 +29,7 @@ class Statement(NamedTuple):
     is_decorator: bool
 
 
-class Text(NamedTuple):
+class ParsedSource(NamedTuple):
     statements: list[Statement]
     guards: dict[range, int]  # each guard's lines, and the first line past its `else`
     guarded_names: frozenset[str]  # the names that are bound under the guard
@@ -37,7 +37,7 @@ class Text(NamedTuple):
 
 
 @lru_cache(maxsize=1024)
-def read(source: str | bytes) -> Text:
+def read(source: str | bytes) -> ParsedSource:
     body = parse(source).body
     guards = [each for each in body if isinstance(each, ast.If) and _is_main_guard(each)]
     guarded = [statement for guard in guards for statement in guard.body]
@@ -49,7 +49,7 @@ def read(source: str | bytes) -> Text:
     lines = {range(each.lineno, _after(each.body[-1])): _after(each) for each in guards}
     names = frozenset(name for each in under_guard for name in _bound_by(*each))
     assignments = [(_bound_by(node, ()), node) for node, _ in simple if _is_assignment(node)]
-    return Text(sorted(found, key=lambda each: each.line), lines, names, assignments)
+    return ParsedSource(sorted(found, key=lambda each: each.line), lines, names, assignments)
 
 
 @lru_cache(maxsize=4096)

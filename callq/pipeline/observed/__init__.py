@@ -2,9 +2,9 @@
 
 In the worker, `watch` gathers accesses while the target's function runs, from up to three sources:
 
-    hooks     what Python shows: files, listings, variables, sockets, commands, unpickled classes
-    tracer    every path that the process and its commands use, from the kernel (Linux)
-    readers   without a tracer, the paths that the code can be seen to give to native readers
+    hooks            what Python shows: files, listings, variables, sockets, commands, classes
+    tracer           every path that the process and its commands use, from the kernel (Linux)
+    native_readers   without a tracer, the paths that the code is seen to give to native readers
 
 To these it adds what was read before the task, by the `imports` of its modules and by `survivors`,
 the processes that earlier tasks left behind.

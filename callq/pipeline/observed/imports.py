@@ -25,7 +25,7 @@ from callq.pipeline.code.environment import INCIDENTAL
 from callq.pipeline.code.origins import is_users_code
 from callq.pipeline.observed import frames, places
 from callq.pipeline.observed.access import Access, Action, accessed, opened
-from callq.pipeline.observed.summary import Curiosity, Use, summarise
+from callq.pipeline.observed.summary import MetadataQueries, Use, summarise
 from callq.watching import Patch, asker, package_of, reporting, watching
 
 
@@ -43,7 +43,7 @@ class Reads:
     @cached_property
     def uses(self) -> list[Use]:
         """What the imports depend on, without the files that they wrote."""
-        summary = summarise(self.accesses, Curiosity(), lambda path: True)
+        summary = summarise(self.accesses, MetadataQueries(), lambda path: True)
         return [use for use in summary.uses if use.access.path not in summary.written]
 
 

@@ -27,8 +27,8 @@ from callq.pipeline.observed.listings import Listing
 from callq.pipeline.observed.places import Ignored, is_within
 from callq.pipeline.observed.summary import WRITE_AHEAD_LOGS, Use
 from callq.pipeline.observed.watch import Observation
+from callq.pipeline.store.entries import OUTLINE
 from callq.pipeline.store.files import Contents
-from callq.pipeline.store.records import OUTLINE
 from callq.pipeline.values import dotted
 
 FROM_QUEUE = "from its queue"
@@ -126,17 +126,17 @@ class Inspector:
         self._variable = cache(lambda name: variables.current_digest(name, self._ignored))
         self._spells_root = cache(self._file_spells_root)
 
-    def record(self, seen: Observation, holds_root: bool, is_local: bool) -> Inputs:
-        """`is_local` says that the worker shares this process's files."""
+    def record(self, seen: Observation, holds_root: bool, shares_files: bool) -> Inputs:
+        """`shares_files` says that the worker shares this process's files."""
         written: dict[str, list[str]] = {}
         for folder, name in map(os.path.split, sorted(seen.files.written)):
             written.setdefault(folder, []).append(name)
         paths = [self._record(use, written.get(use.access.path, [])) for use in seen.files.uses]
         now = {name: self._variable(name) for name in seen.variables}
         unknown = seen.unknown
-        if not is_local:  # Which programs another machine has is that machine's affair.
+        if not shares_files:  # Which programs another machine has is that machine's affair.
             paths = [each for each in paths if each.aspect != "program"]
-        if not is_local and paths:
+        if not shares_files and paths:
             unknown = f"it read `{paths[0].path}` on a worker whose files this process cannot see"
             paths = []
         if any(each.in_project for each in paths):
@@ -166,8 +166,8 @@ class Inspector:
         if inputs.is_pinned and inputs.origins[0] != self._origins[0]:
             return f"it holds a path into {inputs.origins[0]}, from where the project has moved"
         for each in inputs.paths:
-            if trouble := self._compare(each, self._locate(each)):
-                return trouble
+            if problem := self._compare(each, self._locate(each)):
+                return problem
             for other in self._counterparts(each, inputs.origins):
                 if os.path.exists(other) and self._compare(each, other):
                     return f"from here it may read `{other}` in place of `{each.path}`"

@@ -134,7 +134,7 @@ def seize(thread: int) -> None:
     _call("ptrace", _INTERRUPT, thread, 0, 0)
 
 
-def tie(thread: int) -> None:
+def kill_with_tracer(thread: int) -> None:
     """Have a stopped thread, and all that it starts, killed if its tracer ends."""
     _call("ptrace", _SET_OPTIONS, thread, 0, _FOLLOW | _KILL_ON_EXIT)
 

@@ -41,7 +41,7 @@ class Use(NamedTuple):
         return now[0] != access.signature[0] if aspect == "presence" else now != access.signature
 
 
-class Curiosity(NamedTuple):
+class MetadataQueries(NamedTuple):
     """What a task's own code asks of paths, apart from their contents."""
 
     times: bool = False
@@ -67,7 +67,7 @@ class Summary:
 
 
 def summarise(
-    accesses: Iterable[Access], asks: Curiosity, counts: Callable[[str], bool]
+    accesses: Iterable[Access], queries: MetadataQueries, counts: Callable[[str], bool]
 ) -> Summary:
     """`counts` says if a path can be an input."""
     by_path: dict[str, list[Access]] = {}
@@ -94,10 +94,11 @@ def summarise(
         is_untimed = is_written or path in untimed
         # `ls -t` lists the folders that it compares. `mkdir -p` and `test -d` do not.
         is_entry = history[0].signature[0] == "folder" and os.path.dirname(path) in listed
-        is_telling = history[0].signature[0] == "file" or (is_entry and not is_untimed)
-        looks = actions if is_telling and actions.issubset(_PROBES) else set()
-        summary.uses += _uses(history, asks, is_written, is_untimed, looks)
-        summary.uses += () if is_written else _traits(history, asks, is_untimed, "inspect" in looks)
+        is_metadata_used = history[0].signature[0] == "file" or (is_entry and not is_untimed)
+        looks = actions if is_metadata_used and actions.issubset(_PROBES) else set()
+        summary.uses += _uses(history, queries, is_written, is_untimed, looks)
+        if not is_written:
+            summary.uses += _traits(history, queries, is_untimed, "inspect" in looks)
         is_output = is_written and actions.isdisjoint(_APPENDS)
         if is_output and (now := signature_of(path))[0] == "file":
             summary.outputs[path] = now
@@ -140,15 +141,19 @@ def _entered(by_path: dict[str, list[Access]]) -> set[str]:
 
 
 def _uses(
-    history: list[Access], asks: Curiosity, is_written: bool, is_untimed: bool, looks: Set[str]
+    history: list[Access],
+    queries: MetadataQueries,
+    is_written: bool,
+    is_untimed: bool,
+    looks: Set[str],
 ) -> Iterator[Use]:
     """`looks` are the actions on a path that was looked at and not read."""
     first = next((x for x in history if x.action not in (*_PROBES, "mkdir")), None)
     probes = [each for each in history if each.action in _PROBES]
     listings = [each for each in history if each.action == "list"]
     access = first or history[0]
-    is_timed = asks.times and not is_untimed and history[0].signature[0] in ("file", "folder")
-    if access.path.endswith(WRITE_AHEAD_LOGS) or (is_written and _builds_on(history, asks)):
+    is_timed = queries.times and not is_untimed and history[0].signature[0] in ("file", "folder")
+    if access.path.endswith(WRITE_AHEAD_LOGS) or (is_written and _builds_on(history, queries)):
         yield Use("contents", access._replace(signature=signature_of(access.path)))
     elif access.action in ("read", "update"):
         yield Use("contents", access)
@@ -167,16 +172,16 @@ def _uses(
 
 
 def _traits(
-    history: list[Access], asks: Curiosity, is_untimed: bool, is_inspected: bool
+    history: list[Access], queries: MetadataQueries, is_untimed: bool, is_inspected: bool
 ) -> Iterator[Use]:
     if probes := [each for each in history if each.action in _PROBES]:
-        asked = asks.traits.union(*(each.traits for each in probes))
+        asked = queries.traits.union(*(each.traits for each in probes))
         asked |= traits.SHOWN_BY_COMMANDS if is_inspected else set()
         asked -= traits.MOVED_BY_USE if is_untimed else set()
         yield from (Use(trait, probes[0]) for trait in sorted(asked))
 
 
-def _builds_on(history: list[Access], asks: Curiosity) -> bool:
+def _builds_on(history: list[Access], queries: MetadataQueries) -> bool:
     """Whether another run would read what this one left. What a task writes first is its own."""
     actions = [each.action for each in history if each.action not in (*_PROBES, "mkdir")]
     if not actions or actions[0] in ("read", "update", "read-append"):
@@ -186,4 +191,4 @@ def _builds_on(history: list[Access], asks: Curiosity) -> bool:
     # A file that is made only if it is missing, such as default settings or a download.
     was_missed = history[0].action in _PROBES and history[0].signature == ABSENT
     is_kept = "read" in actions and signature_of(history[0].path)[0] == "file"
-    return history[0].path in asks.sought and was_missed and is_kept
+    return history[0].path in queries.sought and was_missed and is_kept

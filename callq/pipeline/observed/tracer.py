@@ -66,17 +66,17 @@ class Tracer:
                 yield TraceEvent(thread, processes, access and Access(*access))
 
     def _attach(self) -> None:
-        line, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-        with line:
+        channel, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        with channel:
             # Appending puts the tracer's next write at the start once the log has been emptied.
             with theirs, open(f"/proc/self/fd/{self._log.fileno()}", "a+b", buffering=0) as log:
-                line.setblocking(True)
+                channel.setblocking(True)
                 theirs.setblocking(True)
                 _launch([theirs.fileno(), log.fileno()])
-            if pid := line.recv(32):
+            if pid := channel.recv(32):
                 kernel.allow_tracer(int(pid))
-                line.send(b".")
-            if not line.recv(1):
+                channel.send(b".")
+            if not channel.recv(1):
                 raise OSError("this process may not be traced")
 
 

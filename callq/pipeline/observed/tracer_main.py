@@ -27,24 +27,24 @@ IDLE, RECORDING = b"\0", b"\1"
 _STOP_SIGNALS = {signal.SIGSTOP, signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU}
 
 
-def main(line: int, log: int, worker: int) -> None:
+def main(channel: int, log: int, worker: int) -> None:
     """Send the tracer's pid, wait for the worker's permission, attach to it, and confirm."""
     kernel.set_name(NAME)
     # A service manager signals every process, but a tracer must outlive those that it traces.
     signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
     if os.fork():  # An orphan is not mistaken for a command that a task started.
-        _try_out()
+        _check_support()
         os._exit(0)
-    os.write(line, b"%d" % os.getpid())
-    if os.read(line, 1):
+    os.write(channel, b"%d" % os.getpid())
+    if os.read(channel, 1):
         tracer = _Tracer(log, worker)
         tracer.attach()
-        os.write(line, b".")
-        os.close(line)
+        os.write(channel, b".")
+        os.close(channel)
         tracer.serve()
 
 
-def _try_out() -> None:
+def _check_support() -> None:
     """Try the calls that a sandbox may refuse or kill for. The worker sees the exit status."""
     sample = ctypes.c_int()
     kernel.read_memory(os.getpid(), ctypes.addressof(sample), 1)
@@ -79,7 +79,7 @@ class _Tracer:
         kernel.seize(thread)
         status = os.waitpid(thread, kernel.ANY_THREAD)[1]
         kernel.syscall_of(thread)  # An old kernel fails here, while detaching is still harmless.
-        kernel.tie(thread)
+        kernel.kill_with_tracer(thread)
         self._handle(thread, status)
 
     def _handle(self, thread: int, status: int) -> None:

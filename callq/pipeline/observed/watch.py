@@ -12,11 +12,19 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from callq.pipeline.code import bytecode
 from callq.pipeline.code.environment import INCIDENTAL, OF_THE_LOCALE
 from callq.pipeline.code.fingerprint import Fingerprint
-from callq.pipeline.observed import hooks, imports, mentions, places, survivors, traits, variables
+from callq.pipeline.observed import (
+    dotted_names,
+    hooks,
+    imports,
+    places,
+    survivors,
+    traits,
+    variables,
+)
 from callq.pipeline.observed.access import ABSENT, Access, TraceEvent, absolute, accessed
-from callq.pipeline.observed.events import task_accesses
-from callq.pipeline.observed.readers import Readers
-from callq.pipeline.observed.summary import Curiosity, Summary, Use, summarise
+from callq.pipeline.observed.import_filter import task_accesses
+from callq.pipeline.observed.native_readers import Readers
+from callq.pipeline.observed.summary import MetadataQueries, Summary, Use, summarise
 from callq.shipping.objects.strings import strings_in, strings_of
 
 if TYPE_CHECKING:
@@ -31,7 +39,7 @@ class WatchSettings(NamedTuple):
     trace: bool
     configured: frozenset[str]
     """The user's modules that have a top-level statement which counts for the target."""
-    behind: list[str]
+    data_modules: list[str]
     """The user's modules whose data the target uses."""
 
 
@@ -89,7 +97,9 @@ class TaskWatcher:
         self._tracer = tracer() if scope.trace and is_alone else None
         self._notes = hooks.Notes(is_traced=self._tracer is not None)
         asks_times = not traits.ASKS_TIME.isdisjoint(reach.names)
-        self._asks = Curiosity(asks_times, traits.named_in(reach.names), self._notes.sought)
+        self._queries = MetadataQueries(
+            asks_times, traits.named_in(reach.names), self._notes.sought
+        )
         self._arguments: Mapping[str, Any] = {}
         self.assigned: dict[str, str | None] = {}
         """The variables that the function set, as it left them."""
@@ -123,11 +133,11 @@ class TaskWatcher:
     def _summarise(self, accesses: list[Access], observation: Observation) -> None:
         notes, files = self._notes, observation.files
         if accesses or notes.programs:
-            accesses += self._unshown_probes(accesses)
-            observation.files = files = summarise(accesses, self._asks, self._counts)
+            accesses += self._unhooked_probes(accesses)
+            observation.files = files = summarise(accesses, self._queries, self._counts)
             programs = self._programs(accesses)
             searched = {os.path.join(x, name) for x in self._search_path for name in programs}
-            files.uses = [use for use in files.uses if not self._is_moot(*use, searched)]
+            files.uses = [use for use in files.uses if not self._is_by_product(*use, searched)]
             files.uses += (
                 Use("program", Access("probe", name, "", ABSENT, (shutil.which(name) or "",)))
                 for name in sorted(programs)
@@ -141,16 +151,16 @@ class TaskWatcher:
         files, reach = observation.files, self._reach
         for reads in imports.reads_for(reach.libraries, self._scope.configured):
             counted = (use for use in reads.uses if self._counts(use.access.path))
-            files.include(use for use in counted if not self._is_moot(*use))
+            files.include(use for use in counted if not self._is_by_product(*use))
             self._notes.libraries_variables.update(reads.variables)
-        for module, paths in imports.files_by_module(self._scope.behind).items():
+        for module, paths in imports.files_by_module(self._scope.data_modules).items():
             observation.imported[module] = sorted(filter(self._is_data, paths))
         observation.spells_root = bool(files.uses) and self._spells_root()
         read = [use.access.path for use in files.uses if use.aspect == "contents"]
         observation.variables = self._variables(read)
         if reach.packages:
             is_own = reach.origins.is_own
-            observation.unpickled.update(mentions.definitions(self._strings, read, is_own))
+            observation.unpickled.update(dotted_names.definitions(self._strings, read, is_own))
         if files.sockets and not self._ignored.has_word(places.NETWORK):
             observation.unknown = f"it uses the network ({files.sockets[0]})"
 
@@ -178,13 +188,13 @@ class TaskWatcher:
         observation.writes_unseen = guess.may_write
         return guess.written + self._notes.accesses + guess.accesses
 
-    def _unshown_probes(self, accesses: list[Access]) -> list[Access]:
+    def _unhooked_probes(self, accesses: list[Access]) -> list[Access]:
         """The probes that no hook shows: `fstat` of a file, and `stat` of a `scandir` entry."""
         names, probes = self._reach.names, []
         if "fstat" in names:
             probes += [x._replace(action="probe") for x in accesses if x.action == "read"]
         is_measured = "stat" in names and not self._tracer  # A tracer sees an entry's `stat`.
-        if "scandir" in names and (is_measured or self._asks.traits):
+        if "scandir" in names and (is_measured or self._queries.traits):
             probes += [
                 accessed(
                     "measure" if is_measured else "probe", os.path.join(each.path, name), ""
@@ -237,7 +247,7 @@ class TaskWatcher:
             return False
         return not places.is_system(path) or places.is_within(path, self._named_places)
 
-    def _is_moot(self, aspect: str, access: Access, searched: Container[str] = ()) -> bool:
+    def _is_by_product(self, aspect: str, access: Access, searched: Container[str] = ()) -> bool:
         """Whether a probe is only a by-product of resolving a path, or of a search that missed."""
         is_trait = aspect in traits.ALL
         is_measured = (is_trait or aspect in ("size", "time")) and access.signature[0] == "file"

@@ -6,8 +6,8 @@ Nor does a new field that has a default. An old entry is known by its length, an
 
 from typing import Any
 
+from callq.pipeline.store.entries import NO_BRANCHES, Attempt, Result, timing_of
 from callq.pipeline.store.journal import Key
-from callq.pipeline.store.records import NO_BRANCHES, Attempt, Result, timing_of
 
 _FIELDS_IN_FORMAT_1 = 5
 

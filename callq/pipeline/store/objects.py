@@ -61,13 +61,13 @@ class Spool:
 class Objects:
     def __init__(self, folder: Path, contents: Contents) -> None:
         self._folder, self._contents = str(folder), contents
-        self._sound: set[str] = set()
-        self._read_through: set[str] = set()
+        self._intact: set[str] = set()
+        self._verified: set[str] = set()
 
     def has(self, name: str) -> bool:
-        if name not in self._sound and self._contents.of_object(self._path(name)) == name:
-            self._sound.add(name)
-        return name in self._sound
+        if name not in self._intact and self._contents.of_object(self._path(name)) == name:
+            self._intact.add(name)
+        return name in self._intact
 
     def save(self, blob: Blob) -> str:
         """A file that a kill leaves half written fails its checksum, and no entry names it."""
@@ -77,7 +77,7 @@ class Objects:
                 os.remove(blob.path)
             else:
                 filesystem.replace(blob.path, self._path(blob.name))
-            self._read_through.add(blob.name)
+            self._verified.add(blob.name)
             return blob.name
         name = hashlib.sha256(blob).hexdigest()
         try:
@@ -95,7 +95,7 @@ class Objects:
                 if not in_place or os.fstat(file.fileno()).st_size < _LARGE:
                     blob = file.read()
                     digest = hashlib.sha256(blob).hexdigest()
-                elif name in self._read_through:
+                elif name in self._verified:
                     digest = name
                 else:
                     digest = hashlib.file_digest(file, "sha256").hexdigest()
@@ -104,7 +104,7 @@ class Objects:
         if digest != name:
             self._contents.forget(self._path(name))
             raise NotBuilt(f"the value of `{target}` is damaged; `make` rebuilds it")
-        self._read_through.add(name)
+        self._verified.add(name)
         return blob
 
     def size(self, name: str) -> int:

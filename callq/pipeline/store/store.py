@@ -25,11 +25,7 @@ from typing import Any, Literal, NamedTuple
 
 from callq.pipeline.errors import StoreError
 from callq.pipeline.store.archive import Archive
-from callq.pipeline.store.files import Contents
-from callq.pipeline.store.journal import AppendOnlyMap, Key, replace
-from callq.pipeline.store.migration import migrate
-from callq.pipeline.store.objects import Objects
-from callq.pipeline.store.records import (
+from callq.pipeline.store.entries import (
     NO_BRANCHES,
     OUTLINE,
     Attempt,
@@ -39,12 +35,16 @@ from callq.pipeline.store.records import (
     Result,
     timing_of,
 )
+from callq.pipeline.store.files import Contents
+from callq.pipeline.store.journal import AppendOnlyMap, Key, replace
+from callq.pipeline.store.migration import migrate
+from callq.pipeline.store.objects import Objects
 
 FORMAT = 3
 _SPARE_LINES = 100
 _RESULTS = "result", "earlier"
 
-Fate = Literal["keep", "trim", "drop"]
+PruneAction = Literal["keep", "trim", "drop"]
 """What `prune` does with a target. Trimming leaves what its latest build uses."""
 
 log = logging.getLogger("callq.pipeline")
@@ -144,8 +144,8 @@ class ResultStore:
 
     def set_result(self, target: str, branch: str, result: Result, keep_earlier: bool) -> None:
         before = self.result(target, branch)
-        is_rival = before and (before.key, before.inputs) != (result.key, result.inputs)
-        if before and is_rival and keep_earlier and before.inputs:
+        is_different = before and (before.key, before.inputs) != (result.key, result.inputs)
+        if before and is_different and keep_earlier and before.inputs:
             version = f"{branch} {before.key} {before.inputs}"
             self._journal.put(("earlier", target, version), list(before))
         self._journal.put(("result", target, branch), list(result))
@@ -188,17 +188,17 @@ class ResultStore:
     def set_imported_files(self, module: str, paths: list[str]) -> None:
         self._journal.put(("import", module, ""), paths or None)
 
-    def prune(self, fate: Callable[[str, Attempt], Fate], dry_run: bool) -> Pruned:
-        """Drop entries as `fate` says of each target, then the objects that nothing uses."""
+    def prune(self, action_for: Callable[[str, Attempt], PruneAction], dry_run: bool) -> Pruned:
+        """Drop entries as `action_for` says of each target, then the objects that nothing uses."""
         attempts = self._attempts()
-        fates = {name: fate(name, last) for name, last in attempts.items()}
-        is_current = _currency(attempts)
+        actions = {name: action_for(name, last) for name, last in attempts.items()}
+        is_current = _in_use(attempts)
 
         def is_wanted(key: Key) -> bool:
             kind, name, _ = key
             if kind in ("file", "inputs", "import", "queue"):
                 return kind != "file" or os.path.exists(name)
-            verdict = fates.get(name, "keep")
+            verdict = actions.get(name, "keep")
             return verdict == "keep" or (verdict == "trim" and is_current(key))
 
         entries = self._archive.everything() | self._journal.entries
@@ -219,7 +219,7 @@ class ResultStore:
 
     def _compact(self) -> None:
         entries = {key: value for key, value in self._journal.entries.items() if value is not None}
-        is_current = _currency(self._attempts())
+        is_current = _in_use(self._attempts())
         kept = _without_unread(
             {k: v for k, v in entries.items() if k[0] not in _RESULTS or is_current(k)}
         )
@@ -236,7 +236,7 @@ class ResultStore:
         return index
 
 
-def _currency(attempts: Mapping[str, Attempt]) -> Callable[[Key], bool]:
+def _in_use(attempts: Mapping[str, Attempt]) -> Callable[[Key], bool]:
     """A test of whether an entry is still in use. After an unfinished build, any may be."""
     branches = {name: {"", *last.branches} for name, last in attempts.items() if last.finished}
     return lambda key: key[0] != "earlier" and key[2] in branches.get(key[1], key[2:])

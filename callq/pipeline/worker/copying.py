@@ -72,7 +72,7 @@ class _CodePickler(Pickler):
         if address := kinds.process_wide(value):
             return imported.resolve, address
         if self._names and (reduced := imported.reduce_sentinel(value)):
-            return _unspoilt, reduced
+            return _empty_instance, reduced
         if kind is CellType:
             return functions.reduce_cell(functions.cell_values((value,)))
         if kind in (FunctionType, stdlib.CachedFunction) and self._is_copied(value):
@@ -149,7 +149,7 @@ def _fill_function(function: FunctionType, state: tuple[Any, Any, Any]) -> None:
     functions.fill(function, attributes)
 
 
-def _unspoilt(find: Any, arguments: Any) -> Any:
+def _empty_instance(find: Any, arguments: Any) -> Any:
     """A module's empty instance, or a new one if a task has put something in it."""
     found = find(*arguments)
     return found if imported.is_sentinel(found) else object.__new__(type(found))

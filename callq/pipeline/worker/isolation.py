@@ -84,12 +84,12 @@ def _loaded_packages(reach: Fingerprint) -> Iterator[tuple[str, ModuleType, dict
 
 def recompile(reach: Fingerprint, is_suspect: bool) -> None:
     """Bring jitted functions up to date, helpers before the callers that take their code in."""
-    for each in filter(jit.is_jitted, reversed(reach.fixtures)):
+    for each in filter(jit.is_jitted, reversed(reach.uncopyable)):
         jit.refresh(each, checksum(fingerprint(reach.origins, [each]).parts), is_suspect)
 
 
 @contextmanager
-def tidy(reach: Fingerprint) -> Iterator[None]:
+def isolated(reach: Fingerprint) -> Iterator[None]:
     """Empty `functools` caches, and afterwards drop the names that were added to classes."""
     for cache in reach.caches:
         cache.cache_clear()
@@ -143,7 +143,7 @@ class Borrowed:
                 loan.contested |= other.handles & loan.handles
             _loans.add(loan)
         try:
-            with tidy(self._reach):
+            with isolated(self._reach):
                 yield Loaded(self._roots[0], self._names, now)
         finally:
             self._give_back(loan)

@@ -16,14 +16,14 @@ from callq.pipeline.code.origins import Origins
 from callq.pipeline.values import Names
 from callq.pipeline.worker import script
 from callq.pipeline.worker.bundle import CodeBundle
-from callq.pipeline.worker.frozen import Frozen
+from callq.pipeline.worker.immutable import ImmutableCode
 from callq.pipeline.worker.isolation import (
     Loaded,
     Mismatch,
     check_age,
     check_packages,
+    isolated,
     recompile,
-    tidy,
 )
 from callq.shipping.settings import worker_surroundings
 
@@ -31,7 +31,7 @@ from callq.shipping.settings import worker_surroundings
 class _Checked(NamedTuple):
     code: Loaded
     script: ModuleType
-    frozen: Frozen | None
+    immutable: ImmutableCode | None
 
 
 # The bundle of the last task, with its code if the next task can use that as it is.
@@ -39,7 +39,7 @@ _last: dict[str, _Checked | None] = {}
 
 
 @contextmanager
-def loaded(bundle: CodeBundle, build: str, wary: bool) -> Iterator[Loaded]:
+def loaded(bundle: CodeBundle, build: str, is_reused: bool) -> Iterator[Loaded]:
     """`is_reused` says that this worker may have run other tasks before the build."""
     if bundle.problem:
         raise SerializationError(bundle.problem)
@@ -49,29 +49,29 @@ def loaded(bundle: CodeBundle, build: str, wary: bool) -> Iterator[Loaded]:
         # pickle and `get_type_hints` look there for the names in a script.
         stack.callback(sys.modules.__setitem__, "__main__", sys.modules["__main__"])
         checked = _last.get(bundle.id)
-        if not (checked and checked.frozen and checked.frozen.is_untouched()):
+        if not (checked and checked.immutable and checked.immutable.is_untouched()):
             with nullcontext() if bundle.id in _last else keeping_random_state():
-                checked = _check(bundle, origins, wary, stack)
+                checked = _check(bundle, origins, is_reused, stack)
             _last.clear()
-            _last[bundle.id] = checked if checked.frozen else None
+            _last[bundle.id] = checked if checked.immutable else None
         check_packages(checked.code.reach)
-        if wary and bundle.packages:
+        if is_reused and bundle.packages:
             check_age(origins)
         sys.modules["__main__"] = checked.script
-        with tidy(checked.code.reach):
+        with isolated(checked.code.reach):
             yield checked.code
 
 
-def _check(bundle: CodeBundle, origins: Origins, wary: bool, undo: ExitStack) -> _Checked:
+def _check(bundle: CodeBundle, origins: Origins, is_reused: bool, undo: ExitStack) -> _Checked:
     try:
         roots, names, main = _load(bundle, origins)
-        reach, was_mended = _reconcile(bundle, roots, names, undo)
+        reach, was_replaced = _reconcile(bundle, roots, names, undo)
     except Mismatch:
         raise
     except Exception as error:
         raise Mismatch(f"it cannot load the code ({error!r})") from error
-    recompile(reach, is_suspect=wary or was_mended)
-    return _Checked(Loaded(roots[0], names, reach), main, Frozen.of(reach))
+    recompile(reach, is_suspect=is_reused or was_replaced)
+    return _Checked(Loaded(roots[0], names, reach), main, ImmutableCode.of(reach))
 
 
 def _load(bundle: CodeBundle, origins: Origins) -> tuple[list[Any], Names, ModuleType]:
@@ -97,7 +97,7 @@ def _reconcile(
     Returns the final fingerprint, and whether any value was replaced.
     """
     state: dict[str, Any] | None = None
-    mended: set[str] = set()
+    replaced: set[str] = set()
     while True:
         reach = fingerprint(names.origins, roots, bundle.packages, bundle.passed)
         absent = bundle.indirect - reach.parts.keys()
@@ -107,22 +107,22 @@ def _reconcile(
             if reach.parts.get(label) != part and label not in absent
         ]
         if not wrong:
-            return reach, bool(mended)
+            return reach, bool(replaced)
         state = values.load(bundle.state, names) if state is None else state
         # Values that share an object are exchanged together, so that they go on sharing it.
         linked = set(wrong).union(*(bundle.sharing.get(label, ()) for label in wrong))
         slots = {x: slot for x, slot in reach.slots.items() if x in linked and x in state}
         fresh = {label: slot for label, slot in slots.items() if slot.get() is not state[label]}
-        if not fresh or fresh.keys() <= mended:
+        if not fresh or fresh.keys() <= replaced:
             # A value just copied from the caller is right, even if pickling altered its digest.
-            wrong = [x for x in wrong if x not in mended or x not in slots or x in fresh]
+            wrong = [x for x in wrong if x not in replaced or x not in slots or x in fresh]
             if wrong:
                 raise Mismatch(f"its {wrong[0]} is different")
             return reach, True
         for label, slot in fresh.items():
             undo.callback(slot.set, slot.get())
             slot.set(state[label])
-        mended.update(fresh)
+        replaced.update(fresh)
 
 
 @lru_cache(maxsize=4)

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import callq
 from callq.errors import SerializationError
 from callq.pipeline import values
-from callq.pipeline.code import settings, sources
+from callq.pipeline.code import library_settings, sources
 from callq.pipeline.code.digest import checksum
 from callq.pipeline.code.fingerprint import fingerprint
 from callq.pipeline.observed import imports
@@ -48,84 +48,90 @@ class TargetPayload:
     """The build's folder in the store."""
     file: bool
     scope: WatchSettings
-    settings: settings.Settings
+    settings: library_settings.Settings
     bundle: CodeBundle
     inputs: dict[str, Packed]
     setup: setup.Setup | None
     aliases: dict[str, str]
-    callers_own: str
+    caller_only_statement: str
     """A statement that only the caller's process has run, and that may matter to the target."""
 
 
-class Made(NamedTuple):
+class TaskOutput(NamedTuple):
     """What a successful task sends back: its value, and what it was seen to read."""
 
     dumped: Dumped
     stamp: Stamp
     paths: list[str]
     seen: Observation
-    is_local: bool
+    shares_files: bool
     unpickled: list[str]
     unpickled_digests: dict[str, str]
     """In a reused worker, the digests of its versions of the classes that the task unpickled."""
 
 
-class StoreOutOfSight(Exception):
+class StoreUnreachable(Exception):
     """The worker is on another machine, so it needs its inputs as bytes."""
 
 
-def run(payload: bytes, inputs: bytes, wary: bool) -> bytes:
-    """Takes a `TargetPayload` and a branch's inputs. Gives `Made`, `Mismatch` or `StoreOutOfSight`.
+def run(payload: bytes, inputs: bytes, is_reused: bool) -> bytes:
+    """Run one branch. Returns a `TaskOutput`, a `Mismatch` or a `StoreUnreachable`.
 
-    None of these holds the user's objects, so all travel as plain pickles.
+    The user's objects are bytes inside these, so the payload and the reply are plain pickles.
     A refusal is returned, not raised, so that it uses up none of the target's retries.
     """
     load = _small_payload if len(payload) < WORTH_SHARING else pickle.loads
-    return pickle.dumps(_run(load(payload), pickle.loads(inputs), wary), 5)
+    return pickle.dumps(_run(load(payload), pickle.loads(inputs), is_reused), 5)
 
 
 _small_payload = lru_cache(maxsize=4)(pickle.loads)
 
 
 def _run(
-    payload: TargetPayload, inputs: dict[str, Packed], wary: bool
-) -> Made | Mismatch | StoreOutOfSight:
-    local = payload.bundle.id in borrowed
-    inputs, is_local = payload.inputs | inputs, _can_write(payload.inbox)
-    if not is_local and not all(isinstance(each, bytes) for each in _blobs(inputs)):
-        return StoreOutOfSight()
+    payload: TargetPayload, inputs: dict[str, Packed], is_reused: bool
+) -> TaskOutput | Mismatch | StoreUnreachable:
+    is_in_caller = payload.bundle.id in borrowed
+    inputs, shares_files = payload.inputs | inputs, _can_write(payload.inbox)
+    if not shares_files and not all(isinstance(each, bytes) for each in _blobs(inputs)):
+        return StoreUnreachable()
     with ExitStack() as stack:
         try:
-            code, done = _enter(payload, wary, stack)
+            code, setup_result = _enter(payload, is_reused, stack)
         except Mismatch as mismatch:
             return mismatch
-        stack.enter_context(settings.applied(payload.settings))
-        stack.enter_context(setup.in_force(done, code.reach, payload.aliases))
-        if not local:  # The next target must not inherit this one's `follow_setting` changes.
+        stack.enter_context(library_settings.applied(payload.settings))
+        stack.enter_context(setup.reapplied(setup_result, code.reach, payload.aliases))
+        if (
+            not is_in_caller
+        ):  # The next target must not inherit this one's `follow_setting` changes.
             stack.enter_context(worker_surroundings.here.declared.undoing_changes())
-        value, seen = _call(payload.scope, code, inputs, is_alone=not local)
-        if done:
-            seen.variables = {k: x for k, x in seen.variables.items() if k not in done.variables}
-            seen.add(done.source.seen)
-        if local and payload.callers_own:
+        value, seen = _call(payload.scope, code, inputs, is_alone=not is_in_caller)
+        if setup_result:
+            seen.variables = {
+                k: x for k, x in seen.variables.items() if k not in setup_result.variables
+            }
+            seen.add(setup_result.source.seen)
+        if is_in_caller and payload.caller_only_statement:
             seen.unknown = (
-                seen.unknown or f"it runs in the process that ran `{payload.callers_own}`"
+                seen.unknown or f"it runs in the process that ran `{payload.caller_only_statement}`"
             )
         paths = paths_in(value) if payload.file else []
         try:
-            dumped = values.dump(value, code.names, payload.inbox if is_local else None)
+            dumped = values.dump(value, code.names, payload.inbox if shares_files else None)
         except Exception as error:
             raise SerializationError(f"the target's value cannot be stored: {error}") from error
         unpickled = _needs_of(seen.unpickled, code.names)
-        digests = definition_digests(unpickled, code.names) if wary and not local else {}
-        return Made(
-            dumped, values.stamp(value, code.names), paths, seen, is_local, unpickled, digests
+        digests = (
+            definition_digests(unpickled, code.names) if is_reused and not is_in_caller else {}
+        )
+        return TaskOutput(
+            dumped, values.stamp(value, code.names), paths, seen, shares_files, unpickled, digests
         )
 
 
 def _enter(
-    payload: TargetPayload, wary: bool, stack: ExitStack
-) -> tuple[Loaded, setup.Done | None]:
+    payload: TargetPayload, is_reused: bool, stack: ExitStack
+) -> tuple[Loaded, setup.SetupResult | None]:
     """Get this process ready for the target, until `stack` closes. Raises Mismatch."""
     is_alone = payload.bundle.id not in borrowed
     stack.callback(building.reset, building.set(payload.scope.store))
@@ -135,13 +141,13 @@ def _enter(
         stack.enter_context(imports.noted())
 
     def load(bundle: CodeBundle) -> AbstractContextManager[Loaded]:
-        return loaded(bundle, payload.inbox, wary) if is_alone else borrowed[bundle.id].lend()
+        return loaded(bundle, payload.inbox, is_reused) if is_alone else borrowed[bundle.id].lend()
 
-    done = setup.run_once(payload.setup, load, is_alone)
+    setup_result = setup.run_once(payload.setup, load, is_alone)
     code = stack.enter_context(load(payload.bundle))
-    if wary and (changed := imports.change(code.reach.libraries, payload.scope.configured)):
+    if is_reused and (changed := imports.change(code.reach.libraries, payload.scope.configured)):
         raise Mismatch(f"`{changed}` has changed since one of its imports read that")
-    return code, done
+    return code, setup_result
 
 
 def _call(

@@ -11,14 +11,14 @@ from contextlib import AbstractContextManager, ExitStack, chdir, contextmanager
 from threading import Lock
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from callq.pipeline.code import settings
+from callq.pipeline.code import library_settings
 from callq.pipeline.code.fingerprint import Fingerprint, fingerprint
 from callq.pipeline.observed import variables
 from callq.pipeline.observed.watch import TaskWatcher, WatchSettings
 from callq.pipeline.worker.bundle import CodeBundle
 from callq.pipeline.worker.isolation import Loaded, Mismatch
 from callq.pipeline.worker.loader import keeping_random_state
-from callq.pipeline.worker.state import Source, is_stale
+from callq.pipeline.worker.state import Provenance, is_stale
 
 if TYPE_CHECKING:
     from callq.pipeline.building.project import Code
@@ -28,19 +28,19 @@ class Setup(NamedTuple):
     digest: str
     bundle: CodeBundle
     scope: WatchSettings
-    settings: settings.Settings
+    settings: library_settings.Settings
 
 
-class Done(NamedTuple):
+class SetupResult(NamedTuple):
     digest: str
-    source: Source
+    source: Provenance
     values: dict[str, Any]  # the new value of each slot that `setup` changed, by label
     edited: set[str]  # the labels whose object `setup` changed in place
-    settings: settings.Settings
+    settings: library_settings.Settings
     variables: dict[str, str | None]
 
 
-_done: list[Done] = []
+_results: list[SetupResult] = []
 _lock = Lock()  # Thread workers share one process, in which `setup` runs only once.
 
 
@@ -48,10 +48,10 @@ def run_once(
     setup: Setup | None,
     load: Callable[[CodeBundle], AbstractContextManager[Loaded]],
     is_alone: bool,
-) -> Done | None:
+) -> SetupResult | None:
     """Raises `Mismatch` in a worker that has run another `setup`, since nothing can undo one."""
     with _lock:
-        last = _done[-1] if _done else None
+        last = _results[-1] if _results else None
         if last and setup and last.digest == setup.digest and not is_stale(last.source):
             return last
         if last and is_alone:
@@ -61,15 +61,15 @@ def run_once(
         with (
             keeping_random_state(),
             load(setup.bundle) as code,
-            settings.applied(setup.settings),
+            library_settings.applied(setup.settings),
             chdir(os.curdir),  # Targets have the caller's folder.
         ):
-            _done[:] = [_run(setup, code, is_alone)]
-        return _done[-1]
+            _results[:] = [_run(setup, code, is_alone)]
+        return _results[-1]
 
 
-def _run(setup: Setup, code: Loaded, is_alone: bool) -> Done:
-    reach, before = code.reach, settings.read()
+def _run(setup: Setup, code: Loaded, is_alone: bool) -> SetupResult:
+    reach, before = code.reach, library_settings.read()
     originals = {label: slot.get() for label, slot in reach.slots.items()}
     watcher = TaskWatcher(setup.scope, reach, is_alone)
     _, seen = watcher.call(code.function, {}, set())
@@ -79,8 +79,10 @@ def _run(setup: Setup, code: Loaded, is_alone: bool) -> Done:
     edited = {label for label, value in values.items() if value is originals[label]}
     # The caller's own objects are about to be put back as they were.
     values |= {label: copy.copy(values[label]) for label in edited if not is_alone}
-    source = Source(seen, dict(os.environ))
-    return Done(setup.digest, source, values, edited, settings.since(before), watcher.assigned)
+    source = Provenance(seen, dict(os.environ))
+    return SetupResult(
+        setup.digest, source, values, edited, library_settings.since(before), watcher.assigned
+    )
 
 
 def aliases(target: "Code", setup: "Code | None") -> dict[str, str]:
@@ -91,15 +93,17 @@ def aliases(target: "Code", setup: "Code | None") -> dict[str, str]:
 
 
 @contextmanager
-def in_force(done: Done | None, reach: Fingerprint, aliases: dict[str, str]) -> Iterator[None]:
+def reapplied(
+    result: SetupResult | None, reach: Fingerprint, aliases: dict[str, str]
+) -> Iterator[None]:
     """Apply `setup`'s changes for one task. The target's own settings must be in place first."""
     with ExitStack() as undo:
-        if done is not None:
-            undo.enter_context(settings.laid_over(done.settings))
-            undo.callback(variables.assign, {x: os.environ.get(x) for x in done.variables})
-            variables.assign(done.variables)
-            values = {k: done.values[x] for k, x in aliases.items() if x in done.edited}
-            for label, value in (values | done.values).items():
+        if result is not None:
+            undo.enter_context(library_settings.overridden(result.settings))
+            undo.callback(variables.assign, {x: os.environ.get(x) for x in result.variables})
+            variables.assign(result.variables)
+            values = {k: result.values[x] for k, x in aliases.items() if x in result.edited}
+            for label, value in (values | result.values).items():
                 if slot := reach.slots.get(label):
                     undo.callback(slot.set, slot.get())
                     slot.set(value)

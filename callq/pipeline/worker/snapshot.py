@@ -14,7 +14,7 @@ class Snapshot:
     def __init__(self, reach: Fingerprint) -> None:
         self._reach = reach
         self._values = {}
-        copies = {id(each): each for each in reach.fixtures}
+        copies = {id(each): each for each in reach.uncopyable}
         for label, slot in reach.slots.items():
             if slot.holds_data:
                 # If a value with no copy changes, the next task that uses it is refused.
@@ -24,7 +24,7 @@ class Snapshot:
 
     def restore(self, labels: list[str], now: Fingerprint) -> None:
         """Restore objects in place where possible, because other names may share them."""
-        originals, altered = {id(each): each for each in self._reach.fixtures}, []
+        originals, altered = {id(each): each for each in self._reach.uncopyable}, []
         for original, clean in self._pairs:
             if self._is_intact(original, now):
                 originals[id(clean)] = original

@@ -21,7 +21,7 @@ _REACH_ANY_NAME = {"getattr", "vars", "__dict__"}
 _DEEPEST, _MOST_ITEMS = 3, 20
 
 
-class Source(NamedTuple):
+class Provenance(NamedTuple):
     seen: Observation
     environment: dict[str, str]
 
@@ -33,7 +33,7 @@ def tracked_state(scope: WatchSettings, names: set[str]) -> Iterator[Observation
     `names` are the names that the task's code uses.
     """
     state = vars(callq.current().state)
-    sources: dict[str, Source] = state.pop(_ATTRIBUTE, {})
+    sources: dict[str, Provenance] = state.pop(_ATTRIBUTE, {})
     for name in [name for name in sources if name not in state or is_stale(sources[name])]:
         del sources[name]
         state.pop(name, None)  # So that the task loads it again.
@@ -50,7 +50,7 @@ def tracked_state(scope: WatchSettings, names: set[str]) -> Iterator[Observation
 
     try:
         yield seen
-        sources |= dict.fromkeys(filled(), Source(seen, dict(os.environ)))
+        sources |= dict.fromkeys(filled(), Provenance(seen, dict(os.environ)))
     except BaseException:
         for name in filled():  # A failed task's reads are not known.
             del state[name]
@@ -85,7 +85,7 @@ def _outline(value: Any, depth: int = _DEEPEST) -> list[Any]:
     return [_Same(value), len(parts), [_outline(each, depth - 1) for each in items]]
 
 
-def is_stale(source: Source) -> bool:
+def is_stale(source: Provenance) -> bool:
     seen, then = source
     is_whole = variables.EVERY in seen.variables
     names = then.keys() | os.environ.keys() if is_whole else seen.variables

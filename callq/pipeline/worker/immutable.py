@@ -15,19 +15,19 @@ from callq.pipeline.code.slots import ABSENT
 _NAMED = FunctionType, ModuleType, type
 
 
-class Frozen:
+class ImmutableCode:
     def __init__(self, reach: Fingerprint) -> None:
         self._values = [(slot, slot.get()) for slot in reach.slots.values()]
         self._code = [(each, each.__code__) for each in reach.functions]
 
     @classmethod
-    def of(cls, reach: Fingerprint) -> "Frozen | None":
+    def of(cls, reach: Fingerprint) -> "ImmutableCode | None":
         """None if the code has a class or a mutable value, which a task could change unseen."""
         is_plain = len(reach.functions) == len(reach.definitions) and not reach.unknown
         slots = (slot for slot in reach.slots.values() if slot.key != "__dict__")
         if is_plain and all(_is_immutable(slot.get()) for slot in slots):
-            frozen = cls(reach)
-            return frozen if frozen.is_untouched() else None
+            immutable = cls(reach)
+            return immutable if immutable.is_untouched() else None
         return None
 
     def is_untouched(self) -> bool:

@@ -19,7 +19,7 @@ from typing import Any
 
 from callq.pipeline.code.fingerprint import Fingerprint
 from callq.pipeline.observed.access import ABSENT, Access, accessed, signature_of
-from callq.pipeline.observed.calls import UNKNOWN, CallSite, Named, calls
+from callq.pipeline.observed.call_sites import UNKNOWN, CallSite, Named, calls
 from callq.pipeline.observed.hooks import Notes
 from callq.shipping.objects.strings import strings_in, strings_of
 
@@ -75,7 +75,7 @@ class Readers:
         self._reach, self._folder = reach, folder
         saves_tensors = "torch" in reach.packages and "save" in reach.names
         self._guess = Guess(may_write=saves_tensors or any(map(_WRITES.fullmatch, reach.names)))
-        self._followed_blind: set[FunctionType] = set()
+        self._followed_without_arguments: set[FunctionType] = set()
         self._awaited: dict[str, str] = {}  # Paths that the task may yet make, and their readers.
         self._writes: list[Access] = []
         self._followed: list[FunctionType] = []
@@ -110,8 +110,10 @@ class Readers:
     def foresee(self, input_types: set[str]) -> list[Access]:
         """The readers' accesses, or none if any reader's path may be unknown."""
         guess, reach = self.finish(Notes(is_traced=False), input_types), self._reach
-        has_strangers = reach.packages - _THROUGH_PYTHON - _FAMILIAR or self._has_own_native_code
-        return [] if guess.unknown or has_strangers else guess.accesses
+        has_unknown_readers = (
+            reach.packages - _THROUGH_PYTHON - _FAMILIAR or self._has_own_native_code
+        )
+        return [] if guess.unknown or has_unknown_readers else guess.accesses
 
     @property
     def _has_own_native_code(self) -> bool:
@@ -133,10 +135,10 @@ class Readers:
     ) -> None:
         if len(self._followed) > _MOST_CALLS or self._followed.count(function) > _MOST_CALLS // 10:
             given = None  # Recursion.
-        if given is None and function in self._followed_blind:
+        if given is None and function in self._followed_without_arguments:
             return
         if given is None:
-            self._followed_blind.add(function)
+            self._followed_without_arguments.add(function)
         self._followed.append(function)
         for call in calls(function, _bind(function, given, keys), self._reach.origins.is_own):
             if not isinstance(call.callee, Named):

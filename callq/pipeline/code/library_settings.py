@@ -106,7 +106,7 @@ def since(before: Settings) -> Settings:
 
 
 @contextmanager
-def laid_over(settings: Settings) -> Iterator[None]:
+def overridden(settings: Settings) -> Iterator[None]:
     with ExitStack() as undo:
         for name, values in settings.items():
             library, module = LIBRARIES[name], sys.modules[name]

@@ -92,9 +92,10 @@ def _patterns(listing: Access, foreseen: list[Access], read: set[str]) -> tuple[
     """The glob patterns behind a native listing, if they explain every file read from it."""
     listings = (x for x in foreseen if x.action == "list" and x.path == listing.path)
     patterns = sorted({pattern for each in listings for pattern in each.patterns})
-    surprises = read - {each.path for each in foreseen}
+    unforeseen = read - {each.path for each in foreseen}
     is_whole = all(
-        os.path.join(listing.path, name) not in surprises or any(fnmatch(name, x) for x in patterns)
+        os.path.join(listing.path, name) not in unforeseen
+        or any(fnmatch(name, x) for x in patterns)
         for name in listing.names
     )
     return tuple(patterns) if is_whole else ()
