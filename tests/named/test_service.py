@@ -341,6 +341,7 @@ class TestBadClients:
         stopped.process.send_signal(signal.SIGCONT)
         assert stopped("sum(len(each.result()) for each in large)") == 64 << 20
 
+    @pytest.mark.slow
     def test_streams_of_one_that_is_stopped_end_once_another_waits(self, project, way):
         quick = "import callq.named.peer as p\np._TICK_SECONDS, p.STUCK_SECONDS = 0.1, 0.5\n"
         project.serve(way, quick + "q = callq.TaskQueue(1)", "--liveness", "2")

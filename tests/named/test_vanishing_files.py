@@ -5,7 +5,9 @@ import shutil
 import signal
 import subprocess
 import sys
+from contextlib import suppress
 
+import psutil
 import pytest
 from support import is_gone, require, unavailable, wait_until
 
@@ -17,6 +19,12 @@ MODEL = """
 """
 VERSION = "q.submit(model.version).result()"
 SWAP = 'q.swap(model, lib.Model, "large").result()'
+
+
+def has_children(process):
+    with suppress(psutil.NoSuchProcess):  # the process that starts a pool forks and exits
+        return bool(process.children())
+    return False
 
 
 def delete_files(project):
@@ -66,7 +74,7 @@ def test_a_newcomer_that_cannot_find_the_deleted_files_raises_rather_than_split(
     second = project.client(blind + MODEL, script="blind.py")
     assert "its files have been deleted" in second(VERSION)
     kill(pool := first.pool())
-    wait_until(lambda: [each for each in project.pools() if each != pool and each.children()])
+    wait_until(lambda: any(each != pool and has_children(each) for each in project.pools()))
     assert "its files have been deleted" in second(VERSION)
     assert first(VERSION) == "large"
 
