@@ -112,6 +112,22 @@ def test_a_slip_that_failed_a_build_does_not_cost_the_values(renamed, slip):
     assert (pipe.outdated(), build(pipe), pipe.read("fit")) == ({}, [], [22, 24])
 
 
+@pytest.mark.parametrize("options", ["", "map='fits'"])
+def test_a_renamed_class_stops_only_the_values_that_hold_it(project, options):
+    project.write(
+        flow=f"""
+            class Fit: size = 1
+            pipe.target(name="fits")(lambda: [Fit()])
+            pipe.target(name="below", {options})(lambda fits: 0)
+            pipe.target(name="size")(lambda: Fit.size)"""
+    )
+    build(project.load())
+    project.edit("flow", "Fit", "Model")
+    assert (pipe := project.load()).accept() == ["size"]
+    assert pipe.log("below") == "below: the value of `fits` uses `Fit`, which is gone"
+    assert build(pipe) == ["fits", "below"]
+
+
 def test_a_class_that_was_unpickled_and_a_queues_function_are_code(project):
     project.write(
         flow="""

@@ -27,7 +27,7 @@ def accept(planner: Planner, order: Mapping[str, list[str]], wanted: Collection[
             continue
         try:
             plan = planner.plan(target, upstream)
-        except NotBuilt:  # The value that the target branches over is lost.
+        except NotBuilt:  # An upstream value is lost, or cannot be loaded any more.
             continue
         if name in wanted and target.cue == "changed" and _accept(planner, plan, upstream):
             accepted.append(name)
@@ -51,7 +51,8 @@ def _accept(planner: Planner, plan: TargetPlan, upstream: list[str]) -> bool:
             continue
         if is_mixed and failure and failure.status == "error" and failure.key != branch.key:
             continue  # An edit changed the other branches' values, and this branch missed it.
-        if not _is_given_the_same(plan, branch, old, last):
+        is_loadable = all(map(planner.project.defines, old.needs))
+        if not is_loadable or not _is_given_the_same(plan, branch, old, last):
             continue
         renewed = _with_todays_code(planner, plan, branch, inputs)
         if (old.key, inputs) == (branch.key, renewed):

@@ -21,7 +21,7 @@ from callq.pipeline.building.queues import Queue
 from callq.pipeline.code import sources
 from callq.pipeline.code.digest import checksum
 from callq.pipeline.elements import MOST_BRANCHES, elements_of
-from callq.pipeline.errors import DefinitionError
+from callq.pipeline.errors import DefinitionError, NotBuilt
 from callq.pipeline.graph import Target
 from callq.pipeline.store.entries import Result
 from callq.pipeline.store.files import paths_in
@@ -144,6 +144,8 @@ class Planner:
 
     def plan(self, target: Target, upstream: list[str]) -> TargetPlan:
         target.check_parameters(self.project.targets)
+        if self._purpose is Purpose.INSPECT:
+            self._check_loadable(upstream)
         whole = {name: self.whole(name) for name in upstream if name not in target.axes}
         plan = TargetPlan(target, whole, checksum([(x, whole[x].key) for x in sorted(whole)]))
         needs = frozenset().union(*(each.needs for each in whole.values()))
@@ -211,6 +213,15 @@ class Planner:
 
     def input_keys(self, upstream: list[str]) -> dict[str, str]:
         return {name: self.whole(name).key for name in upstream if self.is_complete(name)}
+
+    def _check_loadable(self, upstream: list[str]) -> None:
+        """An outdated value may use a class or a function that has since been renamed."""
+        for name in upstream:
+            needs = {
+                x for each in self.results[name] if isinstance(each, Result) for x in each.needs
+            }
+            if gone := sorted(values.dotted(x) for x in needs if not self.project.defines(x)):
+                raise NotBuilt(f"the value of `{name}` uses `{gone[0]}`, which is gone")
 
     def _decide(self, target: Target, branch: BranchPlan, checker: Checker) -> None:
         """Give the branch a stored result, or the reason why it has to run."""
