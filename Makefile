@@ -17,8 +17,9 @@ test-slow: $(VENV)/has-test-slow
 # The queue, and a pipeline's commands, with their slow tests but few packages: for trying another Python.
 CORE_TESTS = test_compat.py test_children.py backends/test_contract.py controller \
 	pipeline/test_cli.py pool queue scheduler shipping wire worker
+TOO_LONG = WithPreload or (each_instruction and inline) or two_gigabytes
 test-core: $(VENV)/has-test-core
-	$(PYTEST) --allow-missing-packages -k "not WithPreload" $(addprefix tests/,$(CORE_TESTS))
+	$(PYTEST) --allow-missing-packages -k "not ($(TOO_LONG))" $(addprefix tests/,$(CORE_TESTS))
 
 # On Windows itself, give these files to pytest. Here they run under wine, which takes long, so
 # ARGS can choose among them: make test-windows ARGS="-k 'test_windows or sqlite'"

@@ -124,8 +124,9 @@ ACTIONS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ACTIONS)
-@pytest.mark.parametrize("backend", ["subprocess", pytest.param("inline", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("backend", ["subprocess", "inline"])
 @pytest.mark.timeout(600)
 def test_an_interrupt_at_each_instruction(make, backend, name):
     q = make(backend=backend)
