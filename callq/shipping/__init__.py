@@ -8,8 +8,8 @@ What a worker can import goes by name. A script's code goes by value, with the g
     modules/    what has changed in the user's own modules
     settings/   the process, and libraries' settings
 
-A queue keeps a script's globals in each worker, and sends what has changed. A pipeline uses
-`objects/` alone, and gives each target fresh globals.
+A queue keeps a script's globals in each worker, and sends what has changed. A pipeline pickles with
+`objects/` too, but gives each target fresh globals.
 """
 
 from importlib import import_module

@@ -38,7 +38,6 @@ from callq.shipping.script.picklers import CallPickler, Needs
 from callq.shipping.script.tables import NO_TABLE, Tables
 from callq.shipping.settings.process import ProcessState
 from callq.shipping.settings.surroundings import CallersSurroundings, Surroundings
-from callq.wire.buffers import SharedMemory
 from callq.wire.messages import SCALARS, all_plain
 
 # A call, its frames, the ids of its shared objects, and what must stay alive until it has ended.
@@ -211,8 +210,8 @@ class Sender:
             mapped = self._local and len(frame) >= _WORTH_A_DESCRIPTOR
             shared = self._share(_ONE_BUFFER, [frame], [], mapped)
             # Another thread may have edited `frame`.
-            self._shared_frames[digest(_frame_of(shared))] = shared
-        return shared, _frame_of(shared)
+            self._shared_frames[digest(shared.read_frames()[0])] = shared
+        return shared, shared.read_frames()[0]
 
     def _share(self, body: Body, frames: list[Frame], needs: Needs, mapped: bool) -> SharedObject:
         shared = SharedObject(next(self._ids), body, frames, needs, mapped)
@@ -234,8 +233,3 @@ class Sender:
         except Exception as error:
             raise unsendable("the object to share", "pickled", error) from error
         return Shared(self.script, self._share(body, frames, needs, self._local))
-
-
-def _frame_of(shared: SharedObject) -> Frame:
-    frames = shared.frames
-    return (frames.frames() if isinstance(frames, SharedMemory) else frames)[0]

@@ -19,7 +19,6 @@ from callq.shipping.objects.pickling import Pickler
 from callq.shipping.objects.replies import unsendable
 from callq.shipping.objects.shared import Shared
 from callq.shipping.resources import Handle, key_of
-from callq.wire.buffers import SharedMemory
 
 _UNIQUE = os.urandom(16).hex()
 
@@ -83,9 +82,7 @@ class _Signer(Pickler):
             return repr(key_of(obj))
         if kind is Shared:
             shared = obj._object_for(self._owner)
-            frames = shared.frames
-            parts = frames.frames() if isinstance(frames, SharedMemory) else frames
-            return b"".join(map(digest, [repr(shared.body).encode(), *parts]))
+            return b"".join(map(digest, [repr(shared.body).encode(), *shared.read_frames()]))
         if kind is CodeType:
             return to_bytes(obj)
         if kind is FunctionType or issubclass(kind, type):

@@ -55,9 +55,9 @@ def _contents(path: str) -> str:
     return _stamp(path)
 
 
-def _version(module: str) -> str:
+def _version(path: str) -> str:
     """The user's files are compared by contents. A library has too many to read them all."""
-    return _contents(module) if is_own(module) else _stamp(module)
+    return _contents(path) if is_own(path) else _stamp(path)
 
 
 def settings(variables: Iterable[str], files: Iterable[str]) -> list[Source]:

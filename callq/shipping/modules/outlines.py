@@ -16,6 +16,7 @@ from contextlib import suppress
 from enum import Enum
 from functools import lru_cache
 from itertools import chain
+from math import prod
 from types import (
     BuiltinFunctionType,
     FunctionType,
@@ -239,10 +240,8 @@ def is_array(value: Any) -> bool:
 
 def is_large(value: Any) -> bool:
     """Whether a value that has a digest is too large to digest at every `submit`."""
-    count, size = 1, size_of(value)
-    for length in size if type(size) is tuple else (size,):
-        count *= length
-    return count > MOST_IN_ALL or not is_array(value)
+    size = size_of(value)
+    return (prod(size) if type(size) is tuple else size) > MOST_IN_ALL or not is_array(value)
 
 
 def digest_of(value: Any) -> tuple[bytes | None, dict[int, Any]]:
@@ -350,10 +349,10 @@ def home_of(value: Any, homes: Homes) -> tuple[Address, Path] | None:
 def put(holder: Any, step: Any, value: Any) -> None:
     """Set an attribute past any hook of its class, as pickle does. `Missing` removes the part."""
     kind: Any = type(holder)
-    if is_a(holder, type):
-        type.__delattr__(holder, step) if value is Missing else type.__setattr__(
-            holder, step, value
-        )
+    if is_a(holder, type) and value is Missing:
+        type.__delattr__(holder, step)
+    elif is_a(holder, type):
+        type.__setattr__(holder, step, value)
     elif type(step) is int:
         holder[step] = value
     elif slot := _slots(kind).get(step):

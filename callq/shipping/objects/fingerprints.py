@@ -7,9 +7,7 @@ compared by identity, and any other by the fingerprint of its pickle.
 import itertools
 import operator
 from collections.abc import Iterator, Sequence
-from types import (
-    CellType,
-)
+from types import CellType
 from typing import Any, NamedTuple
 
 from callq.backend import Frame

@@ -31,11 +31,8 @@ class ReplyPickler(QuickPickler):
         kind = type(obj)
         if kind is object or issubclass(kind, type):
             if (key := identities.key_of_copy(obj)) is not None:
-                return identities.original, (key,) if kind is object else (
-                    key,
-                    obj.__module__,
-                    obj.__name__,
-                )
+                names = () if kind is object else (obj.__module__, obj.__name__)
+                return identities.original, (key, *names)
             if kind is not object and obj in identities.named_classes:
                 return identities.named, (obj.__module__, obj.__qualname__)
             if kind is not object and classes.goes_by_value(obj):

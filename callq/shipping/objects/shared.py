@@ -27,6 +27,9 @@ class SharedObject:
         else:
             self.frames = [frame if type(frame) is bytes else snapshot(frame) for frame in frames]
 
+    def read_frames(self) -> Sequence[Frame]:
+        return self.frames.frames() if isinstance(self.frames, SharedMemory) else self.frames
+
     @property
     def kept(self) -> "SharedObject":
         return self

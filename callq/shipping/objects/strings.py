@@ -12,10 +12,11 @@ import os
 import re
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from functools import lru_cache
 from types import CodeType, FunctionType, ModuleType
 from typing import Annotated, Any, Literal, NamedTuple, get_args, get_origin
+
+from callq.shipping.objects.functions import cell_values
 
 Name = tuple[str, ...]
 """A dotted name, split: `np.log` is `("np", "log")`."""
@@ -86,10 +87,7 @@ def strings_of(function: FunctionType) -> list[str]:
         for name in sorted(mentions.names)
         if isinstance(module.get(name), str)
     ]
-    values += function.__defaults__, function.__kwdefaults__
-    for cell in function.__closure__ or ():
-        with suppress(ValueError):  # An empty cell.
-            values.append(cell.cell_contents)
+    values += function.__defaults__, function.__kwdefaults__, *cell_values(function.__closure__)
     return [*mentions.strings, *(text for value in values for text in strings_in(value))]
 
 

@@ -20,6 +20,7 @@ from types import CodeType, FunctionType
 from typing import Any, Generic, Protocol
 
 from callq.errors import SerializationError
+from callq.shipping.importable import globals_of
 from callq.shipping.objects import classes, orm, strings
 from callq.shipping.objects.classes import Step
 from callq.shipping.objects.code import READS, analyse, parse
@@ -56,7 +57,7 @@ def restate(cls: type) -> Step:
     """Something that unpickles as a new copy of the class."""
     if (call := orm.base_call(cls)) is not None:
         return Step(_build, cls.__qualname__, {}, None, *call, after=orm.loose_tables(cls))
-    values = _globals_of(cls)
+    values = globals_of(cls.__module__)
     for file, statement in _statements(cls, values):
         used = set(analyse(_wrap(statement, (), file, values)).reads)
         mentioned = {word for text in _annotation_texts(cls) for word in strings.words_in(text)}
@@ -102,10 +103,6 @@ def _refusal(name: str, reason: str) -> SerializationError:
     )
 
 
-def _globals_of(cls: type) -> dict[str, Any]:
-    return getattr(sys.modules.get(cls.__module__), "__dict__", {})
-
-
 def _locals_of(cls: type) -> dict[str, Any]:
     """The variables of the function that made the class, while that runs.
 
@@ -128,21 +125,16 @@ def _annotation_texts(cls: type) -> list[str]:
 def _statements(cls: type, values: dict[str, Any]) -> Iterator[tuple[str, ast.ClassDef]]:
     """The statements that could have made the class, latest first. Cells are in `linecache`."""
     files = [values["__file__"]] if "__file__" in values else reversed(list(linecache.cache))
+    of_modules = [globals_of(name).get("__file__") for name in list(sys.modules)]
     for file in files:
         text = "".join(linecache.getlines(file, values))
-        is_cell = "__file__" in values or not any(file == x for x in _module_files())
+        is_cell = "__file__" in values or file not in of_modules
         if f"class {cls.__name__}" in text and is_cell:
             found = [each for name, each in _classes_in(text) if name == cls.__qualname__]
             fitting = [each for each in found if _fits(each, cls)]
             if len(fitting) > 1:
                 raise _refusal(cls.__qualname__, "several class statements have its name")
             yield from ((file, each) for each in fitting)
-
-
-def _module_files() -> list[Any]:
-    return [
-        getattr(module, "__dict__", {}).get("__file__") for module in list(sys.modules.values())
-    ]
 
 
 def _fits(statement: ast.ClassDef, cls: type) -> bool:

@@ -130,7 +130,7 @@ class Walk:
             sorted(origin.key for origin in self.origins if origin.is_mirrored),
             {node.slot: node.sent.entry for node in variables if node.sent},
             [(node.slot, self.reached[node]) for node in bound],
-            {n.key: (list(n.attributes), n.is_restated, flag) for n, flag in definitions.items()},
+            {n.key: (list(n.attributes), flag) for n, flag in definitions.items()},
             {origin.key: origin.rebound for origin in self.origins if origin.rebound},
             [(*n.slot, n.withheld) for n in read if n.withheld and self.reached[n]],
             {node.key: node.place for node in definitions if node.place},

@@ -66,9 +66,7 @@ class Contents(NamedTuple):
     mirrored: list[OriginKey]  # see `receiver._Mirror`
     entries: dict[Slot, Any]
     bindings: list[tuple[Slot, bool]]
-    classes: dict[
-        int, tuple[list[str], bool, bool]
-    ]  # by key: attributes; whether restated; the flag
+    classes: dict[int, tuple[list[str], bool]]  # by key: the attributes' names, and the flag
     rebound: dict[OriginKey, dict[str, int]]
     withheld: list[tuple[Any, str, str]]  # slots, each with why its value could not be sent
     places: dict[int, tuple[str, str]]  # the names of classes that a filled worker may have
@@ -110,7 +108,7 @@ class Update:
         for slot, is_needed in table.bindings:
             with nullcontext() if is_needed else suppress(*_FAILURES):
                 self.bind(slot)
-        for key, (_, _, is_needed) in table.classes.items():
+        for key, (_, is_needed) in table.classes.items():
             if key not in self._receiver.classes and (key, SKELETON) not in table.entries:
                 continue  # the class of a resource that this worker could not build
             with nullcontext() if is_needed else suppress(*_FAILURES):
