@@ -24,6 +24,7 @@ def test_a_pages_snippets_run_as_one_script(page, tmp_path):
     run_script(tmp_path, source, env={"CALLQ_URI": str(tmp_path / "jobs.db")})
 
 
+@pytest.mark.slow
 def test_the_web_app_passes_the_test_that_its_page_gives(tmp_path):
     (_, app), (_, test), *_ = SNIPPET.findall((ROOT / "docs/web-apps.md").read_text())
     run_script(tmp_path, f"{app}\n{test}\nimport pytest\ntest_ask(pytest.MonkeyPatch())")

@@ -119,6 +119,7 @@ AS_LOKY = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", AS_LOKY)
 def test_it_gives_what_loky_gives(tmp_path, case):
     start = """
@@ -143,6 +144,7 @@ def test_a_large_array_is_saved_once_until_it_is_edited_and_then_removed(tmp_pat
     assert (len(before), after, os.listdir(tmp_path)) == (1, 1, [])
 
 
+@pytest.mark.slow
 def test_a_given_queue_takes_an_initializer_but_no_thread_limit(make):
     q, setup = make(), {"initializer": os.environ.__setitem__, "initargs": ("READY", "yes")}
     with joblib.parallel_config(backend="callq", queue=q, **setup):

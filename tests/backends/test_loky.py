@@ -63,6 +63,7 @@ def test_an_error_in_moving_bytes_fails_only_its_task(make, monkeypatch, step, e
     assert small.result() == 1
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform == "win32", reason="a folder that is in use cannot be deleted")
 def test_workers_start_from_a_deleted_folder(tmp_path):
     source = """

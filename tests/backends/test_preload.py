@@ -280,6 +280,7 @@ def test_a_killed_caller_takes_the_template_and_stuck_workers_along(tmp_path, ba
     wait_until(lambda: all(map(is_gone, pids)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("source", "named"),
     [
@@ -323,6 +324,7 @@ UNFIT = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("reason", UNFIT)
 def test_what_forks_would_share_or_lose_is_imported_by_each_worker(make, module, caplog, reason):
     q = make(2, preload=module(UNFIT[reason]))

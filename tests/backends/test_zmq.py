@@ -38,6 +38,7 @@ def test_workers_are_replaced_after_a_cleaner_has_deleted_the_sockets(tmp_path, 
         run_script(tmp_path, source, env={"TMPDIR": folder})
 
 
+@pytest.mark.slow
 def test_a_worker_ends_quietly_while_a_thread_is_still_reporting(tmp_path):
     source = """
         import callq, threading

@@ -97,6 +97,7 @@ def test_a_fork_neither_settles_nor_drops_its_parents_job(queue, run):
     assert [consumer.hear() for _ in range(3)] == ["fork's", "None", "2"]
 
 
+@pytest.mark.slow
 def test_a_job_that_kills_its_consumers_dies_and_later_jobs_run(queue, run):
     queue.add_job("poison", key="poison")
     queue.add_job("wholesome")

@@ -42,6 +42,7 @@ data = st.recursive(
 )
 
 
+@pytest.mark.slow
 @settings(max_examples=50, derandomize=True, deadline=None, database=None)
 @given(data, st.dictionaries(keys, data, max_size=3))
 def test_plain_data_comes_back_unchanged_even_if_it_looks_like_zakus(value, entries):

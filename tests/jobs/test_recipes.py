@@ -33,6 +33,7 @@ def recipe(heading):
     return re.search(r"```python\n(.*?)```", section, re.DOTALL)[1]
 
 
+@pytest.mark.slow
 def test_a_page_submits_and_polls_through_any_process(uri, tmp_path, stack):
     httpx = pytest.importorskip("httpx")
     pytest.importorskip("fastapi")

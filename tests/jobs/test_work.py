@@ -163,6 +163,7 @@ def test_work_awaits_async_functions_on_one_loop(queue, work):
     assert queue.inspect(bad.job_id).failures[0].headline == "KeyError: 'seconds'"
 
 
+@pytest.mark.slow
 def test_work_takes_jobs_only_for_idle_workers_and_sigterm_drains(queue, work, tmp_path):
     futures = [queue.submit({"gate": gate}) for gate in "abc"]
     process = work("--workers", "2", "--setup", "handlers:load_slowly")
@@ -242,6 +243,7 @@ def test_work_can_be_stopped_while_its_store_is_away(
     assert process.wait(30) == status  # It would wait 60 s for the store.
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("options", "function", "message"),
     [
@@ -258,6 +260,7 @@ def test_work_that_cannot_start_says_why_and_takes_nothing(queue, work, options,
     assert (process.returncode, queue.inspect(job_id).attempts) == (1, 0)
 
 
+@pytest.mark.slow
 def test_work_ends_if_a_crashed_worker_cannot_be_replaced(queue, work):
     queue.add_job({"crash": 1})
     process = work("--setup", "handlers:load_once")
@@ -265,6 +268,7 @@ def test_work_ends_if_a_crashed_worker_cannot_be_replaced(queue, work):
     assert (process.returncode, queue.count()) == (1, 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "cause"),
     [("set", "result has the type set"), ("lock", "has the type lock"), ("large", "too large")],
@@ -422,6 +426,7 @@ def test_work_outlasts_a_suspended_holder_of_the_file(queue, work, uri):
     assert queue.submit({}).result(60)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("job", [{}, {"gate": "shut"}], ids=["idle", "busy"])
 def test_ctrl_c_is_prompt_on_a_silent_connection(remote, work, name, tmp_path, stack, job):
     proxy = stack.enter_context(Proxy(remote))

@@ -225,6 +225,7 @@ def look():
 
 
 class TestStopping:
+    @pytest.mark.slow
     def test_sigterm_drains_on_the_loaded_workers(self, project, way):
         service = project.serve(way, POOL)
         client = project.client(way.source() + MODEL)
@@ -274,6 +275,7 @@ class TestStopping:
         assert service.outcome()[0] in (130, -signal.SIGTERM)
         assert client("held.done() or held.exception()") and wait_until(lambda: is_gone(pid))
 
+    @pytest.mark.slow
     def test_after_a_restart_clients_restore_the_last_swap(self, project, way):
         service = project.serve(way, POOL)
         first, second, admin = (project.client(way.source() + MODEL) for _ in range(3))
@@ -305,6 +307,7 @@ class TestStopping:
         first.process.send_signal(signal.SIGCONT)
         assert (first(VERSION), newcomer(VERSION)) == ("fourth", "fourth")
 
+    @pytest.mark.slow
     def test_while_it_is_away_tasks_fail_in_time_and_none_is_started(self, project, way):
         service = project.serve(way, POOL)
         impatient = project.client(way.source(", timeout=1"))
@@ -329,6 +332,7 @@ class TestBadClients:
         doomed.process.kill()
         assert other("q.submit(os.getpid).result()") == pids[0]
 
+    @pytest.mark.slow
     def test_one_that_stops_reading_holds_up_nobody(self, project, way):
         project.serve(way, POOL, "--liveness", "600")
         stopped, other = project.client(way.source()), project.client(way.source())
@@ -447,6 +451,7 @@ class TestConnecting:
 
 
 class TestTheCommand:
+    @pytest.mark.slow
     @pytest.mark.parametrize(
         ("file", "source", "message"),
         [
@@ -464,6 +469,7 @@ class TestTheCommand:
         assert code == 1 and message in output and "callq/" not in output
         assert not os.path.exists(unix.address)
 
+    @pytest.mark.slow
     def test_a_variable_chooses_and_the_file_may_use_its_queue(self, project, unix):
         source = f"other = callq.TaskQueue(2)\n{POOL}print({VERSION}, flush=True)"
         service = project.serve(unix, source, file="my-pool.py:q")

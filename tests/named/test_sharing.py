@@ -10,6 +10,7 @@ MODEL = """
 VERSION = "q.submit(model.version).result()"
 
 
+@pytest.mark.slow
 def test_ten_that_ask_at_once_share_one_pool_and_one_model(project):
     clients = [project.client(MODEL) for _ in range(10)]
     assert len({tuple(client.pids()) for client in clients}) == 1
@@ -117,6 +118,7 @@ def test_priorities_span_clients_and_equals_take_turns(project):
     assert project.notes() == ["urgent", "a", "b", "a", "b", "a", "a", "a", "a"]
 
 
+@pytest.mark.slow
 def test_a_backlog_of_short_tasks_or_a_map_starves_nobody(project):
     first, second = project.client(), project.client()
     second.pids()

@@ -63,6 +63,7 @@ CHANGES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("change", CHANGES)
 @pytest.mark.parametrize("when", ["before", "before, and built upstream", "after"])
 def test_a_changed_input_still_reruns(renamed, monkeypatch, change, when):
@@ -128,6 +129,7 @@ def test_a_renamed_class_stops_only_the_values_that_hold_it(project, options):
     assert build(pipe) == ["fits", "below"]
 
 
+@pytest.mark.slow
 def test_a_class_that_was_unpickled_and_a_queues_function_are_code(project):
     project.write(
         flow="""
@@ -170,6 +172,7 @@ def test_results_of_an_earlier_callq_are_accepted(project, monkeypatch, version,
     assert (pipe.accept(name), pipe.outdated(name), build(pipe, name)) == ([name], {}, [])
 
 
+@pytest.mark.slow
 def test_a_worker_that_imports_a_call_of_it_says_so_and_does_not_wait(renamed):
     renamed.edit("flow", "sys.argv[1:]", "0\nif 'CALLQ_WORKER' in os.environ: pipe.accept()")
     errors = renamed.callq("make", "flow.py", "--workers", "1", status=1)[1]

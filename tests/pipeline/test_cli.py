@@ -70,6 +70,7 @@ def test_a_terminal_gets_a_progress_bar(project):
     assert b"4/5" in shown
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["my flow.py", "v1.2.py", "pipeline.py"])
 def test_any_file_name_and_encoding_works_even_if_it_builds_on_import(project, name):
     source = "import callq\npipe = callq.Pipeline()\n@pipe.target\ndef a(): return 1\n"
@@ -87,6 +88,7 @@ def test_a_file_is_the_same_by_way_of_another_folder(project):
     assert project.callq("outdated", "sub/../flow.py")[0] == ""
 
 
+@pytest.mark.slow
 def test_mistakes_are_explained_without_a_traceback(project):
     project.write(flow=FLOW, walk="")
     _, errors = project.callq("make", "flow.py", "totl", status=1)
@@ -118,6 +120,7 @@ def test_names_stay_text_in_a_graph(pipe):
     assert '_1["end"]' in pipe.graph()
 
 
+@pytest.mark.slow
 def test_read_log_and_force_with_the_default_file(project):
     project.write(
         pipeline="""
@@ -162,6 +165,7 @@ def test_read_log_and_force_with_the_default_file(project):
     assert "has no value" in project.callq("read", "fit", status=1)[1]
 
 
+@pytest.mark.slow
 def test_status_has_a_line_for_each_target(project):
     project.write(
         flow=FLOW + "pipe.target(name='bad')(lambda: 1 / 0)", walk="def step(n): return n"
@@ -178,6 +182,7 @@ def test_status_has_a_line_for_each_target(project):
     ]
 
 
+@pytest.mark.slow
 def test_log_summarises_many_branches_unless_asked_for_all(project):
     project.write(flow="pipe.target(name='a', map={'n': range(200)})(lambda n: 1 / (n % 20))")
     build(project.load(), keep_going=True)
@@ -191,6 +196,7 @@ def test_log_summarises_many_branches_unless_asked_for_all(project):
     assert project.callq("log", "flow.py", "--all")[0].count("a (n=") == 200
 
 
+@pytest.mark.slow
 def test_a_dry_run_of_prune_only_counts(project):
     for number in (1, 2):
         project.write(flow=f"pipe.target(name='a')(lambda: {number})")

@@ -46,6 +46,7 @@ def test_every_route_through_a_module_in_fresh_interpreters(project):
     assert project.callq("outdated", "flow.py")[0] == ""
 
 
+@pytest.mark.slow
 def test_every_route_through_a_function_that_defines_targets(project, queue):
     for number in (1, 2):
         bodies = {name: f"{route(name, number)}\nreturn result" for name in LOCAL_ROUTES}
@@ -61,6 +62,7 @@ def test_every_route_through_a_function_that_defines_targets(project, queue):
         assert {name: pipe.read(name) for name in bodies} == dict.fromkeys(bodies, number)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", IMPORTS)
 def test_a_helper_is_found_however_it_is_imported(project, name):
     top, body = IMPORTS[name]
@@ -75,6 +77,7 @@ def test_a_helper_is_found_however_it_is_imported(project, name):
     assert (build(pipe), pipe.read("answer")) == (["answer"], 2)
 
 
+@pytest.mark.slow
 def test_each_edit_reruns_only_the_targets_it_affects(project):
     project.write(
         walk="""
@@ -186,6 +189,7 @@ def install(project, name, version, requires=""):
     (project.folder / f"{name}.py").write_text(f"def major(): return {version}")
 
 
+@pytest.mark.slow
 def test_versions_of_packages_and_their_requirements_count(project, queue):
     install(project, "solver", "1", "Requires-Dist: linalg (>=1)")
     install(project, "linalg", "1")
@@ -213,6 +217,7 @@ def test_versions_of_packages_and_their_requirements_count(project, queue):
     assert pipe.read("inside") == 33
 
 
+@pytest.mark.slow
 def test_a_new_worker_does_not_hide_a_package_that_was_preloaded_before_an_upgrade(project, make):
     install(project, "solver", "1")
     project.write(flow="import solver\n@pipe.target\ndef top(): return solver.major()")
@@ -258,6 +263,7 @@ def test_a_package_upgraded_under_the_caller_is_refused_inline(project):
         build(pipe)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("source", "culprit"),
     [
@@ -369,6 +375,7 @@ def test_tensors_count_by_their_contents(project):
     assert (build(pipe), pipe.read("answer")) == (["answer"], 20)
 
 
+@pytest.mark.slow
 def test_an_object_that_cannot_be_examined_is_named(project):
     project.write(flow="NUMBERS = (n for n in [5])\ndef result(): return next(NUMBERS)" + TARGET)
     pipe = project.load()
@@ -412,6 +419,7 @@ def test_values_that_only_compare_equal_are_told_apart(project):
         assert (build(pipe), pipe.read("b")) == (["a", "b"], value)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cue", ["changed", "never"])
 def test_a_target_depends_on_the_methods_of_its_inputs(project, cue):
     project.write(
@@ -431,6 +439,7 @@ def test_a_target_depends_on_the_methods_of_its_inputs(project, cue):
     assert type(pipe.read("model")) is sys.modules["flow"].Model
 
 
+@pytest.mark.slow
 def test_a_class_made_in_a_function_keeps_its_identity_across_interpreters(project):
     project.write(
         flow="""
@@ -489,6 +498,7 @@ def test_a_module_that_only_a_target_imports_needs_no_reload(project):
     assert (build(pipe), pipe.read("answer")) == (["answer"], 2)
 
 
+@pytest.mark.slow
 def test_stale_bytecode_is_refused_and_left_alone(project, monkeypatch):
     monkeypatch.delenv("PYTHONDONTWRITEBYTECODE")
     project.write(walk="N = 1", flow="from walk import N\ndef result(): return N" + TARGET)
@@ -503,6 +513,7 @@ def test_stale_bytecode_is_refused_and_left_alone(project, monkeypatch):
     assert project.run()[1] == {"answer": "2"}
 
 
+@pytest.mark.slow
 def test_an_edit_right_after_a_build_is_not_hidden_by_bytecode(project, monkeypatch):
     monkeypatch.delenv("PYTHONDONTWRITEBYTECODE")
     project.write(flow="from walk import N\ndef result(): return N" + TARGET)

@@ -125,6 +125,7 @@ def test_branching_over_items_and_rows(pipe, library, make_value, elements):
     assert repr(pipe.read("stored")) == repr(pipe.read("literal")) == repr(elements)
 
 
+@pytest.mark.slow
 def test_debug_repeats_a_failure_with_its_seed_and_its_frames(pipe):
     pipe.target(name="scale")(lambda: 10)
     pipe.target(name="n")(lambda: np.array([2, 0, 5]))

@@ -131,6 +131,7 @@ def test_a_mistyped_parameter_stops_only_what_needs_it_and_can_be_removed(pipe):
     assert build(pipe) == []
 
 
+@pytest.mark.slow
 def test_a_pipelines_seed_changes_every_stream(tmp_path):
     def draws(store, **options):
         pipe = callq.Pipeline(tmp_path / store, **options)
@@ -288,6 +289,7 @@ def test_read_warns_of_an_outdated_value(project):
         assert project.load().read("a") == 10
 
 
+@pytest.mark.slow
 def test_timeouts_crashes_retries_and_unstorable_values(pipe, tmp_path):
     def flaky(name):
         if tally(tmp_path / name, "") < 3:
@@ -492,6 +494,7 @@ def test_equal_inputs_are_separate_branches_and_keep_their_values(project):
     assert (build(pipe), pipe.read("a")) == ([], [values[1], first, values[2]])
 
 
+@pytest.mark.slow
 def test_debug_has_the_seed_of_the_repeat_that_failed(pipe):
     def seed(n):
         if callq.current().seed not in good:

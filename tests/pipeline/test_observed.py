@@ -121,6 +121,7 @@ def test_what_a_task_writes_or_imports_is_no_input(project, make):
     assert project.load().outdated() == {}
 
 
+@pytest.mark.slow
 def test_a_targets_own_workers_are_watched_but_their_imports_are_not_inputs(project, make, way):
     project.write(
         walk="import pathlib\ndef step(): return pathlib.Path('data').read_text()",
@@ -229,6 +230,7 @@ def test_a_copy_of_the_project_follows_its_own_files(project, make, tmp_path_fac
     assert outdated() == [*reads, *rerun]
 
 
+@pytest.mark.slow
 def test_a_copy_follows_its_own_files_beside_the_project_too(project):
     body = "(pathlib.Path(__file__).parent.parent / 'data').read_text()"
     project.write(
@@ -288,6 +290,7 @@ def test_tasks_on_threads_keep_their_reads_apart(project):
     assert [x for x in pipe.log().splitlines() if "read" in x] == ["  read a", "  read b"]
 
 
+@pytest.mark.slow
 def test_a_build_from_the_wrong_folder_loses_nothing(project, make, monkeypatch):
     project.write(
         flow="""
@@ -364,6 +367,7 @@ def test_variables_are_stored_as_digests_and_libraries_own_do_not_count(project,
     assert (make(pipe), pipe.read("every")) == (["every"], ["APP_MODE"])
 
 
+@pytest.mark.slow
 def test_a_workers_thousandth_task_is_watched_like_its_first(pipe, monkeypatch):
     pipe.target(name="a", map={"n": range(1200)})(lambda n: f"FLAG_{n}" in os.environ)
     pipe.make(max_workers=1)
@@ -436,6 +440,7 @@ def a():
     assert project.load().outdated() == {"a": "its `ignore` changed"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("load", ["joblib.load('m')", "pickle.loads(Path('m').read_bytes())"])
 def test_a_loaded_model_is_cached_until_its_class_changes(project, make, load):
     project.write(

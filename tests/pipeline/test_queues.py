@@ -38,6 +38,7 @@ def no_device(monkeypatch):
     monkeypatch.delenv("DEVICE", raising=False)
 
 
+@pytest.mark.slow
 def test_a_target_that_read_its_queues_variable_has_the_function_as_code(project, monkeypatch):
     project.write(
         flow=FLOW
@@ -64,6 +65,7 @@ def report(heavy): return heavy, os.getenv("DEVICE")"""
     assert make(pipe := project.load()) == ["heavy", "report"] and pipe.read("heavy") == "7"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("env", "body", "expected"),
     [
@@ -104,6 +106,7 @@ def test_moving_a_target_that_used_no_variable_opens_nothing(project):
     assert (make(project.load()), openings()) == ([], 0)
 
 
+@pytest.mark.slow
 def test_what_a_queues_function_read_counts(project, monkeypatch):
     project.write(
         flow=FLOW + "pipe.target(name='a', on='gpu')(lambda: os.getenv('DEVICE'))",
@@ -124,6 +127,7 @@ def test_what_a_queues_function_read_counts(project, monkeypatch):
     assert openings() == 5
 
 
+@pytest.mark.slow
 def test_a_function_that_keeps_count_of_its_calls_is_not_edited_by_them(tmp_path):
     calls = []
 
@@ -154,6 +158,7 @@ def test_a_backends_key_and_a_librarys_connection_are_not_code(project):
     assert project.load().outdated() == {"a": "its queue `gpu` changed"}
 
 
+@pytest.mark.slow
 def test_a_variable_that_an_initializer_set_is_never_cached(tmp_path):
     start = partial(callq.TaskQueue, 1, initializer=lambda: os.environ.update(DEVICE="0"))
     pipe = callq.Pipeline(tmp_path, queues={"default": start})
@@ -161,6 +166,7 @@ def test_a_variable_that_an_initializer_set_is_never_cached(tmp_path):
     assert pipe.make().built == pipe.make().built == ["a"]
 
 
+@pytest.mark.slow
 def test_queues_run_side_by_side_and_are_open_only_while_needed(project):
     project.write(
         flow=FLOW
@@ -196,6 +202,7 @@ def never(last, after): ..."""
         assert pipe.read("first") is False
 
 
+@pytest.mark.slow
 def test_lent_queues_stand_in_by_name_and_stay_open(project):
     project.write(
         flow=FLOW
@@ -234,6 +241,7 @@ def test_mistakes_with_queues_are_refused_before_anything_runs(tmp_path, queue):
     assert not pipe.store.exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("body", "error"), [("1 / 0", ZeroDivisionError), ("0", DefinitionError)])
 def test_a_queue_that_cannot_be_opened_fails_only_its_own_targets(project, body, error):
     project.write(
@@ -252,6 +260,7 @@ pipe.target(name="d")(lambda a: 1)"""
     assert make(project.load()) == ["a", "b", "d"]
 
 
+@pytest.mark.slow
 def test_ctrl_c_ends_the_workers_of_every_queue(project):
     project.write(
         flow=FLOW
@@ -346,6 +355,7 @@ def test_a_shell_step_on_slurm_is_cached_beside_a_local_queue(
         assert (build(), read()[1]) == ({"count", "version", "report"}, "v2")
 
 
+@pytest.mark.slow
 def test_a_check_does_not_vouch_for_variables_that_come_from_a_file(project):
     project.write(flow=FLOW + "pipe.target(name='a', on='gpu')(lambda: os.getenv('DEVICE'))")
     project.edit("flow", '{"DEVICE": "0"}', "json.loads(Path('env.json').read_text())")

@@ -105,6 +105,7 @@ def test_a_failed_build_and_prune_leave_the_last_good_value_with_its_figures(pip
     assert (results.read("a"), results.read("b"), results.targets()) == ([6, 3], 3, before)
 
 
+@pytest.mark.slow
 def test_a_store_is_read_while_it_is_being_built(project):
     project.write(
         flow="""
@@ -148,6 +149,7 @@ def test_a_store_of_each_format_is_read_as_it_is(project, version, values):
     assert not values and project.snapshot() == before
 
 
+@pytest.mark.slow
 def test_the_commands_read_a_read_only_copy(project, built):
     def callq_on_a_read_only_mount(*words):
         script = 'mount -o bind,ro .callq .callq || exit 77; exec "$@"'

@@ -63,11 +63,13 @@ for moment in range(0, 40, 2):
 """
 
 
+@pytest.mark.slow
 def test_a_kill_at_twenty_moments(project):
     project.write(flow=SQUARES, killer=KILLER)
     assert project.python("killer.py")[0].splitlines() == [f"{-signal.SIGKILL} 0"] * 20
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stop", [signal.SIGKILL, signal.SIGINT])
 def test_a_stopped_build_keeps_its_finished_branches(project, stop):
     stall = "    while n == 3 and os.path.exists('stall'): time.sleep(0.01)\n    return n * n"
@@ -84,6 +86,7 @@ def test_a_stopped_build_keeps_its_finished_branches(project, stop):
     assert Path("log").read_text().split() == ["0", "1", "2", "3", "3"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "damage",
     [
@@ -118,6 +121,7 @@ def test_a_damaged_object_is_named_refused_and_rebuilt_alone(pipe):
     assert (build(pipe), pipe.read("a")) == (["a"], "marker")
 
 
+@pytest.mark.slow
 def test_four_builds_at_once_run_each_branch_once(project):
     project.write(flow=SQUARES)
     processes = [project.start("flow.py") for _ in range(4)]
@@ -235,6 +239,7 @@ def version(request, project):
     return at
 
 
+@pytest.mark.slow
 def test_earlier_results_leave_the_journal_but_are_reused_until_prune(project, version):
     for number in range(30):
         assert build(version(number)) == ["a"]
@@ -245,6 +250,7 @@ def test_earlier_results_leave_the_journal_but_are_reused_until_prune(project, v
     assert [build(version(number)) for number in (29, 0)] == [[], ["a"]]
 
 
+@pytest.mark.slow
 def test_archived_versions_of_the_data_are_found_without_reading_each(project, pipe, monkeypatch):
     def build_with(choice, number):
         Path("choice").write_text(choice)
@@ -264,6 +270,7 @@ def test_archived_versions_of_the_data_are_found_without_reading_each(project, p
     assert build_with("y", 8) == ["a"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("damage", [lambda data: data[:5000], lambda data: b"\xff" * 5000])
 def test_a_damaged_archive_only_makes_a_target_rerun(project, damage):
     def at(number):
@@ -279,6 +286,7 @@ def test_a_damaged_archive_only_makes_a_target_rerun(project, damage):
     assert [build(at(number)) for number in (0, 4, 5, 6, 7, 4)] == [["a"]] * 5 + [[]]
 
 
+@pytest.mark.slow
 def test_the_journal_does_not_grow_without_end(pipe):
     pipe.target(name="a", cue="always")(lambda: 1)
     for _ in range(80):
@@ -360,6 +368,7 @@ def test_results_of_format_3_stay_up_to_date_and_so_do_those_in_its_archive(proj
         assert (build(pipe), pipe.read("scaled")[1]) == ([], number % 7)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workers", [0, 1])
 def test_large_values_pass_through_files_and_leave_none_behind(pipe, workers):
     def large():

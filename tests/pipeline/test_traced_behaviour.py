@@ -178,6 +178,7 @@ def command(): subprocess.run("echo $$ > command; while :; do test -f flow.py; d
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("trace", [True, False])
 def test_a_timeout_stops_a_task_and_its_command(project, trace):
     project.write(
@@ -191,6 +192,7 @@ def test_a_timeout_stops_a_task_and_its_command(project, trace):
     wait_until(lambda: is_gone(int(Path("command").read_text())))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("trace", [True, False])
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL])
 def test_a_build_that_is_interrupted_or_killed_leaves_nothing_running(project, trace, stop):

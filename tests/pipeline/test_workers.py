@@ -44,6 +44,7 @@ def pids(queue):
     return {future.result() for future in queue.broadcast(os.getpid)}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("leak", LEAKS)
 @pytest.mark.parametrize("where", ["inline", "module", "script"])
 def test_every_task_starts_from_the_callers_state(project, queue, leak, where):
@@ -74,6 +75,7 @@ def test_inline_targets_leave_shared_objects_shared(project):
     assert sys.modules["flow"].SETTINGS is sys.modules["walk"].SETTINGS
 
 
+@pytest.mark.slow
 def test_a_script_shares_objects_with_the_module_it_imports_them_from(project):
     project.write(
         walk="UNSET, SETTINGS = object(), {}\ndef step(x): return x is UNSET, dict(SETTINGS)",
@@ -88,6 +90,7 @@ def test_a_script_shares_objects_with_the_module_it_imports_them_from(project):
     assert project.run()[1] == {"answer": "(True, {'caller': 1, 'task': 2})"}
 
 
+@pytest.mark.slow
 def test_libraries_find_a_scripts_names_in_a_worker(project):
     project.write(
         flow="""
@@ -185,6 +188,7 @@ def test_threads_that_disturb_each_other_are_refused(project):
     assert ["value `seen` was changed" in each.traceback for each in report.failures] == [True] * 2
 
 
+@pytest.mark.slow
 def test_a_worker_with_old_code_is_replaced_and_a_current_one_is_kept(project):
     project.write(walk="def step(): return 1", flow=EACH)
     pipe = project.load()
@@ -289,6 +293,7 @@ def test_seeds_depend_only_on_the_name_and_the_branch(project, queue):
     assert pipe.read("a")[::2] == [first[2], first[0]]
 
 
+@pytest.mark.slow
 def test_an_edit_is_noticed_in_a_folder_named_like_pythons_own(project, monkeypatch):
     project.write(**{"lab-packages/helper": "LIMIT = 1"})
     project.write(flow="import helper\npipe.target(name='a')(lambda: helper.LIMIT)")

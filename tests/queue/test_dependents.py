@@ -18,6 +18,7 @@ from callq.testing.contract.keys import count
 from callq.testing.tasks import Model
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workers", [0, 2])
 @pytest.mark.parametrize("ending", ["result", "error", "cancel"])
 def test_a_long_chain_needs_no_recursion_and_no_thread_for_each(make, workers, ending):

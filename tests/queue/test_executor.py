@@ -267,6 +267,7 @@ def test_one_worker_that_cannot_start_leaves_the_others_working(make):
     assert isinstance(q.options(worker=0).submit(abs, 1).exception(), callq.WorkerStartError)
 
 
+@pytest.mark.slow
 def test_a_future_that_said_it_was_running_is_never_cancelled(make, backend):
     q = make(backend=backend)
     for _ in range(100):
@@ -315,6 +316,7 @@ def test_the_pickler_loads_with_the_first_task_unless_that_could_block_a_loop(tm
     run_script(tmp_path, source)
 
 
+@pytest.mark.slow
 def test_a_long_backlog_keeps_its_order_and_every_task_of_it_can_be_seen(make, gate):
     q = make()
     q.submit(gate.hold)

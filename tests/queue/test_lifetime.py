@@ -198,6 +198,7 @@ def test_a_dropped_queue_finishes_its_work_and_leaves():
     wait_until(lambda: is_gone(future.result()))
 
 
+@pytest.mark.slow
 def test_many_queues_leave_nothing_behind(tmp_path, backend):
     run_script(
         tmp_path,
@@ -287,6 +288,7 @@ def test_a_closed_queue_is_freed_without_the_garbage_collector(no_collector, gat
     assert freed() is None
 
 
+@pytest.mark.slow
 def test_memory_stays_flat_over_many_tasks(make):
     def burst():
         timed = q.options(timeout=3600)

@@ -24,6 +24,7 @@ values = st.recursive(
 )
 
 
+@pytest.mark.slow
 def test_it_agrees_with_the_built_in(make):
     q = make(2)
 
@@ -266,6 +267,7 @@ def test_each_item_has_its_own_copy_of_the_callable(make, workers):
     assert set(q.map(Counter(), range(5), chunksize=1)) == {1}
 
 
+@pytest.mark.slow
 def test_the_items_of_a_chosen_chunk_share_the_callable(make):
     assert list(make(2).map(Counter(), range(7), chunksize=3)) == [1, 2, 3, 1, 2, 3, 1]
 

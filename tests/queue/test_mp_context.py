@@ -159,6 +159,7 @@ def test_settings_that_a_worker_started_with_are_not_its_own(script, tmp_path, m
     script(method, top, guarded)
 
 
+@pytest.mark.slow
 @everywhere
 def test_locks_values_queues_and_pipes_work_in_initargs(script, method, backend):
     top = """
@@ -211,6 +212,7 @@ def test_arrays_in_shared_memory_stay_shared(script, method):
     script(method, top, guarded)
 
 
+@pytest.mark.slow
 @both
 def test_workers_draw_their_own_numbers_and_seeds_give_the_usual_ones(script, tmp_path, method):
     (tmp_path / "dice.py").write_text("import random\nRNG = random.Random(5)")

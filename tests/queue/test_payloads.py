@@ -152,6 +152,7 @@ def test_frames_with_the_same_columns_do_not_share_them(make):
     pd.testing.assert_frame_equal(q.submit(lambda x: x, frame).result(PATIENCE), frame)
 
 
+@pytest.mark.slow
 def test_a_slice_of_a_frame_does_not_bring_the_rest(make):
     head = frames()[-1].head()
     sizes = lambda x: x["long"].array.__arrow_array__().get_total_buffer_size()  # noqa: E731

@@ -90,6 +90,7 @@ def test_a_task_that_has_used_up_its_leeway_can_still_tidy_up(make, blocked, mon
     assert isinstance(future.exception(30), callq.TaskTimeout)
 
 
+@pytest.mark.slow
 def test_many_short_tasks_wait_for_a_blocked_caller_too(make, blocked, monkeypatch, tmp_path):
     monkeypatch.setattr(sys, "stdout", blocked)
     q, text = make(2), "x" * 20_000

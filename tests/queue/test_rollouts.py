@@ -184,6 +184,7 @@ def test_a_session_opened_during_a_restart_keeps_its_state(make, gate):
         assert (first.result(), second.result(), each.submit(count).result()) == (1, 2, 3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fault", "cause"),
     [

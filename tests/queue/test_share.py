@@ -4,6 +4,7 @@ import pytest
 from support import run_script
 
 
+@pytest.mark.slow
 def test_more_handles_than_descriptors(tmp_path):
     source = """
         import callq, resource
@@ -33,6 +34,7 @@ def test_a_caller_that_has_dropped_root_can_share(tmp_path, when):
     run_script(tmp_path, source)
 
 
+@pytest.mark.slow
 def test_dropping_shared_objects_costs_a_worker_as_much_for_each_however_many_it_has(tmp_path):
     source = """
         import callq, os, sys, time

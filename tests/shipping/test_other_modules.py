@@ -7,6 +7,8 @@ import textwrap
 import pytest
 from support import run_script, slow
 
+pytestmark = pytest.mark.slow
+
 CONFIG = """
 import os, sqlite3
 RATE, DATA, CONNECTION, PID = 1, None, None, os.getpid()
@@ -552,7 +554,6 @@ def test_what_a_worker_put_in_an_assigned_object_outlasts_the_callers_edits(tmp_
     run_script(tmp_path, source)
 
 
-@pytest.mark.slow
 def test_small_data_is_compared_each_time_and_large_data_once(tmp_path):
     pytest.importorskip("pandas")
     data = """
@@ -631,7 +632,6 @@ READERS = {
 }
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("case", READERS)
 def test_other_kinds_of_data_and_other_ways_to_read_them(tmp_path, case):
     definition, change, reading = READERS[case]

@@ -83,6 +83,7 @@ def play(q, steps):
             workers = [ModelWorker(setups) for _ in range(2)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("backend", "examples"), [("thread", 150), ("subprocess", 6)])
 def test_any_program_follows_the_three_rules(backend, examples):
     @settings(max_examples=examples, derandomize=True, database=None, deadline=None)
@@ -106,6 +107,7 @@ def test_an_older_task_that_runs_later_has_its_own_values_and_spares_the_rest(ma
     assert [q.submit(script[f"read_{x}"]).result() for x in "AB"] == [2, ["kept"]]
 
 
+@pytest.mark.slow
 def test_a_version_describes_the_bytes_that_were_sent(tmp_path):
     """Pickling `Meddler` stands in for another thread, which may run at any of those moments."""
     source = """
@@ -128,6 +130,7 @@ def test_a_version_describes_the_bytes_that_were_sent(tmp_path):
     run_script(tmp_path, source)
 
 
+@pytest.mark.slow
 def test_a_thread_may_edit_a_global_throughout(tmp_path):
     source = """
         import callq, sys, threading
@@ -146,6 +149,7 @@ def test_a_thread_may_edit_a_global_throughout(tmp_path):
     run_script(tmp_path, source)
 
 
+@pytest.mark.slow
 def test_ctrl_c_at_any_line_of_shipping_leaves_the_records_right(make):
     script, q = {"__name__": "script", "K": 0, "ROW": [0]}, make()
     exec("class Box: ...\nTABLE = [ROW]\ndef look(): return K, Box.k, TABLE[0], ROW", script)

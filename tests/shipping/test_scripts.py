@@ -259,6 +259,7 @@ def test_a_file_is_not_importable_because_a_folder_shares_its_packages_name(tmp_
     )
 
 
+@pytest.mark.slow
 def test_generators_are_never_copied(tmp_path):
     run_script(
         tmp_path,
@@ -348,6 +349,7 @@ def test_a_modules_closures_and_functions_count_together(tmp_path):
     run_script(tmp_path, "import app; assert app.main() == [1, 2, 3, 4, 5, 6]")
 
 
+@pytest.mark.slow
 def test_a_queue_at_the_top_of_a_module_does_not_multiply(tmp_path):
     app = """
         import callq, psutil

@@ -89,6 +89,7 @@ def queue(make, tmp_path, monkeypatch):
             del sys.modules[name]
 
 
+@pytest.mark.slow
 @settings(
     max_examples=150,
     derandomize=True,

@@ -101,6 +101,7 @@ def test_a_streams_failure_is_its_last_line(api, what, told, logged):
 
 
 # With --reload the listening socket is passed between processes, so it is inheritable.
+@pytest.mark.slow
 @pytest.mark.parametrize("flags", [pytest.param([], marks=pytest.mark.slow), ["--reload"]], ids=str)
 def test_a_forced_kill_spares_the_server_and_no_worker_holds_its_socket(tmp_path, flags):
     def ports(pid):

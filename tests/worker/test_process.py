@@ -40,6 +40,7 @@ def test_a_hash_seed_that_was_chosen_holds(make, monkeypatch, tmp_path):
     assert make(env={"PYTHONHASHSEED": "7"}).submit(hash, "word").result() == expected
 
 
+@pytest.mark.slow
 def test_workers_get_the_callers_options(backend, tmp_path):
     source = f"""
         import sys, callq

@@ -58,6 +58,7 @@ def test_the_callers_generators_are_left_alone(make, draw, backend):
     assert (random.getstate(), np.random.get_state()[1].tolist()) == before
 
 
+@pytest.mark.slow
 def test_nested_queues_are_seeded_sized_and_ended_by_the_outer_one(monkeypatch):
     def outer(_):
         inner = callq.current().state.inner = callq.TaskQueue(2)
@@ -89,6 +90,7 @@ def weights(): return WEIGHTS
 """
 
 
+@pytest.mark.slow
 def test_a_modules_generators_get_streams_of_their_own(tmp_path):
     (tmp_path / "sim.py").write_text(SIMULATION)
     source = """
@@ -111,6 +113,7 @@ def test_a_modules_generators_get_streams_of_their_own(tmp_path):
     run_script(tmp_path, source)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("home", ["module", "script"])
 def test_what_a_setup_draws_is_the_same_on_every_worker(tmp_path, home):
     (tmp_path / "sim.py").write_text(SIMULATION)

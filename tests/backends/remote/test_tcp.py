@@ -161,6 +161,7 @@ def test_a_worker_has_the_callers_settings_and_its_own_environment(tmp_path, key
     run_script(tmp_path, script)
 
 
+@pytest.mark.slow
 def test_a_missing_module_is_named_and_can_be_shipped_or_found(tmp_path, key):
     (tmp_path / "elsewhere").mkdir()
     (tmp_path / "project").mkdir()
