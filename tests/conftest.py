@@ -1,13 +1,14 @@
 """What all tests share, and the rules by which `make test` stays quick.
 
 `make test` installs the extra `test` and leaves out the tests that are marked `slow`. A test is
-slow if it needs the extra `test-slow`, a browser or a cluster, if it takes over about a second, or
+slow if it needs the extra `test-slow`, a browser or a cluster, if it takes over half a second, or
 if it repeats on one more backend or store what a quick test shows. Every feature keeps quick tests.
 """
 
 import compileall
 import importlib.util
 import os
+import signal
 
 import pytest
 from support import ROOT, require, slow
@@ -40,6 +41,11 @@ def pytest_addoption(parser):
         default=not os.environ.get("CI"),
         help="skip the tests that lack a package, even in CI",
     )
+
+
+def pytest_configure():
+    # A shell starts a background job with SIGINT ignored, and the tests of Ctrl-C need it.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_ignore_collect(collection_path, config):

@@ -12,7 +12,7 @@ from support import wait_until
 
 import callq
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
 
 JOBS = 2000
 KILLS = 12

@@ -18,7 +18,6 @@ def plain(received):
     return [(number, bytes(head), list(map(bytes, frames))) for number, head, frames in received]
 
 
-@pytest.mark.slow
 @examples
 @given(messages, st.randoms())
 def test_messages_are_put_back_together_from_chunks_of_any_size(sent, chance):
