@@ -61,7 +61,9 @@ def pytest_ignore_collect(collection_path, config):
 @pytest.hookimpl(tryfirst=True)  # before -m selects
 def pytest_collection_modifyitems(items):
     for item in items:
-        if item.path in HEAVY_IMPORTS or SLOW_FIXTURES.intersection(item.fixturenames):
+        parameters = item.callspec.params if hasattr(item, "callspec") else {}
+        fixtures = set(item.fixturenames).difference(parameters)
+        if item.path in HEAVY_IMPORTS or fixtures & SLOW_FIXTURES:
             item.add_marker("slow")
 
 
