@@ -11,7 +11,6 @@ and of the processes started, the one that gets the lock on the log stays.
 import errno
 import logging
 import os
-import re
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -44,11 +43,12 @@ _MOST_ROUNDS = 50
 _ABANDONED_SECONDS = 600.0  # after which a draft folder counts as abandoned
 
 # Variables that shells and process managers set anew for each command, terminal or process.
-_OF_THE_SESSION = re.compile(
-    r"_|(OLD)?PWD|SHLVL|COLUMNS|LINES|INVOCATION_ID|(GUNICORN|JOURNAL_STREAM|LISTEN_(FD|PID)|"
-    r"MEMORY_PRESSURE|NOTIFY_SOCKET"
-    r"|NODE_APP|PM2|pm_|SSH|SUPERVISOR|SYSTEMD|TERM|TMUX|WATCHDOG|XDG_SESSION)\w*"
-)
+_SESSION_VARIABLES = {"_", "COLUMNS", "INVOCATION_ID", "LINES", "OLDPWD", "PWD", "SHLVL"}
+_SESSION_PREFIXES = (
+    "GUNICORN", "JOURNAL_STREAM", "LISTEN_FD", "LISTEN_PID", "MEMORY_PRESSURE", "NODE_APP",
+    "NOTIFY_SOCKET", "PM2", "pm_", "SSH", "SUPERVISOR", "SYSTEMD", "TERM", "TMUX", "WATCHDOG",
+    "XDG_SESSION",
+)  # fmt: skip
 
 
 class NamedConnection(Connection):
@@ -187,7 +187,7 @@ class Membership:
 
     def _difference(self, record: Record, recorded: Iterable[Source]) -> str | None:
         names = {name for name, _ in record.variables.items() ^ self._variables.items()}
-        if not all(map(_OF_THE_SESSION.fullmatch, names)):
+        if not all(name.startswith(_SESSION_PREFIXES) for name in names - _SESSION_VARIABLES):
             names.add(sources.EVERY)
         return sources.difference(recorded, self.sources, names)
 
