@@ -22,8 +22,9 @@ from callq.testing.tasks import Model
 @pytest.mark.parametrize("workers", [0, 2])
 @pytest.mark.parametrize("ending", ["result", "error", "cancel"])
 def test_a_long_chain_needs_no_recursion_and_no_thread_for_each(make, workers, ending):
-    q, start, error, threads = make(workers), Future(), KeyError(), threading.active_count()
-    last = start
+    q, start, error = make(workers), Future(), KeyError()
+    q.ready().result()  # without pidfds, each worker's launch starts a thread
+    last, threads = start, threading.active_count()
     for _ in range(5000):
         last = q.submit(int.__add__, last, 1)
     assert q.status().pending == 5000 and threading.active_count() <= threads + 1
