@@ -24,7 +24,7 @@ PAYLOADS = {
     "a 224 x 224 x 3 image": 0.5,
     "a 1 MB array": 0.5,
     "a 10 MB array": 0.25,
-    "a frame of 1,000 rows": 0.65,
+    "a frame of 1,000 rows": 1,  # pandas pickles it, as it does for the peers
     "1,000 small dicts": 0.8,
 }
 # Each kind of work in workloads.py gives one or more figures: their titles and units.
