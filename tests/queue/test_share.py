@@ -34,41 +34,36 @@ def test_a_caller_that_has_dropped_root_can_share(tmp_path, when):
     run_script(tmp_path, source)
 
 
-@pytest.mark.slow
-def test_dropping_shared_objects_costs_a_worker_as_much_for_each_however_many_it_has(tmp_path):
+def test_dropping_a_shared_object_costs_a_worker_nothing_for_each_of_the_others(tmp_path):
+    """It counts the lines that run from the freeing of one to that of the next, with no task."""
     source = """
-        import callq, os, sys, time
+        import callq, os, sys
 
-        CALLER = os.getpid()
+        class LineCounter:
+            lines = 0
 
-        class Counted:
+            def __call__(self, *_):
+                self.lines += 1
+                return self
+
+        class Reporting:
             def __del__(self):
-                if os.getpid() != CALLER:
-                    os.environ["FREED"] = str(freed() + 1)
+                if isinstance(counter := sys.gettrace(), LineCounter):
+                    with open("freed", "w") as fifo:
+                        print(counter.lines, file=fifo)
 
-        def freed():
-            return int(os.environ.get("FREED", 0))
+        def cost_of_a_drop(others):
+            with callq.TaskQueue(1) as q, open(os.open("freed", os.O_RDWR)) as fifo:
+                kept = [q.share([n]) for n in range(others)]
+                dropped = [q.share(Reporting()) for _ in range(2)]
+                assert q.submit(len, kept + dropped).result() == others + 2
+                q.submit(lambda: sys.settrace(LineCounter())).result()
+                dropped.clear()
+                first, second = int(fifo.readline()), int(fifo.readline())
+                return second - first
 
-        def count_lines():
-            def count(frame, event, _):
-                state.lines += 1
-                return count
-
-            state = callq.current().state
-            state.lines = 0
-            sys.settrace(count)
-
-        def cost_of_dropping(number):
-            with callq.TaskQueue(1) as q:
-                handles = [q.share(Counted()) for _ in range(number)]
-                assert q.submit(len, handles).result() == number
-                q.submit(count_lines).result()
-                del handles
-                while q.submit(freed).result() < number:
-                    time.sleep(0.2)
-                return q.submit(lambda: callq.current().state.lines).result()
-
-        few, many = cost_of_dropping(100), cost_of_dropping(1000)
-        assert few > 100 and many < 12 * few, (few, many)
+        os.mkfifo("freed")
+        alone, among_others = cost_of_a_drop(0), cost_of_a_drop(1000)
+        assert alone > 0 and among_others < alone + 1000, (alone, among_others)
     """
     run_script(tmp_path, source)
