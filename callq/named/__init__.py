@@ -21,6 +21,7 @@ TCP, a tunnel through the remote workers' transport takes the place of the socke
     peer            one client's socket
     shared_pool     what differs when clients come and go
     holdings        the resources and shared objects that clients hold together
+    session_keys    the keys of sessions, kept so that the next process can report them lost
     slow_readers    clients that have stopped reading their output
 
 There are two ways in. With `name=`, the clients start the pool, and it ends after them:

@@ -1,6 +1,6 @@
 """The client of a `callq pool`: connecting, and reconnecting whenever the pool is lost.
 
-A client reconnects even while idle, since a restarted pool gets its swaps from its clients.
+A client reconnects even while idle, since a restarted pool gets its swaps and keys from clients.
 """
 
 import logging
@@ -17,7 +17,17 @@ from callq.named import addresses, sockets
 from callq.named.addresses import Address
 from callq.named.connection import Connection
 from callq.named.endpoint import Endpoint, Handshake
-from callq.named.messages import Hello, Imported, Refusal, Swapped, Tick, Welcome, encode
+from callq.named.messages import (
+    Hello,
+    Imported,
+    Keys,
+    KeysChanged,
+    Refusal,
+    Swapped,
+    Tick,
+    Welcome,
+    encode,
+)
 from callq.pool import can_wait
 from callq.shipping import sources
 from callq.shipping.importable import is_own
@@ -162,7 +172,7 @@ class ServiceConnection(Connection):
             case Tick() if self._endpoint is not None:
                 self._endpoint.unsent += encode([notice._replace(clients=time.monotonic())])
                 self._flush(self._endpoint)
-            case Swapped():
+            case Swapped() | Keys() | KeysChanged():
                 self._history.note(notice)
             case Imported():
                 self._module_check.add(notice)

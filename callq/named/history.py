@@ -2,14 +2,16 @@
 
 That happens in a fork, and after the pool's process was killed. The pool ignores what it already
 has, so a resource that another client has swapped stays swapped. A `callq pool` has no state file,
-so there each client also keeps the last swap of each of its resources, whoever made it.
+so there each client also keeps the last swap of each of its resources, whoever made it, and the
+keys of all sessions.
 """
 
 from collections.abc import Hashable, Iterable
 from dataclasses import replace
 from typing import Any
 
-from callq.named.messages import Hello, Step, Swapped
+from callq.named import session_keys
+from callq.named.messages import Hello, Keys, KeysChanged, Step, Swapped
 from callq.wire.messages import BUILD
 from callq.wire.notices import Ended, Reply
 from callq.wire.requests import Configure, Join, Release, SetUp, Share, Swap, Unshare
@@ -24,12 +26,13 @@ class History:
         self.failure: Reply | None = None  # why there is no initializer
         self.swaps: dict[int, Swap] = {}  # swaps that have not ended
         self._swapped: dict[Hashable, Swapped] = {}  # by resource
+        self._keys: Keys | None = None
         self._settings: Any = None
         self._shares: dict[int, Share] = {}
         self._setups: dict[int, SetUp] = {}  # by id, with the builds of resources
 
     def hello(self, lineage: str | None) -> Hello:
-        return Hello(0, self._settings, list(self._shares), lineage)
+        return Hello(0, self._settings, list(self._shares), lineage, self._keys)
 
     def replay(self, shares: Iterable[int]) -> list[Share | Swapped | SetUp]:
         """The requests for a pool that lacks `shares`. Set-ups lose their original deadlines."""
@@ -62,6 +65,10 @@ class History:
                     del self._swapped[request.key]
             case Swapped(step=Step(setup=SetUp(key=key))) if self.holds(key):
                 self._swapped[key] = request
+            case Keys():
+                self._keys = request
+            case KeysChanged() if self._keys is not None:
+                session_keys.apply(self._keys.open, request.changes)
 
     def note_end(self, ended: Ended) -> None:
         """A swap that worked is now the way to build its resource. It goes last, as in a pool."""

@@ -217,7 +217,7 @@ class Membership:
         steps = [] if first.setup is None else [first.setup.task.id]
         for id in steps:
             state.put(id, first)
-        state.save(Index(steps, [], set(), None), steps)
+        state.save(Index(steps, [], set(), None, []), steps)
         Record(folder.record).begin(self._lineage, self._variables, self.sources)
 
     def _greet(self, folder: Folder, lineage: str | None) -> Handshake | None:

@@ -11,7 +11,7 @@ import io
 import pickle
 from collections.abc import Mapping, Sequence
 from operator import attrgetter
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 from callq.backend import Frame
 from callq.pool import Policy
@@ -20,10 +20,12 @@ from callq.wire import framing
 from callq.wire.buffers import SharedMemory
 from callq.wire.messages import LARGE
 from callq.wire.notices import Ended, Reply
-from callq.wire.requests import NO_TERMS, SetUp, Share, Submit
+from callq.wire.requests import NO_TERMS, OpenKeys, SetUp, Share, Submit
 
 _ENDED_FIELDS = 5  # the length that tells an `Ended` tuple from a `Submit` tuple
 _after_terms = attrgetter(*Submit.__slots__[Submit.__slots__.index("terms") + 1 :])
+
+KeyChanges: TypeAlias = dict[str, tuple[int, float] | None]  # None for a key that has closed
 
 
 class Plan(NamedTuple):
@@ -55,6 +57,19 @@ class Founding(NamedTuple):
     failure: Reply | None  # why there is no initializer
 
 
+class Keys(NamedTuple):
+    """The open keys of a `callq pool`'s sessions, which its clients keep for the next one."""
+
+    client: int
+    process: bytes  # tells that pool's process from any other
+    open: OpenKeys
+
+
+class KeysChanged(NamedTuple):
+    client: int
+    changes: KeyChanges
+
+
 class Hello(NamedTuple):
     """The first request. With no settings it comes from an observer, such as `callq top`."""
 
@@ -62,6 +77,7 @@ class Hello(NamedTuple):
     settings: Any = None
     shares: Sequence[int] = ()  # shared objects that the client holds already, as after a fork
     lineage: str | None = None  # a newcomer's; see `_lineage` in `joining.py`
+    keys: Keys | None = None
 
 
 class About(NamedTuple):
@@ -116,6 +132,12 @@ class Tick(NamedTuple):
 
 class Silent(NamedTuple):
     """From a `Peer` to its pool: the client has stopped answering each `Tick`."""
+
+    client: int
+
+
+class Back(NamedTuple):
+    """From a `Peer` to its pool: a client that was `Silent` has answered."""
 
     client: int
 

@@ -11,7 +11,7 @@ A client of `callq pool` may have another monotonic clock, so its tasks' times a
 Each `Tick` that comes back shows the difference to within a round trip. The estimate changes only
 when it falls outside that range. So a stall at either end leaves the estimate alone, and it is
 exactly 0 if both ends have the same clock. A client that leaves a `Tick` unanswered for long is
-reported as `Silent`, once a second.
+reported as `Silent` once a second, until it is `Back`.
 """
 
 import itertools
@@ -24,7 +24,7 @@ from time import monotonic
 from typing import Any, cast
 
 from callq.named.endpoint import Endpoint
-from callq.named.messages import Hello, Refusal, Silent, Tick, encode
+from callq.named.messages import Back, Hello, Refusal, Silent, Tick, encode
 from callq.named.slow_readers import STUCK_SECONDS
 from callq.pool import Mailbox
 from callq.wire import requests
@@ -56,6 +56,7 @@ class Peer:
         self._reasons: set[str] = set()  # why the client counts as congested
         self._offset, self._tick_at = 0.0, inf  # our clock less the client's; the next `Tick`
         self._silent_at = inf  # when to report the client, if it has not answered the last `Tick`
+        self._is_silent = False
 
     def read(self) -> None:
         """Post the client's requests until the socket ends, which raises."""
@@ -69,7 +70,7 @@ class Peer:
                 # No local holds the requests, which may be large, during the next wait.
                 self._pass_on(self._endpoint.read())
             elif monotonic() >= self._silent_at:
-                self._silent_at = monotonic() + 1
+                self._silent_at, self._is_silent = monotonic() + 1, True
                 self._mailbox.post(cast(Any, Silent(self._endpoint.client)))
 
     def _pass_on(self, incoming: list[Any]) -> None:
@@ -83,6 +84,9 @@ class Peer:
                 least, most = request.pools - request.clients, monotonic() - request.clients
                 self._offset = min(max(self._offset, least), most)
                 self._tick_at, self._silent_at = monotonic() + _TICK_SECONDS, inf
+                if self._is_silent:
+                    self._is_silent = False
+                    self._mailbox.post(cast(Any, Back(request.client)))
             elif type(request) is requests.Congested:
                 with self._lock:
                     self._set_congested("its streams", request.congested)

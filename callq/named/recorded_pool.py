@@ -8,14 +8,15 @@ from typing import Any
 
 from callq import shipping
 from callq.errors import CallqError
-from callq.named.messages import Founding, Imported, Welcome
+from callq.named.messages import Founding, Imported, KeyChanges, Welcome
 from callq.named.record import Record
+from callq.named.session_keys import KeysInFile
 from callq.named.shared_pool import SharedPool
 from callq.named.state import FOUNDING, Index, State
 from callq.plugins import make_backend
 from callq.shipping.sources import Source
 from callq.wire.notices import Logged, Reply
-from callq.wire.requests import Join, Request, SetUp, Swap
+from callq.wire.requests import Join, LostKeys, Request, SetUp, Swap
 
 
 class RecordedPool(SharedPool):
@@ -28,12 +29,14 @@ class RecordedPool(SharedPool):
         self._state, self._record, self._is_saved = state, record, True
         self._unread: deque[Logged] = deque(maxlen=100)  # this process's log, until a client comes
         self._seen, self._resize = index.seen, index.resize
+        self._keys = KeysInFile(state, index.keys)
         self._opening = self._open(founding, index)
 
     def _open(self, founding: Founding, index: Index) -> list[Request]:
         """The requests that restore the state. A resource stays until some client has held it."""
         opening: list[Any] = [Join(self.owner, founding.settings, None, founding.failure)]
         opening += [] if index.resize is None else [index.resize]
+        opening.append(LostKeys(self.owner, self._keys.read()))
         setups = {}
         for id in (*index.steps, *index.shelved):
             self._settings_for[id], setups[id], shares = self._state.get(id)
@@ -85,6 +88,11 @@ class RecordedPool(SharedPool):
             return Reply(0, 0, 0, 0.0, (), 0, shipping.replies.encode_error(error))
         return None
 
+    def _note_keys(self, changes: KeyChanges, outgoing: list[Any]) -> None:
+        self._keys.unsaved |= changes
+        if self._is_saved:  # otherwise the next review tries
+            self._note_setups()
+
     def _note_setups(self) -> None:
         """Save the state. A resource that does not fit is left to its clients, which replay it."""
         super()._note_setups()
@@ -97,9 +105,14 @@ class RecordedPool(SharedPool):
         steps = [setup.task.id for setup in setups if setup.task.id in self._state]
         shelved = [setup.task.id for setup in self._shelved.values()]
         try:
-            self._state.save(Index(steps, shelved, self._seen, self._resize), self._settings_for)
+            self._keys.write()
+        except OSError as cause:
+            error = cause
+        index = Index(steps, shelved, self._seen, self._resize, list(self._keys.parts))
+        try:
+            self._state.save(index, {*self._settings_for, *index.keys})
         except OSError as cause:
             error = cause
         if error and self._is_saved:
-            logging.getLogger("callq").error("the set-ups could not be saved: %s", error)
+            logging.getLogger("callq").error("the pool's state could not be saved: %s", error)
         self._is_saved = error is None

@@ -16,7 +16,18 @@ from typing import Any
 
 from callq.backend import Backend, Event
 from callq.errors import WorkerStartError
-from callq.named.messages import About, Hello, Imported, Plan, Silent, Swapped, Welcome
+from callq.named.messages import (
+    About,
+    Back,
+    Hello,
+    Imported,
+    KeyChanges,
+    Plan,
+    Silent,
+    Swapped,
+    Welcome,
+)
+from callq.named.session_keys import KeysInClients
 from callq.named.shared_pool import SharedPool
 from callq.pool.handle import WorkerHandle
 from callq.shipping import sources
@@ -48,6 +59,7 @@ class ServedPool(SharedPool):
         self._owners_settings: dict[str, Any] = {}
         self._swaps: dict[Hashable, Swapped] = {}  # by resource
         self._modules: dict[str, Source] = {}  # the user's modules, as workers last loaded them
+        self._keys = KeysInClients()
         self._is_draining = False
 
     def introduce(self, name: str) -> None:
@@ -78,9 +90,15 @@ class ServedPool(SharedPool):
         match request:
             case Swapped():
                 return self._restore(request, outgoing)
-            case Silent(client):  # its unread streams must not keep the workers from the others
+            case Silent(client):
+                self._keys.unfollow(client)  # or the changes would pile up without limit
+                # Its unread streams must not keep the workers from the others.
                 if self.has_local_clients and self._scheduler.is_in_the_way(client):
                     return [requests.Hurry(client, self._scheduler.tasks_of(client))]
+                return []
+            case Back(client):
+                if client in self.clients:
+                    self._keys.follow(client, outgoing)
                 return []
             case Hello() if request.settings is not None:
                 request = request._replace(settings=self._settings_from(request.settings))
@@ -109,9 +127,13 @@ class ServedPool(SharedPool):
 
     def _welcome(self, hello: Hello, outgoing: list[Any]) -> list[Any]:
         admitted = super()._welcome(hello, outgoing)
-        if admitted and self._modules:
+        if not admitted:  # an observer
+            return []
+        admitted.append(requests.LostKeys(hello.client, self._keys.find_lost(hello.keys)))
+        self._keys.follow(hello.client, outgoing)
+        if self._modules:
             outgoing.append(Imported(hello.client, [*self._modules.values()]))
-        if admitted and self._is_draining:
+        if self._is_draining:
             admitted.append(requests.Close(hello.client))
         return admitted
 
@@ -164,6 +186,9 @@ class ServedPool(SharedPool):
 
     # Notices.
 
+    def _note_keys(self, changes: KeyChanges, outgoing: list[Any]) -> None:
+        self._keys.publish(changes, outgoing)
+
     def _take_sources(self, worker: WorkerHandle, outgoing: list[Any]) -> None:
         shipped = self._owners_settings["shipped"]
         new = []
@@ -179,4 +204,5 @@ class ServedPool(SharedPool):
         routed = super()._route(notice)
         if type(notice) is notices.Closed:
             self._holdings.keep_as_spares(notice.client)
+            self._keys.unfollow(notice.client)
         return routed

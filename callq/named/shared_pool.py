@@ -20,7 +20,7 @@ from typing import Any
 
 from callq.backend import Backend, Event
 from callq.named.holdings import Holdings
-from callq.named.messages import Hello, Plan, Step, Welcome, relabel
+from callq.named.messages import Hello, KeyChanges, Plan, Step, Welcome, relabel
 from callq.named.slow_readers import Readers
 from callq.pool import Pool
 from callq.wire import notices, requests
@@ -51,6 +51,7 @@ class SharedPool(Pool):
         self._shelved: dict[Hashable, SetUp] = {}  # by resource
         # The set-ups at the last `_note_setups`. None forces another call.
         self._noted: list[SetUp] | None = []
+        self._changed_keys: KeyChanges = {}  # in this step
         self._review_at = 0.0
         self._opening: list[Request] = []  # requests that the first step begins with
 
@@ -84,6 +85,9 @@ class SharedPool(Pool):
         self._pass_on(super().step(reported, admitted), outgoing)
         if self._holdings.unheld and (unwanted := self._holdings.find_unwanted(self._find_used)):
             self._pass_on(super().step((), self._freeing(unwanted)), outgoing)
+        if self._changed_keys:
+            self._note_keys(self._changed_keys, outgoing)
+            self._changed_keys = {}
         if self._scheduler.setups != self._noted:
             self._note_setups()  # before any client learns that its swap has ended
         if self._needs_review() and self._clock() >= self._review_at:
@@ -124,7 +128,7 @@ class SharedPool(Pool):
         return [request]
 
     def _welcome(self, hello: Hello, outgoing: list[Any]) -> list[Any]:
-        client, settings, shares, _ = hello
+        client, settings, shares, *_ = hello
         missing = [id for id in shares if id not in self._holdings]
         outgoing.append(self._describe(client, missing))
         if settings is None:
@@ -218,6 +222,9 @@ class SharedPool(Pool):
         """Record a set-up or swap before it begins. Returns the failure, if that cannot be done."""
         return None
 
+    def _note_keys(self, changes: KeyChanges, outgoing: list[Any]) -> None:
+        """Keep the keys of sessions for the pool's next process."""
+
     def _note_setups(self) -> None:
         self._noted = self._scheduler.setups
         kept = {each.task.id for each in (*self._live(), *self._shelved.values())}
@@ -228,7 +235,9 @@ class SharedPool(Pool):
     def _pass_on(self, produced: list[Any], outgoing: list[Any]) -> None:
         for notice in produced:
             if type(notice) is not Ended:
-                if not self._readers.drops(notice := self._route(notice)):
+                if type(notice) is notices.KeyChanged:
+                    self._changed_keys[notice.name] = notice.session
+                elif not self._readers.drops(notice := self._route(notice)):
                     outgoing.append(notice)
                 continue
             if (request := self._unfinished.pop(notice.id, None)) is not None:

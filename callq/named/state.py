@@ -1,4 +1,4 @@
-"""A pool's set-ups, swaps and size in a file, for the process that follows one that was killed.
+"""A pool's set-ups, swaps, size and keys in a file, for the process after one that was killed.
 
 Every client keeps that one file open, so it is changed in place. Each part is written once, in the
 first gap that is large enough, and so is the index that lists the parts. The last write of a change
@@ -19,7 +19,7 @@ from callq.named.record import write_at
 from callq.wire.framing import Decoder
 from callq.wire.requests import Resize
 
-FOUNDING, _INDEX = "founding", "index"  # any other part is a `Step`, under its set-up's id
+FOUNDING, _INDEX = "founding", "index"  # the index names the other parts
 _HEADER = struct.Struct("<QQ")
 _SPARE_BYTES = 1 << 16
 
@@ -27,10 +27,11 @@ Extent: TypeAlias = tuple[int, int]  # where a part starts and ends
 
 
 class Index(NamedTuple):
-    steps: list[int]  # the ids of the set-ups that a new worker runs
+    steps: list[int]  # the ids of the set-ups that a new worker runs; each part is a `Step`
     shelved: list[int]  # the ids of the swaps whose resources no client holds now
     seen: set[Hashable]  # the ids of all set-ups so far, and the resources that have been swapped
     resize: Resize | None
+    keys: list[str]  # the parts that hold the keys of sessions
 
 
 class State:

@@ -86,6 +86,7 @@ class Scheduler:
             requests.CloseSession: sessions.close,
             requests.CloseKey: sessions.close_key,
             requests.KeepKey: sessions.keep_key,
+            requests.LostKeys: sessions.restore_as_lost,
             requests.Close: admission.close,
             requests.Leave: admission.leave,
             requests.Join: lifecycle.join,

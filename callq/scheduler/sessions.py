@@ -12,15 +12,15 @@ from callq.scheduler.dispatch import Dispatcher
 from callq.scheduler.lifecycle import Lifecycle
 from callq.scheduler.model import SessionRecord, Task, Worker
 from callq.scheduler.state import State
-from callq.scheduler.timers import Alarm
 from callq.wire import requests
 from callq.wire.messages import FORGET
+from callq.wire.notices import KeyChanged
 from callq.wire.requests import SessionKey, Submit
 
 
 class Sessions:
     def __init__(self, state: State, dispatcher: Dispatcher, lifecycle: Lifecycle) -> None:
-        _, self._timers, self._stages, self._tasks, self._roster, _ = state
+        _, self._timers, self._stages, self._tasks, self._roster, self._actions = state
         self._dispatcher, self._lifecycle = dispatcher, lifecycle
 
     def open(self, client: int, id: int) -> int:
@@ -38,13 +38,24 @@ class Sessions:
         if session is None or session.closed:
             session = self._add(request.client, request.id, key)
             session.lost = bool(is_evicted)
-            self._tasks.sessions_by_key[key.name] = session
-            self._timers.set(session, Alarm.UNUSED, key.ttl)  # in case the task is refused
-        session.key, batching = key, request.terms.batching
-        if batching is not None:  # a batch has the state of one session
+            self._set_key(session, key)
+        elif session.key != key:
+            self._set_key(session, key)
+        if (batching := request.terms.batching) is not None:  # a batch has one session's state
             batching = batching._replace(key=b"%x %b" % (session.id, batching.key))
         terms = replace(request.terms, pin=session.index, session=session.id, batching=batching)
         request.terms = terms
+
+    def restore_as_lost(self, request: requests.LostKeys) -> None:
+        for name, (id, ttl) in request.keys.items():
+            if name not in self._tasks.sessions_by_key:
+                self._tasks.sessions[id] = session = SessionRecord(request.client, id, 0, lost=True)
+                self._set_key(session, SessionKey(name, ttl))
+
+    def _set_key(self, session: SessionRecord, key: SessionKey) -> None:
+        session.key, self._tasks.sessions_by_key[key.name] = key, session
+        self._tasks.note_if_unused(session)  # the task that follows may be refused
+        self._actions.append(KeyChanged(0, key.name, (session.id, key.ttl)))
 
     def _add(self, client: int, id: int, key: SessionKey | None) -> SessionRecord:
         def load(index: int) -> tuple[bool, bool, int, bool]:
@@ -79,12 +90,13 @@ class Sessions:
 
     def free(self, session: SessionRecord) -> None:
         """Close a session, and free its state now or once its tasks have ended."""
-        session.closed = True
+        session.closed, by_key = True, self._tasks.sessions_by_key
+        if session.key and by_key.get(session.key.name) is session:
+            del by_key[session.key.name]
+            self._actions.append(KeyChanged(0, session.key.name, None))
         if session.unfinished or not self._tasks.sessions.pop(session.id, None):
             return
         self._timers.clear(session)
-        if session.key and self._tasks.sessions_by_key.get(session.key.name) is session:
-            del self._tasks.sessions_by_key[session.key.name]
         self._roster.drop_session(session)
         if (worker := session.worker) is None:
             return

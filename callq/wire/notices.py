@@ -131,6 +131,14 @@ class Resized(NamedTuple):
     size: int
 
 
+class KeyChanged(NamedTuple):
+    """A session's key was opened, closed or given another `ttl`. This is for no client."""
+
+    client: int
+    name: str
+    session: tuple[int, float] | None  # its id and `ttl`, while it is open
+
+
 class Released(NamedTuple):
     """No worker will run this set-up again, so what it uses can be freed."""
 
@@ -167,7 +175,8 @@ class Closed(NamedTuple):
 
 
 TaskNotice: TypeAlias = Started | Ended | Reported | Retrying | Released | Answer | Aborted
-Notice: TypeAlias = TaskNotice | Output | Logged | WorkerChanged | Resized | Reset | Closed
+PoolNotice: TypeAlias = Output | Logged | WorkerChanged | Resized | KeyChanged | Reset | Closed
+Notice: TypeAlias = TaskNotice | PoolNotice
 
 
 @dataclass(frozen=True)

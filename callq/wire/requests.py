@@ -187,6 +187,16 @@ class KeepKey(NamedTuple):
     is_kept: bool
 
 
+OpenKeys: TypeAlias = dict[str, tuple[int, float]]  # by key: its session's id and `ttl`
+
+
+class LostKeys(NamedTuple):
+    """These keys were open when an earlier process of the pool ended."""
+
+    client: int
+    keys: OpenKeys
+
+
 class Resize(NamedTuple):
     client: int
     size: int
@@ -295,6 +305,7 @@ PoolRequest: TypeAlias = (
     | CloseSession
     | CloseKey
     | KeepKey
+    | LostKeys
     | Resize
     | Restart
     | Close
