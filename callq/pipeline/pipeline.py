@@ -189,12 +189,14 @@ class Pipeline:
             stack.enter_context(generators.left_alone())  # each task seeds its own generators
             project = self._project(is_building=True)
             queues = self._queues(project, store, stack)
-            queues |= {name: LentQueue(name, queue) for name, queue in lent.items()}
+            stand_ins: dict[str, Queue] = {name: LentQueue(name, x) for name, x in lent.items()}
             if has_options:
                 function = partial(callq.TaskQueue, max_workers, backend=backend)
-                queues[DEFAULT_QUEUE] = Queue(DEFAULT_QUEUE, function, stack)
+                stand_ins[DEFAULT_QUEUE] = Queue(DEFAULT_QUEUE, function, stack)
+            for name in stand_ins.keys() & queues:
+                queues[name].note_stand_in()
             forced = (names or order) if force else ()
-            planner = Planner(project, store, queues, Purpose.BUILD, forced)
+            planner = Planner(project, store, queues | stand_ins, Purpose.BUILD, forced)
             submitters = Submitters(planner, debugging=max_workers == 0)
             report = Build(planner, submitters, order, self._owner, progress).run()
         sources.wait_for_next_second()

@@ -23,6 +23,7 @@ def gpu():
     return callq.TaskQueue(1, env={"DEVICE": "0"})
 pipe = callq.Pipeline(queues={"gpu": gpu})
 """
+DOUBT = "its queue `gpu` may set a variable that it uses; `make` will look"
 
 
 def openings():
@@ -55,7 +56,8 @@ def report(heavy): return heavy, os.getenv("DEVICE")"""
     monkeypatch.setenv("DEVICE", "7")
     assert (list(pipe.outdated()), make(pipe), openings()) == (["report"], ["report"], 1)
     project.edit("flow", '"0"', '"1"')
-    assert project.load().outdated("heavy", "plain") == {"heavy": "its queue `gpu` changed"}
+    reasons = project.load().outdated("heavy", "plain")
+    assert reasons == {"heavy": "its queue `gpu` changed", "plain": DOUBT}
     assert make(pipe := project.load()) == ["heavy", "report"] and pipe.read("heavy") == "1"
     project.edit("flow", "TaskQueue(1", "TaskQueue(2")
     assert make(project.load()) == ["heavy"]
@@ -90,7 +92,8 @@ def test_moving_to_a_queue_reruns_only_those_that_use_its_variables(
     )
     make(project.load())
     project.edit("flow", 'on="default"', 'on="gpu"')
-    assert list((pipe := project.load()).outdated()) == ["user"]
+    shows_env = form.startswith("partial") and not env.startswith("lambda")
+    assert list((pipe := project.load()).outdated()) == ["user"] + ["other"] * (not shows_env)
     assert (make(pipe), pipe.read("user"), make(pipe), pipe.outdated()) == (
         ["user"],
         expected,
@@ -104,6 +107,25 @@ def test_moving_a_target_that_used_no_variable_opens_nothing(project):
     make(project.load())
     project.edit("flow", "'default'", "'gpu'")
     assert (make(project.load()), openings()) == ([], 0)
+
+
+def test_a_variable_that_is_neither_spelled_out_nor_seen_counts(project):
+    project.write(flow=FLOW + "pipe.target(name='a', on='default')(lambda: time.tzname[0])")
+    project.edit("flow", '{"DEVICE": "0"}', "json.load(file)")
+    project.edit("flow", "return callq", "with open('env.json') as file: return callq")
+    Path("env.json").write_text('{"TZ": "XXX-3"}')
+    make(project.load())
+    project.edit("flow", "'default'", "'gpu'")
+    assert ((pipe := project.load()).outdated(), openings()) == ({"a": DOUBT}, 0)
+    assert (make(pipe), pipe.read("a"), make(pipe), openings()) == (["a"], "XXX", [], 1)
+
+
+def test_a_result_of_a_stand_in_is_not_doubted_until_the_function_is_edited(project, queue):
+    project.write(flow=FLOW + "pipe.target(name='a', on='gpu')(lambda: os.getenv('SITE'))")
+    (pipe := project.load()).make(executor={"gpu": queue})
+    assert (pipe.outdated(), openings()) == ({}, 0)
+    project.edit("flow", "DEVICE", "SITE")
+    assert project.load().outdated() == {"a": DOUBT}
 
 
 @pytest.mark.slow
@@ -128,16 +150,18 @@ def test_what_a_queues_function_read_counts(project, monkeypatch):
 
 
 @pytest.mark.slow
-def test_a_function_that_keeps_count_of_its_calls_is_not_edited_by_them(tmp_path):
+def test_functions_that_keep_count_of_their_calls_are_not_edited_by_them(tmp_path):
     calls = []
 
     def gpu():
         calls.append(len(calls))
         return callq.TaskQueue(1, env={"DEVICE": "0"})
 
-    pipe = callq.Pipeline(tmp_path, queues={"gpu": gpu})
+    pipe = callq.Pipeline(tmp_path, queues={"gpu": gpu, "later": gpu})
     pipe.target(name="a", on="gpu")(lambda: os.environ["DEVICE"])
-    assert [make(pipe), make(pipe, force=True), make(pipe), calls] == [["a"], ["a"], [], [0, 1]]
+    pipe.target(name="b", on="later")(lambda a: os.environ["DEVICE"])
+    assert make(pipe) == make(pipe, force=True) == ["a", "b"]
+    assert (make(pipe), calls) == ([], [0, 1, 2, 3])
 
 
 def test_a_backends_key_and_a_librarys_connection_are_not_code(project):

@@ -3,18 +3,17 @@
 A result depends on its queue only if it used a variable that the queue's `env=` sets, or a program
 that the queue's workers find elsewhere. Its inputs then have the queue's `identity`.
 
-Only an open queue shows its `env=`, and a build that runs nothing should open none. So the store
-keeps the names that each function's queue set, for as long as the function's code and what it read
-stay the same. Where it has none, a build opens the queue to look, if a result used any variable.
-A check opens nothing. It supposes that the queue sets the variables that it set last time and those
-that its function has a string for, or any variable at all if what the function read has changed.
+A build that runs nothing should open no queue, but only a `partial` of `TaskQueue` shows its `env=`
+without being called. So the store keeps the names that each function's queue set, for as long as
+the function's code and what it read stay the same. Where the names are unknown and a result could
+depend on them, a build opens the queue to look. A check opens nothing, and doubts the result.
 """
 
 import os
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext
-from functools import cached_property
+from functools import cached_property, partial
 from types import FrameType
 from typing import Any
 
@@ -34,10 +33,10 @@ from callq.pipeline.observed.watch import Observation, reap_tracers
 from callq.pipeline.store.entries import QueueRecord
 from callq.pipeline.store.store import ResultStore
 from callq.pipeline.worker.bundle import can_dump
-from callq.shipping.objects.strings import strings_of
 from callq.watching import package_of, watching
 
 QueueFunction = Callable[[], "callq.TaskQueue"]
+_READ_UNSEEN = "time", "datetime", "locale"  # the standard modules whose C code reads variables
 
 
 class Queue:
@@ -80,6 +79,9 @@ class Queue:
     def discover(self) -> None:
         """In a build, open the queue if that is the only way to know `names` and `identity`."""
 
+    def note_stand_in(self) -> None:
+        """This build uses another queue in this one's place."""
+
     def is_cacheable_with(self, variable: str) -> bool:
         """Whether a result can be cached although its worker had another value for `variable`."""
         return self.is_fresh and (variable in INCIDENTAL or self.open()._client.backend.local)
@@ -95,12 +97,11 @@ class Queue:
 
     def change(self, inputs: Inputs, reach: Fingerprint, target: Target) -> str:
         """Why a result with these inputs would not be the same on this queue."""
-        if inputs.queue or inputs.uses_environment or self.used(inputs, reach, target):
-            self.discover()
         if inputs.queue:
+            self.discover()
             return "" if self._is(inputs.queue) else f"its queue `{self.name}` changed"
         used = self.used(inputs, reach, target)
-        return f"its queue `{self.name}` may set environment variable `{used[0]}`" if used else ""
+        return f"its queue `{self.name}` sets environment variable `{used[0]}`" if used else ""
 
     def add_dependencies(
         self, inputs: Inputs, used: list[str], programs: list[PathInput]
@@ -163,6 +164,9 @@ class OwnQueue(Queue):
         super().__init__(name, function, stack)
         self._project, self._store = project, store
         self._error: Exception | None = None
+        self._reach = self._follow()  # now, before another queue's function changes a global
+        self._code = _digest_of_code(self._reach)
+        self._stand_in_key = f"{self._code} had a stand-in"
 
     @property
     def identity(self) -> str:
@@ -170,17 +174,20 @@ class OwnQueue(Queue):
 
     @property
     def names(self) -> Iterable[str]:
-        if self._record:
-            return self._record.names
-        last = self._store.queue(self.name)
-        return self._strings.union(last.names if last else ())
+        return self._known_names() or ()
 
     def change(self, inputs: Inputs, reach: Fingerprint, target: Target) -> str:
-        if reason := super().change(inputs, reach, target):
-            return reason
-        if inputs.uses_environment and self._record is None and self._changed_read:
-            return f"its queue `{self.name}` may set other variables, as {self._changed_read}"
-        return ""
+        reads_unseen = reach.libraries or not reach.used.isdisjoint(_READ_UNSEEN)
+        could_depend = inputs.uses_environment or reads_unseen
+        if could_depend and not inputs.queue and self._known_names() is None:
+            self.discover()
+            if self._record is None and not self._store.queue(self._stand_in_key):
+                return f"its queue `{self.name}` may set a variable that it uses; `make` will look"
+        return super().change(inputs, reach, target)
+
+    def note_stand_in(self) -> None:
+        """A check then doubts no result for want of a function that builds do not call."""
+        self._store.set_queue(self._stand_in_key, QueueRecord("", "", [], []))
 
     def discover(self) -> None:
         if self._record is None and self._stack is not None:
@@ -208,8 +215,8 @@ class OwnQueue(Queue):
         raise self._error
 
     def _call(self) -> "callq.TaskQueue":
-        code, known = self._digest(self._reach), self._record
-        seen = Observation()
+        assert self._stack is not None
+        known, seen = self._record, Observation()
         # A `partial` of callq's own class reads nothing, so this process is spared an audit hook.
         with _noting_reads(seen) if self._reach.functions else nullcontext():
             queue = self._function()
@@ -218,39 +225,29 @@ class OwnQueue(Queue):
         names = sorted(set().union(*queue._variables))
         if known is None or known.names != names:
             read = self._inspector().record(seen, False, True).to_json()
-            self._record = known = QueueRecord(code, _digest_of_env(queue), names, read)
-        # The call may have changed the function's globals, which must not count as an edit.
-        for key in code, self._digest(self._follow()), self.name:
-            self._store.set_queue(key, known)
+            self._record = known = QueueRecord(self._code, _digest_of_env(queue), names, read)
+        self._store.set_queue(self._code, known)
+        # The build may change the function's globals, which must not count as an edit.
+        self._stack.callback(lambda: self._store.set_queue(_digest_of_code(self._follow()), known))
         return queue
+
+    def _known_names(self) -> Iterable[str] | None:
+        if self._record:
+            return self._record.names
+        if type(function := self._function) is partial and function.func is callq.TaskQueue:
+            env = function.keywords.get("env") or {}
+            return env if isinstance(env, Mapping) else None
+        return None
 
     @cached_property
     def _record(self) -> QueueRecord | None:
         """What the store knows of this function, unless that may be out of date."""
-        is_doubtful = self._reach.unknown or self._changed_read
-        return None if is_doubtful else self._store.queue(self._digest(self._reach))
-
-    @cached_property
-    def _changed_read(self) -> str | None:
-        """Names a file or variable that the function read, and that has changed since."""
-        record = self._store.queue(self._digest(self._reach)) or self._store.queue(self.name)
-        return self._inspector().change(Inputs.from_json(record.inputs)) if record else None
-
-    @cached_property
-    def _reach(self) -> Fingerprint:
-        return self._follow()
-
-    @cached_property
-    def _strings(self) -> set[str]:
-        keys = (key for each in self._reach.objects if isinstance(each, dict) for key in each)
-        texts = (text for each in self._reach.functions for text in strings_of(each))
-        return {each for each in (*keys, *texts) if isinstance(each, str)}
+        if self._reach.unknown or (record := self._store.queue(self._code)) is None:
+            return None
+        return None if self._inspector().change(Inputs.from_json(record.inputs)) else record
 
     def _follow(self) -> Fingerprint:
         return fingerprint(self._project.origins, [self._function], kind=_OfQueue)
-
-    def _digest(self, reach: Fingerprint) -> str:
-        return checksum(sorted(reach.parts.items()))
 
     def _inspector(self) -> Inspector:
         return Inspector(self._store.contents, self._store.folder, self._project.origins.roots, ())
@@ -271,6 +268,10 @@ class _OfQueue(Fingerprint):
         if is_librarys and not callable(value) and not can_dump(value):
             return self.digest(kind)
         return super().describe(value)
+
+
+def _digest_of_code(reach: Fingerprint) -> str:
+    return checksum(sorted(reach.parts.items()))
 
 
 def _digest_of_env(queue: "callq.TaskQueue") -> str:

@@ -8,7 +8,7 @@ The journal's keys are a kind, a target and a branch:
     attempt   the target's latest build
     inputs    what a task was seen to read, under an id that tasks with the same reads share
     import    the files that one of the user's modules read as a worker imported it
-    queue     what a queue's function gave, by the digest of its code and by the queue's name
+    queue     what a queue's function gave, by the digest of its code
     file      a path's digest, with the signature for which it holds
 
 What the latest builds do not use moves to the archive, once that is most of the journal.
