@@ -9,8 +9,8 @@ from functools import partial
 from pathlib import Path
 
 import pytest
-from remote.servers import SlurmCluster
-from support import is_gone, wait_until
+from remote.servers import SlurmCluster, start_sshd
+from support import is_gone, require_package, wait_until
 
 import callq
 from callq.pipeline import DefinitionError
@@ -377,6 +377,51 @@ def test_a_shell_step_on_slurm_is_cached_beside_a_local_queue(
         assert (build(), read()[0], submitted()) == ({"count", "report"}, "3 lines", 2)
         project.edit("flow", "v1", "v2")
         assert (build(), read()[1]) == ({"count", "version", "report"}, "v2")
+
+
+REMOTE = """
+import os, subprocess
+def over_ssh():
+    from callq_backends.launchers import SSH
+    from callq_backends.zmq import ZmqBackend
+    return ZmqBackend(launcher=SSH("one", options=["-F", "ssh/ssh config"]))
+def on_dask():
+    from callq_backends.dask import DaskBackend
+    from distributed import Client
+    options = {"protocol": "tcp", "host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
+    return DaskBackend(Client(processes=False, **options))
+def remote():
+    with open("opened.txt", "a") as log: print("remote", file=log)
+    return callq.TaskQueue(1, backend=BACKEND(), env={"UNIT": "lines"})
+pipe = callq.Pipeline(queues={"remote": remote})
+@pipe.target(on="remote")
+def count(): return subprocess.check_output("echo $(wc -l < data) $UNIT", shell=True, text=True)
+@pipe.target
+def report(count): return count.strip(), os.getenv("UNIT")
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", ["over_ssh", "on_dask"])
+def test_a_shell_step_is_cached_over_ssh_and_on_dask(project, tracing, backend):
+    def build():
+        argv = [sys.executable, "-m", "callq", "make", "flow.py"]
+        lines = subprocess.check_output(argv, text=True, timeout=100).splitlines()
+        built = [line.split()[1] for line in lines if line.startswith("built")]
+        return built, callq.pipeline.Results(project.store).read("report"), openings()
+
+    project.write(flow=REMOTE.replace("BACKEND", backend))
+    Path("data").write_text("a\nb\n")
+    with ExitStack() as resources:
+        if backend == "over_ssh":
+            Path("ssh").mkdir()
+            start_sshd(resources, Path("ssh").absolute())
+        else:
+            require_package("distributed")
+        assert build() == (["count", "report"], ("2 lines", None), 1)
+        assert build() == ([], ("2 lines", None), 1)
+        Path("data").write_text("a\nb\nc\n")
+        assert build() == (["count", "report"], ("3 lines", None), 2)
 
 
 @pytest.mark.slow
