@@ -88,9 +88,12 @@ def watching(folder: Path) -> dict[str, float]:
     data = folder / "data"
     data.write_text("x")
 
-    def costs() -> tuple[float, float]:
+    def costs() -> tuple[float, float, float]:
         opening = timed(lambda: [open(data, "rb").close() for _ in range(OPENS)])
-        return opening / OPENS * 1e6, timed(lambda: importlib.import_module("pandas"))
+        with open(folder / "written", "wb", buffering=0) as file:
+            writing = timed(lambda: [file.write(b"x") for _ in range(OPENS)])
+        importing = timed(lambda: importlib.import_module("pandas"))
+        return opening / OPENS * 1e6, writing / OPENS * 1e6, importing
 
     pipe = callq.Pipeline(folder / "store")
     pipe.target(name="traced", cue="always")(costs)
@@ -99,7 +102,8 @@ def watching(folder: Path) -> dict[str, float]:
         queue.submit(importlib.import_module, "numpy.random").exception()  # As seeding does.
         plain = queue.submit(costs).result()
     figures = *pipe.read("traced"), *plain
-    names = "open, traced (µs)", "import pandas, traced (s)", "open (µs)", "import pandas (s)"
+    kinds = "open{} (µs)", "write{} (µs)", "import pandas{} (s)"
+    names = [kind.format(way) for way in (", traced", "") for kind in kinds]
     return dict(sorted(zip(names, figures, strict=True)))
 
 

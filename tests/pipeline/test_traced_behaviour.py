@@ -1,5 +1,6 @@
 """A traced task does what an untraced one does."""
 
+import errno
 import os
 import signal
 from contextlib import ExitStack
@@ -13,7 +14,7 @@ import callq
 pytestmark = pytest.mark.usefixtures("tracing")
 
 HABITS = """
-import collections, io, os, pathlib, select, signal, socket, subprocess, sys, threading, time
+import ctypes, io, os, pathlib, select, signal, socket, subprocess, sys, threading, time, tty
 from concurrent.futures import ThreadPoolExecutor
 
 def is_traced(): return "TracerPid:\\t0" not in pathlib.Path("/proc/self/status").read_text()
@@ -114,6 +115,58 @@ def beside_a_busy_thread():  # which may take the signal that woke the writer
         over.set()
     return count == len(DATA)
 
+def terminal():
+    ends = os.openpty()
+    tty.setraw(ends[1])
+    return ends
+
+def tcp():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        server.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
+        client = socket.create_connection(server.getsockname())
+        client.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4096)
+        return server.accept()[0].detach(), client.detach()
+
+def pestered(call):
+    def pester(thread=threading.get_ident()):
+        while not over.wait(0.001): signal.pthread_kill(thread, signal.SIGCHLD)
+    over = threading.Event()
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(pester)
+        try: return call()
+        finally: over.set()
+
+def small_writes():
+    def copy(ends):
+        def read_slowly():  # until the other end closes
+            with open(ends[0], "rb", 0) as reading:
+                while reading.read(1500): time.sleep(0.002)
+        with ThreadPoolExecutor(1) as pool, open(ends[1], "wb", 0) as writing:
+            pool.submit(read_slowly)
+            return pestered(lambda: {writing.write(DATA[:4000]) for _ in range(50)})
+    return copy(terminal()), copy(tcp())
+
+def waits():  # through libc, since Python would retry
+    libc, buffer = ctypes.CDLL(None, use_errno=True), ctypes.create_string_buffer(1 << 24)
+    with select.epoll() as epoll:
+        polled = pestered(lambda: libc.epoll_wait(epoll.fileno(), buffer, 1, 100))
+    pestered(lambda: libc.sigtimedwait(bytes(128), None, (ctypes.c_long * 2)(0, 10**8)))
+    cause = os.strerror(ctypes.get_errno())
+    return polled, cause, pestered(lambda: libc.getrandom(buffer, 1 << 24, 0))
+
+def wait_with_a_mask():  # which lets in a signal that is otherwise blocked
+    caught = []
+    before = signal.signal(signal.SIGUSR1, lambda *_: caught.append(1))
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1])
+    signal.raise_signal(signal.SIGUSR1)
+    with select.epoll() as epoll:
+        events = ctypes.create_string_buffer(64)
+        polled = ctypes.CDLL(None).epoll_pwait(epoll.fileno(), events, 1, -1, bytes(128))
+    pending = signal.sigpending()
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGUSR1])
+    signal.signal(signal.SIGUSR1, before)
+    return polled, pending, caught
+
 def ignored_signals():
     before = signal.signal(signal.SIGHUP, signal.SIG_IGN)
     seen = {
@@ -135,7 +188,7 @@ def handled_signals():
 
 for habit in (
     timer, background, threads, job_control, signals, forks, exec_in_a_thread, ignored_signals,
-    handled_signals, is_traced,
+    handled_signals, small_writes, waits, wait_with_a_mask, is_traced,
 ):
     pipe.target(name=f"traced {habit.__name__}")(habit)
     pipe.target(name=f"plain {habit.__name__}", trace=False)(habit)
@@ -150,6 +203,9 @@ EXPECTED = {
     "exec_in_a_thread": b"x\n",
     "ignored_signals": ({(True, True)}, True, True, set()),
     "handled_signals": ((False, True), True),
+    "small_writes": ({4000}, {4000}),
+    "waits": (0, os.strerror(errno.EAGAIN), 1 << 24),
+    "wait_with_a_mask": (-1, set(), [1]),
 }
 
 

@@ -1,7 +1,9 @@
 """The worker's side of the subprocess backend."""
 
+import _socket  # `socket` is slower to import, and gevent replaces it
 import os
-from contextlib import nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from callq.backend import Message
 from callq.wire import framing
@@ -11,9 +13,10 @@ from callq_backends.processes.tokens import Gate
 
 
 class PipeChannel:
-    def __init__(self, tokens: int, descriptor: int) -> None:
+    def __init__(self, tokens: int, end: _socket.socket) -> None:
+        descriptor = end.fileno()
         self.receive = Gate(tokens, Reader(descriptor).read).receive
-        self._descriptor, self._writer = descriptor, Writer(descriptor)
+        self._socket, self._writer = end, Writer(descriptor)
 
     def send(self, message: Message, final: bool) -> None:
         number, head, frames = message
@@ -23,9 +26,19 @@ class PipeChannel:
                 self._writer.flush()
             return
         piece = framing.encode_small(number, head)
-        while (count := os.write(self._descriptor, piece)) < len(piece):
-            piece = piece[count:]
+        try:  # A pipeline's tracer stops every call that may wait, so try without waiting.
+            sent = self._socket.send(piece, _socket.MSG_DONTWAIT)
+        except BlockingIOError:
+            sent = 0
+        while sent < len(piece):
+            sent += os.write(self._socket.fileno(), piece[sent:])
 
 
-def connect(tokens: int, descriptor: int) -> "nullcontext[PipeChannel]":
-    return nullcontext(PipeChannel(tokens, descriptor))
+@contextmanager
+def connect(tokens: int, descriptor: int) -> Iterator[PipeChannel]:
+    end = _socket.socket(fileno=descriptor)
+    end.setblocking(True)  # a fork of the caller may have a default timeout
+    try:
+        yield PipeChannel(tokens, end)
+    finally:
+        end.detach()  # the descriptor stays open until the process exits

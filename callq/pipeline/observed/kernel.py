@@ -39,12 +39,22 @@ _MACHINES = {
 }
 _ARCHITECTURE, _SECCOMP, _MEMFD_CREATE, _OWN = _MACHINES.get(os.uname().machine, (0, 0, 0, {}))
 _NUMBERS = _OWN | _ON_BOTH
-# The calls that can block halfway through their data, with their numbers on Arm64 and on x86-64.
-_MOVING = {"write": (64, 1), "writev": (66, 20), "sendfile": (71, 40), "sendto": (206, 44)}
-_MOVING |= {"recvfrom": (207, 45), "sendmsg": (211, 46), "recvmsg": (212, 47)}
-TRANSFERS = {name: both[os.uname().machine == "x86_64"] for name, both in _MOVING.items()}
-_NAMES = {number: name for name, number in (_NUMBERS | TRANSFERS).items()}
-_PIPE_BUF, _WAIT_FOR_ALL = 4096, 0x100  # A pipe takes a write of that size whole.
+# The calls that a signal can cut short, with their numbers on Arm64 and on x86-64.
+_CUT_SHORT = {
+    "write": (64, 1), "writev": (66, 20), "pwritev2": (287, 328), "sendfile": (71, 40),
+    "splice": (76, 275), "sendto": (206, 44), "sendmsg": (211, 46), "sendmmsg": (269, 307),
+    "recvfrom": (207, 45), "recvmsg": (212, 47), "recvmmsg": (243, 299), "getrandom": (278, 318),
+    "epoll_wait": (None, 232), "epoll_pwait": (22, 281), "epoll_pwait2": (441, 441),
+    "semop": (193, 65), "semtimedop": (192, 220), "rt_sigtimedwait": (137, 128),
+    "io_getevents": (4, 208),
+}  # fmt: skip
+SHIELDED = {
+    name: number
+    for name, both in _CUT_SHORT.items()
+    if (number := both[os.uname().machine == "x86_64"]) is not None
+}
+_NAMES = {number: name for name, number in (_NUMBERS | SHIELDED).items()}
+_DO_NOT_WAIT, _WAIT_FOR_ALL, _WHOLE_RANDOM_BYTES = 0x40, 0x100, 256
 _IO_URING_SETUP = 425
 # libc makes `fstat` of these, with AT_EMPTY_PATH in this argument. That names no path.
 _FLAGS_ARGUMENT = {"newfstatat": 3, "statx": 2}
@@ -109,10 +119,14 @@ def _program() -> list[tuple[int, int, int, int]]:
         name: [_argument(at), (_IF_SET, 0, 1, _AT_EMPTY_PATH), allow, trace]
         for name, at in _FLAGS_ARGUMENT.items()
     }
-    bodies["write"] = [_argument(2), (_IF_ABOVE, 0, 1, _PIPE_BUF), trace, allow]
+    bodies["getrandom"] = [_argument(1), (_IF_ABOVE, 0, 1, _WHOLE_RANDOM_BYTES), trace, allow]
+    for name in "epoll_wait", "epoll_pwait":  # With a timeout of 0, neither waits.
+        bodies[name] = [_argument(3), (_IF_ABOVE, 0, 1, 0), trace, allow]
+    for name, at in ("sendto", 3), ("sendmsg", 2):
+        bodies[name] = [_argument(at), (_IF_SET, 0, 1, _DO_NOT_WAIT), allow, trace]
     for name, at in ("recvfrom", 3), ("recvmsg", 2):
         bodies[name] = [_argument(at), (_IF_SET, 0, 1, _WAIT_FOR_ALL), trace, allow]
-    for name, number in (_NUMBERS | TRANSFERS).items():
+    for name, number in (_NUMBERS | SHIELDED).items():
         body = bodies.get(name, [trace])
         program += (_IF_EQUAL, 0, len(body), number), *body
     return [*program, allow]

@@ -17,8 +17,8 @@ from typing import Any
 
 from callq.pipeline.observed import kernel
 from callq.pipeline.observed.access import Access
+from callq.pipeline.observed.shields import Shields
 from callq.pipeline.observed.syscalls import Decoder
-from callq.pipeline.observed.transfers import Transfers
 
 NAME = b"callq-tracer"
 IDLE, RECORDING = b"\0", b"\1"
@@ -56,7 +56,7 @@ def _check_support() -> None:
 class _Tracer:
     def __init__(self, log: int, worker: int) -> None:
         self._log, self._worker = log, worker
-        self._decoder, self._transfers = Decoder(), Transfers()
+        self._decoder, self._shields = Decoder(), Shields()
         self._processes: dict[int, tuple[int, ...]] = {worker: ()}  # By thread, as in an event.
 
     def attach(self) -> None:
@@ -85,7 +85,7 @@ class _Tracer:
     def _handle(self, thread: int, status: int) -> None:
         if not os.WIFSTOPPED(status):
             self._processes.pop(thread, None)
-            self._transfers.masks.pop(thread, None)
+            self._shields.masks.pop(thread, None)
             if thread == self._worker:  # The worker may have been killed in the middle of a task.
                 os.ftruncate(self._log, 0)
             return
@@ -95,25 +95,25 @@ class _Tracer:
                 self._on_filtered(kernel.syscall_of(thread))
         elif event == kernel.EXECUTED:
             self._processes[thread] = thread, *self._processes_of(_related(thread, b"PPid"))
-            self._transfers.masks.pop(thread, None)
+            self._shields.masks.pop(thread, None)
             self._record(thread, lambda: self._decoder.program(thread))
         with suppress(ProcessLookupError):  # The thread was killed meanwhile.
             self._pass_on(thread, event, number)
 
     def _on_filtered(self, call: kernel.Syscall) -> None:
-        if call.name in kernel.TRANSFERS:
-            self._transfers.begin(call)
+        if call.name in kernel.SHIELDED:
+            self._shields.begin(call)
         else:
             self._record(call.thread, lambda: self._decoder.accesses(call))
 
     def _pass_on(self, thread: int, event: int, number: int) -> None:
         if number == kernel.AT_A_CALL:
-            self._transfers.end(thread)
+            self._shields.end(thread)
         if event == kernel.STOPPED and number in _STOP_SIGNALS:
             kernel.leave_stopped(thread)
         else:
             is_signal = not event and number != kernel.AT_A_CALL
-            kernel.resume(thread, number if is_signal else 0, thread in self._transfers.masks)
+            kernel.resume(thread, number if is_signal else 0, thread in self._shields.masks)
 
     def _record(self, thread: int, decode: Callable[[], Iterable[Access | None]]) -> None:
         if os.pread(self._log, 1, 0) != RECORDING:
