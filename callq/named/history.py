@@ -69,6 +69,7 @@ class History:
                 self._keys = request
             case KeysChanged() if self._keys is not None:
                 session_keys.apply(self._keys.open, request.changes)
+                self._keys = self._keys._replace(version=request.version)
 
     def note_end(self, ended: Ended) -> None:
         """A swap that worked is now the way to build its resource. It goes last, as in a pool."""

@@ -62,11 +62,13 @@ class Keys(NamedTuple):
 
     client: int
     process: bytes  # tells that pool's process from any other
+    version: int  # how many changes that process has published
     open: OpenKeys
 
 
 class KeysChanged(NamedTuple):
     client: int
+    version: int
     changes: KeyChanges
 
 

@@ -129,7 +129,7 @@ class ServedPool(SharedPool):
         admitted = super()._welcome(hello, outgoing)
         if not admitted:  # an observer
             return []
-        admitted.append(requests.LostKeys(hello.client, self._keys.find_lost(hello.keys)))
+        admitted.append(self._keys.find_lost(hello.client, hello.keys))
         self._keys.follow(hello.client, outgoing)
         if self._modules:
             outgoing.append(Imported(hello.client, [*self._modules.values()]))

@@ -11,7 +11,7 @@ from typing import Any
 
 from callq.named.messages import KeyChanges, Keys, KeysChanged
 from callq.named.state import State
-from callq.wire.requests import OpenKeys
+from callq.wire.requests import LostKeys, OpenKeys
 
 
 def apply(keys: OpenKeys, changes: KeyChanges) -> OpenKeys:
@@ -55,29 +55,40 @@ class KeysInFile:
 
 
 class KeysInClients:
-    """A client is sent all the keys, and then each change."""
+    """A client is sent all the keys, and then each change.
+
+    An idle fork, or a client that was cut off, has an outdated copy. So of the copies of one
+    process's keys, the newest wins.
+    """
 
     def __init__(self) -> None:
-        self._process = os.urandom(8)
+        self._process, self._version = os.urandom(8), 0
         self._open: OpenKeys = {}
         self._followers: set[int] = set()
+        self._newest: dict[bytes, Keys] = {}  # by earlier process
         self._restored: set[int] = set()  # the ids of earlier processes' sessions
 
-    def find_lost(self, copy: Keys | None) -> OpenKeys:
+    def find_lost(self, client: int, copy: Keys | None) -> LostKeys:
         """The keys of an earlier process in a client's copy, unless another has brought them."""
         if copy is None or copy.process == self._process:
-            return {}
+            return LostKeys(client, {})
+        older = self._newest.setdefault(copy.process, copy)
+        if older.version > copy.version:
+            return LostKeys(client, {})
+        self._newest[copy.process] = copy
+        closed = [id for name, (id, _) in older.open.items() if name not in copy.open]
         lost = {name: each for name, each in copy.open.items() if each[0] not in self._restored}
         self._restored.update(id for id, _ in lost.values())
-        return lost
+        return LostKeys(client, lost, closed)
 
     def follow(self, client: int, outgoing: list[Any]) -> None:
         self._followers.add(client)
-        outgoing.append(Keys(client, self._process, dict(self._open)))
+        outgoing.append(Keys(client, self._process, self._version, dict(self._open)))
 
     def unfollow(self, client: int) -> None:
         self._followers.discard(client)
 
     def publish(self, changes: KeyChanges, outgoing: list[Any]) -> None:
         apply(self._open, changes)
-        outgoing += [KeysChanged(client, changes) for client in self._followers]
+        self._version += 1
+        outgoing += [KeysChanged(client, self._version, changes) for client in self._followers]

@@ -47,6 +47,9 @@ class Sessions:
         request.terms = terms
 
     def restore_as_lost(self, request: requests.LostKeys) -> None:
+        for id in request.closed:
+            if (session := self._tasks.sessions.get(id)) and session.lost:
+                self.free(session)
         for name, (id, ttl) in request.keys.items():
             if name not in self._tasks.sessions_by_key:
                 self._tasks.sessions[id] = session = SessionRecord(request.client, id, 0, lost=True)

@@ -195,6 +195,7 @@ class LostKeys(NamedTuple):
 
     client: int
     keys: OpenKeys
+    closed: Sequence[int] = ()  # the ids of sessions that an earlier request called lost in error
 
 
 class Resize(NamedTuple):

@@ -74,10 +74,30 @@ def test_any_client_of_a_service_tells_the_next_one(project, way, end):
 
 
 @pytest.mark.slow
+def test_the_outdated_copy_of_an_idle_fork_brings_back_no_closed_key(project, way):
+    fork = """
+def fork():
+    ours, theirs = socket.socketpair()
+    if not (pid := os.fork()):
+        theirs.recv(1), q.submit(abs, -1).result(), q.shutdown(), os._exit(0)
+    return lambda: ours.send(b".") and os.waitpid(pid, 0)[1]
+"""
+    service = project.serve(way, POOL)
+    parent = project.client("import socket\n" + way.source() + COUNT + fork)
+    assert parent("count('closed', 'open')") == [1, 1]
+    parent("wake = fork(); q.session('closed').close(); count('open')")
+    service.kill()
+    wait_until(lambda: "has stopped" in parent.output)
+    project.serve(way)
+    assert parent("q.submit(abs, -1).result(), wake()") == [1, 0]
+    assert parent("count('closed', 'open')") == [1, LOST]
+
+
+@pytest.mark.slow
 def test_a_client_that_was_stopped_catches_up_with_the_keys(project, way):
     """Over TCP the pool drops it, so it comes back to the same process with an outdated copy."""
     quick = "import callq.named.peer as p\np._TICK_SECONDS, p.STUCK_SECONDS = 0.1, 0.5\n"
-    service = project.serve(way, quick + POOL, "--liveness", "2")
+    service = project.serve(way, quick + POOL, "--liveness", "5")
     stopped, other = (project.client(way.source() + COUNT) for _ in range(2))
     assert stopped("count('closed')") == [1]
     stopped("stream = q.stream(range, 10**9); next(stream)")
@@ -92,6 +112,23 @@ def test_a_client_that_was_stopped_catches_up_with_the_keys(project, way):
     wait_until(lambda: stopped("q.status().ready") is False)
     project.serve(way)
     assert stopped("count('new', 'new')") == [LOST, 1]
+
+
+@pytest.mark.slow
+def test_a_newer_copy_takes_back_a_closed_key_that_an_older_one_brought(project, way):
+    service = project.serve(way, POOL)
+    older, newer = (project.client(way.source() + COUNT) for _ in range(2))
+    assert older("count('closed', 'reported', 'open')") == [1, 1, 1]
+    assert older("q._client.mailbox._history.note = id; 0") == 0  # as if it were cut off
+    newer("q.session('closed').close(); q.session('reported').close(); count('open')")
+    newer.process.send_signal(signal.SIGSTOP)
+    service.kill()
+    wait_until(lambda: "has stopped" in older.output)
+    project.serve(way)
+    assert older("count('reported', 'reported')") == [LOST, 1]
+    newer.process.send_signal(signal.SIGCONT)
+    wait_until(lambda: "has stopped" in newer.output)
+    assert newer("count('closed', 'reported', 'open')") == [1, 2, LOST]
 
 
 CHANGES = st.dictionaries(
