@@ -7,6 +7,7 @@ import re
 import signal
 import subprocess
 import sys
+import threading
 from contextlib import suppress
 
 import pytest
@@ -148,3 +149,19 @@ def test_stopping_a_task_logs_no_crash_of_the_workers_that_it_started(make, gate
     task.interrupt()
     task.exception()
     assert caplog.messages == ["all has been reported"]
+
+
+def test_a_thread_that_outlasts_its_workers_loop_can_still_report(make, tmp_path):
+    def leave_a_thread(path):
+        def report():
+            threading.main_thread().join()
+            context.progress("late")
+            path.touch()
+
+        context = callq.current()
+        threading.Thread(target=report).start()
+
+    q = make(1)
+    q.submit(leave_a_thread, tmp_path / "reported").result()
+    q.shutdown()
+    assert (tmp_path / "reported").exists()

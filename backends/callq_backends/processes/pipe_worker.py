@@ -14,9 +14,9 @@ from callq_backends.processes.tokens import Gate
 
 class PipeChannel:
     def __init__(self, tokens: int, end: _socket.socket) -> None:
-        descriptor = end.fileno()
-        self.receive = Gate(tokens, Reader(descriptor).read).receive
-        self._socket, self._writer = end, Writer(descriptor)
+        self._socket, self._descriptor = end, end.fileno()
+        self.receive = Gate(tokens, Reader(self._descriptor).read).receive
+        self._writer = Writer(self._descriptor)
 
     def send(self, message: Message, final: bool) -> None:
         number, head, frames = message
@@ -28,10 +28,10 @@ class PipeChannel:
         piece = framing.encode_small(number, head)
         try:  # A pipeline's tracer stops every call that may wait, so try without waiting.
             sent = self._socket.send(piece, _socket.MSG_DONTWAIT)
-        except BlockingIOError:
+        except OSError:  # The socket is full, or the worker is exiting and has detached it.
             sent = 0
         while sent < len(piece):
-            sent += os.write(self._socket.fileno(), piece[sent:])
+            sent += os.write(self._descriptor, piece[sent:])
 
 
 @contextmanager
