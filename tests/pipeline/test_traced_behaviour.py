@@ -154,6 +154,20 @@ def waits():  # through libc, since Python would retry
     cause = os.strerror(ctypes.get_errno())
     return polled, cause, pestered(lambda: libc.getrandom(buffer, 1 << 24, 0))
 
+def socket_waits():
+    libc, limit = ctypes.CDLL(None, use_errno=True), bytes((ctypes.c_long * 2)(0, 10**5))
+    with socket.socket(socket.AF_UNIX) as server, socket.socket(socket.AF_UNIX) as client:
+        server.bind(""), server.listen(0)
+        server.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, limit)
+        pestered(lambda: libc.accept(server.fileno(), None, None))
+        accepting = ctypes.get_errno()
+        client.connect(name := server.getsockname())  # which fills the backlog
+        with socket.socket(socket.AF_UNIX) as late:
+            late.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, limit)
+            address = bytes(ctypes.c_short(socket.AF_UNIX)) + name
+            pestered(lambda: libc.connect(late.fileno(), address, len(address)))
+    return accepting, ctypes.get_errno()
+
 def wait_with_a_mask():  # which lets in a signal that is otherwise blocked
     caught = []
     before = signal.signal(signal.SIGUSR1, lambda *_: caught.append(1))
@@ -188,7 +202,7 @@ def handled_signals():
 
 for habit in (
     timer, background, threads, job_control, signals, forks, exec_in_a_thread, ignored_signals,
-    handled_signals, small_writes, waits, wait_with_a_mask, is_traced,
+    handled_signals, small_writes, waits, socket_waits, wait_with_a_mask, is_traced,
 ):
     pipe.target(name=f"traced {habit.__name__}")(habit)
     pipe.target(name=f"plain {habit.__name__}", trace=False)(habit)
@@ -205,6 +219,7 @@ EXPECTED = {
     "handled_signals": ((False, True), True),
     "small_writes": ({4000}, {4000}),
     "waits": (0, os.strerror(errno.EAGAIN), 1 << 24),
+    "socket_waits": (errno.EAGAIN, errno.EAGAIN),
     "wait_with_a_mask": (-1, set(), [1]),
 }
 

@@ -38,7 +38,7 @@ _MACHINES = {
     ),
 }
 _ARCHITECTURE, _SECCOMP, _MEMFD_CREATE, _OWN = _MACHINES.get(os.uname().machine, (0, 0, 0, {}))
-_NUMBERS = _OWN | _ON_BOTH
+RECORDED = _OWN | _ON_BOTH
 # The calls that a signal can cut short, with their numbers on Arm64 and on x86-64.
 _CUT_SHORT = {
     "write": (64, 1), "writev": (66, 20), "pwritev2": (287, 328), "sendfile": (71, 40),
@@ -46,14 +46,14 @@ _CUT_SHORT = {
     "recvfrom": (207, 45), "recvmsg": (212, 47), "recvmmsg": (243, 299), "getrandom": (278, 318),
     "epoll_wait": (None, 232), "epoll_pwait": (22, 281), "epoll_pwait2": (441, 441),
     "semop": (193, 65), "semtimedop": (192, 220), "rt_sigtimedwait": (137, 128),
-    "io_getevents": (4, 208),
+    "io_getevents": (4, 208), "accept": (202, 43), "accept4": (242, 288), "connect": (203, 42),
 }  # fmt: skip
 SHIELDED = {
     name: number
     for name, both in _CUT_SHORT.items()
     if (number := both[os.uname().machine == "x86_64"]) is not None
 }
-_NAMES = {number: name for name, number in (_NUMBERS | SHIELDED).items()}
+_NAMES = {number: name for name, number in (RECORDED | SHIELDED).items()}
 _DO_NOT_WAIT, _WAIT_FOR_ALL, _WHOLE_RANDOM_BYTES = 0x40, 0x100, 256
 _IO_URING_SETUP = 425
 # libc makes `fstat` of these, with AT_EMPTY_PATH in this argument. That names no path.
@@ -126,7 +126,7 @@ def _program() -> list[tuple[int, int, int, int]]:
         bodies[name] = [_argument(at), (_IF_SET, 0, 1, _DO_NOT_WAIT), allow, trace]
     for name, at in ("recvfrom", 3), ("recvmsg", 2):
         bodies[name] = [_argument(at), (_IF_SET, 0, 1, _WAIT_FOR_ALL), trace, allow]
-    for name, number in (_NUMBERS | SHIELDED).items():
+    for name, number in (RECORDED | SHIELDED).items():
         body = bodies.get(name, [trace])
         program += (_IF_EQUAL, 0, len(body), number), *body
     return [*program, allow]

@@ -101,10 +101,10 @@ class _Tracer:
             self._pass_on(thread, event, number)
 
     def _on_filtered(self, call: kernel.Syscall) -> None:
+        if call.name in kernel.RECORDED or call.name is None:
+            self._record(call.thread, lambda: self._decoder.accesses(call))
         if call.name in kernel.SHIELDED:
             self._shields.begin(call)
-        else:
-            self._record(call.thread, lambda: self._decoder.accesses(call))
 
     def _pass_on(self, thread: int, event: int, number: int) -> None:
         if number == kernel.AT_A_CALL:
