@@ -354,15 +354,22 @@ class Pipeline:
 
     def _planner(self, purpose: Purpose) -> Planner:
         project, store = self._project(), ResultStore(self.store)
-        return Planner(project, store, self._queues(project, store, None), purpose)
+        queues = self._queues(project, store, None, is_reading=purpose is Purpose.READ)
+        return Planner(project, store, queues, purpose)
 
     def _queues(
-        self, project: Project, store: ResultStore, stack: ExitStack | None
+        self,
+        project: Project,
+        store: ResultStore,
+        stack: ExitStack | None,
+        is_reading: bool = False,
     ) -> dict[str, Queue]:
         """A queue with no function, which only `make` can be lent, is like the plain default."""
         plain = {x.on: Queue(x.on, callq.TaskQueue, stack) for x in project.targets.values()}
-        functions = self._queue_functions.items()
-        return plain | {name: OwnQueue(name, x, stack, project, store) for name, x in functions}
+        return plain | {
+            name: OwnQueue(name, function, stack, project, store, is_reading)
+            for name, function in self._queue_functions.items()
+        }
 
     def _history(self, *names: str) -> History:
         return History(self._planner(Purpose.INSPECT), in_order(self._targets, names))

@@ -129,6 +129,50 @@ def test_a_result_of_a_stand_in_is_not_doubted_until_the_function_is_edited(proj
 
 
 @pytest.mark.slow
+def test_a_stand_in_of_long_ago_does_not_hide_a_change_of_what_the_function_read(project, queue):
+    project.write(flow=FLOW + "pipe.target(name='a', on='gpu')(lambda: os.getenv('SITE'))")
+    project.edit("flow", '{"DEVICE": "0"}', "json.load(file)")
+    project.edit("flow", "return callq", "with open('env.json') as file: return callq")
+    Path("env.json").write_text("{}")
+    (pipe := project.load()).make(executor={"gpu": queue})
+    assert (make(pipe), pipe.outdated(), openings()) == ([], {}, 1)
+    Path("env.json").write_text('{"SITE": "x"}')
+    assert (pipe.outdated(), make(pipe), pipe.read("a")) == ({"a": DOUBT}, ["a"], "x")
+
+
+@pytest.mark.slow
+def test_a_value_that_a_target_is_given_may_read_a_variable_for_it(project, monkeypatch):
+    monkeypatch.delenv("TZ", raising=False)
+    project.write(
+        flow=FLOW.replace('"DEVICE": "0"', '"TZ": "XXX-3"')
+        + """
+from datetime import datetime
+import numpy
+pipe.target(name="when")(lambda: datetime(1970, 1, 2))
+pipe.target(name="array")(lambda: numpy.zeros(1))
+pipe.target(name="seconds", on="default")(lambda when: when.timestamp())
+pipe.target(name="size", on="default")(lambda array: array.size)"""
+    )
+    make(project.load())
+    for name in "seconds", "size":
+        project.edit("flow", f'"{name}", on="default"', f'"{name}", on="gpu"')
+    assert (pipe := project.load()).outdated() == {"seconds": DOUBT, "size": DOUBT}
+    assert (make(pipe), pipe.outdated()) == (["seconds", "size"], {})
+    assert pipe.read("seconds") == 21 * 3600
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("error")
+def test_a_function_that_cannot_be_followed_is_called_on_every_build(project):
+    project.write(flow=FLOW + "pipe.target(name='a', on='gpu')(lambda: os.getenv('DEVICE'))")
+    project.edit("flow", '"0"', "eval('str(0)')")
+    assert (make(pipe := project.load()), make(pipe), openings()) == (["a"], [], 2)
+    assert pipe.read("a") == "0"
+    cause = "every `make` must look at its queue `gpu`, because helper `gpu` uses `eval`"
+    assert pipe.outdated() == {"a": cause}
+
+
+@pytest.mark.slow
 def test_what_a_queues_function_read_counts(project, monkeypatch):
     project.write(
         flow=FLOW + "pipe.target(name='a', on='gpu')(lambda: os.getenv('DEVICE'))",

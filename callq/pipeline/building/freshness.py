@@ -5,6 +5,7 @@ from functools import cache
 
 from callq.pipeline.building.project import Project
 from callq.pipeline.building.queues import Queue
+from callq.pipeline.code.fingerprint import Fingerprint
 from callq.pipeline.graph import Target
 from callq.pipeline.observed.access import signature_of
 from callq.pipeline.observed.inputs import Inputs, Inspector
@@ -27,7 +28,9 @@ class Checker:
         self._change = cache(self._check_inputs)
         self._valid_inputs = cache(self._find_valid_inputs)
 
-    def find(self, branch: str, key: str, after_failure: bool) -> tuple[Result | None, str]:
+    def find(
+        self, branch: str, key: str, reach: Fingerprint, after_failure: bool
+    ) -> tuple[Result | None, str]:
         """The branch's latest result if it is valid, or else a valid earlier one, or the reason."""
         name = self._target.name
         if (latest := self._store.result(name, branch)) is None:
@@ -39,13 +42,13 @@ class Checker:
             return None if problem else latest, problem
         problem = DIFFERENT
         if latest.key == key:
-            problem = self._check_value(latest) or self._change(latest.inputs)
+            problem = self._check_value(latest) or self._change(latest.inputs, reach)
         if not problem and after_failure and not self._left_its_files(latest):
             problem = "a run that failed may have overwritten its files"
         if not problem:
             return latest, ""
         earlier = self._store.earlier_inputs(name, branch, key)
-        for inputs in filter(None, map(self._valid_inputs, earlier)):
+        for inputs in filter(None, (self._valid_inputs(each, reach) for each in earlier)):
             each = self._store.earlier_result(name, branch, key, inputs)
             if each and self._left_its_files(each) and not self._check_value(each):
                 return each, ""
@@ -63,19 +66,18 @@ class Checker:
             return "its stored value uses a class or function that is gone"
         return changed_file(self._store.contents, result.files)
 
-    def _find_valid_inputs(self, identity: str) -> str | None:
+    def _find_valid_inputs(self, identity: str, reach: Fingerprint) -> str | None:
         """The id of stored inputs that are valid now, of the same paths and variables as these.
 
         That id is computed from today's files, so earlier versions of the data cost no checks.
         """
-        if self._change(identity) and (inputs := self._inputs(identity)):
+        if self._change(identity, reach) and (inputs := self._inputs(identity)):
             identity = self._inspector.as_now(inputs).identity
-        return None if self._change(identity) else identity
+        return None if self._change(identity, reach) else identity
 
-    def _check_inputs(self, identity: str) -> str:
+    def _check_inputs(self, identity: str, reach: Fingerprint) -> str:
         if (inputs := self._inputs(identity)) is None:
             return "there is no record of what it read"
-        reach = self._project.code(self._target.name, frozenset()).reach
         if not inputs.has_programs and not reach.names.isdisjoint(_START_COMMANDS):
             return "it was built by an earlier callq, which kept no record of the programs it ran"
         if problem := self._inspector.change(inputs):

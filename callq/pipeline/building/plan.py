@@ -226,7 +226,7 @@ class Planner:
     def _decide(self, target: Target, branch: BranchPlan, checker: Checker) -> None:
         """Give the branch a stored result, or the reason why it has to run."""
         failure = self.store.failure(target.name, branch.id)
-        result, reason = checker.find(branch.id, branch.key, after_failure=failure is not None)
+        result, reason = checker.find(branch.id, branch.key, branch.code.reach, bool(failure))
         branch.was_current = result is not None
         if failure and (failure.was_current if result else failure.key == branch.key):
             result, reason = None, FAILED

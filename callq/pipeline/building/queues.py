@@ -37,6 +37,7 @@ from callq.watching import package_of, watching
 
 QueueFunction = Callable[[], "callq.TaskQueue"]
 _READ_UNSEEN = "time", "datetime", "locale"  # the standard modules whose C code reads variables
+_HAD_A_STAND_IN = QueueRecord("", "", [], [])
 
 
 class Queue:
@@ -160,13 +161,15 @@ class OwnQueue(Queue):
         stack: ExitStack | None,
         project: Project,
         store: ResultStore,
+        is_reading: bool,
     ) -> None:
         super().__init__(name, function, stack)
         self._project, self._store = project, store
         self._error: Exception | None = None
         self._reach = self._follow()  # now, before another queue's function changes a global
         self._code = _digest_of_code(self._reach)
-        self._stand_in_key = f"{self._code} had a stand-in"
+        # As for a target, code that cannot be followed outdates nothing for `read`.
+        self._unknown = "" if is_reading else next(iter(self._reach.unknown), "")
 
     @property
     def identity(self) -> str:
@@ -179,15 +182,26 @@ class OwnQueue(Queue):
     def change(self, inputs: Inputs, reach: Fingerprint, target: Target) -> str:
         reads_unseen = reach.libraries or not reach.used.isdisjoint(_READ_UNSEEN)
         could_depend = inputs.uses_environment or reads_unseen
-        if could_depend and not inputs.queue and self._known_names() is None:
+        if inputs.queue or (could_depend and self._known_names() is None):
             self.discover()
-            if self._record is None and not self._store.queue(self._stand_in_key):
-                return f"its queue `{self.name}` may set a variable that it uses; `make` will look"
+            if self._record is None and (doubt := self._doubt(inputs)):
+                return doubt
         return super().change(inputs, reach, target)
+
+    def _doubt(self, inputs: Inputs) -> str:
+        """Why a check cannot vouch for a result, when the function has not shown its `env=`."""
+        if not inputs.queue and self._store.queue(self._code) == _HAD_A_STAND_IN:
+            return ""
+        if self._unknown:
+            return f"every `make` must look at its queue `{self.name}`, because {self._unknown}"
+        if inputs.queue:
+            return f"its queue `{self.name}` changed"
+        return f"its queue `{self.name}` may set a variable that it uses; `make` will look"
 
     def note_stand_in(self) -> None:
         """A check then doubts no result for want of a function that builds do not call."""
-        self._store.set_queue(self._stand_in_key, QueueRecord("", "", [], []))
+        if self._record is None:
+            self._store.set_queue(self._code, _HAD_A_STAND_IN)
 
     def discover(self) -> None:
         if self._record is None and self._stack is not None:
@@ -242,7 +256,8 @@ class OwnQueue(Queue):
     @cached_property
     def _record(self) -> QueueRecord | None:
         """What the store knows of this function, unless that may be out of date."""
-        if self._reach.unknown or (record := self._store.queue(self._code)) is None:
+        record = self._store.queue(self._code)
+        if self._unknown or record is None or record == _HAD_A_STAND_IN:
             return None
         return None if self._inspector().change(Inputs.from_json(record.inputs)) else record
 

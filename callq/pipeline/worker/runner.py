@@ -164,6 +164,8 @@ def _call(
             else None
         )
         value, seen = TaskWatcher(scope, code.reach, is_alone).call(code.function, arguments, types)
+        if "datetime" in types or ("datetime", "datetime") in seen.unpickled:
+            seen.variables.setdefault("TZ", None)  # C code reads it, and the target names no module
         if carried:
             carried.add(seen)
             seen.add(carried)
