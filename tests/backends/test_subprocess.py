@@ -90,5 +90,10 @@ def test_it_works_among_green_threads(tmp_path, patch, missing):
                 slow = q.options(timeout=0.05).submit(time.sleep, 600)
                 assert type(slow.exception()) is callq.TaskTimeout
                 q.submit(print, "hello").result()
+        try:
+            callq.TaskQueue(1, mp_context="fork")
+        except callq.Unsupported as error:
+            print(error)
     """
-    assert run_script(tmp_path, source).stdout.count("hello") == 2
+    printed = run_script(tmp_path, source).stdout
+    assert printed.count("hello") == 2 and "a worker needs real threads" in printed

@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any
 
 from callq import children
 from callq.backend import Backend, Event, Lender, Message, Printed
+from callq.errors import Unsupported
 from callq.wire import framing
 from callq_backends.processes import system
 from callq_backends.processes.child import WorkerProcess
@@ -51,6 +52,11 @@ class LocalBackend(Backend):
         self._watch(self._waker.reading, self._waker.clear)
 
     def fork_caller(self, preload: Sequence[str], capture: bool) -> None:
+        if system.has_green_threads():
+            raise Unsupported(
+                "a worker needs real threads, and a fork would have those of gevent or eventlet; "
+                'use mp_context="spawn", or none'
+            )
         self._forks_caller = True
         self._made_templates().copy_caller(self._worker_module, preload, capture)
 
