@@ -34,6 +34,12 @@ def make(pipe, **options):
     return pipe.make(max_workers=1, **options).built
 
 
+def take_env_from_a_file(project, text):
+    project.edit("flow", '{"DEVICE": "0"}', "json.load(file)")
+    project.edit("flow", "return callq", "with open('env.json') as file: return callq")
+    Path("env.json").write_text(text)
+
+
 @pytest.fixture(autouse=True)
 def no_device(monkeypatch):
     monkeypatch.delenv("DEVICE", raising=False)
@@ -111,9 +117,7 @@ def test_moving_a_target_that_used_no_variable_opens_nothing(project):
 
 def test_a_variable_that_is_neither_spelled_out_nor_seen_counts(project):
     project.write(flow=FLOW + "pipe.target(name='a', on='default')(lambda: time.tzname[0])")
-    project.edit("flow", '{"DEVICE": "0"}', "json.load(file)")
-    project.edit("flow", "return callq", "with open('env.json') as file: return callq")
-    Path("env.json").write_text('{"TZ": "XXX-3"}')
+    take_env_from_a_file(project, '{"TZ": "XXX-3"}')
     make(project.load())
     project.edit("flow", "'default'", "'gpu'")
     assert ((pipe := project.load()).outdated(), openings()) == ({"a": DOUBT}, 0)
@@ -131,9 +135,7 @@ def test_a_result_of_a_stand_in_is_not_doubted_until_the_function_is_edited(proj
 @pytest.mark.slow
 def test_a_stand_in_of_long_ago_does_not_hide_a_change_of_what_the_function_read(project, queue):
     project.write(flow=FLOW + "pipe.target(name='a', on='gpu')(lambda: os.getenv('SITE'))")
-    project.edit("flow", '{"DEVICE": "0"}', "json.load(file)")
-    project.edit("flow", "return callq", "with open('env.json') as file: return callq")
-    Path("env.json").write_text("{}")
+    take_env_from_a_file(project, "{}")
     (pipe := project.load()).make(executor={"gpu": queue})
     assert (make(pipe), pipe.outdated(), openings()) == ([], {}, 1)
     Path("env.json").write_text('{"SITE": "x"}')
@@ -471,9 +473,7 @@ def test_a_shell_step_is_cached_over_ssh_and_on_dask(project, tracing, backend):
 @pytest.mark.slow
 def test_a_check_does_not_vouch_for_variables_that_come_from_a_file(project):
     project.write(flow=FLOW + "pipe.target(name='a', on='gpu')(lambda: os.getenv('DEVICE'))")
-    project.edit("flow", '{"DEVICE": "0"}', "json.loads(Path('env.json').read_text())")
-    project.edit("flow", "def gpu", "from pathlib import Path\ndef gpu")
-    Path("env.json").write_text("{}")
+    take_env_from_a_file(project, "{}")
     make(project.load())
     for before, device in (None, "1"), ("1", "2"):
         Path("env.json").write_text(f'{{"DEVICE": "{device}"}}')

@@ -194,8 +194,8 @@ class OwnQueue(Queue):
             return ""
         if self._unknown:
             return f"every `make` must look at its queue `{self.name}`, because {self._unknown}"
-        if inputs.queue:
-            return f"its queue `{self.name}` changed"
+        if inputs.queue:  # `Queue.change` finds that the identity differs.
+            return ""
         return f"its queue `{self.name}` may set a variable that it uses; `make` will look"
 
     def note_stand_in(self) -> None:
