@@ -154,6 +154,20 @@ def waits():  # through libc, since Python would retry
     cause = os.strerror(ctypes.get_errno())
     return polled, cause, pestered(lambda: libc.getrandom(buffer, 1 << 24, 0))
 
+def device_reads():
+    def counts(name):
+        with open(name, "rb", 0) as file:
+            fd, buffer = file.fileno(), bytearray(1 << 22)
+            return {
+                count
+                for _ in range(3)
+                for count in (
+                    file.readinto(buffer), os.readv(fd, [buffer]), len(os.pread(fd, 1 << 22, 0)),
+                    os.preadv(fd, [buffer], 0),
+                )
+            }
+    return pestered(lambda: counts("/dev/urandom") | counts("/dev/zero"))
+
 def socket_waits():
     libc, limit = ctypes.CDLL(None, use_errno=True), bytes((ctypes.c_long * 2)(0, 10**5))
     with socket.socket(socket.AF_UNIX) as server, socket.socket(socket.AF_UNIX) as client:
@@ -202,7 +216,7 @@ def handled_signals():
 
 for habit in (
     timer, background, threads, job_control, signals, forks, exec_in_a_thread, ignored_signals,
-    handled_signals, small_writes, waits, socket_waits, wait_with_a_mask, is_traced,
+    handled_signals, small_writes, waits, device_reads, socket_waits, wait_with_a_mask, is_traced,
 ):
     pipe.target(name=f"traced {habit.__name__}")(habit)
     pipe.target(name=f"plain {habit.__name__}", trace=False)(habit)
@@ -219,6 +233,7 @@ EXPECTED = {
     "handled_signals": ((False, True), True),
     "small_writes": ({4000}, {4000}),
     "waits": (0, os.strerror(errno.EAGAIN), 1 << 24),
+    "device_reads": {1 << 22},
     "socket_waits": (errno.EAGAIN, errno.EAGAIN),
     "wait_with_a_mask": (-1, set(), [1]),
 }

@@ -15,7 +15,8 @@ from callq_backends.processes.tokens import Gate
 class PipeChannel:
     def __init__(self, tokens: int, end: _socket.socket) -> None:
         self._socket, self._descriptor = end, end.fileno()
-        self.receive = Gate(tokens, Reader(self._descriptor).read).receive
+        # A pipeline's tracer stops a large `read`, but not `recv`.
+        self.receive = Gate(tokens, Reader(self._descriptor, end.recv).read).receive
         self._writer = Writer(self._descriptor)
 
     def send(self, message: Message, final: bool) -> None:

@@ -3,7 +3,7 @@
 import errno
 import os
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from io import FileIO
 from itertools import islice
 from typing import Any
@@ -39,14 +39,15 @@ class Writer:
 
 
 class Reader:
-    def __init__(self, descriptor: int) -> None:
+    def __init__(self, descriptor: int, receive: Callable[[int], bytes] | None = None) -> None:
         self._descriptor, self._decoder = descriptor, framing.Decoder()
         self._file = FileIO(descriptor, closefd=False)  # eventlet's `os.read` would wait
+        self._receive = receive or self._file.read
 
     def read(self) -> list[Message]:
         """The messages that have come. Raises EOFError, or BlockingIOError instead of waiting."""
         if not self._decoder.in_message:
-            if not (data := self._file.read(_READ_SIZE)):
+            if not (data := self._receive(_READ_SIZE)):
                 raise BlockingIOError if data is None else EOFError
             if (messages := self._decoder.feed(data)) or not self._decoder.in_message:
                 return messages

@@ -47,6 +47,8 @@ _CUT_SHORT = {
     "epoll_wait": (None, 232), "epoll_pwait": (22, 281), "epoll_pwait2": (441, 441),
     "semop": (193, 65), "semtimedop": (192, 220), "rt_sigtimedwait": (137, 128),
     "io_getevents": (4, 208), "accept": (202, 43), "accept4": (242, 288), "connect": (203, 42),
+    "read": (63, 0), "pread64": (67, 17), "readv": (65, 19), "preadv": (69, 295),
+    "preadv2": (286, 327),
 }  # fmt: skip
 SHIELDED = {
     name: number
@@ -54,7 +56,7 @@ SHIELDED = {
     if (number := both[os.uname().machine == "x86_64"]) is not None
 }
 _NAMES = {number: name for name, number in (RECORDED | SHIELDED).items()}
-_DO_NOT_WAIT, _WAIT_FOR_ALL, _WHOLE_RANDOM_BYTES = 0x40, 0x100, 256
+_DO_NOT_WAIT, _WAIT_FOR_ALL, _WHOLE_RANDOM_BYTES, _SMALLEST_PAGE = 0x40, 0x100, 256, 4096
 _IO_URING_SETUP = 425
 # libc makes `fstat` of these, with AT_EMPTY_PATH in this argument. That names no path.
 _FLAGS_ARGUMENT = {"newfstatat": 3, "statx": 2}
@@ -120,6 +122,8 @@ def _program() -> list[tuple[int, int, int, int]]:
         for name, at in _FLAGS_ARGUMENT.items()
     }
     bodies["getrandom"] = [_argument(1), (_IF_ABOVE, 0, 1, _WHOLE_RANDOM_BYTES), trace, allow]
+    for name in "read", "pread64":  # A device looks for signals only between pages.
+        bodies[name] = [_argument(2), (_IF_ABOVE, 0, 1, _SMALLEST_PAGE), trace, allow]
     for name in "epoll_wait", "epoll_pwait":  # With a timeout of 0, neither waits.
         bodies[name] = [_argument(3), (_IF_ABOVE, 0, 1, 0), trace, allow]
     for name, at in ("sendto", 3), ("sendmsg", 2):

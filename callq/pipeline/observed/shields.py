@@ -19,6 +19,8 @@ _IGNORED_BY_DEFAULT = sum(
     1 << number - 1 for number in (signal.SIGCHLD, signal.SIGCONT, signal.SIGURG, signal.SIGWINCH)
 )
 _PIPE_BUF = 4096  # A pipe takes a write of this size whole.
+_READS = "read", "pread64", "readv", "preadv", "preadv2"
+_WRITES = "write", "writev", "pwritev2", "sendfile"
 
 
 class Shields:
@@ -40,9 +42,11 @@ class Shields:
 def _needs_shield(call: kernel.Syscall) -> bool:
     if call.name in ("epoll_pwait", "epoll_pwait2"):
         return not call.arguments[4]  # Otherwise the call sets a mask of its own, and restores it.
-    if call.name in ("write", "writev", "pwritev2", "sendfile"):
+    if call.name in _READS or call.name in _WRITES:
         with suppress(OSError):  # A bad descriptor, or a process that hides its own.
             mode = os.stat(f"/proc/{call.thread}/fd/{call.arguments[0] % 2**32}").st_mode
+            if call.name in _READS:  # A pipe or a socket gives what it has in any case.
+                return stat.S_ISCHR(mode)
             if stat.S_ISFIFO(mode):
                 return call.name != "write" or call.arguments[2] > _PIPE_BUF
             return stat.S_ISSOCK(mode) or stat.S_ISCHR(mode)
