@@ -109,7 +109,9 @@ def _open(arguments: Namespace) -> Iterator[JobStore]:
         raise CallqError(f"there is no store at {address}")
     with closing(open_store(address)) as store:
         if arguments.queue is not None and store.run(op.GetStats(arguments.queue)) is None:
-            raise CallqError(f"there is no queue {arguments.queue!r}; `callq jobs` lists them")
+            raise CallqError(
+                f"there is no queue {arguments.queue!r} in {address}; `callq jobs` lists them"
+            )
         yield store
 
 

@@ -69,9 +69,9 @@ def test_jobs_takes_options_between_its_words(connect, jobs, uri):
     assert jobs("list", "--state", "Waiting", "renders").splitlines()[1].startswith("c ")
 
 
-def test_jobs_explains_a_wrong_name_and_creates_nothing(connect, jobs, tmp_path):
+def test_jobs_explains_a_wrong_name_and_creates_nothing(connect, jobs, uri, tmp_path):
     connect("renders")
-    assert "no queue 'rendres'" in jobs("list", "rendres", status=1)
+    assert f"no queue 'rendres' in {uri};" in jobs("list", "rendres", status=1)
     assert "no job 'x'" in jobs("inspect", "renders", "x", status=1)
     assert "no dead job 'x'" in jobs("requeue", "renders", "x", status=1)
     assert "rendres" not in jobs()
