@@ -2,7 +2,7 @@
 
 A task with such a key waits in a lane of its home worker's, which takes it in its turn. Once it has
 waited `AFFINITY_WAIT_SECONDS`, a worker with nothing else to do may take it, and becomes the key's
-home. The record is by index, so the replacement of a worker inherits its keys.
+home. The record is by index, so a replacement that can be counted on inherits a worker's keys.
 """
 
 from collections import OrderedDict
@@ -22,9 +22,9 @@ class Affinities:
     def home_of(self, key: bytes) -> int:
         """New keys go to the workers in turn, and so do those of a worker that has left."""
         roster, home = self._roster, self._homes.get(key)
-        if home is None or home >= roster.size:
-            ready = [each.index for each in roster.ready if each.index < roster.size]
-            home = min(ready or [self._turn], key=lambda i: (i - self._turn) % roster.size)
+        if home is None or home >= roster.size or (roster.ready and roster.is_doubtful(home)):
+            choices = roster.serving() or [self._turn]
+            home = min(choices, key=lambda index: (index - self._turn) % roster.size)
             home, self._turn = home % roster.size, home + 1
         self.note(key, home)
         return home

@@ -1,7 +1,7 @@
 """Which workers there are, which there should be, and which sessions they hold."""
 
 import itertools
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 
 from callq.scheduler.events import Action, Kill, Start, Stop
 from callq.scheduler.model import (
@@ -224,13 +224,27 @@ class Roster:
             here.update(range(self.size))
         return sorted(here)
 
-    def load(self, index: int, waiting: int) -> tuple[bool, bool, int, bool]:
-        """A sort key for an index. The lowest would serve a new session best."""
+    def serving(self) -> list[int]:
+        """The indices of the ready workers, but for those that a resize has left over."""
+        return [worker.index for worker in self.ready if worker.index < self.size]
+
+    def is_doubtful(self, index: int) -> bool:
+        """Whether an index has no worker, and may never get one."""
+        is_absent = (worker := self.at.get(index)) is None or worker.state == LAUNCHING
+        return is_absent and (not self._policy.prompt or self.failure(index) is not None)
+
+    def load(
+        self, index: int, waiting: int, uses: Iterable[Hashable]
+    ) -> tuple[bool, bool, int, bool]:
+        """A sort key. The lowest index would best serve a new session that uses these resources."""
         worker, count = self.at.get(index), waiting + len(self.unbound.get(index, ()))
         if worker is None or is_going(worker) or worker.state in (LAUNCHING, LEAVING):
-            absent = worker is None or worker.state == LAUNCHING
-            doubtful = absent and (not self._policy.prompt or self.failure(index) is not None)
             is_last = worker is not None and worker.outdated and not worker.draining
-            return doubtful, is_last, count, True
+            return self.is_doubtful(index), is_last, count, True
         held = len(worker.sessions) + len(worker.keyed)
-        return False, False, count + len(worker.running()) + held, False
+        return (
+            not worker.failed.keys().isdisjoint(uses),
+            False,
+            count + len(worker.running()) + held,
+            False,
+        )

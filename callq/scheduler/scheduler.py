@@ -31,6 +31,7 @@ through. Each part uses only those listed before it:
     Sigterms    workers that are sent SIGTERM
     Lifecycle   clients, launching, settling set-ups, readiness and closing
     Sessions    where each one's state is, and when it is freed or lost
+    Relocation  tasks that wait for a worker that may never come
     Outcomes    what follows from a reply or a lost worker
     Admission   taking tasks in, and withdrawing them
     Questions   what clients ask
@@ -50,6 +51,7 @@ from callq.scheduler.lifecycle import Lifecycle
 from callq.scheduler.model import GONE, NEVER, READY, Policy, Task
 from callq.scheduler.outcomes import Outcomes
 from callq.scheduler.questions import Questions
+from callq.scheduler.relocation import Relocation
 from callq.scheduler.rollout import Rollout
 from callq.scheduler.sessions import Sessions
 from callq.scheduler.sigterm import Sigterms
@@ -71,6 +73,7 @@ class Scheduler:
         sigterms = Sigterms(state, dispatcher)
         lifecycle = self._lifecycle = Lifecycle(state, dispatcher, builds, rollout)
         sessions = self._sessions = Sessions(state, dispatcher, lifecycle)
+        self._relocation = Relocation(state, dispatcher, sessions)
         outcomes = Outcomes(state, dispatcher, rollout, builds, lifecycle, sessions)
         admission = Admission(state, dispatcher, builds, rollout, lifecycle, sessions, outcomes)
         questions = self._questions = Questions(state, admission, builds, sessions)
@@ -145,6 +148,8 @@ class Scheduler:
             self._fire_alarms()
         while self._tasks.emptied_sessions:
             self._sessions.free(self._tasks.emptied_sessions.pop())
+        if self._roster.vacant or self._roster.coming:
+            self._relocation.review()
         if self._rollout.active and not dispatcher.revoking:
             self._rollout.review(self._lifecycle.dormant)
         dispatcher.dispatch()

@@ -6,6 +6,7 @@ keeps a worker. If that worker goes, one task fails with `StateLost`, and the ke
 afresh.
 """
 
+from collections.abc import Collection, Hashable, Iterable
 from dataclasses import replace
 
 from callq.scheduler.dispatch import Dispatcher
@@ -25,7 +26,7 @@ class Sessions:
 
     def open(self, client: int, id: int) -> int:
         """Open a session with no key, and return the index of its worker."""
-        index = self._add(client, id, None).index
+        index = self._add(client, id, None, ()).index
         self._lifecycle.review()
         return index
 
@@ -36,7 +37,7 @@ class Sessions:
         if session and is_evicted:  # or a busy key would keep a worker that is to leave
             self.free(session)
         if session is None or session.closed:
-            session = self._add(request.client, request.id, key)
+            session = self._add(request.client, request.id, key, request.uses)
             session.lost = bool(is_evicted)
             self._set_key(session, key)
         elif session.key != key:
@@ -60,15 +61,20 @@ class Sessions:
         self._tasks.note_if_unused(session)  # the task that follows may be refused
         self._actions.append(KeyChanged(0, key.name, (session.id, key.ttl)))
 
-    def _add(self, client: int, id: int, key: SessionKey | None) -> SessionRecord:
-        def load(index: int) -> tuple[bool, bool, int, bool]:
-            lanes = self._stages.last.lanes.get(index, {}).values()
-            return self._roster.load(index, sum(lane.count_orders() for lane in lanes))
-
-        index = min(range(self._roster.size), key=load)
+    def _add(
+        self, client: int, id: int, key: SessionKey | None, uses: Collection[Hashable]
+    ) -> SessionRecord:
+        index = self.choose_index(range(self._roster.size), uses)
         self._tasks.sessions[id] = session = SessionRecord(client, id, index, key)
         self._roster.place_session(session)
         return session
+
+    def choose_index(self, indices: Iterable[int], uses: Collection[Hashable]) -> int:
+        def load(index: int) -> tuple[bool, bool, int, bool]:
+            lanes = self._stages.last.lanes.get(index, {}).values()
+            return self._roster.load(index, sum(lane.count_orders() for lane in lanes), uses)
+
+        return min(indices, key=load)
 
     # The end of a session.
 

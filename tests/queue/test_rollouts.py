@@ -316,3 +316,30 @@ def test_a_task_waits_for_a_new_resource_however_it_reaches_it(make):
         q.ready().result(PATIENCE)
         script["NEW"] = q.resource(lambda number: time.sleep(0.1) or number, number)
         assert use() == number
+
+
+def fail_on_the_second_worker():
+    if callq.current().worker == 1:
+        raise OSError("no device")
+    return Model("good")
+
+
+def test_new_keys_avoid_a_worker_whose_factory_has_failed(make):
+    q = make(2)
+    built = q.resource(fail_on_the_second_worker)
+    q.ready().result(PATIENCE)
+    futures = [q.session(key).submit(built.version) for key in "abcd"]
+    assert [future.result(PATIENCE) for future in futures] == ["good"] * 4
+
+
+def test_a_key_with_no_state_leaves_a_worker_that_cannot_start(make, gate):
+    def start():
+        if callq.current().worker == 1:
+            gate.hold()
+        fail_on_the_second_worker()
+
+    q = make(2, initializer=start)
+    futures = [q.session(key).submit(lambda: callq.current().worker) for key in "ab"]
+    assert futures[0].result(PATIENCE) == 0
+    gate.open()
+    assert futures[1].result(PATIENCE) == 0

@@ -99,10 +99,11 @@ class Pool(RuleBasedStateMachine):
         window=st.sampled_from([1, 8, 8]),
         idle=st.sampled_from([None, None, 1.0]),
         most=st.sampled_from([None, None, None, 2]),
+        prompt=st.booleans(),
     )
-    def start(self, size, window, idle, most):
+    def start(self, size, window, idle, most, prompt=True):
         policy = Policy(size, 0, idle, most, grace=GRACE, window=1 if most else window)
-        policy = policy._replace(distant=self.distant)
+        policy = policy._replace(distant=self.distant, prompt=prompt)
         self.scheduler, self.now, self.size = Scheduler(policy), 0.0, size
         self.ids = itertools.count(1)
         self.processes, self.sessions, self.answers = [], {}, {}
@@ -652,6 +653,43 @@ def test_the_record_of_affinities_is_bounded(monkeypatch):
     calls = [pool.record(affinity=key) for key in (b"a", b"b", b"c", b"a", b"d", b"a", b"b")]
     pool.tell(*calls)
     assert [call.home for call in calls] == [0, 1, 0, 0, 1, 0, 0]  # "b" is new again
+    pool.teardown()
+
+
+def work_alone(pool, process, rounds):
+    for _ in range(rounds):
+        pool.step(process, False)
+        pool.hear(process)
+
+
+@pytest.mark.parametrize("with_setup", [False, True])
+def test_keys_with_no_state_do_not_wait_for_workers_that_may_never_come(with_setup):
+    pool = Pool()
+    pool.start(size=3, window=1, idle=None, most=None, prompt=False)
+    pool.tell(*(pool.record(key=SessionKey(name, 900.0)) for name in "abcabc"))
+    if with_setup:
+        pool.control("setup", 0)
+    work_alone(pool, pool.processes[1], 30)
+    assert not pool.unended() and set(pool.ends.values()) == {None}
+    pool.teardown()
+
+
+@pytest.mark.parametrize("is_lost_first", [False, True])
+def test_a_task_whose_affinity_leads_to_a_lost_machine_takes_its_turn(is_lost_first):
+    pool = Pool()
+    pool.start(size=2, window=1, idle=None, most=None, prompt=False)
+    pool.everyone_works(12)
+    pool.tell(pool.record(affinity=b"key"))
+    pool.everyone_works(2)
+    home, other = pool.processes
+    pool.submit(20, 0)
+    if is_lost_first:
+        pool.lose(home)
+    pool.tell(urgent := pool.record(affinity=b"key", priority=1))
+    if not is_lost_first:
+        pool.lose(home)
+    work_alone(pool, other, 4)
+    assert pool.ends[urgent.id, None] is None and len(pool.unended()) == 19
     pool.teardown()
 
 
