@@ -18,6 +18,7 @@ from callq.named.addresses import Address
 from callq.named.connection import Connection
 from callq.named.endpoint import Endpoint, Handshake
 from callq.named.messages import (
+    Dropped,
     Hello,
     Imported,
     Keys,
@@ -172,7 +173,7 @@ class ServiceConnection(Connection):
             case Tick() if self._endpoint is not None:
                 self._endpoint.unsent += encode([notice._replace(clients=time.monotonic())])
                 self._flush(self._endpoint)
-            case Swapped() | Keys() | KeysChanged():
+            case Swapped() | Dropped() | Keys() | KeysChanged():
                 self._history.note(notice)
             case Imported():
                 self._module_check.add(notice)

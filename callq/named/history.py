@@ -2,7 +2,7 @@
 
 That happens in a fork, and after the pool's process was killed. The pool ignores what it already
 has, so a resource that another client has swapped stays swapped. A `callq pool` has no state file,
-so there each client also keeps the last swap of each of its resources, whoever made it, and the
+so there each client also keeps the last swap of every resource, the ids of dropped set-ups, and the
 keys of all sessions.
 """
 
@@ -11,7 +11,7 @@ from dataclasses import replace
 from typing import Any
 
 from callq.named import session_keys
-from callq.named.messages import Hello, Keys, KeysChanged, Step, Swapped
+from callq.named.messages import Dropped, Hello, Keys, KeysChanged, Step, Swapped
 from callq.wire.messages import BUILD
 from callq.wire.notices import Ended, Reply
 from callq.wire.requests import Configure, Join, Release, SetUp, Share, Swap, Unshare
@@ -25,7 +25,8 @@ class History:
         self.initializer = Step(None, None, ())
         self.failure: Reply | None = None  # why there is no initializer
         self.swaps: dict[int, Swap] = {}  # swaps that have not ended
-        self._swapped: dict[Hashable, Swapped] = {}  # by resource
+        self._swapped: dict[Hashable, Swapped] = {}  # by resource, the oldest first
+        self._dropped: set[int] = set()
         self._keys: Keys | None = None
         self._settings: Any = None
         self._shares: dict[int, Share] = {}
@@ -34,10 +35,11 @@ class History:
     def hello(self, lineage: str | None) -> Hello:
         return Hello(0, self._settings, list(self._shares), lineage, self._keys)
 
-    def replay(self, shares: Iterable[int]) -> list[Share | Swapped | SetUp]:
+    def replay(self, shares: Iterable[int]) -> list[Share | Dropped | Swapped | SetUp]:
         """The requests for a pool that lacks `shares`. Set-ups lose their original deadlines."""
         setups = (x._replace(task=replace(x.task, expires=None)) for x in self._setups.values())
-        return [*(self._shares[id] for id in shares), *self._swapped.values(), *setups]
+        dropped = [Dropped(0, list(self._dropped))] if self._dropped else []
+        return [*(self._shares[id] for id in shares), *dropped, *self._swapped.values(), *setups]
 
     def holds(self, resource: Hashable) -> bool:
         return any(setup.key == resource for setup in self._setups.values())
@@ -61,10 +63,12 @@ class History:
                 self.swaps[request.task.id] = request
             case Release():
                 self._setups.pop(request.id, None)
-                if request.key in self._swapped and not self.holds(request.key):
-                    del self._swapped[request.key]
-            case Swapped(step=Step(setup=SetUp(key=key))) if self.holds(key):
-                self._swapped[key] = request
+            case Swapped(step=Step(setup=SetUp(key=key))):
+                if self._swapped.setdefault(key, request).serial < request.serial:
+                    del self._swapped[key]
+                    self._swapped[key] = request
+            case Dropped():
+                self._dropped.update(request.ids)
             case Keys():
                 self._keys = request
             case KeysChanged() if self._keys is not None:

@@ -27,9 +27,6 @@ class Holdings:
     def __contains__(self, thing: Hashable) -> bool:
         return thing in self._holders or thing in self.unheld
 
-    def holders(self, thing: Hashable) -> set[int]:
-        return self._holders.get(thing, set())
-
     def hold(self, thing: Hashable, client: int) -> None:
         self._holders.setdefault(thing, set()).add(client)
         self.forget_unheld(thing)
@@ -39,7 +36,7 @@ class Holdings:
         self._last_holders.pop(thing, None)
 
     def let_go(self, thing: Hashable, client: int) -> None:
-        if client in (holders := self.holders(thing)):
+        if client in (holders := self._holders.get(thing, set())):
             holders.remove(client)
             if not holders:
                 del self._holders[thing]

@@ -145,11 +145,19 @@ class Back(NamedTuple):
 
 
 class Swapped(NamedTuple):
-    """The last swap of a resource, which its holders keep for the next `callq pool`."""
+    """The last swap of a resource, which every client keeps for the next `callq pool`."""
 
     client: int
     serial: int  # higher for a later swap, whichever process of the pool made it
     step: Step
+    needs: Sequence[Step]  # the resources that its factory takes, in the order of their builds
+
+
+class Dropped(NamedTuple):
+    """Set-ups that were replaced or failed. An idle fork may bring them to the next pool."""
+
+    client: int
+    ids: Sequence[int]
 
 
 def encode(items: Sequence[Any]) -> list[Frame]:

@@ -3,9 +3,9 @@
 That client decides all that workers start from: the folder, the environment and the modules. Of
 another client's settings, only its script and its logging count.
 
-Nothing is written to disk. Each client that holds a resource is told of its last swap, and tells
-the next pool. The latest swap that any client replays is built in place of the file's version, and
-the tasks that use the resource wait for it.
+Nothing is written to disk. Each client is told of every resource's last swap, and tells the next
+pool. The latest swap that any client replays is built in place of the file's version, and the tasks
+that use the resource wait for it. The ids of dropped set-ups go the same way, so none comes back.
 """
 
 import os
@@ -19,11 +19,13 @@ from callq.errors import WorkerStartError
 from callq.named.messages import (
     About,
     Back,
+    Dropped,
     Hello,
     Imported,
     KeyChanges,
     Plan,
     Silent,
+    Step,
     Swapped,
     Welcome,
 )
@@ -57,7 +59,8 @@ class ServedPool(SharedPool):
         super().__init__(backend, plan, os.getcwd())
         self.grace, self._seed, self._env = plan.policy.grace, seed, cache(env)
         self._owners_settings: dict[str, Any] = {}
-        self._swaps: dict[Hashable, Swapped] = {}  # by resource
+        self._swaps: dict[Hashable, Swapped] = {}  # by resource, the oldest first
+        self._dropped: set[int] = set()
         self._modules: dict[str, Source] = {}  # the user's modules, as workers last loaded them
         self._keys = KeysInClients()
         self._is_draining = False
@@ -90,6 +93,9 @@ class ServedPool(SharedPool):
         match request:
             case Swapped():
                 return self._restore(request, outgoing)
+            case Dropped():
+                self._drop(request.ids, outgoing)
+                return []
             case Silent(client):
                 self._keys.unfollow(client)  # or the changes would pile up without limit
                 # Its unread streams must not keep the workers from the others.
@@ -131,6 +137,9 @@ class ServedPool(SharedPool):
             return []
         admitted.append(self._keys.find_lost(hello.client, hello.keys))
         self._keys.follow(hello.client, outgoing)
+        outgoing += [each._replace(client=hello.client) for each in self._swaps.values()]
+        if self._dropped:
+            outgoing.append(Dropped(hello.client, list(self._dropped)))
         if self._modules:
             outgoing.append(Imported(hello.client, [*self._modules.values()]))
         if self._is_draining:
@@ -143,29 +152,42 @@ class ServedPool(SharedPool):
         return super()._describe(client, missing)._replace(about=about)
 
     def _admit_setup(self, request: SetUp | Swap, outgoing: list[Any]) -> list[Any]:
-        if type(request) is SetUp and request.task.kind == BUILD:
-            if request.key not in self._holdings:
-                self._holdings.give_up_spares()
-            if swapped := self._swaps.get(request.key):
-                outgoing.append(swapped._replace(client=request.client))
+        is_resource = type(request) is SetUp and request.task.kind == BUILD
+        if is_resource and request.key not in self._holdings:
+            self._holdings.give_up_spares()
         return super()._admit_setup(request, outgoing)
 
-    # Swaps.
+    # What clients keep for the next pool.
+
+    def _tell_clients(self, notice: Swapped | Dropped, outgoing: list[Any]) -> None:
+        outgoing += [notice._replace(client=each) for each in self.clients if each != self.owner]
+
+    def _drop(self, ids: Iterable[int], outgoing: list[Any]) -> None:
+        if new := set(ids) - self._dropped:
+            self._dropped |= new
+            self._seen |= new
+            self._tell_clients(Dropped(0, list(new)), outgoing)
 
     def _note_swap(self, swap: Swap, outgoing: list[Any]) -> None:
         """The wall clock orders swaps across restarts, since a new pool may not know the last."""
         super()._note_swap(swap, outgoing)
         last = self._swaps.get(swap.key)
         serial = max(time.time_ns(), last.serial + 1 if last else 0)
-        step = self._step_of(swap, self._settings_for[swap.task.id])
-        self._publish(swap.key, Swapped(0, serial, step), outgoing)
+        steps = [self._step_of(swap, self._settings_for[swap.task.id])]
+        wanted = set(swap.task.uses)
+        for setup in reversed(self._scheduler.setups):
+            if setup.task.kind == BUILD and setup.key in wanted:
+                steps.insert(0, self._step_of(setup, self._settings_for[setup.task.id]))
+                wanted.update(setup.task.uses)
+        self._publish(swap.key, Swapped(0, serial, steps[-1], steps[:-1]), outgoing)
 
     def _publish(self, key: Hashable, swapped: Swapped, outgoing: list[Any]) -> None:
+        self._swaps.pop(key, None)
         self._swaps[key] = swapped
-        outgoing += [swapped._replace(client=client) for client in self._holdings.holders(key)]
+        self._tell_clients(swapped, outgoing)
 
     def _restore(self, swapped: Swapped, outgoing: list[Any]) -> list[Any]:
-        settings, setup, shares = swapped.step
+        setup = swapped.step.setup
         assert setup is not None
         last = self._swaps.get(key := setup.key)
         if last and last.serial >= swapped.serial:
@@ -174,15 +196,30 @@ class ServedPool(SharedPool):
             return []  # the swap under way is newer
         self._publish(key, swapped, outgoing)
         self._seen.add(key)
-        self._settings_for[setup.task.id] = self._settings_from(settings)
-        for share in (each for each in shares if each.id not in self._holdings):
-            self._shared[share.id] = share
-            self._holdings.hold(share.id, self.owner)
-            self._holdings.let_go(share.id, self.owner)
+        self._holdings.reconsider()  # what an older swap took may now be unused
+        needed = []
+        for step in swapped.needs:
+            if step.setup is not None and self._adopt(step.setup.key):
+                self._take_in(step)
+                needed.append(self._shelved.pop(step.setup.key, step.setup))
+        self._take_in(swapped.step)
         if key not in self._holdings:
             self._shelved[key] = setup
-            return []
-        return [requests.Release(self.owner, key), *self._restoring([setup])]
+            return self._restoring(needed)
+        return [requests.Release(self.owner, key), *self._restoring([*needed, setup])]
+
+    def _take_in(self, step: Step) -> None:
+        assert step.setup is not None
+        self._settings_for[step.setup.task.id] = self._settings_from(step.settings)
+        self._shared |= {share.id: share for share in step.shares if self._adopt(share.id)}
+
+    def _adopt(self, thing: Hashable) -> bool:
+        """Keep a thing for as long as a set-up uses it. Returns False if the pool had it."""
+        if thing in self._holdings:
+            return False
+        self._holdings.hold(thing, self.owner)
+        self._holdings.let_go(thing, self.owner)
+        return True
 
     # Notices.
 
@@ -199,6 +236,13 @@ class ServedPool(SharedPool):
                 new.append(found)
         outgoing += [Imported(client, new) for client in self.clients if new]
         super()._take_sources(worker, outgoing)
+
+    def _pass_on(self, produced: list[Any], outgoing: list[Any]) -> None:
+        for notice in produced:
+            # `_seen` has no ids of builds, which a client that holds the resource must replay.
+            if type(notice) is notices.Released and notice.id in self._seen:
+                self._drop([notice.id], outgoing)
+        super()._pass_on(produced, outgoing)
 
     def _route(self, notice: Any) -> Any:
         routed = super()._route(notice)

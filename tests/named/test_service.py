@@ -308,6 +308,42 @@ class TestStopping:
         assert (first(VERSION), newcomer(VERSION)) == ("fourth", "fourth")
 
     @pytest.mark.slow
+    @pytest.mark.parametrize("when", ["before", "after"])
+    def test_a_client_with_no_handle_restores_a_swap_and_what_it_took(self, project, unix, when):
+        service = project.serve(unix, POOL)
+        admin = project.client(unix.source() + MODEL, script="admin.py")
+        app = project.client(unix.source()) if when == "before" else None
+        assert app is None or app.pids()
+        admin("words = q.resource(lambda base: base, q.resource(lib.Model, 'words')); 0")
+        admin("q.swap(model, lambda given: lib.Model(f'with {given.name}'), words).result()")
+        admin.end()
+        app = app or project.client(unix.source())
+        app.pids()
+        service.stop()
+        project.serve(unix)
+        assert app(f"{MODEL.strip()}; {VERSION}") == "with words"
+
+    @pytest.mark.slow
+    def test_an_idle_fork_does_not_bring_back_a_setup_that_was_replaced(self, project, unix):
+        source = """
+q.setup(lib.keep, "set", "old").result()
+reading, writing = os.pipe()
+if not (pid := os.fork()):
+    os.read(reading, 1)
+    q.submit(abs, 1).result()
+    q.shutdown()
+    os._exit(0)
+q.setup(lib.keep, "set", "new", replace=True).result()
+"""
+        service, app = project.serve(unix, POOL), project.client(unix.source() + source)
+        kept = "q.submit(lib.kept, 'set').result()"
+        assert app(kept) == "new"
+        service.stop()
+        project.serve(unix)
+        assert app(kept) == "new"
+        assert app(f"os.write(writing, b'.'); os.waitpid(pid, 0)[1], {kept}") == [0, "new"]
+
+    @pytest.mark.slow
     def test_while_it_is_away_tasks_fail_in_time_and_none_is_started(self, project, way):
         service = project.serve(way, POOL)
         impatient = project.client(way.source(", timeout=1"))
