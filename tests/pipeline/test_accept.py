@@ -104,6 +104,53 @@ def test_a_branch_that_missed_an_earlier_edit_is_not_accepted(renamed, edit):
     assert (build(pipe), pipe.read("fit")) == (["fit", "total"], [122, 124])
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("ending", "options", "value"),
+    [
+        ("os._exit(3)", "", "n"),
+        ("os._exit(3)", "on_error='skip'", "n"),
+        ("os._exit(3)", "file=True", "path"),
+        ("signal.pause()", "timeout=2", "n"),
+        ("os.kill(int(os.environ['CALLER']), signal.SIGINT); signal.pause()", "", "n"),
+        ("os.kill(int(os.environ['CALLER']), signal.SIGKILL); os._exit(3)", "", "n"),
+    ],
+)
+def test_a_branch_that_missed_an_edit_reruns_however_it_ended(project, ending, options, value):
+    project.write(
+        flow=f"""
+            import os, pathlib, signal, time
+            os.environ.setdefault("CALLER", str(os.getpid()))
+            def helper(n): return n + 0
+            @pipe.target(map={{"n": [1, 2]}}, ignore=["stop", "CALLER"], {options})
+            def fit(n):
+                if n == 2 and os.path.exists("stop"):
+                    while open(".callq/journal").read().count('"result"') < 3: time.sleep(0.01)
+                    {ending}
+                (path := pathlib.Path(f"{{n}}.txt")).write_text(str(n := helper(n)))
+                return {value}"""
+    )
+    project.run()
+    project.edit("flow", "n + 0", "n + 1")  # The first branch gets the value that the second had.
+    Path("stop").touch()
+    with project.start("flow.py") as process:
+        process.communicate(timeout=60)
+    Path("stop").unlink()
+    project.edit("flow", "helper", "renamed")
+    assert project.callq("accept", "flow.py")[0] == "accepted: fit\n"
+    assert project.run()[0] == ["fit"]
+    assert [Path(f"{n}.txt").read_text() for n in (1, 2)] == ["2", "3"]
+
+
+def test_a_target_that_was_never_whole_is_accepted_after_a_slip(project):
+    project.write(flow="pipe.target(name='a', map={'n': [0, 1]})(lambda n: 6 // n)")
+    build(project.load(), keep_going=True)
+    project.edit("flow", "6 //", "six //")
+    build(project.load(), keep_going=True)
+    project.edit("flow", "six //", "+6 // +")
+    assert project.load().accept() == ["a"]
+
+
 @pytest.mark.parametrize("slip", ["x * two", "x * 2 // (x != 12)"])
 def test_a_slip_that_failed_a_build_does_not_cost_the_values(renamed, slip):
     renamed.edit("flow", "x * 2", slip)

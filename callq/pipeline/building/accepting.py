@@ -7,13 +7,13 @@ before. A result that was made from other arguments is left alone.
 import time
 from collections.abc import Collection, Mapping
 
-from callq.pipeline.building.explain import parts_of, refine_reasons
+from callq.pipeline.building.explain import refine_reasons
 from callq.pipeline.building.freshness import DIFFERENT, inputs_of
 from callq.pipeline.building.plan import FAILED, BranchPlan, Planner, TargetPlan, key_of
 from callq.pipeline.building.project import digest_of, given_in
 from callq.pipeline.errors import NotBuilt
 from callq.pipeline.observed.inputs import FROM_QUEUE, Inputs
-from callq.pipeline.store.entries import Attempt, Result
+from callq.pipeline.store.entries import Attempt, Result, timing_of
 from callq.pipeline.store.store import ResultStore
 
 
@@ -44,12 +44,12 @@ def _accept(planner: Planner, plan: TargetPlan, upstream: list[str]) -> bool:
     latest, has_changed = set(last.branches), False
     plan.todo = [branch for branch in plan.planned if branch.reason and branch.id in latest]
     refine_reasons(planner, plan, upstream)
-    is_mixed = _has_newer_results(store, name, last)
+    is_mixed, version = _is_mixed(store, name, last), digest_of(last.parts, plan.target.file)
     for branch in plan.todo:
         old, failure = store.result(name, branch.id), store.failure(name, branch.id)
         if old is None or (inputs := inputs_of(store, old.inputs)) is None:
             continue
-        if is_mixed and failure and failure.status == "error" and failure.key != branch.key:
+        if is_mixed and old.version not in ("", version):
             continue  # An edit changed the other branches' values, and this branch missed it.
         is_loadable = all(map(planner.project.defines, old.needs))
         if not is_loadable or not _is_given_the_same(plan, branch, old, last):
@@ -62,21 +62,30 @@ def _accept(planner: Planner, plan: TargetPlan, upstream: list[str]) -> bool:
             inputs=store.add_inputs(renewed.identity, renewed.to_json()),
             given=plan.given(branch),
             accepted=[now, DIFFERENT if branch.reason == FAILED else branch.reason],
+            version=plan.version,
         )
         store.set_result(name, branch.id, new, keep_earlier=True)
         if failure:  # The next build has to see whether that run overwrote the result's files.
             store.set_failure(name, branch.id, failure)
         has_changed = True
     if has_changed:
-        store.set_attempt(name, last._replace(parts=parts_of(plan)))
+        store.set_attempt(name, last._replace(parts=plan.parts))
     return has_changed
 
 
-def _has_newer_results(store: ResultStore, name: str, last: Attempt) -> bool:
-    """Whether any branch has got another value since the target last had a whole one."""
-    whole = set(value.names if (value := store.last_value(name)) else ())
-    results = (store.result(name, branch) for branch in last.branches)
-    return any(each and each.object not in whole for each in results)
+def _is_mixed(store: ResultStore, name: str, last: Attempt) -> bool:
+    """Whether the results are from several versions of the code, and are not the last whole value.
+
+    A build that was killed records no failure, so only the results can tell.
+    """
+    results = [each for branch in last.branches if (each := store.result(name, branch))]
+    if len({each.version for each in results}) < 2:
+        return False
+    whole = store.last_value(name)
+    if whole is None or whole.names != [each.object for each in results]:
+        return True
+    # A path stays the same when its file is written anew, so any run since may have changed it.
+    return any(x.files for x in results) and timing_of(results) != [whole.seconds, whole.ended]
 
 
 def _is_given_the_same(plan: TargetPlan, branch: BranchPlan, result: Result, last: Attempt) -> bool:

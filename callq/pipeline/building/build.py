@@ -7,7 +7,7 @@ from contextlib import suppress
 from graphlib import TopologicalSorter
 
 from callq.loading import users_traceback
-from callq.pipeline.building.explain import parts_of, refine_reasons
+from callq.pipeline.building.explain import refine_reasons
 from callq.pipeline.building.plan import Gap, Input, Planner, TargetPlan
 from callq.pipeline.building.recorder import Recorder
 from callq.pipeline.building.submitter import EndedTask, Submitters
@@ -70,8 +70,9 @@ class Build:
             self._give_up(name, "failed")
             return
         for branch in plan.planned if target.cue != "never" else ():
-            if isinstance(result := branch.result, Result) and not result.given:
-                result = result._replace(given=plan.given(branch))  # For a later `accept`.
+            if isinstance(result := branch.result, Result) and result.version != plan.version:
+                # For a later `accept`.
+                result = result._replace(given=plan.given(branch), version=plan.version)
             # An earlier result that holds again becomes the latest, and ends any failure since.
             if isinstance(result, Result) and (
                 result != self._store.result(name, branch.id)
@@ -163,7 +164,7 @@ class Build:
             timing = timing_of(each for each in plan.results if isinstance(each, Result))
         branches = [branch.id for branch in plan.planned]
         inputs = planner.input_keys(self._order[name])
-        attempt = Attempt(self._owner, finished, branches, parts_of(plan), inputs, value, timing)
+        attempt = Attempt(self._owner, finished, branches, plan.parts, inputs, value, timing)
         self._store.set_attempt(name, attempt)
 
     def _report(self) -> Report:

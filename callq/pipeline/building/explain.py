@@ -38,17 +38,12 @@ def state_of(planner: Planner, name: str, upstream: list[str], reason: str) -> s
     return "failed" if has_failed or reason.startswith(_UNBUILDABLE) else "unfinished"
 
 
-def parts_of(plan: TargetPlan) -> dict[str, str]:
-    codes = {id(branch.code): branch.code for branch in plan.planned}
-    return {label: part for code in codes.values() for label, part in code.parts.items()}
-
-
 def refine_reasons(planner: Planner, plan: TargetPlan, upstream: list[str]) -> None:
     """Where a branch knows only that its key is new, say what differs from the last build."""
     vague = [branch for branch in plan.todo if branch.reason in (NEW, DIFFERENT)]
     if not vague or (last := planner.store.attempt(plan.target.name)) is None:
         return
-    parts, inputs = parts_of(plan), planner.input_keys(upstream)
+    parts, inputs = plan.parts, planner.input_keys(upstream)
     changed = [f"upstream `{name}`" for name in inputs if inputs[name] != last.inputs.get(name)]
     added = [label for label in parts if label not in last.parts]
     added = added or [label for label in last.parts if label not in parts]

@@ -12,11 +12,12 @@ import os
 import time
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from callq.pipeline import values
 from callq.pipeline.building.freshness import Checker
-from callq.pipeline.building.project import Code, Project
+from callq.pipeline.building.project import Code, Project, digest_of
 from callq.pipeline.building.queues import Queue
 from callq.pipeline.code import sources
 from callq.pipeline.code.digest import checksum
@@ -101,6 +102,15 @@ class TargetPlan:
         """If every branch was skipped, the targets below have nothing to go on with."""
         results = [branch.result for branch in self.branches]
         return [Gap.MISSING] * len(results) if all(x is Gap.SKIPPED for x in results) else results
+
+    @cached_property
+    def parts(self) -> dict[str, str]:
+        codes = {id(branch.code): branch.code for branch in self.planned}
+        return {label: part for code in codes.values() for label, part in code.parts.items()}
+
+    @cached_property
+    def version(self) -> str:
+        return digest_of(self.parts, self.target.file)
 
     def given(self, branch: BranchPlan) -> str:
         """The branch's key without its code: the part that `accept` does not cover."""

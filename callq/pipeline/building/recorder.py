@@ -55,6 +55,7 @@ class Recorder:
             self._outputs(output),
             list(_run(ended)),
             plan.given(branch),
+            version=plan.version,
         )
         keep_earlier = plan.target.cue != "always" and not inputs.unknown
         self._store.set_result(plan.target.name, branch.id, result, keep_earlier)

@@ -41,6 +41,8 @@ class Result(NamedTuple):
     """The digest of the key's parts that are not code. Empty in an earlier callq's result."""
     accepted: list[Any] | None = None
     """When `accept` filed the result under newer code, and what had changed."""
+    version: str = ""
+    """The digest of the code of all the target's branches, when the result was last current."""
 
 
 class FailedRun(NamedTuple):
