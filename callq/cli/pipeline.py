@@ -6,7 +6,7 @@ import sys
 import time
 import warnings
 from collections.abc import Callable
-from contextlib import redirect_stdout, suppress
+from contextlib import redirect_stdout
 from typing import TYPE_CHECKING, Any
 
 from callq.cli.intermixed import allow_options_anywhere
@@ -73,19 +73,18 @@ def make(arguments: argparse.Namespace) -> int:
 
 def status(arguments: argparse.Namespace) -> int:
     """show each target's state, branches, size, run time and age"""
-    from callq.pipeline import Results, StoreError
     from callq.pipeline.graph import check_known
+    from callq.pipeline.results import describe
 
-    stored = {}
     if arguments.store:
         stored = {each.name: each for each in _results(arguments).targets()}
         check_known(arguments.targets, stored, "the store has no value of a target")
         states = dict.fromkeys(stored, "stored")
     else:
-        pipeline = _load(arguments)
-        states = pipeline.status(*arguments.targets)
-        with suppress(StoreError):  # Nothing has been built yet.
-            stored = {each.name: each for each in Results(pipeline.store).targets()}
+        survey = _load(arguments)._survey(arguments.targets, is_strict=False)
+        states, planner = {name: survey.state_of(name) for name in survey.order}, survey.planner
+        values = {name: planner.stored_value(name) for name in states}
+        stored = {name: describe(planner.store, name, x) for name, x in values.items() if x}
     rows = [
         [name, states[name], *_figures(stored.get(name))] for name in arguments.targets or states
     ]

@@ -5,7 +5,7 @@ import os
 import sys
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from functools import partial
 from pathlib import Path
 from types import CodeType
@@ -16,7 +16,7 @@ import callq
 from callq.pipeline import diagram
 from callq.pipeline.building import accepting
 from callq.pipeline.building.build import Build
-from callq.pipeline.building.explain import explain_outdated, state_of
+from callq.pipeline.building.explain import Survey, explain_outdated
 from callq.pipeline.building.history import History
 from callq.pipeline.building.plan import Planner, Purpose
 from callq.pipeline.building.project import Project
@@ -280,15 +280,12 @@ class Pipeline:
 
     def outdated(self, *names: str) -> dict[str, str]:
         """The targets that `make` might run, each with the reason. Nothing is run."""
-        order = in_order(self._targets, names)
-        return explain_outdated(self._planner(Purpose.BUILD), order)
+        return self._survey(names).reasons
 
     def status(self, *names: str) -> dict[str, str]:
         """Each target's state: "current", "outdated", "failed" or "unfinished"."""
-        order = in_order(self._targets, names, is_strict=False)
-        planner = self._planner(Purpose.BUILD)
-        reasons = explain_outdated(planner, order)
-        return {name: state_of(planner, name, order[name], reasons.get(name, "")) for name in order}
+        survey = self._survey(names, is_strict=False)
+        return {name: survey.state_of(name) for name in survey.order}
 
     def graph(self, *names: str) -> str:
         """A Mermaid flowchart, with each target coloured as current, outdated or failed."""
@@ -297,14 +294,17 @@ class Pipeline:
     def prune(self, *, dry_run: bool = False) -> Pruned:
         """Delete this pipeline's superseded values, and those of targets and branches now gone.
 
-        What other pipelines keep in the store stays. `dry_run` only counts.
+        What is up to date stays, and so does what other pipelines keep. `dry_run` only counts.
         """
         if not (self.store / "objects").exists():
             return Pruned(0, 0)
-        if dry_run:
-            return ResultStore(self.store).prune(self._prune_action, dry_run)
-        with self._locked("prune") as store:
-            return store.prune(self._prune_action, dry_run)
+        with nullcontext(ResultStore(self.store)) if dry_run else self._locked("prune") as store:
+            project = self._project()
+            queues = self._queues(project, store, None, is_reading=True)
+            planner = Planner(project, store, queues, Purpose.INSPECT)
+            history = History(planner, in_order(self._targets, is_strict=False))
+            valid = {(name, each.key, each.inputs) for name, each in history.results()}
+            return store.prune(self._prune_action, valid, dry_run)
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("a target cannot use its pipeline; name other targets as its parameters")
@@ -374,12 +374,15 @@ class Pipeline:
     def _history(self, *names: str) -> History:
         return History(self._planner(Purpose.INSPECT), in_order(self._targets, names))
 
+    def _survey(self, names: Iterable[str], is_strict: bool = True) -> Survey:
+        order, planner = in_order(self._targets, names, is_strict), self._planner(Purpose.BUILD)
+        return Survey(planner, order, explain_outdated(planner, order))
+
     def _nodes(self, names: Iterable[str]) -> list[diagram.DiagramNode]:
-        order, planner = in_order(self._targets, names), self._planner(Purpose.BUILD)
-        reasons, nodes = explain_outdated(planner, order), []
-        for name, upstream in order.items():
-            reason = reasons.get(name, "")
-            state = state_of(planner, name, upstream, reason).replace("unfinished", "failed")
+        survey, nodes = self._survey(names), []
+        for name, upstream in survey.order.items():
+            state = survey.state_of(name).replace("unfinished", "failed")
+            reason = survey.reasons.get(name, "")
             nodes.append(diagram.DiagramNode(self._targets[name], upstream, state, reason))
         return nodes
 

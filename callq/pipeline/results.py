@@ -55,7 +55,7 @@ class Results:
     def targets(self) -> list[StoredTarget]:
         """The targets that have a value, in the order in which they were first built."""
         store = self._open()
-        return [_describe(store, name, last) for name, last in store.last_values().items()]
+        return [describe(store, name, last) for name, last in store.last_values().items()]
 
     def __repr__(self) -> str:
         return f"<Results in {self.store}>"
@@ -79,7 +79,7 @@ class Results:
         return module if is_imported else globals_of("__main__")
 
 
-def _describe(store: ResultStore, name: str, last: LastValue) -> StoredTarget:
+def describe(store: ResultStore, name: str, last: LastValue) -> StoredTarget:
     size = sum(map(store.objects.size, set(last.names)))
     built = None if last.ended is None else datetime.fromtimestamp(last.ended).astimezone()
     return StoredTarget(name, len(last.names), size, last.seconds, built)

@@ -197,6 +197,14 @@ def test_log_summarises_many_branches_unless_asked_for_all(project):
 
 
 @pytest.mark.slow
+def test_status_shows_the_figures_of_the_value_that_is_current(project):
+    project.write(flow="pipe.target(name='a')(lambda: bytes(2000))")
+    for edit in ("2000", "9000"), ("9000", "2000"):
+        build(project.load())
+        project.edit("flow", *edit)
+    assert project.callq("status", "flow.py")[0].startswith("a  current  1 branch  2.0 kB")
+
+
 def test_a_dry_run_of_prune_only_counts(project):
     for number in (1, 2):
         project.write(flow=f"pipe.target(name='a')(lambda: {number})")

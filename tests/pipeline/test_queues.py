@@ -124,6 +124,16 @@ def test_a_variable_that_is_neither_spelled_out_nor_seen_counts(project):
     assert (make(pipe), pipe.read("a"), make(pipe), openings()) == (["a"], "XXX", [], 1)
 
 
+@pytest.mark.slow
+def test_prune_keeps_the_value_of_the_pipelines_queue_after_a_stand_in(tmp_path):
+    own = partial(callq.TaskQueue, 1, env={"DEVICE": "0"})
+    pipe = callq.Pipeline(tmp_path, queues={"default": own})
+    pipe.target(name="a")(lambda: os.getenv("DEVICE"))
+    assert pipe.make().built == make(pipe) == ["a"]
+    pipe.prune()
+    assert (pipe.outdated(), pipe.read("a")) == ({}, "0")
+
+
 def test_a_result_of_a_stand_in_is_not_doubted_until_the_function_is_edited(project, queue):
     project.write(flow=FLOW + "pipe.target(name='a', on='gpu')(lambda: os.getenv('SITE'))")
     (pipe := project.load()).make(executor={"gpu": queue})

@@ -180,6 +180,19 @@ def test_prune_removes_only_what_is_no_longer_used(project):
     assert notes.exists() and pipe.prune() == (0, 0)
 
 
+@pytest.mark.parametrize("edit", [("n * 2", "n * 3"), ("[1, 2]", "[3]")])
+def test_prune_keeps_what_is_up_to_date_after_an_edit_is_undone(project, edit):
+    project.write(
+        flow="pipe.target(name='a', map={'n': [1, 2]})(lambda n: n * 2)\n"
+        "pipe.target(name='b')(lambda a: sum(a))"
+    )
+    for each in edit, reversed(edit):
+        build(project.load())
+        project.edit("flow", *each)
+    assert (pipe := project.load()).prune(dry_run=True) == pipe.prune() == (0, 0)
+    assert (pipe.outdated(), build(pipe), pipe.read("a"), pipe.read("b")) == ({}, [], [2, 4], 6)
+
+
 def notebook(**values):
     cells = {"callq": callq}
     exec("pipe = callq.Pipeline()", cells)

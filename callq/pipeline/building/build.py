@@ -159,9 +159,8 @@ class Build:
         planner, name = self._planner, plan.target.name
         last = self._store.attempt(name)
         value, timing = (last.value, last.timing) if last else (None, timing_of(()))
-        if planner.is_complete(name):
-            value = planner.whole(name).objects
-            timing = timing_of(each for each in plan.results if isinstance(each, Result))
+        if planner.is_complete(name) and (whole := planner.stored_value(name)):
+            value, timing = whole.objects, [whole.seconds, whole.ended]
         branches = [branch.id for branch in plan.planned]
         inputs = planner.input_keys(self._order[name])
         attempt = Attempt(self._owner, finished, branches, plan.parts, inputs, value, timing)

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Mapping
+from typing import NamedTuple
 
 from callq.pipeline.building.freshness import DIFFERENT, NEW
 from callq.pipeline.building.plan import FAILED, Planner, TargetPlan
@@ -27,15 +28,23 @@ def explain_outdated(planner: Planner, order: Mapping[str, list[str]]) -> dict[s
     return reasons
 
 
-def state_of(planner: Planner, name: str, upstream: list[str], reason: str) -> str:
-    """`reason` is from `explain_outdated`. A target that is being built now is "unfinished"."""
-    if not reason:
-        return "current"
-    last = planner.store.attempt(name)
-    if last is None or last.finished or not all(map(planner.is_complete, upstream)):
-        return "outdated"
-    has_failed = any(planner.store.failure(name, branch) for branch in last.branches)
-    return "failed" if has_failed or reason.startswith(_UNBUILDABLE) else "unfinished"
+class Survey(NamedTuple):
+    """The arguments of `explain_outdated`, and its answer."""
+
+    planner: Planner
+    order: Mapping[str, list[str]]
+    reasons: dict[str, str]
+
+    def state_of(self, name: str) -> str:
+        """A target that is being built now is "unfinished"."""
+        planner, order, reasons = self
+        if name not in reasons:
+            return "current"
+        last = planner.store.attempt(name)
+        if last is None or last.finished or not all(map(planner.is_complete, order[name])):
+            return "outdated"
+        has_failed = any(planner.store.failure(name, branch) for branch in last.branches)
+        return "failed" if has_failed or reasons[name].startswith(_UNBUILDABLE) else "unfinished"
 
 
 def refine_reasons(planner: Planner, plan: TargetPlan, upstream: list[str]) -> None:

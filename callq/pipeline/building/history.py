@@ -56,6 +56,11 @@ class History:
             raise plan
         return [self._last_run(name, branch) for branch in plan.branches]
 
+    def results(self) -> Iterator[tuple[str, Result]]:
+        """With its target, each branch's valid result, or else its latest."""
+        for name, results in self._planner.results.items():
+            yield from ((name, each) for each in results if isinstance(each, Result))
+
     def is_outdated(self) -> bool:
         planned = (name for name, plan in self._plans.items() if isinstance(plan, TargetPlan))
         return any(each.is_outdated for name in planned for each in self.runs(name))

@@ -24,7 +24,7 @@ from callq.pipeline.code.digest import checksum
 from callq.pipeline.elements import MOST_BRANCHES, elements_of
 from callq.pipeline.errors import DefinitionError, NotBuilt
 from callq.pipeline.graph import Target
-from callq.pipeline.store.entries import Result
+from callq.pipeline.store.entries import LastValue, Result, timing_of
 from callq.pipeline.store.files import paths_in
 from callq.pipeline.store.store import ResultStore
 from callq.pipeline.worker.runner import Packed, unpack
@@ -201,6 +201,14 @@ class Planner:
             {path: digest for part in parts for path, digest in part.files.items()},
             [str(part.objects) for part in parts],
         )
+
+    def stored_value(self, name: str) -> LastValue | None:
+        """The current value if there is one, since an edit may have been undone, or the last."""
+        last = self.store.last_value(name)
+        if not self.is_complete(name):
+            return last
+        timing = timing_of(each for each in self.results[name] if isinstance(each, Result))
+        return LastValue(last.pipeline if last else "", self.whole(name).objects or [], *timing)
 
     def element(self, value: Any, files: dict[str, str] | None = None) -> Input:
         """Of the `files` that the upstream target declared, an element has only those it names."""

@@ -17,7 +17,7 @@ What the latest builds do not use moves to the archive, once that is most of the
 import logging
 import os
 import shutil
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Set
 from contextlib import closing, contextmanager
 from functools import cached_property
 from pathlib import Path
@@ -188,21 +188,31 @@ class ResultStore:
     def set_imported_files(self, module: str, paths: list[str]) -> None:
         self._journal.put(("import", module, ""), paths or None)
 
-    def prune(self, action_for: Callable[[str, Attempt], PruneAction], dry_run: bool) -> Pruned:
-        """Drop entries as `action_for` says of each target, then the objects that nothing uses."""
+    def prune(
+        self,
+        action_for: Callable[[str, Attempt], PruneAction],
+        valid: Set[tuple[str, str, str]],
+        dry_run: bool,
+    ) -> Pruned:
+        """Drop entries as `action_for` says of each target, then the objects that nothing uses.
+
+        `valid` has the target, key and inputs of results to keep, whichever build they are from.
+        """
         attempts = self._attempts()
         actions = {name: action_for(name, last) for name, last in attempts.items()}
         is_current = _in_use(attempts)
 
-        def is_wanted(key: Key) -> bool:
+        def is_wanted(key: Key, entry: Any) -> bool:
             kind, name, _ = key
             if kind in ("file", "inputs", "import", "queue"):
                 return kind != "file" or os.path.exists(name)
+            if kind in _RESULTS and (name, (each := Result(*entry)).key, each.inputs) in valid:
+                return True
             verdict = actions.get(name, "keep")
             return verdict == "keep" or (verdict == "trim" and is_current(key))
 
         entries = self._archive.everything() | self._journal.entries
-        kept = _without_unread({k: v for k, v in entries.items() if v is not None and is_wanted(k)})
+        kept = _without_unread({k: v for k, v in entries.items() if v and is_wanted(k, v)})
         if not dry_run:
             self._journal.rewrite(kept)
             self._archive.delete()
