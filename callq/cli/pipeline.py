@@ -139,7 +139,8 @@ def accept(arguments: argparse.Namespace) -> int:
     pipeline = _load(arguments)
     accepted = pipeline.accept(*arguments.targets)
     print(f"accepted: {', '.join(accepted) or 'nothing'}")
-    for name, reason in pipeline.outdated(*arguments.targets).items():
+    # Targets that were not named may use the edited code too.
+    for name, reason in pipeline._survey((), is_strict=False).reasons.items():
         print(f"callq: `{name}` is still outdated: {reason}", file=sys.stderr)
     return 0
 

@@ -226,6 +226,14 @@ def test_a_worker_that_imports_a_call_of_it_says_so_and_does_not_wait(renamed):
     assert "`accept` was called from within its own build" in errors
 
 
+def test_the_command_names_a_target_below_whose_own_code_changed(renamed):
+    renamed.edit(
+        "flow", "sum(fit), sys.argv[1:]", "max(fit)\npipe.target(name='x')(lambda typo: 0)"
+    )
+    errors = renamed.callq("accept", "flow.py", "fit")[1]
+    assert "`total` is still outdated: its code changed" in errors and "`fit` is" not in errors
+
+
 def test_the_command_says_what_is_still_outdated(renamed):
     Path("base").write_text("20")
     output, errors = renamed.callq("accept", "flow.py", "fit")
