@@ -283,6 +283,37 @@ def never(last, after): ..."""
 
 
 @pytest.mark.slow
+def test_one_queue_under_two_names_is_open_until_neither_needs_it(project):
+    project.write(
+        flow="""
+            import functools, os, time
+            one = functools.cache(lambda: callq.TaskQueue(1))
+            pipe = callq.Pipeline(queues={"gpu": one, "big": lambda: one()})
+            pipe.target(name="a", on="gpu")(lambda: os.getpid())
+            pipe.target(name="b", on="big")(lambda a: os.getpid())
+            @pipe.target(timeout=60)
+            def after(b):
+                while os.path.exists(f"/proc/{b}"): time.sleep(0.01)"""
+    )
+    assert make(pipe := project.load()) == ["a", "b", "after"]
+    assert pipe.read("a") == pipe.read("b")
+
+
+@pytest.mark.slow
+def test_a_new_queue_is_closed_before_a_later_one_opens(project):
+    project.write(
+        flow=FLOW.replace('"gpu": gpu', '"gpu": gpu, "later": gpu')
+        + """
+pipe.target(name="a", on="gpu")(lambda: os.getpid())
+@pipe.target(timeout=60)
+def between(a):
+    while os.path.exists(f"/proc/{a}"): time.sleep(0.01)
+pipe.target(name="b", on="later")(lambda between: 1)"""
+    )
+    assert (make(project.load()), openings()) == (["a", "between", "b"], 2)
+
+
+@pytest.mark.slow
 def test_lent_queues_stand_in_by_name_and_stay_open(project):
     project.write(
         flow=FLOW
