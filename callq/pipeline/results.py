@@ -49,7 +49,12 @@ class Results:
             hint = suggestion(str(name), store.last_values())
             raise NotBuilt(f"the store {self.store} has no value of a target `{name}`{hint}")
         names = values.Names(Origins(""), self._home(last.pipeline), dict)
-        loaded = [values.load(store.objects.load(each, name), names) for each in last.names]
+        try:
+            loaded = [values.load(store.objects.load(each, name), names) for each in last.names]
+        except (NotBuilt, FileNotFoundError):
+            if self._open().last_value(name) == last:
+                raise
+            return self.read(name)  # A build has replaced the value, and `prune` has removed it.
         return loaded if isinstance(last.objects, list) else loaded[0]
 
     def targets(self) -> list[StoredTarget]:
@@ -61,11 +66,12 @@ class Results:
         return f"<Results in {self.store}>"
 
     def _open(self) -> ResultStore:
+        store = ResultStore(self.store)  # First, as `exists` is also false without permission.
         if not any(os.path.exists(self.store / each) for each in ("format", "journal")):
             inner = self.store / ".callq"
             hint = f" (did you mean {inner}?)" if os.path.isdir(inner) else ""
             raise StoreError(f"there is no pipeline's store at {self.store}{hint}")
-        return ResultStore(self.store)
+        return store
 
     def _home(self, pipeline: str) -> dict[str, Any]:
         """The globals in which to find the classes of the pipeline's own file.

@@ -11,7 +11,7 @@ import pytest
 from pipeline.workspace import build
 from support import unavailable, wait_until
 
-from callq.pipeline import NotBuilt, PipelineError, Results, StoreError
+from callq.pipeline import NotBuilt, PipelineError, Results, StoreError, values
 
 FLOW = """
 import os, pathlib, time
@@ -72,6 +72,40 @@ def test_what_cannot_be_read_is_named(project, built):
     (project.store / "format").write_text("99\n")
     with pytest.raises(StoreError, match="newer"):
         built.targets()
+
+
+@pytest.mark.parametrize("folder", [".callq/objects", ".callq"])
+def test_a_lack_of_permission_is_named(project, built, folder):
+    program = f"""if True:
+        import os, callq.pipeline as p
+        results = p.Results()
+        results.store = results.store.relative_to(os.getcwd())  # Only root can reach this folder.
+        os.chmod({folder!r}, 0)
+        if os.geteuid() == 0: os.seteuid(65534)
+        for action in results.targets, lambda: results.read("fit"):
+            try: action()
+            except p.StoreError as error: print(error)"""
+    os.chmod(".", 0o755)
+    try:
+        assert project.python("-c", program)[0].count("Permission denied") == 2
+    finally:
+        os.chmod(folder, 0o755)
+
+
+@pytest.mark.parametrize("size", [1, 100_000])
+def test_a_value_that_is_replaced_and_pruned_during_a_read_is_read_anew(project, monkeypatch, size):
+    def load_after_a_build(*arguments):
+        monkeypatch.setattr(values, "load", load)
+        project.edit("flow", "[n]", "[n + 2]")
+        build(pipe := project.load())
+        pipe.prune()
+        return load(*arguments)
+
+    project.write(flow=f"pipe.target(name='a', map={{'n': [1, 2]}})(lambda n: [n] * {size})")
+    build(project.load())
+    load = values.load
+    monkeypatch.setattr(values, "load", load_after_a_build)
+    assert Results().read("a") == [[3] * size, [4] * size]
 
 
 def test_a_librarys_missing_class_is_named(pipe, monkeypatch):

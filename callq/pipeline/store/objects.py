@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import IO, NamedTuple
 
 from callq.pipeline import filesystem
-from callq.pipeline.errors import NotBuilt
+from callq.pipeline.errors import NotBuilt, StoreError
 from callq.pipeline.store.files import Contents
 
 _LARGE = 1 << 16
@@ -99,8 +99,10 @@ class Objects:
                     digest = name
                 else:
                     digest = hashlib.file_digest(file, "sha256").hexdigest()
-        except OSError as error:
+        except FileNotFoundError as error:
             raise NotBuilt(f"the value of `{target}` is lost; `make` rebuilds it") from error
+        except OSError as error:
+            raise StoreError(f"cannot read the value of `{target}`: {error}") from error
         if digest != name:
             self._contents.forget(self._path(name))
             raise NotBuilt(f"the value of `{target}` is damaged; `make` rebuilds it")
@@ -109,9 +111,12 @@ class Objects:
 
     def size(self, name: str) -> int:
         """0 if the object is lost."""
-        with suppress(OSError):
+        try:
             return os.path.getsize(self._path(name))
-        return 0
+        except FileNotFoundError:
+            return 0
+        except OSError as error:
+            raise StoreError(f"cannot read the store's values: {error}") from error
 
     def sweep(self, used: set[str], dry_run: bool) -> list[int]:
         """Delete the objects that are not in `used`, and return their sizes."""
