@@ -251,7 +251,12 @@ class Pool(RuleBasedStateMachine):
             self.tell(self.record(1 + n, messages.CHUNK, affinity=b"map"))
         else:
             terms = {"key": key} if what == "key" else {"affinity": key.name.encode()}
-            self.tell(*(self.record(**terms) for _ in range(1 + n % 4)))
+            earlier = [r.terms for r in self.submitted.values() if r.terms.key]
+            pins = [each.pin for each in earlier if each.key.name == key.name]
+            calls = [self.record(**terms) for _ in range(1 + n % 4)]
+            if what == "key" and pins and (pins[-1] or 0) >= self.size:
+                self.told.add(calls[0].id)  # a resize has taken its worker, so this opens a session
+            self.tell(*calls)
 
     @precondition(lambda self: not self.closing)
     @rule(
