@@ -1,5 +1,6 @@
 """`Pipeline`: define targets, build them, and ask about their state."""
 
+import logging
 import numbers
 import os
 import sys
@@ -56,6 +57,8 @@ from callq.shipping.objects import generators
 F = TypeVar("F", bound=Callable[..., Any])
 
 _pipelines: "WeakSet[Pipeline]" = WeakSet()  # One file's pipelines may share a store.
+
+log = logging.getLogger("callq.pipeline")
 
 
 class Pipeline:
@@ -195,6 +198,8 @@ class Pipeline:
                 stand_ins[DEFAULT_QUEUE] = Queue(DEFAULT_QUEUE, function, stack)
             for name in stand_ins.keys() & queues:
                 queues[name].note_stand_in()
+            for name in lent:
+                store.set_lent(name)
             forced = (names or order) if force else ()
             planner = Planner(project, store, queues | stand_ins, Purpose.BUILD, forced)
             submitters = Submitters(planner, debugging=max_workers == 0)
@@ -376,6 +381,10 @@ class Pipeline:
 
     def _survey(self, names: Iterable[str], is_strict: bool = True) -> Survey:
         order, planner = in_order(self._targets, names, is_strict), self._planner(Purpose.BUILD)
+        try:
+            self._check_on(order, filter(planner.store.was_lent, planner.queues))
+        except DefinitionError as error:  # The caller may be about to lend it.
+            log.warning("%s; `make` fails unless it is lent that queue", error)
         return Survey(planner, order, explain_outdated(planner, order))
 
     def _nodes(self, names: Iterable[str]) -> list[diagram.DiagramNode]:
@@ -408,10 +417,14 @@ class Pipeline:
             )
         own, used = {DEFAULT_QUEUE, *self._queue_functions}, {x.on for x in self._targets.values()}
         check_known(list(lent), own | used, "no target is on the executor's queue")
+        self._check_on(order, lent)
+        return lent
+
+    def _check_on(self, order: Iterable[str], lent: Iterable[str]) -> None:
+        known = {DEFAULT_QUEUE, *self._queue_functions, *lent}
         for name in order:
             message = f"target `{name}` is on a queue that the pipeline does not have:"
-            check_known([self._targets[name].on], own | lent.keys(), message)
-        return lent
+            check_known([self._targets[name].on], known, message)
 
 
 def _by_name(given: Any, is_right: Callable[[Any], bool], message: str) -> dict[str, Any]:

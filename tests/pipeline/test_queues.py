@@ -333,6 +333,16 @@ for name in ("default", "gpu", "big"): pipe.target(name=name, on=name)(lambda: o
     assert (make_device().built, pipe.read("device")) == ([], "0")
 
 
+def test_a_check_warns_of_an_unknown_queue_until_it_has_been_lent(pipe, queue, caplog):
+    pipe.target(name="a", on="big")(lambda: 1)
+    assert (list(pipe.outdated()), pipe.status()) == (["a"], {"a": "outdated"})
+    assert caplog.text.count("`a` is on a queue that the pipeline does not have: `big`") == 2
+    pipe.make(executor={"big": queue})
+    pipe.prune()
+    caplog.clear()
+    assert (pipe.outdated(), caplog.text) == ({}, "")
+
+
 def test_mistakes_with_queues_are_refused_before_anything_runs(tmp_path, queue):
     pipe = callq.Pipeline(tmp_path / "store", queues={"gpu": callq.TaskQueue})
     pipe.target(name="a")(lambda: 1)

@@ -9,6 +9,7 @@ The journal's keys are a kind, a target and a branch:
     inputs    what a task was seen to read, under an id that tasks with the same reads share
     import    the files that one of the user's modules read as a worker imported it
     queue     what a queue's function gave, by the digest of its code
+    lent      a name under which `make` has been lent a queue
     file      a path's digest, with the signature for which it holds
 
 What the latest builds do not use moves to the archive, once that is most of the journal.
@@ -182,6 +183,12 @@ class ResultStore:
     def set_queue(self, key: str, record: QueueRecord) -> None:
         self._journal.put(("queue", key, ""), list(record))
 
+    def was_lent(self, queue: str) -> bool:
+        return bool(self._journal.get(("lent", queue, "")))
+
+    def set_lent(self, queue: str) -> None:
+        self._journal.put(("lent", queue, ""), True)
+
     def imported_files(self, module: str) -> list[str]:
         return list(self._journal.get(("import", module, "")) or ())
 
@@ -204,7 +211,7 @@ class ResultStore:
 
         def is_wanted(key: Key, entry: Any) -> bool:
             kind, name, _ = key
-            if kind in ("file", "inputs", "import", "queue"):
+            if kind in ("file", "inputs", "import", "queue", "lent"):
                 return kind != "file" or os.path.exists(name)
             if kind in _RESULTS and (name, (each := Result(*entry)).key, each.inputs) in valid:
                 return True
