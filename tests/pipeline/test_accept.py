@@ -194,6 +194,58 @@ def test_a_class_that_was_unpickled_and_a_queues_function_are_code(project):
     assert ((pipe := project.load()).accept(), build(pipe)) == ([], ["device"])
 
 
+@pytest.fixture
+def configured(project, monkeypatch):
+    monkeypatch.setenv("SCALE", "1")
+    project.write(
+        flow="""
+            import config, os
+            RATE, SCALE = config.SETTINGS["rate"], int(os.environ["SCALE"])
+            def helper(): return RATE * SCALE
+            pipe.target(name="fit")(lambda: helper())""",
+        config="import json, pathlib\nSETTINGS = json.loads(pathlib.Path('settings').read_text())",
+    )
+    Path("settings").write_text('{"rate": 2}')
+    project.callq("make", "flow.py", "--workers", "1")
+    return project
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("rate", "scale", "cause"), [(6, 1, "`settings`"), (2, 3, "`SCALE`")])
+def test_what_an_import_read_is_not_code(configured, monkeypatch, rate, scale, cause):
+    configured.load().prune()
+    Path("settings").write_text(f'{{"rate": {rate}}}')
+    monkeypatch.setenv("SCALE", str(scale))
+    output, errors = configured.callq("accept", "flow.py")
+    assert output == "accepted: nothing\n" and f"{cause} changed, and an import read it" in errors
+    assert configured.run() == [["fit"], {"fit": "6"}]
+
+
+@pytest.mark.slow
+def test_a_change_that_a_build_found_harmless_does_not_prevent_it(configured):
+    Path("settings").write_text('{"rate": 2, "title": "new"}')
+    assert configured.run()[0] == []
+    configured.edit("flow", "helper", "renamed")
+    assert ((pipe := configured.load()).accept(), pipe.outdated()) == (["fit"], {})
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("edit", [('"fast"', '"exact"'), ('on="a"', 'on="b"')])
+def test_a_value_in_a_queues_env_is_not_code(project, edit):
+    project.write(
+        flow="""
+            import os
+            def a(): return callq.TaskQueue(1, env={"MODE": "fast"})
+            def b(): return callq.TaskQueue(1, env={"MODE": "exact"})
+            pipe = callq.Pipeline(queues={"a": a, "b": b})
+            pipe.target(name="fit", on="a")(lambda: os.environ["MODE"])"""
+    )
+    build(project.load())
+    project.edit("flow", *edit)
+    assert ((pipe := project.load()).accept(), build(pipe)) == ([], ["fit"])
+    assert pipe.read("fit") == "exact"
+
+
 def test_what_has_no_value_cannot_be_accepted(pipe):
     pipe.target(name="a")(lambda: 1 / 0)
     with pytest.raises(DefinitionError, match="no target `b`"):

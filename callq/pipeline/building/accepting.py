@@ -1,20 +1,25 @@
 """Files stored results under today's code, for `Pipeline.accept`.
 
 Only the key and the record of code change. What a result read is checked by every later build, as
-before. A result that was made from other arguments is left alone.
+before. A result that was made from other arguments is left alone. So is one whose imports read
+what has since changed, because that reaches it through globals, which would pass for code.
 """
 
+import logging
 import time
 from collections.abc import Collection, Mapping
+from functools import cache, partial
 
 from callq.pipeline.building.explain import refine_reasons
-from callq.pipeline.building.freshness import DIFFERENT, inputs_of
+from callq.pipeline.building.freshness import DIFFERENT, inputs_of, inspector_for
 from callq.pipeline.building.plan import FAILED, BranchPlan, Planner, TargetPlan, key_of
 from callq.pipeline.building.project import digest_of, given_in
 from callq.pipeline.errors import NotBuilt
-from callq.pipeline.observed.inputs import FROM_QUEUE, Inputs
+from callq.pipeline.observed.inputs import Inputs
 from callq.pipeline.store.entries import Attempt, Result, timing_of
 from callq.pipeline.store.store import ResultStore
+
+log = logging.getLogger("callq.pipeline")
 
 
 def accept(planner: Planner, order: Mapping[str, list[str]], wanted: Collection[str]) -> list[str]:
@@ -45,6 +50,7 @@ def _accept(planner: Planner, plan: TargetPlan, upstream: list[str]) -> bool:
     plan.todo = [branch for branch in plan.planned if branch.reason and branch.id in latest]
     refine_reasons(planner, plan, upstream)
     is_mixed, version = _is_mixed(store, name, last), digest_of(last.parts, plan.target.file)
+    has_other_imports = cache(partial(_has_other_imports, planner, plan))
     for branch in plan.todo:
         old, failure = store.result(name, branch.id), store.failure(name, branch.id)
         if old is None or (inputs := inputs_of(store, old.inputs)) is None:
@@ -54,8 +60,8 @@ def _accept(planner: Planner, plan: TargetPlan, upstream: list[str]) -> bool:
         is_loadable = all(map(planner.project.defines, old.needs))
         if not is_loadable or not _is_given_the_same(plan, branch, old, last):
             continue
-        renewed = _with_todays_code(planner, plan, branch, inputs)
-        if (old.key, inputs) == (branch.key, renewed):
+        renewed = _with_todays_code(planner, plan, inputs)
+        if (old.key, inputs) == (branch.key, renewed) or has_other_imports(old.imported):
             continue
         new = old._replace(
             key=branch.key,
@@ -96,17 +102,21 @@ def _is_given_the_same(plan: TargetPlan, branch: BranchPlan, result: Result, las
     return result.key == key and given_in(last.parts) == given_in(branch.code.parts)
 
 
-def _with_todays_code(
-    planner: Planner, plan: TargetPlan, branch: BranchPlan, inputs: Inputs
-) -> Inputs:
+def _has_other_imports(planner: Planner, plan: TargetPlan, identity: str) -> bool:
+    if (inputs := inputs_of(planner.store, identity)) is None:
+        return bool(identity)
+    if change := inspector_for(planner.project, planner.store, plan.target).change(inputs):
+        log.warning("`%s` is not accepted: %s, and an import read it", plan.target.name, change)
+    return bool(change)
+
+
+def _with_todays_code(planner: Planner, plan: TargetPlan, inputs: Inputs) -> Inputs:
     """Renew the digests of the classes that a task loaded by name, and of its queue's function."""
     project, queue = planner.project, planner.queues[plan.target.on]
     if inputs.unpickled and all(map(project.defines, inputs.unpickled)):
         inputs = inputs._replace(unpickled_digest=project.unpickled(tuple(inputs.unpickled))[0])
     if inputs.queue:
         queue.discover()
-        given = sorted(name for name, each in inputs.variables.items() if each == FROM_QUEUE)
-        is_edited = queue.identity and queue.identity.split()[0] != inputs.queue.split()[0]
-        if is_edited and given == queue.used(inputs, branch.code.reach, plan.target):
+        if queue.identity.split()[1:] == inputs.queue.split()[1:]:  # Its `env=` is the same.
             inputs = inputs._replace(queue=queue.identity)
     return inputs

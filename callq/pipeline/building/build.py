@@ -70,13 +70,12 @@ class Build:
             self._give_up(name, "failed")
             return
         for branch in plan.planned if target.cue != "never" else ():
-            if isinstance(result := branch.result, Result) and result.version != plan.version:
-                # For a later `accept`.
-                result = result._replace(given=plan.given(branch), version=plan.version)
+            if not isinstance(branch.result, Result):
+                continue
+            result = self._recorder.confirmed(plan, branch, branch.result)
             # An earlier result that holds again becomes the latest, and ends any failure since.
-            if isinstance(result, Result) and (
-                result != self._store.result(name, branch.id)
-                or self._store.failure(name, branch.id)
+            if result != self._store.result(name, branch.id) or self._store.failure(
+                name, branch.id
             ):
                 self._store.set_result(name, branch.id, result, keep_earlier=True)
         (self._dispatch if plan.todo else self._finish)(plan)

@@ -4,10 +4,11 @@ import logging
 import os
 import time
 from contextlib import suppress
+from functools import cache
 
 from callq.loading import users_traceback
 from callq.pipeline import values
-from callq.pipeline.building.freshness import changed_file, inspector_for
+from callq.pipeline.building.freshness import changed_file, inputs_of, inspector_for
 from callq.pipeline.building.plan import BranchPlan, Planner, TargetPlan
 from callq.pipeline.building.submitter import EndedTask
 from callq.pipeline.code import sources
@@ -23,7 +24,7 @@ log = logging.getLogger("callq.pipeline")
 class Recorder:
     def __init__(self, planner: Planner) -> None:
         self._planner, self._project, self._store = planner, planner.project, planner.store
-        self._inspectors: dict[str, Inspector] = {}
+        self._inspector, self._as_now = cache(self._new_inspector), cache(self._read_again)
         self._warned: set[str] = set()
 
     def succeed(self, ended: EndedTask, output: TaskOutput) -> Result:
@@ -45,21 +46,33 @@ class Recorder:
         inputs = self._inputs(plan, branch, output)
         if inputs.unknown:
             self.warn_of_reruns(plan, inputs.unknown)
+        imported = ""
+        if (seen := output.seen.at_import) and (seen.files.uses or seen.variables):
+            inspector = self._inspector(plan.target.name)
+            imported = self._add(inspector.record(seen, False, output.shares_files))
         result = Result(
             branch.key,
             self._store.objects.save(output.dumped.blob),
             output.stamp.digest,
             list(output.stamp.needs),
             files,
-            self._store.add_inputs(inputs.identity, inputs.to_json()),
+            self._add(inputs),
             self._outputs(output),
             list(_run(ended)),
             plan.given(branch),
             version=plan.version,
+            imported=imported,
         )
         keep_earlier = plan.target.cue != "always" and not inputs.unknown
         self._store.set_result(plan.target.name, branch.id, result, keep_earlier)
         return result
+
+    def confirmed(self, plan: TargetPlan, branch: BranchPlan, result: Result) -> Result:
+        """A result that still holds, with what a later `accept` needs to know of today."""
+        imported = result.imported and self._as_now(plan.target.name, result.imported)
+        if (result.version, result.imported) == (plan.version, imported):
+            return result
+        return result._replace(given=plan.given(branch), version=plan.version, imported=imported)
 
     def fail(self, ended: EndedTask, error: BaseException) -> None:
         branch, names = ended.branch, self._project.names
@@ -83,8 +96,6 @@ class Recorder:
 
     def _inputs(self, plan: TargetPlan, branch: BranchPlan, output: TaskOutput) -> Inputs:
         name, seen = plan.target.name, output.seen
-        if name not in self._inspectors:
-            self._inspectors[name] = inspector_for(self._project, self._store, plan.target)
         if (
             not output.shares_files
         ):  # A remote worker's copies of declared files are taken on trust.
@@ -92,7 +103,7 @@ class Recorder:
                 os.path.abspath(path) for path in (*plan.input_files(branch), *output.paths)
             ]
             seen.files.uses = [x for x in seen.files.uses if not is_within(x.access.path, declared)]
-        inspector, queue = self._inspectors[name], self._planner.queues[plan.target.on]
+        inspector, queue = self._inspector(name), self._planner.queues[plan.target.on]
         inputs = inspector.record(seen, output.dumped.holds_root, output.shares_files)
         if other := [x for x in inspector.other_variables(seen) if not queue.is_cacheable_with(x)]:
             inputs = inputs.unsure_of(other[0])
@@ -108,6 +119,16 @@ class Recorder:
             unpickled_digest=digest,
             unknown=next(iter(unknown), inputs.unknown),
         )
+
+    def _new_inspector(self, name: str) -> Inspector:
+        return inspector_for(self._project, self._store, self._project.targets[name])
+
+    def _read_again(self, name: str, identity: str) -> str:
+        inputs = inputs_of(self._store, identity)
+        return self._add(self._new_inspector(name).as_now(inputs)) if inputs else ""
+
+    def _add(self, inputs: Inputs) -> str:
+        return self._store.add_inputs(inputs.identity, inputs.to_json())
 
     def _outputs(self, output: TaskOutput) -> dict[str, list[object]] | None:
         if output.seen.writes_unseen:

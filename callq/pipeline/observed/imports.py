@@ -63,6 +63,10 @@ def reads_for(libraries: Collection[str], configured: Collection[str]) -> Iterat
             yield reads
 
 
+def of_users_modules() -> list[tuple[str, Reads]]:
+    return [(reader.module, reads) for reader, reads in list(_reads.items()) if reader.module]
+
+
 def change(libraries: Collection[str], configured: Collection[str]) -> str | None:
     """Names something that those imports read, and that is no longer as it was."""
     for reads in reads_for(libraries, configured):
@@ -86,10 +90,10 @@ def files_by_module(wanted: Collection[str]) -> dict[str, set[str]]:
         with suppress(Exception, SystemExit):  # The task did not need the module.
             importlib.import_module(name)
     files = defaultdict(set)
-    for reader, reads in list(_reads.items()):
-        for aspect, access in reads.uses if reader.module else ():
+    for module, reads in of_users_modules():
+        for aspect, access in reads.uses:
             if aspect == "contents" or access.signature[0] == "absent":
-                files[reader.module].add(access.path)
+                files[module].add(access.path)
     return dict(files)
 
 
@@ -121,7 +125,8 @@ def _note(frame: FrameType, path: Any, action: Action, flags: int | None = None)
 
 
 def _on_getenv(frame: FrameType, name: str) -> None:
-    is_setting = name not in INCIDENTAL and name not in _set_by_libraries
+    counts = name not in INCIDENTAL or frames.is_for_the_user(frame)
+    is_setting = counts and name not in _set_by_libraries
     if is_setting and package_of(asker(frame)) != "callq" and (reader := _reader(frame)):
         _reads[reader].variables.setdefault(name, os.environ.get(name))
 

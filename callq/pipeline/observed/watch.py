@@ -52,6 +52,8 @@ class Observation:
     """What the task loaded by name: from a pickle, or through a library that was given the name."""
     imported: dict[str, list[str]] = field(default_factory=dict)
     """The files that the user's modules read as the worker imported them."""
+    at_import: "Observation | None" = None
+    """All that those imports read. It counts only through the values that they made."""
     unknown: str = ""
     """Why this may not be all that the result depends on."""
     writes_unseen: bool = False
@@ -150,11 +152,16 @@ class TaskWatcher:
         """Add what the imports read, and what follows from the files."""
         files, reach = observation.files, self._reach
         for reads in imports.reads_for(reach.libraries, self._scope.configured):
-            counted = (use for use in reads.uses if self._counts(use.access.path))
-            files.include(use for use in counted if not self._is_by_product(*use))
+            files.include(self._counted(reads.uses))
             self._notes.libraries_variables.update(reads.variables)
         for module, paths in imports.files_by_module(self._scope.data_modules).items():
             observation.imported[module] = sorted(filter(self._is_data, paths))
+        for _, reads in imports.of_users_modules():
+            observation.at_import = seen = observation.at_import or Observation()
+            seen.files.include(self._counted(reads.uses))
+            seen.variables |= {
+                x: None for x in reads.variables if not self._ignored.has_variable(x)
+            }
         observation.spells_root = bool(files.uses) and self._spells_root()
         read = [use.access.path for use in files.uses if use.aspect == "contents"]
         observation.variables = self._variables(read)
@@ -235,6 +242,9 @@ class TaskWatcher:
         seen = {name: variables.digest(name, value) for name, value in values.items()}
         found: dict[str, str | None] = dict.fromkeys(likely) | seen
         return {name: each for name, each in found.items() if not self._ignored.has_variable(name)}
+
+    def _counted(self, uses: list[Use]) -> list[Use]:
+        return [x for x in uses if self._counts(x.access.path) and not self._is_by_product(*x)]
 
     def _counts(self, path: str) -> bool:
         return self._is_data(path) and not self._ignored.has_path(path)

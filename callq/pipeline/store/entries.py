@@ -43,6 +43,8 @@ class Result(NamedTuple):
     """When `accept` filed the result under newer code, and what had changed."""
     version: str = ""
     """The digest of the code of all the target's branches, when the result was last current."""
+    imported: str = ""
+    """The id of what the user's modules read at import. Only `accept` checks it."""
 
 
 class FailedRun(NamedTuple):

@@ -261,7 +261,8 @@ def _in_use(attempts: Mapping[str, Attempt]) -> Callable[[Key], bool]:
 
 def _without_unread(entries: dict[Key, Any]) -> dict[Key, Any]:
     """Leaves out the `inputs` entries that no result in `entries` refers to."""
-    read = {Result(*value).inputs for key, value in entries.items() if key[0] in _RESULTS}
+    results = (Result(*value) for key, value in entries.items() if key[0] in _RESULTS)
+    read = {identity for each in results for identity in (each.inputs, each.imported)}
     return {key: value for key, value in entries.items() if key[0] != "inputs" or key[1] in read}
 
 
