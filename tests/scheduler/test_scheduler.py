@@ -518,6 +518,8 @@ class Pool(RuleBasedStateMachine):
                 current = self.after[request.id] == self.setups
                 # One with an affinity may wait a little for a busy worker.
                 current &= request.home is None or self.now > self.times[request.id] + 0.1
+                # One that a lost machine held may be waiting for its retry.
+                current &= not (request.terms.retry and request.id in self.cut_off)
                 if current and request.terms.pin is None and not self.starts[request.id, None]:
                     holder = sent[request.id]
                     assert self.distant or (holder.unstarted()[0] is request and not holder.running)
