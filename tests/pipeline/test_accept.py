@@ -1,11 +1,13 @@
 """`accept` keeps values through an edit of code, and through nothing else."""
 
 import shutil
+import signal
 import sys
 from pathlib import Path
 
 import pytest
 from pipeline.workspace import build
+from support import wait_until
 
 from callq.pipeline import DefinitionError, NotBuilt
 from callq.pipeline.code.environment import OF_THE_LOCALE
@@ -106,40 +108,46 @@ def test_a_branch_that_missed_an_earlier_edit_is_not_accepted(renamed, edit):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("ending", "options", "value"),
+    ("ending", "options"),
     [
-        ("os._exit(3)", "", "n"),
-        ("os._exit(3)", "on_error='skip'", "n"),
-        ("os._exit(3)", "file=True", "path"),
-        ("signal.pause()", "timeout=2", "n"),
-        ("os.kill(int(os.environ['CALLER']), signal.SIGINT); signal.pause()", "", "n"),
-        ("os.kill(int(os.environ['CALLER']), signal.SIGKILL); os._exit(3)", "", "n"),
+        ("crash", ""),
+        ("crash", "on_error='skip'"),
+        ("crash", "file=True"),
+        ("timeout", "timeout=2"),
+        ("SIGINT", ""),
+        ("SIGKILL", ""),
     ],
 )
-def test_a_branch_that_missed_an_edit_reruns_however_it_ended(project, ending, options, value):
+def test_a_branch_that_missed_an_edit_reruns_however_it_ended(project, ending, options):
     project.write(
         flow=f"""
-            import os, pathlib, signal, time
-            os.environ.setdefault("CALLER", str(os.getpid()))
+            import os, pathlib, time
             def helper(n): return n + 0
-            @pipe.target(map={{"n": [1, 2]}}, ignore=["stop", "CALLER"], {options})
+            @pipe.target(map={{"n": [1, 2]}}, ignore=["stop", "crash"], {options})
             def fit(n):
-                if n == 2 and os.path.exists("stop"):
-                    while open(".callq/journal").read().count('"result"') < 3: time.sleep(0.01)
-                    {ending}
-                (path := pathlib.Path(f"{{n}}.txt")).write_text(str(n := helper(n)))
-                return {value}"""
+                while n == 2 and os.path.exists("stop"):
+                    os._exit(3) if os.path.exists("crash") else time.sleep(0.01)
+                (path := pathlib.Path(f"{{n}}.txt")).write_text(str(helper(n)))
+                return {"path" if "file" in options else "helper(n)"}"""
     )
     project.run()
     project.edit("flow", "n + 0", "n + 1")  # The first branch gets the value that the second had.
     Path("stop").touch()
     with project.start("flow.py") as process:
-        process.communicate(timeout=60)
-    Path("stop").unlink()
+        try:
+            wait_until(lambda: (project.store / "journal").read_text().count('"result"') == 3)
+            if ending.startswith("SIG"):
+                process.send_signal(signal.Signals[ending])
+            elif ending == "crash":
+                Path("crash").touch()
+            process.wait(timeout=60)
+        finally:
+            Path("stop").unlink()
     project.edit("flow", "helper", "renamed")
-    assert project.callq("accept", "flow.py")[0] == "accepted: fit\n"
-    assert project.run()[0] == ["fit"]
-    assert [Path(f"{n}.txt").read_text() for n in (1, 2)] == ["2", "3"]
+    pipe = project.load()
+    assert (pipe.accept(), list(pipe.outdated()), build(pipe)) == (["fit"], ["fit"], ["fit"])
+    values = pipe.read("fit")
+    assert [x if isinstance(x, int) else int(x.read_text()) for x in values] == [2, 3]
 
 
 def test_a_target_that_was_never_whole_is_accepted_after_a_slip(project):
