@@ -313,34 +313,20 @@ def never(last, after): ..."""
 
 
 @pytest.mark.slow
-def test_one_queue_under_two_names_is_open_until_neither_needs_it(project):
+def test_one_queue_has_two_names_only_if_it_is_lent(project):
     project.write(
         flow="""
-            import functools, os, time
+            import functools, os
             one = functools.cache(lambda: callq.TaskQueue(1))
-            pipe = callq.Pipeline(queues={"gpu": one, "big": lambda: one()})
+            pipe = callq.Pipeline(queues={"gpu": one, "big": one})
             pipe.target(name="a", on="gpu")(lambda: os.getpid())
-            pipe.target(name="b", on="big")(lambda a: os.getpid())
-            @pipe.target(timeout=60)
-            def after(b):
-                while os.path.exists(f"/proc/{b}"): time.sleep(0.01)"""
+            pipe.target(name="b", on="big")(lambda a: os.getpid())"""
     )
-    assert make(pipe := project.load()) == ["a", "b", "after"]
+    (failure,) = (pipe := project.load()).make(keep_going=True).failures
+    assert type(failure.error) is DefinitionError and "must make a new queue" in str(failure.error)
+    with callq.TaskQueue(1) as q:
+        assert pipe.make(executor={"gpu": q, "big": q}, force=True).built == ["a", "b"]
     assert pipe.read("a") == pipe.read("b")
-
-
-@pytest.mark.slow
-def test_a_new_queue_is_closed_before_a_later_one_opens(project):
-    project.write(
-        flow=FLOW.replace('"gpu": gpu', '"gpu": gpu, "later": gpu')
-        + """
-pipe.target(name="a", on="gpu")(lambda: os.getpid())
-@pipe.target(timeout=60)
-def between(a):
-    while os.path.exists(f"/proc/{a}"): time.sleep(0.01)
-pipe.target(name="b", on="later")(lambda between: 1)"""
-    )
-    assert (make(project.load()), openings()) == (["a", "between", "b"], 2)
 
 
 @pytest.mark.slow

@@ -145,9 +145,7 @@ class Build:
         if target := self._may_run.pop(name, None):
             self._users[target.on] -= 1
             if not self._users[target.on]:
-                queues = self._planner.queues
-                for each in queues.values():
-                    each.close(queues[on] for on, users in self._users.items() if users)
+                self._planner.queues[target.on].close()
 
     def _release_blocked(self) -> None:
         for name, target in list(self._may_run.items()):

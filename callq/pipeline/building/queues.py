@@ -16,6 +16,7 @@ from contextlib import ExitStack, contextmanager, nullcontext
 from functools import cached_property, partial
 from types import FrameType
 from typing import Any
+from weakref import WeakSet
 
 import callq
 from callq.backend import Backend
@@ -38,6 +39,7 @@ from callq.watching import package_of, watching
 QueueFunction = Callable[[], "callq.TaskQueue"]
 _READ_UNSEEN = "time", "datetime", "locale"  # the standard modules whose C code reads variables
 _HAD_A_STAND_IN = QueueRecord("", "", [], [])
+_returned: "WeakSet[callq.TaskQueue]" = WeakSet()  # by any queue's function
 
 
 class Queue:
@@ -46,10 +48,9 @@ class Queue:
     `stack` closes the queue as the build ends. A check has no stack, and opens nothing.
     """
 
-    _opened: "callq.TaskQueue | None" = None
-
     def __init__(self, name: str, function: QueueFunction, stack: ExitStack | None) -> None:
         self.name, self._function, self._stack = name, function, stack
+        self._opened: callq.TaskQueue | None = None
 
     @property
     def is_fresh(self) -> bool:
@@ -73,10 +74,10 @@ class Queue:
             self._opened = self._stack.enter_context(self._make())
         return self._opened
 
-    def close(self, needed: Iterable["Queue"]) -> None:
-        """Shut down, unless one of the `needed` may be the same queue under another name."""
-        if self._opened is not None and not any(map(self._may_be, needed)):
-            self._opened.shutdown(wait=False)  # Other queues may have work.
+    def close(self) -> None:
+        """Shut down without waiting, since other queues may have work."""
+        if self._opened is not None:
+            self._opened.shutdown(wait=False)
 
     def discover(self) -> None:
         """In a build, open the queue if that is the only way to know `names` and `identity`."""
@@ -114,9 +115,6 @@ class Queue:
     def _is(self, identity: str) -> bool:
         return identity == self.identity
 
-    def _may_be(self, other: "Queue") -> bool:
-        return other is self
-
     def _make(self) -> "callq.TaskQueue":
         try:
             return self._function()
@@ -141,6 +139,9 @@ class LentQueue(Queue):
 
     def open(self) -> "callq.TaskQueue":
         return self._queue
+
+    def close(self) -> None:
+        pass
 
     def add_dependencies(
         self, inputs: Inputs, used: list[str], programs: list[PathInput]
@@ -167,7 +168,6 @@ class OwnQueue(Queue):
         super().__init__(name, function, stack)
         self._project, self._store = project, store
         self._error: Exception | None = None
-        self._is_kept = False
         self._reach = self._follow()  # now, before another queue's function changes a global
         self._code = _digest_of_code(self._reach)
         # As for a target, code that cannot be followed outdates nothing for `read`.
@@ -220,10 +220,6 @@ class OwnQueue(Queue):
         given = inputs.variables | dict.fromkeys(used, FROM_QUEUE)
         return inputs._replace(paths=inputs.paths + programs, variables=given, queue=self.identity)
 
-    def _may_be(self, other: Queue) -> bool:
-        is_unknown = isinstance(other, OwnQueue) and other._opened is None
-        return self._is_kept if is_unknown else other._opened is self._opened
-
     def _make(self) -> "callq.TaskQueue":
         """The function is called once, even if it fails."""
         if self._error is None:
@@ -242,9 +238,12 @@ class OwnQueue(Queue):
             queue = self._function()
         if not isinstance(queue, callq.TaskQueue):
             raise DefinitionError(f"a queue's function returns a callq.TaskQueue, not {queue!r}")
-        # Another function can return this queue only if something else holds it, as a cache does.
-        alone = object()
-        self._is_kept = sys.getrefcount(queue) > sys.getrefcount(alone)
+        if queue in _returned:
+            raise DefinitionError(
+                "a queue's function must make a new queue each time, since the build closes it; "
+                "to use one queue under two names or in two builds, lend it with make(executor=)"
+            )
+        _returned.add(queue)
         names = sorted(set().union(*queue._variables))
         if known is None or known.names != names:
             read = self._inspector().record(seen, False, True).to_json()

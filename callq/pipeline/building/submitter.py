@@ -76,7 +76,7 @@ class Submitters:
     def __init__(self, planner: Planner, debugging: bool) -> None:
         self._planner, self._debugging = planner, debugging
         self._events: SimpleQueue[Event] = SimpleQueue()
-        self._by_queue: dict[callq.TaskQueue, _Submitter] = {}  # A queue may have two names.
+        self._by_queue: dict[callq.TaskQueue, _Submitter] = {}  # A lent one may have two names.
 
     def add(self, plan: TargetPlan) -> None:
         source = self._planner.queues[plan.target.on]

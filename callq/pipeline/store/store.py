@@ -219,7 +219,8 @@ class ResultStore:
             return verdict == "keep" or (verdict == "trim" and is_current(key))
 
         entries = self._archive.everything() | self._journal.entries
-        kept = _without_unread({k: v for k, v in entries.items() if v and is_wanted(k, v)})
+        wanted = {k: v for k, v in entries.items() if v is not None and is_wanted(k, v)}
+        kept = _without_unread(wanted)
         if not dry_run:
             self._journal.rewrite(kept)
             self._archive.delete()
