@@ -108,36 +108,6 @@ def test_moving_to_a_queue_reruns_only_those_that_use_its_variables(
     )
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    ("variable", "value", "module"),
-    [("DEVICE", "config.KIND", "config"), ("OMP_NUM_THREADS", "OWN", "flow")],
-)
-def test_a_queues_variable_that_an_import_reads_is_refused(
-    project, monkeypatch, variable, value, module
-):
-    monkeypatch.setenv(variable, "1")
-    project.write(
-        flow=FLOW.replace('"DEVICE": "0"', f'"{variable}": "2"')
-        + f"""
-import config
-OWN = os.getenv("OMP_NUM_THREADS")
-pipe.target(name="a", on="default")(lambda: {value})
-pipe.target(name="other", on="gpu")(lambda: config.SIZE)""",
-        config="import os\nKIND, SIZE = os.getenv('DEVICE'), 3",
-    )
-    assert make(project.load()) == ["a", "other"]
-    project.edit("flow", '"default"', '"gpu"')
-    (failure,) = project.load().make(keep_going=True).failures
-    assert (failure.target, type(failure.error)) == ("a", DefinitionError)
-    assert f"`{variable}`, but module `{module}` reads it at import" in str(failure.error)
-    project.edit("flow", 'name="a"', f'name="a", ignore="${variable}"')
-    assert (make(pipe := project.load()), pipe.read("a"), pipe.outdated()) == (["a"], "1", {})
-    project.edit("flow", f', ignore="${variable}"', "")
-    project.edit("flow", f"lambda: {value}", f"lambda: os.environ['{variable}']")
-    assert (make(pipe := project.load()), pipe.read("a"), pipe.outdated()) == (["a"], "2", {})
-
-
 def test_moving_a_target_that_used_no_variable_opens_nothing(project):
     project.write(flow=FLOW + "pipe.target(name='a', on='default')(lambda: 1)")
     make(project.load())

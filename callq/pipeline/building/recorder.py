@@ -13,7 +13,7 @@ from callq.pipeline.building.plan import BranchPlan, Planner, TargetPlan
 from callq.pipeline.building.submitter import EndedTask
 from callq.pipeline.code import sources
 from callq.pipeline.errors import PipelineError
-from callq.pipeline.observed.inputs import AT_IMPORT, Inputs, Inspector
+from callq.pipeline.observed.inputs import Inputs, Inspector
 from callq.pipeline.observed.places import is_within
 from callq.pipeline.store.entries import FailedRun, Result, Run
 from callq.pipeline.worker.runner import TaskOutput
@@ -109,8 +109,6 @@ class Recorder:
             inputs = inputs.unsure_of(other[0])
         used = queue.used(inputs, branch.code.reach, plan.target)
         inputs = queue.add_dependencies(inputs, used, inspector.other_programs(seen))
-        if unset := sorted(seen.in_globals.difference(queue.names)):
-            inputs = inputs._replace(variables=dict.fromkeys(unset, AT_IMPORT) | inputs.variables)
         if not output.unpickled:
             return inputs
         if gone := [each for each in output.unpickled if not self._project.defines(each)]:

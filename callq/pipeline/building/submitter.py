@@ -18,11 +18,10 @@ from callq import waits
 from callq.errors import Verdict
 from callq.pipeline.building.plan import BranchPlan, Input, Planner, TargetPlan
 from callq.pipeline.building.project import Code
-from callq.pipeline.building.queues import OwnQueue, Queue
+from callq.pipeline.building.queues import OwnQueue
 from callq.pipeline.code import sources
 from callq.pipeline.errors import StaleCode
 from callq.pipeline.graph import DEFAULT_QUEUE
-from callq.pipeline.observed import places, variables
 from callq.pipeline.observed.watch import WatchSettings
 from callq.pipeline.worker import runner
 from callq.pipeline.worker.bundle import CodeBundle, pack
@@ -90,7 +89,8 @@ class Submitters:
             return
         if queue not in self._by_queue:
             debugging = self._debugging and plan.target.on == DEFAULT_QUEUE
-            self._by_queue[queue] = _Submitter(self._planner, source, self._events.put, debugging)
+            options = source.is_fresh, debugging
+            self._by_queue[queue] = _Submitter(self._planner, queue, self._events.put, *options)
         self._by_queue[queue].add(plan)
 
     def release(self, name: str) -> None:
@@ -118,12 +118,13 @@ class _Submitter:
     def __init__(
         self,
         planner: Planner,
-        source: Queue,
+        queue: "callq.TaskQueue",
         post: Callable[[Event], None],
+        is_fresh: bool,
         debugging: bool,
     ) -> None:
-        self._planner, self._queue, self._post = planner, source.open(), post
-        self._is_fresh, self._variables, self._debugging = source.is_fresh, source.names, debugging
+        self._planner, self._queue, self._post = planner, queue, post
+        self._is_fresh, self._debugging = is_fresh, debugging
         self.is_full = False
         self._is_tracing = False  # Whether the current workers may have a seccomp filter.
         self._in_place = True  # Whether the workers are assumed to see the store.
@@ -257,9 +258,6 @@ class _Submitter:
         """Pack some code for worker processes, and lend it to any worker in this one."""
         project = self._planner.project
         bundle = pack(code.roots, code.reach, project.names, project.home, code.effects)
-        ignored = places.Ignored(ignore, ())
-        counted = (name for name in self._variables if not ignored.has_variable(name))
-        bundle.overridden = {name: variables.current_digest(name, ignored) for name in counted}
         runner.borrowed[bundle.id] = Borrowed(code.roots, code.reach, project.names)
         self._lent.append(bundle.id)
         self._warn_of_unrun_statements(code)

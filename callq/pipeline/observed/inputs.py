@@ -33,8 +33,6 @@ from callq.pipeline.values import dotted
 
 FROM_QUEUE = "from its queue"
 """In place of the digest of a variable that the queue's `env=` set."""
-AT_IMPORT = "at import"
-"""In place of the digest of a variable that only an import read. It counts if a queue sets it."""
 
 _ABSENT = "absent"
 _UNSETTLED = "changed while it was read"
@@ -108,7 +106,7 @@ class Inputs(NamedTuple):
             verb = "looked for" if is_probe else _VERBS.get(each.aspect)
             verb = verb or f"looked at the {each.aspect} of"
             yield f"{verb} {each.path}"
-        yield from (f"read ${name}" for name, each in self.variables.items() if each != AT_IMPORT)
+        yield from (f"read ${name}" for name in self.variables)
         yield from (f"loaded {dotted(name)}" for name in self.unpickled)
 
 
@@ -174,7 +172,7 @@ class Inspector:
                 if os.path.exists(other) and self._compare(each, other):
                     return f"from here it may read `{other}` in place of `{each.path}`"
         for name, digest in inputs.variables.items():
-            if digest not in (FROM_QUEUE, AT_IMPORT, self._variable(name)):
+            if digest not in (FROM_QUEUE, self._variable(name)):
                 one = f"environment variable `{name}`"
                 return f"{'the environment' if name == variables.EVERY else one} changed"
         return None
@@ -182,8 +180,7 @@ class Inspector:
     def as_now(self, inputs: Inputs) -> Inputs:
         """What a task that looked at the same things would find now."""
         paths = [x._replace(state=self._current(x, self._locate(x))) for x in inputs.paths]
-        read = (name for name, x in inputs.variables.items() if x not in (FROM_QUEUE, AT_IMPORT))
-        now = {name: self._variable(name) for name in read}
+        now = {k: self._variable(k) for k, each in inputs.variables.items() if each != FROM_QUEUE}
         return inputs._replace(paths=paths, variables=inputs.variables | now)
 
     def _current(self, each: PathInput, path: str) -> str:

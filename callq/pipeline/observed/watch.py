@@ -54,8 +54,6 @@ class Observation:
     """The files that the user's modules read as the worker imported them."""
     at_import: "Observation | None" = None
     """All that those imports read. It counts only through the values that they made."""
-    in_globals: set[str] = field(default_factory=set)
-    """The variables that were read at import by modules whose values the target may use."""
     unknown: str = ""
     """Why this may not be all that the result depends on."""
     writes_unseen: bool = False
@@ -158,14 +156,12 @@ class TaskWatcher:
             self._notes.libraries_variables.update(reads.variables)
         for module, paths in imports.files_by_module(self._scope.data_modules).items():
             observation.imported[module] = sorted(filter(self._is_data, paths))
-        for module, reads in imports.of_users_modules():
+        for _, reads in imports.of_users_modules():
             observation.at_import = seen = observation.at_import or Observation()
             seen.files.include(self._counted(reads.uses))
             seen.variables |= {
                 x: None for x in reads.variables if not self._ignored.has_variable(x)
             }
-            if module in self._scope.data_modules or not reach.origins.short(module):
-                observation.in_globals |= seen.variables.keys() & reads.variables
         observation.spells_root = bool(files.uses) and self._spells_root()
         read = [use.access.path for use in files.uses if use.aspect == "contents"]
         observation.variables = self._variables(read)

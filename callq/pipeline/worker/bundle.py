@@ -39,8 +39,6 @@ class CodeBundle:
     state: bytes = b""
     """The caller's values, to put in the slots where the worker has other values."""
     sharing: dict[str, set[str]] = field(default_factory=dict)
-    overridden: dict[str, str] = field(default_factory=dict)
-    """The digests of the caller's values of the variables that the queue's `env=` sets."""
     problem: str = ""
     id: str = field(default_factory=lambda: uuid.uuid4().hex)
     path: list[str] = field(default_factory=lambda: list(sys.path))

@@ -13,8 +13,6 @@ from callq.errors import SerializationError
 from callq.pipeline import values
 from callq.pipeline.code.fingerprint import Fingerprint, fingerprint
 from callq.pipeline.code.origins import Origins
-from callq.pipeline.errors import DefinitionError
-from callq.pipeline.observed import imports, variables
 from callq.pipeline.values import Names
 from callq.pipeline.worker import script
 from callq.pipeline.worker.bundle import CodeBundle
@@ -67,27 +65,13 @@ def loaded(bundle: CodeBundle, build: str, is_reused: bool) -> Iterator[Loaded]:
 def _check(bundle: CodeBundle, origins: Origins, is_reused: bool, undo: ExitStack) -> _Checked:
     try:
         roots, names, main = _load(bundle, origins)
-        reach, replaced = _reconcile(bundle, roots, names, undo)
+        reach, was_replaced = _reconcile(bundle, roots, names, undo)
     except Mismatch:
         raise
     except Exception as error:
         raise Mismatch(f"it cannot load the code ({error!r})") from error
-    if replaced:
-        _check_variables(bundle, min(replaced))
-    recompile(reach, is_suspect=is_reused or bool(replaced))
+    recompile(reach, is_suspect=is_reused or was_replaced)
     return _Checked(Loaded(roots[0], names, reach), main, ImmutableCode.of(reach))
-
-
-def _check_variables(bundle: CodeBundle, replaced: str) -> None:
-    """Refuse to put the caller's value over one that an import may have made from `env=`."""
-    for module, reads in imports.of_users_modules():
-        for name in sorted(reads.variables.keys() & bundle.overridden.keys()):
-            if variables.digest(name, reads.variables[name]) != bundle.overridden[name]:
-                raise DefinitionError(
-                    f"the queue sets environment variable `{name}`, but module `{module}` reads "
-                    f"it at import, and the target would get the caller's {replaced}: read it "
-                    f'inside the target, or keep that value with ignore="${name}"'
-                )
 
 
 def _load(bundle: CodeBundle, origins: Origins) -> tuple[list[Any], Names, ModuleType]:
@@ -107,10 +91,10 @@ def _load(bundle: CodeBundle, origins: Origins) -> tuple[list[Any], Names, Modul
 
 def _reconcile(
     bundle: CodeBundle, roots: list[Any], names: Names, undo: ExitStack
-) -> tuple[Fingerprint, set[str]]:
+) -> tuple[Fingerprint, bool]:
     """Put the caller's values where the worker has others. Different code is a `Mismatch`.
 
-    Returns the final fingerprint, and the labels of the values that were replaced.
+    Returns the final fingerprint, and whether any value was replaced.
     """
     state: dict[str, Any] | None = None
     replaced: set[str] = set()
@@ -123,7 +107,7 @@ def _reconcile(
             if reach.parts.get(label) != part and label not in absent
         ]
         if not wrong:
-            return reach, replaced
+            return reach, bool(replaced)
         state = values.load(bundle.state, names) if state is None else state
         # Values that share an object are exchanged together, so that they go on sharing it.
         linked = set(wrong).union(*(bundle.sharing.get(label, ()) for label in wrong))
@@ -134,7 +118,7 @@ def _reconcile(
             wrong = [x for x in wrong if x not in replaced or x not in slots or x in fresh]
             if wrong:
                 raise Mismatch(f"its {wrong[0]} is different")
-            return reach, replaced
+            return reach, True
         for label, slot in fresh.items():
             undo.callback(slot.set, slot.get())
             slot.set(state[label])
