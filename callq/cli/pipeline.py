@@ -6,7 +6,7 @@ import sys
 import time
 import warnings
 from collections.abc import Callable
-from contextlib import redirect_stdout
+from contextlib import redirect_stdout, suppress
 from typing import TYPE_CHECKING, Any
 
 from callq.cli.intermixed import allow_options_anywhere
@@ -136,12 +136,15 @@ def graph(arguments: argparse.Namespace) -> int:
 
 def accept(arguments: argparse.Namespace) -> int:
     """keep targets' stored values for today's code, after an edit that changes no result"""
+    from callq.pipeline import DefinitionError
+
     pipeline = _load(arguments)
     accepted = pipeline.accept(*arguments.targets)
     print(f"accepted: {', '.join(accepted) or 'nothing'}")
     # Targets that were not named may use the edited code too.
-    for name, reason in pipeline._survey((), is_strict=False).reasons.items():
-        print(f"callq: `{name}` is still outdated: {reason}", file=sys.stderr)
+    with suppress(DefinitionError):  # A cycle among those is for `make` to report.
+        for name, reason in pipeline._survey((), is_strict=False).reasons.items():
+            print(f"callq: `{name}` is still outdated: {reason}", file=sys.stderr)
     return 0
 
 

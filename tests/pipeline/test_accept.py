@@ -238,6 +238,37 @@ def test_a_change_that_a_build_found_harmless_does_not_prevent_it(configured):
 
 
 @pytest.mark.slow
+def test_an_input_that_changed_no_global_of_the_targets_does_not_prevent_it(configured):
+    Path("settings").write_text('{"rate": 2, "title": "new"}')
+    configured.edit("flow", "helper", "renamed")
+    configured.edit("flow", "RATE", "SPEED")
+    assert ((pipe := configured.load()).accept(), pipe.outdated()) == (["fit"], {})
+
+
+@pytest.mark.slow
+def test_a_constant_is_code_while_what_imports_read_is_the_same(configured):
+    configured.edit("flow", 'config.SETTINGS["rate"]', "5")
+    assert configured.callq("accept", "flow.py")[0] == "accepted: fit\n"
+    assert configured.run() == [[], {"fit": "2"}]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("listing", ["os.listdir('data')", "pathlib.Path('data').glob('*')"])
+def test_a_folder_that_an_import_listed_is_not_code(project, listing):
+    project.write(
+        flow=f"""
+            import os, pathlib
+            FILES = sorted({listing})
+            pipe.target(name="count")(lambda: len(FILES))"""
+    )
+    Path("data").mkdir()
+    project.callq("make", "flow.py", "--workers", "1")
+    Path("data", "new").touch()
+    assert project.callq("accept", "flow.py")[0] == "accepted: nothing\n"
+    assert project.run() == [["count"], {"count": "1"}]
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("edit", [('"fast"', '"exact"'), ('on="a"', 'on="b"')])
 def test_a_value_in_a_queues_env_is_not_code(project, edit):
     project.write(

@@ -1,14 +1,13 @@
 """Files stored results under today's code, for `Pipeline.accept`.
 
 Only the key and the record of code change. What a result read is checked by every later build, as
-before. A result that was made from other arguments is left alone. So is one whose imports read
-what has since changed, because that reaches it through globals, which would pass for code.
+before. A result that was made from other arguments is left alone. So is a target whose globals
+have changed along with something that an import read, since that input would pass for code.
 """
 
 import logging
 import time
 from collections.abc import Collection, Mapping
-from functools import cache, partial
 
 from callq.pipeline.building.explain import refine_reasons
 from callq.pipeline.building.freshness import DIFFERENT, inputs_of, inspector_for
@@ -49,8 +48,10 @@ def _accept(planner: Planner, plan: TargetPlan, upstream: list[str]) -> bool:
     latest, has_changed = set(last.branches), False
     plan.todo = [branch for branch in plan.planned if branch.reason and branch.id in latest]
     refine_reasons(planner, plan, upstream)
+    if _has_other_values(plan, last) and (change := _change_of_imports(planner, plan)):
+        log.warning("`%s` is not accepted: %s, and an import read it", name, change)
+        return False
     is_mixed, version = _is_mixed(store, name, last), digest_of(last.parts, plan.target.file)
-    has_other_imports = cache(partial(_has_other_imports, planner, plan))
     for branch in plan.todo:
         old, failure = store.result(name, branch.id), store.failure(name, branch.id)
         if old is None or (inputs := inputs_of(store, old.inputs)) is None:
@@ -61,7 +62,7 @@ def _accept(planner: Planner, plan: TargetPlan, upstream: list[str]) -> bool:
         if not is_loadable or not _is_given_the_same(plan, branch, old, last):
             continue
         renewed = _with_todays_code(planner, plan, inputs)
-        if (old.key, inputs) == (branch.key, renewed) or has_other_imports(old.imported):
+        if (old.key, inputs) == (branch.key, renewed):
             continue
         new = old._replace(
             key=branch.key,
@@ -102,12 +103,24 @@ def _is_given_the_same(plan: TargetPlan, branch: BranchPlan, result: Result, las
     return result.key == key and given_in(last.parts) == given_in(branch.code.parts)
 
 
-def _has_other_imports(planner: Planner, plan: TargetPlan, identity: str) -> bool:
-    if (inputs := inputs_of(planner.store, identity)) is None:
-        return bool(identity)
-    if change := inspector_for(planner.project, planner.store, plan.target).change(inputs):
-        log.warning("`%s` is not accepted: %s, and an import read it", plan.target.name, change)
-    return bool(change)
+def _has_other_values(plan: TargetPlan, last: Attempt) -> bool:
+    """Whether a global or the like has changed. A new name for a function or a value does not."""
+    known = set(last.parts.values())
+    for reach in {id(x.code.reach): x.code.reach for x in plan.todo}.values():
+        for label, slot in reach.slots.items():
+            if label in last.parts:
+                if last.parts[label] != plan.parts[label]:
+                    return True
+            elif plan.parts[label] not in known and not callable(slot.get()):
+                return True
+    return False
+
+
+def _change_of_imports(planner: Planner, plan: TargetPlan) -> str | None:
+    store, inspector = planner.store, inspector_for(planner.project, planner.store, plan.target)
+    results = (store.result(plan.target.name, branch.id) for branch in plan.todo)
+    records = (inputs_of(store, x) for x in sorted({each.imported for each in results if each}))
+    return next(filter(None, (inspector.change(each) for each in records if each)), None)
 
 
 def _with_todays_code(planner: Planner, plan: TargetPlan, inputs: Inputs) -> Inputs:

@@ -39,6 +39,8 @@ class _Reader(NamedTuple):
 class Reads:
     accesses: list[Access] = field(default_factory=list)
     variables: dict[str, str | None] = field(default_factory=dict)
+    listings: list[Use] = field(default_factory=list)
+    """The folders that the user's module listed. Only `accept` looks at them."""
 
     @cached_property
     def uses(self) -> list[Use]:
@@ -124,6 +126,12 @@ def _note(frame: FrameType, path: Any, action: Action, flags: int | None = None)
         vars(_reads[reader]).pop("uses", None)
 
 
+def _on_listing(frame: FrameType, path: Any) -> None:
+    if not frames.is_machinery(frame) and (reader := _reader(frame)) and reader.module:
+        access = accessed("list", os.fsdecode(path or "."), os.getcwd())
+        _reads[reader].listings += summarise([access], MetadataQueries(), lambda path: True).uses
+
+
 def _on_getenv(frame: FrameType, name: str) -> None:
     counts = name not in INCIDENTAL or frames.is_for_the_user(frame)
     is_setting = counts and name not in _set_by_libraries
@@ -151,6 +159,8 @@ _OS = _ReportingOs()
 _HANDLERS: dict[str, Any] = {
     "open": lambda frame, path, _, flags: _note(frame, path, "read", flags),
     "stat": lambda frame, path: _note(frame, path, "probe"),
+    "os.listdir": _on_listing,
+    "os.scandir": _on_listing,
     "os.mkdir": lambda frame, path, *_: _note(frame, path, "mkdir"),
     "os.remove": lambda frame, path, *_: _note(frame, path, "write"),
     "os.rename": lambda frame, _, path, *rest: _note(frame, path, "write"),

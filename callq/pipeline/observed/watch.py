@@ -158,7 +158,7 @@ class TaskWatcher:
             observation.imported[module] = sorted(filter(self._is_data, paths))
         for _, reads in imports.of_users_modules():
             observation.at_import = seen = observation.at_import or Observation()
-            seen.files.include(self._counted(reads.uses))
+            seen.files.include(self._counted([*reads.uses, *reads.listings]))
             seen.variables |= {
                 x: None for x in reads.variables if not self._ignored.has_variable(x)
             }
