@@ -154,7 +154,7 @@ class SessionRecord:
     index: int
     key: SessionKey | None = None
     worker: "Worker | None" = None  # None until one joins at that index
-    has_state: bool = False  # one of its tasks has run
+    has_state: bool = False  # one of its tasks has run, and did not lack a resource
     keepers: frozenset[int] = frozenset()  # the clients that hold back a task of it
     lost: bool = False
     closed: bool = False

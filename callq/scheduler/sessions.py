@@ -26,7 +26,7 @@ class Sessions:
 
     def open(self, client: int, id: int) -> int:
         """Open a session with no key, and return the index of its worker."""
-        index = self._add(client, id, None, ()).index
+        index = self._add(client, id, None, self._stages.resources).index
         self._lifecycle.review()
         return index
 
@@ -34,7 +34,8 @@ class Sessions:
         """Put a task in the session that has this key, opening one if there is none."""
         session = self._tasks.sessions_by_key.get(key.name)
         is_evicted = session and not session.closed and session.index >= self._roster.size
-        if session and is_evicted:  # or a busy key would keep a worker that is to leave
+        # A busy key must not keep a worker that is to leave, nor an unused one a broken worker.
+        if session and (is_evicted or _is_misplaced(session, request)):
             self.free(session)
         if session is None or session.closed:
             session = self._add(request.client, request.id, key, request.uses)
@@ -137,3 +138,10 @@ class Sessions:
                     self._dispatcher.end_for_lost_state(task)
         worker.sessions.clear()
         worker.keyed.clear()
+
+
+def _is_misplaced(session: SessionRecord, request: Submit) -> bool:
+    """Whether nothing ties a session to its worker, where a factory that the task needs failed."""
+    if session.has_state or session.unfinished or session.worker is None:
+        return False
+    return not session.worker.failed.keys().isdisjoint(request.uses)

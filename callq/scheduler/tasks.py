@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterable
 
-from callq.errors import SerializationError, TaskTimeout, WorkerCrashed
+from callq.errors import ResourceError, SerializationError, TaskTimeout, WorkerCrashed
 from callq.scheduler.backlog import PRIORITY_STEP
 from callq.scheduler.events import Action
 from callq.scheduler.model import (
@@ -28,6 +28,7 @@ STOPS = Cause.INTERRUPTED, Cause.EXPIRED
 FAILURES = {Cause.TIMED_OUT: class_names(TaskTimeout), Cause.CRASHED: class_names(WorkerCrashed)}
 # A task with this error would fail in the same way again, perhaps after repeating all its work.
 _NEVER_RETRIED = class_names(SerializationError)[0]
+_LACKED_A_RESOURCE = class_names(ResourceError)[0]
 
 
 class Tasks:
@@ -144,7 +145,8 @@ class Tasks:
         )
         session = request.terms.session and self.sessions[request.terms.session]
         if session and state is SENT:
-            session.has_state = True
+            failure = detail.failure if isinstance(detail, Reply) else None
+            session.has_state |= _LACKED_A_RESOURCE not in (failure or ())
         if task.map is not None:
             task.map.parts.remove(task)
             if task.map.parts:

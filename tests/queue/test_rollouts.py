@@ -5,6 +5,7 @@ import atexit
 import os
 import signal
 import time
+from concurrent.futures import FIRST_COMPLETED, wait
 
 import pytest
 
@@ -324,12 +325,22 @@ def fail_on_the_second_worker():
     return Model("good")
 
 
-def test_new_keys_avoid_a_worker_whose_factory_has_failed(make):
+def test_new_sessions_avoid_a_worker_whose_factory_has_failed(make):
     q = make(2)
     built = q.resource(fail_on_the_second_worker)
     q.ready().result(PATIENCE)
-    futures = [q.session(key).submit(built.version) for key in "abcd"]
-    assert [future.result(PATIENCE) for future in futures] == ["good"] * 4
+    futures = [q.session(key).submit(built.version) for key in (*"abcd", None, None)]
+    assert [future.result(PATIENCE) for future in futures] == ["good"] * 6
+
+
+def test_a_key_whose_tasks_lacked_a_resource_moves_to_a_worker_that_has_it(make, gate):
+    q = make(2)
+    built = q.resource(lambda: gate.hold() and fail_on_the_second_worker())
+    futures = [q.session(key).submit(built.version) for key in "ab"]
+    q.status()  # so that both keys are placed
+    gate.open()
+    assert {type(each.exception(PATIENCE)) for each in futures} == {callq.ResourceError, type(None)}
+    assert [q.session(key).submit(built.version).result(PATIENCE) for key in "ab"] == ["good"] * 2
 
 
 def test_a_key_with_no_state_leaves_a_worker_that_cannot_start(make, gate):
@@ -340,6 +351,6 @@ def test_a_key_with_no_state_leaves_a_worker_that_cannot_start(make, gate):
 
     q = make(2, initializer=start)
     futures = [q.session(key).submit(lambda: callq.current().worker) for key in "ab"]
-    assert futures[0].result(PATIENCE) == 0
+    assert len(wait(futures, PATIENCE, FIRST_COMPLETED).done) == 1
     gate.open()
-    assert futures[1].result(PATIENCE) == 0
+    assert [future.result(PATIENCE) for future in futures] == [0, 0]
