@@ -8,9 +8,11 @@ pool. The latest swap that any client replays is built in place of the file's ve
 that use the resource wait for it. The ids of dropped set-ups go the same way, so none comes back.
 """
 
+import logging
 import os
 import time
 from collections.abc import Callable, Hashable, Iterable, Mapping
+from dataclasses import replace
 from functools import cache
 from typing import Any
 
@@ -35,6 +37,7 @@ from callq.pool.handle import WorkerHandle
 from callq.shipping import sources
 from callq.shipping.importable import is_own
 from callq.shipping.objects.fingerprints import digest
+from callq.shipping.resources import IN_USE
 from callq.shipping.sources import Source
 from callq.wire import notices, requests
 from callq.wire.messages import BUILD
@@ -194,32 +197,43 @@ class ServedPool(SharedPool):
             return []
         if any(type(each) is Swap and each.key == key for each in self._live()):
             return []  # the swap under way is newer
+        users = {each.task.id: each for each in self._users_of(key)}
+        if any(type(each) is Swap or each.task.kind != BUILD for each in users.values()):
+            message = f"the last swap of {setup.task.name} is not restored: the resource {IN_USE}"
+            told = {self.owner, swapped.client}
+            outgoing += [notices.Logged(client, 0, logging.ERROR, message) for client in told]
+            return []
         self._publish(key, swapped, outgoing)
         self._seen.add(key)
         self._holdings.reconsider()  # what an older swap took may now be unused
-        needed = []
         for step in swapped.needs:
-            if step.setup is not None and self._adopt(step.setup.key):
-                self._take_in(step)
-                needed.append(self._shelved.pop(step.setup.key, step.setup))
-        self._take_in(swapped.step)
+            needed = step.setup and step.setup.key
+            if needed not in self._shelved and needed not in self._holdings:
+                self._shelve(step)
+        self._shelve(swapped.step)
         if key not in self._holdings:
-            self._shelved[key] = setup
-            return self._restoring(needed)
-        return [requests.Release(self.owner, key), *self._restoring([*needed, setup])]
+            return []
+        # What was built on the other version is built again, in the same order.
+        again = [self._renewed(each) for each in self._live() if users.pop(each.task.id, None)]
+        releases = [requests.Release(self.owner, each.key) for each in (setup, *again)]
+        return [*releases, *self._restoring([*self._unshelve(key), *again])]
 
-    def _take_in(self, step: Step) -> None:
+    def _shelve(self, step: Step) -> None:
         assert step.setup is not None
+        self._shelved[step.setup.key] = step.setup
         self._settings_for[step.setup.task.id] = self._settings_from(step.settings)
         self._shared |= {share.id: share for share in step.shares if self._adopt(share.id)}
 
-    def _adopt(self, thing: Hashable) -> bool:
-        """Keep a thing for as long as a set-up uses it. Returns False if the pool had it."""
-        if thing in self._holdings:
-            return False
-        self._holdings.hold(thing, self.owner)
-        self._holdings.let_go(thing, self.owner)
-        return True
+    def _renewed(self, build: SetUp | Swap) -> SetUp:
+        """The resource's latest build under a new id, so that no reply to the old one counts."""
+        id, task = next(self.ids), build.task
+        self._settings_for[id] = self._settings_for[task.id]
+        # Its own swap may have been restored in this very step, and not be live yet.
+        if (swapped := self._swaps.get(build.key)) and swapped.step.setup:
+            task = swapped.step.setup.task
+            self._settings_for[id] = self._settings_from(swapped.step.settings)
+        task = replace(task, id=id, call=(build.key, id, task.call[2]))
+        return SetUp(build.client, task, build.key)
 
     # Notices.
 

@@ -7,14 +7,15 @@ The pool's own client never closes, which keeps the workers while no other is th
 for a client who has gone, as from its set-up on a later worker, goes to the oldest present one.
 
 A swap lasts as long as the pool. If its resource is freed, the swap is shelved, and a client that
-asks for that resource again gets the swapped version, since the client may only have been idle.
+asks for that resource again gets the swapped version, since the client may only have been idle. The
+resources that its factory takes are shelved in their turn, so workers keep none of them meanwhile.
 
 The subclasses are in `recorded_pool.py` (a named queue) and `served_pool.py` (`callq pool`).
 """
 
 import itertools
 import os
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -148,8 +149,8 @@ class SharedPool(Pool):
         is_resource = isinstance(request, SetUp) and request.task.kind == BUILD
         if is_resource:
             self._holdings.hold(request.key, client)
-            if shelved := self._shelved.pop(request.key, None):
-                return [*self._restoring([shelved]), request]
+            if shelved := self._unshelve(request.key):
+                return [*self._restoring(shelved), request]
             if any(each.key == request.key for each in self._live()):
                 return [request]
         if id in self._unfinished:  # a fork and its parent have both sent it, in either order
@@ -194,12 +195,12 @@ class SharedPool(Pool):
                     waiting.append(user.key)
 
     def _find_used(self) -> set[Hashable]:
-        used: set[Hashable] = set()
-        for each in (*self._live(), *self._shelved.values()):
+        used: set[Hashable] = {id for each in self._shelved.values() for id in each.task.shared}
+        for each in self._live():
             used.update(each.task.shared, each.task.uses, [each.key] if type(each) is Swap else ())
         return used
 
-    def _freeing(self, things: Iterable[Hashable]) -> list[Request]:
+    def _freeing(self, things: Collection[Hashable]) -> list[Request]:
         freeing: list[Request] = []
         for thing in things:
             self._holdings.forget_unheld(thing)
@@ -208,9 +209,26 @@ class SharedPool(Pool):
                 continue
             freeing.append(requests.Release(self.owner, thing))
             self._holdings.reconsider()
-            if thing in self._seen:
-                self._shelved |= {s.key: s for s in self._scheduler.setups if s.key == thing}
+        for setup in (each for each in reversed(self._scheduler.setups) if each.key in things):
+            users = (each for each in self._shelved.values() if setup.key in each.task.uses)
+            if setup.key in self._seen or any(users):
+                self._shelved[setup.key] = setup
         return freeing
+
+    def _unshelve(self, key: Hashable) -> list[SetUp]:
+        """A shelved resource, after the shelved ones that it takes. Empty if it is not shelved."""
+        if (setup := self._shelved.pop(key, None)) is None:
+            return []
+        self._adopt(key)
+        return [*(each for used in setup.task.uses for each in self._unshelve(used)), setup]
+
+    def _adopt(self, thing: Hashable) -> bool:
+        """Keep a thing for as long as a set-up uses it. Returns False if the pool had it."""
+        if thing in self._holdings:
+            return False
+        self._holdings.hold(thing, self.owner)
+        self._holdings.let_go(thing, self.owner)
+        return True
 
     def _step_of(self, setup: SetUp | Swap, settings: Any) -> Step:
         shares = [self._shared[id] for id in setup.task.shared if id in self._shared]

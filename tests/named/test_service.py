@@ -324,6 +324,27 @@ class TestStopping:
         assert app(f"{MODEL.strip()}; {VERSION}") == "with words"
 
     @pytest.mark.slow
+    def test_what_a_new_file_built_on_a_swapped_resource_is_built_again(self, project, unix):
+        service, app = project.serve(unix, POOL), project.client(unix.source() + MODEL)
+        app(swap("large"))
+        service.stop()
+        project.write("more.py", "import lib\ndef index(model): return lib.Model([model.name])")
+        project.serve(unix, f"import more\n{POOL}index = q.resource(more.index, model)")
+        app("import more; index = q.resource(more.index, model); 0")
+        assert app("q.submit(index.version).result()") == ["large"]
+        assert app("q.restart(); q.ready().result(); q.submit(index.version).result()") == ["large"]
+
+    @pytest.mark.slow
+    def test_a_swap_that_a_new_files_setup_rules_out_is_logged(self, project, unix):
+        service, app = project.serve(unix, POOL), project.client(unix.source() + MODEL)
+        app(swap("large"))
+        service.stop()
+        service = project.serve(unix, f"{POOL}q.setup(lib.keep, 'model', model)")
+        assert app(VERSION) == "small"
+        logged = "the last swap of Model is not restored"
+        wait_until(lambda: logged in app.output and logged in service.output)
+
+    @pytest.mark.slow
     def test_an_idle_fork_does_not_bring_back_a_setup_that_was_replaced(self, project, unix):
         source = """
 q.setup(lib.keep, "set", "old").result()

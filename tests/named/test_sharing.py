@@ -31,6 +31,19 @@ def test_a_swap_reaches_every_client_and_outlasts_the_one_that_made_it(project):
     assert project.notes().count("built small") == 2
 
 
+@pytest.mark.slow
+def test_workers_free_what_a_freed_swap_took_and_it_comes_back_with_the_swap(project):
+    client, names = project.client(MODEL), "[each.name for each in q.status().resources]"
+    client("words = q.resource(lib.Model, 'words'); 0")
+    client("q.swap(model, lambda given: lib.Model(f'with {given.name}'), words).result()")
+    client("del model, words; 0")
+    wait_until(lambda: client(names) == [])
+    client.pool().kill()
+    wait_until(lambda: client("q.submit(abs, 1).result()") == 1)
+    again = "model = q.resource(lib.Model, 'small', tags=set('abcd'))"
+    assert client(f"{again}; {VERSION}") == "with words"
+
+
 def test_a_set_up_and_its_shared_object_outlast_their_client(project):
     first, second = project.client(), project.client()
     second.pids()
